@@ -1,0 +1,3 @@
+from perdure_cli.main import main
+
+main(prog_name="perdure")

@@ -1,0 +1,23 @@
+"""Keys that more than one role reads, and how users' names go into any key."""
+
+from functools import lru_cache
+from urllib.parse import quote, unquote
+
+ROOT = b"/perdure/"
+
+# Under it, <namespace>/<workflow id>/<run id> holds the run's WorkflowExecutionInfo. History writes it.
+SUMMARIES = ROOT + b"summaries/"
+
+
+@lru_cache(maxsize=1024)
+def segment(name: str) -> bytes:
+    """A name with its slashes escaped, so that no name's keys lie under another's prefix."""
+    return quote(name, safe="").encode()
+
+
+def name_in(escaped: bytes) -> str:
+    return unquote(escaped)
+
+
+def shard_prefix(shard: int) -> bytes:
+    return ROOT + b"shards/%03d/" % shard

@@ -1,0 +1,20 @@
+"""Names with a meaning to more than one part."""
+
+import zlib
+
+DEFAULT_ADDRESS = "127.0.0.1:7233"
+DEFAULT_NAMESPACE = "default"
+
+# A worker_instance_key with this prefix is a session: tasks started under it last while it is attended.
+SESSION_PREFIX = "perdure-session:"
+SESSION_GRACE_SECONDS = 10
+
+# A run whose start carries this header is interpreted from the definition in it, whatever its type.
+DEFINITION_HEADER = "perdure-definition"
+
+SHARDS = 256
+
+
+def shard_of(namespace: str, workflow_id: str) -> int:
+    """Part of the stored format: keys are found by it."""
+    return zlib.crc32(f"{namespace}/{workflow_id}".encode()) % SHARDS

@@ -1,0 +1,1 @@
+"""Calls in batches over one bidirectional gRPC stream."""

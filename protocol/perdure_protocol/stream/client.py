@@ -1,0 +1,110 @@
+"""The calling end of a stream."""
+
+import asyncio
+import contextlib
+import itertools
+
+import grpc
+from google.rpc.status_pb2 import Status
+
+from perdure_protocol import limits
+from perdure_protocol.background import Background
+from perdure_protocol.endpoint import Call, Request, Response, deadline
+from perdure_protocol.errors import InvalidArgument, Moved, Unavailable, from_status
+from perdure_protocol.proto.stream_pb2 import Batch, Frame
+from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS, LARGEST_BATCH_BYTES, Outbox, Service
+
+_CHANNEL_OPTIONS = (
+    *KEEPALIVE_OPTIONS,
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", LARGEST_BATCH_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+class StreamEndpoint:
+    """An Endpoint in another process. When the stream breaks, its calls fail and the next call opens another."""
+
+    def __init__(self, address: str, service: Service = "Frontend") -> None:
+        self.address = address
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._exchange: grpc.aio.StreamStreamMultiCallable[bytes, Batch] = self._channel.stream_stream(
+            f"/perdure.v1.{service}/Exchange", response_deserializer=Batch.FromString
+        )
+        self._loop = asyncio.get_running_loop()
+        self._ids = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[Frame]] = {}
+        self._outbox: Outbox | None = None
+        self._background = Background()
+        self._closed = False
+
+    async def call(self, call: Call[Request, Response], request: Request) -> Response:
+        body = request.SerializeToString()
+        if len(body) > limits.MESSAGE_BYTES:
+            raise InvalidArgument(f"The {call.name} request is {len(body)} bytes; the limit is {limits.MESSAGE_BYTES}.")
+        outbox = self._outbox or self._open()
+        id = next(self._ids)
+        frame = outbox.add(id, body)
+        frame.call = call.name
+        if (ends := deadline.get()) is not None:
+            frame.timeout = max(ends - self._loop.time(), 0.001)
+        self._replies[id] = pending = self._loop.create_future()
+        try:
+            reply = await pending
+        except asyncio.CancelledError:
+            if self._replies.pop(id, None):
+                outbox.add(id)
+            raise
+        if reply.failed:
+            raise from_status(Status.FromString(reply.body))
+        return call.response.FromString(reply.body)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._background.close()
+        self._fail_calls(Unavailable(f"The connection to {self.address} was closed."))
+        await self._channel.close()
+
+    def _open(self) -> Outbox:
+        if self._closed:
+            raise Moved(f"The connection to {self.address} is closed.")
+        self._outbox = Outbox()
+        self._background.spawn(self._run(self._outbox))
+        return self._outbox
+
+    async def _run(self, outbox: Outbox) -> None:
+        stream = self._exchange()
+        writer = None
+        reason = "the server ended the stream"
+        try:
+            await stream.wait_for_connection()
+            writer = self._background.spawn(self._write(outbox, stream))
+            async for batch in stream:
+                for frame in batch.frames:
+                    if (pending := self._replies.pop(frame.id, None)) and not pending.done():
+                        pending.set_result(frame)
+        except grpc.aio.AioRpcError as error:
+            reason = error.details() or error.code().name
+        finally:
+            stream.cancel()
+            if writer:
+                writer.cancel()
+                self._fail_calls(Unavailable(f"Lost the connection to {self.address}: {reason}"))
+            else:
+                self._fail_calls(Moved(f"Cannot reach {self.address}: {reason}"))
+
+    @staticmethod
+    async def _write(outbox: Outbox, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:
+        # The reader meets the same failure, and reports it.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await outbox.drain_into(stream.write)
+
+    def _fail_calls(self, error: Unavailable) -> None:
+        self._outbox = None
+        replies, self._replies = self._replies, {}
+        failure = Frame(failed=True, body=error.to_status().SerializeToString())
+        for pending in replies.values():
+            if not pending.done():
+                pending.set_result(failure)

@@ -1,0 +1,48 @@
+"""What both ends of a stream share."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+from perdure_protocol import limits
+from perdure_protocol.proto.stream_pb2 import Batch, Frame
+
+Service = Literal["Frontend", "History", "Matching"]
+
+_FULL_BATCH_BYTES = limits.MIB
+LARGEST_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
+
+# HTTP/2 pings are answered outside the interpreter, so a blocked event loop is not taken for a dead peer.
+KEEPALIVE_OPTIONS = (
+    ("grpc.keepalive_time_ms", 1500),
+    ("grpc.keepalive_timeout_ms", 2500),
+    ("grpc.http2.ping_timeout_ms", 2500),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+
+class Outbox:
+    """Frames waiting to be written. Whatever gathers during one write goes in the next."""
+
+    def __init__(self) -> None:
+        self._batches: deque[Batch] = deque()
+        self._room = 0
+        self._filled = asyncio.Event()
+
+    def add(self, id: int, body: bytes = b"") -> Frame:
+        if self._room <= 0 or not self._batches:
+            self._batches.append(Batch())
+            self._room = _FULL_BATCH_BYTES
+            self._filled.set()
+        self._room -= len(body) + 64
+        return self._batches[-1].frames.add(id=id, body=body)
+
+    async def drain_into(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        while True:
+            await self._filled.wait()
+            while self._batches:
+                await write(self._batches.popleft().SerializeToString())
+            self._filled.clear()
