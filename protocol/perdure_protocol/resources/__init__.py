@@ -1,0 +1,1 @@
+"""The Kubernetes resources, as pydantic models. The CRDs are generated from them."""
