@@ -8,6 +8,9 @@ ROOT = b"/perdure/"
 # Under it, <namespace>/<workflow id>/<run id> holds the run's WorkflowExecutionInfo. History writes it.
 SUMMARIES = ROOT + b"summaries/"
 
+# Under it, <shard> holds the id of the member that owns the shard, on that member's lease.
+CLAIMS = ROOT + b"claims/"
+
 
 @lru_cache(maxsize=1024)
 def segment(name: str) -> bytes:
@@ -21,3 +24,7 @@ def name_in(escaped: bytes) -> str:
 
 def shard_prefix(shard: int) -> bytes:
     return ROOT + b"shards/%03d/" % shard
+
+
+def claim_key(shard: int) -> bytes:
+    return CLAIMS + b"%03d" % shard

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, Protocol
 
-from perdure_protocol.errors import Aborted, ResourceExhausted, Unavailable
+from perdure_protocol.errors import Aborted, InvalidArgument, ResourceExhausted, Unavailable
 
 # etcd's defaults, less some room for framing. Every store enforces them, so that tests on one hold on all.
 BATCH_OPERATIONS = 128
@@ -63,7 +63,7 @@ class Change(NamedTuple):
 
 
 class GuardFailed(Aborted):
-    """Nothing was written."""
+    """Nothing was written: a guard did not hold, or a put named a lease that is gone."""
 
 
 class StoreUnavailable(Unavailable):
@@ -71,7 +71,7 @@ class StoreUnavailable(Unavailable):
 
 
 class StoreFull(ResourceExhausted):
-    """The store is out of space."""
+    """The store is out of space. etcd may have applied the batch that filled it, but will not do so later."""
 
 
 class Compacted(Aborted):
@@ -112,3 +112,10 @@ def prefix_end(prefix: bytes) -> bytes:
 
 def under(prefix: bytes, limit: int = 0) -> Range:
     return Range(prefix, prefix_end(prefix), limit)
+
+
+def check_size(writes: Sequence[Write], guards: Sequence[Guard]) -> None:
+    if (operations := max(len(writes), len(guards))) > BATCH_OPERATIONS:
+        raise InvalidArgument(f"A batch has {operations} operations; the limit is {BATCH_OPERATIONS}.")
+    if (size := sum([len(write[0]) + len(write[1]) for write in writes])) > BATCH_BYTES:
+        raise InvalidArgument(f"A batch has {size} bytes; the limit is {BATCH_BYTES}.")

@@ -1,0 +1,166 @@
+"""The store's operations as etcd calls, on whichever member answers."""
+
+import asyncio
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import grpc
+from aetcd import rpc
+
+from perdure_cluster.etcd.connection import CHANNEL_OPTIONS, REQUIRE_LEADER, address_in, translate
+from perdure_cluster.etcd.lease import EtcdLease
+from perdure_cluster.keys import ROOT
+from perdure_cluster.store import (
+    Change,
+    Compacted,
+    Guard,
+    GuardFailed,
+    Item,
+    Lease,
+    Page,
+    Put,
+    Range,
+    StoreUnavailable,
+    Write,
+    check_size,
+    prefix_end,
+)
+from perdure_protocol.background import repeat
+from perdure_protocol.errors import CallError, InvalidArgument
+
+# A proposal that an election drops gets no answer, so this is also how long such a commit stalls its host.
+CALL_SECONDS = 4.0
+_COMPACTIONS_PER_WINDOW = 5
+
+
+class _Member:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        kv, leases = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel)
+        self.methods = {"txn": kv.Txn, "compact": kv.Compact, "grant": leases.LeaseGrant, "revoke": leases.LeaseRevoke}
+        self.watch = rpc.WatchStub(self.channel).Watch
+
+
+class EtcdStore:
+    def __init__(self, endpoints: Sequence[str]) -> None:
+        addresses = [address_in(url) for url in endpoints]
+        if not addresses:
+            raise InvalidArgument("No etcd endpoint was given.")
+        # The first is in use. One that fails goes to the back.
+        self._members = deque(_Member(address) for address in addresses)
+        self._leases: weakref.WeakSet[EtcdLease] = weakref.WeakSet()
+
+    async def commit(self, writes: Sequence[Write], guards: Sequence[Guard] = ()) -> int:
+        check_size(writes, guards)
+        request = rpc.TxnRequest()
+        for key, revision in guards:
+            request.compare.add(key=key, target=rpc.Compare.MOD, mod_revision=revision)
+        add = request.success.add
+        for write in writes:
+            if isinstance(write, Put):
+                put = add().request_put
+                put.key, put.value, put.lease = write
+            else:
+                delete = add().request_delete_range
+                delete.key, delete.range_end = write
+        if writes:
+            response = await self._call("txn", request)
+        else:
+            # A member answers an empty transaction from its own copy, which may be stale. A read makes it ask the leader.
+            add().request_range.key = ROOT
+            response = await self._call_any("txn", request)
+        if not response.succeeded:
+            raise GuardFailed("A guarded key has changed.")
+        return int(response.header.revision)
+
+    async def read(self, ranges: Sequence[Range]) -> list[Page]:
+        request = rpc.TxnRequest()
+        add = request.success.add
+        for each in ranges:
+            wanted = add().request_range
+            wanted.key, wanted.range_end, wanted.limit = each
+        response = await self._call_any("txn", request)
+        revision = response.header.revision
+        pages = []
+        for answer in response.responses:
+            found = answer.response_range
+            total = found.count
+            items = [Item(kv.key, kv.value, kv.mod_revision) for kv in found.kvs] if total else []
+            pages.append(Page(items, total, revision))
+        return pages
+
+    async def lease(self, seconds: int) -> Lease:
+        granted = await self._call_any("grant", rpc.LeaseGrantRequest(TTL=seconds))
+        lease = EtcdLease(granted.ID, seconds, [member.address for member in self._members], self._revoke)
+        self._leases.add(lease)
+        return lease
+
+    async def watch(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
+        member = self._members[0]
+        create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=after_revision + 1)
+        # etcd goes on sending after the last request.
+        stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=REQUIRE_LEADER)
+        try:
+            async for response in stream:
+                if response.compact_revision:
+                    raise Compacted(f"etcd has no changes from before revision {response.compact_revision}.")
+                if response.canceled:
+                    break
+                if response.events:
+                    yield [_change(event) for event in response.events]
+        except grpc.aio.AioRpcError as error:
+            raise self._failure(member, error) from None
+        finally:
+            stream.cancel()
+        raise StoreUnavailable(f"etcd at {member.address} ended a watch.")
+
+    async def compact_forever(self, keep_seconds: float = 300) -> None:
+        """Drops revisions older than that. Each host goes by its own samples, so any number of them may run this."""
+        samples: deque[int] = deque(maxlen=_COMPACTIONS_PER_WINDOW + 1)
+
+        async def step() -> None:
+            samples.append(await self.commit([]))
+            if len(samples) == samples.maxlen:
+                with contextlib.suppress(Compacted):
+                    await self._call("compact", rpc.CompactionRequest(revision=samples.popleft()))
+
+        await repeat(step, keep_seconds / _COMPACTIONS_PER_WINDOW)
+
+    async def close(self) -> None:
+        for lease in self._leases:
+            lease.stop_renewing()
+        await asyncio.gather(*(member.channel.close() for member in self._members))
+
+    async def _revoke(self, lease: int) -> None:
+        await self._call_any("revoke", rpc.LeaseRevokeRequest(ID=lease))
+
+    async def _call(self, method: str, request: Any) -> Any:
+        member = self._members[0]
+        try:
+            return await member.methods[method](request, timeout=CALL_SECONDS, metadata=REQUIRE_LEADER)
+        except grpc.aio.AioRpcError as error:
+            raise self._failure(member, error) from None
+        except grpc.aio.UsageError:
+            raise StoreUnavailable("The store is closed.") from None
+
+    async def _call_any(self, method: str, request: Any) -> Any:
+        """For a request that is safe to repeat: tries each member once."""
+        for _ in range(len(self._members) - 1):
+            with contextlib.suppress(StoreUnavailable):
+                return await self._call(method, request)
+        return await self._call(method, request)
+
+    def _failure(self, member: _Member, error: grpc.aio.AioRpcError) -> CallError:
+        failure = translate(error, member.address)
+        if isinstance(failure, StoreUnavailable) and self._members[0] is member:
+            self._members.rotate(-1)
+        return failure
+
+
+def _change(event: Any) -> Change:
+    kv = event.kv
+    return Change(kv.key, None if event.type == rpc.Event.DELETE else kv.value, kv.mod_revision)

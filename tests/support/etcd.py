@@ -1,0 +1,75 @@
+"""Real etcd servers on loopback."""
+
+import contextlib
+import http.client
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.processes import Process, free_port
+
+# etcd 3.4 will not start on Arm without this, and ignores it elsewhere.
+ETCD_ENVIRONMENT = {"ETCD_UNSUPPORTED_ARCH": "arm64"}
+
+
+class Etcd(Process):
+    """One member, with its data and log in `directory`. It keeps its data and its URL across restarts."""
+
+    def __init__(self, directory, *flags, fsync=True, peer_url=None, peers=None):
+        program = shutil.which("etcd")
+        assert program, "etcd is not on PATH. `make test` installs it; so does `apt install etcd-server`."
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        peer_url = peer_url or _free_url()
+        peers = peers or [peer_url]
+        command = [
+            program,
+            f"--name=member{peers.index(peer_url)}",
+            f"--data-dir={Path(directory) / 'etcd-data'}",
+            f"--listen-client-urls={self.url}",
+            f"--advertise-client-urls={self.url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            "--initial-cluster=" + ",".join(f"member{index}={url}" for index, url in enumerate(peers)),
+            # A lone member has no one to wait for before it elects itself.
+            *(["--heartbeat-interval=20", "--election-timeout=200"] if len(peers) == 1 else []),
+            *([] if fsync else ["--unsafe-no-fsync"]),
+            *flags,
+        ]
+        super().__init__(command, Path(directory) / "etcd.log", env=ETCD_ENVIRONMENT)
+
+    def is_leader(self):
+        return "\netcd_server_is_leader 1" in self._request("GET", "/metrics")
+
+    def compact(self, revision):
+        reply = self._request("POST", "/v3/kv/compaction", json.dumps({"revision": revision, "physical": True}))
+        assert "error" not in json.loads(reply), reply
+
+    def _is_ready(self):
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            return '"health":"true"' in self._request("GET", "/health")
+
+    def _request(self, method, path, body=None):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)) as connection:
+            connection.request(method, path, body)
+            return connection.getresponse().read().decode()
+
+
+@contextlib.contextmanager
+def etcd_cluster(directory, size=3):
+    """Yields the running members."""
+    peers = [_free_url() for _ in range(size)]
+    members = [Etcd(Path(directory) / f"member{index}", peer_url=url, peers=peers) for index, url in enumerate(peers)]
+    try:
+        # None is ready until most of them have started.
+        with ThreadPoolExecutor(size) as pool:
+            list(pool.map(Etcd.start, members))
+        yield members
+    finally:
+        for member in members:
+            member.kill()
+
+
+def _free_url():
+    return f"http://127.0.0.1:{free_port()}"
