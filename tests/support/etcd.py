@@ -3,11 +3,11 @@
 import contextlib
 import http.client
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.processes import Process, free_port
+from tests.support.tools import find_program
 
 # etcd 3.4 will not start on Arm without this, and ignores it elsewhere.
 ETCD_ENVIRONMENT = {"ETCD_UNSUPPORTED_ARCH": "arm64"}
@@ -17,7 +17,7 @@ class Etcd(Process):
     """One member, with its data and log in `directory`. It keeps its data and its URL across restarts."""
 
     def __init__(self, directory, *flags, fsync=True, peer_url=None, peers=None):
-        program = shutil.which("etcd")
+        program = find_program("etcd")
         assert program, "etcd is not on PATH. `make test` installs it; so does `apt install etcd-server`."
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"

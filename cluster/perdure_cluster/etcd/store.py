@@ -70,7 +70,7 @@ class EtcdStore:
         if writes:
             response = await self._call("txn", request)
         else:
-            # A member answers an empty transaction from its own copy, which may be stale. A read makes it ask the leader.
+            # A member answers an empty transaction from its own copy, which may be stale. A read goes to the leader.
             add().request_range.key = ROOT
             response = await self._call_any("txn", request)
         if not response.succeeded:

@@ -1,0 +1,50 @@
+"""Starts and stops the lab: a process group that holds Kubernetes' own programs."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.e2e.cluster import isolation
+from tests.e2e.cluster.handle import Cluster
+from tests.support.processes import wait_until
+from tests.support.tools import REPOSITORY, SEARCH_PATH, find_program
+
+_PID_FILE = "lab.pid"
+_children = {}
+
+
+def available():
+    return all(map(find_program, ["etcd", "kubectl", "kube-apiserver", "kube-controller-manager"]))
+
+
+def up(directory, outlive_caller):
+    log = directory / "lab.log"
+    with log.open("wb") as output:
+        lab = _children[directory] = subprocess.Popen(
+            [sys.executable, "-m", "tests.e2e.cluster.lab", directory, *([] if outlive_caller else ["--tethered"])],
+            # A tethered lab ends when this pipe closes, even if the tests are killed.
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=REPOSITORY,
+            env={**os.environ, "PATH": SEARCH_PATH},
+            start_new_session=True,
+        )
+    (directory / _PID_FILE).write_text(str(lab.pid))
+    wait_until(lambda: Cluster.is_ready(directory) or lab.poll() is not None, 280, f"the cluster in {directory}")
+    assert Cluster.is_ready(directory), f"The cluster did not start:\n{log.read_text()[-6000:]}"
+
+
+def down(directory):
+    lab = _children.pop(directory, None)
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        pid = int((directory / _PID_FILE).read_text())
+        # The id may have passed to another process since.
+        if lab or bytes(directory) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+            os.killpg(pid, signal.SIGKILL)
+    if lab:
+        lab.communicate()
+    isolation.remove_cgroups(directory)

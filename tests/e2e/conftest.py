@@ -1,0 +1,37 @@
+import os
+import sys
+
+import pytest
+
+from tests.e2e import cluster as clusters
+
+
+@pytest.fixture(scope="session")
+def cluster(request, tmp_path_factory):
+    """A real Kubernetes cluster: the one that PERDURE_TEST_CLUSTER names, or a new one."""
+    if directory := os.environ.get(clusters.REUSE_VARIABLE):
+        found = clusters.Cluster.load(directory)
+    else:
+        directory = tmp_path_factory.mktemp("cluster")
+        try:
+            found = clusters.up(directory, outlive_caller=False)
+        except clusters.NoCluster as error:
+            _cannot_run(str(error))
+        request.addfinalizer(lambda: clusters.down(directory))
+    print(f"Testing on {found.description}", file=sys.stderr)
+    if os.environ.get("CI") and not found.has_node:
+        _cannot_run(clusters.NO_NODE)
+    return found
+
+
+@pytest.fixture(scope="session")
+def node(cluster):
+    """For tests that need pods to run."""
+    if not cluster.has_node:
+        _cannot_run(clusters.NO_NODE)
+
+
+def _cannot_run(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
