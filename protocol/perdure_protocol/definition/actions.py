@@ -1,0 +1,117 @@
+"""What a step or a compensation does, compiled."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from perdure_protocol.definition import model
+from perdure_protocol.definition.expression.meter import CHARACTERS_PER_UNIT
+from perdure_protocol.definition.pod import pod_template
+from perdure_protocol.definition.request import request_template
+from perdure_protocol.definition.template import Compiler
+from perdure_protocol.resources.base import Duration, RetryPolicy
+
+_KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail")
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    kind: str
+    # A template of what the kind needs, and the cost of the definition's own text in it.
+    arguments: dict[str, Any]
+    cost: int
+    retry: RetryPolicy | None
+    attempt_seconds: float | None
+    total_seconds: float | None
+
+
+def compile_action(action: model.Action, path: str, compiler: Compiler) -> Action:
+    kinds = [kind for kind in _KINDS if getattr(action, kind) is not None]
+    if len(kinds) != 1:
+        found = f"has {' and '.join(map(to_camel, kinds))}, but " if kinds else ""
+        compiler.report(path, f"{found}needs exactly one of {', '.join(map(to_camel, _KINDS))}")
+        return Action("", {}, 0, None, None, None)
+    kind, detail = to_camel(kinds[0]), getattr(action, kinds[0])
+    attempted = detail if isinstance(detail, model.Attempted) else model.Attempted()
+    if action.retry and attempted.retry:
+        compiler.report(f"{path}.retry", f"is also set in {kind}; keep one")
+    retry = action.retry or attempted.retry
+    if retry and retry.max_interval and retry.max_interval.seconds < retry.initial_interval.seconds:
+        compiler.report(path, "retry.maxInterval is shorter than retry.initialInterval")
+    if retry and not retry.initial_interval.seconds:
+        compiler.report(path, "retry.initialInterval must be more than zero")
+    size_before = compiler.size
+    arguments = _arguments(detail, f"{path}.{kind}", compiler)
+    return Action(
+        kind,
+        arguments,
+        (compiler.size - size_before) // CHARACTERS_PER_UNIT,
+        retry,
+        timeout_seconds(attempted.timeout, f"{path}.{kind}.timeout", compiler),
+        timeout_seconds(action.timeout, f"{path}.timeout", compiler),
+    )
+
+
+def timeout_seconds(timeout: Duration | None, path: str, compiler: Compiler) -> float | None:
+    if timeout and timeout.seconds < 0.001:
+        compiler.report(path, "must be at least 1ms; leave it out for the default")
+    return timeout.seconds if timeout else None
+
+
+def wake_time(text: str, now: float) -> float:
+    """When a sleep ends, in seconds since the epoch. Raises ValueError."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        # A difference between two times may be negative, and is then over already.
+        return now + Duration.parse(text.removeprefix("-")).seconds * (not text.startswith("-"))
+    if moment.tzinfo is None:
+        raise ValueError(f"{text} needs a time zone, as in 2030-01-01T09:00:00Z")
+    return moment.timestamp()
+
+
+def _arguments(detail: Any, path: str, compiler: Compiler) -> dict[str, Any]:
+    def texts(*fields: str) -> dict[str, Any]:
+        return {field: compiler.text(getattr(detail, field), f"{path}.{to_camel(field)}") for field in fields}
+
+    match detail:
+        case model.Activity():
+            return {**texts("name", "task_queue"), "args": _args(detail, path, compiler)}
+        case model.Workflow(definition_ref=child):
+            if bool(detail.name) == bool(child):
+                compiler.report(path, "needs exactly one of name and definitionRef")
+            if child and "${" in child.name:
+                compiler.report(f"{path}.definitionRef.name", "cannot be an expression: it is read before the run")
+            if child and detail.args is not None:
+                compiler.report(f"{path}.args", "a definition takes one input")
+            fields = texts("name", "task_queue", "workflow_id")
+            return {**fields, "definition": child and child.name, "args": _args(detail, path, compiler)}
+        case model.Http():
+            return request_template(detail, path, compiler)
+        case model.Job():
+            pod = pod_template(detail.template, f"{path}.template", compiler)
+            return {"template": pod, "keep_seconds": detail.ttl_seconds_after_finished}
+        case model.WaitForSignal():
+            return texts("name")
+        case model.Signal():
+            args = [] if detail.input is None else [compiler.value(detail.input, f"{path}.input")]
+            return {**texts("name", "workflow_id"), "args": args}
+        case model.Fail():
+            return texts("message", "type")
+    until = compiler.text(detail, path)
+    if isinstance(until, str):
+        try:
+            wake_time(until, 0)
+        except ValueError as error:
+            compiler.report(path, str(error))
+    return {"until": until}
+
+
+def _args(call: model.Called, path: str, compiler: Compiler) -> Any:
+    if call.input is None:
+        return compiler.value(call.args or [], f"{path}.args")
+    if call.args is not None:
+        compiler.report(path, "has both input and args; keep one")
+    return [compiler.value(call.input, f"{path}.input")]

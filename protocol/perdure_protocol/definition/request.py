@@ -1,0 +1,58 @@
+"""The template of an http step. Text, values and Secrets stay apart until the activity joins them."""
+
+import re
+from typing import Any
+
+from perdure_protocol.definition.model import Http
+from perdure_protocol.definition.template import Compiler, Text, Value, secret_in
+
+# The definition's own text, {"value": text}, or {"secret": name, "key": key}.
+Piece = str | dict[str, str]
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_SECRET_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+
+
+def request_template(http: Http, path: str, compiler: Compiler) -> dict[str, Any]:
+    def pieces(text: str, where: str) -> list[Any]:
+        return [_piece(part, compiler) for part in compiler.parts(text, where, secrets=True)]
+
+    def without_secrets(value: Any, keys: list[str | int], where: str) -> Any:
+        if isinstance(value, dict):
+            return {key: without_secrets(each, [*keys, key], f"{where}.{key}") for key, each in value.items()}
+        if isinstance(value, list):
+            return [without_secrets(each, [*keys, n], f"{where}[{n}]") for n, each in enumerate(value)]
+        if isinstance(value, str) and "secrets" in value:
+            parts = Compiler([], lambda read: None).parts(value, where)
+            if any(isinstance(part, Value) and secret_in(part.expression) for part in parts):
+                secret_places.append({"at": keys, "pieces": pieces(value, where)})
+                return None
+        return value
+
+    if not http.url.lower().startswith(("http://", "https://", "${")):
+        compiler.report(f"{path}.url", "must begin with http://, https:// or an expression")
+    for name in http.headers or {}:
+        if not _HEADER_NAME.fullmatch(name):
+            compiler.report(f"{path}.headers", f"{name!r:.80} is not a header name")
+    secret_places: list[dict[str, Any]] = []
+    return {
+        "method": http.method,
+        "url": pieces(http.url, f"{path}.url"),
+        "headers": {name: pieces(text, f"{path}.headers.{name}") for name, text in (http.headers or {}).items()},
+        "body": compiler.value(without_secrets(http.body, ["body"], f"{path}.body"), f"{path}.body"),
+        "secretPlaces": secret_places,
+    }
+
+
+def _piece(part: str | Value, compiler: Compiler) -> Any:
+    if isinstance(part, str):
+        return part
+    if secret := secret_in(part.expression):
+        if not is_secret_name(secret[0]):
+            compiler.report(part.path, f"{secret[0]!r:.80} is not the name of a Secret")
+        return {"secret": secret[0], "key": secret[1]}
+    return {"value": Text([part])}
+
+
+def is_secret_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_SECRET_NAME.fullmatch(name))

@@ -1,0 +1,56 @@
+"""What the interpreter says about a run's steps, in the run's memo."""
+
+from typing import Literal
+
+from pydantic import Field, ValidationError
+from temporalio.api.common.v1 import Memo
+
+from perdure_protocol.resources.base import Model
+
+MEMO_KEY = "perdure-steps"
+# The signal that answers a stall. Its payload is "retry" or "skip".
+RESOLVE_SIGNAL = "perdure-resolve"
+# The type of the failure that a definition's own timeout causes.
+TIMED_OUT = "DefinitionTimedOut"
+
+MOST_STEPS_SHOWN = 25
+LARGEST_SUMMARY_BYTES = 6000
+
+State = Literal["Pending", "Running", "Succeeded", "Skipped", "Failed", "Cancelled", "Compensating", "Compensated"]
+
+
+class StepStatus(Model):
+    """How one step stands."""
+
+    name: str
+    """The step's name."""
+    state: State
+    """Pending, Running, Succeeded, Skipped, Failed, Cancelled, Compensating or Compensated."""
+    items: str | None = None
+    """For a step with forEach: the items that have finished, out of all, as in 7/20."""
+    message: str | None = None
+    """What it waits for, or why it failed."""
+
+
+class StepSummary(Model):
+    """How a definition's steps stand. While the run is open, it may be up to ten seconds behind."""
+
+    finished: int
+    """How many steps have finished."""
+    total: int
+    """How many steps there are, those in finally included."""
+    steps: list[StepStatus] = Field(max_length=MOST_STEPS_SHOWN)
+    """The steps, in order. Of a long definition: those that are running or failed, and the latest to finish."""
+    stalled: str | None = None
+    """Why the run needs a person, and what to do."""
+
+
+def step_summary(memo: Memo) -> StepSummary | None:
+    """None if the run has published none. Anyone who starts a run can write its memo, so nothing is taken on trust."""
+    payload = memo.fields.get(MEMO_KEY)
+    if payload is None or len(payload.data) > LARGEST_SUMMARY_BYTES:
+        return None
+    try:
+        return StepSummary.model_validate_json(payload.data)
+    except ValidationError:
+        return None

@@ -1,0 +1,149 @@
+"""JSON with `${...}` in its strings. Only a definition's own text is parsed, so data that contains `${` stays data."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from perdure_protocol.definition.expression.meter import DEEPEST, ExpressionError, Meter
+from perdure_protocol.definition.expression.nodes import Constant, Lookup, Node, Scope, Variable
+from perdure_protocol.definition.expression.parser import Expression, parse
+from perdure_protocol.definition.expression.values import as_json, as_text
+
+_OPENING = re.compile(r"\$?\$\{")
+
+
+class Problem(NamedTuple):
+    """A fault in a definition. The path starts inside the spec: steps[0].activity.input."""
+
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}" if self.path else self.message
+
+
+@dataclass(slots=True)
+class Value(Node):
+    """One `${...}`, as JSON."""
+
+    expression: Expression
+    path: str
+
+    def evaluate(self, scope: Scope, meter: Meter) -> Any:
+        try:
+            value = self.expression.root.evaluate(scope, meter)
+            meter.weigh(value)
+            return as_json(value)
+        except ExpressionError as error:
+            raise ExpressionError(f"{self.path}: ${{{self.expression.source:.200}}}: {error}") from None
+
+
+@dataclass(slots=True)
+class Text(Node):
+    parts: Sequence[str | Node]
+
+    def evaluate(self, scope: Scope, meter: Meter) -> str:
+        return "".join(
+            [as_text(part.evaluate(scope, meter)) if isinstance(part, Node) else part for part in self.parts]
+        )
+
+
+@dataclass(slots=True)
+class Converted(Node):
+    node: Node
+    convert: Callable[[Any], Any]
+
+    def evaluate(self, scope: Scope, meter: Meter) -> Any:
+        return self.convert(self.node.evaluate(scope, meter))
+
+
+@dataclass(slots=True)
+class Nested(Node):
+    """A finished template, which the compiler leaves alone."""
+
+    template: Any
+
+    def evaluate(self, scope: Scope, meter: Meter) -> Any:
+        return render(self.template, scope, meter)
+
+
+def render(template: Any, scope: Scope, meter: Meter) -> Any:
+    """A template is JSON that may hold nodes."""
+    if isinstance(template, Node):
+        return template.evaluate(scope, meter)
+    if isinstance(template, dict):
+        return {key: render(each, scope, meter) for key, each in template.items()}
+    if isinstance(template, list):
+        return [render(each, scope, meter) for each in template]
+    return template
+
+
+class Compiler:
+    """Makes templates, and notes what is wrong with them.
+
+    `check_read` is given each variable that an expression reads, with the keys below it, and says what is wrong with
+    reading it here.
+    """
+
+    def __init__(self, problems: list[Problem], check_read: Callable[[list[str]], str | None]) -> None:
+        self._problems = problems
+        self._check_read = check_read
+        # The definition's own text that goes into each rendering, in characters.
+        self.size = 0
+
+    def report(self, path: str, message: str) -> None:
+        self._problems.append(Problem(path, message))
+
+    def value(self, value: Any, path: str, depth: int = 0) -> Any:
+        """A string that is one expression keeps the value's type."""
+        self.size += 16
+        if depth > DEEPEST // 2:
+            self.report(path, f"is nested more than {DEEPEST // 2} deep")
+            return None
+        if isinstance(value, dict):
+            self.size += sum(map(len, value))
+            return {key: self.value(each, f"{path}.{key}", depth + 1) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.value(each, f"{path}[{index}]", depth + 1) for index, each in enumerate(value)]
+        if isinstance(value, str):
+            parts = self.parts(value, path)
+            return parts[0] if len(parts) == 1 else Text(parts)
+        return value
+
+    def text(self, text: str | None, path: str) -> str | Node | None:
+        if text is None:
+            return None
+        parts = self.parts(text, path)
+        return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else Text(parts)
+
+    def parts(self, text: str, path: str, secrets: bool = False) -> list[str | Value]:
+        """Text and expressions, in order. With `secrets`, the caller must deal with those that secret_in() finds."""
+        self.size += len(text)
+        parts: list[str | Value] = []
+        plain, at = "", 0
+        while opening := _OPENING.search(text, at):
+            plain += text[at : opening.start()]
+            at = opening.end()
+            if opening[0] == "$${":
+                plain += "${"
+                continue
+            try:
+                expression, at = parse(text, at)
+            except ExpressionError as error:
+                self.report(path, f"{text[opening.start() :][:80]!r}: {error}")
+                return [Value(parse("null}", 0)[0], path)]
+            if not (secrets and secret_in(expression)):
+                for message in dict.fromkeys(filter(None, map(self._check_read, expression.reads))):
+                    self.report(path, f"${{{expression.source:.80}}}: {message}")
+            parts += [plain, Value(expression, path)]
+            plain = ""
+        return [part for part in (*parts, plain + text[at:]) if part] or [""]
+
+
+def secret_in(expression: Expression) -> tuple[str, str] | None:
+    """The Secret's name and key, if the expression is that and nothing more."""
+    match expression.root:
+        case Lookup(Variable("secrets"), [Constant(str(name)), Constant(str(key))]):
+            return name, key
+    return None
