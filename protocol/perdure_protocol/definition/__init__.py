@@ -3,7 +3,7 @@
 from perdure_protocol.definition.model import DefinitionSpec
 from perdure_protocol.definition.plan import problems, referenced_definitions
 from perdure_protocol.definition.start import prepare_start
-from perdure_protocol.definition.summary import TIMED_OUT, StepSummary, step_summary
+from perdure_protocol.definition.summary import TIMED_OUT, StepSummary, pod_trouble, step_summary
 from perdure_protocol.definition.template import Problem
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "DefinitionSpec",
     "Problem",
     "StepSummary",
+    "pod_trouble",
     "prepare_start",
     "problems",
     "referenced_definitions",

@@ -1,9 +1,11 @@
-"""What the interpreter says about a run's steps, in the run's memo."""
+"""What the interpreter says about a run's steps, in the run's memo and in heartbeats."""
 
+from datetime import datetime
 from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import AwareDatetime, Field, ValidationError
 from temporalio.api.common.v1 import Memo
+from temporalio.api.workflow.v1 import PendingActivityInfo
 
 from perdure_protocol.resources.base import Model
 
@@ -12,6 +14,7 @@ MEMO_KEY = "perdure-steps"
 RESOLVE_SIGNAL = "perdure-resolve"
 # The type of the failure that a definition's own timeout causes.
 TIMED_OUT = "DefinitionTimedOut"
+JOB_WAIT_ACTIVITY = "perdure.job.wait"
 
 MOST_STEPS_SHOWN = 25
 LARGEST_SUMMARY_BYTES = 6000
@@ -45,6 +48,12 @@ class StepSummary(Model):
     """Why the run needs a person, and what to do."""
 
 
+class JobHeartbeat(Model):
+    job: str = Field(max_length=63)
+    cannot_start: str | None = Field(default=None, max_length=500)
+    since: AwareDatetime = Field(strict=False)
+
+
 def step_summary(memo: Memo) -> StepSummary | None:
     """None if the run has published none. Anyone who starts a run can write its memo, so nothing is taken on trust."""
     payload = memo.fields.get(MEMO_KEY)
@@ -54,3 +63,14 @@ def step_summary(memo: Memo) -> StepSummary | None:
         return StepSummary.model_validate_json(payload.data)
     except ValidationError:
         return None
+
+
+def pod_trouble(pending: PendingActivityInfo) -> tuple[str, datetime] | None:
+    """Why a job step's pod cannot start, and since when, from the heartbeat of the activity that waits for it."""
+    if pending.activity_type.name != JOB_WAIT_ACTIVITY or not pending.heartbeat_details.payloads:
+        return None
+    try:
+        beat = JobHeartbeat.model_validate_json(pending.heartbeat_details.payloads[0].data)
+    except ValidationError:
+        return None
+    return (f"The pod of Job {beat.job} cannot start: {beat.cannot_start}", beat.since) if beat.cannot_start else None
