@@ -45,6 +45,7 @@ class Membership:
         self._host_id = host_id
         self._address = address
         self._roles = list(roles)
+        self._former_ids: set[str] = set()
         self._by_role: dict[str, list[Member]] = {}
         self._joined = asyncio.Event()
         self._subscribers = Subscribers()
@@ -110,6 +111,7 @@ class Membership:
             expiry.cancel()
             identity.ended.set()
             self.identity = None
+            self._former_ids.add(identity.id)
             self._refresh()
             # Unrevoked, it runs out by itself.
             with contextlib.suppress(StoreUnavailable):
@@ -128,6 +130,9 @@ class Membership:
         self.hosts = {}
         self._by_role = {}
         for _, record in sorted(self._mirror.values.items()):
+            # Its lease may linger, but this host knows that no one is behind it.
+            if record["id"] in self._former_ids:
+                continue
             member = self.hosts[record["id"]] = Member(record["id"], record["address"])
             for role in record["roles"]:
                 self._by_role.setdefault(role, []).append(member)

@@ -39,7 +39,7 @@ class Mirror(Generic[Value]):
         # The latest that is known of each key. Deletions stay until a listing has passed them.
         self._known: dict[bytes, Change] = {}
         self._listing: dict[bytes, Change] | None = None
-        self._listed_at = 0
+        self._followed_to = 0
 
     async def run(self) -> None:
         await follow(self._store, self._prefix, self)
@@ -49,7 +49,7 @@ class Mirror(Generic[Value]):
         # Reads of names that never existed must not fill memory.
         if fact.value is None and fact.key not in self._known:
             return
-        if fact.revision > self._listed_at and self._apply(fact):
+        if fact.revision > self._followed_to and self._apply(fact):
             self.subscribers.notify()
 
     def reset(self) -> None:
@@ -58,15 +58,17 @@ class Mirror(Generic[Value]):
     def changed(self, changes: list[Change]) -> None:
         if self._listing is not None:
             self._listing.update((change.key, change) for change in changes)
-        elif sum(map(self._apply, changes)):
+            return
+        self._followed_to = changes[-1].revision
+        if sum(map(self._apply, changes)):
             self.subscribers.notify()
 
     def synced(self, revision: int) -> None:
         listing, self._listing = self._listing or {}, None
-        if revision < self._listed_at:
+        if revision < self._followed_to:
             # The store was restored from a backup, so its revisions begin again.
             self._known = {key: fact._replace(revision=0) for key, fact in self._known.items()}
-        self._listed_at = revision
+        self._followed_to = revision
         facts = [Change(key, None, revision) for key in self._known if key not in listing]
         facts += [Change(key, value, max(written, revision)) for key, value, written in listing.values()]
         differences = sum(map(self._apply, facts))

@@ -24,6 +24,7 @@ from perdure_protocol.background import Background, repeat
 from perdure_protocol.errors import RETRYABLE, Moved
 from perdure_protocol.names import SHARDS
 
+HAND_OVER_SECONDS = 5
 _RECHECK_SECONDS = 5
 # The epoch key takes one operation.
 _SHARDS_PER_BATCH = BATCH_OPERATIONS - 1
@@ -98,13 +99,14 @@ class ShardTenure:
     async def hand_over(self) -> None:
         """Gives up every shard for good. If the store does not answer, they pass on when the lease ends."""
         self._leaving = True
-        # In this order, so that the next owners are already waiting when the shards come free.
-        with contextlib.suppress(*RETRYABLE):
-            await self._membership.withdraw("history")
-        async with self.lock:
-            if self._fence:
+        with contextlib.suppress(TimeoutError, *RETRYABLE):
+            async with asyncio.timeout(HAND_OVER_SECONDS):
+                # In this order, so that the next owners are already waiting when the shards come free.
                 with contextlib.suppress(*RETRYABLE):
-                    await self._release(self._fence, sorted(self._held))
+                    await self._membership.withdraw("history")
+                async with self.lock:
+                    if self._fence:
+                        await self._release(self._fence, sorted(self._held))
 
     def _members_changed(self) -> None:
         self._settled.clear()

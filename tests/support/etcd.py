@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,7 +41,10 @@ class Etcd(Process):
         super().__init__(command, Path(directory) / "etcd.log", env=ETCD_ENVIRONMENT)
 
     def is_leader(self):
-        return "\netcd_server_is_leader 1" in self._request("GET", "/metrics")
+        return self.metric("etcd_server_is_leader") == 1
+
+    def metric(self, name):
+        return float(re.search(rf"(?m)^{name} (.*)", self._request("GET", "/metrics"))[1])
 
     def compact(self, revision):
         reply = self._request("POST", "/v3/kv/compaction", json.dumps({"revision": revision, "physical": True}))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -29,7 +29,7 @@ from perdure_cluster.store import (
     prefix_end,
 )
 from perdure_protocol.background import repeat
-from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.errors import InvalidArgument
 
 # A proposal that an election drops gets no answer, so this is also how long such a commit stalls its host.
 CALL_SECONDS = 4.0
@@ -53,6 +53,7 @@ class EtcdStore:
         # The first is in use. One that fails goes to the back.
         self._members = deque(_Member(address) for address in addresses)
         self._leases: weakref.WeakSet[EtcdLease] = weakref.WeakSet()
+        self._closed = False
 
     async def commit(self, writes: Sequence[Write], guards: Sequence[Guard] = ()) -> int:
         check_size(writes, guards)
@@ -102,9 +103,10 @@ class EtcdStore:
     async def watch(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
         member = self._members[0]
         create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=after_revision + 1)
-        # etcd goes on sending after the last request.
-        stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=REQUIRE_LEADER)
-        try:
+        with self._failures_of(member), contextlib.ExitStack() as stack:
+            # etcd goes on sending after the last request.
+            stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=REQUIRE_LEADER)
+            stack.callback(stream.cancel)
             async for response in stream:
                 if response.compact_revision:
                     raise Compacted(f"etcd has no changes from before revision {response.compact_revision}.")
@@ -112,10 +114,6 @@ class EtcdStore:
                     break
                 if response.events:
                     yield [_change(event) for event in response.events]
-        except grpc.aio.AioRpcError as error:
-            raise self._failure(member, error) from None
-        finally:
-            stream.cancel()
         raise StoreUnavailable(f"etcd at {member.address} ended a watch.")
 
     async def compact_forever(self, keep_seconds: float = 300) -> None:
@@ -131,6 +129,7 @@ class EtcdStore:
         await repeat(step, keep_seconds / _COMPACTIONS_PER_WINDOW)
 
     async def close(self) -> None:
+        self._closed = True
         for lease in self._leases:
             lease.stop_renewing()
         await asyncio.gather(*(member.channel.close() for member in self._members))
@@ -140,12 +139,8 @@ class EtcdStore:
 
     async def _call(self, method: str, request: Any) -> Any:
         member = self._members[0]
-        try:
+        with self._failures_of(member):
             return await member.methods[method](request, timeout=CALL_SECONDS, metadata=REQUIRE_LEADER)
-        except grpc.aio.AioRpcError as error:
-            raise self._failure(member, error) from None
-        except grpc.aio.UsageError:
-            raise StoreUnavailable("The store is closed.") from None
 
     async def _call_any(self, method: str, request: Any) -> Any:
         """For a request that is safe to repeat: tries each member once."""
@@ -154,11 +149,22 @@ class EtcdStore:
                 return await self._call(method, request)
         return await self._call(method, request)
 
-    def _failure(self, member: _Member, error: grpc.aio.AioRpcError) -> CallError:
-        failure = translate(error, member.address)
-        if isinstance(failure, StoreUnavailable) and self._members[0] is member:
-            self._members.rotate(-1)
-        return failure
+    @contextlib.contextmanager
+    def _failures_of(self, member: _Member) -> Iterator[None]:
+        if self._closed:
+            raise StoreUnavailable("The store is closed.")
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            failure = translate(error, member.address)
+            if isinstance(failure, StoreUnavailable) and self._members[0] is member:
+                self._members.rotate(-1)
+            raise failure from None
+        except asyncio.CancelledError:
+            # gRPC ends the calls of a closed channel as if their callers had been cancelled.
+            if self._closed and (task := asyncio.current_task()) and not task.cancelling():
+                raise StoreUnavailable("The store is closed.") from None
+            raise
 
 
 def _change(event: Any) -> Change:
