@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from bisect import bisect_left
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from perdure_cluster.reader import pages
@@ -12,6 +13,8 @@ from perdure_protocol.background import repeat
 # A watch can stall unseen, so the keys are listed again: less often when there are many, to bound the cost.
 RELIST_SECONDS = 10.0
 _RELIST_SECONDS_PER_KEY = 0.05
+
+Pace = Callable[[], Awaitable[object]]
 
 
 class Follower(Protocol):
@@ -25,12 +28,12 @@ class Follower(Protocol):
         """The listing is complete, and no older than this revision."""
 
 
-async def follow(store: Store, prefix: bytes, follower: Follower) -> None:
-    """Runs until cancelled."""
-    await repeat(lambda: _list_and_watch(store, prefix, follower), 0)
+async def follow(store: Store, prefix: bytes, follower: Follower, pace: Pace | None = None) -> None:
+    """Runs until cancelled. `pace` is awaited after each listed page, so that a slow follower can hold the next."""
+    await repeat(lambda: _list_and_watch(store, prefix, follower, pace), 0)
 
 
-async def _list_and_watch(store: Store, prefix: bytes, follower: Follower) -> None:
+async def _list_and_watch(store: Store, prefix: bytes, follower: Follower, pace: Pace | None) -> None:
     revisions: list[int] = []
     last_keys: list[bytes] = []
     listed = 0
@@ -43,6 +46,8 @@ async def _list_and_watch(store: Store, prefix: bytes, follower: Follower) -> No
             last_keys.append(page.items[-1].key)
         if page.items:
             follower.changed(list(map(Change._make, page.items)))
+        if pace:
+            await pace()
     follower.synced(revisions[0])
 
     with contextlib.suppress(TimeoutError):

@@ -86,8 +86,9 @@ async def outlast_a_lease(store):
 async def test_a_busy_loop_keeps_its_lease(etcd, etcd_store):
     lease = await etcd_store.lease(3)
     await etcd_store.commit([Put(b"leased", b"v", lease.id)])
-    # Blocking the loop for longer than the lease is the point.
-    time.sleep(4)
+    busy_until = time.monotonic() + 4
+    while time.monotonic() < busy_until:
+        pass
     assert await value_of(etcd_store, b"leased") == b"v"
 
 

@@ -121,6 +121,18 @@ async def test_writes_between_the_pages_of_a_listing_are_seen_once_and_in_order(
     assert [change.value for change in copy.history if change.key == keys[99]] == [b"2"]
 
 
+async def test_a_follower_sets_the_pace_of_a_listing(store, spawn):
+    await fill(store, 100)
+    copy, held_at = Copy(), []
+
+    async def pace():
+        held_at.append((len(copy.values), copy.listings))
+
+    spawn(follow(store, b"k/", copy, pace))
+    await eventually(lambda: copy.listings)
+    assert held_at == [(64, 0), (100, 0)]
+
+
 async def test_a_watcher_that_is_cut_off_while_etcd_compacts_misses_nothing(etcd, etcd_store, spawn):
     await etcd_store.commit([Put(b"k/deleted", b""), Put(b"k/changed", b"old")])
     reconnect = asyncio.Event()
