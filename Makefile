@@ -1,0 +1,44 @@
+PYTHON ?= python3
+UV_VERSION := 0.14.0
+BIN := .venv/bin
+OWN_UV := .tools/uv/bin/uv
+
+export UV := $(CURDIR)/$(OWN_UV)
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test check generate bench setup tools
+.NOTPARALLEL:
+
+demo: $(OWN_UV)
+	@$(OWN_UV) sync --locked --no-dev --inexact --quiet
+	@$(BIN)/perdure run examples/hello/execution.yaml --worker examples/hello/workflows.py
+
+test: tools check
+	$(BIN)/pytest $(ARGS)
+
+check: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_protos.py --check
+	$(BIN)/python scripts/generate_crds.py --check
+
+generate: setup
+	$(BIN)/python scripts/generate_protos.py
+	$(BIN)/python scripts/generate_crds.py
+
+bench: setup
+	scripts/install_tools.sh etcd
+	$(BIN)/python -m benchmarks $(ARGS)
+
+setup: $(OWN_UV)
+	$(OWN_UV) sync --locked
+
+tools:
+	scripts/install_tools.sh
+
+# Debian's Python may have either of pip and venv without the other.
+$(OWN_UV):
+	$(PYTHON) -m pip install --quiet --upgrade --target .tools/uv uv==$(UV_VERSION) || \
+	  { $(PYTHON) -m venv --clear .tools/uv && .tools/uv/bin/pip install --quiet uv==$(UV_VERSION); }
