@@ -158,8 +158,9 @@ def typed(value: object, kind: int) -> Value:
         if kind in (KEYWORD, KEYWORD_LIST, TEXT):
             value.encode()  # JSON can spell half a surrogate pair, which no index can hold.
             return value
-    elif isinstance(value, int) and kind in (INT, DOUBLE) and -(2**63) <= value < 2**63:
-        return value
+    elif isinstance(value, int):
+        if kind in (INT, DOUBLE) and -(2**63) <= value < 2**63:
+            return value
     elif isinstance(value, float) and kind == DOUBLE and math.isfinite(value):
         return value
     raise ValueError(f"{json.dumps(value)[:100]} is not of that type")

@@ -1,0 +1,5 @@
+"""Schedules, each run by the History host that owns the shard of its id."""
+
+from perdure_controller.schedules.service import Schedules
+
+__all__ = ["Schedules"]

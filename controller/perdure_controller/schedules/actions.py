@@ -1,0 +1,252 @@
+"""How a schedule's times become actions, and what their runs' outcomes do to it. No I/O and no clock."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import ScheduleOverlapPolicy, WorkflowExecutionStatus, WorkflowIdReusePolicy
+from temporalio.api.failure.v1 import Failure
+from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
+
+from perdure_controller.schedules.timetable import Occurrence, Timetable
+from perdure_protocol.errors import AlreadyExists, CallError
+from perdure_protocol.limits import MIB
+from perdure_protocol.proto.schedule_pb2 import ScheduledAction, ScheduleProgress, ScheduleRecord
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.protos import nanos, timestamp
+from perdure_protocol.schedules import start_request, time_text
+
+SKIP = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_SKIP
+BUFFER_ONE = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_BUFFER_ONE
+CANCEL_OTHER = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_CANCEL_OTHER
+TERMINATE_OTHER = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_TERMINATE_OTHER
+ALLOW_ALL = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_ALLOW_ALL
+
+# With this many waiting, later times stay in the spec or the backfill until there is room.
+WAITING_ROOM = 500
+RECENT_ACTIONS = 10
+_STARTS_AT_ONCE = 50
+_TIMES_PER_STEP = 500
+_FAILURE_BYTES = 64 << 10
+
+
+def occurrences(record: ScheduleRecord, after: int) -> Iterator[Occurrence]:
+    definition = record.definition
+    return Timetable(definition.spec, f"{definition.namespace}/{definition.schedule_id}").after(after)
+
+
+def may_act(progress: ScheduleProgress) -> bool:
+    state = progress.state
+    return not state.paused and (state.remaining_actions > 0 or not state.limited_actions)
+
+
+def next_wake(record: ScheduleRecord) -> int | None:
+    if may_act(record.progress) and len(record.progress.waiting) < WAITING_ROOM:
+        return next((each.due for each in occurrences(record, record.progress.handled_until)), None)
+    return None
+
+
+def running(record: ScheduleRecord) -> list[ScheduledAction]:
+    """The open runs that the overlap policies count. As in Temporal, those begun under ALLOW_ALL are not."""
+    return [action for action in record.progress.open if action.overlap != ALLOW_ALL]
+
+
+def policy_of(record: ScheduleRecord, action: ScheduledAction) -> ScheduleOverlapPolicy.ValueType:
+    return action.overlap or record.definition.policies.overlap_policy
+
+
+def enqueue(progress: ScheduleProgress, action: ScheduledAction) -> None:
+    progress.last_action_number += 1
+    action.number = progress.last_action_number
+    progress.waiting.append(action)
+
+
+def enqueue_due(record: ScheduleRecord, now: int) -> None:
+    progress = record.progress
+    if not may_act(progress):
+        return
+    window = nanos(record.definition.policies.catchup_window)
+    for nominal, due, rest in islice(occurrences(record, progress.handled_until), _TIMES_PER_STEP):
+        if due > now or len(progress.waiting) >= WAITING_ROOM:
+            return
+        progress.handled_until = nominal
+        if rest:
+            return
+        if now - due > window:
+            progress.info.missed_catchup_window += 1
+        else:
+            enqueue(progress, ScheduledAction(nominal=nominal, due=due))
+
+
+def skip_until(record: ScheduleRecord, now: int) -> None:
+    """Passes over the times due by now, but not over one that only its jitter still holds back."""
+    progress = record.progress
+    progress.handled_until = max(progress.handled_until, now - record.definition.spec.jitter.ToNanoseconds())
+    for nominal, due, rest in islice(occurrences(record, progress.handled_until), _TIMES_PER_STEP):
+        if rest:
+            break
+        if due > now:
+            return
+        progress.handled_until = nominal
+    progress.handled_until = max(progress.handled_until, now)
+
+
+def plan(record: ScheduleRecord, now: int) -> None:
+    """Takes one bounded step: queues what is due, and picks the actions to start."""
+    if not record.progress.starting:
+        enqueue_due(record, now)
+        _enqueue_backfill(record)
+        _admit(record)
+
+
+def _enqueue_backfill(record: ScheduleRecord) -> None:
+    progress = record.progress
+    # Half the room, so that the spec's own times are not kept out.
+    if not progress.backfills or len(progress.waiting) >= WAITING_ROOM // 2:
+        return
+    backfill = progress.backfills[0]
+    for nominal, due, rest in occurrences(record, backfill.after):
+        if nominal > backfill.until:
+            break
+        backfill.after = nominal
+        if not rest:
+            enqueue(progress, ScheduledAction(nominal=nominal, due=due, overlap=backfill.overlap, manual=True))
+        if rest or len(progress.waiting) >= WAITING_ROOM // 2:
+            return
+    del progress.backfills[0]
+
+
+def _admit(record: ScheduleRecord) -> None:
+    """Applies the overlap policies to the waiting actions."""
+    progress = record.progress
+    busy = bool(running(record))
+    chosen: ScheduledAction | None = None
+    unhindered: list[ScheduledAction] = []
+    behind: list[ScheduledAction] = []
+    for action in progress.waiting:
+        policy = policy_of(record, action)
+        if not busy and not action.manual and not may_act(progress):
+            continue
+        if policy == ALLOW_ALL:
+            unhindered.append(action)
+        elif not busy and chosen is None:
+            chosen = action
+        elif not busy and policy in (CANCEL_OTHER, TERMINATE_OTHER):
+            chosen = action
+            progress.info.overlap_skipped += 1
+        elif policy == SKIP or (policy == BUFFER_ONE and behind):
+            progress.info.overlap_skipped += 1
+        else:
+            behind.append(action)
+    later = [action for action in ([chosen] if chosen else []) + unhindered if not _begin(record, action)]
+    del progress.waiting[:]
+    progress.waiting.extend(sorted(behind + later, key=lambda action: action.number))
+
+
+def _begin(record: ScheduleRecord, action: ScheduledAction) -> bool:
+    """False if the action has to wait for the next step."""
+    progress, definition = record.progress, record.definition
+    policy = policy_of(record, action)
+    workflow_id = definition.action.start_workflow.workflow_id
+    if policy == ALLOW_ALL or not definition.policies.keep_original_workflow_id:
+        workflow_id += f"-{time_text(action.nominal)}"
+    # A repeated start is recognised only while its run is the id's latest, so an id has one start in doubt at most.
+    if len(progress.starting) == _STARTS_AT_ONCE or any(each.workflow_id == workflow_id for each in progress.starting):
+        return False
+    if not action.manual:
+        if not may_act(progress):
+            return True
+        if progress.state.limited_actions:
+            progress.state.remaining_actions -= 1
+            progress.version += 1
+    action.workflow_id, action.overlap = workflow_id, policy
+    progress.starting.append(action)
+    return True
+
+
+def start_of(record: ScheduleRecord, action: ScheduledAction) -> StartWorkflowExecutionRequest:
+    definition, outcome = record.definition, record.outcome
+    workflow = definition.action.start_workflow
+    request = start_request(definition.namespace, definition.schedule_id, workflow, action.nominal)
+    request.workflow_id = action.workflow_id
+    created = record.progress.info.create_time.ToNanoseconds()
+    request.request_id = f"schedule:{definition.schedule_id[:100]}:{created}:{action.number}"
+    if not action.manual and action.workflow_id != workflow.workflow_id:
+        # A backfill may have run this time already.
+        request.workflow_id_reuse_policy = WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE
+    if action.overlap != ALLOW_ALL:
+        if outcome.HasField("result"):
+            request.last_completion_result.CopyFrom(outcome.result)
+        if outcome.HasField("failure"):
+            request.continued_failure.CopyFrom(outcome.failure)
+    return request
+
+
+def record_start(record: ScheduleRecord, action: ScheduledAction, answer: str | CallError, now: int) -> None:
+    """The answer is the run's id, or why there will be no run."""
+    progress, info = record.progress, record.progress.info
+    progress.starting.remove(action)
+    if isinstance(answer, AlreadyExists):
+        info.overlap_skipped += 1
+    elif isinstance(answer, CallError):
+        info.buffer_dropped += 1
+        info.invalid_schedule_error = f"The action of {time_text(action.nominal)} was refused: {answer.message[:1000]}"
+    else:
+        info.invalid_schedule_error = ""
+        info.action_count += 1
+        info.recent_actions.add(
+            schedule_time=timestamp(action.due),
+            actual_time=timestamp(now),
+            start_workflow_result=WorkflowExecution(workflow_id=action.workflow_id, run_id=answer),
+            start_workflow_status=WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING,
+        )
+        del info.recent_actions[:-RECENT_ACTIONS]
+        progress.open.append(action)
+        progress.open[-1].first_run_id = answer
+        # A run that hinders no other is followed only for as long as its outcome would be shown.
+        shown = {each.start_workflow_result.run_id for each in info.recent_actions}
+        for each in [each for each in progress.open if each.overlap == ALLOW_ALL and each.first_run_id not in shown]:
+            progress.open.remove(each)
+
+
+def record_end(record: ScheduleRecord, action: ScheduledAction, last_run: RunStatus | None) -> None:
+    """With no last run, the workflow was deleted before its end was seen."""
+    progress = record.progress
+    progress.open.remove(action)
+    status = WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_TERMINATED
+    if last_run:
+        status = last_run.description.workflow_execution_info.status
+        if action.overlap != ALLOW_ALL:
+            _keep_outcome(record, last_run)
+        failure = _failure_of(last_run)
+        if failure and record.definition.policies.pause_on_failure and not progress.state.paused:
+            progress.state.paused = True
+            progress.state.notes = f"paused due to workflow failure: {action.workflow_id}: {failure.message[:1000]}"
+            progress.version += 1
+    for recent in progress.info.recent_actions:
+        if recent.start_workflow_result.run_id == action.first_run_id:
+            recent.start_workflow_status = status
+
+
+def _keep_outcome(record: ScheduleRecord, run: RunStatus) -> None:
+    outcome = record.outcome
+    if run.close_event.HasField("workflow_execution_completed_event_attributes"):
+        result = run.close_event.workflow_execution_completed_event_attributes.result
+        outcome.Clear()
+        if result.ByteSize() > MIB:
+            outcome.result_in.CopyFrom(run.description.workflow_execution_info.execution)
+        elif result.payloads:
+            outcome.result.CopyFrom(result)
+    elif failure := _failure_of(run):
+        too_large = failure.ByteSize() > _FAILURE_BYTES
+        outcome.failure.CopyFrom(Failure(message=failure.message[:1000]) if too_large else failure)
+
+
+def _failure_of(run: RunStatus) -> Failure | None:
+    if run.close_event.HasField("workflow_execution_failed_event_attributes"):
+        return run.close_event.workflow_execution_failed_event_attributes.failure
+    if run.close_event.HasField("workflow_execution_timed_out_event_attributes"):
+        failure = Failure(message="The workflow timed out.")
+        failure.timeout_failure_info.SetInParent()
+        return failure
+    return None

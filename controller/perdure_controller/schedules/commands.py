@@ -1,0 +1,162 @@
+"""What the calls that change a schedule do to its record. No I/O and no clock."""
+
+from google.protobuf.timestamp_pb2 import Timestamp
+from temporalio.api.enums.v1 import ScheduleOverlapPolicy
+from temporalio.api.errordetails.v1 import WorkflowExecutionAlreadyStartedFailure
+from temporalio.api.schedule.v1 import SchedulePatch
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.schedules import actions
+from perdure_controller.schedules.spec import canonical
+from perdure_controller.schedules.timetable import END_OF_TIME
+from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
+from perdure_protocol.limits import MIB
+from perdure_protocol.proto.schedule_pb2 import ScheduledAction, ScheduleProgress, ScheduleRecord
+from perdure_protocol.protos import nanos
+from perdure_protocol.validation import check_name
+
+# Together, and with a copy of all but the action for the listing, these fit one transaction of the store.
+ACTION_BYTES = MIB
+SPEC_AND_MEMO_BYTES = 48 << 10
+NOTE_BYTES = 8 << 10
+
+DEFAULT_CATCHUP_SECONDS = 365 * 86_400
+LEAST_CATCHUP_SECONDS = 10
+MOST_BACKFILLS = 1000
+_REMEMBERED_REQUESTS = 16
+
+
+def existing(record: ScheduleRecord | None) -> ScheduleRecord:
+    if record is None:
+        raise NotFound("schedule not found")
+    return record
+
+
+def conflict_token(record: ScheduleRecord) -> bytes:
+    return record.progress.version.to_bytes(8)
+
+
+def create(held: ScheduleRecord | None, request: api.CreateScheduleRequest, now: int) -> ScheduleRecord:
+    check_name("request_id", request.request_id, required=False)
+    if held:
+        if request.request_id and request.request_id == held.definition.create_request_id:
+            return held
+        # The SDKs know a duplicate schedule by this detail.
+        raise AlreadyExists(
+            f"The schedule {request.schedule_id} already exists.", WorkflowExecutionAlreadyStartedFailure()
+        )
+    # Starting from the time keeps a deleted schedule's tokens from fitting the next of its name.
+    record = ScheduleRecord(progress=ScheduleProgress(version=now, handled_until=now))
+    record.progress.info.create_time.FromNanoseconds(now)
+    definition = record.definition
+    definition.namespace, definition.schedule_id = request.namespace, request.schedule_id
+    definition.create_request_id = request.request_id
+    _define(record, request)
+    _apply(record, request.initial_patch, now)
+    return record
+
+
+def update(held: ScheduleRecord | None, request: api.UpdateScheduleRequest, now: int) -> ScheduleRecord:
+    record = existing(held)
+    if _is_new(record, request.request_id):
+        if request.conflict_token not in (b"", conflict_token(record)):
+            raise FailedPrecondition("mismatched conflict token: the schedule has changed since it was described.")
+        actions.enqueue_due(record, now)
+        _define(record, request)
+        actions.skip_until(record, now)
+        record.progress.info.update_time.FromNanoseconds(now)
+        record.progress.version += 1
+    return record
+
+
+def patch(held: ScheduleRecord | None, request: api.PatchScheduleRequest, now: int) -> ScheduleRecord:
+    record = existing(held)
+    if _is_new(record, request.request_id):
+        _apply(record, request.patch, now)
+    return record
+
+
+def delete(held: ScheduleRecord | None) -> None:
+    existing(held)
+
+
+def _define(record: ScheduleRecord, request: api.CreateScheduleRequest | api.UpdateScheduleRequest) -> None:
+    definition, schedule = record.definition, request.schedule
+    if request.HasField("memo"):
+        definition.memo.CopyFrom(request.memo)
+    if request.HasField("search_attributes"):
+        definition.search_attributes.CopyFrom(request.search_attributes)
+    _check_size("action", schedule.action.ByteSize(), ACTION_BYTES)
+    _check_size("spec and memo", schedule.spec.ByteSize(), SPEC_AND_MEMO_BYTES)
+    definition.spec.CopyFrom(canonical(schedule.spec))
+    _check_size("spec and memo", definition.spec.ByteSize() + definition.memo.ByteSize(), SPEC_AND_MEMO_BYTES)
+    definition.action.CopyFrom(schedule.action)
+
+    policies = definition.policies
+    policies.CopyFrom(schedule.policies)
+    policies.overlap_policy = _known(policies.overlap_policy) or actions.SKIP
+    window = policies.catchup_window
+    if nanos(window) < 0:
+        raise InvalidArgument("A schedule's catch-up window cannot be negative.")
+    if window.seconds < LEAST_CATCHUP_SECONDS:
+        window.FromSeconds(LEAST_CATCHUP_SECONDS if window.ByteSize() else DEFAULT_CATCHUP_SECONDS)
+
+    if schedule.state.remaining_actions < 0:
+        raise InvalidArgument("A schedule's remaining actions cannot be negative.")
+    _check_size("note", len(schedule.state.notes.encode()), NOTE_BYTES)
+    record.progress.state.CopyFrom(schedule.state)
+
+
+def _apply(record: ScheduleRecord, patch: SchedulePatch, now: int) -> None:
+    progress = record.progress
+    if patch.HasField("time_skipping_config"):
+        raise Unimplemented("Perdure's schedules do not skip time.")
+    if patch.pause and patch.unpause:
+        raise InvalidArgument("One patch cannot both pause and unpause a schedule.")
+    if patch.HasField("trigger_immediately"):
+        trigger = patch.trigger_immediately
+        if len(progress.waiting) >= 2 * actions.WAITING_ROOM:
+            raise FailedPrecondition(f"The schedule already has {len(progress.waiting)} actions waiting.")
+        time = _bounded(trigger.scheduled_time) or now
+        overlap = _known(trigger.overlap_policy)
+        actions.enqueue(progress, ScheduledAction(nominal=time, due=time, overlap=overlap, manual=True))
+    if len(progress.backfills) + len(patch.backfill_request) > MOST_BACKFILLS:
+        raise FailedPrecondition(f"A schedule can have at most {MOST_BACKFILLS} backfills under way.")
+    for backfill in patch.backfill_request:
+        start, end = _bounded(backfill.start_time), _bounded(backfill.end_time)
+        if not backfill.HasField("start_time") or end < start:
+            raise InvalidArgument("A backfill needs a start time, and an end time that is no earlier.")
+        progress.backfills.add(after=start - 1, until=end, overlap=_known(backfill.overlap_policy))
+    if note := patch.pause or patch.unpause:
+        _check_size("note", len(note.encode()), NOTE_BYTES)
+        if progress.state.paused:
+            actions.skip_until(record, now)
+        progress.state.paused, progress.state.notes = bool(patch.pause), note
+        progress.version += 1
+
+
+def _is_new(record: ScheduleRecord, request_id: str) -> bool:
+    """Remembers the request, so that it applies once however often it is sent."""
+    check_name("request_id", request_id, required=False)
+    recent = record.progress.recent_request_ids
+    if request_id in recent:
+        return False
+    if request_id:
+        recent.append(request_id)
+        del recent[:-_REMEMBERED_REQUESTS]
+    return True
+
+
+def _check_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InvalidArgument(f"The schedule's {what} would take {size} bytes; the limit is {limit}.")
+
+
+def _known(policy: ScheduleOverlapPolicy.ValueType) -> ScheduleOverlapPolicy.ValueType:
+    if policy not in ScheduleOverlapPolicy.values():
+        raise InvalidArgument(f"The overlap policy {policy} is unknown.")
+    return policy
+
+
+def _bounded(time: Timestamp) -> int:
+    return min(max(nanos(time), 0), END_OF_TIME)

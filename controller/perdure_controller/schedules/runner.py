@@ -1,0 +1,119 @@
+"""Drives one schedule: commits each action before it starts the run, and the run's id after."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from perdure_controller.schedules import actions
+from perdure_controller.schedules.runs import Runs
+from perdure_controller.schedules.storage import StoredSchedule
+from perdure_protocol.background import Background, persist
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import patience
+from perdure_protocol.errors import CallError
+from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+from perdure_protocol.proto.worker_pb2 import RunStatus
+
+Result = TypeVar("Result")
+
+_CATCH_UP_SECONDS = 2
+
+
+class Runner:
+    def __init__(self, stored: StoredSchedule, runs: Runs, clock: Clock) -> None:
+        self.stored = stored
+        self.wake = asyncio.Event()
+        self._runs = runs
+        self._clock = clock
+        self._next_turn_done = asyncio.Event()
+
+    async def turn(self, on_absent: Callable[[], object]) -> None:
+        """Does all that is due, then waits until there may be more."""
+        done, self._next_turn_done = self._next_turn_done, asyncio.Event()
+        self.wake.clear()
+        try:
+            record, open_runs = await self._settle()
+        finally:
+            done.set()
+        if record is None:
+            on_absent()
+        watches = Background()
+        try:
+            for run in open_runs:
+                watches.spawn(self._watch(run))
+            await self._clock.wait(self.wake, actions.next_wake(record) if record else None)
+        finally:
+            await watches.close()
+
+    async def catch_up(self) -> None:
+        """Waits briefly for a whole turn, so that a caller sees a trigger's run, or the end of a run that it saw."""
+        self.wake.set()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience(_CATCH_UP_SECONDS)):
+                await self._next_turn_done.wait()
+
+    async def _settle(self) -> tuple[ScheduleRecord | None, list[RunStatus]]:
+        while record := await self.stored.read():
+            if record.progress.starting:
+                await self._start(record)
+            elif (open_runs := await self._plan(record)) is not None:
+                await self._make_way(record)
+                return record, open_runs
+        return None, []
+
+    async def _start(self, seen: ScheduleRecord) -> None:
+        starting = seen.progress.starting
+        answers = await _all(self._runs.start(seen, action) for action in starting)
+
+        def note(record: ScheduleRecord | None) -> ScheduleRecord | None:
+            # It may have been deleted, and even made again, meanwhile.
+            if record and record.progress.info.create_time == seen.progress.info.create_time:
+                for action, answer in zip(starting, answers, strict=True):
+                    if action in record.progress.starting:
+                        actions.record_start(record, action, answer, self._clock.now())
+            return record
+
+        await self.stored.change(note, confirm=False)
+
+    async def _plan(self, seen: ScheduleRecord) -> list[RunStatus] | None:
+        """Takes one step. If there was none to take, returns the runs that are open."""
+        # The runs are looked at after this time, so no action is skipped for a run that closed before it was due.
+        now = self._clock.now()
+        runs = await _all(map(self._runs.latest, seen.progress.open))
+        ended = [
+            (action, run)
+            for action, run in zip(seen.progress.open, runs, strict=True)
+            if run is None or run.HasField("close_event")
+        ]
+
+        def step(record: ScheduleRecord | None) -> ScheduleRecord | None:
+            if record and self.stored.record is seen:
+                for action, run in ended:
+                    actions.record_end(record, action, run)
+                actions.plan(record, now)
+            return record
+
+        await self.stored.change(step, confirm=False)
+        return [run for run in runs if run] if self.stored.record is seen else None
+
+    async def _make_way(self, record: ScheduleRecord) -> None:
+        policies = {actions.policy_of(record, action) for action in record.progress.waiting}
+        if policies & {actions.CANCEL_OTHER, actions.TERMINATE_OTHER}:
+            for action in actions.running(record):
+                await self._runs.stop(action, terminate=actions.TERMINATE_OTHER in policies)
+
+    async def _watch(self, run: RunStatus) -> None:
+        try:
+            await persist(lambda: self._runs.changed(run))
+        except CallError:
+            # The turn will learn what became of the run. The pause keeps a lasting refusal from spinning it.
+            await asyncio.sleep(0.1)
+        self.wake.set()
+
+
+async def _all(calls: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Lets every call end before raising one's error, so that no attempt overlaps the next."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]

@@ -1,0 +1,141 @@
+"""The schedules of the shards that this host holds, and the calls on them."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_cluster.reader import BatchedReader
+from perdure_cluster.store import Store
+from perdure_cluster.tenure import ShardTenure
+from perdure_controller.schedules import commands, views
+from perdure_controller.schedules.runner import Runner
+from perdure_controller.schedules.runs import Runs
+from perdure_controller.schedules.storage import Changed, StoredSchedule, names_in_shard
+from perdure_controller.schedules.writer import Writer
+from perdure_protocol import schedules as calls
+from perdure_protocol.background import Background, persist, repeat
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import Handlers, Routes
+from perdure_protocol.errors import Moved
+from perdure_protocol.names import shard_of
+from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+
+Name = tuple[str, str]
+
+
+class _Addressed(Protocol):
+    namespace: str
+    schedule_id: str
+
+
+@dataclass
+class _Held:
+    runner: Runner
+    task: asyncio.Task[None]
+    callers: int = 0
+
+
+class Schedules:
+    def __init__(self, store: Store, tenure: ShardTenure, routes: Routes, clock: Clock) -> None:
+        self._routes = routes
+        self._clock = clock
+        self._background = Background()
+        self._reader = BatchedReader(store)
+        self._writer = Writer(tenure, self._background)
+        self._shards: dict[int, dict[Name, _Held]] = {}
+
+    def register(self, handlers: Handlers) -> None:
+        handlers.add(calls.CREATE_SCHEDULE, self._create)
+        handlers.add(calls.DESCRIBE_SCHEDULE, self._describe)
+        handlers.add(calls.UPDATE_SCHEDULE, self._update)
+        handlers.add(calls.PATCH_SCHEDULE, self._patch)
+        handlers.add(calls.DELETE_SCHEDULE, self._delete)
+        handlers.add(calls.LIST_MATCHING_TIMES, self._list_matching_times)
+
+    def gained(self, shards: list[int]) -> None:
+        for shard in shards:
+            self._shards[shard] = {}
+            self._background.spawn(persist(partial(self._load, shard)))
+
+    def lost(self, shards: list[int]) -> None:
+        for shard in shards:
+            for held in self._shards.pop(shard, {}).values():
+                held.runner.stored.owned = False
+                held.task.cancel()
+
+    async def close(self) -> None:
+        self.lost(list(self._shards))
+        await self._background.close()
+
+    async def _create(self, request: api.CreateScheduleRequest) -> api.CreateScheduleResponse:
+        record = await self._change(request, lambda held: commands.create(held, request, self._clock.now()))
+        return api.CreateScheduleResponse(conflict_token=commands.conflict_token(record))
+
+    async def _update(self, request: api.UpdateScheduleRequest) -> api.UpdateScheduleResponse:
+        await self._change(request, lambda held: commands.update(held, request, self._clock.now()))
+        return api.UpdateScheduleResponse()
+
+    async def _patch(self, request: api.PatchScheduleRequest) -> api.PatchScheduleResponse:
+        await self._change(request, lambda held: commands.patch(held, request, self._clock.now()))
+        return api.PatchScheduleResponse()
+
+    async def _delete(self, request: api.DeleteScheduleRequest) -> api.DeleteScheduleResponse:
+        await self._change(request, commands.delete)
+        return api.DeleteScheduleResponse()
+
+    async def _describe(self, request: api.DescribeScheduleRequest) -> api.DescribeScheduleResponse:
+        with self._calling(request) as runner:
+            await runner.catch_up()
+            return views.description(await runner.stored.change(commands.existing), self._clock.now())
+
+    async def _list_matching_times(
+        self, request: api.ListScheduleMatchingTimesRequest
+    ) -> api.ListScheduleMatchingTimesResponse:
+        with self._calling(request) as runner:
+            record = await runner.stored.change(commands.existing)
+        return api.ListScheduleMatchingTimesResponse(start_time=views.matching_times(record, request))
+
+    async def _change(self, request: _Addressed, transition: Callable[[ScheduleRecord | None], Changed]) -> Changed:
+        with self._calling(request) as runner:
+            record = await runner.stored.change(transition)
+            await runner.catch_up()
+            return record
+
+    @contextlib.contextmanager
+    def _calling(self, request: _Addressed) -> Iterator[Runner]:
+        name = (request.namespace, request.schedule_id)
+        if shard_of(*name) not in self._shards:
+            raise Moved("This host does not hold the schedule's shard.")
+        held = self._hold(name)
+        held.callers += 1
+        try:
+            yield held.runner
+        finally:
+            held.callers -= 1
+            if held.runner.stored.record is None:
+                # It has either to read the record again, or to go.
+                held.runner.wake.set()
+
+    async def _load(self, shard: int) -> None:
+        names = await names_in_shard(self._reader, shard)
+        if shard in self._shards:
+            for name in names:
+                self._hold(name)
+
+    def _hold(self, name: Name) -> _Held:
+        shard = self._shards[shard_of(*name)]
+        if name not in shard:
+            stored = StoredSchedule(*name, self._reader, self._writer, self._clock)
+            runner = Runner(stored, Runs(self._routes, name[0]), self._clock)
+
+            def let_go() -> None:
+                if not shard[name].callers:
+                    shard.pop(name).task.cancel()
+
+            shard[name] = _Held(runner, self._background.spawn(repeat(partial(runner.turn, let_go), 0)))
+        return shard[name]

@@ -1,0 +1,102 @@
+"""One schedule's keys, and the copy of them that its owner keeps in memory."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from perdure_cluster.keys import name_in, segment, shard_prefix
+from perdure_cluster.reader import BatchedReader
+from perdure_cluster.schedule_listing import listing_key
+from perdure_cluster.store import Delete, Put, Range, Write, under
+from perdure_controller.schedules.views import list_entry
+from perdure_controller.schedules.writer import Writer
+from perdure_protocol.clock import Clock
+from perdure_protocol.errors import CallError
+from perdure_protocol.names import shard_of
+from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+
+Changed = TypeVar("Changed", bound=ScheduleRecord | None)
+
+_PARTS = ("progress", "definition", "outcome")
+
+
+async def names_in_shard(reader: BatchedReader, shard: int) -> list[tuple[str, str]]:
+    """The namespace and id of each schedule."""
+    prefix = _prefix(shard, "progress")
+    # Most shards have none, and this read shares a request with the other shards'.
+    (first,) = await reader.read(under(prefix, limit=1))
+    if not first.items:
+        return []
+    names = [item.key[len(prefix) :].split(b"/") async for items in reader.scan(under(prefix)) for item in items]
+    return [(name_in(namespace), name_in(schedule_id)) for namespace, schedule_id in names]
+
+
+def _prefix(shard: int, part: str) -> bytes:
+    return shard_prefix(shard) + f"schedules/{part}/".encode()
+
+
+class StoredSchedule:
+    def __init__(self, namespace: str, schedule_id: str, reader: BatchedReader, writer: Writer, clock: Clock) -> None:
+        # What is durable, or None if that is nothing or is in doubt. It is replaced, never changed.
+        self.record: ScheduleRecord | None = None
+        # Cleared for good when the shard is lost: another host may then change the keys, even if it comes back.
+        self.owned = True
+        name = segment(namespace) + b"/" + segment(schedule_id)
+        self._keys = {part: _prefix(shard_of(namespace, schedule_id), part) + name for part in _PARTS}
+        self._listing_key = listing_key(namespace, schedule_id)
+        self._reader = reader
+        self._writer = writer
+        self._clock = clock
+        self._lock = asyncio.Lock()
+        self._in_doubt = True
+
+    async def read(self) -> ScheduleRecord | None:
+        async with self._lock:
+            return await self._loaded()
+
+    async def change(self, transition: Callable[[ScheduleRecord | None], Changed], *, confirm: bool = True) -> Changed:
+        """Commits what the transition makes of a copy of the record.
+
+        With `confirm`, even a refusal or a change of nothing waits to learn that this host is still the owner.
+        """
+        async with self._lock:
+            before = await self._loaded()
+            try:
+                after = transition(before and ScheduleRecord.FromString(before.SerializeToString()))
+            except CallError:
+                await self._commit([])
+                raise
+            if writes := self._writes(before, after):
+                self.record, self._in_doubt = None, True
+                await self._commit(writes)
+                self.record, self._in_doubt = after, False
+            elif confirm:
+                await self._commit([])
+            return after
+
+    async def _loaded(self) -> ScheduleRecord | None:
+        if self._in_doubt:
+            # Behind any write that a cancelled caller left in flight.
+            await self._commit([])
+            pages = await self._reader.read(*map(Range, self._keys.values()))
+            if pages[0].items:
+                self.record = ScheduleRecord()
+                for part, page in zip(_PARTS, pages, strict=True):
+                    getattr(self.record, part).ParseFromString(page.items[0].value)
+            self._in_doubt = False
+        return self.record
+
+    def _writes(self, before: ScheduleRecord | None, after: ScheduleRecord | None) -> list[Write]:
+        if after is None:
+            return [Delete(key) for key in (*self._keys.values(), self._listing_key)] if before else []
+        writes: list[Write] = [
+            Put(key, getattr(after, part).SerializeToString())
+            for part, key in self._keys.items()
+            if before is None or getattr(after, part) != getattr(before, part)
+        ]
+        if writes:
+            writes.append(Put(self._listing_key, list_entry(after, self._clock.now()).SerializeToString()))
+        return writes
+
+    async def _commit(self, writes: list[Write]) -> None:
+        await self._writer.commit(writes, lambda: self.owned)

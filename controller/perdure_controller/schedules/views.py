@@ -1,0 +1,80 @@
+"""A schedule as clients see it."""
+
+from itertools import islice, takewhile
+
+from google.protobuf.timestamp_pb2 import Timestamp
+from temporalio.api.schedule.v1 import Schedule, ScheduleListEntry, ScheduleListInfo
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.schedules.actions import may_act, occurrences, running
+from perdure_controller.schedules.commands import conflict_token
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+from perdure_protocol.protos import nanos, timestamp
+
+FUTURE_TIMES = 10
+LISTED_TIMES = 5
+MOST_MATCHING_TIMES = 1000
+
+
+def description(record: ScheduleRecord, now: int) -> api.DescribeScheduleResponse:
+    definition, progress = record.definition, record.progress
+    described = api.DescribeScheduleResponse(
+        schedule=Schedule(
+            spec=definition.spec, action=definition.action, policies=definition.policies, state=progress.state
+        ),
+        info=progress.info,
+        memo=definition.memo,
+        search_attributes=definition.search_attributes,
+        conflict_token=conflict_token(record),
+    )
+    info = described.info
+    info.future_action_times.extend(_future_times(record, now, FUTURE_TIMES))
+    info.buffer_size = len(progress.waiting) + len(progress.starting)
+    info.state_size_bytes = record.ByteSize()
+    for action in running(record):
+        info.running_workflows.add(workflow_id=action.workflow_id, run_id=action.first_run_id)
+    return described
+
+
+def list_entry(record: ScheduleRecord, now: int) -> ScheduleListEntry:
+    definition, progress = record.definition, record.progress
+    info = ScheduleListInfo(
+        spec=definition.spec,
+        workflow_type=definition.action.start_workflow.workflow_type,
+        notes=progress.state.notes,
+        paused=progress.state.paused,
+        recent_actions=progress.info.recent_actions[-LISTED_TIMES:],
+        future_action_times=_future_times(record, now, LISTED_TIMES),
+    )
+    info.spec.ClearField("timezone_data")
+    return ScheduleListEntry(
+        schedule_id=definition.schedule_id,
+        memo=definition.memo,
+        search_attributes=definition.search_attributes,
+        info=info,
+    )
+
+
+def matching_times(record: ScheduleRecord, request: api.ListScheduleMatchingTimesRequest) -> list[Timestamp]:
+    """After the start, and up to the end."""
+    if not (request.HasField("start_time") and request.HasField("end_time")):
+        raise InvalidArgument("Listing a schedule's times needs a start time and an end time.")
+    end = nanos(request.end_time)
+    times = []
+    for _, due, rest in islice(occurrences(record, nanos(request.start_time)), MOST_MATCHING_TIMES):
+        if due > end:
+            break
+        if rest:
+            raise InvalidArgument("The schedule excludes too many of its times in that range; ask for a shorter one.")
+        times.append(timestamp(due))
+    return times
+
+
+def _future_times(record: ScheduleRecord, now: int, most: int) -> list[Timestamp]:
+    progress = record.progress
+    if progress.state.limited_actions:
+        most = min(most, progress.state.remaining_actions)
+    after = progress.handled_until if may_act(progress) else max(progress.handled_until, now)
+    found = takewhile(lambda each: not each.rest, occurrences(record, after))
+    return [timestamp(each.due) for each in islice(found, most)]

@@ -1,0 +1,113 @@
+"""Works through a batch a page at a time, so that any Frontend can take it up where another stopped."""
+
+import asyncio
+import logging
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import BatchOperationState
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_cluster.documents import Documents
+from perdure_operator.batches.operations import operation_of
+from perdure_protocol import calls
+from perdure_protocol.background import persist
+from perdure_protocol.clock import SECOND, Clock
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import CallError, InvalidArgument, NotFound
+from perdure_protocol.proto.batch_pb2 import BatchJob
+
+log = logging.getLogger(__name__)
+
+RUNNING = BatchOperationState.BATCH_OPERATION_STATE_RUNNING
+COMPLETED = BatchOperationState.BATCH_OPERATION_STATE_COMPLETED
+FAILED = BatchOperationState.BATCH_OPERATION_STATE_FAILED
+
+CLAIM = 10 * SECOND
+_RUNS_AT_ONCE = 100
+
+
+def query_of(request: api.StartBatchOperationRequest) -> str:
+    still_open = " AND ExecutionStatus IN ('Running', 'Paused')" if operation_of(request).open_runs_only else ""
+    return f"({request.visibility_query}){still_open}"
+
+
+async def take_page(frontend: Endpoint, job: BatchJob) -> None:
+    request = api.ListWorkflowExecutionsRequest(
+        namespace=job.request.namespace,
+        query=query_of(job.request),
+        page_size=_RUNS_AT_ONCE,
+        next_page_token=job.page_token,
+    )
+    page = await frontend.call(calls.LIST, request)
+    job.targets.extend(info.execution for info in page.executions)
+    job.page_token = page.next_page_token
+
+
+def close(job: BatchJob, state: BatchOperationState.ValueType, now: int) -> None:
+    job.status.state = state
+    job.status.close_time.FromNanoseconds(now)
+    # Only the status is kept, and not a signal's input.
+    job.request.CopyFrom(api.StartBatchOperationRequest(namespace=job.request.namespace, job_id=job.request.job_id))
+    del job.targets[:]
+
+
+class JobRunner:
+    def __init__(self, jobs: Documents[BatchJob], frontend: Endpoint, clock: Clock) -> None:
+        self._jobs = jobs
+        self._frontend = frontend
+        self._clock = clock
+
+    async def run(self, seen: BatchJob) -> None:
+        """Claims the job as it was seen. Returns when it has closed, or another Frontend has claimed it."""
+        job = BatchJob.FromString(seen.SerializeToString())
+        rate = job.request.max_operations_per_second
+        at_once = int(min(max(rate, 1), _RUNS_AT_ONCE)) if rate else _RUNS_AT_ONCE
+        step = int(at_once / rate * SECOND) if rate else 0
+        while await self._save(job, claim=step + CLAIM) and job.status.state == RUNNING:
+            next_step = self._clock.now() + step
+            await self._act(job, at_once)
+            while job.status.state == RUNNING and self._clock.now() < next_step:
+                await self._clock.wait(asyncio.Event(), next_step)
+
+    async def _act(self, job: BatchJob, at_once: int) -> None:
+        status = job.status
+        outcomes = await asyncio.gather(*(self._apply(job, run) for run in job.targets[:at_once]))
+        del job.targets[:at_once]
+        status.complete_operation_count += outcomes.count(True)
+        status.failure_operation_count += outcomes.count(False)
+        if job.page_token and not job.targets:
+            try:
+                await persist(lambda: take_page(self._frontend, job))
+            except InvalidArgument as error:
+                # An attribute in its filter has been removed.
+                status.reason += f" (The batch failed: {error.message})"
+                close(job, FAILED, self._clock.now())
+                return
+        if not job.targets:
+            status.total_operation_count = status.complete_operation_count + status.failure_operation_count
+            close(job, COMPLETED, self._clock.now())
+
+    async def _apply(self, job: BatchJob, run: WorkflowExecution) -> bool:
+        try:
+            await persist(lambda: operation_of(job.request).apply(self._frontend, job, run))
+        except NotFound:
+            # The run has closed or gone, perhaps by an earlier attempt at this.
+            pass
+        except CallError as error:
+            log.warning("Batch %r failed on workflow %r: %s", job.request.job_id, run.workflow_id, error)
+            return False
+        return True
+
+    async def _save(self, job: BatchJob, claim: int) -> bool:
+        """False if the stored job has moved on since this copy of it was last saved."""
+        expected, saved = job.turn, False
+        job.turn += 1
+        job.claimed_until = self._clock.now() + claim
+
+        def replace(held: BatchJob | None) -> BatchJob | None:
+            nonlocal saved
+            saved = held is not None and held.turn == expected and held.status.state == RUNNING
+            return job if saved else held
+
+        await self._jobs.update(job.request.namespace, job.request.job_id, change=replace)
+        return saved

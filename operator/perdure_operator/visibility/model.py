@@ -1,0 +1,109 @@
+"""Keeps the index up with the store, and keeps its work off the event loop."""
+
+import asyncio
+import sqlite3
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import TypeVar
+
+from perdure_cluster import keys
+from perdure_cluster.follow import follow
+from perdure_cluster.store import Change, Store
+from perdure_operator.visibility.index import Index
+from perdure_protocol.background import Background, repeat
+from perdure_protocol.errors import Unavailable
+
+Result = TypeVar("Result")
+
+_Batch = dict[bytes, tuple[str, bytes] | None]
+_BATCH_RUNS = 500
+
+
+class ReadModel:
+    """Follows the runs' summaries from the moment that it is made."""
+
+    def __init__(self, store: Store, executor: Executor | None) -> None:
+        self._executor = executor
+        self._index = Index(in_memory=False)
+        self._index_lock = threading.Lock()
+        self._steps: deque[_Batch | Callable[[Index], None]] = deque()
+        self._has_steps = asyncio.Event()
+        self._idle = asyncio.Event()
+        # Set once the index is whole, or has failed.
+        self._answerable = asyncio.Event()
+        self._built = False
+        self._failure: Exception | None = None
+        self._background = Background()
+        self._background.spawn(follow(store, keys.SUMMARIES, self))
+        self._background.spawn(repeat(self._take_step, 0))
+
+    async def query(self, read: Callable[[Index], Result]) -> Result:
+        await self._answerable.wait()
+        if self._failure:
+            raise Unavailable(f"The index of runs cannot be kept current: {self._failure}.")
+        abandoned = threading.Event()
+
+        def interruptible(index: Index) -> Result:
+            with index.interruptible(abandoned.is_set):
+                return read(index)
+
+        try:
+            return await self._perform(interruptible)
+        finally:
+            abandoned.set()
+
+    async def close(self) -> None:
+        await self._background.close()
+        await self._perform(Index.close)
+
+    def reset(self) -> None:
+        self._add(Index.begin_listing)
+
+    def changed(self, changes: list[Change]) -> None:
+        # The first step may be under way, so only a later one can take more.
+        batch = self._steps[-1] if len(self._steps) > 1 else None
+        for key, summary, _ in changes:
+            if not isinstance(batch, dict) or len(batch) >= _BATCH_RUNS:
+                self._add(batch := {})
+            namespace = keys.name_in(key[len(keys.SUMMARIES) :].partition(b"/")[0])
+            batch[key] = None if summary is None else (namespace, summary)
+
+    def synced(self, revision: int) -> None:
+        self._add(Index.end_listing)
+
+    def _add(self, step: _Batch | Callable[[Index], None]) -> None:
+        self._steps.append(step)
+        self._has_steps.set()
+        self._idle.clear()
+
+    async def _take_step(self) -> None:
+        await self._has_steps.wait()
+        step = self._steps[0]
+        try:
+            await self._perform(lambda index: index.apply(step) if isinstance(step, dict) else step(index))
+        except sqlite3.Error as error:
+            # A full disk, most likely. The step is tried again; until then, refusing beats a stale answer.
+            self._failure = error
+            self._answerable.set()
+            raise
+        self._steps.popleft()
+        self._failure = None
+        self._built |= step is Index.end_listing
+        if self._built:
+            self._answerable.set()
+        else:
+            self._answerable.clear()
+        if not self._steps:
+            self._has_steps.clear()
+            self._idle.set()
+
+    async def _perform(self, work: Callable[[Index], Result]) -> Result:
+        def alone() -> Result:
+            with self._index_lock:
+                return work(self._index)
+
+        if self._executor is None:
+            return alone()
+        return await asyncio.get_running_loop().run_in_executor(self._executor, alone)
