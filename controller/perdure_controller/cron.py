@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, tzinfo
+from functools import lru_cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
@@ -64,6 +65,8 @@ def zone_named(name: str) -> tzinfo:
         raise ValueError(f"the time zone {name[:100]!r} is unknown") from None
 
 
+# Many schedules share an expression, and each asks for its next few times at every action.
+@lru_cache(maxsize=4096)
 def next_match(fields: str, zone: tzinfo, after: int) -> int | None:
     """The first second later than `after` at which the zone's clock shows a matching time.
 

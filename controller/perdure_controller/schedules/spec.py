@@ -49,6 +49,7 @@ def canonical(given: ScheduleSpec) -> ScheduleSpec:
         spec.exclude_structured_calendar.extend(map(_structured, given.exclude_calendar))
         _add_cron_strings(spec)
         del spec.calendar[:], spec.exclude_calendar[:], spec.cron_string[:]
+        _complete_ranges(spec)
         _check(spec)
     except ValueError as error:
         raise InvalidArgument(f"Invalid schedule spec: {error}.") from None
@@ -128,7 +129,7 @@ def _ranges(name: str, term: str) -> list[Range]:
             ranges.append(Range(start=0))
         end = field.most
     if start <= end:
-        ranges.append(Range(start=start, end=end if end > start else 0, step=step if step > 1 else 0))
+        ranges.append(Range(start=start, end=end, step=step))
     return ranges
 
 
@@ -144,16 +145,20 @@ def _number(name: str, word: str, most: int) -> int:
     raise ValueError(f"{word[:100]!r} in {name} is not in the range {field.least}-{most}")
 
 
+def _complete_ranges(spec: ScheduleSpec) -> None:
+    for calendar in (*spec.structured_calendar, *spec.exclude_structured_calendar):
+        for name, (least, most, *_) in FIELDS.items():
+            for each in getattr(calendar, name):
+                each.end, each.step = each.end or each.start, each.step or 1
+                if not least <= each.start <= each.end <= most or each.step < 0:
+                    raise ValueError(f"{name} needs a rising range within {least}-{most}, and no negative step")
+
+
 def _check(spec: ScheduleSpec) -> None:
     if len(spec.structured_calendar) + len(spec.interval) > MOST_RULES:
         raise ValueError(f"it has more than {MOST_RULES} calendars and intervals")
     if len(spec.exclude_structured_calendar) > MOST_EXCLUSIONS:
         raise ValueError(f"it has more than {MOST_EXCLUSIONS} exclusions")
-    for calendar in (*spec.structured_calendar, *spec.exclude_structured_calendar):
-        for name, (least, most, *_) in FIELDS.items():
-            for each in getattr(calendar, name):
-                if not least <= each.start <= (each.end or each.start) <= most or each.step < 0:
-                    raise ValueError(f"{name} needs a rising range within {least}-{most}, and no negative step")
     for interval in spec.interval:
         every, phase = interval.interval.ToNanoseconds(), interval.phase.ToNanoseconds()
         if every < SECOND:

@@ -94,11 +94,7 @@ class _Calendar:
     def __init__(self, calendar: StructuredCalendarSpec, zone: tzinfo) -> None:
         self._zone = zone
         self._seconds, self._minutes, self._hours, self._days, self._months, self._weekdays, years = (
-            {
-                value
-                for each in getattr(calendar, name)
-                for value in range(each.start, max(each.start, each.end) + 1, each.step or 1)
-            }
+            {value for each in getattr(calendar, name) for value in range(each.start, each.end + 1, each.step)}
             for name in FIELDS
         )
         self._years = years or range(1970, LAST_YEAR + 1)

@@ -135,9 +135,9 @@ _OLDER_RESET_TARGETS = {
 }
 
 _OPERATIONS = {
-    "termination_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_TERMINATE, _terminate, True),
-    "cancellation_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_CANCEL, _cancel, True),
-    "signal_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_SIGNAL, _signal, True),
-    "deletion_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_DELETE, _delete, False),
-    "reset_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_RESET, _reset, False),
+    "termination_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_TERMINATE_WORKFLOW, _terminate, True),
+    "cancellation_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_CANCEL_WORKFLOW, _cancel, True),
+    "signal_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_SIGNAL_WORKFLOW, _signal, True),
+    "deletion_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_DELETE_WORKFLOW, _delete, False),
+    "reset_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_RESET_WORKFLOW, _reset, False),
 }

@@ -1,7 +1,6 @@
 """Keeps the index up with the store, and keeps its work off the event loop."""
 
 import asyncio
-import sqlite3
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -36,7 +35,7 @@ class ReadModel:
         self._built = False
         self._failure: Exception | None = None
         self._background = Background()
-        self._background.spawn(follow(store, keys.SUMMARIES, self))
+        self._background.spawn(follow(store, keys.SUMMARIES, self, pace=self._caught_up))
         self._background.spawn(repeat(self._take_step, 0))
 
     async def query(self, read: Callable[[Index], Result]) -> Result:
@@ -73,6 +72,9 @@ class ReadModel:
     def synced(self, revision: int) -> None:
         self._add(Index.end_listing)
 
+    async def _caught_up(self) -> None:
+        await self._idle.wait()
+
     def _add(self, step: _Batch | Callable[[Index], None]) -> None:
         self._steps.append(step)
         self._has_steps.set()
@@ -83,7 +85,7 @@ class ReadModel:
         step = self._steps[0]
         try:
             await self._perform(lambda index: index.apply(step) if isinstance(step, dict) else step(index))
-        except sqlite3.Error as error:
+        except Exception as error:
             # A full disk, most likely. The step is tried again; until then, refusing beats a stale answer.
             self._failure = error
             self._answerable.set()

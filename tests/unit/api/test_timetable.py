@@ -112,9 +112,9 @@ def test_strings_become_structured_calendars():
     (calendar,) = spec.structured_calendar
     assert (spec.timezone_name, calendar.comment, spec.cron_string, calendar.year) == ("Europe/Paris", "note", [], [])
     assert calendar.minute == [Range(start=5, end=59, step=20)]
-    assert calendar.hour == [Range(start=1), Range(start=3, end=4)]
-    assert calendar.month == [Range(start=3, end=5)]
-    assert calendar.day_of_week == [Range(start=0), Range(start=5, end=6)]
+    assert calendar.hour == [Range(start=1, end=1, step=1), Range(start=3, end=4, step=1)]
+    assert calendar.month == [Range(start=3, end=5, step=1)]
+    assert calendar.day_of_week == [Range(start=0, end=0, step=1), Range(start=5, end=6, step=1)]
 
 
 @pytest.mark.parametrize(
