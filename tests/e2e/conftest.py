@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.e2e import cluster as clusters
+from tests.e2e.stack import crds, namespace, stack, worker  # noqa: F401 (fixtures)
 
 
 @pytest.fixture(scope="session")

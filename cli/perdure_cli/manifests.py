@@ -1,0 +1,31 @@
+"""Loads manifests for `perdure run` and `perdure validate`, which find the same faults."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from perdure_operator.kubernetes.rehearsal import rehearse
+from perdure_protocol.resources.manifests import Manifests, load_manifests
+
+
+def load_or_exit(paths: Sequence[Path], standalone: bool) -> Manifests:
+    """Unless the files must be `standalone`, they may refer to definitions that are elsewhere."""
+    loaded = load_manifests(paths)
+    errors = loaded.errors
+    if not errors:
+        for manifest, fault, missing in asyncio.run(rehearse(loaded.resources)):
+            if missing and not standalone:
+                click.echo(f"Note: {manifest.place.report(fault)}", err=True)
+            else:
+                errors.append(manifest.place.report(fault))
+    if not (errors or loaded.resources):
+        errors.append(f"{', '.join(map(str, paths))}: there is no resource of perdure.io in it")
+    if errors:
+        click.echo("\n".join(errors), err=True)
+        sys.exit(1)
+    for title in loaded.others:
+        click.echo(f"Note: {title} is not Perdure's, and is ignored.", err=True)
+    return loaded

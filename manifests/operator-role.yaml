@@ -1,0 +1,34 @@
+# All that the operator needs. Bind it, cluster-wide, to the user of `perdure server --kubeconfig`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: perdure-operator
+rules:
+  - apiGroups: [perdure.io]
+    resources: [workflowdefinitions, workflowexecutions, workflowschedules, workflowsignals]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [perdure.io]
+    resources: [workflowdefinitions/status, workflowexecutions/status, workflowschedules/status, workflowsignals/status]
+    verbs: [update]
+  # For schedules, history limits and times to live.
+  - apiGroups: [perdure.io]
+    resources: [workflowexecutions]
+    verbs: [create, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # To see whether a deletion is that of a whole namespace.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  # kopf follows these, to notice kinds that are installed after it starts.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [perdure-operator]
+    verbs: [get, update]

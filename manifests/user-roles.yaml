@@ -1,0 +1,24 @@
+# These add Perdure's resources to the cluster's own view, edit and admin roles.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: perdure-view
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [perdure.io]
+    resources: [workflowdefinitions, workflowexecutions, workflowschedules, workflowsignals]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: perdure-edit
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+  # Not their status, which only the operator writes.
+  - apiGroups: [perdure.io]
+    resources: [workflowdefinitions, workflowexecutions, workflowschedules, workflowsignals]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]

@@ -1,0 +1,120 @@
+"""What the reconcilers need of the place where resources are kept."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
+
+from perdure_protocol.clock import SECOND
+from perdure_protocol.resources.common import GROUP
+from perdure_protocol.resources.kinds import Kind
+
+Json = dict[str, Any]
+
+FINALIZER = f"{GROUP}/engine"
+# On an execution whose run was started by a schedule: the run to show, in place of starting one.
+RUN_ID_ANNOTATION = f"{GROUP}/run-id"
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Resource:
+    """One version of a resource, as the API server gave it."""
+
+    kind: Kind
+    body: Json
+
+    @property
+    def metadata(self) -> Json:
+        return self._part("metadata")
+
+    @property
+    def spec(self) -> Json:
+        return self._part("spec")
+
+    @property
+    def status(self) -> Json:
+        return self._part("status")
+
+    @property
+    def key(self) -> Key:
+        return Key(self.metadata["namespace"], self.metadata["name"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.metadata["uid"])
+
+    @property
+    def version(self) -> int:
+        return int(self.metadata["resourceVersion"])
+
+    @property
+    def generation(self) -> int:
+        return int(self.metadata["generation"])
+
+    @property
+    def deleting(self) -> bool:
+        return "deletionTimestamp" in self.metadata
+
+    @property
+    def held(self) -> bool:
+        """Whether it has our finalizer."""
+        return FINALIZER in self.metadata.get("finalizers", ())
+
+    @property
+    def finished(self) -> bool:
+        return self.status.get("phase") in self.kind.final_phases
+
+    def owner(self, kind: Kind) -> Json | None:
+        return next((each for each in self.metadata.get("ownerReferences", ()) if each["kind"] == kind.name), None)
+
+    def condition(self, name: str) -> Json:
+        """Empty if it has none of that type."""
+        return next((each for each in self.status.get("conditions", ()) if each["type"] == name), {})
+
+    def reference(self) -> Json:
+        return {"apiVersion": self.body["apiVersion"], "kind": self.kind.name, "name": self.key.name, "uid": self.uid}
+
+    def _part(self, name: str) -> Json:
+        part: Json = self.body.get(name, {})
+        return part
+
+
+def nanoseconds_at(time: str) -> int:
+    return int(datetime.fromisoformat(time).timestamp()) * SECOND
+
+
+class ApiError(Exception):
+    """The request failed, and may have been applied."""
+
+
+class Stale(ApiError):
+    """The resource has changed or gone since that version, and nothing was written."""
+
+
+class Api(Protocol):
+    """Every write of a resource holds only if it is still at the given version."""
+
+    async def get(self, kind: Kind, key: Key) -> Resource | None: ...
+
+    async def list_unfinished(self, kind: Kind, namespace: str) -> list[Resource]: ...
+
+    async def create(self, kind: Kind, body: Json) -> Resource:
+        """Raises Stale if the name is taken."""
+
+    async def write_status(self, resource: Resource, status: Json) -> Resource: ...
+
+    async def write_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource: ...
+
+    async def delete(self, resource: Resource) -> None: ...
+
+    async def is_being_deleted(self, namespace: str) -> bool: ...
+
+    async def warn(self, resource: Resource, reason: str, message: str) -> None:
+        """Records an Event, if it can."""

@@ -1,0 +1,221 @@
+"""Reconciles WorkflowExecutions: starts each one's run once, and shows how it stands."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from temporalio.api.enums.v1 import WorkflowIdConflictPolicy, WorkflowIdReusePolicy
+
+from perdure_operator.kubernetes import run_status
+from perdure_operator.kubernetes.afterlife import Afterlife
+from perdure_operator.kubernetes.api import Json, Key, Resource, Stale
+from perdure_operator.kubernetes.claims import owns, scheduled_run_id_of, workflow_id_of
+from perdure_operator.kubernetes.context import Context
+from perdure_operator.kubernetes.follower import Follower, has_ended, look_up, run_id_of
+from perdure_operator.kubernetes.starting import start_request
+from perdure_operator.kubernetes.steering import steer
+from perdure_operator.kubernetes.verdict import Halt, Verdict, clip, failed, pending
+from perdure_operator.kubernetes.work_queue import WorkQueue
+from perdure_protocol import calls
+from perdure_protocol.background import persist
+from perdure_protocol.clock import SECOND
+from perdure_protocol.errors import AlreadyExists, CallError, InvalidArgument
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.resources.checking import InvalidResource, check_in_thread, parse
+from perdure_protocol.resources.execution import ExecutionSpec
+from perdure_protocol.resources.kinds import DEFINITION, EXECUTION
+from perdure_protocol.schedules import time_text
+
+_REUSE = {
+    "AllowDuplicate": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE,
+    "AllowDuplicateFailedOnly": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE_FAILED_ONLY,
+    "RejectDuplicate": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE,
+}
+_CONFLICT = {
+    "Fail": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_FAIL,
+    "UseExisting": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING,
+    "TerminateExisting": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING,
+}
+# While a deletion waits: how often to see whether the whole namespace is going.
+_DELETION_CHECK_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _Following:
+    uid: str
+    follower: Follower
+    task: asyncio.Task[None]
+
+
+class Executions:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._engine, self._cache = context.engine, context.cache
+        self._afterlife = Afterlife(context.engine, context.cache, context.clock)
+        self._following: dict[Key, _Following] = {}
+        self.queue = WorkQueue(EXECUTION.name, self._reconcile, context.background)
+        self._cache.listen(EXECUTION, lambda resource: self.queue.mark(resource.key))
+        self._cache.listen(DEFINITION, self._definition_changed)
+
+    async def recover(self) -> None:
+        """Finds the runs that the last operator started and did not record, before a new claim can supersede one."""
+        unrecorded = [
+            each for each in self._cache.all(EXECUTION) if each.held and not (each.finished or _known_run_id(each))
+        ]
+        for resource, run in zip(unrecorded, await asyncio.gather(*map(self._own_run, unrecorded)), strict=True):
+            if run:
+                self._follow(resource, run_id_of(run))
+
+    def _definition_changed(self, definition: Resource) -> None:
+        for resource in self._cache.all(EXECUTION, definition.key.namespace):
+            if resource.status.get("phase", "Pending") == "Pending":
+                self.queue.mark(resource.key)
+
+    async def _reconcile(self, key: Key) -> float | None:
+        resource = self._cache.get(EXECUTION, key)
+        following = self._following.get(key)
+        if following and (resource is None or resource.uid != following.uid or resource.finished):
+            self._following.pop(key).task.cancel()
+            following = None
+        if resource is None:
+            return None
+        if resource.finished:
+            return await self._afterlife.tend(resource)
+        try:
+            if following:
+                return await self._show(resource, following.follower)
+            if run_id := _known_run_id(resource):
+                self._follow(resource, run_id)
+            else:
+                await self._start(resource)
+        except Halt as halt:
+            await self._report(self._same(resource), halt.verdict, {})
+        return None
+
+    def _same(self, resource: Resource) -> Resource:
+        """Its latest version, as long as that differs in nothing that a verdict rests on."""
+        latest = self._cache.get(EXECUTION, resource.key)
+        if latest and (latest.uid, latest.generation, latest.status) == (
+            resource.uid,
+            resource.generation,
+            resource.status,
+        ):
+            return latest
+        raise Stale
+
+    async def _start(self, resource: Resource) -> None:
+        if resource.held:
+            # The finalizer is written just before the start, so this may be an old copy of one that has run.
+            fresh = await self._cache.fetch(EXECUTION, resource.key)
+            if fresh is None or fresh.version != resource.version:
+                return
+            if run := await self._own_run(resource):
+                self._follow(resource, run_id_of(run))
+                return
+        if resource.deleting:
+            await self._cache.release(resource)
+            return
+        try:
+            spec = await check_in_thread(ExecutionSpec, resource.spec)
+        except InvalidResource as invalid:
+            raise Halt(failed("InvalidSpec", str(invalid))) from None
+        if await self._afterlife.restore(resource, spec.fingerprint()):
+            return
+        if spec.cancel:
+            raise Halt(failed("Canceled", "The execution was canceled before it started."))
+        if spec.suspend:
+            raise Halt(pending("Suspended", "The run starts when spec.suspend is unset."))
+
+        request = await start_request(self._cache, resource.key, spec, resource.metadata.get("labels", {}))
+        request.workflow_id = workflow_id_of(resource)
+        request.request_id = resource.uid
+        request.workflow_id_reuse_policy = _REUSE[spec.id_reuse_policy]
+        request.workflow_id_conflict_policy = _CONFLICT[spec.id_conflict_policy]
+        await self._context.namespaces.ensure(request.namespace)
+        # This write fails on any but the latest version, so a stale copy starts nothing.
+        resource = await self._cache.hold(resource)
+        try:
+            started = await self._engine.call(calls.START, request)
+        except AlreadyExists:
+            await self._lose_claim(resource, spec)
+        except InvalidArgument as error:
+            raise Halt(failed("InvalidSpec", error.message)) from None
+        except CallError as error:
+            await self._report(resource, pending("WaitingForEngine", f"The start is being retried: {error}"), {})
+            raise
+        self._follow(resource, started.run_id)
+
+    async def _own_run(self, resource: Resource) -> RunStatus | None:
+        run = await persist(lambda: look_up(self._engine, resource.key.namespace, workflow_id_of(resource)))
+        return run if run and run.start_request_id == resource.uid else None
+
+    async def _lose_claim(self, resource: Resource, spec: ExecutionSpec) -> NoReturn:
+        namespace, workflow_id = resource.key.namespace, workflow_id_of(resource)
+        winner = await look_up(self._engine, namespace, workflow_id)
+        if spec.id_reuse_policy != "AllowDuplicate" and (winner is None or has_ended(winner)):
+            message = f"The workflow id {workflow_id} has run before, and idReusePolicy is {spec.id_reuse_policy}."
+            raise Halt(failed("WorkflowIdUsed", message))
+        rivals = [
+            each for each in self._cache.all(EXECUTION, namespace) if winner and each.uid == winner.start_request_id
+        ]
+        holder = f"the WorkflowExecution {rivals[0].key.name}" if rivals else "another run"
+        raise Halt(
+            failed("WorkflowIdInUse", f"The workflow id {workflow_id} is in use by {holder}. Nothing was started.")
+        )
+
+    def _follow(self, resource: Resource, run_id: str) -> None:
+        key = resource.key
+        follower = Follower(self._engine, key.namespace, workflow_id_of(resource), run_id)
+        task = self._context.background.spawn(follower.run(lambda: self.queue.mark(key)))
+        self._following[key] = _Following(resource.uid, follower, task)
+
+    async def _show(self, resource: Resource, follower: Follower) -> float | None:
+        if follower.lost:
+            raise Halt(failed("RunNotFound", "The engine no longer has this run: it was purged, or its data was lost."))
+        if (run := follower.latest) is None:
+            return None
+        now = self._context.clock.now()
+        verdict = run_status.verdict_on(run, now)
+        waits = [(stall - now) / SECOND] if (stall := run_status.stalls_at(run)) and stall > now else []
+        if not has_ended(run):
+            if resource.deleting and not resource.held:
+                return None
+            if resource.deleting and (resource.spec.get("deletionPolicy") == "Orphan" or not owns(resource, run)):
+                await self._afterlife.let_go(resource)
+                return None
+            if owns(resource, run):
+                await steer(self._engine, self._cache.api, resource, run)
+            if resource.deleting:
+                advice = "Deletion waits for the run to clean up. To end it now, set spec.deletionPolicy to Terminate."
+                verdict = replace(verdict, reason="Deleting", message=f"{advice} {verdict.message}")
+                waits.append(_DELETION_CHECK_SECONDS)
+        started = resource.status.get("startTime") or time_text(follower.started_at)
+        await self._report(resource, verdict, run_status.fields_of(run) | {"startTime": started})
+        return min(waits, default=None)
+
+    async def _report(self, resource: Resource, verdict: Verdict, fields: Json) -> None:
+        spec = resource.spec
+        named = spec.get("workflowType") or spec.get("definitionRef", {}).get("name") or resource.key.name
+        lasting = ("specHash", "definition", "runId", "startTime")
+        fields = (
+            {"workflowType": clip(named, 300), "workflowId": clip(workflow_id_of(resource), 1100)}
+            | {name: resource.status[name] for name in lasting if name in resource.status}
+            | fields
+        )
+        if "specHash" not in fields:
+            fields["specHash"] = _fingerprint(resource)
+        conditions = {"Running": verdict.phase == "Running"}
+        if verdict.phase in EXECUTION.final_phases:
+            conditions[verdict.phase] = True
+        await self._context.reporter.report(resource, verdict, fields, conditions)
+
+
+def _known_run_id(resource: Resource) -> str:
+    return resource.status.get("runId") or scheduled_run_id_of(resource)
+
+
+def _fingerprint(resource: Resource) -> str:
+    try:
+        return parse(ExecutionSpec, resource.spec).fingerprint()
+    except InvalidResource:
+        return "invalid"

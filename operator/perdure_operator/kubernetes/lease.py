@@ -1,0 +1,80 @@
+"""Picks the one replica that reconciles.
+
+Every start is idempotent and every write conditional, so two leaders at once only waste work. That lets the Lease be
+short, and lets a leader go on while the API server is slow, until it sees that another has taken over.
+"""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from perdure_operator.kubernetes.api import ApiError, Json, Stale
+from perdure_operator.kubernetes.connection import Connection
+
+log = logging.getLogger(__name__)
+
+NAME = "perdure-operator"
+_SECONDS = 5
+_RENEW_SECONDS = 1.5
+_POLL_SECONDS = 0.5
+
+
+class Lease:
+    def __init__(self, connection: Connection, namespace: str, identity: str) -> None:
+        self._request = connection.request
+        self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._identity = identity
+        self._seen: Json = {}
+        # By our own clock, since the holder's may differ.
+        self._seen_at = 0.0
+
+    async def acquire(self) -> None:
+        while not await self._try():
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def keep(self) -> None:
+        """Returns when another replica has taken it."""
+        while True:
+            await asyncio.sleep(_RENEW_SECONDS)
+            if await self._try() is False:
+                return
+
+    async def release(self) -> None:
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(2):
+                if await self._read() == self._identity:
+                    await self._write("")
+
+    async def _try(self) -> bool | None:
+        """Whether we hold it now; None if that is not known."""
+        try:
+            if await self._read() not in ("", self._identity) and time.monotonic() < self._seen_at + _SECONDS:
+                return False
+            await self._write(self._identity)
+        except Stale:
+            return None
+        except ApiError as error:
+            log.warning("Cannot reach the operator's Lease: %s", error)
+            await asyncio.sleep(_RENEW_SECONDS)
+            return None
+        return True
+
+    async def _read(self) -> str:
+        """Who holds it."""
+        try:
+            lease = await self._request("GET", f"{self._leases}/{NAME}")
+        except Stale:
+            lease = {}
+        if lease != self._seen:
+            self._seen, self._seen_at = lease, time.monotonic()
+        return str(lease.get("spec", {}).get("holderIdentity", ""))
+
+    async def _write(self, holder: str) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": _SECONDS, "renewTime": now}
+        if self._seen:
+            await self._request("PUT", f"{self._leases}/{NAME}", self._seen | {"spec": spec})
+        else:
+            await self._request("POST", self._leases, {"metadata": {"name": NAME}, "spec": spec})

@@ -1,0 +1,110 @@
+"""Tells the cache of changes: at once through kopf's watches, and within 30 s whatever those do."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import kopf
+
+from perdure_operator.kubernetes.api import ApiError, Resource
+from perdure_operator.kubernetes.cache import Cache
+from perdure_operator.kubernetes.cluster import ClusterApi, received
+from perdure_operator.kubernetes.connection import read_kubeconfig
+from perdure_protocol.background import repeat
+from perdure_protocol.resources.common import GROUP, VERSION
+from perdure_protocol.resources.kinds import KINDS, Kind
+
+log = logging.getLogger(__name__)
+
+RESYNC_SECONDS = 30
+
+
+async def resync(api: ClusterApi, cache: Cache) -> None:
+    """Lists what is unfinished, which is quick however much has finished."""
+    for kind in KINDS.values():
+        expected = [each.key for each in cache.all(kind) if not each.finished]
+        listed = {cache.saw(each).key for each in await api.survey_unfinished(kind)}
+        for key in expected:
+            if key not in listed and (known := cache.get(kind, key)) and not known.finished:
+                await cache.fetch(kind, key)
+
+
+async def keep_resyncing(api: ClusterApi, cache: Cache) -> None:
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+
+    async def step() -> None:
+        # Often at first: kopf lists every finished resource before it watches for new ones.
+        await asyncio.sleep(min(max((loop.time() - began) / 20, 1), RESYNC_SECONDS))
+        try:
+            await resync(api, cache)
+        except ApiError as error:
+            log.warning("Cannot list resources: %s", error)
+
+    await repeat(step, 0)
+
+
+async def watch(kubeconfig: Path, cache: Cache) -> None:
+    """Runs kopf until cancelled. It gets a thread and a loop of its own, because it cancels all tasks as it stops."""
+    loop = asyncio.get_running_loop()
+
+    def tell(resource: Resource, deleted: bool) -> None:
+        loop.call_soon_threadsafe(cache.saw_deleted if deleted else cache.saw, resource)
+
+    while True:
+        stop = threading.Event()
+        thread = threading.Thread(target=_run_kopf, args=(kubeconfig, tell, stop), name="kopf", daemon=True)
+        thread.start()
+        try:
+            while thread.is_alive():
+                await asyncio.sleep(2)
+        finally:
+            stop.set()
+
+
+def _run_kopf(kubeconfig: Path, tell: Callable[[Resource, bool], None], stop: threading.Event) -> None:
+    # Only `on.event`: kopf's other handlers keep their progress in the resource, at several writes each.
+    async def on_event(kind: Kind, event: kopf.RawEvent, **_: Any) -> None:
+        if not stop.is_set():
+            tell(received(kind, dict(event["object"])), event["type"] == "DELETED")
+
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry, id="login")(partial(_log_in, kubeconfig))
+    for kind in KINDS.values():
+        kopf.on.event(GROUP, VERSION, kind.plural, registry=registry, id=kind.plural)(partial(on_event, kind))
+
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.watching.chunk_size = 500
+    # A watch that has gone silent is opened again, from where it was.
+    settings.watching.server_timeout = 50
+    settings.watching.client_timeout = 60
+    settings.queueing.idle_timeout = 0.1
+    # Otherwise kopf kills the whole process some minutes after it has stopped.
+    settings.process.ultimate_exiting_timeout = None
+    logging.getLogger("kopf").setLevel(logging.WARNING)
+    try:
+        asyncio.run(
+            kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop)
+        )
+    except Exception as error:
+        log.warning("The watches failed, and will be opened again: %r", error)
+
+
+async def _log_in(kubeconfig: Path, **_: Any) -> kopf.ConnectionInfo:
+    configuration = await read_kubeconfig(kubeconfig)
+    scheme, _space, token = (await configuration.get_api_key_with_prefix("BearerToken") or "").partition(" ")
+    return kopf.ConnectionInfo(
+        server=configuration.host,
+        ca_path=configuration.ssl_ca_cert,
+        insecure=not configuration.verify_ssl,
+        scheme=scheme or None,
+        token=token or None,
+        certificate_path=configuration.cert_file,
+        private_key_path=configuration.key_file,
+        proxy_url=configuration.proxy,
+    )

@@ -1,0 +1,63 @@
+"""The four kinds of resource."""
+
+from dataclasses import dataclass
+
+from perdure_protocol.definition import DefinitionSpec
+from perdure_protocol.resources.base import Model
+from perdure_protocol.resources.common import Status
+from perdure_protocol.resources.execution import ExecutionSpec, ExecutionStatus
+from perdure_protocol.resources.schedule import ScheduleSpec, ScheduleStatus
+from perdure_protocol.resources.signal import SignalSpec, SignalStatus
+
+
+class DefinitionResourceStatus(Status):
+    """Whether the definition can run. The conditions are Ready and Stalled."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    name: str
+    short_name: str
+    description: str
+    spec: type[Model]
+    status: type[Status]
+    # A resource whose `status.phase` is one of these never changes phase again.
+    final_phases: tuple[str, ...] = ()
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name.lower()}s"
+
+
+EXECUTION = Kind(
+    "WorkflowExecution",
+    "wfx",
+    "One run of a workflow, which survives any crash.",
+    ExecutionSpec,
+    ExecutionStatus,
+    ("Complete", "Failed"),
+)
+DEFINITION = Kind(
+    "WorkflowDefinition",
+    "wfd",
+    "A workflow written as steps. A WorkflowExecution or a WorkflowSchedule runs it.",
+    DefinitionSpec,
+    DefinitionResourceStatus,
+)
+SIGNAL = Kind(
+    "WorkflowSignal",
+    "wfsig",
+    "A message to a workflow, delivered once.",
+    SignalSpec,
+    SignalStatus,
+    ("Delivered", "Failed"),
+)
+SCHEDULE = Kind(
+    "WorkflowSchedule",
+    "wfs",
+    "Runs a workflow at set times.",
+    ScheduleSpec,
+    ScheduleStatus,
+)
+
+KINDS = {kind.name: kind for kind in (DEFINITION, EXECUTION, SIGNAL, SCHEDULE)}

@@ -1,0 +1,209 @@
+"""Perdure as users run it: a server with its operator on a real etcd, and workers in processes of their own."""
+
+import fcntl
+import json
+import sys
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+import yaml
+from kubernetes import client, config
+
+from perdure_protocol.resources.common import API_VERSION, GROUP, VERSION
+from tests.support.etcd import Etcd
+from tests.support.processes import Process, free_port
+
+ROOT = Path(__file__).parents[2]
+PERDURE = [sys.executable, "-m", "perdure_cli"]
+WORKFLOWS = Path(__file__).with_name("workflows.py")
+QUEUE = "tests"
+
+EXECUTION, DEFINITION, SIGNAL, SCHEDULE = (
+    f"Workflow{kind}" for kind in ("Execution", "Definition", "Signal", "Schedule")
+)
+
+
+def condition(resource, name):
+    """Empty if the resource has none of that type."""
+    return next((each for each in resource["status"].get("conditions", ()) if each["type"] == name), {})
+
+
+def manifest(kind, name, spec, **metadata):
+    return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
+
+
+class Namespace:
+    """A new Kubernetes namespace. Its methods skip kubectl, which can take a second to start."""
+
+    def __init__(self, cluster):
+        self.name = f"test-{uuid.uuid4().hex[:8]}"
+        self._cluster = cluster
+        self._client = config.new_client_from_config(str(cluster.kubeconfig))
+        self.core = client.CoreV1Api(self._client)
+        self._objects = client.CustomObjectsApi(self._client)
+        self.core.create_namespace({"metadata": {"name": self.name}})
+
+    def kubectl(self, *args, **options):
+        return self._cluster.kubectl(f"--namespace={self.name}", *args, **options)
+
+    def create(self, kind, name, spec, **metadata):
+        return self._call("create", kind, manifest(kind, name, spec, **metadata))
+
+    def get(self, kind, name):
+        """None if there is none."""
+        try:
+            return self._call("get", kind, name)
+        except client.ApiException as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def list(self, kind, **selectors):
+        return self._call("list", kind, **selectors)["items"]
+
+    def patch(self, kind, name, **parts):
+        return self._call("patch", kind, name, parts, _content_type="application/merge-patch+json")
+
+    def delete(self, kind, name):
+        self._call("delete", kind, name)
+
+    def wait(self, kind, name, holds, timeout=60):
+        """The resource, once `holds` is true of it."""
+        return self._poll(lambda: self.get(kind, name), lambda found: found and holds(found), timeout)
+
+    def wait_for(self, name, type, reason=None, kind=EXECUTION, status="True", timeout=60):
+        """The resource, once it has the condition for its latest generation. Fails at once if it ends otherwise."""
+
+        def holds(resource):
+            found = condition(resource, type)
+            current = found.get("observedGeneration") == resource["metadata"]["generation"]
+            if found.get("status") == status and reason in (None, found["reason"]):
+                return current
+            assert resource["status"].get("phase") not in ("Complete", "Delivered", "Failed"), _shown(resource)
+
+        return self.wait(kind, name, holds, timeout)
+
+    def wait_until_gone(self, kind, name, timeout=60):
+        self._poll(lambda: self.get(kind, name), lambda found: found is None, timeout)
+
+    def wait_for_event(self, name, reason):
+        selector = f"involvedObject.name={name},reason={reason}"
+        return self._poll(lambda: self.core.list_namespaced_event(self.name, field_selector=selector).items, bool)[0]
+
+    def wait_for_list(self, kind, holds, timeout=60, **selectors):
+        return self._poll(lambda: self.list(kind, **selectors), holds, timeout, pause=0.5)
+
+    def close(self):
+        """Leaves nothing that would keep running, or that a later operator would take up."""
+        for kind in (SCHEDULE, SIGNAL, EXECUTION, DEFINITION):
+            for each in self.list(kind):
+                if each["metadata"].get("finalizers"):
+                    with suppress(client.ApiException):
+                        self.delete(kind, each["metadata"]["name"])
+                        self.patch(kind, each["metadata"]["name"], metadata={"finalizers": None})
+        self._client.close()
+
+    def _call(self, verb, kind, *args, **options):
+        method = getattr(self._objects, f"{verb}_namespaced_custom_object")
+        return method(GROUP, VERSION, self.name, f"{kind.lower()}s", *args, **options)
+
+    @staticmethod
+    def _poll(read, holds, timeout=60, pause=0.1):
+        ends = time.monotonic() + timeout
+        while not holds(value := read()):
+            assert time.monotonic() < ends, f"Timed out. Last seen:\n{_shown(value)}"
+            time.sleep(pause)
+        return value
+
+
+def _shown(value):
+    if isinstance(value, dict):
+        value = {**value, "metadata": {key: it for key, it in value["metadata"].items() if key != "managedFields"}}
+    return json.dumps(value, indent=1, default=str)[:6000]
+
+
+class Stack:
+    def __init__(self, cluster, directory):
+        self.directory = directory
+        self.address = f"127.0.0.1:{free_port()}"
+        self.etcd = Etcd(directory)
+        self.kubeconfig = _operator_kubeconfig(cluster, directory / "kubeconfig")
+        self.server = None
+
+    def start_server(self, kubeconfig=None):
+        """Kills the one that is running, if any."""
+        self.kill_server()
+        options = ["--listen", self.address, "--etcd", self.etcd.url, "--kubeconfig", kubeconfig or self.kubeconfig]
+        self.server = Process([*PERDURE, "server", *options], self.directory / "server.log", ready="Serving on").start()
+
+    def kill_server(self):
+        if self.server:
+            self.server.kill()
+
+    def worker(self, namespace, module=WORKFLOWS, task_queue=QUEUE, env=None):
+        """A Process, to be used in `with`. With no module, it serves definitions alone."""
+        options = ["--address", self.address, "--namespace", namespace.name, "--task-queue", task_queue]
+        log = self.directory / f"worker-{namespace.name}-{task_queue}.log"
+        return Process([*PERDURE, "worker", *([module] if module else []), *options], log, env=env)
+
+
+def _operator_kubeconfig(cluster, path):
+    """For a ServiceAccount that has the role in manifests/ and nothing more."""
+    subject = {"kind": "ServiceAccount", "name": "perdure", "namespace": "default"}
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "perdure", "namespace": "default"}}
+    binding = {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": "perdure-operator"},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "perdure-operator"},
+        "subjects": [subject],
+    }
+    role = ROOT / "manifests/operator-role.yaml"
+    cluster.kubectl("apply", "-f", role, "-f", "-", input=yaml.safe_dump_all([account, binding]))
+    token = cluster.kubectl("create", "token", "perdure", "--namespace=default", "--duration=12h").strip()
+    kubeconfig = yaml.safe_load(cluster.kubectl("config", "view", "--flatten", "--minify"))
+    kubeconfig["users"][0]["user"] = {"token": token}
+    path.write_text(yaml.safe_dump(kubeconfig))
+    return path
+
+
+def install_crds(cluster):
+    cluster.kubectl("apply", "-f", ROOT / "crds")
+    cluster.kubectl("wait", "--for=condition=Established", "--timeout=120s", "-f", ROOT / "crds")
+
+
+@pytest.fixture(scope="session")
+def crds(cluster):
+    # An operator serves the whole cluster, so test runs that reuse one take turns.
+    with (cluster.directory / "operator.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        install_crds(cluster)
+        yield
+
+
+@pytest.fixture(scope="session")
+def stack(cluster, crds, tmp_path_factory):
+    running = Stack(cluster, tmp_path_factory.mktemp("perdure"))
+    with ExitStack() as cleanup:
+        cleanup.enter_context(running.etcd)
+        cleanup.callback(running.kill_server)
+        running.start_server()
+        yield running
+
+
+@pytest.fixture(scope="module")
+def namespace(cluster, crds):
+    """One for all the tests of a module."""
+    made = Namespace(cluster)
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="module")
+def worker(stack, namespace):
+    """Serves workflows.py and every definition on QUEUE, in the module's namespace."""
+    with stack.worker(namespace) as process:
+        yield process
