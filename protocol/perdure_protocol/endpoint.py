@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -85,10 +86,13 @@ class Handlers:
             raise Unimplemented(f"Perdure does not implement {name[:100]}.") from None
 
 
+def time_left(most: float) -> float:
+    """The seconds until the caller gives up."""
+    ends = deadline.get()
+    return most if ends is None else min(most, ends - asyncio.get_running_loop().time())
+
+
 def patience(most: float) -> float:
     """The seconds that a long poll may wait and still answer before its caller gives up."""
-    ends = deadline.get()
-    if ends is None:
-        return most
-    left = ends - asyncio.get_running_loop().time()
+    left = time_left(math.inf)
     return min(most, max(left - 1, left / 2))

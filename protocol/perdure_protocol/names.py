@@ -8,6 +8,7 @@ DEFAULT_NAMESPACE = "default"
 # A worker_instance_key with this prefix is a session: tasks started under it last while it is attended.
 SESSION_PREFIX = "perdure-session:"
 SESSION_GRACE_SECONDS = 10
+SESSION_REPORT_SECONDS = 0.5
 
 # A run whose start carries this header is interpreted from the definition in it, whatever its type.
 DEFINITION_HEADER = "perdure-definition"
@@ -18,3 +19,8 @@ SHARDS = 256
 def shard_of(namespace: str, workflow_id: str) -> int:
     """Part of the stored format: keys are found by it."""
     return zlib.crc32(f"{namespace}/{workflow_id}".encode()) % SHARDS
+
+
+def session_of(worker_instance_key: str) -> str:
+    """Empty for Temporal's workers, whose tasks end by their timeouts alone."""
+    return worker_instance_key if worker_instance_key.startswith(SESSION_PREFIX) else ""

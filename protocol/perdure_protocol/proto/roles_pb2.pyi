@@ -76,10 +76,13 @@ class Partition(_message.Message):
     TASK_QUEUE_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     STICKY_FIELD_NUMBER: _builtins.int
+    PINNED_VERSION_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     task_queue: _builtins.str
     kind: _task_queue_pb2.TaskQueueType.ValueType
     sticky: _builtins.bool
+    pinned_version: _builtins.str
+    """Tasks of runs that are pinned to a deployment version wait apart, on the same host."""
     def __init__(
         self,
         *,
@@ -87,10 +90,11 @@ class Partition(_message.Message):
         task_queue: _builtins.str = ...,
         kind: _task_queue_pb2.TaskQueueType.ValueType = ...,
         sticky: _builtins.bool = ...,
+        pinned_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "namespace", b"namespace", "sticky", b"sticky", "task_queue", b"task_queue"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "namespace", b"namespace", "pinned_version", b"pinned_version", "sticky", b"sticky", "task_queue", b"task_queue"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -109,7 +113,6 @@ class Task(_message.Message):
     QUERY_ID_FIELD_NUMBER: _builtins.int
     SCHEDULED_AT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
-    PINNED_VERSION_FIELD_NUMBER: _builtins.int
     PREFER_RAMPING_FIELD_NUMBER: _builtins.int
     workflow_id: _builtins.str
     run_id: _builtins.str
@@ -118,13 +121,9 @@ class Task(_message.Message):
     query_id: _builtins.str
     scheduled_at: _builtins.int
     prefer_ramping: _builtins.bool
-    """The run left its last version asking for the ramping one."""
+    """The run left its last deployment version asking for the ramping one."""
     @_builtins.property
     def priority(self) -> _message_pb2.Priority: ...
-    @_builtins.property
-    def pinned_version(self) -> _message_pb2_1.WorkerDeploymentVersion:
-        """The deployment version that the run is pinned to, if any."""
-
     def __init__(
         self,
         *,
@@ -135,12 +134,11 @@ class Task(_message.Message):
         query_id: _builtins.str = ...,
         scheduled_at: _builtins.int = ...,
         priority: _message_pb2.Priority | None = ...,
-        pinned_version: _message_pb2_1.WorkerDeploymentVersion | None = ...,
         prefer_ramping: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pinned_version", b"pinned_version", "priority", b"priority"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "pinned_version", b"pinned_version", "prefer_ramping", b"prefer_ramping", "priority", b"priority", "query_id", b"query_id", "run_id", b"run_id", "scheduled_at", b"scheduled_at", "scheduled_event_id", b"scheduled_event_id", "workflow_id", b"workflow_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "prefer_ramping", b"prefer_ramping", "priority", b"priority", "query_id", b"query_id", "run_id", b"run_id", "scheduled_at", b"scheduled_at", "scheduled_event_id", b"scheduled_event_id", "workflow_id", b"workflow_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

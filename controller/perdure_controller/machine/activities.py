@@ -1,0 +1,205 @@
+"""An activity's life: scheduled, started, retried, and closed. Only its first and last moments are events."""
+
+from collections.abc import Callable
+
+from google.protobuf.message import Message
+from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import RetryState, TaskQueueKind, TimeoutType
+from temporalio.api.failure.v1 import Failure, TimeoutFailureInfo
+from temporalio.api.history import v1 as events
+
+from perdure_controller.machine import history, retries, workflow_tasks
+from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.names import session_of
+from perdure_protocol.proto.roles_pb2 import TaskToken
+from perdure_protocol.protos import duration, recast, timestamp, wait_of
+
+_NO_TIMEOUT = TimeoutType.TIMEOUT_TYPE_UNSPECIFIED
+
+
+def schedule(run: Run, command: ScheduleActivityTaskCommandAttributes, completed_id: int) -> events.HistoryEvent:
+    options = recast(
+        command, events.ActivityTaskScheduledEventAttributes, workflow_task_completed_event_id=completed_id
+    )
+    queue = options.task_queue
+    queue.name = queue.name or run.options.task_queue.name
+    queue.kind = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
+    retries.fill_defaults(options.retry_policy)
+    _fill_timeouts(options, wait_of(run.options.workflow_run_timeout))
+    event = history.append(run, options)
+    run.change_activity(run.activities[event.event_id])
+    return event
+
+
+def is_waiting(run: Run, activity: Activity) -> bool:
+    progress = activity.progress
+    return not (progress.started_at or progress.backing_off or run.paused)
+
+
+def start(run: Run, activity: Activity, identity: str, worker_key: str) -> None:
+    progress = activity.progress
+    progress.started_at = run.now
+    progress.identity = identity
+    progress.session = session_of(worker_key)
+    run.change_activity(activity)
+
+
+def release(run: Run, activity: Activity) -> None:
+    """Takes back a start, as if it had not been."""
+    activity.progress.started_at = 0
+    activity.progress.session = ""
+    run.change_activity(activity)
+    if activity.progress.cancel_requested_event_id:
+        confirm_canceled(run, activity, None, "")
+
+
+def held(run: Run, token: TaskToken, *, unstarted_too: bool = False) -> Activity:
+    """The activity that a token or an activity id names."""
+    run.check_open()
+    if token.activity_id:
+        activity = run.activities.get(run.activity_ids.get(token.activity_id, 0))
+        if activity is None:
+            raise NotFound(f"cannot find pending activity with ActivityID {token.activity_id}")
+        if activity.progress.started_at or unstarted_too:
+            return activity
+    elif activity := run.activities.get(token.scheduled_event_id):
+        progress = activity.progress
+        if token.started_at and (progress.attempt, progress.started_at) == (token.attempt, token.started_at):
+            return activity
+    raise NotFound("invalid activityID or activity already timed out or invoking workflow is completed")
+
+
+def heartbeat(run: Run, activity: Activity, details: Payloads) -> None:
+    activity.progress.heartbeat_at = run.now
+    activity.progress.heartbeat_details.CopyFrom(details)
+    run.change_activity(activity)
+
+
+def complete(run: Run, activity: Activity, result: Payloads, identity: str) -> None:
+    if not activity.progress.started_at:
+        start(run, activity, identity, "")
+    _close(run, activity, events.ActivityTaskCompletedEventAttributes, result=result, identity=identity)
+
+
+def fail(run: Run, activity: Activity, failure: Failure, identity: str) -> None:
+    state = _retry(run, activity, failure)
+    if state != RetryState.RETRY_STATE_IN_PROGRESS:
+        kind = events.ActivityTaskFailedEventAttributes
+        _close(run, activity, kind, failure=failure, identity=identity, retry_state=state)
+
+
+def request_cancel(run: Run, scheduled_event_id: int, completed_id: int) -> events.HistoryEvent:
+    event = history.append(
+        run,
+        events.ActivityTaskCancelRequestedEventAttributes(
+            scheduled_event_id=scheduled_event_id, workflow_task_completed_event_id=completed_id
+        ),
+    )
+    if activity := run.activities.get(scheduled_event_id):
+        run.change_activity(activity)
+        if not activity.progress.started_at:
+            confirm_canceled(run, activity, None, "")
+    return event
+
+
+def confirm_canceled(run: Run, activity: Activity, details: Payloads | None, identity: str) -> None:
+    requested = activity.progress.cancel_requested_event_id
+    if not requested:
+        raise InvalidArgument("unable to mark activity as canceled without activity being request canceled first")
+    kind = events.ActivityTaskCanceledEventAttributes
+    _close(run, activity, kind, details=details, identity=identity, latest_cancel_requested_event_id=requested)
+
+
+def deadline(activity: Activity) -> tuple[int, TimeoutType.ValueType] | None:
+    """The next timeout, or with no type the end of a backoff. Of two at one time, the lower type wins."""
+    options, progress = activity.options, activity.progress
+    found: list[tuple[int, TimeoutType.ValueType]] = []
+    if limit := wait_of(options.schedule_to_close_timeout):
+        found.append((progress.first_scheduled_at + limit, TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE))
+    if started_at := progress.started_at:
+        found.append((started_at + wait_of(options.start_to_close_timeout), TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE))
+        if limit := wait_of(options.heartbeat_timeout):
+            found.append((max(started_at, progress.heartbeat_at) + limit, TimeoutType.TIMEOUT_TYPE_HEARTBEAT))
+    elif progress.backing_off:
+        found.append((progress.scheduled_at, _NO_TIMEOUT))
+    elif limit := wait_of(options.schedule_to_start_timeout):
+        found.append((progress.scheduled_at + limit, TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START))
+    return min(found) if found else None
+
+
+def on_deadline(run: Run, activity: Activity, kind: TimeoutType.ValueType) -> None:
+    if kind == _NO_TIMEOUT:
+        activity.progress.backing_off = False
+        run.change_activity(activity)
+    else:
+        time_out(run, activity, kind, f"activity {retries.TIMEOUT_NAMES[kind]} timeout")
+
+
+def time_out(run: Run, activity: Activity, kind: TimeoutType.ValueType, message: str) -> None:
+    progress = activity.progress
+    failure = Failure(message=message, source="Server", timeout_failure_info=TimeoutFailureInfo(timeout_type=kind))
+    if kind in (TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START, TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE):
+        state = RetryState.RETRY_STATE_TIMEOUT
+    elif (state := _retry(run, activity, failure)) == RetryState.RETRY_STATE_IN_PROGRESS:
+        return
+    elif state == RetryState.RETRY_STATE_TIMEOUT:
+        failure.message = "Not enough time to schedule next retry before activity ScheduleToClose timeout"
+        failure.timeout_failure_info.timeout_type = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
+    if progress.HasField("heartbeat_details"):
+        failure.timeout_failure_info.last_heartbeat_details.CopyFrom(progress.heartbeat_details)
+    if progress.HasField("last_failure"):
+        failure.cause.CopyFrom(progress.last_failure)
+    _close(run, activity, events.ActivityTaskTimedOutEventAttributes, failure=failure, retry_state=state)
+
+
+def _retry(run: Run, activity: Activity, failure: Failure) -> RetryState.ValueType:
+    progress = activity.progress
+    if progress.cancel_requested_event_id:
+        return RetryState.RETRY_STATE_CANCEL_REQUESTED
+    limit = wait_of(activity.options.schedule_to_close_timeout)
+    time_left = progress.first_scheduled_at + limit - run.now if limit else None
+    verdict = retries.judge(activity.options.retry_policy, progress.attempt, failure, time_left)
+    if verdict.retries:
+        progress.attempt += 1
+        progress.started_at = 0
+        progress.session = ""
+        progress.backing_off = True
+        progress.failed_at = run.now
+        progress.scheduled_at = run.now + verdict.delay
+        progress.last_failure.CopyFrom(retries.shortened(failure))
+        run.change_activity(activity)
+    return verdict.state
+
+
+def _close(run: Run, activity: Activity, kind: Callable[..., Message], **outcome: object) -> None:
+    progress = activity.progress
+    id, started_id = progress.scheduled_event_id, 0
+    if progress.started_at:
+        started = workflow_tasks.receive(
+            run,
+            events.ActivityTaskStartedEventAttributes(
+                scheduled_event_id=id,
+                identity=progress.identity,
+                attempt=progress.attempt,
+                last_failure=progress.last_failure if progress.attempt > 1 else None,
+            ),
+        )
+        started.event_time.CopyFrom(timestamp(progress.started_at))
+        started_id = started.event_id
+    workflow_tasks.notify(run, kind(scheduled_event_id=id, started_event_id=started_id, **outcome))
+
+
+def _fill_timeouts(options: events.ActivityTaskScheduledEventAttributes, run_timeout: int) -> None:
+    """Each timeout is bounded by the one around it, and all but the heartbeat's default to it."""
+    whole = wait_of(options.schedule_to_close_timeout)
+    if run_timeout and not 0 < whole <= run_timeout:
+        whole = run_timeout
+        options.schedule_to_close_timeout.CopyFrom(duration(whole))
+    if whole:
+        for part in (options.schedule_to_start_timeout, options.start_to_close_timeout):
+            if not 0 < wait_of(part) <= whole:
+                part.CopyFrom(duration(whole))
+    if wait_of(options.heartbeat_timeout) > wait_of(options.start_to_close_timeout):
+        options.heartbeat_timeout.CopyFrom(options.start_to_close_timeout)

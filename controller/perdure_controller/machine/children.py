@@ -1,0 +1,80 @@
+"""What a run records of its children."""
+
+from google.protobuf.message import Message
+from temporalio.api.command.v1 import StartChildWorkflowExecutionCommandAttributes
+from temporalio.api.enums.v1 import EventType, ParentClosePolicy, StartChildWorkflowExecutionFailedCause
+from temporalio.api.history import v1 as events
+
+from perdure_controller.machine import history, workflow_tasks
+from perdure_controller.machine.applying import attributes_of
+from perdure_controller.machine.state import Child, Run
+from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
+from perdure_protocol.protos import recast
+
+_OUTCOMES = {
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED: events.ChildWorkflowExecutionCompletedEventAttributes,
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_FAILED: events.ChildWorkflowExecutionFailedEventAttributes,
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TIMED_OUT: events.ChildWorkflowExecutionTimedOutEventAttributes,
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCELED: events.ChildWorkflowExecutionCanceledEventAttributes,
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED: events.ChildWorkflowExecutionTerminatedEventAttributes,
+}
+
+
+def initiate(run: Run, command: StartChildWorkflowExecutionCommandAttributes, completed_id: int) -> events.HistoryEvent:
+    options = recast(
+        command,
+        events.StartChildWorkflowExecutionInitiatedEventAttributes,
+        namespace=run.namespace,
+        workflow_task_completed_event_id=completed_id,
+        parent_close_policy=command.parent_close_policy or ParentClosePolicy.PARENT_CLOSE_POLICY_TERMINATE,
+    )
+    options.task_queue.name = command.task_queue.name or run.options.task_queue.name
+    return history.append(run, options)
+
+
+def options_of(child: Child) -> events.StartChildWorkflowExecutionInitiatedEventAttributes:
+    return child.initiated.start_child_workflow_execution_initiated_event_attributes
+
+
+def first_run_id(child: Child) -> str:
+    if child.started is None:
+        return ""
+    return child.started.child_workflow_execution_started_event_attributes.workflow_execution.run_id
+
+
+def record_started(run: Run, child: Child, run_id: str) -> None:
+    options = options_of(child)
+    started = recast(
+        options, events.ChildWorkflowExecutionStartedEventAttributes, initiated_event_id=child.initiated.event_id
+    )
+    started.workflow_execution.workflow_id = options.workflow_id
+    started.workflow_execution.run_id = run_id
+    workflow_tasks.notify(run, started)
+
+
+def record_refused(run: Run, child: Child, cause: StartChildWorkflowExecutionFailedCause.ValueType) -> None:
+    kind = events.StartChildWorkflowExecutionFailedEventAttributes
+    workflow_tasks.notify(
+        run, recast(options_of(child), kind, cause=cause, initiated_event_id=child.initiated.event_id)
+    )
+
+
+def record_closed(run: Run, report: ReportChildClosedRequest) -> None:
+    """Does nothing with a report that is repeated, or that the run no longer waits for."""
+    child = run.children.get(report.parent.initiated_event_id)
+    if run.close is not None or child is None or options_of(child).workflow_id != report.child.workflow_id:
+        return
+    if child.started is None and report.parent.execution.run_id == run.run_id:
+        # A quick child can finish before its parent has heard that it started.
+        record_started(run, child, report.first_run_id)
+    if child.started is not None and first_run_id(child) == report.first_run_id:
+        outcome: Message = recast(
+            attributes_of(report.close_event),
+            _OUTCOMES[report.close_event.event_type],
+            namespace=options_of(child).namespace,
+            workflow_execution=report.child,
+            workflow_type=options_of(child).workflow_type,
+            initiated_event_id=child.initiated.event_id,
+            started_event_id=child.started.event_id,
+        )
+        workflow_tasks.notify(run, outcome)

@@ -1,0 +1,210 @@
+"""Checks all of a workflow task's commands before any is applied, so that a bad one leaves nothing to undo."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from temporalio.api.command import v1 as commands
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
+from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
+
+from perdure_controller.cron import next_cron_time
+from perdure_controller.machine import signals, timers, updates
+from perdure_controller.machine.applying import attributes_of
+from perdure_controller.machine.state import Run
+from perdure_protocol import limits, search_attributes
+from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.protos import wait_of
+from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_size
+
+CLOSING = frozenset(
+    f"{how}_workflow_execution_command_attributes" for how in ("complete", "fail", "cancel", "continue_as_new")
+)
+
+
+class BadCommand(Exception):
+    def __init__(self, cause: str, reason: str = "") -> None:
+        # Temporal's SDKs compare this text.
+        title = cause.title().replace("_", "")
+        super().__init__(f"{title}: {reason}" if reason else title)
+        self.cause = Cause.Value(f"WORKFLOW_TASK_FAILED_CAUSE_{cause}")
+
+
+def check(
+    run: Run, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
+) -> dict[str, updates.Answer]:
+    """Raises BadCommand, or returns the task's messages by id. Search attributes are stamped with their types."""
+    checker = _Checker(run, registered)
+    cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
+    try:
+        answers = {message.id: updates.read(message) for message in request.messages}
+        checker.unreferenced = dict(answers)
+        closes = False
+        for command in request.commands:
+            name = command.WhichOneof("attributes") or "an empty command"
+            cause, check_command = _CHECKS.get(name, ("FEATURE_DISABLED", None))
+            if check_command is None:
+                raise InvalidArgument(f"Perdure does not support {name.removesuffix('_command_attributes')}.")
+            if closes:
+                raise InvalidArgument("No command may follow the one that closes the workflow.")
+            attributes = getattr(command, name)
+            check_fields(attributes, UNSUPPORTED_AT_START)
+            check_command(checker, attributes)
+            closes = name in CLOSING
+        cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
+        for answer in checker.unreferenced.values():
+            updates.check(run, answer, checker.update_stages)
+        if closes:
+            checker.check_nothing_unhandled()
+        else:
+            cause = "PAYLOADS_TOO_LARGE"
+            signals.check_room(run)
+    except CallError as error:
+        raise BadCommand(cause, error.message) from None
+    return answers
+
+
+class _Checker:
+    """Follows what the commands so far would do."""
+
+    def __init__(self, run: Run, registered: Mapping[str, int]) -> None:
+        self.run = run
+        self.registered = registered
+        self.new_activities: set[str] = set()
+        self.timers: dict[str, bool] = {}
+        self.withdrawn_firings = 0
+        self.new_children = 0
+        self.new_messages = 0
+        self.unreferenced: dict[str, updates.Answer] = {}
+        self.update_stages: dict[str, type] = {}
+
+    def schedule_activity(self, command: commands.ScheduleActivityTaskCommandAttributes) -> None:
+        id = command.activity_id
+        check_name("activity_id", id)
+        check_name("activity_type", command.activity_type.name)
+        check_name("task_queue", command.task_queue.name, required=False)
+        if not (wait_of(command.start_to_close_timeout) or wait_of(command.schedule_to_close_timeout)):
+            raise InvalidArgument("A valid StartToClose or ScheduleToCloseTimeout is not set.")
+        if id in self.new_activities or id in self.run.activity_ids:
+            raise BadCommand("SCHEDULE_ACTIVITY_DUPLICATE_ID", f"Activity id {id} is in use.")
+        self.new_activities.add(id)
+        _check_pending("PENDING_ACTIVITIES", "activities", len(self.run.activities) + len(self.new_activities))
+
+    def cancel_activity(self, command: commands.RequestCancelActivityTaskCommandAttributes) -> None:
+        id = command.scheduled_event_id
+        if id not in self.run.activities and not any(
+            getattr(attributes_of(event), "scheduled_event_id", None) == id for event in self.run.buffered
+        ):
+            raise InvalidArgument(f"No activity that was scheduled by event {id} is pending.")
+
+    def start_timer(self, command: commands.StartTimerCommandAttributes) -> None:
+        id = command.timer_id
+        check_name("timer_id", id)
+        if not wait_of(command.start_to_fire_timeout):
+            raise InvalidArgument("A valid StartToFireTimeout is not set.")
+        if self.timers.get(id, id in self.run.timer_ids):
+            raise BadCommand("START_TIMER_DUPLICATE_ID", f"Timer id {id} is in use.")
+        self.timers[id] = True
+
+    def cancel_timer(self, command: commands.CancelTimerCommandAttributes) -> None:
+        id = command.timer_id
+        if not self.timers.get(id, id in self.run.timer_ids):
+            if id in self.timers or id not in timers.buffered_firings(self.run):
+                raise InvalidArgument(f"No timer with id {id} is pending.")
+            self.withdrawn_firings += 1
+        self.timers[id] = False
+
+    def record_marker(self, command: commands.RecordMarkerCommandAttributes) -> None:
+        check_name("marker_name", command.marker_name)
+        for details in command.details.values():
+            check_size("details", details)
+
+    def fail_workflow(self, command: commands.FailWorkflowExecutionCommandAttributes) -> None:
+        if not command.HasField("failure"):
+            raise InvalidArgument("failure is not set.")
+
+    def new_run(
+        self,
+        command: commands.ContinueAsNewWorkflowExecutionCommandAttributes
+        | commands.StartChildWorkflowExecutionCommandAttributes,
+    ) -> None:
+        check_name("workflow_type", command.workflow_type.name, required=False)
+        check_name("task_queue", command.task_queue.name, required=False)
+        if command.cron_schedule:
+            next_cron_time(command.cron_schedule, self.run.now)
+        self.stamp(command)
+
+    def start_child(self, command: commands.StartChildWorkflowExecutionCommandAttributes) -> None:
+        check_name("workflow_id", command.workflow_id)
+        check_name("workflow_type", command.workflow_type.name)
+        self.new_run(command)
+        self._check_namespace(command.namespace)
+        self.new_children += 1
+        _check_pending("PENDING_CHILD_WORKFLOWS", "children", len(self.run.children) + self.new_children)
+
+    def signal_external(self, command: commands.SignalExternalWorkflowExecutionCommandAttributes) -> None:
+        check_name("signal_name", command.signal_name)
+        self._send("PENDING_SIGNALS", command.namespace, command.execution.workflow_id)
+
+    def cancel_external(self, command: commands.RequestCancelExternalWorkflowExecutionCommandAttributes) -> None:
+        self._send("PENDING_REQUEST_CANCEL", command.namespace, command.workflow_id)
+
+    def stamp(self, command: Any) -> None:
+        if command.HasField("search_attributes"):
+            try:
+                search_attributes.stamp(command.search_attributes, self.registered)
+            except InvalidArgument as error:
+                raise BadCommand("BAD_SEARCH_ATTRIBUTES", error.message) from None
+
+    def protocol_message(self, command: commands.ProtocolMessageCommandAttributes) -> None:
+        answer = self.unreferenced.pop(command.message_id, None)
+        if answer is None:
+            raise InvalidArgument(f"The task has no message with id {command.message_id}.")
+        updates.check(self.run, answer, self.update_stages)
+
+    def nothing_more(self, command: object) -> None:
+        pass
+
+    def check_nothing_unhandled(self) -> None:
+        if len(self.run.buffered) > self.withdrawn_firings:
+            raise BadCommand("UNHANDLED_COMMAND")
+
+    def _send(self, limit: str, namespace: str, workflow_id: str) -> None:
+        check_name("workflow_id", workflow_id)
+        self._check_namespace(namespace)
+        self.new_messages += 1
+        _check_pending(limit, "messages to other workflows", len(self.run.outbox) + self.new_messages)
+
+    def _check_namespace(self, namespace: str) -> None:
+        if namespace not in ("", self.run.namespace):
+            raise InvalidArgument("A workflow cannot reach into another namespace.")
+
+
+def _check_pending(limit: str, what: str, count: int) -> None:
+    if count > limits.PENDING_PER_KIND:
+        raise BadCommand(f"{limit}_LIMIT_EXCEEDED", f"A run may have {limits.PENDING_PER_KIND} pending {what}.")
+
+
+_CHECKS: dict[str, tuple[str, Callable[[_Checker, Any], None] | None]] = {
+    f"{name}_command_attributes": (f"BAD_{cause}", check_command)
+    for name, cause, check_command in (
+        ("schedule_activity_task", "SCHEDULE_ACTIVITY_ATTRIBUTES", _Checker.schedule_activity),
+        ("request_cancel_activity_task", "REQUEST_CANCEL_ACTIVITY_ATTRIBUTES", _Checker.cancel_activity),
+        ("start_timer", "START_TIMER_ATTRIBUTES", _Checker.start_timer),
+        ("cancel_timer", "CANCEL_TIMER_ATTRIBUTES", _Checker.cancel_timer),
+        ("record_marker", "RECORD_MARKER_ATTRIBUTES", _Checker.record_marker),
+        ("complete_workflow_execution", "COMPLETE_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.nothing_more),
+        ("fail_workflow_execution", "FAIL_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.fail_workflow),
+        ("cancel_workflow_execution", "CANCEL_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.nothing_more),
+        ("continue_as_new_workflow_execution", "CONTINUE_AS_NEW_ATTRIBUTES", _Checker.new_run),
+        ("start_child_workflow_execution", "START_CHILD_EXECUTION_ATTRIBUTES", _Checker.start_child),
+        ("signal_external_workflow_execution", "SIGNAL_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.signal_external),
+        (
+            "request_cancel_external_workflow_execution",
+            "REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_ATTRIBUTES",
+            _Checker.cancel_external,
+        ),
+        ("upsert_workflow_search_attributes", "SEARCH_ATTRIBUTES", _Checker.stamp),
+        ("modify_workflow_properties", "MODIFY_WORKFLOW_PROPERTIES_ATTRIBUTES", _Checker.nothing_more),
+        ("protocol_message", "UPDATE_WORKFLOW_EXECUTION_MESSAGE", _Checker.protocol_message),
+    )
+}

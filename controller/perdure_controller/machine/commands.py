@@ -1,0 +1,46 @@
+"""Each command that has passed its checks becomes exactly one event."""
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.history import v1 as events
+
+from perdure_controller.machine import activities, children, closing, history, timers
+from perdure_controller.machine.state import Run
+from perdure_protocol.protos import recast
+
+# These events only repeat their command.
+_PLAIN = {
+    "start_timer_command_attributes": events.TimerStartedEventAttributes,
+    "record_marker_command_attributes": events.MarkerRecordedEventAttributes,
+    "cancel_workflow_execution_command_attributes": events.WorkflowExecutionCanceledEventAttributes,
+    "upsert_workflow_search_attributes_command_attributes": events.UpsertWorkflowSearchAttributesEventAttributes,
+    "modify_workflow_properties_command_attributes": events.WorkflowPropertiesModifiedEventAttributes,
+}
+
+
+def record(run: Run, command: Command, name: str, completed_id: int, identity: str) -> events.HistoryEvent:
+    given = getattr(command, name)
+    match name:
+        case "schedule_activity_task_command_attributes":
+            return activities.schedule(run, given, completed_id)
+        case "complete_workflow_execution_command_attributes":
+            return closing.complete(run, given.result if given.HasField("result") else None, completed_id)
+        case "fail_workflow_execution_command_attributes":
+            return closing.fail(run, given.failure, completed_id)
+        case "continue_as_new_workflow_execution_command_attributes":
+            return closing.continue_as_new(run, given, completed_id)
+        case "request_cancel_activity_task_command_attributes":
+            return activities.request_cancel(run, given.scheduled_event_id, completed_id)
+        case "cancel_timer_command_attributes":
+            return timers.cancel(run, given.timer_id, completed_id, identity)
+        case "start_child_workflow_execution_command_attributes":
+            return children.initiate(run, given, completed_id)
+        case "signal_external_workflow_execution_command_attributes":
+            kind: type = events.SignalExternalWorkflowExecutionInitiatedEventAttributes
+            more = {"namespace": run.namespace, "workflow_execution": given.execution}
+        case "request_cancel_external_workflow_execution_command_attributes":
+            kind = events.RequestCancelExternalWorkflowExecutionInitiatedEventAttributes
+            more = {"namespace": run.namespace, "workflow_execution": recast(given, WorkflowExecution)}
+        case _:
+            kind, more = _PLAIN[name], {}
+    return history.append(run, recast(given, kind, workflow_task_completed_event_id=completed_id, **more))

@@ -1,0 +1,137 @@
+"""A worker's answer to a workflow task: its commands become events, all of them or none."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
+from temporalio.api.failure.v1 import Failure, ServerFailureInfo
+from temporalio.api.history import v1 as events
+from temporalio.api.update.v1 import Rejection
+from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest as Request
+
+from perdure_controller.machine import command_checks, commands, history, queries, updates, versioning, workflow_tasks
+from perdure_controller.machine.state import Run
+from perdure_protocol.clock import SECOND
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.protos import wait_of
+
+_LONGEST_HEARTBEATING = 30 * 60 * SECOND
+_DEFAULT_STICKY_TIMEOUT = 5 * SECOND
+_EVENTS_A_WORKER_CAN_FORGET = 10
+
+
+class Completed(NamedTuple):
+    # The scheduled event ids of the activities that the worker asked to run itself.
+    eager: list[int]
+    stays: bool
+    # The task left no trace, and the worker must forget it.
+    discarded: bool = False
+
+
+def complete(
+    run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int], *, stays: Callable[[], bool]
+) -> Completed:
+    """`stays` says, once the worker's version is recorded, whether the run's next task may go to it too."""
+    is_heartbeat = request.force_create_new_workflow_task and not request.commands and not request.messages
+    if is_heartbeat and run.now - task.first_scheduled_at > _LONGEST_HEARTBEATING:
+        workflow_tasks.time_out(run, task)
+        raise NotFound("workflow task heartbeat timeout")
+    answers = _check(run, task, request, registered)
+    for id, result in request.query_results.items():
+        queries.answer(run, id, result)
+
+    if task.unwritten and _came_to_nothing(run, task, request, answers):
+        _record_remaining(run, answers)
+        outcome = Completed([], stays(), discarded=True)
+    else:
+        outcome = Completed(_record(run, task, request, answers), stays())
+    _set_stickiness(run, request, outcome.stays)
+
+    run.task = None
+    if run.admitted and not request.force_create_new_workflow_task:
+        updates.reject_ignored(run)
+    if run.close is None:
+        if history.flush(run) or request.force_create_new_workflow_task:
+            following = workflow_tasks.schedule(run)
+            if is_heartbeat:
+                following.first_scheduled_at = task.first_scheduled_at
+        elif run.admitted:
+            workflow_tasks.schedule(run, speculative=True)
+    return outcome
+
+
+def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int]) -> dict[str, updates.Answer]:
+    try:
+        return command_checks.check(run, request, registered)
+    except command_checks.BadCommand as bad:
+        failure: Failure | None = Failure(message=str(bad), server_failure_info=ServerFailureInfo())
+        if bad.cause == Cause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND:
+            run.progress.close_attempted = True
+            failure = None
+        workflow_tasks.fail(run, task, bad.cause, failure, request.identity)
+        raise InvalidArgument(str(bad)) from None
+
+
+def _set_stickiness(run: Run, request: Request, stay: bool) -> None:
+    run.change()
+    sticky, progress = request.sticky_attributes, run.progress
+    progress.sticky_queue = sticky.worker_task_queue.name if stay else ""
+    progress.sticky_timeout = max(wait_of(sticky.schedule_to_start_timeout), 0) or _DEFAULT_STICKY_TIMEOUT
+
+
+def _came_to_nothing(run: Run, task: WorkflowTask, request: Request, answers: dict[str, updates.Answer]) -> bool:
+    carried = task.scheduled_event_id - run.progress.previous_started_event_id - 2
+    may_carry = _EVENTS_A_WORKER_CAN_FORGET if request.capabilities.discard_speculative_workflow_task_with_events else 0
+    return (
+        task.attempt == 1
+        and carried <= may_carry
+        and not (request.commands or request.force_create_new_workflow_task or run.buffered)
+        and all(isinstance(answer.body, Rejection) for answer in answers.values())
+    )
+
+
+def _record(run: Run, task: WorkflowTask, request: Request, answers: dict[str, updates.Answer]) -> list[int]:
+    identity = request.identity
+    completed = events.WorkflowTaskCompletedEventAttributes(
+        scheduled_event_id=task.scheduled_event_id, started_event_id=task.started_event_id, identity=identity
+    )
+    if request.HasField("sdk_metadata"):
+        completed.sdk_metadata.CopyFrom(request.sdk_metadata)
+    if request.HasField("metering_metadata"):
+        completed.metering_metadata.CopyFrom(request.metering_metadata)
+    if request.binary_checksum:
+        completed.binary_checksum = request.binary_checksum
+    versioning.note_worker(run, request, completed)
+    workflow_tasks.write_out(run, task)
+    completed_id = history.append(run, completed).event_id
+    progress = run.progress
+    progress.previous_started_event_id = task.started_event_id
+    progress.close_attempted = False
+    progress.ClearField("task_failure")
+
+    # The task stays open meanwhile, so that what a command sets off is buffered behind the other commands.
+    eager = []
+    for command in request.commands:
+        name = command.WhichOneof("attributes") or ""
+        if name == "protocol_message_command_attributes":
+            updates.record(run, answers.pop(command.protocol_message_command_attributes.message_id))
+            continue
+        if name in command_checks.CLOSING:
+            _record_remaining(run, answers)
+            history.discard_buffer(run)
+        event = commands.record(run, command, name, completed_id, identity)
+        if command.HasField("user_metadata"):
+            event.user_metadata.CopyFrom(command.user_metadata)
+        if command.event_group_markers:
+            event.event_group_markers.extend(command.event_group_markers)
+        if command.schedule_activity_task_command_attributes.request_eager_execution:
+            eager.append(event.event_id)
+    _record_remaining(run, answers)
+    return eager
+
+
+def _record_remaining(run: Run, answers: dict[str, updates.Answer]) -> None:
+    for answer in answers.values():
+        updates.record(run, answer)
+    answers.clear()

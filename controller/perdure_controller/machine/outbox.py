@@ -1,0 +1,161 @@
+"""The messages that a run owes to other runs, and what it records of their answers.
+
+Each derives from an event, so it is durable with its transition. It is sent until it is answered, and carries a
+request id by which the receiver drops repeats.
+"""
+
+from temporalio.api.common.v1 import Priority, WorkflowExecution
+from temporalio.api.enums import v1 as enums
+from temporalio.api.enums.v1 import EventType, ParentClosePolicy
+from temporalio.api.history import v1 as events
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.machine import children, versioning, workflow_tasks
+from perdure_controller.machine.applying import attributes_of
+from perdure_controller.machine.state import Run
+from perdure_protocol.errors import AlreadyExists, CallError
+from perdure_protocol.proto.roles_pb2 import DeliverRequest, Parent, ReportChildClosedRequest, StartChildRequest
+from perdure_protocol.protos import recast
+
+Message = StartChildRequest | DeliverRequest | ReportChildClosedRequest
+
+_IDENTITY = "history-service"
+
+
+def target(run: Run, event: events.HistoryEvent) -> tuple[str, str]:
+    """The namespace and workflow id that an entry is for."""
+    if event is run.close:
+        return run.options.parent_workflow_namespace, run.options.parent_workflow_execution.workflow_id
+    options = attributes_of(event)
+    if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
+        return options.namespace, options.workflow_id
+    return options.namespace, options.workflow_execution.workflow_id
+
+
+def message(run: Run, key: int) -> Message:
+    event = run.outbox[key]
+    if event is run.close:
+        return _report(run, event)
+    sender = Parent(namespace=run.namespace, execution=run.execution, initiated_event_id=event.event_id)
+    request_id = f"{run.run_id}:{key}"
+    if key < 0:
+        return _close_child(run, sender)
+    if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
+        return _start_child(run, event, sender, request_id)
+    options = attributes_of(event)
+    delivery = DeliverRequest(
+        namespace=options.namespace,
+        target=options.workflow_execution,
+        sender=sender,
+        child_only=options.child_workflow_only,
+    )
+    if delivery.child_only and not delivery.target.run_id:
+        delivery.target.run_id = _child_run_id(run, delivery.target.workflow_id)
+    if event.event_type == EventType.EVENT_TYPE_SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED:
+        delivery.signal.CopyFrom(
+            recast(options, api.SignalWorkflowExecutionRequest, identity=_IDENTITY, request_id=request_id)
+        )
+    else:
+        delivery.cancel.CopyFrom(api.RequestCancelWorkflowExecutionRequest(reason=options.reason, identity=_IDENTITY))
+    return delivery
+
+
+def settle(run: Run, key: int, refusal: CallError | None, started_run_id: str = "") -> None:
+    event = run.outbox.get(key)
+    if event is None:
+        return
+    if run.close is not None:
+        discard(run, key)
+    elif child := run.children.get(key):
+        if refusal is None:
+            children.record_started(run, child, started_run_id)
+        else:
+            cause = "WORKFLOW_ALREADY_EXISTS" if isinstance(refusal, AlreadyExists) else "NAMESPACE_NOT_FOUND"
+            name = f"START_CHILD_WORKFLOW_EXECUTION_FAILED_CAUSE_{cause}"
+            children.record_refused(run, child, enums.StartChildWorkflowExecutionFailedCause.Value(name))
+    else:
+        delivered, refused = _ANSWERS[event.event_type]
+        options = attributes_of(event)
+        workflow_tasks.notify(
+            run,
+            recast(options, refused, initiated_event_id=key, cause=_NOT_FOUND)
+            if refusal
+            else recast(options, delivered, initiated_event_id=key),
+        )
+
+
+def discard(run: Run, key: int) -> None:
+    del run.outbox[key]
+    run.change().delivered.append(key)
+
+
+def inherit_priority(own: Priority, parents: Priority) -> Priority:
+    merged = Priority()
+    merged.CopyFrom(parents)
+    merged.MergeFrom(own)
+    return merged
+
+
+# The cause has the same number for signals and for cancel requests.
+_NOT_FOUND = enums.SignalExternalWorkflowExecutionFailedCause.Value(
+    "SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED_CAUSE_EXTERNAL_WORKFLOW_EXECUTION_NOT_FOUND"
+)
+_ANSWERS = {
+    EventType.EVENT_TYPE_SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED: (
+        events.ExternalWorkflowExecutionSignaledEventAttributes,
+        events.SignalExternalWorkflowExecutionFailedEventAttributes,
+    ),
+    EventType.EVENT_TYPE_REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED: (
+        events.ExternalWorkflowExecutionCancelRequestedEventAttributes,
+        events.RequestCancelExternalWorkflowExecutionFailedEventAttributes,
+    ),
+}
+
+
+def _start_child(run: Run, event: events.HistoryEvent, sender: Parent, request_id: str) -> StartChildRequest:
+    options = event.start_child_workflow_execution_initiated_event_attributes
+    start = recast(options, api.StartWorkflowExecutionRequest, request_id=request_id)
+    if event.HasField("user_metadata"):
+        start.user_metadata.CopyFrom(event.user_metadata)
+    if run.priority.ByteSize():
+        start.priority.CopyFrom(inherit_priority(options.priority, run.priority))
+    has_root = run.options.HasField("root_workflow_execution")
+    sender.root.CopyFrom(run.options.root_workflow_execution if has_root else run.execution)
+    return StartChildRequest(start=start, parent=sender, pinned_version=versioning.pinned_version(run))
+
+
+def _close_child(run: Run, sender: Parent) -> DeliverRequest:
+    child = run.children[sender.initiated_event_id]
+    options = children.options_of(child)
+    delivery = DeliverRequest(
+        namespace=options.namespace,
+        target=WorkflowExecution(workflow_id=options.workflow_id, run_id=children.first_run_id(child)),
+        sender=sender,
+        child_only=True,
+    )
+    cancels = options.parent_close_policy == ParentClosePolicy.PARENT_CLOSE_POLICY_REQUEST_CANCEL
+    request = delivery.cancel if cancels else delivery.terminate
+    request.reason, request.identity = "by parent close policy", _IDENTITY
+    return delivery
+
+
+def _report(run: Run, close: events.HistoryEvent) -> ReportChildClosedRequest:
+    options = run.options
+    return ReportChildClosedRequest(
+        parent=Parent(
+            namespace=options.parent_workflow_namespace,
+            execution=options.parent_workflow_execution,
+            initiated_event_id=options.parent_initiated_event_id,
+        ),
+        child=run.execution,
+        first_run_id=options.first_execution_run_id,
+        close_event=close,
+    )
+
+
+def _child_run_id(run: Run, workflow_id: str) -> str:
+    """A reset gives the parent a new run id, so its children are then known by their own."""
+    if run.options.original_execution_run_id == run.run_id:
+        return ""
+    named = (child for child in run.children.values() if children.options_of(child).workflow_id == workflow_id)
+    return next(map(children.first_run_id, named), "")

@@ -1,0 +1,55 @@
+"""Queries ride on the pending workflow task, so that they see earlier signals, or else go as tasks of their own."""
+
+from temporalio.api.enums.v1 import QueryRejectCondition as Reject
+from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
+from temporalio.api.errordetails.v1 import WorkflowNotReadyFailure
+from temporalio.api.query.v1 import QueryRejected, WorkflowQuery, WorkflowQueryResult
+
+from perdure_controller.machine import describing, workflow_tasks
+from perdure_controller.machine.state import Query, Run
+from perdure_protocol import limits
+from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
+
+
+def rejection(run: Run, condition: Reject.ValueType) -> QueryRejected | None:
+    status = describing.status(run)
+    rejected = status == Status.WORKFLOW_EXECUTION_STATUS_PAUSED or (
+        run.close is not None
+        and (
+            condition == Reject.QUERY_REJECT_CONDITION_NOT_OPEN
+            or (
+                condition == Reject.QUERY_REJECT_CONDITION_NOT_COMPLETED_CLEANLY
+                and status != Status.WORKFLOW_EXECUTION_STATUS_COMPLETED
+            )
+        )
+    )
+    return QueryRejected(status=status) if rejected else None
+
+
+def ask(run: Run, id: str, request: WorkflowQuery) -> Query:
+    check_can_answer(run)
+    if len(run.queries) >= limits.PENDING_PER_KIND:
+        raise ResourceExhausted(f"The run has reached the limit of {limits.PENDING_PER_KIND} waiting queries.")
+    run.queries[id] = query = Query(request)
+    return query
+
+
+def check_can_answer(run: Run) -> None:
+    if reason := why_unanswerable(run):
+        raise FailedPrecondition(reason, WorkflowNotReadyFailure())
+
+
+def why_unanswerable(run: Run) -> str:
+    if run.task is not None:
+        stalled = run.task.attempt >= workflow_tasks.STALLED_ATTEMPT
+        return "Unable to query workflow due to Workflow Task in failed state." if stalled else ""
+    if run.progress.previous_started_event_id:
+        return ""
+    if run.close is not None:
+        return "Workflow execution closed before WorkflowTaskStarted event"
+    return "Workflow execution has not started yet, because of its start delay or backoff"
+
+
+def answer(run: Run, id: str, result: WorkflowQueryResult) -> None:
+    if query := run.queries.pop(id, None):
+        query.result = result

@@ -1,0 +1,113 @@
+"""Turning a run's changes into records, and records back into a run."""
+
+from collections.abc import Iterable
+
+from temporalio.api.common.v1 import Memo, SearchAttributes
+
+from perdure_controller.machine import deadlines, history
+from perdure_controller.machine.state import Effects, Run
+from perdure_protocol.proto.records_pb2 import Inheritance, Record, Snapshot
+
+
+def seal(run: Run) -> tuple[Record, bytes]:
+    """Ends the open record, and returns it with its bytes."""
+    record, run.record = run.record or Record(), None
+    run.version = record.version = run.version + 1
+    # The state takes the record's copy: a protobuf message that is changed for ever never frees its memory.
+    record.progress.CopyFrom(run.progress)
+    run.progress = record.progress
+    if run.task is not None:
+        record.workflow_task.CopyFrom(run.task)
+    for id, activity in run.changed_activities.items():
+        if id in run.activities:
+            record.activities.append(activity.progress)
+            activity.progress = record.activities[-1]
+    run.changed_activities.clear()
+    body = record.SerializeToString()
+    if record.events:
+        run.history_bytes += len(body)
+    return record, body
+
+
+def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
+    """One record that stands for all those sealed so far."""
+    kept = [
+        run.start,
+        *(activity.scheduled for activity in run.activities.values()),
+        *(timer.started for timer in run.timers.values()),
+        *(event for child in run.children.values() for event in (child.initiated, child.started) if event),
+        *run.outbox.values(),
+        *([run.close] if run.close else []),
+    ]
+    by_id = {event.event_id: event for event in kept if event.event_id}
+    # Applying those events puts these back in the outbox, unless they are marked.
+    once_owed = [*run.children, *(-id for id in run.children), *([run.close.event_id] if run.close else [])]
+    return Record(
+        version=run.version,
+        events=[by_id[id] for id in sorted(by_id)],
+        buffered=run.buffered,
+        progress=run.progress,
+        workflow_task=run.task,
+        activities=[activity.progress for activity in run.activities.values()],
+        delivered=[id for id in once_owed if id not in run.outbox],
+        inheritance=Inheritance(start_request_id=run.start_request_id, request_digests=run.request_digests),
+        snapshot=Snapshot(
+            next_event_id=run.next_event_id,
+            history_bytes=run.history_bytes,
+            memo=Memo(fields=run.memo),
+            search_attributes=SearchAttributes(indexed_fields=run.search_attributes),
+            priority=run.priority,
+            cancel_requested=run.cancel_requested,
+            paused=run.paused,
+            updates=run.updates.values(),
+            index_keys=index_keys,
+        ),
+    )
+
+
+def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
+    """Rebuilds a new `Run` from its records and their sizes, oldest first."""
+    for record, size in records:
+        if record.version != run.version + 1 and not record.HasField("snapshot"):
+            raise ValueError(f"Run {run.run_id} lacks record {run.version + 1}")
+        _apply_record(run, record)
+        if record.HasField("snapshot"):
+            _apply_snapshot(run, record.snapshot)
+        elif record.events:
+            run.history_bytes += size
+            run.next_event_id = record.events[-1].event_id + 1
+            run.recent.extend(record.events)
+    deadlines.arm(run, run.activities.values())
+    run.effects = Effects()
+
+
+def _apply_record(run: Run, record: Record) -> None:
+    run.version = record.version
+    run.now = record.progress.time
+    if record.HasField("inheritance"):
+        run.start_request_id = record.inheritance.start_request_id
+        run.request_digests = dict.fromkeys(record.inheritance.request_digests)
+    for event in record.events:
+        history.apply(run, event)
+    if record.buffer_flushed:
+        run.buffered.clear()
+    for event in record.buffered:
+        run.buffered.append(event)
+        history.apply(run, event)
+    for progress in record.activities:
+        run.activities[progress.scheduled_event_id].progress = progress
+    for id in record.delivered:
+        run.outbox.pop(id, None)
+    run.progress = record.progress
+    run.task = record.workflow_task if record.HasField("workflow_task") else None
+
+
+def _apply_snapshot(run: Run, state: Snapshot) -> None:
+    run.next_event_id = state.next_event_id
+    run.history_bytes = state.history_bytes
+    run.memo = dict(state.memo.fields)
+    run.search_attributes = dict(state.search_attributes.indexed_fields)
+    run.priority = state.priority
+    run.cancel_requested = state.cancel_requested
+    run.paused = state.paused
+    run.updates = {update.id: update for update in state.updates}

@@ -1,0 +1,131 @@
+"""A reset begins a new run from the middle of an old one's history."""
+
+from collections.abc import Sequence
+
+from temporalio.api.enums.v1 import EventType, UpdateAdmittedEventOrigin, VersioningBehavior
+from temporalio.api.enums.v1 import ResetReapplyExcludeType as Exclude
+from temporalio.api.enums.v1 import ResetReapplyType as Reapply
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
+from temporalio.api.failure.v1 import Failure, ResetWorkflowFailureInfo
+from temporalio.api.history import v1 as events
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.machine import closing, history, outbox, starting, workflow_tasks
+from perdure_controller.machine.applying import attributes_of
+from perdure_controller.machine.state import Run
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.protos import wait_of
+
+_TASK_ENDINGS = frozenset(
+    EventType.Value(f"EVENT_TYPE_WORKFLOW_TASK_{how}") for how in ("COMPLETED", "FAILED", "TIMED_OUT")
+)
+_CHILD_NEWS = frozenset(
+    number for name, number in EventType.items() if name.startswith("EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_")
+)
+
+
+def reset(
+    base: Run,
+    current: Run,
+    request: api.ResetWorkflowExecutionRequest,
+    base_events: Sequence[events.HistoryEvent],
+    later_events: Sequence[events.HistoryEvent],
+    run_id: str,
+) -> Run:
+    """`later_events` are those of the runs that went on from the base. The current run is terminated."""
+    cut = request.workflow_task_finish_event_id - 1
+    if not 1 <= cut <= len(base_events):
+        raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {len(base_events) + 1}.")
+    run = starting.heir(current, run_id)
+    task = _copy(run, base_events[:cut])
+    if task is None:
+        raise InvalidArgument(f"Event {cut + 1} does not start or end a workflow task, so it is no place for a reset.")
+    if not task.started_event_id:
+        workflow_tasks.start(run, task, "history-service", "")
+    failure = Failure(message=request.reason, reset_workflow_failure_info=ResetWorkflowFailureInfo())
+    ending = workflow_tasks.failed_event(
+        task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW, failure, request.identity
+    )
+    ending.base_run_id, ending.new_run_id = base.run_id, run_id
+    history.append(run, ending)
+
+    excluded = _excluded(request)
+    for event in base_events[cut:]:
+        _reapply_child_news(run, event)
+        _reapply(run, event, excluded)
+    for event in later_events:
+        _reapply(run, event, excluded)
+    for activity in run.activities.values():
+        run.change_activity(activity)
+    whole = wait_of(run.options.workflow_execution_timeout)
+    starting.set_timeout(run, run.now, whole and run.now + whole)
+    workflow_tasks.schedule(run)
+    _replace(base, current, run, request)
+    return run
+
+
+def _copy(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask | None:
+    task = None
+    for event in kept:
+        history.append_copy(run, event)
+        if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED:
+            task = WorkflowTask(scheduled_event_id=event.event_id, attempt=1)
+        elif task and event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED:
+            task.started_event_id = event.event_id
+        elif event.event_type in _TASK_ENDINGS:
+            task = None
+        if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
+            completed = event.workflow_task_completed_event_attributes
+            run.progress.previous_started_event_id = completed.started_event_id
+            if completed.versioning_behavior != VersioningBehavior.VERSIONING_BEHAVIOR_UNSPECIFIED:
+                run.progress.versioning.behavior = completed.versioning_behavior
+                run.progress.versioning.deployment_version.CopyFrom(completed.deployment_version)
+    return task
+
+
+def _excluded(request: api.ResetWorkflowExecutionRequest) -> set[int]:
+    excluded: set[int] = set(request.reset_reapply_exclude_types)
+    if request.reset_reapply_type in (Reapply.RESET_REAPPLY_TYPE_SIGNAL, Reapply.RESET_REAPPLY_TYPE_NONE):
+        excluded.add(Exclude.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE)
+    if request.reset_reapply_type == Reapply.RESET_REAPPLY_TYPE_NONE:
+        excluded.add(Exclude.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL)
+    return excluded
+
+
+def _reapply(run: Run, event: events.HistoryEvent, excluded: set[int]) -> None:
+    """What callers were told had been received is not lost to a reset."""
+    if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
+        if Exclude.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL not in excluded:
+            history.append(run, event.workflow_execution_signaled_event_attributes)
+        return
+    for request in (
+        event.workflow_execution_update_admitted_event_attributes.request,
+        event.workflow_execution_update_accepted_event_attributes.accepted_request,
+    ):
+        id = request.meta.update_id
+        if id and id not in run.updates and Exclude.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE not in excluded:
+            origin = UpdateAdmittedEventOrigin.UPDATE_ADMITTED_EVENT_ORIGIN_REAPPLY
+            history.append(run, events.WorkflowExecutionUpdateAdmittedEventAttributes(request=request, origin=origin))
+
+
+def _reapply_child_news(run: Run, event: events.HistoryEvent) -> None:
+    """Children begun before the cut are not begun again, so the new run must hear what became of them."""
+    if event.event_type in _CHILD_NEWS and (child := run.children.get(attributes_of(event).initiated_event_id)):
+        started = child.started
+        copy = history.append(run, attributes_of(event))
+        if started is not None:
+            attributes_of(copy).started_event_id = started.event_id
+
+
+def _replace(base: Run, current: Run, run: Run, request: api.ResetWorkflowExecutionRequest) -> None:
+    base.change()
+    base.progress.reset_run_id = run.run_id
+    if current.close is not None:
+        return
+    closing.terminate(current, api.TerminateWorkflowExecutionRequest(reason=request.reason, identity=request.identity))
+    # The parent goes on waiting, for the new run, and so do the children that the new run keeps.
+    for key, event in list(current.outbox.items()):
+        same_chain = current.options.first_execution_run_id == run.options.first_execution_run_id
+        if (event is current.close and same_chain) or (current is base and -key in run.children):
+            outbox.discard(current, key)

@@ -1,0 +1,84 @@
+"""Whether, and when, a failed activity or workflow is tried again."""
+
+from typing import NamedTuple
+
+from temporalio.api.common.v1 import RetryPolicy
+from temporalio.api.enums.v1 import RetryState, TimeoutType
+from temporalio.api.failure.v1 import Failure
+
+from perdure_protocol.clock import SECOND
+from perdure_protocol.protos import LONGEST_WAIT, duration, wait_of
+
+TIMEOUT_NAMES = {
+    TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE: "StartToClose",
+    TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START: "ScheduleToStart",
+    TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE: "ScheduleToClose",
+    TimeoutType.TIMEOUT_TYPE_HEARTBEAT: "Heartbeat",
+}
+
+_KEPT_FAILURE_BYTES = 16_384
+
+
+class Verdict(NamedTuple):
+    state: RetryState.ValueType
+    delay: int = 0
+
+    @property
+    def retries(self) -> bool:
+        return self.state == RetryState.RETRY_STATE_IN_PROGRESS
+
+
+def fill_defaults(policy: RetryPolicy) -> None:
+    initial = wait_of(policy.initial_interval)
+    if not initial:
+        initial, policy.initial_interval.seconds = SECOND, 1
+    if not wait_of(policy.maximum_interval):
+        policy.maximum_interval.CopyFrom(duration(min(100 * initial, LONGEST_WAIT)))
+    if not policy.backoff_coefficient:
+        policy.backoff_coefficient = 2
+
+
+def judge(policy: RetryPolicy, attempt: int, failure: Failure, time_left: int | None) -> Verdict:
+    if not _is_retryable(policy, failure):
+        return Verdict(RetryState.RETRY_STATE_NON_RETRYABLE_FAILURE)
+    if 0 < policy.maximum_attempts <= attempt:
+        return Verdict(RetryState.RETRY_STATE_MAXIMUM_ATTEMPTS_REACHED)
+    delay = max(wait_of(failure.application_failure_info.next_retry_delay), 0) or _backoff(policy, attempt)
+    if time_left is not None and delay > time_left:
+        return Verdict(RetryState.RETRY_STATE_TIMEOUT)
+    return Verdict(RetryState.RETRY_STATE_IN_PROGRESS, delay)
+
+
+def shortened(failure: Failure) -> Failure:
+    """A failure small enough to be written with every attempt."""
+    if failure.ByteSize() <= _KEPT_FAILURE_BYTES:
+        return failure
+    short = Failure(message=failure.message[:1000], source=failure.source, stack_trace=failure.stack_trace[-3000:])
+    short.application_failure_info.type = failure.application_failure_info.type[:200]
+    return short
+
+
+def _backoff(policy: RetryPolicy, attempt: int) -> int:
+    longest = wait_of(policy.maximum_interval)
+    try:
+        return int(min(wait_of(policy.initial_interval) * policy.backoff_coefficient ** (attempt - 1), longest))
+    except OverflowError:
+        return longest
+
+
+def _is_retryable(policy: RetryPolicy, failure: Failure) -> bool:
+    match failure.WhichOneof("failure_info"):
+        case "application_failure_info":
+            info = failure.application_failure_info
+            return not info.non_retryable and info.type not in policy.non_retryable_error_types
+        case "timeout_failure_info":
+            name = TIMEOUT_NAMES.get(failure.timeout_failure_info.timeout_type)
+            return (
+                name in ("StartToClose", "Heartbeat")
+                and f"TemporalTimeout:{name}" not in policy.non_retryable_error_types
+            )
+        case "server_failure_info":
+            return not failure.server_failure_info.non_retryable
+        case "canceled_failure_info" | "terminated_failure_info":
+            return False
+    return True

@@ -1,0 +1,41 @@
+"""The tasks that one of Perdure's own workers holds last only as long as its session."""
+
+from temporalio.api.enums.v1 import TimeoutType
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
+
+from perdure_controller.machine import activities, workflow_tasks
+from perdure_controller.machine.state import Run
+from perdure_protocol.proto.roles_pb2 import TaskToken
+
+
+def holders(run: Run) -> list[str]:
+    found = [activity.progress.session for activity in run.activities.values()]
+    return [session for session in (*found, run.task.session if run.task else "") if session]
+
+
+def reclaim(run: Run, token: TaskToken, session: str) -> None:
+    if token.scheduled_event_id in run.activities:
+        activity = activities.held(run, token)
+        activity.progress.session = session
+        run.change_activity(activity)
+    else:
+        workflow_tasks.held(run, token).session = session
+        run.change()
+
+
+def release(run: Run, token: TaskToken) -> None:
+    if query := run.queries.get(token.query_id):
+        query.offered = False
+    elif token.scheduled_event_id in run.activities:
+        activities.release(run, activities.held(run, token))
+    else:
+        task = workflow_tasks.held(run, token)
+        workflow_tasks.fail(run, task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_STICKY_TASK_QUEUE, None)
+
+
+def expire(run: Run, session: str) -> None:
+    if run.task and run.task.session == session:
+        workflow_tasks.time_out(run, run.task)
+    for activity in [activity for activity in run.activities.values() if activity.progress.session == session]:
+        message = f"The worker {activity.progress.identity} was lost while it ran the activity"
+        activities.time_out(run, activity, TimeoutType.TIMEOUT_TYPE_HEARTBEAT, message)

@@ -1,0 +1,87 @@
+"""What callers tell an open run: signals, a request to cancel, pause and resume, new options."""
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.history import v1 as events
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.machine import workflow_tasks
+from perdure_controller.machine.applying import digest
+from perdure_controller.machine.state import Run
+from perdure_protocol import limits
+from perdure_protocol.errors import FailedPrecondition
+from perdure_protocol.proto.roles_pb2 import Parent
+from perdure_protocol.protos import recast
+
+
+class Busy(Exception):
+    """The run cannot take this during its present workflow task. Nothing was changed."""
+
+
+def has_seen(run: Run, request_id: str) -> bool:
+    return bool(request_id) and digest(request_id) in run.request_digests
+
+
+def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: WorkflowExecution | None = None) -> None:
+    if has_seen(run, request.request_id):
+        return
+    run.check_open()
+    check_room(run)
+    task = run.task
+    # Without this wait, a stream of signals would void every try at closing or continuing as new.
+    if task and task.started_event_id and (run.progress.close_attempted or len(run.buffered) >= limits.BUFFERED_EVENTS):
+        raise Busy
+    workflow_tasks.notify(run, signal_event(request, sender)).links.extend(request.links)
+
+
+def signal_event(
+    request: api.SignalWorkflowExecutionRequest, sender: WorkflowExecution | None = None
+) -> events.WorkflowExecutionSignaledEventAttributes:
+    return recast(request, events.WorkflowExecutionSignaledEventAttributes, external_workflow_execution=sender)
+
+
+def check_room(run: Run) -> None:
+    if run.next_event_id + len(run.buffered) > limits.HISTORY_EVENTS or run.history_bytes > limits.HISTORY_BYTES:
+        raise FailedPrecondition(
+            f"The run's history has reached the limit of {limits.HISTORY_EVENTS} events or "
+            f"{limits.HISTORY_BYTES} bytes. It must continue as new."
+        )
+
+
+def request_cancel(run: Run, request: api.RequestCancelWorkflowExecutionRequest, sender: Parent | None = None) -> None:
+    if run.close is not None or run.cancel_requested:
+        return
+    attributes = events.WorkflowExecutionCancelRequestedEventAttributes(cause=request.reason, identity=request.identity)
+    if sender:
+        attributes.external_workflow_execution.CopyFrom(sender.execution)
+        attributes.external_initiated_event_id = sender.initiated_event_id
+    workflow_tasks.receive(run, attributes).links.extend(request.links)
+    workflow_tasks.begin_now(run)
+
+
+def pause(run: Run, request: api.PauseWorkflowExecutionRequest) -> None:
+    """Tasks that are running go on, and their results are kept. No other starts."""
+    run.check_open()
+    if not run.paused:
+        event = workflow_tasks.receive(run, recast(request, events.WorkflowExecutionPausedEventAttributes))
+        event.worker_may_ignore = True
+
+
+def unpause(run: Run, request: api.UnpauseWorkflowExecutionRequest) -> None:
+    run.check_open()
+    if run.paused:
+        event = workflow_tasks.receive(run, recast(request, events.WorkflowExecutionUnpausedEventAttributes))
+        event.worker_may_ignore = True
+        _offer_again(run)
+
+
+def update_options(run: Run, options: events.WorkflowExecutionOptionsUpdatedEventAttributes) -> None:
+    run.check_open()
+    workflow_tasks.receive(run, options).worker_may_ignore = True
+    if not options.attached_request_id:
+        workflow_tasks.unstick(run)
+        _offer_again(run)
+
+
+def _offer_again(run: Run) -> None:
+    run.effects.workflow_task = True
+    run.effects.activities.update(run.activities)

@@ -1,0 +1,148 @@
+"""The state of one run."""
+
+from dataclasses import dataclass, field
+
+from google.protobuf.timestamp_pb2 import Timestamp
+from temporalio.api.common.v1 import Payload, Priority, WorkflowExecution
+from temporalio.api.history.v1 import (
+    ActivityTaskScheduledEventAttributes,
+    HistoryEvent,
+    WorkflowExecutionStartedEventAttributes,
+)
+from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
+from temporalio.api.update.v1 import Outcome, Request
+
+from perdure_protocol.errors import NotFound
+from perdure_protocol.proto.records_pb2 import ActivityProgress, Progress, Record, UpdateProgress, WorkflowTask
+from perdure_protocol.protos import timestamp
+
+
+@dataclass(slots=True)
+class Activity:
+    scheduled: HistoryEvent
+    options: ActivityTaskScheduledEventAttributes
+    progress: ActivityProgress
+    # The time of its entry in the run's deadlines.
+    armed: int = field(default=0, compare=False)
+
+
+@dataclass(slots=True)
+class Timer:
+    started: HistoryEvent
+    fires_at: int
+
+
+@dataclass(slots=True)
+class Child:
+    initiated: HistoryEvent
+    started: HistoryEvent | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Query:
+    request: WorkflowQuery
+    result: WorkflowQueryResult | None = None
+    offered: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class AdmittedUpdate:
+    """An update that no worker has accepted yet. It leaves no trace unless one does."""
+
+    request: Request
+    sent: bool = False
+    rejection: Outcome | None = None
+
+
+class Run:
+    """Fields up to `record` are durable. Pending things are keyed by the id of the event that began them."""
+
+    start: HistoryEvent
+    options: WorkflowExecutionStartedEventAttributes
+    priority: Priority
+
+    def __init__(self, namespace: str, workflow_id: str, run_id: str) -> None:
+        self.namespace = namespace
+        self.workflow_id = workflow_id
+        self.run_id = run_id
+        self.version = 0
+        self.next_event_id = 1
+        self.history_bytes = 0
+        self.close: HistoryEvent | None = None
+        self.progress = Progress()
+        self.task: WorkflowTask | None = None
+        self.activities: dict[int, Activity] = {}
+        self.activity_ids: dict[str, int] = {}
+        self.timers: dict[int, Timer] = {}
+        self.timer_ids: dict[str, int] = {}
+        self.children: dict[int, Child] = {}
+        self.updates: dict[str, UpdateProgress] = {}
+        self.buffered: list[HistoryEvent] = []
+        # What other runs must be told. A negative key asks for a child's parent-close policy.
+        self.outbox: dict[int, HistoryEvent] = {}
+        self.memo: dict[str, Payload] = {}
+        self.search_attributes: dict[str, Payload] = {}
+        self.start_request_id = ""
+        self.request_digests: dict[bytes, None] = {}
+        self.cancel_requested = False
+        self.paused = False
+
+        # What the next commit will add.
+        self.record: Record | None = None
+        self.changed_activities: dict[int, Activity] = {}
+
+        # Lost with the host, and then asked for again by their callers.
+        self.queries: dict[str, Query] = {}
+        self.admitted: dict[str, AdmittedUpdate] = {}
+
+        # Read, and cleared, by the host after a transition.
+        self.effects = Effects()
+
+        # The latest events, in order, so that tasks are built with no read.
+        self.recent: list[HistoryEvent] = []
+        # A heap of (time, event id) for timers and activities. Entries are checked against the state when due.
+        self.deadlines: list[tuple[int, int]] = []
+        self.now = 0
+        self._stamped = 0
+        self._timestamp = Timestamp()
+
+    @property
+    def event_time(self) -> Timestamp:
+        if self._stamped != self.now:
+            self._stamped, self._timestamp = self.now, timestamp(self.now)
+        return self._timestamp
+
+    @property
+    def execution(self) -> WorkflowExecution:
+        return WorkflowExecution(workflow_id=self.workflow_id, run_id=self.run_id)
+
+    def advance_to(self, now: int) -> None:
+        """A run's time never goes back, though hosts' clocks differ."""
+        self.now = max(now, self.progress.time)
+
+    def change(self) -> Record:
+        """Marks the run as changed. Whatever alters durable state calls this."""
+        self.effects.changed = True
+        if self.record is None:
+            self.record = Record()
+        return self.record
+
+    def change_activity(self, activity: Activity) -> None:
+        self.change()
+        id = activity.progress.scheduled_event_id
+        self.changed_activities[id] = self.effects.activities[id] = activity
+
+    def check_open(self) -> None:
+        if self.close is not None:
+            raise NotFound("workflow execution already completed")
+
+
+@dataclass(slots=True)
+class Effects:
+    changed: bool = False
+    # These may have new deadlines, or be ready for a worker.
+    workflow_task: bool = False
+    activities: dict[int, Activity] = field(default_factory=dict)
+    # What a list of runs shows has changed.
+    summary: bool = False
+    successor: Run | None = None

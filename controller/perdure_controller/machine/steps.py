@@ -1,0 +1,25 @@
+"""One commit a step: an activity's result, the workflow task that it causes, and that task's commands."""
+
+from perdure_controller.machine import activities, workflow_tasks
+from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.clock import SECOND
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.proto.worker_pb2 import AdvanceRequest
+
+_STALEST_WORKFLOW_TIME = 5 * SECOND
+
+
+def begin(run: Run, activity: Activity, request: AdvanceRequest, *, stay: bool) -> WorkflowTask | None:
+    """Completes the activity. If the worker saw all that there is to see, also starts the task that it has run."""
+    now, seen = run.now, request.position
+    # Whatever a workflow must see adds an event or leaves a task pending.
+    unchanged = run.task is None and run.next_event_id == seen.next_event_id and not run.paused
+    in_step = stay and unchanged and max(activity.progress.started_at, now - _STALEST_WORKFLOW_TIME) <= seen.time <= now
+    if in_step:
+        run.now = seen.time
+    activities.complete(run, activity, request.activity.result, request.activity.identity)
+    task = run.task if in_step else None
+    if task is not None:
+        workflow_tasks.start(run, task, request.workflow_task.identity, "", seen=seen)
+    run.now = now
+    return task

@@ -1,0 +1,169 @@
+"""Transfer tasks: what Matching is told of the work that waits, and what a worker gets when it starts.
+
+They are read off the state, so a task is durable until its start commits, and can be offered any number of times.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse
+
+from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
+from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
+from perdure_protocol.protos import timestamp
+
+WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
+ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
+
+
+class Queue(NamedTuple):
+    """A Partition that can key a dict."""
+
+    namespace: str
+    task_queue: str
+    kind: TaskQueueType.ValueType
+    sticky: bool = False
+    pinned_version: str = ""
+
+    @classmethod
+    def of(cls, partition: Partition) -> "Queue":
+        return cls(
+            partition.namespace, partition.task_queue, partition.kind, partition.sticky, partition.pinned_version
+        )
+
+    def partition(self) -> Partition:
+        return Partition(**self._asdict())
+
+
+class Dispatched(NamedTuple):
+    """A workflow task that still lacks its events: those from `first` up to `end`, and then the unwritten ones."""
+
+    response: PollWorkflowTaskQueueResponse
+    first: int
+    end: int
+    unwritten: list[HistoryEvent]
+
+
+def waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
+    return _waiting(run, True, run.activities.values())
+
+
+def newly_waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
+    """What the last transition made ready."""
+    yield from _waiting(run, run.effects.workflow_task, run.effects.activities.values())
+    if run.queries and run.task is None:
+        for id, query in run.queries.items():
+            if not query.offered:
+                query.offered = True
+                task = _task(run, 0, 0, run.now)
+                task.query_id = id
+                yield _workflow_queue(run, "" if run.close else run.progress.sticky_queue), task
+
+
+def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> Dispatched:
+    response = _response(run, _token(run, task.scheduled_event_id, task.attempt, task.started_at))
+    response.started_event_id = task.started_event_id
+    response.attempt = task.attempt
+    response.scheduled_time.FromNanoseconds(task.scheduled_at)
+    response.started_time.CopyFrom(run.event_time)
+    for id, query in run.queries.items():
+        response.queries[id].CopyFrom(query.request)
+    if run.admitted:
+        response.messages.extend(updates.send(run, task))
+    first = run.progress.previous_started_event_id + 1 if partial else 1
+    return Dispatched(response, first, run.next_event_id, list(task.unwritten))
+
+
+def query_task(run: Run, id: str, *, partial: bool) -> Dispatched:
+    token = _token(run, 0, 1, 0)
+    token.query_id = id
+    response = _response(run, token)
+    response.attempt = 1
+    response.query.CopyFrom(run.queries[id].request)
+    return Dispatched(response, run.next_event_id if partial else 1, run.next_event_id, [])
+
+
+def activity_task(run: Run, activity: Activity, into: PollActivityTaskQueueResponse) -> None:
+    options, progress = activity.options, activity.progress
+    id = progress.scheduled_event_id
+    into.task_token = _token(run, id, progress.attempt, progress.started_at).SerializeToString()
+    into.workflow_namespace = run.namespace
+    into.workflow_type.name = run.options.workflow_type.name
+    into.workflow_execution.workflow_id = run.workflow_id
+    into.workflow_execution.run_id = run.run_id
+    into.activity_id = options.activity_id
+    into.scheduled_event_id = id
+    into.attempt = progress.attempt
+    into.scheduled_time.CopyFrom(activity.scheduled.event_time)
+    into.current_attempt_scheduled_time.CopyFrom(timestamp(progress.scheduled_at))
+    into.started_time.CopyFrom(run.event_time)
+    for field, value in options.ListFields():
+        if field.name in _PASSED_TO_WORKER:
+            getattr(into, field.name).CopyFrom(value)
+    if progress.HasField("heartbeat_details"):
+        into.heartbeat_details.CopyFrom(progress.heartbeat_details)
+    if run.priority.ByteSize():
+        into.priority.CopyFrom(outbox.inherit_priority(options.priority, run.priority))
+
+
+_PASSED_TO_WORKER = frozenset(
+    {"activity_type", "header", "input", "retry_policy", "priority"}
+    | {"schedule_to_close_timeout", "start_to_close_timeout", "heartbeat_timeout"}
+)
+
+
+def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> Iterator[tuple[Queue, Task]]:
+    task = run.task
+    if with_workflow_task and task is not None and workflow_tasks.is_waiting(run):
+        yield (
+            _workflow_queue(run, task.sticky_queue),
+            _task(run, task.scheduled_event_id, task.attempt, task.scheduled_at),
+        )
+    for activity in among:
+        progress = activity.progress
+        if activities.is_waiting(run, activity) and progress.scheduled_event_id in run.activities:
+            offer = _task(run, progress.scheduled_event_id, progress.attempt, progress.scheduled_at)
+            if activity.options.HasField("priority"):
+                offer.priority.MergeFrom(activity.options.priority)
+            yield Queue(run.namespace, activity.options.task_queue.name, ACTIVITY), offer
+
+
+def _workflow_queue(run: Run, sticky_queue: str) -> Queue:
+    return Queue(run.namespace, sticky_queue or run.options.task_queue.name, WORKFLOW, bool(sticky_queue))
+
+
+def _task(run: Run, scheduled_event_id: int, attempt: int, scheduled_at: int) -> Task:
+    return Task(
+        workflow_id=run.workflow_id,
+        run_id=run.run_id,
+        scheduled_event_id=scheduled_event_id,
+        attempt=attempt,
+        scheduled_at=scheduled_at,
+        priority=run.priority,
+        prefer_ramping=versioning.prefers_ramping(run),
+    )
+
+
+def _token(run: Run, scheduled_event_id: int, attempt: int, started_at: int) -> TaskToken:
+    return TaskToken(
+        namespace=run.namespace,
+        workflow_id=run.workflow_id,
+        run_id=run.run_id,
+        scheduled_event_id=scheduled_event_id,
+        attempt=attempt,
+        started_at=started_at,
+    )
+
+
+def _response(run: Run, token: TaskToken) -> PollWorkflowTaskQueueResponse:
+    return PollWorkflowTaskQueueResponse(
+        task_token=token.SerializeToString(),
+        workflow_execution=run.execution,
+        workflow_type=run.options.workflow_type,
+        workflow_execution_task_queue=run.options.task_queue,
+        previous_started_event_id=run.progress.previous_started_event_id,
+    )

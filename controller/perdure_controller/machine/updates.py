@@ -1,0 +1,138 @@
+"""Updates: requests that ride on a workflow task, and become events only if the workflow accepts them."""
+
+from typing import NamedTuple
+
+from google.protobuf.any_pb2 import Any as Packed
+from google.protobuf.message import DecodeError
+from temporalio.api.errordetails.v1 import WorkflowNotReadyFailure
+from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure
+from temporalio.api.history import v1 as events
+from temporalio.api.protocol.v1 import Message
+from temporalio.api.update.v1 import Acceptance, Meta, Outcome, Rejection, Request, Response
+
+from perdure_controller.machine import history, signals, workflow_tasks
+from perdure_controller.machine.state import AdmittedUpdate, Run
+from perdure_protocol import limits
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.validation import check_size
+
+
+class Answer(NamedTuple):
+    """A worker's message about an update."""
+
+    update_id: str
+    body: Acceptance | Rejection | Response
+
+
+def admit(run: Run, request: Request) -> AdmittedUpdate | None:
+    """None if the history already has this update."""
+    id = request.meta.update_id
+    if id in run.updates:
+        return None
+    run.check_open()
+    if id not in run.admitted:
+        _check_can_take_update(run)
+        run.admitted[id] = AdmittedUpdate(request)
+    if run.progress.first_task_at:
+        workflow_tasks.begin_now(run)
+    elif run.task is None:
+        workflow_tasks.schedule(run, speculative=True)
+    return run.admitted[id]
+
+
+def send(run: Run, task: WorkflowTask) -> list[Message]:
+    messages = []
+    for id, update in run.admitted.items():
+        update.sent = True
+        body = Packed()
+        body.Pack(update.request)
+        messages.append(
+            Message(id=f"{id}/request", protocol_instance_id=id, event_id=task.started_event_id - 1, body=body)
+        )
+    return messages
+
+
+def read(message: Message) -> Answer:
+    for body in (Acceptance(), Rejection(), Response()):
+        try:
+            if message.body.Unpack(body):
+                check_size("An update's message", body.outcome if isinstance(body, Response) else Outcome())
+                return Answer(message.protocol_instance_id, body)
+        except DecodeError:
+            break
+    raise InvalidArgument(f"Message {message.id} is not an update's acceptance, rejection or response.")
+
+
+def check(run: Run, answer: Answer, stages: dict[str, type]) -> None:
+    """`stages` holds what this task has already said of each update."""
+    id, body = answer
+    progress = run.updates.get(id)
+    last = stages.get(id)
+    if last is None and progress and progress.accepted_event_id:
+        last = Response if progress.completed_event_id else Acceptance
+    if last is not (Acceptance if isinstance(body, Response) else None):
+        raise InvalidArgument(f"A {type(body).__name__} of update {id} is out of order.")
+    if isinstance(body, Acceptance) and not (progress or id in run.admitted or body.HasField("accepted_request")):
+        raise InvalidArgument(f"Update {id} was not sent to this workflow.")
+    stages[id] = type(body)
+
+
+def record(run: Run, answer: Answer) -> events.HistoryEvent | None:
+    id, body = answer
+    admitted = run.admitted.pop(id, None)
+    if isinstance(body, Rejection):
+        if admitted:
+            admitted.rejection = Outcome(failure=body.failure)
+        return None
+    if isinstance(body, Response):
+        return history.append(
+            run,
+            events.WorkflowExecutionUpdateCompletedEventAttributes(
+                meta=Meta(update_id=id, identity=body.meta.identity),
+                accepted_event_id=run.updates[id].accepted_event_id,
+                outcome=body.outcome,
+            ),
+        )
+    accepted = events.WorkflowExecutionUpdateAcceptedEventAttributes(
+        protocol_instance_id=id,
+        accepted_request_message_id=body.accepted_request_message_id,
+        accepted_request_sequencing_event_id=body.accepted_request_sequencing_event_id,
+    )
+    # After a reset, the request is in an event of its own.
+    if id not in run.updates:
+        accepted.accepted_request.CopyFrom(admitted.request if admitted else body.accepted_request)
+    return history.append(run, accepted)
+
+
+def reject_ignored(run: Run) -> None:
+    for id in [id for id, update in run.admitted.items() if update.sent]:
+        run.admitted.pop(id).rejection = _failed(
+            "UnprocessedUpdate", "Workflow Update is rejected because it wasn't processed by worker."
+        )
+
+
+def cut_off() -> Outcome:
+    """The outcome of an accepted update whose run closed first."""
+    return _failed(
+        "AcceptedUpdateCompletedWorkflow",
+        "Workflow Update failed because the Workflow completed before the Update completed.",
+    )
+
+
+def _failed(kind: str, message: str) -> Outcome:
+    info = ApplicationFailureInfo(type=kind, non_retryable=True)
+    return Outcome(failure=Failure(message=message, source="Server", application_failure_info=info))
+
+
+def _check_can_take_update(run: Run) -> None:
+    signals.check_room(run)
+    if run.paused:
+        raise FailedPrecondition("The workflow is paused, so it cannot be updated.")
+    if run.task and run.task.attempt >= workflow_tasks.STALLED_ATTEMPT:
+        raise FailedPrecondition(
+            "Unable to perform workflow execution update due to Workflow Task in failed state.",
+            WorkflowNotReadyFailure(),
+        )
+    if len(run.admitted) >= limits.PENDING_PER_KIND:
+        raise ResourceExhausted(f"The run has reached the limit of {limits.PENDING_PER_KIND} waiting updates.")

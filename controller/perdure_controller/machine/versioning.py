@@ -1,0 +1,64 @@
+"""Which deployment version of the workflow's code a run belongs to."""
+
+from temporalio.api.deployment.v1 import WorkerDeploymentVersion
+from temporalio.api.enums.v1 import ContinueAsNewVersioningBehavior as Continuing
+from temporalio.api.enums.v1 import VersioningBehavior
+from temporalio.api.history import v1 as events
+from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
+
+from perdure_controller.machine.state import Run
+from perdure_protocol.versions import version_of
+
+_PINNED = VersioningBehavior.VERSIONING_BEHAVIOR_PINNED
+
+
+def pinned_version(run: Run) -> WorkerDeploymentVersion | None:
+    info = run.progress.versioning
+    if info.HasField("versioning_override"):
+        return info.versioning_override.pinned.version if info.versioning_override.HasField("pinned") else None
+    if info.behavior == _PINNED:
+        return info.deployment_version
+    if not run.progress.previous_started_event_id and run.options.HasField("inherited_pinned_version"):
+        return run.options.inherited_pinned_version
+    return None
+
+
+def prefers_ramping(run: Run) -> bool:
+    return (
+        run.progress.versioning.continue_as_new_initial_versioning_behavior
+        == Continuing.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_USE_RAMPING_VERSION
+        and not run.progress.previous_started_event_id
+    )
+
+
+def note_worker(
+    run: Run, request: RespondWorkflowTaskCompletedRequest, completed: events.WorkflowTaskCompletedEventAttributes
+) -> None:
+    """Records the version that ran a task, in the task's event and in the run."""
+    options = request.deployment_options
+    if build_id := options.build_id or request.worker_version_stamp.build_id:
+        completed.worker_version.build_id = build_id
+    version = version_of(options)
+    if version is None and not run.progress.HasField("versioning"):
+        return
+    info = run.progress.versioning
+    behavior = request.versioning_behavior if version else VersioningBehavior.VERSIONING_BEHAVIOR_UNSPECIFIED
+    if (info.behavior, info.deployment_version) != (behavior, version or WorkerDeploymentVersion()):
+        run.effects.summary = True
+    completed.versioning_behavior = info.behavior = behavior
+    if version:
+        completed.worker_deployment_name = version.deployment_name
+        completed.deployment_version.CopyFrom(version)
+        info.deployment_version.CopyFrom(version)
+    else:
+        info.ClearField("deployment_version")
+
+
+def hand_down(
+    run: Run,
+    options: events.WorkflowExecutionStartedEventAttributes,
+    behavior: Continuing.ValueType = Continuing.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_UNSPECIFIED,
+) -> None:
+    """A pinned run's successor starts on the same version, unless it asks to move on or changes queue."""
+    if not behavior and options.task_queue.name == run.options.task_queue.name and (version := pinned_version(run)):
+        options.inherited_pinned_version.CopyFrom(version)

@@ -1,0 +1,250 @@
+"""Scheduling, starting and giving up on a run's one workflow task. `completion` has its happy end."""
+
+from google.protobuf.message import Message
+from temporalio.api.enums.v1 import SuggestContinueAsNewReason as Reason
+from temporalio.api.enums.v1 import TaskQueueKind, TimeoutType
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
+from temporalio.api.failure.v1 import Failure
+from temporalio.api.history import v1 as events
+from temporalio.api.taskqueue.v1 import TaskQueue
+
+from perdure_controller.machine import history, retries
+from perdure_controller.machine.state import Run
+from perdure_protocol import limits
+from perdure_protocol.clock import SECOND
+from perdure_protocol.errors import NotFound
+from perdure_protocol.names import session_of
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.proto.roles_pb2 import TaskToken
+from perdure_protocol.proto.worker_pb2 import Position
+from perdure_protocol.protos import wait_of
+
+# From this attempt on, callers who need the workflow's code to run are told so rather than kept waiting.
+STALLED_ATTEMPT = 3
+
+_SUGGESTED_EVENTS = 4096
+_SUGGESTED_BYTES = 4 * limits.MIB
+
+
+def receive(run: Run, attributes: Message) -> events.HistoryEvent:
+    """Adds an event from outside the workflow. `wake` must follow, unless the workflow need not see it."""
+    task = run.task
+    if task is not None:
+        if task.started_event_id:
+            return history.buffer(run, attributes)
+        if task.unwritten:
+            # Its made-up events held the next ids, so an ordinary task takes its place.
+            run.task = None
+            event = history.append(run, attributes)
+            schedule(run)
+            return event
+    return history.append(run, attributes)
+
+
+def wake(run: Run) -> None:
+    if run.task is None and not run.progress.first_task_at:
+        schedule(run)
+
+
+def notify(run: Run, attributes: Message) -> events.HistoryEvent:
+    event = receive(run, attributes)
+    wake(run)
+    return event
+
+
+def begin_now(run: Run) -> None:
+    """Ends the wait before the first task."""
+    run.change()
+    run.progress.first_task_at = 0
+    wake(run)
+
+
+def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> WorkflowTask:
+    """Retries and speculative tasks are not written, so that failures and rejected updates do not grow history."""
+    sticky_queue = run.progress.sticky_queue
+    queue = run.options.task_queue
+    if sticky_queue:
+        queue = TaskQueue(name=sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=queue.name)
+    attributes = events.WorkflowTaskScheduledEventAttributes(
+        task_queue=queue, start_to_close_timeout=run.options.workflow_task_timeout, attempt=attempt
+    )
+    run.task = task = WorkflowTask(
+        scheduled_event_id=run.next_event_id,
+        attempt=attempt,
+        scheduled_at=run.now,
+        first_scheduled_at=run.now,
+        sticky_queue=sticky_queue,
+    )
+    if attempt > 1 or speculative:
+        run.change()
+        task.unwritten.append(history.draft(run, attributes, run.next_event_id))
+    else:
+        history.append(run, attributes)
+    if attempt > STALLED_ATTEMPT:
+        task.backing_off = True
+        task.scheduled_at += min(SECOND // 4 << min(attempt - STALLED_ATTEMPT, 8), 10 * SECOND)
+    run.effects.workflow_task = True
+    return task
+
+
+def is_waiting(run: Run) -> bool:
+    task = run.task
+    return task is not None and not (task.started_event_id or task.backing_off or run.paused)
+
+
+def position(run: Run) -> Position:
+    size = run.history_bytes + (run.record.ByteSize() if run.record else 0)
+    return Position(
+        next_event_id=run.next_event_id,
+        time=run.now,
+        history_size_bytes=size,
+        suggest_continue_as_new=run.next_event_id >= _SUGGESTED_EVENTS or size >= _SUGGESTED_BYTES,
+    )
+
+
+def start(
+    run: Run,
+    task: WorkflowTask,
+    identity: str,
+    worker_key: str,
+    *,
+    seen: Position | None = None,
+    target_changed: bool = False,
+) -> None:
+    seen = seen or position(run)
+    attributes = events.WorkflowTaskStartedEventAttributes(
+        scheduled_event_id=task.scheduled_event_id,
+        identity=identity,
+        history_size_bytes=seen.history_size_bytes,
+        target_worker_deployment_version_changed=target_changed,
+    )
+    if seen.suggest_continue_as_new:
+        attributes.suggest_continue_as_new = True
+        attributes.suggest_continue_as_new_reasons.append(
+            Reason.SUGGEST_CONTINUE_AS_NEW_REASON_HISTORY_SIZE_TOO_LARGE
+            if seen.history_size_bytes >= _SUGGESTED_BYTES
+            else Reason.SUGGEST_CONTINUE_AS_NEW_REASON_TOO_MANY_HISTORY_EVENTS
+        )
+    if task.unwritten:
+        run.change()
+        task.started_event_id = task.scheduled_event_id + 1
+        task.unwritten.append(history.draft(run, attributes, task.started_event_id))
+    else:
+        task.started_event_id = history.append(run, attributes).event_id
+    task.started_at = run.now
+    task.session = session_of(worker_key)
+    run.effects.workflow_task = True
+
+
+def held(run: Run, token: TaskToken) -> WorkflowTask:
+    task = run.task
+    if (
+        task is None
+        or not task.started_event_id
+        or (task.scheduled_event_id, task.attempt, task.started_at)
+        != (token.scheduled_event_id, token.attempt, token.started_at)
+    ):
+        raise NotFound("Workflow task not found.")
+    return task
+
+
+def write_out(run: Run, task: WorkflowTask) -> None:
+    for event in task.unwritten:
+        history.append_copy(run, event)
+
+
+def fail(run: Run, task: WorkflowTask, cause: Cause.ValueType, failure: Failure | None, identity: str = "") -> None:
+    """Only a failure counts as an attempt: without one, the task was handed back or overtaken by events."""
+    _end(run, task, failed_event(task, cause, failure, identity))
+    if failure is not None:
+        run.progress.task_failure.CopyFrom(retries.shortened(failure))
+    _schedule_again(run, task, counted=failure is not None)
+
+
+def time_out(run: Run, task: WorkflowTask) -> None:
+    started = bool(task.started_event_id)
+    if started or not task.unwritten:
+        kind = TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE if started else TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START
+        ending = events.WorkflowTaskTimedOutEventAttributes(
+            scheduled_event_id=task.scheduled_event_id, started_event_id=task.started_event_id, timeout_type=kind
+        )
+        _end(run, task, ending)
+        _schedule_again(run, task, counted=started)
+    else:
+        unstick(run)
+
+
+def cut_short(run: Run) -> None:
+    """Ends a running task, and lets in the buffered events, before the run is closed from outside."""
+    task = run.task
+    if task is not None and task.started_event_id:
+        _end(run, task, failed_event(task, Cause.WORKFLOW_TASK_FAILED_CAUSE_FORCE_CLOSE_COMMAND))
+        history.flush(run)
+
+
+def unstick(run: Run) -> None:
+    """Sends this and later tasks to any worker."""
+    task = run.task
+    if run.progress.sticky_queue or (task is not None and task.sticky_queue):
+        run.change()
+        run.progress.sticky_queue = ""
+        if task is not None and not task.started_event_id:
+            task.sticky_queue = ""
+            run.effects.workflow_task = True
+        for query in run.queries.values():
+            query.offered = False
+
+
+def offer_again(run: Run) -> None:
+    """For a task that reached a worker of the wrong deployment version."""
+    unstick(run)
+    run.effects.workflow_task = True
+    for query in run.queries.values():
+        query.offered = False
+
+
+def deadline(run: Run, task: WorkflowTask) -> int:
+    """0 if the task may wait for ever."""
+    if task.started_event_id:
+        return task.started_at + wait_of(run.options.workflow_task_timeout)
+    if task.backing_off:
+        return task.scheduled_at
+    return task.scheduled_at + run.progress.sticky_timeout if task.sticky_queue else 0
+
+
+def on_deadline(run: Run, task: WorkflowTask) -> None:
+    if task.backing_off:
+        run.change()
+        task.backing_off = False
+        run.effects.workflow_task = True
+    else:
+        time_out(run, task)
+
+
+def failed_event(
+    task: WorkflowTask, cause: Cause.ValueType, failure: Failure | None = None, identity: str = ""
+) -> events.WorkflowTaskFailedEventAttributes:
+    return events.WorkflowTaskFailedEventAttributes(
+        scheduled_event_id=task.scheduled_event_id,
+        started_event_id=task.started_event_id,
+        cause=cause,
+        failure=failure,
+        identity=identity,
+    )
+
+
+def _end(run: Run, task: WorkflowTask, ending: Message) -> None:
+    run.change()
+    run.task = None
+    if task.attempt == 1:
+        write_out(run, task)
+        history.append(run, ending)
+    for update in run.admitted.values():
+        update.sent = False
+
+
+def _schedule_again(run: Run, task: WorkflowTask, *, counted: bool) -> None:
+    # A sticky worker may only have had a stale cache, so its failure does not count.
+    counted = counted and not run.progress.sticky_queue
+    unstick(run)
+    schedule(run, 1 if history.flush(run) else task.attempt + counted)

@@ -1,0 +1,68 @@
+"""Small conversions between protobuf messages and Python values."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.timestamp_pb2 import Timestamp
+from temporalio.api.common.v1 import Priority
+
+from perdure_protocol.clock import SECOND
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.proto.roles_pb2 import TaskToken
+
+Target = TypeVar("Target", bound=Message)
+
+# A longer wait is as good as none, and this one leaves sums of times within 64 bits.
+LONGEST_WAIT = 100 * 365 * 86_400 * SECOND
+
+
+def nanos(value: Duration | Timestamp) -> int:
+    return value.seconds * SECOND + value.nanos
+
+
+def wait_of(value: Duration) -> int:
+    return min(value.seconds * SECOND + value.nanos, LONGEST_WAIT)
+
+
+def duration(nanoseconds: int) -> Duration:
+    return Duration(seconds=nanoseconds // SECOND, nanos=nanoseconds % SECOND)
+
+
+def timestamp(nanoseconds: int) -> Timestamp:
+    return Timestamp(seconds=nanoseconds // SECOND, nanos=nanoseconds % SECOND)
+
+
+def optional_timestamp(nanoseconds: int) -> Timestamp | None:
+    return timestamp(nanoseconds) if nanoseconds else None
+
+
+def urgency(priority: Priority) -> int:
+    """Lower goes first. Temporal's default is 3."""
+    return priority.priority_key or 3
+
+
+def recast(source: Message, kind: type[Target], **overrides: Any) -> Target:
+    """A `kind` with the fields that it shares by name with the source, as a command does with its event."""
+    names = _field_names(kind)
+    return kind(**{field.name: value for field, value in source.ListFields() if field.name in names} | overrides)
+
+
+def read_token(token: bytes) -> TaskToken:
+    found = parse_token(TaskToken, token, "task token")
+    if not found.workflow_id:
+        raise InvalidArgument("The task token is not one that this server issued.")
+    return found
+
+
+def parse_token(kind: type[Target], token: bytes, what: str) -> Target:
+    try:
+        return kind.FromString(token)
+    except DecodeError:
+        raise InvalidArgument(f"The {what} is not one that this server issued.") from None
+
+
+@cache
+def _field_names(kind: type[Message]) -> frozenset[str]:
+    return frozenset(kind.DESCRIPTOR.fields_by_name)

@@ -1,0 +1,101 @@
+"""Checks on requests that need no state."""
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Priority, RetryPolicy
+from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
+from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
+from temporalio.api.workflow.v1 import VersioningOverride
+from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
+
+from perdure_protocol import limits
+from perdure_protocol.errors import InvalidArgument, Unimplemented
+from perdure_protocol.protos import nanos
+
+
+def check_name(what: str, name: str, *, required: bool = True) -> None:
+    if required and not name:
+        raise InvalidArgument(f"{what} is not set.")
+    if len(name) * 4 > limits.NAME_BYTES and len(name.encode()) > limits.NAME_BYTES:
+        raise InvalidArgument(f"{what} is longer than the limit of {limits.NAME_BYTES} bytes.")
+
+
+def is_too_large(message: Message) -> bool:
+    return message.ByteSize() > limits.PAYLOAD_BYTES + limits.PAYLOAD_FRAMING_BYTES
+
+
+def check_size(what: str, message: Message) -> None:
+    if is_too_large(message):
+        size = message.ByteSize()
+        raise InvalidArgument(f"{what} is {size} bytes, which exceeds the size limit of {limits.PAYLOAD_BYTES}.")
+
+
+def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) -> None:
+    """Checks every field that is set, by its type, so that a field that Temporal adds is checked too."""
+    for field, value in message.ListFields():
+        if field.name in unsupported:
+            raise Unimplemented(f"Perdure does not support {field.name}.")
+        kind = field.message_type
+        if kind is None:
+            if isinstance(value, str):
+                check_name(field.name, value)
+        elif field.is_repeated:
+            continue
+        elif kind.name == "Duration":
+            if value.seconds < 0 or value.nanos < 0:
+                raise InvalidArgument(f"{field.name} is negative.")
+        elif kind.name == "RetryPolicy":
+            _check_retry_policy(value)
+        elif kind.name == "Priority":
+            check_priority(value)
+        elif kind.name == "VersioningOverride":
+            check_versioning_override(value)
+        else:
+            check_size(field.name, value)
+
+
+UNSUPPORTED_AT_START = frozenset(
+    {"completion_callbacks", "time_skipping_config", "time_skipping_state_propagation", "session_options"}
+)
+
+
+def check_start(request: StartWorkflowExecutionRequest) -> None:
+    check_name("workflow_id", request.workflow_id)
+    check_name("workflow_type", request.workflow_type.name)
+    check_name("task_queue", request.task_queue.name)
+    check_fields(request, UNSUPPORTED_AT_START)
+    reuse, conflict = request.workflow_id_reuse_policy, request.workflow_id_conflict_policy
+    if reuse == Reuse.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING and conflict:
+        raise InvalidArgument("The id reuse policy TERMINATE_IF_RUNNING cannot be used with an id conflict policy.")
+    if (
+        reuse == Reuse.WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE
+        and conflict == Conflict.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING
+    ):
+        raise InvalidArgument("The id reuse policy REJECT_DUPLICATE cannot be used with TERMINATE_EXISTING.")
+    if request.cron_schedule and nanos(request.workflow_start_delay):
+        raise InvalidArgument("cron_schedule and workflow_start_delay cannot be used together.")
+
+
+def check_priority(priority: Priority) -> None:
+    if priority.priority_key < 0 or not priority.fairness_weight >= 0:
+        raise InvalidArgument("A priority key or fairness weight cannot be negative.")
+    check_name("fairness_key", priority.fairness_key, required=False)
+
+
+def check_versioning_override(override: VersioningOverride) -> None:
+    if override.HasField("one_time") or not override.WhichOneof("override"):
+        raise Unimplemented("Perdure supports the versioning overrides `pinned` and `auto_upgrade` only.")
+    if override.HasField("pinned"):
+        check_name("The pinned deployment name", override.pinned.version.deployment_name)
+        check_name("The pinned build id", override.pinned.version.build_id)
+
+
+def _check_retry_policy(policy: RetryPolicy) -> None:
+    initial, maximum = nanos(policy.initial_interval), nanos(policy.maximum_interval)
+    if initial < 0 or maximum < 0 or policy.maximum_attempts < 0:
+        raise InvalidArgument("A retry policy's intervals and maximum_attempts cannot be negative.")
+    if policy.maximum_attempts == 1:
+        return
+    if policy.backoff_coefficient and not policy.backoff_coefficient >= 1:
+        raise InvalidArgument("A retry policy's backoff_coefficient cannot be less than 1.")
+    if 0 < maximum < initial:
+        raise InvalidArgument("A retry policy's maximum_interval cannot be less than its initial_interval.")
