@@ -1,0 +1,1 @@
+"""Frontend: the API that clients and workers call, and the Kubernetes operator."""

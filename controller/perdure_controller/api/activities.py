@@ -1,0 +1,129 @@
+"""Activity tasks: started for Matching, then heard from and answered by workers."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from google.protobuf.message import Message
+from temporalio.api.failure.v1 import Failure, ServerFailureInfo
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.api.context import Context
+from perdure_controller.machine import activities, sessions, transfer
+from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.names import session_of
+from perdure_protocol.proto import worker_pb2 as worker
+from perdure_protocol.proto.roles_pb2 import StartTaskRequest
+from perdure_protocol.protos import read_token
+from perdure_protocol.validation import check_name, check_size
+
+Result = TypeVar("Result")
+Answer = (
+    api.RecordActivityTaskHeartbeatRequest
+    | api.RespondActivityTaskCompletedRequest
+    | api.RespondActivityTaskFailedRequest
+    | api.RespondActivityTaskCanceledRequest
+)
+
+
+async def start(context: Context, request: StartTaskRequest) -> api.PollActivityTaskQueueResponse:
+    offer, partition = request.task, request.partition
+
+    def begin(run: Run) -> api.PollActivityTaskQueueResponse:
+        activity = run.activities.get(offer.scheduled_event_id)
+        if activity is None or activity.progress.attempt != offer.attempt or not activities.is_waiting(run, activity):
+            raise NotFound("Activity task not found.")
+        if not context.placement.admits(run, transfer.Queue.of(partition), request.deployment_options):
+            run.effects.activities[offer.scheduled_event_id] = activity
+            raise NotFound("The task has moved to another deployment version.")
+        activities.start(run, activity, request.identity, request.worker_instance_key)
+        response = api.PollActivityTaskQueueResponse()
+        transfer.activity_task(run, activity, response)
+        return response
+
+    return await context.runs.update(partition.namespace, offer.workflow_id, offer.run_id, begin)
+
+
+async def heartbeat(
+    context: Context, request: api.RecordActivityTaskHeartbeatRequest
+) -> api.RecordActivityTaskHeartbeatResponse:
+    def beat(run: Run, activity: Activity) -> bool:
+        activities.heartbeat(run, activity, request.details)
+        return bool(activity.progress.cancel_requested_event_id)
+
+    cancel = await _answer(context, request, request.details, beat)
+    return api.RecordActivityTaskHeartbeatResponse(cancel_requested=cancel is not False)
+
+
+async def complete(
+    context: Context, request: api.RespondActivityTaskCompletedRequest
+) -> api.RespondActivityTaskCompletedResponse:
+    def record(run: Run, activity: Activity) -> None:
+        activities.complete(run, activity, request.result, request.identity)
+
+    await _answer(context, request, request.result, record, unstarted_too=True)
+    return api.RespondActivityTaskCompletedResponse()
+
+
+async def fail(
+    context: Context, request: api.RespondActivityTaskFailedRequest
+) -> api.RespondActivityTaskFailedResponse:
+    def record(run: Run, activity: Activity) -> None:
+        if request.HasField("last_heartbeat_details"):
+            activities.heartbeat(run, activity, request.last_heartbeat_details)
+        activities.fail(run, activity, request.failure, request.identity)
+
+    await _answer(context, request, request, record)
+    return api.RespondActivityTaskFailedResponse()
+
+
+async def confirm_canceled(
+    context: Context, request: api.RespondActivityTaskCanceledRequest
+) -> api.RespondActivityTaskCanceledResponse:
+    def record(run: Run, activity: Activity) -> None:
+        activities.confirm_canceled(run, activity, request.details, request.identity)
+
+    await _answer(context, request, request.details, record)
+    return api.RespondActivityTaskCanceledResponse()
+
+
+async def reclaim(context: Context, request: worker.ReclaimTaskRequest) -> worker.ReclaimTaskResponse:
+    check_name("session", request.session)
+    token, session = read_token(request.task_token), session_of(request.session)
+    await context.runs.update(
+        token.namespace, token.workflow_id, token.run_id, lambda run: sessions.reclaim(run, token, session)
+    )
+    return worker.ReclaimTaskResponse()
+
+
+async def release(context: Context, request: worker.ReleaseTaskRequest) -> worker.ReleaseTaskResponse:
+    token = read_token(request.task_token)
+    await context.runs.update(
+        token.namespace, token.workflow_id, token.run_id, lambda run: sessions.release(run, token)
+    )
+    return worker.ReleaseTaskResponse()
+
+
+async def _answer(
+    context: Context,
+    request: Answer,
+    payload: Message,
+    transition: Callable[[Run, Activity], Result],
+    *,
+    unstarted_too: bool = False,
+) -> Result | None:
+    """A payload past the limit fails the activity for good, since another attempt would only send it again."""
+    check_name("identity", request.identity, required=False)
+    token = read_token(request.task_token)
+
+    def answer(run: Run) -> Result | None:
+        activity = activities.held(run, token, unstarted_too=unstarted_too)
+        try:
+            check_size("What the activity sent", payload)
+        except InvalidArgument as error:
+            failure = Failure(message=error.message, server_failure_info=ServerFailureInfo(non_retryable=True))
+            activities.fail(run, activity, failure, request.identity)
+            return None
+        return transition(run, activity)
+
+    return await context.runs.update(token.namespace, token.workflow_id, token.run_id, answer)

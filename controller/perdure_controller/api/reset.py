@@ -1,0 +1,74 @@
+"""Resetting a run to one of its workflow tasks."""
+
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.api import starts
+from perdure_controller.api.context import Context
+from perdure_controller.host.residents import Resident
+from perdure_controller.machine import resetting
+from perdure_controller.machine.applying import successor_id
+from perdure_protocol.errors import CallError, ResourceExhausted
+from perdure_protocol.validation import check_fields
+
+_TRIES = 5
+
+
+async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) -> api.ResetWorkflowExecutionResponse:
+    check_fields(request, frozenset({"post_reset_operations"}))
+    runs, namespace, target = context.runs, request.namespace, request.workflow_execution
+    # The runs go on while their histories are read. Each try reads only what the last one missed.
+    read: dict[str, list[HistoryEvent]] = {}
+    for _ in range(_TRIES):
+        chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
+        workflow, current = await runs.open(namespace, target.workflow_id)
+        if run_id := starts.earlier_start(workflow, request.request_id):
+            break
+        base = chain[0]
+        if (whole := _caught_up(chain, read)) is None:
+            continue
+        try:
+            base.run.advance_to(runs.clock.now())
+            run = runs.apply(
+                current or base,
+                lambda latest: resetting.reset(base.run, latest, request, *whole, context.new_id()),  # noqa: B023
+            )
+        except CallError:
+            await runs.confirm(workflow)
+            raise
+        runs.apply(base, lambda _: None)
+        run_id = runs.adopt(workflow, run, request.request_id).run.run_id
+        break
+    else:
+        raise ResourceExhausted("The workflow changed too quickly to be reset. Try again.")
+    await runs.confirm(workflow)
+    return api.ResetWorkflowExecutionResponse(run_id=run_id)
+
+
+async def _read_chain(context: Context, base: Resident, read: dict[str, list[HistoryEvent]]) -> list[Resident]:
+    """The base run, and those that it continued as."""
+    chain = [base]
+    while True:
+        run = chain[-1].run
+        events = read.setdefault(run.run_id, [])
+        events += await context.events.all(chain[-1], len(events) + 1, run.next_event_id)
+        if run.close is None or run.close.event_type != EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW:
+            return chain
+        chain.append(await context.runs.find(run.namespace, run.workflow_id, successor_id(run.close)))
+
+
+def _caught_up(
+    chain: list[Resident], read: dict[str, list[HistoryEvent]]
+) -> tuple[list[HistoryEvent], list[HistoryEvent]] | None:
+    """The base's events and all later ones, buffered too; None if there is more to read from the store."""
+    last = chain[-1].run
+    events = read[last.run_id]
+    missed = [event for event in last.recent if event.event_id > len(events)]
+    continued = last.close and last.close.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW
+    in_memory = chain[0].is_current_copy and chain[-1].is_current_copy
+    if continued or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:
+        return None
+    events += missed
+    later = [event for resident in chain[1:] for event in read[resident.run.run_id]]
+    return read[chain[0].run.run_id], [*later, *last.buffered]

@@ -1,0 +1,170 @@
+"""Starting a run: alone, with a signal, or as another run's child."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
+from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
+from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
+from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.api.context import Context
+from perdure_controller.cron import next_cron_time
+from perdure_controller.host.residents import Resident, Workflow
+from perdure_controller.machine import closing, describing, signals, starting, transfer, workflow_tasks
+from perdure_controller.machine.starting import Admission
+from perdure_controller.machine.state import Run
+from perdure_protocol import search_attributes
+from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.proto.roles_pb2 import StartChildRequest
+from perdure_protocol.protos import recast
+from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_start
+from perdure_protocol.versions import version_name
+
+
+class Begun(NamedTuple):
+    resident: Resident
+    started: bool
+
+
+async def start(
+    context: Context, request: api.StartWorkflowExecutionRequest, child: StartChildRequest | None = None
+) -> api.StartWorkflowExecutionResponse:
+    runs = context.runs
+    await prepare(context, request)
+    workflow, current = await runs.open(request.namespace, request.workflow_id)
+    if run_id := earlier_start(workflow, request.request_id):
+        await runs.confirm(workflow)
+        return api.StartWorkflowExecutionResponse(
+            run_id=run_id, first_execution_run_id=run_id, started=True, status=Status.WORKFLOW_EXECUTION_STATUS_RUNNING
+        )
+    eager: list[transfer.Dispatched] = []
+
+    def first_steps(run: Run) -> None:
+        workflow_tasks.wake(run)
+        if (
+            request.request_eager_execution
+            and run.task
+            and context.placement.suits(run, request.eager_worker_deployment_options)
+        ):
+            run.options.eager_execution_accepted = True
+            workflow_tasks.start(run, run.task, request.identity, "")
+            eager.append(transfer.workflow_task(run, run.task, partial=False))
+
+    try:
+        begun = begin(context, workflow, current, request, first_steps, child)
+        response = respond(begun)
+    except CallError:
+        await runs.confirm(workflow)
+        raise
+    await runs.confirm(workflow)
+    if eager:
+        response.eager_workflow_task.CopyFrom(await context.events.attach(begun.resident, eager[0]))
+    return response
+
+
+async def start_child(context: Context, request: StartChildRequest) -> api.StartWorkflowExecutionResponse:
+    child = request.start
+    pinned = version_name(request.pinned_version)
+    if not context.deployments.polls(child.namespace, child.task_queue.name, transfer.WORKFLOW, pinned):
+        request.ClearField("pinned_version")
+    return await start(context, child, request)
+
+
+async def signal_with_start(
+    context: Context, request: api.SignalWithStartWorkflowExecutionRequest
+) -> api.SignalWithStartWorkflowExecutionResponse:
+    check_name("signal_name", request.signal_name)
+    check_fields(request, UNSUPPORTED_AT_START)
+    if request.workflow_id_conflict_policy == Conflict.WORKFLOW_ID_CONFLICT_POLICY_FAIL:
+        raise InvalidArgument("Signal-with-start cannot have the id conflict policy FAIL.")
+    asked = recast(request, api.StartWorkflowExecutionRequest)
+    if asked.workflow_id_reuse_policy != Reuse.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING:
+        asked.workflow_id_conflict_policy = (
+            asked.workflow_id_conflict_policy or Conflict.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING
+        )
+    await prepare(context, asked)
+    signal = recast(request, api.SignalWorkflowExecutionRequest, input=request.signal_input)
+
+    def deliver(run: Run) -> None:
+        signals.signal(run, signal)
+
+    runs = context.runs
+    while True:
+        workflow, current = await runs.open(request.namespace, request.workflow_id)
+        try:
+            if current and (
+                earlier_start(workflow, request.request_id) or signals.has_seen(current.run, request.request_id)
+            ):
+                begun = Begun(current, earlier_start(workflow, request.request_id) == current.run.run_id)
+            else:
+                begun = begin(context, workflow, current, asked, deliver)
+                if not begun.started:
+                    runs.apply(begun.resident, deliver)
+        except signals.Busy:
+            await runs.outwait_task(begun.resident)
+            continue
+        except CallError:
+            await runs.confirm(workflow)
+            raise
+        response = recast(respond(begun), api.SignalWithStartWorkflowExecutionResponse)
+        await runs.confirm(workflow)
+        return response
+
+
+async def prepare(context: Context, request: api.StartWorkflowExecutionRequest) -> None:
+    check_start(request)
+    if request.cron_schedule:
+        next_cron_time(request.cron_schedule, context.runs.clock.now())
+    namespace = await context.namespaces.get(request.namespace)
+    if request.HasField("search_attributes"):
+        if (
+            not request.search_attributes.indexed_fields.keys()
+            <= namespace.search_attributes.keys() | search_attributes.PREDEFINED.keys()
+        ):
+            namespace = await context.namespaces.refresh(request.namespace)
+        search_attributes.stamp(request.search_attributes, namespace.search_attributes)
+
+
+def earlier_start(workflow: Workflow, request_id: str) -> str:
+    """The run that this request has started already, if it is a repeat."""
+    starts = workflow.head.starts if workflow.head else ()
+    return next((start.run_id for start in starts if start.request_id == request_id), "")
+
+
+def begin(
+    context: Context,
+    workflow: Workflow,
+    current: Resident | None,
+    request: api.StartWorkflowExecutionRequest,
+    first_steps: Callable[[Run], None],
+    child: StartChildRequest | None = None,
+) -> Begun:
+    """Applies the id policies. A new run takes its first steps in the same transition; the caller commits."""
+    runs = context.runs
+    admission = starting.admit(current.run if current else None, request)
+    if current and admission is Admission.USE_EXISTING:
+        if request.on_conflict_options.attach_request_id:
+            attached = WorkflowExecutionOptionsUpdatedEventAttributes(attached_request_id=request.request_id)
+            runs.apply(current, lambda run: signals.update_options(run, attached))
+            runs.remember_start(workflow, request.request_id, current.run.run_id)
+        return Begun(current, started=False)
+    run = starting.start(request, context.new_id(), runs.clock.now(), child)
+    first_steps(run)
+    if current and admission is Admission.REPLACE:
+        ending = api.TerminateWorkflowExecutionRequest(
+            reason=f"terminated by the start of run {run.run_id}", identity="history-service"
+        )
+        runs.apply(current, lambda old: closing.terminate(old, ending))
+    return Begun(runs.adopt(workflow, run, request.request_id), started=True)
+
+
+def respond(begun: Begun) -> api.StartWorkflowExecutionResponse:
+    run = begun.resident.run
+    return api.StartWorkflowExecutionResponse(
+        run_id=run.run_id,
+        first_execution_run_id=run.options.first_execution_run_id,
+        started=begun.started,
+        status=describing.status(run),
+    )

@@ -1,0 +1,152 @@
+"""What callers and other runs do to a run from outside: signal, cancel, terminate, pause, delete."""
+
+import contextlib
+
+from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.api.context import Context
+from perdure_controller.machine import children, closing, signals
+from perdure_controller.machine.state import Run
+from perdure_protocol.errors import NotFound, Unimplemented
+from perdure_protocol.proto import roles_pb2 as roles
+from perdure_protocol.validation import check_fields, check_name, check_priority, check_size, check_versioning_override
+
+
+async def signal(context: Context, request: api.SignalWorkflowExecutionRequest) -> api.SignalWorkflowExecutionResponse:
+    check_name("signal_name", request.signal_name)
+    check_fields(request)
+    target = request.workflow_execution
+    await context.runs.update(
+        request.namespace, target.workflow_id, target.run_id, lambda run: signals.signal(run, request)
+    )
+    return api.SignalWorkflowExecutionResponse()
+
+
+async def cancel(
+    context: Context, request: api.RequestCancelWorkflowExecutionRequest
+) -> api.RequestCancelWorkflowExecutionResponse:
+    check_size("The request", request)
+    target, chain = request.workflow_execution, request.first_execution_run_id
+    await context.runs.update(
+        request.namespace,
+        target.workflow_id,
+        "" if chain else target.run_id,
+        lambda run: signals.request_cancel(run, request),
+        chain,
+    )
+    return api.RequestCancelWorkflowExecutionResponse()
+
+
+async def terminate(
+    context: Context, request: api.TerminateWorkflowExecutionRequest
+) -> api.TerminateWorkflowExecutionResponse:
+    check_size("The request", request)
+    target, chain = request.workflow_execution, request.first_execution_run_id
+    await context.runs.update(
+        request.namespace,
+        target.workflow_id,
+        "" if chain else target.run_id,
+        lambda run: closing.terminate(run, request),
+        chain,
+    )
+    return api.TerminateWorkflowExecutionResponse()
+
+
+async def pause(context: Context, request: api.PauseWorkflowExecutionRequest) -> api.PauseWorkflowExecutionResponse:
+    check_fields(request)
+    await context.runs.update(
+        request.namespace, request.workflow_id, request.run_id, lambda run: signals.pause(run, request)
+    )
+    return api.PauseWorkflowExecutionResponse()
+
+
+async def unpause(
+    context: Context, request: api.UnpauseWorkflowExecutionRequest
+) -> api.UnpauseWorkflowExecutionResponse:
+    check_fields(request)
+    await context.runs.update(
+        request.namespace, request.workflow_id, request.run_id, lambda run: signals.unpause(run, request)
+    )
+    return api.UnpauseWorkflowExecutionResponse()
+
+
+async def update_options(
+    context: Context, request: api.UpdateWorkflowExecutionOptionsRequest
+) -> api.UpdateWorkflowExecutionOptionsResponse:
+    asked = request.workflow_execution_options
+    change = WorkflowExecutionOptionsUpdatedEventAttributes(identity=request.identity)
+    for path in request.update_mask.paths:
+        if path == "priority":
+            check_priority(asked.priority)
+            change.priority.CopyFrom(asked.priority)
+        elif path != "versioning_override":
+            raise Unimplemented(f"Perdure can update the options priority and versioning_override, not {path}.")
+        elif asked.HasField("versioning_override"):
+            check_versioning_override(asked.versioning_override)
+            change.versioning_override.CopyFrom(asked.versioning_override)
+        else:
+            change.unset_versioning_override = True
+
+    def apply(run: Run) -> api.UpdateWorkflowExecutionOptionsResponse:
+        if request.update_mask.paths:
+            signals.update_options(run, change)
+        response = api.UpdateWorkflowExecutionOptionsResponse()
+        response.workflow_execution_options.priority.CopyFrom(run.priority)
+        if (versioning := run.progress.versioning).HasField("versioning_override"):
+            response.workflow_execution_options.versioning_override.CopyFrom(versioning.versioning_override)
+        return response
+
+    target = request.workflow_execution
+    return await context.runs.update(request.namespace, target.workflow_id, target.run_id, apply)
+
+
+async def delete(context: Context, request: api.DeleteWorkflowExecutionRequest) -> api.DeleteWorkflowExecutionResponse:
+    """The run goes in this commit or, if it owes messages to its parent or children, in the one after the last."""
+
+    def expire(run: Run) -> None:
+        if run.close is None:
+            ending = api.TerminateWorkflowExecutionRequest(
+                reason="Delete workflow execution", identity="history-service"
+            )
+            closing.terminate(run, ending)
+        run.change()
+        run.progress.expires_at = 1
+
+    target = request.workflow_execution
+    await context.runs.update(request.namespace, target.workflow_id, target.run_id, expire)
+    return api.DeleteWorkflowExecutionResponse()
+
+
+async def deliver(context: Context, request: roles.DeliverRequest) -> roles.DeliverResponse:
+    target, sender = request.target, request.sender
+
+    def receive(run: Run) -> None:
+        parent = run.options.parent_workflow_execution
+        # With a run id, the chain has been checked; a parent that was reset has a new run id of its own.
+        if request.child_only and not (parent == sender.execution or target.run_id):
+            raise NotFound(f"Workflow {run.workflow_id} is not the sender's child.")
+        if request.HasField("signal"):
+            signals.signal(run, request.signal, sender.execution)
+        elif request.HasField("cancel"):
+            signals.request_cancel(run, request.cancel, sender)
+        else:
+            closing.terminate(run, request.terminate)
+
+    run_id, chain = ("", target.run_id) if request.child_only else (target.run_id, "")
+    await context.runs.update(request.namespace, target.workflow_id, run_id, receive, chain)
+    return roles.DeliverResponse()
+
+
+async def child_closed(context: Context, request: roles.ReportChildClosedRequest) -> roles.ReportChildClosedResponse:
+    def record(run: Run) -> str:
+        children.record_closed(run, request)
+        return run.progress.reset_run_id
+
+    parent = request.parent
+    run_id = parent.execution.run_id
+    with contextlib.suppress(NotFound):
+        # After a reset, it is the new run that waits for the child.
+        while run_id:
+            run_id = await context.runs.update(parent.namespace, parent.execution.workflow_id, run_id, record)
+    return roles.ReportChildClosedResponse()

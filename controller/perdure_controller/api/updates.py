@@ -1,0 +1,173 @@
+"""Sending a workflow an update, alone or with its start, and waiting for the outcome."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import UpdateWorkflowExecutionLifecycleStage as Stage
+from temporalio.api.errordetails.v1 import MultiOperationExecutionFailure
+from temporalio.api.failure.v1 import MultiOperationExecutionAborted
+from temporalio.api.update.v1 import Outcome, UpdateRef
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.api import starts
+from perdure_controller.api.context import Context
+from perdure_controller.host.residents import Resident
+from perdure_controller.machine import updates, workflow_tasks
+from perdure_controller.machine.applying import successor_id
+from perdure_controller.machine.state import AdmittedUpdate, Run
+from perdure_controller.storage.layout import RunName
+from perdure_protocol.endpoint import patience
+from perdure_protocol.errors import RETRYABLE, Aborted, CallError, InvalidArgument, NotFound, Unavailable
+from perdure_protocol.protos import recast
+from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name
+
+_ADMITTED = Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ADMITTED
+_ACCEPTED = Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ACCEPTED
+_COMPLETED = Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED
+
+_WAIT_SECONDS = 20
+_START, _UPDATE = 0, 1
+
+
+async def update(context: Context, request: api.UpdateWorkflowExecutionRequest) -> api.UpdateWorkflowExecutionResponse:
+    wanted = _prepare(context, request)
+    runs, target = context.runs, request.workflow_execution
+    resident = await runs.find(request.namespace, target.workflow_id, target.run_id, request.first_execution_run_id)
+    admitted = await runs.commit(resident, lambda run: updates.admit(run, request.request))
+    return await _await_stage(context, resident.name, request.request.meta.update_id, admitted, wanted)
+
+
+async def poll(
+    context: Context, request: api.PollWorkflowExecutionUpdateRequest
+) -> api.PollWorkflowExecutionUpdateResponse:
+    id, target = request.update_ref.update_id, request.update_ref.workflow_execution
+
+    def look_up(run: Run) -> AdmittedUpdate | None:
+        if id not in run.updates and id not in run.admitted:
+            raise NotFound(f"update {id!r} not found")
+        return run.admitted.get(id)
+
+    resident = await context.runs.find(request.namespace, target.workflow_id, target.run_id)
+    admitted = await context.runs.commit(resident, look_up)
+    reached = await _await_stage(context, resident.name, id, admitted, request.wait_policy.lifecycle_stage)
+    return recast(reached, api.PollWorkflowExecutionUpdateResponse)
+
+
+async def update_with_start(
+    context: Context, request: api.ExecuteMultiOperationRequest
+) -> api.ExecuteMultiOperationResponse:
+    start, asked = request.operations[0].start_workflow, request.operations[1].update_workflow
+    runs = context.runs
+    with _blaming(_START):
+        if start.cron_schedule or start.request_eager_execution or start.HasField("workflow_start_delay"):
+            raise InvalidArgument("Update-with-start cannot have a cron schedule, a start delay or an eager start.")
+        await starts.prepare(context, start)
+    with _blaming(_UPDATE):
+        wanted = _prepare(context, asked)
+        if asked.workflow_execution.workflow_id != start.workflow_id or asked.workflow_execution.run_id:
+            raise InvalidArgument("The update must name the workflow id that is started, and no run id.")
+    id = asked.request.meta.update_id
+
+    workflow, current = await runs.open(request.namespace, start.workflow_id)
+    try:
+        with _blaming(_START):
+            repeated = starts.earlier_start(workflow, start.request_id)
+            if current and (repeated or _attaches(current.run, id)):
+                begun = starts.Begun(current, started=repeated == current.run.run_id)
+            else:
+                begun = starts.begin(context, workflow, current, start, workflow_tasks.wake)
+        with _blaming(_UPDATE):
+            admitted = runs.apply(begun.resident, lambda run: updates.admit(run, asked.request))
+    except CallError:
+        await runs.confirm(workflow)
+        raise
+    response = api.ExecuteMultiOperationResponse()
+    response.responses.add(start_workflow=starts.respond(begun))
+    await runs.confirm(workflow)
+    with _blaming(_UPDATE):
+        response.responses.add(update_workflow=await _await_stage(context, begun.resident.name, id, admitted, wanted))
+    return response
+
+
+def _attaches(run: Run, id: str) -> bool:
+    """Whatever the id policies say, a repeat of an update finds the first."""
+    progress = run.updates.get(id)
+    if run.close is not None:
+        return progress is not None and bool(progress.completed_event_id)
+    return progress is not None or id in run.admitted
+
+
+def _prepare(context: Context, request: api.UpdateWorkflowExecutionRequest) -> Stage.ValueType:
+    asked = request.request
+    asked.meta.update_id = asked.meta.update_id or context.new_id()
+    check_name("update_id", asked.meta.update_id)
+    check_name("The update's name", asked.input.name)
+    check_fields(asked, UNSUPPORTED_AT_START)
+    if request.wait_policy.lifecycle_stage == _ADMITTED:
+        raise InvalidArgument("An update is not durable until it is accepted, so wait for that stage at least.")
+    return request.wait_policy.lifecycle_stage or _COMPLETED
+
+
+async def _await_stage(
+    context: Context, name: RunName, id: str, admitted: AdmittedUpdate | None, wanted: Stage.ValueType
+) -> api.UpdateWorkflowExecutionResponse:
+    """When time is up, the answer is the stage reached so far."""
+    runs, loop = context.runs, asyncio.get_running_loop()
+    ends = loop.time() + patience(_WAIT_SECONDS)
+
+    def decided(resident: Resident) -> bool:
+        run = resident.run
+        lost = id not in run.updates and id not in run.admitted
+        return run.close is not None or lost or _stage(run, id) >= wanted
+
+    resident = await runs.find(*name)
+    while not decided(resident) and (left := ends - loop.time()) > 0:
+        await runs.wait(resident.workflow, name.run_id, decided, left)
+        resident = await runs.find(*name)
+
+    run = resident.run
+    stage, progress, close = _stage(run, id), run.updates.get(id), run.close
+    completed_id, still_admitted = progress.completed_event_id if progress else 0, id in run.admitted
+    await runs.settle(resident.workflow)
+    outcome: Outcome | None = None
+    if completed_id:
+        (event,) = await context.events.all(resident, completed_id, completed_id + 1)
+        outcome = event.workflow_execution_update_completed_event_attributes.outcome
+    elif stage == _ACCEPTED:
+        outcome = updates.cut_off() if close else None
+    elif admitted and admitted.rejection:
+        outcome = admitted.rejection
+    elif close and not successor_id(close):
+        raise NotFound("workflow update was aborted by closing workflow")
+    elif close or not (progress or still_admitted):
+        raise Unavailable("The run ended or was reloaded before it accepted the update. Send it again.")
+    execution = WorkflowExecution(workflow_id=name.workflow_id, run_id=name.run_id)
+    return api.UpdateWorkflowExecutionResponse(
+        update_ref=UpdateRef(workflow_execution=execution, update_id=id),
+        outcome=outcome,
+        stage=_COMPLETED if outcome else stage,
+    )
+
+
+def _stage(run: Run, id: str) -> Stage.ValueType:
+    progress = run.updates.get(id)
+    if progress is None or not progress.accepted_event_id:
+        return _ADMITTED
+    return _COMPLETED if progress.completed_event_id else _ACCEPTED
+
+
+@contextlib.contextmanager
+def _blaming(operation: int) -> Iterator[None]:
+    """Reports a refusal as that of one of the two operations, in the form that Temporal's SDKs unwrap."""
+    try:
+        yield
+    except RETRYABLE:
+        raise
+    except CallError as error:
+        aborted = Aborted("Operation was aborted.", MultiOperationExecutionAborted())
+        detail = MultiOperationExecutionFailure()
+        for cause in (error, aborted) if operation == _START else (aborted, error):
+            detail.statuses.add(code=cause.to_status().code, message=cause.message, details=cause.details)
+        raise type(error)(f"Update-with-Start could not be executed: {error.message}", detail) from None

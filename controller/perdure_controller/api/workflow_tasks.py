@@ -1,0 +1,168 @@
+"""Workflow tasks: started for Matching, and completed or failed by workers."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from temporalio.api.failure.v1 import Failure
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.api import activities as activity_calls
+from perdure_controller.api.context import Context
+from perdure_controller.host.residents import Resident
+from perdure_controller.machine import activities, completion, steps, transfer, workflow_tasks
+from perdure_controller.machine.state import Run
+from perdure_protocol.errors import NotFound, Unimplemented
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.proto.roles_pb2 import StartTaskRequest
+from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
+from perdure_protocol.protos import read_token
+from perdure_protocol.validation import check_name, is_too_large
+
+# Eager activities share a reply, which must fit in what gRPC clients take by default.
+_EAGER_BYTES = 1 << 20
+
+
+class _Finished(NamedTuple):
+    response: AdvanceResponse
+    next_task: transfer.Dispatched | None = None
+
+
+async def start(context: Context, request: StartTaskRequest) -> api.PollWorkflowTaskQueueResponse:
+    offer, partition = request.task, request.partition
+
+    def begin(run: Run) -> transfer.Dispatched:
+        task = run.task
+        if not context.placement.admits(run, transfer.Queue.of(partition), request.deployment_options):
+            workflow_tasks.offer_again(run)
+            raise NotFound("The task has moved to another queue.")
+        if offer.query_id:
+            query = run.queries.get(offer.query_id)
+            if query is not None and task is None:
+                return transfer.query_task(run, offer.query_id, partial=partition.sticky)
+            if query is not None:
+                query.offered = False
+        elif (
+            task is not None
+            and workflow_tasks.is_waiting(run)
+            and (task.scheduled_event_id, task.attempt) == (offer.scheduled_event_id, offer.attempt)
+            and (not partition.sticky or partition.task_queue == task.sticky_queue)
+        ):
+            if not partition.sticky:
+                workflow_tasks.unstick(run)
+            return _hand_over(context, run, task, request.identity, request.worker_instance_key, partition.sticky)
+        raise NotFound("Workflow task not found.")
+
+    resident = await context.runs.find(partition.namespace, offer.workflow_id, offer.run_id)
+    return await context.events.attach(resident, await context.runs.commit(resident, begin))
+
+
+async def complete(
+    context: Context, request: api.RespondWorkflowTaskCompletedRequest
+) -> api.RespondWorkflowTaskCompletedResponse:
+    return (await _complete(context, request)).completed
+
+
+async def advance(context: Context, request: AdvanceRequest) -> AdvanceResponse:
+    answer = request.workflow_task
+    if not request.HasField("activity"):
+        return await _complete(context, answer)
+    _check(answer)
+    if is_too_large(request.activity.result):
+        await activity_calls.complete(context, request.activity)
+        return AdvanceResponse(overtaken=True)
+    token = read_token(request.activity.task_token)
+    registered = (await context.namespaces.get(token.namespace)).search_attributes
+
+    def step(run: Run) -> _Finished:
+        stay = context.placement.suits(run, answer.deployment_options)
+        task = steps.begin(run, activities.held(run, token), request, stay=stay)
+        if task is None:
+            return _Finished(AdvanceResponse(overtaken=True))
+        return _finish(context, run, task, answer, registered)
+
+    resident = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
+    return await _reply(context, resident, await context.runs.commit(resident, step))
+
+
+async def fail(
+    context: Context, request: api.RespondWorkflowTaskFailedRequest
+) -> api.RespondWorkflowTaskFailedResponse:
+    check_name("identity", request.identity, required=False)
+    token = read_token(request.task_token)
+    failure = request.failure if request.HasField("failure") else Failure(message="The workflow task failed.")
+
+    def record(run: Run) -> None:
+        workflow_tasks.fail(run, workflow_tasks.held(run, token), request.cause, failure, request.identity)
+
+    await context.runs.update(token.namespace, token.workflow_id, token.run_id, record)
+    return api.RespondWorkflowTaskFailedResponse()
+
+
+async def reset_sticky(context: Context, request: api.ResetStickyTaskQueueRequest) -> api.ResetStickyTaskQueueResponse:
+    target = request.execution
+    await context.runs.update(request.namespace, target.workflow_id, target.run_id, workflow_tasks.unstick)
+    return api.ResetStickyTaskQueueResponse()
+
+
+async def _complete(context: Context, request: api.RespondWorkflowTaskCompletedRequest) -> AdvanceResponse:
+    _check(request)
+    token = read_token(request.task_token)
+    registered = (await context.namespaces.get(token.namespace)).search_attributes
+    resident = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
+    finished = await context.runs.commit(
+        resident, lambda run: _finish(context, run, workflow_tasks.held(run, token), request, registered)
+    )
+    return await _reply(context, resident, finished)
+
+
+def _check(request: api.RespondWorkflowTaskCompletedRequest) -> None:
+    check_name("identity", request.identity, required=False)
+    check_name("The sticky queue", request.sticky_attributes.worker_task_queue.name, required=False)
+    if request.intermediate_page or request.page_number:
+        raise Unimplemented("Perdure takes a workflow task's completion in one request, not in pages.")
+
+
+def _finish(
+    context: Context,
+    run: Run,
+    task: WorkflowTask,
+    request: api.RespondWorkflowTaskCompletedRequest,
+    registered: Mapping[str, int],
+) -> _Finished:
+    response = AdvanceResponse(started_event_id=task.started_event_id)
+    reply = response.completed
+    reply.SetInParent()
+    outcome = completion.complete(
+        run, task, request, registered, stays=lambda: context.placement.suits(run, request.deployment_options)
+    )
+    if outcome.discarded:
+        reply.reset_history_event_id = run.progress.previous_started_event_id
+    # A heartbeating task is owed its next one, wherever the run is headed.
+    if run.close is not None or not (outcome.stays or request.force_create_new_workflow_task):
+        return _Finished(response)
+    room = _EAGER_BYTES
+    for id in outcome.eager:
+        activity = run.activities.get(id)
+        if activity and activities.is_waiting(run, activity) and (room := room - activity.scheduled.ByteSize()) >= 0:
+            activities.start(run, activity, request.identity, request.worker_instance_key)
+            transfer.activity_task(run, activity, reply.activity_tasks.add())
+    if run.task is None:
+        response.position.CopyFrom(workflow_tasks.position(run))
+    elif request.return_new_workflow_task and workflow_tasks.is_waiting(run):
+        return _Finished(
+            response, _hand_over(context, run, run.task, request.identity, request.worker_instance_key, True)
+        )
+    return _Finished(response)
+
+
+def _hand_over(
+    context: Context, run: Run, task: WorkflowTask, identity: str, worker_key: str, partial: bool
+) -> transfer.Dispatched:
+    workflow_tasks.start(run, task, identity, worker_key, target_changed=context.placement.target_moved(run))
+    return transfer.workflow_task(run, task, partial=partial)
+
+
+async def _reply(context: Context, resident: Resident, finished: _Finished) -> AdvanceResponse:
+    if finished.next_task:
+        finished.response.completed.workflow_task.CopyFrom(await context.events.attach(resident, finished.next_task))
+    return finished.response

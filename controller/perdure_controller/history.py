@@ -1,0 +1,138 @@
+"""A History host: its runs, its queues, and the calls that it serves."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from perdure_cluster.deployments import Deployments
+from perdure_cluster.namespaces import Namespaces
+from perdure_cluster.reader import BatchedReader
+from perdure_cluster.store import Store
+from perdure_cluster.tenure import ShardTenure
+from perdure_controller.api import activities, queries, reads, reset, starts, steering, updates, workflow_tasks
+from perdure_controller.api.context import Context
+from perdure_controller.host.cache import Cache
+from perdure_controller.host.events import Events
+from perdure_controller.host.placement import Placement
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import deadlines
+from perdure_controller.queues import housekeeping, sessions
+from perdure_controller.queues.outbox import OutboxQueue
+from perdure_controller.queues.recovery import Recovery
+from perdure_controller.queues.timed_index import TimedIndex
+from perdure_controller.queues.timers import TimerQueue
+from perdure_controller.queues.transfer import TransferQueue
+from perdure_controller.schedules import Schedules
+from perdure_controller.storage.layout import DUE, EXPIRY
+from perdure_protocol import calls
+from perdure_protocol.background import Background, repeat
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import Call, Handlers, Routes
+from perdure_protocol.errors import Moved, Unavailable
+from perdure_protocol.names import SHARDS
+
+_HANDLERS: dict[Call[Any, Any], Callable[[Context, Any], Awaitable[Any]]] = {
+    calls.START: starts.start,
+    calls.START_CHILD: starts.start_child,
+    calls.SIGNAL_WITH_START: starts.signal_with_start,
+    calls.SIGNAL: steering.signal,
+    calls.CANCEL: steering.cancel,
+    calls.TERMINATE: steering.terminate,
+    calls.PAUSE: steering.pause,
+    calls.UNPAUSE: steering.unpause,
+    calls.UPDATE_OPTIONS: steering.update_options,
+    calls.DELETE: steering.delete,
+    calls.DELIVER: steering.deliver,
+    calls.REPORT_CHILD_CLOSED: steering.child_closed,
+    calls.RESET: reset.reset,
+    calls.QUERY: queries.query,
+    calls.ANSWER_QUERY: queries.answer,
+    calls.UPDATE: updates.update,
+    calls.POLL_UPDATE: updates.poll,
+    calls.UPDATE_WITH_START: updates.update_with_start,
+    calls.DESCRIBE: reads.describe,
+    calls.WATCH_RUN: reads.watch,
+    calls.GET_HISTORY: reads.history,
+    calls.GET_HISTORY_REVERSE: reads.history_reverse,
+    calls.START_WORKFLOW_TASK: workflow_tasks.start,
+    calls.COMPLETE_WORKFLOW_TASK: workflow_tasks.complete,
+    calls.ADVANCE: workflow_tasks.advance,
+    calls.FAIL_WORKFLOW_TASK: workflow_tasks.fail,
+    calls.RESET_STICKY: workflow_tasks.reset_sticky,
+    calls.START_ACTIVITY_TASK: activities.start,
+    calls.HEARTBEAT: activities.heartbeat,
+    calls.COMPLETE_ACTIVITY: activities.complete,
+    calls.FAIL_ACTIVITY: activities.fail,
+    calls.CONFIRM_ACTIVITY_CANCELED: activities.confirm_canceled,
+    calls.RECLAIM_TASK: activities.reclaim,
+    calls.RELEASE_TASK: activities.release,
+}
+
+
+class History:
+    def __init__(
+        self,
+        store: Store,
+        tenure: ShardTenure,
+        routes: Routes,
+        namespaces: Namespaces,
+        deployments: Deployments,
+        clock: Clock,
+        new_id: Callable[[], str],
+    ) -> None:
+        self._background = background = Background()
+        reader, placement = BatchedReader(store), Placement(deployments)
+        self.runs = runs = Runs(Cache(tenure, reader, background), tenure, namespaces, placement, clock)
+        transfer = TransferQueue(runs, placement, routes, reader, background)
+        OutboxQueue(runs, routes, background)
+        self._timers = TimerQueue(runs)
+        self._due, self._expiry = TimedIndex(DUE, runs, reader), TimedIndex(EXPIRY, runs, reader)
+        self._sessions = sessions.SessionWatch(runs)
+        # Last, since it may let go of a run that the others have yet to see.
+        self._housekeeping = housekeeping.Housekeeping(runs)
+        self._recovery = Recovery(runs, tenure, reader, (self._due, self._expiry))
+        self._schedules = Schedules(store, tenure, routes, clock)
+
+        self.handlers = Handlers()
+        context = Context(runs, Events(reader), placement, namespaces, deployments, new_id)
+        for call, handler in _HANDLERS.items():
+            self.handlers.add(call, functools.partial(handler, context))
+        self.handlers.add(calls.LIST_BACKLOG, transfer.list_backlog)
+        self.handlers.add(calls.REPORT_SESSIONS, self._sessions.report)
+        self._schedules.register(self.handlers)
+
+    def start(self) -> None:
+        for loop in (self.runs.committer, self._timers, self._due, self._expiry, self._recovery):
+            self._background.spawn(repeat(loop.run, 0))
+        self._background.spawn(repeat(self._housekeeping.tick, housekeeping.TICK_SECONDS))
+        self._background.spawn(repeat(self._sessions.tick, sessions.TICK_SECONDS))
+
+    async def close(self) -> None:
+        await self._schedules.close()
+        await self._background.close()
+        for workflow in self.runs.cache.in_shards(frozenset(range(SHARDS))):
+            self.runs.cache.drop(workflow, Unavailable("This host is stopping."))
+
+    def gained(self, shards: list[int]) -> None:
+        self._recovery.recover(shards)
+        self._schedules.gained(shards)
+
+    def lost(self, shards: list[int]) -> None:
+        for workflow in self.runs.cache.in_shards(frozenset(shards)):
+            self.runs.cache.drop(workflow, Moved(f"Shard {workflow.shard} has moved."))
+        self._due.forget(shards)
+        self._expiry.forget(shards)
+        self._schedules.lost(shards)
+
+    def next_wake(self) -> int | None:
+        """The time of the earliest deadline, if nothing can happen before it. For tests that skip time."""
+        times = [self._due.earliest()]
+        for resident in self.runs.cache.residents:
+            run, workflow = resident.run, resident.workflow
+            working = (run.task is not None and not run.task.backing_off) or any(
+                not activity.progress.backing_off for activity in run.activities.values()
+            )
+            if (working and not run.paused) or run.outbox or run.queries or workflow.changed or workflow.committing:
+                return None
+            times.append(deadlines.earliest(run))
+        return None if self._due.waking else min(filter(None, times), default=None)

@@ -1,0 +1,1 @@
+"""The runs in memory, and the commits that make their transitions durable."""

@@ -1,0 +1,170 @@
+"""The workflows and runs in memory: finding them, loading them, and letting them go."""
+
+import asyncio
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+
+from perdure_cluster.reader import BatchedReader
+from perdure_cluster.store import Range
+from perdure_cluster.tenure import ShardTenure
+from perdure_controller.host.residents import Resident, Workflow
+from perdure_controller.machine.state import Run
+from perdure_controller.storage.layout import EXPIRY, RunKeys, RunName, WorkflowKeys
+from perdure_controller.storage.loading import load_run
+from perdure_protocol.background import Background
+from perdure_protocol.errors import Moved, Unavailable, from_status
+from perdure_protocol.names import shard_of
+from perdure_protocol.proto.records_pb2 import Head
+
+
+class Cache:
+    """Its coroutines do not suspend after their last check, so what they return is current when the caller has it."""
+
+    def __init__(self, tenure: ShardTenure, reader: BatchedReader, background: Background) -> None:
+        # Least recently used first.
+        self.residents: OrderedDict[Resident, None] = OrderedDict()
+        self.on_loaded: list[Callable[[Resident], None]] = []
+        self._tenure = tenure
+        self._reader = reader
+        self._background = background
+        self._loop = asyncio.get_running_loop()
+        self._workflows: dict[tuple[str, str], Workflow] = {}
+
+    def holds(self, shard: int) -> bool:
+        return self._tenure.owns(shard)
+
+    def peek(self, name: RunName) -> Resident | None:
+        workflow = self._workflows.get(name[:2])
+        return workflow.runs.get(name.run_id) if workflow else None
+
+    async def find(self, namespace: str, workflow_id: str, run_id: str = "") -> tuple[Workflow, Resident | None]:
+        """That run, or with no run id the current one. The workflow must next be confirmed, which releases it."""
+        missing = None
+        while True:
+            workflow = self._open(namespace, workflow_id)
+            if workflow.head is None:
+                await self._read_head(workflow)
+                continue
+            id = run_id or workflow.head.run_id
+            resident = workflow.runs.get(id)
+            if resident is not None and not resident.purged:
+                self.touch(resident)
+                return workflow, resident
+            if resident is not None or not id or missing == (workflow, id):
+                return workflow, None
+            if not await self._load(workflow, id):
+                missing = (workflow, id)
+
+    def add(self, workflow: Workflow, run: Run) -> Resident:
+        resident = workflow.runs[run.run_id] = Resident(workflow, run, RunKeys(workflow.keys, run.run_id))
+        self.residents[resident] = None
+        self.touch(resident)
+        return resident
+
+    def touch(self, resident: Resident) -> None:
+        resident.used_at = self._loop.time()
+        self.residents.move_to_end(resident)
+
+    def evict(self, resident: Resident) -> None:
+        del resident.workflow.runs[resident.run.run_id]
+        del self.residents[resident]
+        self.tidy(resident.workflow)
+
+    def tidy(self, workflow: Workflow) -> None:
+        """Forgets a workflow that nothing uses."""
+        if not (workflow.runs or workflow.users or workflow.waiters or workflow.confirming or workflow.committing):
+            self.drop(workflow, _FORGOTTEN)
+
+    def drop(self, workflow: Workflow, error: Unavailable) -> None:
+        """Discards all that memory holds of a workflow, and fails those who wait on it."""
+        workflow.dropped = error
+        for resident in workflow.runs.values():
+            del self.residents[resident]
+        workflow.runs.clear()
+        for waiting in (*workflow.confirming, *workflow.waiters):
+            if not waiting.done():
+                waiting.set_exception(from_status(error.to_status()))
+        workflow.confirming.clear()
+        # While a commit of its is in flight it stays, as a bar to loading what that commit may yet change.
+        key = (workflow.namespace, workflow.id)
+        if not workflow.committing and self._workflows.get(key) is workflow:
+            del self._workflows[key]
+
+    def in_shards(self, shards: frozenset[int]) -> list[Workflow]:
+        return [workflow for workflow in self._workflows.values() if workflow.shard in shards]
+
+    def _open(self, namespace: str, workflow_id: str) -> Workflow:
+        workflow = self._workflows.get((namespace, workflow_id))
+        if workflow is None:
+            shard = shard_of(namespace, workflow_id)
+            if not self.holds(shard):
+                raise Moved(f"This host does not hold shard {shard}.")
+            workflow = Workflow(namespace, workflow_id, shard, WorkflowKeys(shard, namespace, workflow_id))
+            self._workflows[namespace, workflow_id] = workflow
+        elif workflow.dropped:
+            raise Moved("The workflow is being reloaded.")
+        return workflow
+
+    async def _read_head(self, workflow: Workflow) -> None:
+        workflow.users += 1
+        try:
+            (page,) = await self._reader.read(Range(workflow.keys.head))
+        except BaseException:
+            workflow.users -= 1
+            self.tidy(workflow)
+            raise
+        workflow.users -= 1
+        if workflow.head is None:
+            workflow.head = Head.FromString(page.items[0].value) if page.items else Head()
+
+    async def _load(self, workflow: Workflow, run_id: str) -> bool:
+        if run_id not in workflow.loads:
+            workflow.users += 1
+            load = workflow.loads[run_id] = self._background.spawn(self._install(workflow, run_id))
+            load.add_done_callback(functools.partial(self._load_ended, workflow, run_id))
+        workflow.users += 1
+        try:
+            outcome = await asyncio.shield(workflow.loads[run_id])
+        except BaseException:
+            workflow.users -= 1
+            self.tidy(workflow)
+            raise
+        workflow.users -= 1
+        if isinstance(outcome, Unavailable):
+            self.tidy(workflow)
+            raise Unavailable(outcome.message)
+        return outcome
+
+    def _load_ended(self, workflow: Workflow, run_id: str, _: object) -> None:
+        del workflow.loads[run_id]
+        workflow.users -= 1
+        self.tidy(workflow)
+
+    async def _install(self, workflow: Workflow, run_id: str) -> bool | Unavailable:
+        name = RunName(workflow.namespace, workflow.id, run_id)
+        try:
+            loaded = await load_run(self._reader, RunKeys(workflow.keys, run_id), name)
+        except Unavailable as error:
+            return error
+        if loaded is None or workflow.dropped:
+            return False
+        run = loaded.run
+        resident = self.add(workflow, run)
+        resident.durable_event_id = run.next_event_id
+        resident.snapshot_version = loaded.snapshot.version
+        resident.recent_bytes = run.history_bytes - loaded.snapshot.snapshot.history_bytes
+        resident.resting = not loaded.active
+        resident.summary_stale = loaded.active
+        if loaded.active:
+            resident.indexed = (resident.keys.active,)
+        elif run.close is not None:
+            resident.indexed = (resident.keys.timed(EXPIRY, run.progress.expires_at),)
+        else:
+            resident.indexed = tuple(loaded.snapshot.snapshot.index_keys)
+        for callback in self.on_loaded:
+            callback(resident)
+        return True
+
+
+_FORGOTTEN = Moved("The workflow has left memory.")

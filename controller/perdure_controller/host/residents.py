@@ -1,0 +1,77 @@
+"""What a host knows of a workflow id and its runs, beyond their state."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from perdure_controller.machine.state import Run
+from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
+from perdure_protocol.errors import Unavailable
+from perdure_protocol.proto.records_pb2 import Head
+
+Condition = Callable[["Resident"], object]
+
+
+@dataclass(slots=True, eq=False)
+class Workflow:
+    """All runs of one id change together, in order: the id is the unit of commit."""
+
+    namespace: str
+    id: str
+    shard: int
+    keys: WorkflowKeys
+    # None until it has been read.
+    head: Head | None = None
+    head_changed: bool = False
+    runs: dict[str, "Resident"] = field(default_factory=dict)
+    loads: dict[str, "asyncio.Task[bool | Unavailable]"] = field(default_factory=dict)
+    # The runs that the next commit will write, and the callers who wait for it.
+    changed: dict["Resident", None] = field(default_factory=dict)
+    confirming: list["asyncio.Future[None]"] = field(default_factory=list)
+    # Callers who wait for a run, in memory or not, to meet a condition.
+    waiters: dict["asyncio.Future[bool]", tuple[str, Condition]] = field(default_factory=dict)
+    # Reads and commits under way.
+    users: int = 0
+    committing: bool = False
+    # Once set, this copy is no longer the truth.
+    dropped: Unavailable | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Resident:
+    """A run in memory."""
+
+    workflow: Workflow
+    run: Run
+    keys: RunKeys
+    # Events before this id are durable, and may be shown.
+    durable_event_id: int = 1
+    # Its keys in the active, due, backlog and expiry indexes, as of the last seal.
+    indexed: tuple[bytes, ...] = ()
+    # It is out of the active index, so a takeover does not load it.
+    resting: bool = False
+    # The transition after which its index entries were too many to write.
+    cannot_rest_at: int = 0
+    purged: bool = False
+    summary_stale: bool = False
+    summary_wanted: bool = False
+    snapshot_version: int = 0
+    bytes_since_snapshot: int = 0
+    recent_bytes: int = 0
+    alarm: int = 0
+    # The outbox entries being sent, by their target, and the event id before which all have been picked up.
+    sending: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    outbox_read_to: int = 0
+    used_at: float = 0
+
+    @property
+    def name(self) -> RunName:
+        return RunName(self.run.namespace, self.run.workflow_id, self.run.run_id)
+
+    @property
+    def closed_durably(self) -> bool:
+        return self.run.close is not None and self.run.close.event_id < self.durable_event_id
+
+    @property
+    def is_current_copy(self) -> bool:
+        return self.workflow.dropped is None and self.workflow.runs.get(self.run.run_id) is self

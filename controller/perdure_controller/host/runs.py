@@ -1,0 +1,208 @@
+"""The one way to change a run: apply a transition in memory, and answer once its commit is durable."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from temporalio.api.errordetails.v1 import NotFoundFailure
+
+from perdure_cluster.namespaces import DEFAULT_RETENTION, Namespaces
+from perdure_cluster.tenure import ShardTenure
+from perdure_controller.host import sealing
+from perdure_controller.host.cache import Cache
+from perdure_controller.host.committer import Committer, Sealed
+from perdure_controller.host.placement import Placement
+from perdure_controller.host.residents import Condition, Resident, Workflow
+from perdure_controller.machine import deadlines
+from perdure_controller.machine.signals import Busy
+from perdure_controller.machine.state import Effects, Run
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import patience
+from perdure_protocol.errors import CallError, NotFound, ResourceExhausted, Unavailable
+from perdure_protocol.proto.records_pb2 import Head
+from perdure_protocol.protos import wait_of
+
+Result = TypeVar("Result")
+Observer = Callable[[Resident], None]
+
+_REMEMBERED_STARTS = 16
+_BUSY_SECONDS = 15
+# Keeps one workflow's share of a transaction within its limits.
+_MOST_RUNS_PER_COMMIT = 4
+
+
+class Runs:
+    def __init__(
+        self, cache: Cache, tenure: ShardTenure, namespaces: Namespaces, placement: Placement, clock: Clock
+    ) -> None:
+        self.cache = cache
+        self.clock = clock
+        # Called after each transition, before it is durable: for hints only.
+        self.on_transition: list[Observer] = []
+        self.on_published: list[Observer] = []
+        # Called with the shard of a workflow whose state was discarded.
+        self.on_dropped: list[Callable[[int], None]] = []
+        self.committer = Committer(
+            tenure,
+            lambda workflow, epoch: sealing.seal(workflow, epoch, clock.now(), placement),
+            self._published,
+            self._drop,
+        )
+        self._namespaces = namespaces
+        self._loop = asyncio.get_running_loop()
+
+    async def find(self, namespace: str, workflow_id: str, run_id: str = "", first_run_id: str = "") -> Resident:
+        """That run, or with no run id the current one, if it is of the chain that began with `first_run_id`."""
+        workflow, resident = await self.open(namespace, workflow_id, run_id)
+        if resident is None or first_run_id not in ("", resident.run.options.first_execution_run_id):
+            # A host that has lost the shard without knowing it must not say "not found".
+            await self.confirm(workflow)
+            raise NotFound(f"workflow not found for ID: {workflow_id}", NotFoundFailure())
+        return resident
+
+    async def open(self, namespace: str, workflow_id: str, run_id: str = "") -> tuple[Workflow, Resident | None]:
+        while True:
+            workflow, resident = await self.cache.find(namespace, workflow_id, run_id)
+            if len(workflow.changed) < _MOST_RUNS_PER_COMMIT:
+                return workflow, resident
+            await self.confirm(workflow)
+
+    async def update(
+        self, namespace: str, workflow_id: str, run_id: str, transition: Callable[[Run], Result], first_run_id: str = ""
+    ) -> Result:
+        while True:
+            resident = await self.find(namespace, workflow_id, run_id, first_run_id)
+            try:
+                return await self.commit(resident, transition)
+            except Busy:
+                await self.outwait_task(resident)
+
+    async def commit(self, resident: Resident, transition: Callable[[Run], Result]) -> Result:
+        """A refusal, too, waits for the commit: it may rest on a state that is not durable yet."""
+        try:
+            result = self.apply(resident, transition)
+        except CallError:
+            await self.confirm(resident.workflow)
+            raise
+        await self.confirm(resident.workflow)
+        return result
+
+    def apply(self, resident: Resident, transition: Callable[[Run], Result]) -> Result:
+        resident.run.advance_to(self.clock.now())
+        try:
+            return transition(resident.run)
+        except (CallError, Busy):
+            raise
+        except Exception:
+            # It may have stopped halfway, so memory is no longer to be trusted.
+            self._drop(resident.workflow, Unavailable("Another request on this workflow failed."))
+            raise
+        finally:
+            if resident.workflow.dropped is None:
+                self._absorb(resident)
+
+    def adopt(self, workflow: Workflow, run: Run, request_id: str = "") -> Resident:
+        """Makes a new run the workflow's current one."""
+        workflow.head = Head(run_id=run.run_id, starts=workflow.head.starts if workflow.head else ())
+        workflow.head_changed = True
+        self.remember_start(workflow, request_id, run.run_id)
+        resident = self.cache.add(workflow, run)
+        self._absorb(resident)
+        return resident
+
+    def remember_start(self, workflow: Workflow, request_id: str, run_id: str) -> None:
+        if request_id and workflow.head is not None:
+            workflow.head.starts.add(request_id=request_id, run_id=run_id)
+            del workflow.head.starts[:-_REMEMBERED_STARTS]
+            workflow.head_changed = True
+
+    def write(self, resident: Resident) -> None:
+        resident.workflow.changed[resident] = None
+        self.committer.include(resident.workflow)
+
+    def confirm(self, workflow: Workflow) -> asyncio.Future[None]:
+        """Done once all that the workflow holds now is durable, and this host was still its owner."""
+        confirmed: asyncio.Future[None] = self._loop.create_future()
+        if workflow.dropped:
+            confirmed.set_exception(Unavailable(workflow.dropped.message))
+        else:
+            workflow.confirming.append(confirmed)
+            self.committer.include(workflow)
+        return confirmed
+
+    async def settle(self, workflow: Workflow) -> None:
+        """For a caller who has been confirmed once already: waits only if something is not durable."""
+        if workflow.changed or workflow.committing or workflow.dropped:
+            await self.confirm(workflow)
+
+    async def wait(self, workflow: Workflow, run_id: str, condition: Condition, seconds: float) -> bool:
+        """Waits for a commit after which the condition holds, and says whether one came. The run may leave memory."""
+        if workflow.dropped:
+            return True
+        met: asyncio.Future[bool] = self._loop.create_future()
+        workflow.waiters[met] = (run_id, condition)
+        timer = self._loop.call_later(seconds, _resolve, met, False)
+        try:
+            return await met
+        finally:
+            timer.cancel()
+            del workflow.waiters[met]
+            self.cache.tidy(workflow)
+
+    async def outwait_task(self, resident: Resident) -> None:
+        task = resident.run.task
+        over = await self.wait(
+            resident.workflow, resident.run.run_id, lambda now: now.run.task is not task, patience(_BUSY_SECONDS)
+        )
+        if not over:
+            raise ResourceExhausted("The workflow is busy closing, or has too many events waiting. Try again.")
+
+    def _absorb(self, resident: Resident) -> None:
+        run = resident.run
+        effects = run.effects
+        if effects.changed:
+            progress = run.progress
+            progress.transitions += 1
+            progress.time = run.now
+            if run.close is not None and not progress.expires_at:
+                namespace = self._namespaces.cached(run.namespace)
+                progress.expires_at = run.now + wait_of(namespace.retention if namespace else DEFAULT_RETENTION)
+            if resident.resting:
+                # Its backlog entries are about to go, perhaps between Matching's two looks for them.
+                resident.resting = False
+                effects.workflow_task = True
+                effects.activities.update(run.activities)
+            resident.summary_stale |= effects.summary
+            if effects.activities:
+                deadlines.arm(run, effects.activities.values())
+            self.write(resident)
+        for observer in self.on_transition:
+            observer(resident)
+        run.effects = Effects()
+        if effects.successor is not None:
+            self.adopt(resident.workflow, effects.successor)
+
+    def _published(self, sealed: Sealed) -> None:
+        workflow = sealed.workflow
+        if workflow.dropped:
+            self._drop(workflow, workflow.dropped)
+            return
+        for resident, next_event_id in sealed.runs:
+            resident.durable_event_id = next_event_id
+        for met, (run_id, condition) in workflow.waiters.items():
+            if (watched := workflow.runs.get(run_id)) and (watched.purged or condition(watched)):
+                _resolve(met, True)
+        for resident, _ in sealed.runs:
+            for observer in self.on_published:
+                observer(resident)
+        self.cache.tidy(workflow)
+
+    def _drop(self, workflow: Workflow, error: Unavailable) -> None:
+        self.cache.drop(workflow, error)
+        for callback in self.on_dropped:
+            callback(workflow.shard)
+
+
+def _resolve(met: asyncio.Future[bool], value: bool) -> None:
+    if not met.done():
+        met.set_result(value)

@@ -1,0 +1,126 @@
+"""Turns what a workflow's transitions have changed into writes: records, indexes and summaries."""
+
+from collections import defaultdict
+
+from perdure_cluster.store import prefix_end
+from perdure_controller.host.placement import Placement
+from perdure_controller.host.residents import Resident, Workflow
+from perdure_controller.machine import deadlines, describing, records
+from perdure_controller.machine.state import Run
+from perdure_controller.machine.transfer import Queue
+from perdure_controller.storage.layout import CHUNKS, DUE, EXPIRY, STATE, RunKeys, events_name, state_name
+from perdure_controller.storage.values import Writes
+from perdure_protocol.limits import MIB
+from perdure_protocol.proto.records_pb2 import BacklogEntry, Head
+from perdure_protocol.proto.roles_pb2 import Task
+from perdure_protocol.protos import urgency
+
+_RECORDS_PER_SNAPSHOT = 500
+_BYTES_PER_SNAPSHOT = 8 * MIB
+_LARGEST_SUMMARY_BYTES = 64 << 10
+# A run stays in memory if its index entries would crowd a transaction.
+_MOST_BACKLOG_ENTRIES = 16
+_MOST_BACKLOG_BYTES = MIB // 4
+
+
+def seal(workflow: Workflow, epoch: str, now: int, placement: Placement) -> Writes:
+    writes = Writes(epoch)
+    for resident in workflow.changed:
+        run = resident.run
+        finished = run.close is not None and not run.outbox
+        if finished and run.progress.expires_at <= now:
+            _purge(resident, writes)
+            continue
+        index = _index(resident, finished, placement)
+        _write_records(resident, writes, index)
+        _reindex(resident, writes, index)
+        if resident.summary_stale and (resident.summary_wanted or resident.resting):
+            _write_summary(resident, writes)
+    if workflow.head_changed and workflow.head is not None:
+        workflow.head_changed = False
+        if workflow.head.run_id:
+            writes.put(workflow.keys.head, workflow.head.SerializeToString())
+        else:
+            writes.delete(workflow.keys.head)
+    return writes
+
+
+def _index(resident: Resident, finished: bool, placement: Placement) -> dict[bytes, bytes]:
+    keys, run = resident.keys, resident.run
+    if finished:
+        resident.resting = True
+        return {keys.timed(EXPIRY, run.progress.expires_at): b""}
+    if resident.resting:
+        backlog = _backlog(run, keys, placement)
+        if len(backlog) <= _MOST_BACKLOG_ENTRIES and sum(map(len, backlog.values())) <= _MOST_BACKLOG_BYTES:
+            due = deadlines.earliest(run)
+            return backlog | ({keys.timed(DUE, due): b""} if due else {})
+        resident.resting, resident.cannot_rest_at = False, run.progress.transitions
+    return {keys.active: b""}
+
+
+def _backlog(run: Run, keys: RunKeys, placement: Placement) -> dict[bytes, bytes]:
+    by_queue: dict[Queue, list[Task]] = defaultdict(list)
+    for queue, task in placement.waiting(run):
+        # A sticky task has a deadline, which moves it to the ordinary queue.
+        if not queue.sticky:
+            by_queue[queue].append(task)
+    return {
+        keys.backlog(queue, min(tasks, key=lambda task: (urgency(task.priority), task.scheduled_at))): (
+            BacklogEntry(tasks=tasks).SerializeToString()
+        )
+        for queue, tasks in by_queue.items()
+    }
+
+
+def _write_records(resident: Resident, writes: Writes, index: dict[bytes, bytes]) -> None:
+    run, keys = resident.run, resident.keys
+    parks = resident.resting and run.close is None
+    if run.record is None and not parks:
+        return
+    record, body = records.seal(run)
+    resident.bytes_since_snapshot += len(body)
+    if record.events:
+        resident.recent_bytes += len(body)
+        writes.put_record(keys, events_name(run.next_event_id - 1), body)
+    # A snapshot costs as much as the state is large, so the larger the state, the rarer they are.
+    overdue = run.version - resident.snapshot_version >= _RECORDS_PER_SNAPSHOT + len(run.activities) + len(run.timers)
+    if parks or overdue or (resident.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and not record.events):
+        name = state_name(run.version)
+        writes.put_record(keys, name, records.snapshot(run, index if parks else ()).SerializeToString())
+        writes.delete(keys.prefix + STATE, keys.prefix + name)
+        writes.delete(keys.prefix + CHUNKS + STATE, keys.prefix + CHUNKS + name)
+        resident.snapshot_version, resident.bytes_since_snapshot = run.version, 0
+    elif not record.events:
+        writes.put_record(keys, state_name(run.version), body)
+
+
+def _reindex(resident: Resident, writes: Writes, index: dict[bytes, bytes]) -> None:
+    for key in resident.indexed:
+        if key not in index:
+            writes.delete(key)
+    for key, value in index.items():
+        if value or key not in resident.indexed:
+            writes.put(key, value)
+    resident.indexed = tuple(index)
+
+
+def _write_summary(resident: Resident, writes: Writes) -> None:
+    summary = describing.summary(resident.run)
+    body = summary.SerializeToString()
+    if len(body) > _LARGEST_SUMMARY_BYTES:
+        # Describe still has the memo. Search attributes are bounded where they are set.
+        summary.ClearField("memo")
+        body = summary.SerializeToString()
+    writes.put(resident.keys.summary, body)
+    resident.summary_stale = resident.summary_wanted = False
+
+
+def _purge(resident: Resident, writes: Writes) -> None:
+    workflow, keys = resident.workflow, resident.keys
+    resident.purged = True
+    writes.delete(keys.prefix, prefix_end(keys.prefix))
+    writes.delete(keys.summary)
+    _reindex(resident, writes, {})
+    if workflow.head is not None and workflow.head.run_id == resident.run.run_id:
+        workflow.head, workflow.head_changed = Head(), True

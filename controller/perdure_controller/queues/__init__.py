@@ -1,0 +1,1 @@
+"""The work that History does with no request to prompt it."""

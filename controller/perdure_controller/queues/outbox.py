@@ -1,0 +1,87 @@
+"""Sends what runs owe to other runs, once the events that ask for it are durable."""
+
+import asyncio
+import logging
+from collections import defaultdict
+
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import outbox
+from perdure_protocol import calls
+from perdure_protocol.background import Background
+from perdure_protocol.endpoint import Endpoint, Routes
+from perdure_protocol.errors import AlreadyExists, CallError, FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.proto.roles_pb2 import DeliverRequest, StartChildRequest
+
+log = logging.getLogger(__name__)
+
+_REFUSALS = (AlreadyExists, FailedPrecondition, InvalidArgument, NotFound)
+_LONGEST_PAUSE = 5
+
+
+class OutboxQueue:
+    """Messages to one workflow go in order. One that cannot be reached holds up no other."""
+
+    def __init__(self, runs: Runs, routes: Routes, background: Background) -> None:
+        self._runs = runs
+        self._routes = routes
+        self._background = background
+        runs.on_published.append(self._send_new)
+        runs.cache.on_loaded.append(self._send_new)
+
+    def _send_new(self, resident: Resident) -> None:
+        run = resident.run
+        if not run.outbox:
+            resident.outbox_read_to = resident.durable_event_id
+            return
+        by_target: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for key in _new_keys(resident):
+            by_target[outbox.target(run, run.outbox[key])].append(key)
+        resident.outbox_read_to = resident.durable_event_id
+        for target, keys in by_target.items():
+            if target in resident.sending:
+                resident.sending[target].extend(keys)
+            else:
+                resident.sending[target] = keys
+                self._background.spawn(self._drain(resident, target))
+
+    async def _drain(self, resident: Resident, target: tuple[str, str]) -> None:
+        endpoint = self._routes.history(*target)
+        # The list grows while it is being walked.
+        for key in resident.sending[target]:
+            pause = 0.05
+            while resident.is_current_copy and key in resident.run.outbox:
+                try:
+                    await self._send(resident, key, endpoint)
+                except Exception as error:
+                    log.log(logging.DEBUG if isinstance(error, CallError) else logging.ERROR, "Not sent: %r", error)
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, _LONGEST_PAUSE)
+        del resident.sending[target]
+
+    async def _send(self, resident: Resident, key: int, endpoint: Endpoint) -> None:
+        message = outbox.message(resident.run, key)
+        refusal, run_id = None, ""
+        try:
+            if isinstance(message, StartChildRequest):
+                run_id = (await endpoint.call(calls.START_CHILD, message)).run_id
+            elif isinstance(message, DeliverRequest):
+                await endpoint.call(calls.DELIVER, message)
+            else:
+                await endpoint.call(calls.REPORT_CHILD_CLOSED, message)
+        except _REFUSALS as error:
+            refusal = error
+        if resident.is_current_copy:
+            self._runs.apply(resident, lambda run: outbox.settle(run, key, refusal, run_id))
+
+
+def _new_keys(resident: Resident) -> list[int]:
+    """The entries that have become durable since the last look. The outbox is in order, so they are near its end."""
+    run, found = resident.run, []
+    for key in reversed(run.outbox):
+        cause = key if key > 0 or run.close is None else run.close.event_id
+        if cause < resident.outbox_read_to:
+            break
+        if cause < resident.durable_event_id:
+            found.append(key)
+    return found[::-1]

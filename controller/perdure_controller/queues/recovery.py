@@ -1,0 +1,78 @@
+"""Takes up a shard's unfinished work, after a takeover or a failed commit. Only active runs are read."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable, Sequence
+
+from perdure_cluster.keys import shard_prefix
+from perdure_cluster.reader import BatchedReader
+from perdure_cluster.store import Delete, Item, Range, prefix_end, under
+from perdure_cluster.tenure import ShardTenure
+from perdure_controller.host.runs import Runs
+from perdure_controller.queues.timed_index import TimedIndex
+from perdure_controller.storage.layout import ACTIVE, STAGED, run_named_by
+from perdure_protocol.errors import RETRYABLE, NotFound
+
+log = logging.getLogger(__name__)
+
+_LOADS_AT_ONCE = 64
+_FIRST_READ_KEYS = 64
+_RETRY_SECONDS = 0.5
+
+
+class Recovery:
+    def __init__(self, runs: Runs, tenure: ShardTenure, reader: BatchedReader, indexes: Sequence[TimedIndex]) -> None:
+        self._runs = runs
+        self._tenure = tenure
+        self._reader = reader
+        self._indexes = indexes
+        self._wanted: dict[int, None] = {}
+        self._work = asyncio.Event()
+        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
+        runs.on_dropped.append(lambda shard: self.recover([shard]))
+
+    def recover(self, shards: Iterable[int]) -> None:
+        self._wanted.update(dict.fromkeys(shards))
+        self._work.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            shards, self._wanted = [shard for shard in self._wanted if self._tenure.owns(shard)], {}
+            await asyncio.gather(*map(self._recover, shards))
+            if self._wanted:
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _recover(self, shard: int) -> None:
+        for index in self._indexes:
+            index.look_at(shard)
+        prefix = shard_prefix(shard)
+        try:
+            active, staged = await self._reader.read(under(prefix + ACTIVE, _FIRST_READ_KEYS), under(prefix + STAGED))
+            items = active.items
+            if active.total > len(items):
+                items = [item async for page in self._reader.scan(under(prefix + ACTIVE)) for item in page]
+            await asyncio.gather(*(self._load(shard, item.key) for item in items))
+            for marker in staged.items:
+                await self._collect(shard, marker)
+        except RETRYABLE:
+            self.recover([shard])
+
+    async def _load(self, shard: int, key: bytes) -> None:
+        async with self._loads:
+            try:
+                with contextlib.suppress(NotFound):
+                    await self._runs.find(*run_named_by(key))
+            except RETRYABLE:
+                self.recover([shard])
+            except Exception:
+                log.exception("Could not load the run of %r", key)
+
+    async def _collect(self, shard: int, marker: Item) -> None:
+        """Deletes chunks that were staged and never published. Between batches, nothing is about to publish them."""
+        async with self._tenure.lock:
+            (page,) = await self._reader.read(Range(marker.key))
+            if self._tenure.owns(shard) and page.items:
+                await self._tenure.commit([Delete(marker.key), Delete(marker.value, prefix_end(marker.value))])

@@ -1,0 +1,47 @@
+"""Ends the attempts of a worker whose stream no Frontend holds any more."""
+
+import functools
+
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import sessions
+from perdure_protocol.names import SESSION_GRACE_SECONDS, SESSION_REPORT_SECONDS
+from perdure_protocol.proto.roles_pb2 import ReportSessionsRequest, ReportSessionsResponse
+
+TICK_SECONDS = 0.25
+
+
+class SessionWatch:
+    """Silence is counted in this host's own ticks, so time in which it was frozen or not the owner does not count."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._silent_ticks: dict[str, int] = {}
+        runs.on_transition.append(self._note_starts)
+        runs.cache.on_loaded.append(self._note_holders)
+
+    async def report(self, request: ReportSessionsRequest) -> ReportSessionsResponse:
+        for session in request.sessions:
+            if session in self._silent_ticks:
+                self._silent_ticks[session] = 0
+        return ReportSessionsResponse()
+
+    async def tick(self) -> None:
+        for session, ticks in list(self._silent_ticks.items()):
+            self._silent_ticks[session] = ticks + 1
+            if ticks * TICK_SECONDS > SESSION_GRACE_SECONDS + SESSION_REPORT_SECONDS:
+                for resident in [each for each in self._runs.cache.residents if session in sessions.holders(each.run)]:
+                    if resident.is_current_copy:
+                        self._runs.apply(resident, functools.partial(sessions.expire, session=session))
+                del self._silent_ticks[session]
+
+    def _note_starts(self, resident: Resident) -> None:
+        run = resident.run
+        if run.task is not None and (session := run.task.session):
+            self._silent_ticks.setdefault(session, 0)
+        for activity in run.effects.activities.values():
+            if session := activity.progress.session:
+                self._silent_ticks.setdefault(session, 0)
+
+    def _note_holders(self, resident: Resident) -> None:
+        self._silent_ticks.update(dict.fromkeys(sessions.holders(resident.run), 0))

@@ -1,0 +1,101 @@
+"""Wakes runs that have left memory, when the time in their index entry comes."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from perdure_cluster.keys import shard_prefix
+from perdure_cluster.reader import BatchedReader
+from perdure_cluster.store import Range, prefix_end
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import deadlines
+from perdure_controller.machine.state import Run
+from perdure_controller.storage.layout import run_named_by, time_in
+from perdure_protocol.clock import SECOND
+from perdure_protocol.errors import RETRYABLE, NotFound
+
+log = logging.getLogger(__name__)
+
+_WAKES_AT_ONCE = 512
+_RETRY_AFTER = SECOND
+
+
+class TimedIndex:
+    """Memory holds one time for each shard, however many runs sleep in it."""
+
+    def __init__(self, index: bytes, runs: Runs, reader: BatchedReader) -> None:
+        self._index = index
+        self._runs = runs
+        self._reader = reader
+        self._next: dict[int, int] = {}
+        self._earlier = asyncio.Event()
+        self.waking = False
+        runs.on_published.append(self._note_entry)
+
+    def earliest(self) -> int | None:
+        return min(self._next.values(), default=None)
+
+    def look_at(self, shard: int, when: int = 0) -> None:
+        if when < self._next.get(shard, when + 1):
+            self._next[shard] = when
+            self._earlier.set()
+
+    def forget(self, shards: Iterable[int]) -> None:
+        for shard in shards:
+            self._next.pop(shard, None)
+
+    async def run(self) -> None:
+        while True:
+            now = self._runs.clock.now()
+            due = [shard for shard, when in self._next.items() if when <= now]
+            if not due:
+                await self._runs.clock.wait(self._earlier, self.earliest())
+                continue
+            self.forget(due)
+            self.waking = True
+            await asyncio.gather(*(self._serve(shard, now, -(-_WAKES_AT_ONCE // len(due))) for shard in due))
+            self.waking = False
+
+    def _note_entry(self, resident: Resident) -> None:
+        if resident.resting:
+            for key in resident.indexed:
+                if key.startswith(self._index, len(resident.keys.shard)) and key.startswith(resident.keys.shard):
+                    self.look_at(resident.workflow.shard, time_in(key))
+
+    async def _serve(self, shard: int, now: int, most: int) -> None:
+        prefix = shard_prefix(shard) + self._index
+        start, failed = prefix, False
+        try:
+            # Entries that cannot be woken are passed over, so that they hold up no others.
+            while True:
+                (page,) = await self._reader.read(Range(start, prefix_end(prefix), most + 1))
+                due = [item.key for item in page.items[:most] if time_in(item.key) <= now]
+                woken = await asyncio.gather(*map(self._wake, due))
+                failed |= not all(woken)
+                if len(due) == len(page.items):
+                    break
+                if any(woken) or not due:
+                    self.look_at(shard, time_in(page.items[len(due)].key))
+                    break
+                start = page.items[len(due)].key
+        except RETRYABLE:
+            failed = True
+        if failed and self._runs.cache.holds(shard):
+            self.look_at(shard, self._runs.clock.now() + _RETRY_AFTER)
+
+    async def _wake(self, key: bytes) -> bool:
+        try:
+            await self._runs.update(*run_named_by(key), _wake)
+        except (NotFound, *RETRYABLE):
+            return False
+        except Exception:
+            log.exception("Could not wake the run of %r", key)
+            return False
+        return True
+
+
+def _wake(run: Run) -> None:
+    # Even with nothing due, the change moves the run out of this index.
+    run.change()
+    deadlines.fire(run)

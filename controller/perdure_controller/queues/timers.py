@@ -1,0 +1,53 @@
+"""Fires the deadlines of the runs that are in memory."""
+
+import asyncio
+import heapq
+import logging
+
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import deadlines
+from perdure_controller.storage.layout import RunName
+
+log = logging.getLogger(__name__)
+
+_RUNS_PER_TURN = 200
+
+
+class TimerQueue:
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        # By name, so that an entry does not keep a run in memory.
+        self._alarms: list[tuple[int, RunName]] = []
+        self._earlier = asyncio.Event()
+        runs.on_transition.append(self._arm)
+        runs.cache.on_loaded.append(self._arm)
+
+    async def run(self) -> None:
+        while True:
+            now = self._runs.clock.now()
+            for _ in range(_RUNS_PER_TURN):
+                if not self._alarms or self._alarms[0][0] > now:
+                    await self._runs.clock.wait(self._earlier, self._alarms[0][0] if self._alarms else None)
+                    break
+                self._ring(*heapq.heappop(self._alarms))
+            else:
+                await asyncio.sleep(0)
+
+    def _arm(self, resident: Resident) -> None:
+        when = deadlines.earliest(resident.run)
+        # A later deadline needs no entry: the earlier alarm finds nothing due, and arms the next.
+        if when and not 0 < resident.alarm <= when:
+            resident.alarm = when
+            if not self._alarms or when < self._alarms[0][0]:
+                self._earlier.set()
+            heapq.heappush(self._alarms, (when, resident.name))
+
+    def _ring(self, when: int, name: RunName) -> None:
+        resident = self._runs.cache.peek(name)
+        if resident is not None and resident.alarm == when:
+            resident.alarm = 0
+            try:
+                self._runs.apply(resident, deadlines.fire)
+            except Exception:
+                log.exception("A timer of workflow %r failed", name.workflow_id)

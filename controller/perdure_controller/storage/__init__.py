@@ -1,0 +1,1 @@
+"""How runs lie in the store."""

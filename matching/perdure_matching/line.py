@@ -1,0 +1,64 @@
+"""Tasks and pollers that may be matched with each other."""
+
+import asyncio
+import heapq
+import itertools
+from typing import NamedTuple
+
+from perdure_protocol.proto.roles_pb2 import Partition, Task
+from perdure_protocol.protos import urgency
+
+
+class Offer(NamedTuple):
+    partition: Partition
+    task: Task
+
+    @property
+    def key(self) -> tuple[str, int, int, str]:
+        task = self.task
+        return task.run_id, task.scheduled_event_id, task.attempt, task.query_id
+
+
+Poller = asyncio.Future[Offer | None]
+
+
+class Line:
+    """Tasks go by priority, then by turns among fairness keys, then in order of arrival."""
+
+    def __init__(self) -> None:
+        # Longest waiting first, each with its worker's key.
+        self.pollers: dict[Poller, str] = {}
+        self._heap: list[tuple[int, float, int, Offer]] = []
+        self._arrivals = itertools.count()
+        # Each key's tasks are spaced out in virtual time, more closely the heavier the key.
+        self._turn = 0.0
+        self._last_turns: dict[str, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    def push(self, offer: Offer) -> None:
+        priority = offer.task.priority
+        key = priority.fairness_key
+        turn = max(self._last_turns.get(key, 0), self._turn) + 1 / max(priority.fairness_weight or 1, 0.001)
+        self._last_turns[key] = turn
+        rank = 0 if offer.task.query_id else urgency(priority)
+        heapq.heappush(self._heap, (rank, turn, next(self._arrivals), offer))
+
+    def pop(self) -> Offer:
+        _, turn, _, offer = heapq.heappop(self._heap)
+        self._turn = max(self._turn, turn)
+        if not self._heap:
+            self._last_turns.clear()
+        return offer
+
+    def take_all(self) -> list[Offer]:
+        return [self.pop() for _ in range(len(self._heap))]
+
+    def next_poller(self) -> Poller | None:
+        while self.pollers:
+            poller = next(iter(self.pollers))
+            del self.pollers[poller]
+            if not poller.done():
+                return poller
+        return None

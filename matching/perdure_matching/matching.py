@@ -1,0 +1,164 @@
+"""A Matching host: the partitions that it owns, and the calls that it serves."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueueStats
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_cluster.deployments import Deployments
+from perdure_cluster.membership import Membership
+from perdure_cluster.routing import partition_key
+from perdure_matching.partition import TaskPartition, list_backlog
+from perdure_matching.starter import Started, Starter
+from perdure_protocol import calls
+from perdure_protocol.background import Background, repeat
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import Call, Handlers, Routes, patience
+from perdure_protocol.errors import CallError, Moved, Unavailable
+from perdure_protocol.partitions import PollRequest, polled_partition
+from perdure_protocol.proto import roles_pb2 as roles
+from perdure_protocol.protos import duration, timestamp
+from perdure_protocol.versions import version_name, version_of
+
+_POLL_SECONDS = 60
+_STICKY_ABSENCE_SECONDS = 10
+_SWEEP_SECONDS = 20
+_UNUSED_SECONDS = 300
+_UNLIMITED_RATE = 100_000
+
+
+class Matching:
+    def __init__(self, membership: Membership, routes: Routes, deployments: Deployments, clock: Clock) -> None:
+        self._membership = membership
+        self._routes = routes
+        self._deployments = deployments
+        self._clock = clock
+        self._loop = asyncio.get_running_loop()
+        self._background = Background()
+        self._starter = Starter(routes, self._background)
+        self._partitions: dict[tuple[str, str, int], TaskPartition] = {}
+        # Workers that have shut down, and when: a poll of theirs may still be on its way.
+        self._stopped: dict[str, float] = {}
+        self.handlers = Handlers()
+        self.handlers.add(calls.OFFER_TASKS, self._offer)
+        self.handlers.add(calls.POLL_WORKFLOW_TASK, lambda request: self._poll(request, calls.START_WORKFLOW_TASK))
+        self.handlers.add(calls.POLL_ACTIVITY_TASK, lambda request: self._poll(request, calls.START_ACTIVITY_TASK))
+        self.handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
+        self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
+        membership.subscribe(self._members_changed)
+        deployments.subscribe(self._routing_changed)
+
+    def start(self) -> None:
+        self._background.spawn(repeat(self._sweep, _SWEEP_SECONDS))
+
+    async def close(self) -> None:
+        for partition in self._partitions.values():
+            partition.dismiss(error=Unavailable("This host is stopping."))
+        await self._background.close()
+
+    async def _offer(self, request: roles.OfferTasksRequest) -> roles.OfferTasksResponse:
+        partition = self._partition(request.partition)
+        absent = not partition.has_pollers and self._loop.time() - partition.polled_at > _STICKY_ABSENCE_SECONDS
+        if request.partition.sticky and absent:
+            return roles.OfferTasksResponse(abandoned=True)
+        partition.offer(request.partition.pinned_version, request.tasks)
+        return roles.OfferTasksResponse()
+
+    async def _poll(self, request: PollRequest, start: Call[roles.StartTaskRequest, Started]) -> Started:
+        name, worker_key = polled_partition(request), request.worker_instance_key
+        version = version_of(request.deployment_options)
+        if version and not name.sticky:
+            await self._deployments.note_poller(name.namespace, name.task_queue, name.kind, version, self._clock.now())
+        ends = self._loop.time() + patience(_POLL_SECONDS)
+        while worker_key not in self._stopped and (left := ends - self._loop.time()) > 0:
+            partition = self._partition(name)
+            self._note_poller(partition, request)
+            offer = await partition.take("" if name.sticky else version_name(version), worker_key, left)
+            if offer is None:
+                break
+            if (started := await self._starter.start(start, partition, offer, request)) is not None:
+                return started
+        return start.response()
+
+    def _note_poller(self, partition: TaskPartition, request: PollRequest) -> None:
+        if isinstance(request, api.PollActivityTaskQueueRequest):
+            metadata = request.task_queue_metadata
+            partition.rate = metadata.max_tasks_per_second.value if metadata.HasField("max_tasks_per_second") else None
+        partition.statistics.saw_poller(
+            request.identity,
+            lambda: PollerInfo(
+                identity=request.identity,
+                last_access_time=timestamp(self._clock.now()),
+                rate_per_second=_UNLIMITED_RATE if partition.rate is None else partition.rate,
+                deployment_options=request.deployment_options if request.HasField("deployment_options") else None,
+            ),
+        )
+
+    async def _shut_down_worker(self, request: api.ShutdownWorkerRequest) -> api.ShutdownWorkerResponse:
+        namespace, key = request.namespace, request.worker_instance_key
+        if key:
+            self._stopped[key] = self._loop.time()
+            for kind in (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY):
+                if partition := self._partitions.get((namespace, request.task_queue, kind)):
+                    partition.dismiss(key)
+                    partition.statistics.forget_poller(request.identity)
+        sticky = self._partitions.get((namespace, request.sticky_task_queue, TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW))
+        if sticky and sticky.name.sticky:
+            sticky.dismiss()
+            del self._partitions[namespace, request.sticky_task_queue, sticky.name.kind]
+            for task in sticky.take_all():
+                self._background.spawn(self._unstick(namespace, task))
+        return api.ShutdownWorkerResponse()
+
+    async def _unstick(self, namespace: str, task: roles.Task) -> None:
+        request = api.ResetStickyTaskQueueRequest(namespace=namespace)
+        request.execution.workflow_id, request.execution.run_id = task.workflow_id, task.run_id
+        with contextlib.suppress(CallError):
+            await self._routes.history(namespace, task.workflow_id).call(calls.RESET_STICKY, request)
+
+    async def _describe(self, name: roles.Partition) -> api.DescribeTaskQueueResponse:
+        statistics = self._partition(name).statistics
+        backlog = await list_backlog(self._routes, name, 1)
+        oldest = backlog.tasks[0].scheduled_at if backlog.tasks else self._clock.now()
+        stats = TaskQueueStats(
+            approximate_backlog_count=backlog.total,
+            approximate_backlog_age=duration(max(self._clock.now() - oldest, 0) if backlog.tasks else 0),
+            tasks_add_rate=statistics.added.per_second(),
+            tasks_dispatch_rate=statistics.dispatched.per_second(),
+        )
+        return api.DescribeTaskQueueResponse(pollers=statistics.pollers(), stats=stats)
+
+    def _partition(self, name: roles.Partition) -> TaskPartition:
+        key = (name.namespace, name.task_queue, name.kind)
+        if key not in self._partitions:
+            if not self._membership.owns("matching", partition_key(name)):
+                raise Moved(f"This host does not own task queue {name.task_queue}.")
+            own = roles.Partition(namespace=key[0], task_queue=key[1], kind=key[2], sticky=name.sticky)
+            self._partitions[key] = TaskPartition(own, self._targets(key), self._routes, self._background)
+        return self._partitions[key]
+
+    def _targets(self, key: tuple[str, str, int]) -> Callable[[roles.Task], str]:
+        return lambda task: self._deployments.target(*key, task.workflow_id, task.prefer_ramping)
+
+    def _members_changed(self) -> None:
+        for key, partition in list(self._partitions.items()):
+            if self._membership.owns("matching", partition_key(partition.name)):
+                partition.ask_again()
+            else:
+                self._partitions.pop(key).dismiss(error=Moved("The task queue has moved."))
+
+    def _routing_changed(self) -> None:
+        for partition in self._partitions.values():
+            partition.reroute()
+
+    async def _sweep(self) -> None:
+        long_ago = self._loop.time() - _UNUSED_SECONDS
+        self._stopped = {key: when for key, when in self._stopped.items() if when > long_ago}
+        for key, partition in list(self._partitions.items()):
+            if partition.has_pollers:
+                partition.ask_again()
+            elif partition.used_at < long_ago:
+                del self._partitions[key]

@@ -1,0 +1,213 @@
+"""One partition's bounded window of tasks, and its waiting pollers."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from math import inf
+
+from perdure_matching.line import Line, Offer, Poller
+from perdure_matching.statistics import Statistics
+from perdure_protocol import calls
+from perdure_protocol.background import Background
+from perdure_protocol.endpoint import Routes
+from perdure_protocol.errors import CallError
+from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Partition, Task
+from perdure_protocol.protos import urgency
+
+log = logging.getLogger(__name__)
+
+WINDOW = 2000
+_REFILL_PAUSE = 0.05
+_RETRY_PAUSE = 0.5
+
+
+@dataclass(slots=True)
+class _Window:
+    """The tasks that are pinned to one deployment version, or to none."""
+
+    partition: Partition
+    # Of the tasks that wait here, so that a second offer of one is dropped.
+    keys: set[tuple[str, int, int, str]] = field(default_factory=set)
+    # History may have tasks that are not here.
+    incomplete: bool = True
+    # The highest priority that has been turned away. Later tasks of it must not pass those.
+    refused_from: int | None = None
+    refilling: bool = False
+
+
+async def list_backlog(routes: Routes, partition: Partition, limit: int) -> ListBacklogResponse:
+    asked = (
+        host.call(calls.LIST_BACKLOG, ListBacklogRequest(partition=partition, limit=limit, include_stored=number == 0))
+        for number, host in enumerate(routes.history_hosts())
+    )
+    answers = await asyncio.gather(*asked)
+    tasks = sorted(
+        (task for answer in answers for task in answer.tasks),
+        key=lambda task: (urgency(task.priority), task.scheduled_at),
+    )
+    return ListBacklogResponse(tasks=tasks[:limit], total=sum(answer.total for answer in answers))
+
+
+class TaskPartition:
+    def __init__(self, name: Partition, target: Callable[[Task], str], routes: Routes, background: Background) -> None:
+        self.name = name
+        self._loop = asyncio.get_running_loop()
+        self.statistics = Statistics(self._loop.time)
+        # Tasks a second, as the latest poller asked; None for no limit.
+        self.rate: float | None = None
+        self.polled_at = -inf
+        self.used_at = self._loop.time()
+        self._target = target
+        self._routes = routes
+        self._background = background
+        # Both by deployment version: windows by the pin, lines by the workers that may take the task.
+        self._windows: dict[str, _Window] = {}
+        self._lines: dict[str, Line] = defaultdict(Line)
+        self._next_dispatch_at = 0.0
+        self._throttle: asyncio.TimerHandle | None = None
+
+    @property
+    def has_pollers(self) -> bool:
+        return any(line.pollers for line in self._lines.values())
+
+    def offer(self, pinned: str, tasks: Iterable[Task]) -> None:
+        self.used_at = self._loop.time()
+        window = self._window(pinned)
+        for task in tasks:
+            self.statistics.added.count()
+            # A full window still has room for what is more urgent than all that it has turned away.
+            rank = urgency(task.priority)
+            room = WINDOW if window.refused_from is None else 2 * WINDOW if rank < window.refused_from else 0
+            if task.query_id or len(window.keys) < room:
+                self._admit(window, task)
+            else:
+                window.incomplete = True
+                window.refused_from = min(rank, window.refused_from or rank)
+        self._dispatch()
+
+    async def take(self, version: str, worker_key: str, seconds: float) -> Offer | None:
+        self.polled_at = self.used_at = self._loop.time()
+        self._window("")
+        self._window(version)
+        line = self._lines[version]
+        poller: Poller = self._loop.create_future()
+        line.pollers[poller] = worker_key
+        self._dispatch()
+        if poller.done():
+            return poller.result()
+        timer = self._loop.call_later(seconds, _dismiss, poller)
+        try:
+            return await poller
+        except asyncio.CancelledError:
+            if not poller.cancelled() and (offer := poller.result()):
+                self.put_back(offer)
+            raise
+        finally:
+            timer.cancel()
+            line.pollers.pop(poller, None)
+            self.polled_at = self.used_at = self._loop.time()
+
+    def put_back(self, offer: Offer) -> None:
+        self._admit(self._windows[offer.partition.pinned_version], offer.task)
+        self._dispatch()
+
+    def ask_again(self) -> None:
+        """An offer may have been lost, or History's hosts have changed."""
+        for window in self._windows.values():
+            window.incomplete = not self.name.sticky
+        self._dispatch()
+
+    def reroute(self) -> None:
+        """A deployment's current or ramping version has changed."""
+        for offer in [offer for line in self._lines.values() for offer in line.take_all()]:
+            self._line_for(offer).push(offer)
+        self._dispatch()
+
+    def dismiss(self, worker_key: str | None = None, error: CallError | None = None) -> None:
+        """Ends one worker's polls, or all."""
+        for line in self._lines.values():
+            for poller, key in list(line.pollers.items()):
+                if worker_key in (None, key):
+                    del line.pollers[poller]
+                    _dismiss(poller, error)
+
+    def take_all(self) -> list[Task]:
+        return [self._leave(offer).task for line in self._lines.values() for offer in line.take_all()]
+
+    def _window(self, pinned: str) -> _Window:
+        if pinned not in self._windows:
+            partition = Partition()
+            partition.CopyFrom(self.name)
+            partition.pinned_version = pinned
+            self._windows[pinned] = _Window(partition, incomplete=not self.name.sticky)
+        return self._windows[pinned]
+
+    def _admit(self, window: _Window, task: Task) -> None:
+        offer = Offer(window.partition, task)
+        key = offer.key
+        if key not in window.keys:
+            window.keys.add(key)
+            self._line_for(offer).push(offer)
+
+    def _line_for(self, offer: Offer) -> Line:
+        return self._lines["" if self.name.sticky else offer.partition.pinned_version or self._target(offer.task)]
+
+    def _dispatch(self) -> None:
+        for line in self._lines.values():
+            while line.pollers and line and self._within_rate() and (poller := line.next_poller()):
+                poller.set_result(self._leave(line.pop()))
+                self.statistics.dispatched.count()
+        for window in self._windows.values():
+            if window.incomplete and not window.refilling and len(window.keys) < WINDOW // 4 and self.polled_at > -inf:
+                window.refilling = True
+                self._background.spawn(self._refill(window))
+
+    def _leave(self, offer: Offer) -> Offer:
+        self._windows[offer.partition.pinned_version].keys.discard(offer.key)
+        return offer
+
+    def _within_rate(self) -> bool:
+        if self.rate is None:
+            return True
+        now = self._loop.time()
+        if self.rate > 0 and now >= self._next_dispatch_at:
+            self._next_dispatch_at = max(self._next_dispatch_at, now - 0.1) + 1 / self.rate
+            return True
+        if self.rate > 0 and self._throttle is None:
+            self._throttle = self._loop.call_at(self._next_dispatch_at, self._end_throttle)
+        return False
+
+    def _end_throttle(self) -> None:
+        self._throttle = None
+        self._dispatch()
+
+    async def _refill(self, window: _Window) -> None:
+        window.incomplete = False
+        pause = _REFILL_PAUSE
+        try:
+            backlog = await list_backlog(self._routes, window.partition, WINDOW)
+            if len(backlog.tasks) == WINDOW:
+                window.incomplete = True
+                window.refused_from = urgency(backlog.tasks[-1].priority)
+            else:
+                window.refused_from = None
+            for task in backlog.tasks:
+                self._admit(window, task)
+        except CallError as error:
+            log.debug("Could not list the backlog of %s: %s", self.name.task_queue, error)
+            window.incomplete, pause = True, _RETRY_PAUSE
+        self._dispatch()
+        await asyncio.sleep(pause)
+        window.refilling = False
+        self._dispatch()
+
+
+def _dismiss(poller: Poller, error: CallError | None = None) -> None:
+    if poller.done():
+        return
+    if error:
+        poller.set_exception(error)
+    else:
+        poller.set_result(None)

@@ -1,0 +1,53 @@
+"""What a partition has seen lately, for DescribeTaskQueue."""
+
+from collections.abc import Callable
+
+from temporalio.api.taskqueue.v1 import PollerInfo
+
+_RATE_SECONDS = 30
+_POLLER_SECONDS = 300
+_MOST_POLLERS = 1000
+
+
+class Rate:
+    """Events a second, over the last half minute."""
+
+    def __init__(self, time: Callable[[], float]) -> None:
+        self._time = time
+        self._by_second: dict[int, int] = {}
+
+    def count(self) -> None:
+        second = int(self._time())
+        if second not in self._by_second:
+            self._by_second = self._recent() | {second: 0}
+        self._by_second[second] += 1
+
+    def per_second(self) -> float:
+        return sum(self._recent().values()) / _RATE_SECONDS
+
+    def _recent(self) -> dict[int, int]:
+        since = self._time() - _RATE_SECONDS
+        return {second: count for second, count in self._by_second.items() if second > since}
+
+
+class Statistics:
+    def __init__(self, time: Callable[[], float]) -> None:
+        self.added = Rate(time)
+        self.dispatched = Rate(time)
+        self._time = time
+        self._pollers: dict[str, tuple[float, PollerInfo]] = {}
+
+    def saw_poller(self, identity: str, describe: Callable[[], PollerInfo]) -> None:
+        now = self._time()
+        known = self._pollers.get(identity)
+        if known is None or now - known[0] > 1:
+            self._pollers.pop(identity, None)
+            self._pollers[identity] = (now, describe())
+            if len(self._pollers) > _MOST_POLLERS:
+                del self._pollers[next(iter(self._pollers))]
+
+    def forget_poller(self, identity: str) -> None:
+        self._pollers.pop(identity, None)
+
+    def pollers(self) -> list[PollerInfo]:
+        return [info for seen, info in self._pollers.values() if self._time() - seen < _POLLER_SECONDS]

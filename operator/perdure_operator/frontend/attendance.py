@@ -1,0 +1,50 @@
+"""Tells History which of Perdure's own workers still have a stream open here."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from perdure_protocol import calls
+from perdure_protocol.background import Background, repeat
+from perdure_protocol.endpoint import Endpoint, Handlers, Routes
+from perdure_protocol.errors import CallError
+from perdure_protocol.names import SESSION_REPORT_SECONDS
+from perdure_protocol.proto.roles_pb2 import ReportSessionsRequest
+from perdure_protocol.proto.worker_pb2 import AttendRequest, AttendResponse
+from perdure_protocol.validation import check_name
+
+_REPORT_TIMEOUT = 2
+
+
+class Attendance:
+    def __init__(self, routes: Routes, background: Background) -> None:
+        self._routes = routes
+        self._background = background
+        self._sessions: Counter[str] = Counter()
+
+    def register(self, handlers: Handlers) -> None:
+        handlers.add(calls.ATTEND, self._attend)
+
+    async def run(self) -> None:
+        await repeat(self._report, SESSION_REPORT_SECONDS)
+
+    async def _attend(self, request: AttendRequest) -> AttendResponse:
+        check_name("session", request.session)
+        self._sessions[request.session] += 1
+        try:
+            return await asyncio.get_running_loop().create_future()
+        finally:
+            self._sessions -= Counter([request.session])
+
+    async def _report(self) -> None:
+        if self._sessions:
+            report = ReportSessionsRequest(sessions=self._sessions)
+            # Each on its own, so that a frozen host does not cost the others their reports.
+            for host in self._routes.history_hosts():
+                self._background.spawn(_tell(host, report))
+
+
+async def _tell(host: Endpoint, report: ReportSessionsRequest) -> None:
+    with contextlib.suppress(CallError, TimeoutError):
+        async with asyncio.timeout(_REPORT_TIMEOUT):
+            await host.call(calls.REPORT_SESSIONS, report)

@@ -1,0 +1,60 @@
+"""A Frontend host: every call that clients and workers may make. It keeps no state of its own."""
+
+from concurrent.futures import Executor
+
+from perdure_cluster.deployments import Deployments
+from perdure_cluster.namespaces import Namespaces
+from perdure_cluster.store import Store
+from perdure_operator import namespaces as namespace_calls
+from perdure_operator import schedules
+from perdure_operator.batches import Batches
+from perdure_operator.definitions import Definitions
+from perdure_operator.frontend import system
+from perdure_operator.frontend.attendance import Attendance
+from perdure_operator.frontend.queue_calls import QueueCalls
+from perdure_operator.frontend.run_calls import RunCalls
+from perdure_operator.tombstones import Tombstones
+from perdure_operator.visibility import Visibility
+from perdure_protocol.background import Background
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import Handlers, Routes
+
+
+class Frontend:
+    def __init__(
+        self,
+        store: Store,
+        routes: Routes,
+        namespaces: Namespaces,
+        deployments: Deployments,
+        clock: Clock,
+        executor: Executor | None,
+    ) -> None:
+        self.handlers = handlers = Handlers()
+        self._background = Background()
+        self._definitions = Definitions(store)
+        self._attendance = Attendance(routes, self._background)
+        self._visibility = Visibility(store, namespaces, executor)
+        self._batches = Batches(store, handlers, clock)
+        tombstones = Tombstones(store)
+        for part in (
+            RunCalls(routes, namespaces, self._definitions, tombstones),
+            QueueCalls(routes, namespaces, deployments),
+            self._attendance,
+            self._visibility,
+            self._batches,
+            self._definitions,
+            tombstones,
+        ):
+            part.register(handlers)
+        system.register(handlers)
+        namespace_calls.register(handlers, namespaces)
+        schedules.register(handlers, routes, namespaces, store)
+
+    def start(self) -> None:
+        for part in (self._definitions, self._attendance, self._batches):
+            self._background.spawn(part.run())
+
+    async def close(self) -> None:
+        await self._background.close()
+        await self._visibility.close()

@@ -1,0 +1,158 @@
+"""Calls that Frontend passes to the History host that owns the workflow."""
+
+import functools
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from google.protobuf.message import Message
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_cluster.namespaces import Namespaces
+from perdure_operator.definitions import Definitions
+from perdure_operator.tombstones import Tombstones
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, define
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.roles_pb2 import TaskToken
+from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
+from perdure_protocol.protos import read_token, recast
+from perdure_protocol.validation import check_name
+
+# Where each request keeps its workflow id.
+_BY_WORKFLOW_ID: dict[str, tuple[Call[Any, Any], ...]] = {
+    "workflow_id": (calls.PAUSE, calls.UNPAUSE, calls.WATCH_RUN),
+    "workflow_execution.workflow_id": (
+        calls.SIGNAL,
+        calls.CANCEL,
+        calls.TERMINATE,
+        calls.RESET,
+        calls.UPDATE,
+        calls.UPDATE_OPTIONS,
+    ),
+    "execution.workflow_id": (
+        calls.DESCRIBE,
+        calls.QUERY,
+        calls.GET_HISTORY,
+        calls.GET_HISTORY_REVERSE,
+        calls.RESET_STICKY,
+    ),
+    "update_ref.workflow_execution.workflow_id": (calls.POLL_UPDATE,),
+}
+
+_BY_TASK_TOKEN: tuple[Call[Any, Any], ...] = (
+    calls.COMPLETE_WORKFLOW_TASK,
+    calls.FAIL_WORKFLOW_TASK,
+    calls.ANSWER_QUERY,
+    calls.HEARTBEAT,
+    calls.COMPLETE_ACTIVITY,
+    calls.FAIL_ACTIVITY,
+    calls.CONFIRM_ACTIVITY_CANCELED,
+    calls.RECLAIM_TASK,
+    calls.RELEASE_TASK,
+)
+
+# Each is the call that it maps to, with a token made from the activity's id.
+_BY_ACTIVITY_ID: dict[Call[Any, Any], Call[Any, Any]] = {
+    define(api.RecordActivityTaskHeartbeatByIdRequest, api.RecordActivityTaskHeartbeatByIdResponse): calls.HEARTBEAT,
+    define(api.RespondActivityTaskCompletedByIdRequest, api.RespondActivityTaskCompletedByIdResponse): (
+        calls.COMPLETE_ACTIVITY
+    ),
+    define(api.RespondActivityTaskFailedByIdRequest, api.RespondActivityTaskFailedByIdResponse): calls.FAIL_ACTIVITY,
+    define(api.RespondActivityTaskCanceledByIdRequest, api.RespondActivityTaskCanceledByIdResponse): (
+        calls.CONFIRM_ACTIVITY_CANCELED
+    ),
+}
+
+
+class RunCalls:
+    def __init__(
+        self, routes: Routes, namespaces: Namespaces, definitions: Definitions, tombstones: Tombstones
+    ) -> None:
+        self._routes = routes
+        self._namespaces = namespaces
+        self._definitions = definitions
+        self._tombstones = tombstones
+
+    def register(self, handlers: Handlers) -> None:
+        for path, group in _BY_WORKFLOW_ID.items():
+            for call in group:
+                handlers.add(call, functools.partial(self._by_workflow_id, call, attrgetter(path)))
+        for call in _BY_TASK_TOKEN:
+            handlers.add(call, functools.partial(self._by_task_token, call))
+        for outer, inner in _BY_ACTIVITY_ID.items():
+            handlers.add(outer, functools.partial(self._by_activity_id, outer, inner))
+        handlers.add(calls.START, self._start)
+        handlers.add(calls.SIGNAL_WITH_START, self._signal_with_start)
+        handlers.add(calls.UPDATE_WITH_START, self._update_with_start)
+        handlers.add(calls.ADVANCE, self._advance)
+        handlers.add(calls.DELETE, self._delete)
+
+    async def _pass_on(
+        self, call: Call[Request, Response], request: Request, namespace: str, workflow_id: str
+    ) -> Response:
+        check_name("workflow_id", workflow_id)
+        await self._namespaces.get(namespace)
+        return await self._routes.history(namespace, workflow_id).call(call, request)
+
+    async def _by_workflow_id(
+        self, call: Call[Any, Response], workflow_id: Callable[[Any], str], request: Any
+    ) -> Response:
+        return await self._pass_on(call, request, request.namespace, workflow_id(request))
+
+    async def _by_task_token(self, call: Call[Any, Response], request: Any) -> Response:
+        token = _token_in(request.namespace, request.task_token)
+        return await self._pass_on(call, request, token.namespace, token.workflow_id)
+
+    async def _by_activity_id(self, outer: Call[Any, Response], inner: Call[Any, Message], request: Any) -> Response:
+        check_name("activity_id", request.activity_id)
+        token = recast(request, TaskToken).SerializeToString()
+        response = await self._pass_on(
+            inner, recast(request, inner.request, task_token=token), request.namespace, request.workflow_id
+        )
+        return recast(response, outer.response)
+
+    async def _advance(self, request: AdvanceRequest) -> AdvanceResponse:
+        answer = request.activity if request.HasField("activity") else request.workflow_task
+        token = _token_in(answer.namespace, answer.task_token)
+        return await self._pass_on(calls.ADVANCE, request, token.namespace, token.workflow_id)
+
+    async def _start(self, request: api.StartWorkflowExecutionRequest) -> api.StartWorkflowExecutionResponse:
+        await self._definitions.resolve(request)
+        return await self._pass_on(calls.START, request, request.namespace, request.workflow_id)
+
+    async def _signal_with_start(
+        self, request: api.SignalWithStartWorkflowExecutionRequest
+    ) -> api.SignalWithStartWorkflowExecutionResponse:
+        start = recast(request, api.StartWorkflowExecutionRequest)
+        await self._definitions.resolve(start)
+        for field, value in recast(start, type(request)).ListFields():
+            if field.message_type and not field.is_repeated:
+                getattr(request, field.name).CopyFrom(value)
+        return await self._pass_on(calls.SIGNAL_WITH_START, request, request.namespace, request.workflow_id)
+
+    async def _update_with_start(self, request: api.ExecuteMultiOperationRequest) -> api.ExecuteMultiOperationResponse:
+        if [each.WhichOneof("operation") for each in request.operations] != ["start_workflow", "update_workflow"]:
+            raise InvalidArgument("The operations must be a start followed by an update.")
+        start = request.operations[0].start_workflow
+        start.namespace = request.namespace
+        await self._definitions.resolve(start)
+        return await self._pass_on(calls.UPDATE_WITH_START, request, request.namespace, start.workflow_id)
+
+    async def _delete(self, request: api.DeleteWorkflowExecutionRequest) -> api.DeleteWorkflowExecutionResponse:
+        namespace, workflow_id = request.namespace, request.workflow_execution.workflow_id
+        try:
+            response = await self._pass_on(calls.DELETE, request, namespace, workflow_id)
+        except NotFound:
+            # A tombstone outlives its run.
+            await self._tombstones.clear(namespace, workflow_id)
+            raise
+        await self._tombstones.clear(namespace, workflow_id)
+        return response
+
+
+def _token_in(namespace: str, token: bytes) -> TaskToken:
+    found = read_token(token)
+    if namespace not in ("", found.namespace):
+        raise InvalidArgument("The task token is from another namespace.")
+    return found

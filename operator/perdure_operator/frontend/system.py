@@ -1,0 +1,42 @@
+"""What the server says of itself. Each capability is a promise that SDKs act on."""
+
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Handlers, define
+from perdure_protocol.names import SHARDS
+
+# The Temporal server whose behaviour Perdure follows. SDKs and the CLI compare it with what they need.
+_COMPATIBLE_VERSION = "1.32.0"
+
+
+def register(handlers: Handlers) -> None:
+    handlers.add(calls.GET_SYSTEM_INFO, _system_info)
+    handlers.add(define(api.GetClusterInfoRequest, api.GetClusterInfoResponse), _cluster_info)
+
+
+async def _system_info(request: api.GetSystemInfoRequest) -> api.GetSystemInfoResponse:
+    capabilities = api.GetSystemInfoResponse.Capabilities(
+        signal_and_query_header=True,
+        internal_error_differentiation=True,
+        activity_failure_include_heartbeat=True,
+        supports_schedules=True,
+        encoded_failure_attributes=True,
+        upsert_memo=True,
+        eager_workflow_start=True,
+        sdk_metadata=True,
+        count_group_by_execution_status=True,
+        # SDKs send their build id and deployment only to a server that claims this.
+        build_id_based_versioning=True,
+    )
+    return api.GetSystemInfoResponse(server_version=_COMPATIBLE_VERSION, capabilities=capabilities)
+
+
+async def _cluster_info(request: api.GetClusterInfoRequest) -> api.GetClusterInfoResponse:
+    return api.GetClusterInfoResponse(
+        server_version=_COMPATIBLE_VERSION,
+        cluster_name="perdure",
+        history_shard_count=SHARDS,
+        persistence_store="perdure",
+        visibility_store="sqlite",
+    )

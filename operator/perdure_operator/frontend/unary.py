@@ -1,0 +1,51 @@
+"""Temporal's gRPC services, one unary call at a time, on the same handlers as the stream."""
+
+import asyncio
+
+import grpc
+from temporalio.api.operatorservice.v1 import service_pb2 as operator_service
+from temporalio.api.workflowservice.v1 import service_pb2 as workflow_service
+
+from perdure_protocol import limits
+from perdure_protocol.endpoint import Handlers, deadline
+from perdure_protocol.errors import CallError, ResourceExhausted
+
+SERVICES = (
+    workflow_service.DESCRIPTOR.services_by_name["WorkflowService"],
+    operator_service.DESCRIPTOR.services_by_name["OperatorService"],
+)
+
+# A trailer past gRPC's limit would turn the refusal into a broken stream.
+_LONGEST_MESSAGE = 2000
+_LARGEST_STATUS_BYTES = 4000
+
+
+def unary_services(handlers: Handlers) -> list[grpc.GenericRpcHandler]:
+    return [
+        grpc.method_handlers_generic_handler(
+            service.full_name, {method.name: _method(handlers, method.name) for method in service.methods}
+        )
+        for service in SERVICES
+    ]
+
+
+def _method(handlers: Handlers, name: str) -> "grpc.RpcMethodHandler[bytes, bytes]":
+    async def serve(body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
+        left = context.time_remaining()
+        deadline.set(None if left is None else asyncio.get_running_loop().time() + left)
+        try:
+            if len(body) > limits.MESSAGE_BYTES:
+                # Temporal's SDKs stop retrying only on these words.
+                raise ResourceExhausted(
+                    f"grpc: received message larger than max ({len(body)} vs. {limits.MESSAGE_BYTES})"
+                )
+            return await handlers.answer(name, body)
+        except CallError as error:
+            status = error.to_status()
+            status.message = status.message[:_LONGEST_MESSAGE]
+            if status.ByteSize() > _LARGEST_STATUS_BYTES:
+                for detail in status.details:
+                    detail.value = b""
+            await context.abort(error.code, status.message, (("grpc-status-details-bin", status.SerializeToString()),))
+
+    return grpc.unary_unary_rpc_method_handler(serve)

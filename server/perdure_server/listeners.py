@@ -1,0 +1,53 @@
+"""The gRPC servers: one for clients and workers, and one for other hosts."""
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from perdure_operator.frontend.unary import SERVICES, unary_services
+from perdure_protocol import limits
+from perdure_protocol.endpoint import Handlers
+from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS
+from perdure_protocol.stream.server import stream_service
+from perdure_server.settings import BadSettings, host_of
+
+_OPTIONS = (
+    *KEEPALIVE_OPTIONS,
+    ("grpc.keepalive_permit_without_calls", 1),
+    # Well above our own limit, so that the refusal can be one of ours that names it.
+    ("grpc.max_receive_message_length", 4 * limits.MESSAGE_BYTES),
+    ("grpc.max_send_message_length", -1),
+    # Else a second server would share the port in silence.
+    ("grpc.so_reuseport", 0),
+)
+
+
+class Listener:
+    def __init__(self, address: str) -> None:
+        self._server = grpc.aio.server(options=_OPTIONS)
+        try:
+            self.address = f"{host_of(address)}:{self._server.add_insecure_port(address)}"
+        except RuntimeError:
+            raise BadSettings(f"Cannot listen on {address}. Is another server using it?") from None
+
+    async def serve_api(self, frontend: Handlers) -> None:
+        self._server.add_generic_rpc_handlers([stream_service("Frontend", frontend), *unary_services(frontend)])
+        names = [service.full_name for service in SERVICES]
+        checks = health.aio.HealthServicer()
+        for name in names:
+            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
+        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        await self._server.start()
+
+    async def serve_peers(self, handlers: dict[str, Handlers]) -> None:
+        self._server.add_generic_rpc_handlers(
+            [
+                stream_service("History", handlers.get("history", Handlers())),
+                stream_service("Matching", handlers.get("matching", Handlers())),
+            ]
+        )
+        await self._server.start()
+
+    async def close(self) -> None:
+        await self._server.stop(None)
