@@ -1,0 +1,105 @@
+"""Durable workflows in ordinary asyncio."""
+
+from perdure.activities import Activity, activity, activity_named
+from perdure.attempts import ActivityInfo, SignalFromActivity, activity_info, heartbeat
+from perdure.catalog import LoadError, load
+from perdure.client.blocking import block_on
+from perdure.client.client import Client
+from perdure.client.handle import Handle
+from perdure.client.status import Description, RunSummary
+from perdure.context import (
+    WorkflowInfo,
+    cancel_workflow,
+    continue_as_new,
+    info,
+    logger,
+    now,
+    patched,
+    stall,
+    upsert_memo,
+    upsert_search_attributes,
+    wait_until,
+)
+from perdure.failures import (
+    ActivityError,
+    AlreadyStarted,
+    ApplicationError,
+    Cancelled,
+    ChildError,
+    Failure,
+    QueryFailed,
+    Terminated,
+    TimedOut,
+    UpdateFailed,
+    WorkflowFailed,
+)
+from perdure.messages import Query, Signal, Update
+from perdure.options import ActivityOptions, ChildOptions, RetryPolicy, StartOptions
+from perdure.payloads import PayloadError
+from perdure.replay.faults import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
+from perdure.replaying import check_replay
+from perdure.worker.gate import ReplayGateClosed
+from perdure.worker.worker import Worker
+from perdure.workflows import Child, Workflow, workflow, workflow_named
+from perdure_protocol.errors import CallError, NotFound, Unavailable
+
+__all__ = [
+    "Activity",
+    "ActivityError",
+    "ActivityInfo",
+    "ActivityOptions",
+    "AlreadyStarted",
+    "ApplicationError",
+    "CallError",
+    "Cancelled",
+    "Child",
+    "ChildError",
+    "ChildOptions",
+    "Client",
+    "Description",
+    "Failure",
+    "ForbiddenInWorkflow",
+    "Handle",
+    "LoadError",
+    "NondeterminismError",
+    "NotFound",
+    "PayloadError",
+    "Query",
+    "QueryFailed",
+    "ReplayGateClosed",
+    "RetryPolicy",
+    "RunSummary",
+    "Signal",
+    "SignalFromActivity",
+    "Stalled",
+    "StartOptions",
+    "Terminated",
+    "TimedOut",
+    "Unavailable",
+    "Update",
+    "UpdateFailed",
+    "Worker",
+    "Workflow",
+    "WorkflowFailed",
+    "WorkflowInfo",
+    "WorkflowStuck",
+    "activity",
+    "activity_info",
+    "activity_named",
+    "block_on",
+    "cancel_workflow",
+    "check_replay",
+    "continue_as_new",
+    "heartbeat",
+    "info",
+    "load",
+    "logger",
+    "now",
+    "patched",
+    "stall",
+    "upsert_memo",
+    "upsert_search_attributes",
+    "wait_until",
+    "workflow",
+    "workflow_named",
+]

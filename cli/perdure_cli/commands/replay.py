@@ -1,0 +1,61 @@
+"""`perdure replay`"""
+
+from pathlib import Path
+
+import click
+
+from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("source", metavar="FILE_OR_MODULE")
+@click.argument("histories", nargs=-1, type=click.Path(exists=True, path_type=Path), metavar="[HISTORY]...")
+@click.option("--task-queue", metavar="NAME", help="Only the open runs on this queue.")
+@click.option("--limit", type=click.IntRange(1), help="Only a sample of this many open runs.")
+@click.option("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", envvar="PERDURE_ADDRESS")
+@click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, envvar="PERDURE_NAMESPACE")
+def command(
+    source: str, histories: tuple[Path, ...], task_queue: str | None, limit: int | None, address: str, namespace: str
+) -> None:
+    """Check that code can replay exported histories or, given none, the server's open runs.
+
+    A HISTORY is a file in Temporal's JSON, or a directory of them. No activity runs, and no run changes.
+    Exits with 1 if any history diverges, or if none of those given could be checked.
+    """
+    import perdure
+    from perdure.catalog import Catalog
+    from perdure.replaying import Verdict, check_open_runs, judge, parse_history
+    from perdure_cli.running import run
+    from perdure_cli.working import load_or_exit
+
+    catalog = Catalog(load_or_exit([source]).workflows)
+    if not catalog.workflows:
+        raise click.ClickException(f"{source} has no @perdure.workflow.")
+    catalog.watchdog.start(10)
+    verdicts: list[Verdict] = []
+
+    def show(verdict: Verdict) -> None:
+        verdicts.append(verdict)
+        if verdict.error or verdict.skipped:
+            click.echo(verdict)
+
+    async def check_server() -> None:
+        async with await perdure.Client.connect(address, namespace) as client:
+            async for verdict in check_open_runs(client, catalog, task_queue, limit):
+                show(verdict)
+
+    for file in (file for path in histories for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])):
+        try:
+            show(judge(str(file), catalog, parse_history(file.read_bytes()).events))
+        except (ValueError, OSError) as error:
+            raise click.ClickException(f"{file}: {error}") from None
+    if not histories:
+        try:
+            run(check_server())
+        except perdure.CallError as error:
+            raise click.ClickException(str(error)) from None
+    diverged = sum(verdict.error is not None for verdict in verdicts)
+    left_out = sum(bool(verdict.skipped) for verdict in verdicts)
+    click.echo(f"{len(verdicts) - diverged - left_out} replayed, {diverged} diverged, {left_out} left out")
+    if diverged or (histories and left_out == len(verdicts)):
+        raise SystemExit(1)

@@ -1,0 +1,52 @@
+"""`perdure worker`"""
+
+from typing import Any
+
+import click
+
+from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("sources", nargs=-1, metavar="[FILE_OR_MODULE]...")
+@click.option("--task-queue", required=True, metavar="NAME", envvar="PERDURE_TASK_QUEUE")
+@click.option("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", envvar="PERDURE_ADDRESS")
+@click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, envvar="PERDURE_NAMESPACE")
+@click.option("--only", type=click.Choice(["workflows", "activities"]), help="Take no tasks of the other kind.")
+@click.option("--workflow-slots", type=click.IntRange(2), default=200, help="The most workflow tasks at once.")
+@click.option("--activity-slots", type=click.IntRange(1), default=200, help="The most activities at once.")
+@click.option("--cached-runs", type=click.IntRange(0), default=2000, help="Runs kept in memory between tasks.")
+@click.option("--grace", type=click.FloatRange(0), default=25, help="Seconds for running activities, after SIGTERM.")
+@click.option("--build-id", envvar="PERDURE_BUILD_ID", help="Names this code.  [default: a hash of its files]")
+@click.option("--deployment", envvar="PERDURE_DEPLOYMENT", help="Serve as a version of this worker deployment.")
+@click.option(
+    "--versioning",
+    type=click.Choice(["pinned", "auto_upgrade"]),
+    default="pinned",
+    help="With --deployment: for workflows that do not say.",
+)
+@click.option(
+    "--skip-replay-gate",
+    is_flag=True,
+    envvar="PERDURE_SKIP_REPLAY_GATE",
+    help="Take tasks even if this code cannot replay the queue's open runs.",
+)
+@click.option("--health", metavar="HOST:PORT", help="Answer /readyz and /livez here, for Kubernetes' probes.")
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+def command(
+    sources: tuple[str, ...],
+    address: str,
+    namespace: str,
+    skip_replay_gate: bool,
+    health: str | None,
+    log_level: str,
+    **options: Any,
+) -> None:
+    """Serve the workflows and activities in the given code, and every WorkflowDefinition, on a task queue."""
+    from perdure_cli.running import run
+    from perdure_cli.working import leave, load_or_exit, work
+
+    found = load_or_exit(sources)
+    options |= {"workflows": found.workflows, "activities": found.activities, "replay_gate": not skip_replay_gate}
+    run(work(address, namespace, health, options), log_level)
+    leave()

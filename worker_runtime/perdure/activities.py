@@ -1,0 +1,125 @@
+"""Activities: functions that may do anything, and whose results a workflow's history records."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from temporalio.api.command.v1 import Command
+
+from perdure.options import ActivityOptions, activity_command
+from perdure.payloads import FunctionSignature, Signature
+from perdure.replay.commands import CANCEL_ACTIVITY
+from perdure.replay.run import Run, Step, running
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+# Set while a workflow function is called directly, as in a unit test: it awaits even its plain `def` activities.
+in_direct_call = contextvars.ContextVar("in_direct_call", default=False)
+
+
+class Activity(Generic[Params, Result]):
+    """In a workflow, calling it schedules it. Anywhere else, it is a plain call."""
+
+    def __init__(self, signature: Signature, function: Callable[..., Any] | None, options: ActivityOptions) -> None:
+        self.name = signature.name
+        self.signature = signature
+        self.function = function
+        self.threaded = not inspect.iscoroutinefunction(function)
+        self._options = options
+        self._command = activity_command(self.name, options)
+
+    def options(self, **options: Unpack[ActivityOptions]) -> "Activity[Params, Result]":
+        """The same activity, to be called with these options."""
+        return Activity(self.signature, self.function, self._options | options)
+
+    def implemented_by(
+        self, function: Callable[Params, Coroutine[Any, Any, Result]] | Callable[Params, Result]
+    ) -> "Activity[Params, Result]":
+        """The same activity with another body, to give to a worker: a bound method, or a stand-in for a test."""
+        signature = self.signature if self.function else FunctionSignature(self.name, function)
+        return Activity(signature, function, self._options)
+
+    def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Coroutine[Any, Any, Result]:
+        run = running()
+        if run is None:
+            return self._call_directly(args, kwargs)  # type: ignore[no-any-return]
+        command = Command()
+        command.CopyFrom(self._command)
+        attributes = command.schedule_activity_task_command_attributes
+        if not self._options.get("task_queue"):
+            attributes.task_queue.name = run.task_queue
+        self.signature.encode(self.signature.positional(args, kwargs) if kwargs else args, attributes.input)
+        return self._execute(run, command)
+
+    def __repr__(self) -> str:
+        return f"<activity {self.name}>"
+
+    def _call_directly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.function is None:
+            raise RuntimeError(f"The activity {self.name} is known only by name, so only a workflow can call it.")
+        if self.threaded and in_direct_call.get():
+            call = functools.partial(self.function, *args, **kwargs)
+            return asyncio.to_thread(contextvars.Context().run, call)
+        return self.function(*args, **kwargs)
+
+    async def _execute(self, run: Run, command: Command) -> Result:
+        step = run.issue(command)
+        try:
+            await step.wait()
+        except asyncio.CancelledError:
+            await self._cancel(run, step)
+            raise
+        if isinstance(step.value, Exception):
+            raise step.value
+        result: Result = self.signature.result.decode_first(step.value)
+        return result
+
+    async def _cancel(self, run: Run, step: Step) -> None:
+        cancellation = self._options.get("cancellation", "request")
+        if step.done or run.withdraw(step) or cancellation == "abandon":
+            return
+        command = Command(command_type=CANCEL_ACTIVITY)
+        command.request_cancel_activity_task_command_attributes.scheduled_event_id = step.event_id
+        run.issue(command)
+        if cancellation == "wait":
+            await step.wait()
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[Params, Coroutine[Any, Any, Result]], /) -> Activity[Params, Result]: ...
+    @overload
+    def __call__(self, function: Callable[Params, Result], /) -> Activity[Params, Result]: ...
+
+
+@overload
+def activity(function: Callable[Params, Coroutine[Any, Any, Result]], /) -> Activity[Params, Result]: ...
+@overload
+def activity(function: Callable[Params, Result], /) -> Activity[Params, Result]: ...
+@overload
+def activity(*, name: str | None = None, **options: Unpack[ActivityOptions]) -> _Decorator: ...
+def activity(
+    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Unpack[ActivityOptions]
+) -> Any:
+    """Makes a function an activity. An `async def` runs on the worker's loop, and a plain `def` on a thread."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        made: Activity[..., Any] = Activity(FunctionSignature(name or function.__name__, function), function, options)
+        return functools.update_wrapper(made, function, updated=())
+
+    return decorate(function) if function else decorate
+
+
+@overload
+def activity_named(
+    name: str, *, returns: type[Result], **options: Unpack[ActivityOptions]
+) -> Activity[..., Result]: ...
+@overload
+def activity_named(name: str, *, returns: Any = Any, **options: Unpack[ActivityOptions]) -> Activity[..., Any]: ...
+def activity_named(name: str, *, returns: Any = Any, **options: Unpack[ActivityOptions]) -> Activity[..., Any]:
+    """An activity that another service, or another language, implements."""
+    return Activity(Signature(name, returns=returns), None, options)

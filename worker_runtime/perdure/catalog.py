@@ -1,0 +1,131 @@
+"""The workflows and activities that a worker serves."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.history.v1 import HistoryEvent
+
+from perdure.activities import Activity
+from perdure.replay import determinism
+from perdure.replay.executor import Executor
+from perdure.replay.faults import Stalled
+from perdure.replay.run import Run
+from perdure.replay.watchdog import Watchdog
+from perdure.workflows import Workflow
+from perdure_protocol import names
+
+Served = TypeVar("Served", Workflow[..., Any], Activity[..., Any])
+
+
+class Found(NamedTuple):
+    workflows: list[Workflow[..., Any]]
+    activities: list[Activity[..., Any]]
+
+
+class LoadError(Exception):
+    """There is no such file or module, or nothing in it to serve."""
+
+
+class NotServed(Stalled):
+    """The worker has no workflow of a run's type."""
+
+
+def load(source: str | Path) -> Found:
+    """Imports a .py file or a module, and finds the workflows and activities that it defines or imports."""
+    # First, so that the module's `from time import time` gets what replays correctly.
+    determinism.install()
+    source = str(source)
+    module = _import_file(Path(source)) if source.endswith(".py") or "/" in source else _import_module(source)
+    values = list(vars(module).values())
+    found = Found(_implemented(values, Workflow), _implemented(values, Activity))
+    if not found.workflows and not found.activities:
+        raise LoadError(f"{source} has no @perdure.workflow or @perdure.activity.")
+    return found
+
+
+def _implemented(values: list[object], kind: type[Served]) -> list[Served]:
+    distinct = {(each.name, each.function): each for each in values if isinstance(each, kind) and each.function}
+    return list(distinct.values())
+
+
+def _import_module(name: str) -> ModuleType:
+    _search(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            raise LoadError(f"There is no module {name}. A file's name must end in .py.") from None
+        raise
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file() or path.suffix != ".py":
+        raise LoadError(f"{path} is not a Python file.")
+    file = path.resolve()
+    root, parts = file.parent, [file.stem]
+    while (root / "__init__.py").exists():
+        root, parts = root.parent, [root.name, *parts]
+    _search(root)
+    if len(parts) > 1:
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    # Under its own name if that is free, so that its neighbours import this copy rather than a second.
+    name = file.stem
+    while (taken := sys.modules.get(name)) is not None:
+        if getattr(taken, "__file__", None) == str(file):
+            return taken
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _search(directory: Path) -> None:
+    if str(directory) not in sys.path:
+        sys.path.insert(0, str(directory))
+
+
+def by_name(served: Iterable[Served], kind: type[Served]) -> dict[str, Served]:
+    found: dict[str, Served] = {}
+    word = kind.__name__.lower()
+    for each in served:
+        if not isinstance(each, kind) or each.function is None:
+            raise TypeError(f"{each!r} is not a function with @perdure.{word}.")
+        if found.setdefault(each.name, each).function != each.function:
+            raise ValueError(f"There is more than one {word} named {each.name}.")
+        each.signature.check()
+    return found
+
+
+class Catalog:
+    """Finds the code for a run."""
+
+    def __init__(self, workflows: Iterable[Workflow[..., Any]]) -> None:
+        determinism.install()
+        self.workflows = by_name(workflows, Workflow)
+        self.watchdog = Watchdog()
+
+    def executor(self, namespace: str, execution: WorkflowExecution, first_event: HistoryEvent) -> Executor:
+        run = Run(namespace, execution.workflow_id, execution.run_id, first_event)
+        name = run.started.workflow_type.name
+        if names.DEFINITION_HEADER in run.started.header.fields:
+            from perdure.definitions import WORKFLOW
+
+            return Executor(WORKFLOW, run, self.watchdog)
+        if name not in self.workflows:
+            raise NotServed(
+                f"The worker on the queue {run.task_queue} has no workflow {name}. "
+                f"It has: {', '.join(self.workflows) or 'none'}."
+            )
+        return Executor(self.workflows[name], run, self.watchdog)

@@ -1,0 +1,185 @@
+"""The way in to a namespace."""
+
+import random
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, overload
+
+from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
+from temporalio.api.workflowservice import v1 as api
+
+from perdure.attempts import refuse_signal_from_activity
+from perdure.client.connection import Connection
+from perdure.client.handle import Handle
+from perdure.client.status import RunSummary
+from perdure.failures import AlreadyStarted
+from perdure.messages import Signal
+from perdure.options import Start, StartOptions, apply_run_options, choose, refuse_unknown, set_durations
+from perdure.payloads import ANY, Signature
+from perdure.workflows import Workflow
+from perdure_protocol import calls, names
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import AlreadyExists
+from perdure_protocol.stream.client import StreamEndpoint
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
+
+_IF_RUNNING = {
+    "fail": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_FAIL,
+    "use_existing": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING,
+    "terminate": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING,
+}
+
+
+class Client:
+    """A call is repeated for `patience` seconds while the server is away, and takes effect once."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        namespace: str = names.DEFAULT_NAMESPACE,
+        *,
+        patience: float = 60,
+        randomness: random.Random | None = None,
+    ) -> None:
+        self.namespace = namespace
+        self.connection = Connection(endpoint, namespace, patience, randomness)
+        self._owned: StreamEndpoint | None = None
+
+    @classmethod
+    async def connect(
+        cls,
+        address: str = names.DEFAULT_ADDRESS,
+        namespace: str = names.DEFAULT_NAMESPACE,
+        *,
+        timeout: float = 10,
+        patience: float = 60,
+    ) -> Self:
+        """Raises Unavailable if no server answers within `timeout` seconds."""
+        endpoint = StreamEndpoint(address)
+        client = cls(endpoint, namespace, patience=patience)
+        client._owned = endpoint
+        try:
+            await client.connection.call(calls.GET_SYSTEM_INFO, api.GetSystemInfoRequest(), timeout)
+        except BaseException:
+            await endpoint.close()
+            raise
+        return client
+
+    async def close(self) -> None:
+        if self._owned:
+            await self._owned.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    @overload
+    async def start(
+        self,
+        workflow: Callable[[*Args], Coroutine[Any, Any, Result]],
+        *args: *Args,
+        task_queue: str,
+        id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Handle[Result]: ...
+    @overload
+    async def start(
+        self, workflow: str, *args: Any, task_queue: str, id: str | None = None, **options: Unpack[StartOptions]
+    ) -> Handle[Any]: ...
+    async def start(  # type: ignore[misc]
+        self, workflow: Any, *args: Any, task_queue: str, id: str | None = None, **options: Unpack[StartOptions]
+    ) -> Handle[Any]:
+        """Returns once the start is durable. Raises AlreadyStarted.
+
+        With `signal`, it signals the open run with that id, and starts one first if there is none.
+        """
+        signature = _signature_of(workflow)
+        connection = self.connection
+        signal = options.get("signal")
+        request: Start = (
+            api.SignalWithStartWorkflowExecutionRequest() if signal else api.StartWorkflowExecutionRequest()
+        )
+        request.namespace = self.namespace
+        request.identity = connection.identity
+        request.request_id = request_id = connection.new_id()
+        request.workflow_id = id = f"{signature.name}-{request_id}" if id is None else id
+        request.workflow_type.name = signature.name
+        request.task_queue.name = task_queue
+        signature.encode(args, request.input)
+        if options:
+            _apply(options, request)
+        try:
+            if isinstance(request, api.StartWorkflowExecutionRequest):
+                run_id = (await connection.call(calls.START, request)).run_id
+            else:
+                run_id = (await connection.call(calls.SIGNAL_WITH_START, request)).run_id
+        except AlreadyExists as error:
+            raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
+        return Handle(connection, id, signature.result, run_id)
+
+    @overload
+    async def execute(
+        self,
+        workflow: Callable[[*Args], Coroutine[Any, Any, Result]],
+        *args: *Args,
+        task_queue: str,
+        id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Result: ...
+    @overload
+    async def execute(
+        self, workflow: str, *args: Any, task_queue: str, id: str | None = None, **options: Unpack[StartOptions]
+    ) -> Any: ...
+    async def execute(  # type: ignore[misc]
+        self, workflow: Any, *args: Any, task_queue: str, id: str | None = None, **options: Unpack[StartOptions]
+    ) -> Any:
+        """Starts a workflow and waits for its result. Raises WorkflowFailed."""
+        return await (await self.start(workflow, *args, task_queue=task_queue, id=id, **options)).result()
+
+    @overload
+    def handle(self, id: str, workflow: Workflow[..., Result], *, run_id: str = "") -> Handle[Result]: ...
+    @overload
+    def handle(self, id: str, *, run_id: str = "") -> Handle[Any]: ...
+    def handle(self, id: str, workflow: Workflow[..., Any] | None = None, *, run_id: str = "") -> Handle[Any]:
+        """To signal, query, update, cancel, terminate, describe or wait for a workflow. `workflow` types the result."""
+        return Handle(self.connection, id, workflow.signature.result if workflow else ANY, run_id, pinned=True)
+
+    async def count(self, filter: str = "") -> int:
+        request = api.CountWorkflowExecutionsRequest(namespace=self.namespace, query=filter)
+        return (await self.connection.call(calls.COUNT, request)).count
+
+    async def list(self, filter: str = "") -> AsyncIterator[RunSummary]:
+        """Runs that match a filter such as `ExecutionStatus = 'Running'`. A change may take a moment to show."""
+        request = api.ListWorkflowExecutionsRequest(namespace=self.namespace, query=filter)
+        while True:
+            reply = await self.connection.call(calls.LIST, request)
+            for info in reply.executions:
+                yield RunSummary.of(info)
+            if not reply.next_page_token:
+                return
+            request.next_page_token = reply.next_page_token
+
+
+def _signature_of(workflow: object) -> Signature:
+    if isinstance(workflow, Workflow):
+        return workflow.signature
+    if isinstance(workflow, str):
+        return Signature(workflow)
+    raise TypeError(f"{workflow!r} is not a workflow. Decorate it with @perdure.workflow, or give a type's name.")
+
+
+def _apply(options: StartOptions, request: Start) -> None:
+    refuse_unknown(options, StartOptions.__optional_keys__)
+    apply_run_options(options, request, request)
+    set_durations(request, workflow_start_delay=options.get("delay"))
+    if "if_running" in options:
+        request.workflow_id_conflict_policy = choose("if_running", options["if_running"], _IF_RUNNING)
+    if isinstance(request, api.SignalWithStartWorkflowExecutionRequest):
+        refuse_signal_from_activity()
+        declared, value = options["signal"]
+        signal = Signal.coerce(declared, value)
+        request.signal_name = signal.name
+        signal.encode(value, request.signal_input)

@@ -1,0 +1,214 @@
+"""One workflow, by id."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType, HistoryEventFilterType, UpdateWorkflowExecutionLifecycleStage
+from temporalio.api.errordetails.v1 import QueryFailedFailure
+from temporalio.api.history.v1 import History, HistoryEvent
+from temporalio.api.workflowservice import v1 as api
+
+from perdure.attempts import refuse_signal_from_activity
+from perdure.client.connection import Connection
+from perdure.client.status import Description, describe
+from perdure.failures import QueryFailed, UpdateFailed, WorkflowFailed, read_failure
+from perdure.messages import Query, Signal, Update
+from perdure.payloads import Codec
+from perdure.replay.outcomes import ending
+from perdure_protocol import calls
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.worker_pb2 import WatchRunRequest
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+Value = TypeVar("Value")
+
+_CLOSE_EVENT = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
+_UPDATE_COMPLETED = UpdateWorkflowExecutionLifecycleStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED
+
+
+class Handle(Generic[Result]):
+    """Messages go to the current run with its id, unless it was made for one run."""
+
+    def __init__(self, connection: Connection, id: str, result: Codec, run_id: str = "", pinned: bool = False) -> None:
+        self.id = id
+        # Of the run that was started or named; empty if there was none.
+        self.run_id = run_id
+        self._connection = connection
+        self._namespace = connection.namespace
+        self._result = result
+        self._target_run = run_id if pinned else ""
+
+    def __repr__(self) -> str:
+        return f"<handle {self.id}>"
+
+    @property
+    def _execution(self) -> WorkflowExecution:
+        return WorkflowExecution(workflow_id=self.id, run_id=self._target_run)
+
+    async def result(self) -> Result:
+        """Waits, through retries, continue-as-new and server restarts. Raises WorkflowFailed."""
+        request = api.GetWorkflowExecutionHistoryRequest(
+            namespace=self._namespace, wait_new_event=True, history_event_filter_type=_CLOSE_EVENT
+        )
+        request.execution.workflow_id = self.id
+        request.execution.run_id = self.run_id
+        while True:
+            reply = await self._connection.call(calls.GET_HISTORY, request, "forever")
+            request.next_page_token = reply.next_page_token
+            if not reply.history.events:
+                continue
+            event = reply.history.events[-1]
+            attributes = _attributes(event)
+            if following := getattr(attributes, "new_execution_run_id", ""):
+                request.execution.run_id = following
+                request.next_page_token = b""
+            elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED:
+                result: Result = self._result.decode_first(attributes.result)
+                return result
+            else:
+                raise WorkflowFailed(self.id) from read_failure(ending(event.event_type, attributes))
+
+    @overload
+    async def signal(self, signal: Signal[None], *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, signal: Signal[Value], value: Value, *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, signal: str, value: Any = None, *, key: str | None = None) -> None: ...
+    async def signal(self, signal: Signal[Any] | str, value: Any = None, *, key: str | None = None) -> None:
+        """Of signals with the same name and `key`, the workflow gets only the first."""
+        refuse_signal_from_activity()
+        signal = Signal.coerce(signal, value)
+        request = api.SignalWorkflowExecutionRequest(
+            namespace=self._namespace,
+            workflow_execution=self._execution,
+            signal_name=signal.name,
+            identity=self._connection.identity,
+            request_id=self._connection.new_id() if key is None else f"{signal.name}/{key}",
+        )
+        signal.encode(value, request.input)
+        await self._connection.call(calls.SIGNAL, request)
+
+    @overload
+    async def query(self, query: Query[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs) -> Value: ...
+    @overload
+    async def query(self, query: str, /, *args: Any) -> Any: ...
+    async def query(self, query: Query[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
+        """Needs a worker. Raises QueryFailed."""
+        signature = (Query(query) if isinstance(query, str) else query).signature
+        request = api.QueryWorkflowRequest(namespace=self._namespace, execution=self._execution)
+        request.query.query_type = signature.name
+        signature.encode(signature.positional(args, kwargs) if kwargs else args, request.query.query_args)
+        try:
+            reply = await self._connection.call(calls.QUERY, request)
+        except InvalidArgument as error:
+            if error.detail(QueryFailedFailure) is None:
+                raise
+            raise QueryFailed(error.message) from None
+        return signature.result.decode_first(reply.query_result)
+
+    @overload
+    async def update(self, update: Update[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs) -> Value: ...
+    @overload
+    async def update(self, update: str, /, *args: Any) -> Any: ...
+    async def update(self, update: Update[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
+        """Waits for the handler's answer. Raises UpdateFailed."""
+        signature = (Update(update) if isinstance(update, str) else update).signature
+        request = api.UpdateWorkflowExecutionRequest(namespace=self._namespace, workflow_execution=self._execution)
+        request.wait_policy.lifecycle_stage = _UPDATE_COMPLETED
+        request.request.meta.update_id = self._connection.new_id()
+        request.request.meta.identity = self._connection.identity
+        request.request.input.name = signature.name
+        signature.encode(signature.positional(args, kwargs) if kwargs else args, request.request.input.args)
+        while not (reply := await self._connection.call(calls.UPDATE, request)).HasField("outcome"):
+            if reply.stage == UpdateWorkflowExecutionLifecycleStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ACCEPTED:
+                # Only this run knows the update's id. Its successor would take it for a new one.
+                request.workflow_execution.run_id = reply.update_ref.workflow_execution.run_id
+        if reply.outcome.HasField("failure"):
+            raise UpdateFailed(f"The update {signature.name} failed") from read_failure(reply.outcome.failure)
+        return signature.result.decode_first(reply.outcome.success)
+
+    async def cancel(self, reason: str = "") -> None:
+        """Raises CancelledError in the workflow, which may clean up first."""
+        request = api.RequestCancelWorkflowExecutionRequest(
+            namespace=self._namespace,
+            workflow_execution=self._execution,
+            identity=self._connection.identity,
+            request_id=self._connection.new_id(),
+            reason=reason,
+        )
+        await self._connection.call(calls.CANCEL, request)
+
+    async def terminate(self, reason: str = "") -> None:
+        """Ends the run at once. None of its code runs. It does nothing to a run that has closed."""
+        # This call has no request id. Naming the chain keeps a repeat from ending a later workflow with the same id.
+        current = await self.describe()
+        request = api.TerminateWorkflowExecutionRequest(
+            namespace=self._namespace,
+            workflow_execution=self._execution,
+            first_execution_run_id=current.raw.first_run_id,
+            identity=self._connection.identity,
+            reason=reason,
+        )
+        try:
+            await self._connection.call(calls.TERMINATE, request)
+        except NotFound:
+            return
+
+    async def suspend(self, reason: str = "") -> None:
+        """Holds the run still. Signals and results that arrive meanwhile are kept."""
+        await self._connection.call(calls.PAUSE, api.PauseWorkflowExecutionRequest(**self._pausing(reason)))
+
+    async def resume(self, reason: str = "") -> None:
+        await self._connection.call(calls.UNPAUSE, api.UnpauseWorkflowExecutionRequest(**self._pausing(reason)))
+
+    def _pausing(self, reason: str) -> dict[str, Any]:
+        return {
+            "namespace": self._namespace,
+            "workflow_id": self.id,
+            "run_id": self._target_run,
+            "identity": self._connection.identity,
+            "reason": reason,
+            "request_id": self._connection.new_id(),
+        }
+
+    async def describe(self) -> Description:
+        request = WatchRunRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
+        return describe(await self._connection.call(calls.WATCH_RUN, request))
+
+    async def watch(self) -> AsyncIterator[Description]:
+        """Yields the status now and as it changes, until the workflow ends. Quick changes may come as one."""
+        request = WatchRunRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
+        while True:
+            status = await self._connection.call(calls.WATCH_RUN, request, "forever")
+            closed = status.HasField("close_event")
+            if closed or status.version != request.after_version:
+                yield describe(status)
+            request.run_id = status.description.workflow_execution_info.execution.run_id
+            request.after_version = status.version
+            if closed:
+                request.run_id = getattr(_attributes(status.close_event), "new_execution_run_id", "")
+                request.after_version = 0
+                if not request.run_id:
+                    return
+
+    async def history(self) -> History:
+        return History(events=await read_history(self._connection, self._execution))
+
+
+async def read_history(connection: Connection, execution: WorkflowExecution, page: bytes = b"") -> list[HistoryEvent]:
+    request = api.GetWorkflowExecutionHistoryRequest(
+        namespace=connection.namespace, execution=execution, next_page_token=page
+    )
+    events: list[HistoryEvent] = []
+    while True:
+        reply = await connection.call(calls.GET_HISTORY, request)
+        events += reply.history.events
+        if not reply.next_page_token:
+            return events
+        request.next_page_token = reply.next_page_token
+
+
+def _attributes(event: HistoryEvent) -> Any:
+    return getattr(event, event.WhichOneof("attributes") or "")

@@ -1,0 +1,256 @@
+"""What workflow code can learn about its run, and do to it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, MutableMapping
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from google.protobuf.internal.containers import MessageMap
+from temporalio.api.command.v1 import Command
+from temporalio.api.common import v1 as common
+from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import CommandType
+
+from perdure.attempts import current_attempt
+from perdure.options import RetryPolicy, Seconds, as_timedelta, encode_search_attributes, set_retry
+from perdure.payloads import ANY, decode_map, encode_map
+from perdure.replay.commands import CANCEL_RUN, PATCH_MARKER
+from perdure.replay.faults import Stalled
+from perdure.replay.lifetime import ContinueAsNew
+from perdure.replay.run import Run, current, running
+
+if TYPE_CHECKING:
+    from perdure.workflows import Workflow
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def moment(nanoseconds: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=nanoseconds // 1000)
+
+
+class WorkflowInfo:
+    """A view of the run, which stays current."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.namespace = run.namespace
+        self.workflow_id = run.workflow_id
+        self.run_id = run.run_id
+        self.task_queue = run.task_queue
+
+    @property
+    def workflow_type(self) -> str:
+        return self._run.started.workflow_type.name
+
+    @property
+    def attempt(self) -> int:
+        return self._run.started.attempt
+
+    @property
+    def first_run_id(self) -> str:
+        """Of the chain that retries and continue-as-new make."""
+        return self._run.started.first_execution_run_id
+
+    @property
+    def continued_run_id(self) -> str | None:
+        return self._run.started.continued_execution_run_id or None
+
+    @property
+    def retry_policy(self) -> common.RetryPolicy | None:
+        return self._run.started.retry_policy if self._run.started.HasField("retry_policy") else None
+
+    @property
+    def parent_id(self) -> str | None:
+        return self._run.started.parent_workflow_execution.workflow_id or None
+
+    @property
+    def start_time(self) -> datetime:
+        return moment(self._run.start_time)
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return decode_map(self._run.started.header.fields)
+
+    @property
+    def raw_header(self) -> Mapping[str, Payload]:
+        return self._run.started.header.fields
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        return decode_map(self._run.started.memo.fields)
+
+    @property
+    def search_attributes(self) -> dict[str, Any]:
+        return decode_map(self._run.started.search_attributes.indexed_fields)
+
+    @property
+    def history_length(self) -> int:
+        return self._run.history_length
+
+    @property
+    def history_bytes(self) -> int:
+        return self._run.history_bytes
+
+    @property
+    def should_continue_as_new(self) -> bool:
+        """Whether the server finds the history long."""
+        return self._run.should_continue_as_new
+
+    @property
+    def cancel_requested(self) -> bool:
+        return self._run.cancel_requested
+
+    @property
+    def updates_running(self) -> int:
+        return self._run.updates_running
+
+
+def info() -> WorkflowInfo:
+    return WorkflowInfo(current("info()"))
+
+
+def now() -> datetime:
+    """The time, in UTC. In a workflow it stands still between waits, and is the same on replay."""
+    run = running()
+    return moment(run.now) if run else datetime.now(UTC)
+
+
+async def wait_until(condition: Callable[[], object]) -> None:
+    """Waits until a function of the workflow's state is true. Bound the wait with `asyncio.timeout`."""
+    loop = current("wait_until()").loop
+    if condition():
+        return
+    waiter = loop.create_future()
+    loop.conditions[waiter] = condition
+    try:
+        await waiter
+    finally:
+        loop.conditions.pop(waiter, None)
+
+
+def patched(change: str) -> bool:
+    """Whether to take the new path: false only in a run that passed this point before the change was made."""
+    run = running()
+    if run is None:
+        return True
+    if change not in run.patches:
+        run.check_writable()
+        run.patches[change] = not run.replaying or change in run.recorded_patches
+        if not run.replaying:
+            command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
+            command.record_marker_command_attributes.marker_name = PATCH_MARKER
+            ANY.encode(change, command.record_marker_command_attributes.details["id"].payloads.add())
+            run.issue(command)
+    return run.patches[change]
+
+
+def stall(message: str) -> NoReturn:
+    """Stops the run until a person acts, with this as the reason. What it did since its last wait is not recorded."""
+    loop = current("stall()").loop
+    loop.fault = loop.fault or Stalled(message)
+    raise loop.fault
+
+
+def continue_as_new(
+    *args: Any,
+    workflow: "Workflow[..., Any] | str | None" = None,
+    task_queue: str | None = None,
+    header: Mapping[str, Any] | None = None,
+    delay: Seconds | None = None,
+    retry: RetryPolicy | common.RetryPolicy | None = None,
+) -> NoReturn:
+    """Ends this run, and starts another with the same id and an empty history.
+
+    Unread signals, the memo, the search attributes and the header carry over; `header` adds to the last.
+    """
+    run = current("continue_as_new()")
+    run.check_writable()
+    started = run.started
+    command = Command(command_type=CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION)
+    attributes = command.continue_as_new_workflow_execution_command_attributes
+    attributes.workflow_type.name = workflow if isinstance(workflow, str) else (workflow or started.workflow_type).name
+    attributes.task_queue.name = task_queue or run.task_queue
+    for field in (
+        "header",
+        "memo",
+        "search_attributes",
+        "retry_policy",
+        "workflow_run_timeout",
+        "workflow_task_timeout",
+    ):
+        if started.HasField(field):
+            getattr(attributes, field).CopyFrom(getattr(started, field))
+    if header:
+        encode_map(header, attributes.header.fields)
+    set_retry(attributes, retry)
+    if delay:
+        attributes.backoff_start_interval.FromTimedelta(as_timedelta(delay))
+    for value in args:
+        ANY.encode(value, attributes.input.payloads.add())
+    leaving = ContinueAsNew(command)
+
+    def close(task: asyncio.Task[Any]) -> None:
+        if not task.cancelled() and task.exception() is leaving:
+            run.close_with(command)
+
+    # The run ends even if nothing awaits the task that asked.
+    if task := asyncio.current_task():
+        task.add_done_callback(close)
+    raise leaving
+
+
+async def cancel_workflow(workflow_id: str) -> None:
+    """Asks another workflow to stop. Raises ApplicationError if there is none with that id."""
+    command = Command(command_type=CANCEL_RUN)
+    command.request_cancel_external_workflow_execution_command_attributes.workflow_id = workflow_id
+    step = current("cancel_workflow()").issue(command)
+    await step.wait()
+    if step.value is not None:
+        raise step.value
+
+
+def upsert_search_attributes(values: Mapping[str, Any]) -> None:
+    """Sets attributes that lists can filter by. None removes one."""
+    run = current("upsert_search_attributes()")
+    if values:
+        command = Command(command_type=CommandType.COMMAND_TYPE_UPSERT_WORKFLOW_SEARCH_ATTRIBUTES)
+        changes = command.upsert_workflow_search_attributes_command_attributes.search_attributes
+        encode_search_attributes(values, changes)
+        run.issue(command)
+        _merge(values, changes.indexed_fields, run.started.search_attributes.indexed_fields)
+
+
+def upsert_memo(values: Mapping[str, Any]) -> None:
+    """Sets values that `describe` and lists show. None removes one."""
+    run = current("upsert_memo()")
+    if values:
+        command = Command(command_type=CommandType.COMMAND_TYPE_MODIFY_WORKFLOW_PROPERTIES)
+        changes = command.modify_workflow_properties_command_attributes.upserted_memo
+        encode_map(values, changes.fields)
+        run.issue(command)
+        _merge(values, changes.fields, run.started.memo.fields)
+
+
+def _merge(values: Mapping[str, Any], encoded: Mapping[str, Payload], into: MessageMap[str, Payload]) -> None:
+    for name, value in values.items():
+        if value is not None:
+            into[name].CopyFrom(encoded[name])
+        elif name in into:
+            del into[name]
+
+
+class _Logger(logging.LoggerAdapter[logging.Logger]):
+    def isEnabledFor(self, level: int) -> bool:
+        run = running()
+        return not (run and run.replaying) and super().isEnabledFor(level)
+
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, MutableMapping[str, Any]]:
+        if source := running() or current_attempt.get():
+            kwargs["extra"] = {"workflow_id": source.workflow_id, "run_id": source.run_id, **kwargs.get("extra", {})}
+        return msg, kwargs
+
+
+# Quiet on replay. Its records have `workflow_id` and `run_id`, in workflows and in activities.
+logger = _Logger(logging.getLogger("perdure.workflow"))

@@ -1,0 +1,153 @@
+"""Signals, queries and updates. Each is declared once, with its types, and used by both workflow and client."""
+
+import inspect
+import typing
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Payloads
+
+from perdure.attempts import refuse_signal_from_activity
+from perdure.context import logger
+from perdure.payloads import Codec, FunctionSignature, PayloadError, Signature, codec
+from perdure.replay.commands import SIGNAL
+from perdure.replay.run import Latch, Mailbox, UpdateHandler, current
+
+Params = ParamSpec("Params")
+Value = TypeVar("Value")
+Result = TypeVar("Result")
+
+
+class _Declared:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()} {self.name}>"
+
+    @property
+    def _types(self) -> tuple[Any, ...]:
+        """What stood in the brackets, as in Signal[int]("name")."""
+        return typing.get_args(getattr(self, "__orig_class__", None))
+
+
+class Signal(_Declared, Generic[Value]):
+    """A message that waits, in order, until the workflow reads it: `decision = Signal[Decision]("decision")`."""
+
+    @cached_property
+    def codec(self) -> Codec:
+        return codec(self._types[0] if self._types else Any)
+
+    async def receive(self) -> Value:
+        """Waits for the next one. If the wait is cancelled or times out, no signal is lost."""
+        run = current("Receiving a signal")
+        run.check_writable()
+        mailbox = run.mailbox(self.name)
+        while not (values := self._read(mailbox, 1)):
+            mailbox.arrival = mailbox.arrival or Latch(run.loop)
+            await mailbox.arrival.wait()
+        return values[0]
+
+    def drain(self) -> list[Value]:
+        """Reads all that have arrived, without waiting."""
+        run = current("Receiving a signal")
+        run.check_writable()
+        mailbox = run.mailbox(self.name)
+        return self._read(mailbox, len(mailbox.unread))
+
+    def unread(self) -> int:
+        mailbox = current("Counting signals").mailboxes.get(self.name)
+        return len(mailbox.unread) if mailbox else 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[Value]:
+        return self.receive()
+
+    async def send(self, workflow_id: str, value: Value) -> None:
+        """Signals another workflow, once. Raises ApplicationError if it has no open run."""
+        refuse_signal_from_activity()
+        run = current("Signal.send (elsewhere, use Client.signal)")
+        command = Command(command_type=SIGNAL)
+        attributes = command.signal_external_workflow_execution_command_attributes
+        attributes.execution.workflow_id = workflow_id
+        attributes.signal_name = self.name
+        self.encode(value, attributes.input)
+        step = run.issue(command)
+        await step.wait()
+        if step.value is not None:
+            raise step.value
+
+    @staticmethod
+    def coerce(signal: "Signal[Any] | str", value: object) -> "Signal[Any]":
+        if not isinstance(signal, str):
+            return signal
+        return Signal[None](signal) if value is None else Signal(signal)
+
+    def encode(self, value: Value, into: Payloads) -> None:
+        # Handlers in Temporal's SDKs that take no argument refuse a null.
+        if value is not None or self._types != (type(None),):
+            self.codec.encode(value, into.payloads.add())
+
+    def _read(self, mailbox: Mailbox, most: int) -> list[Value]:
+        values: list[Value] = []
+        while mailbox.unread and len(values) < most:
+            try:
+                values.append(self.codec.decode_first(mailbox.unread.popleft()))
+            except PayloadError as error:
+                # Stalling would let any sender stop the run for good.
+                logger.error("Skipped a signal %s. %s", self.name, error)
+        return values
+
+
+class _Callable(_Declared):
+    @cached_property
+    def signature(self) -> Signature:
+        takes, returns = self._types or (..., Any)
+        return Signature(self.name, None if takes is ... else takes, returns)
+
+    def _signature_of(self, function: Callable[..., Any]) -> Signature:
+        return self.signature if self._types else FunctionSignature(self.name, function)
+
+
+class Query(_Callable, Generic[Params, Result]):
+    """A question that a run answers from its state, open or closed: `status = Query[[], str]("status")`."""
+
+    def handler(self, function: Callable[Params, Result]) -> Callable[Params, Result]:
+        """Answers with this function from now on. It may not wait, or change anything."""
+        _require_plain(function, "A query handler")
+        signature = self._signature_of(function)
+
+        def answer(args: Payloads) -> Payloads:
+            result = Payloads()
+            call: Callable[..., Result] = function
+            signature.result.encode(call(*signature.decode(args)), result.payloads.add())
+            return result
+
+        current("Query.handler").queries[self.name] = answer
+        return function
+
+
+class Update(_Callable, Generic[Params, Result]):
+    """A request that may change a run and has an answer: `add = Update[[Item], int]("add")`."""
+
+    def handler(
+        self, function: Callable[Params, Awaitable[Result]] | Callable[Params, Result]
+    ) -> Callable[Params, Awaitable[Result]] | Callable[Params, Result]:
+        """Handles each update with this function, in a task of its own."""
+        current("Update.handler").updates[self.name] = UpdateHandler(self._signature_of(function), function)
+        return function
+
+    def validator(self, function: Callable[Params, None]) -> Callable[Params, None]:
+        """Rejects an update, leaving no trace in the history, if this function raises."""
+        _require_plain(function, "A validator")
+        current("Update.validator").validators[self.name] = function
+        return function
+
+
+def _require_plain(function: object, what: str) -> None:
+    if inspect.iscoroutinefunction(function):
+        raise TypeError(f"{what} cannot wait, so it must be a plain `def`.")

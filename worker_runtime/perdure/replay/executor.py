@@ -1,0 +1,279 @@
+"""Feeds a history to a workflow: checks the commands that are recorded, and collects those that are new."""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import EventType, WorkflowTaskFailedCause
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.protocol.v1 import Message
+from temporalio.api.query.v1 import WorkflowQuery
+from temporalio.api.update.v1 import Acceptance, Request
+
+from perdure.failures import QueryFailed
+from perdure.payloads import ANY
+from perdure.replay import commands, lifetime
+from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
+from perdure.replay.faults import Interrupt, Stalled, describe_site, waiting_site
+from perdure.replay.outcomes import OUTCOMES
+from perdure.replay.run import Run, Step
+from perdure.replay.updates import Updates, read_only
+from perdure.replay.watchdog import Watchdog
+from perdure_protocol.proto.worker_pb2 import Position
+
+if TYPE_CHECKING:
+    from perdure.workflows import Workflow
+
+Result = TypeVar("Result")
+
+_TASK_SCHEDULED = EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED
+_TASK_STARTED = EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED
+_TASK_COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
+_MARKER = EventType.EVENT_TYPE_MARKER_RECORDED
+_UPDATE_ACCEPTED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED
+_UNEVENTFUL = frozenset([_TASK_SCHEDULED, EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED])
+
+
+class Executor:
+    """One run in memory. After any exception it is of no more use, and must be discarded."""
+
+    def __init__(self, workflow: "Workflow[..., Any]", run: Run, watchdog: Watchdog) -> None:
+        self.workflow = workflow
+        self.run = run
+        self.next_event_id = 2
+        # Of the last workflow task that the code has run in.
+        self.started_event_id = 0
+        # The activities and children that have no outcome yet.
+        self.outstanding = 0
+        # The commands of the current task, until they are confirmed.
+        self.pending: list[Step] = []
+        self.updates = Updates(run, workflow)
+        self._watchdog = watchdog
+        self._admitted: dict[str, Request] = {}
+        self._news = True
+        self._numbered = 0
+        self._before_task = (0, 0)
+        lifetime.take_over_signals(run)
+        self._main = run.loop.create_task(lifetime.main(run, workflow), context=contextvars.Context())
+
+    def replay(self, events: Sequence[HistoryEvent]) -> None:
+        """Runs the code through every completed task. Events that it has seen already are skipped."""
+        end = len(events)
+        # A task that has not ended may be one that the server shows but never stores.
+        while end and events[end - 1].event_type in (_TASK_SCHEDULED, _TASK_STARTED):
+            end -= 1
+        self._enter(self._feed, events, end)
+
+    def run_task(self, events: Sequence[HistoryEvent], messages: Sequence[Message] = ()) -> None:
+        """Replays, and then runs the task that the last event starts. Its commands are left in `pending`."""
+        self._before_task = (self.next_event_id, self.started_event_id)
+        self._enter(self._run_task, events, messages)
+
+    def run_step(self, scheduled_event_id: int, result: Payloads, position: Position) -> None:
+        """Runs the task that will follow an activity's result, before the server has heard of either."""
+        self._settle(self.run.open.pop(scheduled_event_id), result)
+        self._begin_task(
+            position.next_event_id + 3, position.time, position.history_size_bytes, position.suggest_continue_as_new
+        )
+        self._enter(self._activate)
+        self._collect()
+
+    def confirm(self) -> None:
+        """The server has recorded the pending commands."""
+        event_id = self.started_event_id + 2
+        for step in self.pending:
+            self._record(step, event_id)
+            event_id += 1
+        self.next_event_id = event_id
+        self.pending = []
+        self.updates.messages = []
+
+    def forget_task(self) -> None:
+        """The server has not recorded the task, because it did nothing but reject updates."""
+        self.next_event_id, self.started_event_id = self._before_task
+        self.updates.messages = []
+
+    def query(self, query: WorkflowQuery) -> Payloads:
+        return self._enter(lambda: read_only(self.run, self._answer, query))
+
+    def discard(self) -> None:
+        run = self.run
+        run.discarded = run.replaying = True
+        if run.loop.unfinished():
+            self._watchdog.watch(run.loop, run.loop.unwind)
+
+    def _enter(self, function: Callable[..., Result], *args: Any) -> Result:
+        loop = self.run.loop
+        try:
+            return self._watchdog.watch(loop, function, *args)
+        except (Exception, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            # Such as a stray CancelledError, which the worker would take for its own.
+            if isinstance(error, Interrupt) and isinstance(loop.fault, Exception):
+                raise loop.fault from None
+            raise Stalled(f"The workflow raised {type(error).__name__}.") from error
+
+    def _run_task(self, events: Sequence[HistoryEvent], messages: Sequence[Message]) -> None:
+        self._feed(events, len(events) - 1)
+        run = self.run
+        self._begin_recorded_task(events[-1])
+        self._activate()
+        for message in messages:
+            if run.closing is None and self.updates.offer(message):
+                run.loop.drain()
+        self._collect()
+
+    def _feed(self, events: Sequence[HistoryEvent], end: int) -> None:
+        if not end:
+            return
+        index = self.next_event_id - events[0].event_id
+        if index < 0:
+            raise Stalled(f"The history begins at event {events[0].event_id}, and event {self.next_event_id} is due.")
+        while index < end:
+            event = events[index]
+            kind = event.event_type
+            index += 1
+            if kind in _UNEVENTFUL:
+                continue
+            if kind == _TASK_STARTED:
+                if index < end and events[index].event_type == _TASK_COMPLETED:
+                    index = self._replay_task(event, events, index + 1, end)
+            elif outcome := OUTCOMES.get(kind):
+                attributes = getattr(event, outcome.attributes)
+                if step := self.run.open.pop(getattr(attributes, outcome.step_id), None):
+                    self._settle(step, outcome.value(attributes, step))
+            else:
+                self._take_news(event)
+        self.next_event_id = events[0].event_id + index
+
+    def _replay_task(self, started: HistoryEvent, events: Sequence[HistoryEvent], index: int, end: int) -> int:
+        run = self.run
+        recorded = []
+        while index < end and ((kind := (event := events[index]).event_type) in BY_EVENT or kind == _MARKER):
+            index += 1
+            if kind != _MARKER:
+                recorded.append(event)
+            elif (marker := event.marker_recorded_event_attributes).marker_name == commands.PATCH_MARKER:
+                run.recorded_patches.add(ANY.decode_first(marker.details["id"]))
+        run.replaying = True
+        self._begin_recorded_task(started)
+        self._activate()
+        for event in recorded:
+            if event.event_type == _UPDATE_ACCEPTED:
+                accepted = event.workflow_execution_update_accepted_event_attributes
+                id = accepted.protocol_instance_id
+                self.updates.begin(id, self._admitted.pop(id, accepted.accepted_request), Acceptance())
+                run.loop.drain()
+        self._collect()
+        self._match(recorded, events[index - 1].event_id + 1)
+        run.replaying = False
+        return index
+
+    def _match(self, recorded: list[HistoryEvent], next_event_id: int) -> None:
+        steps, self.pending = self.pending, []
+        for step, event in zip(steps, recorded, strict=False):
+            if not commands.matches(step, event):
+                raise commands.divergence(event.event_id, event, step, self._last_site())
+            self._record(step, event.event_id)
+        if len(steps) > len(recorded):
+            raise commands.divergence(next_event_id, None, steps[len(recorded)], self._last_site())
+        if len(recorded) > len(steps):
+            event = recorded[len(steps)]
+            raise commands.divergence(event.event_id, event, None, self._last_site())
+
+    def _last_site(self) -> tuple[str, int] | None:
+        code = getattr(self.workflow.function, "__code__", None)
+        return waiting_site(self._main) or (code and (code.co_filename, code.co_firstlineno))
+
+    def _begin_recorded_task(self, event: HistoryEvent) -> None:
+        time, attributes = event.event_time, event.workflow_task_started_event_attributes
+        self._begin_task(
+            event.event_id,
+            time.seconds * 1_000_000_000 + time.nanos,
+            attributes.history_size_bytes,
+            attributes.suggest_continue_as_new,
+        )
+
+    def _begin_task(self, event_id: int, time: int, history_bytes: int, should_continue_as_new: bool) -> None:
+        run = self.run
+        run.history_length = self.started_event_id = event_id
+        run.now = time
+        run.history_bytes = history_bytes
+        run.should_continue_as_new = should_continue_as_new
+
+    def _activate(self) -> None:
+        self._watchdog.progress += 1
+        # A task with no news may go unrecorded, so it must not even look at the conditions.
+        if self._news:
+            self._news = False
+            self.run.loop.drain()
+
+    def _collect(self) -> None:
+        run = self.run
+        self.pending = steps = list(run.issued)
+        run.issued.clear()
+        for step in steps:
+            # Numbered only now, so that a command that was withdrawn leaves no trace.
+            if step.kind == ACTIVITY:
+                self._numbered += 1
+                step.command.schedule_activity_task_command_attributes.activity_id = str(self._numbered)
+            elif step.kind == TIMER:
+                self._numbered += 1
+                step.command.start_timer_command_attributes.timer_id = str(self._numbered)
+        if run.closing:
+            lifetime.hand_over_signals(run, run.closing.command)
+            steps.append(run.closing)
+
+    def _record(self, step: Step, event_id: int) -> None:
+        step.event_id = event_id
+        if step.kind in WITH_OUTCOME:
+            self.run.open[event_id] = step
+            self.outstanding += step.kind != TIMER
+
+    def _settle(self, step: Step, value: object) -> None:
+        self._news = True
+        if step.started and not step.started.done:
+            step.started.settle(value)
+        step.settle(value)
+        if step.timer:
+            self.run.loop.ready.append(step.timer)
+        else:
+            self.outstanding -= 1
+
+    def _take_news(self, event: HistoryEvent) -> None:
+        run = self.run
+        match event.event_type:
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
+                signal = event.workflow_execution_signaled_event_attributes
+                run.post(signal.signal_name, signal.input)
+            case EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
+                child = event.child_workflow_execution_started_event_attributes
+                if started := run.open[child.initiated_event_id].started:
+                    started.settle(child.workflow_execution)
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCEL_REQUESTED:
+                run.cancel_requested = True
+                run.loop.call_soon(self._main.cancel)
+            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ADMITTED:
+                request = event.workflow_execution_update_admitted_event_attributes.request
+                self._admitted[request.meta.update_id] = request
+            case EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED:
+                failed = event.workflow_task_failed_event_attributes
+                if failed.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW:
+                    run.reseed(failed.new_run_id)
+                return
+            case _:
+                return
+        self._news = True
+
+    def _answer(self, query: WorkflowQuery) -> Payloads:
+        run, name = self.run, query.query_type
+        if handler := run.queries.get(name):
+            return handler(query.query_args)
+        if name != "__stack_trace":
+            raise QueryFailed(f"The workflow has no query {name}. It has: {', '.join(run.queries) or 'none'}.")
+        answer = Payloads()
+        sites = (waiting_site(task) for task in run.loop.unfinished())
+        ANY.encode("\n".join(describe_site(site) for site in sites if site), answer.payloads.add())
+        return answer

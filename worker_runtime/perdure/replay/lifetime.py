@@ -1,0 +1,97 @@
+"""How a run's code begins and ends, and which exceptions end it."""
+
+import asyncio
+import base64
+import logging
+from typing import TYPE_CHECKING, Any
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import CommandType
+
+from perdure.failures import Cancelled, Failure, invalid_input, write_failure
+from perdure.payloads import ANY, PayloadError
+from perdure.replay.faults import Interrupt, Stalled
+from perdure.replay.run import Run
+
+if TYPE_CHECKING:
+    from perdure.workflows import Workflow
+
+UNREAD_SIGNALS_HEADER = "perdure-unread-signals"
+
+log = logging.getLogger("perdure.worker")
+
+
+class ContinueAsNew(BaseException):
+    def __init__(self, command: Command) -> None:
+        self.command = command
+
+
+async def main(run: Run, workflow: "Workflow[..., Any]") -> None:
+    try:
+        try:
+            args = workflow.signature.decode(run.started.input)
+        except PayloadError as error:
+            raise invalid_input(error) from None
+        assert workflow.function
+        result = await workflow.function(*args)
+        command = Command(command_type=CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION)
+        workflow.signature.result.encode(
+            result, command.complete_workflow_execution_command_attributes.result.payloads.add()
+        )
+        run.close_with(command)
+    except BaseException as error:
+        if not run.discarded:
+            _end_with(error, run, workflow)
+
+
+def _end_with(error: BaseException, run: Run, workflow: "Workflow[..., Any]") -> None:
+    if isinstance(error, Cancelled) or (run.cancel_requested and isinstance(error, asyncio.CancelledError)):
+        command = Command(command_type=CommandType.COMMAND_TYPE_CANCEL_WORKFLOW_EXECUTION)
+        command.cancel_workflow_execution_command_attributes.SetInParent()
+        run.close_with(command)
+    elif (failure := failure_in(error, run, workflow)) is not None:
+        command = Command(command_type=CommandType.COMMAND_TYPE_FAIL_WORKFLOW_EXECUTION)
+        write_failure(failure, command.fail_workflow_execution_command_attributes.failure)
+        run.close_with(command)
+
+
+def failure_in(error: BaseException, run: Run, workflow: "Workflow[..., Any]") -> BaseException | None:
+    """The failure to record for an exception that nothing caught. A bug has none, and stalls the run."""
+    leaves = _leaves(error)
+    for leaf in leaves:
+        if isinstance(leaf, ContinueAsNew):
+            run.close_with(leaf.command)
+            return None
+        if isinstance(leaf, Stalled | Interrupt) or not isinstance(leaf, (Failure, TimeoutError, *workflow.fails_on)):
+            run.loop.fault = run.loop.fault or leaf
+            return None
+    return leaves[0]
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]
+
+
+def take_over_signals(run: Run) -> None:
+    header = run.started.header.fields
+    if UNREAD_SIGNALS_HEADER in header:
+        for name, unread in ANY.decode(header[UNREAD_SIGNALS_HEADER]).items():
+            for encoded in unread:
+                run.post(name, Payloads.FromString(base64.b64decode(encoded)))
+        del header[UNREAD_SIGNALS_HEADER]
+
+
+def hand_over_signals(run: Run, closing: Command) -> None:
+    unread = {name: mailbox.unread for name, mailbox in run.mailboxes.items() if mailbox.unread}
+    if not unread or run.replaying:
+        return
+    if closing.command_type != CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION:
+        log.warning("The workflow %s ends with signals unread: %s.", run.workflow_id, ", ".join(unread))
+        return
+    ANY.encode(
+        {name: [base64.b64encode(each.SerializeToString()).decode() for each in held] for name, held in unread.items()},
+        closing.continue_as_new_workflow_execution_command_attributes.header.fields[UNREAD_SIGNALS_HEADER],
+    )

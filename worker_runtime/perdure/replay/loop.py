@@ -1,0 +1,211 @@
+"""An asyncio event loop on which the same events always give the same order of execution."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from perdure.replay.faults import ForbiddenInWorkflow, Interrupt, Site, describe_site, site_of
+
+if TYPE_CHECKING:
+    from perdure.replay.run import Run
+
+Result = TypeVar("Result")
+
+log = logging.getLogger("perdure.worker")
+
+running_loop: Callable[[], Any] = asyncio._get_running_loop
+
+_INTERRUPTS_PER_TASK = 100
+# Code that caught every interrupt. If it were collected, it would run once more, outside its workflow.
+_unkillable: list[object] = []
+
+
+class Future(asyncio.Future[Any]):
+    """Hashed by creation order, so that sets of futures iterate alike in every process."""
+
+    order = 0
+
+    def __hash__(self) -> int:
+        return self.order
+
+
+class Task(asyncio.Task[Any]):
+    order = 0
+    site: Site | None = None
+
+    def __hash__(self) -> int:
+        # asyncio files each new task of the process in one weak set, where every run's orders would collide.
+        return self.order or object.__hash__(self)
+
+
+class Callback:
+    __slots__ = ("args", "context", "function")
+
+    def __init__(self, function: Callable[..., object], args: tuple[Any, ...], context: contextvars.Context | None):
+        self.function: Callable[..., object] | None = function
+        self.args = args
+        self.context = contextvars.copy_context() if context is None else context
+
+    def cancel(self) -> None:
+        self.function = None
+
+    def cancelled(self) -> bool:
+        return self.function is None
+
+
+# Typed as Any, since most of the interface is refused rather than implemented.
+_AbstractLoop: Any = asyncio.AbstractEventLoop
+
+
+class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        self.ready: deque[Callback] = deque()
+        self.conditions: dict[Future, Callable[[], object]] = {}
+        # Once set, nothing more runs, whether or not the code catches the exception.
+        self.fault: BaseException | None = None
+        self._tasks: dict[int, Task] = {}
+        self._sweep_at = 64
+        self._created = 0
+
+    def within(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Calls a function with this as the running loop, from inside the worker's loop or from none."""
+        outer = running_loop()
+        task = asyncio.current_task(outer) if outer else None
+        hooks = sys.get_asyncgen_hooks()
+        try:
+            if task:
+                asyncio._leave_task(outer, task)
+            # The outer loop's hooks would finish an abandoned generator outside its workflow.
+            sys.set_asyncgen_hooks(None, _abandon)
+            asyncio._set_running_loop(self)
+            return function(*args)
+        finally:
+            asyncio._set_running_loop(outer)
+            sys.set_asyncgen_hooks(*hooks)
+            if task:
+                asyncio._enter_task(outer, task)
+
+    def drain(self) -> None:
+        """Runs until everything waits. Raises the fault, if there is one."""
+        ready = self.ready
+        while True:
+            while ready and self.fault is None:
+                callback = ready.popleft()
+                if callback.function is not None:
+                    callback.context.run(callback.function, *callback.args)
+            if self.fault is not None:
+                raise self.fault
+            # One at a time, so that a condition still holds when its waiter resumes.
+            if not self.conditions or not self._wake_one_condition():
+                return
+
+    def _wake_one_condition(self) -> bool:
+        for waiter, holds in self.conditions.items():
+            if not waiter.done() and holds():
+                waiter.set_result(None)
+                return True
+        return False
+
+    def unfinished(self) -> list[Task]:
+        return [task for task in self._tasks.values() if not task.done()]
+
+    def unwind(self) -> None:
+        """Ends every coroutine now, while what its `finally` blocks ask for can still be ignored."""
+        for task in self.unfinished():
+            task._log_destroy_pending = False  # type: ignore[attr-defined]
+            coroutine: Any = task.get_coro()
+            with contextlib.suppress(BaseException):
+                for _ in range(_INTERRUPTS_PER_TASK):
+                    coroutine.throw(Interrupt())
+                _unkillable.append(coroutine)
+        self._tasks.clear()
+        self.ready.clear()
+        self.conditions.clear()
+
+    def refuse(self, what: str, remedy: str) -> NoReturn:
+        error = ForbiddenInWorkflow(
+            f"Workflow code may not {what}, as it does at {describe_site(site_of(sys._getframe()))}. {remedy}"
+        )
+        self.fault = self.fault or error
+        raise error
+
+    def call_soon(self, function: Callable[..., object], *args: Any, context: Any = None) -> Callback:
+        callback = Callback(function, args, context)
+        self.ready.append(callback)
+        return callback
+
+    def call_later(self, delay: float, function: Callable[..., object], *args: Any, context: Any = None) -> Callback:
+        if delay <= 0:
+            return self.call_soon(function, *args, context=context)
+        return self.run.start_timer(delay, function, args, context)
+
+    def call_at(self, when: float, function: Callable[..., object], *args: Any, context: Any = None) -> Callback:
+        return self.call_later(when - self.time(), function, *args, context=context)
+
+    def time(self) -> float:
+        return (self.run.now - self.run.start_time) / 1e9
+
+    def create_future(self, kind: type[Future] = Future) -> Future:
+        future = kind(loop=self)
+        self._created = future.order = self._created + 1
+        return future
+
+    def create_task(self, coro: Coroutine[Any, Any, Any], *, name: str | None = None, context: Any = None) -> Task:
+        if self.run.read_only or self.run.discarded:
+            coro.close()
+            self.run.check_writable()
+        order = self._created = self._created + 1
+        task = Task(coro, loop=self, name=name or f"Task-{order}", context=context)
+        task.order = order
+        if self.run.replaying:
+            task.site = self.current_site()
+        if len(self._tasks) >= self._sweep_at:
+            self._tasks = {each.order: each for each in self.unfinished()}
+            self._sweep_at = 2 * len(self._tasks) + 64
+        self._tasks[order] = task
+        return task
+
+    def current_site(self) -> Site | None:
+        """The line that is running, or else the one that made the running task."""
+        task = asyncio.current_task(self)
+        return (site_of(sys._getframe()) or getattr(task, "site", None)) if task else None
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if isinstance(error, Exception) and not self.run.replaying:
+            log.error("In the workflow %s: %s", self.run.workflow_id, context["message"], exc_info=error)
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def _refuse_network(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.refuse("use the network", USE_AN_ACTIVITY)
+
+    def _refuse_subprocess(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.refuse("start a process", USE_AN_ACTIVITY)
+
+    def run_in_executor(self, *args: Any) -> NoReturn:
+        self.refuse("use a thread", USE_AN_ACTIVITY)
+
+    getaddrinfo = getnameinfo = sock_connect = create_datagram_endpoint = _refuse_network
+    create_connection = create_unix_connection = create_server = create_unix_server = _refuse_network
+    subprocess_exec = subprocess_shell = _refuse_subprocess
+
+
+USE_AN_ACTIVITY = "Move that into a @perdure.activity, whose result is recorded."
+
+
+def _abandon(generator: object) -> None:
+    """When the collector finds a generator differs from one process to the next, so nothing may follow from it."""

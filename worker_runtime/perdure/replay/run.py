@@ -1,0 +1,212 @@
+"""The state of one run, as its code sees it and adds to it."""
+
+import contextvars
+import math
+import random
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import CommandType
+from temporalio.api.history.v1 import HistoryEvent
+
+from perdure.payloads import Signature
+from perdure.replay.faults import Interrupt, Site
+from perdure.replay.loop import Callback, Future, WorkflowLoop, running_loop
+
+_LONGEST_TIMER = timedelta(days=36500).total_seconds()
+
+
+class Latch:
+    """A value that comes once. A waiter's cancellation leaves it untouched."""
+
+    __slots__ = ("_loop", "_waiters", "done", "value")
+
+    def __init__(self, loop: WorkflowLoop) -> None:
+        self._loop = loop
+        self._waiters: list[Future] = []
+        self.done = False
+        self.value: Any = None
+
+    def wait(self) -> Future:
+        waiter = self._loop.create_future()
+        if self.done:
+            waiter.set_result(None)
+        else:
+            self._waiters.append(waiter)
+        return waiter
+
+    def settle(self, value: object) -> None:
+        self.done = True
+        self.value = value
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._waiters.clear()
+
+
+class Step(Latch):
+    """A command, and its outcome if it has one."""
+
+    __slots__ = ("command", "event_id", "kind", "site", "started", "timer")
+
+    def __init__(self, loop: WorkflowLoop, command: Command) -> None:
+        super().__init__(loop)
+        self.command = command
+        self.kind = command.command_type
+        # 0 until the command is in the history.
+        self.event_id = 0
+        self.site: Site | None = None
+        # Of a child: its run id, or why it did not start.
+        self.started: Latch | None = None
+        self.timer: Timer | None = None
+
+
+class Timer(Callback):
+    __slots__ = ("run", "step")
+    run: "Run"
+    step: Step
+
+    def cancel(self) -> None:
+        run, step = self.run, self.step
+        if self.function is not None and not step.done and not run.discarded and not run.withdraw(step):
+            del run.open[step.event_id]
+            command = Command(command_type=CommandType.COMMAND_TYPE_CANCEL_TIMER)
+            command.cancel_timer_command_attributes.timer_id = step.command.start_timer_command_attributes.timer_id
+            run.issue(command)
+        self.function = None
+
+
+class Mailbox:
+    """The unread signals of one name."""
+
+    __slots__ = ("arrival", "unread")
+
+    def __init__(self) -> None:
+        self.unread: deque[Payloads] = deque()
+        self.arrival: Latch | None = None
+
+
+class UpdateHandler(NamedTuple):
+    signature: Signature
+    function: Callable[..., Any]
+
+
+class Run:
+    def __init__(self, namespace: str, workflow_id: str, run_id: str, first_event: HistoryEvent) -> None:
+        self.namespace = namespace
+        self.workflow_id = workflow_id
+        self.run_id = run_id
+        # A copy, since part of a message keeps the whole history in memory. Upserts change it.
+        self.started = type(first_event.workflow_execution_started_event_attributes)()
+        self.started.CopyFrom(first_event.workflow_execution_started_event_attributes)
+        self.task_queue = self.started.task_queue.name
+        self.start_time = self.now = first_event.event_time.seconds * 1_000_000_000 + first_event.event_time.nanos
+        self.history_length = 0
+        self.history_bytes = 0
+        self.should_continue_as_new = False
+
+        self.loop = WorkflowLoop(self)
+        self.replaying = False
+        self.read_only = False
+        self.discarded = False
+        self.cancel_requested = False
+        # The commands of the current task, in order. A dict, so that one can be withdrawn.
+        self.issued: dict[Step, None] = {}
+        # Recorded commands that await an outcome, by event id.
+        self.open: dict[int, Step] = {}
+        self.closing: Step | None = None
+
+        self.mailboxes: dict[str, Mailbox] = {}
+        self.queries: dict[str, Callable[[Payloads], Payloads]] = {}
+        self.updates: dict[str, UpdateHandler] = {}
+        self.validators: dict[str, Callable[..., object]] = {}
+        self.updates_running = 0
+        self.patches: dict[str, bool] = {}
+        self.recorded_patches: set[str] = set()
+        self.children = 0
+        # A reset run replays its source's history, so it must begin with its source's seed.
+        self.seed = self.started.original_execution_run_id or run_id
+        self._random: random.Random | None = None
+
+    @property
+    def random(self) -> random.Random:
+        if self.read_only:
+            # Queries and validators are not replayed, so they must not move the run's sequence on.
+            return random.Random(f"{self.seed}/{self.now}")
+        if self._random is None:
+            self._random = random.Random(self.seed)
+        return self._random
+
+    def reseed(self, seed: str) -> None:
+        self.seed = seed
+        self._random = None
+
+    def check_writable(self) -> None:
+        if self.discarded:
+            raise Interrupt
+        if self.read_only:
+            raise RuntimeError("A query handler or a validator may only read the workflow's state.")
+
+    def issue(self, command: Command) -> Step:
+        step = self._step(command)
+        self.issued[step] = None
+        return step
+
+    def close_with(self, command: Command) -> None:
+        """The first outcome wins. It is sent last, once all that is ready has run."""
+        if self.closing is None:
+            self.closing = self._step(command)
+
+    def _step(self, command: Command) -> Step:
+        if self.discarded or self.read_only:
+            self.check_writable()
+        step = Step(self.loop, command)
+        if self.replaying:
+            step.site = self.loop.current_site()
+        return step
+
+    def withdraw(self, step: Step) -> bool:
+        """Takes back a command, if it was issued in this task."""
+        if step not in self.issued:
+            return False
+        del self.issued[step]
+        return True
+
+    def start_timer(
+        self, delay: float, function: Callable[..., object], args: tuple[Any, ...], context: contextvars.Context | None
+    ) -> Callback:
+        if delay == math.inf:
+            return Callback(function, args, context)
+        command = Command(command_type=CommandType.COMMAND_TYPE_START_TIMER)
+        microseconds = max(round(min(delay, _LONGEST_TIMER) * 1e6), 1000)
+        command.start_timer_command_attributes.start_to_fire_timeout.FromMicroseconds(microseconds)
+        timer = Timer(function, args, context)
+        timer.run, timer.step = self, self.issue(command)
+        timer.step.timer = timer
+        return timer
+
+    def mailbox(self, name: str) -> Mailbox:
+        return self.mailboxes.get(name) or self.mailboxes.setdefault(name, Mailbox())
+
+    def post(self, name: str, payloads: Payloads) -> None:
+        mailbox = self.mailbox(name)
+        mailbox.unread.append(payloads)
+        if arrival := mailbox.arrival:
+            mailbox.arrival = None
+            arrival.settle(None)
+
+
+def running() -> Run | None:
+    loop = running_loop()
+    return loop.run if type(loop) is WorkflowLoop else None
+
+
+def current(what: str) -> Run:
+    loop = running_loop()
+    if type(loop) is not WorkflowLoop:
+        raise RuntimeError(f"{what} works only inside a workflow that a worker is running.")
+    return loop.run

@@ -1,0 +1,120 @@
+"""Validates, accepts and answers a run's updates."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from google.protobuf.message import Message as Body
+from temporalio.api.command.v1 import Command
+from temporalio.api.protocol.v1 import Message
+from temporalio.api.update.v1 import Acceptance, Rejection, Request, Response
+
+from perdure.failures import ApplicationError, invalid_input, write_failure
+from perdure.payloads import PayloadError
+from perdure.replay.commands import MESSAGE
+from perdure.replay.faults import NondeterminismError
+from perdure.replay.lifetime import failure_in
+from perdure.replay.run import Run
+
+if TYPE_CHECKING:
+    from perdure.workflows import Workflow
+
+Result = TypeVar("Result")
+
+
+def read_only(run: Run, function: Callable[..., Result], *args: Any) -> Result:
+    """Runs code that is not replayed. Whatever it raises is its caller's business, and does not stall the run."""
+    run.read_only = True
+    try:
+        return function(*args)
+    finally:
+        run.read_only = False
+        run.loop.fault = None
+
+
+class Updates:
+    def __init__(self, run: Run, workflow: "Workflow[..., Any]") -> None:
+        self._run = run
+        self._workflow = workflow
+        # To send with the current task's commands.
+        self.messages: list[Message] = []
+
+    def offer(self, message: Message) -> bool:
+        """Accepts or rejects a new update."""
+        request = Request()
+        message.body.Unpack(request)
+        id = message.protocol_instance_id
+        try:
+            read_only(self._run, self._validate, request)
+        except Exception as error:
+            rejection = Rejection(
+                rejected_request_message_id=message.id,
+                rejected_request_sequencing_event_id=message.event_id,
+                rejected_request=request,
+            )
+            write_failure(error, rejection.failure)
+            self._add_message(id, "reject", rejection)
+            return False
+        acceptance = Acceptance(
+            accepted_request_message_id=message.id,
+            accepted_request_sequencing_event_id=message.event_id,
+            accepted_request=request,
+        )
+        self.begin(id, request, acceptance)
+        return True
+
+    def begin(self, id: str, request: Request, acceptance: Acceptance) -> None:
+        run = self._run
+        if request.input.name not in run.updates:
+            raise NondeterminismError(
+                f"The history has the update {request.input.name}, but the code has no handler for it at that point."
+            )
+        self._record(id, "accept", acceptance)
+        run.updates_running += 1
+        run.loop.create_task(self._handle(id, request), context=contextvars.Context())
+
+    def _validate(self, request: Request) -> None:
+        run, name = self._run, request.input.name
+        if name not in run.updates:
+            known = ", ".join(run.updates) or "none"
+            raise ApplicationError(f"The workflow has no update {name}. It has: {known}.", type="UnknownUpdate")
+        try:
+            args = run.updates[name].signature.decode(request.input.args)
+        except PayloadError as error:
+            raise invalid_input(error) from None
+        if validator := run.validators.get(name):
+            validator(*args)
+
+    async def _handle(self, id: str, request: Request) -> None:
+        run = self._run
+        signature, function = run.updates[request.input.name]
+        response = Response(meta=request.meta)
+        try:
+            result = function(*signature.decode(request.input.args))
+            if inspect.isawaitable(result):
+                result = await result
+            signature.result.encode(result, response.outcome.success.payloads.add())
+        except BaseException as error:
+            if run.discarded:
+                return
+            failure = error if isinstance(error, asyncio.CancelledError) else failure_in(error, run, self._workflow)
+            if failure is None:
+                return
+            write_failure(failure, response.outcome.failure)
+        finally:
+            run.updates_running -= 1
+        self._record(id, "complete", response)
+
+    def _record(self, id: str, stage: str, body: Body) -> None:
+        command = Command(command_type=MESSAGE)
+        command.protocol_message_command_attributes.message_id = f"{id}/{stage}"
+        self._run.issue(command)
+        if not self._run.replaying:
+            self._add_message(id, stage, body)
+
+    def _add_message(self, id: str, stage: str, body: Body) -> None:
+        message = Message(id=f"{id}/{stage}", protocol_instance_id=id)
+        message.body.Pack(body)
+        self.messages.append(message)

@@ -1,0 +1,130 @@
+"""The real engine, in memory, with a client and workers for it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from datetime import datetime, timedelta
+from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
+
+from perdure.activities import Activity
+from perdure.client.client import Client
+from perdure.client.handle import Handle
+from perdure.context import moment
+from perdure.options import Seconds, StartOptions, as_timedelta
+from perdure.testing.skipping import Skipper, SkippingClock
+from perdure.worker.worker import Worker
+from perdure.workflows import Workflow, workflow
+from perdure_protocol.background import Background
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
+
+_SLEEP_QUEUE = "perdure-testing"
+
+
+class RunStalled(AssertionError):
+    """The run met a bug. In production it would wait for a fix."""
+
+
+@workflow(name="perdure-testing-sleep")
+async def _sleep(seconds: float) -> None:
+    await asyncio.sleep(seconds)
+
+
+class Environment:
+    """Time is skipped while the test waits for a result and no task is waiting or running.
+
+    With `replay_every_step`, workers keep no run in memory, so each task replays its whole history.
+    """
+
+    task_queue = "test"
+
+    def __init__(self, *, skip_time: bool = True, replay_every_step: bool = False) -> None:
+        self.replay_every_step = replay_every_step
+        self._skip_time = skip_time
+        self._clock = SkippingClock()
+        self._stack = contextlib.AsyncExitStack()
+        self._sleeper: Worker | None = None
+
+    async def __aenter__(self) -> Self:
+        from perdure_server.serve import serve
+        from perdure_server.settings import Settings
+
+        server = await self._stack.enter_async_context(serve(Settings(listen="127.0.0.1:0"), clock=self._clock))
+        # For clients and workers of other processes, or of Temporal's SDKs.
+        self.address = server.address
+        skipper = Skipper(server.frontend, self._clock, server.history.next_wake)
+        self.client = Client(skipper if self._skip_time else server.frontend)
+        background = Background()
+        background.spawn(skipper.run())
+        self._stack.push_async_callback(background.close)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._stack.aclose()
+
+    def worker(self, *served: Workflow[..., Any] | Activity[..., Any], **options: Any) -> Worker:
+        """A worker to use in `async with`. Of two activities with one name, the later replaces the earlier."""
+        defaults: dict[str, Any] = {
+            "task_queue": self.task_queue,
+            "grace": 0,
+            "workflow_slots": 16,
+            "replay_gate": False,
+        }
+        if self.replay_every_step:
+            options["cached_runs"] = 0
+        return Worker(
+            self.client,
+            workflows=[each for each in served if not isinstance(each, Activity)],
+            activities={each.name: each for each in served if isinstance(each, Activity)}.values(),
+            **defaults | options,
+        )
+
+    async def serve(self, *served: Workflow[..., Any] | Activity[..., Any], **options: Any) -> Worker:
+        """Runs a worker until the environment closes."""
+        return await self._stack.enter_async_context(self.worker(*served, **options))
+
+    async def start(
+        self,
+        workflow: Callable[[*Args], Coroutine[Any, Any, Result]],
+        *args: *Args,
+        id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Handle[Result]:
+        return await self.client.start(workflow, *args, task_queue=self.task_queue, id=id, **options)
+
+    async def execute(
+        self,
+        workflow: Callable[[*Args], Coroutine[Any, Any, Result]],
+        *args: *Args,
+        id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Result:
+        return await self.result(await self.start(workflow, *args, id=id, **options))
+
+    async def result(self, handle: Handle[Result]) -> Result:
+        """As `handle.result()`, but raises RunStalled rather than wait for a fix."""
+        result, stall = asyncio.create_task(handle.result()), asyncio.create_task(self.stall_of(handle))
+        try:
+            await asyncio.wait([result, stall], return_when=asyncio.FIRST_COMPLETED)
+            if not result.done() and (reason := stall.result()):
+                raise RunStalled(f"The workflow {handle.id} is stalled: {reason}") from reason
+            return await result
+        finally:
+            result.cancel()
+            stall.cancel()
+
+    async def stall_of(self, handle: Handle[Any]) -> Exception | None:
+        """Waits for a workflow to stall, and returns why; or for it to end, and returns None."""
+        async for status in handle.watch():
+            if status.stalled:
+                return status.stalled
+        return None
+
+    async def sleep(self, duration: Seconds) -> None:
+        """Lets that much of the engine's time pass, and all that is due in it happen."""
+        self._sleeper = self._sleeper or await self.serve(_sleep, task_queue=_SLEEP_QUEUE, only="workflows")
+        await self.client.execute(_sleep, as_timedelta(duration) / timedelta(seconds=1), task_queue=_SLEEP_QUEUE)
+
+    def now(self) -> datetime:
+        return moment(self._clock.now())

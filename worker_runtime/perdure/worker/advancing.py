@@ -1,0 +1,113 @@
+"""Sends a task's commands, and acts on the reply."""
+
+import asyncio
+
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice import v1 as api
+
+from perdure.options import Versioning
+from perdure.replay.commands import ACTIVITY, CANCEL_ACTIVITY
+from perdure.replay.executor import Executor
+from perdure.replay.run import Step
+from perdure.worker.activity_tasks import ActivityTasks
+from perdure.worker.cache import Entry
+from perdure.worker.duty import Duty
+from perdure.workflows import VERSIONING
+from perdure_protocol import calls
+from perdure_protocol.errors import RETRYABLE
+from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
+
+# The rest of a fan-out goes through the queue, where every worker gets a share.
+_MOST_EAGER = 3
+_STICKY_SECONDS = 2
+
+
+class Advancer:
+    def __init__(
+        self, duty: Duty, activities: ActivityTasks | None, sticky: TaskQueue | None, versioning: Versioning | None
+    ) -> None:
+        self._duty = duty
+        self._activities = activities
+        self._versioning = versioning
+        self._template = duty.stamped(api.RespondWorkflowTaskCompletedRequest())
+        if sticky:
+            self._template.return_new_workflow_task = True
+            self._template.sticky_attributes.worker_task_queue.CopyFrom(sticky)
+            self._template.sticky_attributes.schedule_to_start_timeout.seconds = _STICKY_SECONDS
+
+    async def advance(
+        self, entry: Entry, executor: Executor, request: AdvanceRequest
+    ) -> api.PollWorkflowTaskQueueResponse | None:
+        """Returns the run's next task, if the reply holds it. Raises CallError."""
+        steps = executor.pending
+        eager = self._fill(executor, request.workflow_task)
+        entry.position = None
+        try:
+            reply = await self._send(request)
+            if reply.overtaken:
+                entry.overtaken += 1
+                entry.evict()
+                return None
+            self._note(entry, executor, reply)
+            completed = reply.completed
+            if self._activities:
+                for task in completed.activity_tasks:
+                    step = eager.pop(task.activity_id)
+                    self._activities.begin(task, request.workflow_task.worker_instance_key, step.event_id)
+                if any(step.kind == CANCEL_ACTIVITY for step in steps):
+                    self._activities.heartbeats.ask_now(executor.run.run_id)
+        finally:
+            if eager and self._activities:
+                self._activities.slots.give_back(len(eager))
+        return completed.workflow_task if completed.workflow_task.task_token else None
+
+    def _fill(self, executor: Executor, request: api.RespondWorkflowTaskCompletedRequest) -> dict[str, Step]:
+        """Returns the activities that have a slot here, by id."""
+        duty = self._duty
+        request.MergeFrom(self._template)
+        if self._versioning:
+            request.versioning_behavior = VERSIONING[executor.workflow.versioning or self._versioning]
+        if duty.stopping:
+            request.return_new_workflow_task = False
+            request.ClearField("sticky_attributes")
+        activities = None if duty.stopping or executor.run.closing else self._activities
+        eager: dict[str, Step] = {}
+        commands = request.commands
+        for step in executor.pending:
+            if activities and step.kind == ACTIVITY and len(eager) < _MOST_EAGER:
+                attributes = step.command.schedule_activity_task_command_attributes
+                if (
+                    attributes.task_queue.name == duty.task_queue
+                    and attributes.activity_type.name in activities.served
+                    and activities.slots.take_if_free()
+                ):
+                    attributes.request_eager_execution = True
+                    eager[attributes.activity_id] = step
+            commands.append(step.command)
+        if executor.updates.messages:
+            request.messages.extend(executor.updates.messages)
+        return eager
+
+    async def _send(self, request: AdvanceRequest) -> AdvanceResponse:
+        session = self._duty.session
+        while True:
+            request.workflow_task.worker_instance_key = key = session.key
+            try:
+                return await self._duty.connection.endpoint.call(calls.ADVANCE, request)
+            except RETRYABLE as error:
+                session.doubt(key, error)
+                # A task's token makes a repeat harmless. A step's time would have gone stale.
+                if request.HasField("activity"):
+                    raise
+            await asyncio.sleep(0.2)
+
+    def _note(self, entry: Entry, executor: Executor, reply: AdvanceResponse) -> None:
+        if reply.completed.reset_history_event_id:
+            executor.forget_task()
+        elif reply.started_event_id != executor.started_event_id:
+            entry.evict()
+            return
+        else:
+            executor.confirm()
+        if reply.HasField("position"):
+            entry.position, entry.position_at = reply.position, self._duty.clock()

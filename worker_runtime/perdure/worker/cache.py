@@ -1,0 +1,63 @@
+"""The runs that a worker keeps in memory, so that it need not replay them for each task."""
+
+import asyncio
+from collections import OrderedDict
+
+from perdure.replay.executor import Executor
+from perdure_protocol.proto.worker_pb2 import Position
+
+# With no cache, entries still remember which runs were stuck.
+_FAULTS_REMEMBERED = 100
+
+
+class Entry:
+    __slots__ = ("executor", "lock", "overtaken", "position", "position_at", "stuck", "stuck_until", "users")
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.users = 0
+        self.executor: Executor | None = None
+        # From the server's last reply, while nothing has happened to the run since.
+        self.position: Position | None = None
+        self.position_at = 0.0
+        self.overtaken = 0
+        self.stuck: Exception | None = None
+        self.stuck_until = 0.0
+
+    def evict(self) -> None:
+        executor, self.executor, self.position = self.executor, None, None
+        if executor:
+            executor.discard()
+
+
+class Cache:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._entries: OrderedDict[str, Entry] = OrderedDict()
+
+    def peek(self, run_id: str) -> Entry | None:
+        return self._entries.get(run_id)
+
+    def borrow(self, run_id: str) -> Entry:
+        entry = self._entries.get(run_id)
+        if entry is None:
+            entry = self._entries[run_id] = Entry()
+        else:
+            self._entries.move_to_end(run_id)
+        entry.users += 1
+        return entry
+
+    def give_back(self, run_id: str, entry: Entry) -> None:
+        entry.users -= 1
+        if entry.executor and (entry.executor.run.closing or not self._size) and not entry.users:
+            entry.evict()
+            del self._entries[run_id]
+        while len(self._entries) > (self._size or _FAULTS_REMEMBERED):
+            oldest = next((id for id, each in self._entries.items() if not each.users), None)
+            if oldest is None:
+                break
+            self._entries.pop(oldest).evict()
+
+    def clear(self) -> None:
+        while self._entries:
+            self._entries.popitem()[1].evict()

@@ -1,0 +1,127 @@
+"""Proves that the worker is alive, so that the server leaves it its tasks.
+
+A task lasts while the session that it was started under is attended. When a reply may have been lost, a task may have
+been started that this worker will never hear of. So it leaves that session, and moves its tasks to a new one.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from perdure.client.connection import Connection
+from perdure_protocol import calls, names
+from perdure_protocol.background import Background
+from perdure_protocol.endpoint import Call, Request, Response
+from perdure_protocol.errors import RETRYABLE, CallError, Moved, NotFound, ResourceExhausted
+from perdure_protocol.proto.worker_pb2 import AttendRequest, ReclaimTaskRequest
+
+log = logging.getLogger("perdure.worker")
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.5
+
+
+class Session:
+    def __init__(self, connection: Connection, background: Background) -> None:
+        self._connection = connection
+        self._background = background
+        self.key = self._new_key()
+        # What to call if each is lost, by task token.
+        self._held: dict[bytes, Callable[[], None]] = {}
+        # The tasks that are waiting in a poll, and whether each has been cancelled for being in an old session.
+        self._polls: dict[asyncio.Task[Any], bool] = {}
+        self._doubted = asyncio.Event()
+        self._complaint = ""
+
+    async def attend(self) -> None:
+        clock = asyncio.get_running_loop().time
+        pause = _FIRST_PAUSE
+        while True:
+            began = clock()
+            attending = self._background.spawn(self._attend_once())
+            await self._doubted.wait()
+            attending.cancel()
+            pause = _FIRST_PAUSE if clock() - began > 1 else min(pause * 2, _LONGEST_PAUSE)
+            await asyncio.sleep(pause)
+            self.key = self._new_key()
+            self._doubted.clear()
+            self.drop_polls()
+            for token in self._held:
+                self._background.spawn(self._reclaim(token))
+
+    def doubt(self, key: str, error: CallError) -> None:
+        """A call that can start tasks has failed."""
+        if key == self.key and not isinstance(error, Moved | ResourceExhausted):
+            self._doubted.set()
+
+    def hold(self, token: bytes, started_under: str, on_lost: Callable[[], None]) -> None:
+        self._held[token] = on_lost
+        if started_under != self.key:
+            self._background.spawn(self._reclaim(token))
+
+    def let_go(self, token: bytes) -> None:
+        self._held.pop(token, None)
+
+    async def poll(self, call: Call[Request, Response], request: Request) -> Response | None:
+        """Returns None, after a pause if it failed, when there is no task."""
+        task = asyncio.current_task()
+        assert task
+        request.worker_instance_key = key = self.key  # type: ignore[attr-defined]
+        self._polls[task] = False
+        try:
+            reply = await self._connection.endpoint.call(call, request)
+        except asyncio.CancelledError:
+            if not self._polls[task] or task.uncancel():
+                raise
+            return None
+        except CallError as error:
+            if isinstance(error, RETRYABLE):
+                self.doubt(key, error)
+            self._complain(error)
+        else:
+            self._complaint = ""
+            return reply if reply.task_token else None  # type: ignore[attr-defined]
+        finally:
+            del self._polls[task]
+        await asyncio.sleep(_LONGEST_PAUSE)
+        return None
+
+    def drop_polls(self) -> None:
+        for task, dropped in self._polls.items():
+            if not dropped:
+                self._polls[task] = True
+                task.cancel()
+
+    def _new_key(self) -> str:
+        return names.SESSION_PREFIX + self._connection.new_id()
+
+    async def _attend_once(self) -> None:
+        key = self.key
+        try:
+            await self._connection.endpoint.call(
+                calls.ATTEND, AttendRequest(namespace=self._connection.namespace, session=key)
+            )
+        except CallError as error:
+            self._complain(error)
+        if key == self.key:
+            self._doubted.set()
+
+    async def _reclaim(self, token: bytes) -> None:
+        request = ReclaimTaskRequest(namespace=self._connection.namespace, task_token=token, session=self.key)
+        # The next session reclaims for itself.
+        while request.session == self.key and token in self._held:
+            try:
+                await self._connection.endpoint.call(calls.RECLAIM_TASK, request)
+            except NotFound:
+                if on_lost := self._held.pop(token, None):
+                    on_lost()
+            except RETRYABLE:
+                await asyncio.sleep(_FIRST_PAUSE * 4)
+            else:
+                return
+
+    def _complain(self, error: CallError) -> None:
+        if self._complaint != type(error).__name__:
+            self._complaint = type(error).__name__
+            log.warning("Cannot take tasks, and will keep trying: %s", error)

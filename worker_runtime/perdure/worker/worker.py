@@ -1,0 +1,185 @@
+"""The worker's life: the gate, serving, and a stop that loses nothing."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+from temporalio.api.deployment.v1 import WorkerDeploymentOptions
+from temporalio.api.enums.v1 import TaskQueueType, WorkerVersioningMode
+from temporalio.api.workflowservice.v1 import GetSystemInfoRequest, ShutdownWorkerRequest
+
+from perdure.activities import Activity
+from perdure.catalog import Catalog, by_name
+from perdure.client.client import Client
+from perdure.options import Versioning, choose
+from perdure.worker import gate
+from perdure.worker.activity_tasks import ActivityTasks
+from perdure.worker.duty import Duty
+from perdure.worker.workflow_tasks import WorkflowTasks
+from perdure.workflows import VERSIONING, Workflow
+from perdure_protocol import calls
+from perdure_protocol.errors import RETRYABLE, CallError, DeadlineExceeded, Unimplemented
+
+log = logging.getLogger("perdure.worker")
+
+# For polls to come back, and at the end for the last outcomes to be sent.
+_COURTESY_SECONDS = 2
+
+
+class Worker:
+    """Serves a task queue for as long as its `async with` lasts: these workflows and activities, and all definitions.
+
+    Entering raises ReplayGateClosed if this build is new to the queue and diverges from its open runs.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        task_queue: str,
+        workflows: Iterable[Workflow[..., Any]] = (),
+        activities: Iterable[Activity[..., Any]] = (),
+        only: Literal["workflows", "activities"] | None = None,
+        workflow_slots: int = 200,
+        activity_slots: int = 200,
+        cached_runs: int = 2000,
+        grace: float = 25,
+        build_id: str | None = None,
+        deployment: str | None = None,
+        versioning: Versioning = "pinned",
+        replay_gate: bool = True,
+        stuck_after: float | None = 3,
+        threads: concurrent.futures.Executor | None = None,
+    ) -> None:
+        if workflow_slots < 2 or activity_slots < 1 or cached_runs < 0:
+            raise ValueError("A worker needs at least 2 workflow slots, 1 activity slot and 0 cached runs.")
+        if not task_queue:
+            raise ValueError("A worker needs a task queue.")
+        choose("versioning", versioning, VERSIONING)
+        choose("only", only or "workflows", dict.fromkeys(["workflows", "activities"]))
+        self.task_queue = task_queue
+        self._client = client
+        self._catalog = Catalog(workflows)
+        self._activities = by_name(activities, Activity)
+        self.build_id = build_id or gate.fingerprint(self._catalog.workflows.values())
+        self._only = only
+        self._workflow_slots = workflow_slots
+        self._activity_slots = activity_slots
+        self._cached_runs = cached_runs
+        self._grace = grace
+        self._versioning = versioning if deployment else None
+        self._deployment = WorkerDeploymentOptions()
+        if deployment:
+            self._deployment.deployment_name, self._deployment.build_id = deployment, self.build_id
+            self._deployment.worker_versioning_mode = WorkerVersioningMode.WORKER_VERSIONING_MODE_VERSIONED
+        self._replay_gate = replay_gate
+        self._stuck_after = stuck_after
+        self._threads = threads
+        self._workflow_tasks: WorkflowTasks | None = None
+        self._activity_tasks: ActivityTasks | None = None
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as cleanup:
+            if self._stuck_after:
+                self._catalog.watchdog.start(self._stuck_after)
+                cleanup.callback(self._catalog.watchdog.stop)
+            await self._reach_server()
+            if self._catalog.workflows and self._only != "activities":
+                with contextlib.suppress(Unimplemented):
+                    await gate.admit(
+                        self._client, self._catalog, self.task_queue, self.build_id, self._deployment, self._replay_gate
+                    )
+            self._start(cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        async with self._cleanup:
+            await self._stop(0 if kind else self._grace)
+
+    async def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
+        """Serves until it is cancelled, and then stops gracefully."""
+        await self.__aenter__()
+        try:
+            on_ready()
+            await asyncio.Event().wait()
+        finally:
+            await self.__aexit__(None)
+
+    async def _reach_server(self) -> None:
+        connection, request = self._client.connection, GetSystemInfoRequest()
+        try:
+            await connection.call(calls.GET_SYSTEM_INFO, request, 1)
+        except (*RETRYABLE, DeadlineExceeded) as error:
+            log.warning("Waiting for the server: %s", error)
+            await connection.call(calls.GET_SYSTEM_INFO, request, "forever")
+
+    def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
+        self._duty = duty = Duty(self._client.connection, self.task_queue, self._deployment)
+        duty.background.spawn(duty.session.attend())
+        if self._only != "workflows":
+            from perdure.definitions import ACTIVITIES
+
+            threads = self._threads
+            if threads is None:
+                threads = concurrent.futures.ThreadPoolExecutor(self._activity_slots, "perdure-activity")
+                cleanup.callback(threads.shutdown, wait=False)
+            built_in = by_name(ACTIVITIES, Activity)
+            self._activity_tasks = ActivityTasks(duty, self._activities, built_in, self._activity_slots, threads)
+            self._activity_tasks.start()
+            cleanup.callback(self._activity_tasks.heartbeats.close)
+        if self._only != "activities":
+            self._workflow_tasks = WorkflowTasks(
+                duty, self._catalog, self._activity_tasks, self._workflow_slots, self._cached_runs, self._versioning
+            )
+            self._workflow_tasks.start()
+            cleanup.callback(self._workflow_tasks.cache.clear)
+            if self._activity_tasks:
+                self._activity_tasks.fuse = self._workflow_tasks.fuse
+        cleanup.push_async_callback(duty.background.close)
+
+    async def _stop(self, grace: float) -> None:
+        duty, workflows, activities = self._duty, self._workflow_tasks, self._activity_tasks
+        duty.stopping = True
+        ends = duty.clock() + grace
+        pollers = [*(workflows.pollers if workflows else ()), *(activities.pollers if activities else ())]
+        if activities:
+            # Wakes the polls that wait for a slot.
+            activities.slots.give_back(len(activities.pollers))
+        # A cancelled poll could lose a task that was just started, so the server is asked to answer them instead.
+        for _ in range(_COURTESY_SECONDS * 4):
+            if not await self._end_polls() or not (await asyncio.wait(pollers, timeout=0.25))[1]:
+                break
+        duty.session.drop_polls()
+        if activities:
+            await _outlast(activities.unfinished, ends - duty.clock())
+            for attempt in activities.heartbeats.running:
+                attempt.stop("worker_stopping", abandon_thread=True)
+            await _outlast(activities.unfinished, _COURTESY_SECONDS)
+        await _outlast(dict.fromkeys(pollers), min(ends - duty.clock(), _COURTESY_SECONDS))
+
+    async def _end_polls(self) -> bool:
+        request = ShutdownWorkerRequest(
+            sticky_task_queue=self._workflow_tasks.sticky_queue if self._workflow_tasks else "",
+            worker_instance_key=self._duty.session.key,
+            task_queue=self.task_queue,
+            task_queue_types=[TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY],
+        )
+        try:
+            async with asyncio.timeout(_COURTESY_SECONDS):
+                await self._duty.connection.endpoint.call(calls.SHUTDOWN_WORKER, self._duty.stamped(request))
+        except (CallError, TimeoutError) as error:
+            log.debug("Could not tell the server of the stop: %r", error)
+            return False
+        return True
+
+
+async def _outlast(tasks: dict[asyncio.Task[None], None], seconds: float) -> None:
+    """Waits for tasks, those that are added meanwhile included."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while unfinished := [task for task in tasks if not task.done()]:
+                await asyncio.wait(unfinished)

@@ -1,0 +1,227 @@
+"""Polls for workflow tasks, runs them, and sends their commands."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from temporalio.api.enums.v1 import QueryResultType, TaskQueueKind, WorkflowTaskFailedCause
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice import v1 as api
+
+from perdure.catalog import Catalog, NotServed
+from perdure.client.handle import read_history
+from perdure.failures import write_failure
+from perdure.options import Versioning
+from perdure.replay.executor import Executor
+from perdure.replay.faults import NondeterminismError, Stalled, WorkflowStuck
+from perdure.worker.activity_tasks import ActivityTasks
+from perdure.worker.advancing import Advancer
+from perdure.worker.cache import Cache, Entry
+from perdure.worker.duty import Duty
+from perdure_protocol import calls
+from perdure_protocol.errors import CallError, InvalidArgument, NotFound
+from perdure_protocol.proto.worker_pb2 import AdvanceRequest
+
+log = logging.getLogger("perdure.worker")
+
+Task = api.PollWorkflowTaskQueueResponse
+
+# Each costs a replay, so there must be few in a run's life.
+_MOST_OVERTAKEN = 3
+_STUCK_SECONDS = 60
+
+
+class WorkflowTasks:
+    def __init__(
+        self,
+        duty: Duty,
+        catalog: Catalog,
+        activities: ActivityTasks | None,
+        slots: int,
+        cache_size: int,
+        versioning: Versioning | None,
+    ) -> None:
+        self._duty = duty
+        self._catalog = catalog
+        self.cache = Cache(cache_size)
+        self.pollers: list[asyncio.Task[None]] = []
+        self.sticky_queue = f"{duty.task_queue[:200]}-{duty.connection.new_id()}" if cache_size else ""
+        self._queue = TaskQueue(name=duty.task_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_NORMAL)
+        self._sticky = TaskQueue(
+            name=self.sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=duty.task_queue
+        )
+        self._sticky_slots = max(slots // 4, 1) if cache_size else 0
+        self._slots = slots
+        self._advancer = Advancer(duty, activities, self._sticky if cache_size else None, versioning)
+
+    def start(self) -> None:
+        # Each slot is one task, which polls, runs what it gets, and polls again.
+        self._open_polls(self._queue, self._slots - self._sticky_slots if self._catalog.workflows else 1)
+        if self._catalog.workflows:
+            self._open_polls(self._sticky, self._sticky_slots)
+
+    def _open_all_polls(self) -> None:
+        self._open_polls(self._sticky, self._sticky_slots)
+        self._open_polls(self._queue, self._slots - len(self.pollers))
+
+    def _open_polls(self, queue: TaskQueue, count: int) -> None:
+        self.pollers += [self._duty.background.spawn(self._poll(queue)) for _ in range(count)]
+
+    async def _poll(self, queue: TaskQueue) -> None:
+        duty = self._duty
+        request = duty.stamped(api.PollWorkflowTaskQueueRequest(task_queue=queue))
+        while not duty.stopping:
+            if task := await duty.session.poll(calls.POLL_WORKFLOW_TASK, request):
+                run_id = task.workflow_execution.run_id
+                entry = self.cache.borrow(run_id)
+                try:
+                    async with entry.lock:
+                        await self._run_tasks(entry, task)
+                finally:
+                    self.cache.give_back(run_id, entry)
+
+    async def fuse(self, task: api.PollActivityTaskQueueResponse, scheduled_id: int, request: AdvanceRequest) -> bool:
+        """One commit for a whole step, if this activity is all that its run waits for."""
+        run_id = task.workflow_execution.run_id
+        entry = self.cache.peek(run_id)
+        if not entry or entry.users or not (executor := entry.executor) or (position := entry.position) is None:
+            return False
+        if executor.outstanding != 1 or entry.overtaken >= _MOST_OVERTAKEN or scheduled_id not in executor.run.open:
+            return False
+        request.position.CopyFrom(position)
+        request.position.time += int((self._duty.clock() - entry.position_at) * 1e9)
+        self.cache.borrow(run_id)
+        try:
+            async with entry.lock:
+                try:
+                    executor.run_step(scheduled_id, request.activity.result, request.position)
+                    following = await self._advancer.advance(entry, executor, request)
+                except Exception as error:
+                    # The ordinary path will meet the same fault, if it is the code's, and report it.
+                    log.debug("Could not send a result with its commands: %r", error)
+                    entry.evict()
+                    return False
+                if following:
+                    await self._run_tasks(entry, following)
+                return True
+        finally:
+            self.cache.give_back(run_id, entry)
+
+    async def _run_tasks(self, entry: Entry, following: Task | None) -> None:
+        while task := following:
+            try:
+                following = await self._run_task(entry, task)
+            except Exception as error:
+                entry.evict()
+                try:
+                    await self._report(entry, task, error)
+                except CallError as refusal:
+                    log.warning("Could not report a failed workflow task: %s", refusal)
+                return
+
+    async def _run_task(self, entry: Entry, task: Task) -> Task | None:
+        duty = self._duty
+        is_query = task.HasField("query")
+        if duty.stopping and not is_query:
+            await duty.release(task.task_token)
+            return None
+        if entry.stuck and duty.clock() < entry.stuck_until:
+            raise entry.stuck.with_traceback(None)
+        events = await self._events_for(entry, task, is_query)
+        if entry.executor is None:
+            entry.executor = self._catalog.executor(duty.connection.namespace, task.workflow_execution, events[0])
+            if len(self.pollers) < self._slots:
+                self._open_all_polls()
+        executor = entry.executor
+        if is_query:
+            executor.replay(events)
+            await self._answer(task, _answer(executor, task.query))
+            return None
+        executor.run_task(events, task.messages)
+        request = AdvanceRequest()
+        request.workflow_task.task_token = task.task_token
+        for id in sorted(task.queries):
+            request.workflow_task.query_results[id].CopyFrom(_answer(executor, task.queries[id]))
+        try:
+            return await self._advancer.advance(entry, executor, request)
+        except NotFound as error:
+            log.debug("A task of %s came to nothing: %s", executor.run.workflow_id, error)
+        except InvalidArgument as error:
+            # News arrived as the run was about to close. The server has failed the task, and another follows.
+            if error.message != "UnhandledCommand":
+                raise Stalled(f"The server refused the workflow's commands: {error}") from None
+        entry.evict()
+        return None
+
+    async def _events_for(self, entry: Entry, task: Task, is_query: bool) -> Sequence[HistoryEvent]:
+        """Evicts the cached run unless the events follow on from it."""
+        connection = self._duty.connection
+        events: Sequence[HistoryEvent] = task.history.events
+        if task.next_page_token:
+            events = [*events, *await read_history(connection, task.workflow_execution, task.next_page_token)]
+        if (executor := entry.executor) and (
+            executor.started_event_id != task.previous_started_event_id
+            or (events and events[0].event_id > executor.next_event_id)
+        ):
+            entry.evict()
+        if entry.executor is None and (not events or events[0].event_id != 1):
+            earlier = await read_history(connection, task.workflow_execution)
+            events = [*earlier[: events[0].event_id - 1], *events] if events else earlier
+        if not is_query and events[-1].event_id != task.started_event_id:
+            events = events[: task.started_event_id - events[0].event_id + 1]
+        return events
+
+    async def _report(self, entry: Entry, task: Task, error: Exception) -> None:
+        duty, execution = self._duty, task.workflow_execution
+        if task.HasField("query"):
+            await self._answer(task, _refusal(error))
+            return
+        if (
+            isinstance(error, NotServed)
+            and not self._catalog.workflows
+            and await duty.pass_on(task.task_token, f"{execution.run_id}/{task.previous_started_event_id}")
+        ):
+            return
+        if isinstance(error, WorkflowStuck) and error is not entry.stuck:
+            # Every try would hold up the worker's other runs again.
+            entry.stuck, entry.stuck_until = error, duty.clock() + _STUCK_SECONDS
+        if task.attempt <= 1:
+            explained = isinstance(error, Stalled)
+            log.error("The workflow %s is stalled: %s", execution.workflow_id, error, exc_info=not explained and error)
+        request = duty.stamped(api.RespondWorkflowTaskFailedRequest(task_token=task.task_token))
+        request.cause = (
+            WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR
+            if isinstance(error, NondeterminismError)
+            else WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE
+        )
+        write_failure(error, request.failure)
+        if not isinstance(error, Stalled):
+            request.failure.message = f"{type(error).__name__}: {request.failure.message}"
+        await duty.report(calls.FAIL_WORKFLOW_TASK, request)
+
+    async def _answer(self, task: Task, result: WorkflowQueryResult) -> None:
+        request = api.RespondQueryTaskCompletedRequest(
+            namespace=self._duty.connection.namespace,
+            task_token=task.task_token,
+            completed_type=result.result_type,
+            query_result=result.answer,
+            error_message=result.error_message,
+        )
+        await self._duty.report(calls.ANSWER_QUERY, request)
+
+
+def _answer(executor: Executor, query: WorkflowQuery) -> WorkflowQueryResult:
+    try:
+        answer = executor.query(query)
+    except Exception as error:
+        return _refusal(error)
+    return WorkflowQueryResult(result_type=QueryResultType.QUERY_RESULT_TYPE_ANSWERED, answer=answer)
+
+
+def _refusal(error: Exception) -> WorkflowQueryResult:
+    result = WorkflowQueryResult(result_type=QueryResultType.QUERY_RESULT_TYPE_FAILED)
+    write_failure(error, result.failure)
+    result.error_message = result.failure.message
+    return result
