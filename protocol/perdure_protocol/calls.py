@@ -32,6 +32,16 @@ GET_HISTORY_REVERSE = define(
 LIST = define(api.ListWorkflowExecutionsRequest, api.ListWorkflowExecutionsResponse)
 COUNT = define(api.CountWorkflowExecutionsRequest, api.CountWorkflowExecutionsResponse)
 DESCRIBE_TASK_QUEUE = define(api.DescribeTaskQueueRequest, api.DescribeTaskQueueResponse)
+DESCRIBE_DEPLOYMENT = define(api.DescribeWorkerDeploymentRequest, api.DescribeWorkerDeploymentResponse)
+DESCRIBE_DEPLOYMENT_VERSION = define(
+    api.DescribeWorkerDeploymentVersionRequest, api.DescribeWorkerDeploymentVersionResponse
+)
+SET_CURRENT_VERSION = define(
+    api.SetWorkerDeploymentCurrentVersionRequest, api.SetWorkerDeploymentCurrentVersionResponse
+)
+SET_RAMPING_VERSION = define(
+    api.SetWorkerDeploymentRampingVersionRequest, api.SetWorkerDeploymentRampingVersionResponse
+)
 
 # Temporal's API, for workers
 POLL_WORKFLOW_TASK = define(api.PollWorkflowTaskQueueRequest, api.PollWorkflowTaskQueueResponse)

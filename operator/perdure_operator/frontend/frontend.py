@@ -11,6 +11,7 @@ from perdure_operator.batches import Batches
 from perdure_operator.definitions import Definitions
 from perdure_operator.frontend import system
 from perdure_operator.frontend.attendance import Attendance
+from perdure_operator.frontend.deployment_calls import DeploymentCalls
 from perdure_operator.frontend.queue_calls import QueueCalls
 from perdure_operator.frontend.run_calls import RunCalls
 from perdure_operator.tombstones import Tombstones
@@ -40,6 +41,7 @@ class Frontend:
         for part in (
             RunCalls(routes, namespaces, self._definitions, tombstones),
             QueueCalls(routes, namespaces, deployments),
+            DeploymentCalls(deployments, handlers, clock),
             self._attendance,
             self._visibility,
             self._batches,
