@@ -16,7 +16,7 @@ from perdure_protocol.resources.base import Duration, RetryPolicy
 _KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Action:
     kind: str
     # A template of what the kind needs, and the cost of the definition's own text in it.

@@ -33,12 +33,14 @@ def schema_problems(schema: dict[str, Any], path: str) -> list[Problem]:
 
     found = []
     meter = Meter()
-    pending = [(schema, path, 0)]
+    pending: list[tuple[Any, str, int]] = [(schema, path, 0)]
     for each, where, depth in pending:
         if depth > _DEEPEST or len(pending) > _MOST_SCHEMAS:
             return [Problem(where, f"a schema may have {_MOST_SCHEMAS} parts, nested {_DEEPEST} deep")]
+        if not isinstance(each, dict):
+            continue
         found += [Problem(f"{where}.{key}", "is not a supported keyword") for key in each if key not in _KEYWORDS]
-        pending += [(part, f"{where}.{key}", depth + 1) for key, part in _parts(each) if isinstance(part, dict)]
+        pending += [(part, f"{where}.{key:.80}", depth + 1) for key, part in _parts(each)]
         if isinstance(each.get("pattern"), str):
             try:
                 matches(meter, "", each["pattern"])

@@ -9,14 +9,15 @@ from typing import Any
 from perdure_protocol.definition import model
 from perdure_protocol.definition.actions import Action, compile_action, timeout_seconds
 from perdure_protocol.definition.input_schema import schema_problems
-from perdure_protocol.definition.template import Compiler, Problem, Value
+from perdure_protocol.definition.template import Compiler, Findings, Problem, Value
 
 LARGEST_BYTES = 512 << 10
 
 _STEP_FIELDS = ("output", "state", "error")
 _RUN_FIELDS = ("id", "runId", "name", "namespace", "startTime", "scheduledTime")
 _FINAL_RUN_FIELDS = ("outcome", "failure")
-_MOST_HINTS = 20
+_MOST_HINTS = 5
+_MOST_PROBLEMS = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class Plan:
 
 
 def problems(spec: model.DefinitionSpec) -> list[Problem]:
-    return compile_plan(spec).problems
+    return compile_plan(spec).problems[:_MOST_PROBLEMS]
 
 
 def referenced_definitions(spec: model.DefinitionSpec) -> list[str]:
@@ -72,6 +73,7 @@ class _Planner:
 
     def __init__(self, spec: model.DefinitionSpec) -> None:
         self.plan = plan = Plan(spec)
+        self._findings = Findings(plan.problems)
         self._bits: dict[str, int] = {}
         for section, steps in (("steps", spec.steps), ("finally", spec.finally_ or [])):
             for index, step in enumerate(steps):
@@ -95,7 +97,7 @@ class _Planner:
     def _hint(self, name: str, known: Iterable[str]) -> str:
         if len(self.plan.problems) > _MOST_HINTS:
             return ""
-        close = difflib.get_close_matches(name[:64], list(known), n=1)
+        close = difflib.get_close_matches(name[:64], list(known)[:200], n=1)
         return f"; did you mean {close[0]}?" if close else ""
 
     def _section(self, section: str, steps: list[model.Step]) -> list[Step]:
@@ -174,7 +176,7 @@ class _Planner:
                     )
             return f"there is no variable {read[0]:.80}; there are input, steps and run, and $${{ is a plain ${{"
 
-        return Compiler(self.plan.problems, check)
+        return Compiler(self._findings, check)
 
     def _check_step(self, name: str, below: list[str], visible: int) -> str | None:
         if name not in self._bits:

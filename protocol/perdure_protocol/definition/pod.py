@@ -104,7 +104,7 @@ def _script(parts: list[str | Value], env: Any, compiler: Compiler) -> list[str 
         if isinstance(part, str):
             script += part
             _follow_quotes(part, inside)
-        elif "<<" in inside or "$((" in inside or not isinstance(env, list):
+        elif len(inside) > 32 or "<<" in inside or "$((" in inside or not isinstance(env, list):
             compiler.report(part.path, f"pass ${{{part.expression.source:.80}}} to this script in env")
         else:
             name = f"PERDURE_VALUE_{len(env)}"

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from perdure_protocol.definition.model import Http
-from perdure_protocol.definition.template import Compiler, Text, Value, secret_in
+from perdure_protocol.definition.template import LONGEST_PATH, Compiler, Findings, Text, Value, secret_in
 
 # The definition's own text, {"value": text}, or {"secret": name, "key": key}.
 Piece = str | dict[str, str]
@@ -18,12 +18,13 @@ def request_template(http: Http, path: str, compiler: Compiler) -> dict[str, Any
         return [_piece(part, compiler) for part in compiler.parts(text, where, secrets=True)]
 
     def without_secrets(value: Any, keys: list[str | int], where: str) -> Any:
+        where = where[:LONGEST_PATH]
         if isinstance(value, dict):
             return {key: without_secrets(each, [*keys, key], f"{where}.{key}") for key, each in value.items()}
         if isinstance(value, list):
             return [without_secrets(each, [*keys, n], f"{where}[{n}]") for n, each in enumerate(value)]
         if isinstance(value, str) and "secrets" in value:
-            parts = Compiler([], lambda read: None).parts(value, where)
+            parts = Compiler(Findings(), lambda read: None).parts(value, where)
             if any(isinstance(part, Value) and secret_in(part.expression) for part in parts):
                 secret_places.append({"at": keys, "pieces": pieces(value, where)})
                 return None

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import pydantic_core
 from temporalio.api.common.v1 import Payload
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
@@ -83,6 +84,6 @@ def _input_of(request: StartWorkflowExecutionRequest) -> Any:
     if encoding != b"json/plain":
         raise BadInput(f"it takes json/plain, not {encoding!r:.80}")
     try:
-        return json.loads(payloads[0].data)
-    except (ValueError, RecursionError) as error:
+        return pydantic_core.from_json(payloads[0].data)
+    except ValueError as error:
         raise BadInput(f"it is not JSON: {error}") from None

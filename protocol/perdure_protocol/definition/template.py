@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perdure_protocol.definition.expression.meter import DEEPEST, ExpressionError, Meter
 from perdure_protocol.definition.expression.nodes import Constant, Lookup, Node, Scope, Variable
-from perdure_protocol.definition.expression.parser import Expression, parse
+from perdure_protocol.definition.expression.parser import MOST_TOKENS, Expression, parse
 from perdure_protocol.definition.expression.values import as_json, as_text
+
+LONGEST_PATH = 300
+MOST_TOKENS_IN_ALL = 100_000
 
 _OPENING = re.compile(r"\$?\$\{")
 
@@ -79,6 +82,14 @@ def render(template: Any, scope: Scope, meter: Meter) -> Any:
     return template
 
 
+@dataclass(slots=True)
+class Findings:
+    """What the compilers of one definition have come across."""
+
+    problems: list[Problem] = field(default_factory=list)
+    tokens: int = 0
+
+
 class Compiler:
     """Makes templates, and notes what is wrong with them.
 
@@ -86,18 +97,19 @@ class Compiler:
     reading it here.
     """
 
-    def __init__(self, problems: list[Problem], check_read: Callable[[list[str]], str | None]) -> None:
-        self._problems = problems
+    def __init__(self, findings: Findings, check_read: Callable[[list[str]], str | None]) -> None:
+        self._findings = findings
         self._check_read = check_read
         # The definition's own text that goes into each rendering, in characters.
         self.size = 0
 
     def report(self, path: str, message: str) -> None:
-        self._problems.append(Problem(path, message))
+        self._findings.problems.append(Problem(path[:LONGEST_PATH], message))
 
     def value(self, value: Any, path: str, depth: int = 0) -> Any:
         """A string that is one expression keeps the value's type."""
         self.size += 16
+        path = path[:LONGEST_PATH]
         if depth > DEEPEST // 2:
             self.report(path, f"is nested more than {DEEPEST // 2} deep")
             return None
@@ -129,8 +141,12 @@ class Compiler:
                 plain += "${"
                 continue
             try:
+                if self._findings.tokens > MOST_TOKENS_IN_ALL:
+                    raise ExpressionError(f"a definition's expressions may have {MOST_TOKENS_IN_ALL} tokens in all")
                 expression, at = parse(text, at)
+                self._findings.tokens += expression.tokens
             except ExpressionError as error:
+                self._findings.tokens += MOST_TOKENS
                 self.report(path, f"{text[opening.start() :][:80]!r}: {error}")
                 return [Value(parse("null}", 0)[0], path)]
             if not (secrets and secret_in(expression)):

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import pydantic_core
+
 from perdure_protocol.definition.expression.meter import CHARACTERS_PER_UNIT, Meter
 from perdure_protocol.definition.expression.patterns import matches
 from perdure_protocol.definition.expression.values import as_json, as_text
@@ -41,7 +43,7 @@ def _replace_cost(text: str, old: str, new: str, limit: int = -1) -> int:
 
 def _decode_json(meter: Meter, text: str) -> Any:
     meter.charge(len(text) // 2)
-    return json.loads(text)
+    return pydantic_core.from_json(text, allow_inf_nan=False)
 
 
 def _encode_json(meter: Meter, value: Any) -> str:

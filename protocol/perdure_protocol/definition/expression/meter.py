@@ -3,7 +3,7 @@
 from typing import Any
 
 # A unit is about a quarter of a microsecond: one value visited, or 16 characters.
-BUDGET = 3_000_000
+BUDGET = 2_000_000
 CHARACTERS_PER_UNIT = 16
 DEEPEST = 64
 
@@ -38,12 +38,14 @@ class Meter:
                 if isinstance(each, str | bytes):
                     characters += len(each)
                 elif isinstance(each, list):
-                    self.charge(len(each) + 1)
+                    self.charge(len(each) + 4)
                     below += each
                 elif isinstance(each, dict):
-                    self.charge(2 * len(each) + 1)
+                    self.charge(2 * len(each) + 6)
                     below += each
                     below += each.values()
+                elif isinstance(each, int) and each.bit_length() > 64:
+                    self.charge(each.bit_length())
             self.charge(1 + characters // CHARACTERS_PER_UNIT)
             if not below:
                 return

@@ -160,7 +160,7 @@ class Macro(Node):
 class Computed(Node):
     """Literals, operators and conversions, for the library. It asks for each other part by calling `_(n)`."""
 
-    __slots__ = ("cost", "parts", "program")
+    __slots__ = ("copies", "cost", "parts", "program")
 
     def __init__(self, pieces: Sequence[str | Node]) -> None:
         self.parts = [piece for piece in pieces if isinstance(piece, Node)]
@@ -168,6 +168,8 @@ class Computed(Node):
         source = " ".join(piece if isinstance(piece, str) else f"_({next(numbers)})" for piece in pieces)
         self.program = compile_cel(source)
         self.cost = _CALL_COST + 2 * len(pieces) + len(source) // CHARACTERS_PER_UNIT
+        # Each `+` copies all that has been joined so far, though much faster than a value is weighed.
+        self.copies = pieces.count("+") // 8
 
     def evaluate(self, scope: Scope, meter: Meter) -> Any:
         meter.charge(self.cost)
@@ -177,7 +179,9 @@ class Computed(Node):
             try:
                 meter.charge(_CALL_COST // 2)
                 value = self.parts[number].evaluate(scope, meter)
+                before = meter.spent
                 meter.weigh(value)
+                meter.charge((meter.spent - before) * self.copies)
             except BaseException as error:
                 failed.append(error)
                 meter.charge(5 * _CALL_COST)

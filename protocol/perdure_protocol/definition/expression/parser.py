@@ -34,6 +34,7 @@ Pieces = list[str | Node]
 class Expression:
     source: str
     root: Node
+    tokens: int
     # Each variable that it reads, followed by the keys below it that are known without running it.
     reads: list[list[str]]
 
@@ -48,6 +49,8 @@ def parse(text: str, start: int) -> tuple[Expression, int]:
             raise ExpressionError("${ is never closed; write $${ for a plain ${")
         if len(tokens) > MOST_TOKENS:
             raise ExpressionError(f"an expression may have at most {MOST_TOKENS} names, literals and operators")
+        if found[1] in ("'", '"', "\\"):
+            raise ExpressionError(f"syntax error: a stray {found[1]}")
         tokens.append(found[1])
         end = found.end()
         open_braces += (found[1] == "{") - (found[1] == "}")
@@ -55,7 +58,7 @@ def parse(text: str, start: int) -> tuple[Expression, int]:
     parser = _Parser(tokens, source)
     root = parser.node(parser.run())
     parser.expect("}")
-    return Expression(source.strip(), root, parser.reads), end
+    return Expression(source.strip(), root, len(tokens), parser.reads), end
 
 
 class _Parser:

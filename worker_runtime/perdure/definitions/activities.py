@@ -1,0 +1,61 @@
+"""The activities that http and job steps run in."""
+
+import asyncio
+import contextlib
+import importlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import perdure
+from perdure.definitions import cluster, jobs
+from perdure_protocol.definition.summary import JOB_WAIT_ACTIVITY
+
+_UNTIL_IT_WORKS = perdure.RetryPolicy(max_interval=30)
+
+
+@perdure.activity(name="perdure.http")
+async def send_request(request: dict[str, Any]) -> Any:
+    # Most workers never need aiohttp, which is slow to import.
+    http = await asyncio.to_thread(importlib.import_module, "perdure.definitions.http")
+    attempt = perdure.activity_info()
+    return await http.send(request, attempt.namespace, attempt.idempotency_key)
+
+
+@perdure.activity(name="perdure.job.create", retry=_UNTIL_IT_WORKS, cancellation="wait")
+async def create_job(name: str, template: dict[str, Any], seconds: int | None) -> str:
+    attempt = perdure.activity_info()
+    annotations = {"perdure.io/workflow-id": attempt.workflow_id, "perdure.io/run-id": attempt.run_id}
+    async with cluster.connect(attempt.namespace) as api:
+        return await jobs.create(api, name, template, seconds, annotations)
+
+
+@perdure.activity(name=JOB_WAIT_ACTIVITY, retry=_UNTIL_IT_WORKS, timeout=365 * 86400, heartbeat_timeout=120)
+async def wait_for_job(name: str, uid: str) -> Any:
+    async with _never_giving_up() as api:
+        return await jobs.wait(api, name, uid, perdure.heartbeat)
+
+
+@perdure.activity(name="perdure.job.stop", retry=_UNTIL_IT_WORKS)
+async def stop_job(name: str) -> str:
+    async with _never_giving_up() as api:
+        return await jobs.stop(api, name)
+
+
+@perdure.activity(name="perdure.job.release", retry=perdure.RetryPolicy(max_attempts=3))
+async def release_job(name: str, keep_seconds: int) -> None:
+    async with cluster.connect(perdure.activity_info().namespace) as api:
+        await jobs.release(api, name, keep_seconds)
+
+
+@contextlib.asynccontextmanager
+async def _never_giving_up() -> AsyncIterator[cluster.Cluster]:
+    """While a pod may be running, a worker's missing rights are something to wait out: they say nothing of the Job."""
+    try:
+        async with cluster.connect(perdure.activity_info().namespace) as api:
+            yield api
+    except (cluster.Refusal, cluster.NoCluster) as error:
+        error.non_retryable = False
+        raise
+
+
+ACTIVITIES: list[perdure.Activity[..., Any]] = [send_request, create_job, wait_for_job, stop_job, release_job]

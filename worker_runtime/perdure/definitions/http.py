@@ -1,0 +1,159 @@
+"""The activity behind an http step."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
+
+import perdure
+from perdure.definitions import cluster
+from perdure.definitions.addresses import RefusedAddress, guarded_socket
+from perdure.definitions.masking import Mask
+from perdure.definitions.outputs import parse_output
+from perdure_protocol.definition.request import Piece
+from perdure_protocol.limits import MIB
+
+LARGEST_RESPONSE = MIB
+_LONGEST_RETRY_AFTER = 300
+_URL_SYNTAX = "%/:?#[]@!$&'()*+,;="
+
+Secrets = Mapping[tuple[str, str], str]
+
+
+async def send(request: dict[str, Any], namespace: str, idempotency_key: str) -> dict[str, Any]:
+    secrets = await _read_secrets(request, namespace)
+    return await exchange(request, secrets, idempotency_key)
+
+
+async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: str) -> dict[str, Any]:
+    mask = Mask()
+    for value in secrets.values():
+        mask.add(value.encode())
+        mask.add(quote(value.strip(), safe=_URL_SYNTAX).encode())
+    try:
+        url = _url(request["url"], secrets)
+        if url.user and secrets:
+            # As it goes into the Authorization header.
+            mask.add(f"{url.user}:{url.password or ''}".encode("latin-1", errors="replace"))
+        if _is_secret(request["url"][0]):
+            # In a webhook's URL, the path is the credential.
+            mask.add(URL(_text(request["url"][0], secrets).strip(), encoded=True).raw_path_qs.strip("/").encode())
+        headers = {"user-agent": "perdure", "idempotency-key": idempotency_key}
+        if (body := _body(request, secrets)) is not None:
+            headers["content-type"] = "text/plain; charset=utf-8" if isinstance(body, str) else "application/json"
+            body = (body if isinstance(body, str) else json.dumps(body)).encode()
+        headers |= {name.lower(): _header(name, pieces, secrets) for name, pieces in request["headers"].items()}
+        connector = aiohttp.TCPConnector(socket_factory=guarded_socket)
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=30)) as session,
+            # A redirect would carry the headers, and the Secrets in them, to a host that the step never named.
+            session.request(request["method"], url, headers=headers, data=body, allow_redirects=False) as response,
+        ):
+            return await _output(response, mask)
+    except RefusedAddress as error:
+        failure = _final(f"The request was not sent: {error}.", "RefusedAddress")
+    except ValueError as error:
+        failure = _final(f"The request cannot be sent: {error}", "InvalidRequest")
+    except (aiohttp.ClientError, OSError) as error:
+        # These may quote, cut short, what the server sent or the URL. A mask cannot recognize half a Secret.
+        cause = str(error) if isinstance(error, OSError) or not secrets else ""
+        failure = perdure.ApplicationError(f"{type(error).__name__}: {cause}".strip(": "), type="ConnectionError")
+    # Out here, the new error holds no trace of the old one.
+    raise perdure.ApplicationError(mask.text(failure.message), type=failure.type, non_retryable=failure.non_retryable)
+
+
+def _final(message: str, kind: str) -> perdure.ApplicationError:
+    return perdure.ApplicationError(message, type=kind, non_retryable=True)
+
+
+async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
+    texts = [request["url"], *request["headers"].values(), *(place["pieces"] for place in request["secretPlaces"])]
+    wanted = [(p["secret"], p["key"]) for pieces in texts for p in pieces if _is_secret(p)]
+    if not wanted:
+        return {}
+    async with cluster.connect(namespace) as api:
+        found = {name: await api.secret(name) or {} for name in dict(wanted)}
+    secrets = {}
+    for name, key in wanted:
+        if key not in found[name]:
+            raise _final(f"There is no Secret {name} with the key {key} in {namespace}.", "SecretNotFound")
+        secrets[name, key] = found[name][key].decode(errors="replace")
+    return secrets
+
+
+def _is_secret(piece: Piece) -> bool:
+    return isinstance(piece, dict) and "secret" in piece
+
+
+def _text(piece: Piece, secrets: Secrets) -> str:
+    if isinstance(piece, str):
+        return piece
+    return piece["value"] if "value" in piece else secrets[piece["secret"], piece["key"]]
+
+
+def _url(pieces: Sequence[Piece], secrets: Secrets) -> URL:
+    """A value stays inside its own part of the URL. One that comes first is the URL's beginning, and is taken whole."""
+    text = quote(_text(pieces[0], secrets).strip(), safe=_URL_SYNTAX)
+    for piece in pieces[1:]:
+        text += quote(_text(piece, secrets), safe=_URL_SYNTAX if isinstance(piece, str) else "")
+    url = URL(text, encoded=True)
+    if url.scheme not in ("http", "https") or not url.raw_host:
+        raise ValueError(f"{text} is not an http or https URL")
+    if {".", ".."} & set(url.raw_path.split("/")):
+        raise ValueError(f"the path of {text} has a . or .. segment")
+    return url
+
+
+def _header(name: str, pieces: Sequence[Piece], secrets: Secrets) -> str:
+    # A Secret made from a file often ends with a line break.
+    value = "".join(_text(piece, secrets) for piece in pieces).strip()
+    if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
+        raise ValueError(f"the value of the header {name} has a line break or another control character")
+    return value
+
+
+def _body(request: dict[str, Any], secrets: Secrets) -> Any:
+    for place in request["secretPlaces"]:
+        *above, last = place["at"]
+        holder = request
+        for key in above:
+            holder = holder[key]
+        holder[last] = "".join(_text(piece, secrets) for piece in place["pieces"])
+    return request["body"]
+
+
+async def _output(response: aiohttp.ClientResponse, mask: Mask) -> dict[str, Any]:
+    data = bytearray()
+    async for chunk in response.content.iter_any():
+        data += chunk
+        if len(data) > LARGEST_RESPONSE:
+            break
+    text = data.decode(response.get_encoding() if response.charset else "utf-8", errors="replace")
+    if not 200 <= response.status < 300:
+        raise _unsuccessful(response, text, mask)
+    if len(data) > LARGEST_RESPONSE:
+        raise _final(f"The response is larger than {LARGEST_RESPONSE // MIB} MiB.", "ResponseTooLarge")
+    body: Any = text or None
+    if text and response.content_type.endswith(("/json", "+json")):
+        body = parse_output(text, "The response")
+    headers = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
+    # Bytes that are not UTF-8 arrive as lone surrogates, which no payload can hold.
+    headers = {name: value.encode(errors="replace").decode() for name, value in headers.items()}
+    return {"status": response.status, "headers": mask.json(headers), "body": mask.json(body)}
+
+
+def _unsuccessful(response: aiohttp.ClientResponse, text: str, mask: Mask) -> perdure.ApplicationError:
+    status = response.status
+    detail = "redirects are not followed" if 300 <= status < 400 else mask.text(text).strip()[:500]
+    asked = response.headers.get("Retry-After", "")
+    delay = min(int(asked), _LONGEST_RETRY_AFTER) if re.fullmatch("[0-9]{1,9}", asked) else 0
+    return perdure.ApplicationError(
+        f"{response.method} to {mask.text(response.url.host or '')} answered {status}: {detail}".removesuffix(": "),
+        type=f"Http{status}",
+        non_retryable=status not in (408, 429) and status < 500,
+        retry_after=delay or None,
+    )

@@ -1,0 +1,90 @@
+"""A run of a definition, from its input to its end: steps, then compensation if they did not succeed, then finally."""
+
+import asyncio
+from datetime import datetime
+from typing import Any
+
+import perdure
+from perdure.definitions.crew import to_the_end, within
+from perdure.definitions.loading import Definition, load
+from perdure.definitions.progress import Error, Progress, StepResult
+from perdure.definitions.report import Reporter
+from perdure.definitions.steps import StepFailed, Steps
+from perdure_protocol import names
+from perdure_protocol.definition.input_schema import BadInput, checked_input
+from perdure_protocol.definition.summary import TIMED_OUT
+
+
+@perdure.workflow(name="perdure.definition")
+async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
+    info = perdure.info()
+    definition = load(info.raw_header[names.DEFINITION_HEADER].data)
+    progress = _progress(definition, input, handed_over)
+    reporter = Reporter(definition.plan, progress)
+    steps = Steps(definition, progress, reporter)
+    cause = None if progress.outcome else await _run_steps(definition, progress, steps)
+    if progress.outcome != "Succeeded" and progress.to_undo:
+        await to_the_end(steps.compensate())
+    if definition.plan.final_steps:
+        await to_the_end(steps.run_final())
+    reporter.publish()
+    if progress.outcome == "Cancelled":
+        raise perdure.Cancelled("It was cancelled")
+    if failure := progress.failure or _final_failure(definition, progress):
+        message = f"Step {failure['step']} failed: {failure['message']}" if failure["step"] else failure["message"]
+        raise perdure.ApplicationError(message, type=failure["type"]) from cause
+    return progress.output
+
+
+async def _run_steps(definition: Definition, progress: Progress, steps: Steps) -> BaseException | None:
+    """Settles the outcome. Returns what caused a failure, for its traceback."""
+    seconds = definition.plan.timeout_seconds
+    if seconds is not None:
+        elapsed = perdure.now() - datetime.fromisoformat(progress.run["startTime"])
+        seconds = max(seconds - elapsed.total_seconds(), 0)
+    try:
+        progress.output = await within(seconds, steps.run_main())
+        progress.outcome = "Succeeded"
+    except asyncio.CancelledError:
+        progress.outcome = "Cancelled"
+    except perdure.TimedOut:
+        message = f"The steps took longer than {definition.plan.spec.timeout}."
+        progress.outcome, progress.failure = "TimedOut", Error(message=message, type=TIMED_OUT, step=None)
+    except StepFailed as failed:
+        progress.outcome, progress.failure = "Failed", failed.error
+        if isinstance(failed.__cause__, perdure.ActivityError | perdure.ChildError):
+            return failed.__cause__
+    return None
+
+
+def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> Progress:
+    info = perdure.info()
+    if handed_over:
+        earlier = Progress.from_bytes(handed_over)
+        if earlier.written_by == info.continued_run_id:
+            return earlier
+        # A retry is given the failed run's arguments, but what they record has been compensated since.
+        input = earlier.input
+    try:
+        input = checked_input(definition.plan.spec.input_schema, input)
+    except BadInput as error:
+        raise perdure.ApplicationError(str(error), type="InvalidInput", non_retryable=True) from None
+    started = info.start_time.isoformat()
+    run = {
+        "id": info.workflow_id,
+        "runId": info.run_id,
+        "name": info.workflow_type,
+        "namespace": info.namespace,
+        "startTime": started,
+        "scheduledTime": info.search_attributes.get("TemporalScheduledStartTime", started),
+    }
+    steps = {name: StepResult(state="Pending", output=None, error=None) for name in definition.steps}
+    return Progress(input, run, steps)
+
+
+def _final_failure(definition: Definition, progress: Progress) -> Error | None:
+    errors = (progress.steps[step.name]["error"] for step in definition.plan.final_steps if not step.continue_on_error)
+    return next(filter(None, errors), None)
+
+
+WORKFLOW = interpret

@@ -1,0 +1,168 @@
+"""The activities behind a job step.
+
+A Job is created suspended, and resumed only once its uid is in the run's history. So a Job that is missing at creation
+has never run, and one that is missing afterwards may have.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import perdure
+from perdure.definitions import pods
+from perdure.definitions.cluster import Cluster, Refusal
+from perdure.definitions.masking import Mask
+from perdure.definitions.pods import Object
+from perdure_protocol.definition.summary import JobHeartbeat
+
+VANISHED = "JobVanished"
+FAILED = "JobFailed"
+
+# Clears away the Job of a run that was terminated. A run with no worker for longer than this stalls.
+_UNRECORDED_TTL_SECONDS = 7 * 86400
+_TAIL_LINES = 20
+_TAIL_CHARACTERS = 2000
+_LOG_BYTES = 256 << 10
+
+
+async def create(api: Cluster, name: str, template: Object, seconds: int | None, annotations: dict[str, str]) -> str:
+    """Returns the uid."""
+    # A pod may mount any Secret of its namespace. Reading each first keeps a step within the worker's rights.
+    await _learn_secrets(api, template, Mask())
+    # A worker that may not see pods should fail now, and not once the Job is running.
+    await _pods(api, name)
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "labels": {"app.kubernetes.io/managed-by": "perdure"}, "annotations": annotations},
+        "spec": {
+            "suspend": True,
+            "backoffLimit": 0,
+            "activeDeadlineSeconds": seconds,
+            "ttlSecondsAfterFinished": _UNRECORDED_TTL_SECONDS,
+            "template": {**template, "spec": {"restartPolicy": "Never", **template["spec"]}},
+        },
+    }
+    try:
+        created = await api.send("POST", "jobs", body=job, fieldValidation="Strict")
+    except Refusal as refusal:
+        if refusal.status != 409:
+            raise
+        created = await api.send("GET", "jobs", name)
+    return str(json.loads(created)["metadata"]["uid"])
+
+
+async def wait(api: Cluster, name: str, uid: str, heartbeat: Callable[[Object], None]) -> Any:
+    """Any worker can take this over at any time: all that it knows is in the cluster."""
+    job = await _find(api, name, uid)
+    mask = Mask()
+    await _learn_secrets(api, job["spec"]["template"], mask)
+    if job["spec"].get("suspend"):
+        await api.send("PATCH", "jobs", name, body={"metadata": {"uid": uid}, "spec": {"suspend": False}})
+    pauses = _pauses()
+    while not (end := _end_of(job)):
+        found = await _pods(api, name)
+        since = (found[0] if found else job)["metadata"]["creationTimestamp"]
+        trouble = pods.cannot_start(found)
+        beat = JobHeartbeat.model_validate({"job": name, "cannotStart": trouble and trouble[:500], "since": since})
+        heartbeat(beat.to_manifest())
+        await asyncio.sleep(next(pauses))
+        job = await _find(api, name, uid)
+    found = await _pods(api, name)
+    if end["type"] == "Failed":
+        how = (pods.culprit(found[0])[1] if found else "") or end.get("message", "")
+        message = f"The Job {name} failed: {mask.text(how)}{await _log_tail(api, job, found, mask)}"
+        raise perdure.ApplicationError(message, type=FAILED, non_retryable=True)
+    succeeded = [pod for pod in found if pod["status"].get("phase") == "Succeeded"]
+    if not succeeded:
+        raise _vanished(f"The Job {name} succeeded, but its pod was deleted before its output was recorded")
+    await _learn_secrets(api, job["spec"]["template"], mask)
+    return mask.json(pods.output(succeeded[0]))
+
+
+async def stop(api: Cluster, name: str) -> str:
+    """Deletes the Job, and returns once none of its pods runs. Returns the end of its log."""
+    tail = ""
+    if job := await api.get("jobs", name):
+        tail = await _log_tail(api, job, await _pods(api, name), Mask())
+        with _unless_gone():
+            await api.send("DELETE", "jobs", name, body={"propagationPolicy": "Foreground"})
+    pauses = _pauses()
+    while await api.get("jobs", name) or not all(map(pods.has_stopped, await _pods(api, name))):
+        await asyncio.sleep(next(pauses))
+    return tail
+
+
+async def release(api: Cluster, name: str, keep_seconds: int) -> None:
+    with _unless_gone():
+        await api.send("PATCH", "jobs", name, body={"spec": {"ttlSecondsAfterFinished": keep_seconds}})
+
+
+async def _find(api: Cluster, name: str, uid: str) -> Object:
+    job: Object | None = await api.get("jobs", name)
+    if not job or job["metadata"]["uid"] != uid or ("deletionTimestamp" in job["metadata"] and not _end_of(job)):
+        raise _vanished(f"The Job {name} was deleted before its outcome was recorded")
+    return job
+
+
+def _vanished(message: str) -> perdure.ApplicationError:
+    return perdure.ApplicationError(message, type=VANISHED, non_retryable=True)
+
+
+def _end_of(job: Object) -> Object | None:
+    conditions = job["status"].get("conditions", [])
+    return next((c for c in conditions if c["type"] in ("Complete", "Failed") and c["status"] == "True"), None)
+
+
+async def _pods(api: Cluster, name: str) -> list[Object]:
+    listed = await api.get("pods", labelSelector=f"batch.kubernetes.io/job-name={name}")
+    return list(listed["items"])
+
+
+async def _learn_secrets(api: Cluster, template: Object, mask: Mask) -> bool:
+    """Whether all of them exist."""
+    used = list(pods.secrets_used(template.get("spec")))
+    found = {name: await api.secret(name) for name in dict(used)}
+    for name, wanted in used:
+        for key, value in (found[name] or {}).items():
+            if wanted in (None, key):
+                mask.add(value)
+    return None not in found.values()
+
+
+async def _log_tail(api: Cluster, job: Object, found: list[Object], mask: Mask) -> str:
+    if not found:
+        return ""
+    try:
+        if not await _learn_secrets(api, job["spec"]["template"], mask):
+            return "\nIts log is left out: a Secret that it names is missing, so its value cannot be masked."
+        pod, container = found[0]["metadata"]["name"], pods.culprit(found[0])[0]
+        log = await api.send(
+            "GET", "pods", pod, "log", container=container, tailLines=_TAIL_LINES, limitBytes=_LOG_BYTES
+        )
+    except Refusal as refusal:
+        return f"\nIts log could not be read. {refusal.message}"
+    if len(log) >= _LOG_BYTES:
+        # The cut may have gone through a Secret.
+        log = log.rpartition(b"\n")[0]
+    tail = mask.text(log.decode(errors="replace")).rstrip()[-_TAIL_CHARACTERS:]
+    return f"\nThe end of its log:\n{tail}" if tail else ""
+
+
+def _pauses() -> Iterator[float]:
+    """Quick for a short Job, and light on the API server for a long one."""
+    pause = 0.1
+    while True:
+        yield pause
+        pause = min(pause * 1.1, 5)
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.status != 404:
+            raise

@@ -1,0 +1,16 @@
+"""JSON from outside, as a step's output."""
+
+from typing import Any
+
+import pydantic_core
+
+import perdure
+
+
+def parse_output(text: str, source: str) -> Any:
+    """The error never quotes the text, which may have a Secret in it."""
+    try:
+        return pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        message = f"{source} is not JSON: {error}"
+        raise perdure.ApplicationError(message, type="InvalidOutput", non_retryable=True) from None

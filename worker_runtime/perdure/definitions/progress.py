@@ -1,0 +1,55 @@
+"""All that a run has done so far, in a form that the next run of its chain can take over."""
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypedDict
+
+from perdure_protocol.definition.summary import State
+
+Outcome = Literal["Succeeded", "Failed", "Cancelled", "TimedOut"]
+
+
+class Error(TypedDict):
+    message: str
+    type: str
+    step: str | None
+
+
+class StepResult(TypedDict):
+    """What expressions see as steps.NAME."""
+
+    state: State
+    output: Any
+    error: Error | None
+
+
+class Cursor(TypedDict):
+    """How far a step is through its items. A step without forEach has one."""
+
+    count: int
+    next: int
+    # The items under way, by index, and when each began.
+    open: dict[str, float]
+
+
+@dataclass
+class Progress:
+    input: Any
+    # What expressions see as `run`, with its times in RFC 3339 form.
+    run: dict[str, Any]
+    steps: dict[str, StepResult] = field(default_factory=dict)
+    cursors: dict[str, Cursor] = field(default_factory=dict)
+    # The steps and items that have started and have a compensation, oldest first.
+    to_undo: list[tuple[str, int]] = field(default_factory=list)
+    outcome: Outcome | None = None
+    failure: Error | None = None
+    output: Any = None
+    written_by: str = ""
+
+    def to_bytes(self) -> bytes:
+        return zlib.compress(json.dumps(vars(self), separators=(",", ":")).encode())
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return cls(**json.loads(zlib.decompress(data)))

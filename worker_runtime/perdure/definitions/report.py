@@ -1,0 +1,94 @@
+"""Tells people how the steps stand, through the run's memo."""
+
+import asyncio
+import json
+import re
+from typing import Any
+
+import perdure
+from perdure.definitions.progress import Progress
+from perdure_protocol.definition.plan import Plan
+from perdure_protocol.definition.summary import LARGEST_SUMMARY_BYTES, MEMO_KEY, MOST_STEPS_SHOWN, RESOLVE_SIGNAL
+
+_RESOLVE = perdure.Signal[Any](RESOLVE_SIGNAL)
+_UNFINISHED = ("Pending", "Running")
+
+
+class Reporter:
+    """Each report costs events, so changes are gathered: for a second in a young run, and for ten in an old one."""
+
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self.waiting_for: dict[str, str] = {}
+        self._loops = {step.name for step in (*plan.steps, *plan.final_steps) if step.items is not None}
+        self._progress = progress
+        self._due = False
+        self._stalled: str | None = None
+        self._one_stall_at_a_time = asyncio.Lock()
+
+    def changed(self) -> None:
+        if not self._due:
+            self._due = True
+            loop = asyncio.get_running_loop()
+            loop.call_later(min(max(loop.time() / 10, 1), 10), self._on_timer)
+
+    def publish(self) -> None:
+        for longest_message in (200, 40, 0):
+            summary = self._summary(longest_message)
+            if len(json.dumps(summary, ensure_ascii=False).encode()) <= LARGEST_SUMMARY_BYTES:
+                break
+        perdure.upsert_memo({MEMO_KEY: summary})
+
+    async def should_retry(self, problem: str) -> bool:
+        """Stalls until a person answers."""
+        async with self._one_stall_at_a_time:
+            # An answer that was sent early, or twice, was not meant for this.
+            _RESOLVE.drain()
+            self._stalled = (
+                f"{_clip(problem, 600).removesuffix('.')}. To go on, send the signal {RESOLVE_SIGNAL} "
+                'with the payload "retry" or "skip".'
+            )
+            self.publish()
+            try:
+                while (answer := await _RESOLVE.receive()) not in ("retry", "skip"):
+                    perdure.logger.warning('Ignored %s: its payload must be "retry" or "skip".', RESOLVE_SIGNAL)
+            finally:
+                self._stalled = None
+                self.changed()
+            self.publish()
+            return bool(answer == "retry")
+
+    def _on_timer(self) -> None:
+        self._due = False
+        self.publish()
+
+    def _summary(self, longest_message: int) -> dict[str, Any]:
+        steps = self._progress.steps
+        shown = list(steps)
+        if len(shown) > MOST_STEPS_SHOWN:
+            ranks = {"Running": 0, "Compensating": 0, "Failed": 1, "Pending": 3}
+            latest_first = [name for name in reversed(shown) if steps[name]["state"] != "Pending"]
+            latest_first += [name for name in shown if steps[name]["state"] == "Pending"]
+            chosen = sorted(latest_first, key=lambda name: ranks.get(steps[name]["state"], 2))[:MOST_STEPS_SHOWN]
+            shown = [name for name in shown if name in chosen]
+        return {
+            "finished": sum(result["state"] not in _UNFINISHED for result in steps.values()),
+            "total": len(steps),
+            "steps": [self._status(name, longest_message) for name in shown],
+            "stalled": self._stalled,
+        }
+
+    def _status(self, name: str, longest_message: int) -> dict[str, str]:
+        result = self._progress.steps[name]
+        status = {"name": name, "state": result["state"]}
+        if name in self._loops and (cursor := self._progress.cursors.get(name)):
+            status["items"] = f"{cursor['next'] - len(cursor['open'])}/{cursor['count']}"
+        message = result["error"]["message"] if result["error"] else ""
+        if result["state"] in ("Running", "Compensating"):
+            message = self.waiting_for.get(name, message)
+        if message and longest_message:
+            status["message"] = _clip(message, longest_message)
+        return status
+
+
+def _clip(text: str, most_bytes: int) -> str:
+    return re.sub(r"[\x00-\x20]+", " ", text[:most_bytes]).encode(errors="replace")[:most_bytes].decode(errors="ignore")

@@ -1,0 +1,267 @@
+"""Runs steps in the order of their dependencies, item by item, and undoes them."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+import pydantic_core
+
+import perdure
+from perdure.definitions.crew import Crew
+from perdure.definitions.loading import Definition
+from perdure.definitions.pacing import Pacer
+from perdure.definitions.performer import Performer, Work, explain, is_resumable
+from perdure.definitions.progress import Cursor, Error, Progress
+from perdure.definitions.report import Reporter
+from perdure_protocol import limits
+from perdure_protocol.definition.actions import Action
+from perdure_protocol.definition.expression.meter import ExpressionError, Meter
+from perdure_protocol.definition.expression.nodes import Scope
+from perdure_protocol.definition.expression.values import kind_of
+from perdure_protocol.definition.plan import Step
+from perdure_protocol.definition.template import render
+
+STEP_ERRORS = (perdure.Failure, ExpressionError, perdure.PayloadError)
+
+# In the meter's units, none of which stands for more than 100 bytes of JSON.
+_SURELY_SMALL = 10_000
+_LONGEST_MESSAGE = 4000
+
+
+class StepFailed(Exception):
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+class Steps:
+    def __init__(self, definition: Definition, progress: Progress, reporter: Reporter) -> None:
+        self._definition = definition
+        self._progress = progress
+        self._reporter = reporter
+        self._pacer = Pacer(progress)
+        self._performer = Performer(definition, reporter)
+        self._info = perdure.info()
+        self._crew = Crew()
+        run = progress.run | {
+            name: datetime.fromisoformat(progress.run[name]) for name in ("startTime", "scheduledTime")
+        }
+        self._scope: Scope = {"input": progress.input, "steps": progress.steps, "run": run}
+
+    async def run_main(self) -> Any:
+        """Returns the definition's output. Raises StepFailed once the other steps have stopped."""
+        await self._run_all(self._definition.plan.steps)
+        try:
+            return self._payload(self._definition.plan.output, self._scope)
+        except STEP_ERRORS as error:
+            raise StepFailed(_error(error, None)) from None
+
+    async def compensate(self) -> None:
+        to_undo, items = self._progress.to_undo, {}
+        left = dict.fromkeys(self._definition.steps, 0)
+        for name, _ in to_undo:
+            left[name] += 1
+        while to_undo:
+            await self._pacer.turn()
+            name, index = to_undo[-1]
+            step, result = self._definition.steps[name], self._progress.steps[name]
+            if name not in items:
+                items[name] = self._items(step, self._scope)
+            # A step that failed goes on saying so.
+            shown = not result["error"]
+            if shown:
+                result["state"] = "Compensating"
+            self._reporter.waiting_for.pop(name, None)
+            self._reporter.changed()
+            undone = await self._undo(step, index, _with_item(self._scope, step, items[name], index))
+            to_undo.pop()
+            left[name] -= 1
+            if not undone:
+                message = "A compensation failed, and was skipped."
+                result["state"], result["error"] = (
+                    "Failed",
+                    result["error"] or Error(message=message, type="NotCompensated", step=name),
+                )
+            elif shown and not left[name]:
+                result["state"] = "Compensated"
+
+    async def run_final(self) -> None:
+        """Every one of them runs, even after another has failed."""
+        progress = self._progress
+        ending = {"outcome": progress.outcome, "failure": progress.failure}
+        self._scope = self._scope | {"run": self._scope["run"] | ending}
+        self._crew = Crew()
+        await self._run_all(self._definition.plan.final_steps)
+
+    async def _run_all(self, steps: list[Step]) -> None:
+        results, crew = self._progress.steps, self._crew
+        unmet = {step.name: len(step.after) for step in steps}
+
+        async def run_from(step: Step | None) -> None:
+            # A chain of steps stays in one task.
+            while step:
+                if results[step.name]["state"] in ("Pending", "Running"):
+                    await self._run_step(step)
+                ready = []
+                for follower in self._definition.followers[step.name]:
+                    unmet[follower] -= 1
+                    if not unmet[follower]:
+                        ready.append(self._definition.steps[follower])
+                for other in ready[1:]:
+                    crew.spawn(run_from(other))
+                step = ready[0] if ready else None
+
+        for step in steps:
+            if not step.after:
+                crew.spawn(run_from(step))
+        await crew.join()
+
+    async def _run_step(self, step: Step) -> None:
+        await self._turn()
+        result = self._progress.steps[step.name]
+        result["state"] = "Running"
+        self._reporter.changed()
+        try:
+            if step.when is not None and not step.when_reads_item and not self._holds(step, self._scope):
+                result["state"] = "Skipped"
+                return
+            await self._run_items(step, self._items(step, self._scope))
+        except STEP_ERRORS as error:
+            self._note_failure(step, None, error)
+        except asyncio.CancelledError:
+            result["state"] = "Cancelled"
+            raise
+        finally:
+            if result["error"] and (result["state"] == "Running" or not step.continue_on_error):
+                result["state"] = "Failed"
+            self._reporter.changed()
+        if not result["error"]:
+            result["state"] = "Succeeded"
+
+    async def _run_items(self, step: Step, items: list[Any]) -> None:
+        cursors = self._progress.cursors
+        if step.name not in cursors:
+            cursors[step.name] = Cursor(count=len(items), next=0, open={})
+            if step.items is not None and step.name in self._definition.plan.outputs_read:
+                self._progress.steps[step.name]["output"] = [None] * len(items)
+        cursor = cursors[step.name]
+        indexes = itertools.chain([int(index) for index in cursor["open"]], range(cursor["next"], len(items)))
+        if step.items is None:
+            await self._run_item(step, items, 0)
+            return
+        crew = Crew()
+        for _ in range(min(step.parallelism, len(items))):
+            crew.spawn(self._run_lane(step, items, indexes))
+        await crew.join()
+
+    async def _run_lane(self, step: Step, items: list[Any], indexes: Iterator[int]) -> None:
+        while True:
+            await self._turn()
+            if (index := next(indexes, None)) is None:
+                return
+            await self._run_item(step, items, index)
+            self._reporter.changed()
+
+    async def _run_item(self, step: Step, items: list[Any], index: int) -> None:
+        progress, scope = self._progress, _with_item(self._scope, step, items, index)
+        cursor, key = progress.cursors[step.name], str(index)
+        resumed = key in cursor["open"]
+        cursor["next"] = max(cursor["next"], index + 1)
+        began = cursor["open"].setdefault(key, perdure.now().timestamp())
+        try:
+            if not step.when_reads_item or self._holds(step, scope):
+                work = self._work(step, index, step.action, scope, began)
+                if step.compensation and not resumed:
+                    progress.to_undo.append((step.name, index))
+                self._keep(step, index, await self._perform(work))
+        except STEP_ERRORS as error:
+            self._note_failure(step, index, error)
+        del cursor["open"][key]
+
+    async def _undo(self, step: Step, index: int, scope: Scope) -> bool:
+        assert step.compensation
+        while True:
+            try:
+                await self._perform(self._work(step, index, step.compensation, scope, perdure.now().timestamp()))
+                return True
+            except STEP_ERRORS as error:
+                problem = f"The compensation of step {_label(step, index)} failed: {explain(error)[0]}"
+            if not await self._reporter.should_retry(problem):
+                return False
+
+    async def _turn(self) -> None:
+        await self._pacer.turn()
+        if not self._progress.outcome and (self._crew.stopping or self._info.cancel_requested):
+            # The cancellation is on its way. What started now would be compensated without ever having run.
+            await asyncio.get_running_loop().create_future()
+
+    async def _perform(self, work: Work) -> Any:
+        ties_down = not is_resumable(work.action)
+        self._pacer.tied_down += ties_down
+        try:
+            return await self._performer.perform(work)
+        finally:
+            self._pacer.tied_down -= ties_down
+
+    def _work(self, step: Step, index: int, action: Action, scope: Scope, began: float) -> Work:
+        suffix = ("" if step.items is None else f"-{index}") + ("" if action is step.action else "-compensation")
+        self._pacer.spend(action.cost)
+        return Work(step.name, suffix, action, self._payload(action.arguments, scope), began)
+
+    def _keep(self, step: Step, index: int, output: Any) -> None:
+        if step.name not in self._definition.plan.outputs_read:
+            return
+        if step.items is None:
+            self._progress.steps[step.name]["output"] = output
+        else:
+            self._progress.steps[step.name]["output"][index] = output
+
+    def _note_failure(self, step: Step, index: int | None, cause: Exception) -> None:
+        result = self._progress.steps[step.name]
+        error = _error(cause, step.name, "" if step.items is None or index is None else f"item {index}: ")
+        result["error"] = result["error"] or error
+        if not step.continue_on_error and not self._progress.outcome:
+            self._crew.stop()
+            raise StepFailed(error) from cause
+
+    def _holds(self, step: Step, scope: Scope) -> bool:
+        verdict = self._render(step.when, scope, Meter())
+        if not isinstance(verdict, bool):
+            raise ExpressionError(f"{step.when.path}: gave {kind_of(verdict)}, not true or false")
+        return verdict
+
+    def _items(self, step: Step, scope: Scope) -> list[Any]:
+        """The same whenever it is asked, since it reads only what has finished. So it need not be stored."""
+        items = [None] if step.items is None else self._render(step.items, scope, Meter())
+        if not isinstance(items, list):
+            raise ExpressionError(f"{step.items.path}: gave {kind_of(items)}, not a list")
+        return items
+
+    def _payload(self, template: Any, scope: Scope) -> Any:
+        """The engine would refuse one that is too large by stalling the run. Failing lets it compensate."""
+        meter = Meter()
+        value = self._render(template, scope, meter)
+        if meter.spent > _SURELY_SMALL and (size := len(pydantic_core.to_json(value))) > limits.PAYLOAD_BYTES - 1024:
+            message = f"The value has {size} bytes, and a payload may have {limits.PAYLOAD_BYTES // limits.MIB} MiB."
+            raise perdure.ApplicationError(message, type="PayloadTooLarge")
+        return value
+
+    def _render(self, template: Any, scope: Scope, meter: Meter) -> Any:
+        try:
+            return render(template, scope, meter)
+        finally:
+            self._pacer.spend(meter.spent)
+
+
+def _with_item(scope: Scope, step: Step, items: list[Any], index: int) -> Scope:
+    return scope if step.items is None else {**scope, "item": items[index], "index": index}
+
+
+def _label(step: Step, index: int) -> str:
+    return step.name if step.items is None else f"{step.name}, item {index},"
+
+
+def _error(cause: Exception, step: str | None, prefix: str = "") -> Error:
+    message, kind = explain(cause)
+    return Error(message=prefix + message[:_LONGEST_MESSAGE], type=kind[:200], step=step)
