@@ -1,0 +1,1 @@
+"""Runs and queues as people see them. `kubectl get`, the CLI and the web page share these words."""
