@@ -6,11 +6,13 @@ from typing import Any
 
 from perdure_cluster.deployments import Deployments
 from perdure_cluster.namespaces import Namespaces
+from perdure_cluster.policies import Policies
 from perdure_cluster.reader import BatchedReader
 from perdure_cluster.store import Store
 from perdure_cluster.tenure import ShardTenure
-from perdure_controller.api import activities, queries, reads, reset, starts, steering, updates, workflow_tasks
+from perdure_controller.api import activities, backlog, queries, reads, reset, starts, steering, updates, workflow_tasks
 from perdure_controller.api.context import Context
+from perdure_controller.custody import Custody
 from perdure_controller.host.cache import Cache
 from perdure_controller.host.events import Events
 from perdure_controller.host.placement import Placement
@@ -59,6 +61,8 @@ _HANDLERS: dict[Call[Any, Any], Callable[[Context, Any], Awaitable[Any]]] = {
     calls.ADVANCE: workflow_tasks.advance,
     calls.FAIL_WORKFLOW_TASK: workflow_tasks.fail,
     calls.RESET_STICKY: workflow_tasks.reset_sticky,
+    calls.LIST_BACKLOG: backlog.list_backlog,
+    calls.LIST_TASK_QUEUES: backlog.list_queues,
     calls.START_ACTIVITY_TASK: activities.start,
     calls.HEARTBEAT: activities.heartbeat,
     calls.COMPLETE_ACTIVITY: activities.complete,
@@ -79,11 +83,13 @@ class History:
         deployments: Deployments,
         clock: Clock,
         new_id: Callable[[], str],
+        policies: Policies | None = None,
+        custody: Custody | None = None,
     ) -> None:
         self._background = background = Background()
         reader, placement = BatchedReader(store), Placement(deployments)
         self.runs = runs = Runs(Cache(tenure, reader, background), tenure, namespaces, placement, clock)
-        transfer = TransferQueue(runs, placement, routes, reader, background)
+        TransferQueue(runs, placement, routes, background)
         OutboxQueue(runs, routes, background)
         self._timers = TimerQueue(runs)
         self._due, self._expiry = TimedIndex(DUE, runs, reader), TimedIndex(EXPIRY, runs, reader)
@@ -94,10 +100,9 @@ class History:
         self._schedules = Schedules(store, tenure, routes, clock)
 
         self.handlers = Handlers()
-        context = Context(runs, Events(reader), placement, namespaces, deployments, new_id)
+        context = Context(runs, reader, Events(reader), placement, namespaces, deployments, new_id)
         for call, handler in _HANDLERS.items():
             self.handlers.add(call, functools.partial(handler, context))
-        self.handlers.add(calls.LIST_BACKLOG, transfer.list_backlog)
         self.handlers.add(calls.REPORT_SESSIONS, self._sessions.report)
         self._schedules.register(self.handlers)
 

@@ -10,16 +10,18 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.deployments import Deployments
 from perdure_cluster.membership import Membership
+from perdure_cluster.policies import Policies
 from perdure_cluster.routing import partition_key
-from perdure_matching.partition import TaskPartition, list_backlog
+from perdure_matching.partition import TaskPartition
 from perdure_matching.starter import Started, Starter
 from perdure_protocol import calls
 from perdure_protocol.background import Background, repeat
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Call, Handlers, Routes, patience
 from perdure_protocol.errors import CallError, Moved, Unavailable
-from perdure_protocol.partitions import PollRequest, polled_partition
+from perdure_protocol.partitions import PollRequest, list_backlog, polled_partition
 from perdure_protocol.proto import roles_pb2 as roles
+from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
 from perdure_protocol.protos import duration, timestamp
 from perdure_protocol.versions import version_name, version_of
 
@@ -31,7 +33,14 @@ _UNLIMITED_RATE = 100_000
 
 
 class Matching:
-    def __init__(self, membership: Membership, routes: Routes, deployments: Deployments, clock: Clock) -> None:
+    def __init__(
+        self,
+        membership: Membership,
+        routes: Routes,
+        deployments: Deployments,
+        clock: Clock,
+        policies: Policies | None = None,
+    ) -> None:
         self._membership = membership
         self._routes = routes
         self._deployments = deployments
@@ -48,6 +57,7 @@ class Matching:
         self.handlers.add(calls.POLL_ACTIVITY_TASK, lambda request: self._poll(request, calls.START_ACTIVITY_TASK))
         self.handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
+        self.handlers.add(calls.LIST_TASK_QUEUES, self._list)
         membership.subscribe(self._members_changed)
         deployments.subscribe(self._routing_changed)
 
@@ -130,6 +140,12 @@ class Matching:
             tasks_dispatch_rate=statistics.dispatched.per_second(),
         )
         return api.DescribeTaskQueueResponse(pollers=statistics.pollers(), stats=stats)
+
+    async def _list(self, request: ListTaskQueuesRequest) -> ListTaskQueuesResponse:
+        names = (partition.name for partition in self._partitions.values() if partition.statistics.pollers())
+        return ListTaskQueuesResponse(
+            task_queues=(name.task_queue for name in names if name.namespace == request.namespace and not name.sticky)
+        )
 
     def _partition(self, name: roles.Partition) -> TaskPartition:
         key = (name.namespace, name.task_queue, name.kind)

@@ -9,11 +9,11 @@ from math import inf
 
 from perdure_matching.line import Line, Offer, Poller
 from perdure_matching.statistics import Statistics
-from perdure_protocol import calls
 from perdure_protocol.background import Background
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
-from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Partition, Task
+from perdure_protocol.partitions import list_backlog
+from perdure_protocol.proto.roles_pb2 import Partition, Task
 from perdure_protocol.protos import urgency
 
 log = logging.getLogger(__name__)
@@ -35,19 +35,6 @@ class _Window:
     # The highest priority that has been turned away. Later tasks of it must not pass those.
     refused_from: int | None = None
     refilling: bool = False
-
-
-async def list_backlog(routes: Routes, partition: Partition, limit: int) -> ListBacklogResponse:
-    asked = (
-        host.call(calls.LIST_BACKLOG, ListBacklogRequest(partition=partition, limit=limit, include_stored=number == 0))
-        for number, host in enumerate(routes.history_hosts())
-    )
-    answers = await asyncio.gather(*asked)
-    tasks = sorted(
-        (task for answer in answers for task in answer.tasks),
-        key=lambda task: (urgency(task.priority), task.scheduled_at),
-    )
-    return ListBacklogResponse(tasks=tasks[:limit], total=sum(answer.total for answer in answers))
 
 
 class TaskPartition:

@@ -11,7 +11,7 @@ from perdure_matching.line import Offer
 from perdure_matching.partition import TaskPartition
 from perdure_protocol import calls
 from perdure_protocol.background import Background
-from perdure_protocol.endpoint import Call, Routes
+from perdure_protocol.endpoint import Call, Endpoint, Routes
 from perdure_protocol.errors import RETRYABLE, CallError, NotFound
 from perdure_protocol.partitions import PollRequest
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest
@@ -59,7 +59,7 @@ class Starter:
     ) -> None:
         started = None
         try:
-            started = await self._routes.history(offer.partition.namespace, offer.task.workflow_id).call(call, request)
+            started = await self._owner(offer).call(call, request)
         except NotFound:
             pass
         except RETRYABLE as error:
@@ -77,7 +77,8 @@ class Starter:
             await self._hand_back(offer, started.task_token)
 
     async def _hand_back(self, offer: Offer, token: bytes) -> None:
-        namespace = offer.partition.namespace
         with contextlib.suppress(CallError):
-            request = ReleaseTaskRequest(namespace=namespace, task_token=token)
-            await self._routes.history(namespace, offer.task.workflow_id).call(calls.RELEASE_TASK, request)
+            await self._owner(offer).call(calls.RELEASE_TASK, ReleaseTaskRequest(task_token=token))
+
+    def _owner(self, offer: Offer) -> Endpoint:
+        return self._routes.history(offer.task.namespace or offer.partition.namespace, offer.task.workflow_id)

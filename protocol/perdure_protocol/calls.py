@@ -3,6 +3,7 @@
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol.endpoint import Call, define
+from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto import worker_pb2 as worker
 
@@ -62,8 +63,12 @@ ATTEND = define(worker.AttendRequest, worker.AttendResponse)
 RECLAIM_TASK = define(worker.ReclaimTaskRequest, worker.ReclaimTaskResponse)
 RELEASE_TASK = define(worker.ReleaseTaskRequest, worker.ReleaseTaskResponse)
 WATCH_RUN = define(worker.WatchRunRequest, worker.RunStatus)
+GET_DEMAND = define(repair.GetDemandRequest, repair.GetDemandResponse)
+LIST_TASK_QUEUES = define(repair.ListTaskQueuesRequest, repair.ListTaskQueuesResponse)
 
 # Between roles only
+ADMIT = define(roles.AdmitRequest, roles.AdmitResponse)
+RETIRE_RUN = define(roles.RetireRunRequest, roles.RetireRunResponse)
 OFFER_TASKS = define(roles.OfferTasksRequest, roles.OfferTasksResponse)
 START_WORKFLOW_TASK = Call("StartWorkflowTask", roles.StartTaskRequest, api.PollWorkflowTaskQueueResponse)
 START_ACTIVITY_TASK = Call("StartActivityTask", roles.StartTaskRequest, api.PollActivityTaskQueueResponse)

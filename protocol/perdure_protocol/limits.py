@@ -1,5 +1,7 @@
 """Sizes and counts past which a request is refused."""
 
+from dataclasses import dataclass
+
 MIB = 1 << 20
 
 PAYLOAD_BYTES = 2 * MIB
@@ -13,3 +15,18 @@ BUFFERED_EVENTS = 10_000
 
 # Lets a payload of exactly the limit through with its metadata.
 PAYLOAD_FRAMING_BYTES = 1024
+# Of a failure's causes. Protobuf refuses to read a message that is nested a hundred deep.
+FAILURE_DEPTH = 50
+
+
+@dataclass(frozen=True, slots=True)
+class RunLimits:
+    """Those that a namespace's policy may change. A run that would pass one stalls until it is raised."""
+
+    history_events: int = HISTORY_EVENTS
+    history_bytes: int = HISTORY_BYTES
+    # Activities, children, and messages to other workflows, each.
+    pending: int = PENDING_PER_KIND
+    child_depth: int = 100
+    # For the whole namespace, on each Frontend.
+    requests_per_second: int = 20_000

@@ -13,6 +13,9 @@ SESSION_REPORT_SECONDS = 0.5
 # A run whose start carries this header is interpreted from the definition in it, whatever its type.
 DEFINITION_HEADER = "perdure-definition"
 
+# On a command for an activity or a child, it names another namespace to run that in, as a JSON string.
+NAMESPACE_HEADER = "perdure-namespace"
+
 SHARDS = 256
 
 

@@ -1,9 +1,15 @@
-"""Which partition a poll is for."""
+"""Which partition a poll is for, and what waits on one."""
+
+import asyncio
 
 from temporalio.api.enums.v1 import TaskQueueKind, TaskQueueType
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest, PollWorkflowTaskQueueRequest
 
-from perdure_protocol.proto.roles_pb2 import Partition
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Routes
+from perdure_protocol.errors import Unavailable
+from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Partition
+from perdure_protocol.protos import urgency
 
 PollRequest = PollWorkflowTaskQueueRequest | PollActivityTaskQueueRequest
 
@@ -16,4 +22,24 @@ def polled_partition(request: PollRequest) -> Partition:
         task_queue=queue.name,
         kind=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW if for_workflows else TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
         sticky=for_workflows and queue.kind == TaskQueueKind.TASK_QUEUE_KIND_STICKY,
+    )
+
+
+async def list_backlog(routes: Routes, partition: Partition, limit: int) -> ListBacklogResponse:
+    """What all the History hosts together have for a partition."""
+    asked = (
+        host.call(calls.LIST_BACKLOG, ListBacklogRequest(partition=partition, limit=limit, include_stored=number == 0))
+        for number, host in enumerate(routes.history_hosts())
+    )
+    answers = await asyncio.gather(*asked)
+    if not answers:
+        raise Unavailable("No History host is up.")
+    tasks = sorted(
+        (task for answer in answers for task in answer.tasks),
+        key=lambda task: (urgency(task.priority), task.scheduled_at),
+    )
+    return ListBacklogResponse(
+        tasks=tasks[:limit],
+        total=sum(answer.total for answer in answers),
+        running=sum(answer.running for answer in answers),
     )

@@ -41,7 +41,7 @@ async def start(context: Context, request: StartTaskRequest) -> api.PollActivity
         transfer.activity_task(run, activity, response)
         return response
 
-    return await context.runs.update(partition.namespace, offer.workflow_id, offer.run_id, begin)
+    return await context.runs.update(offer.namespace or partition.namespace, offer.workflow_id, offer.run_id, begin)
 
 
 async def heartbeat(

@@ -1,14 +1,23 @@
 """Turns what a workflow's transitions have changed into writes: records, indexes and summaries."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from perdure_cluster.store import prefix_end
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.residents import Resident, Workflow
-from perdure_controller.machine import deadlines, describing, records
+from perdure_controller.machine import deadlines, describing, records, transfer
 from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import Queue
-from perdure_controller.storage.layout import CHUNKS, DUE, EXPIRY, STATE, RunKeys, events_name, state_name
+from perdure_controller.storage.layout import (
+    CHUNKS,
+    DUE,
+    EXPIRY,
+    STATE,
+    RunKeys,
+    events_name,
+    running_prefix,
+    state_name,
+)
 from perdure_controller.storage.values import Writes
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import BacklogEntry, Head
@@ -65,7 +74,8 @@ def _backlog(run: Run, keys: RunKeys, placement: Placement) -> dict[bytes, bytes
         # A sticky task has a deadline, which moves it to the ordinary queue.
         if not queue.sticky:
             by_queue[queue].append(task)
-    return {
+    running = Counter(transfer.running(run))
+    return {running_prefix(queue) + keys.path: b"%d" % count for queue, count in running.items()} | {
         keys.backlog(queue, min(tasks, key=lambda task: (urgency(task.priority), task.scheduled_at))): (
             BacklogEntry(tasks=tasks).SerializeToString()
         )

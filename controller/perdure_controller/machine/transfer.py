@@ -10,7 +10,7 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse
 
-from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
+from perdure_controller.machine import activities, crossing, outbox, updates, versioning, workflow_tasks
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
@@ -52,6 +52,20 @@ def waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
     return _waiting(run, True, run.activities.values())
 
 
+def running(run: Run) -> Iterator[Queue]:
+    """The queue of each task that a worker holds."""
+    if run.task is not None and run.task.started_event_id:
+        yield _workflow_queue(run, "")
+    for activity in run.activities.values():
+        if activity.progress.started_at:
+            yield activity_queue(run, activity)
+
+
+def activity_queue(run: Run, activity: Activity) -> Queue:
+    options = activity.options
+    return Queue(crossing.namespace_of(run, options), options.task_queue.name, ACTIVITY)
+
+
 def newly_waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
     """What the last transition made ready."""
     yield from _waiting(run, run.effects.workflow_task, run.effects.activities.values())
@@ -90,7 +104,10 @@ def query_task(run: Run, id: str, *, partial: bool) -> Dispatched:
 def activity_task(run: Run, activity: Activity, into: PollActivityTaskQueueResponse) -> None:
     options, progress = activity.options, activity.progress
     id = progress.scheduled_event_id
-    into.task_token = _token(run, id, progress.attempt, progress.started_at).SerializeToString()
+    token = _token(run, id, progress.attempt, progress.started_at)
+    if (namespace := crossing.namespace_of(run, options)) != run.namespace:
+        token.worker_namespace = namespace
+    into.task_token = token.SerializeToString()
     into.workflow_namespace = run.namespace
     into.workflow_type.name = run.options.workflow_type.name
     into.workflow_execution.workflow_id = run.workflow_id
@@ -129,7 +146,10 @@ def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> I
             offer = _task(run, progress.scheduled_event_id, progress.attempt, progress.scheduled_at)
             if activity.options.HasField("priority"):
                 offer.priority.MergeFrom(activity.options.priority)
-            yield Queue(run.namespace, activity.options.task_queue.name, ACTIVITY), offer
+            queue = activity_queue(run, activity)
+            if queue.namespace != run.namespace:
+                offer.namespace = run.namespace
+            yield queue, offer
 
 
 def _workflow_queue(run: Run, sticky_queue: str) -> Queue:

@@ -6,59 +6,32 @@ History has committed the start.
 
 import asyncio
 import contextlib
-import heapq
 from collections.abc import Iterable
 
-from perdure_cluster.reader import BatchedReader
-from perdure_cluster.store import under
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import transfer, workflow_tasks
 from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import Queue
-from perdure_controller.storage.layout import backlog_prefix
 from perdure_protocol import calls
 from perdure_protocol.background import Background
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
-from perdure_protocol.proto.records_pb2 import BacklogEntry
-from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, OfferTasksRequest, Task
-from perdure_protocol.protos import urgency
+from perdure_protocol.proto.roles_pb2 import OfferTasksRequest, Task
 
 _TASKS_PER_OFFER = 2000
 
 
 class TransferQueue:
-    def __init__(
-        self, runs: Runs, placement: Placement, routes: Routes, reader: BatchedReader, background: Background
-    ) -> None:
+    def __init__(self, runs: Runs, placement: Placement, routes: Routes, background: Background) -> None:
         self._runs = runs
         self._placement = placement
         self._routes = routes
-        self._reader = reader
         self._background = background
         self._unsent: dict[Queue, list[Task]] = {}
         runs.on_transition.append(self._offer_new)
         runs.cache.on_loaded.append(self._offer_all)
-
-    async def list_backlog(self, request: ListBacklogRequest) -> ListBacklogResponse:
-        wanted, limit = Queue.of(request.partition), max(request.limit, 1)
-        tasks: list[Task] = []
-        total = 0
-        for resident in self._runs.cache.residents:
-            run = resident.run
-            if run.close is None and run.namespace == wanted.namespace:
-                found = [task for queue, task in self._placement.waiting(run) if queue == wanted]
-                tasks += found
-                total += 0 if resident.resting else len(found)
-        if request.include_stored:
-            (page,) = await self._reader.read(under(backlog_prefix(wanted), limit))
-            stored = [task for item in page.items for task in BacklogEntry.FromString(item.value).tasks]
-            tasks += stored
-            total += page.total - len(page.items) + len(stored)
-        first = heapq.nsmallest(limit, tasks, key=lambda task: (urgency(task.priority), task.scheduled_at))
-        return ListBacklogResponse(tasks=first, total=total)
 
     def _offer_new(self, resident: Resident) -> None:
         self._offer(resident.run, transfer.newly_waiting(resident.run))

@@ -12,6 +12,8 @@ DUE = b"due/"
 EXPIRY = b"expiry/"
 STAGED = b"staged/"
 
+BACKLOG = ROOT + b"backlog/"
+
 EVENTS = b"events/"
 STATE = b"state/"
 CHUNKS = b"chunks/"
@@ -71,10 +73,14 @@ def time_key(when: int) -> bytes:
     return b"%020d/" % when
 
 
+def running_prefix(queue: Queue) -> bytes:
+    return ROOT + b"running/%b/%b/%d/" % (segment(queue.namespace), segment(queue.task_queue), queue.kind)
+
+
 def backlog_prefix(queue: Queue) -> bytes:
     """Outside the shards, so that one read gives a queue's oldest tasks."""
     names = (queue.namespace, queue.task_queue, str(queue.kind), queue.pinned_version)
-    return ROOT + b"backlog/" + b"".join(segment(name) + b"/" for name in names)
+    return BACKLOG + b"".join(segment(name) + b"/" for name in names)
 
 
 def run_named_by(index_key: bytes) -> RunName:

@@ -12,7 +12,8 @@ from perdure_cluster.namespaces import Namespaces
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Handlers, Response, Routes
 from perdure_protocol.errors import InvalidArgument, Unimplemented
-from perdure_protocol.partitions import PollRequest, polled_partition
+from perdure_protocol.partitions import PollRequest, list_backlog, polled_partition
+from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.protos import recast
 from perdure_protocol.validation import check_name
@@ -32,6 +33,8 @@ class QueueCalls:
         handlers.add(calls.POLL_ACTIVITY_TASK, functools.partial(self._poll, calls.POLL_ACTIVITY_TASK))
         handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         handlers.add(calls.DESCRIBE_TASK_QUEUE, self._describe)
+        handlers.add(calls.GET_DEMAND, self._demand)
+        handlers.add(calls.LIST_TASK_QUEUES, self._list)
 
     async def _poll(self, call: Call[Any, Response], request: PollRequest) -> Response:
         check_name("task_queue", request.task_queue.name)
@@ -51,6 +54,20 @@ class QueueCalls:
         await self._namespaces.get(request.namespace)
         await asyncio.gather(*(host.call(calls.SHUTDOWN_WORKER, request) for host in self._routes.matching_hosts()))
         return api.ShutdownWorkerResponse()
+
+    async def _demand(self, request: repair.GetDemandRequest) -> repair.GetDemandResponse:
+        check_name("task_queue", request.task_queue)
+        partitions = (recast(request, Partition, kind=kind) for kind in _KINDS)
+        found = await asyncio.gather(*(list_backlog(self._routes, partition, 0) for partition in partitions))
+        return repair.GetDemandResponse(
+            queued=sum(each.total for each in found), running=sum(each.running for each in found)
+        )
+
+    async def _list(self, request: repair.ListTaskQueuesRequest) -> repair.ListTaskQueuesResponse:
+        await self._namespaces.get(request.namespace)
+        hosts = (*self._routes.matching_hosts(), *self._routes.history_hosts())
+        found = await asyncio.gather(*(host.call(calls.LIST_TASK_QUEUES, request) for host in hosts))
+        return repair.ListTaskQueuesResponse(task_queues=sorted({name for each in found for name in each.task_queues}))
 
     async def _describe(self, request: api.DescribeTaskQueueRequest) -> api.DescribeTaskQueueResponse:
         check_name("task_queue", request.task_queue.name)

@@ -153,6 +153,6 @@ class RunCalls:
 
 def _token_in(namespace: str, token: bytes) -> TaskToken:
     found = read_token(token)
-    if namespace not in ("", found.namespace):
+    if namespace not in ("", found.worker_namespace or found.namespace):
         raise InvalidArgument("The task token is from another namespace.")
     return found

@@ -41,6 +41,7 @@ class Record(_message.Message):
     DELIVERED_FIELD_NUMBER: _builtins.int
     INHERITANCE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     buffer_flushed: _builtins.bool
     """The earlier buffered events are now among `events`."""
@@ -68,6 +69,10 @@ class Record(_message.Message):
     def snapshot(self) -> Global___Snapshot:
         """Makes the record stand for all before it. `events` then holds only those that still matter."""
 
+    @_builtins.property
+    def signature(self) -> Global___Signature:
+        """Always the last field, and over all the bytes before it."""
+
     def __init__(
         self,
         *,
@@ -81,14 +86,41 @@ class Record(_message.Message):
         delivered: _abc.Iterable[_builtins.int] | None = ...,
         inheritance: Global___Inheritance | None = ...,
         snapshot: Global___Snapshot | None = ...,
+        signature: Global___Signature | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["inheritance", b"inheritance", "progress", b"progress", "snapshot", b"snapshot", "workflow_task", b"workflow_task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inheritance", b"inheritance", "progress", b"progress", "signature", b"signature", "snapshot", b"snapshot", "workflow_task", b"workflow_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "buffer_flushed", b"buffer_flushed", "buffered", b"buffered", "delivered", b"delivered", "events", b"events", "inheritance", b"inheritance", "progress", b"progress", "snapshot", b"snapshot", "version", b"version", "workflow_task", b"workflow_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "buffer_flushed", b"buffer_flushed", "buffered", b"buffered", "delivered", b"delivered", "events", b"events", "inheritance", b"inheritance", "progress", b"progress", "signature", b"signature", "snapshot", b"snapshot", "version", b"version", "workflow_task", b"workflow_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Record: _TypeAlias = Record  # noqa: Y015
+
+@_typing.final
+class Signature(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    MAC_FIELD_NUMBER: _builtins.int
+    key_id: _builtins.bytes
+    previous: _builtins.bytes
+    """The `mac` of the last record that had events."""
+    mac: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        key_id: _builtins.bytes = ...,
+        previous: _builtins.bytes = ...,
+        mac: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_id", b"key_id", "mac", b"mac", "previous", b"previous"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Signature: _TypeAlias = Signature  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):

@@ -291,11 +291,17 @@ class RunStatus(_message.Message):
     TASK_FAILURE_FIELD_NUMBER: _builtins.int
     AWAITED_WORKERS_FIELD_NUMBER: _builtins.int
     NEXT_TIMER_FIELD_NUMBER: _builtins.int
+    QUEUED_BY_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     start_request_id: _builtins.str
     """The request that started this run or the first of its chain."""
     next_timer: _builtins.int
     """When the earliest timer fires or a delayed start begins, in nanoseconds since the epoch; else 0."""
+    queued_by: _builtins.str
+    """The concurrency limit under which the run waits for its turn, if it does."""
+    warning: _builtins.str
+    """Set once the run has used 80% of a limit."""
     @_builtins.property
     def description(self) -> _request_response_pb2.DescribeWorkflowExecutionResponse: ...
     @_builtins.property
@@ -318,10 +324,12 @@ class RunStatus(_message.Message):
         task_failure: _message_pb2_1.Failure | None = ...,
         awaited_workers: _abc.Iterable[Global___AwaitedWorker] | None = ...,
         next_timer: _builtins.int = ...,
+        queued_by: _builtins.str = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["close_event", b"close_event", "description", b"description", "task_failure", b"task_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_workers", b"awaited_workers", "close_event", b"close_event", "description", b"description", "next_timer", b"next_timer", "start_request_id", b"start_request_id", "task_failure", b"task_failure", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_workers", b"awaited_workers", "close_event", b"close_event", "description", b"description", "next_timer", b"next_timer", "queued_by", b"queued_by", "start_request_id", b"start_request_id", "task_failure", b"task_failure", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

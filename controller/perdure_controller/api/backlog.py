@@ -1,0 +1,73 @@
+"""What waits on task queues, and what runs: from the runs in memory, and from the indexes of those that rest."""
+
+import heapq
+
+from perdure_cluster.keys import name_in, segment
+from perdure_cluster.store import Range, prefix_end, under
+from perdure_controller.api.context import Context
+from perdure_controller.machine import transfer
+from perdure_controller.machine.transfer import Queue
+from perdure_controller.storage.layout import BACKLOG, backlog_prefix, running_prefix
+from perdure_protocol.proto.records_pb2 import BacklogEntry
+from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
+from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Task
+from perdure_protocol.protos import urgency
+
+# Beyond these, an index entry is counted as one task.
+_COUNTED_ENTRIES = 200
+_MOST_QUEUES = 1000
+
+
+async def list_backlog(context: Context, request: ListBacklogRequest) -> ListBacklogResponse:
+    """With a limit of 0 it only counts, and then over all deployment versions and sticky queues."""
+    wanted, counting = Queue.of(request.partition), not request.limit
+    tasks: list[Task] = []
+    total = running = 0
+    for resident in context.runs.cache.residents:
+        run = resident.run
+        if run.task is None and not run.activities:
+            continue
+        found = [
+            task
+            for queue, task in context.placement.waiting(run)
+            if (_whole(queue, run.options.task_queue.name) if counting else queue) == wanted
+        ]
+        tasks += found
+        if not resident.resting:
+            total += len(found)
+            running += sum(queue == wanted for queue in transfer.running(run)) if counting else 0
+    if request.include_stored:
+        prefix = backlog_prefix(wanted)
+        waiting, held = await context.reader.read(
+            under(prefix[:-1] if counting else prefix, max(request.limit, _COUNTED_ENTRIES)),
+            under(running_prefix(wanted), _COUNTED_ENTRIES),
+        )
+        stored = [task for item in waiting.items for task in BacklogEntry.FromString(item.value).tasks]
+        tasks += stored
+        total += waiting.total - len(waiting.items) + len(stored)
+        running += held.total - len(held.items) + sum(int(item.value) for item in held.items)
+    first = heapq.nsmallest(request.limit, tasks, key=lambda task: (urgency(task.priority), task.scheduled_at))
+    return ListBacklogResponse(tasks=first, total=total, running=running)
+
+
+async def list_queues(context: Context, request: ListTaskQueuesRequest) -> ListTaskQueuesResponse:
+    names = {
+        queue.task_queue
+        for resident in context.runs.cache.residents
+        for queue, _ in transfer.waiting(resident.run)
+        if queue.namespace == request.namespace and not queue.sticky
+    }
+    prefix = BACKLOG + segment(request.namespace) + b"/"
+    start = prefix
+    while len(names) < _MOST_QUEUES:
+        (page,) = await context.reader.read(Range(start, prefix_end(prefix), 1))
+        if not page.items:
+            break
+        name = page.items[0].key[len(prefix) :].partition(b"/")[0]
+        names.add(name_in(name))
+        start = prefix_end(prefix + name + b"/")
+    return ListTaskQueuesResponse(task_queues=sorted(names))
+
+
+def _whole(queue: Queue, workflow_queue: str) -> Queue:
+    return Queue(queue.namespace, workflow_queue if queue.sticky else queue.task_queue, queue.kind)

@@ -1,0 +1,61 @@
+"""Object storage for what should not fill etcd: runs past their retention, and large records."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, from_url
+
+from perdure_protocol.errors import FailedPrecondition, Unavailable
+
+
+class Archive:
+    """`location` is a directory, or a URL such as s3://bucket/prefix, with credentials in the usual variables."""
+
+    def __init__(self, location: str) -> None:
+        try:
+            self._store = (
+                from_url(location)
+                if "://" in location
+                else LocalStore(Path(location).absolute(), mkdir=True, automatic_cleanup=True)
+            )
+        except (BaseError, ValueError) as error:
+            raise FailedPrecondition(f"Cannot use the archive {location}: {_first_line(error)}") from None
+
+    async def put(self, name: str, content: bytes) -> None:
+        with _reaching():
+            await obstore.put_async(self._store, name, content)
+
+    async def get(self, name: str) -> bytes | None:
+        with _reaching(), contextlib.suppress(FileNotFoundError):
+            return bytes(await (await obstore.get_async(self._store, name)).bytes_async())
+        return None
+
+    async def names(self, folder: str) -> list[str]:
+        with _reaching():
+            return sorted(found["path"] for found in await obstore.list(self._store, folder).collect_async())
+
+    async def delete(self, names: list[str]) -> None:
+        for name in names:
+            with _reaching(), contextlib.suppress(FileNotFoundError):
+                await obstore.delete_async(self._store, name)
+
+
+def workflow_folder(namespace: str, workflow_id: str) -> str:
+    """Hashed, since ids may be longer than file names, or be `..`."""
+    return "/".join(hashlib.sha256(name.encode()).hexdigest()[:32] for name in (namespace, workflow_id))
+
+
+@contextlib.contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        raise Unavailable(f"The archive failed: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
