@@ -8,10 +8,13 @@ import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import grpc
 import pytest
 import yaml
 from kubernetes import client, config
+from temporalio.api.workflowservice import v1 as workflowservice
 
+from perdure_operator.kubernetes.starting import json_payloads
 from perdure_protocol.resources.common import API_VERSION, GROUP, VERSION
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, free_port
@@ -33,6 +36,11 @@ def condition(resource, name):
 
 def manifest(kind, name, spec, **metadata):
     return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
+
+
+def run_of(workflow, **spec):
+    """The spec of an execution of one of workflows.py."""
+    return {"workflowType": workflow, "taskQueue": QUEUE, **spec}
 
 
 class Namespace:
@@ -83,6 +91,7 @@ class Namespace:
             if found.get("status") == status and reason in (None, found["reason"]):
                 return current
             assert resource["status"].get("phase") not in ("Complete", "Delivered", "Failed"), _shown(resource)
+            return False
 
         return self.wait(kind, name, holds, timeout)
 
@@ -132,6 +141,22 @@ class Stack:
         self.etcd = Etcd(directory)
         self.kubeconfig = _operator_kubeconfig(cluster, directory / "kubeconfig")
         self.server = None
+        channel = grpc.insecure_channel(self.address, [("grpc.max_reconnect_backoff_ms", 500)])
+        self._service = workflowservice.WorkflowServiceStub(channel)
+
+    def call(self, method, namespace, **fields):
+        """A call of Temporal's API, as any client would make it."""
+        request = getattr(workflowservice, f"{method}Request")(namespace=namespace.name, **fields)
+        return getattr(self._service, method)(request, timeout=60, wait_for_ready=True)
+
+    def describe(self, namespace, workflow_id):
+        """The latest run with that id."""
+        execution = {"workflow_id": workflow_id}
+        return self.call("DescribeWorkflowExecution", namespace, execution=execution).workflow_execution_info
+
+    def signal(self, namespace, workflow_id, value):
+        fields = {"workflow_execution": {"workflow_id": workflow_id}, "input": json_payloads([value])}
+        self.call("SignalWorkflowExecution", namespace, signal_name="message", **fields)
 
     def start_server(self, kubeconfig=None):
         """Kills the one that is running, if any."""

@@ -1,4 +1,4 @@
-"""`perdure validate`."""
+"""`perdure validate`"""
 
 from pathlib import Path
 

@@ -176,6 +176,10 @@ class Executions:
             return None
         now = self._context.clock.now()
         verdict = run_status.verdict_on(run, now)
+        fields = run_status.fields_of(run)
+        if verdict.reason == "WaitingForTimer" and "workflowType" not in resource.spec and "steps" not in fields:
+            # The timer is the interpreter's own, for its first report.
+            verdict = replace(verdict, reason="Working", message="The steps have begun.")
         waits = [(stall - now) / SECOND] if (stall := run_status.stalls_at(run)) and stall > now else []
         if not has_ended(run):
             if resource.deleting and not resource.held:
@@ -190,7 +194,7 @@ class Executions:
                 verdict = replace(verdict, reason="Deleting", message=f"{advice} {verdict.message}")
                 waits.append(_DELETION_CHECK_SECONDS)
         started = resource.status.get("startTime") or time_text(follower.started_at)
-        await self._report(resource, verdict, run_status.fields_of(run) | {"startTime": started})
+        await self._report(resource, verdict, fields | {"startTime": started})
         return min(waits, default=None)
 
     async def _report(self, resource: Resource, verdict: Verdict, fields: Json) -> None:

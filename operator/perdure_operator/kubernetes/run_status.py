@@ -163,7 +163,9 @@ def _failure_fields(run: RunStatus) -> Json | None:
     fields = {"message": clip(_explain(failure), 2000)}
     if kind := next(filter(None, (each.application_failure_info.type for each in innermost_first)), None):
         fields["type"] = clip(kind, 200)
-    if trace := next(filter(None, (each.stack_trace for each in innermost_first)), None):
+    # A definition's own failure is raised by the interpreter, whose traceback tells the reader nothing.
+    traced = innermost_first[:-1] if step_summary(run.description.workflow_execution_info.memo) else innermost_first
+    if trace := next(filter(None, (each.stack_trace for each in traced)), None):
         fields["stackTrace"] = clip(trace, 4000, keep_end=True)
     return fields
 

@@ -87,6 +87,8 @@ def _run_kopf(kubeconfig: Path, tell: Callable[[Resource, bool], None], stop: th
     # Otherwise kopf kills the whole process some minutes after it has stopped.
     settings.process.ultimate_exiting_timeout = None
     logging.getLogger("kopf").setLevel(logging.WARNING)
+    # It warns that it gets no signals on this thread, which is the intent.
+    logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)
     try:
         asyncio.run(
             kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop)

@@ -58,7 +58,8 @@ def test_a_result_that_status_cannot_hold_is_left_out_with_a_note(payload, why):
 def test_the_largest_status_leaves_room_for_the_conditions():
     steps = [{"name": f"step-{n}", "state": "Failed", "message": "<" * 150} for n in range(25)]
     failure = Failure(message="é" * 99_999, stack_trace="&" * 99_999 + "last line")
-    failed = RunStatus(close_event={"workflow_execution_failed_event_attributes": {"failure": failure}})
+    attributes = {"failure": Failure(message="A step failed", cause=failure)}
+    failed = RunStatus(close_event={"workflow_execution_failed_event_attributes": attributes})
     for run in (completed(json_payload("x" * 8190)), failed):
         info = run.description.workflow_execution_info
         info.execution.workflow_id = info.type.name = "w" * 1000

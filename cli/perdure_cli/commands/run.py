@@ -1,0 +1,46 @@
+"""`perdure run`"""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True))
+@click.option("--worker", metavar="FILE_OR_MODULE", help="The Python workflows and activities that the manifests use.")
+def command(paths: tuple[Path, ...], worker: str | None) -> None:
+    """Run manifests on an embedded engine, with no cluster.
+
+    Each FILE is YAML or JSON, a directory of such files, or - for standard input. Progress goes to stderr, and the
+    result to stdout as JSON; the results of several executions make one object, by name. The exit status is 1 unless
+    all succeed. Ctrl-C cancels them and waits for their clean-up; a second one does not wait.
+    """
+    import perdure
+    from perdure.catalog import Found
+    from perdure_cli.local_run import LocalRun
+    from perdure_cli.manifests import load_or_exit
+    from perdure_cli.running import run
+    from perdure_protocol.resources.kinds import EXECUTION
+
+    manifests = load_or_exit(paths, standalone=True)
+    if not (executions := manifests.of(EXECUTION)):
+        raise click.ClickException("There is no WorkflowExecution to run.")
+    # What the user's code prints must not mix with the result.
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            code = perdure.load(worker) if worker else Found([], [])
+        except perdure.LoadError as error:
+            raise click.ClickException(str(error)) from None
+        local = LocalRun(manifests, code)
+        if unserved := local.unserved():
+            click.echo("\n".join(unserved), err=True)
+            sys.exit(1)
+        run(local.run())
+    if len(executions) > 1:
+        click.echo(json.dumps(local.results, ensure_ascii=False))
+    elif local.results:
+        click.echo(json.dumps(*local.results.values(), ensure_ascii=False))
+    sys.exit(0 if len(local.results) == len(executions) else 1)

@@ -1,0 +1,154 @@
+"""Runs manifests as a cluster would: the engine, the operator's reconcilers and workers, all in this process."""
+
+import asyncio
+import signal
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+import click
+
+import perdure
+from perdure.catalog import Found
+from perdure_operator.kubernetes.api import Key, Resource
+from perdure_operator.kubernetes.claims import workflow_id_of
+from perdure_operator.kubernetes.follower import look_up
+from perdure_operator.kubernetes.local import LocalApi
+from perdure_operator.kubernetes.reconcilers import Reconcilers
+from perdure_operator.kubernetes.run_status import result_of
+from perdure_operator.kubernetes.starting import Namespaces
+from perdure_protocol.background import Background
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.resources.checking import Fault, run_in
+from perdure_protocol.resources.kinds import DEFINITION, EXECUTION, SCHEDULE, Kind
+from perdure_protocol.resources.manifests import Manifests
+from perdure_server.serve import serve
+from perdure_server.settings import Settings
+
+
+class LocalRun:
+    def __init__(self, manifests: Manifests, code: Found) -> None:
+        self._manifests = manifests
+        self._code = code
+        self._clock = Clock()
+        self._api = LocalApi(self._clock)
+        self._executions: dict[Key, Resource] = {}
+        self._said: dict[tuple[Kind, Key], str] = {}
+        self._changed = asyncio.Event()
+        self._interruptions = 0
+        # Of the executions that succeeded, by name.
+        self.results: dict[str, Any] = {}
+
+    def unserved(self) -> list[str]:
+        """A fault for each execution whose workflow is not in the code."""
+        known = [each.name for each in self._code.workflows]
+        known += [str(each.metadata.name) for each in self._manifests.of(DEFINITION)]
+        advice = f"there are only {', '.join(known)}" if known else "give its code with --worker"
+        return [
+            manifest.place.report(Fault(("spec", "workflowType"), f"there is no workflow {name}; {advice}"))
+            for manifest in self._manifests.of(EXECUTION)
+            if (run := run_in(manifest.spec)[1]) and (name := run.workflow_type) and name not in known
+        ]
+
+    async def run(self) -> None:
+        async with AsyncExitStack() as stack:
+            server = await stack.enter_async_context(serve(Settings(listen="127.0.0.1:0"), self._clock))
+            self._address = server.address
+            await self._start_workers(stack, server.frontend)
+            reconcilers = Reconcilers(server.frontend, self._api, self._clock)
+            self._api.listeners += [reconcilers.cache.saw, self._show]
+            background = Background()
+            stack.push_async_callback(background.close)
+            background.spawn(reconcilers.run())
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
+
+            # Definitions are published before an execution can name one as its workflowType.
+            for key in [(await self._api.apply(each)).key for each in self._manifests.of(DEFINITION)]:
+                while (DEFINITION, key) not in self._said:
+                    await self._next_change()
+            for manifest in self._manifests.resources:
+                if manifest.kind is SCHEDULE:
+                    click.echo(f"Note: {manifest.place.title} is valid, and runs only in a cluster.", err=True)
+                elif manifest.kind is not DEFINITION:
+                    await self._api.apply(manifest)
+            while self._interruptions < 2 and not all(map(_will_not_move, self._executions.values())):
+                await self._next_change()
+            await self._collect_results(server.frontend)
+
+    async def _start_workers(self, stack: AsyncExitStack, engine: Endpoint) -> None:
+        namespaces = Namespaces(engine)
+        queues = {
+            (manifest.metadata.namespace, queue): None
+            for manifest in self._manifests.resources
+            for queue in _queues_in(manifest.raw_spec)
+        }
+        for namespace, queue in queues:
+            await namespaces.ensure(namespace)
+            worker = perdure.Worker(
+                perdure.Client(engine, namespace),
+                task_queue=queue,
+                workflows=self._code.workflows,
+                activities=self._code.activities,
+                replay_gate=False,
+                grace=0,
+            )
+            await stack.enter_async_context(worker)
+
+    async def _next_change(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    def _interrupt(self) -> None:
+        self._interruptions += 1
+        self._changed.set()
+        if self._interruptions == 1:
+            click.echo("Canceling. Interrupt again to stop without cleaning up.", err=True)
+            for key in list(self._executions):
+                self._api.edit(EXECUTION, key, cancel=True)
+
+    def _show(self, resource: Resource) -> None:
+        self._changed.set()
+        if resource.kind is EXECUTION:
+            self._executions[resource.key] = resource
+        ready, status = resource.condition("Ready"), resource.status
+        if not ready or ready["reason"] == "Delivering":
+            return
+        progress = f" [{status['progress']}]" if "progress" in status else ""
+        line = f"{resource.kind.name}/{resource.key.name}: {ready['reason']}{progress}: {ready['message']}"
+        if ready["reason"] == "WaitingForSignal":
+            line += f" The engine is at {self._address}."
+        if trace := status.get("failure", {}).get("stackTrace"):
+            line += f"\n{trace.rstrip()}"
+        if self._said.get((resource.kind, resource.key)) != line and resource.kind is not DEFINITION:
+            click.echo(line, err=True)
+        self._said[resource.kind, resource.key] = line
+
+    async def _collect_results(self, engine: Endpoint) -> None:
+        one_namespace = len({key.namespace for key in self._executions}) == 1
+        for key, execution in self._executions.items():
+            if execution.status.get("phase") == "Complete":
+                # From the engine, because status leaves a large result out.
+                run = await look_up(engine, key.namespace, workflow_id_of(execution), execution.status["runId"])
+                try:
+                    self.results[key.name if one_namespace else str(key)] = run and result_of(run)
+                except ValueError as error:
+                    click.echo(f"The result of {key.name} cannot be printed, because {error}.", err=True)
+
+
+def _will_not_move(execution: Resource) -> bool:
+    """Nobody here can mend a stall, or resume what is suspended."""
+    return (
+        execution.finished
+        or bool(execution.condition("Stalled"))
+        or execution.condition("Ready").get("reason") == "Suspended"
+    )
+
+
+def _queues_in(value: Any) -> Iterator[str]:
+    for key, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        if key == "taskQueue" and isinstance(each, str) and each:
+            yield each
+        elif key not in ("input", "args", "body", "output", "items", "inputSchema"):
+            yield from _queues_in(each)

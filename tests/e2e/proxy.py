@@ -1,0 +1,91 @@
+"""Stands between the operator and the real API server, to count its writes and to misbehave."""
+
+import asyncio
+import json
+import ssl
+import threading
+from base64 import b64decode
+
+import aiohttp
+import yaml
+from aiohttp import web
+
+from tests.support.processes import free_port
+
+
+class Proxy:
+    """While it is entered, `kubeconfig` leads through it."""
+
+    def __init__(self, upstream_kubeconfig, kubeconfig):
+        # The method and path of each request that was not a GET.
+        self.writes = []
+        # Watches stay open and forward nothing.
+        self.silent = False
+        self.kubeconfig = kubeconfig
+        self._watches = {}
+        self._port = free_port()
+        written = yaml.safe_load(upstream_kubeconfig.read_text())
+        upstream = written["clusters"][0]["cluster"]
+        self._upstream = upstream["server"]
+        self._tls = ssl.create_default_context(cadata=b64decode(upstream["certificate-authority-data"]).decode())
+        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        written["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self._port}"}
+        self._authorization = f"Bearer {written['users'][0]['user']['token']}"
+        kubeconfig.write_text(yaml.safe_dump(written))
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        self._call(self._start())
+        return self
+
+    def __exit__(self, *_):
+        self._call(self._runner.cleanup())
+        self._call(self._session.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def is_watching(self, plural):
+        return plural in self._watches
+
+    def announce(self, resource):
+        """Sends the operator a watch event that the API server did not."""
+        line = json.dumps({"type": "MODIFIED", "object": resource}).encode() + b"\n"
+        self._call(self._watches[f"{resource['kind'].lower()}s"].write(line))
+
+    def _call(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(60)
+
+    async def _start(self):
+        connector = aiohttp.TCPConnector(ssl=self._tls)
+        self._session = aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=1 << 22
+        )
+        application = web.Application()
+        application.router.add_route("*", "/{path:.*}", self._forward)
+        self._runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+
+    async def _forward(self, request):
+        if request.method != "GET":
+            self.writes.append((request.method, request.path))
+        headers = {"Authorization": self._authorization, "Content-Type": request.content_type}
+        url = self._upstream + request.raw_path
+        async with self._session.request(request.method, url, headers=headers, data=await request.read()) as answer:
+            if "watch" not in request.query:
+                return web.Response(status=answer.status, body=await answer.read(), content_type=answer.content_type)
+            response = web.StreamResponse(status=answer.status)
+            await response.prepare(request)
+            plural = request.path.rpartition("/")[2]
+            self._watches[plural] = response
+            try:
+                async for line in answer.content:
+                    if not self.silent:
+                        await response.write(line)
+            finally:
+                if self._watches[plural] is response:
+                    del self._watches[plural]
+            return response

@@ -1,0 +1,103 @@
+"""The operator when it is killed, misled or kept in the dark; and what it costs the API server."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from tests.e2e.proxy import Proxy
+from tests.e2e.stack import EXECUTION, Namespace, run_of
+from tests.support.processes import wait_until
+
+
+@pytest.fixture(scope="module")
+def proxy(stack, worker):
+    with Proxy(stack.kubeconfig, stack.directory / "proxied-kubeconfig") as proxy:
+        stack.start_server(proxy.kubeconfig)
+        try:
+            wait_until(lambda: proxy.is_watching("workflowexecutions"))
+            yield proxy
+        finally:
+            stack.kill_server()
+    stack.start_server()
+
+
+def settled(namespace, name):
+    namespace.wait_for(name, "Complete")
+    return namespace.wait(EXECUTION, name, lambda execution: not execution["metadata"].get("finalizers"))
+
+
+def writes_in(proxy, namespace):
+    return [write for write in proxy.writes if f"/namespaces/{namespace.name}/" in write[1]]
+
+
+def test_a_kill_in_a_burst_of_500_leaves_500_runs_and_500_right_statuses(cluster, stack):
+    burst = Namespace(cluster)
+    names = [f"burst-{index}" for index in range(500)]
+
+    def runs():
+        return stack.call("CountWorkflowExecutions", burst).count
+
+    with stack.worker(burst), ThreadPoolExecutor(4) as pool:
+        created = pool.map(lambda name: burst.create(EXECUTION, name, run_of("mirror", input=name)), names)
+        burst.wait_for(names[50], "Complete", timeout=120)
+        stack.kill_server()
+        assert burst.list(EXECUTION, field_selector="status.phase!=Complete"), "the kill came too late to matter"
+        stack.start_server()
+        list(created)
+        burst.wait_for_list(EXECUTION, lambda left: not left, 240, field_selector="status.phase!=Complete", limit=1)
+
+    statuses = {each["metadata"]["name"]: each["status"] for each in burst.list(EXECUTION)}
+    assert {name: status["result"] for name, status in statuses.items()} == {name: [name] for name in names}
+    # Each is the latest run with its id, so with 500 runs in all it is the only one.
+    assert all(stack.describe(burst, name).execution.run_id == statuses[name]["runId"] for name in names)
+    assert wait_until(lambda: (count := runs()) >= 500 and count) == 500
+    burst.close()
+
+
+def test_a_short_execution_costs_at_most_four_writes(proxy, namespace):
+    namespace.create(EXECUTION, "warm-up", run_of("run_id"))
+    settled(namespace, "warm-up")
+    proxy.writes.clear()
+    namespace.create(EXECUTION, "short", run_of("run_id"))
+    settled(namespace, "short")
+    assert 3 <= len(writes_in(proxy, namespace)) <= 4
+
+
+def test_a_thousand_steps_do_not_cost_a_write_each(proxy, namespace):
+    proxy.writes.clear()
+    began = time.monotonic()
+    namespace.create(EXECUTION, "long", run_of("many_steps", input=1000))
+    assert settled(namespace, "long")["status"]["result"] == 1000
+    # While a run is busy, its status is written after 0.5, 1.5 and 4.5 s, and then every 10 s.
+    assert len(writes_in(proxy, namespace)) <= 7 + (time.monotonic() - began) / 10
+
+
+def test_stale_copies_of_a_finished_resource_change_nothing(proxy, stack, namespace):
+    new = namespace.create(EXECUTION, "stale", run_of("collect", input=1))
+    running = namespace.wait_for("stale", "Running")
+    stack.signal(namespace, "stale", "done")
+    finished = settled(namespace, "stale")
+    # With the run purged, only the operator's own care stands between a stale copy and a second run.
+    stack.call("DeleteWorkflowExecution", namespace, workflow_execution={"workflow_id": "stale"})
+
+    started = new | {"metadata": new["metadata"] | {"finalizers": running["metadata"]["finalizers"]}}
+    for index, copy in enumerate((new, started, running)):
+        proxy.announce(copy)
+        # The watch is in order, so by the time that this is done the operator has had the copy.
+        namespace.create(EXECUTION, f"after-{index}", run_of("run_id"))
+        settled(namespace, f"after-{index}")
+    assert ("PATCH", f"/apis/perdure.io/v1alpha1/namespaces/{namespace.name}/workflowexecutions/stale") in proxy.writes
+    assert namespace.get(EXECUTION, "stale") == finished
+    with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+        stack.describe(namespace, "stale")
+
+
+def test_a_watch_that_forwards_nothing_only_delays_a_resource(proxy, namespace):
+    proxy.silent = True
+    try:
+        namespace.create(EXECUTION, "unannounced", run_of("mirror", input=1))
+        assert namespace.wait_for("unannounced", "Complete", timeout=90)["status"]["result"] == [1]
+    finally:
+        proxy.silent = False
