@@ -1,0 +1,94 @@
+"""The page's routes, and what happens around every one."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from ssl import SSLContext
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from grpc import StatusCode
+
+from perdure_operator.web import actions, guard, lists
+from perdure_operator.web.run import RunPages
+from perdure_operator.web.visit import Visit, href
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import Endpoint, deadline
+from perdure_protocol.errors import CallError
+
+# The first list of a million runs waits for the read model to be built.
+_PATIENCE_SECONDS = 120
+_LARGEST_FORM_BYTES = 8 << 20
+_LONGEST_LINE_BYTES = 32 << 10
+
+_HTTP_STATUSES = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.UNIMPLEMENTED: 501,
+    StatusCode.INTERNAL: 500,
+}
+
+
+def application(as_caller: Callable[[str], Endpoint], clock: Clock, hosts: Iterable[str] = ()) -> web.Application:
+    """`as_caller` gives Frontend as a bearer token sees it. `hosts` are the page's names, besides localhost."""
+
+    def served(page: Callable[[Visit], Awaitable[web.Response]]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            token = guard.token_in(request)
+            visit = Visit(request, as_caller(token), token, clock.now())
+            outer = deadline.set(asyncio.get_running_loop().time() + _PATIENCE_SECONDS)
+            try:
+                return await page(visit)
+            except CallError as error:
+                response = visit.render("error.html", _HTTP_STATUSES.get(error.code, 503), message=error.message)
+                if response.status == 401:
+                    response.headers["WWW-Authenticate"] = guard.CHALLENGE
+                return response
+            finally:
+                deadline.reset(outer)
+
+        return handle
+
+    app = web.Application(middlewares=[guard.own_origin_only(hosts)], client_max_size=_LARGEST_FORM_BYTES)
+    app.on_response_prepare.append(guard.add_headers)
+    run = RunPages()
+    pages = {
+        "/runs": lists.runs,
+        "/queues": lists.queues,
+        "/schedules": lists.schedules,
+        "/run": run.timeline,
+        "/events": run.events,
+        "/event": run.event,
+    }
+    app.add_routes(web.get(path, served(page)) for path, page in pages.items())
+    for path, form in actions.forms(run).items():
+        app.add_routes([web.get(path, served(form)), web.post(path, served(form))])
+    app.add_routes([web.get("/", _home), web.static("/static", Path(__file__).parent / "static")])
+    return app
+
+
+async def _home(request: web.Request) -> web.Response:
+    raise web.HTTPFound(href("runs", ns=request.query.get("ns")))
+
+
+@asynccontextmanager
+async def listening(app: web.Application, address: str, ssl_context: SSLContext | None = None) -> AsyncIterator[str]:
+    """Gives HOST:PORT, with the port that was picked for 0. Raises OSError if it cannot listen there."""
+    host, _, port = address.rpartition(":")
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=0.5,
+        max_line_size=_LONGEST_LINE_BYTES,
+        max_field_size=_LONGEST_LINE_BYTES,
+    )
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host.strip("[]"), int(port), ssl_context=ssl_context).start()
+        yield f"{host}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,67 @@
+"""Keeps other sites from reading the page or pressing its buttons."""
+
+import base64
+import ipaddress
+from collections.abc import Iterable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+# Not a cookie: a browser sends those to every port of a host, and so to any other server on loopback.
+CHALLENGE = 'Basic realm="Perdure: any user name, and a token as the password", charset="UTF-8"'
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def own_origin_only(hosts: Iterable[str]) -> Middleware:
+    names = {"localhost", *(host.lower() for host in hosts)}
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Any other name may be a stranger's, pointed at this address so that their scripts count as ours.
+        if not _is_ours(request, names):
+            raise web.HTTPMisdirectedRequest(text="This page does not go by that name. Allow it with --http-host.")
+        if request.method not in ("GET", "HEAD") and not _comes_from_this_page(request):
+            raise web.HTTPForbidden(text="Only this page's own forms may change a run.")
+        return await handler(request)
+
+    return check
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+    response.headers["Cache-Control"] = "no-cache" if isinstance(response, web.FileResponse) else "no-store"
+
+
+def token_in(request: web.Request) -> str:
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    try:
+        if scheme.lower() == "basic":
+            credentials = base64.b64decode(credentials).decode().partition(":")[2]
+    except ValueError:
+        return ""
+    return credentials.strip() if credentials.isascii() else ""
+
+
+def _is_ours(request: web.Request, names: set[str]) -> bool:
+    try:
+        host = request.url.host or ""
+        return host in names or bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
+def _comes_from_this_page(request: web.Request) -> bool:
+    # Browsers send this header only over TLS and to loopback. It stays true behind a proxy that rewrites Host.
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site == "same-origin"
+    return request.headers.get("Origin") == f"{request.scheme}://{request.host}"

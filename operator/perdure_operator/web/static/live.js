@@ -1,0 +1,54 @@
+// Fetches the page again and patches what has changed, so that open details, focus and scrolling all stay.
+"use strict";
+
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
+  if (old.nodeType !== Node.ELEMENT_NODE) return void (old.nodeValue = fresh.nodeValue);
+  for (const name of old.getAttributeNames()) {
+    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  let next = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    // A part with an id is matched by it, wherever it has moved to.
+    const same = child.id ? document.getElementById(child.id) : next && !next.id && next;
+    if (!same || same.parentNode !== old) {
+      old.insertBefore(child, next);
+      continue;
+    }
+    if (same === next) next = next.nextSibling;
+    else old.insertBefore(same, next);
+    patch(same, child);
+  }
+  while (next) {
+    const gone = next;
+    next = next.nextSibling;
+    gone.remove();
+  }
+}
+
+async function refresh(live) {
+  // Not location.href, which may hold a password that fetch refuses.
+  const response = await fetch(location.origin + location.pathname + location.search);
+  if (!response.ok) throw new Error(response.statusText);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (getSelection().isCollapsed) patch(live, page.getElementById("live"));
+}
+
+async function follow(live) {
+  let took = 0;
+  while (live?.dataset.every) {
+    // A page that is slow to make is asked for less often.
+    await new Promise((wake) => setTimeout(wake, Math.max(live.dataset.every * 1000, took * 5)));
+    if (document.hidden) continue;
+    const began = performance.now();
+    document.getElementById("stale").hidden = await refresh(live).then(() => true, () => false);
+    took = Math.min(performance.now() - began, 6000);
+  }
+}
+
+document.querySelector(".node.Running, .node.Failed")?.scrollIntoView({ block: "nearest", inline: "center" });
+follow(document.getElementById("live"));

@@ -1,0 +1,92 @@
+"""One request for a page: who asks, for what, and how the answer is rendered."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from aiohttp import web
+
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.names import DEFAULT_NAMESPACE
+from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
+from perdure_protocol.protos import nanos
+from perdure_protocol.schedules import time_text
+from perdure_protocol.viewing.times import length_text, relative_text
+from perdure_protocol.viewing.values import shorten
+
+_ONE_LINE = 70
+
+
+def href(page: str, /, **query: object) -> str:
+    """Names go in the query, where `..` and `/` mean nothing. Links are relative, so a proxy may add a prefix."""
+    given = urlencode({name: value for name, value in query.items() if value})
+    return f"{page}?{given}" if given else page
+
+
+def _indented(text: str) -> str:
+    """Only if that changes no value, as reading a long decimal would."""
+    try:
+        value = json.loads(text)
+        exact = json.dumps(value, ensure_ascii=False, separators=(",", ":")) == text
+        return json.dumps(value, ensure_ascii=False, indent=2) if exact and len(text) > _ONE_LINE else text
+    except (ValueError, RecursionError):
+        return text
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("perdure_operator.web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals["href"] = href
+_TEMPLATES.filters |= {
+    "nanos": nanos,
+    "utc": time_text,
+    "took": length_text,
+    "relative": relative_text,
+    "indented": _indented,
+    "shorten": shorten,
+    "number": "{:,}".format,
+}
+
+
+@dataclass(frozen=True)
+class Visit:
+    request: web.Request
+    engine: Endpoint
+    token: str
+    now: int
+
+    @property
+    def namespace(self) -> str:
+        return self.text("ns") or DEFAULT_NAMESPACE
+
+    def text(self, name: str) -> str:
+        return self.request.query.get(name, "")
+
+    def number(self, name: str) -> int:
+        """0 if it is not given."""
+        text = self.text(name) or "0"
+        if not text.isdecimal() or len(text) > 18:
+            raise InvalidArgument(f"The address has {name}={text:.50}, which is not a number.")
+        return int(text)
+
+    async def run(self) -> RunStatus:
+        request = WatchRunRequest(namespace=self.namespace, workflow_id=self.text("id"), run_id=self.text("run"))
+        return await self.engine.call(calls.WATCH_RUN, request)
+
+    def changed(self, /, **query: object) -> str:
+        """This page's address, with some of its query replaced."""
+        return href(self.request.path[1:], **{**self.request.query, **query})
+
+    def render(self, template: str, http_status: int = 200, /, **values: Any) -> web.Response:
+        html = _TEMPLATES.get_template(template).render(values, visit=self, ns=self.namespace, now=self.now)
+        body = html.encode(errors="replace")
+        return web.Response(body=body, status=http_status, content_type="text/html", charset="utf-8")

@@ -1,0 +1,44 @@
+"""The names of runs' statuses, and the filters that people ask for most."""
+
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+
+from perdure_protocol.protos import nanos
+
+_PROBLEMS = "TemporalReportedProblems"
+_NAMES = {
+    number: name.removeprefix("WORKFLOW_EXECUTION_STATUS_").title().replace("_", "").replace("Paused", "Suspended")
+    for name, number in WorkflowExecutionStatus.items()
+}
+
+
+def status_name(status: WorkflowExecutionStatus.ValueType) -> str:
+    return _NAMES[status]
+
+
+def status_of(info: WorkflowExecutionInfo, stalled: bool = False) -> str:
+    """One of STATUSES."""
+    stalled = stalled or _PROBLEMS in info.search_attributes.indexed_fields
+    return "Stalled" if stalled and _NAMES[info.status] == "Running" else _NAMES[info.status]
+
+
+def time_taken(info: WorkflowExecutionInfo, now: int) -> int:
+    return (nanos(info.close_time) or now) - nanos(info.start_time)
+
+
+def run_filter(status: str = "", workflow_type: str = "", task_queue: str = "", id: str = "", more: str = "") -> str:
+    """`id` is how the workflow id begins, and `more` is a filter. Running includes the runs that are stalled."""
+    conditions = [f"WorkflowId STARTS_WITH {quoted(id)}"] if id else []
+    stored_status = {"Suspended": "Paused", "Stalled": "Running"}.get(status, status)
+    fields = {"ExecutionStatus": stored_status, "WorkflowType": workflow_type, "TaskQueue": task_queue}
+    conditions += [f"{field} = {quoted(value)}" for field, value in fields.items() if value]
+    if status == "Stalled":
+        conditions.append(f"{_PROBLEMS} IS NOT NULL")
+    if more := more.strip():
+        conditions.append(f"({more})" if conditions else more)
+    return " AND ".join(conditions)
+
+
+def quoted(text: str) -> str:
+    """The literal that stands for this text in a filter."""
+    return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

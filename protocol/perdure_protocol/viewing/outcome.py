@@ -1,0 +1,29 @@
+"""The parts of a run's status that depend on how it ended."""
+
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.failure.v1 import Failure
+
+from perdure_protocol.definition import step_summary
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.viewing.values import stack_trace
+
+
+def result_in(run: RunStatus) -> Payloads | None:
+    completed = run.close_event.HasField("workflow_execution_completed_event_attributes")
+    return run.close_event.workflow_execution_completed_event_attributes.result if completed else None
+
+
+def next_run_id(run: RunStatus) -> str:
+    """Of the run that follows this one, by a retry, a cron schedule or continue-as-new; else empty."""
+    field = run.close_event.WhichOneof("attributes")
+    return getattr(getattr(run.close_event, field), "new_execution_run_id", "") if field else ""
+
+
+def trace_of(run: RunStatus) -> str:
+    """The traceback of what ended the run, of what stalls it, or of an activity that is being retried."""
+    failures: list[Failure] = [run.close_event.workflow_execution_failed_event_attributes.failure]
+    if not run.HasField("close_event"):
+        failures = [run.task_failure, *(each.last_failure for each in run.description.pending_activities)]
+    failure = next((each for each in failures if each.ByteSize()), Failure())
+    interpreted = run.HasField("close_event") and step_summary(run.description.workflow_execution_info.memo)
+    return stack_trace(failure, of_definition=bool(interpreted))
