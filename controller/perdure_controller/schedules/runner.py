@@ -21,15 +21,19 @@ _CATCH_UP_SECONDS = 2
 
 
 class Runner:
-    def __init__(self, stored: StoredSchedule, runs: Runs, clock: Clock) -> None:
+    def __init__(self, stored: StoredSchedule, runs: Runs, clock: Clock, turnstile: asyncio.Semaphore) -> None:
         self.stored = stored
         self.wake = asyncio.Event()
         self._runs = runs
         self._clock = clock
+        self._turnstile = turnstile
         self._next_turn_done = asyncio.Event()
 
     async def turn(self, on_absent: Callable[[], object]) -> None:
         """Does all that is due, then waits until there may be more."""
+        # Thousands can be due in the same second. A few go on at each pass of the event loop, which so stays alive.
+        async with self._turnstile:
+            await asyncio.sleep(0)
         done, self._next_turn_done = self._next_turn_done, asyncio.Event()
         self.wake.clear()
         try:

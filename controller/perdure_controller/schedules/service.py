@@ -27,6 +27,8 @@ from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
 
 Name = tuple[str, str]
 
+_TURNS_PER_PASS = 16
+
 
 class _Addressed(Protocol):
     namespace: str
@@ -47,6 +49,7 @@ class Schedules:
         self._background = Background()
         self._reader = BatchedReader(store)
         self._writer = Writer(tenure, self._background)
+        self._turnstile = asyncio.Semaphore(_TURNS_PER_PASS)
         self._shards: dict[int, dict[Name, _Held]] = {}
 
     def register(self, handlers: Handlers) -> None:
@@ -131,7 +134,7 @@ class Schedules:
         shard = self._shards[shard_of(*name)]
         if name not in shard:
             stored = StoredSchedule(*name, self._reader, self._writer, self._clock)
-            runner = Runner(stored, Runs(self._routes, name[0]), self._clock)
+            runner = Runner(stored, Runs(self._routes, name[0]), self._clock, self._turnstile)
 
             def let_go() -> None:
                 if not shard[name].callers:

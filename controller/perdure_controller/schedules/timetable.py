@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, time, timedelta, tzinfo
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from cronsim import CronSimError
@@ -121,15 +121,20 @@ class _Calendar:
             return second + 3600 - local.minute * 60 - local.second
         return self._end_of_day(local)
 
-    def next(self, after: int) -> int:
+    @cached_property
+    def _cron(self) -> str:
+        """Matches every time that the calendar does, and maybe more. Empty if the calendar has an empty field."""
         # Cron takes either day field where a calendar takes both, so with both it is given only the day of the month.
         days = (_listed(self._days), "*") if len(self._days) < 31 else ("*", _listed(self._weekdays))
         fields = (*map(_listed, (self._seconds, self._minutes, self._hours)), days[0], _listed(self._months), days[1])
-        if not (all(fields) and self._weekdays):
+        return " ".join(fields) if all(fields) and self._weekdays else ""
+
+    def next(self, after: int) -> int:
+        if not self._cron:
             return _NEVER
         while True:
             try:
-                found = next_match(" ".join(fields), self._zone, after)
+                found = next_match(self._cron, self._zone, after)
             except CronSimError:  # The 30th of February
                 return _NEVER
             if found is None:

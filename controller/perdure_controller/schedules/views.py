@@ -24,8 +24,8 @@ def description(record: ScheduleRecord, now: int) -> api.DescribeScheduleRespons
             spec=definition.spec, action=definition.action, policies=definition.policies, state=progress.state
         ),
         info=progress.info,
-        memo=definition.memo,
-        search_attributes=definition.search_attributes,
+        memo=definition.memo if definition.memo.fields else None,
+        search_attributes=definition.search_attributes if definition.search_attributes.indexed_fields else None,
         conflict_token=conflict_token(record),
     )
     info = described.info

@@ -31,16 +31,24 @@ def query_of(request: api.StartBatchOperationRequest) -> str:
     return f"({request.visibility_query}){still_open}"
 
 
-async def take_page(frontend: Endpoint, job: BatchJob) -> None:
-    request = api.ListWorkflowExecutionsRequest(
-        namespace=job.request.namespace,
-        query=query_of(job.request),
-        page_size=_RUNS_AT_ONCE,
-        next_page_token=job.page_token,
-    )
-    page = await frontend.call(calls.LIST, request)
-    job.targets.extend(info.execution for info in page.executions)
-    job.page_token = page.next_page_token
+async def list_targets(frontend: Endpoint, job: BatchJob) -> None:
+    """Keeps the listing a page ahead of the work: a reset's new run sorts beside the old, and must not be found too."""
+    while True:
+        request = api.ListWorkflowExecutionsRequest(
+            namespace=job.request.namespace,
+            query=query_of(job.request),
+            page_size=_RUNS_AT_ONCE,
+            next_page_token=job.page_token,
+        )
+        page = await frontend.call(calls.LIST, request)
+        job.targets.extend(info.execution for info in page.executions)
+        job.page_token = page.next_page_token
+        if not _needs_targets(job):
+            return
+
+
+def _needs_targets(job: BatchJob) -> bool:
+    return bool(job.page_token) and len(job.targets) < 2 * _RUNS_AT_ONCE
 
 
 def close(job: BatchJob, state: BatchOperationState.ValueType, now: int) -> None:
@@ -75,9 +83,9 @@ class JobRunner:
         del job.targets[:at_once]
         status.complete_operation_count += outcomes.count(True)
         status.failure_operation_count += outcomes.count(False)
-        if job.page_token and not job.targets:
+        if _needs_targets(job):
             try:
-                await persist(lambda: take_page(self._frontend, job))
+                await persist(lambda: list_targets(self._frontend, job))
             except InvalidArgument as error:
                 # An attribute in its filter has been removed.
                 status.reason += f" (The batch failed: {error.message})"

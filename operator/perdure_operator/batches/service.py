@@ -10,7 +10,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_cluster.documents import Documents
 from perdure_cluster.keys import ROOT
 from perdure_cluster.store import Store
-from perdure_operator.batches.jobs import FAILED, RUNNING, JobRunner, close, query_of, take_page
+from perdure_operator.batches.jobs import FAILED, RUNNING, JobRunner, close, list_targets, query_of
 from perdure_operator.batches.operations import operation_of
 from perdure_operator.paging import bad_token, page_size
 from perdure_protocol import calls
@@ -64,7 +64,7 @@ class Batches:
             for query in (request.visibility_query, query_of(request)):
                 count = api.CountWorkflowExecutionsRequest(namespace=request.namespace, query=query)
                 job.status.total_operation_count = (await self._frontend.call(calls.COUNT, count)).count
-            await take_page(self._frontend, job)
+            await list_targets(self._frontend, job)
 
         def add(held: BatchJob | None) -> BatchJob:
             # The request has no id of its own, so the same one again is taken for a retry.

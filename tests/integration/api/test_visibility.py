@@ -1,0 +1,138 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import pytest
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+from temporalio.api.workflowservice import v1 as api
+from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
+from temporalio.service import RPCError
+
+from perdure_cluster import keys
+from perdure_cluster.sqlite import SqliteStore
+from perdure_cluster.store import Compacted, Delete, Put
+from perdure_operator.visibility.filters import compile_filter
+from perdure_operator.visibility.model import ReadModel
+from tests.integration.api.workflows import CUSTOMER, QUEUE, listed, register
+from tests.support.hosts import Intercepted
+from tests.support.processes import eventually
+
+
+async def test_attributes_and_memo_are_listed_with_their_types(client):
+    values = {
+        CUSTOMER: "ada",
+        SearchAttributeKey.for_int("Amount"): 5,
+        SearchAttributeKey.for_keyword_list("Tags"): ["x", "y"],
+        SearchAttributeKey.for_datetime("Due"): datetime(2030, 1, 1, tzinfo=UTC),
+    }
+    await register(client, *values)
+    attributes = TypedSearchAttributes([SearchAttributePair(*pair) for pair in values.items()])
+    await client.start_workflow("Obedient", id="w", task_queue=QUEUE, search_attributes=attributes, memo={"m": 1})
+    await client.start_workflow("Obedient", id="plain", task_queue=QUEUE)
+    (run,) = await listed(client, "Customer = 'ada' AND Amount > 4 AND Tags = 'y' AND Due > '2029-01-01T00:00:00Z'", 1)
+    assert (run.id, await run.memo()) == ("w", {"m": 1})
+    assert {key: run.typed_search_attributes[key] for key in values} == values
+
+
+async def test_lists_follow_a_run_from_start_to_deletion(client, worker):
+    await register(client, CUSTOMER)
+    await listed(client, "", 0)
+    handle = await client.start_workflow("Obedient", id="w", task_queue=QUEUE)
+    await handle.signal("serve", "ada")
+    await listed(client, "Customer = 'ada' AND ExecutionStatus = 'Running'", 1)
+    await handle.signal("serve", "")
+    await handle.signal("order", "finish")
+    await listed(client, "Customer IS NULL AND ExecutionStatus = 'Completed' AND HistoryLength > 4", 1)
+    await client.workflow_service.delete_workflow_execution(
+        api.DeleteWorkflowExecutionRequest(namespace="default", workflow_execution={"workflow_id": "w"})
+    )
+    await listed(client, "", 0)
+
+
+async def test_pages_counts_and_the_older_list_calls(client):
+    handles = [await client.start_workflow("Obedient", id=f"it's {n}", task_queue=QUEUE) for n in range(7)]
+    for handle in handles[:2]:
+        await handle.terminate()
+    await listed(client, "CloseTime IS NOT NULL", 2)
+    await listed(client, "", 7)
+    assert [run.id async for run in client.list_workflows(page_size=3)] == [each.id for each in reversed(handles)]
+    counted = await client.count_workflows("GROUP BY ExecutionStatus")
+    assert [(*group.group_values, group.count) for group in counted.groups] == [("Running", 5), ("Terminated", 2)]
+
+    service = client.workflow_service
+    still_open = await service.list_open_workflow_executions(
+        api.ListOpenWorkflowExecutionsRequest(namespace="default", execution_filter={"workflow_id": "it's 3"})
+    )
+    closed = await service.list_closed_workflow_executions(
+        api.ListClosedWorkflowExecutionsRequest(
+            namespace="default",
+            status_filter={"status": "WORKFLOW_EXECUTION_STATUS_TERMINATED"},
+            start_time_filter={"earliest_time": datetime(2020, 1, 1), "latest_time": datetime(9999, 1, 1)},
+        )
+    )
+    found = [info.execution.workflow_id for info in (*still_open.executions, *closed.executions)]
+    assert found == ["it's 3", "it's 1", "it's 0"]
+    with pytest.raises(RPCError, match="GROUP BY is for counting"):
+        await listed(client, "GROUP BY ExecutionStatus", 0)
+
+
+def summary(number):
+    info = WorkflowExecutionInfo(execution={"workflow_id": "w", "run_id": str(number)})
+    return Put(keys.SUMMARIES + b"ns/w/%d" % number, info.SerializeToString())
+
+
+async def count(model, query=""):
+    return (await model.query(lambda index: index.count("ns", compile_filter(query, {}))))[0][1]
+
+
+@pytest.fixture
+async def store():
+    store = Intercepted(SqliteStore(None, None))
+    for start in range(0, 2000, 100):
+        await store.commit([summary(number) for number in range(start, start + 100)])
+    yield store
+    await store.close()
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+async def test_the_index_is_built_from_the_store_and_misses_nothing_when_its_watch_is_cut(store, threaded):
+    cut = asyncio.Event()
+
+    async def deaf_watch(prefix, after_revision):
+        del store.watch
+        await cut.wait()
+        raise Compacted("The changes are gone.")
+        yield
+
+    store.watch = deaf_watch
+    with ThreadPoolExecutor(2) as executor:
+        model = ReadModel(store, executor if threaded else None)
+        assert await count(model) == 2000
+        await store.commit([Delete(summary(7).key), Delete(summary(8).key), summary(2000)])
+        cut.set()
+
+        async def caught_up():
+            total = await count(model)
+            assert total >= 1999, "The old copy serves until the new one is whole."
+            return total == 1999
+
+        await eventually(caught_up)
+        assert await count(model, "RunId IN ('7', '8', '2000')") == 1
+        await model.close()
+
+
+async def test_a_query_whose_caller_gives_up_frees_the_index(store):
+    began = threading.Event()
+
+    def endless(index):
+        began.set()
+        index._db.execute("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n")
+
+    with ThreadPoolExecutor(1) as executor:
+        model = ReadModel(store, executor)
+        slow = asyncio.ensure_future(model.query(endless))
+        await eventually(began.is_set)
+        slow.cancel()
+        assert await count(model) == 2000
+        await model.close()
