@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -20,6 +20,23 @@ log = logging.getLogger(__name__)
 
 # When the caller stops waiting, in the event loop's time. It follows a call from role to role.
 deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
+
+
+@dataclass(slots=True, eq=False)
+class Caller:
+    """Who is at the other end of a call or a stream."""
+
+    token: bytes = field(default=b"", repr=False)
+    # The names in a client certificate that TLS has verified.
+    certified: tuple[str, ...] = ()
+    # The Kubernetes user, such as system:serviceaccount:NAMESPACE:NAME. Empty if the server does not authenticate.
+    name: str = ""
+    # What it has been allowed, in which namespace, so that a stream can be checked again.
+    allowed: dict[tuple[str, Any], None] = field(default_factory=dict)
+
+
+# None when the call is the server's own, such as the operator's or a batch operation's.
+caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,11 +96,43 @@ class Handlers:
             raise Internal(f"{name} failed with {type(error).__name__}; see the server's log.") from None
         return response.SerializeToString()
 
+    def calls(self) -> list[Call[Any, Any]]:
+        return [call for call, _ in self._by_name.values()]
+
+    async def supervise(self, who: Caller) -> None:
+        """Runs beside a stream, and raises CallError if the stream must end."""
+        await asyncio.get_running_loop().create_future()
+
     def _find(self, name: str) -> tuple[Call[Any, Any], Callable[[Any], Awaitable[Any]]]:
         try:
             return self._by_name[name]
         except KeyError:
             raise Unimplemented(f"Perdure does not implement {name[:100]}.") from None
+
+
+class ActingAs:
+    """Calls the API in process, with only the rights of a bearer token."""
+
+    def __init__(self, api: Endpoint, token: str) -> None:
+        self._api = api
+        self._caller = Caller(token.encode(errors="replace"))
+
+    async def call(self, call: Call[Request, Response], request: Request) -> Response:
+        before = caller.set(self._caller)
+        try:
+            return await self._api.call(call, request)
+        finally:
+            caller.reset(before)
+
+
+class AsIfRemote:
+    """Handlers in this process, whose caller shares no message with them and sees no error but CallError."""
+
+    def __init__(self, handlers: Handlers) -> None:
+        self._handlers = handlers
+
+    async def call(self, call: Call[Request, Response], request: Request) -> Response:
+        return call.response.FromString(await self._handlers.answer(call.name, request.SerializeToString()))
 
 
 def time_left(most: float) -> float:

@@ -46,6 +46,10 @@ class AlreadyExists(CallError):
     code = StatusCode.ALREADY_EXISTS
 
 
+class Unauthenticated(CallError):
+    code = StatusCode.UNAUTHENTICATED
+
+
 class PermissionDenied(CallError):
     code = StatusCode.PERMISSION_DENIED
 

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from perdure_cluster.deployments import Deployments
 from perdure_cluster.membership import Membership
 from perdure_cluster.namespaces import Namespaces
+from perdure_cluster.policies import Policies
 from perdure_cluster.routing import ClusterRoutes, Connection
 from perdure_cluster.store import Store
 from perdure_cluster.store_format import check_format
 from perdure_cluster.tenure import ShardTenure
+from perdure_controller.custody import Custody
 from perdure_controller.history import History
 from perdure_matching.matching import Matching
 from perdure_operator.frontend.frontend import Frontend
@@ -36,6 +38,7 @@ class World:
     executor: Executor | None = None
     # Gives each role its way to the others, so that a test or the tour can stand in between.
     intercept: Callable[[str, Routes], Routes] = lambda role, routes: routes
+    custody: Custody = field(default_factory=Custody)
 
     def new_id(self) -> str:
         return str(uuid.UUID(int=self.randomness.getrandbits(128), version=4))
@@ -46,34 +49,56 @@ class Host:
         store, clock = world.store, world.clock
         self.id = world.new_id()[:8]
         self.handlers: dict[str, Handlers] = {}
-        self._store = store
+        self.store = store
         self._background = Background()
         self._membership = membership = Membership(store, self.id, peer_address, roles)
         self._routes = routes = ClusterRoutes(store, membership, self.handlers, world.connect)
-        self._namespaces = namespaces = Namespaces(store, world.new_id)
+        self.namespaces = namespaces = Namespaces(store, world.new_id)
         self._deployments = deployments = Deployments(store)
+        self._policies = policies = Policies(store)
         self._tenure = ShardTenure(store, membership)
         self._roles: dict[str, Frontend | History | Matching] = {}
         self.history: History | None = None
         if "frontend" in roles:
             self._roles["frontend"] = Frontend(
-                store, world.intercept("frontend", routes), namespaces, deployments, clock, world.executor
+                store, world.intercept("frontend", routes), namespaces, deployments, policies, clock, world.executor
             )
         if "matching" in roles:
-            self._roles["matching"] = Matching(membership, world.intercept("matching", routes), deployments, clock)
+            self._roles["matching"] = Matching(
+                membership, world.intercept("matching", routes), deployments, clock, policies
+            )
         if "history" in roles:
             self._roles["history"] = self.history = History(
-                store, self._tenure, world.intercept("history", routes), namespaces, deployments, clock, world.new_id
+                store,
+                self._tenure,
+                world.intercept("history", routes),
+                namespaces,
+                deployments,
+                clock,
+                world.new_id,
+                policies,
+                world.custody,
             )
         self.handlers.update({name: role.handlers for name, role in self._roles.items()})
 
+    @property
+    def is_member(self) -> bool:
+        identity = self._membership.identity
+        return identity is not None and identity.id in self._membership.hosts
+
     async def start(self) -> None:
         """Returns once the host is a member. Calls for shards that it has yet to claim wait for them."""
-        await persist(lambda: check_format(self._store))
-        for follow in (self._namespaces.run, self._deployments.documents.run, self._routes.run):
+        await persist(lambda: check_format(self.store))
+        for follow in (
+            self.namespaces.run,
+            self._deployments.documents.run,
+            self._policies.documents.run,
+            self._routes.run,
+        ):
             self._background.spawn(follow())
-        await persist(lambda: self._namespaces.ensure(DEFAULT_NAMESPACE))
+        await persist(lambda: self.namespaces.ensure(DEFAULT_NAMESPACE))
         await self._deployments.documents.synced()
+        await self._policies.documents.synced()
         for role in self._roles.values():
             role.start()
         self._background.spawn(self._membership.run())

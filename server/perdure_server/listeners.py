@@ -6,10 +6,12 @@ from grpc_reflection.v1alpha import reflection
 
 from perdure_operator.frontend.unary import SERVICES, unary_services
 from perdure_protocol import limits
+from perdure_protocol.credentials import Tls
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS
 from perdure_protocol.stream.server import stream_service
 from perdure_server.settings import BadSettings, host_of
+from perdure_server.tls import grpc_credentials
 
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
@@ -23,15 +25,20 @@ _OPTIONS = (
 
 
 class Listener:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, tls: Tls | None) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
+        self.address = self.bind(address, tls)
+
+    def bind(self, address: str, tls: Tls | None) -> str:
+        server = self._server
         try:
-            self.address = f"{host_of(address)}:{self._server.add_insecure_port(address)}"
+            port = server.add_secure_port(address, grpc_credentials(tls)) if tls else server.add_insecure_port(address)
         except RuntimeError:
             raise BadSettings(f"Cannot listen on {address}. Is another server using it?") from None
+        return f"{host_of(address)}:{port}"
 
-    async def serve_api(self, frontend: Handlers) -> None:
-        self._server.add_generic_rpc_handlers([stream_service("Frontend", frontend), *unary_services(frontend)])
+    async def serve_api(self, api: Handlers, identify: bool) -> None:
+        self._server.add_generic_rpc_handlers([stream_service("Frontend", api), *unary_services(api, identify)])
         names = [service.full_name for service in SERVICES]
         checks = health.aio.HealthServicer()
         for name in names:

@@ -5,15 +5,22 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from perdure_cluster.etcd import EtcdStore
+from perdure_cluster.etcd.connection import Login
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.store import Store
+from perdure_controller.custody import Custody
 from perdure_controller.history import History
+from perdure_controller.storage.archive import Archive
+from perdure_controller.storage.signing import Signer
 from perdure_protocol.background import Background
 from perdure_protocol.clock import Clock
-from perdure_protocol.endpoint import Endpoint, Routes
+from perdure_protocol.credentials import PEER_NAME, Credentials, Tls
+from perdure_protocol.endpoint import AsIfRemote, Endpoint, Handlers, Routes
 from perdure_protocol.stream.client import StreamEndpoint
+from perdure_server import tls
 from perdure_server.host import Host, World
 from perdure_server.listeners import Listener
 from perdure_server.settings import Settings
@@ -27,6 +34,8 @@ class Server:
     store: Store
     # Done only if the server cannot go on, with the reason.
     broken: asyncio.Future[None]
+    # Frontend as callers from outside reach it: behind authentication, if that is on.
+    api: Handlers
 
     @property
     def frontend(self) -> Endpoint:
@@ -43,46 +52,71 @@ class Server:
 async def serve(
     settings: Settings, clock: Clock | None = None, intercept: Callable[[str, Routes], Routes] = World.intercept
 ) -> AsyncIterator[Server]:
+    # aiohttp and kopf are imported where they are needed: a server without them should not wait for them.
+    clock = clock or Clock()
     async with AsyncExitStack() as stack:
-        api = _listen(stack, settings.listen) if "frontend" in settings.roles else None
-        peers = _listen(stack, settings.peer_listen) if settings.etcd else None
+        peer_tls = Tls.in_folder(settings.peer_tls, PEER_NAME) if settings.peer_tls else None
+        front = _listen_for_clients(stack, settings) if "frontend" in settings.roles else None
+        peers = _listen(stack, settings.peer_listen, peer_tls) if settings.etcd else None
         background = Background()
         store = _open_store(stack, settings, background)
         reader = stack.enter_context(ThreadPoolExecutor(1, "perdure-visibility"))
-        world = World(store, StreamEndpoint, clock or Clock(), executor=reader, intercept=intercept)
+        connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
+        world = World(store, connect, clock, executor=reader, intercept=intercept, custody=_custody(settings))
         host = Host(world, settings.roles, peers.address if peers else "")
         stack.push_async_callback(host.close)
         # Stopping runs upwards: hand over while still listening, then stop listening, then stop the roles.
-        for listener in filter(None, (api, peers)):
+        for listener in filter(None, (front, peers)):
             stack.push_async_callback(listener.close)
         stack.push_async_callback(background.close)
+        started = asyncio.Event()
+        if settings.health:
+            from perdure_server import http
+
+            await http.listen(stack, http.probes(host, started), settings.health)
+        api = host.handlers.get("frontend", Handlers())
+        if settings.kubeconfig:
+            # Before the host joins, since the import blocks the event loop.
+            from perdure_operator.kubernetes.operator import run_operator
+            from perdure_server import kubernetes
+
+            api = await kubernetes.attach(stack, settings, settings.kubeconfig, host, clock)
         if peers:
             await peers.serve_peers(host.handlers)
         await host.start()
         stack.push_async_callback(host.hand_over)
-        if api:
-            await api.serve_api(host.handlers["frontend"])
+        if front:
+            await front.serve_api(api, settings.authenticate)
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        if api and settings.kubeconfig:
-            # Importing kopf takes a second that a server without it should not pay.
-            from perdure_operator.kubernetes.operator import run_operator
-
-            broken = asyncio.create_task(run_operator(api.address, settings.kubeconfig, host.id))
+        if settings.kubeconfig:
+            engine = AsIfRemote(host.handlers["frontend"])
+            broken = asyncio.create_task(run_operator(engine, settings.kubeconfig, host.id))
             stack.push_async_callback(asyncio.wait, [broken])
             stack.callback(broken.cancel)
-        yield Server(api.address if api else peers.address if peers else "", host, store, broken)
+        started.set()
+        stack.callback(started.clear)
+        yield Server(front.address if front else peers.address if peers else "", host, store, broken, api)
 
 
-def _listen(stack: AsyncExitStack, address: str) -> Listener:
-    listener = Listener(address)
+def _listen(stack: AsyncExitStack, address: str, certificates: Tls | None) -> Listener:
+    listener = Listener(address, certificates)
     stack.push_async_callback(listener.close)
+    return listener
+
+
+def _listen_for_clients(stack: AsyncExitStack, settings: Settings) -> Listener:
+    listener = _listen(stack, settings.listen, tls.serving(settings.tls) if settings.tls else None)
+    if settings.certificate_listen and settings.tls:
+        listener.bind(settings.certificate_listen, tls.serving(settings.tls, settings.client_ca))
     return listener
 
 
 def _open_store(stack: AsyncExitStack, settings: Settings, background: Background) -> Store:
     store: Store
     if settings.etcd:
-        store = etcd = EtcdStore(settings.etcd)
+        user, password_file = settings.etcd_user, settings.etcd_password_file
+        login = Login(user, password_file) if user and password_file else None
+        store = etcd = EtcdStore(settings.etcd, _etcd_tls(settings), login)
         background.spawn(etcd.compact_forever())
     elif settings.data_dir:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -93,3 +127,17 @@ def _open_store(stack: AsyncExitStack, settings: Settings, background: Backgroun
         store = SqliteStore(None, None)
     stack.push_async_callback(store.close)
     return store
+
+
+def _etcd_tls(settings: Settings) -> Tls | None:
+    if folder := settings.etcd_tls:
+        return Tls.in_folder(folder) if (folder / "tls.crt").exists() else Tls(folder / "ca.crt")
+    return Tls() if settings.etcd[0].startswith("https:") else None
+
+
+def _custody(settings: Settings) -> Custody:
+    keys = settings.signing_keys
+    return Custody(
+        archive=Archive(settings.archive) if settings.archive else None,
+        signer=Signer(keys, accept_unsigned=settings.accept_unsigned) if keys else None,
+    )

@@ -8,6 +8,18 @@ from perdure_protocol.names import DEFAULT_ADDRESS
 
 ROLES = ("frontend", "history", "matching")
 
+# Each of these options is of no use without those.
+_NEEDS = {
+    "authenticate": ("kubeconfig", "tls"),
+    "certificate_listen": ("authenticate", "client_ca"),
+    "external_metrics": ("kubeconfig", "tls"),
+    "share_ca": ("kubeconfig",),
+    "etcd_tls": ("etcd",),
+    "etcd_user": ("etcd", "etcd_password_file"),
+    "etcd_password_file": ("etcd_user",),
+    "accept_unsigned": ("signing_keys",),
+}
+
 
 class BadSettings(Exception):
     """The message is for the person who started the server."""
@@ -15,7 +27,10 @@ class BadSettings(Exception):
 
 @dataclass(frozen=True)
 class Settings:
-    """With neither `data_dir` nor `etcd`, the store is in memory. Port 0 picks a free one."""
+    """The options of `perdure server`. With neither `data_dir` nor `etcd`, the store is in memory.
+
+    Port 0 picks a free one. The TLS options are folders, with the files of a Kubernetes TLS Secret.
+    """
 
     listen: str = DEFAULT_ADDRESS
     data_dir: Path | None = None
@@ -24,23 +39,51 @@ class Settings:
     roles: tuple[str, ...] = ROLES
     # Where other hosts on the same etcd reach this one's History and Matching.
     peer_listen: str = "127.0.0.1:0"
+    http: str | None = None
+    http_hosts: tuple[str, ...] = ()
+    health: str | None = None
+    external_metrics: str | None = None
+
+    tls: Path | None = None
+    authenticate: bool = False
     allow_unauthenticated: bool = False
+    certificate_listen: str | None = None
+    client_ca: Path | None = None
+    share_ca: bool = False
+    peer_tls: Path | None = None
+    etcd_tls: Path | None = None
+    etcd_user: str | None = None
+    etcd_password_file: Path | None = None
+
+    archive: str | None = None
+    signing_keys: Path | None = None
+    accept_unsigned: bool = False
 
     def __post_init__(self) -> None:
         if self.data_dir and self.etcd:
             raise BadSettings("Give --data-dir or --etcd, not both.")
         if set(self.roles) != set(ROLES) and not self.etcd:
             raise BadSettings("Roles in separate processes find each other through etcd: give --etcd.")
-        if self.kubeconfig and "frontend" not in self.roles:
-            raise BadSettings("The operator is part of the frontend role, so --kubeconfig needs that role.")
-        for address in (self.listen, self.peer_listen):
-            if not _is_loopback(host_of(address)) and not self.allow_unauthenticated:
-                raise BadSettings(
-                    f"{address} is not a loopback address, and anyone who can reach it could run and read workflows. "
-                    "If the network is trusted, give --allow-unauthenticated."
-                )
+        for option in ("kubeconfig", "http"):
+            if getattr(self, option) and "frontend" not in self.roles:
+                raise BadSettings(f"{_flag(option)} is for the frontend role, which this server does not have.")
+        for option, needs in _NEEDS.items():
+            if getattr(self, option) and (missing := [_flag(each) for each in needs if not getattr(self, each)]):
+                raise BadSettings(f"{_flag(option)} needs {' and '.join(missing)}.")
+        for address in filter(None, (self.health, self.external_metrics, self.certificate_listen)):
+            host_of(address)
+        self._check_closed(self.listen, "authenticate")
+        self._check_closed(self.http or self.listen, "authenticate")
+        self._check_closed(self.peer_listen, "peer_tls")
         if host_of(self.peer_listen) in ("0.0.0.0", "[::]"):
             raise BadSettings("Other hosts dial --peer-listen, so it must be this machine's own address.")
+
+    def _check_closed(self, address: str, guard: str) -> None:
+        if not (_is_loopback(host_of(address)) or getattr(self, guard) or self.allow_unauthenticated):
+            raise BadSettings(
+                f"{address} is not a loopback address, and anyone who can reach it could run and read workflows. "
+                f"Give {_flag(guard)} or, if the network is trusted, --allow-unauthenticated."
+            )
 
 
 def host_of(address: str) -> str:
@@ -55,3 +98,7 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,27 +1,26 @@
 """`perdure server`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from perdure_protocol.names import DEFAULT_ADDRESS
 
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_ADDRESS = "HOST:PORT"
+
 
 @click.command()
-@click.option(
-    "--listen", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="For clients and workers."
-)
+@click.option("--listen", default=DEFAULT_ADDRESS, show_default=True, metavar=_ADDRESS, help="For clients and workers.")
 @click.option(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
     help="Where the embedded store keeps its data.  [default: .perdure]",
 )
 @click.option("--etcd", metavar="URL,...", help="Keep the data in etcd. Servers on one etcd form a cluster.")
-@click.option(
-    "--kubeconfig",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Also run the operator, against this cluster.",
-)
+@click.option("--kubeconfig", type=_FILE, help="Also run the operator, against this cluster.")
 @click.option(
     "--role",
     "roles",
@@ -29,19 +28,24 @@ from perdure_protocol.names import DEFAULT_ADDRESS
     multiple=True,
     help="Run only this role. May be repeated.",
 )
-@click.option("--peer-listen", default="127.0.0.1:0", metavar="HOST:PORT", help="For other servers on the same etcd.")
+@click.option("--peer-listen", default="127.0.0.1:0", metavar=_ADDRESS, help="For other servers on the same etcd.")
+@click.option("--health", metavar=_ADDRESS, help="Answer /readyz and /livez here, for Kubernetes' probes.")
+@click.option("--external-metrics", metavar=_ADDRESS, help="Serve each queue's demand here, for the HPA.")
+@click.option("--tls", type=_FOLDER, help="Serve clients over TLS, with the tls.crt and tls.key in this folder.")
+@click.option("--authenticate", is_flag=True, help="Have Kubernetes check each caller's token and rights.")
 @click.option("--allow-unauthenticated", is_flag=True, help="Listen beyond loopback, open to anyone who can connect.")
+@click.option("--certificate-listen", metavar=_ADDRESS, help="For clients with a certificate in place of a token.")
+@click.option("--client-ca", type=_FILE, help="The authorities of those certificates.")
+@click.option("--share-ca", is_flag=True, help="Copy the ConfigMap perdure-ca to its namesakes in other namespaces.")
+@click.option("--peer-tls", type=_FOLDER, help="Mutual TLS between servers, with ca.crt, tls.crt and tls.key.")
+@click.option("--etcd-tls", type=_FOLDER, help="TLS to etcd, with ca.crt and, if it is there, tls.crt with tls.key.")
+@click.option("--etcd-user", metavar="NAME", help="Log in to etcd as this user.")
+@click.option("--etcd-password-file", type=_FILE, help="That user's password.")
+@click.option("--archive", metavar="DIR_OR_URL", help="Keep expired runs and large payloads here.")
+@click.option("--signing-keys", type=_FOLDER, help="Sign each run's records with the keys in this folder.")
+@click.option("--accept-unsigned", is_flag=True, help="With --signing-keys: load runs from before signing began.")
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="warning")
-def command(
-    listen: str,
-    data_dir: Path | None,
-    etcd: str | None,
-    kubeconfig: Path | None,
-    roles: tuple[str, ...],
-    peer_listen: str,
-    allow_unauthenticated: bool,
-    log_level: str,
-) -> None:
+def command(data_dir: Path | None, etcd: str | None, roles: tuple[str, ...], log_level: str, **options: Any) -> None:
     """Run the engine."""
     from perdure_cli.running import run, until_stopped
     from perdure_protocol.errors import CallError
@@ -50,13 +54,10 @@ def command(
 
     async def main() -> None:
         settings = Settings(
-            listen=listen,
             data_dir=data_dir or (None if etcd else Path(".perdure")),
             etcd=tuple(url.strip() for url in etcd.split(",")) if etcd else (),
-            kubeconfig=kubeconfig,
             roles=roles or ROLES,
-            peer_listen=peer_listen,
-            allow_unauthenticated=allow_unauthenticated,
+            **options,
         )
         async with serve(settings) as server:
             click.echo(f"Serving on {server.address}", err=True)

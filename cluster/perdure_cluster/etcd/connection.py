@@ -1,10 +1,13 @@
 """How to reach etcd, and what its refusals mean."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
 
 from perdure_cluster.store import Compacted, GuardFailed, StoreFull, StoreUnavailable
+from perdure_protocol.credentials import Tls
 from perdure_protocol.errors import CallError, InvalidArgument
 
 CHANNEL_OPTIONS = (
@@ -23,18 +26,33 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 
+Metadata = tuple[tuple[str, str], ...]
+
 # A member that is cut off from its leader then refuses at once, and ends its watches.
-REQUIRE_LEADER = (("hasleader", "true"),)
+REQUIRE_LEADER: Metadata = (("hasleader", "true"),)
 
 
-def address_in(url: str) -> str:
+@dataclass(frozen=True)
+class Login:
+    user: str
+    password_file: Path
+
+
+def address_in(url: str, tls: Tls | None) -> str:
+    scheme = "https" if tls else "http"
     try:
         parts = urlsplit(url)
-        if parts.scheme == "http" and parts.hostname and parts.port and "@" not in parts.netloc:
+        if parts.scheme == scheme and parts.hostname and parts.port and "@" not in parts.netloc:
             return parts.netloc
     except ValueError:
         pass
-    raise InvalidArgument(f"The etcd endpoint {url!r} is not of the form http://HOST:PORT.")
+    raise InvalidArgument(f"The etcd endpoint {url!r} is not of the form {scheme}://HOST:PORT.")
+
+
+def wants_login(error: grpc.aio.AioRpcError) -> bool:
+    """Whether etcd refused the request, unapplied, for want of a current token."""
+    reasons = ("invalid auth token", "user name is empty", "revision of auth store is old")
+    return any(reason in (error.details() or "") for reason in reasons)
 
 
 def translate(error: grpc.aio.AioRpcError, address: str) -> CallError:

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable, Sequence
 import grpc
 from aetcd import rpc
 
-from perdure_cluster.etcd.connection import CHANNEL_OPTIONS, REQUIRE_LEADER
+from perdure_cluster.etcd.connection import Metadata
 from perdure_cluster.store import GuardFailed
+from perdure_protocol.credentials import Dialer
 
 # How long the event loop may make no progress before renewals stop.
 LONGEST_STALL_SECONDS = 10.0
@@ -18,11 +19,19 @@ LONGEST_STALL_SECONDS = 10.0
 
 class EtcdLease:
     def __init__(
-        self, id: int, seconds: int, addresses: Sequence[str], revoke: Callable[[int], Awaitable[object]]
+        self,
+        id: int,
+        seconds: int,
+        addresses: Sequence[str],
+        dialer: Dialer,
+        metadata: Callable[[], Metadata],
+        revoke: Callable[[int], Awaitable[object]],
     ) -> None:
         self.id = id
         self._seconds = seconds
         self._addresses = addresses
+        self._dialer = dialer
+        self._metadata = metadata
         self._revoke = revoke
         self._loop = asyncio.get_running_loop()
         self._progressed_at = time.monotonic()
@@ -47,23 +56,29 @@ class EtcdLease:
 
     def _keep_alive(self) -> None:
         with contextlib.ExitStack() as stack:
-            channels = [stack.enter_context(grpc.insecure_channel(each, CHANNEL_OPTIONS)) for each in self._addresses]
+            channels = self._dial(stack)
             pause = interval = self._seconds / 6
             while not self._stopping.wait(pause) and self._tell_loop(self._note_progress):
                 if time.monotonic() - self._progressed_at > LONGEST_STALL_SECONDS:
                     continue
                 alive = self._renew(channels[0])
-                if alive is None:
+                if alive is None and self._dialer.reload():
+                    channels = self._dial(stack)
+                elif alive is None:
                     channels.append(channels.pop(0))
                 elif not alive:
                     self._tell_loop(self._gone.set)
                     return
                 pause = interval if alive else interval / 5
 
+    def _dial(self, open_channels: contextlib.ExitStack) -> list[grpc.Channel]:
+        open_channels.close()
+        return [open_channels.enter_context(self._dialer.blocking_channel(each)) for each in self._addresses]
+
     def _renew(self, channel: grpc.Channel) -> bool | None:
         """Whether the lease still exists; None if this member did not say."""
         replies = rpc.LeaseStub(channel).LeaseKeepAlive(
-            iter([rpc.LeaseKeepAliveRequest(ID=self.id)]), timeout=self._seconds / 3, metadata=REQUIRE_LEADER
+            iter([rpc.LeaseKeepAliveRequest(ID=self.id)]), timeout=self._seconds / 3, metadata=self._metadata()
         )
         try:
             return bool(next(replies).TTL > 0)

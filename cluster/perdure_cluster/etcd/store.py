@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import grpc
 from aetcd import rpc
 
-from perdure_cluster.etcd.connection import CHANNEL_OPTIONS, REQUIRE_LEADER, address_in, translate
+from perdure_cluster.etcd.connection import CHANNEL_OPTIONS, REQUIRE_LEADER, Login, address_in, translate, wants_login
 from perdure_cluster.etcd.lease import EtcdLease
 from perdure_cluster.keys import ROOT
 from perdure_cluster.store import (
@@ -29,6 +30,7 @@ from perdure_cluster.store import (
     prefix_end,
 )
 from perdure_protocol.background import repeat
+from perdure_protocol.credentials import Dialer, Tls, read_secret
 from perdure_protocol.errors import InvalidArgument
 
 # A proposal that an election drops gets no answer, so this is also how long such a commit stalls its host.
@@ -37,21 +39,28 @@ _COMPACTIONS_PER_WINDOW = 5
 
 
 class _Member:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, dialer: Dialer) -> None:
         self.address = address
-        self.channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self.channel = dialer.channel(address)
         kv, leases = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel)
         self.methods = {"txn": kv.Txn, "compact": kv.Compact, "grant": leases.LeaseGrant, "revoke": leases.LeaseRevoke}
         self.watch = rpc.WatchStub(self.channel).Watch
+        self.authenticate = rpc.AuthStub(self.channel).Authenticate
 
 
 class EtcdStore:
-    def __init__(self, endpoints: Sequence[str]) -> None:
-        addresses = [address_in(url) for url in endpoints]
+    def __init__(self, endpoints: Sequence[str], tls: Tls | None = None, login: Login | None = None) -> None:
+        addresses = [address_in(url, tls) for url in endpoints]
         if not addresses:
             raise InvalidArgument("No etcd endpoint was given.")
+        self._dialer = Dialer(tls, CHANNEL_OPTIONS)
         # The first is in use. One that fails goes to the back.
-        self._members = deque(_Member(address) for address in addresses)
+        self._members = deque(_Member(address, self._dialer) for address in addresses)
+        # With old certificates. They stay open, for the calls that are still on them.
+        self._replaced: list[_Member] = []
+        self._login = login
+        self._logging_in = asyncio.Lock()
+        self._metadata = REQUIRE_LEADER
         self._leases: weakref.WeakSet[EtcdLease] = weakref.WeakSet()
         self._closed = False
 
@@ -96,7 +105,8 @@ class EtcdStore:
 
     async def lease(self, seconds: int) -> Lease:
         granted = await self._call_any("grant", rpc.LeaseGrantRequest(TTL=seconds))
-        lease = EtcdLease(granted.ID, seconds, [member.address for member in self._members], self._revoke)
+        addresses = [member.address for member in self._members]
+        lease = EtcdLease(granted.ID, seconds, addresses, copy.copy(self._dialer), lambda: self._metadata, self._revoke)
         self._leases.add(lease)
         return lease
 
@@ -105,7 +115,7 @@ class EtcdStore:
         create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=after_revision + 1)
         with self._failures_of(member), contextlib.ExitStack() as stack:
             # etcd goes on sending after the last request.
-            stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=REQUIRE_LEADER)
+            stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=self._metadata)
             stack.callback(stream.cancel)
             async for response in stream:
                 if response.compact_revision:
@@ -132,7 +142,7 @@ class EtcdStore:
         self._closed = True
         for lease in self._leases:
             lease.stop_renewing()
-        await asyncio.gather(*(member.channel.close() for member in self._members))
+        await asyncio.gather(*(member.channel.close() for member in (*self._members, *self._replaced)))
 
     async def _revoke(self, lease: int) -> None:
         await self._call_any("revoke", rpc.LeaseRevokeRequest(ID=lease))
@@ -140,7 +150,24 @@ class EtcdStore:
     async def _call(self, method: str, request: Any) -> Any:
         member = self._members[0]
         with self._failures_of(member):
-            return await member.methods[method](request, timeout=CALL_SECONDS, metadata=REQUIRE_LEADER)
+            if self._login and self._metadata is REQUIRE_LEADER:
+                await self._log_in(member, self._login, REQUIRE_LEADER)
+            metadata = self._metadata
+            try:
+                return await member.methods[method](request, timeout=CALL_SECONDS, metadata=metadata)
+            except grpc.aio.AioRpcError as error:
+                if not (self._login and wants_login(error)):
+                    raise
+            await self._log_in(member, self._login, metadata)
+            return await member.methods[method](request, timeout=CALL_SECONDS, metadata=self._metadata)
+
+    async def _log_in(self, member: _Member, login: Login, refused: object) -> None:
+        async with self._logging_in:
+            if self._metadata is refused:
+                password = read_secret(login.password_file).decode().rstrip("\r\n")
+                request = rpc.AuthenticateRequest(name=login.user, password=password)
+                reply = await member.authenticate(request, timeout=CALL_SECONDS, metadata=REQUIRE_LEADER)
+                self._metadata = (*REQUIRE_LEADER, ("token", reply.token))
 
     async def _call_any(self, method: str, request: Any) -> Any:
         """For a request that is safe to repeat: tries each member once."""
@@ -159,6 +186,9 @@ class EtcdStore:
             failure = translate(error, member.address)
             if isinstance(failure, StoreUnavailable) and self._members[0] is member:
                 self._members.rotate(-1)
+                if self._dialer.reload():
+                    self._replaced += self._members
+                    self._members = deque(_Member(each.address, self._dialer) for each in self._members)
             raise failure from None
         except asyncio.CancelledError:
             # gRPC ends the calls of a closed channel as if their callers had been cancelled.

@@ -4,14 +4,16 @@ from concurrent.futures import Executor
 
 from perdure_cluster.deployments import Deployments
 from perdure_cluster.namespaces import Namespaces
+from perdure_cluster.policies import Policies
 from perdure_cluster.store import Store
+from perdure_operator import builds, schedules
 from perdure_operator import namespaces as namespace_calls
-from perdure_operator import schedules
 from perdure_operator.batches import Batches
 from perdure_operator.definitions import Definitions
 from perdure_operator.frontend import system
 from perdure_operator.frontend.attendance import Attendance
 from perdure_operator.frontend.deployment_calls import DeploymentCalls
+from perdure_operator.frontend.policy_calls import PolicyCalls
 from perdure_operator.frontend.queue_calls import QueueCalls
 from perdure_operator.frontend.run_calls import RunCalls
 from perdure_operator.tombstones import Tombstones
@@ -28,6 +30,7 @@ class Frontend:
         routes: Routes,
         namespaces: Namespaces,
         deployments: Deployments,
+        policies: Policies,
         clock: Clock,
         executor: Executor | None,
     ) -> None:
@@ -42,6 +45,7 @@ class Frontend:
             RunCalls(routes, namespaces, self._definitions, tombstones),
             QueueCalls(routes, namespaces, deployments),
             DeploymentCalls(deployments, handlers, clock),
+            PolicyCalls(policies, namespaces),
             self._attendance,
             self._visibility,
             self._batches,
@@ -50,6 +54,7 @@ class Frontend:
         ):
             part.register(handlers)
         system.register(handlers)
+        builds.register(handlers, store)
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces, store)
 

@@ -7,8 +7,9 @@ from temporalio.api.operatorservice.v1 import service_pb2 as operator_service
 from temporalio.api.workflowservice.v1 import service_pb2 as workflow_service
 
 from perdure_protocol import limits
-from perdure_protocol.endpoint import Handlers, deadline
+from perdure_protocol.endpoint import Handlers, caller, deadline
 from perdure_protocol.errors import CallError, ResourceExhausted
+from perdure_protocol.stream.server import caller_of
 
 SERVICES = (
     workflow_service.DESCRIPTOR.services_by_name["WorkflowService"],
@@ -20,17 +21,19 @@ _LONGEST_MESSAGE = 2000
 _LARGEST_STATUS_BYTES = 4000
 
 
-def unary_services(handlers: Handlers) -> list[grpc.GenericRpcHandler]:
+def unary_services(handlers: Handlers, identify: bool) -> list[grpc.GenericRpcHandler]:
     return [
         grpc.method_handlers_generic_handler(
-            service.full_name, {method.name: _method(handlers, method.name) for method in service.methods}
+            service.full_name, {method.name: _method(handlers, method.name, identify) for method in service.methods}
         )
         for service in SERVICES
     ]
 
 
-def _method(handlers: Handlers, name: str) -> "grpc.RpcMethodHandler[bytes, bytes]":
+def _method(handlers: Handlers, name: str, identify: bool) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def serve(body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
+        if identify:
+            caller.set(caller_of(context))
         left = context.time_remaining()
         deadline.set(None if left is None else asyncio.get_running_loop().time() + left)
         try:

@@ -13,20 +13,17 @@ from perdure_operator.kubernetes.reconcilers import Reconcilers
 from perdure_operator.kubernetes.watching import keep_resyncing, resync, watch
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.stream.client import StreamEndpoint
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2
 
 
-async def run_operator(frontend_address: str, kubeconfig: Path, identity: str) -> None:
+async def run_operator(engine: Endpoint, kubeconfig: Path, identity: str) -> None:
     """Runs until cancelled. Raises InvalidArgument at once if the kubeconfig is unusable."""
     async with AsyncExitStack() as stack:
         connection = await Connection.open(kubeconfig)
         stack.push_async_callback(connection.close)
-        engine = StreamEndpoint(frontend_address)
-        stack.push_async_callback(engine.close)
         lease = Lease(connection, context_namespace(kubeconfig), identity)
         stack.push_async_callback(lease.release)
         while True:

@@ -9,10 +9,11 @@ from google.rpc.status_pb2 import Status
 
 from perdure_protocol import limits
 from perdure_protocol.background import Background
+from perdure_protocol.credentials import Credentials, Dialer
 from perdure_protocol.endpoint import Call, Request, Response, deadline
-from perdure_protocol.errors import InvalidArgument, Moved, Unavailable, from_status
+from perdure_protocol.errors import InvalidArgument, Moved, Unauthenticated, Unavailable, from_status
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
-from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS, LARGEST_BATCH_BYTES, Outbox, Service
+from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS, LARGEST_BATCH_BYTES, PRESENT_TOKEN, Outbox, Service
 
 _CHANNEL_OPTIONS = (
     *KEEPALIVE_OPTIONS,
@@ -22,17 +23,22 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 )
+_TOKEN_CHECK_SECONDS = 1
 
 
 class StreamEndpoint:
-    """An Endpoint in another process. When the stream breaks, its calls fail and the next call opens another."""
+    """An Endpoint in another process. When the stream breaks, its calls fail and the next call opens another.
 
-    def __init__(self, address: str, service: Service = "Frontend") -> None:
+    The credentials default to those that the PERDURE_* environment variables name.
+    """
+
+    def __init__(self, address: str, service: Service = "Frontend", credentials: Credentials | None = None) -> None:
         self.address = address
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._exchange: grpc.aio.StreamStreamMultiCallable[bytes, Batch] = self._channel.stream_stream(
-            f"/perdure.v1.{service}/Exchange", response_deserializer=Batch.FromString
-        )
+        self._method = f"/perdure.v1.{service}/Exchange"
+        self._credentials = credentials or Credentials.from_environment()
+        self._token = self._credentials.read_token()
+        self._dialer = Dialer(self._credentials.tls, _CHANNEL_OPTIONS)
+        self._channel = self._dialer.channel(address)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Frame]] = {}
@@ -45,7 +51,7 @@ class StreamEndpoint:
         if len(body) > limits.MESSAGE_BYTES:
             raise InvalidArgument(f"The {call.name} request is {len(body)} bytes; the limit is {limits.MESSAGE_BYTES}.")
         outbox = self._outbox or self._open()
-        id = next(self._ids)
+        id, token = next(self._ids), self._token
         frame = outbox.add(id, body)
         frame.call = call.name
         if (ends := deadline.get()) is not None:
@@ -58,7 +64,10 @@ class StreamEndpoint:
                 outbox.add(id)
             raise
         if reply.failed:
-            raise from_status(Status.FromString(reply.body))
+            error = from_status(Status.FromString(reply.body))
+            if isinstance(error, Unauthenticated) and self._renew_token() != token:
+                return await self.call(call, request)
+            raise error
         return call.response.FromString(reply.body)
 
     async def close(self) -> None:
@@ -70,12 +79,20 @@ class StreamEndpoint:
     def _open(self) -> Outbox:
         if self._closed:
             raise Moved(f"The connection to {self.address} is closed.")
+        if self._dialer.reload():
+            self._background.spawn(self._channel.close())
+            self._channel = self._dialer.channel(self.address)
+        token = self._renew_token()
         self._outbox = Outbox()
+        if token:
+            self._outbox.add(0, token).call = PRESENT_TOKEN
         self._background.spawn(self._run(self._outbox))
         return self._outbox
 
     async def _run(self, outbox: Outbox) -> None:
-        stream = self._exchange()
+        stream: grpc.aio.StreamStreamCall[bytes, Batch]
+        stream = self._channel.stream_stream(self._method, response_deserializer=Batch.FromString)()
+        follower = self._background.spawn(self._follow_token())
         writer = None
         reason = "the server ended the stream"
         try:
@@ -89,11 +106,26 @@ class StreamEndpoint:
             reason = error.details() or error.code().name
         finally:
             stream.cancel()
+            follower.cancel()
             if writer:
                 writer.cancel()
                 self._fail_calls(Unavailable(f"Lost the connection to {self.address}: {reason}"))
             else:
                 self._fail_calls(Moved(f"Cannot reach {self.address}: {reason}"))
+
+    async def _follow_token(self) -> None:
+        while self._credentials.token_file:
+            await asyncio.sleep(_TOKEN_CHECK_SECONDS)
+            self._renew_token()
+
+    def _renew_token(self) -> bytes:
+        """Tells the open stream if the token has changed. While its file is missing or empty, the last one stands."""
+        with contextlib.suppress(InvalidArgument):
+            if (token := self._credentials.read_token()) and token != self._token:
+                self._token = token
+                if self._outbox:
+                    self._outbox.add(0, token).call = PRESENT_TOKEN
+        return self._token
 
     @staticmethod
     async def _write(outbox: Outbox, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:

@@ -10,6 +10,9 @@ from perdure_protocol.proto.stream_pb2 import Batch, Frame
 
 Service = Literal["Frontend", "History", "Matching"]
 
+# A frame with this call holds the bearer token for the frames after it, and gets no reply.
+PRESENT_TOKEN = "PresentToken"
+
 _FULL_BATCH_BYTES = limits.MIB
 LARGEST_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
 

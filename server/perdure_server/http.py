@@ -1,0 +1,55 @@
+"""The HTTP listeners: probes, the web page and the external metrics API."""
+
+import asyncio
+import ssl
+from contextlib import AsyncExitStack
+
+from aiohttp import web
+
+from perdure_protocol.errors import CallError
+from perdure_server.host import Host
+from perdure_server.settings import BadSettings, host_of
+
+_STORE_SECONDS = 3
+
+
+async def listen(stack: AsyncExitStack, app: web.Application, address: str, tls: ssl.SSLContext | None = None) -> str:
+    """Serves until the stack closes. Returns the address, with the port that was picked."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    host = host_of(address)
+    try:
+        await web.TCPSite(runner, host.strip("[]"), int(address.rpartition(":")[2]), ssl_context=tls).start()
+    except OSError as error:
+        raise BadSettings(f"Cannot listen on {address}: {error.strerror}") from None
+    return f"{host}:{runner.addresses[0][1]}"
+
+
+def probes(host: Host, started: asyncio.Event) -> web.Application:
+    """Both are answered on the event loop, so a process that is stuck fails them."""
+
+    async def store_answers() -> bool:
+        try:
+            async with asyncio.timeout(_STORE_SECONDS):
+                await host.store.commit([])
+        except (CallError, TimeoutError):
+            return False
+        return True
+
+    async def live(_: web.Request) -> web.Response:
+        # A restart does not bring the store back, so its absence is no fault of this process.
+        if not host.is_member and await store_answers():
+            raise web.HTTPServiceUnavailable(text="The store answers, but this host holds no lease in it.\n")
+        return web.Response(text="ok\n")
+
+    async def ready(_: web.Request) -> web.Response:
+        if not (started.is_set() and host.is_member):
+            raise web.HTTPServiceUnavailable(text="This host is joining or leaving.\n")
+        if not await store_answers():
+            raise web.HTTPServiceUnavailable(text="The store does not answer.\n")
+        return web.Response(text="ok\n")
+
+    app = web.Application()
+    app.add_routes([web.get("/livez", live), web.get("/readyz", ready)])
+    return app
