@@ -1,0 +1,131 @@
+"""The real hosts and workers, each on a machine of its own."""
+
+import asyncio
+import random
+
+import perdure
+from perdure_protocol.clock import SECOND, Clock
+from perdure_server.host import Host, World
+from tests.simulation.machines import Machine
+from tests.simulation.network import Connection, Network
+from tests.simulation.store import RemoteStore, StoreServer
+from tests.workload import workflows
+from tests.workload.stories import QUEUE
+
+_ALL = ("frontend", "history", "matching")
+_LAYOUTS = [
+    [_ALL],
+    [_ALL, _ALL],
+    [_ALL, _ALL],
+    [_ALL, _ALL, _ALL],
+    [("frontend",), ("history",), ("matching",)],
+    [("frontend", "matching"), ("history",), ("history",)],
+]
+_EPOCH = 1_800_000_000 * SECOND
+_PATIENCE_SECONDS = 3600
+
+
+class SkewedClock(Clock):
+    def __init__(self, universe):
+        self.skew = 0
+        self._universe = universe
+
+    def now(self):
+        return _EPOCH + int((self._universe.now + self.skew) * SECOND)
+
+
+class Process:
+    """Each start is a new machine with the old name, as a pod's is."""
+
+    def __init__(self, cluster, name):
+        self.name = name
+        self._cluster = cluster
+        self._universe = cluster.universe
+
+    def start(self):
+        self.machine = Machine(self._universe, self.name)
+        self._stopping = asyncio.Event()
+        self._universe.note(self.name, "starts")
+        self.machine.create_task(self._live(self.machine))
+
+    def kill(self, silently=False):
+        """If the whole machine goes, its peers are not told."""
+        self.machine.dead = True
+        if not silently:
+            self._cluster.network.hang_up(self.machine)
+
+    def stop(self):
+        self.machine.call_soon(self._stopping.set)
+
+    async def _live(self, machine):
+        await self._serve(machine, random.Random(self._universe.random.random()))
+        self.kill()
+
+
+class Server(Process):
+    def __init__(self, cluster, name, roles):
+        super().__init__(cluster, name)
+        self.roles = roles
+        self.clock = SkewedClock(self._universe)
+
+    async def _serve(self, machine, randomness):
+        network = self._cluster.network
+
+        def connect(address, service):
+            return Connection(network, machine, [address], service)
+
+        def listen(*roles):
+            for role in roles:
+                if role in self.roles:
+                    network.listeners[self.name, role.title()] = machine, host.handlers[role]
+
+        host = Host(
+            World(RemoteStore(self._cluster.store, machine), connect, self.clock, randomness), self.roles, self.name
+        )
+        self._cluster.on_host(host)
+        listen("history", "matching")
+        await host.start()
+        listen("frontend")
+        await self._stopping.wait()
+        await host.hand_over()
+        for role in self.roles:
+            del network.listeners[self.name, role.title()]
+        network.hang_up(machine)
+        await host.close()
+
+
+class Worker(Process):
+    async def _serve(self, machine, randomness):
+        async with perdure.Worker(
+            self._cluster.client(machine),
+            task_queue=QUEUE,
+            workflows=workflows.WORKFLOWS,
+            activities=[workflows.work],
+            workflow_slots=randomness.choice([2, 4]),
+            activity_slots=randomness.choice([2, 8]),
+            cached_runs=randomness.choice([0, 2, 100, 100]),
+            grace=randomness.choice([0, 5]),
+            build_id="only",
+            stuck_after=None,
+        ):
+            await self._stopping.wait()
+
+
+class Cluster:
+    def __init__(self, universe):
+        self.universe = universe
+        self.network = Network(universe)
+        self.store = StoreServer(self.network)
+        self.on_host = lambda host: None
+        layout = universe.random.choice(_LAYOUTS)
+        self.servers = [Server(self, f"host{number}", roles) for number, roles in enumerate(layout)]
+        self.workers = [Worker(self, f"worker{number}") for number in range(universe.random.randint(1, 2))]
+        self.processes = [*self.servers, *self.workers]
+        self.frontends = [server.name for server in self.servers if "frontend" in server.roles]
+
+    def client(self, machine, addresses=None):
+        endpoint = Connection(self.network, machine, addresses or self.frontends, "Frontend")
+        randomness = random.Random(self.universe.random.random())
+        client = perdure.Client(endpoint, patience=_PATIENCE_SECONDS, randomness=randomness)
+        client.connection.identity = machine.name
+        return client

@@ -1,0 +1,109 @@
+"""Checks that no client could make: of the store after every commit, and of hosts' memory against the store."""
+
+import itertools
+import re
+import traceback
+
+from perdure_cluster.keys import ROOT, name_in
+from perdure_cluster.store import under
+from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
+from perdure_controller.storage.loading import load_run, stored_events
+from perdure_protocol.names import DEFAULT_NAMESPACE, shard_of
+from tests.workload.audit import is_closed
+from tests.workload.stories import expect
+
+_RUN_IN_KEY = re.compile(rb"/default/([^/]+)/([0-9a-f-]{36})(?:/|$)")
+
+
+class _Reader:
+    """Never waits, so what is read with it is of one moment."""
+
+    def __init__(self, database):
+        self._database = database
+
+    async def read(self, *ranges):
+        return self._database.read(ranges)
+
+    async def scan(self, range_):
+        yield self._database.read([range_])[0].items
+
+
+def _at_once(coroutine):
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value
+    raise RuntimeError("Loading a run waited for something other than its reader.")
+
+
+def _keys_of(name):
+    return RunKeys(WorkflowKeys(shard_of(name.namespace, name.workflow_id), *name[:2]), name.run_id)
+
+
+def _durable_state(run):
+    """A run's fields before `record`, and those that its first event sets."""
+    fields = dict(itertools.takewhile(lambda field: field[0] != "record", vars(run).items()))
+    return fields | {"options": run.options, "priority": run.priority}
+
+
+class Inspector:
+    def __init__(self, cluster):
+        # Of every run that was ever stored.
+        self.histories = {}
+        self.purged = {}
+        self._universe = cluster.universe
+        self._database = cluster.store.database
+        self._reader = _Reader(self._database)
+        self._open_runs = {}
+        cluster.store.observers.append(lambda machine, changes: self._guarded(self._check_commit, changes))
+        cluster.on_host = self._watch_memory
+
+    def stored_keys(self):
+        return [item.key for item in self._database.read([under(ROOT)])[0].items]
+
+    def _guarded(self, check, subject):
+        try:
+            check(subject)
+        except Exception:
+            self._universe.violations.append(traceback.format_exc())
+
+    def _watch_memory(self, host):
+        if host.history:
+            host.history.runs.on_published.append(lambda resident: self._guarded(self._check_memory, resident))
+
+    def _check_commit(self, changes):
+        found = dict.fromkeys(match.groups() for change in changes if (match := _RUN_IN_KEY.search(change.key)))
+        names = [RunName(DEFAULT_NAMESPACE, name_in(id), run_id.decode()) for id, run_id in found]
+        for name in names:
+            self._check_history(name, _at_once(self._read_events(name)))
+        for name in names:
+            assert len(self._open_runs.get(name.workflow_id, ())) <= 1, f"{name.workflow_id} has two open runs"
+
+    async def _read_events(self, name):
+        return [event async for event in stored_events(self._reader, _keys_of(name), 1)]
+
+    def _check_history(self, name, events):
+        open_runs = self._open_runs.setdefault(name.workflow_id, {})
+        open_runs.pop(name, None)
+        if not events:
+            if name in self.histories:
+                self.purged[name] = None
+            return
+        assert name not in self.purged, f"{name} came back after its purge"
+        before, self.histories[name] = self.histories.get(name, []), events
+        assert events[: len(before)] == before, f"The history of {name} was rewritten"
+        expect([event.event_id for event in events], list(range(1, len(events) + 1)), f"The event ids of {name}")
+        if not is_closed(events):
+            open_runs[name] = None
+
+    def _check_memory(self, resident):
+        name, cached = resident.name, resident.run
+        if name in self.purged or resident.purged or cached.record is not None or not self._universe.chance(0.4):
+            return
+        loaded = _at_once(load_run(self._reader, _keys_of(name), name))
+        assert loaded and loaded.run.version >= cached.version, f"{name} was published before it was stored"
+        # Else another host has taken the run on since.
+        if loaded.run.version == cached.version:
+            rebuilt = _durable_state(loaded.run)
+            for field, value in _durable_state(cached).items():
+                expect(rebuilt[field], value, f"The rebuilt `{field}` of {name}")

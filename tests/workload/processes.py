@@ -1,0 +1,33 @@
+"""The real `perdure server`, and a real `perdure worker` that serves the workload."""
+
+import sys
+
+from tests.support.processes import Process, free_port
+from tests.workload import workflows
+from tests.workload.stories import QUEUE
+
+PERDURE = (sys.executable, "-m", "perdure_cli")
+
+
+class Journal:
+    """A line for each time that an activity's code ran, on any worker."""
+
+    def __init__(self, directory):
+        self.path = directory / "journal"
+        self.path.touch()
+
+    def lines(self):
+        return self.path.read_text().splitlines()
+
+
+class Server(Process):
+    def __init__(self, directory, *flags, name="server", host="127.0.0.1", prefix=()):
+        self.address = f"{host}:{free_port()}"
+        command = [*prefix, *PERDURE, "server", "--listen", self.address, *flags]
+        super().__init__(command, directory / f"{name}.log", ready="Serving on")
+
+
+class Worker(Process):
+    def __init__(self, directory, address, journal, name="worker", prefix=()):
+        command = [*prefix, *PERDURE, "worker", workflows.__file__, "--task-queue", QUEUE, "--address", address]
+        super().__init__(command, directory / f"{name}.log", env={workflows.JOURNAL_VARIABLE: str(journal.path)})

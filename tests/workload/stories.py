@@ -1,0 +1,269 @@
+"""What clients do, and what each may then expect. No fault excuses a wrong outcome.
+
+Clients here never give up, so every call is acknowledged in the end, and must have taken effect exactly once.
+"""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice import v1 as api
+
+import perdure
+from perdure_protocol import calls
+from tests.workload import workflows
+
+QUEUE = "work"
+
+
+@dataclass
+class Story:
+    client: perdure.Client
+    id: str
+    random: random.Random
+    # The longest that a client pauses, or that a timer or an activity lasts.
+    longest: float
+    # How far a host's clock may be from the true time.
+    skew: float = 0
+    large_share: float = 0.03
+    # The runs that clients started, less those that they deleted.
+    runs: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
+
+    def seconds(self):
+        return round(self.random.choice([0.003, 0.03, 0.2, 1]) * self.random.uniform(0.1, 1) * self.longest, 3) + 0.001
+
+    def size(self):
+        return self.random.choice([300_000, 600_000, 1_900_000]) if self.random.random() < self.large_share else 0
+
+    def steps(self, most):
+        kinds = [
+            dict,
+            dict,
+            dict,
+            self.seconds,
+            lambda: {"seconds": self.seconds()},
+            lambda: {"failures": self.random.randint(1, 2)},
+            lambda: {"size": self.size()},
+        ]
+        return [self.random.choice(kinds)() for _ in range(self.random.randint(1, most))]
+
+    async def pause(self):
+        if self.random.random() < 0.5:
+            await asyncio.sleep(self.seconds())
+
+    async def start(self, workflow, *args, **options):
+        handle = await self.client.start(workflow, *args, id=self.id, task_queue=QUEUE, **options)
+        if handle.run_id not in self.runs:
+            self.runs.append(handle.run_id)
+        return handle
+
+    async def recorded_results(self, run_id):
+        """What the run's activities returned, in the order of their scheduling."""
+        history = await self.client.handle(self.id, run_id=run_id).history()
+        completed = [event.activity_task_completed_event_attributes for event in history.events]
+        by_id = {each.scheduled_event_id: each.result.payloads[0].data for each in completed if each.scheduled_event_id}
+        return [by_id[id].decode().strip('" ') for id in sorted(by_id)]
+
+    async def call(self, call, run_id, **fields):
+        execution = WorkflowExecution(workflow_id=self.id, run_id=run_id)
+        request = call.request(namespace=self.client.namespace, workflow_execution=execution, **fields)
+        return await self.client.connection.call(call, request)
+
+
+def expect(actual, expected, what):
+    assert actual == expected, f"{what}: {actual!r:.500} is not {expected!r:.500}"
+
+
+async def ending_of(handle):
+    try:
+        return await handle.result()
+    except perdure.WorkflowFailed as failure:
+        return type(failure.__cause__)
+
+
+async def expect_steps(story, handle, steps):
+    results = await handle.result()
+    expect([result is not None for result in results], [isinstance(step, dict) for step in steps], "The steps taken")
+    expect(list(filter(None, results)), await story.recorded_results(handle.run_id), "The results that the code saw")
+
+
+async def steps_in_turn(story):
+    steps, clock = story.steps(6), asyncio.get_running_loop().time
+    delay = story.random.choice([0, 0, 0, story.seconds()])
+    waits = [wait for wait in (delay, *steps) if wait and not isinstance(wait, dict)]
+    began = clock()
+    await expect_steps(story, await story.start(workflows.sequence, steps, delay=delay or None), steps)
+    assert clock() - began >= sum(waits) - 2 * story.skew * len(waits), "A timer fired early"
+
+
+async def steps_at_once(story):
+    steps = story.steps(8)
+    await expect_steps(story, await story.start(workflows.fan_out, steps), steps)
+
+
+async def signals(story):
+    """Several senders race a run that continues as new. Some send twice under one key."""
+    arguments = [], story.random.choice([1, 2, 100]), story.random.random() < 0.3
+    sent = [[f"{sender}{number}" for number in range(story.random.randint(1, 4))] for sender in "abc"]
+    handle = story.client.handle(story.id)
+
+    async def send(items):
+        for each in items:
+            await story.pause()
+            padded = each.ljust(story.size() // 4)
+            for _ in range(story.random.choice([1, 1, 2])):
+                await handle.signal(workflows.item, padded, key=each)
+
+    first = await story.start(workflows.collector, *arguments, signal=(workflows.item, "first"))
+    await asyncio.gather(*map(send, sent))
+    await handle.signal(workflows.item, "end")
+    received = await first.result()
+    expect(sorted(received), sorted(["first", *(each for items in sent for each in items)]), "The signals received")
+    for items in sent:
+        expect([each for each in received if each in items], items, "One sender's signals")
+
+
+async def updates(story):
+    handle = await story.start(workflows.counter, story.random.random() < 0.5)
+    places = {}
+
+    async def update(sender):
+        for number in range(story.random.randint(1, 2)):
+            await story.pause()
+            name = f"{sender}{number}"
+            places[name] = await handle.update(workflows.add, name)
+            known = max(places.values())
+            assert await handle.query(workflows.total) >= known, "A query missed an acknowledged update"
+
+    async def be_rejected():
+        await story.pause()
+        try:
+            await handle.update(workflows.add, "")
+        except perdure.UpdateFailed:
+            return
+        raise AssertionError("An invalid update was accepted")
+
+    await asyncio.gather(update("a"), update("b"), be_rejected())
+    await handle.signal(workflows.finish)
+    added = await handle.result()
+    expect(list(enumerate(added, 1)), sorted((place, name) for name, place in places.items()), "The updates applied")
+    expect(await handle.query(workflows.total), len(added), "A closed run's answer")
+
+
+async def children(story):
+    names = [f"{story.id}/{number}" for number in range(story.random.randint(1, 3))]
+    handle = await story.start(workflows.parent, len(names), story.steps(2))
+    expected = {"clashed": True, "heard": names, "results": [f"for {name}" for name in names]}
+    expect(await handle.result(), expected, "What the parent learned")
+
+
+async def cancellation(story):
+    handle = await story.start(workflows.waiter, story.random.randint(0, 1), story.seconds())
+    await story.pause()
+    await handle.cancel()
+    expect(await ending_of(handle), perdure.Cancelled, "A cancelled run's end")
+
+
+async def termination(story):
+    """Its children must end too, which the audit sees."""
+    timeout = story.random.choice([None, story.seconds() + 1])
+    handle = await story.start(workflows.waiter, story.random.randint(0, 2), story.seconds(), run_timeout=timeout)
+    if not timeout:
+        await story.pause()
+        await handle.terminate()
+    expect(await ending_of(handle), perdure.TimedOut if timeout else perdure.Terminated, "The run's end")
+
+
+async def timer_against_signal(story):
+    seconds = story.seconds()
+    handle = await story.start(workflows.racer, seconds)
+    await asyncio.sleep(seconds * story.random.uniform(0.9, 1.1))
+    await handle.signal(workflows.item, "only")
+    expect(await handle.result(), "only", "The signal")
+
+
+async def racing_starts(story):
+    async def start():
+        await story.pause()
+        try:
+            return await story.start(workflows.sequence, [{}], id_reuse="reject")
+        except perdure.AlreadyStarted:
+            return None
+
+    winners = list(filter(None, await asyncio.gather(start(), start(), start())))
+    expect(len(winners), 1, "The starts of one id that succeeded")
+    await expect_steps(story, winners[0], [{}])
+
+
+async def replacement(story):
+    old = await story.start(workflows.waiter, 0, story.seconds())
+    await story.pause()
+    steps = story.steps(2)
+    await expect_steps(story, await story.start(workflows.sequence, steps, if_running="terminate"), steps)
+    expect(await ending_of(old), perdure.Terminated, "The replaced run's end")
+
+
+async def retries(story):
+    failures = story.random.randint(1, 2)
+    handle = await story.start(workflows.retried, failures, retry=perdure.RetryPolicy(initial_interval=story.seconds()))
+    expect(await handle.result(), failures + 1, "The attempt that succeeded")
+
+
+async def reset(story):
+    """The new run must be given the signals that the old one had."""
+    old = await story.start(workflows.collector, [], 100, False)
+    await old.signal(workflows.item, "before", key="before")
+    while not (points := _completed_tasks(await old.history())):
+        await asyncio.sleep(story.longest / 10)
+    await story.pause()
+    reply = await story.call(calls.RESET, old.run_id, workflow_task_finish_event_id=points[0], request_id=story.id)
+    story.runs.append(reply.run_id)
+    await old.signal(workflows.item, "before", key="before")
+    await old.signal(workflows.item, "end")
+    expect(await story.client.handle(story.id, run_id=reply.run_id).result(), ["before"], "The signals after a reset")
+
+
+def _completed_tasks(history):
+    return [event.event_id for event in history.events if event.HasField("workflow_task_completed_event_attributes")]
+
+
+async def purge(story):
+    """The run is deleted, open or closed, with its activities' results perhaps still to come."""
+    handle = await story.start(workflows.fan_out, story.steps(3))
+    await story.pause()
+    await delete(story.client, story.id, story.runs.pop())
+    story.deleted.append(handle.run_id)
+    try:
+        await story.client.handle(story.id, run_id=handle.run_id).describe()
+    except perdure.NotFound:
+        return
+    raise AssertionError("A deleted run is still there")
+
+
+async def delete(client, id, run_id):
+    execution = WorkflowExecution(workflow_id=id, run_id=run_id)
+    request = api.DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=execution)
+    try:
+        await client.connection.call(calls.DELETE, request)
+    except perdure.NotFound:
+        # An earlier try, whose reply was lost.
+        return
+
+
+STORIES = [
+    steps_in_turn,
+    steps_at_once,
+    signals,
+    updates,
+    children,
+    cancellation,
+    termination,
+    timer_against_signal,
+    racing_starts,
+    replacement,
+    retries,
+    reset,
+    purge,
+]

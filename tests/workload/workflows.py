@@ -1,0 +1,143 @@
+"""The code that workers run, in the simulation and under real faults."""
+
+import asyncio
+import contextlib
+import os
+
+import perdure
+
+item = perdure.Signal[str]("item")
+finish = perdure.Signal[None]("finish")
+add = perdure.Update[[str], int]("add")
+total = perdure.Query[[], int]("total")
+
+JOURNAL_VARIABLE = "WORKLOAD_JOURNAL"
+
+
+def note(line):
+    with open(os.environ[JOURNAL_VARIABLE], "a") as journal:
+        journal.write(line + "\n")
+
+
+# The timeout is longer than any test, so a task that gets lost is not rescued by it.
+@perdure.activity(timeout=86_400, retry=perdure.RetryPolicy(initial_interval=0.2, max_interval=1))
+async def work(seconds: float = 0, failures: int = 0, size: int = 0) -> str:
+    """Its result names the attempt that made it."""
+    info = perdure.activity_info()
+    attempt = f"{info.run_id} {info.activity_id} {info.attempt}"
+    note(attempt)
+    if seconds:
+        perdure.heartbeat(info.attempt)
+        await asyncio.sleep(seconds)
+    if info.attempt <= failures:
+        raise perdure.ApplicationError("Not yet")
+    return attempt.ljust(size)
+
+
+async def _take(step):
+    if isinstance(step, dict):
+        return (await work(**step)).rstrip()
+    await asyncio.sleep(step)
+    return None
+
+
+@perdure.workflow
+async def sequence(steps: list) -> list:
+    """A step is an activity's arguments, or the seconds to sleep."""
+    return [await _take(step) for step in steps]
+
+
+@perdure.workflow
+async def fan_out(steps: list) -> list:
+    return list(await asyncio.gather(*map(_take, steps)))
+
+
+@perdure.workflow
+async def collector(items: list, per_run: int, busy: bool) -> list:
+    """Gathers items until the one named "end", and continues as new after every few."""
+    for _ in range(per_run):
+        if (received := (await item.receive()).rstrip()) == "end":
+            return [*items, *item.drain()]
+        items.append(received)
+        if busy:
+            await work()
+    return perdure.continue_as_new(items, per_run, busy)
+
+
+@perdure.workflow
+async def counter(busy: bool) -> list:
+    added = []
+
+    @add.handler
+    async def handle(name: str) -> int:
+        if busy:
+            await work()
+        added.append(name)
+        return len(added)
+
+    @add.validator
+    def validate(name: str) -> None:
+        if not name:
+            raise perdure.ApplicationError("It has no name")
+
+    total.handler(lambda: len(added))
+    await finish.receive()
+    return added
+
+
+@perdure.workflow
+async def reporter(parent: str, name: str, steps: list) -> str:
+    await item.send(parent, name)
+    await fan_out.function(steps)
+    return await item.receive()
+
+
+@perdure.workflow
+async def parent(count: int, steps: list) -> dict:
+    """Each child signals, is signalled, and returns what it was told."""
+    id = perdure.info().workflow_id
+    names = [f"{id}/{number}" for number in range(count)]
+    children = await asyncio.gather(*(reporter.options(id=name).start(id, name, steps) for name in names))
+    clashed = False
+    try:
+        await reporter.options(id=names[0]).start(id, "impostor", [])
+    except perdure.AlreadyStarted:
+        clashed = True
+    heard = [await item.receive() for _ in names]
+    for name in names:
+        await item.send(name, f"for {name}")
+    results = [await child.result() for child in children]
+    return {"clashed": clashed, "heard": sorted(heard + item.drain()), "results": results}
+
+
+@perdure.workflow
+async def waiter(children: int, seconds: float) -> None:
+    """Never ends by itself. It cleans up if it is cancelled."""
+    try:
+        for number in range(children):
+            await waiter.options(id=f"{perdure.info().workflow_id}/{number}").start(0, seconds)
+        await work(seconds)
+        await asyncio.sleep(86_400)
+    except asyncio.CancelledError:
+        await work()
+        raise
+
+
+@perdure.workflow
+async def racer(seconds: float) -> str:
+    """A timer against a signal. The loser must not be lost, or fire later."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await item.receive()
+    return await item.receive()
+
+
+@perdure.workflow
+async def retried(failures: int) -> int:
+    await work()
+    if (attempt := perdure.info().attempt) <= failures:
+        raise perdure.ApplicationError("Not yet")
+    return attempt
+
+
+WORKFLOWS = [sequence, fan_out, collector, counter, reporter, parent, waiter, racer, retried]
