@@ -43,7 +43,7 @@ def urgency(priority: Priority) -> int:
     return priority.priority_key or 3
 
 
-def recast(source: Message, kind: type[Target], **overrides: Any) -> Target:
+def recast(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
     """A `kind` with the fields that it shares by name with the source, as a command does with its event."""
     names = _field_names(kind)
     return kind(**{field.name: value for field, value in source.ListFields() if field.name in names} | overrides)
