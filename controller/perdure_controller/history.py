@@ -10,28 +10,43 @@ from perdure_cluster.policies import Policies
 from perdure_cluster.reader import BatchedReader
 from perdure_cluster.store import Store
 from perdure_cluster.tenure import ShardTenure
-from perdure_controller.api import activities, backlog, queries, reads, reset, starts, steering, updates, workflow_tasks
+from perdure_controller.api import (
+    activities,
+    backlog,
+    queries,
+    reads,
+    removal,
+    repair,
+    reset,
+    starts,
+    steering,
+    updates,
+    workflow_tasks,
+)
 from perdure_controller.api.context import Context
 from perdure_controller.custody import Custody
-from perdure_controller.host.cache import Cache
 from perdure_controller.host.events import Events
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import deadlines
-from perdure_controller.queues import housekeeping, sessions
+from perdure_controller.queues import housekeeping, places, sessions
+from perdure_controller.queues.due import DueIndex
 from perdure_controller.queues.outbox import OutboxQueue
+from perdure_controller.queues.purging import Purger
 from perdure_controller.queues.recovery import Recovery
-from perdure_controller.queues.timed_index import TimedIndex
+from perdure_controller.queues.retention import Retention
 from perdure_controller.queues.timers import TimerQueue
 from perdure_controller.queues.transfer import TransferQueue
 from perdure_controller.schedules import Schedules
-from perdure_controller.storage.layout import DUE, EXPIRY
-from perdure_protocol import calls
+from perdure_controller.storage.loading import RunReader
+from perdure_protocol import calls, repair_calls
 from perdure_protocol.background import Background, repeat
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Call, Handlers, Routes
 from perdure_protocol.errors import Moved, Unavailable
 from perdure_protocol.names import SHARDS
+
+_KEY_SECONDS = 10
 
 _HANDLERS: dict[Call[Any, Any], Callable[[Context, Any], Awaitable[Any]]] = {
     calls.START: starts.start,
@@ -43,7 +58,12 @@ _HANDLERS: dict[Call[Any, Any], Callable[[Context, Any], Awaitable[Any]]] = {
     calls.PAUSE: steering.pause,
     calls.UNPAUSE: steering.unpause,
     calls.UPDATE_OPTIONS: steering.update_options,
-    calls.DELETE: steering.delete,
+    calls.DELETE: removal.delete,
+    calls.RETIRE_RUN: removal.retire,
+    repair_calls.PURGE: removal.purge,
+    repair_calls.RERUN: repair.rerun,
+    repair_calls.VERIFY: repair.verify,
+    calls.ADMIT: repair.admit,
     calls.DELIVER: steering.deliver,
     calls.REPORT_CHILD_CLOSED: steering.child_closed,
     calls.RESET: reset.reset,
@@ -83,34 +103,56 @@ class History:
         deployments: Deployments,
         clock: Clock,
         new_id: Callable[[], str],
-        policies: Policies | None = None,
-        custody: Custody | None = None,
+        policies: Policies,
+        custody: Custody,
     ) -> None:
         self._background = background = Background()
+        self._signer = custody.signer
         reader, placement = BatchedReader(store), Placement(deployments)
-        self.runs = runs = Runs(Cache(tenure, reader, background), tenure, namespaces, placement, clock)
+        stored = RunReader(reader, custody)
+        events = Events(stored)
+        self.runs = runs = Runs(tenure, stored, policies, placement, clock, background)
         TransferQueue(runs, placement, routes, background)
+        purger = Purger(runs, events, custody.archive, routes, background)
+        self._places = places.PlaceKeeper(runs, store, reader, policies, routes, background)
+        self._retention = Retention(runs, store, reader, namespaces, policies, routes)
         OutboxQueue(runs, routes, background)
         self._timers = TimerQueue(runs)
-        self._due, self._expiry = TimedIndex(DUE, runs, reader), TimedIndex(EXPIRY, runs, reader)
+        self._due = DueIndex(runs, reader)
         self._sessions = sessions.SessionWatch(runs)
         # Last, since it may let go of a run that the others have yet to see.
         self._housekeeping = housekeeping.Housekeeping(runs)
-        self._recovery = Recovery(runs, tenure, reader, (self._due, self._expiry))
+        self._recovery = Recovery(runs, tenure, reader, self._due)
         self._schedules = Schedules(store, tenure, routes, clock)
 
         self.handlers = Handlers()
-        context = Context(runs, reader, Events(reader), placement, namespaces, deployments, new_id)
+        context = Context(
+            runs,
+            stored,
+            events,
+            placement,
+            purger,
+            routes,
+            namespaces,
+            deployments,
+            policies,
+            new_id,
+            custody.check_space,
+        )
         for call, handler in _HANDLERS.items():
             self.handlers.add(call, functools.partial(handler, context))
         self.handlers.add(calls.REPORT_SESSIONS, self._sessions.report)
         self._schedules.register(self.handlers)
 
     def start(self) -> None:
-        for loop in (self.runs.committer, self._timers, self._due, self._expiry, self._recovery):
+        for loop in (self.runs.committer, self._timers, self._due, self._recovery):
             self._background.spawn(repeat(loop.run, 0))
         self._background.spawn(repeat(self._housekeeping.tick, housekeeping.TICK_SECONDS))
         self._background.spawn(repeat(self._sessions.tick, sessions.TICK_SECONDS))
+        self._background.spawn(repeat(self._places.sweep, places.SWEEP_SECONDS))
+        self._background.spawn(repeat(self._retention.sweep, 0))
+        if self._signer:
+            self._background.spawn(repeat(self._signer.look_for_keys, _KEY_SECONDS))
 
     async def close(self) -> None:
         await self._schedules.close()
@@ -126,7 +168,6 @@ class History:
         for workflow in self.runs.cache.in_shards(frozenset(shards)):
             self.runs.cache.drop(workflow, Moved(f"Shard {workflow.shard} has moved."))
         self._due.forget(shards)
-        self._expiry.forget(shards)
         self._schedules.lost(shards)
 
     def next_wake(self) -> int | None:
@@ -137,7 +178,13 @@ class History:
             working = (run.task is not None and not run.task.backing_off) or any(
                 not activity.progress.backing_off for activity in run.activities.values()
             )
-            if (working and not run.paused) or run.outbox or run.queries or workflow.changed or workflow.committing:
+            if (
+                (working and not (run.paused or run.queued))
+                or run.outbox
+                or run.queries
+                or workflow.changed
+                or workflow.committing
+            ):
                 return None
             times.append(deadlines.earliest(run))
         return None if self._due.waking else min(filter(None, times), default=None)

@@ -8,15 +8,17 @@ from typing import NamedTuple
 from perdure_protocol.proto.roles_pb2 import Partition, Task
 from perdure_protocol.protos import urgency
 
+OfferKey = tuple[str, int, int, str, int]
+
 
 class Offer(NamedTuple):
     partition: Partition
     task: Task
 
     @property
-    def key(self) -> tuple[str, int, int, str]:
+    def key(self) -> OfferKey:
         task = self.task
-        return task.run_id, task.scheduled_event_id, task.attempt, task.query_id
+        return task.run_id, task.scheduled_event_id, task.attempt, task.query_id, urgency(task.priority)
 
 
 Poller = asyncio.Future[Offer | None]

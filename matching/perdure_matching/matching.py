@@ -39,12 +39,13 @@ class Matching:
         routes: Routes,
         deployments: Deployments,
         clock: Clock,
-        policies: Policies | None = None,
+        policies: Policies,
     ) -> None:
         self._membership = membership
         self._routes = routes
         self._deployments = deployments
         self._clock = clock
+        self._policies = policies
         self._loop = asyncio.get_running_loop()
         self._background = Background()
         self._starter = Starter(routes, self._background)
@@ -60,6 +61,7 @@ class Matching:
         self.handlers.add(calls.LIST_TASK_QUEUES, self._list)
         membership.subscribe(self._members_changed)
         deployments.subscribe(self._routing_changed)
+        policies.documents.subscribe(self._policies_changed)
 
     def start(self) -> None:
         self._background.spawn(repeat(self._sweep, _SWEEP_SECONDS))
@@ -96,13 +98,15 @@ class Matching:
     def _note_poller(self, partition: TaskPartition, request: PollRequest) -> None:
         if isinstance(request, api.PollActivityTaskQueueRequest):
             metadata = request.task_queue_metadata
-            partition.rate = metadata.max_tasks_per_second.value if metadata.HasField("max_tasks_per_second") else None
+            asked = metadata.max_tasks_per_second.value if metadata.HasField("max_tasks_per_second") else None
+            partition.throttle.asked = asked
+            self._set_rate(partition)
         partition.statistics.saw_poller(
             request.identity,
             lambda: PollerInfo(
                 identity=request.identity,
                 last_access_time=timestamp(self._clock.now()),
-                rate_per_second=_UNLIMITED_RATE if partition.rate is None else partition.rate,
+                rate_per_second=_UNLIMITED_RATE if partition.throttle.rate is None else partition.throttle.rate,
                 deployment_options=request.deployment_options if request.HasField("deployment_options") else None,
             ),
         )
@@ -165,6 +169,16 @@ class Matching:
                 partition.ask_again()
             else:
                 self._partitions.pop(key).dismiss(error=Moved("The task queue has moved."))
+
+    def _set_rate(self, partition: TaskPartition) -> None:
+        """A policy's rate overrides the one that workers ask for."""
+        name, throttle = partition.name, partition.throttle
+        throttle.set(self._policies.rules(name.namespace).task_queue_rates.get(name.task_queue, throttle.asked))
+
+    def _policies_changed(self) -> None:
+        for partition in self._partitions.values():
+            if partition.name.kind == TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY:
+                self._set_rate(partition)
 
     def _routing_changed(self) -> None:
         for partition in self._partitions.values():

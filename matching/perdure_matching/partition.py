@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import inf
 
-from perdure_matching.line import Line, Offer, Poller
+from perdure_matching.line import Line, Offer, OfferKey, Poller
 from perdure_matching.statistics import Statistics
+from perdure_matching.throttle import Throttle
 from perdure_protocol.background import Background
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
@@ -19,6 +20,7 @@ from perdure_protocol.protos import urgency
 log = logging.getLogger(__name__)
 
 WINDOW = 2000
+_QUIET = WINDOW // 20
 _REFILL_PAUSE = 0.05
 _RETRY_PAUSE = 0.5
 
@@ -29,7 +31,8 @@ class _Window:
 
     partition: Partition
     # Of the tasks that wait here, so that a second offer of one is dropped.
-    keys: set[tuple[str, int, int, str]] = field(default_factory=set)
+    keys: set[OfferKey] = field(default_factory=set)
+    by_fairness_key: Counter[str] = field(default_factory=Counter)
     # History may have tasks that are not here.
     incomplete: bool = True
     # The highest priority that has been turned away. Later tasks of it must not pass those.
@@ -42,8 +45,7 @@ class TaskPartition:
         self.name = name
         self._loop = asyncio.get_running_loop()
         self.statistics = Statistics(self._loop.time)
-        # Tasks a second, as the latest poller asked; None for no limit.
-        self.rate: float | None = None
+        self.throttle = Throttle(self._dispatch)
         self.polled_at = -inf
         self.used_at = self._loop.time()
         self._target = target
@@ -52,8 +54,6 @@ class TaskPartition:
         # Both by deployment version: windows by the pin, lines by the workers that may take the task.
         self._windows: dict[str, _Window] = {}
         self._lines: dict[str, Line] = defaultdict(Line)
-        self._next_dispatch_at = 0.0
-        self._throttle: asyncio.TimerHandle | None = None
 
     @property
     def has_pollers(self) -> bool:
@@ -64,9 +64,15 @@ class TaskPartition:
         window = self._window(pinned)
         for task in tasks:
             self.statistics.added.count()
-            # A full window still has room for what is more urgent than all that it has turned away.
+            # A full window still has room for what should pass the tasks that it has turned away.
             rank = urgency(task.priority)
-            room = WINDOW if window.refused_from is None else 2 * WINDOW if rank < window.refused_from else 0
+            if window.refused_from is None:
+                room = WINDOW
+            else:
+                is_quiet = (
+                    len(window.keys) >= WINDOW // 4 and window.by_fairness_key[task.priority.fairness_key] < _QUIET
+                )
+                room = 2 * WINDOW if rank < window.refused_from or is_quiet else 0
             if task.query_id or len(window.keys) < room:
                 self._admit(window, task)
             else:
@@ -136,6 +142,7 @@ class TaskPartition:
         key = offer.key
         if key not in window.keys:
             window.keys.add(key)
+            window.by_fairness_key[task.priority.fairness_key] += 1
             self._line_for(offer).push(offer)
 
     def _line_for(self, offer: Offer) -> Line:
@@ -143,7 +150,7 @@ class TaskPartition:
 
     def _dispatch(self) -> None:
         for line in self._lines.values():
-            while line.pollers and line and self._within_rate() and (poller := line.next_poller()):
+            while line.pollers and line and self.throttle.allows() and (poller := line.next_poller()):
                 poller.set_result(self._leave(line.pop()))
                 self.statistics.dispatched.count()
         for window in self._windows.values():
@@ -152,23 +159,12 @@ class TaskPartition:
                 self._background.spawn(self._refill(window))
 
     def _leave(self, offer: Offer) -> Offer:
-        self._windows[offer.partition.pinned_version].keys.discard(offer.key)
+        window, fairness_key = self._windows[offer.partition.pinned_version], offer.task.priority.fairness_key
+        window.keys.discard(offer.key)
+        window.by_fairness_key[fairness_key] -= 1
+        if not window.by_fairness_key[fairness_key]:
+            del window.by_fairness_key[fairness_key]
         return offer
-
-    def _within_rate(self) -> bool:
-        if self.rate is None:
-            return True
-        now = self._loop.time()
-        if self.rate > 0 and now >= self._next_dispatch_at:
-            self._next_dispatch_at = max(self._next_dispatch_at, now - 0.1) + 1 / self.rate
-            return True
-        if self.rate > 0 and self._throttle is None:
-            self._throttle = self._loop.call_at(self._next_dispatch_at, self._end_throttle)
-        return False
-
-    def _end_throttle(self) -> None:
-        self._throttle = None
-        self._dispatch()
 
     async def _refill(self, window: _Window) -> None:
         window.incomplete = False

@@ -16,6 +16,9 @@ DEFINITION_HEADER = "perdure-definition"
 # On a command for an activity or a child, it names another namespace to run that in, as a JSON string.
 NAMESPACE_HEADER = "perdure-namespace"
 
+# Perdure's runtime carries a run's unread signals to the next run in this header.
+UNREAD_SIGNALS_HEADER = "perdure-unread-signals"
+
 SHARDS = 256
 
 

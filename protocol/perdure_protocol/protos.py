@@ -1,12 +1,13 @@
 """Small conversions between protobuf messages and Python values."""
 
+import json
 from functools import cache
 from typing import Any, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.timestamp_pb2 import Timestamp
-from temporalio.api.common.v1 import Priority
+from temporalio.api.common.v1 import Payload, Priority
 
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import InvalidArgument
@@ -41,6 +42,15 @@ def optional_timestamp(nanoseconds: int) -> Timestamp | None:
 def urgency(priority: Priority) -> int:
     """Lower goes first. Temporal's default is 3."""
     return priority.priority_key or 3
+
+
+def json_string(payload: Payload) -> str | None:
+    """The payload's value, if that is a short JSON string."""
+    try:
+        value = json.loads(payload.data) if payload.data.startswith(b'"') and len(payload.data) < 10_000 else None
+    except ValueError:
+        return None
+    return value if isinstance(value, str) else None
 
 
 def recast(source: Message, kind: type[Target], /, **overrides: Any) -> Target:

@@ -4,6 +4,7 @@ from google.protobuf.message import Message
 from temporalio.api.common.v1 import Priority, RetryPolicy
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflow.v1 import VersioningOverride
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
@@ -29,6 +30,15 @@ def check_size(what: str, message: Message) -> None:
         raise InvalidArgument(f"{what} is {size} bytes, which exceeds the size limit of {limits.PAYLOAD_BYTES}.")
 
 
+def trim_causes(failure: Failure) -> None:
+    """Cuts off the deepest causes, since a record that is nested too deep could be written but not read."""
+    for _ in range(limits.FAILURE_DEPTH):
+        if not failure.HasField("cause"):
+            return
+        failure = failure.cause
+    failure.ClearField("cause")
+
+
 def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) -> None:
     """Checks every field that is set, by its type, so that a field that Temporal adds is checked too."""
     for field, value in message.ListFields():
@@ -45,6 +55,9 @@ def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) ->
                 raise InvalidArgument(f"{field.name} is negative.")
         elif kind.name == "RetryPolicy":
             _check_retry_policy(value)
+        elif kind.name == "Failure":
+            trim_causes(value)
+            check_size(field.name, value)
         elif kind.name == "Priority":
             check_priority(value)
         elif kind.name == "VersioningOverride":

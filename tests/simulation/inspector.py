@@ -6,8 +6,9 @@ import traceback
 
 from perdure_cluster.keys import ROOT, name_in
 from perdure_cluster.store import under
+from perdure_controller.custody import Custody
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
-from perdure_controller.storage.loading import load_run, stored_events
+from perdure_controller.storage.loading import RunReader
 from perdure_protocol.names import DEFAULT_NAMESPACE, shard_of
 from tests.workload.audit import is_closed
 from tests.workload.stories import expect
@@ -80,7 +81,7 @@ class Inspector:
             assert len(self._open_runs.get(name.workflow_id, ())) <= 1, f"{name.workflow_id} has two open runs"
 
     async def _read_events(self, name):
-        return [event async for event in stored_events(self._reader, _keys_of(name), 1)]
+        return [event async for event in RunReader(self._reader, Custody()).events(_keys_of(name), 1)]
 
     def _check_history(self, name, events):
         open_runs = self._open_runs.setdefault(name.workflow_id, {})
@@ -100,7 +101,7 @@ class Inspector:
         name, cached = resident.name, resident.run
         if name in self.purged or resident.purged or cached.record is not None or not self._universe.chance(0.4):
             return
-        loaded = _at_once(load_run(self._reader, _keys_of(name), name))
+        loaded = _at_once(RunReader(self._reader, Custody()).load(_keys_of(name), name))
         assert loaded and loaded.run.version >= cached.version, f"{name} was published before it was stored"
         # Else another host has taken the run on since.
         if loaded.run.version == cached.version:

@@ -15,7 +15,7 @@ from perdure_protocol.names import session_of
 from perdure_protocol.proto import worker_pb2 as worker
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest
 from perdure_protocol.protos import read_token
-from perdure_protocol.validation import check_name, check_size
+from perdure_protocol.validation import check_name, check_size, trim_causes
 
 Result = TypeVar("Result")
 Answer = (
@@ -36,12 +36,22 @@ async def start(context: Context, request: StartTaskRequest) -> api.PollActivity
         if not context.placement.admits(run, transfer.Queue.of(partition), request.deployment_options):
             run.effects.activities[offer.scheduled_event_id] = activity
             raise NotFound("The task has moved to another deployment version.")
+        if not check_allowed(context, run, activity):
+            raise NotFound("The activity is no longer allowed.")
         activities.start(run, activity, request.identity, request.worker_instance_key)
         response = api.PollActivityTaskQueueResponse()
         transfer.activity_task(run, activity, response)
         return response
 
     return await context.runs.update(offer.namespace or partition.namespace, offer.workflow_id, offer.run_id, begin)
+
+
+def check_allowed(context: Context, run: Run, activity: Activity) -> bool:
+    """Fails an activity that its namespace does not allow. It is asked at every attempt, since policies change."""
+    allowed = context.may_cross(run.namespace, activity.namespace, "activity", activity.options.activity_type.name)
+    if not allowed and activity.progress.scheduled_event_id in run.activities:
+        activities.deny(run, activity)
+    return allowed
 
 
 async def heartbeat(
@@ -73,6 +83,7 @@ async def fail(
             activities.heartbeat(run, activity, request.last_heartbeat_details)
         activities.fail(run, activity, request.failure, request.identity)
 
+    trim_causes(request.failure)
     await _answer(context, request, request, record)
     return api.RespondActivityTaskFailedResponse()
 

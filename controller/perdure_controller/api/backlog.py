@@ -3,10 +3,11 @@
 import heapq
 
 from perdure_cluster.keys import name_in, segment
-from perdure_cluster.store import Range, prefix_end, under
+from perdure_cluster.store import under
 from perdure_controller.api.context import Context
 from perdure_controller.machine import transfer
 from perdure_controller.machine.transfer import Queue
+from perdure_controller.storage.groups import first_of_each
 from perdure_controller.storage.layout import BACKLOG, backlog_prefix, running_prefix
 from perdure_protocol.proto.records_pb2 import BacklogEntry
 from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
@@ -38,7 +39,7 @@ async def list_backlog(context: Context, request: ListBacklogRequest) -> ListBac
             running += sum(queue == wanted for queue in transfer.running(run)) if counting else 0
     if request.include_stored:
         prefix = backlog_prefix(wanted)
-        waiting, held = await context.reader.read(
+        waiting, held = await context.store.reader.read(
             under(prefix[:-1] if counting else prefix, max(request.limit, _COUNTED_ENTRIES)),
             under(running_prefix(wanted), _COUNTED_ENTRIES),
         )
@@ -58,14 +59,10 @@ async def list_queues(context: Context, request: ListTaskQueuesRequest) -> ListT
         if queue.namespace == request.namespace and not queue.sticky
     }
     prefix = BACKLOG + segment(request.namespace) + b"/"
-    start = prefix
-    while len(names) < _MOST_QUEUES:
-        (page,) = await context.reader.read(Range(start, prefix_end(prefix), 1))
-        if not page.items:
+    async for item in first_of_each(context.store.reader, prefix, 1):
+        names.add(name_in(item.key[len(prefix) :].partition(b"/")[0]))
+        if len(names) >= _MOST_QUEUES:
             break
-        name = page.items[0].key[len(prefix) :].partition(b"/")[0]
-        names.add(name_in(name))
-        start = prefix_end(prefix + name + b"/")
     return ListTaskQueuesResponse(task_queues=sorted(names))
 
 

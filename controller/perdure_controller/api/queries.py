@@ -11,6 +11,7 @@ from perdure_controller.api.context import Context
 from perdure_controller.host.residents import Resident
 from perdure_controller.machine import queries, workflow_tasks
 from perdure_controller.machine.state import Query, Run
+from perdure_protocol.clock import SECOND
 from perdure_protocol.endpoint import time_left
 from perdure_protocol.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from perdure_protocol.protos import read_token
@@ -28,8 +29,9 @@ async def query(context: Context, request: api.QueryWorkflowRequest) -> api.Quer
     if rejected := queries.rejection(resident.run, request.query_reject_condition):
         await runs.confirm(resident.workflow)
         return api.QueryWorkflowResponse(query_rejected=rejected)
+    patience = int(time_left(_LONGEST_SECONDS) * SECOND)
     try:
-        asked = await runs.commit(resident, lambda run: queries.ask(run, id, request.query))
+        asked = await runs.commit(resident, lambda run: queries.ask(run, id, request.query, patience))
         result = await _await_result(context, resident, asked)
     finally:
         resident.run.queries.pop(id, None)

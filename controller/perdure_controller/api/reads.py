@@ -1,6 +1,7 @@
 """Reading a run: its description, its history, and its changes."""
 
 from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import Context
@@ -27,22 +28,27 @@ async def describe(
 
 async def watch(context: Context, request: WatchRunRequest) -> RunStatus:
     runs, namespace, workflow_id, seen = context.runs, request.namespace, request.workflow_id, request.after_version
-    resident = await runs.find(namespace, workflow_id, request.run_id)
+    resident = await runs.find(namespace, workflow_id, request.run_id, damaged_too=True)
     workflow, run_id = resident.workflow, resident.run.run_id
-    if seen and resident.run.close is None:
-        unchanged = resident.run.progress.transitions == seen
+    if seen and (resident.run.close is None or resident.fault):
+        unchanged = max(resident.run.progress.transitions, 1) == seen
         # A sleeping run must be free to leave memory while it is watched.
         del resident
         if unchanged:
             await runs.wait(
                 workflow, run_id, lambda now: now.run.progress.transitions != seen, patience(_WATCH_SECONDS)
             )
-        resident = await runs.find(namespace, workflow_id, run_id)
+        resident = await runs.find(namespace, workflow_id, run_id, damaged_too=True)
         if request.quiet_seconds > 0 and resident.run.close is None and resident.run.progress.transitions != seen:
             quiet = patience(min(request.quiet_seconds, _WATCH_SECONDS))
             await runs.wait(resident.workflow, run_id, _is_closed, quiet)
-            resident = await runs.find(namespace, workflow_id, run_id)
-    return await runs.commit(resident, describing.run_status)
+            resident = await runs.find(namespace, workflow_id, run_id, damaged_too=True)
+    status = await runs.commit(resident, describing.run_status)
+    if resident.fault:
+        status.ClearField("close_event")
+        status.version = max(status.version, 1)
+        status.task_failure.CopyFrom(Failure(message=resident.fault.message, source="Server"))
+    return status
 
 
 async def history(

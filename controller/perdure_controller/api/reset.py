@@ -20,6 +20,8 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
     runs, namespace, target = context.runs, request.namespace, request.workflow_execution
     # The runs go on while their histories are read. Each try reads only what the last one missed.
     read: dict[str, list[HistoryEvent]] = {}
+    rules = context.policies.rules(namespace)
+    context.check_space()
     for _ in range(_TRIES):
         chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
         workflow, current = await runs.open(namespace, target.workflow_id)
@@ -32,7 +34,7 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
             base.run.advance_to(runs.clock.now())
             run = runs.apply(
                 current or base,
-                lambda latest: resetting.reset(base.run, latest, request, *whole, context.new_id()),  # noqa: B023
+                lambda latest: resetting.reset(base.run, latest, request, *whole, context.new_run_id(), rules),  # noqa: B023
             )
         except CallError:
             await runs.confirm(workflow)

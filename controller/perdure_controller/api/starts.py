@@ -12,11 +12,11 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api.context import Context
 from perdure_controller.cron import next_cron_time
 from perdure_controller.host.residents import Resident, Workflow
-from perdure_controller.machine import closing, describing, signals, starting, transfer, workflow_tasks
+from perdure_controller.machine import closing, describing, places, signals, starting, transfer, workflow_tasks
 from perdure_controller.machine.starting import Admission
 from perdure_controller.machine.state import Run
 from perdure_protocol import search_attributes
-from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.errors import CallError, InvalidArgument, PermissionDenied
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
 from perdure_protocol.protos import recast
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_start
@@ -46,6 +46,7 @@ async def start(
         if (
             request.request_eager_execution
             and run.task
+            and not run.queued
             and context.placement.suits(run, request.eager_worker_deployment_options)
         ):
             run.options.eager_execution_accepted = True
@@ -66,6 +67,8 @@ async def start(
 
 async def start_child(context: Context, request: StartChildRequest) -> api.StartWorkflowExecutionResponse:
     child = request.start
+    if not context.may_cross(request.parent.namespace, child.namespace, "start", child.workflow_type.name):
+        raise PermissionDenied(f"Namespace {child.namespace} does not allow this start.")
     pinned = version_name(request.pinned_version)
     if not context.deployments.polls(child.namespace, child.task_queue.name, transfer.WORKFLOW, pinned):
         request.ClearField("pinned_version")
@@ -102,6 +105,7 @@ async def signal_with_start(
                 begun = begin(context, workflow, current, asked, deliver)
                 if not begun.started:
                     runs.apply(begun.resident, deliver)
+                    runs.apply(begun.resident, workflow_tasks.begin_now)
         except signals.Busy:
             await runs.outwait_task(begun.resident)
             continue
@@ -150,7 +154,11 @@ def begin(
             runs.apply(current, lambda run: signals.update_options(run, attached))
             runs.remember_start(workflow, request.request_id, current.run.run_id)
         return Begun(current, started=False)
-    run = starting.start(request, context.new_id(), runs.clock.now(), child)
+    if child is None:
+        # A child is part of a run that is open, and open runs must be able to finish.
+        context.check_space()
+    run = starting.start(request, context.new_run_id(), runs.clock.now(), child)
+    places.queue_up(run, context.policies.rules(run.namespace))
     first_steps(run)
     if current and admission is Admission.REPLACE:
         ending = api.TerminateWorkflowExecutionRequest(

@@ -8,7 +8,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api.context import Context
 from perdure_controller.machine import children, closing, signals
 from perdure_controller.machine.state import Run
-from perdure_protocol.errors import NotFound, Unimplemented
+from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.validation import check_fields, check_name, check_priority, check_size, check_versioning_override
 
@@ -101,23 +101,6 @@ async def update_options(
     return await context.runs.update(request.namespace, target.workflow_id, target.run_id, apply)
 
 
-async def delete(context: Context, request: api.DeleteWorkflowExecutionRequest) -> api.DeleteWorkflowExecutionResponse:
-    """The run goes in this commit or, if it owes messages to its parent or children, in the one after the last."""
-
-    def expire(run: Run) -> None:
-        if run.close is None:
-            ending = api.TerminateWorkflowExecutionRequest(
-                reason="Delete workflow execution", identity="history-service"
-            )
-            closing.terminate(run, ending)
-        run.change()
-        run.progress.expires_at = 1
-
-    target = request.workflow_execution
-    await context.runs.update(request.namespace, target.workflow_id, target.run_id, expire)
-    return api.DeleteWorkflowExecutionResponse()
-
-
 async def deliver(context: Context, request: roles.DeliverRequest) -> roles.DeliverResponse:
     target, sender = request.target, request.sender
 
@@ -126,6 +109,12 @@ async def deliver(context: Context, request: roles.DeliverRequest) -> roles.Deli
         # With a run id, the chain has been checked; a parent that was reset has a new run id of its own.
         if request.child_only and not (parent == sender.execution or target.run_id):
             raise NotFound(f"Workflow {run.workflow_id} is not the sender's child.")
+        # A parent may always end its own child.
+        operation = request.WhichOneof("message") or ""
+        if not (request.child_only and operation != "signal") and not context.may_cross(
+            sender.namespace, run.namespace, operation, run.options.workflow_type.name
+        ):
+            raise _denied(request)
         if request.HasField("signal"):
             signals.signal(run, request.signal, sender.execution)
         elif request.HasField("cancel"):
@@ -134,8 +123,18 @@ async def deliver(context: Context, request: roles.DeliverRequest) -> roles.Deli
             closing.terminate(run, request.terminate)
 
     run_id, chain = ("", target.run_id) if request.child_only else (target.run_id, "")
-    await context.runs.update(request.namespace, target.workflow_id, run_id, receive, chain)
+    try:
+        await context.runs.update(request.namespace, target.workflow_id, run_id, receive, chain)
+    except NotFound:
+        # Another namespace is not told which ids exist.
+        if sender.namespace != request.namespace and not request.child_only:
+            raise _denied(request) from None
+        raise
     return roles.DeliverResponse()
+
+
+def _denied(request: roles.DeliverRequest) -> PermissionDenied:
+    return PermissionDenied(f"Namespace {request.namespace} has no such workflow that the sender may reach.")
 
 
 async def child_closed(context: Context, request: roles.ReportChildClosedRequest) -> roles.ReportChildClosedResponse:

@@ -59,7 +59,6 @@ async def update_with_start(
     context: Context, request: api.ExecuteMultiOperationRequest
 ) -> api.ExecuteMultiOperationResponse:
     start, asked = request.operations[0].start_workflow, request.operations[1].update_workflow
-    runs = context.runs
     with _blaming(_START):
         if start.cron_schedule or start.request_eager_execution or start.HasField("workflow_start_delay"):
             raise InvalidArgument("Update-with-start cannot have a cron schedule, a start delay or an eager start.")
@@ -68,9 +67,21 @@ async def update_with_start(
         wanted = _prepare(context, asked)
         if asked.workflow_execution.workflow_id != start.workflow_id or asked.workflow_execution.run_id:
             raise InvalidArgument("The update must name the workflow id that is started, and no run id.")
-    id = asked.request.meta.update_id
+    for _ in range(2):
+        if response := await _start_and_update(context, start, asked, wanted):
+            return response
+    raise Aborted("The workflow closed twice before it accepted the update.")
 
-    workflow, current = await runs.open(request.namespace, start.workflow_id)
+
+async def _start_and_update(
+    context: Context,
+    start: api.StartWorkflowExecutionRequest,
+    asked: api.UpdateWorkflowExecutionRequest,
+    wanted: Stage.ValueType,
+) -> api.ExecuteMultiOperationResponse | None:
+    """None if it found a run open, which then closed without the update."""
+    runs, id = context.runs, asked.request.meta.update_id
+    workflow, current = await runs.open(start.namespace, start.workflow_id)
     try:
         with _blaming(_START):
             repeated = starts.earlier_start(workflow, start.request_id)
@@ -87,7 +98,13 @@ async def update_with_start(
     response.responses.add(start_workflow=starts.respond(begun))
     await runs.confirm(workflow)
     with _blaming(_UPDATE):
-        response.responses.add(update_workflow=await _await_stage(context, begun.resident.name, id, admitted, wanted))
+        try:
+            reached = await _await_stage(context, begun.resident.name, id, admitted, wanted)
+        except NotFound:
+            if begun.started:
+                raise
+            return None
+    response.responses.add(update_workflow=reached)
     return response
 
 

@@ -9,14 +9,14 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api import activities as activity_calls
 from perdure_controller.api.context import Context
 from perdure_controller.host.residents import Resident
-from perdure_controller.machine import activities, completion, steps, transfer, workflow_tasks
+from perdure_controller.machine import activities, completion, retries, steps, transfer, workflow_tasks
 from perdure_controller.machine.state import Run
-from perdure_protocol.errors import NotFound, Unimplemented
+from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
 from perdure_protocol.protos import read_token
-from perdure_protocol.validation import check_name, is_too_large
+from perdure_protocol.validation import check_name, is_too_large, trim_causes
 
 # Eager activities share a reply, which must fit in what gRPC clients take by default.
 _EAGER_BYTES = 1 << 20
@@ -71,6 +71,8 @@ async def advance(context: Context, request: AdvanceRequest) -> AdvanceResponse:
         await activity_calls.complete(context, request.activity)
         return AdvanceResponse(overtaken=True)
     token = read_token(request.activity.task_token)
+    if token.worker_namespace:
+        raise PermissionDenied("A worker in another namespace may answer for an activity, not for its workflow.")
     registered = (await context.namespaces.get(token.namespace)).search_attributes
 
     def step(run: Run) -> _Finished:
@@ -90,6 +92,9 @@ async def fail(
     check_name("identity", request.identity, required=False)
     token = read_token(request.task_token)
     failure = request.failure if request.HasField("failure") else Failure(message="The workflow task failed.")
+    trim_causes(failure)
+    if is_too_large(failure):
+        failure = retries.shortened(failure)
 
     def record(run: Run) -> None:
         workflow_tasks.fail(run, workflow_tasks.held(run, token), request.cause, failure, request.identity)
@@ -137,13 +142,22 @@ def _finish(
     )
     if outcome.discarded:
         reply.reset_history_event_id = run.progress.previous_started_event_id
+    for changed in list(run.effects.activities.values()):
+        if changed.namespace != run.namespace and activities.is_waiting(run, changed):
+            activity_calls.check_allowed(context, run, changed)
     # A heartbeating task is owed its next one, wherever the run is headed.
     if run.close is not None or not (outcome.stays or request.force_create_new_workflow_task):
         return _Finished(response)
-    room = _EAGER_BYTES
+    room, throttled = _EAGER_BYTES, context.policies.rules(run.namespace).task_queue_rates
     for id in outcome.eager:
         activity = run.activities.get(id)
-        if activity and activities.is_waiting(run, activity) and (room := room - activity.scheduled.ByteSize()) >= 0:
+        if (
+            activity
+            and activities.is_waiting(run, activity)
+            and activity.namespace == run.namespace
+            and not (throttled and activity.options.task_queue.name in throttled)
+            and (room := room - activity.scheduled.ByteSize()) >= 0
+        ):
             activities.start(run, activity, request.identity, request.worker_instance_key)
             transfer.activity_task(run, activity, reply.activity_tasks.add())
     if run.task is None:

@@ -2,31 +2,35 @@
 
 import asyncio
 import functools
+import logging
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
-from perdure_cluster.reader import BatchedReader
 from perdure_cluster.store import Range
 from perdure_cluster.tenure import ShardTenure
+from perdure_controller.host import sealing
 from perdure_controller.host.residents import Resident, Workflow
 from perdure_controller.machine.state import Run
-from perdure_controller.storage.layout import EXPIRY, RunKeys, RunName, WorkflowKeys
-from perdure_controller.storage.loading import load_run
+from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
+from perdure_controller.storage.loading import RunReader
 from perdure_protocol.background import Background
 from perdure_protocol.errors import Moved, Unavailable, from_status
 from perdure_protocol.names import shard_of
 from perdure_protocol.proto.records_pb2 import Head
 
+log = logging.getLogger(__name__)
+
 
 class Cache:
     """Its coroutines do not suspend after their last check, so what they return is current when the caller has it."""
 
-    def __init__(self, tenure: ShardTenure, reader: BatchedReader, background: Background) -> None:
+    def __init__(self, tenure: ShardTenure, store: RunReader, background: Background) -> None:
         # Least recently used first.
         self.residents: OrderedDict[Resident, None] = OrderedDict()
         self.on_loaded: list[Callable[[Resident], None]] = []
         self._tenure = tenure
-        self._reader = reader
+        self._store = store
         self._background = background
         self._loop = asyncio.get_running_loop()
         self._workflows: dict[tuple[str, str], Workflow] = {}
@@ -57,7 +61,8 @@ class Cache:
                 missing = (workflow, id)
 
     def add(self, workflow: Workflow, run: Run) -> Resident:
-        resident = workflow.runs[run.run_id] = Resident(workflow, run, RunKeys(workflow.keys, run.run_id))
+        keys = RunKeys(workflow.keys, run.run_id)
+        resident = workflow.runs[run.run_id] = Resident(workflow, run, keys, self._store.chain(keys))
         self.residents[resident] = None
         self.touch(resident)
         return resident
@@ -82,7 +87,8 @@ class Cache:
         for resident in workflow.runs.values():
             del self.residents[resident]
         workflow.runs.clear()
-        for waiting in (*workflow.confirming, *workflow.waiters):
+        callers: list[asyncio.Future[Any]] = [*workflow.confirming, *workflow.waiters]
+        for waiting in callers:
             if not waiting.done():
                 waiting.set_exception(from_status(error.to_status()))
         workflow.confirming.clear()
@@ -109,7 +115,7 @@ class Cache:
     async def _read_head(self, workflow: Workflow) -> None:
         workflow.users += 1
         try:
-            (page,) = await self._reader.read(Range(workflow.keys.head))
+            (page,) = await self._store.reader.read(Range(workflow.keys.head))
         except BaseException:
             workflow.users -= 1
             self.tidy(workflow)
@@ -144,7 +150,7 @@ class Cache:
     async def _install(self, workflow: Workflow, run_id: str) -> bool | Unavailable:
         name = RunName(workflow.namespace, workflow.id, run_id)
         try:
-            loaded = await load_run(self._reader, RunKeys(workflow.keys, run_id), name)
+            loaded = await self._store.load(RunKeys(workflow.keys, run_id), name)
         except Unavailable as error:
             return error
         if loaded is None or workflow.dropped:
@@ -154,16 +160,23 @@ class Cache:
         resident.durable_event_id = run.next_event_id
         resident.snapshot_version = loaded.snapshot.version
         resident.recent_bytes = run.history_bytes - loaded.snapshot.snapshot.history_bytes
+        resident.chain, resident.archived, resident.fault = loaded.chain, loaded.archived, loaded.fault
+        resident.has_state_blobs = loaded.has_state_blobs
         resident.resting = not loaded.active
         resident.summary_stale = loaded.active
+        if run.close is None:
+            workflow.place_keys = sealing.place_keys(run)
         if loaded.active:
             resident.indexed = (resident.keys.active,)
         elif run.close is not None:
-            resident.indexed = (resident.keys.timed(EXPIRY, run.progress.expires_at),)
+            resident.indexed = (sealing.closed_key(run, resident.keys),)
         else:
             resident.indexed = tuple(loaded.snapshot.snapshot.index_keys)
-        for callback in self.on_loaded:
-            callback(resident)
+        if loaded.fault:
+            log.warning("Run %s of workflow %r: %s", run_id, workflow.id, loaded.fault)
+        elif not loaded.archived:
+            for callback in self.on_loaded:
+                callback(resident)
         return True
 
 

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from perdure_cluster.store import BATCH_BYTES, BATCH_OPERATIONS
 from perdure_cluster.tenure import ShardTenure
 from perdure_controller.host.residents import Resident, Workflow
+from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.values import Writes
+from perdure_protocol.background import Background
 from perdure_protocol.errors import CallError, Moved, Unavailable
 
 log = logging.getLogger(__name__)
@@ -32,16 +35,21 @@ class Committer:
     def __init__(
         self,
         tenure: ShardTenure,
-        seal: Callable[[Workflow, str], Writes],
+        archive: Archive | None,
+        background: Background,
+        seal: Callable[[Workflow, Writes], Writes],
         published: Callable[[Sealed], None],
         failed: Callable[[Workflow, Unavailable], None],
     ) -> None:
         self._tenure = tenure
+        self._archive = archive
+        self._background = background
         self._seal = seal
         self._published = published
         self._failed = failed
-        self._ready: dict[Workflow, None] = {}
-        self._held_over: Sealed | None = None
+        self._ready: OrderedDict[Workflow, None] = OrderedDict()
+        # Sealed, and waiting for room in a transaction.
+        self._held_over: deque[Sealed] = deque()
         self._work = asyncio.Event()
 
     def include(self, workflow: Workflow) -> None:
@@ -64,31 +72,45 @@ class Committer:
     def _pack(self) -> list[Sealed]:
         batch: list[Sealed] = []
         operations = size = 0
-        if self._held_over:
-            first, self._held_over = self._held_over, None
-            if first.workflow.dropped is None and first.writes.epoch == self._tenure.epoch:
-                batch.append(first)
-                operations, size = len(first.writes.published), first.writes.size
-            else:
-                self._fail(first, first.workflow.dropped or Unavailable("The store failed a commit."))
-        ready, self._ready = self._ready, {}
-        for workflow in ready:
-            if workflow.dropped:
-                continue
-            if self._held_over or workflow.committing:
-                self._ready[workflow] = None
-            elif sealed := self._take(workflow):
-                operations += len(sealed.writes.published)
-                size += sealed.writes.size
-                if batch and (operations > BATCH_OPERATIONS or size > BATCH_BYTES):
-                    self._held_over = sealed
-                else:
-                    batch.append(sealed)
+        for sealed in self._candidates():
+            operations += len(sealed.writes.published)
+            size += sealed.writes.size
+            if batch and (operations > BATCH_OPERATIONS or size > BATCH_BYTES):
+                self._held_over.appendleft(sealed)
+                break
+            batch.append(sealed)
         return batch
+
+    def _candidates(self) -> Iterator[Sealed]:
+        while self._held_over:
+            sealed = self._held_over.popleft()
+            if sealed.workflow.dropped:
+                self._fail(sealed, sealed.workflow.dropped)
+            else:
+                yield sealed
+        while self._ready:
+            workflow, _ = self._ready.popitem(last=False)
+            # One that has a commit under way is included again when that ends.
+            if workflow.dropped or workflow.committing or not (taken := self._take(workflow)):
+                continue
+            if taken.writes.blobs and self._archive:
+                self._background.spawn(self._upload(self._archive, taken))
+            else:
+                yield taken
+
+    async def _upload(self, archive: Archive, sealed: Sealed) -> None:
+        """Outside the lock, so that a slow archive holds up only the workflows that need it."""
+        try:
+            await asyncio.gather(*(archive.put(name, body) for name, body in sealed.writes.blobs.items()))
+        except Unavailable as error:
+            self._fail(sealed, error)
+        else:
+            self._held_over.append(sealed)
+            self._work.set()
 
     def _take(self, workflow: Workflow) -> Sealed | None:
         try:
-            writes = self._seal(workflow, self._tenure.epoch)
+            writes = self._seal(workflow, Writes(self._tenure.epoch, self._archive is not None))
         except Exception:
             log.exception("Could not write workflow %r", workflow.id)
             self._failed(workflow, Unavailable("The workflow's changes could not be written."))
@@ -112,7 +134,10 @@ class Committer:
                 self._fail(sealed, failure)
             return
         for sealed in batch:
-            sealed.workflow.committing = False
+            workflow = sealed.workflow
+            workflow.committing = False
+            if workflow.changed or workflow.confirming:
+                self.include(workflow)
             for confirmed in sealed.confirming:
                 if not confirmed.done():
                     confirmed.set_result(None)

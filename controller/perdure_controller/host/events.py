@@ -6,11 +6,11 @@ from contextlib import aclosing
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueResponse
 
-from perdure_cluster.reader import BatchedReader
 from perdure_controller.host.residents import Resident
 from perdure_controller.machine.transfer import Dispatched
-from perdure_controller.storage.loading import stored_events
-from perdure_protocol.errors import NotFound
+from perdure_controller.storage.loading import RunReader
+from perdure_controller.storage.signing import Damaged
+from perdure_protocol.errors import NotFound, Unavailable
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import HistoryCursor
 
@@ -22,8 +22,8 @@ PAGE_BYTES = MIB
 class Events:
     """Callers ask only for events that are durable, or that they will not show until they are."""
 
-    def __init__(self, reader: BatchedReader) -> None:
-        self._reader = reader
+    def __init__(self, store: RunReader) -> None:
+        self._store = store
 
     async def between(self, resident: Resident, first: int, end: int) -> AsyncGenerator[HistoryEvent]:
         # A copy, since the list is trimmed while the store is read.
@@ -31,13 +31,19 @@ class Events:
         oldest = recent[0].event_id if recent else end
         in_memory = recent[max(first - oldest, 0) : max(end - oldest, 0)]
         if first < (boundary := min(oldest, end)):
-            async with aclosing(stored_events(self._reader, resident.keys, first)) as stored:
-                async for event in stored:
-                    yield event
-                    if event.event_id + 1 == boundary:
-                        break
-                else:
-                    raise NotFound("The workflow's history has been deleted.")
+            try:
+                async with aclosing(self._store.events(resident.keys, first)) as stored:
+                    async for event in stored:
+                        yield event
+                        if event.event_id + 1 == boundary:
+                            break
+                    else:
+                        raise NotFound("The workflow's history has been deleted.")
+            except Damaged as fault:
+                if resident.purged or not resident.is_current_copy:
+                    raise Unavailable("The run was moved or removed while its history was read.") from None
+                resident.fault = fault
+                raise
         for event in in_memory:
             yield event
 

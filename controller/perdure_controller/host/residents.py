@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from perdure_cluster.store import Write
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
+from perdure_controller.storage.signing import Chain, Damaged
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.records_pb2 import Head
 
@@ -30,6 +32,9 @@ class Workflow:
     confirming: list["asyncio.Future[None]"] = field(default_factory=list)
     # Callers who wait for a run, in memory or not, to meet a condition.
     waiters: dict["asyncio.Future[bool]", tuple[str, Condition]] = field(default_factory=dict)
+    # Its keys under concurrency limits as of the last seal, and the gates where that seal changed them.
+    place_keys: tuple[bytes, ...] = ()
+    moved_gates: list[bytes] = field(default_factory=list)
     # Reads and commits under way.
     users: int = 0
     committing: bool = False
@@ -44,15 +49,23 @@ class Resident:
     workflow: Workflow
     run: Run
     keys: RunKeys
+    chain: Chain
     # Events before this id are durable, and may be shown.
     durable_event_id: int = 1
-    # Its keys in the active, due, backlog and expiry indexes, as of the last seal.
+    # Its keys in the active, due, backlog and closed indexes, as of the last seal.
     indexed: tuple[bytes, ...] = ()
     # It is out of the active index, so a takeover does not load it.
     resting: bool = False
     # The transition after which its index entries were too many to write.
     cannot_rest_at: int = 0
     purged: bool = False
+    # Either of these makes it read-only.
+    archived: bool = False
+    fault: Damaged | None = None
+    # Writes that leave its state as it is, for the next commit.
+    rewrites: list[Write] = field(default_factory=list)
+    has_state_blobs: bool = False
+    stale_state_blobs: bool = False
     summary_stale: bool = False
     summary_wanted: bool = False
     snapshot_version: int = 0

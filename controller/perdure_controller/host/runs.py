@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from temporalio.api.errordetails.v1 import NotFoundFailure
 
-from perdure_cluster.namespaces import DEFAULT_RETENTION, Namespaces
+from perdure_cluster.policies import Policies
+from perdure_cluster.store import Write
 from perdure_cluster.tenure import ShardTenure
 from perdure_controller.host import sealing
 from perdure_controller.host.cache import Cache
@@ -16,11 +17,13 @@ from perdure_controller.host.residents import Condition, Resident, Workflow
 from perdure_controller.machine import deadlines
 from perdure_controller.machine.signals import Busy
 from perdure_controller.machine.state import Effects, Run
+from perdure_controller.storage.loading import RunReader
+from perdure_controller.storage.signing import Damaged
+from perdure_protocol.background import Background
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import patience
 from perdure_protocol.errors import CallError, NotFound, ResourceExhausted, Unavailable
 from perdure_protocol.proto.records_pb2 import Head
-from perdure_protocol.protos import wait_of
 
 Result = TypeVar("Result")
 Observer = Callable[[Resident], None]
@@ -33,9 +36,15 @@ _MOST_RUNS_PER_COMMIT = 4
 
 class Runs:
     def __init__(
-        self, cache: Cache, tenure: ShardTenure, namespaces: Namespaces, placement: Placement, clock: Clock
+        self,
+        tenure: ShardTenure,
+        store: RunReader,
+        policies: Policies,
+        placement: Placement,
+        clock: Clock,
+        background: Background,
     ) -> None:
-        self.cache = cache
+        self.cache = Cache(tenure, store, background)
         self.clock = clock
         # Called after each transition, before it is durable: for hints only.
         self.on_transition: list[Observer] = []
@@ -44,25 +53,42 @@ class Runs:
         self.on_dropped: list[Callable[[int], None]] = []
         self.committer = Committer(
             tenure,
-            lambda workflow, epoch: sealing.seal(workflow, epoch, clock.now(), placement),
+            store.archive,
+            background,
+            lambda workflow, writes: sealing.seal(workflow, writes, placement),
             self._published,
             self._drop,
         )
-        self._namespaces = namespaces
+        self._store = store
+        self._policies = policies
         self._loop = asyncio.get_running_loop()
 
-    async def find(self, namespace: str, workflow_id: str, run_id: str = "", first_run_id: str = "") -> Resident:
+    async def find(
+        self, namespace: str, workflow_id: str, run_id: str = "", first_run_id: str = "", *, damaged_too: bool = False
+    ) -> Resident:
         """That run, or with no run id the current one, if it is of the chain that began with `first_run_id`."""
-        workflow, resident = await self.open(namespace, workflow_id, run_id)
+        workflow, resident = await self.open(namespace, workflow_id, run_id, damaged_too=damaged_too)
         if resident is None or first_run_id not in ("", resident.run.options.first_execution_run_id):
             # A host that has lost the shard without knowing it must not say "not found".
             await self.confirm(workflow)
-            raise NotFound(f"workflow not found for ID: {workflow_id}", NotFoundFailure())
+            if (
+                resident is None
+                and not run_id
+                and (latest := await self._store.latest_archived(namespace, workflow_id))
+            ):
+                return await self.find(namespace, workflow_id, latest, first_run_id, damaged_too=damaged_too)
+            message = "workflow execution not found" if resident else f"workflow not found for ID: {workflow_id}"
+            raise NotFound(message, NotFoundFailure())
         return resident
 
-    async def open(self, namespace: str, workflow_id: str, run_id: str = "") -> tuple[Workflow, Resident | None]:
+    async def open(
+        self, namespace: str, workflow_id: str, run_id: str = "", *, damaged_too: bool = False
+    ) -> tuple[Workflow, Resident | None]:
         while True:
             workflow, resident = await self.cache.find(namespace, workflow_id, run_id)
+            if resident and resident.fault and not damaged_too:
+                await self.confirm(workflow)
+                raise Damaged(resident.fault.reason)
             if len(workflow.changed) < _MOST_RUNS_PER_COMMIT:
                 return workflow, resident
             await self.confirm(workflow)
@@ -89,6 +115,7 @@ class Runs:
 
     def apply(self, resident: Resident, transition: Callable[[Run], Result]) -> Result:
         resident.run.advance_to(self.clock.now())
+        resident.run.limits = self._policies.rules(resident.run.namespace).limits
         try:
             return transition(resident.run)
         except (CallError, Busy):
@@ -117,8 +144,25 @@ class Runs:
             workflow.head_changed = True
 
     def write(self, resident: Resident) -> None:
-        resident.workflow.changed[resident] = None
-        self.committer.include(resident.workflow)
+        if resident.purged or not (resident.archived or resident.fault):
+            resident.workflow.changed[resident] = None
+            self.committer.include(resident.workflow)
+
+    async def rewrite(self, resident: Resident, writes: list[Write]) -> None:
+        """Changes how a closed run is stored, and not what it holds."""
+        if resident.rewrites:
+            raise Unavailable("The run is being packed already.")
+        resident.rewrites = writes
+        self.write(resident)
+        await self.confirm(resident.workflow)
+
+    async def erase(self, resident: Resident) -> None:
+        """Deletes a run's keys."""
+        if not resident.is_current_copy:
+            raise Unavailable("The run was reloaded while it was being removed.")
+        resident.purged = True
+        self.write(resident)
+        await self.confirm(resident.workflow)
 
     def confirm(self, workflow: Workflow) -> asyncio.Future[None]:
         """Done once all that the workflow holds now is durable, and this host was still its owner."""
@@ -164,9 +208,6 @@ class Runs:
             progress = run.progress
             progress.transitions += 1
             progress.time = run.now
-            if run.close is not None and not progress.expires_at:
-                namespace = self._namespaces.cached(run.namespace)
-                progress.expires_at = run.now + wait_of(namespace.retention if namespace else DEFAULT_RETENTION)
             if resident.resting:
                 # Its backlog entries are about to go, perhaps between Matching's two looks for them.
                 resident.resting = False
@@ -176,8 +217,9 @@ class Runs:
             if effects.activities:
                 deadlines.arm(run, effects.activities.values())
             self.write(resident)
-        for observer in self.on_transition:
-            observer(resident)
+        if not resident.fault:
+            for observer in self.on_transition:
+                observer(resident)
         run.effects = Effects()
         if effects.successor is not None:
             self.adopt(resident.workflow, effects.successor)

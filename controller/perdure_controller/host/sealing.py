@@ -2,19 +2,22 @@
 
 from collections import Counter, defaultdict
 
-from perdure_cluster.store import prefix_end
+from perdure_cluster.store import Put, prefix_end
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.residents import Resident, Workflow
-from perdure_controller.machine import deadlines, describing, records, transfer
+from perdure_controller.machine import deadlines, describing, places, records, transfer
 from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import Queue
 from perdure_controller.storage.layout import (
     CHUNKS,
-    DUE,
-    EXPIRY,
+    GRANTED,
+    HELD,
     STATE,
+    WAITING,
     RunKeys,
     events_name,
+    gate_of,
+    place_name,
     running_prefix,
     state_name,
 )
@@ -22,7 +25,7 @@ from perdure_controller.storage.values import Writes
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import BacklogEntry, Head
 from perdure_protocol.proto.roles_pb2 import Task
-from perdure_protocol.protos import urgency
+from perdure_protocol.protos import nanos, urgency
 
 _RECORDS_PER_SNAPSHOT = 500
 _BYTES_PER_SNAPSHOT = 8 * MIB
@@ -32,19 +35,25 @@ _MOST_BACKLOG_ENTRIES = 16
 _MOST_BACKLOG_BYTES = MIB // 4
 
 
-def seal(workflow: Workflow, epoch: str, now: int, placement: Placement) -> Writes:
-    writes = Writes(epoch)
+def seal(workflow: Workflow, writes: Writes, placement: Placement) -> Writes:
+    current = workflow.runs.get(workflow.head.run_id) if workflow.head else None
+    if current in workflow.changed and (workflow.place_keys or current.run.progress.places):
+        _write_places(workflow, () if current.purged else place_keys(current.run), writes)
     for resident in workflow.changed:
-        run = resident.run
-        finished = run.close is not None and not run.outbox
-        if finished and run.progress.expires_at <= now:
+        if resident.purged:
             _purge(resident, writes)
             continue
-        index = _index(resident, finished, placement)
+        index = _index(resident, placement)
         _write_records(resident, writes, index)
         _reindex(resident, writes, index)
         if resident.summary_stale and (resident.summary_wanted or resident.resting):
             _write_summary(resident, writes)
+        while resident.rewrites:
+            write = resident.rewrites.pop()
+            if isinstance(write, Put):
+                writes.put(write.key, write.value)
+            else:
+                writes.delete(*write)
     if workflow.head_changed and workflow.head is not None:
         workflow.head_changed = False
         if workflow.head.run_id:
@@ -54,16 +63,43 @@ def seal(workflow: Workflow, epoch: str, now: int, placement: Placement) -> Writ
     return writes
 
 
-def _index(resident: Resident, finished: bool, placement: Placement) -> dict[bytes, bytes]:
+def closed_key(run: Run, keys: RunKeys) -> bytes:
+    return keys.closed(describing.status(run), nanos(run.close.event_time) if run.close else 0)
+
+
+def place_keys(run: Run) -> tuple[bytes, ...]:
+    if run.close is not None:
+        return ()
+    held = [HELD + place_name(run, place) for place in run.progress.places if place.held]
+    awaited = places.awaited(run)
+    return (*held, WAITING + place_name(run, awaited)) if awaited else tuple(held)
+
+
+def _write_places(workflow: Workflow, wanted: tuple[bytes, ...], writes: Writes) -> None:
+    for key in (*workflow.place_keys, *wanted):
+        if key not in wanted or key not in workflow.place_keys:
+            place = key.removeprefix(WAITING).removeprefix(HELD)
+            workflow.moved_gates.append(gate_of(place))
+            if key in wanted:
+                writes.put(key, b"")
+                continue
+            writes.delete(key)
+            if key.startswith(WAITING):
+                # It may have been granted without the run's knowing.
+                writes.delete(GRANTED + place)
+    workflow.place_keys = wanted
+
+
+def _index(resident: Resident, placement: Placement) -> dict[bytes, bytes]:
     keys, run = resident.keys, resident.run
-    if finished:
-        resident.resting = True
-        return {keys.timed(EXPIRY, run.progress.expires_at): b""}
+    if run.close is not None:
+        resident.resting = not run.outbox and not run.progress.HasField("purge")
+        return {closed_key(run, keys) if resident.resting else keys.active: b""}
     if resident.resting:
         backlog = _backlog(run, keys, placement)
         if len(backlog) <= _MOST_BACKLOG_ENTRIES and sum(map(len, backlog.values())) <= _MOST_BACKLOG_BYTES:
             due = deadlines.earliest(run)
-            return backlog | ({keys.timed(DUE, due): b""} if due else {})
+            return backlog | ({keys.due(due): b""} if due else {})
         resident.resting, resident.cannot_rest_at = False, run.progress.transitions
     return {keys.active: b""}
 
@@ -88,7 +124,9 @@ def _write_records(resident: Resident, writes: Writes, index: dict[bytes, bytes]
     parks = resident.resting and run.close is None
     if run.record is None and not parks:
         return
-    record, body = records.seal(run)
+    record, body = records.seal(run, resident.chain.sign)
+    if tip := resident.chain.tip(run.version):
+        writes.put(keys.tip, tip)
     resident.bytes_since_snapshot += len(body)
     if record.events:
         resident.recent_bytes += len(body)
@@ -97,12 +135,16 @@ def _write_records(resident: Resident, writes: Writes, index: dict[bytes, bytes]
     overdue = run.version - resident.snapshot_version >= _RECORDS_PER_SNAPSHOT + len(run.activities) + len(run.timers)
     if parks or overdue or (resident.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and not record.events):
         name = state_name(run.version)
-        writes.put_record(keys, name, records.snapshot(run, index if parks else ()).SerializeToString())
+        snapshot = records.snapshot(run, index if parks else ()).SerializeToString()
+        writes.put_record(keys, name, resident.chain.sign(snapshot, is_link=False))
+        resident.stale_state_blobs, resident.has_state_blobs = resident.has_state_blobs, False
         writes.delete(keys.prefix + STATE, keys.prefix + name)
         writes.delete(keys.prefix + CHUNKS + STATE, keys.prefix + CHUNKS + name)
         resident.snapshot_version, resident.bytes_since_snapshot = run.version, 0
     elif not record.events:
         writes.put_record(keys, state_name(run.version), body)
+    if writes.blobs:
+        resident.has_state_blobs |= any(f"/{STATE.decode()}" in name for name in writes.blobs)
 
 
 def _reindex(resident: Resident, writes: Writes, index: dict[bytes, bytes]) -> None:
@@ -128,7 +170,6 @@ def _write_summary(resident: Resident, writes: Writes) -> None:
 
 def _purge(resident: Resident, writes: Writes) -> None:
     workflow, keys = resident.workflow, resident.keys
-    resident.purged = True
     writes.delete(keys.prefix, prefix_end(keys.prefix))
     writes.delete(keys.summary)
     _reindex(resident, writes, {})

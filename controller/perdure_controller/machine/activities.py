@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import RetryState, TaskQueueKind, TimeoutType
-from temporalio.api.failure.v1 import Failure, TimeoutFailureInfo
+from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
 from perdure_controller.machine import history, retries, workflow_tasks
@@ -35,7 +35,7 @@ def schedule(run: Run, command: ScheduleActivityTaskCommandAttributes, completed
 
 def is_waiting(run: Run, activity: Activity) -> bool:
     progress = activity.progress
-    return not (progress.started_at or progress.backing_off or run.paused)
+    return not (progress.started_at or progress.backing_off or run.paused or run.queued)
 
 
 def start(run: Run, activity: Activity, identity: str, worker_key: str) -> None:
@@ -88,6 +88,13 @@ def fail(run: Run, activity: Activity, failure: Failure, identity: str) -> None:
     if state != RetryState.RETRY_STATE_IN_PROGRESS:
         kind = events.ActivityTaskFailedEventAttributes
         _close(run, activity, kind, failure=failure, identity=identity, retry_state=state)
+
+
+def deny(run: Run, activity: Activity) -> None:
+    """The message is the same whether the namespace, the activity or the permission is lacking."""
+    message = f"Namespace {activity.namespace} does not allow the activity {activity.options.activity_type.name}."
+    info = ApplicationFailureInfo(type="PermissionDenied", non_retryable=True)
+    fail(run, activity, Failure(message=message, source="Server", application_failure_info=info), "")
 
 
 def request_cancel(run: Run, scheduled_event_id: int, completed_id: int) -> events.HistoryEvent:

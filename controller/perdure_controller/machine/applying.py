@@ -12,14 +12,14 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy
 from temporalio.api.history.v1 import HistoryEvent
 
+from perdure_controller.machine import crossing
 from perdure_controller.machine.state import Activity, Child, Run, Timer
 from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
 from perdure_protocol.protos import nanos, wait_of
+from perdure_protocol.search_attributes import is_removal
 
 Applier = Callable[[Run, HistoryEvent], None]
 APPLIERS: dict[int, Applier] = {}
-
-_REMOVALS = (b"", b"null", b"[]")
 
 
 def attributes_of(event: HistoryEvent) -> Any:
@@ -80,7 +80,7 @@ def _closed(run: Run, event: HistoryEvent) -> None:
 def _activity_scheduled(run: Run, event: HistoryEvent) -> None:
     id, options = event.event_id, event.activity_task_scheduled_event_attributes
     progress = ActivityProgress(scheduled_event_id=id, attempt=1, first_scheduled_at=run.now, scheduled_at=run.now)
-    run.activities[id] = Activity(event, options, progress)
+    run.activities[id] = Activity(event, options, progress, crossing.namespace_in(options.header) or run.namespace)
     run.activity_ids[options.activity_id] = id
 
 
@@ -92,8 +92,15 @@ def _activity_cancel_requested(run: Run, event: HistoryEvent) -> None:
 
 @_on("ACTIVITY_TASK_COMPLETED", "ACTIVITY_TASK_FAILED", "ACTIVITY_TASK_TIMED_OUT", "ACTIVITY_TASK_CANCELED")
 def _activity_closed(run: Run, event: HistoryEvent) -> None:
-    if activity := run.activities.pop(attributes_of(event).scheduled_event_id, None):
-        del run.activity_ids[activity.options.activity_id]
+    id = attributes_of(event).scheduled_event_id
+    if activity := run.activities.pop(id, None):
+        _free(run.activity_ids, activity.options.activity_id, id)
+
+
+def _free(ids: dict[str, int], name: str, event_id: int) -> None:
+    """When a run is loaded, a command that reuses the name may come before the buffered event that freed it."""
+    if ids.get(name) == event_id:
+        del ids[name]
 
 
 @_on("TIMER_STARTED")
@@ -109,7 +116,7 @@ def _timer_started(run: Run, event: HistoryEvent) -> None:
 def _timer_ended(run: Run, event: HistoryEvent) -> None:
     ending = attributes_of(event)
     if run.timers.pop(ending.started_event_id, None):
-        del run.timer_ids[ending.timer_id]
+        _free(run.timer_ids, ending.timer_id, ending.started_event_id)
 
 
 @_on("WORKFLOW_EXECUTION_SIGNALED")
@@ -181,7 +188,7 @@ def _search_attributes_upserted(run: Run, event: HistoryEvent) -> None:
 
 def _upsert_search_attributes(run: Run, fields: Mapping[str, Payload]) -> None:
     merged = run.search_attributes | dict(fields)
-    run.search_attributes = {name: value for name, value in merged.items() if value.data not in _REMOVALS}
+    run.search_attributes = {name: value for name, value in merged.items() if not is_removal(value)}
     run.effects.summary = True
 
 

@@ -5,7 +5,7 @@ from temporalio.api.command.v1 import StartChildWorkflowExecutionCommandAttribut
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy, StartChildWorkflowExecutionFailedCause
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import history, workflow_tasks
+from perdure_controller.machine import crossing, history, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Child, Run
 from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
@@ -24,7 +24,7 @@ def initiate(run: Run, command: StartChildWorkflowExecutionCommandAttributes, co
     options = recast(
         command,
         events.StartChildWorkflowExecutionInitiatedEventAttributes,
-        namespace=run.namespace,
+        namespace=crossing.namespace_in(command.header) or command.namespace or run.namespace,
         workflow_task_completed_event_id=completed_id,
         parent_close_policy=command.parent_close_policy or ParentClosePolicy.PARENT_CLOSE_POLICY_TERMINATE,
     )

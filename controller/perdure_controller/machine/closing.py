@@ -1,7 +1,5 @@
 """The ways that a run ends, and the run that follows it by continue-as-new, retry or cron."""
 
-import uuid
-
 from temporalio.api.command import v1 as commands
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import ContinueAsNewInitiator as Initiator
@@ -11,7 +9,7 @@ from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice.v1 import TerminateWorkflowExecutionRequest
 
 from perdure_controller.cron import next_cron_time
-from perdure_controller.machine import history, retries, starting, versioning, workflow_tasks
+from perdure_controller.machine import history, places, retries, starting, versioning, workflow_tasks
 from perdure_controller.machine.state import Run
 from perdure_protocol.protos import nanos, recast, wait_of
 
@@ -63,6 +61,15 @@ def terminate(run: Run, request: TerminateWorkflowExecutionRequest) -> None:
     run.check_open()
     workflow_tasks.cut_short(run)
     history.append(run, recast(request, events.WorkflowExecutionTerminatedEventAttributes)).links.extend(request.links)
+
+
+def mark_for_purge(run: Run, *, recursive: bool) -> None:
+    if run.close is None:
+        terminate(
+            run, TerminateWorkflowExecutionRequest(reason="Delete workflow execution", identity="history-service")
+        )
+    run.change()
+    run.progress.purge.recursive |= recursive
 
 
 def continue_as_new(
@@ -139,8 +146,9 @@ def _follow_by_cron(run: Run, options: Options) -> str:
 
 def _follow(run: Run, options: Options, delay: int) -> str:
     # Derived from this run's random id, so that the state machine needs no randomness.
-    successor = starting.heir(run, str(uuid.uuid5(uuid.NAMESPACE_OID, run.run_id)))
+    successor = starting.heir(run, starting.new_run_id(run.now, run.run_id))
     starting.begin(successor, options, delay)
+    places.inherit(successor, run)
     workflow_tasks.wake(successor)
     run.effects.successor = successor
     return successor.run_id

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from google.protobuf.message import Message
 from temporalio.api.command import v1 as commands
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
+from temporalio.api.update.v1 import Rejection
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
 from perdure_controller.cron import next_cron_time
-from perdure_controller.machine import signals, timers, updates
+from perdure_controller.machine import crossing, signals, timers, updates
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
-from perdure_protocol import limits, search_attributes
+from perdure_protocol import search_attributes
 from perdure_protocol.errors import CallError, InvalidArgument
-from perdure_protocol.protos import wait_of
+from perdure_protocol.names import UNREAD_SIGNALS_HEADER
+from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.protos import recast, wait_of
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_size
 
 CLOSING = frozenset(
@@ -30,10 +34,10 @@ class BadCommand(Exception):
 
 
 def check(
-    run: Run, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
+    run: Run, task: WorkflowTask, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
 ) -> dict[str, updates.Answer]:
     """Raises BadCommand, or returns the task's messages by id. Search attributes are stamped with their types."""
-    checker = _Checker(run, registered)
+    checker = _Checker(run, registered, task.started_event_id + 2)
     cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
     try:
         answers = {message.id: updates.read(message) for message in request.messages}
@@ -47,8 +51,9 @@ def check(
             if closes:
                 raise InvalidArgument("No command may follow the one that closes the workflow.")
             attributes = getattr(command, name)
-            check_fields(attributes, UNSUPPORTED_AT_START)
+            check_fields(_without_carried_signals(attributes), UNSUPPORTED_AT_START)
             check_command(checker, attributes)
+            checker.event_id += 1
             closes = name in CLOSING
         cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
         for answer in checker.unreferenced.values():
@@ -63,13 +68,27 @@ def check(
     return answers
 
 
+def _without_carried_signals(command: Message) -> Message:
+    """Each was within the size limit when it came, and together they must not keep the run from going on."""
+    kind = commands.ContinueAsNewWorkflowExecutionCommandAttributes
+    if not isinstance(command, kind) or UNREAD_SIGNALS_HEADER not in command.header.fields:
+        return command
+    rest = recast(command, kind)
+    del rest.header.fields[UNREAD_SIGNALS_HEADER]
+    return rest
+
+
 class _Checker:
     """Follows what the commands so far would do."""
 
-    def __init__(self, run: Run, registered: Mapping[str, int]) -> None:
+    def __init__(self, run: Run, registered: Mapping[str, int], event_id: int) -> None:
         self.run = run
+        # The id that the present command's event will have. Some SDKs predict it.
+        self.event_id = event_id
         self.registered = registered
-        self.new_activities: set[str] = set()
+        self.new_activities: dict[int, str] = {}
+        # Whether each activity id, and each timer id, is in use, where that has changed.
+        self.activities: dict[str, bool] = {}
         self.timers: dict[str, bool] = {}
         self.withdrawn_firings = 0
         self.new_children = 0
@@ -84,23 +103,25 @@ class _Checker:
         check_name("task_queue", command.task_queue.name, required=False)
         if not (wait_of(command.start_to_close_timeout) or wait_of(command.schedule_to_close_timeout)):
             raise InvalidArgument("A valid StartToClose or ScheduleToCloseTimeout is not set.")
-        if id in self.new_activities or id in self.run.activity_ids:
+        crossing.namespace_in(command.header)
+        if self.activities.get(id, id in self.run.activity_ids):
             raise BadCommand("SCHEDULE_ACTIVITY_DUPLICATE_ID", f"Activity id {id} is in use.")
-        self.new_activities.add(id)
-        _check_pending("PENDING_ACTIVITIES", "activities", len(self.run.activities) + len(self.new_activities))
+        self.activities[id], self.new_activities[self.event_id] = True, id
+        self._check_pending("PENDING_ACTIVITIES", "activities", len(self.run.activities) + len(self.new_activities))
 
     def cancel_activity(self, command: commands.RequestCancelActivityTaskCommandAttributes) -> None:
         id = command.scheduled_event_id
-        if id not in self.run.activities and not any(
-            getattr(attributes_of(event), "scheduled_event_id", None) == id for event in self.run.buffered
-        ):
+        if id in self.new_activities:
+            self.activities[self.new_activities.pop(id)] = False
+        elif activity := self.run.activities.get(id):
+            if not activity.progress.started_at:
+                self.activities.setdefault(activity.options.activity_id, False)
+        elif not any(getattr(attributes_of(event), "scheduled_event_id", None) == id for event in self.run.buffered):
             raise InvalidArgument(f"No activity that was scheduled by event {id} is pending.")
 
     def start_timer(self, command: commands.StartTimerCommandAttributes) -> None:
         id = command.timer_id
         check_name("timer_id", id)
-        if not wait_of(command.start_to_fire_timeout):
-            raise InvalidArgument("A valid StartToFireTimeout is not set.")
         if self.timers.get(id, id in self.run.timer_ids):
             raise BadCommand("START_TIMER_DUPLICATE_ID", f"Timer id {id} is in use.")
         self.timers[id] = True
@@ -137,16 +158,18 @@ class _Checker:
         check_name("workflow_id", command.workflow_id)
         check_name("workflow_type", command.workflow_type.name)
         self.new_run(command)
-        self._check_namespace(command.namespace)
+        crossing.namespace_in(command.header)
+        if self.run.depth >= self.run.limits.child_depth:
+            raise InvalidArgument(f"Children may be nested {self.run.limits.child_depth} deep.")
         self.new_children += 1
-        _check_pending("PENDING_CHILD_WORKFLOWS", "children", len(self.run.children) + self.new_children)
+        self._check_pending("PENDING_CHILD_WORKFLOWS", "children", len(self.run.children) + self.new_children)
 
     def signal_external(self, command: commands.SignalExternalWorkflowExecutionCommandAttributes) -> None:
         check_name("signal_name", command.signal_name)
-        self._send("PENDING_SIGNALS", command.namespace, command.execution.workflow_id)
+        self._send("PENDING_SIGNALS", command.execution.workflow_id)
 
     def cancel_external(self, command: commands.RequestCancelExternalWorkflowExecutionCommandAttributes) -> None:
-        self._send("PENDING_REQUEST_CANCEL", command.namespace, command.workflow_id)
+        self._send("PENDING_REQUEST_CANCEL", command.workflow_id)
 
     def stamp(self, command: Any) -> None:
         if command.HasField("search_attributes"):
@@ -160,6 +183,8 @@ class _Checker:
         if answer is None:
             raise InvalidArgument(f"The task has no message with id {command.message_id}.")
         updates.check(self.run, answer, self.update_stages)
+        if isinstance(answer.body, Rejection):
+            self.event_id -= 1
 
     def nothing_more(self, command: object) -> None:
         pass
@@ -168,20 +193,14 @@ class _Checker:
         if len(self.run.buffered) > self.withdrawn_firings:
             raise BadCommand("UNHANDLED_COMMAND")
 
-    def _send(self, limit: str, namespace: str, workflow_id: str) -> None:
+    def _send(self, limit: str, workflow_id: str) -> None:
         check_name("workflow_id", workflow_id)
-        self._check_namespace(namespace)
         self.new_messages += 1
-        _check_pending(limit, "messages to other workflows", len(self.run.outbox) + self.new_messages)
+        self._check_pending(limit, "messages to other workflows", len(self.run.outbox) + self.new_messages)
 
-    def _check_namespace(self, namespace: str) -> None:
-        if namespace not in ("", self.run.namespace):
-            raise InvalidArgument("A workflow cannot reach into another namespace.")
-
-
-def _check_pending(limit: str, what: str, count: int) -> None:
-    if count > limits.PENDING_PER_KIND:
-        raise BadCommand(f"{limit}_LIMIT_EXCEEDED", f"A run may have {limits.PENDING_PER_KIND} pending {what}.")
+    def _check_pending(self, limit: str, what: str, count: int) -> None:
+        if count > self.run.limits.pending:
+            raise BadCommand(f"{limit}_LIMIT_EXCEEDED", f"A run may have {self.run.limits.pending} pending {what}.")
 
 
 _CHECKS: dict[str, tuple[str, Callable[[_Checker, Any], None] | None]] = {

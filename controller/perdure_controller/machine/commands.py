@@ -37,10 +37,13 @@ def record(run: Run, command: Command, name: str, completed_id: int, identity: s
             return children.initiate(run, given, completed_id)
         case "signal_external_workflow_execution_command_attributes":
             kind: type = events.SignalExternalWorkflowExecutionInitiatedEventAttributes
-            more = {"namespace": run.namespace, "workflow_execution": given.execution}
+            more = {"namespace": given.namespace or run.namespace, "workflow_execution": given.execution}
         case "request_cancel_external_workflow_execution_command_attributes":
             kind = events.RequestCancelExternalWorkflowExecutionInitiatedEventAttributes
-            more = {"namespace": run.namespace, "workflow_execution": recast(given, WorkflowExecution)}
+            more = {
+                "namespace": given.namespace or run.namespace,
+                "workflow_execution": recast(given, WorkflowExecution),
+            }
         case _:
             kind, more = _PLAIN[name], {}
     return history.append(run, recast(given, kind, workflow_task_completed_event_id=completed_id, **more))

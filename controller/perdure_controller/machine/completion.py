@@ -63,7 +63,7 @@ def complete(
 
 def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int]) -> dict[str, updates.Answer]:
     try:
-        return command_checks.check(run, request, registered)
+        return command_checks.check(run, task, request, registered)
     except command_checks.BadCommand as bad:
         failure: Failure | None = Failure(message=str(bad), server_failure_info=ServerFailureInfo())
         if bad.cause == Cause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND:
@@ -108,7 +108,9 @@ def _record(run: Run, task: WorkflowTask, request: Request, answers: dict[str, u
     progress = run.progress
     progress.previous_started_event_id = task.started_event_id
     progress.close_attempted = False
-    progress.ClearField("task_failure")
+    if progress.HasField("task_failure"):
+        progress.ClearField("task_failure")
+        run.effects.summary = True
 
     # The task stays open meanwhile, so that what a command sets off is buffered behind the other commands.
     eager = []

@@ -1,20 +1,21 @@
 """A run as callers see it."""
 
-import json
-
 from temporalio.api.activity.v1 import ActivityOptions
-from temporalio.api.common.v1 import Memo, Payload, SearchAttributes
+from temporalio.api.common.v1 import Memo, SearchAttributes
 from temporalio.api.enums.v1 import EventType, PendingActivityState, PendingWorkflowTaskState
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
-from perdure_controller.machine import children, transfer, versioning
+from perdure_controller.machine import children, places, transfer, versioning
 from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.definition.summary import MEMO_KEY
 from perdure_protocol.proto.worker_pb2 import AwaitedWorker, RunStatus
 from perdure_protocol.protos import duration, nanos, optional_timestamp, recast, timestamp, wait_of
+from perdure_protocol.search_attributes import KEYWORD, KEYWORD_LIST, payload_of
 from perdure_protocol.versions import version_name
 
+_WARNING_SHARE = 0.8
 _STATUSES = {
     EventType.Value(f"EVENT_TYPE_WORKFLOW_EXECUTION_{how}"): Status.Value(f"WORKFLOW_EXECUTION_STATUS_{how}")
     for how in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED", "TERMINATED", "CONTINUED_AS_NEW")
@@ -53,7 +54,35 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
         found.execution_duration.CopyFrom(duration(max(nanos(run.close.event_time) - nanos(started) - delay, 0)))
     if run.progress.HasField("versioning"):
         _add_version(run, found)
+    if problem := _problem(run):
+        found.search_attributes.indexed_fields["TemporalReportedProblems"].CopyFrom(payload_of([problem], KEYWORD_LIST))
     return found
+
+
+def is_stalled(run: Run) -> bool:
+    """Whether the run needs a person."""
+    return bool(_problem(run))
+
+
+def _problem(run: Run) -> str:
+    if run.close is not None:
+        return ""
+    if run.progress.HasField("task_failure"):
+        return "category=WorkflowTaskFailed"
+    return "category=StepStalled" if MEMO_KEY in run.memo and b'"stalled":"' in run.memo[MEMO_KEY].data else ""
+
+
+def _warning(run: Run) -> str:
+    allowed = run.limits
+    for used, limit, what in (
+        (run.next_event_id - 1, allowed.history_events, "events in its history"),
+        (run.history_bytes, allowed.history_bytes, "bytes in its history"),
+        (len(run.activities), allowed.pending, "pending activities"),
+        (len(run.children), allowed.pending, "pending children"),
+    ):
+        if run.close is None and used >= limit * _WARNING_SHARE:
+            return f"The run has {used} {what}, and stalls past {limit}."
+    return ""
 
 
 def describe(run: Run) -> DescribeWorkflowExecutionResponse:
@@ -112,6 +141,8 @@ def run_status(run: Run) -> RunStatus:
         close_event=run.close,
         start_request_id=run.start_request_id,
         task_failure=run.progress.task_failure if stalled else None,
+        queued_by=place.limit if run.close is None and (place := places.awaited(run)) else "",
+        warning=_warning(run),
         awaited_workers=awaited.values(),
         next_timer=min((timer.fires_at for timer in run.timers.values()), default=run.progress.first_task_at),
     )
@@ -156,5 +187,4 @@ def _add_version(run: Run, found: info.WorkflowExecutionInfo) -> None:
         ("TemporalWorkerDeploymentVersion", version_name(version)),
         ("TemporalWorkflowVersioningBehavior", "Pinned" if pinned else "AutoUpgrade"),
     ):
-        keyword = Payload(metadata={"encoding": b"json/plain", "type": b"Keyword"}, data=json.dumps(value).encode())
-        found.search_attributes.indexed_fields[name].CopyFrom(keyword)
+        found.search_attributes.indexed_fields[name].CopyFrom(payload_of(value, KEYWORD))

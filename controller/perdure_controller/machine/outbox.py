@@ -13,7 +13,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.machine import children, versioning, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
-from perdure_protocol.errors import AlreadyExists, CallError
+from perdure_protocol.errors import AlreadyExists, CallError, PermissionDenied
 from perdure_protocol.proto.roles_pb2 import DeliverRequest, Parent, ReportChildClosedRequest, StartChildRequest
 from perdure_protocol.protos import recast
 
@@ -36,7 +36,9 @@ def message(run: Run, key: int) -> Message:
     event = run.outbox[key]
     if event is run.close:
         return _report(run, event)
-    sender = Parent(namespace=run.namespace, execution=run.execution, initiated_event_id=event.event_id)
+    sender = Parent(
+        namespace=run.namespace, execution=run.execution, initiated_event_id=event.event_id, depth=run.depth
+    )
     request_id = f"{run.run_id}:{key}"
     if key < 0:
         return _close_child(run, sender)
@@ -78,7 +80,12 @@ def settle(run: Run, key: int, refusal: CallError | None, started_run_id: str = 
         options = attributes_of(event)
         workflow_tasks.notify(
             run,
-            recast(options, refused, initiated_event_id=key, cause=_NOT_FOUND)
+            recast(
+                options,
+                refused,
+                initiated_event_id=key,
+                cause=_DENIED if isinstance(refusal, PermissionDenied) else _NOT_FOUND,
+            )
             if refusal
             else recast(options, delivered, initiated_event_id=key),
         )
@@ -96,7 +103,10 @@ def inherit_priority(own: Priority, parents: Priority) -> Priority:
     return merged
 
 
-# The cause has the same number for signals and for cancel requests.
+# The causes have the same numbers for signals and for cancel requests.
+_DENIED = enums.SignalExternalWorkflowExecutionFailedCause.Value(
+    "SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED_CAUSE_NAMESPACE_NOT_FOUND"
+)
 _NOT_FOUND = enums.SignalExternalWorkflowExecutionFailedCause.Value(
     "SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED_CAUSE_EXTERNAL_WORKFLOW_EXECUTION_NOT_FOUND"
 )

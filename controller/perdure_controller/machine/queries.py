@@ -26,7 +26,12 @@ def rejection(run: Run, condition: Reject.ValueType) -> QueryRejected | None:
     return QueryRejected(status=status) if rejected else None
 
 
-def ask(run: Run, id: str, request: WorkflowQuery) -> Query:
+def ask(run: Run, id: str, request: WorkflowQuery, patience: int) -> Query:
+    if run.queued or run.progress.first_task_at > run.now + patience:
+        raise FailedPrecondition(
+            "Workflow execution has not started yet: it is queued, or waits out a start delay or backoff.",
+            WorkflowNotReadyFailure(),
+        )
     check_can_answer(run)
     if len(run.queries) >= limits.PENDING_PER_KIND:
         raise ResourceExhausted(f"The run has reached the limit of {limits.PENDING_PER_KIND} waiting queries.")
@@ -43,11 +48,9 @@ def why_unanswerable(run: Run) -> str:
     if run.task is not None:
         stalled = run.task.attempt >= workflow_tasks.STALLED_ATTEMPT
         return "Unable to query workflow due to Workflow Task in failed state." if stalled else ""
-    if run.progress.previous_started_event_id:
-        return ""
-    if run.close is not None:
+    if run.close is not None and not run.progress.previous_started_event_id:
         return "Workflow execution closed before WorkflowTaskStarted event"
-    return "Workflow execution has not started yet, because of its start delay or backoff"
+    return ""
 
 
 def answer(run: Run, id: str, result: WorkflowQueryResult) -> None:

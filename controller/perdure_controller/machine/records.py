@@ -1,15 +1,20 @@
 """Turning a run's changes into records, and records back into a run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from temporalio.api.common.v1 import Memo, SearchAttributes
+from temporalio.api.history.v1 import WorkflowExecutionStartedEventAttributes
 
-from perdure_controller.machine import deadlines, history
+from perdure_controller.machine import deadlines, history, places
 from perdure_controller.machine.state import Effects, Run
 from perdure_protocol.proto.records_pb2 import Inheritance, Record, Snapshot
 
 
-def seal(run: Run) -> tuple[Record, bytes]:
+class Gap(Exception):
+    """The records do not make up a run."""
+
+
+def seal(run: Run, sign: Callable[[bytes, bool], bytes] = lambda body, has_events: body) -> tuple[Record, bytes]:
     """Ends the open record, and returns it with its bytes."""
     record, run.record = run.record or Record(), None
     run.version = record.version = run.version + 1
@@ -23,7 +28,7 @@ def seal(run: Run) -> tuple[Record, bytes]:
             record.activities.append(activity.progress)
             activity.progress = record.activities[-1]
     run.changed_activities.clear()
-    body = record.SerializeToString()
+    body = sign(record.SerializeToString(), bool(record.events))
     if record.events:
         run.history_bytes += len(body)
     return record, body
@@ -50,7 +55,9 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
         workflow_task=run.task,
         activities=[activity.progress for activity in run.activities.values()],
         delivered=[id for id in once_owed if id not in run.outbox],
-        inheritance=Inheritance(start_request_id=run.start_request_id, request_digests=run.request_digests),
+        inheritance=Inheritance(
+            start_request_id=run.start_request_id, request_digests=run.request_digests, depth=run.depth
+        ),
         snapshot=Snapshot(
             next_event_id=run.next_event_id,
             history_bytes=run.history_bytes,
@@ -67,9 +74,13 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
 
 def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
     """Rebuilds a new `Run` from its records and their sizes, oldest first."""
+    missing = 0
     for record, size in records:
-        if record.version != run.version + 1 and not record.HasField("snapshot"):
-            raise ValueError(f"Run {run.run_id} lacks record {run.version + 1}")
+        if not record.HasField("snapshot"):
+            if record.events and record.events[0].event_id != run.next_event_id:
+                raise Gap(f"event {run.next_event_id} is missing.")
+            if record.version != run.version + 1:
+                missing = missing or run.version + 1
         _apply_record(run, record)
         if record.HasField("snapshot"):
             _apply_snapshot(run, record.snapshot)
@@ -77,14 +88,24 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
             run.history_bytes += size
             run.next_event_id = record.events[-1].event_id + 1
             run.recent.extend(record.events)
+    # A closed run needs only its events, and loses its other records when it is packed.
+    if (missing and run.close is None) or run.next_event_id == 1:
+        raise Gap(f"record {missing or 1} is missing.")
     deadlines.arm(run, run.activities.values())
+    run.queued = places.awaited(run) is not None
     run.effects = Effects()
+
+
+def stand_in(run: Run) -> None:
+    """Makes a new `Run` whole enough to be described, for one whose records are past reading."""
+    history.apply(run, history.draft(run, WorkflowExecutionStartedEventAttributes(), 1))
 
 
 def _apply_record(run: Run, record: Record) -> None:
     run.version = record.version
     run.now = record.progress.time
     if record.HasField("inheritance"):
+        run.depth = record.inheritance.depth
         run.start_request_id = record.inheritance.start_request_id
         run.request_digests = dict.fromkeys(record.inheritance.request_digests)
     for event in record.events:
@@ -95,7 +116,8 @@ def _apply_record(run: Run, record: Record) -> None:
         run.buffered.append(event)
         history.apply(run, event)
     for progress in record.activities:
-        run.activities[progress.scheduled_event_id].progress = progress
+        if activity := run.activities.get(progress.scheduled_event_id):
+            activity.progress = progress
     for id in record.delivered:
         run.outbox.pop(id, None)
     run.progress = record.progress

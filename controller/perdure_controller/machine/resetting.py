@@ -10,12 +10,13 @@ from temporalio.api.failure.v1 import Failure, ResetWorkflowFailureInfo
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import closing, history, outbox, starting, workflow_tasks
+from perdure_controller.machine import closing, history, outbox, places, starting, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.records_pb2 import WorkflowTask
-from perdure_protocol.protos import wait_of
+from perdure_protocol.protos import timestamp, wait_of
+from perdure_protocol.rules import Rules
 
 _TASK_ENDINGS = frozenset(
     EventType.Value(f"EVENT_TYPE_WORKFLOW_TASK_{how}") for how in ("COMPLETED", "FAILED", "TIMED_OUT")
@@ -32,13 +33,15 @@ def reset(
     base_events: Sequence[events.HistoryEvent],
     later_events: Sequence[events.HistoryEvent],
     run_id: str,
+    rules: Rules,
 ) -> Run:
     """`later_events` are those of the runs that went on from the base. The current run is terminated."""
     cut = request.workflow_task_finish_event_id - 1
-    if not 1 <= cut <= len(base_events):
-        raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {len(base_events) + 1}.")
+    last = len(base_events) - (base.close is not None)
+    if not 1 <= cut <= last:
+        raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {last + 1}.")
     run = starting.heir(current, run_id)
-    task = _copy(run, base_events[:cut])
+    task = copy(run, base_events[:cut])
     if task is None:
         raise InvalidArgument(f"Event {cut + 1} does not start or end a workflow task, so it is no place for a reset.")
     if not task.started_event_id:
@@ -56,16 +59,31 @@ def reset(
         _reapply(run, event, excluded)
     for event in later_events:
         _reapply(run, event, excluded)
-    for activity in run.activities.values():
-        run.change_activity(activity)
-    whole = wait_of(run.options.workflow_execution_timeout)
-    starting.set_timeout(run, run.now, whole and run.now + whole)
+    resume(run)
+    if current.close is None:
+        places.inherit(run, current)
+    else:
+        places.queue_up(run, rules)
     workflow_tasks.schedule(run)
     _replace(base, current, run, request)
     return run
 
 
-def _copy(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask | None:
+def resume(run: Run) -> None:
+    """Sets a copied history going again, with its timeouts counted afresh."""
+    if run.close is not None:
+        raise InvalidArgument("The workflow closed in the same task, so it cannot go on from there.")
+    if run.paused:
+        history.append(run, events.WorkflowExecutionUnpausedEventAttributes()).worker_may_ignore = True
+    for activity in run.activities.values():
+        run.change_activity(activity)
+    if whole := wait_of(run.options.workflow_execution_timeout):
+        run.options.workflow_execution_expiration_time.CopyFrom(timestamp(run.now + whole))
+    starting.set_timeout(run, run.now, whole and run.now + whole)
+
+
+def copy(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask | None:
+    """Returns the workflow task that is pending after these events."""
     task = None
     for event in kept:
         history.append_copy(run, event)

@@ -4,7 +4,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import workflow_tasks
+from perdure_controller.machine import history, workflow_tasks
 from perdure_controller.machine.applying import digest
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits
@@ -40,10 +40,11 @@ def signal_event(
 
 
 def check_room(run: Run) -> None:
-    if run.next_event_id + len(run.buffered) > limits.HISTORY_EVENTS or run.history_bytes > limits.HISTORY_BYTES:
+    allowed = run.limits
+    if run.next_event_id + len(run.buffered) > allowed.history_events or run.history_bytes > allowed.history_bytes:
         raise FailedPrecondition(
-            f"The run's history has reached the limit of {limits.HISTORY_EVENTS} events or "
-            f"{limits.HISTORY_BYTES} bytes. It must continue as new."
+            f"The run's history has reached the limit of {allowed.history_events} events or {allowed.history_bytes} "
+            "bytes. Have it continue as new, or raise the namespace's limit."
         )
 
 
@@ -55,7 +56,11 @@ def request_cancel(run: Run, request: api.RequestCancelWorkflowExecutionRequest,
         attributes.external_workflow_execution.CopyFrom(sender.execution)
         attributes.external_initiated_event_id = sender.initiated_event_id
     workflow_tasks.receive(run, attributes).links.extend(request.links)
-    workflow_tasks.begin_now(run)
+    if run.queued and not run.progress.previous_started_event_id:
+        # None of its code has run, so it has nothing to clean up, and need not wait for its turn.
+        history.append(run, events.WorkflowExecutionCanceledEventAttributes())
+    else:
+        workflow_tasks.begin_now(run)
 
 
 def pause(run: Run, request: api.PauseWorkflowExecutionRequest) -> None:

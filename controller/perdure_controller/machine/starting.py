@@ -1,5 +1,6 @@
 """Beginning a run, and deciding whether a workflow id may have another."""
 
+import hashlib
 import itertools
 from enum import Enum, auto
 
@@ -27,6 +28,13 @@ class Admission(Enum):
     START = auto()
     USE_EXISTING = auto()
     REPLACE = auto()
+
+
+def new_run_id(now: int, unique: str) -> str:
+    """A version 7 UUID, as Temporal's are, with its random bits taken from any unique string."""
+    bits = hashlib.blake2b(unique.encode(), digest_size=10).hexdigest()
+    millisecond = f"{now // 1_000_000:012x}"
+    return f"{millisecond[:8]}-{millisecond[8:]}-7{bits[:3]}-{'89ab'[int(bits[3], 16) % 4]}{bits[4:7]}-{bits[7:19]}"
 
 
 def admit(current: Run | None, request: StartWorkflowExecutionRequest) -> Admission:
@@ -80,6 +88,8 @@ def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: 
             options.inherited_pinned_version.CopyFrom(child.pinned_version)
     run = Run(request.namespace, request.workflow_id, run_id)
     run.start_request_id = run.change().inheritance.start_request_id = request.request_id
+    if child:
+        run.depth = run.change().inheritance.depth = child.parent.depth + 1
     run.now = now
     begin(run, options, delay)
     if request.HasField("user_metadata"):
@@ -97,6 +107,7 @@ def heir(of: Run, run_id: str) -> Run:
     inheritance = run.change().inheritance
     inheritance.request_digests.extend(latest)
     run.start_request_id = inheritance.start_request_id = of.start_request_id
+    run.depth = inheritance.depth = of.depth
     return run
 
 

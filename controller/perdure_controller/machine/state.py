@@ -13,8 +13,11 @@ from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
 from temporalio.api.update.v1 import Outcome, Request
 
 from perdure_protocol.errors import NotFound
+from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import ActivityProgress, Progress, Record, UpdateProgress, WorkflowTask
 from perdure_protocol.protos import timestamp
+
+_DEFAULT_LIMITS = RunLimits()
 
 
 @dataclass(slots=True)
@@ -22,6 +25,8 @@ class Activity:
     scheduled: HistoryEvent
     options: ActivityTaskScheduledEventAttributes
     progress: ActivityProgress
+    # Of the workers that may run it.
+    namespace: str
     # The time of its entry in the run's deadlines.
     armed: int = field(default=0, compare=False)
 
@@ -86,6 +91,8 @@ class Run:
         self.request_digests: dict[bytes, None] = {}
         self.cancel_requested = False
         self.paused = False
+        self.queued = False
+        self.depth = 0
 
         # What the next commit will add.
         self.record: Record | None = None
@@ -103,6 +110,7 @@ class Run:
         # A heap of (time, event id) for timers and activities. Entries are checked against the state when due.
         self.deadlines: list[tuple[int, int]] = []
         self.now = 0
+        self.limits = _DEFAULT_LIMITS
         self._stamped = 0
         self._timestamp = Timestamp()
 

@@ -10,7 +10,7 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse
 
-from perdure_controller.machine import activities, crossing, outbox, updates, versioning, workflow_tasks
+from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
@@ -58,18 +58,17 @@ def running(run: Run) -> Iterator[Queue]:
         yield _workflow_queue(run, "")
     for activity in run.activities.values():
         if activity.progress.started_at:
-            yield activity_queue(run, activity)
+            yield activity_queue(activity)
 
 
-def activity_queue(run: Run, activity: Activity) -> Queue:
-    options = activity.options
-    return Queue(crossing.namespace_of(run, options), options.task_queue.name, ACTIVITY)
+def activity_queue(activity: Activity) -> Queue:
+    return Queue(activity.namespace, activity.options.task_queue.name, ACTIVITY)
 
 
 def newly_waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
     """What the last transition made ready."""
     yield from _waiting(run, run.effects.workflow_task, run.effects.activities.values())
-    if run.queries and run.task is None:
+    if run.queries and run.task is None and run.progress.previous_started_event_id:
         for id, query in run.queries.items():
             if not query.offered:
                 query.offered = True
@@ -105,8 +104,8 @@ def activity_task(run: Run, activity: Activity, into: PollActivityTaskQueueRespo
     options, progress = activity.options, activity.progress
     id = progress.scheduled_event_id
     token = _token(run, id, progress.attempt, progress.started_at)
-    if (namespace := crossing.namespace_of(run, options)) != run.namespace:
-        token.worker_namespace = namespace
+    if activity.namespace != run.namespace:
+        token.worker_namespace = activity.namespace
     into.task_token = token.SerializeToString()
     into.workflow_namespace = run.namespace
     into.workflow_type.name = run.options.workflow_type.name
@@ -146,7 +145,7 @@ def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> I
             offer = _task(run, progress.scheduled_event_id, progress.attempt, progress.scheduled_at)
             if activity.options.HasField("priority"):
                 offer.priority.MergeFrom(activity.options.priority)
-            queue = activity_queue(run, activity)
+            queue = activity_queue(activity)
             if queue.namespace != run.namespace:
                 offer.namespace = run.namespace
             yield queue, offer

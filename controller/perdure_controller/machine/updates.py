@@ -15,7 +15,7 @@ from perdure_controller.machine.state import AdmittedUpdate, Run
 from perdure_protocol import limits
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from perdure_protocol.proto.records_pb2 import WorkflowTask
-from perdure_protocol.validation import check_size
+from perdure_protocol.validation import check_size, trim_causes
 
 
 class Answer(NamedTuple):
@@ -44,6 +44,8 @@ def admit(run: Run, request: Request) -> AdmittedUpdate | None:
 def send(run: Run, task: WorkflowTask) -> list[Message]:
     messages = []
     for id, update in run.admitted.items():
+        if update.sent:
+            continue
         update.sent = True
         body = Packed()
         body.Pack(update.request)
@@ -57,7 +59,9 @@ def read(message: Message) -> Answer:
     for body in (Acceptance(), Rejection(), Response()):
         try:
             if message.body.Unpack(body):
-                check_size("An update's message", body.outcome if isinstance(body, Response) else Outcome())
+                if isinstance(body, Response):
+                    trim_causes(body.outcome.failure)
+                    check_size("An update's outcome", body.outcome)
                 return Answer(message.protocol_instance_id, body)
         except DecodeError:
             break

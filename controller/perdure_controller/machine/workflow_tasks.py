@@ -89,7 +89,7 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
 
 def is_waiting(run: Run) -> bool:
     task = run.task
-    return task is not None and not (task.started_event_id or task.backing_off or run.paused)
+    return task is not None and not (task.started_event_id or task.backing_off or run.paused or run.queued)
 
 
 def position(run: Run) -> Position:
@@ -157,6 +157,7 @@ def fail(run: Run, task: WorkflowTask, cause: Cause.ValueType, failure: Failure 
     """Only a failure counts as an attempt: without one, the task was handed back or overtaken by events."""
     _end(run, task, failed_event(task, cause, failure, identity))
     if failure is not None:
+        run.effects.summary |= not run.progress.HasField("task_failure")
         run.progress.task_failure.CopyFrom(retries.shortened(failure))
     _schedule_again(run, task, counted=failure is not None)
 

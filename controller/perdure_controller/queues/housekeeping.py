@@ -72,7 +72,16 @@ class Housekeeping:
 
     def _retire(self, resident: Resident) -> None:
         run, workflow = resident.run, resident.workflow
-        in_use = run.outbox or run.queries or (run.admitted and workflow.waiters) or sessions.holders(run)
+        if (resident.fault or resident.archived) and not (workflow.changed or workflow.committing):
+            self._cache.evict(resident)
+            return
+        in_use = (
+            run.outbox
+            or run.progress.HasField("purge")
+            or run.queries
+            or (run.admitted and workflow.waiters)
+            or sessions.holders(run)
+        )
         if in_use or workflow.changed or workflow.committing or resident.cannot_rest_at == run.progress.transitions:
             self._cache.touch(resident)
         elif resident.resting:

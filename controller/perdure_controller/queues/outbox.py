@@ -10,12 +10,19 @@ from perdure_controller.machine import outbox
 from perdure_protocol import calls
 from perdure_protocol.background import Background
 from perdure_protocol.endpoint import Endpoint, Routes
-from perdure_protocol.errors import AlreadyExists, CallError, FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.errors import (
+    AlreadyExists,
+    CallError,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+)
 from perdure_protocol.proto.roles_pb2 import DeliverRequest, StartChildRequest
 
 log = logging.getLogger(__name__)
 
-_REFUSALS = (AlreadyExists, FailedPrecondition, InvalidArgument, NotFound)
+_REFUSALS = (AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied)
 _LONGEST_PAUSE = 5
 
 

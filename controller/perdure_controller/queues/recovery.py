@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from perdure_cluster.keys import shard_prefix
 from perdure_cluster.reader import BatchedReader
 from perdure_cluster.store import Delete, Item, Range, prefix_end, under
 from perdure_cluster.tenure import ShardTenure
 from perdure_controller.host.runs import Runs
-from perdure_controller.queues.timed_index import TimedIndex
+from perdure_controller.queues.due import DueIndex
 from perdure_controller.storage.layout import ACTIVE, STAGED, run_named_by
 from perdure_protocol.errors import RETRYABLE, NotFound
 
@@ -22,11 +22,11 @@ _RETRY_SECONDS = 0.5
 
 
 class Recovery:
-    def __init__(self, runs: Runs, tenure: ShardTenure, reader: BatchedReader, indexes: Sequence[TimedIndex]) -> None:
+    def __init__(self, runs: Runs, tenure: ShardTenure, reader: BatchedReader, due: DueIndex) -> None:
         self._runs = runs
         self._tenure = tenure
         self._reader = reader
-        self._indexes = indexes
+        self._due = due
         self._wanted: dict[int, None] = {}
         self._work = asyncio.Event()
         self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
@@ -46,8 +46,7 @@ class Recovery:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _recover(self, shard: int) -> None:
-        for index in self._indexes:
-            index.look_at(shard)
+        self._due.look_at(shard)
         prefix = shard_prefix(shard)
         try:
             active, staged = await self._reader.read(under(prefix + ACTIVE, _FIRST_READ_KEYS), under(prefix + STAGED))
@@ -64,7 +63,7 @@ class Recovery:
         async with self._loads:
             try:
                 with contextlib.suppress(NotFound):
-                    await self._runs.find(*run_named_by(key))
+                    await self._runs.find(*run_named_by(key), damaged_too=True)
             except RETRYABLE:
                 self.recover([shard])
             except Exception:

@@ -45,7 +45,7 @@ class TimerQueue:
 
     def _ring(self, when: int, name: RunName) -> None:
         resident = self._runs.cache.peek(name)
-        if resident is not None and resident.alarm == when:
+        if resident is not None and resident.alarm == when and not resident.fault:
             resident.alarm = 0
             try:
                 self._runs.apply(resident, deadlines.fire)

@@ -1,7 +1,6 @@
 """Object storage for what should not fill etcd: runs past their retention, and large records."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,11 +41,6 @@ class Archive:
         for name in names:
             with _reaching(), contextlib.suppress(FileNotFoundError):
                 await obstore.delete_async(self._store, name)
-
-
-def workflow_folder(namespace: str, workflow_id: str) -> str:
-    """Hashed, since ids may be longer than file names, or be `..`."""
-    return "/".join(hashlib.sha256(name.encode()).hexdigest()[:32] for name in (namespace, workflow_id))
 
 
 @contextlib.contextmanager

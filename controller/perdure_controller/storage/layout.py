@@ -1,18 +1,26 @@
 """The keys of History. docs/storage.md describes them."""
 
+import hashlib
 from typing import NamedTuple
 
 from perdure_cluster.keys import ROOT, SUMMARIES, name_in, segment, shard_prefix
+from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import Queue
+from perdure_protocol.proto.records_pb2 import Place
 from perdure_protocol.proto.roles_pb2 import Task
 from perdure_protocol.protos import urgency
 
 ACTIVE = b"active/"
 DUE = b"due/"
-EXPIRY = b"expiry/"
 STAGED = b"staged/"
 
 BACKLOG = ROOT + b"backlog/"
+CLOSED = ROOT + b"closed/"
+PACKED = ROOT + b"packed/"
+WAITING = ROOT + b"places/waiting/"
+GRANTED = ROOT + b"places/granted/"
+HELD = ROOT + b"places/held/"
+GRANTS = ROOT + b"places/grants/"
 
 EVENTS = b"events/"
 STATE = b"state/"
@@ -38,9 +46,10 @@ class WorkflowKeys:
 
 
 class RunKeys:
-    __slots__ = ("path", "prefix", "shard")
+    __slots__ = ("path", "prefix", "run_id", "shard")
 
     def __init__(self, workflow: WorkflowKeys, run_id: str) -> None:
+        self.run_id = run_id
         self.shard = workflow.shard
         self.path = workflow.path + b"/" + segment(run_id)
         self.prefix = b"%bruns/%b/" % (self.shard, self.path)
@@ -53,8 +62,25 @@ class RunKeys:
     def summary(self) -> bytes:
         return SUMMARIES + self.path
 
-    def timed(self, index: bytes, when: int) -> bytes:
-        return self.shard + index + time_key(when) + self.path
+    @property
+    def tip(self) -> bytes:
+        return self.prefix + b"tip"
+
+    @property
+    def folder(self) -> str:
+        """In the archive."""
+        namespace, workflow_id, run_id = run_named_by(b"/" + self.path)
+        return f"{workflow_folder(namespace, workflow_id)}/{run_id}"
+
+    @property
+    def archived_history(self) -> str:
+        return f"{self.folder}/history"
+
+    def due(self, when: int) -> bytes:
+        return self.shard + DUE + time_key(when) + self.path
+
+    def closed(self, status: int, when: int) -> bytes:
+        return b"%b%b/%d/%b%b" % (CLOSED, self.path.partition(b"/")[0], status, time_key(when), self.path)
 
     def backlog(self, queue: Queue, first: Task) -> bytes:
         return backlog_prefix(queue) + b"%010d/" % urgency(first.priority) + time_key(first.scheduled_at) + self.path
@@ -81,6 +107,27 @@ def backlog_prefix(queue: Queue) -> bytes:
     """Outside the shards, so that one read gives a queue's oldest tasks."""
     names = (queue.namespace, queue.task_queue, str(queue.kind), queue.pinned_version)
     return BACKLOG + b"".join(segment(name) + b"/" for name in names)
+
+
+def place_name(run: Run, place: Place) -> bytes:
+    """Its key, less the prefix that says whether it is awaited, granted or held."""
+    namespace = segment(run.namespace)
+    gate = b"/".join((namespace, segment(place.limit), segment(place.key)))
+    return b"%b/%b%b/%b/%b" % (gate, time_key(place.since), namespace, segment(run.workflow_id), segment(place.run_id))
+
+
+def gate_of(place: bytes) -> bytes:
+    return place.rsplit(b"/", 4)[0] + b"/"
+
+
+def workflow_folder(namespace: str, workflow_id: str) -> str:
+    """In the archive. Hashed, since ids may be longer than file names, or be `..`."""
+    return "/".join(hashlib.sha256(name.encode()).hexdigest()[:32] for name in (namespace, workflow_id))
+
+
+def latest_archived(namespace: str, workflow_id: str) -> str:
+    """Holds the id of the workflow's last run."""
+    return f"{workflow_folder(namespace, workflow_id)}/latest"
 
 
 def run_named_by(index_key: bytes) -> RunName:

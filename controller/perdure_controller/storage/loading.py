@@ -1,54 +1,181 @@
-"""Reading a run, or some of its events, from the store."""
+"""Reading a run, or some of its events, from the store or the archive, and checking what is read."""
 
-from collections.abc import AsyncGenerator
+import re
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import NamedTuple
 
+import zstandard
+from google.protobuf.message import DecodeError
 from temporalio.api.history.v1 import HistoryEvent
 
 from perdure_cluster.reader import BatchedReader
-from perdure_cluster.store import Range, prefix_end, under
+from perdure_cluster.store import Item, Range, prefix_end, under
+from perdure_controller.custody import Custody
 from perdure_controller.machine import records
 from perdure_controller.machine.state import Run
-from perdure_controller.storage.layout import EVENTS, STATE, RunKeys, RunName, events_name
-from perdure_controller.storage.values import read_record
-from perdure_protocol.proto.records_pb2 import Record
+from perdure_controller.storage import values
+from perdure_controller.storage.layout import (
+    EVENTS,
+    STATE,
+    RunKeys,
+    RunName,
+    events_name,
+    latest_archived,
+)
+from perdure_controller.storage.signing import Chain, Damaged
+from perdure_protocol.proto.records_pb2 import Chunked, Record
 
 _FIRST_READ_RECORDS = 16
+_RUN_ID = re.compile(r"[0-9a-f-]{36}")
+
+
+class Stored(NamedTuple):
+    record: Record
+    body: bytes
 
 
 class Loaded(NamedTuple):
     run: Run
-    active: bool
+    chain: Chain
     # The last one, or an empty record.
     snapshot: Record
+    active: bool = False
+    archived: bool = False
+    has_state_blobs: bool = False
+    # If set, the state is only the best that could be made of what is stored.
+    fault: Damaged | None = None
 
 
-async def load_run(reader: BatchedReader, keys: RunKeys, name: RunName) -> Loaded | None:
-    state, active = await reader.read(under(keys.prefix + STATE), Range(keys.active))
-    found = [await read_record(reader, item.value) for item in state.items]
-    snapshot = found[0][0] if found and found[0][0].HasField("snapshot") else Record()
-    found += [record async for record in _event_records(reader, keys, snapshot.snapshot.next_event_id)]
-    if not found:
-        return None
+class RunReader:
+    def __init__(self, reader: BatchedReader, custody: Custody) -> None:
+        self.reader = reader
+        self.archive = custody.archive
+        self._signer = custody.signer
+
+    def chain(self, keys: RunKeys) -> Chain:
+        return Chain(self._signer, keys.path)
+
+    async def load(self, keys: RunKeys, name: RunName) -> Loaded | None:
+        state, active, tip = await self.reader.read(under(keys.prefix + STATE), Range(keys.active), Range(keys.tip))
+        run, chain, snapshot = Run(*name), self.chain(keys), Record()
+        found: list[Stored] = []
+        fault = None
+        try:
+            for item in state.items:
+                found += await self._decode(item.value)
+            if found and found[0].record.HasField("snapshot"):
+                snapshot = found[0].record
+            async for stored in self.event_records(keys, snapshot.snapshot.next_event_id):
+                found.append(stored)
+            if not (found or active.items or tip.items):
+                return await self._load_archived(keys, name)
+            found.sort(key=lambda stored: stored.record.version)
+            _restore(run, chain, found)
+            chain.check_tip(tip.items[0].value if tip.items else None, run.version)
+        except Damaged as error:
+            run, fault = _salvage(name, found), error
+        blobs = any(item.value.startswith(values.BLOB) for item in state.items)
+        return Loaded(run, chain, snapshot, bool(active.items), has_state_blobs=blobs, fault=fault)
+
+    async def events(self, keys: RunKeys, first: int) -> AsyncGenerator[HistoryEvent]:
+        chain = self.chain(keys)
+        async with aclosing(self.event_records(keys, first)) as found:
+            async for record, body in found:
+                chain.follow(record, body)
+                if record.events[0].event_id > first:
+                    raise Damaged(f"event {first} is missing.")
+                for event in record.events[first - record.events[0].event_id :]:
+                    yield event
+                first = record.events[-1].event_id + 1
+
+    async def event_records(self, keys: RunKeys, first: int) -> AsyncGenerator[Stored]:
+        """From the one that holds this event on."""
+        async with aclosing(self.event_items(keys, first)) as items:
+            async for item in items:
+                decoded = await self._decode(item.value)
+                for stored in decoded:
+                    if not stored.record.events:
+                        raise Damaged(f"record {stored.record.version} has no events.")
+                    # A pack may begin earlier, or have been made while its records were being read.
+                    if len(decoded) == 1 or stored.record.events[-1].event_id >= first:
+                        first = stored.record.events[-1].event_id + 1
+                        yield stored
+
+    async def event_items(self, keys: RunKeys, first: int) -> AsyncGenerator[Item]:
+        end = prefix_end(keys.prefix + EVENTS)
+        (page,) = await self.reader.read(Range(keys.prefix + events_name(first), end, _FIRST_READ_RECORDS))
+        for item in page.items:
+            yield item
+        if page.total > len(page.items):
+            async for items in self.reader.scan(Range(page.items[-1].key + b"\0", end)):
+                for item in items:
+                    yield item
+
+    async def archived_records(self, keys: RunKeys) -> list[Stored]:
+        if self.archive is None or not _RUN_ID.fullmatch(keys.run_id):
+            return []
+        value = await self.archive.get(keys.archived_history)
+        return await self._decode(value) if value else []
+
+    async def latest_archived(self, namespace: str, workflow_id: str) -> str:
+        found = self.archive and await self.archive.get(latest_archived(namespace, workflow_id))
+        return found.decode(errors="replace") if found else ""
+
+    async def _load_archived(self, keys: RunKeys, name: RunName) -> Loaded | None:
+        run, chain, found = Run(*name), self.chain(keys), []
+        try:
+            if not (found := await self.archived_records(keys)):
+                return None
+            _restore(run, chain, found)
+        except Damaged as error:
+            return Loaded(_salvage(name, found), chain, Record(), archived=True, fault=error)
+        run.outbox.clear()
+        fault = None if run.close else Damaged("its end is missing.")
+        return Loaded(run, chain, Record(), archived=True, fault=fault)
+
+    async def _decode(self, value: bytes) -> list[Stored]:
+        try:
+            return [Stored(Record.FromString(body), body) for body in await self._bodies(value)]
+        except (DecodeError, zstandard.ZstdError, UnicodeDecodeError):
+            raise Damaged("a record cannot be read.") from None
+
+    async def _bodies(self, value: bytes) -> list[bytes]:
+        match value[:1]:
+            case values.RECORD:
+                return [value[1:]]
+            case values.PACK:
+                return values.unpack(value)
+            case values.CHUNKED:
+                chunked = Chunked.FromString(value[1:])
+                (page,) = await self.reader.read(under(chunked.prefix, chunked.count))
+                if page.items and len(page.items) == chunked.count:
+                    return [b"".join(item.value for item in page.items)]
+            case values.BLOB:
+                if self.archive is None:
+                    raise Damaged("part of it is in an archive, and this server has none. Give it --archive.")
+                if body := await self.archive.get(value[1:].decode()):
+                    return [body]
+        raise Damaged("part of a record is missing.")
+
+
+def _restore(run: Run, chain: Chain, found: Iterable[Stored]) -> None:
+    sized = []
+    for record, body in found:
+        chain.follow(record, body)
+        sized.append((record, len(body)))
+    try:
+        records.restore(run, sized)
+    except records.Gap as gap:
+        raise Damaged(str(gap)) from None
+
+
+def _salvage(name: RunName, found: list[Stored]) -> Run:
+    """Enough of a damaged run to describe it and to purge it."""
     run = Run(*name)
-    records.restore(run, sorted(found, key=lambda sized: sized[0].version))
-    return Loaded(run, bool(active.items), snapshot)
-
-
-async def stored_events(reader: BatchedReader, keys: RunKeys, first: int) -> AsyncGenerator[HistoryEvent]:
-    async with aclosing(_event_records(reader, keys, first)) as found:
-        async for record, _ in found:
-            for event in record.events[max(first - record.events[0].event_id, 0) :]:
-                yield event
-
-
-async def _event_records(reader: BatchedReader, keys: RunKeys, first: int) -> AsyncGenerator[tuple[Record, int]]:
-    end = prefix_end(keys.prefix + EVENTS)
-    (page,) = await reader.read(Range(keys.prefix + events_name(first), end, _FIRST_READ_RECORDS))
-    for item in page.items:
-        yield await read_record(reader, item.value)
-    if page.total > len(page.items):
-        async for items in reader.scan(Range(page.items[-1].key + b"\0", end)):
-            for item in items:
-                yield await read_record(reader, item.value)
+    try:
+        records.restore(run, [(record, len(body)) for record, body in found])
+    except Exception:
+        run = Run(*name)
+        records.stand_in(run)
+    return run

@@ -4,6 +4,8 @@ import hashlib
 import hmac
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.proto.records_pb2 import Record, Signature
 
@@ -12,9 +14,12 @@ _MAC_BYTES = 32
 _ID_BYTES = 8
 
 
-class Tampered(FailedPrecondition):
+class Damaged(FailedPrecondition):
+    """Nothing more is written to such a run, so the evidence stays."""
+
     def __init__(self, reason: str) -> None:
-        super().__init__(f"The run's history fails its signature check, so the run is stopped: {reason}")
+        super().__init__(f"The run is stopped, because its stored history cannot be trusted: {reason}")
+        self.reason = reason
 
 
 class Signer:
@@ -39,28 +44,84 @@ class Signer:
             raise FailedPrecondition(f"There is no signing key in {self._directory}.")
         self._keys = keys
 
-    def sign(self, run_path: bytes, previous: bytes, body: bytes) -> tuple[bytes, bytes]:
-        """The record with its signature as a last field, and the link for the next record."""
-        id = next(reversed(self._keys))
-        signature = Signature(key_id=id, previous=previous, mac=_mac(self._keys[id], run_path, previous, body))
-        return body + _field(signature), signature.mac
+    async def look_for_keys(self) -> None:
+        self.reload()
 
-    def verify(self, run_path: bytes, record: Record, body: bytes) -> None:
+    def sign(self, subject: bytes, previous: bytes, body: bytes) -> Signature:
+        id = next(reversed(self._keys))
+        return Signature(key_id=id, previous=previous, mac=_mac(self._keys[id], subject, previous, body))
+
+    def verify(self, subject: bytes, record: Record, body: bytes) -> None:
         signature = record.signature
         if signature.key_id not in self._keys:
             # Another host may have seen a new key first.
             self.reload()
         if signature.key_id not in self._keys:
-            raise Tampered(f"record {record.version} is signed with a key that is not in {self._directory}.")
-        expected = _mac(
-            self._keys[signature.key_id], run_path, signature.previous, body.removesuffix(_field(signature))
-        )
+            raise Damaged(f"record {record.version} is signed with a key that is not in {self._directory}.")
+        expected = _mac(self._keys[signature.key_id], subject, signature.previous, body.removesuffix(_field(signature)))
         if not hmac.compare_digest(expected, signature.mac):
-            raise Tampered(f"record {record.version} has been changed.")
+            raise Damaged(f"record {record.version} does not match its signature.")
 
 
-def _mac(key: bytes, run_path: bytes, previous: bytes, body: bytes) -> bytes:
-    return hmac.digest(key, b"%b\0%b%b" % (run_path, previous.ljust(_MAC_BYTES, b"\0"), body), hashlib.sha256)
+class Chain:
+    """One run's place in its chain. Records with events are the links; the others hang from the last link."""
+
+    __slots__ = ("_link", "_path", "_signer", "signed", "unsigned")
+
+    def __init__(self, signer: Signer | None, run_path: bytes) -> None:
+        self.signed = self.unsigned = 0
+        self._signer = signer
+        self._path = run_path
+        # None until a record has been seen, since reading may begin anywhere.
+        self._link: bytes | None = None
+
+    def sign(self, body: bytes, is_link: bool) -> bytes:
+        if self._signer is None:
+            return body
+        signature = self._signer.sign(self._path, self._link or b"", body)
+        if is_link:
+            self._link = signature.mac
+        return body + _field(signature)
+
+    def tip(self, version: int) -> bytes | None:
+        """Names the last record, whose loss the chain alone would not show."""
+        if self._signer is None:
+            return None
+        body = Record(version=version).SerializeToString()
+        return body + _field(self._signer.sign(self._path + b"/tip", b"", body))
+
+    def follow(self, record: Record, body: bytes) -> None:
+        if not record.HasField("signature"):
+            if self._signer and (self.signed or not self._signer.accept_unsigned):
+                raise Damaged(
+                    f"record {record.version} is not signed. If it is older than the keys, give --accept-unsigned."
+                )
+            self.unsigned += 1
+            self._link = b""
+            return
+        if self._signer is None:
+            raise Damaged("it is signed, and this server has no keys. Give it --signing-keys.")
+        self._signer.verify(self._path, record, body)
+        signature = record.signature
+        if self._link not in (None, signature.previous):
+            raise Damaged(f"record {record.version} does not follow the one before it.")
+        self.signed += 1
+        self._link = signature.mac if record.events and not record.HasField("snapshot") else signature.previous
+
+    def check_tip(self, value: bytes | None, version: int) -> None:
+        if self._signer is None or not (self.signed or value):
+            return
+        try:
+            tip = Record.FromString(value or b"")
+        except DecodeError:
+            tip = Record()
+        if tip.version != version or not value:
+            raise Damaged("its last record is missing.")
+        self._signer.verify(self._path + b"/tip", tip, value)
+
+
+def _mac(key: bytes, subject: bytes, previous: bytes, body: bytes) -> bytes:
+    return hmac.digest(key, b"%b\0%b%b" % (subject, previous.ljust(_MAC_BYTES, b"\0"), body), hashlib.sha256)
 
 
 def _field(signature: Signature) -> bytes:

@@ -1,30 +1,38 @@
-"""Records as stored values. One that is too large for a transaction is staged in chunks, then published.
+"""Records as stored values. The first byte of a value says what follows.
 
-The first byte of a value says what follows.
+A record that is too large for a transaction is first staged, in chunks or in the archive, and then published by a
+small value that points there.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from perdure_cluster.reader import BatchedReader
-from perdure_cluster.store import Delete, Put, Write, under
+import zstandard
+
+from perdure_cluster.store import Delete, Put, Write
 from perdure_controller.storage.layout import CHUNKS, STAGED, RunKeys
 from perdure_protocol.limits import MIB
-from perdure_protocol.proto.records_pb2 import Chunked, Record
+from perdure_protocol.proto.records_pb2 import Chunked, Pack
 
-_RECORD = b"\x01"
-_CHUNKED = b"\x02"
+RECORD = b"\x01"
+CHUNKED = b"\x02"
+PACK = b"\x03"
+BLOB = b"\x04"
 
 _CHUNK_BYTES = MIB
 _INLINE_BYTES = MIB // 2
+_BLOB_BYTES = 128 << 10
 
 
 @dataclass(slots=True)
 class Writes:
-    """What one workflow adds to a transaction, and the transactions that must come first."""
+    """What one workflow adds to a transaction, and what must be stored first."""
 
     epoch: str
+    archiving: bool
     published: list[Write] = field(default_factory=list)
     staged: list[list[Write]] = field(default_factory=list)
+    blobs: dict[str, bytes] = field(default_factory=dict)
     size: int = 0
 
     def put(self, key: bytes, value: bytes) -> None:
@@ -36,9 +44,16 @@ class Writes:
         self.size += len(key) + len(end) + 16
 
     def put_record(self, keys: RunKeys, name: bytes, body: bytes) -> None:
-        if self.size + len(body) <= _INLINE_BYTES:
-            self.put(keys.prefix + name, _RECORD + body)
-            return
+        if self.archiving and len(body) > _BLOB_BYTES:
+            blob = f"{keys.folder}/{name.decode()}.{self.epoch}"
+            self.blobs[blob] = body
+            self.put(keys.prefix + name, BLOB + blob.encode())
+        elif self.size + len(body) <= _INLINE_BYTES:
+            self.put(keys.prefix + name, RECORD + body)
+        else:
+            self._put_chunked(keys, name, body)
+
+    def _put_chunked(self, keys: RunKeys, name: bytes, body: bytes) -> None:
         epoch = self.epoch.encode()
         prefix = b"%b%b%b/%b/" % (keys.prefix, CHUNKS, name, epoch)
         # The marker outlives a crash before the publishing write, and leads the next owner to the chunks.
@@ -48,19 +63,14 @@ class Writes:
             self.staged.append(
                 [Put(marker, prefix), Put(prefix + b"%06d" % number, body[start : start + _CHUNK_BYTES])]
             )
-        self.put(keys.prefix + name, _CHUNKED + Chunked(prefix=prefix, count=len(starts)).SerializeToString())
+        self.put(keys.prefix + name, CHUNKED + Chunked(prefix=prefix, count=len(starts)).SerializeToString())
         self.delete(marker)
 
 
-async def read_record(reader: BatchedReader, value: bytes) -> tuple[Record, int]:
-    """The record in a value, and its size."""
-    kind, body = value[:1], value[1:]
-    if kind == _CHUNKED:
-        chunked = Chunked.FromString(body)
-        (page,) = await reader.read(under(chunked.prefix, chunked.count))
-        if len(page.items) != chunked.count:
-            raise ValueError(f"Chunks are missing under {chunked.prefix!r}")
-        body = b"".join(item.value for item in page.items)
-    elif kind != _RECORD:
-        raise ValueError(f"A stored value is of the unknown kind {kind!r}")
-    return Record.FromString(body), len(body)
+def pack(bodies: Iterable[bytes]) -> bytes:
+    """Several records as one value. Their bytes stay as they were, and so their signatures hold."""
+    return PACK + zstandard.compress(Pack(records=bodies).SerializeToString())
+
+
+def unpack(value: bytes) -> list[bytes]:
+    return list(Pack.FromString(zstandard.decompress(value[1:])).records)

@@ -31,8 +31,9 @@ class Attendance:
     async def _attend(self, request: AttendRequest) -> AttendResponse:
         check_name("session", request.session)
         self._sessions[request.session] += 1
+        never: asyncio.Future[AttendResponse] = asyncio.get_running_loop().create_future()
         try:
-            return await asyncio.get_running_loop().create_future()
+            return await never
         finally:
             self._sessions -= Counter([request.session])
 

@@ -11,9 +11,10 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_cluster.namespaces import Namespaces
 from perdure_operator.definitions import Definitions
 from perdure_operator.tombstones import Tombstones
-from perdure_protocol import calls
+from perdure_protocol import calls, repair_calls
 from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, define
 from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
 from perdure_protocol.protos import read_token, recast
@@ -21,7 +22,8 @@ from perdure_protocol.validation import check_name
 
 # Where each request keeps its workflow id.
 _BY_WORKFLOW_ID: dict[str, tuple[Call[Any, Any], ...]] = {
-    "workflow_id": (calls.PAUSE, calls.UNPAUSE, calls.WATCH_RUN),
+    "workflow_id": (calls.PAUSE, calls.UNPAUSE, calls.WATCH_RUN, repair_calls.VERIFY),
+    "new_workflow_id": (repair_calls.RERUN,),
     "workflow_execution.workflow_id": (
         calls.SIGNAL,
         calls.CANCEL,
@@ -87,6 +89,7 @@ class RunCalls:
         handlers.add(calls.UPDATE_WITH_START, self._update_with_start)
         handlers.add(calls.ADVANCE, self._advance)
         handlers.add(calls.DELETE, self._delete)
+        handlers.add(repair_calls.PURGE, self._purge)
 
     async def _pass_on(
         self, call: Call[Request, Response], request: Request, namespace: str, workflow_id: str
@@ -149,6 +152,17 @@ class RunCalls:
             raise
         await self._tombstones.clear(namespace, workflow_id)
         return response
+
+    async def _purge(self, request: PurgeRequest) -> PurgeResponse:
+        """The dry run counts, and finds any open run, before anything is removed."""
+        namespace, workflow_id = request.namespace, request.workflow_id
+        found = await self._pass_on(
+            repair_calls.PURGE, recast(request, PurgeRequest, dry_run=True), namespace, workflow_id
+        )
+        if not request.dry_run:
+            await self._pass_on(repair_calls.PURGE, request, namespace, workflow_id)
+            await self._tombstones.clear(namespace, workflow_id)
+        return found
 
 
 def _token_in(namespace: str, token: bytes) -> TaskToken:

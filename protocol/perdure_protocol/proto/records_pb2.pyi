@@ -135,11 +135,12 @@ class Progress(_message.Message):
     STICKY_TIMEOUT_FIELD_NUMBER: _builtins.int
     FIRST_TASK_AT_FIELD_NUMBER: _builtins.int
     TIMES_OUT_AT_FIELD_NUMBER: _builtins.int
-    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    PURGE_FIELD_NUMBER: _builtins.int
     TASK_FAILURE_FIELD_NUMBER: _builtins.int
     CLOSE_ATTEMPTED_FIELD_NUMBER: _builtins.int
     RESET_RUN_ID_FIELD_NUMBER: _builtins.int
     VERSIONING_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
     transitions: _builtins.int
     time: _builtins.int
     previous_started_event_id: _builtins.int
@@ -149,15 +150,19 @@ class Progress(_message.Message):
     first_task_at: _builtins.int
     """The end of a start delay, or of the wait for a retry or a cron time."""
     times_out_at: _builtins.int
-    expires_at: _builtins.int
-    """When a closed run is deleted."""
     close_attempted: _builtins.bool
     """The workflow tried to close and met new events; signals wait for its next try."""
     reset_run_id: _builtins.str
     @_builtins.property
+    def purge(self) -> Global___Purge:
+        """Present once the run is to be removed."""
+
+    @_builtins.property
     def task_failure(self) -> _message_pb2_1.Failure: ...
     @_builtins.property
     def versioning(self) -> _message_pb2_2.WorkflowExecutionVersioningInfo: ...
+    @_builtins.property
+    def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___Place]: ...
     def __init__(
         self,
         *,
@@ -168,19 +173,74 @@ class Progress(_message.Message):
         sticky_timeout: _builtins.int = ...,
         first_task_at: _builtins.int = ...,
         times_out_at: _builtins.int = ...,
-        expires_at: _builtins.int = ...,
+        purge: Global___Purge | None = ...,
         task_failure: _message_pb2_1.Failure | None = ...,
         close_attempted: _builtins.bool = ...,
         reset_run_id: _builtins.str = ...,
         versioning: _message_pb2_2.WorkflowExecutionVersioningInfo | None = ...,
+        places: _abc.Iterable[Global___Place] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_attempted", b"close_attempted", "expires_at", b"expires_at", "first_task_at", b"first_task_at", "previous_started_event_id", b"previous_started_event_id", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_attempted", b"close_attempted", "first_task_at", b"first_task_at", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class Purge(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECURSIVE_FIELD_NUMBER: _builtins.int
+    recursive: _builtins.bool
+    def __init__(
+        self,
+        *,
+        recursive: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["recursive", b"recursive"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Purge: _TypeAlias = Purge  # noqa: Y015
+
+@_typing.final
+class Place(_message.Message):
+    """A place under a concurrency limit, held or awaited."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMIT_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    limit: _builtins.str
+    key: _builtins.str
+    """A digest of the value of the limit's key."""
+    since: _builtins.int
+    """When, and by which run of the chain, it was asked for."""
+    run_id: _builtins.str
+    held: _builtins.bool
+    def __init__(
+        self,
+        *,
+        limit: _builtins.str = ...,
+        key: _builtins.str = ...,
+        since: _builtins.int = ...,
+        run_id: _builtins.str = ...,
+        held: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "key", b"key", "limit", b"limit", "run_id", b"run_id", "since", b"since"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Place: _TypeAlias = Place  # noqa: Y015
 
 @_typing.final
 class WorkflowTask(_message.Message):
@@ -297,7 +357,10 @@ class Inheritance(_message.Message):
 
     START_REQUEST_ID_FIELD_NUMBER: _builtins.int
     REQUEST_DIGESTS_FIELD_NUMBER: _builtins.int
+    DEPTH_FIELD_NUMBER: _builtins.int
     start_request_id: _builtins.str
+    depth: _builtins.int
+    """How many ancestors it has."""
     @_builtins.property
     def request_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -305,10 +368,11 @@ class Inheritance(_message.Message):
         *,
         start_request_id: _builtins.str = ...,
         request_digests: _abc.Iterable[_builtins.bytes] | None = ...,
+        depth: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digests", b"request_digests", "start_request_id", b"start_request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "request_digests", b"request_digests", "start_request_id", b"start_request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -457,6 +521,28 @@ class Chunked(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Chunked: _TypeAlias = Chunked  # noqa: Y015
+
+@_typing.final
+class Pack(_message.Message):
+    """Records of a closed run, in order. It is stored compressed with Zstandard."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def records(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        records: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pack: _TypeAlias = Pack  # noqa: Y015
 
 @_typing.final
 class BacklogEntry(_message.Message):

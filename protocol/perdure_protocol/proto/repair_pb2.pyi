@@ -31,7 +31,7 @@ class PurgeRequest(_message.Message):
     RECURSIVE_FIELD_NUMBER: _builtins.int
     FORCE_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
-    FIRST_RUN_ID_FIELD_NUMBER: _builtins.int
+    PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     workflow_id: _builtins.str
     run_id: _builtins.str
@@ -42,8 +42,8 @@ class PurgeRequest(_message.Message):
     """Terminate open runs first. Without it, one open run refuses the whole purge."""
     dry_run: _builtins.bool
     """Only count."""
-    first_run_id: _builtins.str
-    """Only the runs of the chain that began with this one."""
+    parent_run_id: _builtins.str
+    """Only the runs that are children of this one."""
     def __init__(
         self,
         *,
@@ -53,11 +53,11 @@ class PurgeRequest(_message.Message):
         recursive: _builtins.bool = ...,
         force: _builtins.bool = ...,
         dry_run: _builtins.bool = ...,
-        first_run_id: _builtins.str = ...,
+        parent_run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "first_run_id", b"first_run_id", "force", b"force", "namespace", b"namespace", "recursive", b"recursive", "run_id", b"run_id", "workflow_id", b"workflow_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "force", b"force", "namespace", b"namespace", "parent_run_id", b"parent_run_id", "recursive", b"recursive", "run_id", b"run_id", "workflow_id", b"workflow_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

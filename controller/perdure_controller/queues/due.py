@@ -11,9 +11,9 @@ from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import deadlines
 from perdure_controller.machine.state import Run
-from perdure_controller.storage.layout import run_named_by, time_in
+from perdure_controller.storage.layout import DUE, run_named_by, time_in
 from perdure_protocol.clock import SECOND
-from perdure_protocol.errors import RETRYABLE, NotFound
+from perdure_protocol.errors import RETRYABLE, FailedPrecondition, NotFound
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,10 @@ _WAKES_AT_ONCE = 512
 _RETRY_AFTER = SECOND
 
 
-class TimedIndex:
+class DueIndex:
     """Memory holds one time for each shard, however many runs sleep in it."""
 
-    def __init__(self, index: bytes, runs: Runs, reader: BatchedReader) -> None:
-        self._index = index
+    def __init__(self, runs: Runs, reader: BatchedReader) -> None:
         self._runs = runs
         self._reader = reader
         self._next: dict[int, int] = {}
@@ -58,13 +57,13 @@ class TimedIndex:
             self.waking = False
 
     def _note_entry(self, resident: Resident) -> None:
-        if resident.resting:
+        if resident.resting and resident.run.close is None:
             for key in resident.indexed:
-                if key.startswith(self._index, len(resident.keys.shard)) and key.startswith(resident.keys.shard):
+                if key.startswith(resident.keys.shard + DUE):
                     self.look_at(resident.workflow.shard, time_in(key))
 
     async def _serve(self, shard: int, now: int, most: int) -> None:
-        prefix = shard_prefix(shard) + self._index
+        prefix = shard_prefix(shard) + DUE
         start, failed = prefix, False
         try:
             # Entries that cannot be woken are passed over, so that they hold up no others.
@@ -87,7 +86,7 @@ class TimedIndex:
     async def _wake(self, key: bytes) -> bool:
         try:
             await self._runs.update(*run_named_by(key), _wake)
-        except (NotFound, *RETRYABLE):
+        except (NotFound, FailedPrecondition, *RETRYABLE):
             return False
         except Exception:
             log.exception("Could not wake the run of %r", key)

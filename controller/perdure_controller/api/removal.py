@@ -1,0 +1,122 @@
+"""Taking runs out of the store: on request, or into the archive when their retention ends."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_cluster.keys import SUMMARIES, name_in
+from perdure_cluster.store import under
+from perdure_controller.api.context import Context
+from perdure_controller.host.residents import Resident
+from perdure_controller.machine import closing
+from perdure_controller.storage import packing, values
+from perdure_controller.storage.layout import latest_archived, workflow_folder
+from perdure_protocol.endpoint import patience
+from perdure_protocol.errors import FailedPrecondition, NotFound, Unavailable
+from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
+from perdure_protocol.proto.roles_pb2 import RetireRunRequest, RetireRunResponse
+
+_PURGE_SECONDS = 300
+_DELETE_SECONDS = 2
+
+
+async def purge(context: Context, request: PurgeRequest) -> PurgeResponse:
+    """Only a dry run counts, or checks, the children."""
+    marked: list[str] = []
+    count = 0
+    async for resident in _chosen(context, request):
+        count += 1
+        if not request.force and (resident.run.close is None or resident.fault):
+            await context.runs.confirm(resident.workflow)
+            state = "damaged" if resident.fault else "still open"
+            raise FailedPrecondition(f"Workflow {request.workflow_id} is {state}. Force the purge to remove it anyway.")
+        if not request.dry_run:
+            await _mark(context, resident, recursive=request.recursive)
+            marked.append(resident.run.run_id)
+        elif request.recursive:
+            count += await context.purger.purge_children(resident, force=request.force, dry_run=True)
+    for run_id in marked:
+        if not await _gone(context, request.namespace, request.workflow_id, run_id, _PURGE_SECONDS):
+            raise Unavailable("The purge is under way, and will finish by itself.")
+    return PurgeResponse(runs=count)
+
+
+async def delete(context: Context, request: api.DeleteWorkflowExecutionRequest) -> api.DeleteWorkflowExecutionResponse:
+    namespace, target = request.namespace, request.workflow_execution
+    resident = await context.runs.find(namespace, target.workflow_id, target.run_id, damaged_too=True)
+    await _mark(context, resident, recursive=False)
+    await _gone(context, namespace, target.workflow_id, resident.run.run_id, _DELETE_SECONDS)
+    return api.DeleteWorkflowExecutionResponse()
+
+
+async def retire(context: Context, request: RetireRunRequest) -> RetireRunResponse:
+    runs, store = context.runs, context.store
+    resident = await runs.find(request.namespace, request.workflow_id, request.run_id)
+    run, keys = resident.run, resident.keys
+    if resident.archived or run.close is None or run.outbox or run.progress.HasField("purge"):
+        return RetireRunResponse()
+    if not request.expired:
+        async for writes in packing.steps(store, keys, resident.snapshot_version):
+            await runs.rewrite(await runs.find(*resident.name), writes)
+        return RetireRunResponse()
+    if store.archive:
+        bodies = [stored.body async for stored in store.event_records(keys, 1)]
+        await store.archive.put(keys.archived_history, values.pack(bodies))
+        if resident.workflow.head and resident.workflow.head.run_id == run.run_id:
+            await store.archive.put(latest_archived(run.namespace, run.workflow_id), run.run_id.encode())
+        resident = await runs.find(*resident.name)
+        if resident.run.progress.HasField("purge"):
+            return RetireRunResponse()
+    await runs.erase(resident)
+    if store.archive:
+        blobs = [name for name in await store.archive.names(keys.folder) if name != keys.archived_history]
+        await store.archive.delete(blobs)
+    return RetireRunResponse()
+
+
+async def _chosen(context: Context, request: PurgeRequest) -> AsyncIterator[Resident]:
+    for run_id in (
+        [request.run_id] if request.run_id else await _run_ids(context, request.namespace, request.workflow_id)
+    ):
+        try:
+            resident = await context.runs.find(request.namespace, request.workflow_id, run_id, damaged_too=True)
+        except NotFound:
+            continue
+        if request.parent_run_id in ("", resident.run.options.parent_workflow_execution.run_id):
+            yield resident
+
+
+async def _run_ids(context: Context, namespace: str, workflow_id: str) -> list[str]:
+    """The current run comes first, so that an open one refuses the purge, or ends, before any other goes."""
+    workflow, current = await context.runs.open(namespace, workflow_id, damaged_too=True)
+    found = [current.run.run_id] if current else []
+    found += workflow.runs
+    prefix = SUMMARIES + workflow.keys.path + b"/"
+    await context.runs.confirm(workflow)
+    found += [
+        name_in(item.key[len(prefix) :]) async for items in context.store.reader.scan(under(prefix)) for item in items
+    ]
+    if archive := context.store.archive:
+        names = await archive.names(workflow_folder(namespace, workflow_id))
+        found += [name.split("/")[2] for name in names if name.endswith("/history")]
+    return list(dict.fromkeys(found))
+
+
+async def _mark(context: Context, resident: Resident, *, recursive: bool) -> None:
+    if resident.archived or resident.fault:
+        # There is nothing to write a mark in. The caller's retry is what finishes an interrupted one.
+        await context.purger.remove(resident, recursive=recursive)
+    else:
+        await context.runs.commit(resident, lambda run: closing.mark_for_purge(run, recursive=recursive))
+
+
+async def _gone(context: Context, namespace: str, workflow_id: str, run_id: str, seconds: float) -> bool:
+    runs, loop = context.runs, asyncio.get_running_loop()
+    ends = loop.time() + patience(seconds)
+    while True:
+        workflow, resident = await runs.open(namespace, workflow_id, run_id, damaged_too=True)
+        if resident is None or loop.time() >= ends:
+            await runs.confirm(workflow)
+            return resident is None
+        await runs.wait(workflow, run_id, lambda now: now.purged, ends - loop.time())

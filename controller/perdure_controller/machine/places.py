@@ -1,0 +1,52 @@
+"""A run's places under concurrency limits. It takes them one by one, and starts no task until it has all."""
+
+import hashlib
+import json
+
+from perdure_controller.machine.state import Run
+from perdure_protocol.errors import FailedPrecondition, NotFound
+from perdure_protocol.proto.records_pb2 import Place
+from perdure_protocol.rules import Rules, matches
+from perdure_protocol.search_attributes import LABELS
+
+_MOST_PLACES = 4
+
+
+def queue_up(run: Run, rules: Rules) -> None:
+    for name, limit in rules.concurrency.items():
+        value = _value_of(run, limit.key) if limit.key else ""
+        if value is not None and matches(limit.workflow_type or "*", run.options.workflow_type.name):
+            digest = hashlib.blake2b(value.encode(), digest_size=12).hexdigest()
+            run.progress.places.add(limit=name, key=digest, since=run.now, run_id=run.run_id)
+            run.queued = True
+    if run.queued and len(run.progress.places) > _MOST_PLACES:
+        raise FailedPrecondition(f"A workflow may be under at most {_MOST_PLACES} concurrency limits.")
+
+
+def inherit(run: Run, forerunner: Run) -> None:
+    """A run that goes on from an open one keeps its places."""
+    run.progress.places.extend(forerunner.progress.places)
+    run.queued = forerunner.queued
+
+
+def awaited(run: Run) -> Place | None:
+    return next((place for place in run.progress.places if not place.held), None)
+
+
+def take(run: Run, place: Place | None) -> None:
+    run.check_open()
+    if place is None:
+        raise NotFound("The workflow does not wait for that place.")
+    run.change()
+    place.held = True
+    run.queued = awaited(run) is not None
+    run.effects.workflow_task = True
+    run.effects.activities.update(run.activities)
+
+
+def _value_of(run: Run, key: str) -> str | None:
+    if key in run.search_attributes:
+        return json.dumps(json.loads(run.search_attributes[key].data))
+    labels = json.loads(run.search_attributes[LABELS].data) if LABELS in run.search_attributes else []
+    labels = [labels] if isinstance(labels, str) else labels
+    return next((json.dumps(label[len(key) + 1 :]) for label in labels if label.startswith(f"{key}=")), None)

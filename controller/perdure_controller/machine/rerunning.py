@@ -1,0 +1,111 @@
+"""A rerun begins a new workflow from the history of another, at one of its steps."""
+
+from collections.abc import Sequence
+
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history import v1 as events
+
+from perdure_controller.machine import history, resetting, workflow_tasks
+from perdure_controller.machine.applying import attributes_of
+from perdure_controller.machine.state import Run
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from perdure_protocol.proto.repair_pb2 import RerunRequest
+from perdure_protocol.protos import json_string, recast
+
+_TIMER = EventType.EVENT_TYPE_TIMER_STARTED
+_STEPS = (
+    EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED,
+    EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED,
+    _TIMER,
+)
+_SUCCESSES = (
+    EventType.EVENT_TYPE_ACTIVITY_TASK_COMPLETED,
+    EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_COMPLETED,
+    EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_SIGNALED,
+    EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_CANCEL_REQUESTED,
+)
+_BEGINNINGS = (EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED, EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED)
+_UPDATE_ANSWERS = (
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED,
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_COMPLETED,
+)
+_TIES_TO_SOURCE = (
+    *("parent_workflow_namespace", "parent_workflow_execution", "parent_initiated_event_id", "root_workflow_execution"),
+    *("continued_execution_run_id", "cron_schedule"),
+)
+
+
+def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str, now: int) -> Run:
+    """The source's events are the caller's own copies, and are changed."""
+    step = _find_step(request, source)
+    cut = _end_of_commands(source, step)
+    if request.HasField("input"):
+        if step.event_type == _TIMER:
+            raise InvalidArgument(f"Event {step.event_id} starts a timer, which has no input.")
+        attributes_of(step).input.CopyFrom(request.input)
+    run = Run(request.namespace, request.new_workflow_id, run_id)
+    run.now = now
+    run.start_request_id = run.change().inheritance.start_request_id = request.request_id
+    options = recast(attributes_of(source[0]), type(attributes_of(source[0])), **dict.fromkeys(_TIES_TO_SOURCE))
+    options.workflow_id, options.first_execution_run_id = run.workflow_id, run_id
+    if request.HasField("search_attributes"):
+        options.search_attributes.MergeFrom(request.search_attributes)
+    attributes_of(source[0]).CopyFrom(options)
+    for event in source[step.event_id - 1 : cut]:
+        event.event_time.CopyFrom(run.event_time)
+
+    resetting.copy(run, source[:cut])
+    run.cancel_requested = False
+    _keep_earlier_results(run, source[cut:], step.event_id)
+    if still := [child for child in run.children.values() if child.started is not None]:
+        id = attributes_of(still[0].initiated).workflow_id
+        raise FailedPrecondition(f"The source's child {id} began before that step and has not finished.")
+    resetting.resume(run)
+    if run.next_event_id > cut + 1:
+        workflow_tasks.schedule(run)
+    return run
+
+
+def _find_step(request: RerunRequest, source: Sequence[events.HistoryEvent]) -> events.HistoryEvent:
+    if not request.WhichOneof("from"):
+        raise InvalidArgument("A rerun needs an event id or a step to begin from.")
+    for event in source:
+        named = request.step and json_string(event.user_metadata.summary) == request.step
+        if event.event_type in _STEPS and (named or event.event_id == request.event_id):
+            return event
+    raise InvalidArgument(
+        f"The run has no step named {request.step}."
+        if request.step
+        else f"Event {request.event_id} does not begin an activity, a timer or a child workflow."
+    )
+
+
+def _end_of_commands(source: Sequence[events.HistoryEvent], step: events.HistoryEvent) -> int:
+    """A task's commands are kept together, since replay gives them all."""
+    task = attributes_of(step).workflow_task_completed_event_id
+    cut = step.event_id
+    while cut < len(source) and (
+        getattr(attributes_of(source[cut]), "workflow_task_completed_event_id", 0) == task
+        or source[cut].event_type in _UPDATE_ANSWERS
+    ):
+        if source[cut].event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_FAILED:
+            break
+        cut += 1
+    return cut
+
+
+def _keep_earlier_results(run: Run, later: Sequence[events.HistoryEvent], step_id: int) -> None:
+    """Of what began before the step and ended after it, successes are kept, and the rest is tried again."""
+    beginnings: dict[int, events.HistoryEvent] = {}
+    for event in later:
+        attributes = attributes_of(event)
+        origin = getattr(attributes, "initiated_event_id", 0) or getattr(attributes, "scheduled_event_id", 0)
+        child = run.children.get(origin)
+        if not (origin < step_id and (origin in run.activities or origin in run.outbox or child)):
+            continue
+        if event.event_type in _BEGINNINGS:
+            beginnings[origin] = event
+        elif event.event_type in _SUCCESSES or (child and child.started):
+            if origin in beginnings:
+                attributes.started_event_id = history.append(run, attributes_of(beginnings[origin])).event_id
+            history.append(run, attributes)

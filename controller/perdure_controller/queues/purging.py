@@ -1,0 +1,96 @@
+"""Removes the runs that are marked for it. The mark is durable, so a purge that is interrupted goes on."""
+
+import asyncio
+import contextlib
+
+from temporalio.api.enums.v1 import EventType
+
+from perdure_controller.host.events import Events
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
+from perdure_controller.storage.archive import Archive
+from perdure_controller.storage.layout import STATE, latest_archived, state_name
+from perdure_protocol import repair_calls
+from perdure_protocol.background import Background, persist
+from perdure_protocol.endpoint import Routes
+from perdure_protocol.errors import FailedPrecondition, NotFound
+from perdure_protocol.proto.repair_pb2 import PurgeRequest
+
+_CHILDREN_AT_ONCE = 32
+
+
+class Purger:
+    def __init__(
+        self, runs: Runs, events: Events, archive: Archive | None, routes: Routes, background: Background
+    ) -> None:
+        self._runs = runs
+        self._events = events
+        self._archive = archive
+        self._routes = routes
+        self._background = background
+        self._purging: set[Resident] = set()
+        runs.on_published.append(self._look_at)
+        runs.cache.on_loaded.append(self._look_at)
+
+    async def purge_children(self, resident: Resident, *, force: bool, dry_run: bool) -> int:
+        run = resident.run
+        children: dict[tuple[str, str], None] = {}
+        # A damaged run can be purged, but only with the children that can still be found.
+        with contextlib.suppress(FailedPrecondition, NotFound):
+            async for event in self._events.between(resident, 1, run.next_event_id):
+                if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
+                    asked = event.start_child_workflow_execution_initiated_event_attributes
+                    children[asked.namespace, asked.workflow_id] = None
+        slots = asyncio.Semaphore(_CHILDREN_AT_ONCE)
+
+        async def purge(namespace: str, id: str) -> int:
+            request = PurgeRequest(
+                namespace=namespace,
+                workflow_id=id,
+                parent_run_id=run.run_id,
+                recursive=True,
+                force=force,
+                dry_run=dry_run,
+            )
+            async with slots:
+                return (await self._routes.history(namespace, id).call(repair_calls.PURGE, request)).runs
+
+        return sum(await asyncio.gather(*(purge(*child) for child in children)))
+
+    async def remove(self, resident: Resident, *, recursive: bool) -> None:
+        """The run's own keys go last, since they are what leads to the rest."""
+        if recursive:
+            await self.purge_children(resident, force=True, dry_run=False)
+        if archive := self._archive:
+            latest = latest_archived(resident.run.namespace, resident.run.workflow_id)
+            if await archive.get(latest) == resident.run.run_id.encode():
+                await archive.delete([latest])
+            await archive.delete(await archive.names(resident.keys.folder))
+        await self._runs.erase(resident)
+
+    def _look_at(self, resident: Resident) -> None:
+        run = resident.run
+        # Its parent and children hear of its end first.
+        ready = run.progress.HasField("purge") and not run.outbox and resident.closed_durably
+        if ready and not resident.purged and resident not in self._purging:
+            self._purging.add(resident)
+            self._background.spawn(self._finish(resident))
+        if resident.stale_state_blobs and self._archive:
+            resident.stale_state_blobs = False
+            self._background.spawn(self._delete_old_state(self._archive, resident, resident.snapshot_version))
+
+    async def _finish(self, resident: Resident) -> None:
+        async def attempt() -> None:
+            if resident.is_current_copy:
+                await self.remove(resident, recursive=resident.run.progress.purge.recursive)
+
+        try:
+            await persist(attempt)
+        finally:
+            self._purging.discard(resident)
+
+    @staticmethod
+    async def _delete_old_state(archive: Archive, resident: Resident, snapshot_version: int) -> None:
+        folder = resident.keys.folder
+        names = await archive.names(f"{folder}/{STATE.decode()}")
+        await archive.delete([name for name in names if name < f"{folder}/{state_name(snapshot_version).decode()}"])

@@ -1,0 +1,101 @@
+"""Packs runs soon after they close, and removes them when their retention ends.
+
+It reads the index of closed runs against the policy of the moment, so a changed retention holds for earlier runs too.
+"""
+
+import asyncio
+import logging
+
+from perdure_cluster.keys import name_in
+from perdure_cluster.namespaces import DEFAULT_RETENTION, Namespaces
+from perdure_cluster.policies import Policies
+from perdure_cluster.reader import BatchedReader
+from perdure_cluster.store import Put, Range, Store
+from perdure_controller.host.runs import Runs
+from perdure_controller.storage.groups import first_of_each, group_of
+from perdure_controller.storage.layout import CLOSED, PACKED, run_named_by, time_in, time_key
+from perdure_protocol import calls
+from perdure_protocol.clock import SECOND
+from perdure_protocol.endpoint import Routes
+from perdure_protocol.errors import FailedPrecondition, NotFound
+from perdure_protocol.names import shard_of
+from perdure_protocol.proto.roles_pb2 import RetireRunRequest
+from perdure_protocol.protos import wait_of
+
+log = logging.getLogger(__name__)
+
+PACK_AFTER = 30 * SECOND
+_RUNS_AT_ONCE = 128
+_PAGES_PER_TURN = 40
+_SHORTEST_PAUSE = 1
+_PAUSE_PER_GROUP = 0.02
+
+
+class Retention:
+    """A group is the closed runs of one namespace and status, in order of closing."""
+
+    def __init__(
+        self,
+        runs: Runs,
+        store: Store,
+        reader: BatchedReader,
+        namespaces: Namespaces,
+        policies: Policies,
+        routes: Routes,
+    ) -> None:
+        self._runs = runs
+        self._store = store
+        self._reader = reader
+        self._namespaces = namespaces
+        self._policies = policies
+        self._routes = routes
+
+    async def sweep(self) -> None:
+        groups, behind = 0, False
+        async for oldest in first_of_each(self._reader, CLOSED, 2):
+            groups += 1
+            group = group_of(oldest.key, CLOSED, 2)
+            namespace, status = map(name_in, group[len(CLOSED) : -1].split(b"/"))
+            if self._runs.cache.holds(shard_of(namespace, status)):
+                now = self._runs.clock.now()
+                expired_before = now - await self._retention(namespace, int(status))
+                if time_in(oldest.key) < expired_before and await self._expire(group, expired_before):
+                    behind = True
+                elif time_in(oldest.key) < now - PACK_AFTER:
+                    await self._pack(group, now - PACK_AFTER)
+        if not behind:
+            await asyncio.sleep(max(_SHORTEST_PAUSE, groups * _PAUSE_PER_GROUP))
+
+    async def _retention(self, namespace: str, status: int) -> int:
+        default = wait_of((await self._namespaces.get(namespace)).retention) or wait_of(DEFAULT_RETENTION)
+        return self._policies.rules(namespace).retention(status, default)
+
+    async def _expire(self, group: bytes, before: int) -> bool:
+        """Says whether more are due."""
+        start = group
+        for _ in range(_PAGES_PER_TURN):
+            (page,) = await self._reader.read(Range(start, group + time_key(before), _RUNS_AT_ONCE))
+            await asyncio.gather(*(self._retire(item.key, expired=True) for item in page.items))
+            if page.total == len(page.items):
+                return False
+            start = page.items[-1].key + b"\0"
+        return True
+
+    async def _pack(self, group: bytes, before: int) -> None:
+        """Packing only saves space, so it takes a page a turn, and falls behind rather than slow a busy host."""
+        mark = PACKED + group[len(CLOSED) :]
+        (found,) = await self._reader.read(Range(mark))
+        since = int(found.items[0].value) + 1 if found.items else 0
+        if since < before:
+            (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), _RUNS_AT_ONCE))
+            if page.items:
+                await asyncio.gather(*(self._retire(item.key, expired=False) for item in page.items))
+                await self._store.commit([Put(mark, b"%d" % time_in(page.items[-1].key))])
+
+    async def _retire(self, key: bytes, *, expired: bool) -> None:
+        name = run_named_by(key)
+        request = RetireRunRequest(**name._asdict(), expired=expired)
+        try:
+            await self._routes.history(name.namespace, name.workflow_id).call(calls.RETIRE_RUN, request)
+        except (NotFound, FailedPrecondition) as error:
+            log.debug("Run %s was left as it is: %s", name.run_id, error)
