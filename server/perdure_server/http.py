@@ -2,10 +2,16 @@
 
 import asyncio
 import ssl
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 
 from aiohttp import web
 
+from perdure_operator.scaling import demand_route
+from perdure_operator.web import application
+from perdure_protocol.clock import Clock
+from perdure_protocol.endpoint import ActingAs, Endpoint
 from perdure_protocol.errors import CallError
 from perdure_server.host import Host
 from perdure_server.settings import BadSettings, host_of
@@ -24,6 +30,13 @@ async def listen(stack: AsyncExitStack, app: web.Application, address: str, tls:
     except OSError as error:
         raise BadSettings(f"Cannot listen on {address}: {error.strerror}") from None
     return f"{host}:{runner.addresses[0][1]}"
+
+
+def pages(api: Endpoint, clock: Clock, hosts: Iterable[str]) -> web.Application:
+    as_caller = partial(ActingAs, api)
+    app = application(as_caller, clock, hosts)
+    app.add_routes([demand_route(as_caller)])
+    return app
 
 
 def probes(host: Host, started: asyncio.Event) -> web.Application:

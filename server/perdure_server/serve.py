@@ -36,6 +36,9 @@ class Server:
     broken: asyncio.Future[None]
     # Frontend as callers from outside reach it: behind authentication, if that is on.
     api: Handlers
+    # Of the web page and of the probes and metrics, where those are served.
+    http_address: str = ""
+    health_address: str = ""
 
     @property
     def frontend(self) -> Endpoint:
@@ -70,10 +73,11 @@ async def serve(
             stack.push_async_callback(listener.close)
         stack.push_async_callback(background.close)
         started = asyncio.Event()
+        page = health = ""
         if settings.health:
             from perdure_server import http
 
-            await http.listen(stack, http.probes(host, started), settings.health)
+            health = await http.listen(stack, http.probes(host, started), settings.health)
         api = host.handlers.get("frontend", Handlers())
         if settings.kubeconfig:
             # Before the host joins, since the import blocks the event loop.
@@ -87,6 +91,11 @@ async def serve(
         stack.push_async_callback(host.hand_over)
         if front:
             await front.serve_api(api, settings.authenticate)
+        if settings.http:
+            from perdure_server import http
+
+            secured = tls.https_context(tls.serving(settings.tls)) if settings.tls else None
+            page = await http.listen(stack, http.pages(api, clock, settings.http_hosts), settings.http, secured)
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if settings.kubeconfig:
             engine = AsIfRemote(host.handlers["frontend"])
@@ -95,7 +104,8 @@ async def serve(
             stack.callback(broken.cancel)
         started.set()
         stack.callback(started.clear)
-        yield Server(front.address if front else peers.address if peers else "", host, store, broken, api)
+        address = front.address if front else peers.address if peers else ""
+        yield Server(address, host, store, broken, api, page, health)
 
 
 def _listen(stack: AsyncExitStack, address: str, certificates: Tls | None) -> Listener:

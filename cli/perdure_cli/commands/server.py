@@ -12,7 +12,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _ADDRESS = "HOST:PORT"
 
 
-@click.command()
+@click.command(context_settings={"auto_envvar_prefix": "PERDURE_SERVER"})
 @click.option("--listen", default=DEFAULT_ADDRESS, show_default=True, metavar=_ADDRESS, help="For clients and workers.")
 @click.option(
     "--data-dir",
@@ -29,6 +29,8 @@ _ADDRESS = "HOST:PORT"
     help="Run only this role. May be repeated.",
 )
 @click.option("--peer-listen", default="127.0.0.1:0", metavar=_ADDRESS, help="For other servers on the same etcd.")
+@click.option("--http", metavar=_ADDRESS, help="Serve the web page here, as in 127.0.0.1:8233.")
+@click.option("--http-host", "http_hosts", multiple=True, metavar="NAME", help="A DNS name that the page may go by.")
 @click.option("--health", metavar=_ADDRESS, help="Answer /readyz and /livez here, for Kubernetes' probes.")
 @click.option("--external-metrics", metavar=_ADDRESS, help="Serve each queue's demand here, for the HPA.")
 @click.option("--tls", type=_FOLDER, help="Serve clients over TLS, with the tls.crt and tls.key in this folder.")
@@ -46,7 +48,10 @@ _ADDRESS = "HOST:PORT"
 @click.option("--accept-unsigned", is_flag=True, help="With --signing-keys: load runs from before signing began.")
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="warning")
 def command(data_dir: Path | None, etcd: str | None, roles: tuple[str, ...], log_level: str, **options: Any) -> None:
-    """Run the engine."""
+    """Run the engine.
+
+    Each option can also be set in the environment: --data-dir is PERDURE_SERVER_DATA_DIR.
+    """
     from perdure_cli.running import run, until_stopped
     from perdure_protocol.errors import CallError
     from perdure_server.serve import serve
@@ -60,6 +65,8 @@ def command(data_dir: Path | None, etcd: str | None, roles: tuple[str, ...], log
             **options,
         )
         async with serve(settings) as server:
+            if server.http_address:
+                click.echo(f"The web page is at http{'s' * bool(settings.tls)}://{server.http_address}", err=True)
             click.echo(f"Serving on {server.address}", err=True)
             await until_stopped(server.broken)
 

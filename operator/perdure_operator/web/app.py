@@ -1,10 +1,8 @@
 """The page's routes, and what happens around every one."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from ssl import SSLContext
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -20,7 +18,6 @@ from perdure_protocol.errors import CallError
 # The first list of a million runs waits for the read model to be built.
 _PATIENCE_SECONDS = 120
 _LARGEST_FORM_BYTES = 8 << 20
-_LONGEST_LINE_BYTES = 32 << 10
 
 _HTTP_STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -72,23 +69,3 @@ def application(as_caller: Callable[[str], Endpoint], clock: Clock, hosts: Itera
 
 async def _home(request: web.Request) -> web.Response:
     raise web.HTTPFound(href("runs", ns=request.query.get("ns")))
-
-
-@asynccontextmanager
-async def listening(app: web.Application, address: str, ssl_context: SSLContext | None = None) -> AsyncIterator[str]:
-    """Gives HOST:PORT, with the port that was picked for 0. Raises OSError if it cannot listen there."""
-    host, _, port = address.rpartition(":")
-    runner = web.AppRunner(
-        app,
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=0.5,
-        max_line_size=_LONGEST_LINE_BYTES,
-        max_field_size=_LONGEST_LINE_BYTES,
-    )
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, host.strip("[]"), int(port), ssl_context=ssl_context).start()
-        yield f"{host}:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()

@@ -18,7 +18,7 @@ from perdure_protocol.limits import PAYLOAD_BYTES
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.protos import nanos
 from perdure_protocol.viewing.events import event_name, event_summary, payloads_in
-from perdure_protocol.viewing.listing import status_of, time_taken
+from perdure_protocol.viewing.listing import labels_of, status_of, time_taken
 from perdure_protocol.viewing.outcome import next_run_id, result_in, trace_of
 from perdure_protocol.viewing.standing import verdict_on
 from perdure_protocol.viewing.timeline import LONGEST_TEXT, Span, Timeline, read_events
@@ -70,7 +70,7 @@ class RunPages:
             trace=trace_of(run),
             input=timeline.input,
             result=None if result is None else payloads_text(result, LONGEST_TEXT),
-            labels=_labels(run),
+            labels=[(name, payload_text(value, 200)) for name, value in labels_of(info).items()][:_ROWS],
             parent_namespace=timeline.parent_namespace,
             previous_run=timeline.previous_run_id,
             next_run=next_run_id(run),
@@ -133,10 +133,3 @@ async def _events(visit: Visit, run: RunStatus, first: int, count: int) -> list[
         raise NotFound(f"The run has events 1 to {info.history_length}, and no event {first}.")
     last = min(first + count - 1, info.history_length)
     return await read_events(visit.engine, visit.namespace, info.execution, first, last)
-
-
-def _labels(run: RunStatus) -> list[tuple[str, str]]:
-    info = run.description.workflow_execution_info
-    fields = {**info.memo.fields, **info.search_attributes.indexed_fields}
-    names = [name for name in sorted(fields) if not name.startswith("perdure-")]
-    return [(name, payload_text(fields[name], 200)) for name in names[:_ROWS]]

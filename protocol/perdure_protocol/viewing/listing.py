@@ -1,5 +1,6 @@
 """The names of runs' statuses, and the filters that people ask for most."""
 
+from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
@@ -24,6 +25,12 @@ def status_of(info: WorkflowExecutionInfo, stalled: bool = False) -> str:
 
 def time_taken(info: WorkflowExecutionInfo, now: int) -> int:
     return (nanos(info.close_time) or now) - nanos(info.start_time)
+
+
+def labels_of(info: WorkflowExecutionInfo) -> dict[str, Payload]:
+    """The memo and the search attributes, less what Perdure keeps there for itself."""
+    fields = {**info.memo.fields, **info.search_attributes.indexed_fields}
+    return {name: fields[name] for name in sorted(fields) if name != _PROBLEMS and not name.startswith("perdure-")}
 
 
 def run_filter(status: str = "", workflow_type: str = "", task_queue: str = "", id: str = "", more: str = "") -> str:

@@ -246,15 +246,18 @@ def _note_outcome(span: Span, details: Any) -> None:
         span.result = payloads_text(result, LONGEST_TEXT)
 
 
+def activity_state(pending: PendingActivityInfo) -> str:
+    if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED:
+        return "Canceling"
+    if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
+        return "Running"
+    return "Retrying" if pending.HasField("next_attempt_schedule_time") else "Queued"
+
+
 def _in_progress(span: Span, pending: PendingActivityInfo) -> Span:
-    span = replace(span, attempt=pending.attempt, identity=pending.last_worker_identity)
+    span = replace(span, state=activity_state(pending), attempt=pending.attempt, identity=pending.last_worker_identity)
+    span.started, span.due = nanos(pending.last_started_time), nanos(pending.next_attempt_schedule_time)
     span.heartbeat = payloads_text(pending.heartbeat_details, LONGEST_TEXT)
     if pending.HasField("last_failure"):
         span.note_failure(pending.last_failure)
-    if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED:
-        span.state = "Canceling"
-    elif pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
-        span.state, span.started = "Running", nanos(pending.last_started_time)
-    elif pending.HasField("next_attempt_schedule_time"):
-        span.state, span.due = "Retrying", nanos(pending.next_attempt_schedule_time)
     return span

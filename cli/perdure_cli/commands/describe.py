@@ -1,0 +1,29 @@
+"""`perdure describe`"""
+
+import time
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id()
+@options.run_id
+@options.output("text", "json")
+@options.connected
+def command(target: options.Target, workflow_id: str, run_id: str, output: str) -> None:
+    """Say what a run waits for and why, or how it ended."""
+    import perdure
+    from perdure_cli.describing import description_json, print_description
+    from perdure_cli.output import print_json
+    from perdure_cli.session import look_up, perform
+
+    async def main(client: perdure.Client) -> None:
+        run = await look_up(client, workflow_id, run_id)
+        if output == "json":
+            print_json(await description_json(client, run, time.time_ns()))
+        else:
+            await print_description(client, run, time.time_ns())
+
+    perform(target, main)

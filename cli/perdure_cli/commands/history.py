@@ -1,0 +1,36 @@
+"""`perdure history`"""
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id()
+@options.run_id
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until the workflow ends.")
+@click.option("--depth", type=click.IntRange(0), default=3, show_default=True, help="Levels of children in the tree.")
+@options.output("tree", "events", "json")
+@options.connected
+def command(target: options.Target, workflow_id: str, run_id: str, follow: bool, depth: int, output: str) -> None:
+    """Show what a run has done.
+
+    The tree has a line for each activity, timer, child and message, beginning with the id of its event. The JSON is
+    Temporal's, which `perdure replay` reads.
+    """
+    import perdure
+    from perdure_cli import histories
+    from perdure_cli.session import look_up, perform
+
+    async def main(client: perdure.Client) -> None:
+        run = await look_up(client, workflow_id, run_id)
+        if output == "json":
+            await histories.print_json(client, run, follow)
+        elif output == "events":
+            await histories.print_events(client, run, follow)
+        elif follow:
+            await histories.follow_steps(client, run)
+        else:
+            await histories.print_tree(client, run, depth)
+
+    perform(target, main)

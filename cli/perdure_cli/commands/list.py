@@ -1,0 +1,65 @@
+"""`perdure list`"""
+
+import time
+
+import click
+
+from perdure_cli import options
+from perdure_protocol.viewing import STATUSES
+
+
+@click.command()
+@click.option("--status", type=click.Choice(STATUSES, case_sensitive=False), help="Running includes Stalled.")
+@click.option("--stalled", is_flag=True, help="Only runs that need a person: the same as --status stalled.")
+@click.option("--type", "workflow_type", default="", metavar="NAME")
+@click.option("--task-queue", default="", metavar="NAME")
+@click.option("--filter", default="", metavar="FILTER", help="Such as \"ExecutionDuration > '1h'\".")
+@click.option("--limit", type=click.IntRange(0), default=100, show_default=True, help="0 for all.")
+@click.option("--count", is_flag=True, help="Print only how many there are.")
+@options.output("table", "wide", "name", "json")
+@options.connected
+def command(
+    target: options.Target,
+    status: str | None,
+    stalled: bool,
+    workflow_type: str,
+    task_queue: str,
+    filter: str,
+    limit: int,
+    count: bool,
+    output: str,
+) -> None:
+    """List runs, newest first."""
+    from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+
+    import perdure
+    from perdure_cli.describing import print_runs, summary_json
+    from perdure_cli.output import note, plain, print_json, progress, say
+    from perdure_cli.session import perform
+    from perdure_protocol.viewing.listing import run_filter
+
+    query = run_filter("Stalled" if stalled else status or "", workflow_type, task_queue, more=filter)
+
+    async def main(client: perdure.Client) -> None:
+        if count:
+            say(str(await client.count(query)))
+            return
+        runs: list[WorkflowExecutionInfo] = []
+        with progress() as show:
+            async for run in client.list(query):
+                if len(runs) == limit > 0:
+                    note(f"These are the first {limit:,}. For all, give --limit 0.")
+                    break
+                runs.append(run.raw)
+                if len(runs) % 10_000 == 0:
+                    show(f"Read {len(runs):,} runs")
+        if output == "json":
+            print_json([summary_json(info) for info in runs])
+        elif not runs:
+            note(f"No runs {'match ' * bool(query)}in the namespace {client.namespace}.")
+        elif output == "name":
+            click.echo("\n".join(plain(info.execution.workflow_id) for info in runs))
+        else:
+            print_runs(runs, time.time_ns(), wide=output == "wide")
+
+    perform(target, main)

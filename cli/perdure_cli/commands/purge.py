@@ -1,0 +1,43 @@
+"""`perdure purge`"""
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id(required=False)
+@click.option("--run-id", default="", metavar="ID", help="Only this run, not every run of the workflow.")
+@click.option("-r", "--recursive", is_flag=True, help="Also their children, and theirs, in any namespace.")
+@click.option("--force", is_flag=True, help="Also open runs, which are terminated first.")
+@options.in_bulk
+@options.connected
+def command(
+    target: options.Target,
+    workflow_id: str | None,
+    run_id: str,
+    recursive: bool,
+    force: bool,
+    filter: str | None,
+    dry_run: bool,
+    yes: bool,
+) -> None:
+    """Delete finished runs and their histories, for good."""
+    options.check_choice(workflow_id, run_id, filter)
+    import perdure
+    from perdure_cli.bulk import purge_matching, runs_text
+    from perdure_cli.output import say
+    from perdure_cli.session import perform
+    from perdure_protocol.proto.repair_pb2 import PurgeRequest
+    from perdure_protocol.repair_calls import PURGE
+
+    async def main(client: perdure.Client) -> None:
+        request = PurgeRequest(namespace=client.namespace, recursive=recursive, force=force, dry_run=dry_run)
+        if workflow_id is None:
+            await purge_matching(client, filter or "", request, yes)
+        else:
+            request.workflow_id, request.run_id = workflow_id, run_id
+            count = (await client.connection.call(PURGE, request)).runs
+            say(f"{'Would purge' if dry_run else 'Purged'} {runs_text(count)}.")
+
+    perform(target, main, changes=not dry_run)

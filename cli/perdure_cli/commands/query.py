@@ -1,0 +1,24 @@
+"""`perdure query`"""
+
+from typing import Any
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id()
+@click.argument("name")
+@options.inputs
+@options.run_id
+@options.connected
+def command(target: options.Target, workflow_id: str, name: str, inputs: tuple[Any, ...], run_id: str) -> None:
+    """Ask a run a question, and print the answer as JSON.
+
+    A worker must answer it. The query __stack_trace tells where the code waits.
+    """
+    from perdure_cli.session import perform
+    from perdure_cli.waiting import print_answer
+
+    perform(target, lambda client: print_answer(client, workflow_id, run_id, lambda it: it.query(name, *inputs)))

@@ -1,0 +1,59 @@
+"""`perdure queues`"""
+
+import time
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@options.output("table", "json")
+@options.connected
+def command(target: options.Target, names: tuple[str, ...], output: str) -> None:
+    """Show task queues' backlogs. With names, also their workers."""
+    import perdure
+    from perdure_cli.output import note, print_json, print_table, say
+    from perdure_cli.session import perform
+    from perdure_protocol.schedules import time_text
+    from perdure_protocol.viewing.queues import QueueView, describe_queues, queue_names
+    from perdure_protocol.viewing.times import length_text, relative_text
+
+    def as_json(queue: QueueView) -> dict[str, object]:
+        return {
+            "name": queue.name,
+            "backlog": {kind: stats.approximate_backlog_count for kind, stats in queue.stats.items()},
+            "longestWaitSeconds": queue.oldest / 1e9,
+            "running": queue.running,
+            "workers": [
+                {"identity": it.identity, "takes": it.kinds, "build": it.build, "lastPoll": time_text(it.last_seen)}
+                for it in queue.workers
+            ],
+        }
+
+    def as_row(queue: QueueView) -> tuple[object, ...]:
+        backlogs = (stats.approximate_backlog_count for stats in queue.stats.values())
+        wait = length_text(queue.oldest) if queue.backlog else "-"
+        workers = f"{len(queue.workers)} (none takes these tasks)" if queue.unserved else len(queue.workers)
+        return queue.name, *backlogs, wait, queue.running, workers
+
+    async def main(client: perdure.Client) -> None:
+        engine, namespace, now = client.connection, client.namespace, time.time_ns()
+        queues = await describe_queues(engine, namespace, names or await queue_names(engine, namespace))
+        if output == "json":
+            print_json([as_json(queue) for queue in queues])
+        elif not queues:
+            note(f"No task queue in the namespace {namespace} has tasks or workers.")
+        else:
+            headings = ["NAME", "WORKFLOW BACKLOG", "ACTIVITY BACKLOG", "LONGEST WAIT", "RUNNING", "WORKERS"]
+            print_table(headings, map(as_row, queues))
+            if names and (workers := [(queue.name, it) for queue in queues for it in queue.workers]):
+                say("")
+                rows = (
+                    (it.identity, name, ", ".join(it.kinds), it.build or "-", relative_text(it.last_seen, now))
+                    for name, it in workers
+                )
+                print_table(["WORKER", "QUEUE", "TAKES", "BUILD", "LAST POLL"], rows)
+
+    perform(target, main)

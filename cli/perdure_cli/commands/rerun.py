@@ -1,0 +1,66 @@
+"""`perdure rerun`"""
+
+from typing import Any
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id()
+@options.run_id
+@click.option("--from-event", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="As `perdure history` numbers it.")
+@click.option("--from-step", metavar="NAME", help="A definition's step, or the first activity of that name.")
+@click.option("--id", "new_id", metavar="ID", help="The new workflow id. By default, one is made from the old.")
+@options.one_input
+@click.option("-w", "--wait", is_flag=True, help="Wait, and print the result instead of the id.")
+@options.connected
+def command(
+    target: options.Target,
+    workflow_id: str,
+    run_id: str,
+    from_event: int | None,
+    from_step: str | None,
+    new_id: str | None,
+    input: Any,
+    wait: bool,
+) -> None:
+    """Start a new workflow from a step of an old one, and print its id.
+
+    The step is an activity, a timer or a child; by default, the last that failed. The steps before it keep their
+    results. --input replaces its input. The old run is left as it is.
+    """
+    if from_event and from_step:
+        raise click.UsageError("Give --from-event or --from-step, not both.")
+    from temporalio.api.common.v1 import Payloads
+
+    import perdure
+    from perdure_cli.output import note, say
+    from perdure_cli.session import look_up, perform
+    from perdure_cli.steering import rerun_point
+    from perdure_cli.waiting import print_result
+    from perdure_protocol.proto.repair_pb2 import RerunRequest
+    from perdure_protocol.repair_calls import RERUN
+
+    async def main(client: perdure.Client) -> None:
+        connection, run = client.connection, await look_up(client, workflow_id, run_id)
+        step = await rerun_point(client, run, from_event, from_step)
+        request = RerunRequest(
+            namespace=client.namespace,
+            workflow_id=workflow_id,
+            run_id=run.description.workflow_execution_info.execution.run_id,
+            new_workflow_id=new_id or f"{workflow_id}-rerun-{connection.new_id()[:6]}",
+            event_id=step.event_id,
+            input=Payloads(payloads=[input]) if input else None,
+            request_id=connection.new_id(),
+            identity=connection.identity,
+        )
+        started = await connection.call(RERUN, request)
+        note(f"Started {request.new_workflow_id} from event {step.event_id}, the {step.kind} {step.name}.")
+        if wait:
+            await print_result(client, request.new_workflow_id, started.run_id)
+        else:
+            say(request.new_workflow_id)
+
+    perform(target, main, changes=True)

@@ -1,0 +1,21 @@
+"""`perdure result`"""
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id()
+@options.run_id
+@options.wait_limit
+@options.connected
+def command(target: options.Target, workflow_id: str, run_id: str, timeout: float | None) -> None:
+    """Wait for a workflow, and print its result as JSON.
+
+    What it waits for goes to stderr. The exit status is 1 if it does not complete.
+    """
+    from perdure_cli.session import perform
+    from perdure_cli.waiting import print_result
+
+    perform(target, lambda client: print_result(client, workflow_id, run_id), timeout=timeout)

@@ -1,0 +1,56 @@
+"""`perdure signal`"""
+
+from typing import Any
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id(required=False)
+@click.argument("name", required=False, metavar="NAME")
+@options.one_input
+@click.option("--key", help="Of signals with the same name and key, the workflow gets only the first.")
+@options.run_id
+@options.in_bulk
+@options.connected
+def command(
+    target: options.Target,
+    workflow_id: str | None,
+    name: str | None,
+    input: Any,
+    key: str | None,
+    run_id: str,
+    filter: str | None,
+    dry_run: bool,
+    yes: bool,
+) -> None:
+    """Send a signal to a run, or to all that match a filter."""
+    if name is None and filter is not None:
+        workflow_id, name = None, workflow_id
+    if not name:
+        raise click.UsageError("Give a WORKFLOW_ID or --filter, and the signal's NAME.")
+    options.check_choice(workflow_id, run_id, filter)
+    if key and filter:
+        raise click.UsageError("--key goes with a WORKFLOW_ID, not with --filter.")
+    from temporalio.api.batch.v1 import BatchOperationSignal
+
+    import perdure
+    from perdure_cli.bulk import in_batch
+    from perdure_cli.output import say
+    from perdure_cli.session import perform
+    from perdure_cli.steering import open_run
+
+    async def main(client: perdure.Client) -> None:
+        if workflow_id is None:
+            operation = BatchOperationSignal(signal=name)
+            operation.input.payloads.extend([input] if input else [])
+            await in_batch(client, "signal", filter or "", dry_run, yes, "", signal_operation=operation)
+            return
+        await open_run(client, workflow_id, run_id)
+        if not dry_run:
+            await client.handle(workflow_id, run_id=run_id).signal(name, input, key=key)
+        say(f"{'Would send' if dry_run else 'Sent'} {name} to {workflow_id}.")
+
+    perform(target, main, changes=not dry_run)

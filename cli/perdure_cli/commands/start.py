@@ -1,0 +1,60 @@
+"""`perdure start`"""
+
+from typing import Any
+
+import click
+
+from perdure_cli import options
+
+
+def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    if any("=" not in pair for pair in given):
+        raise click.BadParameter("Each must be NAME=JSON.")
+    return {name: options.JSON.convert(text, param, ctx) for name, text in (it.split("=", 1) for it in given)} or None
+
+
+@click.command()
+@click.argument("workflow_type")
+@options.inputs
+@click.option("--task-queue", default="", metavar="NAME", envvar="PERDURE_TASK_QUEUE", help="Else the definition's.")
+@click.option("--id", metavar="ID", help="The workflow id. By default, one is made up.")
+@click.option("-w", "--wait", is_flag=True, help="Wait, and print the result instead of the id.")
+@click.option(
+    "--if-running",
+    type=click.Choice(["fail", "use_existing", "terminate"]),
+    default="fail",
+    show_default=True,
+    help="What to do if a run with the id is open.",
+)
+@click.option("--delay", type=options.DURATION, help="Begin after this long.")
+@click.option("--execution-timeout", type=options.DURATION, help="End the workflow if it takes longer.")
+@click.option("--memo", multiple=True, metavar="NAME=JSON", callback=_pairs)
+@click.option("--search-attribute", "search_attributes", multiple=True, metavar="NAME=JSON", callback=_pairs)
+@options.output("name", "json")
+@options.connected
+def command(
+    target: options.Target,
+    workflow_type: str,
+    inputs: tuple[Any, ...],
+    wait: bool,
+    output: str,
+    execution_timeout: float | None,
+    **start: Any,
+) -> None:
+    """Start a workflow or a definition, and print its id."""
+    import perdure
+    from perdure_cli.output import note, print_json, say
+    from perdure_cli.session import perform
+    from perdure_cli.waiting import print_result
+
+    async def main(client: perdure.Client) -> None:
+        handle = await client.start(workflow_type, *inputs, timeout=execution_timeout, **start)
+        if wait:
+            note(f"Started {handle.id}.")
+            await print_result(client, handle.id, handle.run_id)
+        elif output == "json":
+            print_json({"workflowId": handle.id, "runId": handle.run_id})
+        else:
+            say(handle.id)
+
+    perform(target, main, changes=True)

@@ -1,0 +1,32 @@
+"""`perdure update`"""
+
+from typing import Any
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id()
+@click.argument("name")
+@options.inputs
+@options.run_id
+@options.wait_limit
+@options.connected
+def command(
+    target: options.Target, workflow_id: str, name: str, inputs: tuple[Any, ...], run_id: str, timeout: float | None
+) -> None:
+    """Send a run an update, and print the answer as JSON.
+
+    The exit status is 1 if the update is rejected or fails. One that is given up on may still take effect.
+    """
+    from perdure_cli.session import perform
+    from perdure_cli.waiting import print_answer
+
+    perform(
+        target,
+        lambda client: print_answer(client, workflow_id, run_id, lambda it: it.update(name, *inputs)),
+        changes=True,
+        timeout=timeout,
+    )

@@ -1,0 +1,39 @@
+"""`perdure verify`"""
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@options.workflow_id()
+@options.run_id
+@options.output("text", "json")
+@options.connected
+def command(target: options.Target, workflow_id: str, run_id: str, output: str) -> None:
+    """Check the signatures on a run's stored history.
+
+    The exit status is 1 if it has been tampered with, or if any of it is not signed.
+    """
+    import perdure
+    from perdure_cli.exits import Exit, Stop
+    from perdure_cli.output import print_json, say
+    from perdure_cli.session import perform
+    from perdure_protocol.proto.repair_pb2 import VerifyRequest
+    from perdure_protocol.repair_calls import VERIFY
+
+    async def main(client: perdure.Client) -> None:
+        request = VerifyRequest(namespace=client.namespace, workflow_id=workflow_id, run_id=run_id)
+        found = await client.connection.call(VERIFY, request)
+        signed, unsigned, fault = found.signed_records, found.unsigned_records, found.fault
+        if output == "json":
+            print_json({"runId": found.run_id, "signed": signed, "unsigned": unsigned, "fault": fault or None})
+        if fault:
+            raise Stop(Exit.FAILED, f"The history of {workflow_id} is not intact: {fault}")
+        if unsigned:
+            message = f"{unsigned:,} of the {signed + unsigned:,} records of {workflow_id} are not signed"
+            raise Stop(Exit.FAILED, f"{message}: the server had no signing key when it wrote them.")
+        if output == "text":
+            say(f"The history of {workflow_id} is intact. Signed records: {signed:,}.")
+
+    perform(target, main)

@@ -1,0 +1,39 @@
+"""`perdure web`"""
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65_535), default=8233, show_default=True, help="0 picks a free one.")
+@options.connected
+def command(target: options.Target, port: int) -> None:
+    """Serve the web page on this machine, with your rights.
+
+    It listens on loopback only. As with `kubectl proxy`, any user of this machine can reach it while it runs.
+    """
+    import asyncio
+    from contextlib import AsyncExitStack
+
+    import perdure
+    from perdure_cli.exits import Exit, Stop
+    from perdure_cli.output import note
+    from perdure_cli.running import until_stopped
+    from perdure_cli.session import perform
+    from perdure_operator.web import application
+    from perdure_operator.web.visit import href
+    from perdure_protocol.clock import Clock
+    from perdure_server.http import listen
+    from perdure_server.settings import BadSettings
+
+    async def main(client: perdure.Client) -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                address = await listen(stack, application(lambda _: client.connection, Clock()), f"127.0.0.1:{port}")
+            except BadSettings as error:
+                raise Stop(Exit.REFUSED, str(error)) from None
+            note(f"The web page is at http://{address}/{href('runs', ns=client.namespace)}")
+            await until_stopped(asyncio.Future())
+
+    perform(target, main, changes=True)

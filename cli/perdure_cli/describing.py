@@ -1,0 +1,197 @@
+"""What `list` and `describe` print about a run."""
+
+import asyncio
+import contextlib
+import shlex
+import textwrap
+from typing import Any
+
+import click
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.api.workflow.v1 import PendingActivityInfo, WorkflowExecutionInfo
+
+import perdure
+from perdure_cli.output import coloured, plain, print_table, say
+from perdure_cli.waiting import value_of
+from perdure_protocol.definition import step_summary
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.protos import nanos
+from perdure_protocol.schedules import time_text
+from perdure_protocol.viewing.listing import labels_of, status_of, time_taken
+from perdure_protocol.viewing.outcome import next_run_id, result_in, trace_of
+from perdure_protocol.viewing.queues import describe_queues
+from perdure_protocol.viewing.standing import Verdict, verdict_on
+from perdure_protocol.viewing.timeline import activity_state
+from perdure_protocol.viewing.times import length_text, relative_text
+from perdure_protocol.viewing.values import explain, payload_text, payloads_text, shorten
+
+_MOST_ROWS = 20
+_QUERY_SECONDS = 2
+
+
+def summary_json(info: WorkflowExecutionInfo) -> dict[str, Any]:
+    return {
+        "workflowId": info.execution.workflow_id,
+        "runId": info.execution.run_id,
+        "workflowType": info.type.name,
+        "taskQueue": info.task_queue,
+        "status": status_of(info),
+        "startTime": info.start_time.ToJsonString(),
+        "closeTime": info.close_time.ToJsonString() if info.HasField("close_time") else None,
+        "parentWorkflowId": info.parent_execution.workflow_id or None,
+        "labels": {name: value_of(Payloads(payloads=[payload])) for name, payload in labels_of(info).items()},
+    }
+
+
+def print_runs(runs: list[WorkflowExecutionInfo], now: int, wide: bool = False) -> None:
+    headings = ["WORKFLOW ID", "STATUS", "TYPE", "AGE", "DURATION", "TASK QUEUE", "RUN ID"][: None if wide else 5]
+    rows = (
+        (
+            *(info.execution.workflow_id, status_of(info), info.type.name),
+            *(length_text(now - nanos(info.start_time)), length_text(time_taken(info, now))),
+            *(info.task_queue, info.execution.run_id),
+        )[: len(headings)]
+        for info in runs
+    )
+    print_table(headings, rows)
+
+
+async def description_json(client: perdure.Client, run: RunStatus, now: int) -> dict[str, Any]:
+    description, verdict, result = run.description, verdict_on(run, now), result_in(run)
+    info = description.workflow_execution_info
+    steps = step_summary(info.memo)
+    return summary_json(info) | {
+        "namespace": client.namespace,
+        "status": status_of(info, verdict.stalled),
+        "reason": verdict.reason,
+        "message": verdict.message,
+        "advice": await _advice(client, run, verdict, now),
+        "traceback": trace_of(run) or None,
+        "result": None if result is None else value_of(result),
+        "nextRunId": next_run_id(run) or None,
+        "historyLength": info.history_length,
+        "steps": [step.to_manifest() for step in steps.steps] if steps else [],
+        "activities": [_activity_json(each) for each in description.pending_activities],
+        "children": [{"workflowId": each.workflow_id, "runId": each.run_id} for each in description.pending_children],
+    }
+
+
+async def print_description(client: perdure.Client, run: RunStatus, now: int) -> None:
+    description, verdict, result = run.description, verdict_on(run, now), result_in(run)
+    info = description.workflow_execution_info
+    started = nanos(info.start_time)
+    facts = {
+        "Workflow id": info.execution.workflow_id,
+        "Status": status_of(info, verdict.stalled),
+        "Type": info.type.name,
+        "Namespace": client.namespace,
+        "Task queue": info.task_queue,
+        "Run id": info.execution.run_id,
+        "Next run": next_run_id(run),
+        "Parent": info.parent_execution.workflow_id,
+        "Started": f"{time_text(started)} ({relative_text(started, now)})",
+        "Duration": length_text(time_taken(info, now)),
+        "History": f"{info.history_length:,} events, {info.history_size_bytes:,} bytes",
+        "Labels": ", ".join(f"{name}={payload_text(value, 100)}" for name, value in labels_of(info).items()),
+        "Result": "" if result is None else payloads_text(result, 500),
+    }
+    for name, value in facts.items():
+        if value:
+            click.echo(f"{name + ':':13}{coloured(plain(value))}")
+    say(f"\n{verdict.message}")
+    if trace := trace_of(run):
+        say(f"\n{textwrap.indent(trace.rstrip(), '  ')}")
+    if steps := step_summary(info.memo):
+        rows = [(step.name, step.state, step.items or "", step.message or "") for step in steps.steps]
+        _section(f"Steps ({steps.finished} of {steps.total} finished)", ["NAME", "STATE", "ITEMS", "MESSAGE"], rows, 25)
+    # Those in trouble come first, since a fan-out is cut short.
+    activities = sorted(description.pending_activities, key=lambda each: -each.attempt)
+    headings = ["NAME", "STATE", "ATTEMPT", "WHEN", "WORKER", "LAST FAILURE"]
+    _section("Activities", headings, [_activity_row(each, now) for each in activities])
+    children = [(each.workflow_id, each.workflow_type_name) for each in description.pending_children]
+    _section("Children", ["WORKFLOW ID", "TYPE"], children)
+    for line in await _advice(client, run, verdict, now):
+        say(f"\n{line}")
+
+
+async def _advice(client: perdure.Client, run: RunStatus, verdict: Verdict, now: int) -> list[str]:
+    """Why the run waits, as far as that lies outside it, and what a person can do."""
+    info = run.description.workflow_execution_info
+    # An id may begin with a dash.
+    id = f"{'-- ' * info.execution.workflow_id.startswith('-')}{shlex.quote(info.execution.workflow_id)}"
+    scope = "" if client.namespace == "default" else f"-n {shlex.quote(client.namespace)} "
+    lines = [run.warning] if run.warning else []
+    match verdict.reason:
+        case "WaitingForWorker":
+            names = list(dict.fromkeys(each.task_queue for each in run.awaited_workers))
+            for queue in await describe_queues(client.connection, client.namespace, names[:_MOST_ROWS]):
+                if queue.unserved or not queue.workers:
+                    command = f"perdure worker FILE {scope}--task-queue {shlex.quote(queue.name)}"
+                    lines.append(f"No worker takes these tasks from {queue.name}. Start one: {command}")
+                else:
+                    seen = relative_text(max(each.last_seen for each in queue.workers), now)
+                    lines.append(
+                        f"The queue {queue.name} has {queue.backlog:,} tasks waiting and {queue.running:,} running. "
+                        f"Its workers ({len(queue.workers)}) last polled {seen}."
+                    )
+        case "WorkflowTaskFailed":
+            lines.append(
+                "Nothing is lost. The run goes on by itself once a worker has mended code.\n"
+                f"To check a fix first: perdure replay FILE {scope}--task-queue {shlex.quote(info.task_queue)}"
+            )
+        case "WaitingForSignal" | "WaitingForTimer":
+            if not step_summary(info.memo) and (place := await _where_code_waits(client, info)):
+                lines.append(f"The code waits at:\n{textwrap.indent(shorten(place, 4000), '  ')}")
+            if verdict.reason == "WaitingForSignal":
+                lines.append(f"To send one: perdure signal {scope}{id} NAME [--input JSON]")
+        case "Suspended":
+            lines.append(f"To go on: perdure resume {scope}{id}")
+        case "WorkflowFailed":
+            lines.append(f"To see its steps: perdure history {scope}{id}\nTo try again: perdure rerun {scope}{id}")
+    return lines
+
+
+async def _where_code_waits(client: perdure.Client, info: WorkflowExecutionInfo) -> str:
+    """Only a worker knows, and there may be none."""
+    with contextlib.suppress(perdure.CallError, perdure.QueryFailed, perdure.PayloadError, TimeoutError):
+        async with asyncio.timeout(_QUERY_SECONDS):
+            handle = client.handle(info.execution.workflow_id, run_id=info.execution.run_id)
+            return str(await handle.query("__stack_trace") or "")
+    return ""
+
+
+def _section(title: str, headings: list[str], rows: list[Any], most: int = _MOST_ROWS) -> None:
+    if rows:
+        say(f"\n{title}:")
+        print_table(headings, rows[:most], indent="  ")
+    if len(rows) > most:
+        say(f"  and {len(rows) - most:,} more")
+
+
+def _activity_json(activity: PendingActivityInfo) -> dict[str, Any]:
+    retry = activity.next_attempt_schedule_time
+    return {
+        "name": activity.activity_type.name,
+        "activityId": activity.activity_id,
+        "state": activity_state(activity),
+        "attempt": activity.attempt,
+        "worker": activity.last_worker_identity or None,
+        "lastFailure": explain(activity.last_failure) or None,
+        "nextAttemptTime": retry.ToJsonString() if nanos(retry) else None,
+        "heartbeat": value_of(activity.heartbeat_details),
+    }
+
+
+def _activity_row(activity: PendingActivityInfo, now: int) -> tuple[str, ...]:
+    started = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+    retry = nanos(activity.next_attempt_schedule_time)
+    since = relative_text(nanos(activity.last_started_time if started else activity.scheduled_time), now)
+    return (
+        activity.activity_type.name,
+        activity_state(activity),
+        f"{activity.attempt} of {activity.maximum_attempts}" if activity.maximum_attempts else str(activity.attempt),
+        f"next {since}" if retry else since,
+        activity.last_worker_identity,
+        shorten(explain(activity.last_failure), 100),
+    )

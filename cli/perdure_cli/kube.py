@@ -1,0 +1,135 @@
+"""Reaches a cluster's engine through kubectl, which knows every way there is to log in to a cluster."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from perdure_cli.exits import Exit, Stop
+from perdure_cli.options import Target
+from perdure_protocol.background import Background
+from perdure_protocol.credentials import Credentials, Tls
+from perdure_protocol.names import DEFAULT_NAMESPACE
+
+_SERVICE, _PORT, _CA = "service/perdure", 7233, "configmap/perdure-ca"
+_AUDIENCE = "perdure"
+# A token lasts ten minutes, the least that Kubernetes allows.
+_TOKEN_LIFE, _RENEWAL_SECONDS = "10m", 240
+
+
+def current_context() -> str:
+    if not shutil.which("kubectl"):
+        return ""
+    return subprocess.run(["kubectl", "config", "current-context"], capture_output=True, text=True).stdout.strip()
+
+
+@contextlib.asynccontextmanager
+async def tunnel(target: Target) -> AsyncIterator[tuple[str, str, Credentials]]:
+    """Gives a local address, the namespace, and the credentials to use there."""
+    if not shutil.which("kubectl"):
+        raise Stop(
+            Exit.UNREACHABLE, "A kube context needs kubectl, which is not on PATH. Install it, or give --address."
+        )
+    kubectl = _Kubectl(target)
+    async with contextlib.AsyncExitStack() as stack:
+        # Ending as on Ctrl-C leaves no kubectl running, and no token on disk.
+        before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        stack.callback(signal.signal, signal.SIGTERM, before)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-")))
+        background = Background()
+        stack.push_async_callback(background.close)
+        forwarding: asyncio.Future[int | Stop] = asyncio.Future()
+        background.spawn(kubectl.forward(forwarding))
+        namespace = target.namespace or await kubectl.context_namespace()
+        (folder / "ca.crt").write_text(await kubectl.certificate_authority())
+        given = Credentials.from_environment()
+        token_file = given.token_file
+        if not given.token and not token_file:
+            await kubectl.write_token(namespace, token_file := folder / "token")
+            background.spawn(kubectl.renew_token(namespace, token_file))
+        if isinstance(port := await forwarding, Stop):
+            raise port
+        yield f"127.0.0.1:{port}", namespace, Credentials(Tls(folder / "ca.crt"), given.token, token_file)
+
+
+class _Kubectl:
+    def __init__(self, target: Target) -> None:
+        flags = {"context": target.context, "kubeconfig": target.kubeconfig}
+        self._command = ["kubectl", *(f"--{name}={value}" for name, value in flags.items() if value)]
+        self._timeout = target.request_timeout
+        self._home = os.environ.get("PERDURE_SYSTEM_NAMESPACE", "perdure-system")
+        self._account = os.environ.get("PERDURE_SERVICE_ACCOUNT", "perdure-cli")
+
+    async def context_namespace(self) -> str:
+        wanted = "--output=jsonpath={.contexts[0].context.namespace}"
+        return (
+            await self._run("Cannot read the kube context.", "config", "view", "--minify", wanted) or DEFAULT_NAMESPACE
+        )
+
+    async def certificate_authority(self) -> str:
+        problem = f"Cannot find Perdure in the namespace {self._home} of that cluster."
+        return await self._run(problem, "get", _CA, f"--namespace={self._home}", r"--output=jsonpath={.data.ca\.crt}")
+
+    async def write_token(self, namespace: str, file: Path) -> None:
+        """One that opens only Perdure, so that the engine never holds the user's own key to the cluster."""
+        problem = (
+            f"Cannot act as the ServiceAccount {self._account} of the namespace {namespace}. "
+            "Name another in PERDURE_SERVICE_ACCOUNT, or put a token in PERDURE_TOKEN."
+        )
+        flags = (f"--namespace={namespace}", f"--audience={_AUDIENCE}", f"--duration={_TOKEN_LIFE}")
+        file.write_text(await self._run(problem, "create", "token", *flags, "--", self._account, status=Exit.DENIED))
+
+    async def renew_token(self, namespace: str, file: Path) -> None:
+        while True:
+            await asyncio.sleep(_RENEWAL_SECONDS)
+            with contextlib.suppress(Stop):
+                await self.write_token(namespace, file)
+
+    async def forward(self, started: "asyncio.Future[int | Stop]") -> None:
+        """kubectl ends with the pod that it chose, so it is started again on the same port."""
+        port = ""
+        while True:
+            where = (f"--namespace={self._home}", "--address=127.0.0.1", _SERVICE, f"{port}:{_PORT}")
+            async with self._process("port-forward", *where, stderr=subprocess.STDOUT) as process:
+                assert process.stdout
+                said = ""
+                async for line in process.stdout:
+                    said = line.decode(errors="replace")
+                    if not started.done() and (found := re.match(r"Forwarding from 127.0.0.1:(\d+)", said)):
+                        started.set_result(int(port := found[1]))
+            if not port:
+                if not started.done():
+                    started.set_result(_failure(f"Cannot forward a port to {_SERVICE} in {self._home}.", said))
+                return
+            await asyncio.sleep(0.5)
+
+    async def _run(self, problem: str, *arguments: str, status: Exit = Exit.UNREACHABLE) -> str:
+        timeout = f"--request-timeout={self._timeout}s"
+        async with self._process(timeout, *arguments, stderr=subprocess.PIPE) as process:
+            output, complaint = await process.communicate()
+        if process.returncode:
+            raise _failure(problem, complaint.decode(errors="replace"), status)
+        return output.decode()
+
+    @contextlib.asynccontextmanager
+    async def _process(self, *arguments: str, stderr: int) -> AsyncIterator[asyncio.subprocess.Process]:
+        process = await asyncio.create_subprocess_exec(
+            *self._command, *arguments, stdout=subprocess.PIPE, stderr=stderr
+        )
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+
+def _failure(problem: str, complaint: str, status: Exit = Exit.UNREACHABLE) -> Stop:
+    last_line = complaint.strip().rpartition("\n")[2]
+    return Stop(Exit.DENIED if "forbidden" in last_line else status, f"{problem}\nkubectl said: {last_line}")

@@ -1,0 +1,134 @@
+"""Connects to the engine that the user means, runs a verb, and turns what goes wrong into a message and a status."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
+
+import click
+
+import perdure
+from perdure_cli import kube
+from perdure_cli.exits import Exit, Stop
+from perdure_cli.options import Target
+from perdure_cli.output import note, plain
+from perdure_cli.running import run
+from perdure_protocol import calls, errors
+from perdure_protocol.credentials import Credentials
+from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
+from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
+from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.viewing.listing import run_filter
+
+Result = TypeVar("Result")
+
+_CONNECT_SECONDS = 2
+_COMPLETIONS = 50
+_STATUSES = {
+    errors.InvalidArgument: Exit.BAD_INPUT,
+    errors.NotFound: Exit.NOT_FOUND,
+    errors.Unauthenticated: Exit.DENIED,
+    errors.PermissionDenied: Exit.DENIED,
+    errors.Unavailable: Exit.UNREACHABLE,
+    errors.Moved: Exit.UNREACHABLE,
+    errors.DeadlineExceeded: Exit.TIMED_OUT,
+}
+
+
+def perform(
+    target: Target,
+    verb: Callable[[perdure.Client], Awaitable[Result]],
+    *,
+    changes: bool = False,
+    timeout: float | None = None,
+) -> Result:
+    async def main() -> Result:
+        async with _connect(target, changes) as client, asyncio.timeout(timeout):
+            return await verb(client)
+
+    try:
+        return run(main())
+    except errors.CallError as error:
+        raise Stop(_STATUSES.get(type(error), Exit.REFUSED), error.message) from None
+    except perdure.AlreadyStarted as error:
+        raise Stop(Exit.REFUSED, str(error)) from None
+    except (perdure.Failure, perdure.PayloadError) as error:
+        raise Stop(Exit.FAILED, str(error)) from None
+    except UnicodeEncodeError:
+        raise Stop(Exit.BAD_INPUT, "An argument is not valid UTF-8.") from None
+    except TimeoutError:
+        raise Stop(Exit.TIMED_OUT, "Gave up waiting. The workflow goes on.") from None
+    except KeyboardInterrupt:
+        sys.exit(Exit.INTERRUPTED)
+
+
+async def look_up(client: perdure.Client, workflow_id: str, run_id: str = "") -> RunStatus:
+    request = WatchRunRequest(namespace=client.namespace, workflow_id=workflow_id, run_id=run_id)
+    try:
+        return await client.connection.call(calls.WATCH_RUN, request)
+    except errors.NotFound as error:
+        if not error.message.startswith("workflow not found"):
+            raise
+        which = f"run {run_id} of the workflow" if run_id else "workflow"
+        raise errors.NotFound(f"There is no {which} {workflow_id} in the namespace {client.namespace}.") from None
+
+
+def ids_starting(target: Target, start: str) -> list[str]:
+    """For the shell's completion, where an error would only be noise."""
+
+    async def latest(client: perdure.Client) -> list[str]:
+        request = calls.LIST.request(namespace=client.namespace, query=run_filter(id=start), page_size=_COMPLETIONS)
+        found = await client.connection.call(calls.LIST, request)
+        return list(dict.fromkeys(info.execution.workflow_id for info in found.executions))
+
+    with contextlib.suppress(click.ClickException), contextlib.redirect_stderr(None):
+        return [id for id in perform(target, latest) if plain(id) == id]
+    return []
+
+
+@contextlib.asynccontextmanager
+async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Client]:
+    async with contextlib.AsyncExitStack() as stack:
+        address, namespace = target.address or DEFAULT_ADDRESS, target.namespace or DEFAULT_NAMESPACE
+        if _means_cluster(target, changes):
+            address, namespace, credentials = await stack.enter_async_context(kube.tunnel(target))
+        else:
+            credentials = Credentials.from_environment()
+        endpoint = StreamEndpoint(address, credentials=credentials)
+        stack.push_async_callback(endpoint.close)
+        client = perdure.Client(endpoint, namespace, patience=target.request_timeout)
+        try:
+            async with asyncio.timeout(target.request_timeout):
+                await client.connection.call(calls.GET_SYSTEM_INFO, calls.GET_SYSTEM_INFO.request(), _CONNECT_SECONDS)
+        except (errors.Unavailable, TimeoutError) as error:
+            advice = "Start one with `perdure server`, or give --address or --context."
+            raise Stop(Exit.UNREACHABLE, f"No engine answers at {address}. {advice}\n{error}".strip()) from None
+        yield client
+
+
+def _means_cluster(target: Target, changes: bool) -> bool:
+    if target.context or target.kubeconfig:
+        if target.address and not os.environ.get("PERDURE_ADDRESS"):
+            raise click.UsageError("Give --address or a kube context, not both.")
+        return True
+    if target.address:
+        return False
+    if os.path.basename(sys.argv[0]).startswith("kubectl-"):
+        return True
+    if _is_listening(DEFAULT_ADDRESS) or not (context := kube.current_context()):
+        return False
+    # A local server that has stopped must not send a terminate to production.
+    if changes:
+        advice = f"To act on the cluster, give --context {context}, or use `kubectl perdure`."
+        raise Stop(Exit.UNREACHABLE, f"No engine answers at {DEFAULT_ADDRESS}. {advice}")
+    note(f"Nothing listens at {DEFAULT_ADDRESS}, so this is the kube context {context}.")
+    return True
+
+
+def _is_listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0

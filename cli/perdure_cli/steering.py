@@ -1,0 +1,92 @@
+"""Ending, suspending and rerunning."""
+
+from typing import Any, Literal
+
+from temporalio.api.batch.v1 import BatchOperationCancellation, BatchOperationTermination
+
+import perdure
+from perdure_cli.bulk import in_batch
+from perdure_cli.exits import Exit, Stop
+from perdure_cli.options import Target, check_choice
+from perdure_cli.output import note, say
+from perdure_cli.session import look_up, perform
+from perdure_operator.kubernetes.starting import IDENTITY as OPERATOR
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.viewing.listing import status_of
+from perdure_protocol.viewing.timeline import Span, Timeline, last_failed_step, read_events
+
+_STEPS_NAMED = 20
+_ENDINGS: dict[str, dict[str, Any]] = {
+    "cancel": {"cancellation_operation": BatchOperationCancellation()},
+    "terminate": {"termination_operation": BatchOperationTermination()},
+}
+
+
+def end_runs(
+    target: Target,
+    verb: Literal["cancel", "terminate"],
+    workflow_id: str | None,
+    run_id: str,
+    reason: str,
+    filter: str | None,
+    dry_run: bool,
+    yes: bool,
+) -> None:
+    """A run that has ended already is no error."""
+    check_choice(workflow_id, run_id, filter)
+
+    async def main(client: perdure.Client) -> None:
+        if workflow_id is None:
+            await in_batch(client, verb, filter or "", dry_run, yes, reason, **_ENDINGS[verb])
+            return
+        run, handle = await look_up(client, workflow_id, run_id), client.handle(workflow_id, run_id=run_id)
+        status = status_of(run.description.workflow_execution_info)
+        if run.HasField("close_event"):
+            note(f"{workflow_id} has already ended: {status}.")
+        elif dry_run:
+            say(f"Would {verb} {workflow_id}.")
+        elif verb == "terminate":
+            await handle.terminate(reason)
+            say(f"Terminated {workflow_id}.")
+        else:
+            await handle.cancel(reason)
+            say(f"Asked {workflow_id} to cancel.{' It will once it is resumed.' * (status == 'Suspended')}")
+
+    perform(target, main, changes=not dry_run)
+
+
+async def set_suspended(client: perdure.Client, workflow_id: str, run_id: str, reason: str, suspend: bool) -> None:
+    info = (await open_run(client, workflow_id, run_id)).description.workflow_execution_info
+    if (status_of(info) == "Suspended") == suspend:
+        note(f"{workflow_id} is {'already' if suspend else 'not'} suspended.")
+        return
+    handle = client.handle(workflow_id, run_id=run_id)
+    (first,) = await read_events(client.connection, client.namespace, info.execution, 1, 1)
+    await (handle.suspend if suspend else handle.resume)(reason)
+    say(f"{'Suspended' if suspend else 'Resumed'} {workflow_id}.")
+    if first.workflow_execution_started_event_attributes.identity == OPERATOR:
+        note("If its WorkflowExecution still exists, the operator will undo this. Set spec.suspend there instead.")
+
+
+async def rerun_point(client: perdure.Client, run: RunStatus, event_id: int | None, name: str | None) -> Span:
+    timeline = Timeline()
+    await timeline.catch_up(client.connection, client.namespace, run)
+    steps = [span for span in timeline.spans(run) if span.can_rerun]
+    if event_id:
+        found, problem = [it for it in steps if it.event_id == event_id], f"Event {event_id} begins no step."
+    elif name:
+        found = [it for it in steps if it.summary == name] or [it for it in steps if it.name == name]
+        problem = f"The run has taken no step named {name}."
+    else:
+        found, problem = [*filter(None, [last_failed_step(steps)])], "No step failed: give --from-step or --from-event."
+    if not found:
+        known = ", ".join(f"{it.event_id} ({it.summary or it.name})" for it in steps[:_STEPS_NAMED]) or "none"
+        raise Stop(Exit.BAD_INPUT, f"{problem} Its activities, timers and children begin at these events: {known}.")
+    return found[0]
+
+
+async def open_run(client: perdure.Client, workflow_id: str, run_id: str) -> RunStatus:
+    run = await look_up(client, workflow_id, run_id)
+    if run.HasField("close_event"):
+        raise Stop(Exit.REFUSED, f"{workflow_id} has ended: {status_of(run.description.workflow_execution_info)}.")
+    return run
