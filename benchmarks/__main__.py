@@ -1,0 +1,3 @@
+from benchmarks.compare.main import main
+
+main()
