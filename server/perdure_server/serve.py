@@ -9,6 +9,7 @@ from functools import partial
 
 from perdure_cluster.etcd import EtcdStore
 from perdure_cluster.etcd.connection import Login
+from perdure_cluster.etcd.space import Space
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.store import Store
 from perdure_controller.custody import Custody
@@ -36,6 +37,8 @@ class Server:
     broken: asyncio.Future[None]
     # Frontend as callers from outside reach it: behind authentication, if that is on.
     api: Handlers
+    # How full etcd is.
+    space: Space | None
     # Of the web page and of the probes and metrics, where those are served.
     http_address: str = ""
     health_address: str = ""
@@ -62,16 +65,19 @@ async def serve(
         front = _listen_for_clients(stack, settings) if "frontend" in settings.roles else None
         peers = _listen(stack, settings.peer_listen, peer_tls) if settings.etcd else None
         background = Background()
-        store = _open_store(stack, settings, background)
+        store = _open_store(stack, settings)
+        space = Space(store, settings.etcd_quota) if isinstance(store, EtcdStore) else None
         reader = stack.enter_context(ThreadPoolExecutor(1, "perdure-visibility"))
         connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
-        world = World(store, connect, clock, executor=reader, intercept=intercept, custody=_custody(settings))
+        world = World(store, connect, clock, executor=reader, intercept=intercept, custody=_custody(settings, space))
         host = Host(world, settings.roles, peers.address if peers else "")
         stack.push_async_callback(host.close)
         # Stopping runs upwards: hand over while still listening, then stop listening, then stop the roles.
         for listener in filter(None, (front, peers)):
             stack.push_async_callback(listener.close)
         stack.push_async_callback(background.close)
+        if space:
+            background.spawn(space.run())
         started = asyncio.Event()
         page = health = ""
         if settings.health:
@@ -105,7 +111,7 @@ async def serve(
         started.set()
         stack.callback(started.clear)
         address = front.address if front else peers.address if peers else ""
-        yield Server(address, host, store, broken, api, page, health)
+        yield Server(address, host, store, broken, api, space, page, health)
 
 
 def _listen(stack: AsyncExitStack, address: str, certificates: Tls | None) -> Listener:
@@ -121,13 +127,12 @@ def _listen_for_clients(stack: AsyncExitStack, settings: Settings) -> Listener:
     return listener
 
 
-def _open_store(stack: AsyncExitStack, settings: Settings, background: Background) -> Store:
+def _open_store(stack: AsyncExitStack, settings: Settings) -> Store:
     store: Store
     if settings.etcd:
         user, password_file = settings.etcd_user, settings.etcd_password_file
         login = Login(user, password_file) if user and password_file else None
-        store = etcd = EtcdStore(settings.etcd, _etcd_tls(settings), login)
-        background.spawn(etcd.compact_forever())
+        store = EtcdStore(settings.etcd, _etcd_tls(settings), login)
     elif settings.data_dir:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         store = SqliteStore(
@@ -145,9 +150,10 @@ def _etcd_tls(settings: Settings) -> Tls | None:
     return Tls() if settings.etcd[0].startswith("https:") else None
 
 
-def _custody(settings: Settings) -> Custody:
+def _custody(settings: Settings, space: Space | None) -> Custody:
     keys = settings.signing_keys
     return Custody(
         archive=Archive(settings.archive) if settings.archive else None,
         signer=Signer(keys, accept_unsigned=settings.accept_unsigned) if keys else None,
+        check_space=space.check if space else Custody.check_space,
     )

@@ -15,6 +15,7 @@ _NEEDS = {
     "external_metrics": ("kubeconfig", "tls"),
     "share_ca": ("kubeconfig",),
     "etcd_tls": ("etcd",),
+    "etcd_quota": ("etcd",),
     "etcd_user": ("etcd", "etcd_password_file"),
     "etcd_password_file": ("etcd_user",),
     "accept_unsigned": ("signing_keys",),
@@ -54,6 +55,7 @@ class Settings:
     etcd_tls: Path | None = None
     etcd_user: str | None = None
     etcd_password_file: Path | None = None
+    etcd_quota: int | None = None
 
     archive: str | None = None
     signing_keys: Path | None = None

@@ -43,6 +43,7 @@ _ADDRESS = "HOST:PORT"
 @click.option("--etcd-tls", type=_FOLDER, help="TLS to etcd, with ca.crt and, if it is there, tls.crt with tls.key.")
 @click.option("--etcd-user", metavar="NAME", help="Log in to etcd as this user.")
 @click.option("--etcd-password-file", type=_FILE, help="That user's password.")
+@click.option("--etcd-quota", type=click.IntRange(1), metavar="BYTES", help="If etcd's /metrics cannot be read.")
 @click.option("--archive", metavar="DIR_OR_URL", help="Keep expired runs and large payloads here.")
 @click.option("--signing-keys", type=_FOLDER, help="Sign each run's records with the keys in this folder.")
 @click.option("--accept-unsigned", is_flag=True, help="With --signing-keys: load runs from before signing began.")

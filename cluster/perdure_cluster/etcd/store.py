@@ -29,13 +29,11 @@ from perdure_cluster.store import (
     check_size,
     prefix_end,
 )
-from perdure_protocol.background import repeat
 from perdure_protocol.credentials import Dialer, Tls, read_secret
 from perdure_protocol.errors import InvalidArgument
 
 # A proposal that an election drops gets no answer, so this is also how long such a commit stalls its host.
 CALL_SECONDS = 4.0
-_COMPACTIONS_PER_WINDOW = 5
 
 
 class _Member:
@@ -44,13 +42,16 @@ class _Member:
         self.channel = dialer.channel(address)
         kv, leases = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel)
         self.methods = {"txn": kv.Txn, "compact": kv.Compact, "grant": leases.LeaseGrant, "revoke": leases.LeaseRevoke}
+        upkeep = rpc.MaintenanceStub(self.channel)
+        self.methods |= {"status": upkeep.Status, "defragment": upkeep.Defragment, "alarm": upkeep.Alarm}
         self.watch = rpc.WatchStub(self.channel).Watch
         self.authenticate = rpc.AuthStub(self.channel).Authenticate
 
 
 class EtcdStore:
     def __init__(self, endpoints: Sequence[str], tls: Tls | None = None, login: Login | None = None) -> None:
-        addresses = [address_in(url, tls) for url in endpoints]
+        self.addresses = addresses = [address_in(url, tls) for url in endpoints]
+        self.tls = tls
         if not addresses:
             raise InvalidArgument("No etcd endpoint was given.")
         self._dialer = Dialer(tls, CHANNEL_OPTIONS)
@@ -78,7 +79,7 @@ class EtcdStore:
                 delete = add().request_delete_range
                 delete.key, delete.range_end = write
         if writes:
-            response = await self._call("txn", request)
+            response = await self.call("txn", request)
         else:
             # A member answers an empty transaction from its own copy, which may be stale. A read goes to the leader.
             add().request_range.key = ROOT
@@ -126,17 +127,12 @@ class EtcdStore:
                     yield [_change(event) for event in response.events]
         raise StoreUnavailable(f"etcd at {member.address} ended a watch.")
 
-    async def compact_forever(self, keep_seconds: float = 300) -> None:
-        """Drops revisions older than that. Each host goes by its own samples, so any number of them may run this."""
-        samples: deque[int] = deque(maxlen=_COMPACTIONS_PER_WINDOW + 1)
+    async def call(self, method: str, request: Any, seconds: float | None = None) -> Any:
+        return await self._call_on(self._members[0], method, request, seconds or CALL_SECONDS)
 
-        async def step() -> None:
-            samples.append(await self.commit([]))
-            if len(samples) == samples.maxlen:
-                with contextlib.suppress(Compacted):
-                    await self._call("compact", rpc.CompactionRequest(revision=samples.popleft()))
-
-        await repeat(step, keep_seconds / _COMPACTIONS_PER_WINDOW)
+    async def call_member(self, address: str, method: str, request: Any, seconds: float) -> Any:
+        member = next(each for each in self._members if each.address == address)
+        return await self._call_on(member, method, request, seconds)
 
     async def close(self) -> None:
         self._closed = True
@@ -147,19 +143,18 @@ class EtcdStore:
     async def _revoke(self, lease: int) -> None:
         await self._call_any("revoke", rpc.LeaseRevokeRequest(ID=lease))
 
-    async def _call(self, method: str, request: Any) -> Any:
-        member = self._members[0]
+    async def _call_on(self, member: _Member, method: str, request: Any, seconds: float) -> Any:
         with self._failures_of(member):
             if self._login and self._metadata is REQUIRE_LEADER:
                 await self._log_in(member, self._login, REQUIRE_LEADER)
             metadata = self._metadata
             try:
-                return await member.methods[method](request, timeout=CALL_SECONDS, metadata=metadata)
+                return await member.methods[method](request, timeout=seconds, metadata=metadata)
             except grpc.aio.AioRpcError as error:
                 if not (self._login and wants_login(error)):
                     raise
             await self._log_in(member, self._login, metadata)
-            return await member.methods[method](request, timeout=CALL_SECONDS, metadata=self._metadata)
+            return await member.methods[method](request, timeout=seconds, metadata=self._metadata)
 
     async def _log_in(self, member: _Member, login: Login, refused: object) -> None:
         async with self._logging_in:
@@ -173,8 +168,8 @@ class EtcdStore:
         """For a request that is safe to repeat: tries each member once."""
         for _ in range(len(self._members) - 1):
             with contextlib.suppress(StoreUnavailable):
-                return await self._call(method, request)
-        return await self._call(method, request)
+                return await self.call(method, request)
+        return await self.call(method, request)
 
     @contextlib.contextmanager
     def _failures_of(self, member: _Member) -> Iterator[None]:

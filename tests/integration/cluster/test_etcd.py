@@ -6,6 +6,7 @@ import pytest
 from perdure_cluster.etcd import EtcdStore
 from perdure_cluster.etcd import lease as etcd_lease
 from perdure_cluster.etcd import store as etcd_calls
+from perdure_cluster.etcd.space import Space
 from perdure_cluster.store import Compacted, Guard, Put, StoreFull, StoreUnavailable
 from perdure_protocol.background import persist
 from perdure_protocol.errors import InvalidArgument
@@ -107,8 +108,8 @@ async def test_two_hosts_compact_old_revisions_and_keep_the_data(etcd_store, spa
     start = await etcd_store.commit([Put(b"k", b"old")])
     await etcd_store.commit([Put(b"k", b"newer")])
     await etcd_store.commit([Put(b"k", b"newest")])
-    spawn(etcd_store.compact_forever(keep_seconds=0.5))
-    spawn(etcd_store.compact_forever(keep_seconds=0.1))
+    spawn(Space(etcd_store, keep_seconds=0.5).run())
+    spawn(Space(etcd_store, keep_seconds=0.1).run())
 
     with pytest.raises(Compacted):
         await eventually(lambda: changes_are_missing(etcd_store, start))

@@ -1,0 +1,197 @@
+"""Keeps etcd from filling: drops old revisions, shrinks its files, and stops new workflows in good time.
+
+etcd holds its quota against the size of a member's file. Compaction frees pages in it for reuse, and only
+defragmentation makes it smaller. A file past the quota raises an alarm, and then every put fails until that is cleared.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from typing import NamedTuple
+
+from aetcd import rpc
+from temporalio.api.enums.v1 import ResourceExhaustedCause, ResourceExhaustedScope
+from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
+
+from perdure_cluster.etcd.quota import read_quota
+from perdure_cluster.etcd.store import EtcdStore
+from perdure_cluster.keys import ROOT
+from perdure_cluster.store import Compacted, Guard, GuardFailed, Put, StoreFull, StoreUnavailable
+from perdure_protocol.background import repeat
+from perdure_protocol.errors import ResourceExhausted
+from perdure_protocol.limits import MIB
+
+log = logging.getLogger(__name__)
+
+# Shares of the quota. What lies above the first is for open runs to finish in.
+REFUSE_ABOVE = 0.7
+_CLEAR_ALARM_BELOW = 0.95
+_LEAST_GROWTH = 0.02
+
+DEFRAGMENTING = ROOT + b"space/defragmenting"
+_COMPACTED = ROOT + b"space/compacted"
+
+_ETCD_DEFAULT_QUOTA = 2 << 30
+_FASTEST_BYTES_PER_SECOND = 200 * MIB
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2
+_QUOTA_SECONDS = 5
+_COMPACTIONS_PER_WINDOW = 5
+_SLOW_CALL_SECONDS = 600
+_LOCK_SECONDS = 10
+# Upkeep that may free nothing is followed by a rest of this many times its own length.
+_REST_FACTOR = 20
+_SHORTEST_REST = 2
+
+
+class _Sample(NamedTuple):
+    at: float
+    revision: int
+
+
+class Space:
+    """Any number of hosts may run one. Sizes are those of the fullest member that answers."""
+
+    def __init__(self, store: EtcdStore, quota_bytes: int | None = None, keep_seconds: float = 300) -> None:
+        self.used_bytes = self.file_bytes = 0
+        self.quota_bytes = quota_bytes or _ETCD_DEFAULT_QUOTA
+        self._store = store
+        self._asks_quota = not quota_bytes
+        self._keep_seconds = keep_seconds
+        self._now = asyncio.get_running_loop().time
+        self._alarmed = False
+        self._revision = 0
+        self._samples: deque[_Sample] = deque()
+        # The least in use since old revisions were last dropped.
+        self._low_water = 0
+        self._resting_until = 0.0
+        self._measured = asyncio.Event()
+
+    @property
+    def refusing(self) -> bool:
+        return self._alarmed or self.used_bytes >= self.quota_bytes * REFUSE_ABOVE
+
+    def check(self) -> None:
+        """Raises if there is no room for a new workflow."""
+        if self.refusing:
+            raise ResourceExhausted(
+                f"etcd is nearly full ({self.used_bytes // MIB} of {self.quota_bytes // MIB} MiB), so new workflows "
+                "are refused while open ones go on. Purge runs, shorten their retention, or raise etcd's quota.",
+                ResourceExhaustedFailure(
+                    cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_PERSISTENCE_STORAGE_LIMIT,
+                    scope=ResourceExhaustedScope.RESOURCE_EXHAUSTED_SCOPE_SYSTEM,
+                ),
+            )
+
+    async def run(self) -> None:
+        # Apart, so that measuring goes on through a slow compaction or defragmentation.
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(repeat(self._watch, 0))
+            tasks.create_task(repeat(self._compact, 0))
+            tasks.create_task(repeat(self._shrink, _SHORTEST_REST / 4))
+            if self._asks_quota:
+                tasks.create_task(self._follow_quota())
+
+    async def _follow_quota(self) -> None:
+        warned = False
+        while True:
+            if quota := await read_quota(self._store.addresses, self._store.tls):
+                self.quota_bytes = quota
+            elif self._revision and not warned:
+                warned = True
+                log.warning("etcd's /metrics gives no quota. If it is not %d, give --etcd-quota.", self.quota_bytes)
+            await asyncio.sleep(_QUOTA_SECONDS)
+
+    async def _watch(self) -> None:
+        was_refusing = self.refusing
+        await self._measure()
+        self._measured.set()
+        if self.refusing != was_refusing:
+            state = "refused" if self.refusing else "taken again"
+            log.warning("etcd uses %d of %d bytes: new workflows are %s", self.used_bytes, self.quota_bytes, state)
+        pause = (self.quota_bytes * REFUSE_ABOVE - self.used_bytes) / _FASTEST_BYTES_PER_SECOND
+        await asyncio.sleep(min(max(pause / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+    async def _measure(self) -> dict[str, rpc.StatusResponse]:
+        answers = {}
+
+        async def ask(address: str) -> None:
+            with contextlib.suppress(StoreUnavailable):
+                answers[address] = await self._store.call_member(address, "status", rpc.StatusRequest(), seconds=1)
+
+        await asyncio.gather(*map(ask, self._store.addresses))
+        if not answers:
+            raise StoreUnavailable("No member of etcd says how full it is.")
+        self.file_bytes = max(each.dbSize for each in answers.values())
+        self.used_bytes = max(each.dbSizeInUse for each in answers.values())
+        self._alarmed = any("NOSPACE" in error for each in answers.values() for error in each.errors)
+        self._revision = min(each.header.revision for each in answers.values())
+        self._low_water = min(self._low_water or self.used_bytes, self.used_bytes)
+        return answers
+
+    async def _compact(self) -> None:
+        """Keeps `keep_seconds` of revisions, for watches to resume from, or none once they take room that is needed."""
+        await self._measured.wait()
+        self._measured.clear()
+        now, samples = self._now(), self._samples
+        room = max((self.quota_bytes * REFUSE_ABOVE - self._low_water) / 4, self.quota_bytes * _LEAST_GROWTH)
+        if self._alarmed:
+            await self._recover()
+        elif self.used_bytes - self._low_water > room or (self.refusing and now >= self._resting_until):
+            await self._drop_revisions_before(self._revision)
+            # etcd counts the freed pages only after a later write.
+            await self._store.commit([Put(_COMPACTED, b"")])
+            self._low_water = self.used_bytes
+            self._resting_until = self._now() + max((self._now() - now) * _REST_FACTOR, _SHORTEST_REST / 2)
+            samples.clear()
+        elif not samples or now - samples[-1].at >= self._keep_seconds / _COMPACTIONS_PER_WINDOW:
+            samples.append(_Sample(now, self._revision))
+            if now - samples[0].at >= self._keep_seconds:
+                await self._drop_revisions_before(samples.popleft().revision)
+
+    async def _drop_revisions_before(self, revision: int) -> None:
+        request = rpc.CompactionRequest(revision=revision, physical=True)
+        with contextlib.suppress(Compacted):
+            await self._store.call("compact", request, _SLOW_CALL_SECONDS)
+
+    async def _shrink(self) -> None:
+        """The lock is kept through the rest, so that the other hosts rest too."""
+        if self._alarmed or self.file_bytes < self.quota_bytes * REFUSE_ABOVE:
+            return
+        with contextlib.suppress(GuardFailed, StoreFull):
+            unlocked = [Guard(DEFRAGMENTING, 0)]
+            await self._store.commit([], unlocked)
+            lease = await self._store.lease(_LOCK_SECONDS)
+            try:
+                await self._store.commit([Put(DEFRAGMENTING, b"", lease.id)], unlocked)
+                await asyncio.sleep(await self._defragment(all_or_none=True))
+            finally:
+                lease.stop_renewing()
+            await lease.revoke()
+
+    async def _recover(self) -> None:
+        """No lock can be taken under the alarm. Hosts that do this at once go through the members in one order."""
+        await self._drop_revisions_before(self._revision)
+        rest = await self._defragment(all_or_none=False)
+        await self._measure()
+        if self.file_bytes >= self.quota_bytes * _CLEAR_ALARM_BELOW:
+            log.error("etcd is full of data that is still in use. Raise its quota, or purge finished runs.")
+            await asyncio.sleep(rest)
+            return
+        for alarm in (await self._store.call("alarm", rpc.AlarmRequest(action=rpc.AlarmRequest.GET))).alarms:
+            if alarm.alarm == rpc.NOSPACE:
+                request = rpc.AlarmRequest(
+                    action=rpc.AlarmRequest.DEACTIVATE, memberID=alarm.memberID, alarm=rpc.NOSPACE
+                )
+                await self._store.call("alarm", request)
+                log.warning("etcd had run out of space, and takes writes again")
+
+    async def _defragment(self, *, all_or_none: bool) -> float:
+        """One member at a time, since it serves nothing meanwhile, and the leader last. Returns how long to rest."""
+        began, members = self._now(), await self._measure()
+        for address in sorted(members, key=lambda it: (members[it].leader == members[it].header.member_id, it)):
+            # With one member away already, a second would cost the quorum.
+            if all_or_none and len(await self._measure()) < len(self._store.addresses):
+                break
+            await self._store.call_member(address, "defragment", rpc.DefragmentRequest(), _SLOW_CALL_SECONDS)
+        return max((self._now() - began) * _REST_FACTOR, _SHORTEST_REST)

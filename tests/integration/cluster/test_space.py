@@ -1,0 +1,93 @@
+import asyncio
+import contextlib
+
+import pytest
+from temporalio.api.enums.v1 import ResourceExhaustedCause
+from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
+
+from perdure_cluster.etcd import EtcdStore
+from perdure_cluster.etcd.space import Space
+from perdure_cluster.store import Delete, Put, StoreFull
+from perdure_protocol.background import persist
+from perdure_protocol.errors import ResourceExhausted
+from perdure_protocol.limits import MIB
+from tests.support.etcd import Etcd, etcd_cluster
+from tests.support.hosts import value_of
+from tests.support.processes import eventually
+
+QUOTA = 16 * MIB
+VALUE = bytes(MIB // 8)
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    with Etcd(tmp_path, f"--quota-backend-bytes={QUOTA}", fsync=False) as etcd:
+        yield etcd
+
+
+async def test_the_quota_is_read_from_etcd(etcd_store, spawn):
+    space = Space(etcd_store)
+    spawn(space.run())
+    await eventually(lambda: space.quota_bytes == QUOTA and 0 < space.used_bytes <= space.file_bytes)
+
+
+async def test_new_work_is_refused_near_the_quota_until_there_is_room(etcd_store, spawn):
+    space = Space(etcd_store, QUOTA)
+    for number in range(92):
+        await etcd_store.commit([Put(b"data/%d" % number, VALUE)])
+    spawn(space.run())
+    await eventually(lambda: space.refusing)
+
+    with pytest.raises(ResourceExhausted, match=r"etcd is nearly full \(1\d of 16 MiB\)") as refusal:
+        space.check()
+    cause = refusal.value.detail(ResourceExhaustedFailure).cause
+    assert cause == ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_PERSISTENCE_STORAGE_LIMIT
+
+    await etcd_store.commit([Put(b"kept", b"v"), Delete(b"data/", b"data0")])
+    await eventually(lambda: not space.refusing and space.file_bytes < QUOTA / 4)
+    assert await value_of(etcd_store, b"kept") == b"v"
+
+
+async def test_the_alarm_is_cleared_once_there_is_room(etcd_store, spawn):
+    await etcd_store.commit([Put(b"kept", b"v")])
+    with pytest.raises(StoreFull):
+        for _ in range(10_000):
+            await etcd_store.commit([Put(b"rewritten", VALUE)])
+    spawn(Space(etcd_store).run())
+
+    await persist(lambda: etcd_store.commit([Put(b"later", b"v")]), longest_pause=0.1)
+    assert await value_of(etcd_store, b"kept") == b"v"
+
+
+async def test_two_hosts_defragment_one_member_at_a_time_and_the_leader_last(tmp_path, spawn):
+    calls, busy = [], []
+
+    class Watched(EtcdStore):
+        async def call_member(self, address, method, request, seconds):
+            if method != "defragment":
+                return await super().call_member(address, method, request, seconds)
+            busy.append(address)
+            calls.append((list(busy), by_address[address].is_leader()))
+            try:
+                return await super().call_member(address, method, request, seconds)
+            finally:
+                busy.remove(address)
+
+    with etcd_cluster(tmp_path) as members:
+        by_address = {member.url.removeprefix("http://"): member for member in members}
+        async with contextlib.AsyncExitStack() as stack:
+            stores = [Watched([member.url for member in members]) for _ in range(2)]
+            for store in stores:
+                stack.push_async_callback(store.close)
+            for _ in range(12):
+                await persist(lambda: stores[0].commit([Put(b"rewritten", bytes(MIB))]))
+            spaces = [Space(store, QUOTA) for store in stores]
+            tasks = [spawn(space.run()) for space in spaces]
+            await eventually(lambda: len(calls) >= 3 and not busy)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    assert all(len(at_once) == 1 for at_once, _ in calls)
+    assert {at_once[0] for at_once, _ in calls[:3]} == by_address.keys()
+    assert [is_leader for _, is_leader in calls[:3]] == [False, False, True]
