@@ -1974,6 +1974,9 @@ spec:
                   stackTrace:
                     description: The end of that error's traceback.
                     type: string
+              warning:
+                description: Which of its limits the open run is near.
+                type: string
               restored:
                 description: The outcome is that of an earlier resource with this name and spec. Nothing ran again.
                 type: boolean

@@ -129,12 +129,14 @@ class Dumper(yaml.SafeDumper):
 
 def generate() -> dict[str, str]:
     files = {f"{kind.plural}.yaml": crd(kind) for kind in KINDS.values()}
+    # With no extension, so that `kubectl apply -f crds/` passes over it.
+    files["Kustomization"] = {"resources": sorted(files)}
     return {name: HEADER + yaml.dump(each, Dumper=Dumper, sort_keys=False, width=120) for name, each in files.items()}
 
 
 def main() -> None:
     generated = generate()
-    present = {path.name: path.read_text() for path in CRDS.glob("workflow*.yaml")}
+    present = {path.name: path.read_text() for path in CRDS.iterdir()}
     stale = sorted(name for name in generated | present if generated.get(name) != present.get(name))
     if stale and "--check" in sys.argv:
         sys.exit(f"Out of date: {', '.join(f'crds/{name}' for name in stale)}. Run `make generate`.")

@@ -22,7 +22,8 @@ def load_or_exit(paths: Sequence[Path], standalone: bool) -> Manifests:
             else:
                 errors.append(manifest.place.report(fault))
     if not (errors or loaded.resources):
-        errors.append(f"{', '.join(map(str, paths))}: there is no resource of perdure.io in it")
+        found = f", only {', '.join(map(repr, loaded.others[:3]))}" if loaded.others else ""
+        errors.append(f"{', '.join(map(str, paths))}: there is no resource of perdure.io in it{found}")
     if errors:
         click.echo("\n".join(errors), err=True)
         sys.exit(1)

@@ -72,9 +72,14 @@ class Proxy:
     async def _forward(self, request):
         if request.method != "GET":
             self.writes.append((request.method, request.path))
-        headers = {"Authorization": self._authorization, "Content-Type": request.content_type}
+        headers = {
+            "Authorization": self._authorization,
+            "Content-Type": request.headers.get("Content-Type", "application/json"),
+        }
         url = self._upstream + request.raw_path
-        async with self._session.request(request.method, url, headers=headers, data=await request.read()) as answer:
+        async with self._session.request(
+            request.method, url, headers=headers, data=await request.read() or None
+        ) as answer:
             if "watch" not in request.query:
                 return web.Response(status=answer.status, body=await answer.read(), content_type=answer.content_type)
             response = web.StreamResponse(status=answer.status)

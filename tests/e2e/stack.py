@@ -58,25 +58,25 @@ class Namespace:
         return self._cluster.kubectl(f"--namespace={self.name}", *args, **options)
 
     def create(self, kind, name, spec, **metadata):
-        return self._call("create", kind, manifest(kind, name, spec, **metadata))
+        return self.call("create", kind, manifest(kind, name, spec, **metadata))
 
     def get(self, kind, name):
         """None if there is none."""
         try:
-            return self._call("get", kind, name)
+            return self.call("get", kind, name)
         except client.ApiException as error:
             if error.status != 404:
                 raise
             return None
 
     def list(self, kind, **selectors):
-        return self._call("list", kind, **selectors)["items"]
+        return self.call("list", kind, **selectors)["items"]
 
     def patch(self, kind, name, **parts):
-        return self._call("patch", kind, name, parts, _content_type="application/merge-patch+json")
+        return self.call("patch", kind, name, parts, _content_type="application/merge-patch+json")
 
     def delete(self, kind, name):
-        self._call("delete", kind, name)
+        self.call("delete", kind, name)
 
     def wait(self, kind, name, holds, timeout=60):
         """The resource, once `holds` is true of it."""
@@ -115,8 +115,8 @@ class Namespace:
                         self.patch(kind, each["metadata"]["name"], metadata={"finalizers": None})
         self._client.close()
 
-    def _call(self, verb, kind, *args, **options):
-        method = getattr(self._objects, f"{verb}_namespaced_custom_object")
+    def call(self, verb, kind, *args, part="", **options):
+        method = getattr(self._objects, f"{verb}_namespaced_custom_object{part}")
         return method(GROUP, VERSION, self.name, f"{kind.lower()}s", *args, **options)
 
     @staticmethod
@@ -170,6 +170,9 @@ class Stack:
 
     def worker(self, namespace, module=WORKFLOWS, task_queue=QUEUE, env=None):
         """A Process, to be used in `with`. With no module, it serves definitions alone."""
+        # The operator does this with the first resource, which a test may not have made yet.
+        with suppress(grpc.RpcError):
+            self.call("RegisterNamespace", namespace)
         options = ["--address", self.address, "--namespace", namespace.name, "--task-queue", task_queue]
         log = self.directory / f"worker-{namespace.name}-{task_queue}.log"
         return Process([*PERDURE, "worker", *([module] if module else []), *options], log, env=env)
@@ -186,7 +189,7 @@ def _operator_kubeconfig(cluster, path):
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "perdure-operator"},
         "subjects": [subject],
     }
-    role = ROOT / "manifests/operator-role.yaml"
+    role = ROOT / "manifests/base/operator-role.yaml"
     cluster.kubectl("apply", "-f", role, "-f", "-", input=yaml.safe_dump_all([account, binding]))
     token = cluster.kubectl("create", "token", "perdure", "--namespace=default", "--duration=12h").strip()
     kubeconfig = yaml.safe_load(cluster.kubectl("config", "view", "--flatten", "--minify"))

@@ -138,7 +138,7 @@ spec:
     for name, value in stored["input"].items():
         assert ours["input"][name] == value
     # Python takes 1 and 1.0 for equal; a workflow does not.
-    assert json.dumps(ours, sort_keys=True) == json.dumps(stored, sort_keys=True)
+    assert json.dumps(ours) == json.dumps(stored)
 
 
 def test_kubectl_lists_and_explains_all_kinds(namespace):
@@ -153,7 +153,7 @@ def test_kubectl_lists_and_explains_all_kinds(namespace):
 
 
 def test_the_view_edit_and_admin_roles_gain_the_resources(namespace):
-    namespace.kubectl("apply", "-f", ROOT / "manifests/user-roles.yaml")
+    namespace.kubectl("apply", "-f", ROOT / "manifests/base/user-roles.yaml")
     for role in ("view", "edit", "admin"):
         namespace.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
 

@@ -77,7 +77,7 @@ def test_a_large_result_is_left_out_with_a_note(namespace):
     namespace.create(EXECUTION, "large", run_of("repeat", args=["x", 1_000_000]))
     status = namespace.wait_for("large", "Complete")["status"]
     assert "result" not in status
-    assert "temporal workflow result" in status["resultNote"]
+    assert "perdure result" in status["resultNote"]
     assert len(json.dumps(status)) < 16 << 10
 
 

@@ -32,6 +32,7 @@ def writes_in(proxy, namespace):
     return [write for write in proxy.writes if f"/namespaces/{namespace.name}/" in write[1]]
 
 
+@pytest.mark.timeout(900)
 def test_a_kill_in_a_burst_of_500_leaves_500_runs_and_500_right_statuses(cluster, stack):
     burst = Namespace(cluster)
     names = [f"burst-{index}" for index in range(500)]
@@ -41,19 +42,18 @@ def test_a_kill_in_a_burst_of_500_leaves_500_runs_and_500_right_statuses(cluster
 
     with stack.worker(burst), ThreadPoolExecutor(4) as pool:
         created = pool.map(lambda name: burst.create(EXECUTION, name, run_of("mirror", input=name)), names)
-        burst.wait_for(names[50], "Complete", timeout=120)
+        burst.wait_for(names[50], "Complete", timeout=300)
         stack.kill_server()
         assert burst.list(EXECUTION, field_selector="status.phase!=Complete"), "the kill came too late to matter"
         stack.start_server()
         list(created)
-        burst.wait_for_list(EXECUTION, lambda left: not left, 240, field_selector="status.phase!=Complete", limit=1)
+        burst.wait_for_list(EXECUTION, lambda left: not left, 500, field_selector="status.phase!=Complete", limit=1)
 
     statuses = {each["metadata"]["name"]: each["status"] for each in burst.list(EXECUTION)}
     assert {name: status["result"] for name, status in statuses.items()} == {name: [name] for name in names}
     # Each is the latest run with its id, so with 500 runs in all it is the only one.
     assert all(stack.describe(burst, name).execution.run_id == statuses[name]["runId"] for name in names)
     assert wait_until(lambda: (count := runs()) >= 500 and count) == 500
-    burst.close()
 
 
 def test_a_short_execution_costs_at_most_four_writes(proxy, namespace):

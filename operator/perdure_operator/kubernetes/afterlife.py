@@ -5,12 +5,13 @@ import json
 from perdure_operator.kubernetes.api import Json, Resource, nanoseconds_at
 from perdure_operator.kubernetes.cache import Cache
 from perdure_operator.kubernetes.claims import workflow_id_of
-from perdure_operator.kubernetes.verdict import Halt, failed
+from perdure_operator.kubernetes.verdict import Halt
 from perdure_protocol.clock import SECOND, Clock
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.proto.resources_pb2 import FindTombstonesRequest, SetTombstoneRequest, Tombstone
 from perdure_protocol.resource_calls import FIND_TOMBSTONES, SET_TOMBSTONE
 from perdure_protocol.resources.kinds import SCHEDULE
+from perdure_protocol.viewing.standing import failed
 
 
 class Afterlife:

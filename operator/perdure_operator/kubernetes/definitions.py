@@ -6,13 +6,14 @@ from dataclasses import replace
 from perdure_operator.kubernetes.api import Key, Resource
 from perdure_operator.kubernetes.context import Context
 from perdure_operator.kubernetes.starting import descendants
-from perdure_operator.kubernetes.verdict import Halt, Verdict
+from perdure_operator.kubernetes.verdict import Halt
 from perdure_operator.kubernetes.work_queue import WorkQueue
 from perdure_protocol.definition import DefinitionSpec, referenced_definitions
 from perdure_protocol.proto.resources_pb2 import PublishDefinitionRequest
 from perdure_protocol.resource_calls import PUBLISH_DEFINITION
 from perdure_protocol.resources.checking import InvalidResource, check_in_thread
 from perdure_protocol.resources.kinds import DEFINITION
+from perdure_protocol.viewing.standing import Verdict
 
 
 class Definitions:

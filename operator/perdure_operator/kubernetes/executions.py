@@ -14,7 +14,7 @@ from perdure_operator.kubernetes.context import Context
 from perdure_operator.kubernetes.follower import Follower, has_ended, look_up, run_id_of
 from perdure_operator.kubernetes.starting import start_request
 from perdure_operator.kubernetes.steering import steer
-from perdure_operator.kubernetes.verdict import Halt, Verdict, clip, failed, pending
+from perdure_operator.kubernetes.verdict import Halt, clip, pending
 from perdure_operator.kubernetes.work_queue import WorkQueue
 from perdure_protocol import calls
 from perdure_protocol.background import persist
@@ -25,6 +25,7 @@ from perdure_protocol.resources.checking import InvalidResource, check_in_thread
 from perdure_protocol.resources.execution import ExecutionSpec
 from perdure_protocol.resources.kinds import DEFINITION, EXECUTION
 from perdure_protocol.schedules import time_text
+from perdure_protocol.viewing.standing import Verdict, failed, stalls_at, verdict_on
 
 _REUSE = {
     "AllowDuplicate": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE,
@@ -175,12 +176,12 @@ class Executions:
         if (run := follower.latest) is None:
             return None
         now = self._context.clock.now()
-        verdict = run_status.verdict_on(run, now)
+        verdict = verdict_on(run, now)
         fields = run_status.fields_of(run)
         if verdict.reason == "WaitingForTimer" and "workflowType" not in resource.spec and "steps" not in fields:
             # The timer is the interpreter's own, for its first report.
             verdict = replace(verdict, reason="Working", message="The steps have begun.")
-        waits = [(stall - now) / SECOND] if (stall := run_status.stalls_at(run)) and stall > now else []
+        waits = [(stall - now) / SECOND] if (stall := stalls_at(run)) and stall > now else []
         if not has_ended(run):
             if resource.deleting and not resource.held:
                 return None
@@ -194,7 +195,11 @@ class Executions:
                 verdict = replace(verdict, reason="Deleting", message=f"{advice} {verdict.message}")
                 waits.append(_DELETION_CHECK_SECONDS)
         started = resource.status.get("startTime") or time_text(follower.started_at)
+        if warning := "" if has_ended(run) else clip(run.warning, 300):
+            fields["warning"] = warning
         await self._report(resource, verdict, fields | {"startTime": started})
+        if warning and "warning" not in resource.status:
+            await self._cache.api.warn(resource, "NearLimit", warning)
         return min(waits, default=None)
 
     async def _report(self, resource: Resource, verdict: Verdict, fields: Json) -> None:

@@ -12,7 +12,7 @@ from perdure_operator.kubernetes.api import Json, Key, Resource, Stale
 from perdure_operator.kubernetes.context import Context
 from perdure_operator.kubernetes.schedule_plan import engine_schedule, execution_for, execution_name
 from perdure_operator.kubernetes.starting import IDENTITY, json_payload
-from perdure_operator.kubernetes.verdict import Halt, Verdict
+from perdure_operator.kubernetes.verdict import Halt
 from perdure_operator.kubernetes.work_queue import WorkQueue
 from perdure_protocol import schedules as calls
 from perdure_protocol.clock import SECOND
@@ -22,6 +22,7 @@ from perdure_protocol.resources.checking import InvalidResource, check_in_thread
 from perdure_protocol.resources.kinds import DEFINITION, EXECUTION, SCHEDULE
 from perdure_protocol.resources.schedule import ScheduleSpec
 from perdure_protocol.schedules import time_text
+from perdure_protocol.viewing.standing import Verdict
 
 # In the memo of a schedule that a resource made: a hash of what was asked for.
 _OWNED_MEMO = "perdure-resource"

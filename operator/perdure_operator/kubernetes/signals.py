@@ -8,7 +8,7 @@ from perdure_operator.kubernetes.claims import workflow_id_of
 from perdure_operator.kubernetes.context import Context
 from perdure_operator.kubernetes.follower import first_run_id_of, has_ended, look_up, run_id_of
 from perdure_operator.kubernetes.starting import IDENTITY, json_payloads
-from perdure_operator.kubernetes.verdict import Halt, Verdict, failed, pending
+from perdure_operator.kubernetes.verdict import Halt, pending
 from perdure_operator.kubernetes.work_queue import WorkQueue
 from perdure_protocol import calls
 from perdure_protocol.clock import SECOND
@@ -18,6 +18,7 @@ from perdure_protocol.resources.checking import InvalidResource, parse
 from perdure_protocol.resources.kinds import EXECUTION, SIGNAL
 from perdure_protocol.resources.signal import SignalSpec
 from perdure_protocol.schedules import time_text
+from perdure_protocol.viewing.standing import Verdict, failed
 
 # Nothing announces the start of a workflow that has no resource.
 _SHORTEST_POLL_SECONDS = 1

@@ -12,7 +12,7 @@ from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest, StartWor
 
 from perdure_operator.kubernetes.api import Key, Resource
 from perdure_operator.kubernetes.cache import Cache
-from perdure_operator.kubernetes.verdict import Halt, failed, pending
+from perdure_operator.kubernetes.verdict import Halt, pending
 from perdure_protocol import calls, search_attributes
 from perdure_protocol.definition import DefinitionSpec, prepare_start, referenced_definitions
 from perdure_protocol.definition.start import definition_header
@@ -21,6 +21,7 @@ from perdure_protocol.errors import AlreadyExists, InvalidArgument
 from perdure_protocol.resources.checking import InvalidResource, check_in_thread
 from perdure_protocol.resources.execution import DefinitionRef, DefinitionStatus, RunSpec
 from perdure_protocol.resources.kinds import DEFINITION
+from perdure_protocol.viewing.standing import failed
 
 IDENTITY = "perdure-operator"
 # In a run's memo: which edition of which definition it was started from.

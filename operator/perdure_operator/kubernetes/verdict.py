@@ -2,33 +2,19 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from perdure_operator.kubernetes.api import Json, Resource
 from perdure_operator.kubernetes.cache import Cache
 from perdure_protocol.clock import Clock
 from perdure_protocol.schedules import time_text
+from perdure_protocol.viewing.standing import Verdict
 
 _MESSAGE_BYTES = 600
 
 
-@dataclass(frozen=True)
-class Verdict:
-    # None for the kinds that have no phase.
-    phase: str | None
-    reason: str
-    message: str
-    ready: bool = False
-    stalled: bool = False
-
-
 def pending(reason: str, message: str, stalled: bool = False) -> Verdict:
     return Verdict("Pending", reason, message, stalled=stalled)
-
-
-def failed(reason: str, message: str) -> Verdict:
-    return Verdict("Failed", reason, message, stalled=True)
 
 
 class Halt(Exception):

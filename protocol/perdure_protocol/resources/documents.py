@@ -95,12 +95,12 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         _add(mapping, key, value, None)
-    return _without_nulls(mapping)
+    return _as_stored(mapping)
 
 
-def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    """`kubectl apply` drops them at any depth, in `input` too."""
-    return {key: value for key, value in mapping.items() if value is not None}
+def _as_stored(mapping: dict[str, Any]) -> dict[str, Any]:
+    """`kubectl apply` drops nulls at any depth, in `input` too, and the API server sorts the keys."""
+    return {key: value for key, value in sorted(mapping.items()) if value is not None}
 
 
 def _add(mapping: dict[str, Any], key: str, value: Any, line: int | None) -> None:
@@ -152,7 +152,7 @@ def _mapping(node: yaml.MappingNode, budget: Iterator[int]) -> dict[str, Any]:
             name = key if isinstance(key, str) else json.dumps(key)
             _add(written, name, None, _line(key_node))
             mapping[name] = value
-    return _without_nulls(mapping)
+    return _as_stored(mapping)
 
 
 def _scalar(node: yaml.Node) -> Any:

@@ -159,5 +159,7 @@ class ExecutionStatus(Status):
     """Why the result is left out, and how to get it."""
     failure: FailureStatus | None = None
     """Why the run did not succeed."""
+    warning: str | None = None
+    """Which of its limits the open run is near."""
     restored: bool | None = None
     """The outcome is that of an earlier resource with this name and spec. Nothing ran again."""

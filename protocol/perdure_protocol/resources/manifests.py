@@ -32,7 +32,9 @@ class Place:
 
     def report(self, fault: Fault) -> str:
         line = self.document.line_of((*self.path, *fault.path))
-        return ": ".join(filter(None, [f"{self.file}:{line}" if line else self.file, self.title, str(fault)]))
+        text = ": ".join(filter(None, [f"{self.file}:{line}" if line else self.file, self.title, str(fault)]))
+        # A name or a key can hold a newline, or a code for the terminal.
+        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,10 @@ class _Obstacle(NamedTuple):
 
 
 def verdict_on(run: RunStatus, now: int) -> Verdict:
-    return _outcome(run) if run.HasField("close_event") else _wait(run, now)
+    if run.HasField("close_event"):
+        return _outcome(run)
+    verdict = _wait(run, now)
+    return replace(verdict, message=f"{verdict.message} {run.warning}") if run.warning else verdict
 
 
 def stalls_at(run: RunStatus) -> int | None:
@@ -71,6 +74,8 @@ def _wait(run: RunStatus, now: int) -> Verdict:
         return _running("WorkflowTaskFailed", message, stalled=True)
     if summary and summary.stalled:
         return _running("StepStalled", summary.stalled, stalled=True)
+    if run.queued_by:
+        return _running("Queued", f"Waiting for its turn under the concurrency limit {run.queued_by}.")
     if oldest := min(_obstacles(run), default=None):
         return _running(oldest.reason, oldest.message, stalled=now >= oldest.stalls_at)
     verdict = _work(run, summary)

@@ -11,6 +11,7 @@ from perdure_operator.kubernetes.verdict import clip, stored_size
 from perdure_protocol.clock import SECOND
 from perdure_protocol.definition.summary import MEMO_KEY
 from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.viewing.standing import stalls_at, verdict_on
 
 
 def completed(payload):
@@ -21,8 +22,8 @@ def completed(payload):
 
 def test_five_minutes_with_no_worker_is_a_stall():
     run = RunStatus(awaited_workers=[{"task_queue": "orders", "since": 1000 * SECOND}])
-    assert run_status.stalls_at(run) == 1300 * SECOND
-    before, after = (run_status.verdict_on(run, seconds * SECOND) for seconds in (1299, 1300))
+    assert stalls_at(run) == 1300 * SECOND
+    before, after = (verdict_on(run, seconds * SECOND) for seconds in (1299, 1300))
     assert (before.stalled, after.stalled) == (False, True)
     assert after.reason == "WaitingForWorker"
     assert '"orders"' in after.message
@@ -33,7 +34,7 @@ def test_five_minutes_with_a_pod_that_cannot_start_is_a_stall():
     beat = {"job": "load", "cannotStart": "ImagePullBackOff", "since": "1970-01-01T00:01:00Z"}
     activity = run.description.pending_activities.add(activity_type={"name": "perdure.job.wait"})
     activity.heartbeat_details.payloads.append(json_payload(beat))
-    before, after = (run_status.verdict_on(run, seconds * SECOND) for seconds in (359, 360))
+    before, after = (verdict_on(run, seconds * SECOND) for seconds in (359, 360))
     assert (before.stalled, after.stalled) == (False, True)
     assert after.reason == "PodCannotStart"
     assert "ImagePullBackOff" in after.message
