@@ -3,21 +3,40 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
+import click
 import uvloop
 
+from perdure_protocol.logs import FORMATTERS
+
 Result = TypeVar("Result")
+LogFilter = Callable[[logging.LogRecord], bool]
 
 
-def run(main: Coroutine[Any, Any, Result], log_level: str = "WARNING") -> Result:
-    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+def run(main: Coroutine[Any, Any, Result], log_level: str = "WARNING", *log_filters: LogFilter) -> Result:
+    try:
+        logging.basicConfig(level=log_level.upper(), handlers=[_log_handler(log_filters)])
+    except click.UsageError:
+        main.close()
+        raise
     # What is imported lives for ever, and the hot paths make few cycles: collect seldom, and only what is new.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     return uvloop.run(main)
+
+
+def _log_handler(filters: Iterable[LogFilter]) -> logging.Handler:
+    form = os.environ.get("PERDURE_LOG_FORMAT") or "text"
+    if form not in FORMATTERS:
+        raise click.UsageError(f"PERDURE_LOG_FORMAT is {form!r}, and must be {' or '.join(FORMATTERS)}.")
+    handler = logging.StreamHandler()
+    handler.setFormatter(FORMATTERS[form]())
+    handler.filters += filters
+    return handler
 
 
 async def until_stopped(work: asyncio.Future[None]) -> None:

@@ -30,7 +30,7 @@ _TIMELINES_KEPT = 8
 _SHOWN: dict[str, Callable[[Span], bool]] = {
     "": lambda span: True,
     "open": lambda span: not span.ended,
-    "failed": lambda span: span.failed or bool(span.failure),
+    "errors": lambda span: span.failed or bool(span.failure),
 }
 
 

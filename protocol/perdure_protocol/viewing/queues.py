@@ -13,7 +13,7 @@ from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.proto.repair_pb2 import GetDemandRequest, ListTaskQueuesRequest
 from perdure_protocol.protos import nanos
 
-_KINDS = {"workflow": TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, "activity": TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY}
+KINDS = {"workflow": TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, "activity": TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY}
 _AT_ONCE = 10
 
 
@@ -73,11 +73,11 @@ async def _describe(engine: Endpoint, namespace: str, name: str) -> QueueView:
     by_type = (await engine.call(calls.DESCRIBE_TASK_QUEUE, request)).versions_info[""].types_info
     demand = await engine.call(calls.GET_DEMAND, GetDemandRequest(namespace=namespace, task_queue=name))
     workers: dict[str, QueueWorker] = {}
-    for kind, number in _KINDS.items():
+    for kind, number in KINDS.items():
         for poller in by_type[number].pollers:
             found = QueueWorker(poller.identity, [], poller.deployment_options.build_id)
             worker = workers.setdefault(poller.identity, found)
             worker.kinds.append(kind)
             worker.last_seen = max(worker.last_seen, nanos(poller.last_access_time))
-    stats = {kind: by_type[number].stats for kind, number in _KINDS.items()}
+    stats = {kind: by_type[number].stats for kind, number in KINDS.items()}
     return QueueView(name, stats, demand.running, [workers[identity] for identity in sorted(workers)])
