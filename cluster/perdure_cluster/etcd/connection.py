@@ -19,6 +19,8 @@ CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 250),
     # Also how long one attempt to connect may take.
     ("grpc.min_reconnect_backoff_ms", 2000),
+    # A member that restarts may come back at another address. The default is 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 500),
     # etcd hangs up on a client that pings more often than every 5 s.
     ("grpc.keepalive_time_ms", 6000),
     ("grpc.keepalive_timeout_ms", 4000),

@@ -1,0 +1,88 @@
+"""`perdure certificates`"""
+
+import re
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from perdure_operator.certificates.renewal import Certificates
+    from perdure_operator.kubernetes.connection import Connection
+
+_KUBECONFIG = click.option(
+    "--kubeconfig", type=click.Path(dir_okay=False, path_type=Path), envvar="KUBECONFIG", default="~/.kube/config"
+)
+_NAMESPACE = click.option("-n", "--namespace", default="perdure-system", help="Where Perdure is installed.")
+
+
+@click.group(context_settings={"show_default": True})
+def command() -> None:
+    """Manage the certificates of an installation in Kubernetes."""
+
+
+@command.command()
+@_KUBECONFIG
+@_NAMESPACE
+@click.option("--name", "names", multiple=True, envvar="PERDURE_API_NAMES", help="Another name or address of the API.")
+@click.option("--rotate", is_flag=True, help="Begin a new generation of each authority now.")
+@click.option("--overlap-days", type=click.IntRange(0, 365), default=90, help="How long a new one waits to sign.")
+@click.option("--metrics-api", is_flag=True, help="Register external.metrics.k8s.io, unless something else has.")
+def renew(
+    kubeconfig: Path, namespace: str, names: tuple[str, ...], rotate: bool, overlap_days: int, metrics_api: bool
+) -> None:
+    """Create whatever is missing, and renew whatever is due."""
+    from perdure_operator.certificates import api_service
+
+    async def work(connection: "Connection", certificates: "Certificates") -> None:
+        authorities = await certificates.renew(names, rotate, timedelta(overlap_days))
+        if metrics_api:
+            click.echo(await api_service.register(connection, namespace, authorities))
+
+    _run(kubeconfig, namespace, work)
+
+
+@command.command()
+@click.argument("account", metavar="NAMESPACE/SERVICEACCOUNT")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@_KUBECONFIG
+@_NAMESPACE
+@click.option("--days", type=click.IntRange(1, 3650), default=365, help="It never outlasts its authority.")
+def issue(account: str, folder: Path, kubeconfig: Path, namespace: str, days: int) -> None:
+    """Write a client certificate that stands for a ServiceAccount: tls.crt, tls.key, and the server's ca.crt."""
+    from perdure_operator.access.reviews import KUBERNETES_NAME
+
+    if not (named := re.fullmatch(f"({KUBERNETES_NAME})/({KUBERNETES_NAME})", account)):
+        raise click.BadParameter(f"{account!r} is not NAMESPACE/SERVICEACCOUNT.")
+
+    async def work(_: "Connection", certificates: "Certificates") -> None:
+        pair, authorities = await certificates.issue(named[1], named[2], timedelta(days))
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, pem in {"tls.key": pair.key_pem, "tls.crt": pair.certificate_pem, "ca.crt": authorities}.items():
+            (folder / name).touch(0o600)
+            (folder / name).write_bytes(pem)
+        click.echo(f"Wrote a certificate to {folder}, good until {pair.certificate.not_valid_after_utc:%Y-%m-%d}.")
+
+    _run(kubeconfig, namespace, work)
+
+
+def _run(kubeconfig: Path, namespace: str, work: Callable[["Connection", "Certificates"], Awaitable[None]]) -> None:
+    from perdure_cli.running import run
+    from perdure_operator.certificates.renewal import Certificates
+    from perdure_operator.kubernetes.api import ApiError
+    from perdure_operator.kubernetes.connection import Connection
+    from perdure_protocol.errors import CallError
+
+    async def main() -> None:
+        connection = await Connection.open(kubeconfig.expanduser())
+        try:
+            await work(connection, Certificates(connection, namespace, datetime.now(UTC), click.echo))
+        finally:
+            await connection.close()
+
+    try:
+        run(main())
+    except (ApiError, CallError, OSError, ValueError) as error:
+        raise click.ClickException(str(error)) from None

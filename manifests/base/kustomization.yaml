@@ -1,0 +1,27 @@
+# The engine without a store. See ../kustomization.yaml and ../overlays.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: perdure-system
+resources:
+  - ../../crds
+  - namespace.yaml
+  - operator-role.yaml
+  - user-roles.yaml
+  - access.yaml
+  - certificates.yaml
+  - operator.yaml
+  - controller.yaml
+  - matching.yaml
+  - network.yaml
+patches:
+  - path: engine-pod.yaml
+    target: {kind: Deployment}
+configMapGenerator:
+  # Any option of `perdure server`, for all three roles: --archive is PERDURE_SERVER_ARCHIVE.
+  - name: perdure-settings
+    literals:
+      - PERDURE_LOG_FORMAT=json
+      - PERDURE_SERVER_HEALTH=0.0.0.0:9090
+      - PERDURE_SERVER_PEER_TLS=/etc/perdure/peer
+  - name: perdure-kubeconfig
+    files: [kubeconfig]

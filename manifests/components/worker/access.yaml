@@ -1,0 +1,61 @@
+# The operator fills this in, and keeps it current.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: perdure-ca
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: perdure-worker
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: perdure-worker
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: perdure-worker}
+subjects:
+  - {kind: ServiceAccount, name: perdure-worker}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: perdure-steps
+rules:
+  # The Secrets that steps may use. Add their names here.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [perdure-secrets]
+    verbs: [get]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, get, list, watch, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  # It lists a Job's pods, and patches its own deletion cost.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: perdure-steps
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: perdure-steps}
+subjects:
+  - {kind: ServiceAccount, name: perdure-worker}
+---
+# For the command line and the web page: kubectl create token perdure-cli --audience perdure
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: perdure-cli
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: perdure-cli
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: perdure-edit}
+subjects:
+  - {kind: ServiceAccount, name: perdure-cli}

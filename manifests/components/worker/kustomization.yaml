@@ -1,0 +1,8 @@
+# A worker for one namespace, which runs its YAML workflows on the queue `default`:
+#   kubectl apply -n NAMESPACE -k manifests/components/worker
+# examples/hello/Kustomization gives it Python code and another queue.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - access.yaml
+  - worker.yaml

@@ -1,0 +1,141 @@
+"""Certificate authorities that overlap: a successor is trusted long before it signs."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+AUTHORITY_LIFE = timedelta(days=4 * 365)
+LEAF_LIFE = timedelta(days=90)
+# For clocks that are behind.
+_BACKDATED = timedelta(hours=1)
+
+
+class Subject(NamedTuple):
+    name: str
+    # DNS names, IP addresses and URIs.
+    aliases: tuple[str, ...] = ()
+    usages: tuple[x509.ObjectIdentifier, ...] = (ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH)
+
+    def alternative_names(self) -> x509.SubjectAlternativeName:
+        return x509.SubjectAlternativeName(map(_general_name, self.aliases))
+
+
+@dataclass(frozen=True)
+class Pair:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @property
+    def certificate_pem(self) -> bytes:
+        return self.certificate.public_bytes(serialization.Encoding.PEM)
+
+    @property
+    def key_pem(self) -> bytes:
+        form = serialization.PrivateFormat.PKCS8
+        return self.key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
+
+    def age(self, now: datetime) -> timedelta:
+        return now - self.certificate.not_valid_before_utc - _BACKDATED
+
+    def issue(self, subject: Subject, now: datetime, life: timedelta = LEAF_LIFE) -> "Pair":
+        extensions = [subject.alternative_names(), x509.ExtendedKeyUsage(subject.usages)]
+        return _sign(subject.name, self, now, min(now + life, self.certificate.not_valid_after_utc), extensions)
+
+    def still_vouches_for(self, pem: bytes, subject: Subject, now: datetime) -> bool:
+        """Whether the certificate is this authority's, for those names, with a third of its life to go."""
+        try:
+            leaf = x509.load_pem_x509_certificate(pem)
+            issuer = leaf.extensions.get_extension_for_class(x509.AuthorityKeyIdentifier).value
+            names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        except (ValueError, x509.ExtensionNotFound):
+            return False
+        return (
+            issuer == x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
+            and names == subject.alternative_names()
+            and leaf.not_valid_after_utc - now > LEAF_LIFE / 3
+        )
+
+
+@dataclass(frozen=True)
+class Authority:
+    """The generations of one CA, oldest first."""
+
+    name: str
+    generations: Sequence[Pair] = ()
+
+    @classmethod
+    def from_pem(cls, name: str, pem: bytes) -> "Authority":
+        pairs = []
+        for both in re.findall(rb"-----BEGIN CERTIFICATE.*?END PRIVATE KEY-----", pem, re.DOTALL):
+            key = serialization.load_pem_private_key(both, None)
+            assert isinstance(key, ec.EllipticCurvePrivateKey)
+            pairs.append(Pair(x509.load_pem_x509_certificate(both), key))
+        return cls(name, pairs)
+
+    @property
+    def pem(self) -> bytes:
+        return b"".join(each.certificate_pem + each.key_pem for each in self.generations)
+
+    @property
+    def bundle(self) -> bytes:
+        """All that should be trusted."""
+        return b"".join(each.certificate_pem for each in self.generations)
+
+    @property
+    def generation(self) -> int:
+        newest = self.generations[-1].certificate.subject.rfc4514_string() if self.generations else "0"
+        return int(newest.rpartition("-")[2])
+
+    def renewed(self, now: datetime, rotate: bool = False) -> "Authority":
+        """Without the expired generations, and with a new one once the newest is half through its life."""
+        valid = [each for each in self.generations if each.certificate.not_valid_after_utc > now]
+        if rotate or not valid or valid[-1].age(now) > AUTHORITY_LIFE / 2:
+            signing_only = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
+            extensions = [x509.BasicConstraints(ca=True, path_length=0), signing_only]
+            valid.append(
+                _sign(f"perdure-{self.name}-{self.generation + 1}", None, now, now + AUTHORITY_LIFE, extensions)
+            )
+        return Authority(self.name, valid)
+
+    def signer(self, now: datetime, published: bytes, overlap: timedelta) -> Pair:
+        """The newest generation that has been published, and is old enough for everyone to have loaded it."""
+        known = [each for each in self.generations if each.certificate_pem in published and each.age(now) >= overlap]
+        return known[-1] if known else self.generations[0]
+
+
+def _sign(
+    name: str, issuer: Pair | None, now: datetime, until: datetime, extensions: Sequence[x509.ExtensionType]
+) -> Pair:
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    issuer_key = issuer.key if issuer else key
+    builder = x509.CertificateBuilder(
+        issuer_name=issuer.certificate.subject if issuer else subject,
+        subject_name=subject,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - _BACKDATED,
+        not_valid_after=until,
+    )
+    identifiers = (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()),
+    )
+    for extension in (*extensions, *identifiers):
+        builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
+    return Pair(builder.sign(issuer_key, hashes.SHA256()), key)
+
+
+def _general_name(alias: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(alias))
+    except ValueError:
+        return x509.UniformResourceIdentifier(alias) if "://" in alias else x509.DNSName(alias)
