@@ -15,6 +15,7 @@ import click
 
 import perdure
 from perdure.catalog import Found
+from perdure_cli import deletion_cost
 from perdure_cli.running import until_stopped
 from perdure_protocol.stream.client import StreamEndpoint
 
@@ -45,6 +46,8 @@ async def work(address: str, namespace: str, health: str | None, options: dict[s
             raise click.ClickException(str(error)) from None
         if health:
             stack.enter_context(_probes(health, ready))
+        if pod := os.environ.get("PERDURE_POD_NAME"):
+            stack.callback(asyncio.create_task(deletion_cost.publish(namespace, pod, lambda: worker.busy)).cancel)
         serving = asyncio.create_task(_serve(worker, ready))
         try:
             await until_stopped(serving)

@@ -41,7 +41,8 @@ from perdure.replaying import check_replay
 from perdure.worker.gate import ReplayGateClosed
 from perdure.worker.worker import Worker
 from perdure.workflows import Child, Workflow, workflow, workflow_named
-from perdure_protocol.errors import CallError, NotFound, Unavailable
+from perdure_protocol.credentials import Credentials
+from perdure_protocol.errors import CallError, NotFound, PermissionDenied, Unauthenticated, Unavailable
 
 __all__ = [
     "Activity",
@@ -56,6 +57,7 @@ __all__ = [
     "ChildError",
     "ChildOptions",
     "Client",
+    "Credentials",
     "Description",
     "Failure",
     "ForbiddenInWorkflow",
@@ -64,6 +66,7 @@ __all__ = [
     "NondeterminismError",
     "NotFound",
     "PayloadError",
+    "PermissionDenied",
     "Query",
     "QueryFailed",
     "ReplayGateClosed",
@@ -75,6 +78,7 @@ __all__ = [
     "StartOptions",
     "Terminated",
     "TimedOut",
+    "Unauthenticated",
     "Unavailable",
     "Update",
     "UpdateFailed",

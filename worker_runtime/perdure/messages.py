@@ -67,13 +67,14 @@ class Signal(_Declared, Generic[Value]):
     def __anext__(self) -> Awaitable[Value]:
         return self.receive()
 
-    async def send(self, workflow_id: str, value: Value) -> None:
+    async def send(self, workflow_id: str, value: Value, *, namespace: str = "") -> None:
         """Signals another workflow, once. Raises ApplicationError if it has no open run."""
         refuse_signal_from_activity()
         run = current("Signal.send (elsewhere, use Client.signal)")
         command = Command(command_type=SIGNAL)
         attributes = command.signal_external_workflow_execution_command_attributes
         attributes.execution.workflow_id = workflow_id
+        attributes.namespace = namespace
         attributes.signal_name = self.name
         self.encode(value, attributes.input)
         step = run.issue(command)

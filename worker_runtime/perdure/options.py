@@ -11,6 +11,7 @@ from temporalio.api.enums.v1 import CommandType, ParentClosePolicy, WorkflowIdRe
 from temporalio.api.workflowservice.v1 import SignalWithStartWorkflowExecutionRequest, StartWorkflowExecutionRequest
 
 from perdure.payloads import ANY, encode_map
+from perdure_protocol.names import NAMESPACE_HEADER
 
 Choice = TypeVar("Choice")
 
@@ -66,6 +67,8 @@ class _Options(TypedDict, total=False):
 
 class ActivityOptions(_Options, total=False):
     task_queue: str | None
+    # Another namespace, whose WorkflowAccessPolicy must allow the call.
+    namespace: str | None
     # For one attempt.
     timeout: Seconds | None
     # For all attempts and the waits between them.
@@ -98,6 +101,7 @@ class StartOptions(RunOptions, total=False):
 
 class ChildOptions(RunOptions, total=False):
     id: str | None
+    namespace: str | None
     task_queue: str | None
     on_parent_close: Literal["terminate", "cancel", "abandon"]
     cancellation: Cancellation
@@ -140,6 +144,7 @@ def activity_command(name: str, options: ActivityOptions) -> Command:
         heartbeat_timeout=options.get("heartbeat_timeout"),
     )
     _apply(options, attributes, command)
+    _direct(options.get("namespace"), attributes.header)
     return command
 
 
@@ -154,7 +159,13 @@ def child_command(name: str, options: ChildOptions) -> Command:
     policy = options.get("on_parent_close", "terminate")
     attributes.parent_close_policy = choose("on_parent_close", policy, _ON_PARENT_CLOSE)
     apply_run_options(options, attributes, command)
+    _direct(options.get("namespace"), attributes.header)
     return command
+
+
+def _direct(namespace: str | None, header: common.Header) -> None:
+    if namespace:
+        ANY.encode(namespace, header.fields[NAMESPACE_HEADER])
 
 
 Start = StartWorkflowExecutionRequest | SignalWithStartWorkflowExecutionRequest

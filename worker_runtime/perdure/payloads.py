@@ -94,8 +94,12 @@ def _cached_codec(hint: Any, spelling: str) -> Codec:
 
 
 def codec(hint: Any) -> Codec:
+    try:
+        hash(hint)
+    except TypeError:
+        return Codec(hint)
     # Unions are equal whatever their order, which matters to pydantic, so the spelling is part of the key.
-    return _cached_codec(hint, repr(hint)) if isinstance(hint, typing.Hashable) else Codec(hint)
+    return _cached_codec(hint, repr(hint))
 
 
 ANY = Codec(Any)

@@ -27,7 +27,8 @@ VERSIONING = {
 class Child(Generic[Result]):
     """A child workflow that has started."""
 
-    def __init__(self, run: Run, step: Step, result: Codec) -> None:
+    def __init__(self, run: Run, step: Step, result: Codec, namespace: str) -> None:
+        self._namespace = namespace
         self._run = run
         self._step = step
         self._result = result
@@ -63,6 +64,7 @@ class Child(Generic[Result]):
         command = Command(command_type=CANCEL_RUN)
         attributes = command.request_cancel_external_workflow_execution_command_attributes
         attributes.workflow_id = self.id
+        attributes.namespace = self._namespace
         attributes.child_workflow_only = True
         self._run.issue(command)
 
@@ -125,8 +127,8 @@ class Workflow(Generic[Params, Result]):
         step = run.issue(command)
         run.children += 1
         attributes = command.start_child_workflow_execution_command_attributes
-        attributes.workflow_id = attributes.workflow_id or f"{self.name}-{run.seed}-{run.children}"
-        child: Child[Result] = Child(run, step, self.signature.result)
+        attributes.workflow_id = attributes.workflow_id or f"{self.name}-{run.run_id}-{run.children}"
+        child: Child[Result] = Child(run, step, self.signature.result, self._options.get("namespace") or "")
         try:
             await child._started.wait()
         except asyncio.CancelledError:

@@ -31,7 +31,12 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
     envvar="PERDURE_SKIP_REPLAY_GATE",
     help="Take tasks even if this code cannot replay the queue's open runs.",
 )
-@click.option("--health", metavar="HOST:PORT", help="Answer /readyz and /livez here, for Kubernetes' probes.")
+@click.option(
+    "--health",
+    metavar="HOST:PORT",
+    envvar="PERDURE_HEALTH",
+    help="Answer /readyz and /livez here, for Kubernetes' probes.",
+)
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 def command(
     sources: tuple[str, ...],

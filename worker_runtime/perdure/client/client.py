@@ -1,5 +1,6 @@
 """The way in to a namespace."""
 
+import os
 import random
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, overload
@@ -17,6 +18,7 @@ from perdure.options import Start, StartOptions, apply_run_options, choose, refu
 from perdure.payloads import ANY, Signature
 from perdure.workflows import Workflow
 from perdure_protocol import calls, names
+from perdure_protocol.credentials import Credentials
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import AlreadyExists
 from perdure_protocol.stream.client import StreamEndpoint
@@ -49,14 +51,17 @@ class Client:
     @classmethod
     async def connect(
         cls,
-        address: str = names.DEFAULT_ADDRESS,
-        namespace: str = names.DEFAULT_NAMESPACE,
+        address: str | None = None,
+        namespace: str | None = None,
         *,
+        credentials: Credentials | None = None,
         timeout: float = 10,
         patience: float = 60,
     ) -> Self:
-        """Raises Unavailable if no server answers within `timeout` seconds."""
-        endpoint = StreamEndpoint(address)
+        """What is not given comes from the PERDURE_* variables. Raises Unavailable after `timeout` seconds."""
+        address = address or os.environ.get("PERDURE_ADDRESS") or names.DEFAULT_ADDRESS
+        namespace = namespace or os.environ.get("PERDURE_NAMESPACE") or names.DEFAULT_NAMESPACE
+        endpoint = StreamEndpoint(address, credentials=credentials)
         client = cls(endpoint, namespace, patience=patience)
         client._owned = endpoint
         try:

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from perdure.replay import ordering
+from perdure.replay import stable
 from perdure.replay.diverting import Diverted, Function, divert_class, divert_function, rebind, set_on_builtin_type
 from perdure.replay.faults import is_bystander
 from perdure.replay.loop import USE_AN_ACTIVITY
@@ -152,11 +152,13 @@ def _divert(function: Function, inside: Function) -> None:
 @functools.cache
 def install() -> None:
     """Once for the process, before it runs any workflow. A process that only has a Client is left as it is."""
-    for function, replacement in ordering.FUNCTIONS.items():
+    for function, replacement in stable.FUNCTIONS.items():
         divert_function(function, replacement)
-    for kind, subclass in ordering.CLASSES.items():
+    for kind, subclass in stable.CLASSES.items():
         divert_class(kind, subclass)
     _divert(threading.Condition.wait, _refused("wait for a thread", "Use asyncio's locks, queues and events."))
-    diverted = [*_divert_clocks(), *_divert_chance()]
+    # These raise no audit event.
+    unaudited = [Diverted(os, name, _refused("use files")) for name in ("stat", "lstat", "access", "readlink")]
+    diverted = [*unaudited, *_divert_clocks(), *_divert_chance()]
     rebind({each.outside: each for each in diverted} | _divert_datetime())
     sys.addaudithook(_audit)

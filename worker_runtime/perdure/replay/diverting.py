@@ -70,6 +70,13 @@ class Diverted:
             return self._inside(self.outside, *args, **kwargs)
         return self.outside(*args, **kwargs)
 
+    # As in `os.stat in os.supports_fd`.
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.outside
+
+    def __hash__(self) -> int:
+        return hash(self.outside)
+
     def __reduce__(self) -> str:
         return self.__qualname__
 
@@ -80,6 +87,7 @@ def rebind(replacements: Mapping[Any, Function]) -> None:
     def swap(value: Any) -> Any:
         return replacements.get(value, value) if type(value) is types.BuiltinFunctionType else value
 
+    models = []
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in sys.stdlib_module_names or not isinstance(module, types.ModuleType):
             continue
@@ -91,6 +99,9 @@ def rebind(replacements: Mapping[Any, Function]) -> None:
                 _rebind_in_function(value, swap)
             elif issubclass(type(value), type) and vars(value).get("__module__") == name:
                 _rebind_in_class(value, swap)
+                if pydantic.BaseModel in value.__mro__[1:]:
+                    models.append(value)
+    _rebuild_models(models, swap)
 
 
 def _rebind_in_class(kind: Any, swap: Function) -> None:
@@ -99,14 +110,19 @@ def _rebind_in_class(kind: Any, swap: Function) -> None:
             setattr(kind, key, swap(value))
         elif type(value) is types.FunctionType:
             _rebind_in_function(value, swap)
-    if pydantic.BaseModel in kind.__mro__[1:]:
-        stale = [
-            field for field in kind.model_fields.values() if swap(field.default_factory) is not field.default_factory
-        ]
-        for field in stale:
-            field.default_factory = swap(field.default_factory)
+
+
+def _rebuild_models(models: list[type[pydantic.BaseModel]], swap: Function) -> None:
+    """A model's compiled validator holds its default factories, and those of the models within it."""
+    rebuilt: list[str] = []
+    for model in models:
+        stale = False
+        for field in model.model_fields.values():
+            factory, field.default_factory = field.default_factory, swap(field.default_factory)
+            stale |= factory is not field.default_factory or any(name in repr(field.annotation) for name in rebuilt)
         if stale:
-            kind.model_rebuild(force=True, raise_errors=False)
+            model.model_rebuild(force=True, raise_errors=False)
+            rebuilt.append(model.__name__)
 
 
 def _rebind_in_function(function: types.FunctionType, swap: Function) -> None:

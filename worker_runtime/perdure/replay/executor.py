@@ -1,5 +1,6 @@
 """Feeds a history to a workflow: checks the commands that are recorded, and collects those that are new."""
 
+import contextlib
 import contextvars
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,6 +22,7 @@ from perdure.replay.run import Run, Step
 from perdure.replay.updates import Updates, read_only
 from perdure.replay.watchdog import Watchdog
 from perdure_protocol.proto.worker_pb2 import Position
+from perdure_protocol.protos import nanos
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
@@ -51,7 +53,7 @@ class Executor:
         self.updates = Updates(run, workflow)
         self._watchdog = watchdog
         self._admitted: dict[str, Request] = {}
-        self._news = True
+        self._news = self._had_news = True
         self._numbered = 0
         self._before_task = (0, 0)
         lifetime.take_over_signals(run)
@@ -89,10 +91,11 @@ class Executor:
         self.pending = []
         self.updates.messages = []
 
-    def forget_task(self) -> None:
-        """The server has not recorded the task, because it did nothing but reject updates."""
+    def forget_task(self) -> bool:
+        """The server has not recorded the task, as it only rejected updates. False if the code cannot forget it."""
         self.next_event_id, self.started_event_id = self._before_task
         self.updates.messages = []
+        return not self._had_news
 
     def query(self, query: WorkflowQuery) -> Payloads:
         return self._enter(lambda: read_only(self.run, self._answer, query))
@@ -101,7 +104,8 @@ class Executor:
         run = self.run
         run.discarded = run.replaying = True
         if run.loop.unfinished():
-            self._watchdog.watch(run.loop, run.loop.unwind)
+            with contextlib.suppress(Interrupt):
+                self._watchdog.watch(run.loop, run.loop.unwind)
 
     def _enter(self, function: Callable[..., Result], *args: Any) -> Result:
         loop = self.run.loop
@@ -119,6 +123,7 @@ class Executor:
         self._feed(events, len(events) - 1)
         run = self.run
         self._begin_recorded_task(events[-1])
+        self._had_news = self._news
         self._activate()
         for message in messages:
             if run.closing is None and self.updates.offer(message):
@@ -188,10 +193,10 @@ class Executor:
         return waiting_site(self._main) or (code and (code.co_filename, code.co_firstlineno))
 
     def _begin_recorded_task(self, event: HistoryEvent) -> None:
-        time, attributes = event.event_time, event.workflow_task_started_event_attributes
+        attributes = event.workflow_task_started_event_attributes
         self._begin_task(
             event.event_id,
-            time.seconds * 1_000_000_000 + time.nanos,
+            nanos(event.event_time),
             attributes.history_size_bytes,
             attributes.suggest_continue_as_new,
         )

@@ -12,9 +12,10 @@ _LOOP = os.path.join(os.path.dirname(__file__), "loop.py")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 # These do I/O and read clocks on a workflow's behalf, and nothing that they see reaches it.
-_BYSTANDERS = frozenset(
-    ["importlib", "logging", "linecache", "traceback", "warnings", "zoneinfo", "bdb", "pdb", "coverage", "_pytest"]
-)
+_BYSTANDERS = {
+    *("importlib", "zoneinfo", "logging", "warnings", "linecache", "traceback", "inspect"),
+    *("bdb", "pdb", "coverage", "_pytest", "_pydevd_bundle"),
+}
 
 Site = tuple[str, int]
 

@@ -1,23 +1,25 @@
 """How a run's code begins and ends, and which exceptions end it."""
 
 import asyncio
-import base64
 import logging
 from typing import TYPE_CHECKING, Any
 
 from temporalio.api.command.v1 import Command
-from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import CommandType
+from temporalio.api.history.v1 import History
 
 from perdure.failures import Cancelled, Failure, invalid_input, write_failure
 from perdure.payloads import ANY, PayloadError
 from perdure.replay.faults import Interrupt, Stalled
 from perdure.replay.run import Run
+from perdure_protocol.limits import MESSAGE_BYTES, MIB
+from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
 
-UNREAD_SIGNALS_HEADER = "perdure-unread-signals"
+# What is left of a message after the next run's input and memo.
+_MOST_CARRIED_BYTES = MESSAGE_BYTES - 5 * MIB
 
 log = logging.getLogger("perdure.worker")
 
@@ -78,9 +80,9 @@ def _leaves(error: BaseException) -> list[BaseException]:
 def take_over_signals(run: Run) -> None:
     header = run.started.header.fields
     if UNREAD_SIGNALS_HEADER in header:
-        for name, unread in ANY.decode(header[UNREAD_SIGNALS_HEADER]).items():
-            for encoded in unread:
-                run.post(name, Payloads.FromString(base64.b64decode(encoded)))
+        for event in History.FromString(header[UNREAD_SIGNALS_HEADER].data).events:
+            signal = event.workflow_execution_signaled_event_attributes
+            run.post(signal.signal_name, signal.input)
         del header[UNREAD_SIGNALS_HEADER]
 
 
@@ -91,7 +93,16 @@ def hand_over_signals(run: Run, closing: Command) -> None:
     if closing.command_type != CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION:
         log.warning("The workflow %s ends with signals unread: %s.", run.workflow_id, ", ".join(unread))
         return
-    ANY.encode(
-        {name: [base64.b64encode(each.SerializeToString()).decode() for each in held] for name, held in unread.items()},
-        closing.continue_as_new_workflow_execution_command_attributes.header.fields[UNREAD_SIGNALS_HEADER],
-    )
+    carried = History()
+    for name, held in unread.items():
+        for payloads in held:
+            signal = carried.events.add().workflow_execution_signaled_event_attributes
+            signal.signal_name = name
+            signal.input.CopyFrom(payloads)
+    if carried.ByteSize() > _MOST_CARRIED_BYTES:
+        raise Stalled(
+            f"{len(carried.events)} signals are unread, and at most {_MOST_CARRIED_BYTES // MIB} MiB of them can be "
+            "carried over. Read them before continue_as_new()."
+        )
+    header = closing.continue_as_new_workflow_execution_command_attributes.header
+    ANY.encode(carried.SerializeToString(), header.fields[UNREAD_SIGNALS_HEADER])

@@ -113,17 +113,22 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         return False
 
     def unfinished(self) -> list[Task]:
-        return [task for task in self._tasks.values() if not task.done()]
+        # A copy first, since the watchdog asks from its own thread.
+        return [task for task in list(self._tasks.values()) if not task.done()]
 
     def unwind(self) -> None:
         """Ends every coroutine now, while what its `finally` blocks ask for can still be ignored."""
-        for task in self.unfinished():
-            task._log_destroy_pending = False  # type: ignore[attr-defined]
-            coroutine: Any = task.get_coro()
-            with contextlib.suppress(BaseException):
-                for _ in range(_INTERRUPTS_PER_TASK):
-                    coroutine.throw(Interrupt())
-                _unkillable.append(coroutine)
+        while tasks := self.unfinished():
+            self._tasks.clear()
+            for task in tasks:
+                task._log_destroy_pending = False  # type: ignore[attr-defined]
+                coroutine: Any = task.get_coro()
+                asyncio._enter_task(self, task)
+                with contextlib.suppress(BaseException):
+                    for _ in range(_INTERRUPTS_PER_TASK):
+                        coroutine.throw(Interrupt())
+                    _unkillable.append(coroutine)
+                asyncio._leave_task(self, task)
         self._tasks.clear()
         self.ready.clear()
         self.conditions.clear()
@@ -157,7 +162,7 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         return future
 
     def create_task(self, coro: Coroutine[Any, Any, Any], *, name: str | None = None, context: Any = None) -> Task:
-        if self.run.read_only or self.run.discarded:
+        if self.run.read_only:
             coro.close()
             self.run.check_writable()
         order = self._created = self._created + 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from temporalio.api.enums.v1 import EventType, StartChildWorkflowExecutionFailedCause, TimeoutType
+from temporalio.api.enums.v1 import EventType, TimeoutType
 from temporalio.api.failure.v1 import Failure as FailureMessage
 
 from perdure.failures import AlreadyStarted, ApplicationError, Failure, read_failure
@@ -62,18 +62,26 @@ def _wrapped(failure: FailureMessage, info: Any, attributes: Any, step_id: str) 
     return read_failure(failure)
 
 
+def _refusal(attributes: Any, workflow_id: str) -> Failure:
+    """Why another workflow could not be started, signalled or cancelled."""
+    cause = attributes.DESCRIPTOR.fields_by_name["cause"].enum_type.values_by_number[attributes.cause].name
+    if cause.endswith("WORKFLOW_ALREADY_EXISTS"):
+        return AlreadyStarted(f"The workflow id {workflow_id} is taken.")
+    if cause.endswith("NAMESPACE_NOT_FOUND"):
+        message = f"The call to {workflow_id} is not allowed by that namespace's WorkflowAccessPolicy."
+        return ApplicationError(message, type="PermissionDenied", non_retryable=True)
+    if cause.endswith("WORKFLOW_EXECUTION_NOT_FOUND"):
+        message = f"There is no open workflow with the id {workflow_id}."
+        return ApplicationError(message, type="NotFound", non_retryable=True)
+    return ApplicationError(f"The call to {workflow_id} was refused: {cause}", non_retryable=True)
+
+
 def _not_started(attributes: Any, step: Step) -> Failure:
-    causes = StartChildWorkflowExecutionFailedCause
-    if attributes.cause == causes.START_CHILD_WORKFLOW_EXECUTION_FAILED_CAUSE_WORKFLOW_ALREADY_EXISTS:
-        return AlreadyStarted(f"The workflow id {attributes.workflow_id} is taken.")
-    return ApplicationError(
-        f"The child workflow {attributes.workflow_id} did not start: {causes.Name(attributes.cause)}"
-    )
+    return _refusal(attributes, attributes.workflow_id)
 
 
 def _not_delivered(attributes: Any, step: Step) -> Failure:
-    message = f"There is no open workflow with the id {attributes.workflow_execution.workflow_id}."
-    return ApplicationError(message, type="NotFound", non_retryable=True)
+    return _refusal(attributes, attributes.workflow_execution.workflow_id)
 
 
 def _entry(name: str, step_id: str, value: Callable[[Any, Step], object]) -> dict[int, Outcome]:

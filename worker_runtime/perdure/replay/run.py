@@ -5,7 +5,6 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 from temporalio.api.command.v1 import Command
@@ -16,8 +15,9 @@ from temporalio.api.history.v1 import HistoryEvent
 from perdure.payloads import Signature
 from perdure.replay.faults import Interrupt, Site
 from perdure.replay.loop import Callback, Future, WorkflowLoop, running_loop
+from perdure_protocol.protos import LONGEST_WAIT, nanos
 
-_LONGEST_TIMER = timedelta(days=36500).total_seconds()
+_LONGEST_TIMER = LONGEST_WAIT / 1e9
 
 
 class Latch:
@@ -104,7 +104,7 @@ class Run:
         self.started = type(first_event.workflow_execution_started_event_attributes)()
         self.started.CopyFrom(first_event.workflow_execution_started_event_attributes)
         self.task_queue = self.started.task_queue.name
-        self.start_time = self.now = first_event.event_time.seconds * 1_000_000_000 + first_event.event_time.nanos
+        self.start_time = self.now = nanos(first_event.event_time)
         self.history_length = 0
         self.history_bytes = 0
         self.should_continue_as_new = False
@@ -179,7 +179,7 @@ class Run:
     def start_timer(
         self, delay: float, function: Callable[..., object], args: tuple[Any, ...], context: contextvars.Context | None
     ) -> Callback:
-        if delay == math.inf:
+        if delay == math.inf or self.discarded:
             return Callback(function, args, context)
         command = Command(command_type=CommandType.COMMAND_TYPE_START_TIMER)
         microseconds = max(round(min(delay, _LONGEST_TIMER) * 1e6), 1000)

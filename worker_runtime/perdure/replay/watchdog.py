@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from perdure.replay.faults import Interrupt, WorkflowStuck, describe_site, is_bystander, site_of
+from perdure.replay.faults import Interrupt, WorkflowStuck, describe_site, is_bystander, site_of, waiting_site
 from perdure.replay.loop import WorkflowLoop
 
 Result = TypeVar("Result")
@@ -64,9 +64,10 @@ class Watchdog:
             if loop is None or self.progress != seen or is_bystander(frame):
                 seen, looks = self.progress, 0
             elif (looks := looks + 1) >= _LOOKS:
+                site = site_of(frame) or next(filter(None, map(waiting_site, reversed(loop.unfinished()))), None)
                 message = (
                     f"The workflow ran for {seconds:g} s without waiting for anything, and was stopped at "
-                    f"{describe_site(site_of(frame))}. Await something in that loop, or move the work into an activity."
+                    f"{describe_site(site)}. Await something in that loop, or move the work into an activity."
                 )
                 if looks == _LOOKS:
                     log.error("%s: %s", loop.run.workflow_id, message)

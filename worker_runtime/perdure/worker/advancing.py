@@ -15,6 +15,7 @@ from perdure.worker.duty import Duty
 from perdure.workflows import VERSIONING
 from perdure_protocol import calls
 from perdure_protocol.errors import RETRYABLE
+from perdure_protocol.names import NAMESPACE_HEADER
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
 
 # The rest of a fan-out goes through the queue, where every worker gets a share.
@@ -30,6 +31,7 @@ class Advancer:
         self._activities = activities
         self._versioning = versioning
         self._template = duty.stamped(api.RespondWorkflowTaskCompletedRequest())
+        self._template.capabilities.discard_speculative_workflow_task_with_events = True
         if sticky:
             self._template.return_new_workflow_task = True
             self._template.sticky_attributes.worker_task_queue.CopyFrom(sticky)
@@ -79,6 +81,7 @@ class Advancer:
                 if (
                     attributes.task_queue.name == duty.task_queue
                     and attributes.activity_type.name in activities.served
+                    and not (attributes.HasField("header") and NAMESPACE_HEADER in attributes.header.fields)
                     and activities.slots.take_if_free()
                 ):
                     attributes.request_eager_execution = True
@@ -103,11 +106,11 @@ class Advancer:
 
     def _note(self, entry: Entry, executor: Executor, reply: AdvanceResponse) -> None:
         if reply.completed.reset_history_event_id:
-            executor.forget_task()
-        elif reply.started_event_id != executor.started_event_id:
-            entry.evict()
-            return
+            in_step = executor.forget_task()
         else:
+            in_step = reply.started_event_id == executor.started_event_id
             executor.confirm()
-        if reply.HasField("position"):
+        if not in_step:
+            entry.evict()
+        elif reply.HasField("position"):
             entry.position, entry.position_at = reply.position, self._duty.clock()

@@ -35,6 +35,10 @@ class Cache:
         self._size = size
         self._entries: OrderedDict[str, Entry] = OrderedDict()
 
+    @property
+    def in_use(self) -> int:
+        return sum(entry.users for entry in self._entries.values())
+
     def peek(self, run_id: str) -> Entry | None:
         return self._entries.get(run_id)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions
 from temporalio.api.enums.v1 import TaskQueueType, WorkerVersioningMode
-from temporalio.api.workflowservice.v1 import GetSystemInfoRequest, ShutdownWorkerRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, ShutdownWorkerRequest
 
 from perdure.activities import Activity
 from perdure.catalog import Catalog, by_name
@@ -21,7 +21,7 @@ from perdure.worker.duty import Duty
 from perdure.worker.workflow_tasks import WorkflowTasks
 from perdure.workflows import VERSIONING, Workflow
 from perdure_protocol import calls
-from perdure_protocol.errors import RETRYABLE, CallError, DeadlineExceeded, Unimplemented
+from perdure_protocol.errors import RETRYABLE, CallError, DeadlineExceeded, NotFound
 
 log = logging.getLogger("perdure.worker")
 
@@ -81,6 +81,12 @@ class Worker:
         self._workflow_tasks: WorkflowTasks | None = None
         self._activity_tasks: ActivityTasks | None = None
 
+    @property
+    def busy(self) -> int:
+        """How many activities and workflow tasks it has in hand."""
+        activities, workflows = self._activity_tasks, self._workflow_tasks
+        return (len(activities.unfinished) if activities else 0) + (workflows.cache.in_use if workflows else 0)
+
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as cleanup:
             if self._stuck_after:
@@ -88,10 +94,9 @@ class Worker:
                 cleanup.callback(self._catalog.watchdog.stop)
             await self._reach_server()
             if self._catalog.workflows and self._only != "activities":
-                with contextlib.suppress(Unimplemented):
-                    await gate.admit(
-                        self._client, self._catalog, self.task_queue, self.build_id, self._deployment, self._replay_gate
-                    )
+                await gate.admit(
+                    self._client, self._catalog, self.task_queue, self.build_id, self._deployment, self._replay_gate
+                )
             self._start(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
@@ -110,12 +115,18 @@ class Worker:
             await self.__aexit__(None)
 
     async def _reach_server(self) -> None:
-        connection, request = self._client.connection, GetSystemInfoRequest()
-        try:
-            await connection.call(calls.GET_SYSTEM_INFO, request, 1)
-        except (*RETRYABLE, DeadlineExceeded) as error:
-            log.warning("Waiting for the server: %s", error)
-            await connection.call(calls.GET_SYSTEM_INFO, request, "forever")
+        """In a cluster, a worker can come up before the engine does, or before its namespace is registered."""
+        request = DescribeNamespaceRequest(namespace=self._client.namespace)
+        complaint = None
+        while True:
+            try:
+                await self._client.connection.call(calls.DESCRIBE_NAMESPACE, request, 1)
+                return
+            except (*RETRYABLE, DeadlineExceeded, NotFound) as error:
+                if complaint is not type(error):
+                    complaint = type(error)
+                    log.warning("Waiting to take tasks: %s", error)
+            await asyncio.sleep(0.2)
 
     def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
         self._duty = duty = Duty(self._client.connection, self.task_queue, self._deployment)

@@ -113,6 +113,12 @@ class WorkflowTasks:
         while task := following:
             try:
                 following = await self._run_task(entry, task)
+            except CallError as error:
+                # The run has moved on or gone, or the server is away and will offer the task again.
+                level = logging.DEBUG if isinstance(error, NotFound) else logging.WARNING
+                log.log(level, "A task of %s came to nothing: %s", task.workflow_execution.workflow_id, error)
+                entry.evict()
+                return
             except Exception as error:
                 entry.evict()
                 try:
@@ -146,8 +152,6 @@ class WorkflowTasks:
             request.workflow_task.query_results[id].CopyFrom(_answer(executor, task.queries[id]))
         try:
             return await self._advancer.advance(entry, executor, request)
-        except NotFound as error:
-            log.debug("A task of %s came to nothing: %s", executor.run.workflow_id, error)
         except InvalidArgument as error:
             # News arrived as the run was about to close. The server has failed the task, and another follows.
             if error.message != "UnhandledCommand":

@@ -1,0 +1,26 @@
+"""asyncio's helpers, as workflows get them.
+
+The standard ones follow set order, and take more or fewer turns of the loop from one Python version to the next.
+Either would change the order of a workflow's commands. Histories depend on every turn here: change none.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from perdure.replay.stable.groups import TaskGroup
+from perdure.replay.stable.locks import BoundedSemaphore, Condition, Semaphore
+from perdure.replay.stable.waiting import as_completed, gather, wait, wait_for
+
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    asyncio.gather: gather,
+    asyncio.wait_for: wait_for,
+    asyncio.wait: wait,
+    asyncio.as_completed: as_completed,
+}
+CLASSES: dict[type, type] = {
+    asyncio.TaskGroup: TaskGroup,
+    asyncio.Condition: Condition,
+    asyncio.Semaphore: Semaphore,
+    asyncio.BoundedSemaphore: BoundedSemaphore,
+}
