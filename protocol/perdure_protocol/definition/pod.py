@@ -7,6 +7,7 @@ from perdure_protocol.definition.template import Compiler, Converted, Nested, Te
 
 _SHELL = re.compile(r"(.*/)?(sh|bash|dash|ash|ksh|zsh)")
 _SHELL_SCRIPT_FLAG = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
+_SHELL_SETTINGS = ("pipefail", "errexit", "nounset", "xtrace")
 _INTERPRETER = re.compile(r"(.*/)?(python[0-9.]*|node|perl|ruby|php|psql|mysql)")
 _PROGRAM_FLAG = re.compile(r"-[a-zA-Z]?[cer]|--eval|--command|--execute")
 _SHELL_SYNTAX = re.compile(r"""\\.|\$\(\(?|<<|(?<![^\s;])#[^\n]*\n?|['"()]""", re.DOTALL)
@@ -56,10 +57,10 @@ def _container(container: dict[str, Any], path: str, compiler: Compiler) -> dict
                 compiler.report(where, "must be a string; put it in quotes")
                 continue
             parts = compiler.parts(word, where)
-            if len(parts) > 1 and _follows(earlier, _SHELL, _SHELL_SCRIPT_FLAG):
+            if len(parts) > 1 and _is_script(earlier):
                 parts = _script(parts, compiled["env"], compiler)
-            elif len(parts) > 1 and _follows(earlier, _INTERPRETER, _PROGRAM_FLAG):
-                compiler.report(where, "a value here would run as code; pass it in env or as a later argument")
+            elif len(parts) > 1 and _may_be_program(earlier):
+                compiler.report(where, "a value here could run as code; pass it in env or as a later argument")
             compiled[key].append(_word(parts))
             earlier.append(word)
     return compiled
@@ -85,15 +86,22 @@ def _unexpandable(value: Any) -> Any:
     return value.replace("$", "$$") if isinstance(value, str) else value
 
 
-def _follows(earlier: list[str], program: re.Pattern[str], flag: re.Pattern[str]) -> bool:
-    """Whether the next word is the text of a program. The image's entry point may be the one that runs it."""
-    options = []
+def _is_script(earlier: list[str]) -> bool:
+    """Whether the next word is a shell's script: only options, -c among them, lie between it and the shell's name."""
+    has_flag = False
     for word in reversed(earlier[-8:]):
-        if not word.startswith("-"):
-            break
-        options.append(word)
-    named = any(program.fullmatch(word[-64:]) for word in earlier[:8]) or len(options) == len(earlier)
-    return named and any(flag.fullmatch(option[:16]) for option in options)
+        if not word.startswith(("-", "+")) and word not in _SHELL_SETTINGS:
+            return has_flag and bool(_SHELL.fullmatch(word[-64:]))
+        has_flag = has_flag or bool(_SHELL_SCRIPT_FLAG.fullmatch(word[:16]))
+    return False
+
+
+def _may_be_program(earlier: list[str]) -> bool:
+    """Whether the next word may be code for an interpreter, or for an entry point that only the image knows."""
+    if earlier in (["-c"], ["-ec"]):
+        return True
+    named = any(_INTERPRETER.fullmatch(word[-64:]) for word in earlier[:8])
+    return named and bool(_PROGRAM_FLAG.fullmatch(earlier[-1]))
 
 
 def _script(parts: list[str | Value], env: Any, compiler: Compiler) -> list[str | Value]:

@@ -1,5 +1,6 @@
 """How a run comes to hold its definition: in a header of its start, so that later edits cannot reach it."""
 
+import functools
 import graphlib
 import json
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from perdure_protocol import limits, names
 from perdure_protocol.definition.input_schema import BadInput, checked_input
 from perdure_protocol.definition.model import DefinitionSpec
 from perdure_protocol.definition.plan import problems, referenced_definitions
+from perdure_protocol.definition.template import Problem
 from perdure_protocol.errors import InvalidArgument
 
 # Open runs replay through the interpreter, so a change in the commands that it gives needs a new format.
@@ -23,17 +25,18 @@ def prepare_start(
     request: StartWorkflowExecutionRequest, name: str, spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]
 ) -> None:
     """Makes the request a start of this definition. `others` holds its children and theirs. Raises InvalidArgument."""
-    children = _descendants(spec, others)
-    for owner, each in ((name, spec), *children.items()):
-        if found := problems(each):
-            raise InvalidArgument(f"The definition {owner} is invalid: {found[0]}")
+    try:
+        header = definition_header(spec, others)
+    except ValueError as error:
+        raise InvalidArgument(f"The definition {name} has no JSON form: {error}") from None
+    if len(header.data) > limits.PAYLOAD_BYTES // 2:
+        raise InvalidArgument(f"The definition {name} and its children are larger than 1 MiB together.")
+    if found := _first_problem(header.data):
+        raise InvalidArgument(f"The definition {found[0] or name} is invalid: {found[1]}")
     try:
         checked_input(spec.input_schema, _input_of(request))
     except BadInput as error:
         raise InvalidArgument(f"The input does not suit the definition {name}: {error}") from None
-    header = definition_header(spec, children)
-    if len(header.data) > limits.PAYLOAD_BYTES // 2:
-        raise InvalidArgument(f"The definition {name} and its children are larger than 1 MiB together.")
     request.workflow_type.name = name
     request.task_queue.name = request.task_queue.name or spec.task_queue or ""
     request.header.fields[names.DEFINITION_HEADER].CopyFrom(header)
@@ -41,7 +44,9 @@ def prepare_start(
 
 def definition_header(spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]) -> Payload:
     children = {name: _written(child) for name, child in _descendants(spec, others).items()}
-    text = json.dumps({"format": FORMAT, "spec": _written(spec), "children": children}, separators=(",", ":"))
+    text = json.dumps(
+        {"format": FORMAT, "spec": _written(spec), "children": children}, separators=(",", ":"), ensure_ascii=False
+    )
     return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
 
 
@@ -52,6 +57,13 @@ def read_header(data: bytes) -> tuple[DefinitionSpec, dict[str, DefinitionSpec]]
             others = {name: DefinitionSpec.model_validate(child) for name, child in children.items()}
             return DefinitionSpec.model_validate(spec), others
     raise ValueError(f"the {names.DEFINITION_HEADER} header is not of format {FORMAT}, which this worker reads")
+
+
+@functools.lru_cache(64)
+def _first_problem(header: bytes) -> tuple[str, Problem] | None:
+    """With the name of the child that has it, if it is a child's."""
+    spec, children = read_header(header)
+    return next(((name, found) for name, each in [("", spec), *children.items()] for found in problems(each)), None)
 
 
 def _written(spec: DefinitionSpec) -> dict[str, Any]:

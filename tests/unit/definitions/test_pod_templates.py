@@ -34,9 +34,14 @@ def as_the_kubelet_expands(text):
     ],
 )
 def test_a_value_in_a_shell_script_is_one_word_and_never_code(script):
-    made = container(command=["/bin/sh", "-ec"], args=[script])
+    made = container(command=["/bin/sh", "-o", "errexit", "-ec"], args=[script])
     env = {each["name"]: as_the_kubelet_expands(each["value"]) for each in made["env"]}
     assert subprocess.check_output([*made["command"], *made["args"]], env=env, text=True) == AWKWARD
+
+
+@pytest.mark.parametrize("before", [["-config"], ["nginx", "-c"], ["sh", "start.sh", "-c"], ["sh", "-c", "true"]])
+def test_an_argument_that_is_not_a_script_is_left_as_it_is(before):
+    assert container("a b", args=[*before, "${input}.conf"])["args"][-1] == "a b.conf"
 
 
 def test_values_in_arguments_and_variables_are_text_that_kubernetes_leaves_alone():
@@ -55,6 +60,7 @@ def test_values_in_arguments_and_variables_are_text_that_kubernetes_leaves_alone
     "command",
     [
         ["python3", "-c", "print(${input})"],
+        ["-c", "echo ${input}"],
         ["psql", "shop", "-c", "select ${input}"],
         ["sh", "-c", "cat <<END\n${input}\nEND"],
         ["bash", "-c", "echo $((${input} + 1))"],

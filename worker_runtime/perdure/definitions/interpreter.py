@@ -1,7 +1,6 @@
 """A run of a definition, from its input to its end: steps, then compensation if they did not succeed, then finally."""
 
 import asyncio
-from datetime import datetime
 from typing import Any
 
 import perdure
@@ -40,8 +39,7 @@ async def _run_steps(definition: Definition, progress: Progress, steps: Steps) -
     """Settles the outcome. Returns what caused a failure, for its traceback."""
     seconds = definition.plan.timeout_seconds
     if seconds is not None:
-        elapsed = perdure.now() - datetime.fromisoformat(progress.run["startTime"])
-        seconds = max(seconds - elapsed.total_seconds(), 0)
+        seconds = max(progress.began + seconds - perdure.now().timestamp(), 0)
     try:
         progress.output = await within(seconds, steps.run_main())
         progress.outcome = "Succeeded"
@@ -79,7 +77,7 @@ def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> 
         "scheduledTime": info.search_attributes.get("TemporalScheduledStartTime", started),
     }
     steps = {name: StepResult(state="Pending", output=None, error=None) for name in definition.steps}
-    return Progress(input, run, steps)
+    return Progress(input, run, perdure.now().timestamp(), steps)
 
 
 def _final_failure(definition: Definition, progress: Progress) -> Error | None:

@@ -23,6 +23,7 @@ class Vanished(Exception):
 class JobAttempt:
     def __init__(self, step: str) -> None:
         self.name = f"{re.sub('[^a-z0-9]+', '-', step.lower())[:40].strip('-')}-{uuid.uuid4().hex[:12]}"
+        self._step = step
         self._log_tail = ""
 
     async def run(self, template: dict[str, Any], keep_seconds: int, seconds: float | None) -> Any:
@@ -40,7 +41,7 @@ class JobAttempt:
     async def _create_and_wait(self, template: dict[str, Any], seconds: float | None) -> Any:
         deadline = None if seconds is None else math.ceil(seconds) + _DEADLINE_MARGIN_SECONDS
         try:
-            uid = await create_job(self.name, template, deadline)
+            uid = await create_job.options(summary=self._step)(self.name, template, deadline)
         except asyncio.CancelledError:
             # If it exists at all it is suspended, so nothing depends on its going.
             with contextlib.suppress(perdure.ActivityError):

@@ -38,6 +38,8 @@ class Progress:
     input: Any
     # What expressions see as `run`, with its times in RFC 3339 form.
     run: dict[str, Any]
+    # When a worker first took it up, in seconds since the epoch.
+    began: float
     steps: dict[str, StepResult] = field(default_factory=dict)
     cursors: dict[str, Cursor] = field(default_factory=dict)
     # The steps and items that have started and have a compensation, oldest first.
