@@ -1,0 +1,61 @@
+"""For tests of definitions whose steps need the cluster."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import yaml
+
+
+def worker_kubeconfig(namespace, path, secrets):
+    """For a ServiceAccount with the rights that docs/definitions.md lists, and only these Secrets."""
+    rules = [
+        {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "patch", "delete"]},
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]},
+        {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+        {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": secrets},
+    ]
+    rbac, named = "rbac.authorization.k8s.io", {"metadata": {"name": "worker"}}
+    binding = {
+        "roleRef": {"apiGroup": rbac, "kind": "Role", "name": "worker"},
+        "subjects": [{"kind": "ServiceAccount", "name": "worker", "namespace": namespace.name}],
+    }
+    objects = [
+        {"apiVersion": "v1", "kind": "ServiceAccount", **named},
+        {"apiVersion": f"{rbac}/v1", "kind": "Role", **named, "rules": rules},
+        {"apiVersion": f"{rbac}/v1", "kind": "RoleBinding", **named, **binding},
+    ]
+    namespace.kubectl("create", "-f", "-", input=yaml.safe_dump_all(objects))
+    kubeconfig = yaml.safe_load(namespace.kubectl("config", "view", "--flatten", "--minify"))
+    kubeconfig["users"][0]["user"] = {"token": namespace.kubectl("create", "token", "worker").strip()}
+    path.write_text(yaml.safe_dump(kubeconfig))
+    return str(path)
+
+
+@contextmanager
+def echo_server():
+    """Gives its URL and the requests that it has had. It answers each with the request itself."""
+    requests = []
+
+    class Echo(BaseHTTPRequestHandler):
+        def answer(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            seen = {"method": self.command, "path": self.path, "token": self.headers.get("Authorization")}
+            requests.append(seen | {"body": json.loads(body or "null")})
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(requests[-1]).encode())
+
+        do_GET = do_POST = do_PUT = answer
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()

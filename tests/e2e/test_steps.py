@@ -1,0 +1,194 @@
+"""Each kind of step, applied as a resource to a real API server. Jobs run in real pods."""
+
+import json
+
+import pytest
+import yaml
+
+import perdure
+from tests.e2e.stack import DEFINITION, EXECUTION, QUEUE, SIGNAL, condition
+from tests.e2e.step_support import echo_server, worker_kubeconfig
+from tests.support.processes import wait_until
+
+TOKEN = "s3cr3t-t0ken"
+
+
+@pytest.fixture(scope="module")
+def worker(stack, namespace):
+    for name in ("api", "forbidden"):
+        namespace.core.create_namespaced_secret(
+            namespace.name, {"metadata": {"name": name}, "stringData": {"token": TOKEN}}
+        )
+    kubeconfig = worker_kubeconfig(namespace, stack.directory / "steps-kubeconfig", ["api"])
+    with stack.worker(namespace, env={"KUBECONFIG": kubeconfig}) as process:
+        yield process
+
+
+@pytest.fixture
+def start(cluster, namespace, worker):
+    def start(name, definition, input=None):
+        steps = yaml.safe_load(definition.replace("IMAGE", cluster.image or "none"))
+        namespace.create(EXECUTION, name, {"taskQueue": QUEUE, "definition": steps, "input": input})
+
+    return start
+
+
+def job(script, container="", fields=""):
+    command = json.dumps(["sh", "-c", script])
+    pod = (
+        f"terminationGracePeriodSeconds: 2, containers: [{{name: main, image: IMAGE, command: {command}, {container}}}]"
+    )
+    return f"job: {{template: {{spec: {{{pod}}}}}, {fields}}}"
+
+
+def pods(namespace, step):
+    listed = namespace.core.list_namespaced_pod(namespace.name).items
+    return [pod for pod in listed if pod.metadata.name.startswith(f"{step}-")]
+
+
+def running_pod(namespace, step):
+    return wait_until(lambda: next((pod for pod in pods(namespace, step) if pod.status.phase == "Running"), None), 120)
+
+
+def result(namespace, name):
+    return namespace.wait_for(name, "Complete", timeout=120)["status"]["result"]
+
+
+def failure(namespace, name):
+    return namespace.wait_for(name, "Failed", timeout=120)["status"]["failure"]["message"]
+
+
+async def recorded(stack, namespace, name):
+    async with await perdure.Client.connect(stack.address, namespace.name) as client:
+        return (await client.handle(name).history()).SerializeToString()
+
+
+def test_activity_workflow_sleep_signal_and_wait_for_signal(namespace, start):
+    child = {
+        "steps": [{"name": "echo", "activity": {"name": "echo", "input": "${input}"}}],
+        "output": "${steps.echo.output}",
+    }
+    namespace.create(DEFINITION, "child", child)
+    start("listener", "{steps: [{name: hear, waitForSignal: {name: news}}], output: '${steps.hear.output}'}")
+    waiting = namespace.wait(EXECUTION, "listener", lambda found: found["status"].get("steps"))
+    assert waiting["status"]["steps"] == [
+        {"name": "hear", "state": "Running", "message": "Waiting for the signal news"}
+    ]
+    speaker = """
+    steps:
+    - {name: own, forEach: {items: "${input}"}, activity: {name: echo, input: "${item}"}}
+    - {name: code, workflow: {name: mirror, input: Cy}}
+    - {name: defined, workflow: {definitionRef: {name: child}, input: Di}}
+    - {name: rest, sleep: 100ms}
+    - name: tell
+      signal:
+        workflowId: listener
+        name: news
+        input: ${steps.own.output + steps.code.output + [steps.defined.output]}
+    """
+    start("speaker", speaker, ["Ada", "Bo"])
+    assert result(namespace, "listener") == ["Ada", "Bo", "Cy", "Di"]
+    assert namespace.wait_for("speaker", "Complete")["status"]["progress"] == "5/5"
+
+
+def test_fail(namespace, start):
+    start("refused", "steps: [{name: check, fail: {message: 'Not for ${input}'}}]", "Ada")
+    assert failure(namespace, "refused") == "Step check failed: Not for Ada"
+
+
+async def test_http_uses_a_secret_and_never_records_it(stack, namespace, start):
+    definition = """
+    steps: [{name: call, http: {url: "${input}/me", headers: {Authorization: "Bearer ${secrets.NAME.token}"}}}]
+    output: ${steps.call.output.body.token}
+    """
+    with echo_server() as (url, requests):
+        start("call", definition.replace("NAME", "api"), url)
+        start("call-forbidden", definition.replace("NAME", "forbidden"), url)
+        assert result(namespace, "call") == "Bearer ***"
+        assert 'secrets "forbidden" is forbidden' in failure(namespace, "call-forbidden")
+    assert [request["token"] for request in requests] == [f"Bearer {TOKEN}"]
+    assert TOKEN.encode() not in await recorded(stack, namespace, "call")
+
+
+def from_secret(name):
+    return f"env: [{{name: TOKEN, valueFrom: {{secretKeyRef: {{name: {name}, key: token}}}}}}]"
+
+
+async def test_a_jobs_output_and_failures(node, stack, namespace, start):
+    awkward = "a; exit 3 # $(TOKEN) $$ `id` '"
+    steps = {
+        "echo": job("""printf '["%s", "%s"]' ${input} "$TOKEN" > /dev/termination-log""", from_secret("api")),
+        "broken": job('seq 100; echo "token $TOKEN"; exit 7', from_secret("api")),
+        "long": job("printf '1%.0s' $(seq 5000) > /dev/termination-log"),
+        "thief": job("true", from_secret("forbidden")),
+        "misspelt": job("true", "workingDirectory: /"),
+    }
+    for name, step in steps.items():
+        start(name, f"{{steps: [{{name: {name}, {step}}}], output: '${{steps.{name}.output}}'}}", awkward)
+    assert result(namespace, "echo") == [awkward, "***"]
+    message = failure(namespace, "broken")
+    assert "container main exited with code 7" in message
+    assert "99\n100\ntoken ***" in message
+    assert len(pods(namespace, "broken")) == 1
+    assert "truncated" in failure(namespace, "long")
+    assert 'secrets "forbidden" is forbidden' in failure(namespace, "thief")
+    assert pods(namespace, "thief") == []
+    assert "unknown field" in failure(namespace, "misspelt")
+    for name in ("echo", "broken"):
+        assert TOKEN.encode() not in await recorded(stack, namespace, name)
+
+
+def test_a_job_is_retried_when_asked_and_cleared_away(node, namespace, start):
+    once_more = job("exit 1", fields="retry: {maxAttempts: 2, initialInterval: 1ms}")
+    start("twice", f"steps: [{{name: twice, {once_more}}}]")
+    start("tidy", f"steps: [{{name: tidy, {job('true', fields='ttlSecondsAfterFinished: 0')}}}]")
+    assert "exited with code 1" in failure(namespace, "twice")
+    assert len(pods(namespace, "twice")) == 2
+    namespace.wait_for("tidy", "Complete")
+    wait_until(lambda: not pods(namespace, "tidy"))
+
+
+def test_a_jobs_pod_is_stopped_before_compensation(node, namespace, start):
+    forever = job("echo working; sleep 600")
+    start("cancelled", f"steps: [{{name: cancelled, {forever}, compensate: {{waitForSignal: {{name: undo}}}}}}]")
+    start("late", f"steps: [{{name: late, timeout: 5s, {forever}}}]")
+    running_pod(namespace, "cancelled")
+    namespace.patch(EXECUTION, "cancelled", spec={"cancel": True})
+    namespace.wait(EXECUTION, "cancelled", lambda found: "Compensating" in str(found["status"].get("steps")))
+    assert pods(namespace, "cancelled") == []
+    namespace.create(SIGNAL, "undo", {"executionRef": {"name": "cancelled"}, "signalName": "undo"})
+    assert namespace.wait_for("cancelled", "Failed")["status"]["steps"][0]["state"] == "Compensated"
+    assert "timed out, and was stopped" in failure(namespace, "late")
+    assert pods(namespace, "late") == []
+
+
+def test_the_next_worker_adopts_a_job_and_one_that_vanished_stalls(node, namespace, start, worker):
+    # The pod runs until the test has labelled it.
+    volumes = "volumes: [{name: own, downwardAPI: {items: [{path: labels, fieldRef: {fieldPath: metadata.labels}}]}}], "
+    script = "until grep -q finish /own/labels; do sleep 0.2; done; echo 42 > /dev/termination-log"
+    held = job(script, "volumeMounts: [{name: own, mountPath: /own}]").replace("containers:", f"{volumes}containers:")
+    for name in ("adopted", "vanished"):
+        start(name, f"{{steps: [{{name: {name}, retry: {{}}, {held}}}], output: ['${{steps.{name}.output}}']}}")
+    adopted, vanished = running_pod(namespace, "adopted"), running_pod(namespace, "vanished")
+    worker.kill()
+    namespace.kubectl("delete", "job", vanished.metadata.owner_references[0].name)
+    worker.start()
+
+    stalled = condition(namespace.wait_for("vanished", "Stalled"), "Stalled")
+    assert "was deleted before its outcome was recorded" in stalled["message"]
+    assert pods(namespace, "vanished") == []
+    answer = {"executionRef": {"name": "vanished"}, "signalName": "perdure-resolve", "input": "skip"}
+    namespace.create(SIGNAL, "skip", answer)
+    assert result(namespace, "vanished") == [None]
+
+    namespace.core.patch_namespaced_pod(adopted.metadata.name, namespace.name, {"metadata": {"labels": {"finish": ""}}})
+    assert result(namespace, "adopted") == [42]
+    assert [pod.metadata.uid for pod in pods(namespace, "adopted")] == [adopted.metadata.uid]
+
+
+def test_a_pod_that_cannot_start_is_explained(node, namespace, start):
+    start("unplaced", f"steps: [{{name: unplaced, {job('true', 'resources: {requests: {cpu: 9000}}')}}}]")
+    namespace.wait(EXECUTION, "unplaced", lambda found: "Insufficient cpu" in str(found["status"]))
+    namespace.delete(EXECUTION, "unplaced")
+    namespace.wait_until_gone(EXECUTION, "unplaced")
+    assert pods(namespace, "unplaced") == []
