@@ -50,7 +50,9 @@ class Rules:
             )
         )
         self._access = [rule for policy in policies for rule in policy.access]
-        self.narrows_callers = any(rule.service_accounts for rule in self._access)
+        # Patterns for the workflow types that only some ServiceAccounts may use.
+        self.reserved_types = [name for rule in self._access if rule.service_accounts for name in rule.names]
+        self.narrows_callers = bool(self.reserved_types)
 
     def retention(self, status: int, default: int) -> int:
         return next((self._retention[name] for name in RETENTION_NAMES[status] if name in self._retention), default)
@@ -62,10 +64,14 @@ class Rules:
         )
 
     def admits_service_account(self, account: str, operation: str, workflow_type: str) -> bool:
-        guarding = [rule for rule in self._access if rule.service_accounts and _covers(rule, workflow_type)]
-        return not guarding or any(
-            matches_any(rule.service_accounts, account) and _allows(rule, operation) for rule in guarding
+        return not matches_any(self.reserved_types, workflow_type) or matches_any(
+            self.types_open_to(account, operation), workflow_type
         )
+
+    def types_open_to(self, account: str, operation: str) -> list[str]:
+        """Patterns, among the reserved ones."""
+        granting = (rule for rule in self._access if matches_any(rule.service_accounts, account))
+        return [name for rule in granting if _allows(rule, operation) for name in rule.names]
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -77,6 +83,10 @@ def matches(pattern: str, name: str) -> bool:
 
 def matches_any(patterns: Iterable[str], name: str) -> bool:
     return any(matches(pattern, name) for pattern in patterns)
+
+
+def as_glob(pattern: str) -> str:
+    return re.sub(r"([?\[])", r"[\1]", pattern)
 
 
 def check_policy(policy: Policy) -> None:
@@ -123,4 +133,4 @@ def _allows(rule: AccessRule, operation: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(re.sub(r"([?\[])", r"[\1]", pattern)))
+    return re.compile(fnmatch.translate(as_glob(pattern)))

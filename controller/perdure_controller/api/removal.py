@@ -104,7 +104,11 @@ async def _run_ids(context: Context, namespace: str, workflow_id: str) -> list[s
 
 
 async def _mark(context: Context, resident: Resident, *, recursive: bool) -> None:
-    if resident.archived or resident.fault:
+    # With nothing else to remove, one commit does it. That has no put, so even a full store takes it.
+    alone = resident.closed_durably and not (recursive or resident.run.outbox or context.store.archive)
+    if alone and not resident.run.progress.HasField("purge"):
+        await context.runs.erase(resident)
+    elif resident.archived or resident.fault:
         # There is nothing to write a mark in. The caller's retry is what finishes an interrupted one.
         await context.purger.remove(resident, recursive=recursive)
     else:

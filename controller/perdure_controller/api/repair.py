@@ -10,7 +10,7 @@ from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import place_name
 from perdure_controller.storage.signing import Damaged
 from perdure_protocol import calls, search_attributes
-from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.errors import CallError, InvalidArgument, Unavailable
 from perdure_protocol.proto.repair_pb2 import RerunRequest, RerunResponse, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.roles_pb2 import AdmitRequest, AdmitResponse
 from perdure_protocol.validation import check_fields, check_name
@@ -67,8 +67,12 @@ async def verify(context: Context, request: VerifyRequest) -> VerifyResponse:
         if next_id < end:
             raise Damaged(f"event {next_id} is missing.")
     except Damaged as fault:
-        # A run that was purged meanwhile is not damaged.
-        (await runs.find(*resident.name, damaged_too=True)).fault = fault
+        # A run that was purged or archived meanwhile, perhaps by the shard's next owner, is not damaged.
+        await runs.confirm(resident.workflow)
+        again = await runs.find(*resident.name, damaged_too=True)
+        if again.archived != resident.archived:
+            raise Unavailable("The run moved to the archive while it was checked.") from None
+        again.fault = fault
         return VerifyResponse(run_id=resident.run.run_id, fault=fault.reason)
     return VerifyResponse(run_id=resident.run.run_id, signed_records=chain.signed, unsigned_records=chain.unsigned)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 
 from temporalio.api.enums.v1 import EventType
 
@@ -77,7 +78,8 @@ class Purger:
             self._background.spawn(self._finish(resident))
         if resident.stale_state_blobs and self._archive:
             resident.stale_state_blobs = False
-            self._background.spawn(self._delete_old_state(self._archive, resident, resident.snapshot_version))
+            delete = functools.partial(self._delete_old_state, self._archive, resident, resident.snapshot_version)
+            self._background.spawn(persist(delete))
 
     async def _finish(self, resident: Resident) -> None:
         async def attempt() -> None:

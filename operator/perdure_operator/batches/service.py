@@ -15,17 +15,13 @@ from perdure_operator.batches.operations import operation_of
 from perdure_operator.paging import bad_token, page_size
 from perdure_protocol import calls
 from perdure_protocol.background import Background, repeat
+from perdure_protocol.batch_calls import DESCRIBE_BATCH, LIST_BATCHES, START_BATCH, STOP_BATCH
 from perdure_protocol.clock import SECOND, Clock
-from perdure_protocol.endpoint import Endpoint, Handlers, define
+from perdure_protocol.endpoint import Endpoint, Handlers
 from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound, Unimplemented
 from perdure_protocol.limits import NAME_BYTES
 from perdure_protocol.proto.batch_pb2 import BatchJob
 from perdure_protocol.validation import check_name
-
-START_BATCH = define(api.StartBatchOperationRequest, api.StartBatchOperationResponse)
-STOP_BATCH = define(api.StopBatchOperationRequest, api.StopBatchOperationResponse)
-DESCRIBE_BATCH = define(api.DescribeBatchOperationRequest, api.DescribeBatchOperationResponse)
-LIST_BATCHES = define(api.ListBatchOperationsRequest, api.ListBatchOperationsResponse)
 
 REQUEST_BYTES = 256 << 10
 LEAST_RATE = 0.001

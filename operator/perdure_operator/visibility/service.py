@@ -1,5 +1,6 @@
 """The calls that list and count runs."""
 
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import TypeVar
@@ -26,11 +27,18 @@ LIST_CLOSED = define(api.ListClosedWorkflowExecutionsRequest, api.ListClosedWork
 
 
 class Visibility:
-    def __init__(self, store: Store, namespaces: Namespaces, executor: Executor | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        namespaces: Namespaces,
+        executor: Executor | None,
+        narrow: Callable[[str, Filter], Filter] = lambda namespace, wanted: wanted,
+    ) -> None:
         """A query or a rebuild can hold one of the executor's threads for seconds, so do not share the store's."""
         self._store = store
         self._namespaces = namespaces
         self._executor = executor
+        self._narrow = narrow
         self._model: ReadModel | None = None
 
     def register(self, handlers: Handlers) -> None:
@@ -89,7 +97,11 @@ class Visibility:
         # From the store, so that an attribute can be used as soon as any Frontend has registered it.
         registered = dict((await self._namespaces.refresh(namespace)).search_attributes)
         self._model = self._model or ReadModel(self._store, self._executor)
-        return await self._model.query(lambda index: read(index, compile_filter(text, registered)))
+        # The query runs on another thread, where the caller is not known.
+        as_caller = contextvars.copy_context().run
+        return await self._model.query(
+            lambda index: read(index, as_caller(self._narrow, namespace, compile_filter(text, registered)))
+        )
 
 
 def _as_filtered(
