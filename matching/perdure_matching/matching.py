@@ -71,6 +71,9 @@ class Matching:
             partition.dismiss(error=Unavailable("This host is stopping."))
         await self._background.close()
 
+    def partitions(self) -> list[TaskPartition]:
+        return list(self._partitions.values())
+
     async def _offer(self, request: roles.OfferTasksRequest) -> roles.OfferTasksResponse:
         partition = self._partition(request.partition)
         absent = not partition.has_pollers and self._loop.time() - partition.polled_at > _STICKY_ABSENCE_SECONDS

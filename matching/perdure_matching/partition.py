@@ -59,6 +59,10 @@ class TaskPartition:
     def has_pollers(self) -> bool:
         return any(line.pollers for line in self._lines.values())
 
+    @property
+    def waiting_polls(self) -> int:
+        return sum(len(line.pollers) for line in self._lines.values())
+
     def offer(self, pinned: str, tasks: Iterable[Task]) -> None:
         self.used_at = self._loop.time()
         window = self._window(pinned)

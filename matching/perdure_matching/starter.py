@@ -13,6 +13,7 @@ from perdure_protocol import calls
 from perdure_protocol.background import Background
 from perdure_protocol.endpoint import Call, Endpoint, Routes
 from perdure_protocol.errors import RETRYABLE, CallError, NotFound
+from perdure_protocol.logs import about
 from perdure_protocol.partitions import PollRequest
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest
 from perdure_protocol.proto.worker_pb2 import ReleaseTaskRequest
@@ -70,7 +71,7 @@ class Starter:
             partition.put_back(offer)
             return
         except Exception:
-            log.exception("Could not start a task of workflow %r", offer.task.workflow_id)
+            log.exception("Could not start a task", extra=about(offer.task.workflow_id, offer.task.run_id))
         if not delivery.done():
             delivery.set_result(started)
         elif started is not None:

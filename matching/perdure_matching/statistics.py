@@ -15,12 +15,14 @@ class Rate:
     def __init__(self, time: Callable[[], float]) -> None:
         self._time = time
         self._by_second: dict[int, int] = {}
+        self.total = 0
 
     def count(self) -> None:
         second = int(self._time())
         if second not in self._by_second:
             self._by_second = self._recent() | {second: 0}
         self._by_second[second] += 1
+        self.total += 1
 
     def per_second(self) -> float:
         return sum(self._recent().values()) / _RATE_SECONDS

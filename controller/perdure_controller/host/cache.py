@@ -16,6 +16,7 @@ from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.loading import RunReader
 from perdure_protocol.background import Background
 from perdure_protocol.errors import Moved, Unavailable, from_status
+from perdure_protocol.logs import about
 from perdure_protocol.names import shard_of
 from perdure_protocol.proto.records_pb2 import Head
 
@@ -173,7 +174,7 @@ class Cache:
         else:
             resident.indexed = tuple(loaded.snapshot.snapshot.index_keys)
         if loaded.fault:
-            log.warning("Run %s of workflow %r: %s", run_id, workflow.id, loaded.fault)
+            log.warning("%s", loaded.fault, extra=about(workflow.id, run_id))
         elif not loaded.archived:
             for callback in self.on_loaded:
                 callback(resident)

@@ -13,6 +13,7 @@ from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.values import Writes
 from perdure_protocol.background import Background
 from perdure_protocol.errors import CallError, Moved, Unavailable
+from perdure_protocol.logs import about
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ class Committer:
         try:
             writes = self._seal(workflow, Writes(self._tenure.epoch, self._archive is not None))
         except Exception:
-            log.exception("Could not write workflow %r", workflow.id)
+            log.exception("Could not write a workflow", extra=about(workflow.id))
             self._failed(workflow, Unavailable("The workflow's changes could not be written."))
             return None
         runs = [(resident, resident.run.next_event_id) for resident in workflow.changed]

@@ -49,6 +49,8 @@ class Runs:
         # Called after each transition, before it is durable: for hints only.
         self.on_transition: list[Observer] = []
         self.on_published: list[Observer] = []
+        # Called with the id after the last event that has just become durable, before the resident knows of it.
+        self.on_committed: list[Callable[[Resident, int], None]] = []
         # Called with the shard of a workflow whose state was discarded.
         self.on_dropped: list[Callable[[int], None]] = []
         self.committer = Committer(
@@ -230,6 +232,8 @@ class Runs:
             self._drop(workflow, workflow.dropped)
             return
         for resident, next_event_id in sealed.runs:
+            for count in self.on_committed:
+                count(resident, next_event_id)
             resident.durable_event_id = next_event_id
         for met, (run_id, condition) in workflow.waiters.items():
             if (watched := workflow.runs.get(run_id)) and (watched.purged or condition(watched)):

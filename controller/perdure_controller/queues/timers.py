@@ -8,6 +8,7 @@ from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import deadlines
 from perdure_controller.storage.layout import RunName
+from perdure_protocol.logs import about
 
 log = logging.getLogger(__name__)
 
@@ -50,4 +51,4 @@ class TimerQueue:
             try:
                 self._runs.apply(resident, deadlines.fire)
             except Exception:
-                log.exception("A timer of workflow %r failed", name.workflow_id)
+                log.exception("A timer of workflow %r failed", name.workflow_id, extra=about(*name[1:]))

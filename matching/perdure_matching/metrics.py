@@ -1,0 +1,31 @@
+"""What passes through the partitions that a Matching host owns."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import Metric
+
+from perdure_matching.matching import Matching
+from perdure_protocol.metrics import family, single
+from perdure_protocol.viewing.queues import KINDS
+
+_LABELS = "namespace task_queue kind"
+_KIND_NAMES = {number: name for name, number in KINDS.items()}
+
+
+def collect(matching: Matching) -> Iterator[Metric]:
+    partitions = matching.partitions()
+    # Each worker has a sticky queue with a new name, which would be a new series.
+    named = {
+        (each.name.namespace, each.name.task_queue, _KIND_NAMES[each.name.kind]): each
+        for each in partitions
+        if not each.name.sticky and each.name.kind in _KIND_NAMES
+    }
+    yield single("matching_partitions", "Partitions that this host owns, sticky ones included.", len(partitions))
+    yield family(
+        "matching_tasks_dispatched_total",
+        "Tasks handed to a poll. Those that a worker takes straight from its own reply do not pass here.",
+        _LABELS,
+        {key: each.statistics.dispatched.total for key, each in named.items()},
+    )
+    polls = {key: each.waiting_polls for key, each in named.items()}
+    yield family("matching_waiting_polls", "Polls that wait for a task.", _LABELS, polls)
