@@ -31,8 +31,10 @@ from perdure_controller.machine.signals import Busy
 from perdure_controller.machine.state import Effects, Run
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import CallError
+from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import Record
 from perdure_protocol.proto.roles_pb2 import TaskToken
+from perdure_protocol.rules import Rules
 from tests.support.temporal_messages import (
     attributes,
     error,
@@ -49,7 +51,7 @@ NOON = int(datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()) * SECOND
 _DURABLE = (
     *("start", "priority", "version", "next_event_id", "history_bytes", "close", "progress", "task", "activities"),
     *("activity_ids", "timers", "timer_ids", "children", "updates", "buffered", "outbox", "memo", "search_attributes"),
-    *("start_request_id", "request_digests", "cancel_requested", "paused"),
+    *("start_request_id", "request_digests", "cancel_requested", "paused", "queued", "depth"),
 )
 
 
@@ -150,6 +152,9 @@ class Workflow:
         self._gathering = False
         self._commit()
 
+    def limit(self, **limits):
+        self._run.limits = RunLimits(**limits)
+
     def lose_session(self, session):
         self._step(sessions.expire, session)
 
@@ -176,9 +181,8 @@ class Workflow:
 
     def reset(self, event_id, **fields):
         request = api.ResetWorkflowExecutionRequest(workflow_task_finish_event_id=event_id, reason="Again", **fields)
-        return Workflow(
-            self._step(lambda run: resetting.reset(run, run, request, list(self.history), run.buffered[:], "reset"))
-        )
+        run = self._run
+        return Workflow(self._step(resetting.reset, run, request, self.history[:], run.buffered[:], "reset", Rules()))
 
     # The worker
 

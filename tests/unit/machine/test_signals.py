@@ -1,7 +1,6 @@
 import pytest
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 
-from perdure_protocol import limits
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
 from tests.support.temporal_messages import (
     command,
@@ -57,9 +56,9 @@ def test_signals_cannot_keep_a_workflow_from_closing():
     assert workflow.successor.offers() == ["orders"]
 
 
-def test_a_full_history_refuses_signals_and_work_but_may_continue_as_new(monkeypatch):
-    monkeypatch.setattr(limits, "HISTORY_EVENTS", 5)
+def test_a_full_history_refuses_signals_and_work_but_may_continue_as_new():
     workflow = start()
+    workflow.limit(history_events=5)
     for _ in range(3):
         workflow.signal()
     with pytest.raises(FailedPrecondition, match="continue as new"):

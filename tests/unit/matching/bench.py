@@ -7,6 +7,7 @@ from temporalio.api.enums.v1 import TaskQueueKind, TaskQueueType
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.deployments import Deployments
+from perdure_cluster.policies import Policies
 from perdure_cluster.sqlite import SqliteStore
 from perdure_matching.matching import Matching
 from perdure_protocol import calls
@@ -58,7 +59,7 @@ class Bench(Clock):
         self._history.add(calls.START_ACTIVITY_TASK, self._start)
         self._history.add(calls.RELEASE_TASK, self._release)
         self._history.add(calls.RESET_STICKY, self._unstick)
-        self.matching = Matching(self, self, Deployments(store), self)
+        self.matching = Matching(self, self, Deployments(store), self, Policies(store))
         self.matching.start()
         self.call = self.matching.handlers.call
 
