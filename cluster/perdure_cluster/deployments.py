@@ -25,6 +25,7 @@ class Deployments:
 
     def __init__(self, store: Store) -> None:
         self.documents = Documents(store, ROOT + b"deployments/", Deployment)
+        self.in_use = False
         self._polled: set[tuple[_QueueKey, str]] = set()
         self._routed_by: dict[_QueueKey, Deployment] = {}
         self.documents.subscribe(self._index)
@@ -83,6 +84,7 @@ class Deployments:
                     self._polled.add((key, version_name(version.deployment_version)))
                     if routed:
                         self._routed_by[key] = deployment
+        self.in_use = bool(self._routed_by)
 
 
 def find_version(deployment: Deployment, build_id: str) -> WorkerDeploymentVersionInfo | None:

@@ -145,7 +145,7 @@ class History:
         self._schedules.register(self.handlers)
 
     def start(self) -> None:
-        for loop in (self.runs.committer, self._timers, self._due, self._recovery):
+        for loop in (self.runs.committer, self._timers, self._due, self._recovery, self.runs.cache.known_ids):
             self._background.spawn(repeat(loop.run, 0))
         self._background.spawn(repeat(self._housekeeping.tick, housekeeping.TICK_SECONDS))
         self._background.spawn(repeat(self._sessions.tick, sessions.TICK_SECONDS))
@@ -168,6 +168,7 @@ class History:
         for workflow in self.runs.cache.in_shards(frozenset(shards)):
             self.runs.cache.drop(workflow, Moved(f"Shard {workflow.shard} has moved."))
         self._due.forget(shards)
+        self.runs.cache.known_ids.forget(shards)
         self._schedules.lost(shards)
 
     def next_wake(self) -> int | None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueueStats
 from temporalio.api.workflowservice import v1 as api
 
@@ -19,7 +18,7 @@ from perdure_protocol.background import Background, repeat
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Call, Handlers, Routes, patience
 from perdure_protocol.errors import CallError, Moved, Unavailable
-from perdure_protocol.partitions import PollRequest, list_backlog, polled_partition
+from perdure_protocol.partitions import ACTIVITY, WORKFLOW, PollRequest, list_backlog, polled_partition
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
 from perdure_protocol.protos import duration, timestamp
@@ -49,7 +48,7 @@ class Matching:
         self._loop = asyncio.get_running_loop()
         self._background = Background()
         self._starter = Starter(routes, self._background)
-        self._partitions: dict[tuple[str, str, int], TaskPartition] = {}
+        self._partitions: dict[tuple[str, str, int, bool], TaskPartition] = {}
         # Workers that have shut down, and when: a poll of theirs may still be on its way.
         self._stopped: dict[str, float] = {}
         self.handlers = Handlers()
@@ -118,14 +117,12 @@ class Matching:
         namespace, key = request.namespace, request.worker_instance_key
         if key:
             self._stopped[key] = self._loop.time()
-            for kind in (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY):
-                if partition := self._partitions.get((namespace, request.task_queue, kind)):
+            for kind in (WORKFLOW, ACTIVITY):
+                if partition := self._partitions.get((namespace, request.task_queue, kind, False)):
                     partition.dismiss(key)
                     partition.statistics.forget_poller(request.identity)
-        sticky = self._partitions.get((namespace, request.sticky_task_queue, TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW))
-        if sticky and sticky.name.sticky:
+        if sticky := self._partitions.pop((namespace, request.sticky_task_queue, WORKFLOW, True), None):
             sticky.dismiss()
-            del self._partitions[namespace, request.sticky_task_queue, sticky.name.kind]
             for task in sticky.take_all():
                 self._background.spawn(self._unstick(namespace, task))
         return api.ShutdownWorkerResponse()
@@ -155,12 +152,12 @@ class Matching:
         )
 
     def _partition(self, name: roles.Partition) -> TaskPartition:
-        key = (name.namespace, name.task_queue, name.kind)
+        key = (name.namespace, name.task_queue, name.kind, name.sticky)
         if key not in self._partitions:
             if not self._membership.owns("matching", partition_key(name)):
                 raise Moved(f"This host does not own task queue {name.task_queue}.")
             own = roles.Partition(namespace=key[0], task_queue=key[1], kind=key[2], sticky=name.sticky)
-            self._partitions[key] = TaskPartition(own, self._targets(key), self._routes, self._background)
+            self._partitions[key] = TaskPartition(own, self._targets(key[:3]), self._routes, self._background)
         return self._partitions[key]
 
     def _targets(self, key: tuple[str, str, int]) -> Callable[[roles.Task], str]:
@@ -180,7 +177,7 @@ class Matching:
 
     def _policies_changed(self) -> None:
         for partition in self._partitions.values():
-            if partition.name.kind == TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY:
+            if partition.name.kind == ACTIVITY:
                 self._set_rate(partition)
 
     def _routing_changed(self) -> None:

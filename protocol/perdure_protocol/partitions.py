@@ -11,6 +11,12 @@ from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Partition
 from perdure_protocol.protos import urgency
 
+# Reading a name from a protobuf enum takes a microsecond, so busy code reads it once.
+WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
+ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
+NORMAL = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
+STICKY = TaskQueueKind.TASK_QUEUE_KIND_STICKY
+
 PollRequest = PollWorkflowTaskQueueRequest | PollActivityTaskQueueRequest
 
 
@@ -20,8 +26,8 @@ def polled_partition(request: PollRequest) -> Partition:
     return Partition(
         namespace=request.namespace,
         task_queue=queue.name,
-        kind=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW if for_workflows else TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-        sticky=for_workflows and queue.kind == TaskQueueKind.TASK_QUEUE_KIND_STICKY,
+        kind=WORKFLOW if for_workflows else ACTIVITY,
+        sticky=for_workflows and queue.kind == STICKY,
     )
 
 

@@ -24,7 +24,8 @@ def nanos(value: Duration | Timestamp) -> int:
 
 
 def wait_of(value: Duration) -> int:
-    return min(value.seconds * SECOND + value.nanos, LONGEST_WAIT)
+    wait = value.seconds * SECOND + value.nanos
+    return wait if wait < LONGEST_WAIT else LONGEST_WAIT
 
 
 def duration(nanoseconds: int) -> Duration:
@@ -33,6 +34,10 @@ def duration(nanoseconds: int) -> Duration:
 
 def timestamp(nanoseconds: int) -> Timestamp:
     return Timestamp(seconds=nanoseconds // SECOND, nanos=nanoseconds % SECOND)
+
+
+def set_time(field: Duration | Timestamp, nanoseconds: int) -> None:
+    field.seconds, field.nanos = divmod(nanoseconds, SECOND)
 
 
 def optional_timestamp(nanoseconds: int) -> Timestamp | None:
@@ -55,8 +60,11 @@ def json_string(payload: Payload) -> str | None:
 
 def recast(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
     """A `kind` with the fields that it shares by name with the source, as a command does with its event."""
-    names = _field_names(kind)
-    return kind(**{field.name: value for field, value in source.ListFields() if field.name in names} | overrides)
+    shared = _shared_fields(type(source), kind)
+    for field, value in source.ListFields():
+        if field in shared:
+            overrides.setdefault(shared[field], value)
+    return kind(**overrides)
 
 
 def read_token(token: bytes) -> TaskToken:
@@ -74,5 +82,5 @@ def parse_token(kind: type[Target], token: bytes, what: str) -> Target:
 
 
 @cache
-def _field_names(kind: type[Message]) -> frozenset[str]:
-    return frozenset(kind.DESCRIPTOR.fields_by_name)
+def _shared_fields(source: type[Message], kind: type[Message]) -> dict[object, str]:
+    return {field: field.name for field in source.DESCRIPTOR.fields if field.name in kind.DESCRIPTOR.fields_by_name}

@@ -1,5 +1,10 @@
 """Checks on requests that need no state."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import Priority, RetryPolicy
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
@@ -41,29 +46,48 @@ def trim_causes(failure: Failure) -> None:
 
 def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) -> None:
     """Checks every field that is set, by its type, so that a field that Temporal adds is checked too."""
-    for field, value in message.ListFields():
+    checks = _checks_for(type(message), unsupported, message.ByteSize() > limits.NAME_BYTES)
+    if checks:
+        for field, value in message.ListFields():
+            if field in checks:
+                checks[field](value)
+
+
+@functools.cache
+def _checks_for(
+    kind: type[Message], unsupported: frozenset[str], is_large: bool
+) -> dict[object, Callable[[Any], None]]:
+    """No part of a small message can be too long or too large."""
+    checks: dict[object, Callable[[Any], None]] = {}
+    for field in kind.DESCRIPTOR.fields:
+        type_name = field.message_type.name if field.message_type else ""
         if field.name in unsupported:
-            raise Unimplemented(f"Perdure does not support {field.name}.")
-        kind = field.message_type
-        if kind is None:
-            if isinstance(value, str):
-                check_name(field.name, value)
+            checks[field] = functools.partial(_refuse, field.name)
         elif field.is_repeated:
             continue
-        elif kind.name == "Duration":
-            if value.seconds < 0 or value.nanos < 0:
-                raise InvalidArgument(f"{field.name} is negative.")
-        elif kind.name == "RetryPolicy":
-            _check_retry_policy(value)
-        elif kind.name == "Failure":
-            trim_causes(value)
-            check_size(field.name, value)
-        elif kind.name == "Priority":
-            check_priority(value)
-        elif kind.name == "VersioningOverride":
-            check_versioning_override(value)
-        else:
-            check_size(field.name, value)
+        elif type_name == "Duration":
+            checks[field] = functools.partial(_check_duration, field.name)
+        elif type_name in _CHECKS_BY_TYPE:
+            checks[field] = _CHECKS_BY_TYPE[type_name]
+        elif is_large and type_name:
+            checks[field] = functools.partial(check_size, field.name)
+        elif is_large and field.type == field.TYPE_STRING:
+            checks[field] = functools.partial(check_name, field.name)
+    return checks
+
+
+def _refuse(name: str, value: object) -> None:
+    raise Unimplemented(f"Perdure does not support {name}.")
+
+
+def _check_duration(name: str, value: Duration) -> None:
+    if value.seconds < 0 or value.nanos < 0:
+        raise InvalidArgument(f"{name} is negative.")
+
+
+def _check_failure(failure: Failure) -> None:
+    trim_causes(failure)
+    check_size("The failure", failure)
 
 
 UNSUPPORTED_AT_START = frozenset(
@@ -77,10 +101,11 @@ def check_start(request: StartWorkflowExecutionRequest) -> None:
     check_name("task_queue", request.task_queue.name)
     check_fields(request, UNSUPPORTED_AT_START)
     reuse, conflict = request.workflow_id_reuse_policy, request.workflow_id_conflict_policy
-    if reuse == Reuse.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING and conflict:
+    if conflict and reuse == Reuse.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING:
         raise InvalidArgument("The id reuse policy TERMINATE_IF_RUNNING cannot be used with an id conflict policy.")
     if (
-        reuse == Reuse.WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE
+        reuse
+        and reuse == Reuse.WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE
         and conflict == Conflict.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING
     ):
         raise InvalidArgument("The id reuse policy REJECT_DUPLICATE cannot be used with TERMINATE_EXISTING.")
@@ -112,3 +137,11 @@ def _check_retry_policy(policy: RetryPolicy) -> None:
         raise InvalidArgument("A retry policy's backoff_coefficient cannot be less than 1.")
     if 0 < maximum < initial:
         raise InvalidArgument("A retry policy's maximum_interval cannot be less than its initial_interval.")
+
+
+_CHECKS_BY_TYPE: dict[str, Callable[[Any], None]] = {
+    "RetryPolicy": _check_retry_policy,
+    "Priority": check_priority,
+    "VersioningOverride": check_versioning_override,
+    "Failure": _check_failure,
+}

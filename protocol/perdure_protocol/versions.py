@@ -3,9 +3,11 @@
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions, WorkerDeploymentVersion
 from temporalio.api.enums.v1 import WorkerVersioningMode
 
+_VERSIONED = WorkerVersioningMode.WORKER_VERSIONING_MODE_VERSIONED
+
 
 def version_of(options: WorkerDeploymentOptions) -> WorkerDeploymentVersion | None:
-    if options.worker_versioning_mode != WorkerVersioningMode.WORKER_VERSIONING_MODE_VERSIONED:
+    if options.worker_versioning_mode != _VERSIONED:
         return None
     return WorkerDeploymentVersion(deployment_name=options.deployment_name, build_id=options.build_id)
 

@@ -6,6 +6,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import starts
 from perdure_controller.api.context import Context
+from perdure_controller.host.events import held_from
 from perdure_controller.host.residents import Resident
 from perdure_controller.machine import resetting
 from perdure_controller.machine.applying import successor_id
@@ -54,9 +55,11 @@ async def _read_chain(context: Context, base: Resident, read: dict[str, list[His
     while True:
         run = chain[-1].run
         events = read.setdefault(run.run_id, [])
-        events += await context.events.all(chain[-1], len(events) + 1, run.next_event_id)
+        events += await context.events.all(chain[-1], len(events) + 1, chain[-1].durable_event_id)
         if run.close is None or run.close.event_type != EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW:
             return chain
+        await context.runs.settle(chain[-1].workflow)
+        events += await context.events.all(chain[-1], len(events) + 1, run.next_event_id)
         chain.append(await context.runs.find(run.namespace, run.workflow_id, successor_id(run.close)))
 
 
@@ -66,7 +69,7 @@ def _caught_up(
     """The base's events and all later ones, buffered too; None if there is more to read from the store."""
     last = chain[-1].run
     events = read[last.run_id]
-    missed = [event for event in last.recent if event.event_id > len(events)]
+    missed = held_from(chain[-1], len(events) + 1)
     continued = last.close and last.close.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW
     in_memory = chain[0].is_current_copy and chain[-1].is_current_copy
     if continued or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:

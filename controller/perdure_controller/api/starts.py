@@ -133,8 +133,10 @@ async def prepare(context: Context, request: api.StartWorkflowExecutionRequest) 
 
 def earlier_start(workflow: Workflow, request_id: str) -> str:
     """The run that this request has started already, if it is a repeat."""
-    starts = workflow.head.starts if workflow.head else ()
-    return next((start.run_id for start in starts if start.request_id == request_id), "")
+    for start in workflow.head.starts[:] if workflow.head else ():
+        if start.request_id == request_id:
+            return start.run_id
+    return ""
 
 
 def begin(

@@ -136,7 +136,6 @@ def _finish(
 ) -> _Finished:
     response = AdvanceResponse(started_event_id=task.started_event_id)
     reply = response.completed
-    reply.SetInParent()
     outcome = completion.complete(
         run, task, request, registered, stays=lambda: context.placement.suits(run, request.deployment_options)
     )
@@ -155,13 +154,13 @@ def _finish(
             activity
             and activities.is_waiting(run, activity)
             and activity.namespace == run.namespace
-            and not (throttled and activity.options.task_queue.name in throttled)
+            and not (throttled and activity.terms.task_queue in throttled)
             and (room := room - activity.scheduled.ByteSize()) >= 0
         ):
             activities.start(run, activity, request.identity, request.worker_instance_key)
             transfer.activity_task(run, activity, reply.activity_tasks.add())
     if run.task is None:
-        response.position.CopyFrom(workflow_tasks.position(run))
+        workflow_tasks.note_position(run, response.position)
     elif request.return_new_workflow_task and workflow_tasks.is_waiting(run):
         return _Finished(
             response, _hand_over(context, run, run.task, request.identity, request.worker_instance_key, True)

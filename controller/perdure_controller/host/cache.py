@@ -10,7 +10,8 @@ from typing import Any
 from perdure_cluster.store import Range
 from perdure_cluster.tenure import ShardTenure
 from perdure_controller.host import sealing
-from perdure_controller.host.residents import Resident, Workflow
+from perdure_controller.host.known_ids import KnownIds
+from perdure_controller.host.residents import Recent, Resident, Workflow
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.loading import RunReader
@@ -30,6 +31,7 @@ class Cache:
         # Least recently used first.
         self.residents: OrderedDict[Resident, None] = OrderedDict()
         self.on_loaded: list[Callable[[Resident], None]] = []
+        self.known_ids = KnownIds(store.reader)
         self._tenure = tenure
         self._store = store
         self._background = background
@@ -42,6 +44,15 @@ class Cache:
     def peek(self, name: RunName) -> Resident | None:
         workflow = self._workflows.get(name[:2])
         return workflow.runs.get(name.run_id) if workflow else None
+
+    def at_hand(self, namespace: str, workflow_id: str, run_id: str) -> Resident | None:
+        """The run with this id, if it is in memory and in good order."""
+        workflow = self._workflows.get((namespace, workflow_id))
+        resident = workflow.runs.get(run_id) if workflow else None
+        if resident is None or resident.purged or resident.fault:
+            return None
+        self.touch(resident)
+        return resident
 
     async def find(self, namespace: str, workflow_id: str, run_id: str = "") -> tuple[Workflow, Resident | None]:
         """That run, or with no run id the current one. The workflow must next be confirmed, which releases it."""
@@ -85,6 +96,7 @@ class Cache:
     def drop(self, workflow: Workflow, error: Unavailable) -> None:
         """Discards all that memory holds of a workflow, and fails those who wait on it."""
         workflow.dropped = error
+        self.known_ids.add(workflow.keys.head)
         for resident in workflow.runs.values():
             del self.residents[resident]
         workflow.runs.clear()
@@ -109,6 +121,8 @@ class Cache:
                 raise Moved(f"This host does not hold shard {shard}.")
             workflow = Workflow(namespace, workflow_id, shard, WorkflowKeys(shard, namespace, workflow_id))
             self._workflows[namespace, workflow_id] = workflow
+            if self.known_ids.is_new(shard, workflow.keys.head):
+                workflow.head = Head()
         elif workflow.dropped:
             raise Moved("The workflow is being reloaded.")
         return workflow
@@ -160,7 +174,10 @@ class Cache:
         resident = self.add(workflow, run)
         resident.durable_event_id = run.next_event_id
         resident.snapshot_version = loaded.snapshot.version
-        resident.recent_bytes = run.history_bytes - loaded.snapshot.snapshot.history_bytes
+        for record, body in loaded.records:
+            if record.events and record is not loaded.snapshot:
+                resident.recent.append(Recent(record.events[0].event_id, body))
+                resident.recent_bytes += len(body)
         resident.chain, resident.archived, resident.fault = loaded.chain, loaded.archived, loaded.fault
         resident.has_state_blobs = loaded.has_state_blobs
         resident.resting = not loaded.active

@@ -27,17 +27,19 @@ class Placement:
     def pinned_on(self, run: Run, queue: Queue) -> str:
         """A pin does not reach to a queue that another deployment serves."""
         pinned = version_name(versioning.pinned_version(run))
-        if not pinned or queue.task_queue == run.options.task_queue.name:
+        if not pinned or queue.task_queue == run.task_queue:
             return pinned
         return pinned if self._deployments.polls(queue.namespace, queue.task_queue, queue.kind, pinned) else ""
 
     def target(self, run: Run) -> str:
         """The version that the run would go to if it were not pinned."""
-        queue, ramping = run.options.task_queue.name, versioning.prefers_ramping(run)
+        queue, ramping = run.task_queue, versioning.prefers_ramping(run)
         return self._deployments.target(run.namespace, queue, transfer.WORKFLOW, run.workflow_id, ramping)
 
     def suits(self, run: Run, worker: WorkerDeploymentOptions) -> bool:
         """Whether this worker may have the run's next task without going through Matching."""
+        if not (worker.worker_versioning_mode or self._deployments.in_use or run.progress.HasField("versioning")):
+            return True
         wanted = version_name(versioning.pinned_version(run)) or self.target(run)
         return wanted == version_name(version_of(worker))
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from perdure_cluster.store import Write
 from perdure_controller.machine.state import Run
@@ -12,6 +13,13 @@ from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.records_pb2 import Head
 
 Condition = Callable[["Resident"], object]
+
+
+class Recent(NamedTuple):
+    """Kept as bytes, which take far less memory than messages."""
+
+    first: int
+    body: bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +78,8 @@ class Resident:
     summary_wanted: bool = False
     snapshot_version: int = 0
     bytes_since_snapshot: int = 0
+    # Its latest records with events, in order, so that tasks are built with no read.
+    recent: list[Recent] = field(default_factory=list)
     recent_bytes: int = 0
     alarm: int = 0
     # The outbox entries being sent, by their target, and the event id before which all have been picked up.

@@ -69,6 +69,9 @@ class Runs:
         self, namespace: str, workflow_id: str, run_id: str = "", first_run_id: str = "", *, damaged_too: bool = False
     ) -> Resident:
         """That run, or with no run id the current one, if it is of the chain that began with `first_run_id`."""
+        resident = self.cache.at_hand(namespace, workflow_id, run_id)
+        if resident and not first_run_id and len(resident.workflow.changed) < _MOST_RUNS_PER_COMMIT:
+            return resident
         workflow, resident = await self.open(namespace, workflow_id, run_id, damaged_too=damaged_too)
         if resident is None or first_run_id not in ("", resident.run.options.first_execution_run_id):
             # A host that has lost the shard without knowing it must not say "not found".
@@ -132,7 +135,9 @@ class Runs:
 
     def adopt(self, workflow: Workflow, run: Run, request_id: str = "") -> Resident:
         """Makes a new run the workflow's current one."""
-        workflow.head = Head(run_id=run.run_id, starts=workflow.head.starts if workflow.head else ())
+        # A new message, since one that is changed for ever never frees its memory.
+        workflow.head = Head.FromString(workflow.head.SerializeToString() if workflow.head else b"")
+        workflow.head.run_id = run.run_id
         workflow.head_changed = True
         self.remember_start(workflow, request_id, run.run_id)
         resident = self.cache.add(workflow, run)

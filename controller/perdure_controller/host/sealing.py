@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from perdure_cluster.store import Put, prefix_end
 from perdure_controller.host.placement import Placement
-from perdure_controller.host.residents import Resident, Workflow
+from perdure_controller.host.residents import Recent, Resident, Workflow
 from perdure_controller.machine import deadlines, describing, places, records, transfer
 from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import Queue
@@ -128,12 +128,13 @@ def _write_records(resident: Resident, writes: Writes, index: dict[bytes, bytes]
     if tip := resident.chain.tip(run.version):
         writes.put(keys.tip, tip)
     resident.bytes_since_snapshot += len(body)
-    if record.events:
+    if events := record.events:
+        resident.recent.append(Recent(run.next_event_id - len(events), body))
         resident.recent_bytes += len(body)
         writes.put_record(keys, events_name(run.next_event_id - 1), body)
     # A snapshot costs as much as the state is large, so the larger the state, the rarer they are.
     overdue = run.version - resident.snapshot_version >= _RECORDS_PER_SNAPSHOT + len(run.activities) + len(run.timers)
-    if parks or overdue or (resident.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and not record.events):
+    if parks or overdue or (resident.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and not events):
         name = state_name(run.version)
         snapshot = records.snapshot(run, index if parks else ()).SerializeToString()
         writes.put_record(keys, name, resident.chain.sign(snapshot, is_link=False))
@@ -141,7 +142,7 @@ def _write_records(resident: Resident, writes: Writes, index: dict[bytes, bytes]
         writes.delete(keys.prefix + STATE, keys.prefix + name)
         writes.delete(keys.prefix + CHUNKS + STATE, keys.prefix + CHUNKS + name)
         resident.snapshot_version, resident.bytes_since_snapshot = run.version, 0
-    elif not record.events:
+    elif not events:
         writes.put_record(keys, state_name(run.version), body)
     if writes.blobs:
         resident.has_state_blobs |= any(f"/{STATE.decode()}" in name for name in writes.blobs)

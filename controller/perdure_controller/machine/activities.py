@@ -1,36 +1,49 @@
 """An activity's life: scheduled, started, retried, and closed. Only its first and last moments are events."""
 
-from collections.abc import Callable
+from typing import Any
 
-from google.protobuf.message import Message
 from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes
 from temporalio.api.common.v1 import Payloads
-from temporalio.api.enums.v1 import RetryState, TaskQueueKind, TimeoutType
+from temporalio.api.enums.v1 import EventType, RetryState, TimeoutType
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import history, retries, workflow_tasks
+from perdure_controller.machine import applying, history, retries, workflow_tasks
+from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto.roles_pb2 import TaskToken
-from perdure_protocol.protos import duration, recast, timestamp, wait_of
+from perdure_protocol.protos import set_time
 
+_SCHEDULE_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
+_START_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE
+_SCHEDULE_TO_START = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START
+_HEARTBEAT = TimeoutType.TIMEOUT_TYPE_HEARTBEAT
+_SCHEDULED = EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED
+_STARTED = EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED
+_COMPLETED = history.kind_of(events.ActivityTaskCompletedEventAttributes())
 _NO_TIMEOUT = TimeoutType.TIMEOUT_TYPE_UNSPECIFIED
 
 
-def schedule(run: Run, command: ScheduleActivityTaskCommandAttributes, completed_id: int) -> events.HistoryEvent:
-    options = recast(
-        command, events.ActivityTaskScheduledEventAttributes, workflow_task_completed_event_id=completed_id
-    )
-    queue = options.task_queue
-    queue.name = queue.name or run.options.task_queue.name
-    queue.kind = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
-    retries.fill_defaults(options.retry_policy)
-    _fill_timeouts(options, wait_of(run.options.workflow_run_timeout))
-    event = history.append(run, options)
-    run.change_activity(run.activities[event.event_id])
+def schedule(
+    run: Run, command: ScheduleActivityTaskCommandAttributes, terms: Terms, completed_id: int
+) -> events.HistoryEvent:
+    event = history.add(run, _SCHEDULED)
+    options = event.activity_task_scheduled_event_attributes
+    options.MergeFromString(terms.in_event)
+    options.activity_id = command.activity_id
+    options.workflow_task_completed_event_id = completed_id
+    copy_arguments(command, options)
+    run.change_activity(applying.add_activity(run, event, options, terms))
     return event
+
+
+def copy_arguments(source: Any, target: Any) -> None:
+    if source.HasField("input"):
+        target.input.CopyFrom(source.input)
+    if source.HasField("header"):
+        target.header.CopyFrom(source.header)
 
 
 def is_waiting(run: Run, activity: Activity) -> bool:
@@ -80,14 +93,16 @@ def heartbeat(run: Run, activity: Activity, details: Payloads) -> None:
 def complete(run: Run, activity: Activity, result: Payloads, identity: str) -> None:
     if not activity.progress.started_at:
         start(run, activity, identity, "")
-    _close(run, activity, events.ActivityTaskCompletedEventAttributes, result=result, identity=identity)
+    outcome = _close(run, activity, _COMPLETED)
+    outcome.result.CopyFrom(result)
+    outcome.identity = identity
 
 
 def fail(run: Run, activity: Activity, failure: Failure, identity: str) -> None:
     state = _retry(run, activity, failure)
     if state != RetryState.RETRY_STATE_IN_PROGRESS:
-        kind = events.ActivityTaskFailedEventAttributes
-        _close(run, activity, kind, failure=failure, identity=identity, retry_state=state)
+        outcome = events.ActivityTaskFailedEventAttributes(failure=failure, identity=identity, retry_state=state)
+        _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
 
 
 def deny(run: Run, activity: Activity) -> None:
@@ -115,24 +130,26 @@ def confirm_canceled(run: Run, activity: Activity, details: Payloads | None, ide
     requested = activity.progress.cancel_requested_event_id
     if not requested:
         raise InvalidArgument("unable to mark activity as canceled without activity being request canceled first")
-    kind = events.ActivityTaskCanceledEventAttributes
-    _close(run, activity, kind, details=details, identity=identity, latest_cancel_requested_event_id=requested)
+    outcome = events.ActivityTaskCanceledEventAttributes(
+        details=details, identity=identity, latest_cancel_requested_event_id=requested
+    )
+    _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
 
 
 def deadline(activity: Activity) -> tuple[int, TimeoutType.ValueType] | None:
     """The next timeout, or with no type the end of a backoff. Of two at one time, the lower type wins."""
-    options, progress = activity.options, activity.progress
+    terms, progress = activity.terms, activity.progress
     found: list[tuple[int, TimeoutType.ValueType]] = []
-    if limit := wait_of(options.schedule_to_close_timeout):
-        found.append((progress.first_scheduled_at + limit, TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE))
+    if limit := terms.schedule_to_close:
+        found.append((progress.first_scheduled_at + limit, _SCHEDULE_TO_CLOSE))
     if started_at := progress.started_at:
-        found.append((started_at + wait_of(options.start_to_close_timeout), TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE))
-        if limit := wait_of(options.heartbeat_timeout):
-            found.append((max(started_at, progress.heartbeat_at) + limit, TimeoutType.TIMEOUT_TYPE_HEARTBEAT))
+        found.append((started_at + terms.start_to_close, _START_TO_CLOSE))
+        if limit := terms.heartbeat:
+            found.append((max(started_at, progress.heartbeat_at) + limit, _HEARTBEAT))
     elif progress.backing_off:
         found.append((progress.scheduled_at, _NO_TIMEOUT))
-    elif limit := wait_of(options.schedule_to_start_timeout):
-        found.append((progress.scheduled_at + limit, TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START))
+    elif limit := terms.schedule_to_start:
+        found.append((progress.scheduled_at + limit, _SCHEDULE_TO_START))
     return min(found) if found else None
 
 
@@ -147,25 +164,26 @@ def on_deadline(run: Run, activity: Activity, kind: TimeoutType.ValueType) -> No
 def time_out(run: Run, activity: Activity, kind: TimeoutType.ValueType, message: str) -> None:
     progress = activity.progress
     failure = Failure(message=message, source="Server", timeout_failure_info=TimeoutFailureInfo(timeout_type=kind))
-    if kind in (TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START, TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE):
+    if kind in (_SCHEDULE_TO_START, _SCHEDULE_TO_CLOSE):
         state = RetryState.RETRY_STATE_TIMEOUT
     elif (state := _retry(run, activity, failure)) == RetryState.RETRY_STATE_IN_PROGRESS:
         return
     elif state == RetryState.RETRY_STATE_TIMEOUT:
         failure.message = "Not enough time to schedule next retry before activity ScheduleToClose timeout"
-        failure.timeout_failure_info.timeout_type = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
+        failure.timeout_failure_info.timeout_type = _SCHEDULE_TO_CLOSE
     if progress.HasField("heartbeat_details"):
         failure.timeout_failure_info.last_heartbeat_details.CopyFrom(progress.heartbeat_details)
     if progress.HasField("last_failure"):
         failure.cause.CopyFrom(progress.last_failure)
-    _close(run, activity, events.ActivityTaskTimedOutEventAttributes, failure=failure, retry_state=state)
+    outcome = events.ActivityTaskTimedOutEventAttributes(failure=failure, retry_state=state)
+    _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
 
 
 def _retry(run: Run, activity: Activity, failure: Failure) -> RetryState.ValueType:
     progress = activity.progress
     if progress.cancel_requested_event_id:
         return RetryState.RETRY_STATE_CANCEL_REQUESTED
-    limit = wait_of(activity.options.schedule_to_close_timeout)
+    limit = activity.terms.schedule_to_close
     time_left = progress.first_scheduled_at + limit - run.now if limit else None
     verdict = retries.judge(activity.options.retry_policy, progress.attempt, failure, time_left)
     if verdict.retries:
@@ -180,33 +198,21 @@ def _retry(run: Run, activity: Activity, failure: Failure) -> RetryState.ValueTy
     return verdict.state
 
 
-def _close(run: Run, activity: Activity, kind: Callable[..., Message], **outcome: object) -> None:
-    progress = activity.progress
-    id, started_id = progress.scheduled_event_id, 0
-    if progress.started_at:
-        started = workflow_tasks.receive(
-            run,
-            events.ActivityTaskStartedEventAttributes(
-                scheduled_event_id=id,
-                identity=progress.identity,
-                attempt=progress.attempt,
-                last_failure=progress.last_failure if progress.attempt > 1 else None,
-            ),
-        )
-        started.event_time.CopyFrom(timestamp(progress.started_at))
-        started_id = started.event_id
-    workflow_tasks.notify(run, kind(scheduled_event_id=id, started_event_id=started_id, **outcome))
-
-
-def _fill_timeouts(options: events.ActivityTaskScheduledEventAttributes, run_timeout: int) -> None:
-    """Each timeout is bounded by the one around it, and all but the heartbeat's default to it."""
-    whole = wait_of(options.schedule_to_close_timeout)
-    if run_timeout and not 0 < whole <= run_timeout:
-        whole = run_timeout
-        options.schedule_to_close_timeout.CopyFrom(duration(whole))
-    if whole:
-        for part in (options.schedule_to_start_timeout, options.start_to_close_timeout):
-            if not 0 < wait_of(part) <= whole:
-                part.CopyFrom(duration(whole))
-    if wait_of(options.heartbeat_timeout) > wait_of(options.start_to_close_timeout):
-        options.heartbeat_timeout.CopyFrom(options.start_to_close_timeout)
+def _close(run: Run, activity: Activity, kind: tuple[EventType.ValueType, str]) -> Any:
+    """Returns the attributes of the outcome's event, for the caller to complete."""
+    progress, started_id = activity.progress, 0
+    if started_at := progress.started_at:
+        event = workflow_tasks.admit_event(run, _STARTED)
+        set_time(event.event_time, started_at)
+        started_id, started = event.event_id, event.activity_task_started_event_attributes
+        started.scheduled_event_id = activity.id
+        started.identity = progress.identity
+        started.attempt = attempt = progress.attempt
+        if attempt > 1:
+            started.last_failure.CopyFrom(progress.last_failure)
+    outcome = getattr(workflow_tasks.admit_event(run, kind[0]), kind[1])
+    outcome.scheduled_event_id = activity.id
+    outcome.started_event_id = started_id
+    applying.remove_activity(run, activity.id)
+    workflow_tasks.wake(run)
+    return outcome

@@ -10,9 +10,10 @@ from typing import Any
 
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy
-from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes, HistoryEvent
 
-from perdure_controller.machine import crossing
+from perdure_controller.machine import activity_terms, crossing
+from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.state import Activity, Child, Run, Timer
 from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
 from perdure_protocol.protos import nanos, wait_of
@@ -48,6 +49,12 @@ def _started(run: Run, event: HistoryEvent) -> None:
     run.start = event
     run.options = options = event.workflow_execution_started_event_attributes
     run.priority = options.priority
+    run.workflow_type = options.workflow_type.name
+    run.task_queue = options.task_queue.name
+    run.run_timeout = wait_of(options.workflow_run_timeout)
+    run.task_timeout = wait_of(options.workflow_task_timeout)
+    if options.HasField("inherited_pinned_version"):
+        run.progress.versioning.SetInParent()
     if options.HasField("memo"):
         run.memo = dict(options.memo.fields)
     if options.HasField("search_attributes"):
@@ -78,10 +85,19 @@ def _closed(run: Run, event: HistoryEvent) -> None:
 
 @_on("ACTIVITY_TASK_SCHEDULED")
 def _activity_scheduled(run: Run, event: HistoryEvent) -> None:
-    id, options = event.event_id, event.activity_task_scheduled_event_attributes
+    options = event.activity_task_scheduled_event_attributes
+    add_activity(run, event, options, activity_terms.of_event(options))
+
+
+def add_activity(
+    run: Run, event: HistoryEvent, options: ActivityTaskScheduledEventAttributes, terms: Terms
+) -> Activity:
+    id = event.event_id
     progress = ActivityProgress(scheduled_event_id=id, attempt=1, first_scheduled_at=run.now, scheduled_at=run.now)
-    run.activities[id] = Activity(event, options, progress, crossing.namespace_in(options.header) or run.namespace)
+    namespace = (options.HasField("header") and crossing.namespace_in(options.header)) or run.namespace
+    run.activities[id] = activity = Activity(id, event, options, terms, progress, namespace)
     run.activity_ids[options.activity_id] = id
+    return activity
 
 
 @_on("ACTIVITY_TASK_CANCEL_REQUESTED")
@@ -92,7 +108,10 @@ def _activity_cancel_requested(run: Run, event: HistoryEvent) -> None:
 
 @_on("ACTIVITY_TASK_COMPLETED", "ACTIVITY_TASK_FAILED", "ACTIVITY_TASK_TIMED_OUT", "ACTIVITY_TASK_CANCELED")
 def _activity_closed(run: Run, event: HistoryEvent) -> None:
-    id = attributes_of(event).scheduled_event_id
+    remove_activity(run, attributes_of(event).scheduled_event_id)
+
+
+def remove_activity(run: Run, id: int) -> None:
     if activity := run.activities.pop(id, None):
         _free(run.activity_ids, activity.options.activity_id, id)
 
@@ -120,8 +139,8 @@ def _timer_ended(run: Run, event: HistoryEvent) -> None:
 
 
 @_on("WORKFLOW_EXECUTION_SIGNALED")
-def _signaled(run: Run, event: HistoryEvent) -> None:
-    if request_id := event.workflow_execution_signaled_event_attributes.request_id:
+def _remember_request(run: Run, event: HistoryEvent) -> None:
+    if request_id := attributes_of(event).request_id:
         run.request_digests[digest(request_id)] = None
 
 
@@ -133,6 +152,7 @@ def _cancel_requested(run: Run, event: HistoryEvent) -> None:
 @_on("WORKFLOW_EXECUTION_PAUSED", "WORKFLOW_EXECUTION_UNPAUSED")
 def _pause_changed(run: Run, event: HistoryEvent) -> None:
     run.paused = event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_PAUSED
+    _remember_request(run, event)
     run.effects.summary = True
 
 

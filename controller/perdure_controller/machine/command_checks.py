@@ -1,7 +1,8 @@
 """Checks all of a workflow task's commands before any is applied, so that a bad one leaves nothing to undo."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 from temporalio.api.command import v1 as commands
@@ -10,19 +11,30 @@ from temporalio.api.update.v1 import Rejection
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
 from perdure_controller.cron import next_cron_time
-from perdure_controller.machine import crossing, signals, timers, updates
+from perdure_controller.machine import activity_terms, crossing, signals, timers, updates
+from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
-from perdure_protocol import search_attributes
+from perdure_protocol import limits, search_attributes
 from perdure_protocol.errors import CallError, InvalidArgument
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 from perdure_protocol.proto.records_pb2 import WorkflowTask
-from perdure_protocol.protos import recast, wait_of
+from perdure_protocol.protos import recast
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_size
 
+SCHEDULE_ACTIVITY = "schedule_activity_task_command_attributes"
 CLOSING = frozenset(
     f"{how}_workflow_execution_command_attributes" for how in ("complete", "fail", "cancel", "continue_as_new")
 )
+
+
+class Checked(NamedTuple):
+    # Each with the name of its attributes' field, and those.
+    commands: list[tuple[commands.Command, str, Any]]
+    # The task's messages, by id.
+    answers: dict[str, updates.Answer]
+    # Of the activities, in order.
+    terms: deque[Terms]
 
 
 class BadCommand(Exception):
@@ -35,15 +47,17 @@ class BadCommand(Exception):
 
 def check(
     run: Run, task: WorkflowTask, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
-) -> dict[str, updates.Answer]:
-    """Raises BadCommand, or returns the task's messages by id. Search attributes are stamped with their types."""
+) -> Checked:
+    """Raises BadCommand. Search attributes are stamped with their types."""
     checker = _Checker(run, registered, task.started_event_id + 2)
     cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
     try:
-        answers = {message.id: updates.read(message) for message in request.messages}
-        checker.unreferenced = dict(answers)
+        checked = Checked([], {}, checker.terms)
+        if messages := request.messages:
+            checked.answers.update((message.id, updates.read(message)) for message in messages)
+            checker.unreferenced = dict(checked.answers)
         closes = False
-        for command in request.commands:
+        for command in request.commands[:]:
             name = command.WhichOneof("attributes") or "an empty command"
             cause, check_command = _CHECKS.get(name, ("FEATURE_DISABLED", None))
             if check_command is None:
@@ -51,7 +65,9 @@ def check(
             if closes:
                 raise InvalidArgument("No command may follow the one that closes the workflow.")
             attributes = getattr(command, name)
-            check_fields(_without_carried_signals(attributes), UNSUPPORTED_AT_START)
+            if name != SCHEDULE_ACTIVITY:
+                check_fields(_without_carried_signals(attributes), UNSUPPORTED_AT_START)
+            checked.commands.append((command, name, attributes))
             check_command(checker, attributes)
             checker.event_id += 1
             closes = name in CLOSING
@@ -65,7 +81,7 @@ def check(
             signals.check_room(run)
     except CallError as error:
         raise BadCommand(cause, error.message) from None
-    return answers
+    return checked
 
 
 def _without_carried_signals(command: Message) -> Message:
@@ -91,6 +107,7 @@ class _Checker:
         self.activities: dict[str, bool] = {}
         self.timers: dict[str, bool] = {}
         self.withdrawn_firings = 0
+        self.terms: deque[Terms] = deque()
         self.new_children = 0
         self.new_messages = 0
         self.unreferenced: dict[str, updates.Answer] = {}
@@ -99,11 +116,11 @@ class _Checker:
     def schedule_activity(self, command: commands.ScheduleActivityTaskCommandAttributes) -> None:
         id = command.activity_id
         check_name("activity_id", id)
-        check_name("activity_type", command.activity_type.name)
-        check_name("task_queue", command.task_queue.name, required=False)
-        if not (wait_of(command.start_to_close_timeout) or wait_of(command.schedule_to_close_timeout)):
-            raise InvalidArgument("A valid StartToClose or ScheduleToCloseTimeout is not set.")
-        crossing.namespace_in(command.header)
+        self.terms.append(activity_terms.of_command(command, self.run.task_queue, self.run.run_timeout))
+        if command.ByteSize() > limits.NAME_BYTES:
+            check_fields(command)
+        if command.HasField("header"):
+            crossing.namespace_in(command.header)
         if self.activities.get(id, id in self.run.activity_ids):
             raise BadCommand("SCHEDULE_ACTIVITY_DUPLICATE_ID", f"Activity id {id} is in use.")
         self.activities[id], self.new_activities[self.event_id] = True, id

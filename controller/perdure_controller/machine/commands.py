@@ -1,6 +1,7 @@
 """Each command that has passed its checks becomes exactly one event."""
 
-from temporalio.api.command.v1 import Command
+from typing import Any
+
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history import v1 as events
 
@@ -18,11 +19,8 @@ _PLAIN = {
 }
 
 
-def record(run: Run, command: Command, name: str, completed_id: int, identity: str) -> events.HistoryEvent:
-    given = getattr(command, name)
+def record(run: Run, name: str, given: Any, completed_id: int, identity: str) -> events.HistoryEvent:
     match name:
-        case "schedule_activity_task_command_attributes":
-            return activities.schedule(run, given, completed_id)
         case "complete_workflow_execution_command_attributes":
             return closing.complete(run, given.result if given.HasField("result") else None, completed_id)
         case "fail_workflow_execution_command_attributes":

@@ -3,19 +3,30 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from temporalio.api.enums.v1 import EventType
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.failure.v1 import Failure, ServerFailureInfo
-from temporalio.api.history import v1 as events
 from temporalio.api.update.v1 import Rejection
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest as Request
 
-from perdure_controller.machine import command_checks, commands, history, queries, updates, versioning, workflow_tasks
+from perdure_controller.machine import (
+    activities,
+    command_checks,
+    commands,
+    history,
+    queries,
+    updates,
+    versioning,
+    workflow_tasks,
+)
+from perdure_controller.machine.command_checks import SCHEDULE_ACTIVITY, Checked
 from perdure_controller.machine.state import Run
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.protos import wait_of
 
+_COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
 _LONGEST_HEARTBEATING = 30 * 60 * SECOND
 _DEFAULT_STICKY_TIMEOUT = 5 * SECOND
 _EVENTS_A_WORKER_CAN_FORGET = 10
@@ -33,26 +44,28 @@ def complete(
     run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int], *, stays: Callable[[], bool]
 ) -> Completed:
     """`stays` says, once the worker's version is recorded, whether the run's next task may go to it too."""
-    is_heartbeat = request.force_create_new_workflow_task and not request.commands and not request.messages
+    forced = request.force_create_new_workflow_task
+    is_heartbeat = forced and not request.commands and not request.messages
     if is_heartbeat and run.now - task.first_scheduled_at > _LONGEST_HEARTBEATING:
         workflow_tasks.time_out(run, task)
         raise NotFound("workflow task heartbeat timeout")
-    answers = _check(run, task, request, registered)
-    for id, result in request.query_results.items():
-        queries.answer(run, id, result)
+    checked = _check(run, task, request, registered)
+    if run.queries:
+        for id, result in request.query_results.items():
+            queries.answer(run, id, result)
 
-    if task.unwritten and _came_to_nothing(run, task, request, answers):
-        _record_remaining(run, answers)
+    if task.unwritten and _came_to_nothing(run, task, request, checked.answers):
+        _record_remaining(run, checked.answers)
         outcome = Completed([], stays(), discarded=True)
     else:
-        outcome = Completed(_record(run, task, request, answers), stays())
+        outcome = Completed(_record(run, task, request, checked), stays())
     _set_stickiness(run, request, outcome.stays)
 
     run.task = None
-    if run.admitted and not request.force_create_new_workflow_task:
+    if run.admitted and not forced:
         updates.reject_ignored(run)
     if run.close is None:
-        if history.flush(run) or request.force_create_new_workflow_task:
+        if history.flush(run) or forced:
             following = workflow_tasks.schedule(run)
             if is_heartbeat:
                 following.first_scheduled_at = task.first_scheduled_at
@@ -61,7 +74,7 @@ def complete(
     return outcome
 
 
-def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int]) -> dict[str, updates.Answer]:
+def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int]) -> Checked:
     try:
         return command_checks.check(run, task, request, registered)
     except command_checks.BadCommand as bad:
@@ -91,11 +104,14 @@ def _came_to_nothing(run: Run, task: WorkflowTask, request: Request, answers: di
     )
 
 
-def _record(run: Run, task: WorkflowTask, request: Request, answers: dict[str, updates.Answer]) -> list[int]:
-    identity = request.identity
-    completed = events.WorkflowTaskCompletedEventAttributes(
-        scheduled_event_id=task.scheduled_event_id, started_event_id=task.started_event_id, identity=identity
-    )
+def _record(run: Run, task: WorkflowTask, request: Request, checked: Checked) -> list[int]:
+    identity, answers = request.identity, checked.answers
+    workflow_tasks.write_out(run, task)
+    completed_id = run.next_event_id
+    completed = history.add(run, _COMPLETED).workflow_task_completed_event_attributes
+    completed.scheduled_event_id = task.scheduled_event_id
+    completed.started_event_id = task.started_event_id
+    completed.identity = identity
     if request.HasField("sdk_metadata"):
         completed.sdk_metadata.CopyFrom(request.sdk_metadata)
     if request.HasField("metering_metadata"):
@@ -103,8 +119,6 @@ def _record(run: Run, task: WorkflowTask, request: Request, answers: dict[str, u
     if request.binary_checksum:
         completed.binary_checksum = request.binary_checksum
     versioning.note_worker(run, request, completed)
-    workflow_tasks.write_out(run, task)
-    completed_id = history.append(run, completed).event_id
     progress = run.progress
     progress.previous_started_event_id = task.started_event_id
     progress.close_attempted = False
@@ -114,21 +128,23 @@ def _record(run: Run, task: WorkflowTask, request: Request, answers: dict[str, u
 
     # The task stays open meanwhile, so that what a command sets off is buffered behind the other commands.
     eager = []
-    for command in request.commands:
-        name = command.WhichOneof("attributes") or ""
-        if name == "protocol_message_command_attributes":
-            updates.record(run, answers.pop(command.protocol_message_command_attributes.message_id))
+    for command, name, given in checked.commands:
+        if name == SCHEDULE_ACTIVITY:
+            if given.request_eager_execution:
+                eager.append(run.next_event_id)
+            event = activities.schedule(run, given, checked.terms.popleft(), completed_id)
+        elif name == "protocol_message_command_attributes":
+            updates.record(run, answers.pop(given.message_id))
             continue
-        if name in command_checks.CLOSING:
-            _record_remaining(run, answers)
-            history.discard_buffer(run)
-        event = commands.record(run, command, name, completed_id, identity)
+        else:
+            if name in command_checks.CLOSING:
+                _record_remaining(run, answers)
+                history.discard_buffer(run)
+            event = commands.record(run, name, given, completed_id, identity)
         if command.HasField("user_metadata"):
             event.user_metadata.CopyFrom(command.user_metadata)
         if command.event_group_markers:
             event.event_group_markers.extend(command.event_group_markers)
-        if command.schedule_activity_task_command_attributes.request_eager_execution:
-            eager.append(event.event_id)
     _record_remaining(run, answers)
     return eager
 

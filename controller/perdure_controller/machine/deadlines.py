@@ -9,7 +9,7 @@ from perdure_controller.machine.state import Activity, Run
 
 def arm(run: Run, changed: Iterable[Activity]) -> None:
     for activity in changed:
-        id = activity.progress.scheduled_event_id
+        id = activity.id
         if id in run.activities and (due := activities.deadline(activity)) and not 0 < activity.armed <= due[0]:
             activity.armed = due[0]
             heapq.heappush(run.deadlines, (due[0], id))
@@ -23,10 +23,12 @@ def earliest(run: Run) -> int:
     heap = run.deadlines
     while heap and heap[0][1] not in run.activities and heap[0][1] not in run.timers:
         heapq.heappop(heap)
-    task = workflow_tasks.deadline(run, run.task) if run.task is not None else 0
-    return min(
-        filter(None, (heap[0][0] if heap else 0, task, progress.first_task_at, progress.times_out_at)), default=0
-    )
+    found = heap[0][0] if heap else 0
+    task = 0 if run.task is None else workflow_tasks.deadline(run, run.task)
+    for when in (task, progress.first_task_at, progress.times_out_at):
+        if when and not 0 < found < when:
+            found = when
+    return found
 
 
 def fire(run: Run) -> None:

@@ -11,10 +11,11 @@ from perdure_controller.machine import children, places, transfer, versioning
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.definition.summary import MEMO_KEY
 from perdure_protocol.proto.worker_pb2 import AwaitedWorker, RunStatus
-from perdure_protocol.protos import duration, nanos, optional_timestamp, recast, timestamp, wait_of
+from perdure_protocol.protos import duration, nanos, optional_timestamp, recast, set_time, timestamp, wait_of
 from perdure_protocol.search_attributes import KEYWORD, KEYWORD_LIST, payload_of
 from perdure_protocol.versions import version_name
 
+_RUNNING = Status.WORKFLOW_EXECUTION_STATUS_RUNNING
 _WARNING_SHARE = 0.8
 _STATUSES = {
     EventType.Value(f"EVENT_TYPE_WORKFLOW_EXECUTION_{how}"): Status.Value(f"WORKFLOW_EXECUTION_STATUS_{how}")
@@ -25,7 +26,7 @@ _STATUSES = {
 def status(run: Run) -> Status.ValueType:
     if run.close is not None:
         return _STATUSES[run.close.event_type]
-    return Status.WORKFLOW_EXECUTION_STATUS_PAUSED if run.paused else Status.WORKFLOW_EXECUTION_STATUS_RUNNING
+    return Status.WORKFLOW_EXECUTION_STATUS_PAUSED if run.paused else _RUNNING
 
 
 def summary(run: Run) -> info.WorkflowExecutionInfo:
@@ -45,13 +46,13 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
         root_execution=options.root_workflow_execution if options.HasField("root_workflow_execution") else execution,
         memo=Memo(fields=run.memo) if run.memo else None,
         search_attributes=SearchAttributes(indexed_fields=run.search_attributes) if run.search_attributes else None,
-        priority=run.priority,
+        priority=run.priority if run.priority.ByteSize() else None,
     )
     if options.HasField("parent_workflow_execution"):
         found.parent_execution.CopyFrom(options.parent_workflow_execution)
     if run.close is not None:
-        found.close_time.CopyFrom(run.close.event_time)
-        found.execution_duration.CopyFrom(duration(max(nanos(run.close.event_time) - nanos(started) - delay, 0)))
+        found.close_time.CopyFrom(closed := run.close.event_time)
+        set_time(found.execution_duration, max(nanos(closed) - nanos(started) - delay, 0))
     if run.progress.HasField("versioning"):
         _add_version(run, found)
     if problem := _problem(run):

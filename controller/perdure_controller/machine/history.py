@@ -30,35 +30,43 @@ _STARTS = {
 }
 
 
+def add(run: Run, type_: EventType.ValueType) -> HistoryEvent:
+    """The next event, for the caller to fill in and to apply. It spares the busiest kinds a copy."""
+    event = (run.record if run.effects.changed and run.record is not None else run.change()).events.add()
+    event.event_id = run.next_event_id
+    event.event_type = type_
+    event.event_time.CopyFrom(run.event_time)
+    run.next_event_id += 1
+    return event
+
+
 def append(run: Run, attributes: Message) -> HistoryEvent:
-    type_, field = _KINDS[type(attributes).__name__]
-    event = run.change().events.add(
-        event_id=run.next_event_id, event_type=type_, event_time=run.event_time, **{field: attributes}
-    )
-    return _take(run, event, type_)
+    type_, field = kind_of(attributes)
+    event = add(run, type_)
+    getattr(event, field).CopyFrom(attributes)
+    if applier := APPLIERS.get(type_):
+        applier(run, event)
+    return event
 
 
 def append_copy(run: Run, original: HistoryEvent) -> HistoryEvent:
     event = run.change().events.add()
     event.CopyFrom(original)
     event.event_id = run.next_event_id
-    return _take(run, event, event.event_type)
-
-
-def draft(run: Run, attributes: Message, event_id: int = 0) -> HistoryEvent:
-    """An event that is not part of the history."""
-    type_, field = _KINDS[type(attributes).__name__]
-    fields: dict[str, Any] = {field: attributes}
-    return HistoryEvent(event_id=event_id, event_type=type_, event_time=run.event_time, **fields)
-
-
-def buffer(run: Run, attributes: Message) -> HistoryEvent:
-    pending = run.change().buffered
-    pending.append(draft(run, attributes))
-    event = pending[-1]
-    run.buffered.append(event)
+    run.next_event_id += 1
     apply(run, event)
     return event
+
+
+def add_buffered(run: Run, type_: EventType.ValueType) -> HistoryEvent:
+    """As `add`, for an event that must wait for the workflow task to end."""
+    event = run.change().buffered.add(event_type=type_, event_time=run.event_time)
+    run.buffered.append(event)
+    return event
+
+
+def kind_of(attributes: Message) -> tuple[EventType.ValueType, str]:
+    return _KINDS[type(attributes).__name__]
 
 
 def flush(run: Run) -> bool:
@@ -94,14 +102,6 @@ def discard_buffer(run: Run) -> None:
 def apply(run: Run, event: HistoryEvent) -> None:
     if applier := APPLIERS.get(event.event_type):
         applier(run, event)
-
-
-def _take(run: Run, event: HistoryEvent, type_: int) -> HistoryEvent:
-    run.next_event_id += 1
-    run.recent.append(event)
-    if applier := APPLIERS.get(type_):
-        applier(run, event)
-    return event
 
 
 def _forget_buffer(run: Run) -> None:

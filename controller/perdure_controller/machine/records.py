@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from temporalio.api.common.v1 import Memo, SearchAttributes
-from temporalio.api.history.v1 import WorkflowExecutionStartedEventAttributes
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import HistoryEvent
 
 from perdure_controller.machine import deadlines, history, places
 from perdure_controller.machine.state import Effects, Run
@@ -19,17 +20,20 @@ def seal(run: Run, sign: Callable[[bytes, bool], bytes] = lambda body, has_event
     record, run.record = run.record or Record(), None
     run.version = record.version = run.version + 1
     # The state takes the record's copy: a protobuf message that is changed for ever never frees its memory.
-    record.progress.CopyFrom(run.progress)
-    run.progress = record.progress
+    progress = record.progress
+    progress.CopyFrom(run.progress)
+    run.progress = progress
     if run.task is not None:
         record.workflow_task.CopyFrom(run.task)
     for id, activity in run.changed_activities.items():
         if id in run.activities:
-            record.activities.append(activity.progress)
-            activity.progress = record.activities[-1]
+            copy = record.activities.add()
+            copy.CopyFrom(activity.progress)
+            activity.progress = copy
     run.changed_activities.clear()
-    body = sign(record.SerializeToString(), bool(record.events))
-    if record.events:
+    has_events = len(record.events) > 0
+    body = sign(record.SerializeToString(), has_events)
+    if has_events:
         run.history_bytes += len(body)
     return record, body
 
@@ -87,7 +91,6 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
         elif record.events:
             run.history_bytes += size
             run.next_event_id = record.events[-1].event_id + 1
-            run.recent.extend(record.events)
     # A closed run needs only its events, and loses its other records when it is packed.
     if (missing and run.close is None) or run.next_event_id == 1:
         raise Gap(f"record {missing or 1} is missing.")
@@ -98,12 +101,12 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
 
 def stand_in(run: Run) -> None:
     """Makes a new `Run` whole enough to be described, for one whose records are past reading."""
-    history.apply(run, history.draft(run, WorkflowExecutionStartedEventAttributes(), 1))
+    history.apply(run, HistoryEvent(event_id=1, event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED))
 
 
 def _apply_record(run: Run, record: Record) -> None:
     run.version = record.version
-    run.now = record.progress.time
+    run.set_time(record.progress.time)
     if record.HasField("inheritance"):
         run.depth = record.inheritance.depth
         run.start_request_id = record.inheritance.start_request_id

@@ -44,7 +44,7 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
             raise InvalidArgument(f"Event {step.event_id} starts a timer, which has no input.")
         attributes_of(step).input.CopyFrom(request.input)
     run = Run(request.namespace, request.new_workflow_id, run_id)
-    run.now = now
+    run.set_time(now)
     run.start_request_id = run.change().inheritance.start_request_id = request.request_id
     options = recast(attributes_of(source[0]), type(attributes_of(source[0])), **dict.fromkeys(_TIES_TO_SOURCE))
     options.workflow_id, options.first_execution_run_id = run.workflow_id, run_id

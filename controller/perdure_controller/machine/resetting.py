@@ -10,9 +10,9 @@ from temporalio.api.failure.v1 import Failure, ResetWorkflowFailureInfo
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import closing, history, outbox, places, starting, workflow_tasks
+from perdure_controller.machine import children, closing, history, outbox, places, starting, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
-from perdure_controller.machine.state import Run
+from perdure_controller.machine.state import Child, Run
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.protos import timestamp, wait_of
@@ -143,7 +143,13 @@ def _replace(base: Run, current: Run, run: Run, request: api.ResetWorkflowExecut
         return
     closing.terminate(current, api.TerminateWorkflowExecutionRequest(reason=request.reason, identity=request.identity))
     # The parent goes on waiting, for the new run, and so do the children that the new run keeps.
+    kept = {_identity(child) for child in run.children.values()}
     for key, event in list(current.outbox.items()):
         same_chain = current.options.first_execution_run_id == run.options.first_execution_run_id
-        if (event is current.close and same_chain) or (current is base and -key in run.children):
+        child = current.children.get(-key)
+        if (event is current.close and same_chain) or (child and _identity(child) in kept):
             outbox.discard(current, key)
+
+
+def _identity(child: Child) -> tuple[str, str]:
+    return children.options_of(child).workflow_id, children.first_run_id(child)

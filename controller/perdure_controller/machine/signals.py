@@ -66,14 +66,14 @@ def request_cancel(run: Run, request: api.RequestCancelWorkflowExecutionRequest,
 def pause(run: Run, request: api.PauseWorkflowExecutionRequest) -> None:
     """Tasks that are running go on, and their results are kept. No other starts."""
     run.check_open()
-    if not run.paused:
+    if not run.paused and not has_seen(run, request.request_id):
         event = workflow_tasks.receive(run, recast(request, events.WorkflowExecutionPausedEventAttributes))
         event.worker_may_ignore = True
 
 
 def unpause(run: Run, request: api.UnpauseWorkflowExecutionRequest) -> None:
     run.check_open()
-    if run.paused:
+    if run.paused and not has_seen(run, request.request_id):
         event = workflow_tasks.receive(run, recast(request, events.WorkflowExecutionUnpausedEventAttributes))
         event.worker_may_ignore = True
         _offer_again(run)

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from enum import Enum, auto
 
-from temporalio.api.enums.v1 import ContinueAsNewInitiator, EventType, TaskQueueKind
+from temporalio.api.enums.v1 import ContinueAsNewInitiator, EventType
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
 from temporalio.api.errordetails.v1 import WorkflowExecutionAlreadyStartedFailure
@@ -16,8 +16,9 @@ from perdure_controller.machine import history, retries
 from perdure_controller.machine.state import Run
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import AlreadyExists
+from perdure_protocol.partitions import NORMAL
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
-from perdure_protocol.protos import duration, nanos, recast, timestamp, wait_of
+from perdure_protocol.protos import duration, nanos, recast, set_time, timestamp, wait_of
 
 _DEFAULT_TASK_TIMEOUT = 10 * SECOND
 _LONGEST_TASK_TIMEOUT = 120 * SECOND
@@ -73,11 +74,11 @@ def admit(current: Run | None, request: StartWorkflowExecutionRequest) -> Admiss
 def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: StartChildRequest | None = None) -> Run:
     """The first run of a chain. It has no workflow task until it is woken."""
     options = recast(request, Options, first_execution_run_id=run_id, attempt=1)
-    delay = wait_of(request.workflow_start_delay)
+    delay = wait_of(request.workflow_start_delay) if request.HasField("workflow_start_delay") else 0
     if request.cron_schedule:
         options.initiator = ContinueAsNewInitiator.CONTINUE_AS_NEW_INITIATOR_CRON_SCHEDULE
         delay = next_cron_time(request.cron_schedule, now) - now
-    if limit := wait_of(request.workflow_execution_timeout):
+    if request.HasField("workflow_execution_timeout") and (limit := wait_of(request.workflow_execution_timeout)):
         options.workflow_execution_expiration_time.CopyFrom(timestamp(now + delay + limit))
     if child:
         options.parent_workflow_namespace = child.parent.namespace
@@ -90,18 +91,19 @@ def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: 
     run.start_request_id = run.change().inheritance.start_request_id = request.request_id
     if child:
         run.depth = run.change().inheritance.depth = child.parent.depth + 1
-    run.now = now
+    run.set_time(now)
     begin(run, options, delay)
     if request.HasField("user_metadata"):
         run.start.user_metadata.CopyFrom(request.user_metadata)
-    run.start.links.extend(request.links)
+    if links := request.links:
+        run.start.links.extend(links)
     return run
 
 
 def heir(of: Run, run_id: str) -> Run:
     """An empty run that knows which signals its forerunner has had."""
     run = Run(of.namespace, of.workflow_id, run_id)
-    run.now = of.now
+    run.set_time(of.now)
     latest = list(itertools.islice(reversed(of.request_digests), _INHERITED_REQUESTS))[::-1]
     run.request_digests = dict.fromkeys(latest)
     inheritance = run.change().inheritance
@@ -114,7 +116,7 @@ def heir(of: Run, run_id: str) -> Run:
 def begin(run: Run, options: Options, delay: int) -> None:
     options.workflow_id = run.workflow_id
     options.original_execution_run_id = run.run_id
-    options.task_queue.kind = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
+    options.task_queue.kind = NORMAL
     if options.HasField("retry_policy"):
         retries.fill_defaults(options.retry_policy)
     _fill_timeouts(options)
@@ -122,11 +124,12 @@ def begin(run: Run, options: Options, delay: int) -> None:
         options.first_workflow_task_backoff.CopyFrom(duration(delay))
         run.progress.first_task_at = run.now + delay
     history.append(run, options)
-    set_timeout(run, run.now + delay, nanos(options.workflow_execution_expiration_time))
+    if run.run_timeout:
+        set_timeout(run, run.now + delay, nanos(options.workflow_execution_expiration_time))
 
 
 def set_timeout(run: Run, begins_at: int, chain_ends_at: int) -> None:
-    if limit := wait_of(run.options.workflow_run_timeout):
+    if limit := run.run_timeout:
         run.progress.times_out_at = min(begins_at + limit, chain_ends_at or begins_at + limit)
 
 
@@ -136,4 +139,4 @@ def _fill_timeouts(options: Options) -> None:
         run = chain
         options.workflow_run_timeout.CopyFrom(duration(run))
     task = min(wait_of(options.workflow_task_timeout) or _DEFAULT_TASK_TIMEOUT, _LONGEST_TASK_TIMEOUT)
-    options.workflow_task_timeout.CopyFrom(duration(min(task, run or task)))
+    set_time(options.workflow_task_timeout, min(task, run or task))

@@ -12,18 +12,23 @@ from temporalio.api.history.v1 import (
 from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
 from temporalio.api.update.v1 import Outcome, Request
 
+from perdure_controller.machine.activity_terms import Terms
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import ActivityProgress, Progress, Record, UpdateProgress, WorkflowTask
 from perdure_protocol.protos import timestamp
 
 _DEFAULT_LIMITS = RunLimits()
+_NEVER = Timestamp()
 
 
 @dataclass(slots=True)
 class Activity:
+    # Of its scheduled event.
+    id: int
     scheduled: HistoryEvent
     options: ActivityTaskScheduledEventAttributes
+    terms: Terms
     progress: ActivityProgress
     # Of the workers that may run it.
     namespace: str
@@ -65,6 +70,11 @@ class Run:
     start: HistoryEvent
     options: WorkflowExecutionStartedEventAttributes
     priority: Priority
+    # From `options`, for speed.
+    workflow_type: str
+    task_queue: str
+    run_timeout: int
+    task_timeout: int
 
     def __init__(self, namespace: str, workflow_id: str, run_id: str) -> None:
         self.namespace = namespace
@@ -105,20 +115,11 @@ class Run:
         # Read, and cleared, by the host after a transition.
         self.effects = Effects()
 
-        # The latest events, in order, so that tasks are built with no read.
-        self.recent: list[HistoryEvent] = []
         # A heap of (time, event id) for timers and activities. Entries are checked against the state when due.
         self.deadlines: list[tuple[int, int]] = []
         self.now = 0
         self.limits = _DEFAULT_LIMITS
-        self._stamped = 0
-        self._timestamp = Timestamp()
-
-    @property
-    def event_time(self) -> Timestamp:
-        if self._stamped != self.now:
-            self._stamped, self._timestamp = self.now, timestamp(self.now)
-        return self._timestamp
+        self.event_time = _NEVER
 
     @property
     def execution(self) -> WorkflowExecution:
@@ -126,7 +127,11 @@ class Run:
 
     def advance_to(self, now: int) -> None:
         """A run's time never goes back, though hosts' clocks differ."""
-        self.now = max(now, self.progress.time)
+        latest = self.progress.time
+        self.set_time(now if now > latest else latest)
+
+    def set_time(self, now: int) -> None:
+        self.now, self.event_time = now, timestamp(now)
 
     def change(self) -> Record:
         """Marks the run as changed. Whatever alters durable state calls this."""
@@ -137,8 +142,7 @@ class Run:
 
     def change_activity(self, activity: Activity) -> None:
         self.change()
-        id = activity.progress.scheduled_event_id
-        self.changed_activities[id] = self.effects.activities[id] = activity
+        self.changed_activities[activity.id] = self.effects.activities[activity.id] = activity
 
     def check_open(self) -> None:
         if self.close is not None:

@@ -16,10 +16,10 @@ def begin(run: Run, activity: Activity, request: AdvanceRequest, *, stay: bool) 
     unchanged = run.task is None and run.next_event_id == seen.next_event_id and not run.paused
     in_step = stay and unchanged and max(activity.progress.started_at, now - _STALEST_WORKFLOW_TIME) <= seen.time <= now
     if in_step:
-        run.now = seen.time
+        run.set_time(seen.time)
     activities.complete(run, activity, request.activity.result, request.activity.identity)
     task = run.task if in_step else None
     if task is not None:
         workflow_tasks.start(run, task, request.workflow_task.identity, "", seen=seen)
-    run.now = now
+    run.set_time(now)
     return task

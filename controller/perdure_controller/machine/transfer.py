@@ -12,12 +12,11 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, Pol
 
 from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
 from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.partitions import ACTIVITY as ACTIVITY
+from perdure_protocol.partitions import WORKFLOW as WORKFLOW
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
-from perdure_protocol.protos import timestamp
-
-WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
-ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
+from perdure_protocol.protos import set_time, timestamp
 
 
 class Queue(NamedTuple):
@@ -36,7 +35,13 @@ class Queue(NamedTuple):
         )
 
     def partition(self) -> Partition:
-        return Partition(**self._asdict())
+        return Partition(
+            namespace=self.namespace,
+            task_queue=self.task_queue,
+            kind=self.kind,
+            sticky=self.sticky,
+            pinned_version=self.pinned_version,
+        )
 
 
 class Dispatched(NamedTuple):
@@ -62,7 +67,15 @@ def running(run: Run) -> Iterator[Queue]:
 
 
 def activity_queue(activity: Activity) -> Queue:
-    return Queue(activity.namespace, activity.options.task_queue.name, ACTIVITY)
+    return Queue(activity.namespace, activity.terms.task_queue, ACTIVITY)
+
+
+def has_news(run: Run) -> bool:
+    """A quick way to tell that `newly_waiting` would find nothing."""
+    for activity in run.effects.activities.values():
+        if not activity.progress.started_at:
+            return True
+    return bool(run.queries) or (run.effects.workflow_task and workflow_tasks.is_waiting(run))
 
 
 def newly_waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
@@ -81,14 +94,14 @@ def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> Dispatched:
     response = _response(run, _token(run, task.scheduled_event_id, task.attempt, task.started_at))
     response.started_event_id = task.started_event_id
     response.attempt = task.attempt
-    response.scheduled_time.FromNanoseconds(task.scheduled_at)
+    set_time(response.scheduled_time, task.scheduled_at)
     response.started_time.CopyFrom(run.event_time)
     for id, query in run.queries.items():
         response.queries[id].CopyFrom(query.request)
     if run.admitted:
         response.messages.extend(updates.send(run, task))
     first = run.progress.previous_started_event_id + 1 if partial else 1
-    return Dispatched(response, first, run.next_event_id, list(task.unwritten))
+    return Dispatched(response, first, run.next_event_id, task.unwritten[:])
 
 
 def query_task(run: Run, id: str, *, partial: bool) -> Dispatched:
@@ -102,34 +115,32 @@ def query_task(run: Run, id: str, *, partial: bool) -> Dispatched:
 
 def activity_task(run: Run, activity: Activity, into: PollActivityTaskQueueResponse) -> None:
     options, progress = activity.options, activity.progress
-    id = progress.scheduled_event_id
-    token = _token(run, id, progress.attempt, progress.started_at)
+    attempt = progress.attempt
+    token = _token(run, activity.id, attempt, progress.started_at)
     if activity.namespace != run.namespace:
         token.worker_namespace = activity.namespace
+    into.MergeFromString(activity.terms.in_task)
     into.task_token = token.SerializeToString()
     into.workflow_namespace = run.namespace
-    into.workflow_type.name = run.options.workflow_type.name
-    into.workflow_execution.workflow_id = run.workflow_id
-    into.workflow_execution.run_id = run.run_id
+    into.workflow_type.name = run.workflow_type
+    execution = into.workflow_execution
+    execution.workflow_id, execution.run_id = run.workflow_id, run.run_id
     into.activity_id = options.activity_id
-    into.scheduled_event_id = id
-    into.attempt = progress.attempt
-    into.scheduled_time.CopyFrom(activity.scheduled.event_time)
-    into.current_attempt_scheduled_time.CopyFrom(timestamp(progress.scheduled_at))
-    into.started_time.CopyFrom(run.event_time)
-    for field, value in options.ListFields():
-        if field.name in _PASSED_TO_WORKER:
-            getattr(into, field.name).CopyFrom(value)
-    if progress.HasField("heartbeat_details"):
+    into.scheduled_event_id = activity.id
+    into.attempt = attempt
+    now = run.event_time
+    into.started_time.CopyFrom(now)
+    into.scheduled_time.CopyFrom(
+        now if progress.first_scheduled_at == run.now else timestamp(progress.first_scheduled_at)
+    )
+    into.current_attempt_scheduled_time.CopyFrom(
+        now if progress.scheduled_at == run.now else timestamp(progress.scheduled_at)
+    )
+    activities.copy_arguments(options, into)
+    if progress.heartbeat_at:
         into.heartbeat_details.CopyFrom(progress.heartbeat_details)
     if run.priority.ByteSize():
         into.priority.CopyFrom(outbox.inherit_priority(options.priority, run.priority))
-
-
-_PASSED_TO_WORKER = frozenset(
-    {"activity_type", "header", "input", "retry_policy", "priority"}
-    | {"schedule_to_close_timeout", "start_to_close_timeout", "heartbeat_timeout"}
-)
 
 
 def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> Iterator[tuple[Queue, Task]]:
@@ -141,8 +152,8 @@ def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> I
         )
     for activity in among:
         progress = activity.progress
-        if activities.is_waiting(run, activity) and progress.scheduled_event_id in run.activities:
-            offer = _task(run, progress.scheduled_event_id, progress.attempt, progress.scheduled_at)
+        if activities.is_waiting(run, activity) and activity.id in run.activities:
+            offer = _task(run, activity.id, progress.attempt, progress.scheduled_at)
             if activity.options.HasField("priority"):
                 offer.priority.MergeFrom(activity.options.priority)
             queue = activity_queue(activity)
@@ -152,7 +163,7 @@ def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> I
 
 
 def _workflow_queue(run: Run, sticky_queue: str) -> Queue:
-    return Queue(run.namespace, sticky_queue or run.options.task_queue.name, WORKFLOW, bool(sticky_queue))
+    return Queue(run.namespace, sticky_queue or run.task_queue, WORKFLOW, bool(sticky_queue))
 
 
 def _task(run: Run, scheduled_event_id: int, attempt: int, scheduled_at: int) -> Task:

@@ -13,6 +13,8 @@ _PINNED = VersioningBehavior.VERSIONING_BEHAVIOR_PINNED
 
 
 def pinned_version(run: Run) -> WorkerDeploymentVersion | None:
+    if not run.progress.HasField("versioning"):
+        return None
     info = run.progress.versioning
     if info.HasField("versioning_override"):
         return info.versioning_override.pinned.version if info.versioning_override.HasField("pinned") else None
@@ -25,7 +27,8 @@ def pinned_version(run: Run) -> WorkerDeploymentVersion | None:
 
 def prefers_ramping(run: Run) -> bool:
     return (
-        run.progress.versioning.continue_as_new_initial_versioning_behavior
+        run.progress.HasField("versioning")
+        and run.progress.versioning.continue_as_new_initial_versioning_behavior
         == Continuing.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_USE_RAMPING_VERSION
         and not run.progress.previous_started_event_id
     )
@@ -35,10 +38,11 @@ def note_worker(
     run: Run, request: RespondWorkflowTaskCompletedRequest, completed: events.WorkflowTaskCompletedEventAttributes
 ) -> None:
     """Records the version that ran a task, in the task's event and in the run."""
-    options = request.deployment_options
-    if build_id := options.build_id or request.worker_version_stamp.build_id:
-        completed.worker_version.build_id = build_id
-    version = version_of(options)
+    version = None
+    if request.HasField("deployment_options") or request.HasField("worker_version_stamp"):
+        options = request.deployment_options
+        completed.worker_version.build_id = options.build_id or request.worker_version_stamp.build_id
+        version = version_of(options)
     if version is None and not run.progress.HasField("versioning"):
         return
     info = run.progress.versioning

@@ -1,8 +1,10 @@
 """Scheduling, starting and giving up on a run's one workflow task. `completion` has its happy end."""
 
+import functools
+
 from google.protobuf.message import Message
+from temporalio.api.enums.v1 import EventType, TimeoutType
 from temporalio.api.enums.v1 import SuggestContinueAsNewReason as Reason
-from temporalio.api.enums.v1 import TaskQueueKind, TimeoutType
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history import v1 as events
@@ -14,31 +16,43 @@ from perdure_protocol import limits
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import NotFound
 from perdure_protocol.names import session_of
+from perdure_protocol.partitions import NORMAL, STICKY
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import Position
-from perdure_protocol.protos import wait_of
+from perdure_protocol.protos import duration
 
 # From this attempt on, callers who need the workflow's code to run are told so rather than kept waiting.
 STALLED_ATTEMPT = 3
 
+_SCHEDULED = EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED
+_STARTED = EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED
 _SUGGESTED_EVENTS = 4096
 _SUGGESTED_BYTES = 4 * limits.MIB
 
 
-def receive(run: Run, attributes: Message) -> events.HistoryEvent:
-    """Adds an event from outside the workflow. `wake` must follow, unless the workflow need not see it."""
+def admit_event(run: Run, type_: EventType.ValueType) -> events.HistoryEvent:
+    """An event from outside the workflow, for the caller to fill in and to apply. `wake` must follow."""
     task = run.task
     if task is not None:
         if task.started_event_id:
-            return history.buffer(run, attributes)
+            return history.add_buffered(run, type_)
         if task.unwritten:
             # Its made-up events held the next ids, so an ordinary task takes its place.
             run.task = None
-            event = history.append(run, attributes)
+            event = history.add(run, type_)
             schedule(run)
             return event
-    return history.append(run, attributes)
+    return history.add(run, type_)
+
+
+def receive(run: Run, attributes: Message) -> events.HistoryEvent:
+    """Adds an event from outside the workflow. `wake` must follow, unless the workflow need not see it."""
+    type_, field = history.kind_of(attributes)
+    event = admit_event(run, type_)
+    getattr(event, field).CopyFrom(attributes)
+    history.apply(run, event)
+    return event
 
 
 def wake(run: Run) -> None:
@@ -61,25 +75,16 @@ def begin_now(run: Run) -> None:
 
 def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> WorkflowTask:
     """Retries and speculative tasks are not written, so that failures and rejected updates do not grow history."""
-    sticky_queue = run.progress.sticky_queue
-    queue = run.options.task_queue
-    if sticky_queue:
-        queue = TaskQueue(name=sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=queue.name)
-    attributes = events.WorkflowTaskScheduledEventAttributes(
-        task_queue=queue, start_to_close_timeout=run.options.workflow_task_timeout, attempt=attempt
-    )
+    sticky_queue, now = run.progress.sticky_queue, run.now
     run.task = task = WorkflowTask(
         scheduled_event_id=run.next_event_id,
         attempt=attempt,
-        scheduled_at=run.now,
-        first_scheduled_at=run.now,
+        scheduled_at=now,
+        first_scheduled_at=now,
         sticky_queue=sticky_queue,
     )
-    if attempt > 1 or speculative:
-        run.change()
-        task.unwritten.append(history.draft(run, attributes, run.next_event_id))
-    else:
-        history.append(run, attributes)
+    event = _add_unwritten(run, task, _SCHEDULED) if attempt > 1 or speculative else history.add(run, _SCHEDULED)
+    event.MergeFromString(_scheduled(run.task_queue, sticky_queue, run.task_timeout, attempt))
     if attempt > STALLED_ATTEMPT:
         task.backing_off = True
         task.scheduled_at += min(SECOND // 4 << min(attempt - STALLED_ATTEMPT, 8), 10 * SECOND)
@@ -87,19 +92,40 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
     return task
 
 
+@functools.lru_cache(1024)
+def _scheduled(task_queue: str, sticky_queue: str, timeout: int, attempt: int) -> bytes:
+    queue = (
+        TaskQueue(name=sticky_queue, kind=STICKY, normal_name=task_queue)
+        if sticky_queue
+        else TaskQueue(name=task_queue, kind=NORMAL)
+    )
+    attributes = events.WorkflowTaskScheduledEventAttributes(
+        task_queue=queue, start_to_close_timeout=duration(timeout), attempt=attempt
+    )
+    return events.HistoryEvent(workflow_task_scheduled_event_attributes=attributes).SerializeToString()
+
+
+def _add_unwritten(run: Run, task: WorkflowTask, type_: EventType.ValueType) -> events.HistoryEvent:
+    run.change()
+    return task.unwritten.add(
+        event_id=run.next_event_id + len(task.unwritten), event_type=type_, event_time=run.event_time
+    )
+
+
 def is_waiting(run: Run) -> bool:
     task = run.task
     return task is not None and not (task.started_event_id or task.backing_off or run.paused or run.queued)
 
 
-def position(run: Run) -> Position:
-    size = run.history_bytes + (run.record.ByteSize() if run.record else 0)
-    return Position(
-        next_event_id=run.next_event_id,
-        time=run.now,
-        history_size_bytes=size,
-        suggest_continue_as_new=run.next_event_id >= _SUGGESTED_EVENTS or size >= _SUGGESTED_BYTES,
-    )
+def note_position(run: Run, position: Position) -> Position:
+    # The open record is left out, unless it is all that there is: measuring it would cost as much as sealing it.
+    size = run.history_bytes or run.change().ByteSize()
+    position.next_event_id = run.next_event_id
+    position.time = run.now
+    position.history_size_bytes = size
+    if run.next_event_id >= _SUGGESTED_EVENTS or size >= _SUGGESTED_BYTES:
+        position.suggest_continue_as_new = True
+    return position
 
 
 def start(
@@ -111,13 +137,14 @@ def start(
     seen: Position | None = None,
     target_changed: bool = False,
 ) -> None:
-    seen = seen or position(run)
-    attributes = events.WorkflowTaskStartedEventAttributes(
-        scheduled_event_id=task.scheduled_event_id,
-        identity=identity,
-        history_size_bytes=seen.history_size_bytes,
-        target_worker_deployment_version_changed=target_changed,
-    )
+    seen = seen or note_position(run, Position())
+    event = _add_unwritten(run, task, _STARTED) if task.unwritten else history.add(run, _STARTED)
+    attributes = event.workflow_task_started_event_attributes
+    attributes.scheduled_event_id = task.scheduled_event_id
+    attributes.identity = identity
+    attributes.history_size_bytes = seen.history_size_bytes
+    if target_changed:
+        attributes.target_worker_deployment_version_changed = True
     if seen.suggest_continue_as_new:
         attributes.suggest_continue_as_new = True
         attributes.suggest_continue_as_new_reasons.append(
@@ -125,14 +152,10 @@ def start(
             if seen.history_size_bytes >= _SUGGESTED_BYTES
             else Reason.SUGGEST_CONTINUE_AS_NEW_REASON_TOO_MANY_HISTORY_EVENTS
         )
-    if task.unwritten:
-        run.change()
-        task.started_event_id = task.scheduled_event_id + 1
-        task.unwritten.append(history.draft(run, attributes, task.started_event_id))
-    else:
-        task.started_event_id = history.append(run, attributes).event_id
+    task.started_event_id = event.event_id
     task.started_at = run.now
-    task.session = session_of(worker_key)
+    if worker_key:
+        task.session = session_of(worker_key)
     run.effects.workflow_task = True
 
 
@@ -149,7 +172,7 @@ def held(run: Run, token: TaskToken) -> WorkflowTask:
 
 
 def write_out(run: Run, task: WorkflowTask) -> None:
-    for event in task.unwritten:
+    for event in task.unwritten[:]:
         history.append_copy(run, event)
 
 
@@ -207,7 +230,7 @@ def offer_again(run: Run) -> None:
 def deadline(run: Run, task: WorkflowTask) -> int:
     """0 if the task may wait for ever."""
     if task.started_event_id:
-        return task.started_at + wait_of(run.options.workflow_task_timeout)
+        return task.started_at + run.task_timeout
     if task.backing_off:
         return task.scheduled_at
     return task.scheduled_at + run.progress.sticky_timeout if task.sticky_queue else 0

@@ -1,6 +1,7 @@
 """Writes runs' summaries for the read model, and moves idle runs out of memory."""
 
 import asyncio
+import bisect
 import itertools
 
 from perdure_controller.host.residents import Resident
@@ -44,7 +45,7 @@ class Housekeeping:
             return
         if resident.summary_stale:
             self._stale[resident] = None
-        if resident.recent_bytes > _RECENT_BYTES:
+        if resident.recent_bytes > _RECENT_BYTES and not resident.archived:
             _trim(resident)
         # It has just been written out for being idle.
         if resident.resting and self._loop.time() - resident.used_at >= self._idle_seconds():
@@ -72,6 +73,9 @@ class Housekeeping:
 
     def _retire(self, resident: Resident) -> None:
         run, workflow = resident.run, resident.workflow
+        if workflow.users:
+            self._cache.touch(resident)
+            return
         if (resident.fault or resident.archived) and not (workflow.changed or workflow.committing):
             self._cache.evict(resident)
             return
@@ -95,6 +99,6 @@ def _trim(resident: Resident) -> None:
     """Keeps what the next sticky task needs, and what is not in the store yet."""
     run = resident.run
     keep_from = min(run.progress.previous_started_event_id + 1, resident.durable_event_id)
-    if run.recent and (count := keep_from - run.recent[0].event_id) > 0:
-        del run.recent[:count]
-        resident.recent_bytes = sum(event.ByteSize() for event in run.recent)
+    if (count := bisect.bisect(resident.recent, (keep_from + 1,)) - 1) > 0:
+        resident.recent_bytes -= sum(len(each.body) for each in resident.recent[:count])
+        del resident.recent[:count]

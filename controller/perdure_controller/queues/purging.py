@@ -38,7 +38,7 @@ class Purger:
         children: dict[tuple[str, str], None] = {}
         # A damaged run can be purged, but only with the children that can still be found.
         with contextlib.suppress(FailedPrecondition, NotFound):
-            async for event in self._events.between(resident, 1, run.next_event_id):
+            async for event in self._events.between(resident, 1, resident.durable_event_id):
                 if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
                     asked = event.start_child_workflow_execution_initiated_event_attributes
                     children[asked.namespace, asked.workflow_id] = None

@@ -34,7 +34,8 @@ class TransferQueue:
         runs.cache.on_loaded.append(self._offer_all)
 
     def _offer_new(self, resident: Resident) -> None:
-        self._offer(resident.run, transfer.newly_waiting(resident.run))
+        if transfer.has_news(resident.run):
+            self._offer(resident.run, transfer.newly_waiting(resident.run))
 
     def _offer_all(self, resident: Resident) -> None:
         if not resident.resting:

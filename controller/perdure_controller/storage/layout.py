@@ -10,6 +10,7 @@ from perdure_protocol.proto.records_pb2 import Place
 from perdure_protocol.proto.roles_pb2 import Task
 from perdure_protocol.protos import urgency
 
+IDS = b"ids/"
 ACTIVE = b"active/"
 DUE = b"due/"
 STAGED = b"staged/"
@@ -34,15 +35,12 @@ class RunName(NamedTuple):
 
 
 class WorkflowKeys:
-    __slots__ = ("path", "shard")
+    __slots__ = ("head", "path", "shard")
 
     def __init__(self, shard: int, namespace: str, workflow_id: str) -> None:
         self.shard = shard_prefix(shard)
-        self.path = segment(namespace) + b"/" + segment(workflow_id)
-
-    @property
-    def head(self) -> bytes:
-        return self.shard + b"ids/" + self.path
+        self.path = segment(namespace) + b"/" + _segment(workflow_id)
+        self.head = self.shard + IDS + self.path
 
 
 class RunKeys:
@@ -51,7 +49,7 @@ class RunKeys:
     def __init__(self, workflow: WorkflowKeys, run_id: str) -> None:
         self.run_id = run_id
         self.shard = workflow.shard
-        self.path = workflow.path + b"/" + segment(run_id)
+        self.path = workflow.path + b"/" + _segment(run_id)
         self.prefix = b"%bruns/%b/" % (self.shard, self.path)
 
     @property
@@ -84,6 +82,15 @@ class RunKeys:
 
     def backlog(self, queue: Queue, first: Task) -> bytes:
         return backlog_prefix(queue) + b"%010d/" % urgency(first.priority) + time_key(first.scheduled_at) + self.path
+
+
+def heads_prefix(shard: int) -> bytes:
+    return shard_prefix(shard) + IDS
+
+
+def _segment(id: str) -> bytes:
+    """Ids seldom repeat, and seldom need escaping."""
+    return id.encode() if id.isascii() and id.replace("-", "").isalnum() else segment(id)
 
 
 def events_name(last_event_id: int) -> bytes:

@@ -40,6 +40,7 @@ class Loaded(NamedTuple):
     chain: Chain
     # The last one, or an empty record.
     snapshot: Record
+    records: list[Stored]
     active: bool = False
     archived: bool = False
     has_state_blobs: bool = False
@@ -76,7 +77,9 @@ class RunReader:
         except Damaged as error:
             run, fault = _salvage(name, found), error
         blobs = any(item.value.startswith(values.BLOB) for item in state.items)
-        return Loaded(run, chain, snapshot, bool(active.items), has_state_blobs=blobs, fault=fault)
+        return Loaded(
+            run, chain, snapshot, [] if fault else found, bool(active.items), has_state_blobs=blobs, fault=fault
+        )
 
     async def events(self, keys: RunKeys, first: int) -> AsyncGenerator[HistoryEvent]:
         chain = self.chain(keys)
@@ -129,10 +132,10 @@ class RunReader:
                 return None
             _restore(run, chain, found)
         except Damaged as error:
-            return Loaded(_salvage(name, found), chain, Record(), archived=True, fault=error)
+            return Loaded(_salvage(name, found), chain, Record(), [], archived=True, fault=error)
         run.outbox.clear()
         fault = None if run.close else Damaged("its end is missing.")
-        return Loaded(run, chain, Record(), archived=True, fault=fault)
+        return Loaded(run, chain, Record(), found, archived=True, fault=fault)
 
     async def _decode(self, value: bytes) -> list[Stored]:
         try:

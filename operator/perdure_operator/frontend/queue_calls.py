@@ -12,7 +12,7 @@ from perdure_cluster.namespaces import Namespaces
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Handlers, Response, Routes
 from perdure_protocol.errors import InvalidArgument, Unimplemented
-from perdure_protocol.partitions import PollRequest, list_backlog, polled_partition
+from perdure_protocol.partitions import STICKY, WORKFLOW, PollRequest, list_backlog, polled_partition
 from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.protos import recast
@@ -100,5 +100,10 @@ class QueueCalls:
     async def _describe_partition(
         self, request: api.DescribeTaskQueueRequest, kind: TaskQueueType.ValueType
     ) -> api.DescribeTaskQueueResponse:
-        partition = Partition(namespace=request.namespace, task_queue=request.task_queue.name, kind=kind)
+        partition = Partition(
+            namespace=request.namespace,
+            task_queue=request.task_queue.name,
+            kind=kind,
+            sticky=kind == WORKFLOW and request.task_queue.kind == STICKY,
+        )
         return await self._routes.matching(partition).call(calls.DESCRIBE_PARTITION, partition)
