@@ -89,7 +89,7 @@ def rebind(replacements: Mapping[Any, Function]) -> None:
 
     models = []
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in sys.stdlib_module_names or not isinstance(module, types.ModuleType):
+        if name.partition(".")[0] in sys.stdlib_module_names or not issubclass(type(module), types.ModuleType):
             continue
         namespace = object.__getattribute__(module, "__dict__")
         for key, value in list(namespace.items()):
