@@ -26,6 +26,7 @@ from perdure_controller.api import (
 from perdure_controller.api.context import Context
 from perdure_controller.custody import Custody
 from perdure_controller.host.events import Events
+from perdure_controller.host.intake import Intake
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import deadlines
@@ -128,6 +129,7 @@ class History:
         self.handlers = Handlers()
         context = Context(
             runs,
+            Intake(),
             stored,
             events,
             placement,

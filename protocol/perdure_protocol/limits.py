@@ -11,6 +11,7 @@ PENDING_PER_KIND = 2000
 HISTORY_EVENTS = 51_200
 HISTORY_BYTES = 50 * MIB
 CALLS_PER_STREAM = 50_000
+WAITING_STARTS = 1000
 BUFFERED_EVENTS = 10_000
 
 # Lets a payload of exactly the limit through with its metadata.

@@ -7,6 +7,7 @@ from perdure_cluster.deployments import Deployments
 from perdure_cluster.namespaces import Namespaces
 from perdure_cluster.policies import Policies
 from perdure_controller.host.events import Events
+from perdure_controller.host.intake import Intake
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import starting
@@ -18,6 +19,7 @@ from perdure_protocol.endpoint import Routes
 @dataclass(frozen=True, slots=True)
 class Context:
     runs: Runs
+    intake: Intake
     store: RunReader
     events: Events
     placement: Placement

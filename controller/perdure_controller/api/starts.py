@@ -28,7 +28,12 @@ class Begun(NamedTuple):
     started: bool
 
 
-async def start(
+async def start(context: Context, request: api.StartWorkflowExecutionRequest) -> api.StartWorkflowExecutionResponse:
+    async with context.intake:
+        return await _start(context, request)
+
+
+async def _start(
     context: Context, request: api.StartWorkflowExecutionRequest, child: StartChildRequest | None = None
 ) -> api.StartWorkflowExecutionResponse:
     runs = context.runs
@@ -72,7 +77,7 @@ async def start_child(context: Context, request: StartChildRequest) -> api.Start
     pinned = version_name(request.pinned_version)
     if not context.deployments.polls(child.namespace, child.task_queue.name, transfer.WORKFLOW, pinned):
         request.ClearField("pinned_version")
-    return await start(context, child, request)
+    return await _start(context, child, request)
 
 
 async def signal_with_start(

@@ -76,7 +76,8 @@ class Committer:
         for sealed in self._candidates():
             operations += len(sealed.writes.published)
             size += sealed.writes.size
-            if batch and (operations > BATCH_OPERATIONS or size > BATCH_BYTES):
+            # One operation is left for the fence.
+            if batch and (operations >= BATCH_OPERATIONS or size > BATCH_BYTES):
                 self._held_over.appendleft(sealed)
                 break
             batch.append(sealed)

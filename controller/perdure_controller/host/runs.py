@@ -74,8 +74,11 @@ class Runs:
             return resident
         workflow, resident = await self.open(namespace, workflow_id, run_id, damaged_too=damaged_too)
         if resident is None or first_run_id not in ("", resident.run.options.first_execution_run_id):
+            leaving = resident is None and run_id in workflow.runs
             # A host that has lost the shard without knowing it must not say "not found".
             await self.confirm(workflow)
+            if leaving and self._store.archive:
+                return await self.find(namespace, workflow_id, run_id, first_run_id, damaged_too=damaged_too)
             if (
                 resident is None
                 and not run_id

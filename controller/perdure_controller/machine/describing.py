@@ -7,7 +7,7 @@ from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
-from perdure_controller.machine import children, places, transfer, versioning
+from perdure_controller.machine import children, places, starting, transfer, versioning
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.definition.summary import MEMO_KEY
 from perdure_protocol.proto.worker_pb2 import AwaitedWorker, RunStatus
@@ -32,6 +32,9 @@ def status(run: Run) -> Status.ValueType:
 def summary(run: Run) -> info.WorkflowExecutionInfo:
     options, execution, started = run.options, run.execution, run.start.event_time
     delay = wait_of(options.first_workflow_task_backoff)
+    if options.original_execution_run_id not in ("", run.run_id):
+        # A reset or a rerun keeps its source's first event, and began when its own id was made.
+        started, delay = timestamp(starting.time_in_run_id(run.run_id)), 0
     found = info.WorkflowExecutionInfo(
         execution=execution,
         type=options.workflow_type,

@@ -50,7 +50,7 @@ class Writer:
             writes, still_owned, done = self._queue[0]
             operations += len(writes)
             size += sum(len(write.key) + (len(write.value) if isinstance(write, Put) else 0) for write in writes)
-            if batch and (operations > BATCH_OPERATIONS or size > BATCH_BYTES):
+            if batch and (operations >= BATCH_OPERATIONS or size > BATCH_BYTES):
                 break
             entry = self._queue.popleft()
             if done.cancelled():

@@ -1,0 +1,131 @@
+"""One workflow through the real roles, told as it happens."""
+
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from temporalio.api.enums.v1 import EventType
+
+import perdure
+from perdure_protocol.endpoint import Call, Endpoint, Request, Response, Routes
+from perdure_protocol.errors import CallError
+from perdure_protocol.proto.roles_pb2 import Partition
+from perdure_protocol.stream.client import StreamEndpoint
+from perdure_server.serve import serve
+from perdure_server.settings import Settings
+
+Say = Callable[[str], None]
+
+_QUEUE = "greetings"
+
+# History writes every event. This is the role whose call brought each about, and why.
+_CAUSES = {
+    "WorkflowExecutionStarted": ("Frontend", "passed the client's start to the host that owns the shard"),
+    "WorkflowTaskScheduled": ("History", "added a transfer task to the same commit"),
+    "WorkflowTaskStarted": ("Matching", "paired the task with a worker's poll"),
+    "WorkflowTaskCompleted": ("Worker", "ran the workflow's code, and answered with commands"),
+    "ActivityTaskScheduled": ("Worker", "asked for greet('Ada')"),
+    "ActivityTaskStarted": ("Matching", "paired the activity with a poll; the event is written with the outcome"),
+    "ActivityTaskCompleted": ("Worker", "ran greet; a replay will read this result, and not run it again"),
+    "WorkflowExecutionCompleted": ("Worker", "returned the result; a summary goes to the read model"),
+}
+
+
+@perdure.activity
+async def greet(name: str) -> str:
+    return f"Hello, {name}"
+
+
+@perdure.workflow
+async def hello(name: str) -> str:
+    return await greet(name)
+
+
+async def tour(say: Say, *, wire: bool) -> None:
+    tap = _Tap(say)
+    async with AsyncExitStack() as stack:
+        settings = Settings(listen="127.0.0.1:0", data_dir=Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        server = await stack.enter_async_context(serve(settings, intercept=tap.routes))
+        say(f"Frontend, History and Matching are serving on {server.address}, with the embedded store.\n")
+        stream = StreamEndpoint(server.address)
+        stack.push_async_callback(stream.close)
+        tap.listening = wire
+        # Two workers, so that the activity goes through Matching and takes no short cut.
+        client = perdure.Client(tap.endpoint("Worker", "Frontend", stream))
+        for worker in (
+            perdure.Worker(
+                client, task_queue=_QUEUE, workflows=[hello], only="workflows", workflow_slots=2, replay_gate=False
+            ),
+            perdure.Worker(client, task_queue=_QUEUE, activities=[greet], only="activities", activity_slots=1),
+        ):
+            await stack.enter_async_context(worker)
+        caller = perdure.Client(tap.endpoint("Client", "Frontend", stream))
+        handle = await caller.start(hello, "Ada", id="hello-ada", task_queue=_QUEUE)
+        result = await handle.result()
+        tap.listening = False
+        history = await handle.history()
+
+    for event in history.events:
+        name = EventType.Name(event.event_type).removeprefix("EVENT_TYPE_").title().replace("_", "")
+        role, why = _CAUSES.get(name, ("History", ""))
+        say(f"{event.event_id:3}  {name:27} {role:9} {why}".rstrip())
+    say(f"\nResult: {json.dumps(result)}")
+
+
+class _Tap:
+    """Prints each call between roles, and its answer."""
+
+    def __init__(self, say: Say) -> None:
+        self.listening = False
+        self._say = say
+
+    def routes(self, role: str, routes: Routes) -> Routes:
+        return _TappedRoutes(self, role.title(), routes)
+
+    def endpoint(self, caller: str, callee: str, endpoint: Endpoint) -> Endpoint:
+        return _TappedEndpoint(self, caller, callee, endpoint)
+
+    def show(self, heading: str, message: Message) -> None:
+        if self.listening:
+            self._say(f"{heading}\n    {json.dumps(MessageToDict(message))}\n")
+
+
+class _TappedEndpoint:
+    def __init__(self, tap: _Tap, caller: str, callee: str, endpoint: Endpoint) -> None:
+        self._tap = tap
+        self._caller = caller
+        self._callee = callee
+        self._endpoint = endpoint
+
+    async def call(self, call: Call[Request, Response], request: Request) -> Response:
+        self._tap.show(f"{self._caller} -> {self._callee}: {call.name}", request)
+        try:
+            response = await self._endpoint.call(call, request)
+        except CallError as error:
+            self._tap.show(f"{self._caller} <- {self._callee}: {call.name} refused", error.to_status())
+            raise
+        self._tap.show(f"{self._caller} <- {self._callee}: {call.name}", response)
+        return response
+
+
+class _TappedRoutes:
+    def __init__(self, tap: _Tap, role: str, routes: Routes) -> None:
+        self._tap = tap
+        self._role = role
+        self._routes = routes
+
+    def history(self, namespace: str, workflow_id: str) -> Endpoint:
+        return self._tap.endpoint(self._role, "History", self._routes.history(namespace, workflow_id))
+
+    def matching(self, partition: Partition) -> Endpoint:
+        return self._tap.endpoint(self._role, "Matching", self._routes.matching(partition))
+
+    def history_hosts(self) -> Sequence[Endpoint]:
+        return [self._tap.endpoint(self._role, "History", host) for host in self._routes.history_hosts()]
+
+    def matching_hosts(self) -> Sequence[Endpoint]:
+        return [self._tap.endpoint(self._role, "Matching", host) for host in self._routes.matching_hosts()]
