@@ -21,6 +21,9 @@ class Proxy:
         self.writes = []
         # Watches stay open and forward nothing.
         self.silent = False
+        # Requests whose body holds this are answered with an error, and counted.
+        self.refusing = None
+        self.refused = 0
         self.kubeconfig = kubeconfig
         self._watches = {}
         self._port = free_port()
@@ -70,6 +73,9 @@ class Proxy:
         await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
 
     async def _forward(self, request):
+        if self.refusing and self.refusing in await request.text():
+            self.refused += 1
+            return web.Response(status=503)
         if request.method != "GET":
             self.writes.append((request.method, request.path))
         headers = {

@@ -1,5 +1,6 @@
 """The operator when it is killed, misled or kept in the dark; and what it costs the API server."""
 
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import grpc
 import pytest
 
 from tests.e2e.proxy import Proxy
-from tests.e2e.stack import EXECUTION, Namespace, run_of
+from tests.e2e.stack import EXECUTION, SIGNAL, Namespace, run_of
 from tests.support.processes import wait_until
 
 
@@ -56,12 +57,17 @@ def test_a_kill_in_a_burst_of_500_leaves_500_runs_and_500_right_statuses(cluster
     assert wait_until(lambda: (count := runs()) >= 500 and count) == 500
 
 
-def test_a_short_execution_costs_at_most_four_writes(proxy, namespace):
-    namespace.create(EXECUTION, "warm-up", run_of("run_id"))
-    settled(namespace, "warm-up")
-    proxy.writes.clear()
-    namespace.create(EXECUTION, "short", run_of("run_id"))
-    settled(namespace, "short")
+def test_a_short_execution_costs_at_most_four_writes(proxy, stack, namespace):
+    names = (f"short-{index}" for index in itertools.count())
+
+    def ran_within_a_second():
+        """A worker that is still starting, or a busy machine, can make any execution a long one."""
+        proxy.writes.clear()
+        namespace.create(EXECUTION, name := next(names), run_of("run_id"))
+        settled(namespace, name)
+        return stack.describe(namespace, name).execution_duration.seconds < 1
+
+    wait_until(ran_within_a_second, timeout=200)
     assert 3 <= len(writes_in(proxy, namespace)) <= 4
 
 
@@ -92,6 +98,35 @@ def test_stale_copies_of_a_finished_resource_change_nothing(proxy, stack, namesp
     assert namespace.get(EXECUTION, "stale") == finished
     with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
         stack.describe(namespace, "stale")
+
+
+def test_a_kill_between_acting_and_recording_repeats_nothing(proxy, stack, namespace):
+    def kill_once_refused():
+        wait_until(lambda: proxy.refused)
+        stack.kill_server()
+        proxy.refusing, proxy.refused = None, 0
+
+    proxy.refusing = '"phase": "Complete"'
+    namespace.create(EXECUTION, "unrecorded", run_of("run_id"))
+    kill_once_refused()
+    # Its id is free, and another resource that is reconciled first claims it.
+    namespace.create(EXECUTION, "a-rival", run_of("run_id", workflowId="unrecorded"))
+    stack.start_server(proxy.kubeconfig)
+    runs = {settled(namespace, name)["status"]["result"] for name in ("unrecorded", "a-rival")}
+    listing = {"query": "WorkflowId = 'unrecorded'"}
+    listed = wait_until(
+        lambda: (found := stack.call("ListWorkflowExecutions", namespace, **listing).executions)[1:] and found
+    )
+    assert {each.execution.run_id for each in listed} == runs
+
+    proxy.refusing = '"phase": "Delivered"'
+    namespace.create(EXECUTION, "listener", run_of("collect", input=2))
+    for name in ("first", "second"):
+        namespace.create(SIGNAL, name, {"executionRef": {"name": "listener"}, "signalName": "message", "input": name})
+    kill_once_refused()
+    stack.start_server(proxy.kubeconfig)
+    assert settled(namespace, "listener")["status"]["result"] == ["first", "second"]
+    wait_until(lambda: proxy.is_watching("workflowexecutions"))
 
 
 def test_a_watch_that_forwards_nothing_only_delays_a_resource(proxy, namespace):

@@ -63,12 +63,12 @@ class Connection:
         try:
             response = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
             data = await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
+            if response.status < 300:
+                answer: Json = json.loads(data)
+                return answer
+            if response.status == 401:
+                self._client.configuration.api_key = (await read_kubeconfig(self._kubeconfig)).api_key
+        except (aiohttp.ClientError, OSError, ValueError, config.ConfigException) as error:
             raise ApiError(f"{method} {path} failed: {str(error) or 'no answer came'}") from None
-        if response.status < 300:
-            answer: Json = json.loads(data)
-            return answer
-        if response.status == 401:
-            self._client.configuration.api_key = (await read_kubeconfig(self._kubeconfig)).api_key
         kind = Stale if response.status in (404, 409) else ApiError
         raise kind(f"{method} {path} gave {response.status}: {data[:1000].decode(errors='replace').strip()}")

@@ -63,8 +63,10 @@ class Executions:
         unrecorded = [
             each for each in self._cache.all(EXECUTION) if each.held and not (each.finished or _known_run_id(each))
         ]
-        for resource, run in zip(unrecorded, await asyncio.gather(*map(self._own_run, unrecorded)), strict=True):
-            if run:
+        # One that cannot be looked up now is looked up again when it is reconciled.
+        runs = await asyncio.gather(*map(self._own_run, unrecorded), return_exceptions=True)
+        for resource, run in zip(unrecorded, runs, strict=True):
+            if isinstance(run, RunStatus):
                 self._follow(resource, run_id_of(run))
 
     def _definition_changed(self, definition: Resource) -> None:
@@ -183,7 +185,10 @@ class Executions:
             verdict = replace(verdict, reason="Working", message="The steps have begun.")
         waits = [(stall - now) / SECOND] if (stall := stalls_at(run)) and stall > now else []
         if not has_ended(run):
-            if resource.deleting and not resource.held:
+            if not resource.deleting:
+                # `kubectl replace` drops the finalizer.
+                resource = await self._cache.hold(resource)
+            elif not resource.held:
                 return None
             if resource.deleting and (resource.spec.get("deletionPolicy") == "Orphan" or not owns(resource, run)):
                 await self._afterlife.let_go(resource)

@@ -1,14 +1,20 @@
 """Follows one workflow through the engine's long poll, from run to run, to its end."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 
 from perdure_protocol import calls
 from perdure_protocol.background import persist
 from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.errors import NotFound
+from perdure_protocol.errors import CallError, InvalidArgument, NotFound
 from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
+
+log = logging.getLogger(__name__)
+
+# The second is the answer to an id that no run can have.
+_NO_SUCH_RUN = (NotFound, InvalidArgument)
 
 # A change is shown after a wait, which grows while changes keep coming. The end is shown at once.
 _SHORTEST_WAIT_SECONDS = 0.5
@@ -22,7 +28,7 @@ async def look_up(engine: Endpoint, namespace: str, workflow_id: str, run_id: st
     request = WatchRunRequest(namespace=namespace, workflow_id=workflow_id, run_id=run_id)
     try:
         return await engine.call(calls.WATCH_RUN, request)
-    except NotFound:
+    except _NO_SUCH_RUN:
         return None
 
 
@@ -72,7 +78,7 @@ class Follower:
                             pass
                 busy = loop.time() - shown_at < wait
                 wait = min(wait * 3, _LONGEST_WAIT_SECONDS) if busy else _SHORTEST_WAIT_SECONDS
-        except NotFound:
+        except _NO_SUCH_RUN:
             self.lost = True
             changed()
 
@@ -97,4 +103,11 @@ class Follower:
     async def _watch(self, after_version: int, quiet_seconds: float = 0) -> RunStatus:
         request = WatchRunRequest(after_version=after_version, quiet_seconds=quiet_seconds)
         request.MergeFrom(self._request)
-        return await persist(lambda: self._engine.call(calls.WATCH_RUN, request))
+        while True:
+            try:
+                return await persist(lambda: self._engine.call(calls.WATCH_RUN, request))
+            except _NO_SUCH_RUN:
+                raise
+            except CallError as error:
+                log.warning("Cannot follow the workflow %s, and will keep trying: %s", request.workflow_id, error)
+                await asyncio.sleep(_LONGEST_WAIT_SECONDS)

@@ -50,10 +50,13 @@ class Lease:
     async def _try(self) -> bool | None:
         """Whether we hold it now; None if that is not known."""
         try:
-            if await self._read() not in ("", self._identity) and time.monotonic() < self._seen_at + _SECONDS:
+            # A renewal needs no read: its write is refused if the Lease has changed.
+            holder = self._identity if _holder_of(self._seen) == self._identity else await self._read()
+            if holder not in ("", self._identity) and time.monotonic() < self._seen_at + _SECONDS:
                 return False
             await self._write(self._identity)
         except Stale:
+            self._seen = {}
             return None
         except ApiError as error:
             log.warning("Cannot reach the operator's Lease: %s", error)
@@ -69,12 +72,16 @@ class Lease:
             lease = {}
         if lease != self._seen:
             self._seen, self._seen_at = lease, time.monotonic()
-        return str(lease.get("spec", {}).get("holderIdentity", ""))
+        return _holder_of(lease)
 
     async def _write(self, holder: str) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": _SECONDS, "renewTime": now}
         if self._seen:
-            await self._request("PUT", f"{self._leases}/{NAME}", self._seen | {"spec": spec})
+            self._seen = await self._request("PUT", f"{self._leases}/{NAME}", self._seen | {"spec": spec})
         else:
-            await self._request("POST", self._leases, {"metadata": {"name": NAME}, "spec": spec})
+            self._seen = await self._request("POST", self._leases, {"metadata": {"name": NAME}, "spec": spec})
+
+
+def _holder_of(lease: Json) -> str:
+    return str(lease.get("spec", {}).get("holderIdentity", ""))
