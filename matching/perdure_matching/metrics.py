@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from perdure_protocol.metrics import family, single
 from prometheus_client.core import Metric
 
 from perdure_matching.matching import Matching
+from perdure_protocol.metrics import family, single
 from perdure_protocol.viewing.queues import KINDS
 
 _LABELS = "namespace task_queue kind"

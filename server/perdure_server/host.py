@@ -51,7 +51,7 @@ class Host:
         self.handlers: dict[str, Handlers] = {}
         self.store = store
         self._background = Background()
-        self._membership = membership = Membership(store, self.id, peer_address, roles)
+        self.membership = membership = Membership(store, self.id, peer_address, roles)
         self._routes = routes = ClusterRoutes(store, membership, self.handlers, world.connect)
         self.namespaces = namespaces = Namespaces(store, world.new_id)
         self._deployments = deployments = Deployments(store)
@@ -59,12 +59,13 @@ class Host:
         self._tenure = ShardTenure(store, membership)
         self._roles: dict[str, Frontend | History | Matching] = {}
         self.history: History | None = None
+        self.matching: Matching | None = None
         if "frontend" in roles:
             self._roles["frontend"] = Frontend(
                 store, world.intercept("frontend", routes), namespaces, deployments, policies, clock, world.executor
             )
         if "matching" in roles:
-            self._roles["matching"] = Matching(
+            self._roles["matching"] = self.matching = Matching(
                 membership, world.intercept("matching", routes), deployments, clock, policies
             )
         if "history" in roles:
@@ -83,8 +84,8 @@ class Host:
 
     @property
     def is_member(self) -> bool:
-        identity = self._membership.identity
-        return identity is not None and identity.id in self._membership.hosts
+        identity = self.membership.identity
+        return identity is not None and identity.id in self.membership.hosts
 
     async def start(self) -> None:
         """Returns once the host is a member. Calls for shards that it has yet to claim wait for them."""
@@ -101,10 +102,10 @@ class Host:
         await self._policies.documents.synced()
         for role in self._roles.values():
             role.start()
-        self._background.spawn(self._membership.run())
+        self._background.spawn(self.membership.run())
         if self.history:
             self._background.spawn(self._tenure.run(self.history))
-        await self._membership.joined()
+        await self.membership.joined()
 
     async def hand_over(self) -> None:
         """Passes this host's work to the others. If the store does not answer, it passes when the lease ends."""
@@ -118,6 +119,6 @@ class Host:
         await self._background.close()
 
     async def _leave(self) -> None:
-        await persist(lambda: self._membership.withdraw("matching"))
+        await persist(lambda: self.membership.withdraw("matching"))
         if self.history:
             await self._tenure.hand_over()

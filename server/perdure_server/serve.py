@@ -67,9 +67,15 @@ async def serve(
         background = Background()
         store = _open_store(stack, settings)
         space = Space(store, settings.etcd_quota) if isinstance(store, EtcdStore) else None
+        metrics = None
+        if settings.health:
+            from perdure_server.metrics import Metrics
+
+            metrics = Metrics(store, space)
         reader = stack.enter_context(ThreadPoolExecutor(1, "perdure-visibility"))
         connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
-        world = World(store, connect, clock, executor=reader, intercept=intercept, custody=_custody(settings, space))
+        metered, custody = metrics.store if metrics else store, _custody(settings, space)
+        world = World(metered, connect, clock, executor=reader, intercept=intercept, custody=custody)
         host = Host(world, settings.roles, peers.address if peers else "")
         stack.push_async_callback(host.close)
         # Stopping runs upwards: hand over while still listening, then stop listening, then stop the roles.
@@ -80,10 +86,12 @@ async def serve(
             background.spawn(space.run())
         started = asyncio.Event()
         page = health = ""
-        if settings.health:
+        if settings.health and metrics:
             from perdure_server import http
 
-            health = await http.listen(stack, http.probes(host, started), settings.health)
+            probes = http.probes(host, started)
+            probes.add_routes([metrics.route_for(host)])
+            health = await http.listen(stack, probes, settings.health)
         api = host.handlers.get("frontend", Handlers())
         if settings.kubeconfig:
             # Before the host joins, since the import blocks the event loop.
@@ -96,7 +104,7 @@ async def serve(
         await host.start()
         stack.push_async_callback(host.hand_over)
         if front:
-            await front.serve_api(api, settings.authenticate)
+            await front.serve_api(metrics.of_api(api) if metrics else api, settings.authenticate)
         if settings.http:
             from perdure_server import http
 

@@ -31,7 +31,7 @@ _ADDRESS = "HOST:PORT"
 @click.option("--peer-listen", default="127.0.0.1:0", metavar=_ADDRESS, help="For other servers on the same etcd.")
 @click.option("--http", metavar=_ADDRESS, help="Serve the web page here, as in 127.0.0.1:8233.")
 @click.option("--http-host", "http_hosts", multiple=True, metavar="NAME", help="A DNS name that the page may go by.")
-@click.option("--health", metavar=_ADDRESS, help="Answer /readyz and /livez here, for Kubernetes' probes.")
+@click.option("--health", metavar=_ADDRESS, help="Answer /readyz, /livez and /metrics here.")
 @click.option("--external-metrics", metavar=_ADDRESS, help="Serve each queue's demand here, for the HPA.")
 @click.option("--tls", type=_FOLDER, help="Serve clients over TLS, with the tls.crt and tls.key in this folder.")
 @click.option("--authenticate", is_flag=True, help="Have Kubernetes check each caller's token and rights.")

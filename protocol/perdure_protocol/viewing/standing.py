@@ -60,6 +60,8 @@ def _outcome(run: RunStatus) -> Verdict:
             return failed("TimedOut", "The workflow ran past its executionTimeout or runTimeout.")
         case "workflow_execution_canceled_event_attributes":
             return failed("Canceled", "The workflow was canceled.")
+        case "workflow_execution_continued_as_new_event_attributes":
+            return Verdict("Complete", "ContinuedAsNew", "The workflow goes on in a new run.", ready=True)
     reason = event.workflow_execution_terminated_event_attributes.reason
     return failed("Terminated", f"The workflow was terminated: {reason}" if reason else "The workflow was terminated.")
 

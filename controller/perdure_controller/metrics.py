@@ -1,0 +1,84 @@
+"""What a History host has committed, which of its runs are stalled, and how far behind its queues are."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import Metric
+
+from perdure_cluster.keys import shard_prefix
+from perdure_cluster.store import BATCH_OPERATIONS, Range, Store
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import describing
+from perdure_controller.storage.layout import DUE, time_in, time_key
+from perdure_protocol.clock import SECOND
+from perdure_protocol.metrics import family, single
+from perdure_protocol.names import SHARDS
+from perdure_protocol.protos import nanos
+from perdure_protocol.viewing.listing import status_name
+
+
+class HistoryMetrics:
+    def __init__(self, runs: Runs, store: Store) -> None:
+        self._runs = runs
+        self._store = store
+        self._events = 0
+        self._started = Counter[tuple[str, ...]]()
+        self._closed = Counter[tuple[str, ...]]()
+        # By run id, with shard, namespace and task queue. A stalled run leaves memory between its tries.
+        self._stalled: dict[str, tuple[int, str, str]] = {}
+        runs.on_committed.append(self._count)
+        runs.cache.on_loaded.append(self._note_stall)
+
+    def collect(self) -> Iterator[Metric]:
+        cache = self._runs.cache
+        self._stalled = {id: where for id, where in self._stalled.items() if cache.holds(where[0])}
+        stalled = Counter(where[1:] for where in self._stalled.values())
+        yield single("history_shards", f"Shards that this host holds, of {SHARDS}.", len(self._shards()))
+        yield single("history_resident_runs", "Runs in memory.", len(cache.residents))
+        yield single("history_events_total", "Events committed.", self._events)
+        yield family("runs_started_total", "Runs started.", "namespace", self._started)
+        yield family("runs_closed_total", "Runs closed, by how.", "namespace status", self._closed)
+        yield family("runs_stalled", "Open runs that need a person.", "namespace task_queue", stalled)
+
+    async def collect_lag(self) -> list[Metric]:
+        """From the work that is due, not from the loops that do it, so that a loop which has stopped shows too."""
+        now, residents = self._runs.clock.now(), self._runs.cache.residents
+        due = {
+            "timers": min((each.alarm for each in residents if each.alarm), default=now),
+            "outbox": min((_oldest_message(each) for each in residents if each.run.outbox), default=now),
+            "sleeping": now,
+        }
+        indexes = (shard_prefix(shard) + DUE for shard in self._shards())
+        overdue = [Range(index, index + time_key(now), 1) for index in indexes]
+        for start in range(0, len(overdue), BATCH_OPERATIONS):
+            pages = await self._store.read(overdue[start : start + BATCH_OPERATIONS])
+            due["sleeping"] = min([due["sleeping"], *(time_in(item.key) for page in pages for item in page.items)])
+        lag: dict[tuple[str, ...], float] = {(queue,): max(now - when, 0) / SECOND for queue, when in due.items()}
+        return [family("history_queue_lag_seconds", "How overdue the oldest item in each queue is.", "queue", lag)]
+
+    def _shards(self) -> list[int]:
+        return [shard for shard in range(SHARDS) if self._runs.cache.holds(shard)]
+
+    def _count(self, resident: Resident, next_event_id: int) -> None:
+        run, first = resident.run, resident.durable_event_id
+        self._events += next_event_id - first
+        if first == 1:
+            self._started[run.namespace,] += 1
+        if run.close is not None and first <= run.close.event_id < next_event_id:
+            self._closed[run.namespace, status_name(describing.status(run))] += 1
+        self._note_stall(resident)
+
+    def _note_stall(self, resident: Resident) -> None:
+        run = resident.run
+        if describing.is_stalled(run) and not resident.purged:
+            self._stalled[run.run_id] = (resident.workflow.shard, run.namespace, run.options.task_queue.name)
+        elif self._stalled:
+            self._stalled.pop(run.run_id, None)
+
+
+def _oldest_message(resident: Resident) -> int:
+    run = resident.run
+    key, event = next(iter(run.outbox.items()))
+    # A parent-close policy is due when the parent closes, not when the child began.
+    return nanos((event if key > 0 or run.close is None else run.close).event_time)

@@ -1,0 +1,59 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: perdure
+  namespace: perdure-system
+spec:
+  groups:
+    - name: perdure-workflows
+      rules:
+        - alert: PerdureRunsStalled
+          expr: sum by (namespace, task_queue) (perdure_runs_stalled) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "Runs on {{ $labels.task_queue }} need a person: perdure list --stalled -n {{ $labels.namespace }}"
+        - alert: PerdureBacklogOld
+          expr: max by (namespace, task_queue) (perdure_task_queue_backlog_age_seconds) > 300
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "Tasks on {{ $labels.task_queue }} wait for workers: perdure queues -n {{ $labels.namespace }}"
+    - name: perdure-engine
+      rules:
+        - alert: PerdureShardsUnowned
+          expr: (sum(perdure_history_shards) or vector(0)) < 256
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: Some workflows have no History host, and stand still. Check the controller's pods, and etcd.
+        - alert: PerdureQueueLagging
+          expr: max by (queue) (perdure_history_queue_lag_seconds) > 30
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: History's {{ $labels.queue }} queue is overdue. Check the controller's CPU and its log.
+        - alert: PerdureCommitsSlow
+          expr: histogram_quantile(0.99, sum by (le) (rate(perdure_store_commit_seconds_bucket[5m]))) > 0.25
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: Every step waits for a commit, and commits are slow. Check etcd's disks.
+        - alert: PerdureStoreFailing
+          expr: sum(rate(perdure_store_failures_total{error!="GuardFailed"}[2m])) > 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: The store keeps failing calls. Check that etcd has a quorum, and space.
+        - alert: PerdureEtcdFilling
+          expr: max(perdure_etcd_used_bytes / perdure_etcd_quota_bytes) > 0.6
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: etcd is over 60% full, and at 70% starts are refused. Shorten retention, purge, or raise the quota.
+        - alert: PerdureStartsRefused
+          expr: max(perdure_etcd_refusing_starts) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: New workflows are refused, because etcd is nearly full. Purge finished runs, or raise the quota.
