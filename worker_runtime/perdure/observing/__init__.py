@@ -1,0 +1,1 @@
+"""Traces, metrics and log fields for clients and workers."""
