@@ -5,33 +5,37 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import click
 
+from tests.simulation.careless import CarelessClient
+from tests.simulation.director import Director
 from tests.simulation.run import simulate
 
 
-def _timed(seed, show=None):
+def _timed(seed, **options):
     began = time.process_time()
-    outcome = simulate(seed, show)
+    outcome = simulate(seed, **options)
     return outcome, time.process_time() - began
 
 
 @click.command()
 @click.option("--seeds", default="0-99", show_default=True, metavar="N or FIRST-LAST")
+@click.option("--bad-input", is_flag=True, help="In place of faults, send a wrong request of every kind.")
 @click.option("--jobs", default=1, show_default=True, help="Processes to use.")
 @click.option("--trace", is_flag=True, help="Print every message, commit and fault.")
 @click.option("--most-failures", default=10, show_default=True, help="Stop after this many.")
-def main(seeds, jobs, trace, most_failures):
+def main(seeds, bad_input, jobs, trace, most_failures):
     """Simulate a cluster under faults. The same seed, on the same code, does exactly the same."""
     first, _, last = seeds.partition("-")
     wanted = range(int(first), int(last or first) + 1)
+    run = partial(_timed, show=print if trace else None, director=CarelessClient if bad_input else Director)
     gc.freeze()
-    failed, faults, totals = [], Counter(), Counter()
+    failed, tally, totals = [], Counter(), Counter()
     with ProcessPoolExecutor(jobs) as pool:
-        results = pool.map(_timed, wanted) if jobs > 1 else (_timed(seed, print if trace else None) for seed in wanted)
-        for seed, (outcome, cpu_seconds) in zip(wanted, results, strict=False):
-            faults += outcome.faults
+        for seed, (outcome, cpu_seconds) in zip(wanted, (pool.map if jobs > 1 else map)(run, wanted), strict=True):
+            tally += outcome.tally
             totals.update(seeds=1, runs=outcome.runs, simulated=outcome.seconds, cpu=cpu_seconds)
             if outcome.violation:
                 failed.append(seed)
@@ -42,7 +46,7 @@ def main(seeds, jobs, trace, most_failures):
                 pool.shutdown(cancel_futures=True)
                 break
     print("{seeds} seeds, {runs} runs, {simulated:.0f} simulated s, {cpu:.1f} CPU s".format_map(totals))
-    print("Faults:", ", ".join(f"{count} {kind}" for kind, count in faults.most_common()))
+    print("Tally:", ", ".join(f"{count} {kind}" for kind, count in sorted(tally.items())))
     print("Failed:", ", ".join(map(str, failed)) or "none")
     sys.exit(bool(failed))
 

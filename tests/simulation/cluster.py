@@ -2,27 +2,33 @@
 
 import asyncio
 import random
+from pathlib import Path
 
 import perdure
+from perdure_controller.custody import Custody
+from perdure_controller.storage.signing import Signer
 from perdure_protocol.clock import SECOND, Clock
 from perdure_server.host import Host, World
+from tests.simulation.archive import RemoteArchive
+from tests.simulation.inspector import Inspector
 from tests.simulation.machines import Machine
 from tests.simulation.network import Connection, Network
 from tests.simulation.store import RemoteStore, StoreServer
 from tests.workload import workflows
 from tests.workload.stories import QUEUE
 
-_ALL = ("frontend", "history", "matching")
+ALL_ROLES = ("frontend", "history", "matching")
 _LAYOUTS = [
-    [_ALL],
-    [_ALL, _ALL],
-    [_ALL, _ALL],
-    [_ALL, _ALL, _ALL],
+    [ALL_ROLES],
+    [ALL_ROLES, ALL_ROLES],
+    [ALL_ROLES, ALL_ROLES],
+    [ALL_ROLES, ALL_ROLES, ALL_ROLES],
     [("frontend",), ("history",), ("matching",)],
     [("frontend", "matching"), ("history",), ("history",)],
 ]
 _EPOCH = 1_800_000_000 * SECOND
 _PATIENCE_SECONDS = 3600
+_SIGNER = Signer(Path(__file__).with_name("keys"))
 
 
 class SkewedClock(Clock):
@@ -79,10 +85,12 @@ class Server(Process):
                 if role in self.roles:
                     network.listeners[self.name, role.title()] = machine, host.handlers[role]
 
-        host = Host(
-            World(RemoteStore(self._cluster.store, machine), connect, self.clock, randomness), self.roles, self.name
-        )
-        self._cluster.on_host(host)
+        store, objects = self._cluster.store, self._cluster.archived
+        custody = Custody(None if objects is None else RemoteArchive(objects, store, machine), self._cluster.signer)
+        world = World(RemoteStore(store, machine), connect, self.clock, randomness, custody=custody)
+        host = Host(world, self.roles, self.name)
+        self._cluster.hosts.append(host)
+        self._cluster.inspector.watch(host)
         listen("history", "matching")
         await host.start()
         listen("frontend")
@@ -112,12 +120,17 @@ class Worker(Process):
 
 
 class Cluster:
-    def __init__(self, universe):
+    def __init__(self, universe, layout):
         self.universe = universe
         self.network = Network(universe)
         self.store = StoreServer(self.network)
-        self.on_host = lambda host: None
-        layout = universe.random.choice(_LAYOUTS)
+        self.hosts = []
+        self.journal = []
+        # The archive's objects by name, if there is an archive.
+        self.archived = {} if universe.chance(0.3) else None
+        self.signer = _SIGNER if universe.chance(0.3) else None
+        self.inspector = Inspector(self)
+        layout = layout or universe.random.choice(_LAYOUTS)
         self.servers = [Server(self, f"host{number}", roles) for number, roles in enumerate(layout)]
         self.workers = [Worker(self, f"worker{number}") for number in range(universe.random.randint(1, 2))]
         self.processes = [*self.servers, *self.workers]

@@ -30,6 +30,8 @@ class Nemesis:
         self._kinds = random.sample(kinds, random.randint(1, 6))
         self._mean_pause = random.choice([0.7, 2, 5])
         self._active = False
+        self._universe.every(1, self._restart_the_dead)
+        self._plan()
 
     def begin(self):
         choice = self._random.choice
@@ -38,8 +40,6 @@ class Nemesis:
         self._network.delays = choice([0, 0.005, 0.05])
         self._network.repeats = choice([0, 0.05])
         self._store.doubts = choice([0, 0.01, 0.08])
-        self._universe.every(1, self._restart_the_dead)
-        self._plan()
 
     def heal(self):
         """Clocks stay wrong: nothing should need them right."""
@@ -58,7 +58,7 @@ class Nemesis:
     def _strike(self):
         if self._active:
             self._random.choice(self._kinds)()
-            self._plan()
+        self._plan()
 
     def _duration(self):
         """Around the times that matter: a lease's 3 s, a stream's 4 s, a session's 10 s."""

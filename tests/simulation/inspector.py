@@ -3,6 +3,7 @@
 import itertools
 import re
 import traceback
+from collections import Counter
 
 from perdure_cluster.keys import ROOT, name_in
 from perdure_cluster.store import under
@@ -10,8 +11,9 @@ from perdure_controller.custody import Custody
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.loading import RunReader
 from perdure_protocol.names import DEFAULT_NAMESPACE, shard_of
+from perdure_protocol.search_attributes import LABELS
 from tests.workload.audit import is_closed
-from tests.workload.stories import expect
+from tests.workload.stories import PLACES, expect
 
 _RUN_IN_KEY = re.compile(rb"/default/([^/]+)/([0-9a-f-]{36})(?:/|$)")
 
@@ -19,8 +21,12 @@ _RUN_IN_KEY = re.compile(rb"/default/([^/]+)/([0-9a-f-]{36})(?:/|$)")
 class _Reader:
     """Never waits, so what is read with it is of one moment."""
 
-    def __init__(self, database):
+    def __init__(self, database, archived):
         self._database = database
+        self._archived = archived
+
+    async def get(self, name):
+        return self._archived.get(name)
 
     async def read(self, *ranges):
         return self._database.read(ranges)
@@ -54,10 +60,12 @@ class Inspector:
         self.purged = {}
         self._universe = cluster.universe
         self._database = cluster.store.database
-        self._reader = _Reader(self._database)
+        reader = _Reader(self._database, {} if cluster.archived is None else cluster.archived)
+        self._runs = RunReader(reader, Custody(reader, cluster.signer))
         self._open_runs = {}
+        # Open runs that have begun, each with the labels that put it under a concurrency limit.
+        self._under_way = {}
         cluster.store.observers.append(lambda machine, changes: self._guarded(self._check_commit, changes))
-        cluster.on_host = self._watch_memory
 
     def stored_keys(self):
         return [item.key for item in self._database.read([under(ROOT)])[0].items]
@@ -68,7 +76,7 @@ class Inspector:
         except Exception:
             self._universe.violations.append(traceback.format_exc())
 
-    def _watch_memory(self, host):
+    def watch(self, host):
         if host.history:
             host.history.runs.on_published.append(lambda resident: self._guarded(self._check_memory, resident))
 
@@ -79,13 +87,16 @@ class Inspector:
             self._check_history(name, _at_once(self._read_events(name)))
         for name in names:
             assert len(self._open_runs.get(name.workflow_id, ())) <= 1, f"{name.workflow_id} has two open runs"
+        under_way = Counter(story for story in self._under_way.values() if story)
+        assert max(under_way.values(), default=0) <= PLACES, f"A concurrency limit was passed: {under_way}"
 
     async def _read_events(self, name):
-        return [event async for event in RunReader(self._reader, Custody()).events(_keys_of(name), 1)]
+        return [event async for event in self._runs.events(_keys_of(name), 1)]
 
     def _check_history(self, name, events):
         open_runs = self._open_runs.setdefault(name.workflow_id, {})
         open_runs.pop(name, None)
+        self._under_way.pop(name, None)
         if not events:
             if name in self.histories:
                 self.purged[name] = None
@@ -96,12 +107,15 @@ class Inspector:
         expect([event.event_id for event in events], list(range(1, len(events) + 1)), f"The event ids of {name}")
         if not is_closed(events):
             open_runs[name] = None
+            if any(event.HasField("workflow_task_started_event_attributes") for event in events):
+                labels = events[0].workflow_execution_started_event_attributes.search_attributes.indexed_fields
+                self._under_way[name] = LABELS in labels and labels[LABELS].data
 
     def _check_memory(self, resident):
         name, cached = resident.name, resident.run
         if name in self.purged or resident.purged or cached.record is not None or not self._universe.chance(0.4):
             return
-        loaded = _at_once(RunReader(self._reader, Custody()).load(_keys_of(name), name))
+        loaded = _at_once(self._runs.load(_keys_of(name), name))
         assert loaded and loaded.run.version >= cached.version, f"{name} was published before it was stored"
         # Else another host has taken the run on since.
         if loaded.run.version == cached.version:

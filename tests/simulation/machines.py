@@ -5,6 +5,7 @@ import hashlib
 import heapq
 import itertools
 import random
+import traceback
 from collections import Counter, deque
 
 # Work takes some time, so that a loop which never waits still lets timers fire.
@@ -18,7 +19,8 @@ class Universe:
         self.now = 0.0
         # What went wrong. The first entry ends the simulation.
         self.violations = []
-        self.faults = Counter()
+        # Of faults and the like, by kind.
+        self.tally = Counter()
         self.trace = hashlib.sha256()
         self.machines = []
         self.runnable = deque()
@@ -33,7 +35,7 @@ class Universe:
             self._show(line)
 
     def fault(self, kind, *words):
-        self.faults[kind] += 1
+        self.tally[kind] += 1
         self.note("FAULT", kind, *words)
 
     def chance(self, probability):
@@ -46,10 +48,21 @@ class Universe:
         callback()
         self.after(seconds, self.every, seconds, callback)
 
+    def spawn(self, machine, work):
+        """A task whose failure is a violation."""
+
+        def report(task):
+            if not task.cancelled() and task.exception():
+                self.violations.append("".join(traceback.format_exception(task.exception())))
+
+        task = machine.create_task(work)
+        task.add_done_callback(report)
+        return task
+
     def run(self, until):
         events, runnable = self._events, self.runnable
         for _ in range(_MOST_TURNS):
-            if self.violations or until.done():
+            if self.violations or (until.done() and not runnable):
                 return
             if not runnable:
                 self.now = max(self.now, events[0][0])

@@ -17,14 +17,16 @@ ETCD_ENVIRONMENT = {"ETCD_UNSUPPORTED_ARCH": "arm64"}
 class Etcd(Process):
     """One member, with its data and log in `directory`. It keeps its data and its URL across restarts."""
 
-    def __init__(self, directory, *flags, fsync=True, peer_url=None, peers=None):
+    def __init__(self, directory, *flags, fsync=True, peer_url=None, peers=None, host="127.0.0.1", prefix=()):
         program = find_program("etcd")
         assert program, "etcd is not on PATH. `make test` installs it; so does `apt install etcd-server`."
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.host = host
+        self.url = f"http://{host}:{self.port}"
         peer_url = peer_url or _free_url()
         peers = peers or [peer_url]
         command = [
+            *prefix,
             program,
             f"--name=member{peers.index(peer_url)}",
             f"--data-dir={Path(directory) / 'etcd-data'}",
@@ -55,7 +57,7 @@ class Etcd(Process):
             return '"health":"true"' in self._request("GET", "/health")
 
     def _request(self, method, path, body=None):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)) as connection:
+        with contextlib.closing(http.client.HTTPConnection(self.host, self.port, timeout=10)) as connection:
             connection.request(method, path, body)
             return connection.getresponse().read().decode()
 

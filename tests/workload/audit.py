@@ -45,8 +45,13 @@ class Audit:
     def __init__(self):
         # By run id: its workflow id, how it ended, and its number of events.
         self.runs = {}
+        self.workflows = set()
         # By run id and activity id: the attempt whose outcome was recorded.
         self._last_attempts = {}
+
+    async def follow_story(self, story):
+        for run_id, id in story.runs.items():
+            await self.follow(story.client, id, run_id)
 
     async def follow(self, client, id, run_id):
         """Waits for a run to end and checks it, and then the runs that it led to."""
@@ -54,6 +59,7 @@ class Audit:
         while not is_closed(events := (await handle.history()).events):
             await asyncio.sleep(0.5)
         self.runs[run_id] = (id, _ENDINGS[events[-1].event_type], len(events))
+        self.workflows.add(id)
         self._check(run_id, events)
         for kind, attributes in map(_unpack, events):
             if kind == "child_workflow_execution_started":
@@ -81,7 +87,8 @@ class Audit:
                 attempt = events[attributes.started_event_id - 1].activity_task_started_event_attributes.attempt
                 self._last_attempts[run_id, asked.activity_id] = attempt
                 made_by = attributes.result.payloads[0].data.decode().strip('" ')
-                expect(made_by, f"{run_id} {asked.activity_id} {attempt}", "The attempt whose result was recorded")
+                # A rerun has the results of its source.
+                expect(made_by.split()[1:], [asked.activity_id, str(attempt)], "The attempt whose result was recorded")
 
     def check_journal(self, lines):
         """The journal has a line for each time that an activity's code ran."""

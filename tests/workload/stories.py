@@ -4,17 +4,22 @@ Clients here never give up, so every call is acknowledged in the end, and must h
 """
 
 import asyncio
+import contextlib
 import random
 from dataclasses import dataclass, field
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice import v1 as api
 
 import perdure
-from perdure_protocol import calls
+from perdure_protocol import calls, repair_calls
+from perdure_protocol.proto.policy_pb2 import ConcurrencyLimit, Policy
+from perdure_protocol.search_attributes import LABELS
 from tests.workload import workflows
 
 QUEUE = "work"
+PLACES = 2
+# It must be in force before any story begins.
+POLICY = Policy(concurrency=[ConcurrencyLimit(name="per-story", key="story", max_running=PLACES)])
 
 
 @dataclass
@@ -27,8 +32,8 @@ class Story:
     # How far a host's clock may be from the true time.
     skew: float = 0
     large_share: float = 0.03
-    # The runs that clients started, less those that they deleted.
-    runs: list[str] = field(default_factory=list)
+    # By run id, the workflow ids of the runs that clients started, less those that they deleted.
+    runs: dict[str, str] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
 
     def seconds(self):
@@ -53,23 +58,21 @@ class Story:
         if self.random.random() < 0.5:
             await asyncio.sleep(self.seconds())
 
-    async def start(self, workflow, *args, **options):
-        handle = await self.client.start(workflow, *args, id=self.id, task_queue=QUEUE, **options)
-        if handle.run_id not in self.runs:
-            self.runs.append(handle.run_id)
+    async def start(self, workflow, *args, suffix="", **options):
+        handle = await self.client.start(workflow, *args, id=self.id + suffix, task_queue=QUEUE, **options)
+        self.runs[handle.run_id] = handle.id
         return handle
 
-    async def recorded_results(self, run_id):
+    async def recorded_results(self, handle):
         """What the run's activities returned, in the order of their scheduling."""
-        history = await self.client.handle(self.id, run_id=run_id).history()
+        history = await self.client.handle(handle.id, run_id=handle.run_id).history()
         completed = [event.activity_task_completed_event_attributes for event in history.events]
         by_id = {each.scheduled_event_id: each.result.payloads[0].data for each in completed if each.scheduled_event_id}
         return [by_id[id].decode().strip('" ') for id in sorted(by_id)]
 
-    async def call(self, call, run_id, **fields):
-        execution = WorkflowExecution(workflow_id=self.id, run_id=run_id)
-        request = call.request(namespace=self.client.namespace, workflow_execution=execution, **fields)
-        return await self.client.connection.call(call, request)
+
+async def ask(client, call, **fields):
+    return await client.connection.call(call, call.request(namespace=client.namespace, **fields))
 
 
 def expect(actual, expected, what):
@@ -86,7 +89,7 @@ async def ending_of(handle):
 async def expect_steps(story, handle, steps):
     results = await handle.result()
     expect([result is not None for result in results], [isinstance(step, dict) for step in steps], "The steps taken")
-    expect(list(filter(None, results)), await story.recorded_results(handle.run_id), "The results that the code saw")
+    expect(list(filter(None, results)), await story.recorded_results(handle), "The results that the code saw")
 
 
 async def steps_in_turn(story):
@@ -112,7 +115,7 @@ async def signals(story):
     async def send(items):
         for each in items:
             await story.pause()
-            padded = each.ljust(story.size() // 4)
+            padded = each.ljust(story.size())
             for _ in range(story.random.choice([1, 1, 2])):
                 await handle.signal(workflows.item, padded, key=each)
 
@@ -218,8 +221,15 @@ async def reset(story):
     while not (points := _completed_tasks(await old.history())):
         await asyncio.sleep(story.longest / 10)
     await story.pause()
-    reply = await story.call(calls.RESET, old.run_id, workflow_task_finish_event_id=points[0], request_id=story.id)
-    story.runs.append(reply.run_id)
+    execution = WorkflowExecution(workflow_id=old.id, run_id=old.run_id)
+    reply = await ask(
+        story.client,
+        calls.RESET,
+        workflow_execution=execution,
+        workflow_task_finish_event_id=points[0],
+        request_id=story.id,
+    )
+    story.runs[reply.run_id] = story.id
     await old.signal(workflows.item, "before", key="before")
     await old.signal(workflows.item, "end")
     expect(await story.client.handle(story.id, run_id=reply.run_id).result(), ["before"], "The signals after a reset")
@@ -229,27 +239,76 @@ def _completed_tasks(history):
     return [event.event_id for event in history.events if event.HasField("workflow_task_completed_event_attributes")]
 
 
-async def purge(story):
-    """The run is deleted, open or closed, with its activities' results perhaps still to come."""
-    handle = await story.start(workflows.fan_out, story.steps(3))
+async def rerun(story):
+    source = await story.start(workflows.sequence, [{}, {}])
+    before = await source.result()
+    events = (await source.history()).events
+    _, second = (event.event_id for event in events if event.HasField("activity_task_scheduled_event_attributes"))
+    id = f"{story.id}/again"
+    reply = await ask(
+        story.client, repair_calls.RERUN, workflow_id=story.id, new_workflow_id=id, event_id=second, request_id=id
+    )
+    story.runs[reply.run_id] = id
+    after = await story.client.handle(id).result()
+    expect([old == new for old, new in zip(before, after, strict=True)], [True, False], "The results that a rerun kept")
+
+
+async def suspension(story):
+    handle = await story.start(workflows.collector, [], 100, True)
+    await handle.signal(workflows.item, "before")
     await story.pause()
-    await delete(story.client, story.id, story.runs.pop())
+    await handle.suspend()
+    await handle.signal(workflows.item, "during")
+    await story.pause()
+    await handle.resume()
+    await story.pause()
+    await handle.signal(workflows.item, "end")
+    expect(await handle.result(), ["before", "during"], "The signals around a suspension")
+
+
+async def concurrency_limit(story):
+    """The first places go to runs that never end. Others can begin only once those have been removed."""
+    labels = {LABELS: [f"story={story.id}"]}
+    holders = [
+        await story.start(workflows.waiter, 0, 0, suffix=f"/holder{number}", search_attributes=labels)
+        for number in range(PLACES)
+    ]
+    plans = [story.steps(2) for _ in range(PLACES + 1)]
+    queued = [
+        await story.start(workflows.sequence, steps, suffix=f"/{number}", search_attributes=labels)
+        for number, steps in enumerate(plans)
+    ]
+    await story.pause()
+    await _remove(story, holders[0])
+    for holder in holders[1:]:
+        await holder.terminate()
+    for handle, steps in zip(queued, plans, strict=True):
+        await expect_steps(story, handle, steps)
+
+
+async def purge(story):
+    """The run goes, open or closed, with its activities' results perhaps still to come."""
+    if story.random.random() < 0.5:
+        handle = await story.start(workflows.fan_out, story.steps(3))
+    else:
+        handle = await story.start(workflows.waiter, 2, story.seconds())
+    await story.pause()
+    await _remove(story, handle)
+
+
+async def _remove(story, handle):
+    del story.runs[handle.run_id]
     story.deleted.append(handle.run_id)
-    try:
-        await story.client.handle(story.id, run_id=handle.run_id).describe()
-    except perdure.NotFound:
-        return
-    raise AssertionError("A deleted run is still there")
+    await purge_run(story.client, handle.id, handle.run_id)
+    with contextlib.suppress(perdure.NotFound):
+        await story.client.handle(handle.id, run_id=handle.run_id).describe()
+        raise AssertionError("A purged run is still there")
+    # Its request id went with it, so a copy of its start that came late has begun another run.
+    await purge_run(story.client, handle.id)
 
 
-async def delete(client, id, run_id):
-    execution = WorkflowExecution(workflow_id=id, run_id=run_id)
-    request = api.DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=execution)
-    try:
-        await client.connection.call(calls.DELETE, request)
-    except perdure.NotFound:
-        # An earlier try, whose reply was lost.
-        return
+async def purge_run(client, id, run_id=""):
+    await ask(client, repair_calls.PURGE, workflow_id=id, run_id=run_id, force=True, recursive=True)
 
 
 STORIES = [
@@ -265,5 +324,8 @@ STORIES = [
     replacement,
     retries,
     reset,
+    rerun,
+    suspension,
+    concurrency_limit,
     purge,
 ]

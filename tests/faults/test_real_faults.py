@@ -1,0 +1,22 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.faults.network import UNSHARE
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("store", "faults"), [("etcd", 5), ("sqlite", 2)])
+def test_nothing_is_lost(store, faults):
+    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+        pytest.skip("This user may not make Linux namespaces.")
+    flags = f"--store={store} --faults={faults} --workflows=200 --longest-fault=6 --at-once=40".split()
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tests.faults", *flags], cwd=Path(__file__).parents[2], text=True
+    )
+    workflows, struck = re.search(r"Nothing was lost: (\d+) workflows.* (\d+) faults", printed).groups()
+    assert int(workflows) >= 200
+    assert int(struck) == faults

@@ -1,0 +1,33 @@
+"""Object storage across the network. A request that fails may still be carried out."""
+
+from functools import partial
+
+from perdure_protocol.errors import Unavailable
+from tests.simulation.store import RemoteStore
+
+
+class RemoteArchive:
+    def __init__(self, objects, server, machine):
+        self._objects = objects
+        self._remote = RemoteStore(server, machine)
+
+    async def put(self, name, content):
+        await self._call(partial(self._objects.__setitem__, name, content))
+
+    async def get(self, name):
+        return await self._call(partial(self._objects.get, name))
+
+    async def names(self, folder):
+        return await self._call(
+            lambda: sorted(name for name in self._objects if name.startswith(folder.rstrip("/") + "/"))
+        )
+
+    async def delete(self, names):
+        for name in names:
+            await self._call(partial(self._objects.pop, name, None))
+
+    async def _call(self, operation):
+        try:
+            return await self._remote.call(operation)
+        except Unavailable:
+            raise Unavailable("The archive failed") from None

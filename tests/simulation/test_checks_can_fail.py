@@ -1,0 +1,86 @@
+"""Each test breaks the engine in one way. Some seed must catch that, and pass once the engine is whole again."""
+
+import asyncio
+import re
+
+import pytest
+
+from perdure_cluster.fence import EPOCHS
+from perdure_cluster.keys import SUMMARIES
+from perdure_cluster.store import Delete
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import applying, records, signals
+from perdure_protocol.protos import wait_of
+from tests.simulation.run import simulate
+from tests.simulation.store import RemoteStore
+
+
+def remove_the_fence(patch):
+    commit = RemoteStore.commit
+
+    def unfenced(store, writes, guards=()):
+        if not any(write.key.startswith(EPOCHS) for write in writes):
+            guards = [guard for guard in guards if not guard.key.startswith(EPOCHS)]
+        return commit(store, writes, guards)
+
+    patch.setattr(RemoteStore, "commit", unfenced)
+
+
+def acknowledge_before_the_commit(patch):
+    confirm = Runs.confirm
+
+    def at_once(runs, workflow):
+        confirm(runs, workflow).add_done_callback(lambda done: done.exception())
+        return asyncio.sleep(0)
+
+    patch.setattr(Runs, "confirm", at_once)
+
+
+def drop_signal_deduplication(patch):
+    patch.setattr(signals, "has_seen", lambda run, request_id: False)
+
+
+def fire_timers_early(patch):
+    patch.setattr(applying, "wait_of", lambda duration: wait_of(duration) * 9 // 10)
+
+
+def leave_a_field_out_of_snapshots(patch):
+    snapshot = records.snapshot
+
+    def forgetful(*args):
+        record = snapshot(*args)
+        record.inheritance.ClearField("start_request_id")
+        return record
+
+    patch.setattr(records, "snapshot", forgetful)
+
+
+def leave_a_key_after_a_purge(patch):
+    commit = RemoteStore.commit
+
+    def untidy(store, writes, guards=()):
+        kept = [write for write in writes if not (isinstance(write, Delete) and write.key.startswith(SUMMARIES))]
+        return commit(store, kept, guards)
+
+    patch.setattr(RemoteStore, "commit", untidy)
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (remove_the_fence, "was rewritten|two open runs"),
+        (acknowledge_before_the_commit, "The signals received|not found for ID|attempts that ran twice"),
+        (drop_signal_deduplication, "The signals received"),
+        (fire_timers_early, "A timer fired early"),
+        (leave_a_field_out_of_snapshots, "The rebuilt `start_request_id`"),
+        (leave_a_key_after_a_purge, "A purge left keys"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_it_is_caught(damage, complaint):
+    with pytest.MonkeyPatch.context() as patch:
+        damage(patch)
+        seed = next((seed for seed in range(400) if re.search(complaint, simulate(seed).violation or "")), None)
+    assert seed is not None, "No seed caught it"
+    print(f"Caught by seed {seed}")
+    assert simulate(seed).violation is None
