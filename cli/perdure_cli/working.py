@@ -53,6 +53,7 @@ async def work(address: str, namespace: str, health: str | None, options: dict[s
             await until_stopped(serving)
         except perdure.CallError as error:
             raise click.ClickException(str(error)) from None
+        log.info("Stopping, with %d tasks in hand.", worker.busy)
         serving.cancel()
         await asyncio.wait([serving])
 

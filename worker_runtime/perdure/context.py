@@ -15,10 +15,10 @@ from temporalio.api.enums.v1 import CommandType
 from perdure.attempts import current_attempt
 from perdure.options import RetryPolicy, Seconds, as_timedelta, encode_search_attributes, set_retry
 from perdure.payloads import ANY, decode_map, encode_map
-from perdure.replay.commands import CANCEL_RUN, PATCH_MARKER
+from perdure.replay.commands import CANCEL_RUN
 from perdure.replay.faults import Stalled
 from perdure.replay.lifetime import ContinueAsNew
-from perdure.replay.run import Run, current, running
+from perdure.replay.run import Latch, Run, current, running
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
@@ -117,6 +117,20 @@ def now() -> datetime:
     return moment(run.now) if run else datetime.now(UTC)
 
 
+async def sleep(duration: Seconds, summary: str | None = None) -> None:
+    """As `asyncio.sleep`, with a line for people that the history shows on the timer."""
+    seconds, run = as_timedelta(duration).total_seconds(), running()
+    if run is None or not summary or seconds <= 0:
+        await asyncio.sleep(seconds)
+        return
+    rung = Latch(run.loop)
+    timer = run.start_timer(seconds, rung.settle, (None,), None, summary)
+    try:
+        await rung.wait()
+    finally:
+        timer.cancel()
+
+
 async def wait_until(condition: Callable[[], object]) -> None:
     """Waits until a function of the workflow's state is true. Bound the wait with `asyncio.timeout`."""
     loop = current("wait_until()").loop
@@ -133,17 +147,7 @@ async def wait_until(condition: Callable[[], object]) -> None:
 def patched(change: str) -> bool:
     """Whether to take the new path: false only in a run that passed this point before the change was made."""
     run = running()
-    if run is None:
-        return True
-    if change not in run.patches:
-        run.check_writable()
-        run.patches[change] = not run.replaying or change in run.recorded_patches
-        if not run.replaying:
-            command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
-            command.record_marker_command_attributes.marker_name = PATCH_MARKER
-            ANY.encode(change, command.record_marker_command_attributes.details["id"].payloads.add())
-            run.issue(command)
-    return run.patches[change]
+    return run is None or run.patched(change)
 
 
 def stall(message: str) -> NoReturn:

@@ -123,6 +123,24 @@ async def test_a_start_with_a_signal_starts_once_and_signals_each_time(env):
     assert await first.query(items) == [1, 2]
 
 
+async def test_megabytes_of_unread_signals_are_carried_over(env):
+    blob = perdure.Signal[bytes]("blob")
+
+    @perdure.workflow
+    async def hoard(first: bool) -> list[int]:
+        if first:
+            await finish.receive()
+            perdure.continue_as_new(False)
+        return [len(each) for each in blob.drain()]
+
+    await env.serve(hoard)
+    handle = await env.start(hoard, True)
+    for size in (1_900_000, 1_800_000):
+        await handle.signal(blob, bytes(size))
+    await handle.signal(finish)
+    assert await env.result(handle) == [1_900_000, 1_800_000]
+
+
 async def test_signals_that_race_a_run_that_continues_after_each_are_all_handled_once(env):
     @perdure.workflow
     async def tally(seen: list[int]) -> list[int]:

@@ -96,6 +96,40 @@ async def test_a_step_is_one_call_and_leaves_an_ordinary_history(client, tap):
     assert fused == await kinds(cached_runs=0)
 
 
+async def test_signals_queries_and_updates_cost_a_cached_run_no_replay(client):
+    replays = []
+
+    @perdure.workflow
+    async def patient() -> None:
+        replays.append(None)
+        perdure.Query("unread").handler(lambda: poke.unread())
+        perdure.Update("drain").handler(lambda: len(poke.drain()))
+        await asyncio.Event().wait()
+
+    async with perdure.Worker(client, task_queue="q", workflows=[patient]):
+        handle = await client.start(patient, task_queue="q")
+        for _ in range(3):
+            await handle.signal(poke)
+            assert [await handle.query("unread"), await handle.query("unread"), await handle.update("drain")] == [1] * 3
+            with pytest.raises(perdure.UpdateFailed):
+                await handle.update("unknown")
+    assert len(replays) == 1
+
+
+async def test_an_update_whose_reply_is_lost_as_the_run_continues_as_new_happens_once(client, tap):
+    @perdure.workflow
+    async def generations(number: int) -> None:
+        asked = asyncio.Event()
+        perdure.Update("next").handler(lambda: asked.set() or number)
+        await asked.wait()
+        perdure.continue_as_new(number + 1)
+
+    tap.after[calls.UPDATE] = lose()
+    async with perdure.Worker(client, task_queue="q", workflows=[generations]):
+        handle = await client.start(generations, 0, task_queue="q")
+        assert [await handle.update("next") for _ in range(3)] == [0, 1, 2]
+
+
 async def test_a_run_that_keeps_being_overtaken_loses_no_result_and_stops_paying_for_replays(client, tap):
     async def overtake(request):
         if request.HasField("activity"):
@@ -191,7 +225,8 @@ async def test_workers_that_restart_gracefully_lose_no_task_and_repeat_none(clie
     while not result.done():
         restarts += 1
         async with perdure.Worker(client, task_queue="q", workflows=[hundred], activities=[work], activity_slots=8):
-            await eventually(lambda goal=len(attempts) + 1: len(attempts) >= goal or result.done())
+            before = len(attempts)
+            await eventually(lambda before=before: len(attempts) > before or result.done())
     assert sorted(attempts) == [(number, 1) for number in range(100)]
     assert restarts > 3
 

@@ -157,6 +157,23 @@ def test_a_condition_still_holds_when_each_waiter_resumes():
         assert run.result == [1, 2]
 
 
+def test_a_bug_in_a_task_that_nothing_awaits_is_logged_at_once(caplog):
+    async def buggy():
+        raise KeyError("total")
+
+    @perdure.workflow
+    async def forgetful():
+        forgotten = asyncio.create_task(buggy())
+        await asyncio.gather(buggy(), return_exceptions=True)
+        await perdure.sleep(5, summary="Cooling off")
+        forgotten.cancel()
+
+    with Recorder(forgetful) as run:
+        assert run.task() == ["timer 5"]
+        assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+        assert run.fire().task() == ["completed"]
+
+
 def test_putting_a_run_away_calls_no_activity_then_or_later():
     called = []
 

@@ -39,6 +39,7 @@ class Handle(Generic[Result]):
         self._namespace = connection.namespace
         self._result = result
         self._target_run = run_id if pinned else ""
+        self._last_run = run_id
 
     def __repr__(self) -> str:
         return f"<handle {self.id}>"
@@ -121,13 +122,26 @@ class Handle(Generic[Result]):
         request.request.meta.identity = self._connection.identity
         request.request.input.name = signature.name
         signature.encode(signature.positional(args, kwargs) if kwargs else args, request.request.input.args)
-        while not (reply := await self._connection.call(calls.UPDATE, request)).HasField("outcome"):
-            if reply.stage == UpdateWorkflowExecutionLifecycleStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ACCEPTED:
-                # Only this run knows the update's id. Its successor would take it for a new one.
-                request.workflow_execution.run_id = reply.update_ref.workflow_execution.run_id
+        reply = await self._deliver_update(request)
         if reply.outcome.HasField("failure"):
             raise UpdateFailed(f"The update {signature.name} failed") from read_failure(reply.outcome.failure)
         return signature.result.decode_first(reply.outcome.success)
+
+    async def _deliver_update(self, request: api.UpdateWorkflowExecutionRequest) -> api.UpdateWorkflowExecutionResponse:
+        # Only the run that took an update knows its id. Its successor would take a repeat for a new update.
+        execution = request.workflow_execution
+        execution.run_id = execution.run_id or self._last_run or (await self.describe()).run_id
+        while True:
+            try:
+                reply = await self._connection.call(calls.UPDATE, request)
+            except NotFound:
+                if (current := (await self.describe()).run_id) == execution.run_id:
+                    raise
+                execution.run_id = current
+            else:
+                if reply.HasField("outcome"):
+                    self._last_run = execution.run_id
+                    return reply
 
     async def cancel(self, reason: str = "") -> None:
         """Raises CancelledError in the workflow, which may clean up first."""

@@ -63,6 +63,10 @@ class Description(RunSummary):
     activities: list[PendingActivity]
     # Task queues on which it waits for a worker.
     awaited_queues: list[str]
+    # The concurrency limit that holds it back, if one does.
+    queued_by: str
+    # Set once it is near a limit.
+    warning: str
 
 
 def describe(status: RunStatus) -> Description:
@@ -70,6 +74,8 @@ def describe(status: RunStatus) -> Description:
         status.description.workflow_execution_info,
         stalled=read_failure(status.task_failure) if status.HasField("task_failure") else None,
         activities=[_pending(activity) for activity in status.description.pending_activities],
+        queued_by=status.queued_by,
+        warning=status.warning,
         awaited_queues=list(dict.fromkeys(awaited.task_queue for awaited in status.awaited_workers)),
     )
 

@@ -10,8 +10,6 @@ from temporalio.api.history.v1 import HistoryEvent
 from perdure.replay.faults import NondeterminismError, Site, describe_site
 from perdure.replay.run import Step
 
-PATCH_MARKER = "perdure-patch"
-
 ACTIVITY = CommandType.COMMAND_TYPE_SCHEDULE_ACTIVITY_TASK
 TIMER = CommandType.COMMAND_TYPE_START_TIMER
 CHILD = CommandType.COMMAND_TYPE_START_CHILD_WORKFLOW_EXECUTION

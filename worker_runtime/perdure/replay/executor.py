@@ -18,7 +18,7 @@ from perdure.replay import commands, lifetime
 from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
 from perdure.replay.faults import Interrupt, Stalled, describe_site, waiting_site
 from perdure.replay.outcomes import OUTCOMES
-from perdure.replay.run import Run, Step
+from perdure.replay.run import PATCH_MARKER, Run, Step
 from perdure.replay.updates import Updates, read_only
 from perdure.replay.watchdog import Watchdog
 from perdure_protocol.proto.worker_pb2 import Position
@@ -160,7 +160,7 @@ class Executor:
             index += 1
             if kind != _MARKER:
                 recorded.append(event)
-            elif (marker := event.marker_recorded_event_attributes).marker_name == commands.PATCH_MARKER:
+            elif (marker := event.marker_recorded_event_attributes).marker_name == PATCH_MARKER:
                 run.recorded_patches.add(ANY.decode_first(marker.details["id"]))
         run.replaying = True
         self._begin_recorded_task(started)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from perdure.failures import Failure
 from perdure.replay.faults import ForbiddenInWorkflow, Interrupt, Site, describe_site, site_of
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         self._tasks: dict[int, Task] = {}
         self._sweep_at = 64
         self._created = 0
+        self._ended_badly: list[Task] = []
 
     def within(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls a function with this as the running loop, from inside the worker's loop or from none."""
@@ -103,7 +105,20 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
                 raise self.fault
             # One at a time, so that a condition still holds when its waiter resumes.
             if not self.conditions or not self._wake_one_condition():
-                return
+                break
+        if self._ended_badly:
+            self._report_unnoticed()
+
+    def _note_ending(self, task: Any) -> None:
+        if task._log_traceback:
+            self._ended_badly.append(task)
+
+    def _report_unnoticed(self) -> None:
+        """asyncio would wait until the task is collected, and a run can hold it for months."""
+        tasks, self._ended_badly = self._ended_badly, []
+        for task in tasks:
+            if task._log_traceback and not isinstance(error := task.exception(), Failure):
+                self.call_exception_handler({"message": "A task raised, and nothing awaits it", "exception": error})
 
     def _wake_one_condition(self) -> bool:
         for waiter, holds in self.conditions.items():
@@ -170,6 +185,8 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         task.order = order
         if self.run.replaying:
             task.site = self.current_site()
+        if order > 1:
+            task.add_done_callback(self._note_ending)
         if len(self._tasks) >= self._sweep_at:
             self._tasks = {each.order: each for each in self.unfinished()}
             self._sweep_at = 2 * len(self._tasks) + 64

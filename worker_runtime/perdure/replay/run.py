@@ -12,10 +12,12 @@ from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure.payloads import Signature
+from perdure.payloads import ANY, Signature
 from perdure.replay.faults import Interrupt, Site
 from perdure.replay.loop import Callback, Future, WorkflowLoop, running_loop
 from perdure_protocol.protos import LONGEST_WAIT, nanos
+
+PATCH_MARKER = "perdure-patch"
 
 _LONGEST_TIMER = LONGEST_WAIT / 1e9
 
@@ -177,17 +179,36 @@ class Run:
         return True
 
     def start_timer(
-        self, delay: float, function: Callable[..., object], args: tuple[Any, ...], context: contextvars.Context | None
+        self,
+        delay: float,
+        function: Callable[..., object],
+        args: tuple[Any, ...],
+        context: contextvars.Context | None,
+        summary: str = "",
     ) -> Callback:
         if delay == math.inf or self.discarded:
             return Callback(function, args, context)
         command = Command(command_type=CommandType.COMMAND_TYPE_START_TIMER)
         microseconds = max(round(min(delay, _LONGEST_TIMER) * 1e6), 1000)
         command.start_timer_command_attributes.start_to_fire_timeout.FromMicroseconds(microseconds)
+        if summary:
+            ANY.encode(summary, command.user_metadata.summary)
         timer = Timer(function, args, context)
         timer.run, timer.step = self, self.issue(command)
         timer.step.timer = timer
         return timer
+
+    def patched(self, change: str) -> bool:
+        if change not in self.patches:
+            self.check_writable()
+            self.patches[change] = not self.replaying or change in self.recorded_patches
+            # A replay skips markers rather than match them, so that the call can later be moved or removed.
+            if not self.replaying:
+                command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
+                command.record_marker_command_attributes.marker_name = PATCH_MARKER
+                ANY.encode(change, command.record_marker_command_attributes.details["id"].payloads.add())
+                self.issue(command)
+        return self.patches[change]
 
     def mailbox(self, name: str) -> Mailbox:
         return self.mailboxes.get(name) or self.mailboxes.setdefault(name, Mailbox())

@@ -21,6 +21,10 @@ from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
 # The rest of a fan-out goes through the queue, where every worker gets a share.
 _MOST_EAGER = 3
 _STICKY_SECONDS = 2
+# A run on the fast paths would never leave its worker, and a new worker would have nothing to do. So a worker sends
+# its busy runs back through the queue, each about this often, and more seldom the more history there is to send.
+SHARE_SECONDS = 20.0
+_SHARE_SECONDS_PER_EVENT = 0.002
 
 
 class Advancer:
@@ -30,6 +34,7 @@ class Advancer:
         self._duty = duty
         self._activities = activities
         self._versioning = versioning
+        self._shared_at = duty.clock() + SHARE_SECONDS
         self._template = duty.stamped(api.RespondWorkflowTaskCompletedRequest())
         self._template.capabilities.discard_speculative_workflow_task_with_events = True
         if sticky:
@@ -69,10 +74,11 @@ class Advancer:
         request.MergeFrom(self._template)
         if self._versioning:
             request.versioning_behavior = VERSIONING[executor.workflow.versioning or self._versioning]
-        if duty.stopping:
+        leaving = duty.stopping or self._shares(executor)
+        if leaving:
             request.return_new_workflow_task = False
             request.ClearField("sticky_attributes")
-        activities = None if duty.stopping or executor.run.closing else self._activities
+        activities = None if leaving or executor.run.closing else self._activities
         eager: dict[str, Step] = {}
         commands = request.commands
         for step in executor.pending:
@@ -90,6 +96,17 @@ class Advancer:
         if executor.updates.messages:
             request.messages.extend(executor.updates.messages)
         return eager
+
+    def _shares(self, executor: Executor) -> bool:
+        busy = len(self._activities.unfinished) if self._activities else 0
+        if busy < 2:
+            return False
+        now = self._duty.clock()
+        due = now - self._shared_at > SHARE_SECONDS / busy + _SHARE_SECONDS_PER_EVENT * executor.next_event_id
+        if due and any(step.kind == ACTIVITY for step in executor.pending):
+            self._shared_at = now
+            return True
+        return False
 
     async def _send(self, request: AdvanceRequest) -> AdvanceResponse:
         session = self._duty.session

@@ -58,7 +58,8 @@ def fingerprint(workflows: Iterable[Workflow[..., Any]]) -> str:
         assert workflow.function
         function = inspect.unwrap(workflow.function)
         file = Path(function.__code__.co_filename)
-        digest.update(f"{workflow.name} {file.name} {function.__code__.co_firstlineno}\n".encode())
+        code = function.__code__
+        digest.update(repr((workflow.name, file.name, code.co_firstlineno, code.co_names, code.co_code)).encode())
         package = sys.modules.get(function.__module__.partition(".")[0])
         if roots := getattr(package, "__path__", None):
             files |= dict.fromkeys(each for root in roots for each in sorted(Path(root).rglob("*.py")))

@@ -170,6 +170,9 @@ class Worker:
             for attempt in activities.heartbeats.running:
                 attempt.stop("worker_stopping", abandon_thread=True)
             await _outlast(activities.unfinished, _COURTESY_SECONDS)
+            for attempt in activities.heartbeats.running:
+                # It is cancelled again as the worker closes, and must not then wait to report.
+                attempt.stop_reason = "lost"
         await _outlast(dict.fromkeys(pollers), min(ends - duty.clock(), _COURTESY_SECONDS))
 
     async def _end_polls(self) -> bool:
