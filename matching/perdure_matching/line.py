@@ -28,8 +28,10 @@ class Line:
     """Tasks go by priority, then by turns among fairness keys, then in order of arrival."""
 
     def __init__(self) -> None:
-        # Longest waiting first, each with its worker's key.
+        # Each with its worker's key.
         self.pollers: dict[Poller, str] = {}
+        # Workers take turns, however many polls each has open. Within one, the longest waiting is first.
+        self._by_worker: dict[str, dict[Poller, None]] = {}
         self._heap: list[tuple[int, float, int, Offer]] = []
         self._arrivals = itertools.count()
         # Each key's tasks are spaced out in virtual time, more closely the heavier the key.
@@ -57,10 +59,22 @@ class Line:
     def take_all(self) -> list[Offer]:
         return [self.pop() for _ in range(len(self._heap))]
 
+    def add_poller(self, poller: Poller, worker_key: str) -> None:
+        self.pollers[poller] = worker_key
+        self._by_worker.setdefault(worker_key, {})[poller] = None
+
+    def remove_poller(self, poller: Poller) -> None:
+        if (worker_key := self.pollers.pop(poller, None)) is not None:
+            del self._by_worker[worker_key][poller]
+            if not self._by_worker[worker_key]:
+                del self._by_worker[worker_key]
+
     def next_poller(self) -> Poller | None:
-        while self.pollers:
-            poller = next(iter(self.pollers))
-            del self.pollers[poller]
+        while self._by_worker:
+            worker_key = next(iter(self._by_worker))
+            waiting = self._by_worker[worker_key] = self._by_worker.pop(worker_key)
+            poller = next(iter(waiting))
+            self.remove_poller(poller)
             if not poller.done():
                 return poller
         return None

@@ -90,7 +90,7 @@ class TaskPartition:
         self._window(version)
         line = self._lines[version]
         poller: Poller = self._loop.create_future()
-        line.pollers[poller] = worker_key
+        line.add_poller(poller, worker_key)
         self._dispatch()
         if poller.done():
             return poller.result()
@@ -103,7 +103,7 @@ class TaskPartition:
             raise
         finally:
             timer.cancel()
-            line.pollers.pop(poller, None)
+            line.remove_poller(poller)
             self.polled_at = self.used_at = self._loop.time()
 
     def put_back(self, offer: Offer) -> None:
@@ -127,7 +127,7 @@ class TaskPartition:
         for line in self._lines.values():
             for poller, key in list(line.pollers.items()):
                 if worker_key in (None, key):
-                    del line.pollers[poller]
+                    line.remove_poller(poller)
                     _dismiss(poller, error)
 
     def take_all(self) -> list[Task]:

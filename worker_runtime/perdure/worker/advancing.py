@@ -47,6 +47,9 @@ class Advancer:
     ) -> api.PollWorkflowTaskQueueResponse | None:
         """Returns the run's next task, if the reply holds it. Raises CallError."""
         steps = executor.pending
+        self._duty.tally.workflow_tasks += 1
+        if spans := self._duty.spans:
+            spans.of_workflow_task(executor.run, steps)
         eager = self._fill(executor, request.workflow_task)
         entry.position = None
         try:
