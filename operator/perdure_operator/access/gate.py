@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure_cluster.namespaces import Namespaces
 from perdure_operator.access.reviews import Reviews, User, certified_user
-from perdure_operator.access.rights import NEEDS, OPERATE, START, WORK, Right
+from perdure_operator.access.rights import CONFIGURE, NEEDS, OPERATE, Right
 from perdure_operator.access.task_tokens import TaskTokens, places_in
 from perdure_operator.access.verdicts import Verdicts
 from perdure_protocol import calls
@@ -106,7 +106,8 @@ class Gate(Handlers):
         _, namespace, right = question
         if not await self._reviews.allows(*question):
             return None
-        if namespace and right in (START, WORK):
+        # Not ahead of RegisterNamespace, which would find its work done.
+        if namespace and right != CONFIGURE:
             await self._adopt(namespace)
         return True
 
