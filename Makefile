@@ -1,17 +1,34 @@
 PYTHON ?= python3
 UV_VERSION := 0.14.0
 BIN := .venv/bin
+IMAGE := perdure:0.1.0
 OWN_UV := .tools/uv/bin/uv
 
 export UV := $(CURDIR)/$(OWN_UV)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test check generate bench setup tools
+.PHONY: demo cluster test check generate bench setup tools
 .NOTPARALLEL:
 
 demo: $(OWN_UV)
 	@$(OWN_UV) sync --locked --no-dev --inexact --quiet
 	@$(BIN)/perdure run examples/hello/execution.yaml --worker examples/hello/workflows.py
+
+# The cluster has a kubeconfig of its own, so that nothing here can reach whichever cluster is current.
+cluster: export KUBECONFIG := $(CURDIR)/.tools/kubeconfig
+cluster:
+	mkdir -p .tools
+	docker build --tag $(IMAGE) .
+	kind get clusters | grep -qx perdure || kind create cluster --name perdure --wait 3m
+	kind export kubeconfig --name perdure
+	kind load docker-image $(IMAGE) --name perdure
+	kubectl apply -k manifests
+	kubectl wait --for=condition=Established -f crds
+	kubectl -n perdure-system wait --for=condition=Available --timeout=5m deployments --all
+	kubectl apply -k examples/hello
+	kubectl wait --for=condition=Complete --timeout=5m workflowexecution/hello-ada
+	kubectl get workflowexecution/hello-ada -o jsonpath='{.status.result}{"\n"}'
+	@echo "To use it: export KUBECONFIG=$(KUBECONFIG). To remove it: kind delete cluster --name perdure"
 
 test: tools check
 	$(BIN)/pytest $(ARGS)

@@ -38,26 +38,34 @@ install_etcd() {
   { unpack etcd-server && link etcd; } || { conda_forge etcd etcd && ln -sf "$TOOLS/etcd/bin/etcd" "$TOOLS/bin/"; }
 }
 
-install_kubernetes() {
-  local packages=("kubernetes-server=$KUBERNETES_VERSION" "kubernetes-client=$KUBERNETES_VERSION") emulator=
+# Where conda-forge has no build for this machine, the x86-64 one runs under qemu.
+linux_programs() { # FOLDER "PACKAGE..." PROGRAM...
+  local emulator= loader= lib="$TOOLS/debian/usr/x86_64-linux-gnu/lib" name
   [ "$(uname -s)" = Linux ] && have micromamba || return
-  if ! conda_forge kubernetes "${packages[@]}" >/dev/null 2>&1; then
-    conda_forge kubernetes --platform linux-64 "${packages[@]}" || return
+  if ! conda_forge "$1" $2 >/dev/null 2>&1; then
+    conda_forge "$1" --platform linux-64 $2 || return
     if [ "$(uname -m)" != x86_64 ]; then
-      echo "Found no Kubernetes build for $(uname -m); the x86-64 one will run under qemu."
-      unpack qemu-user-static libc6-amd64-cross || return
-      local lib="$TOOLS/debian/usr/x86_64-linux-gnu/lib"
-      emulator="'$TOOLS/debian/usr/bin/qemu-x86_64-static' '$lib/ld-linux-x86-64.so.2' --library-path '$lib'"
+      echo "Found no $1 build for $(uname -m); the x86-64 one will run under qemu."
+      emulator="$TOOLS/debian/usr/bin/qemu-x86_64-static"
+      [ -e "$emulator" ] || unpack qemu-user-static libc6-amd64-cross || return
     fi
   fi
-  for name in kubectl kubelet kube-scheduler kube-controller-manager kube-apiserver; do
-    printf '#!/bin/sh\nexec %s "$@"\n' "$emulator '$TOOLS/kubernetes/bin/$name'" >"$TOOLS/bin/$name"
+  for name in "${@:3}"; do
+    # A program that is linked statically names no loader, and cannot be run by one.
+    loader="'$lib/ld-linux-x86-64.so.2' --library-path '$lib'"
+    grep -q ld-linux-x86-64 <(head -c 65536 "$TOOLS/$1/bin/$name") || loader=
+    printf '#!/bin/sh\nexec %s "$@"\n' "${emulator:+'$emulator' $loader }'$TOOLS/$1/bin/$name'" >"$TOOLS/bin/$name"
     chmod +x "$TOOLS/bin/$name"
   done
 }
 
+install_kubernetes() {
+  linux_programs kubernetes "kubernetes-server=$KUBERNETES_VERSION kubernetes-client=$KUBERNETES_VERSION coredns" \
+    kubectl kubelet kube-proxy kube-scheduler kube-controller-manager kube-apiserver coredns
+}
+
 install_container_runtime() {
-  { have ip || apt_get install --yes --no-install-recommends iproute2; } &&
+  { have ip && have iptables || apt_get install --yes --no-install-recommends iproute2 iptables; } &&
     unpack containerd runc containernetworking-plugins busybox-static &&
     ln -sfn "$TOOLS/debian/usr/lib/cni" "$TOOLS/bin/cni" &&
     link runc ctr containerd-shim-runc-v2 busybox containerd
@@ -68,11 +76,22 @@ have etcd || install_etcd || {
   exit 1
 }
 
-if [ "${1:-}" = etcd ] || { have kind && have kubectl && docker info >/dev/null 2>&1; }; then
+[ "${1:-}" != etcd ] || exit 0
+
+# A browser needs too many libraries and fonts to be unpacked.
+have chromium || have chromium-browser || have google-chrome ||
+  { is_root && apt_get install --yes --no-install-recommends chromium fonts-dejavu-core >/dev/null; } ||
+  echo "For the web page's tests, install Chromium." >&2
+have promtool || { unpack prometheus && link promtool; } ||
+  echo "For the alert rules' test, put Prometheus' promtool on PATH." >&2
+have etcdctl || { unpack etcd-client && link etcdctl; } || echo "For the backup tests, put etcdctl on PATH." >&2
+have rclone || linux_programs rclone "rclone>=1.65" rclone || echo "For the archive's tests, put rclone on PATH." >&2
+
+if have kind && have kubectl && docker info >/dev/null 2>&1; then
   exit
 fi
 # Without these the end-to-end tests are skipped, or in CI fail, and say so themselves.
-have kube-apiserver || install_kubernetes ||
+{ have kube-apiserver && have coredns; } || install_kubernetes ||
   echo "For the end-to-end tests, install kind, kubectl and Docker, or on Linux micromamba." >&2
 if is_root && have kubelet && [ ! -e "$TOOLS/bin/containerd" ]; then
   install_container_runtime || echo "Could not get containerd, so the test cluster will run no pods." >&2

@@ -22,6 +22,9 @@ spec:
             - --listen=0.0.0.0:7233
             - --certificate-listen=0.0.0.0:7234
             - --client-ca=/etc/perdure/api/client-ca.crt
+            - --http=0.0.0.0:8233
+            - --http-host=perdure.perdure-system.svc
+            - --http-host=perdure.perdure-system.svc.cluster.local
             - --share-ca
           ports:
             - {name: api, containerPort: 7233}

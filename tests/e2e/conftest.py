@@ -13,15 +13,10 @@ def cluster(request, tmp_path_factory):
     if directory := os.environ.get(clusters.REUSE_VARIABLE):
         found = clusters.Cluster.load(directory)
     else:
-        directory = tmp_path_factory.mktemp("cluster")
-        try:
-            found = clusters.up(directory, outlive_caller=False)
-        except clusters.NoCluster as error:
-            _cannot_run(str(error))
-        request.addfinalizer(lambda: clusters.down(directory))
+        found = start_cluster(request, tmp_path_factory)
     print(f"Testing on {found.description}", file=sys.stderr)
     if os.environ.get("CI") and not found.has_node:
-        _cannot_run(clusters.NO_NODE)
+        cannot_run(clusters.NO_NODE)
     return found
 
 
@@ -29,10 +24,20 @@ def cluster(request, tmp_path_factory):
 def node(cluster):
     """For tests that need pods to run."""
     if not cluster.has_node:
-        _cannot_run(clusters.NO_NODE)
+        cannot_run(clusters.NO_NODE)
 
 
-def _cannot_run(reason):
+def start_cluster(request, tmp_path_factory):
+    """It lasts as long as the fixture that asks for it."""
+    directory = tmp_path_factory.mktemp("cluster")
+    request.addfinalizer(lambda: clusters.down(directory))
+    try:
+        return clusters.up(directory, outlive_caller=False)
+    except clusters.NoCluster as error:
+        cannot_run(str(error))
+
+
+def cannot_run(reason):
     if os.environ.get("CI"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)

@@ -5,7 +5,7 @@ from pathlib import Path
 from tests.e2e.cluster import kind, local
 from tests.e2e.cluster.handle import Cluster
 
-__all__ = ["NO_NODE", "REUSE_VARIABLE", "Cluster", "NoCluster", "down", "up"]
+__all__ = ["NO_NODE", "REUSE_VARIABLE", "Cluster", "NoCluster", "down", "provider", "up"]
 
 REUSE_VARIABLE = "PERDURE_TEST_CLUSTER"
 NO_NODE = (
@@ -35,6 +35,11 @@ def up(directory, *, outlive_caller):
     except BaseException:
         down(directory)
         raise
+
+
+def provider(cluster):
+    """The module that started it, for `prepare_install` and for `token_key`, which signs ServiceAccounts' tokens."""
+    return kind if kind.owns(cluster.directory) else local
 
 
 def down(directory):

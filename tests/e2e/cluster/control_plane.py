@@ -6,11 +6,11 @@ import json
 import ssl
 
 from tests.e2e.cluster.credentials import Credentials
+from tests.e2e.cluster.isolation import SERVICES
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, free_port
 
 START_SECONDS = 240
-_SERVICES = "10.78.0.0/24"
 
 
 class ControlPlane:
@@ -18,7 +18,7 @@ class ControlPlane:
         self.directory = directory
         self.address = address
         self.port = free_port()
-        self.credentials = Credentials(directory, ["127.0.0.1", address])
+        self.credentials = Credentials(directory, ["127.0.0.1", address, str(SERVICES[1])])
         self.kubeconfig = self.credentials.write_kubeconfig(
             directory / "components.kubeconfig", f"https://{address}:{self.port}"
         )
@@ -35,8 +35,8 @@ class ControlPlane:
             f"--advertise-address={self.address}",
             f"--secure-port={self.port}",
             # The `kubernetes` Service may not point at loopback.
-            "--endpoint-reconciler-type=none",
-            f"--service-cluster-ip-range={_SERVICES}",
+            f"--endpoint-reconciler-type={'none' if self.address == '127.0.0.1' else 'lease'}",
+            f"--service-cluster-ip-range={SERVICES}",
             f"--tls-cert-file={credentials.server}",
             f"--tls-private-key-file={credentials.server_key}",
             f"--client-ca-file={credentials.ca}",
@@ -48,6 +48,11 @@ class ControlPlane:
             f"--kubelet-client-key={credentials.admin_key}",
             f"--kubelet-certificate-authority={credentials.ca}",
             "--kubelet-preferred-address-types=InternalIP",
+            f"--requestheader-client-ca-file={credentials.ca}",
+            "--requestheader-allowed-names=aggregator",
+            "--requestheader-username-headers=X-Remote-User",
+            f"--proxy-client-cert-file={credentials.aggregator}",
+            f"--proxy-client-key-file={credentials.aggregator_key}",
             "--profiling=false",
         )
         server.wait_for(lambda: self.get("/readyz"), START_SECONDS)
@@ -56,6 +61,8 @@ class ControlPlane:
         manager = self.launch_controller(
             "kube-controller-manager",
             f"--root-ca-file={self.credentials.ca}",
+            "--use-service-account-credentials",
+            "--horizontal-pod-autoscaler-sync-period=3s",
             f"--flex-volume-plugin-dir={self.directory / 'flex'}",
         )
         # No pod can be made or started in a namespace before these exist.

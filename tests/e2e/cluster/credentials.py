@@ -1,4 +1,4 @@
-"""A throwaway CA, with one certificate for the servers and one for their administrator."""
+"""A throwaway CA, with certificates for the servers, their administrator and the API server's aggregator."""
 
 import base64
 import ipaddress
@@ -18,10 +18,12 @@ class Credentials:
         self._authority_key = ec.generate_private_key(ec.SECP256R1())
         signing_only = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
         authority = x509.BasicConstraints(ca=True, path_length=0)
-        addresses = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(ip)) for ip in server_addresses])
+        ips = [x509.IPAddress(ipaddress.ip_address(ip)) for ip in server_addresses]
+        addresses = x509.SubjectAlternativeName([*ips, x509.DNSName("kubernetes.default.svc")])
         self.ca, _ = self._issue("ca", "CN=perdure-lab", authority, signing_only, key=self._authority_key)
         self.server, self.server_key = self._issue("server", "CN=server", addresses)
         self.admin, self.admin_key = self._issue("admin", "CN=admin,O=system:masters")
+        self.aggregator, self.aggregator_key = self._issue("aggregator", "CN=aggregator")
 
     def write_kubeconfig(self, path, url):
         def embed(file):

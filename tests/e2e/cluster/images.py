@@ -1,20 +1,29 @@
 """Container images made of this machine's own files, in the layout of `docker save`."""
 
 import hashlib
+import importlib.metadata
 import io
 import json
+import os
 import platform
 import re
 import subprocess
 import sys
 import sysconfig
 import tarfile
+import tomllib
 from pathlib import Path
 
-from tests.support.tools import find_program
+from packaging.requirements import Requirement
+
+from tests.support.etcd import ETCD_ENVIRONMENT
+from tests.support.tools import REPOSITORY, find_program
 
 PAUSE = "localhost/pause:lab"
 PYTHON = "localhost/python:lab"
+# The names in manifests/, so that those are installed as they are.
+PERDURE = "perdure:0.1.0"
+ETCD = re.search(r"image: (\S+)", (REPOSITORY / "manifests/components/etcd/etcd.yaml").read_text())[1]
 
 _ARCHITECTURES = {"aarch64": "arm64", "x86_64": "amd64"}
 _LEFT_OUT = re.compile(r"/(site-packages|test|idlelib|ensurepip|config-3[^/]*)$|\.opt-\d\.pyc$")
@@ -27,6 +36,54 @@ def pause():
 
 def python():
     return _image(PYTHON, ["python"], _add_shell, _add_python)
+
+
+def perdure():
+    """As the Dockerfile's: the wheel's packages, and what they depend on and no more."""
+    entry = ["python", "-m", "perdure_cli"]
+    return _image(PERDURE, [], _add_shell, _add_python, _add_perdure, Entrypoint=entry, User="65532:65532")
+
+
+def etcd():
+    """This machine's etcd, whatever its version."""
+    return _image(ETCD, ["etcd"], _add_etcd)
+
+
+def _add_etcd(layer):
+    layer.add(find_program("etcd"), "usr/local/bin/etcd")
+    _add_libraries(layer, [find_program("etcd")])
+
+
+def _add_perdure(layer):
+    # A pod cannot write bytecode, and would compile every module at each start.
+    modules = "perdure.definitions.cluster, perdure_cli.working, perdure_server.serve, perdure_server.kubernetes, kopf"
+    subprocess.run(
+        [sys.executable, "-c", f"import {modules}"], env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}, check=True
+    )
+    site = f"{_LIBRARIES}/{Path(sysconfig.get_path('stdlib')).name}/site-packages"
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    installed = _installed_for(project["project"]["dependencies"])
+    for path in (
+        *(REPOSITORY / each for each in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]),
+        *installed,
+    ):
+        layer.add(path, f"{site}/{path.name}")
+    _add_libraries(layer, [library for path in installed for library in path.rglob("*.so")])
+
+
+def _installed_for(requirements):
+    """The top-level files and folders of those distributions, and of all that they need."""
+    wanted, seen, found = [(Requirement(each), "") for each in requirements], set(), set()
+    for requirement, extra in wanted:
+        if str(requirement) in seen or (requirement.marker and not requirement.marker.evaluate({"extra": extra})):
+            continue
+        seen.add(str(requirement))
+        distribution = importlib.metadata.distribution(requirement.name)
+        found |= {distribution.locate_file(file.parts[0]) for file in distribution.files if file.parts[0] != ".."}
+        wanted += [
+            (Requirement(each), extra) for each in distribution.requires or () for extra in ("", *requirement.extras)
+        ]
+    return sorted(filter(Path.exists, found))
 
 
 def _add_shell(layer):
@@ -45,22 +102,27 @@ def _add_python(layer):
     interpreter = Path(sys.executable).resolve()
     layer.add(interpreter, "usr/local/bin/python3")
     _add_entry(layer, "usr/local/bin/python", type=tarfile.SYMTYPE, linkname="python3")
-    linked = subprocess.run(["ldd", interpreter, *stdlib.glob("lib-dynload/*.so")], capture_output=True, text=True)
+    _add_libraries(layer, [interpreter, *stdlib.glob("lib-dynload/*.so")])
+
+
+def _add_libraries(layer, programs):
+    linked = subprocess.run(["ldd", *programs], capture_output=True, text=True)
     for name, path in sorted(set(re.findall(r"(?:(\S+) => )?(/\S+) \(0x", linked.stdout))):
         # The loader has no short name, and must be where the program says that it is.
         layer.add(path, f"{_LIBRARIES}/{Path(name).name}" if name else path)
 
 
-def _image(name, command, *steps):
+def _image(name, command, *steps, **settings):
     contents = io.BytesIO()
     with tarfile.open(fileobj=contents, mode="w", dereference=True) as layer:
         for step in steps:
             step(layer)
     environment = ["PATH=/usr/local/bin:/bin", "PYTHONHOME=/usr/local", f"LD_LIBRARY_PATH=/{_LIBRARIES}"]
+    environment += [f"{key}={value}" for key, value in ETCD_ENVIRONMENT.items()]
     config = {
         "architecture": _ARCHITECTURES[platform.machine()],
         "os": "linux",
-        "config": {"Cmd": command, "Env": environment},
+        "config": {"Cmd": command, "Env": environment, **settings},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(contents.getvalue()).hexdigest()}"]},
     }
     manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]

@@ -4,6 +4,7 @@ All but the cgroups go when the first process inside ends, and none has a name t
 """
 
 import contextlib
+import ipaddress
 import os
 import re
 import secrets
@@ -15,6 +16,8 @@ from tests.support.processes import wait_until
 
 NODE_NAME = "lab"
 NODE_ADDRESS = "10.77.0.1"
+SERVICES = ipaddress.ip_network("10.78.0.0/24")
+PODS = ipaddress.ip_network("10.79.0.0/24")
 
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--mount-proc", "--kill-child"]
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -33,7 +36,7 @@ _KUBELET_SYSCTLS = {
 def available():
     if os.geteuid() != 0 or not os.access(_CGROUPS / "memory", os.W_OK):
         return False
-    return subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode == 0
+    return subprocess.run([*_UNSHARE, "test", "-d", "/proc/sys/net/bridge"], capture_output=True).returncode == 0
 
 
 def enter(directory, command):
@@ -47,6 +50,9 @@ def enter(directory, command):
         for setting in ("cpuset.cpus", "cpuset.mems"):
             if (group / setting).exists():
                 (group / setting).write_text((group.parent / setting).read_text())
+        # By default all of the lab's processes together would weigh as one, and starve on a busy machine.
+        if (group / "cpu.shares").exists():
+            (group / "cpu.shares").write_text(str(10 * 1024))
         (group / "cgroup.procs").write_text(str(os.getpid()))
     os.execvp(_UNSHARE[0], [*_UNSHARE, *command])
 
@@ -58,6 +64,10 @@ def furnish():
     _run("ip", "link", "set", "lo", "up")
     _run("ip", "link", "add", "node0", "up", "type", "bridge")
     _run("ip", "address", "add", f"{NODE_ADDRESS}/32", "dev", "node0")
+    _run("ip", "route", "add", str(SERVICES), "dev", "node0")
+    # Both belong to this network namespace. Services need them.
+    for name in ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables"):
+        Path("/proc/sys/net", name).write_text("1")
 
     _run("mount", "-t", "sysfs", "sysfs", "/sys")
     for private in (_CGROUPS, "/run", "/var/lib", "/var/log"):

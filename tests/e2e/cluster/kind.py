@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from tests.e2e.cluster.handle import KUBECONFIG, Cluster
-from tests.support.tools import find_program
+from tests.e2e.cluster.images import PERDURE
+from tests.support.tools import REPOSITORY, find_program
 
 IMAGE = "docker.io/library/python:3.13-slim"
 _NAME_FILE = "kind-name"
@@ -27,8 +28,22 @@ def up(directory):
     Cluster(directory, f"kind cluster {name}", IMAGE).save()
 
 
+def owns(directory):
+    return (directory / _NAME_FILE).exists()
+
+
+def prepare_install(cluster):
+    _run("docker", "build", f"--tag={PERDURE}", REPOSITORY)
+    _run("kind", "load", "docker-image", PERDURE, f"--name={(cluster.directory / _NAME_FILE).read_text()}")
+
+
+def token_key(cluster):
+    node = f"{(cluster.directory / _NAME_FILE).read_text()}-control-plane"
+    return subprocess.check_output([find_program("docker"), "exec", node, "cat", "/etc/kubernetes/pki/sa.key"])
+
+
 def down(directory):
-    if (directory / _NAME_FILE).exists():
+    if owns(directory):
         _kind(directory, "delete")
 
 

@@ -52,6 +52,7 @@ def _start_with_node(directory):
     plane.start_api_server()
     wait_for_node = node.start_kubelet(plane)
     plane.start_controllers()
+    node.start_network(plane)
     wait_for_node()
     return plane, images.PYTHON
 

@@ -1,13 +1,15 @@
 """Starts and stops the lab: a process group that holds Kubernetes' own programs."""
 
 import contextlib
+import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.e2e.cluster import isolation
+from tests.e2e.cluster import images, isolation
 from tests.e2e.cluster.handle import Cluster
 from tests.support.processes import wait_until
 from tests.support.tools import REPOSITORY, SEARCH_PATH, find_program
@@ -36,6 +38,32 @@ def up(directory, outlive_caller):
     (directory / _PID_FILE).write_text(str(lab.pid))
     wait_until(lambda: Cluster.is_ready(directory) or lab.poll() is not None, 280, f"the cluster in {directory}")
     assert Cluster.is_ready(directory), f"The cluster did not start:\n{log.read_text()[-6000:]}"
+
+
+def prepare_install(cluster):
+    """Gives the node what the manifests need: stand-ins for their two images, and volumes."""
+    for build in (images.perdure, images.etcd):
+        _inside(cluster, "ctr", "--namespace=k8s.io", "images", "import", "-", input=build())
+    volumes = []
+    for name in (f"volume-{secrets.token_hex(4)}" for _ in range(4)):
+        _inside(cluster, "mkdir", "-m", "777", f"/var/lib/{name}")
+        spec = {
+            "capacity": {"storage": "10Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "hostPath": {"path": f"/var/lib/{name}"},
+        }
+        volumes.append({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec})
+    cluster.kubectl("create", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": volumes}))
+
+
+def token_key(cluster):
+    return (cluster.directory / "server.key").read_bytes()
+
+
+def _inside(cluster, program, *args, input=None):
+    target = (cluster.directory / _PID_FILE).read_text()
+    command = ["nsenter", f"--target={target}", "--mount", find_program(program), *args]
+    subprocess.run(command, input=input, stdout=sys.stderr, check=True)
 
 
 def down(directory):

@@ -1,4 +1,4 @@
-"""One node that runs real pods. It has no kube-proxy or DNS, and can pull no image."""
+"""One node that runs real pods, with Services and DNS. It can pull no image, and enforces no NetworkPolicy."""
 
 import json
 import subprocess
@@ -9,7 +9,6 @@ from tests.e2e.cluster.control_plane import START_SECONDS
 from tests.support.tools import TOOLS, find_program
 
 _CNI_PLUGINS = TOOLS / "cni"
-_PODS = "10.79.0.0/24"
 _SOCKET = "/run/containerd/containerd.sock"
 _CONTAINERD_CONFIG = """
 version = 2
@@ -22,16 +21,26 @@ disable_apparmor = true
 bin_dir = {plugins}
 conf_dir = "/run/cni-config"
 """
+_COREFILE = """
+.:53 {{
+  bind {address}
+  kubernetes cluster.local {{
+    kubeconfig {kubeconfig} lab
+  }}
+}}
+"""
 
 
 def available():
     programs = ["kubelet", "kube-scheduler", "containerd", "ctr", "runc", "busybox", "ip", "unshare", "ldd"]
+    programs += ["kube-proxy", "coredns", "iptables", "nsenter"]
     return all(map(find_program, programs)) and _CNI_PLUGINS.exists() and isolation.available()
 
 
 def start_runtime(plane):
-    network = {"type": "host-local", "subnet": _PODS, "routes": [{"dst": f"{plane.address}/32"}]}
-    bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "ipam": network}
+    routes = [{"dst": f"{plane.address}/32"}, {"dst": str(isolation.SERVICES)}]
+    network = {"type": "host-local", "subnet": str(isolation.PODS), "routes": routes}
+    bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "hairpinMode": True, "ipam": network}
     Path("/run/cni-config").mkdir()
     Path("/run/cni-config/lab.conflist").write_text(
         json.dumps({"cniVersion": "0.4.0", "name": "lab", "plugins": [bridge]})
@@ -60,6 +69,7 @@ def start_kubelet(plane):
         "makeIPTablesUtilChains": False,
         "oomScoreAdj": 0,
         "clusterDNS": [plane.address],
+        "clusterDomain": "cluster.local",
         "resolvConf": "",
         "volumePluginDir": "/run/flex",
         # An image that is collected cannot be pulled again.
@@ -73,6 +83,21 @@ def start_kubelet(plane):
         "kubelet", f"--config={config}", f"--kubeconfig={plane.kubeconfig}", f"--node-ip={plane.address}"
     )
     return lambda: kubelet.wait_for(lambda: _takes_pods(plane), START_SECONDS)
+
+
+def start_network(plane):
+    plane.launch(
+        "kube-proxy",
+        f"--kubeconfig={plane.kubeconfig}",
+        f"--cluster-cidr={isolation.PODS}",
+        f"--bind-address={plane.address}",
+        # Either would change a setting of the whole machine.
+        "--conntrack-max-per-core=0",
+        "--oom-score-adj=0",
+    )
+    config = plane.directory / "Corefile"
+    config.write_text(_COREFILE.format(address=plane.address, kubeconfig=json.dumps(str(plane.kubeconfig))))
+    plane.launch("coredns", "-conf", config)
 
 
 def _takes_pods(plane):
