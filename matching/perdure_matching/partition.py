@@ -10,7 +10,7 @@ from math import inf
 from perdure_matching.line import Line, Offer, OfferKey, Poller
 from perdure_matching.statistics import Statistics
 from perdure_matching.throttle import Throttle
-from perdure_protocol.background import Background
+from perdure_protocol.background import Background, log_failure
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
 from perdure_protocol.partitions import list_backlog
@@ -182,8 +182,8 @@ class TaskPartition:
                 window.refused_from = None
             for task in backlog.tasks:
                 self._admit(window, task)
-        except CallError as error:
-            log.debug("Could not list the backlog of %s: %s", self.name.task_queue, error)
+        except Exception as error:
+            log_failure(log, error, "Could not list the backlog of %s", self.name.task_queue)
             window.incomplete, pause = True, _RETRY_PAUSE
         self._dispatch()
         await asyncio.sleep(pause)

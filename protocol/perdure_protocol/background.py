@@ -39,6 +39,11 @@ class Background:
             log.error("A background task failed", exc_info=error)
 
 
+def log_failure(logger: logging.Logger, error: Exception, message: str, *arguments: object) -> None:
+    """For work that will be tried again. An outage is expected, and anything else is a fault."""
+    logger.log(logging.DEBUG if isinstance(error, RETRYABLE) else logging.ERROR, message, *arguments, exc_info=error)
+
+
 async def persist(attempt: Callable[[], Awaitable[Result]], longest_pause: float = 2) -> Result:
     """Repeats an idempotent call until it is answered or refused for good."""
     pause = 0.02

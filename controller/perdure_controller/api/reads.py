@@ -86,6 +86,10 @@ async def history(
             response.history.events.append(resident.run.close)
         elif follows:
             response.next_page_token = HistoryCursor(run_id=run_id, next_event_id=first).SerializeToString()
+        elif resident.run.paused:
+            # Temporal's CLI takes a paused run for a closed one, and needs an event here.
+            end = resident.durable_event_id
+            await context.events.fill(response.history, resident, end - 1, end)
         return response
     cursor = cursor or HistoryCursor(run_id=run_id, next_event_id=1)
     if not follows and not cursor.end_event_id:

@@ -67,6 +67,13 @@ def _of_command(options: bytes, workflow_queue: str, run_timeout: int) -> Terms:
     scheduled = recast(command, Scheduled)
     scheduled.task_queue.name = command.task_queue.name or workflow_queue
     scheduled.task_queue.kind = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
+    # Temporal's TypeScript SDK needs every timeout to be present, even as zero.
+    for timeout in (
+        scheduled.schedule_to_close_timeout,
+        scheduled.schedule_to_start_timeout,
+        scheduled.heartbeat_timeout,
+    ):
+        timeout.SetInParent()
     retries.fill_defaults(scheduled.retry_policy)
     _fill_timeouts(scheduled, run_timeout)
     return _of_event.__wrapped__(scheduled.SerializeToString())

@@ -12,6 +12,7 @@ from perdure_controller.host.runs import Runs
 from perdure_controller.machine import deadlines
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import DUE, run_named_by, time_in
+from perdure_protocol.background import log_failure
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import RETRYABLE, FailedPrecondition, NotFound
 
@@ -78,7 +79,8 @@ class DueIndex:
                     self.look_at(shard, time_in(page.items[len(due)].key))
                     break
                 start = page.items[len(due)].key
-        except RETRYABLE:
+        except Exception as error:
+            log_failure(log, error, "Could not read the due runs of shard %d", shard)
             failed = True
         if failed and self._runs.cache.holds(shard):
             self.look_at(shard, self._runs.clock.now() + _RETRY_AFTER)

@@ -8,11 +8,10 @@ from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import outbox
 from perdure_protocol import calls
-from perdure_protocol.background import Background
+from perdure_protocol.background import Background, log_failure
 from perdure_protocol.endpoint import Endpoint, Routes
 from perdure_protocol.errors import (
     AlreadyExists,
-    CallError,
     FailedPrecondition,
     InvalidArgument,
     NotFound,
@@ -61,7 +60,7 @@ class OutboxQueue:
                 try:
                     await self._send(resident, key, endpoint)
                 except Exception as error:
-                    log.log(logging.DEBUG if isinstance(error, CallError) else logging.ERROR, "Not sent: %r", error)
+                    log_failure(log, error, "Could not send a message to workflow %r", target[1])
                     await asyncio.sleep(pause)
                     pause = min(pause * 2, _LONGEST_PAUSE)
         del resident.sending[target]

@@ -12,7 +12,8 @@ from perdure_cluster.tenure import ShardTenure
 from perdure_controller.host.runs import Runs
 from perdure_controller.queues.due import DueIndex
 from perdure_controller.storage.layout import ACTIVE, STAGED, run_named_by
-from perdure_protocol.errors import RETRYABLE, NotFound
+from perdure_protocol.background import log_failure
+from perdure_protocol.errors import NotFound
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ class Recovery:
             await asyncio.gather(*(self._load(shard, item.key) for item in items))
             for marker in staged.items:
                 await self._collect(shard, marker)
-        except RETRYABLE:
+        except Exception as error:
+            log_failure(log, error, "Could not recover shard %d", shard)
             self.recover([shard])
 
     async def _load(self, shard: int, key: bytes) -> None:
@@ -64,10 +66,9 @@ class Recovery:
             try:
                 with contextlib.suppress(NotFound):
                     await self._runs.find(*run_named_by(key), damaged_too=True)
-            except RETRYABLE:
+            except Exception as error:
+                log_failure(log, error, "Could not load the run of %r", key)
                 self.recover([shard])
-            except Exception:
-                log.exception("Could not load the run of %r", key)
 
     async def _collect(self, shard: int, marker: Item) -> None:
         """Deletes chunks that were staged and never published. Between batches, nothing is about to publish them."""

@@ -78,6 +78,7 @@ class DeploymentCalls:
         return response
 
     async def _list(self, request: api.ListWorkerDeploymentsRequest) -> api.ListWorkerDeploymentsResponse:
+        await self._check_namespace(request.namespace)
         every = sorted(await self._documents.list(request.namespace), key=lambda each: each.name.encode())
         rest = [each for each in every if each.name.encode() > request.next_page_token]
         page = rest[: page_size(request.page_size)]
@@ -153,7 +154,7 @@ class DeploymentCalls:
             deployment.last_modifier = request.identity
             return deployment
 
-        await self._frontend.call(calls.DESCRIBE_NAMESPACE, api.DescribeNamespaceRequest(namespace=request.namespace))
+        await self._check_namespace(request.namespace)
         return _token(_found(name, await self._documents.update(request.namespace, name, change=apply)))
 
     async def _delete_version(
@@ -182,8 +183,13 @@ class DeploymentCalls:
             if deployment and deployment.versions:
                 raise FailedPrecondition("Delete the deployment's versions first.")
 
+        check_name("deployment_name", request.deployment_name)
+        await self._check_namespace(request.namespace)
         await self._documents.update(request.namespace, request.deployment_name, change=remove)
         return api.DeleteWorkerDeploymentResponse()
+
+    async def _check_namespace(self, namespace: str) -> None:
+        await self._frontend.call(calls.DESCRIBE_NAMESPACE, api.DescribeNamespaceRequest(namespace=namespace))
 
     async def _version(self, request: Naming) -> tuple[Deployment, WorkerDeploymentVersionInfo]:
         name, _, build_id = request.version.partition(".")

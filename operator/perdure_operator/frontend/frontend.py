@@ -43,7 +43,7 @@ class Frontend:
         tombstones = Tombstones(store)
         for part in (
             RunCalls(routes, namespaces, self._definitions, tombstones),
-            QueueCalls(routes, namespaces, deployments),
+            QueueCalls(routes, namespaces, deployments, policies),
             DeploymentCalls(deployments, handlers, clock),
             PolicyCalls(policies, namespaces),
             self._attendance,

@@ -9,6 +9,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.deployments import Deployments
 from perdure_cluster.namespaces import Namespaces
+from perdure_cluster.policies import Policies
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Handlers, Response, Routes
 from perdure_protocol.errors import InvalidArgument, Unimplemented
@@ -23,8 +24,9 @@ _KINDS = (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_
 
 
 class QueueCalls:
-    def __init__(self, routes: Routes, namespaces: Namespaces, deployments: Deployments) -> None:
+    def __init__(self, routes: Routes, namespaces: Namespaces, deployments: Deployments, policies: Policies) -> None:
         self._routes = routes
+        self._policies = policies
         self._namespaces = namespaces
         self._deployments = deployments
 
@@ -80,6 +82,9 @@ class QueueCalls:
             response.task_queue_status.backlog_count_hint = response.stats.approximate_backlog_count
         if not request.report_stats:
             response.ClearField("stats")
+        rate = self._policies.rules(request.namespace).task_queue_rates.get(request.task_queue.name)
+        if request.report_config and kind != WORKFLOW and rate is not None:
+            response.config.queue_rate_limit.rate_limit.requests_per_second = rate
         if deployment := self._deployments.routed_by(request.namespace, request.task_queue.name, kind):
             response.versioning_info.CopyFrom(recast(deployment.routing, type(response.versioning_info)))
         return response
