@@ -134,6 +134,9 @@ spec:
                         taskQueue:
                           description: The queue whose workers run it. By default, this run's, or a child definition's own.
                           type: string
+                        namespace:
+                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                          type: string
                         name:
                           description: The activity's type.
                           type: string
@@ -185,6 +188,9 @@ spec:
                             nullable: true
                         taskQueue:
                           description: The queue whose workers run it. By default, this run's, or a child definition's own.
+                          type: string
+                        namespace:
+                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                           type: string
                         name:
                           description: The type of a workflow that is written in code.
@@ -400,6 +406,9 @@ spec:
                           description: The workflow to signal.
                           type: string
                           minLength: 1
+                        namespace:
+                          description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow the signal.
+                          type: string
                         name:
                           description: The signal's name.
                           type: string
@@ -537,6 +546,9 @@ spec:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
                               type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                              type: string
                             name:
                               description: The activity's type.
                               type: string
@@ -589,6 +601,9 @@ spec:
                             taskQueue:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
+                              type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                               type: string
                             name:
                               description: The type of a workflow that is written in code.
@@ -804,6 +819,10 @@ spec:
                               description: The workflow to signal.
                               type: string
                               minLength: 1
+                            namespace:
+                              description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow the
+                                signal.
+                              type: string
                             name:
                               description: The signal's name.
                               type: string
@@ -916,6 +935,9 @@ spec:
                         taskQueue:
                           description: The queue whose workers run it. By default, this run's, or a child definition's own.
                           type: string
+                        namespace:
+                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                          type: string
                         name:
                           description: The activity's type.
                           type: string
@@ -967,6 +989,9 @@ spec:
                             nullable: true
                         taskQueue:
                           description: The queue whose workers run it. By default, this run's, or a child definition's own.
+                          type: string
+                        namespace:
+                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                           type: string
                         name:
                           description: The type of a workflow that is written in code.
@@ -1182,6 +1207,9 @@ spec:
                           description: The workflow to signal.
                           type: string
                           minLength: 1
+                        namespace:
+                          description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow the signal.
+                          type: string
                         name:
                           description: The signal's name.
                           type: string
@@ -1319,6 +1347,9 @@ spec:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
                               type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                              type: string
                             name:
                               description: The activity's type.
                               type: string
@@ -1371,6 +1402,9 @@ spec:
                             taskQueue:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
+                              type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                               type: string
                             name:
                               description: The type of a workflow that is written in code.
@@ -1586,6 +1620,10 @@ spec:
                               description: The workflow to signal.
                               type: string
                               minLength: 1
+                            namespace:
+                              description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow the
+                                signal.
+                              type: string
                             name:
                               description: The signal's name.
                               type: string

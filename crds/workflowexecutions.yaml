@@ -180,6 +180,9 @@ spec:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
                               type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                              type: string
                             name:
                               description: The activity's type.
                               type: string
@@ -232,6 +235,9 @@ spec:
                             taskQueue:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
+                              type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                               type: string
                             name:
                               description: The type of a workflow that is written in code.
@@ -447,6 +453,10 @@ spec:
                               description: The workflow to signal.
                               type: string
                               minLength: 1
+                            namespace:
+                              description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow the
+                                signal.
+                              type: string
                             name:
                               description: The signal's name.
                               type: string
@@ -585,6 +595,9 @@ spec:
                                   description: The queue whose workers run it. By default, this run's, or a child definition's
                                     own.
                                   type: string
+                                namespace:
+                                  description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                                  type: string
                                 name:
                                   description: The activity's type.
                                   type: string
@@ -638,6 +651,9 @@ spec:
                                 taskQueue:
                                   description: The queue whose workers run it. By default, this run's, or a child definition's
                                     own.
+                                  type: string
+                                namespace:
+                                  description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                                   type: string
                                 name:
                                   description: The type of a workflow that is written in code.
@@ -858,6 +874,10 @@ spec:
                                   description: The workflow to signal.
                                   type: string
                                   minLength: 1
+                                namespace:
+                                  description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow
+                                    the signal.
+                                  type: string
                                 name:
                                   description: The signal's name.
                                   type: string
@@ -972,6 +992,9 @@ spec:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
                               type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                              type: string
                             name:
                               description: The activity's type.
                               type: string
@@ -1024,6 +1047,9 @@ spec:
                             taskQueue:
                               description: The queue whose workers run it. By default, this run's, or a child definition's
                                 own.
+                              type: string
+                            namespace:
+                              description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                               type: string
                             name:
                               description: The type of a workflow that is written in code.
@@ -1239,6 +1265,10 @@ spec:
                               description: The workflow to signal.
                               type: string
                               minLength: 1
+                            namespace:
+                              description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow the
+                                signal.
+                              type: string
                             name:
                               description: The signal's name.
                               type: string
@@ -1377,6 +1407,9 @@ spec:
                                   description: The queue whose workers run it. By default, this run's, or a child definition's
                                     own.
                                   type: string
+                                namespace:
+                                  description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                                  type: string
                                 name:
                                   description: The activity's type.
                                   type: string
@@ -1430,6 +1463,9 @@ spec:
                                 taskQueue:
                                   description: The queue whose workers run it. By default, this run's, or a child definition's
                                     own.
+                                  type: string
+                                namespace:
+                                  description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                                   type: string
                                 name:
                                   description: The type of a workflow that is written in code.
@@ -1650,6 +1686,10 @@ spec:
                                   description: The workflow to signal.
                                   type: string
                                   minLength: 1
+                                namespace:
+                                  description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow
+                                    the signal.
+                                  type: string
                                 name:
                                   description: The signal's name.
                                   type: string

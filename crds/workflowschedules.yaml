@@ -246,6 +246,9 @@ spec:
                                       description: The queue whose workers run it. By default, this run's, or a child definition's
                                         own.
                                       type: string
+                                    namespace:
+                                      description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                                      type: string
                                     name:
                                       description: The activity's type.
                                       type: string
@@ -299,6 +302,9 @@ spec:
                                     taskQueue:
                                       description: The queue whose workers run it. By default, this run's, or a child definition's
                                         own.
+                                      type: string
+                                    namespace:
+                                      description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                                       type: string
                                     name:
                                       description: The type of a workflow that is written in code.
@@ -520,6 +526,10 @@ spec:
                                       description: The workflow to signal.
                                       type: string
                                       minLength: 1
+                                    namespace:
+                                      description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow
+                                        the signal.
+                                      type: string
                                     name:
                                       description: The signal's name.
                                       type: string
@@ -662,6 +672,10 @@ spec:
                                           description: The queue whose workers run it. By default, this run's, or a child
                                             definition's own.
                                           type: string
+                                        namespace:
+                                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow
+                                            that.
+                                          type: string
                                         name:
                                           description: The activity's type.
                                           type: string
@@ -716,6 +730,10 @@ spec:
                                         taskQueue:
                                           description: The queue whose workers run it. By default, this run's, or a child
                                             definition's own.
+                                          type: string
+                                        namespace:
+                                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow
+                                            that.
                                           type: string
                                         name:
                                           description: The type of a workflow that is written in code.
@@ -941,6 +959,10 @@ spec:
                                           description: The workflow to signal.
                                           type: string
                                           minLength: 1
+                                        namespace:
+                                          description: Its namespace, if that is another. A WorkflowAccessPolicy there must
+                                            allow the signal.
+                                          type: string
                                         name:
                                           description: The signal's name.
                                           type: string
@@ -1058,6 +1080,9 @@ spec:
                                       description: The queue whose workers run it. By default, this run's, or a child definition's
                                         own.
                                       type: string
+                                    namespace:
+                                      description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
+                                      type: string
                                     name:
                                       description: The activity's type.
                                       type: string
@@ -1111,6 +1136,9 @@ spec:
                                     taskQueue:
                                       description: The queue whose workers run it. By default, this run's, or a child definition's
                                         own.
+                                      type: string
+                                    namespace:
+                                      description: Another namespace to run it in, whose WorkflowAccessPolicy must allow that.
                                       type: string
                                     name:
                                       description: The type of a workflow that is written in code.
@@ -1332,6 +1360,10 @@ spec:
                                       description: The workflow to signal.
                                       type: string
                                       minLength: 1
+                                    namespace:
+                                      description: Its namespace, if that is another. A WorkflowAccessPolicy there must allow
+                                        the signal.
+                                      type: string
                                     name:
                                       description: The signal's name.
                                       type: string
@@ -1474,6 +1506,10 @@ spec:
                                           description: The queue whose workers run it. By default, this run's, or a child
                                             definition's own.
                                           type: string
+                                        namespace:
+                                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow
+                                            that.
+                                          type: string
                                         name:
                                           description: The activity's type.
                                           type: string
@@ -1528,6 +1564,10 @@ spec:
                                         taskQueue:
                                           description: The queue whose workers run it. By default, this run's, or a child
                                             definition's own.
+                                          type: string
+                                        namespace:
+                                          description: Another namespace to run it in, whose WorkflowAccessPolicy must allow
+                                            that.
                                           type: string
                                         name:
                                           description: The type of a workflow that is written in code.
@@ -1753,6 +1793,10 @@ spec:
                                           description: The workflow to signal.
                                           type: string
                                           minLength: 1
+                                        namespace:
+                                          description: Its namespace, if that is another. A WorkflowAccessPolicy there must
+                                            allow the signal.
+                                          type: string
                                         name:
                                           description: The signal's name.
                                           type: string

@@ -78,15 +78,17 @@ def _arguments(detail: Any, path: str, compiler: Compiler) -> dict[str, Any]:
 
     match detail:
         case model.Activity():
-            return {**texts("name", "task_queue"), "args": _args(detail, path, compiler)}
+            return {**texts("name", "task_queue", "namespace"), "args": _args(detail, path, compiler)}
         case model.Workflow(definition_ref=child):
             if bool(detail.name) == bool(child):
                 compiler.report(path, "needs exactly one of name and definitionRef")
             if child and "${" in child.name:
                 compiler.report(f"{path}.definitionRef.name", "cannot be an expression: it is read before the run")
+            if child and detail.namespace is not None:
+                compiler.report(f"{path}.namespace", "a definition runs only in its own namespace; use name")
             if child and detail.args is not None:
                 compiler.report(f"{path}.args", "a definition takes one input")
-            fields = texts("name", "task_queue", "workflow_id")
+            fields = texts("name", "task_queue", "namespace", "workflow_id")
             return {**fields, "definition": child and child.name, "args": _args(detail, path, compiler)}
         case model.Http():
             return request_template(detail, path, compiler)
@@ -97,7 +99,7 @@ def _arguments(detail: Any, path: str, compiler: Compiler) -> dict[str, Any]:
             return texts("name")
         case model.Signal():
             args = [] if detail.input is None else [compiler.value(detail.input, f"{path}.input")]
-            return {**texts("name", "workflow_id"), "args": args}
+            return {**texts("name", "namespace", "workflow_id"), "args": args}
         case model.Fail():
             return texts("message", "type")
     until = compiler.text(detail, path)

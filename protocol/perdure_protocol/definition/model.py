@@ -24,6 +24,8 @@ class Called(Attempted):
     """Several arguments, in place of input."""
     task_queue: str | None = None
     """The queue whose workers run it. By default, this run's, or a child definition's own."""
+    namespace: str | None = None
+    """Another namespace to run it in, whose WorkflowAccessPolicy must allow that."""
 
 
 class Activity(Called):
@@ -85,6 +87,8 @@ class Signal(Attempted):
 
     workflow_id: str = Field(min_length=1)
     """The workflow to signal."""
+    namespace: str | None = None
+    """Its namespace, if that is another. A WorkflowAccessPolicy there must allow the signal."""
     name: str = Field(min_length=1)
     """The signal's name."""
     input: JsonValue = None

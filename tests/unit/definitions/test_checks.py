@@ -55,6 +55,7 @@ A, B = "name: a, sleep: 1s", "name: b, sleep: 1s"
         (["name: a, http: {url: 'file:///etc/passwd'}"], "steps[0].http.url", "must begin with http"),
         (["name: a, http: {url: 'http://h', headers: {'a b': c}}"], "steps[0].http.headers", "not a header name"),
         (["name: a, workflow: {}"], "steps[0].workflow", "exactly one of name and definitionRef"),
+        (["name: a, workflow: {definitionRef: {name: b}, namespace: c}"], "steps[0].workflow.namespace", "its own"),
         (["name: a, job: {template: {spec: {}}}"], "steps[0].job.template.spec.containers", "is required"),
         ([A + ", compensate: {sleep: '${steps.b.output}'}", B], "steps[0].compensate.sleep", "may not have finished"),
     ],

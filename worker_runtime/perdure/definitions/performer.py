@@ -19,7 +19,7 @@ from perdure_protocol.resources.base import RetryPolicy
 
 _THREE_ATTEMPTS = RetryPolicy()
 _ONE_ATTEMPT = RetryPolicy.model_validate({"maxAttempts": 1})
-_NAMES = ("name", "task_queue", "workflow_id")
+_NAMES = ("name", "task_queue", "namespace", "workflow_id")
 
 
 class Work(NamedTuple):
@@ -58,9 +58,10 @@ class Performer:
                 raise perdure.ApplicationError(message, type="InvalidName")
         # The engine retries activities itself, at no cost in events.
         if action.kind == "activity":
-            output = await _activity(work.step, action, arguments["name"], arguments["task_queue"])(*arguments["args"])
+            activity = _activity(work.step, action, arguments["name"], arguments["task_queue"], arguments["namespace"])
+            output = await activity(*arguments["args"])
         elif action.kind == "http":
-            output = await _activity(work.step, action, send_request.name, None)(arguments)
+            output = await _activity(work.step, action, send_request.name, None, None)(arguments)
         else:
             output = await self._with_a_person(work)
         return base64.b64encode(output).decode() if isinstance(output, bytes) else output
@@ -107,14 +108,15 @@ class Performer:
                     ends = wake_time(arguments["until"], began)
                 except ValueError as error:
                     raise perdure.ApplicationError(str(error), type="InvalidDuration", non_retryable=True) from None
-                what, waiting = f"the end of a sleep ({arguments['until']})", asyncio.sleep(ends - _now())
+                what, waiting = f"the end of a sleep ({arguments['until']})", perdure.sleep(ends - _now(), work.step)
             case "waitForSignal":
                 what, waiting = f"the signal {arguments['name']}", perdure.Signal[Any](arguments["name"]).receive()
             case "signal":
                 # Declared as None, a signal is sent with no argument.
                 signal = (perdure.Signal[Any] if arguments["args"] else perdure.Signal[None])(arguments["name"])
                 what = f"the delivery of a signal to {arguments['workflow_id']}"
-                waiting = signal.send(arguments["workflow_id"], next(iter(arguments["args"]), None))
+                payload = next(iter(arguments["args"]), None)
+                waiting = signal.send(arguments["workflow_id"], payload, namespace=arguments["namespace"] or "")
             case _:
                 id = arguments["workflow_id"] or f"{perdure.info().workflow_id}-{work.step}{work.suffix}"
                 what, waiting = f"the child workflow {id}", self._child(id, work)
@@ -131,7 +133,9 @@ class Performer:
         if child := work.arguments["definition"]:
             name, task_queue = child, task_queue or self._definition.children[child].task_queue
             header = {names.DEFINITION_HEADER: self._definition.header_for(child)}
-        workflow = perdure.workflow_named(name, id=id, task_queue=task_queue, header=header, summary=work.step)
+        workflow = perdure.workflow_named(
+            name, id=id, task_queue=task_queue, namespace=work.arguments["namespace"], header=header, summary=work.step
+        )
         return await workflow(*work.arguments["args"])
 
     def _waiting_for(self, work: Work, message: str) -> None:
@@ -140,11 +144,14 @@ class Performer:
 
 
 @functools.lru_cache(4096)
-def _activity(step: str, action: Action, name: str, task_queue: str | None) -> perdure.Activity[..., Any]:
+def _activity(
+    step: str, action: Action, name: str, task_queue: str | None, namespace: str | None
+) -> perdure.Activity[..., Any]:
     unsafe_to_repeat = action.kind == "http" and action.arguments["method"] in ("POST", "PATCH")
     return perdure.activity_named(
         name,
         task_queue=task_queue,
+        namespace=namespace,
         timeout=action.attempt_seconds,
         total_timeout=action.total_seconds,
         retry=(action.retry or (_ONE_ATTEMPT if unsafe_to_repeat else _THREE_ATTEMPTS)).to_proto(),
