@@ -47,9 +47,11 @@ class Story:
             dict,
             dict,
             dict,
+            dict,
             self.seconds,
             lambda: {"seconds": self.seconds()},
             lambda: {"failures": self.random.randint(1, 2)},
+            lambda: {"hangs": self.random.choice(["timeout", "heartbeat_timeout"])},
             lambda: {"size": self.size()},
         ]
         return [self.random.choice(kinds)() for _ in range(self.random.randint(1, most))]
@@ -129,7 +131,7 @@ async def signals(story):
 
 
 async def updates(story):
-    handle = await story.start(workflows.counter, story.random.random() < 0.5)
+    handle = await story.start(workflows.counter, [], story.random.choice([1, 100]), story.random.random() < 0.5)
     places = {}
 
     async def update(sender):

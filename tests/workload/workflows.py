@@ -21,14 +21,18 @@ def note(line):
 
 # The timeout is longer than any test, so a task that gets lost is not rescued by it.
 @perdure.activity(timeout=86_400, retry=perdure.RetryPolicy(initial_interval=0.2, max_interval=1))
-async def work(seconds: float = 0, failures: int = 0, size: int = 0) -> str:
-    """Its result names the attempt that made it."""
+async def work(seconds: float = 0, failures: int = 0, size: int = 0, hangs: str = "") -> str:
+    """Its result names the attempt that made it. `hangs` is the timeout that its first attempt outlasts."""
     info = perdure.activity_info()
     attempt = f"{info.run_id} {info.activity_id} {info.attempt}"
     note(attempt)
     if seconds:
         perdure.heartbeat(info.attempt)
         await asyncio.sleep(seconds)
+    if hangs and info.attempt == 1:
+        # It ignores the order to stop, so its result comes after its time is up.
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(3)
     if info.attempt <= failures:
         raise perdure.ApplicationError("Not yet")
     return attempt.ljust(size)
@@ -36,7 +40,8 @@ async def work(seconds: float = 0, failures: int = 0, size: int = 0) -> str:
 
 async def _take(step):
     if isinstance(step, dict):
-        return (await work(**step)).rstrip()
+        limits = {step["hangs"]: 1} if "hangs" in step else {}
+        return (await work.options(**limits)(**step)).rstrip()
     await asyncio.sleep(step)
     return None
 
@@ -65,8 +70,8 @@ async def collector(items: list, per_run: int, busy: bool) -> list:
 
 
 @perdure.workflow
-async def counter(busy: bool) -> list:
-    added = []
+async def counter(added: list, per_run: int, busy: bool) -> list:
+    enough = len(added) + per_run
 
     @add.handler
     async def handle(name: str) -> int:
@@ -81,8 +86,8 @@ async def counter(busy: bool) -> list:
             raise perdure.ApplicationError("It has no name")
 
     total.handler(lambda: len(added))
-    await finish.receive()
-    return added
+    await perdure.wait_until(lambda: (finish.unread() or len(added) >= enough) and not perdure.info().updates_running)
+    return added if finish.drain() else perdure.continue_as_new(added, per_run, busy)
 
 
 @perdure.workflow

@@ -1,0 +1,135 @@
+"""Faults that other engines have shipped, each brought about at the exact moment that it needs."""
+
+import asyncio
+import itertools
+import random
+
+import pytest
+
+from perdure_protocol import calls
+from perdure_protocol.errors import CallError, Unavailable
+from tests.simulation.cluster import ALL_ROLES
+from tests.simulation.run import PlantedBug, simulate
+from tests.simulation.store import RemoteStore
+from tests.workload import stories, workflows
+from tests.workload.audit import Audit, is_closed
+from tests.workload.stories import QUEUE, Story, expect
+
+
+def play(scene, hosts=2):
+    """Runs `scene(cluster, client)` on hosts that have settled."""
+
+    class Director:
+        def __init__(self, cluster, machine):
+            self._arguments = cluster, cluster.client(machine)
+
+        async def direct(self):
+            await asyncio.sleep(1)
+            await asyncio.wait_for(scene(*self._arguments), 200)
+
+    violation = simulate(0, director=Director, layout=[ALL_ROLES] * hosts).violation
+    assert not violation, violation
+
+
+def kill_and_restart(cluster, server):
+    server.kill()
+    server.start()
+
+
+def move_its_shards(cluster, server):
+    for lease in list(cluster.store.leases.values()):
+        if lease.machine is server.machine:
+            cluster.universe.after(0, cluster.store.revoke, lease)
+
+
+@pytest.mark.parametrize("harm", [kill_and_restart, move_its_shards])
+def test_after_each_write_in_turn_every_task_and_timer_still_happens_once(harm):
+    steps = [{}, 0.1, {"size": 1_500_000}, {"failures": 1}, 7]
+    harmed = []
+
+    async def scene(cluster, client):
+        writes = itertools.count()
+
+        def on_commit(machine, changes):
+            if any(b"/runs/" in change.key for change in changes) and next(writes) == write:
+                harmed.append(write)
+                harm(cluster, next(server for server in cluster.servers if server.machine is machine))
+
+        cluster.store.observers.append(on_commit)
+        story, audit = Story(client, "harmed", random.Random(0), 1), Audit()
+        await stories.expect_steps(story, await story.start(workflows.sequence, steps), steps)
+        await audit.follow_story(story)
+        audit.check_journal(cluster.journal)
+
+    for write in range(100):
+        play(scene)
+        if write not in harmed:
+            break
+    assert 10 < len(harmed) < 100
+
+
+def test_an_owner_that_thaws_after_its_successor_has_committed_neither_writes_nor_says_not_found():
+    async def scene(cluster, client):
+        sleeper, history = cluster.servers[0].machine, cluster.hosts[0].handlers["history"]
+        client = cluster.client(asyncio.get_running_loop(), [cluster.servers[1].name])
+
+        async def start_some(word):
+            ids = [f"{word}{number}" for number in range(12)]
+            return [await client.start(workflows.collector, [], 100, False, id=id, task_queue=QUEUE) for id in ids]
+
+        async def signal_directly(id):
+            request = calls.SIGNAL.request(
+                namespace="default", workflow_execution={"workflow_id": id}, signal_name="item"
+            )
+            try:
+                await history.call(calls.SIGNAL, request)
+            except CallError as error:
+                return error
+
+        handles = await start_some("before")
+        sleeper.frozen = True
+        handles += await start_some("after")
+        for handle in handles:
+            await handle.signal(workflows.item, "from the successor")
+        # They come before the news that its lease is gone.
+        cluster.store.leases = {id: lease for id, lease in cluster.store.leases.items() if lease.machine is not sleeper}
+        late = [sleeper.create_task(signal_directly(handle.id)) for handle in handles]
+        sleeper.thaw()
+        await asyncio.sleep(5)
+        expect([task.result() for task in late if not isinstance(task.result(), Unavailable)], [], "Its other answers")
+        assert any("lost its shards" in task.result().message for task in late), "It never tried the fence"
+        for handle in handles:
+            await handle.signal(workflows.item, "end")
+            expect(await handle.result(), ["from the successor"], "The signals received")
+
+    play(scene)
+
+
+@pytest.mark.parametrize(
+    ("index", "delay", "idle"), [(b"/due/", 30, 8), (b"/active/", 3, 0), (b"/backlog/", None, 8)], ids=str
+)
+def test_a_queue_loop_that_raises_carries_on_with_its_work(index, delay, idle, monkeypatch):
+    """After a restart, only one of these indexes leads to the run: it sleeps, was in memory, or waits for a worker."""
+
+    async def scene(cluster, client):
+        for worker in cluster.workers:
+            worker.kill()
+        await asyncio.sleep(5)
+        await client.start(workflows.sequence, [{}], id="lone", task_queue=QUEUE, delay=delay)
+        await asyncio.sleep(idle)
+        ends, read, planted = cluster.universe.now + 10, RemoteStore.read, []
+
+        async def read_or_raise(store, ranges):
+            if cluster.universe.now < ends and any(index in each.key for each in ranges):
+                planted.append(index)
+                raise PlantedBug
+            return await read(store, ranges)
+
+        monkeypatch.setattr(RemoteStore, "read", read_or_raise)
+        for process in cluster.processes:
+            kill_and_restart(cluster, process)
+        await asyncio.sleep(90)
+        assert planted
+        assert all(map(is_closed, cluster.inspector.histories.values())), "The run was forgotten"
+
+    play(scene, hosts=1)
