@@ -133,12 +133,13 @@ async def _advice(client: perdure.Client, run: RunStatus, verdict: Verdict, now:
                     seen = relative_text(max(each.last_seen for each in queue.workers), now)
                     lines.append(
                         f"The queue {queue.name} has {queue.backlog:,} tasks waiting and {queue.running:,} running. "
-                        f"Its workers ({len(queue.workers)}) last polled {seen}."
+                        f"Its workers ({len(queue.workers)}) last polled {seen}; an idle one polls every minute."
                     )
         case "WorkflowTaskFailed":
             lines.append(
                 "Nothing is lost. The run goes on by itself once a worker has mended code.\n"
-                f"To check a fix first: perdure replay FILE {scope}--task-queue {shlex.quote(info.task_queue)}"
+                "To check that new code can replay it:\n"
+                f"  perdure history -o json {scope}{id} > run.json && perdure replay FILE run.json"
             )
         case "WaitingForSignal" | "WaitingForTimer":
             if not step_summary(info.memo) and (place := await _where_code_waits(client, info)):

@@ -147,4 +147,5 @@ def _line(span: Span) -> str:
     outcome = (
         f"→ {shorten(span.result, _PAYLOAD)}" if span.result else span.failure and f"✗ {shorten(span.failure, 200)}"
     )
-    return f"{plain(what)}  {coloured(span.state)} {', '.join(details)}  {plain(outcome)}".rstrip()
+    state = f"{coloured(span.state)} {', '.join(details)}".rstrip()
+    return f"{plain(what)}  {state}  {plain(outcome)}".rstrip()

@@ -19,9 +19,10 @@ from perdure_cli.running import run
 from perdure_protocol import calls, errors
 from perdure_protocol.credentials import Credentials
 from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
-from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
+from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.stream.client import StreamEndpoint
 from perdure_protocol.viewing.listing import run_filter
+from perdure_protocol.viewing.outcome import read_status
 
 Result = TypeVar("Result")
 
@@ -66,14 +67,7 @@ def perform(
 
 
 async def look_up(client: perdure.Client, workflow_id: str, run_id: str = "") -> RunStatus:
-    request = WatchRunRequest(namespace=client.namespace, workflow_id=workflow_id, run_id=run_id)
-    try:
-        return await client.connection.call(calls.WATCH_RUN, request)
-    except errors.NotFound as error:
-        if not error.message.startswith("workflow not found"):
-            raise
-        which = f"run {run_id} of the workflow" if run_id else "workflow"
-        raise errors.NotFound(f"There is no {which} {workflow_id} in the namespace {client.namespace}.") from None
+    return await read_status(client.connection, client.namespace, workflow_id, run_id)
 
 
 def ids_starting(target: Target, start: str) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from perdure_operator.visibility.syntax import quoted
+from perdure_protocol.viewing.listing import quoted
 from tests.simulation.run import simulate
 from tests.workload import workflows
 from tests.workload.stories import QUEUE, expect, purge_run

@@ -14,11 +14,12 @@ from perdure_operator.paging import page_size
 from perdure_operator.visibility.filters import Filter, compile_filter
 from perdure_operator.visibility.index import Index
 from perdure_operator.visibility.model import ReadModel
-from perdure_operator.visibility.syntax import invalid, quoted
+from perdure_operator.visibility.syntax import invalid
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers, define
 from perdure_protocol.protos import nanos
 from perdure_protocol.search_attributes import KEYWORD, payload_of
+from perdure_protocol.viewing.listing import quoted
 
 Result = TypeVar("Result")
 

@@ -79,11 +79,6 @@ def literal(token: "Token") -> str | int | float | bool:
     return escape.sub(lambda found: _ESCAPES.get(found[1], found[1]) if found[1] else quote, token[1:-1])
 
 
-def quoted(text: str) -> str:
-    """The literal that stands for this text in a filter."""
-    return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
-
-
 def invalid(reason: str) -> InvalidArgument:
     return InvalidArgument(f"invalid query: {reason}.")
 

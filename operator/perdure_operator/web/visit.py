@@ -8,13 +8,13 @@ from urllib.parse import urlencode
 import jinja2
 from aiohttp import web
 
-from perdure_protocol import calls
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.names import DEFAULT_NAMESPACE
-from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
+from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.protos import nanos
 from perdure_protocol.schedules import time_text
+from perdure_protocol.viewing.outcome import read_status
 from perdure_protocol.viewing.times import length_text, relative_text
 from perdure_protocol.viewing.values import shorten
 
@@ -79,8 +79,7 @@ class Visit:
         return int(text)
 
     async def run(self) -> RunStatus:
-        request = WatchRunRequest(namespace=self.namespace, workflow_id=self.text("id"), run_id=self.text("run"))
-        return await self.engine.call(calls.WATCH_RUN, request)
+        return await read_status(self.engine, self.namespace, self.text("id"), self.text("run"))
 
     def changed(self, /, **query: object) -> str:
         """This page's address, with some of its query replaced."""

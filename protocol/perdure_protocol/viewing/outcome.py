@@ -1,11 +1,26 @@
-"""The parts of a run's status that depend on how it ended."""
+"""A run's status, and the parts of it that depend on how the run ended."""
 
 from temporalio.api.common.v1 import Payloads
+from temporalio.api.errordetails.v1 import NotFoundFailure
 from temporalio.api.failure.v1 import Failure
 
+from perdure_protocol import calls
 from perdure_protocol.definition import step_summary
-from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import NotFound
+from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
 from perdure_protocol.viewing.values import stack_trace
+
+
+async def read_status(engine: Endpoint, namespace: str, workflow_id: str, run_id: str) -> RunStatus:
+    try:
+        request = WatchRunRequest(namespace=namespace, workflow_id=workflow_id, run_id=run_id)
+        return await engine.call(calls.WATCH_RUN, request)
+    except NotFound as error:
+        if error.detail(NotFoundFailure) is None:
+            raise
+        which = f"run {run_id} of the workflow" if run_id else "workflow"
+        raise NotFound(f"There is no {which} {workflow_id} in the namespace {namespace}.") from None
 
 
 def result_in(run: RunStatus) -> Payloads | None:

@@ -7,9 +7,9 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 from perdure_operator.visibility.filters import DEEPEST, MOST_CONDITIONS, compile_filter
 from perdure_operator.visibility.index import Index
-from perdure_operator.visibility.syntax import quoted
 from perdure_protocol import search_attributes as sa
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.viewing.listing import quoted
 
 REGISTERED = {
     "Customer": sa.KEYWORD,

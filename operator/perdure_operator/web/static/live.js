@@ -50,5 +50,6 @@ async function follow(live) {
   }
 }
 
-document.querySelector(".node.Running, .node.Failed")?.scrollIntoView({ block: "nearest", inline: "center" });
+const step = document.querySelector(".node.Running, .node.Failed");
+if (step) step.closest(".graph").scrollLeft = step.getBoundingClientRect().x - innerWidth / 2;
 follow(document.getElementById("live"));
