@@ -12,7 +12,16 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api.context import Context
 from perdure_controller.cron import next_cron_time
 from perdure_controller.host.residents import Resident, Workflow
-from perdure_controller.machine import closing, describing, places, signals, starting, transfer, workflow_tasks
+from perdure_controller.machine import (
+    closing,
+    crossing,
+    describing,
+    places,
+    signals,
+    starting,
+    transfer,
+    workflow_tasks,
+)
 from perdure_controller.machine.starting import Admission
 from perdure_controller.machine.state import Run
 from perdure_protocol import search_attributes
@@ -72,7 +81,10 @@ async def _start(
 
 async def start_child(context: Context, request: StartChildRequest) -> api.StartWorkflowExecutionResponse:
     child = request.start
-    if not context.may_cross(request.parent.namespace, child.namespace, "start", child.workflow_type.name):
+    caller = request.parent.namespace
+    if crossing.oversteps(caller, child) or not context.may_cross(
+        caller, child.namespace, "start", child.workflow_type.name
+    ):
         raise PermissionDenied(f"Namespace {child.namespace} does not allow this start.")
     pinned = version_name(request.pinned_version)
     if not context.deployments.polls(child.namespace, child.task_queue.name, transfer.WORKFLOW, pinned):
