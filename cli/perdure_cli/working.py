@@ -17,6 +17,7 @@ import perdure
 from perdure.catalog import Found
 from perdure_cli import deletion_cost
 from perdure_cli.running import until_stopped
+from perdure_protocol.metrics import CONTENT_TYPE, exposition
 from perdure_protocol.stream.client import StreamEndpoint
 
 log = logging.getLogger("perdure.worker")
@@ -45,7 +46,7 @@ async def work(address: str, namespace: str, health: str | None, options: dict[s
         except (TypeError, ValueError, NameError) as error:
             raise click.ClickException(str(error)) from None
         if health:
-            stack.enter_context(_probes(health, ready))
+            stack.enter_context(_probes(health, ready, worker))
         if pod := os.environ.get("PERDURE_POD_NAME"):
             stack.callback(asyncio.create_task(deletion_cost.publish(namespace, pod, lambda: worker.busy)).cancel)
         serving = asyncio.create_task(_serve(worker, ready))
@@ -73,13 +74,19 @@ async def _serve(worker: perdure.Worker, ready: threading.Event) -> None:
 
 
 @contextlib.contextmanager
-def _probes(address: str, ready: threading.Event) -> Iterator[None]:
+def _probes(address: str, ready: threading.Event, worker: perdure.Worker) -> Iterator[None]:
     """On a thread, since a busy event loop is not a dead worker."""
 
     class Probe(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
+            if self.path == "/metrics":
+                self.send_response(HTTPStatus.OK)
+                self.send_header("Content-Type", CONTENT_TYPE)
+                self.end_headers()
+                self.wfile.write(exposition(worker.collect()))
+                return
             readiness = HTTPStatus.OK if ready.is_set() else HTTPStatus.SERVICE_UNAVAILABLE
             self.send_response({"/livez": HTTPStatus.OK, "/readyz": readiness}.get(self.path, HTTPStatus.NOT_FOUND))
             self.end_headers()

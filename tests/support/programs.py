@@ -153,7 +153,45 @@ async def random_program(seed: int) -> None:
     with contextlib.suppress(perdure.Failure, TimeoutError, ExceptionGroup, asyncio.CancelledError):
         await program.run(generate(random.Random(seed), 3))
     # Replay compares activities' names, so this checks every value and the order of every step.
-    await perdure.activity_named(hashlib.sha256(repr(program.trace).encode()).hexdigest()[:16])()
+    await perdure.activity_named(_hashed(program.trace))()
+
+
+@perdure.activity
+async def echo(value: str) -> str:
+    return value
+
+
+@perdure.workflow
+async def every_feature(is_parent: bool) -> None:
+    """For the events that only a real server writes."""
+    if not is_parent:
+        await nudge.receive()
+        return
+    updated = asyncio.Event()
+
+    @perdure.Update("echo").handler
+    async def on_echo(value: str) -> str:
+        await echo(value)
+        updated.set()
+        return value
+
+    seen = [perdure.patched("first"), await echo("a"), str(uuid.uuid4()), perdure.now(), perdure.info().history_bytes]
+    perdure.upsert_memo({"stage": 1})
+    perdure.upsert_search_attributes({"TemporalChangeVersion": ["first"]})
+    await updated.wait()
+    seen.append(await nudge.receive())
+    child = await every_feature.start(False)
+    await nudge.send(child.id, 1)
+    await child.result()
+    with contextlib.suppress(TimeoutError):
+        await wait_for(every_feature(False), 60)
+    with contextlib.suppress(TimeoutError):
+        await wait_for(perdure.activity_named(_hashed(seen), task_queue="nobody")(), 0.01)
+    perdure.continue_as_new(False)
+
+
+def _hashed(values):
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
 def record(seed):
@@ -180,4 +218,4 @@ def record(seed):
 
 
 def digest(seeds):
-    return hashlib.sha256(repr([record(seed)[1] for seed in seeds]).encode()).hexdigest()[:16]
+    return _hashed([record(seed)[1] for seed in seeds])

@@ -35,6 +35,7 @@ from perdure.failures import (
     WorkflowFailed,
 )
 from perdure.messages import Query, Signal, Update
+from perdure.observing.log_fields import add_run_fields
 from perdure.options import ActivityOptions, ChildOptions, RetryPolicy, StartOptions
 from perdure.payloads import PayloadError
 from perdure.replay.faults import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
@@ -91,6 +92,7 @@ __all__ = [
     "activity",
     "activity_info",
     "activity_named",
+    "add_run_fields",
     "block_on",
     "cancel_workflow",
     "check_replay",

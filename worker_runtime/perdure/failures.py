@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from datetime import timedelta
+from types import TracebackType
 from typing import Any
 
 from temporalio.api.enums.v1 import TimeoutType
@@ -122,7 +123,7 @@ def write_failure(error: BaseException, into: FailureMessage, depth: int = 0) ->
         return
     into.source = "perdure"
     into.message = _bounded(error.message if isinstance(error, Failure) else str(error) or type(error).__name__)
-    into.stack_trace = _bounded("".join(traceback.format_tb(error.__traceback__)))
+    into.stack_trace = _bounded("".join(traceback.format_tb(_past_the_runtime(error.__traceback__))))
     if isinstance(error, Cancelled | asyncio.CancelledError):
         into.canceled_failure_info.SetInParent()
     elif isinstance(error, ApplicationError):
@@ -135,6 +136,13 @@ def write_failure(error: BaseException, into: FailureMessage, depth: int = 0) ->
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if cause is not None and depth < _DEEPEST_CAUSE and not isinstance(cause, asyncio.CancelledError):
         write_failure(cause, into.cause, depth + 1)
+
+
+def _past_the_runtime(frames: TracebackType | None) -> TracebackType | None:
+    """The worker's own frames, which lead to the user's code, tell its author nothing."""
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("perdure.worker.", "perdure.replay.")):
+        frames = frames.tb_next
+    return frames
 
 
 def _write_application_error(error: ApplicationError, into: FailureMessage) -> None:

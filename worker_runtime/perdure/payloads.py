@@ -16,6 +16,7 @@ _BYTES = Payload(metadata={"encoding": b"binary/plain"})
 _NULL = Payload(metadata={"encoding": b"binary/null"})
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+_SERIALIZING: dict[str, Any] = {"warnings": "error", "by_alias": True, "round_trip": True}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -28,6 +29,7 @@ class Codec:
 
     def __init__(self, hint: Any) -> None:
         self._raw = hint is Payload
+        self._scalar = hint if hint is int or hint is bool or hint is str else None
         self._name = hint.__name__ if isinstance(hint, type) else str(hint)
         try:
             # Behind a NewType, dataclasses and typed dicts take this configuration too.
@@ -48,7 +50,9 @@ class Codec:
         else:
             into.CopyFrom(_JSON)
             try:
-                into.data = self._serializer.to_json(value, warnings="error", by_alias=True, round_trip=True)
+                # For a scalar, the options cost ten times what the rest does.
+                options = {} if type(value) is self._scalar else _SERIALIZING
+                into.data = self._serializer.to_json(value, **options)
             except PydanticSerializationError:
                 into.data = self._coerced(value)
 
@@ -74,7 +78,7 @@ class Codec:
 
     def _coerced(self, value: object) -> bytes:
         try:
-            return self._serializer.to_json(self._validator.validate_python(value), by_alias=True, round_trip=True)
+            return self._serializer.to_json(self._validator.validate_python(value), **_SERIALIZING)
         except ValidationError as error:
             raise self._misfit(error) from None
         except PydanticSerializationError as error:

@@ -35,7 +35,7 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
     "--health",
     metavar="HOST:PORT",
     envvar="PERDURE_HEALTH",
-    help="Answer /readyz and /livez here, for Kubernetes' probes.",
+    help="Answer /readyz, /livez and /metrics here.",
 )
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 def command(
@@ -48,10 +48,11 @@ def command(
     **options: Any,
 ) -> None:
     """Serve the workflows and activities in the given code, and every WorkflowDefinition, on a task queue."""
+    from perdure import add_run_fields
     from perdure_cli.running import run
     from perdure_cli.working import leave, load_or_exit, work
 
     found = load_or_exit(sources)
     options |= {"workflows": found.workflows, "activities": found.activities, "replay_gate": not skip_replay_gate}
-    run(work(address, namespace, health, options), log_level)
+    run(work(address, namespace, health, options), log_level, add_run_fields)
     leave()

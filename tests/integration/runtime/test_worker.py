@@ -188,6 +188,19 @@ async def test_polled_and_eager_activities_together_fill_the_slots_and_no_more(c
     assert most == slots
 
 
+async def test_a_worker_waits_for_its_namespace(tap, caplog):
+    counter, client = Counter(), perdure.Client(tap, "later")
+    serving = asyncio.create_task(counter.worker(client).run())
+    await eventually(lambda: "Waiting to take tasks" in caplog.text)
+    request = calls.REGISTER_NAMESPACE.request(
+        namespace="later", workflow_execution_retention_period={"seconds": 86400}
+    )
+    await tap.call(calls.REGISTER_NAMESPACE, request)
+    assert await client.execute(counter.count, 1, task_queue="q") == 1
+    serving.cancel()
+    await asyncio.wait([serving])
+
+
 async def test_runs_beyond_the_cache_are_replayed(client):
     counter = Counter()
     async with counter.worker(client, cached_runs=2, workflow_slots=4):

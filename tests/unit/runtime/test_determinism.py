@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import os
 import random
@@ -176,6 +177,17 @@ def test_local_time_is_refused_on_replay_in_another_zone(read, monkeypatch):
             perdure.check_replay(run.history, [local])
     finally:
         time.tzset()
+
+
+def test_a_finalizer_that_interrupts_a_workflow_may_use_files(tmp_path):
+    class Scratch:
+        def __del__(self):
+            (tmp_path / "cleaned").touch()
+
+    held = [Scratch()]
+    held[0].cycle = held[0]
+    evaluated(lambda: held.clear() or gc.collect())
+    assert (tmp_path / "cleaned").exists()
 
 
 def test_the_logger_is_quiet_on_replay(caplog):

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import perdure
-from tests.support.programs import digest, random_program, record
+from tests.support.programs import digest, every_feature, random_program, record
 
-HISTORIES = sorted((Path(__file__).parent / "histories").glob("*/program-*.json"))
+HISTORIES = sorted((Path(__file__).parent / "histories").glob("*/*.json"))
 
 # Of the commands of seeds 0 to 299. If it changes, runs that are open in production will no longer replay.
 DIGEST = "b525a95c40f91055"
@@ -37,7 +37,7 @@ def test_the_commands_do_not_depend_on_the_hash_seed_or_on_what_is_imported_firs
 def test_histories_recorded_on_each_supported_python_replay():
     assert {path.parent.name for path in HISTORIES} == {"3.11", "3.12", "3.13"}
     for path in HISTORIES:
-        perdure.check_replay(path.read_bytes(), [random_program])
+        perdure.check_replay(path.read_bytes(), [random_program, every_feature])
 
 
 def test_a_history_in_which_outcomes_came_in_another_order_is_noticed():

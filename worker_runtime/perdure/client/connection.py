@@ -6,6 +6,7 @@ import random
 import socket
 from typing import Literal
 
+from perdure.observing import tracing
 from perdure.replay.loop import USE_AN_ACTIVITY
 from perdure.replay.run import running
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
@@ -31,6 +32,14 @@ class Connection:
         """The request must be safe to send twice. With `within` of "forever" it is a long poll, and never gives up."""
         if run := running():
             run.loop.refuse("use a Client", USE_AN_ACTIVITY)
+        if spans := tracing.active():
+            with spans.of_call(call, request):
+                return await self._persist(call, request, within)
+        return await self._persist(call, request, within)
+
+    async def _persist(
+        self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
+    ) -> Response:
         clock = asyncio.get_running_loop().time
         ends = None if within == "forever" else clock() + (within or self.patience)
         token = deadline.set(ends)

@@ -24,6 +24,7 @@ Params = ParamSpec("Params")
 Result = TypeVar("Result")
 Value = TypeVar("Value")
 
+_COMPLETED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED
 _CLOSE_EVENT = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
 _UPDATE_COMPLETED = UpdateWorkflowExecutionLifecycleStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED
 
@@ -65,7 +66,7 @@ class Handle(Generic[Result]):
             if following := getattr(attributes, "new_execution_run_id", ""):
                 request.execution.run_id = following
                 request.next_page_token = b""
-            elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED:
+            elif event.event_type == _COMPLETED:
                 result: Result = self._result.decode_first(attributes.result)
                 return result
             else:

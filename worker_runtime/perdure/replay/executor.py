@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 _TASK_SCHEDULED = EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED
 _TASK_STARTED = EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED
 _TASK_COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
+_SIGNALED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED
 _MARKER = EventType.EVENT_TYPE_MARKER_RECORDED
 _UPDATE_ACCEPTED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED
 _UNEVENTFUL = frozenset([_TASK_SCHEDULED, EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED])
@@ -106,6 +107,7 @@ class Executor:
         if run.loop.unfinished():
             with contextlib.suppress(Interrupt):
                 self._watchdog.watch(run.loop, run.loop.unwind)
+        run.loop.let_go()
 
     def _enter(self, function: Callable[..., Result], *args: Any) -> Result:
         loop = self.run.loop
@@ -149,6 +151,10 @@ class Executor:
                 attributes = getattr(event, outcome.attributes)
                 if step := self.run.open.pop(getattr(attributes, outcome.step_id), None):
                     self._settle(step, outcome.value(attributes, step))
+            elif kind == _SIGNALED:
+                signal = event.workflow_execution_signaled_event_attributes
+                self.run.post(signal.signal_name, signal.input)
+                self._news = True
             else:
                 self._take_news(event)
         self.next_event_id = events[0].event_id + index
@@ -250,9 +256,6 @@ class Executor:
     def _take_news(self, event: HistoryEvent) -> None:
         run = self.run
         match event.event_type:
-            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
-                signal = event.workflow_execution_signaled_event_attributes
-                run.post(signal.signal_name, signal.input)
             case EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
                 child = event.child_workflow_execution_started_event_attributes
                 if started := run.open[child.initiated_event_id].started:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # What is left of a message after the next run's input and memo.
 _MOST_CARRIED_BYTES = MESSAGE_BYTES - 5 * MIB
+_COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
 
 log = logging.getLogger("perdure.worker")
 
@@ -37,7 +38,7 @@ async def main(run: Run, workflow: "Workflow[..., Any]") -> None:
             raise invalid_input(error) from None
         assert workflow.function
         result = await workflow.function(*args)
-        command = Command(command_type=CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION)
+        command = Command(command_type=_COMPLETE)
         workflow.signature.result.encode(
             result, command.complete_workflow_execution_command_attributes.result.payloads.add()
         )

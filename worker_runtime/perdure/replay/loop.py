@@ -144,9 +144,13 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
                         coroutine.throw(Interrupt())
                     _unkillable.append(coroutine)
                 asyncio._leave_task(self, task)
-        self._tasks.clear()
         self.ready.clear()
         self.conditions.clear()
+
+    def let_go(self) -> None:
+        """Breaks the cycles, so that the run's memory is freed now rather than by the collector."""
+        self._tasks.clear()
+        del self.run
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         error = ForbiddenInWorkflow(
@@ -200,7 +204,7 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         error = context.get("exception")
-        if isinstance(error, Exception) and not self.run.replaying:
+        if isinstance(error, Exception) and hasattr(self, "run") and not self.run.replaying:
             log.error("In the workflow %s: %s", self.run.workflow_id, context["message"], exc_info=error)
 
     def get_debug(self) -> bool:

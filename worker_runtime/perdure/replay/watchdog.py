@@ -69,13 +69,13 @@ class Watchdog:
                     f"The workflow ran for {seconds:g} s without waiting for anything, and was stopped at "
                     f"{describe_site(site)}. Await something in that loop, or move the work into an activity."
                 )
-                if looks == _LOOKS:
-                    log.error("%s: %s", loop.run.workflow_id, message)
                 self._interrupt(loop, seen, message)
 
     def _interrupt(self, loop: WorkflowLoop, progress: int, message: str) -> None:
         with self._lock:
             if self._watched is loop and self.progress == progress:
+                if not self._interrupted:
+                    log.error("%s: %s", loop.run.workflow_id, message)
                 loop.fault = loop.fault or WorkflowStuck(message)
                 self._interrupted = True
                 self._raise_in_thread(ctypes.py_object(Interrupt))

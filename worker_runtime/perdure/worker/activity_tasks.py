@@ -17,6 +17,7 @@ from perdure.worker.heartbeats import Heartbeats
 from perdure.worker.slots import Slots
 from perdure_protocol import calls
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.logs import about
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest
 
 log = logging.getLogger("perdure.worker")
@@ -89,16 +90,18 @@ class ActivityTasks:
                 f"The worker on the queue {duty.task_queue} has no activity {task.activity_type.name}. "
                 f"It has: {', '.join(self._own) or 'none'}."
             )
-            log.warning("%s", message)
+            log.warning("%s", message, extra=about(task.workflow_execution.workflow_id, task.workflow_execution.run_id))
             await self._fail(task, ApplicationError(message, type="NotServed"))
 
     async def _run(self, attempt: Attempt, scheduled_event_id: int) -> None:
-        task = attempt.task
+        task, duty = attempt.task, self._duty
         request = AdvanceRequest()
         request.CopyFrom(self._completion)
         try:
             try:
-                error = await attempt.run(self._threads, request.activity.result)
+                running = attempt.run(self._threads, request.activity.result)
+                error = await (duty.spans.of_activity(task, running) if duty.spans else running)
+                duty.tally.count_attempt(attempt.activity.name, error is not None, duty.clock() - attempt.began)
             finally:
                 del self.heartbeats.running[attempt]
                 self.slots.give_back()
@@ -140,6 +143,7 @@ class ActivityTasks:
             "Attempt %d of the activity %s, in %s, failed: %s",
             *(attempt.attempt, attempt.name, attempt.workflow_id, error),
             exc_info=None if expected else error,
+            extra=about(attempt.workflow_id, attempt.run_id, activity=attempt.name, attempt=attempt.attempt),
         )
         await self._fail(task, error, attempt)
 

@@ -64,7 +64,7 @@ class Advancer:
                 for task in completed.activity_tasks:
                     step = eager.pop(task.activity_id)
                     self._activities.begin(task, request.workflow_task.worker_instance_key, step.event_id)
-                if any(step.kind == CANCEL_ACTIVITY for step in steps):
+                if CANCEL_ACTIVITY in [step.kind for step in steps]:
                     self._activities.heartbeats.ask_now(executor.run.run_id)
         finally:
             if eager and self._activities:

@@ -39,6 +39,9 @@ class Cache:
     def in_use(self) -> int:
         return sum(entry.users for entry in self._entries.values())
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def peek(self, run_id: str) -> Entry | None:
         return self._entries.get(run_id)
 

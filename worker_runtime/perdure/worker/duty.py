@@ -7,6 +7,8 @@ from typing import Any
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions
 
 from perdure.client.connection import Connection
+from perdure.observing import tracing
+from perdure.observing.tally import Tally
 from perdure.worker.session import Session
 from perdure_protocol import calls
 from perdure_protocol.background import Background
@@ -30,6 +32,8 @@ class Duty:
         self.background = Background()
         self.session = Session(connection, self.background)
         self.stopping = False
+        self.tally = Tally()
+        self.spans = tracing.active()
         self._passed_on: dict[str, float] = {}
 
     def stamped(self, request: Request) -> Request:

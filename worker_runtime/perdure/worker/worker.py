@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions
 from temporalio.api.enums.v1 import TaskQueueType, WorkerVersioningMode
@@ -22,6 +22,9 @@ from perdure.worker.workflow_tasks import WorkflowTasks
 from perdure.workflows import VERSIONING, Workflow
 from perdure_protocol import calls
 from perdure_protocol.errors import RETRYABLE, CallError, DeadlineExceeded, NotFound
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
 
 log = logging.getLogger("perdure.worker")
 
@@ -113,6 +116,15 @@ class Worker:
             await asyncio.Event().wait()
         finally:
             await self.__aexit__(None)
+
+    def collect(self) -> "list[Metric]":
+        """Makes a worker a Prometheus collector: `prometheus_client.REGISTRY.register(worker)`."""
+        workflows, activities = self._workflow_tasks, self._activity_tasks
+        if not (workflows or activities):
+            return []
+        cached = len(workflows.cache) if workflows else 0
+        running, slots = (len(activities.heartbeats.running), self._activity_slots) if activities else (0, 0)
+        return list(self._duty.tally.collect(self._client.namespace, self.task_queue, cached, running, slots))
 
     async def _reach_server(self) -> None:
         """In a cluster, a worker can come up before the engine does, or before its namespace is registered."""

@@ -22,6 +22,7 @@ from perdure.worker.cache import Cache, Entry
 from perdure.worker.duty import Duty
 from perdure_protocol import calls
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
+from perdure_protocol.logs import about
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest
 
 log = logging.getLogger("perdure.worker")
@@ -120,6 +121,8 @@ class WorkflowTasks:
                 entry.evict()
                 return
             except Exception as error:
+                if self._duty.spans and entry.executor and task.attempt == 1 and not task.HasField("query"):
+                    self._duty.spans.of_workflow_task(entry.executor.run, [], error)
                 entry.evict()
                 try:
                     await self._report(entry, task, error)
@@ -138,6 +141,7 @@ class WorkflowTasks:
         events = await self._events_for(entry, task, is_query)
         if entry.executor is None:
             entry.executor = self._catalog.executor(duty.connection.namespace, task.workflow_execution, events[0])
+            duty.tally.replays += task.previous_started_event_id > 0
             if len(self.pollers) < self._slots:
                 self._open_all_polls()
         executor = entry.executor
@@ -191,9 +195,16 @@ class WorkflowTasks:
         if isinstance(error, WorkflowStuck) and error is not entry.stuck:
             # Every try would hold up the worker's other runs again.
             entry.stuck, entry.stuck_until = error, duty.clock() + _STUCK_SECONDS
+        duty.tally.failed_workflow_tasks += 1
         if task.attempt <= 1:
             explained = isinstance(error, Stalled)
-            log.error("The workflow %s is stalled: %s", execution.workflow_id, error, exc_info=not explained and error)
+            log.error(
+                "The workflow %s is stalled: %s",
+                execution.workflow_id,
+                error,
+                exc_info=not explained and error,
+                extra=about(execution.workflow_id, execution.run_id),
+            )
         request = duty.stamped(api.RespondWorkflowTaskFailedRequest(task_token=task.task_token))
         request.cause = (
             WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR

@@ -1,13 +1,14 @@
 """Makes the standard library safe in workflows: each source of chance either replays or is refused."""
 
 import functools
+import gc
 import os
 import sys
 import threading
 from typing import Any
 
 from perdure.replay import stable
-from perdure.replay.determinism.bodies import acting, divert, refused
+from perdure.replay.determinism.bodies import acting, divert, note_collection, refused
 from perdure.replay.determinism.chance import divert_chance
 from perdure.replay.determinism.clocks import divert_clocks, divert_datetime
 from perdure.replay.determinism.diverting import Diverted, divert_class, divert_function, rebind
@@ -50,4 +51,5 @@ def install() -> None:
     unaudited = [Diverted(os, name, refused("use files")) for name in ("stat", "lstat", "access", "readlink")]
     diverted = [*unaudited, *divert_clocks(), *divert_chance()]
     rebind({each.outside: each for each in diverted} | divert_datetime())
+    gc.callbacks.append(note_collection)
     sys.addaudithook(_audit)

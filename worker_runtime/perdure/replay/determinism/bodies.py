@@ -1,6 +1,7 @@
 """The two bodies that a standard function can have in a workflow: one that replays, and one that refuses."""
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,23 @@ from perdure.replay.faults import is_bystander
 from perdure.replay.loop import USE_AN_ACTIVITY
 from perdure.replay.run import Run, running
 
+_collecting: set[int] = set()
+
 
 def acting() -> Run | None:
     """The run whose own code is calling, if any."""
     run = running()
-    return run if run and not is_bystander(sys._getframe(1)) else None
+    if run is None or threading.get_ident() in _collecting or is_bystander(sys._getframe(1)):
+        return None
+    return run
+
+
+def note_collection(phase: str, info: object) -> None:
+    """The collector runs other code's finalizers on whichever stack it interrupts."""
+    if phase == "start":
+        _collecting.add(threading.get_ident())
+    else:
+        _collecting.clear()
 
 
 def recorded(value: Callable[..., Any]) -> Function:
