@@ -5,7 +5,17 @@ from collections.abc import Sequence
 
 from perdure_cluster.keys import ROOT, segment
 from perdure_cluster.membership import Identity
-from perdure_cluster.store import Guard, GuardFailed, Put, Range, Store, StoreUnavailable, Write
+from perdure_cluster.store import (
+    BATCH_OPERATIONS,
+    Guard,
+    GuardFailed,
+    Put,
+    Range,
+    Store,
+    StoreFull,
+    StoreUnavailable,
+    Write,
+)
 from perdure_protocol.background import persist
 
 EPOCHS = ROOT + b"epochs/"
@@ -28,21 +38,35 @@ class Fence:
         await self.settle()
         # Stays set if the caller is cancelled.
         self._in_doubt = bool(writes)
+        # The key moves with the data, so a store that is restored from a backup fails the next comparison.
+        # Deletions alone leave it, since a full store takes them only without a put.
+        moves = bump or (len(writes) < BATCH_OPERATIONS and any(isinstance(write, Put) for write in writes))
         try:
-            revision = await self._store.commit([*writes, self._bump] if bump else writes, [self._guard, *guards])
+            revision = await self._store.commit([*writes, self._bump] if moves else writes, [self._guard, *guards])
         except StoreUnavailable:
             # The outcome stays unknown even if the lease turns out to be gone.
             with contextlib.suppress(GuardFailed):
                 await self.settle()
             raise
-        except Exception:
-            # Refused for good, though a full store may have taken the bump first.
+        except Exception as error:
+            # Refused for good, though a full store may have taken the batch first.
+            if moves and not bump and isinstance(error, StoreFull):
+                self._guard = self._guard._replace(revision=await persist(self._later_revision) or self._guard.revision)
             self._in_doubt = bump
             raise
         self._in_doubt = False
         if bump:
             self._enter(revision)
+        elif moves:
+            self._guard = Guard(self._guard.key, revision)
         return revision
+
+    async def check_not_restored(self) -> None:
+        """For an idle host, which would otherwise not look again at runs that a restore has reopened. Needs no lock."""
+        key, known = self._guard
+        (page,) = await self._store.read([Range(key)])
+        if page.items and page.items[0].revision < known:
+            self.identity.ended.set()
 
     async def settle(self) -> None:
         """Begins a new epoch if the last is in doubt, however long that takes. Raises GuardFailed if it is too late."""
@@ -60,8 +84,11 @@ class Fence:
             return await self._store.commit([self._bump], [self._guard])
         except GuardFailed:
             # Only this host writes the key: either an earlier attempt was applied, or the lease is gone.
-            (page,) = await self._store.read([Range(self._guard.key)])
-            return page.items[0].revision if page.items and page.items[0].revision > self._guard.revision else 0
+            return await self._later_revision()
+
+    async def _later_revision(self) -> int:
+        (page,) = await self._store.read([Range(self._guard.key)])
+        return page.items[0].revision if page.items and page.items[0].revision > self._guard.revision else 0
 
     def _enter(self, revision: int) -> None:
         self._guard = Guard(self._guard.key, revision)

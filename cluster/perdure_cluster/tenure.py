@@ -115,9 +115,12 @@ class ShardTenure:
     async def _step(self) -> None:
         self._stale.clear()
         await self._rebalance()
-        with contextlib.suppress(TimeoutError):
+        try:
             async with asyncio.timeout(_RECHECK_SECONDS):
                 await self._stale.wait()
+        except TimeoutError:
+            if self._fence:
+                await self._fence.check_not_restored()
 
     async def _rebalance(self) -> None:
         if self._fence and self._fence.identity.ended.is_set():

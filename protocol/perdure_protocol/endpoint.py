@@ -96,6 +96,9 @@ class Handlers:
             raise Internal(f"{name} failed with {type(error).__name__}; see the server's log.") from None
         return response.SerializeToString()
 
+    def handler(self, call: Call[Request, Response]) -> Callable[[Request], Awaitable[Response]]:
+        return self._find(call.name)[1]
+
     def calls(self) -> list[Call[Any, Any]]:
         return [call for call, _ in self._by_name.values()]
 

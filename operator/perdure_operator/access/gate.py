@@ -10,13 +10,12 @@ from perdure_operator.access.reviews import Reviews, User, certified_user
 from perdure_operator.access.rights import CONFIGURE, NEEDS, OPERATE, Right
 from perdure_operator.access.task_tokens import TaskTokens, places_in
 from perdure_operator.access.verdicts import Verdicts
-from perdure_protocol import calls
+from perdure_protocol import calls, limits
 from perdure_protocol.background import Background
 from perdure_protocol.clock import SECOND, Clock
 from perdure_protocol.endpoint import Call, Caller, Handlers, caller
-from perdure_protocol.errors import NotFound, PermissionDenied, Unauthenticated
+from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied, Unauthenticated
 from perdure_protocol.protos import read_token
-from perdure_protocol.validation import check_name
 
 # With a stream's next check and the API server's own 10 s cache of tokens, a revocation takes at most 60 s.
 REMEMBER_SECONDS = 45.0
@@ -96,8 +95,8 @@ class Gate(Handlers):
         return user
 
     async def _require(self, user: User, namespace: str, right: Right) -> None:
-        if len(namespace) > 100:
-            check_name("namespace", namespace)
+        if len(namespace) > limits.NAME_BYTES:
+            raise InvalidArgument(f"The namespace is longer than {limits.NAME_BYTES} bytes.")
         if not await self._grants.get((user, namespace, right)):
             where = f"in the namespace {namespace}" if namespace else "in all namespaces"
             raise PermissionDenied(f"{user.name} may not {right} {where}.")

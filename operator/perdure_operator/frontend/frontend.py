@@ -1,6 +1,7 @@
 """A Frontend host: every call that clients and workers may make. It keeps no state of its own."""
 
 from concurrent.futures import Executor
+from functools import partial
 
 from perdure_cluster.deployments import Deployments
 from perdure_cluster.namespaces import Namespaces
@@ -11,8 +12,10 @@ from perdure_operator import namespaces as namespace_calls
 from perdure_operator.batches import Batches
 from perdure_operator.definitions import Definitions
 from perdure_operator.frontend import system
+from perdure_operator.frontend.admission import Admission
 from perdure_operator.frontend.attendance import Attendance
 from perdure_operator.frontend.deployment_calls import DeploymentCalls
+from perdure_operator.frontend.narrowing import only_readable
 from perdure_operator.frontend.policy_calls import PolicyCalls
 from perdure_operator.frontend.queue_calls import QueueCalls
 from perdure_operator.frontend.run_calls import RunCalls
@@ -38,7 +41,7 @@ class Frontend:
         self._background = Background()
         self._definitions = Definitions(store)
         self._attendance = Attendance(routes, self._background)
-        self._visibility = Visibility(store, namespaces, executor)
+        self._visibility = Visibility(store, namespaces, executor, partial(only_readable, policies))
         self._batches = Batches(store, handlers, clock)
         tombstones = Tombstones(store)
         for part in (
@@ -57,6 +60,7 @@ class Frontend:
         builds.register(handlers, store)
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces, store)
+        Admission(policies, namespaces).guard(handlers)
 
     def start(self) -> None:
         for part in (self._definitions, self._attendance, self._batches):
