@@ -25,6 +25,8 @@ RETENTION_NAMES: dict[int, tuple[str, ...]] = {
 }
 OPERATIONS = ("start", "signal", "query", "update", "cancel", "terminate", "read", "activity")
 
+# Every worker has these activities, which would lend a caller its Secrets and its rights.
+_BUILT_IN = "perdure."
 _MOST_CONCURRENCY_LIMITS = 100
 _POLICY_BYTES = 64 << 10
 
@@ -58,7 +60,7 @@ class Rules:
         return next((self._retention[name] for name in RETENTION_NAMES[status] if name in self._retention), default)
 
     def admits_namespace(self, caller: str, operation: str, name: str) -> bool:
-        return any(
+        return not name.startswith(_BUILT_IN) and any(
             matches_any(rule.namespaces, caller) and _covers(rule, name) and _allows(rule, operation)
             for rule in self._access
         )

@@ -166,8 +166,8 @@ class Space:
                 await self._store.commit([Put(DEFRAGMENTING, b"", lease.id)], unlocked)
                 await asyncio.sleep(await self._defragment(all_or_none=True))
             finally:
-                lease.stop_renewing()
-            await lease.revoke()
+                with contextlib.suppress(StoreUnavailable):
+                    await lease.revoke()
 
     async def _recover(self) -> None:
         """No lock can be taken under the alarm. Hosts that do this at once go through the members in one order."""

@@ -5,6 +5,7 @@ It reads the index of closed runs against the policy of the moment, so a changed
 
 import asyncio
 import logging
+import math
 
 from perdure_cluster.keys import name_in
 from perdure_cluster.namespaces import DEFAULT_RETENTION, Namespaces
@@ -28,7 +29,8 @@ PACK_AFTER = 30 * SECOND
 _RUNS_AT_ONCE = 128
 _PAGES_PER_TURN = 40
 _SHORTEST_PAUSE = 1
-_PAUSE_PER_GROUP = 0.02
+_LONGEST_PAUSE = 60
+_PAUSE_PER_LOOK = 10
 
 
 class Retention:
@@ -51,9 +53,12 @@ class Retention:
         self._routes = routes
 
     async def sweep(self) -> None:
-        groups, behind = 0, False
-        async for oldest in first_of_each(self._reader, CLOSED, 2):
-            groups += 1
+        now_in_seconds = asyncio.get_running_loop().time
+        began, behind = now_in_seconds(), False
+        groups = [oldest async for oldest in first_of_each(self._reader, CLOSED, 2)]
+        # etcd counts every key of a range, whatever the limit, so this look costs more as closed runs pile up.
+        pause = min(max((now_in_seconds() - began) * _PAUSE_PER_LOOK, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        for oldest in groups:
             group = group_of(oldest.key, CLOSED, 2)
             namespace, status = map(name_in, group[len(CLOSED) : -1].split(b"/"))
             if self._runs.cache.holds(shard_of(namespace, status)):
@@ -62,9 +67,11 @@ class Retention:
                 if time_in(oldest.key) < expired_before and await self._expire(group, expired_before):
                     behind = True
                 elif time_in(oldest.key) < now - PACK_AFTER:
-                    await self._pack(group, now - PACK_AFTER)
+                    for _ in range(math.ceil(pause)):
+                        if not await self._pack(group, now - PACK_AFTER):
+                            break
         if not behind:
-            await asyncio.sleep(max(_SHORTEST_PAUSE, groups * _PAUSE_PER_GROUP))
+            await asyncio.sleep(pause)
 
     async def _retention(self, namespace: str, status: int) -> int:
         default = wait_of((await self._namespaces.get(namespace)).retention) or wait_of(DEFAULT_RETENTION)
@@ -81,16 +88,18 @@ class Retention:
             start = page.items[-1].key + b"\0"
         return True
 
-    async def _pack(self, group: bytes, before: int) -> None:
-        """Packing only saves space, so it takes a page a turn, and falls behind rather than slow a busy host."""
+    async def _pack(self, group: bytes, before: int) -> bool:
+        """Packs a page of runs, if there are any. It only saves space, so it falls behind rather than slow a host."""
         mark = PACKED + group[len(CLOSED) :]
         (found,) = await self._reader.read(Range(mark))
         since = int(found.items[0].value) + 1 if found.items else 0
-        if since < before:
-            (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), _RUNS_AT_ONCE))
-            if page.items:
-                await asyncio.gather(*(self._retire(item.key, expired=False) for item in page.items))
-                await self._store.commit([Put(mark, b"%d" % time_in(page.items[-1].key))])
+        if since >= before:
+            return False
+        (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), _RUNS_AT_ONCE))
+        if page.items:
+            await asyncio.gather(*(self._retire(item.key, expired=False) for item in page.items))
+            await self._store.commit([Put(mark, b"%d" % time_in(page.items[-1].key))])
+        return page.total > len(page.items)
 
     async def _retire(self, key: bytes, *, expired: bool) -> None:
         name = run_named_by(key)
