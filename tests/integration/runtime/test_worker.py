@@ -214,10 +214,12 @@ async def test_one_worker_can_have_a_queues_workflows_and_another_its_activities
     async with counter.worker(client, activities=[]), counter.worker(client, workflows=[]):
         handles = [await client.start(counter.count, 3, task_queue="q") for _ in range(20)]
         assert [await handle.result() for handle in handles] == [3] * 20
+        assert [await handle.query("__stack_trace") for handle in handles] == [""] * 20
     for handle in handles:
         for event in (await handle.history()).events:
             assert event.activity_task_started_event_attributes.attempt <= 1
-            assert event.event_type != EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED
+            # A task that is handed back ends with this event too, but with no failure.
+            assert not event.workflow_task_failed_event_attributes.HasField("failure")
 
 
 async def test_workers_that_restart_gracefully_lose_no_task_and_repeat_none(client):

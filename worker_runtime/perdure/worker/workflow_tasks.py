@@ -183,14 +183,13 @@ class WorkflowTasks:
 
     async def _report(self, entry: Entry, task: Task, error: Exception) -> None:
         duty, execution = self._duty, task.workflow_execution
+        if isinstance(error, NotServed) and not self._catalog.workflows:
+            # A workflow task's token changes with each start, and a query's does not.
+            which = task.task_token.hex() if task.HasField("query") else task.previous_started_event_id
+            if await duty.pass_on(task.task_token, f"{execution.run_id}/{which}"):
+                return
         if task.HasField("query"):
             await self._answer(task, _refusal(error))
-            return
-        if (
-            isinstance(error, NotServed)
-            and not self._catalog.workflows
-            and await duty.pass_on(task.task_token, f"{execution.run_id}/{task.previous_started_event_id}")
-        ):
             return
         if isinstance(error, WorkflowStuck) and error is not entry.stuck:
             # Every try would hold up the worker's other runs again.
