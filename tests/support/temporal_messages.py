@@ -74,7 +74,8 @@ def marker(name="note", **fields):
 
 
 def start_child(id="child", **fields):
-    return command("start_child_workflow_execution", workflow_id=id, **{"workflow_type": {"name": "child"}} | fields)
+    defaults = {"workflow_type": {"name": "child"}, "workflow_task_timeout": 120}
+    return command("start_child_workflow_execution", workflow_id=id, **defaults | fields)
 
 
 def signal_other(id, name="poke", **fields):

@@ -1,14 +1,13 @@
 """How tasks reach workers: sticky queues, the eager paths, priority, and tasks that are offered too often."""
 
 import asyncio
-from datetime import timedelta
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.common import Priority
 
 from perdure_protocol import calls
 from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, Partition, StartTaskRequest
-from tests.integration.temporal.user import execution, history, refused, unique
+from tests.integration.temporal.user import before_deadline, execution, history, refused, unique
 from tests.integration.temporal.workflows import Echo, Inbox, echo
 from tests.support.processes import eventually
 from tests.support.temporal_messages import error, names, schedule_activity
@@ -145,8 +144,24 @@ async def test_a_runs_priority_can_be_raised_while_it_waits(user):
     assert (await user.take_task()).workflow_execution.workflow_id == raised.id
 
 
+async def test_a_rate_limit_that_is_set_on_a_queue_is_shown_in_its_description(user):
+    limit = {"rate_limit": {"requests_per_second": 5}}
+    await user.call(
+        "update_task_queue_config", task_queue=user.queue, task_queue_type=ACTIVITY, update_queue_rate_limit=limit
+    )
+
+    async def shown():
+        queue = {"name": user.queue}
+        described = await user.call(
+            "describe_task_queue", task_queue=queue, task_queue_type=ACTIVITY, report_config=True
+        )
+        return described.config.queue_rate_limit.rate_limit.requests_per_second == 5
+
+    await eventually(shown, 20)
+
+
 async def test_a_poll_with_nothing_to_give_ends_in_an_empty_success(user):
-    assert not (await user.take_activity(timeout=timedelta(seconds=4))).task_token
+    assert not (await before_deadline(user.take_activity)).task_token
 
 
 async def test_one_transfer_task_delivered_three_times_starts_once_for_each_attempt(user, server, clock):

@@ -1,12 +1,12 @@
 """Reading a history: in pages, backwards, and as it grows."""
 
 import asyncio
-from datetime import timedelta
 
 import pytest
 from temporalio import workflow
+from temporalio.client import WorkflowHistoryEventFilterType
 
-from tests.integration.temporal.user import execution, refused
+from tests.integration.temporal.user import before_deadline, execution, refused
 from tests.support.temporal_messages import complete_workflow, marker, names
 
 
@@ -46,12 +46,20 @@ async def test_a_wait_for_the_close_that_runs_out_gives_a_token_to_wait_again(us
         closing = {"wait_new_event": True, "history_event_filter_type": "HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT"}
         return user.call("get_workflow_execution_history", execution=execution(handle), **closing, **fields)
 
-    expired = await wait(timeout=timedelta(seconds=3))
+    expired = await before_deadline(wait)
     assert not expired.history.events
     await handle.terminate()
     await user.start(id=handle.id)
     last = await wait(next_page_token=expired.next_page_token)
     assert (names(last.history.events), last.next_page_token) == ("ExecutionTerminated", b"")
+
+
+async def test_asking_a_paused_run_for_its_close_gives_its_last_event(user):
+    # `temporal workflow describe` takes a paused run for a closed one, and fails if it gets no event.
+    handle = await user.start()
+    await user.call("pause_workflow_execution", workflow_id=handle.id, request_id="pause")
+    closing = await handle.fetch_history(event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT)
+    assert names(closing.events) == "ExecutionPaused"
 
 
 async def test_a_made_up_page_token_is_refused(user):

@@ -9,6 +9,7 @@ from temporalio.api.errordetails import v1 as details
 
 from perdure_protocol import limits
 from tests.integration.temporal.user import refused, unique
+from tests.support.temporal_messages import schedule_activity
 
 SERVICE = "temporal.api.workflowservice.v1.WorkflowService"
 
@@ -41,6 +42,14 @@ async def test_errors_carry_temporals_typed_details(user):
     assert (detail.run_id, detail.start_request_id) == (first.run_id, "first")
 
 
+async def test_an_activity_task_has_every_timeout_even_if_it_is_zero(user):
+    # Temporal's TypeScript SDK fails an activity whose task lacks one.
+    await user.started(schedule_activity())
+    task = await user.take_activity()
+    for name in ("schedule_to_close_timeout", "start_to_close_timeout", "heartbeat_timeout"):
+        assert task.HasField(name), name
+
+
 BAD_STARTS = [
     ({"workflow_id": ""}, "workflow_id"),
     ({"workflow_id": "x" * (limits.NAME_BYTES + 1)}, "workflow_id"),
@@ -64,7 +73,7 @@ async def test_a_bad_start_is_told_which_field_and_starts_nothing(user):
 
 
 async def test_what_is_not_implemented_says_so(user):
-    for name in ("start_activity_execution", "poll_nexus_task_queue", "pause_activity", "list_workers"):
+    for name in ("start_activity_execution", "start_nexus_operation_execution", "pause_activity", "list_workers"):
         with refused("UNIMPLEMENTED", name.title().replace("_", "")):
             await user.call(name)
 

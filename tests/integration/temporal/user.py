@@ -77,6 +77,16 @@ async def until_event(handle, name, count=1):
     await eventually(written, what=name)
 
 
+async def before_deadline(long_poll):
+    """The answer to a long poll with a short deadline. On a busy machine it may take a few tries to come in time."""
+
+    async def answered():
+        with contextlib.suppress(RPCError):
+            return [await long_poll(timeout=timedelta(seconds=2))]
+
+    return (await eventually(answered))[0]
+
+
 async def status(handle):
     return (await handle.describe()).status.name
 

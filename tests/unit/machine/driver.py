@@ -282,7 +282,8 @@ class Workflow:
         if effects.changed:
             run.progress.time = run.now
             deadlines.arm(run, effects.activities.values())
-        self._offered |= _keyed(transfer.newly_waiting(run))
+        if transfer.has_news(run):
+            self._offered |= _keyed(transfer.newly_waiting(run))
         waiting = _keyed(transfer.waiting(run))
         assert waiting.keys() <= self._offered.keys(), f"Never offered: {waiting.keys() - self._offered.keys()}"
         self._offered = waiting
