@@ -83,7 +83,7 @@ class _Kubectl:
             "Name another in PERDURE_SERVICE_ACCOUNT, or put a token in PERDURE_TOKEN."
         )
         flags = (f"--namespace={namespace}", f"--audience={_AUDIENCE}", f"--duration={_TOKEN_LIFE}")
-        file.write_text(await self._run(problem, "create", "token", *flags, "--", self._account, status=Exit.DENIED))
+        file.write_text(await self._run(problem, "create", "token", *flags, self._account, status=Exit.DENIED))
 
     async def renew_token(self, namespace: str, file: Path) -> None:
         while True:
