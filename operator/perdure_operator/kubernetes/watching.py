@@ -89,9 +89,18 @@ def _run_kopf(kubeconfig: Path, tell: Callable[[Resource, bool], None], stop: th
     logging.getLogger("kopf").setLevel(logging.WARNING)
     # It warns that it gets no signals on this thread, which is the intent.
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)
+    # Without one kopf looks up the user's name, and a pod's user has none.
+    identity: Any = "perdure"
     try:
         asyncio.run(
-            kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop)
+            kopf.operator(
+                registry=registry,
+                settings=settings,
+                standalone=True,
+                clusterwide=True,
+                stop_flag=stop,
+                identity=identity,
+            )
         )
     except Exception as error:
         log.warning("The watches failed, and will be opened again: %r", error)
