@@ -91,16 +91,20 @@ async def check_open_runs(
     task_queue: str | None,
     most: int | None = None,
     seconds: float | None = None,
-    version: tuple[str, str] | None = None,
+    gated: tuple[str, str] | None = None,
 ) -> AsyncIterator[Verdict]:
-    """Replays open runs of the catalog's types: all, or at most so many of each type, for at most so long."""
+    """Replays open runs of the catalog's types: all, or at most so many of each type, for at most so long.
+
+    `gated` is the deployment and build of a worker at the gate. It does not answer for runs that are stalled already,
+    or are pinned to another version.
+    """
     clock = asyncio.get_running_loop().time
     began = clock()
     for run in await _sample(client, list(catalog.workflows), task_queue, most):
         if seconds and clock() - began > seconds:
             return
         try:
-            yield await _check(client, catalog, run, version)
+            yield await _check(client, catalog, run, gated)
         except NotFound:
             yield Verdict(run.id, skipped="it has been deleted")
 
@@ -125,9 +129,9 @@ async def _sample(client: Client, types: list[str], task_queue: str | None, most
     return [run for _, run in turns[:most]]
 
 
-async def _check(client: Client, catalog: Catalog, run: RunSummary, version: tuple[str, str] | None) -> Verdict:
+async def _check(client: Client, catalog: Catalog, run: RunSummary, gated: tuple[str, str] | None) -> Verdict:
     status = await client.handle(run.id, run_id=run.run_id).describe()
-    if status.stalled:
+    if gated and status.stalled:
         return Verdict(run.id, skipped="it is stalled already")
     if status.close_time:
         return Verdict(run.id, skipped="it has closed")
@@ -137,7 +141,7 @@ async def _check(client: Client, catalog: Catalog, run: RunSummary, version: tup
         versioning.behavior == VersioningBehavior.VERSIONING_BEHAVIOR_PINNED
     ):
         pinned_to = versioning.deployment_version
-    if version and pinned_to.build_id and version != (pinned_to.deployment_name, pinned_to.build_id):
+    if gated and pinned_to.build_id and gated != (pinned_to.deployment_name, pinned_to.build_id):
         return Verdict(run.id, skipped=f"it is pinned to the build {pinned_to.build_id}")
     execution = status.raw.execution
     events = await read_history(client.connection, execution)

@@ -10,6 +10,8 @@ from google.protobuf.json_format import MessageToJson
 from temporalio.api.workflowservice import v1 as api
 
 import perdure
+from perdure.catalog import Catalog
+from perdure.replaying import check_open_runs
 from perdure_protocol.endpoint import define
 from tests.support.processes import Process, eventually, free_port
 
@@ -81,7 +83,9 @@ async def test_a_new_build_that_diverges_takes_no_tasks_unless_told_to(client, b
 
     async with worker(client, build("charge"), replay_gate=False):
         await eventually(stall)
-    # A run that is stalled already holds no build back.
+    # `perdure replay` checks a fix against a stalled run, but such a run holds no build back.
+    mended = Catalog(perdure.load(build("reserve")).workflows)
+    assert [str(verdict) async for verdict in check_open_runs(client, mended, "q")] == ["open: replays"]
     async with worker(client, build("audit")):
         pass
 

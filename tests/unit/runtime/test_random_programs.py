@@ -35,7 +35,7 @@ def test_the_commands_do_not_depend_on_the_hash_seed_or_on_what_is_imported_firs
 
 
 def test_histories_recorded_on_each_supported_python_replay():
-    assert {path.parent.name for path in HISTORIES} == {"3.11", "3.12", "3.13"}
+    assert {path.parent.name for path in HISTORIES} == {"3.11", "3.12", "3.13", "3.14"}
     for path in HISTORIES:
         perdure.check_replay(path.read_bytes(), [random_program, every_feature])
 
