@@ -75,23 +75,24 @@ def test_no_field_is_pruned(namespace, kind):
 
 
 @pytest.mark.parametrize(
-    ("change", "refusal"),
+    "change",
     [
-        ({"workflowType": "other"}, "workflowType cannot be changed"),
-        ({"taskQueue": "other"}, "taskQueue cannot be changed"),
-        ({"workflowId": "appears"}, "workflowId cannot be changed"),
-        ({"runTimeout": None}, "runTimeout cannot be changed"),
-        ({"input": {"deep": [2]}}, "can be changed; for a new run"),
-        ({"input": None}, "can be changed; for a new run"),
-        ({"args": [1]}, "can be changed; for a new run"),
-        ({"cancel": False}, "cancel cannot be undone"),
+        {"definition": {"steps": [{"name": "other"}]}},
+        {"definition": {"steps": [{"name": "other"}]}, "suspend": True},
+        {"taskQueue": "other", "suspend": True},
+        {"workflowId": "appears", "suspend": True},
+        {"runTimeout": None, "suspend": True},
+        {"input": {"deep": [2]}},
+        {"input": None},
+        {"args": [1]},
+        {"cancel": False},
     ],
 )
-def test_what_runs_cannot_be_changed(namespace, change, refusal):
-    spec = {"workflowType": "a", "taskQueue": "b", "runTimeout": "1h", "input": {"deep": [1]}, "cancel": True}
+def test_what_runs_cannot_be_changed(namespace, change):
+    spec = {"definition": {"steps": []}, "taskQueue": "b", "runTimeout": "1h", "input": {"deep": [1]}, "cancel": True}
     if not namespace.get(EXECUTION, "fixed"):
         namespace.create(EXECUTION, "fixed", spec)
-    with pytest.raises(ApiException, match=refusal):
+    with pytest.raises(ApiException, match="cancel cannot be undone" if "cancel" in change else "for a new run"):
         namespace.patch(EXECUTION, "fixed", spec=change)
 
 

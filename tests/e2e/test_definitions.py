@@ -65,10 +65,13 @@ def test_a_fault_is_reported_with_its_path_and_holds_executions(namespace):
     assert namespace.wait_for("held", "Complete")["status"]["result"] == "mended"
 
 
-def test_an_inline_definition_checks_its_input(namespace):
+def test_an_inline_definition_and_its_input_are_checked(namespace):
     definition = answering("${input * 2}", inputSchema={"type": "integer", "default": 4})
     namespace.create(EXECUTION, "inline", {"definition": definition})
     namespace.create(EXECUTION, "mistyped", {"definition": definition, "input": "four"})
+    namespace.create(EXECUTION, "misspelt", {"definition": definition | {"outptu": 1}})
+    misspelt = condition(namespace.wait_for("misspelt", "Failed", "InvalidSpec"), "Ready")
+    assert misspelt["message"] == "spec.definition.outptu: unknown field; did you mean output?"
     assert namespace.wait_for("inline", "Complete")["status"]["result"] == 8
     refused = namespace.wait_for("mistyped", "Failed", "InvalidSpec")
     assert "'four' is not of type 'integer'" in condition(refused, "Failed")["message"]

@@ -54,7 +54,7 @@ class RunSpec(Arguments):
     definition_ref: DefinitionRef | None = None
     """The WorkflowDefinition to run."""
     definition: DefinitionSpec | None = None
-    """The steps to run, in the form of a WorkflowDefinition's spec."""
+    """The steps to run, in the form of a WorkflowDefinition's spec: see `kubectl explain wfd.spec`."""
     task_queue: Name | None = None
     """The queue whose workers run the workflow. A definition's own is the default."""
     execution_timeout: Duration | None = None

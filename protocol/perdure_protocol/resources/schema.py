@@ -9,7 +9,7 @@ from pydantic_core import core_schema
 
 Schema = dict[str, Any]
 
-_FREE_FORM = {"x-kubernetes-preserve-unknown-fields": True}
+FREE_FORM = {"x-kubernetes-preserve-unknown-fields": True}
 _KEPT = ("type", "format", "enum", "pattern", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems")
 
 
@@ -45,12 +45,12 @@ def _convert(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     elif schema.get("type") == "object":
         values: Any = schema.get("additionalProperties") or next(iter(schema.get("patternProperties", {}).values()), {})
         values = _convert(values if isinstance(values, dict) else {}, definitions)
-        result |= {"additionalProperties": values} if "type" in values else _FREE_FORM
+        result |= {"additionalProperties": values} if "type" in values else FREE_FORM
     elif schema.get("type") == "array":
         items = _convert(schema["items"], definitions)
         result["items"] = items if "type" in items else items | {"nullable": True}
     elif "type" not in schema:
-        result |= _FREE_FORM
+        result |= FREE_FORM
     return result | {key: value for key, value in schema.items() if key.startswith("x-kubernetes-")}
 
 
