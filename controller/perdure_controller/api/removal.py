@@ -11,7 +11,7 @@ from perdure_controller.api.context import Context
 from perdure_controller.host.residents import Resident
 from perdure_controller.machine import closing
 from perdure_controller.storage import packing, values
-from perdure_controller.storage.layout import latest_archived, workflow_folder
+from perdure_controller.storage.layout import RunName, latest_archived, workflow_folder
 from perdure_protocol.endpoint import patience
 from perdure_protocol.errors import FailedPrecondition, NotFound, Unavailable
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
@@ -51,28 +51,36 @@ async def delete(context: Context, request: api.DeleteWorkflowExecutionRequest) 
 
 
 async def retire(context: Context, request: RetireRunRequest) -> RetireRunResponse:
+    async with context.purger.turn(RunName(request.namespace, request.workflow_id, request.run_id)):
+        await _retire(context, request)
+    return RetireRunResponse()
+
+
+async def _retire(context: Context, request: RetireRunRequest) -> None:
     runs, store = context.runs, context.store
     resident = await runs.find(request.namespace, request.workflow_id, request.run_id)
     run, keys = resident.run, resident.keys
     if resident.archived or run.close is None or run.outbox or run.progress.HasField("purge"):
-        return RetireRunResponse()
+        return
     if not request.expired:
         async for writes in packing.steps(store, keys, resident.snapshot_version):
             await runs.rewrite(await runs.find(*resident.name), writes)
-        return RetireRunResponse()
+        return
     if store.archive:
-        bodies = [stored.body async for stored in store.event_records(keys, 1)]
-        await store.archive.put(keys.archived_history, values.pack(bodies))
+        stored = [each async for each in store.event_records(keys, 1)]
+        # The shard's next owner may have archived it meanwhile. Only a whole history may replace that.
+        if sum(len(each.record.events) for each in stored) != run.next_event_id - 1:
+            raise FailedPrecondition("Part of the run's history is missing, so it is not archived.")
+        await store.archive.put(keys.archived_history, values.pack(each.body for each in stored))
         if resident.workflow.head and resident.workflow.head.run_id == run.run_id:
             await store.archive.put(latest_archived(run.namespace, run.workflow_id), run.run_id.encode())
         resident = await runs.find(*resident.name)
         if resident.run.progress.HasField("purge"):
-            return RetireRunResponse()
+            return
     await runs.erase(resident)
     if store.archive:
         blobs = [name for name in await store.archive.names(keys.folder) if name != keys.archived_history]
         await store.archive.delete(blobs)
-    return RetireRunResponse()
 
 
 async def _chosen(context: Context, request: PurgeRequest) -> AsyncIterator[Resident]:

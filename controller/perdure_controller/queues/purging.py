@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import functools
+from weakref import WeakValueDictionary
 
 from temporalio.api.enums.v1 import EventType
 
+from perdure_cluster.store import Put
 from perdure_controller.host.events import Events
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
-from perdure_controller.storage.archive import Archive
-from perdure_controller.storage.layout import STATE, latest_archived, state_name
+from perdure_controller.storage.archive import HALF_PURGED, Archive
+from perdure_controller.storage.layout import STATE, RunName, latest_archived, state_name
 from perdure_protocol import repair_calls
 from perdure_protocol.background import Background, persist
 from perdure_protocol.endpoint import Routes
@@ -30,6 +32,7 @@ class Purger:
         self._routes = routes
         self._background = background
         self._purging: set[Resident] = set()
+        self._turns: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
         runs.on_published.append(self._look_at)
         runs.cache.on_loaded.append(self._look_at)
 
@@ -62,12 +65,24 @@ class Purger:
         """The run's own keys go last, since they are what leads to the rest."""
         if recursive:
             await self.purge_children(resident, force=True, dry_run=False)
-        if archive := self._archive:
-            latest = latest_archived(resident.run.namespace, resident.run.workflow_id)
-            if await archive.get(latest) == resident.run.run_id.encode():
-                await archive.delete([latest])
-            await archive.delete(await archive.names(resident.keys.folder))
-        await self._runs.erase(resident)
+        async with self.turn(resident.name):
+            if self._archive:
+                await self._empty_folder(self._archive, resident)
+            await self._runs.erase(resident)
+
+    def turn(self, name: RunName) -> asyncio.Lock:
+        """Held while a run is packed, archived or removed, so that one of those cannot undo another."""
+        return self._turns.setdefault(name, asyncio.Lock())
+
+    async def _empty_folder(self, archive: Archive, resident: Resident) -> None:
+        latest = latest_archived(resident.run.namespace, resident.run.workflow_id)
+        if await archive.get(latest) == resident.run.run_id.encode():
+            await archive.delete([latest])
+        names = await archive.names(resident.keys.folder)
+        if names and not (resident.archived or resident.fault):
+            # From here on its records cannot be read, and its mark is among them.
+            await self._runs.rewrite(resident, [Put(resident.keys.prefix + HALF_PURGED, b"")])
+        await archive.delete(names)
 
     def _look_at(self, resident: Resident) -> None:
         run = resident.run

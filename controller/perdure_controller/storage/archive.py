@@ -10,6 +10,9 @@ from obstore.store import LocalStore, from_url
 
 from perdure_protocol.errors import FailedPrecondition, Unavailable
 
+# A key under the prefix of a run whose purge has begun to delete its records from the archive.
+HALF_PURGED = b"half-purged"
+
 
 class Archive:
     """`location` is a directory, or a URL such as s3://bucket/prefix, with credentials in the usual variables."""
