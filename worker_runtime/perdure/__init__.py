@@ -6,6 +6,7 @@ from perdure.catalog import LoadError, load
 from perdure.client.blocking import block_on
 from perdure.client.client import Client
 from perdure.client.handle import Handle
+from perdure.client.selection import Selection, Tally
 from perdure.client.status import Description, RunSummary
 from perdure.context import (
     WorkflowInfo,
@@ -74,10 +75,12 @@ __all__ = [
     "ReplayGateClosed",
     "RetryPolicy",
     "RunSummary",
+    "Selection",
     "Signal",
     "SignalFromActivity",
     "Stalled",
     "StartOptions",
+    "Tally",
     "Terminated",
     "TimedOut",
     "Unauthenticated",

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
@@ -11,6 +11,8 @@ from temporalio.api.workflowservice import v1 as api
 from perdure.attempts import refuse_signal_from_activity
 from perdure.client.connection import Connection
 from perdure.client.handle import Handle
+from perdure.client.policies import set_policy
+from perdure.client.selection import Selection
 from perdure.client.status import RunSummary
 from perdure.failures import AlreadyStarted
 from perdure.messages import Signal
@@ -151,6 +153,18 @@ class Client:
     def handle(self, id: str, workflow: Workflow[..., Any] | None = None, *, run_id: str = "") -> Handle[Any]:
         """To signal, query, update, cancel, terminate, describe or wait for a workflow. `workflow` types the result."""
         return Handle(self.connection, id, workflow.signature.result if workflow else ANY, run_id, pinned=True)
+
+    def matching(self, filter: str) -> Selection:
+        """To cancel, terminate, signal or purge all the runs that match a filter."""
+        return Selection(self.connection, filter)
+
+    async def set_policy(self, name: str, spec: Mapping[str, Any] | None) -> None:
+        """`spec` is that of a WorkflowPolicy, or None to remove it."""
+        await set_policy(self.connection, "WorkflowPolicy", name, spec)
+
+    async def set_access_policy(self, name: str, spec: Mapping[str, Any] | None) -> None:
+        """`spec` is that of a WorkflowAccessPolicy, or None to remove it."""
+        await set_policy(self.connection, "WorkflowAccessPolicy", name, spec)
 
     async def count(self, filter: str = "") -> int:
         request = api.CountWorkflowExecutionsRequest(namespace=self.namespace, query=filter)

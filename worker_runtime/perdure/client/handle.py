@@ -1,6 +1,6 @@
 """One workflow, by id."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from temporalio.api.common.v1 import WorkflowExecution
@@ -12,12 +12,13 @@ from temporalio.api.workflowservice import v1 as api
 from perdure.attempts import refuse_signal_from_activity
 from perdure.client.connection import Connection
 from perdure.client.status import Description, describe
-from perdure.failures import QueryFailed, UpdateFailed, WorkflowFailed, read_failure
+from perdure.failures import AlreadyStarted, QueryFailed, UpdateFailed, WorkflowFailed, read_failure
 from perdure.messages import Query, Signal, Update
-from perdure.payloads import Codec
+from perdure.payloads import Codec, Signature
 from perdure.replay.outcomes import ending
-from perdure_protocol import calls
-from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol import calls, repair_calls
+from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound
+from perdure_protocol.proto.repair_pb2 import PurgeRequest, RerunRequest, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.worker_pb2 import WatchRunRequest
 
 Params = ParamSpec("Params")
@@ -187,6 +188,38 @@ class Handle(Generic[Result]):
             "reason": reason,
             "request_id": self._connection.new_id(),
         }
+
+    async def purge(self, *, recursive: bool = False, force: bool = False, dry_run: bool = False) -> int:
+        """Deletes the workflow's runs for good, and counts them. `force` ends open ones; `recursive` takes children."""
+        request = PurgeRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
+        request.recursive, request.force, request.dry_run = recursive, force, dry_run
+        return (await self._connection.call(repair_calls.PURGE, request)).runs
+
+    async def rerun(self, id: str, *, at: int | str, args: Sequence[Any] | None = None) -> "Handle[Result]":
+        """Starts a workflow that keeps this one's results from before an activity, timer or child.
+
+        `at` is the id of that step's event, or its summary. `args` replaces its input. Raises AlreadyStarted.
+        """
+        request = RerunRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
+        request.new_workflow_id, request.identity = id, self._connection.identity
+        request.request_id = self._connection.new_id()
+        if isinstance(at, str):
+            request.step = at
+        else:
+            request.event_id = at
+        if args is not None:
+            request.input.SetInParent()
+            Signature("rerun").encode(tuple(args), request.input)
+        try:
+            started = await self._connection.call(repair_calls.RERUN, request)
+        except AlreadyExists as error:
+            raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
+        return Handle(self._connection, id, self._result, started.run_id)
+
+    async def verify(self) -> VerifyResponse:
+        """Checks the stored history against its signatures. It is intact if `fault` is empty."""
+        request = VerifyRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
+        return await self._connection.call(repair_calls.VERIFY, request)
 
     async def describe(self) -> Description:
         request = WatchRunRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
