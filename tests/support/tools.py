@@ -4,6 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 REPOSITORY = Path(__file__).parents[2]
 TOOLS = REPOSITORY / ".tools" / "bin"
 SEARCH_PATH = os.pathsep.join([str(TOOLS), *os.get_exec_path()])
@@ -12,3 +14,10 @@ SEARCH_PATH = os.pathsep.join([str(TOOLS), *os.get_exec_path()])
 def find_program(name):
     """Its path, or None. What `make test` installed comes first."""
     return shutil.which(name, path=SEARCH_PATH)
+
+
+def require_program(name):
+    """Its path. Without it the test is skipped or, in CI, fails."""
+    if not (path := find_program(name)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH; `make tools` installs it.")
+    return path

@@ -1,0 +1,1 @@
+"""How much one etcd and one controller can hold: `python -m benchmarks.capacity --help`."""

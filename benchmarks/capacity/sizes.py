@@ -1,0 +1,78 @@
+"""What a run takes in etcd: the bytes of its keys and values, and its share of the defragmented file."""
+
+import asyncio
+import random
+
+import pytest
+from aetcd import rpc
+
+import perdure
+from benchmarks.capacity.many_runs import for_each
+from perdure_controller.queues import retention
+from tests.integration.operations.site import Site, start, worker_for
+from tests.support.etcd import Etcd
+from tests.support.processes import eventually
+
+PAYLOAD_BYTES = 100
+
+
+@perdure.activity
+async def transform(value: str) -> str:
+    return payload()
+
+
+@perdure.workflow
+async def pipeline(value: str, steps: int) -> str:
+    for _ in range(steps):
+        value = await transform(value)
+    await asyncio.sleep(86_400)
+    return value
+
+
+def payload():
+    return random.randbytes(PAYLOAD_BYTES // 2).hex()
+
+
+async def weigh(site):
+    store = site.server.store
+    kept = await site.keys()
+    await store.call("compact", rpc.CompactionRequest(revision=await store.commit([]), physical=True), 600)
+    await store.call("defragment", rpc.DefragmentRequest(), 600)
+    file = (await store.call("status", rpc.StatusRequest())).dbSize
+    return len(kept), sum(len(key) + len(value) for key, value in kept.items()), file
+
+
+async def measure(directory, runs):
+    print(f"For each of {runs} runs, with payloads of {PAYLOAD_BYTES} hexadecimal digits")
+    for steps in (1, 10):
+        with Etcd(directory / str(steps), fsync=False) as etcd:
+            async with Site(directory) as site:
+                await _measure(site, await site.start(etcd=(etcd.url,), worker=False), runs, steps)
+
+
+async def _measure(site, client, runs, steps):
+    empty = await weigh(site)
+
+    async def begin(number):
+        await start(client, pipeline, payload(), steps, id=f"order-{number:08}")
+
+    async def report(state, containing, count):
+        async def reached():
+            await asyncio.sleep(1)
+            return len(await site.keys(containing)) == count and not await site.keys("/active/")
+
+        await eventually(reached, 600)
+        keys, content, file = ((now - before) / runs for now, before in zip(await weigh(site), empty, strict=True))
+        print(
+            f"{steps:3} steps, {state:8}: {keys:4.0f} keys, {content:6.0f} bytes, {file:6.0f} in the file", flush=True
+        )
+
+    async with worker_for(client, workflows=[pipeline], activities=[transform]):
+        await for_each(range(runs), begin)
+        await report("sleeping", "/due/", runs)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(retention, "PACK_AFTER", 10**18)
+            site.skip(86_400)
+            await report("closed", "/closed/", runs)
+        site.skip(60)
+        await report("packed", "/events/", runs)
