@@ -1,0 +1,247 @@
+"""The manifests, unchanged, on a cluster of their own: an operator serves a whole cluster, and so does the others'."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from functools import partial
+
+import pytest
+from cryptography import x509
+
+from tests.e2e import cluster as clusters
+from tests.e2e.conftest import cannot_run, start_cluster
+from tests.e2e.install.installation import PODS, ROLES, SLOW, SYSTEM, WORKER, Team, is_ready, until
+from tests.e2e.stack import EXECUTION, PERDURE, ROOT
+from tests.support.tools import SEARCH_PATH
+
+pytestmark = pytest.mark.timeout(1500)
+
+COST = "controller.kubernetes.io/pod-deletion-cost"
+METRICS_API = "v1beta1.external.metrics.k8s.io"
+
+
+@pytest.fixture(scope="module")
+def installed(request, tmp_path_factory):
+    if directory := os.environ.get("PERDURE_TEST_INSTALL_CLUSTER"):
+        cluster = clusters.Cluster.load(directory)
+    else:
+        cluster = start_cluster(request, tmp_path_factory)
+    if not cluster.has_node:
+        cannot_run(clusters.NO_NODE)
+    clusters.provider(cluster).prepare_install(cluster)
+    cluster.kubectl("apply", "-k", ROOT / "manifests")
+    failed_before = request.session.testsfailed
+    yield cluster
+    if request.session.testsfailed > failed_before:
+        print(cluster.kubectl("get", "pods,hpa,apiservices", "--all-namespaces", check=False))
+        logs = ("logs", "--selector=app.kubernetes.io/part-of=perdure", "--prefix", "--tail=30")
+        print(cluster.kubectl(*logs, "-n", SYSTEM, check=False))
+
+
+@pytest.fixture(scope="module")
+def team(installed, tmp_path_factory):
+    made = Team(installed, tmp_path_factory.mktemp("team"))
+    made.deploy()
+    made.engine_settled()
+    made.settled()
+    return made
+
+
+def perdure(cluster, *args):
+    return subprocess.check_output([*PERDURE, *map(str, args), f"--kubeconfig={cluster.kubeconfig}"], text=True)
+
+
+def test_the_example_completes_on_a_worker_pod(team):
+    fresh = Team(team.cluster, None)
+    fresh.kubectl("apply", "-k", ROOT / "examples/hello")
+    assert fresh.result("hello-ada") == "Hello, Ada"
+
+    # The operator lists resources now and then as well, which would hide a watch that never opens.
+    for pod in team.pods("perdure-operator", SYSTEM):
+        assert not re.search(r"The watches failed|gave 403", team.log(pod.metadata.name, SYSTEM))
+
+    command = [*PERDURE, "list", f"--kubeconfig={team.cluster.kubeconfig}", "-n", fresh.name, "-o", "json"]
+    run = partial(subprocess.run, command, env=os.environ | {"PATH": SEARCH_PATH}, stdout=subprocess.PIPE, text=True)
+    until(lambda: "hello-ada" in run().stdout, "the command line to list it, from the kube context alone")
+    fresh.core.delete_namespace(fresh.name)
+
+
+def test_the_stock_worker_runs_a_job_with_a_named_secret_in_a_fresh_namespace(team):
+    fresh = Team(team.cluster, None)
+    fresh.kubectl("apply", "-k", WORKER)
+    for name in ("perdure-secrets", "private"):
+        fresh.core.create_namespaced_secret(fresh.name, {"metadata": {"name": name}, "stringData": {"word": "sesame"}})
+        container = {
+            "name": "main",
+            "image": team.cluster.image,
+            "command": ["/bin/sh", "-c", "echo -n $WORD | wc -c >/dev/termination-log"],
+            "env": [{"name": "WORD", "valueFrom": {"secretKeyRef": {"name": name, "key": "word"}}}],
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        }
+        security = {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}}
+        step = {
+            "name": "count",
+            "job": {"template": {"spec": {"containers": [container], "securityContext": security}}},
+        }
+        definition = {"taskQueue": "default", "steps": [step], "output": "${steps.count.output}"}
+        fresh.create(EXECUTION, name, {"definition": definition})
+
+    assert fresh.result("perdure-secrets") == 6
+    assert "forbidden" in json.dumps(fresh.wait_for("private", "Failed", timeout=SLOW)["status"])
+    fresh.core.delete_namespace(fresh.name)
+
+
+def test_strangers_are_refused_while_a_renewed_token_and_a_certificate_work(team, tmp_path):
+    outsider = Team(team.cluster, None)
+    for each in (team, outsider):
+        each.make_admin("everything")
+    now = int(time.time())
+    times = [now - 3600, now - 1, *range(now, now + SLOW, 5), now + 3600]
+    expired, just_expired, *later = team.tokens_ending_at(times, "everything")
+    perdure(team.cluster, "certificates", "issue", f"{team.name}/perdure-cli", tmp_path)
+
+    strangers = team.launch(
+        "strangers",
+        EXPIRED=expired,
+        JUST_EXPIRED=just_expired,
+        FOR_ANOTHER_AUDIENCE=team.token("vault", "everything"),
+        OF_ANOTHER_NAMESPACE=outsider.token(account="everything"),
+    )
+    expiring = team.launch(
+        "expiring", TOKENS=json.dumps([*zip(times[2:], later, strict=True)]), PERDURE_TOKEN_FILE="/tmp/token"
+    )
+    certified = team.launch("certified", **{file.name: file.read_text() for file in tmp_path.iterdir()})
+
+    assert len(re.findall(r"(?m)^[A-Z_]+ \d{3}$", team.output(strangers))) == 5
+    assert re.search(r"(?m)^8\n.*expired", team.output(expiring))
+    assert "16" in team.output(certified).split()
+
+
+def test_the_hpa_scales_from_one_to_four_and_back_and_keeps_the_busy_pod(team):
+    def holders():
+        found = {pod.metadata.name: re.findall(r"Holding (\S+)\.", team.log(pod.metadata.name)) for pod in team.pods()}
+        return len(found) == 4 and all(len(set(held)) == 2 for held in found.values()) and found
+
+    def costs():
+        return {pod.metadata.name: int((pod.metadata.annotations or {}).get(COST, -1)) for pod in team.pods()}
+
+    assert len(team.settled()) == 1
+    team.tune_autoscaler(most=4, average=2, stabilization=3600)
+    names = [f"held-{index}" for index in range(8)]
+    for name in names:
+        team.start(name, "held", name)
+    held_by = until(holders, "four pods, with two activities each")
+    # Kubernetes would otherwise remove the newest first.
+    busy = max(team.pods(), key=lambda pod: pod.metadata.creation_timestamp).metadata.name
+    kept = held_by[busy][0]
+    for name in set(names) - {kept}:
+        team.mark(f"release-{name}")
+    until(lambda: [name for name, cost in costs().items() if cost] == [busy], "the pods' deletion costs")
+
+    team.tune_autoscaler(most=4, average=2, stabilization=0)
+    until(lambda: [pod.metadata.name for pod in team.pods()] == [busy], "the idle pods to go")
+    team.mark(f"release-{kept}")
+
+    assert [team.result(name)[0] in held_by for name in names] == [True] * 8
+    assert team.result(kept)[0] == busy
+    team.tune_autoscaler(most=10, average=100, stabilization=300)
+
+
+def test_the_replay_gate_halts_a_rollout_of_diverging_code(team):
+    [old] = team.settled()
+    team.start("open", "held", "open")
+    until(lambda: "Holding open." in team.log(old.metadata.name), "the run to be open")
+    code = (PODS / "workflows.py").read_text()
+
+    team.deploy(code.replace("    return await hold(name)", "    await asyncio.sleep(1)\n    return await hold(name)"))
+
+    def halted():
+        return [pod for pod in team.pods() if "cannot replay" in team.log(pod.metadata.name)]
+
+    [new] = until(halted, "the gate to close")
+    team.start("meanwhile", "times_eight", 5)
+    assert team.result("meanwhile") == 40
+    assert {pod.metadata.name: is_ready(pod) for pod in team.pods()} == {
+        old.metadata.name: True,
+        new.metadata.name: False,
+    }
+    team.deploy()
+    team.mark("release-open")
+    assert team.result("open")[0] == old.metadata.name
+    team.settled()
+
+
+def test_no_workflow_fails_through_a_rotation_the_loss_of_each_pod_and_a_restart_of_all(team):
+    def issuer(secret):
+        return x509.load_pem_x509_certificate(team.secret(secret, "tls.crt").encode()).issuer
+
+    def engine():
+        return [pod for name in ROLES for pod in team.settled(name, SYSTEM)]
+
+    before = {secret: issuer(secret) for secret in ("perdure-api-tls", "perdure-peer-tls", "perdure-etcd-tls")}
+    with team.under_load() as progress:
+        team.renew_certificates("--rotate")
+        team.wait_for_file(engine(), "/etc/perdure/peer/ca.crt", team.secret("perdure-peer-tls", "ca.crt"))
+        users = [pod for pod in team.core.list_namespaced_pod(team.name).items if is_ready(pod)]
+        team.wait_for_file(users, "/etc/perdure/ca.crt", team.secret("perdure-api-tls", "ca.crt"))
+        team.settled("perdure-etcd", SYSTEM)
+        team.renew_certificates("--overlap-days=0")
+        assert all(issuer(secret) != old for secret, old in before.items())
+        progress()
+
+        # Each replacement has a certificate from the new authority, which the older processes must have loaded.
+        for name in (*ROLES, "perdure-etcd", "perdure-worker"):
+            namespace = team.name if name == "perdure-worker" else SYSTEM
+            victim = team.settled(name, namespace)[0].metadata
+            team.core.delete_namespaced_pod(victim.name, namespace, grace_period_seconds=0)
+            progress()
+        team.engine_settled()
+
+        team.cluster.kubectl("rollout", "restart", "deployments,statefulsets", "-n", SYSTEM)
+        team.kubectl("rollout", "restart", "deployments")
+        team.engine_settled()
+        team.settled()
+
+    team.start("afterwards", "times_eight", 3)
+    assert team.result("afterwards") == 24
+
+
+@pytest.mark.parametrize("overlay", ["small", "existing-etcd"])
+def test_the_api_server_accepts_the_overlay(installed, overlay):
+    rendered = installed.kubectl("kustomize", ROOT / "manifests/overlays" / overlay)
+    # The Job may be here still, and cannot be changed.
+    rendered = re.sub(r"(kind: Job\nmetadata:\n  name: \S+)", r"\1-again", rendered)
+    installed.kubectl(
+        "apply",
+        "--dry-run=server",
+        "--server-side",
+        "--force-conflicts",
+        "--validate=false",
+        "--warnings-as-errors",
+        "-f",
+        "-",
+        input=rendered,
+    )
+
+
+def test_the_metrics_api_is_never_taken_from_another_owner_and_goes_with_the_component(team):
+    def owner():
+        return team.kubectl("get", "apiservice", METRICS_API, "--ignore-not-found", "-o=jsonpath={.spec.service.name}")
+
+    assert owner() == "perdure"
+    team.kubectl("delete", "clusterrole", "perdure-external-metrics")
+    until(lambda: not owner(), "the APIService to be collected")
+    spec = {"group": "external.metrics.k8s.io", "version": "v1beta1", "groupPriorityMinimum": 1, "versionPriority": 1}
+    spec |= {"service": {"namespace": "keda", "name": "keda"}, "insecureSkipTLSVerify": True}
+    other = {"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": METRICS_API}}
+    team.kubectl("create", "-f", "-", input=json.dumps(other | {"spec": spec}))
+
+    team.cluster.kubectl("apply", "-f", ROOT / "manifests/components/external-metrics/access.yaml")
+    team.renew_certificates()
+
+    assert owner() == "keda"
+    team.kubectl("delete", "apiservice", METRICS_API)
+    team.renew_certificates()
+    assert owner() == "perdure"
