@@ -143,6 +143,36 @@ spec:
                     type: array
                     items:
                       type: string
+              rerun:
+                description: Go on from a step of an earlier run, keeping the results before it. `input` or `args` replaces
+                  that step's.
+                type: object
+                required:
+                - workflowId
+                properties:
+                  workflowId:
+                    description: The id of the earlier workflow, which for a WorkflowExecution is by default its name.
+                    type: string
+                    minLength: 1
+                    maxLength: 1000
+                  runId:
+                    description: One of its runs. By default, the latest.
+                    type: string
+                    minLength: 1
+                    maxLength: 1000
+                  step:
+                    description: The name of a definition's step or, in code, the summary of an activity or child.
+                    type: string
+                    minLength: 1
+                    maxLength: 1000
+                  event:
+                    description: The id of the event that begins it, as `perdure history` shows.
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
+                x-kubernetes-validations:
+                - message: set exactly one of step and event
+                  rule: has(self.step) != has(self.event)
               workflowId:
                 description: The id of the workflow, which only one open run can have. The default is the resource's name.
                 type: string
@@ -185,8 +215,9 @@ spec:
                 minimum: 0
                 maximum: 2147483647
             x-kubernetes-validations:
-            - message: set exactly one of workflowType, definitionRef and definition
-              rule: '[has(self.workflowType), has(self.definitionRef), has(self.definition)].exists_one(set, set)'
+            - message: set exactly one of workflowType, definitionRef and definition, or rerun
+              rule: '[has(self.workflowType), has(self.definitionRef), has(self.definition), has(self.rerun)].exists_one(set,
+                set)'
             - message: taskQueue is required with workflowType
               rule: '!has(self.workflowType) || has(self.taskQueue)'
             - rule: 'self == oldSelf || (!(has(self.suspend) ? has(oldSelf.suspend) && self.suspend == oldSelf.suspend : !has(oldSelf.suspend))
@@ -202,10 +233,11 @@ spec:
                 : !has(oldSelf.executionTimeout)) && (has(self.runTimeout) ? has(oldSelf.runTimeout) && self.runTimeout ==
                 oldSelf.runTimeout : !has(oldSelf.runTimeout)) && (has(self.taskTimeout) ? has(oldSelf.taskTimeout) && self.taskTimeout
                 == oldSelf.taskTimeout : !has(oldSelf.taskTimeout)) && (has(self.retry) ? has(oldSelf.retry) && self.retry
-                == oldSelf.retry : !has(oldSelf.retry)) && (has(self.workflowId) ? has(oldSelf.workflowId) && self.workflowId
-                == oldSelf.workflowId : !has(oldSelf.workflowId)) && (has(self.idReusePolicy) ? has(oldSelf.idReusePolicy)
-                && self.idReusePolicy == oldSelf.idReusePolicy : !has(oldSelf.idReusePolicy)) && (has(self.idConflictPolicy)
-                ? has(oldSelf.idConflictPolicy) && self.idConflictPolicy == oldSelf.idConflictPolicy : !has(oldSelf.idConflictPolicy))'
+                == oldSelf.retry : !has(oldSelf.retry)) && (has(self.rerun) ? has(oldSelf.rerun) && self.rerun == oldSelf.rerun
+                : !has(oldSelf.rerun)) && (has(self.workflowId) ? has(oldSelf.workflowId) && self.workflowId == oldSelf.workflowId
+                : !has(oldSelf.workflowId)) && (has(self.idReusePolicy) ? has(oldSelf.idReusePolicy) && self.idReusePolicy
+                == oldSelf.idReusePolicy : !has(oldSelf.idReusePolicy)) && (has(self.idConflictPolicy) ? has(oldSelf.idConflictPolicy)
+                && self.idConflictPolicy == oldSelf.idConflictPolicy : !has(oldSelf.idConflictPolicy))'
               message: only suspend, cancel, deletionPolicy, ttlSecondsAfterFinished can be changed; for a new run, use a
                 new name or delete this one
             - rule: '!(has(oldSelf.cancel) && oldSelf.cancel) || has(self.cancel) && self.cancel'

@@ -7,7 +7,7 @@ import yaml
 
 from perdure_protocol.resources.common import GROUP, VERSION, Rule
 from perdure_protocol.resources.execution import ExecutionSpec
-from perdure_protocol.resources.kinds import DEFINITION, EXECUTION, KINDS, SCHEDULE, SIGNAL, Kind
+from perdure_protocol.resources.kinds import DEFINITION, EXECUTION, KINDS, POLICIES, SCHEDULE, SIGNAL, Kind
 from perdure_protocol.resources.schema import FREE_FORM, Schema, structural_schema
 
 CRDS = Path(__file__).parents[1] / "crds"
@@ -23,6 +23,7 @@ def ready(part: str) -> str:
 
 
 COLUMNS = {
+    **{kind: [column("Ready", ready("status"))] for kind in POLICIES},
     EXECUTION: [
         column("Workflow", ".status.workflowType"),
         column("Status", ".status.phase"),

@@ -21,7 +21,7 @@ from perdure_protocol.background import Background
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.resources.checking import Fault, run_in
-from perdure_protocol.resources.kinds import DEFINITION, EXECUTION, SCHEDULE, Kind
+from perdure_protocol.resources.kinds import DEFINITION, EXECUTION, POLICIES, SCHEDULE, Kind
 from perdure_protocol.resources.manifests import Manifests
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
@@ -64,14 +64,15 @@ class LocalRun:
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
 
-            # Definitions are published before an execution can name one as its workflowType.
-            for key in [(await self._api.apply(each)).key for each in self._manifests.of(DEFINITION)]:
-                while (DEFINITION, key) not in self._said:
+            # These are in force before an execution needs them.
+            first = (*POLICIES, DEFINITION)
+            for applied in [await self._api.apply(each) for each in self._manifests.resources if each.kind in first]:
+                while (applied.kind, applied.key) not in self._said:
                     await self._next_change()
             for manifest in self._manifests.resources:
                 if manifest.kind is SCHEDULE:
                     click.echo(f"Note: {manifest.place.title} is valid, and runs only in a cluster.", err=True)
-                elif manifest.kind is not DEFINITION:
+                elif manifest.kind not in first:
                     await self._api.apply(manifest)
             while self._interruptions < 2 and not all(map(_will_not_move, self._executions.values())):
                 await self._next_change()

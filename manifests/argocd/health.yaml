@@ -23,3 +23,5 @@ data:
   resource.customizations.health.perdure.io_WorkflowDefinition: *check
   resource.customizations.health.perdure.io_WorkflowSchedule: *check
   resource.customizations.health.perdure.io_WorkflowSignal: *check
+  resource.customizations.health.perdure.io_WorkflowPolicy: *check
+  resource.customizations.health.perdure.io_WorkflowAccessPolicy: *check

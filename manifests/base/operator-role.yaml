@@ -10,6 +10,12 @@ rules:
   - apiGroups: [perdure.io]
     resources: [workflowdefinitions/status, workflowexecutions/status, workflowschedules/status, workflowsignals/status]
     verbs: [update]
+  - apiGroups: [perdure.io]
+    resources: [workflowaccesspolicies, workflowpolicies]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [perdure.io]
+    resources: [workflowaccesspolicies/status, workflowpolicies/status]
+    verbs: [update]
   # For schedules, history limits and times to live.
   - apiGroups: [perdure.io]
     resources: [workflowexecutions]

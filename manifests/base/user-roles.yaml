@@ -9,6 +9,9 @@ rules:
   - apiGroups: [perdure.io]
     resources: [workflowdefinitions, workflowexecutions, workflowschedules, workflowsignals]
     verbs: [get, list, watch]
+  - apiGroups: [perdure.io]
+    resources: [workflowaccesspolicies, workflowpolicies]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -21,4 +24,16 @@ rules:
   # Not their status, which only the operator writes.
   - apiGroups: [perdure.io]
     resources: [workflowdefinitions, workflowexecutions, workflowschedules, workflowsignals]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: perdure-policy-admin
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+  # These decide who may reach into a namespace and what it keeps, so editors cannot change them.
+  - apiGroups: [perdure.io]
+    resources: [workflowaccesspolicies, workflowpolicies]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]

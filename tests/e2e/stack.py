@@ -16,6 +16,7 @@ from temporalio.api.workflowservice import v1 as workflowservice
 
 from perdure_operator.kubernetes.starting import json_payloads
 from perdure_protocol.resources.common import API_VERSION, GROUP, VERSION
+from perdure_protocol.resources.kinds import KINDS
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, free_port
 
@@ -27,6 +28,7 @@ QUEUE = "tests"
 EXECUTION, DEFINITION, SIGNAL, SCHEDULE = (
     f"Workflow{kind}" for kind in ("Execution", "Definition", "Signal", "Schedule")
 )
+POLICY, ACCESS_POLICY = "WorkflowPolicy", "WorkflowAccessPolicy"
 
 
 def condition(resource, name):
@@ -107,7 +109,7 @@ class Namespace:
 
     def close(self):
         """Leaves nothing that would keep running, or that a later operator would take up."""
-        for kind in (SCHEDULE, SIGNAL, EXECUTION, DEFINITION):
+        for kind in (SCHEDULE, SIGNAL, EXECUTION, DEFINITION, POLICY, ACCESS_POLICY):
             for each in self.list(kind):
                 if each["metadata"].get("finalizers"):
                     with suppress(client.ApiException):
@@ -117,7 +119,7 @@ class Namespace:
 
     def call(self, verb, kind, *args, part="", **options):
         method = getattr(self._objects, f"{verb}_namespaced_custom_object{part}")
-        return method(GROUP, VERSION, self.name, f"{kind.lower()}s", *args, **options)
+        return method(GROUP, VERSION, self.name, KINDS[kind].plural, *args, **options)
 
     @staticmethod
     def _poll(read, holds, timeout=60, pause=0.1):

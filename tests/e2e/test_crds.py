@@ -8,7 +8,7 @@ from kubernetes.client import ApiException
 from perdure_protocol.resources.documents import read_documents
 from perdure_protocol.resources.kinds import KINDS
 from perdure_protocol.resources.manifests import load_manifests
-from tests.e2e.stack import DEFINITION, EXECUTION, ROOT, SCHEDULE, SIGNAL, manifest
+from tests.e2e.stack import ACCESS_POLICY, DEFINITION, EXECUTION, POLICY, ROOT, SCHEDULE, SIGNAL, manifest
 from tests.support.processes import wait_until
 
 FREE_FORM = {"list": [1, None, 2.5, {"deep": True}], "text": "${kept}"}
@@ -32,7 +32,8 @@ def filled(schema, definitions):
         case "string" if schema.get("format") == "date-time":
             return "2026-01-01T00:00:00Z"
         case "string":
-            return "1h30m" if "ms|s" in schema.get("pattern", "") else "text"
+            pattern = schema.get("pattern", "")
+            return "1h30m" if "ms|s" in pattern else "team/name" if "]+/[" in pattern else "text"
     return {"integer": 7, "number": 1.5, "boolean": True}.get(schema.get("type"), FREE_FORM)
 
 
@@ -49,7 +50,9 @@ def specs_that_cover(kind):
     spec = every_field(KINDS[kind].spec)
     workflows = ("workflowType", "definitionRef", "definition")
     if kind == EXECUTION:
-        return [with_only(spec, kept, workflows) for kept in workflows]
+        sources = (*workflows, "rerun")
+        spec["rerun"], by_event = (with_only(spec["rerun"], kept, ("step", "event")) for kept in ("step", "event"))
+        return [*(with_only(spec, kept, sources) for kept in sources), {"rerun": by_event}]
     if kind == SIGNAL:
         return [with_only(spec, kept, ("executionRef", "workflowId")) for kept in ("executionRef", "workflowId")]
     if kind == SCHEDULE:
@@ -61,7 +64,7 @@ def specs_that_cover(kind):
     return [spec]
 
 
-@pytest.mark.parametrize("kind", [EXECUTION, DEFINITION, SIGNAL, SCHEDULE])
+@pytest.mark.parametrize("kind", KINDS)
 def test_no_field_is_pruned(namespace, kind):
     for index, spec in enumerate(specs_that_cover(kind)):
         stored = namespace.create(kind, f"full-{index}", spec)
@@ -148,6 +151,8 @@ def test_kubectl_lists_and_explains_all_kinds(namespace):
     namespace.create(EXECUTION, "listed", {"workflowType": "a", "taskQueue": "b", "suspend": True})
     template = {"spec": {"workflowType": "a", "taskQueue": "b"}}
     namespace.create(SCHEDULE, "listed", {"every": "1h", "suspend": True, "template": template})
+    namespace.create(POLICY, "listed", {})
+    namespace.create(ACCESS_POLICY, "listed", {"rules": [{"namespaces": ["a"], "names": ["b"]}]})
     listed = namespace.kubectl("get", "perdure", "-o", "name").split()
     assert {f"{kind.lower()}.perdure.io/listed" for kind in KINDS} <= set(listed)
     assert "until purged" in " ".join(namespace.kubectl("explain", "wfx.spec.idReusePolicy").split())
@@ -163,5 +168,8 @@ def test_the_view_edit_and_admin_roles_gain_the_resources(namespace):
 
     wait_until(lambda: may("view", "list", "workflowschedules") and may("admin", "delete", "workflowexecutions"))
     assert may("edit", "create", "workflowsignals")
+    wait_until(lambda: may("admin", "create", "workflowaccesspolicies"))
+    assert may("view", "list", "workflowpolicies")
+    assert not may("edit", "create", "workflowaccesspolicies")
     assert not may("view", "create", "workflowsignals")
     assert not may("admin", "update", "workflowexecutions", "--subresource=status")

@@ -12,7 +12,7 @@ from perdure_operator.kubernetes.api import Json, Key, Resource, Stale
 from perdure_operator.kubernetes.claims import owns, scheduled_run_id_of, workflow_id_of
 from perdure_operator.kubernetes.context import Context
 from perdure_operator.kubernetes.follower import Follower, has_ended, look_up, run_id_of
-from perdure_operator.kubernetes.starting import start_request
+from perdure_operator.kubernetes.starting import rerun, start_request
 from perdure_operator.kubernetes.steering import steer
 from perdure_operator.kubernetes.verdict import Halt, clip, pending
 from perdure_operator.kubernetes.work_queue import WorkQueue
@@ -138,7 +138,10 @@ class Executions:
         # This write fails on any but the latest version, so a stale copy starts nothing.
         resource = await self._cache.hold(resource)
         try:
-            started = await self._engine.call(calls.START, request)
+            if spec.rerun:
+                run_id = await rerun(self._engine, request, spec.rerun)
+            else:
+                run_id = (await self._engine.call(calls.START, request)).run_id
         except AlreadyExists:
             await self._lose_claim(resource, spec)
         except InvalidArgument as error:
@@ -146,7 +149,7 @@ class Executions:
         except CallError as error:
             await self._report(resource, pending("WaitingForEngine", f"The start is being retried: {error}"), {})
             raise
-        self._follow(resource, started.run_id)
+        self._follow(resource, run_id)
 
     async def _own_run(self, resource: Resource) -> RunStatus | None:
         run = await persist(lambda: look_up(self._engine, resource.key.namespace, workflow_id_of(resource)))

@@ -1,4 +1,4 @@
-"""The reconcilers of all four kinds, over one cache."""
+"""The reconcilers of all kinds, over one cache."""
 
 import asyncio
 
@@ -6,10 +6,12 @@ from perdure_operator.kubernetes.api import Api
 from perdure_operator.kubernetes.context import Context
 from perdure_operator.kubernetes.definitions import Definitions
 from perdure_operator.kubernetes.executions import Executions
+from perdure_operator.kubernetes.policies import Policies
 from perdure_operator.kubernetes.schedules import Schedules
 from perdure_operator.kubernetes.signals import Signals
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.resources.kinds import POLICIES
 
 
 class Reconcilers:
@@ -19,7 +21,13 @@ class Reconcilers:
         self._context = context = Context(engine, api, clock)
         self.cache = context.cache
         self._executions = Executions(context)
-        others = (Definitions(context), Signals(context), Schedules(context))
+        policies = [Policies(context, kind) for kind in POLICIES]
+        others: list[Policies | Definitions | Signals | Schedules] = [
+            *policies,
+            Definitions(context),
+            Signals(context),
+            Schedules(context),
+        ]
         self._queues = [self._executions.queue, *(each.queue for each in others)]
 
     async def run(self) -> None:

@@ -17,9 +17,12 @@ from perdure_protocol import calls, search_attributes
 from perdure_protocol.definition import DefinitionSpec, prepare_start, referenced_definitions
 from perdure_protocol.definition.start import definition_header
 from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.errors import AlreadyExists, InvalidArgument
+from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.proto.repair_pb2 import RerunRequest
+from perdure_protocol.protos import recast
+from perdure_protocol.repair_calls import RERUN
 from perdure_protocol.resources.checking import InvalidResource, check_in_thread
-from perdure_protocol.resources.execution import DefinitionRef, DefinitionStatus, RunSpec
+from perdure_protocol.resources.execution import DefinitionRef, DefinitionStatus, Rerun, RunSpec
 from perdure_protocol.resources.kinds import DEFINITION
 from perdure_protocol.viewing.standing import failed
 
@@ -74,6 +77,19 @@ async def start_request(
         if not request.task_queue.name:
             raise Halt(failed("InvalidSpec", f"Set spec.taskQueue, here or in the WorkflowDefinition {name}."))
     return request
+
+
+async def rerun(engine: Endpoint, start: StartWorkflowExecutionRequest, source: Rerun) -> str:
+    """In place of the start. Returns the run's id."""
+    request = recast(start, RerunRequest, new_workflow_id=start.workflow_id, workflow_id=source.workflow_id)
+    request.MergeFrom(RerunRequest(run_id=source.run_id or ""))
+    request.MergeFrom(RerunRequest(step=source.step) if source.step else RerunRequest(event_id=source.event or 0))
+    if not start.input.payloads:
+        request.ClearField("input")
+    try:
+        return (await engine.call(RERUN, request)).run_id
+    except (NotFound, FailedPrecondition) as error:
+        raise Halt(failed("CannotRerun", f"Cannot rerun {source.workflow_id}: {error.message}")) from None
 
 
 async def descendants(cache: Cache, namespace: str, steps: DefinitionSpec) -> dict[str, DefinitionSpec]:

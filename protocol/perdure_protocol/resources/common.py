@@ -1,4 +1,4 @@
-"""The parts that all four kinds have: metadata and conditions."""
+"""The parts that all kinds have: metadata and conditions."""
 
 import re
 from typing import Annotated, Literal, NamedTuple

@@ -67,12 +67,35 @@ class RunSpec(Arguments):
     """Run the whole workflow again if it fails. By default it is not retried."""
 
     @model_validator(mode="after")
-    def _names_one_workflow(self) -> Self:
+    def _is_complete(self) -> Self:
+        self._check_workflow()
+        return self
+
+    def _check_workflow(self) -> None:
         exactly_one(self, "workflow_type", "definition_ref", "definition")
         if self.workflow_type and not self.task_queue:
             raise ValueError("taskQueue is required with workflowType")
         if self.definition and not (self.task_queue or self.definition.task_queue):
             raise ValueError("taskQueue is required, here or in the definition")
+
+
+class Rerun(Model):
+    """An earlier run in this namespace, and the activity, timer or child from which to run again."""
+
+    RULES: ClassVar[list[Rule]] = [Rule("has(self.step) != has(self.event)", "set exactly one of step and event")]
+
+    workflow_id: Name
+    """The id of the earlier workflow, which for a WorkflowExecution is by default its name."""
+    run_id: Name | None = None
+    """One of its runs. By default, the latest."""
+    step: Name | None = None
+    """The name of a definition's step or, in code, the summary of an activity or child."""
+    event: int | None = Field(default=None, ge=1, le=2**31 - 1)
+    """The id of the event that begins it, as `perdure history` shows."""
+
+    @model_validator(mode="after")
+    def _names_one_place(self) -> Self:
+        exactly_one(self, "step", "event")
         return self
 
 
@@ -80,7 +103,17 @@ class ExecutionSpec(RunSpec):
     """What to run, and how to steer it. Only suspend, cancel, deletionPolicy and ttlSecondsAfterFinished can change."""
 
     MUTABLE: ClassVar[tuple[str, ...]] = ("suspend", "cancel", "deletion_policy", "ttl_seconds_after_finished")
+    RULES: ClassVar[list[Rule]] = [
+        Rule(
+            "[has(self.workflowType), has(self.definitionRef), has(self.definition), has(self.rerun)]"
+            ".exists_one(set, set)",
+            "set exactly one of workflowType, definitionRef and definition, or rerun",
+        ),
+        *RunSpec.RULES[1:],
+    ]
 
+    rerun: Rerun | None = None
+    """Go on from a step of an earlier run, keeping the results before it. `input` or `args` replaces that step's."""
     workflow_id: Name | None = None
     """The id of the workflow, which only one open run can have. The default is the resource's name."""
     id_reuse_policy: Literal["AllowDuplicate", "AllowDuplicateFailedOnly", "RejectDuplicate"] = "AllowDuplicate"
@@ -101,6 +134,15 @@ class ExecutionSpec(RunSpec):
         if self.id_reuse_policy == "RejectDuplicate" and self.id_conflict_policy == "TerminateExisting":
             raise ValueError("idConflictPolicy TerminateExisting would run again what RejectDuplicate runs once")
         return self
+
+    def _check_workflow(self) -> None:
+        if self.rerun is None:
+            return super()._check_workflow()
+        fields = ExecutionSpec.model_fields
+        for name in (*RunSpec.model_fields, "id_reuse_policy", "id_conflict_policy"):
+            if name not in Arguments.model_fields and getattr(self, name) != fields[name].default:
+                raise ValueError(f"{fields[name].alias} cannot be set with rerun")
+        return None
 
     def fingerprint(self) -> str:
         """Identifies what runs. Defaults are left out, so that a new field does not change it."""

@@ -1,4 +1,4 @@
-"""The four kinds of resource."""
+"""The kinds of resource."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from perdure_protocol.definition import DefinitionSpec
 from perdure_protocol.resources.base import Model
 from perdure_protocol.resources.common import Status
 from perdure_protocol.resources.execution import ExecutionSpec, ExecutionStatus
+from perdure_protocol.resources.policy import AccessPolicySpec, PolicySpec, PolicyStatus
 from perdure_protocol.resources.schedule import ScheduleSpec, ScheduleStatus
 from perdure_protocol.resources.signal import SignalSpec, SignalStatus
 
@@ -26,7 +27,7 @@ class Kind:
 
     @property
     def plural(self) -> str:
-        return f"{self.name.lower()}s"
+        return f"{self.name.lower()}s".replace("policys", "policies")
 
 
 EXECUTION = Kind(
@@ -59,5 +60,20 @@ SCHEDULE = Kind(
     ScheduleSpec,
     ScheduleStatus,
 )
+POLICY = Kind(
+    "WorkflowPolicy",
+    "wfp",
+    "How long a namespace keeps its finished runs, and the limits on its open ones.",
+    PolicySpec,
+    PolicyStatus,
+)
+ACCESS_POLICY = Kind(
+    "WorkflowAccessPolicy",
+    "wfap",
+    "Which other namespaces, and which clients, may use a namespace's workflows and activities.",
+    AccessPolicySpec,
+    PolicyStatus,
+)
 
-KINDS = {kind.name: kind for kind in (DEFINITION, EXECUTION, SIGNAL, SCHEDULE)}
+POLICIES = (POLICY, ACCESS_POLICY)
+KINDS = {kind.name: kind for kind in (DEFINITION, EXECUTION, SIGNAL, SCHEDULE, *POLICIES)}

@@ -28,7 +28,7 @@ def undescribed(schema, path):
         yield from undescribed(field, f"{path}.{name}")
 
 
-@pytest.mark.parametrize("kind", ["definitions", "executions", "schedules", "signals"])
+@pytest.mark.parametrize("kind", ["definitions", "executions", "schedules", "signals", "policies", "accesspolicies"])
 def test_every_field_has_a_description(kind):
     [version] = yaml.safe_load((ROOT / f"crds/workflow{kind}.yaml").read_text())["spec"]["versions"]
     # The API server describes this one itself, and allows no other text.

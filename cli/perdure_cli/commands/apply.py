@@ -1,0 +1,48 @@
+"""`perdure apply`"""
+
+from pathlib import Path
+
+import click
+
+from perdure_cli import options
+
+
+@click.command()
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True))
+@click.option("--delete", is_flag=True, help="Remove these policies instead.")
+@options.connected
+def command(target: options.Target, paths: tuple[Path, ...], delete: bool) -> None:
+    """Set policies on an engine that has no Kubernetes.
+
+    The files hold WorkflowPolicies and WorkflowAccessPolicies. In a cluster, give them to kubectl.
+    """
+    import perdure
+    from perdure_cli.exits import Exit, Stop
+    from perdure_cli.manifests import load_or_exit
+    from perdure_cli.output import say
+    from perdure_cli.session import perform
+    from perdure_operator.kubernetes.starting import Namespaces
+    from perdure_protocol.repair_calls import SET_POLICY
+    from perdure_protocol.resources.policy import AccessPolicySpec, PolicySpec, policy_request
+
+    policies = []
+    for manifest in load_or_exit(paths, standalone=False).resources:
+        if not (isinstance(manifest.spec, PolicySpec | AccessPolicySpec) and manifest.metadata.name):
+            raise Stop(Exit.BAD_INPUT, f"{manifest.place.title} is not a named policy. Nothing was applied.")
+        policies.append((manifest, manifest.metadata.name, None if delete else manifest.spec))
+
+    async def main(client: perdure.Client) -> None:
+        for manifest, name, spec in policies:
+            named = "namespace" in manifest.metadata.model_fields_set
+            namespace = manifest.metadata.namespace if named else client.namespace
+            request = policy_request(manifest.kind.name, namespace, name, spec)
+            try:
+                await client.connection.call(SET_POLICY, request)
+            except perdure.NotFound:
+                if delete:
+                    raise
+                await Namespaces(client.connection).ensure(namespace)
+                await client.connection.call(SET_POLICY, request)
+            say(f"{request.name} is {'removed from' if delete else 'in force in'} the namespace {namespace}.")
+
+    perform(target, main, changes=True)
