@@ -113,11 +113,14 @@ async def signal_with_start(
     runs = context.runs
     while True:
         workflow, current = await runs.open(request.namespace, request.workflow_id)
+        if run_id := earlier_start(workflow, request.request_id):
+            await runs.confirm(workflow)
+            return api.SignalWithStartWorkflowExecutionResponse(
+                run_id=run_id, first_execution_run_id=run_id, started=True
+            )
         try:
-            if current and (
-                earlier_start(workflow, request.request_id) or signals.has_seen(current.run, request.request_id)
-            ):
-                begun = Begun(current, earlier_start(workflow, request.request_id) == current.run.run_id)
+            if current and signals.has_seen(current.run, request.request_id):
+                begun = Begun(current, started=False)
             else:
                 begun = begin(context, workflow, current, asked, deliver)
                 if not begun.started:

@@ -62,7 +62,7 @@ def complete(
     _set_stickiness(run, request, outcome.stays)
 
     run.task = None
-    if run.admitted and not forced:
+    if run.admitted and not forced and run.close is None:
         updates.reject_ignored(run)
     if run.close is None:
         if history.flush(run) or forced:
