@@ -12,9 +12,10 @@ from temporalio.api.history.v1 import HistoryEvent
 from perdure_cluster.reader import BatchedReader
 from perdure_cluster.store import Item, Range, prefix_end, under
 from perdure_controller.custody import Custody
-from perdure_controller.machine import records
-from perdure_controller.machine.state import Run
+from perdure_controller.machine import closing, records
+from perdure_controller.machine.state import Effects, Run
 from perdure_controller.storage import values
+from perdure_controller.storage.archive import HALF_PURGED
 from perdure_controller.storage.layout import (
     EVENTS,
     STATE,
@@ -75,6 +76,8 @@ class RunReader:
             _restore(run, chain, found)
             chain.check_tip(tip.items[0].value if tip.items else None, run.version)
         except Damaged as error:
+            if (await self.reader.read(Range(keys.prefix + HALF_PURGED)))[0].items:
+                return Loaded(_remains(name), chain, Record(), records=[], active=True)
             run, fault = _salvage(name, found), error
         blobs = any(item.value.startswith(values.BLOB) for item in state.items)
         return Loaded(
@@ -171,6 +174,15 @@ def _restore(run: Run, chain: Chain, found: Iterable[Stored]) -> None:
         records.restore(run, sized)
     except records.Gap as gap:
         raise Damaged(str(gap)) from None
+
+
+def _remains(name: RunName) -> Run:
+    """Just enough of a run for its purge to finish."""
+    run = Run(*name)
+    records.stand_in(run)
+    closing.mark_for_purge(run, recursive=False)
+    run.record, run.effects = None, Effects()
+    return run
 
 
 def _salvage(name: RunName, found: list[Stored]) -> Run:
