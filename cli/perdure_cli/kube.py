@@ -131,5 +131,6 @@ class _Kubectl:
 
 
 def _failure(problem: str, complaint: str, status: Exit = Exit.UNREACHABLE) -> Stop:
-    last_line = complaint.strip().rpartition("\n")[2]
-    return Stop(Exit.DENIED if "forbidden" in last_line else status, f"{problem}\nkubectl said: {last_line}")
+    # Retries are logged before the error, and advice follows it.
+    said = (re.findall(r"(?im)^error.*", complaint) or [complaint.strip()])[-1]
+    return Stop(Exit.DENIED if "forbidden" in said else status, f"{problem}\nkubectl said: {said}")

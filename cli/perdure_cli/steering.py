@@ -1,11 +1,10 @@
 """Ending, suspending and rerunning."""
 
-from typing import Any, Literal
-
-from temporalio.api.batch.v1 import BatchOperationCancellation, BatchOperationTermination
+from typing import Literal
 
 import perdure
-from perdure_cli.bulk import in_batch
+from perdure.client.selection import OPEN
+from perdure_cli.bulk import for_matching
 from perdure_cli.exits import Exit, Stop
 from perdure_cli.options import Target, check_choice
 from perdure_cli.output import note, say
@@ -16,10 +15,6 @@ from perdure_protocol.viewing.listing import status_of
 from perdure_protocol.viewing.timeline import Span, Timeline, last_failed_step, read_events
 
 _STEPS_NAMED = 20
-_ENDINGS: dict[str, dict[str, Any]] = {
-    "cancel": {"cancellation_operation": BatchOperationCancellation()},
-    "terminate": {"termination_operation": BatchOperationTermination()},
-}
 
 
 def end_runs(
@@ -37,7 +32,7 @@ def end_runs(
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
-            await in_batch(client, verb, filter or "", dry_run, yes, reason, **_ENDINGS[verb])
+            await for_matching(client, verb, filter or "", OPEN, dry_run, yes, lambda runs: getattr(runs, verb)(reason))
             return
         run, handle = await look_up(client, workflow_id, run_id), client.handle(workflow_id, run_id=run_id)
         status = status_of(run.description.workflow_execution_info)

@@ -1,5 +1,7 @@
 """`perdure purge`"""
 
+from functools import partial
+
 import click
 
 from perdure_cli import options
@@ -22,21 +24,27 @@ def command(
     dry_run: bool,
     yes: bool,
 ) -> None:
-    """Delete finished runs and their histories, for good."""
+    """Delete finished runs and their histories, for good.
+
+    With --filter, the number shown beforehand leaves out the children that --recursive adds.
+    """
     options.check_choice(workflow_id, run_id, filter)
     import perdure
-    from perdure_cli.bulk import purge_matching, runs_text
+    from perdure.client.selection import CLOSED, Selection
+    from perdure_cli.bulk import for_matching, runs_text
     from perdure_cli.output import say
     from perdure_cli.session import perform
     from perdure_protocol.proto.repair_pb2 import PurgeRequest
     from perdure_protocol.repair_calls import PURGE
 
     async def main(client: perdure.Client) -> None:
-        request = PurgeRequest(namespace=client.namespace, recursive=recursive, force=force, dry_run=dry_run)
         if workflow_id is None:
-            await purge_matching(client, filter or "", request, yes)
+            among = "WorkflowId != ''" if force else CLOSED
+            purge = partial(Selection.purge, recursive=recursive, force=force)
+            await for_matching(client, "purge", filter or "", among, dry_run, yes, purge)
         else:
-            request.workflow_id, request.run_id = workflow_id, run_id
+            request = PurgeRequest(namespace=client.namespace, workflow_id=workflow_id, run_id=run_id)
+            request.recursive, request.force, request.dry_run = recursive, force, dry_run
             count = (await client.connection.call(PURGE, request)).runs
             say(f"{'Would purge' if dry_run else 'Purged'} {runs_text(count)}.")
 

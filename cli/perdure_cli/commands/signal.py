@@ -34,19 +34,19 @@ def command(
     options.check_choice(workflow_id, run_id, filter)
     if key and filter:
         raise click.UsageError("--key goes with a WORKFLOW_ID, not with --filter.")
-    from temporalio.api.batch.v1 import BatchOperationSignal
 
     import perdure
-    from perdure_cli.bulk import in_batch
+    from perdure.client.selection import OPEN
+    from perdure_cli.bulk import for_matching
     from perdure_cli.output import say
     from perdure_cli.session import perform
     from perdure_cli.steering import open_run
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
-            operation = BatchOperationSignal(signal=name)
-            operation.input.payloads.extend([input] if input else [])
-            await in_batch(client, "signal", filter or "", dry_run, yes, "", signal_operation=operation)
+            await for_matching(
+                client, "signal", filter or "", OPEN, dry_run, yes, lambda runs: runs.signal(name, input)
+            )
             return
         await open_run(client, workflow_id, run_id)
         if not dry_run:
