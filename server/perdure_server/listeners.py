@@ -9,7 +9,7 @@ from perdure_protocol import limits
 from perdure_protocol.credentials import Tls
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS
-from perdure_protocol.stream.server import stream_service
+from perdure_protocol.stream.server import Streams, stream_service
 from perdure_server.settings import BadSettings, host_of
 from perdure_server.tls import grpc_credentials
 
@@ -27,6 +27,7 @@ _OPTIONS = (
 class Listener:
     def __init__(self, address: str, tls: Tls | None) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
+        self._streams = Streams()
         self.address = self.bind(address, tls)
 
     def bind(self, address: str, tls: Tls | None) -> str:
@@ -38,7 +39,9 @@ class Listener:
         return f"{host_of(address)}:{port}"
 
     async def serve_api(self, api: Handlers, identify: bool) -> None:
-        self._server.add_generic_rpc_handlers([stream_service("Frontend", api), *unary_services(api, identify)])
+        self._server.add_generic_rpc_handlers(
+            [stream_service("Frontend", api, self._streams), *unary_services(api, identify)]
+        )
         names = [service.full_name for service in SERVICES]
         checks = health.aio.HealthServicer()
         for name in names:
@@ -50,11 +53,12 @@ class Listener:
     async def serve_peers(self, handlers: dict[str, Handlers]) -> None:
         self._server.add_generic_rpc_handlers(
             [
-                stream_service("History", handlers.get("history", Handlers())),
-                stream_service("Matching", handlers.get("matching", Handlers())),
+                stream_service("History", handlers.get("history", Handlers()), self._streams),
+                stream_service("Matching", handlers.get("matching", Handlers()), self._streams),
             ]
         )
         await self._server.start()
 
     async def close(self) -> None:
+        await self._streams.drain()
         await self._server.stop(None)

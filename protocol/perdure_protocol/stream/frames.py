@@ -35,6 +35,10 @@ class Outbox:
         self._room = 0
         self._filled = asyncio.Event()
 
+    @property
+    def is_written(self) -> bool:
+        return not self._filled.is_set()
+
     def add(self, id: int, body: bytes = b"") -> Frame:
         if self._room <= 0 or not self._batches:
             self._batches.append(Batch())

@@ -1,28 +1,57 @@
 """The answering end of a stream."""
 
 import asyncio
+import contextlib
 import contextvars
 from collections.abc import AsyncIterator
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from perdure_protocol import limits
+from perdure_protocol import calls, limits
 from perdure_protocol.endpoint import Caller, Handlers, caller, deadline
-from perdure_protocol.errors import CallError, ResourceExhausted
+from perdure_protocol.errors import CallError, Moved, ResourceExhausted
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
 from perdure_protocol.stream.frames import PRESENT_TOKEN, Outbox, Service
 
+# If the reply to one of these is lost, a task has started that no worker knows of, and its run waits out a timeout.
+_STARTS_TASKS = {
+    call.name
+    for call in (calls.ADVANCE, calls.COMPLETE_WORKFLOW_TASK, calls.START_WORKFLOW_TASK, calls.START_ACTIVITY_TASK)
+}
+_DRAIN_SECONDS = 2
 
-def stream_service(service: Service, handlers: Handlers) -> grpc.GenericRpcHandler:
+
+class Streams:
+    """Those that one listener has open."""
+
+    def __init__(self) -> None:
+        self.draining = False
+        self.open: dict[_Stream, None] = {}
+
+    async def drain(self) -> None:
+        """Turns new calls away, unapplied, and waits until the replies that must not be lost are written."""
+        self.draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                for stream in list(self.open):
+                    while stream in self.open and stream.owes_replies():
+                        await asyncio.sleep(0.005)
+
+
+def stream_service(service: Service, handlers: Handlers, streams: Streams) -> grpc.GenericRpcHandler:
     async def exchange(batches: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
         await context.send_initial_metadata(())
+        stream = _Stream(handlers, caller_of(context), streams)
+        streams.open[stream] = None
         try:
-            await _Stream(handlers, caller_of(context)).serve(batches, context)
+            await stream.serve(batches, context)
         except DecodeError:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A message on the stream is not a Batch.")
         except CallError as error:
             await context.abort(error.code, error.message)
+        finally:
+            del streams.open[stream]
 
     return grpc.method_handlers_generic_handler(
         f"perdure.v1.{service}", {"Exchange": grpc.stream_stream_rpc_method_handler(exchange)}
@@ -39,7 +68,8 @@ def caller_of(context: "grpc.aio.ServicerContext[bytes, bytes]") -> Caller:
 
 
 class _Stream:
-    def __init__(self, handlers: Handlers, who: Caller) -> None:
+    def __init__(self, handlers: Handlers, who: Caller, streams: Streams) -> None:
+        self._streams = streams
         self._handlers = handlers
         self._caller = who
         self._loop = asyncio.get_running_loop()
@@ -58,6 +88,9 @@ class _Stream:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    def owes_replies(self) -> bool:
+        return not self._outbox.is_written or any(task.get_name() in _STARTS_TASKS for task in self._running.values())
+
     async def _read(self, batches: AsyncIterator[bytes]) -> None:
         async for batch in batches:
             for frame in Batch.FromString(batch).frames:
@@ -71,10 +104,14 @@ class _Stream:
             return
         if call == PRESENT_TOKEN:
             self._caller.token = frame.body
+        elif self._streams.draining:
+            self._refuse(id, Moved("This host is stopping."))
         elif len(self._running) >= limits.CALLS_PER_STREAM:
             self._refuse(id, ResourceExhausted(f"A stream may have {limits.CALLS_PER_STREAM} calls open."))
         else:
-            self._running[id] = self._loop.create_task(self._answer(id, frame), context=contextvars.Context())
+            self._running[id] = self._loop.create_task(
+                self._answer(id, frame), name=call, context=contextvars.Context()
+            )
 
     async def _answer(self, id: int, frame: Frame) -> None:
         caller.set(self._caller)

@@ -210,19 +210,12 @@ def test_no_workflow_fails_through_a_rotation_the_loss_of_each_pod_and_a_restart
 
 @pytest.mark.parametrize("overlay", ["small", "existing-etcd"])
 def test_the_api_server_accepts_the_overlay(installed, overlay):
-    rendered = installed.kubectl("kustomize", ROOT / "manifests/overlays" / overlay)
-    # The Job may be here still, and cannot be changed.
-    rendered = re.sub(r"(kind: Job\nmetadata:\n  name: \S+)", r"\1-again", rendered)
-    installed.kubectl(
-        "apply",
-        "--dry-run=server",
-        "--server-side",
-        "--force-conflicts",
-        "--validate=false",
-        "--warnings-as-errors",
-        "-f",
-        "-",
-        input=rendered,
+    documents = installed.kubectl("kustomize", ROOT / "manifests/overlays" / overlay).split("\n---\n")
+    # No overlay changes the CRDs, which are slow to check. The Job may be here still, and cannot be changed.
+    rest = [each for each in documents if not re.search(r"(?m)^kind: (CustomResourceDefinition|Job)$", each)]
+    flags = ("--dry-run=server", "--server-side", "--force-conflicts", "--validate=false", "--warnings-as-errors")
+    assert "deployment.apps/perdure-operator" in installed.kubectl(
+        "apply", *flags, "-f", "-", input="\n---\n".join(rest)
     )
 
 

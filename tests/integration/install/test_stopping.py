@@ -1,0 +1,47 @@
+import asyncio
+
+import pytest
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Handlers
+from perdure_protocol.errors import CallError, Moved, Unavailable, Unimplemented
+from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse, AttendRequest
+from perdure_protocol.stream import server
+from perdure_protocol.stream.client import StreamEndpoint
+from perdure_server.listeners import Listener
+from tests.support.processes import eventually
+
+
+async def test_a_stopping_host_answers_a_step_in_progress_and_waits_for_no_long_poll(stack, monkeypatch):
+    monkeypatch.setattr(server, "_DRAIN_SECONDS", 600)
+    handlers, begun, committed = Handlers(), asyncio.Event(), asyncio.Event()
+
+    async def advance(request):
+        begun.set()
+        await committed.wait()
+        return AdvanceResponse(started_event_id=7)
+
+    async def refusal():
+        with pytest.raises(CallError) as refused:
+            await endpoint.call(calls.GET_SYSTEM_INFO, api.GetSystemInfoRequest())
+        return None if refused.type is Unimplemented else refused.value
+
+    handlers.add(calls.ADVANCE, advance)
+    handlers.add(calls.ATTEND, lambda request: asyncio.Event().wait())
+    listener = Listener("127.0.0.1:0", None)
+    await listener.serve_api(handlers, identify=False)
+    endpoint = StreamEndpoint(listener.address)
+    stack.push_async_callback(endpoint.close)
+    attending = asyncio.ensure_future(endpoint.call(calls.ATTEND, AttendRequest()))
+    stepping = asyncio.ensure_future(endpoint.call(calls.ADVANCE, AdvanceRequest()))
+    await begun.wait()
+
+    closing = asyncio.ensure_future(listener.close())
+    assert isinstance(await eventually(refusal), Moved)
+    committed.set()
+
+    assert (await stepping).started_event_id == 7
+    await closing
+    with pytest.raises(Unavailable):
+        await attending
