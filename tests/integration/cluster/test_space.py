@@ -83,11 +83,12 @@ async def test_two_hosts_defragment_one_member_at_a_time_and_the_leader_last(tmp
                 await persist(lambda: stores[0].commit([Put(b"rewritten", bytes(MIB))]))
             spaces = [Space(store, QUOTA) for store in stores]
             tasks = [spawn(space.run()) for space in spaces]
-            await eventually(lambda: len(calls) >= 3 and not busy)
+            # A round is broken off, and begun again, if a member is slow to answer.
+            await eventually(lambda: calls and calls[-1][1] and not busy)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
     assert all(len(at_once) == 1 for at_once, _ in calls)
-    assert {at_once[0] for at_once, _ in calls[:3]} == by_address.keys()
-    assert [is_leader for _, is_leader in calls[:3]] == [False, False, True]
+    assert {at_once[0] for at_once, _ in calls[-3:]} == by_address.keys()
+    assert [is_leader for _, is_leader in calls[-3:]] == [False, False, True]

@@ -16,14 +16,21 @@ from tests.integration.operations.site import start, until_counted, worker_for
 from tests.support.processes import eventually
 from tests.workload.processes import Server
 
+_STORAGE_LIMIT = ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_PERSISTENCE_STORAGE_LIMIT
 _AT_ONCE = 8
+_TRIES = 10
 # A run stores its payload four times.
 _PAYLOADS_PER_QUOTA = 512
 
 
+class _NoSpace(Exception):
+    """In place of the refusal, which a client would retry for a minute."""
+
+
 class _Load:
-    def __init__(self, etcd, server, client):
-        self.client = client
+    def __init__(self, etcd, server, endpoint):
+        self._endpoint = endpoint
+        self._client = perdure.Client(self)
         self.quota = etcd.metric("etcd_server_quota_backend_bytes")
         self.finished = []
         self.refusals = 0
@@ -32,17 +39,27 @@ class _Load:
         self._numbers = itertools.count()
         self._written = self._largest_file = 0
 
+    async def call(self, call, request):
+        try:
+            return await self._endpoint.call(call, request)
+        except ResourceExhausted as error:
+            if (detail := error.detail(ResourceExhaustedFailure)) and detail.cause == _STORAGE_LIMIT:
+                raise _NoSpace from error
+            raise
+
     def data(self, number):
         return random.Random(number).randbytes(int(self.quota / _PAYLOADS_PER_QUOTA))
 
     async def one_run(self):
         """False if its start is refused for want of space."""
         number = next(self._numbers)
-        try:
-            handle = await start(self.client, w.fan_out, self.data(number), 1, id=f"soak-{number}")
-        except ResourceExhausted as error:
-            cause = error.detail(ResourceExhaustedFailure).cause
-            assert cause == ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_PERSISTENCE_STORAGE_LIMIT
+        for _ in range(_TRIES):
+            with contextlib.suppress(_NoSpace):
+                handle = await start(self._client, w.fan_out, self.data(number), 1, id=f"soak-{number}")
+                break
+            # Old revisions may be all that is in the way.
+            await asyncio.sleep(0.25)
+        else:
             self.refusals += 1
             return False
         # With a short retention, a slow reader may come too late.
@@ -88,9 +105,7 @@ class _Load:
 async def _loaded(etcd, directory):
     with Server(directory, "--etcd", etcd.url) as server:
         async with await perdure.Client.connect(server.address) as client, worker_for(client):
-            load = _Load(etcd, server, client)
-            load.client = perdure.Client(client.connection.endpoint, patience=3)
-            yield client, load
+            yield client, _Load(etcd, server, client.connection.endpoint)
 
 
 async def with_short_retention(etcd, directory, quotas=10):

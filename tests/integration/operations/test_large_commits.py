@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import sys
 
 import pytest
 from temporalio.api.command.v1 import Command
@@ -10,32 +9,12 @@ from temporalio.api.enums.v1 import CommandType
 
 import perdure
 from perdure_cluster.etcd import EtcdStore
+from perdure_cluster.store import Put
 from perdure_protocol import calls, limits
 from perdure_protocol.errors import Unavailable
+from tests.integration.operations.dying import DyingServer
 from tests.integration.operations.site import events_of, keys_in
-from tests.support.processes import Process, eventually, free_port
-
-# `perdure server`, which sends itself SIGKILL as soon as etcd has taken its nth write to a run's chunks or events.
-DYING_SERVER = """
-import os, signal, sys
-from pathlib import Path
-from perdure_cli.main import main
-from perdure_cluster.etcd import EtcdStore
-
-fuse, commit = Path(sys.argv.pop(1)), EtcdStore.commit
-
-async def commit_and_die(self, writes, guards=()):
-    revision = await commit(self, writes, guards)
-    if fuse.exists() and any(b"/events/" in write.key for write in writes):
-        fuse.write_text(left := str(int(fuse.read_text()) - 1))
-        if left == "0":
-            fuse.unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
-    return revision
-
-EtcdStore.commit = commit_and_die
-main()
-"""
+from tests.support.processes import eventually
 
 
 def scheduling(number, data):
@@ -49,13 +28,12 @@ def scheduling(number, data):
 
 @pytest.mark.parametrize(("count", "size"), [(1, limits.PAYLOAD_BYTES), (2000, 700)], ids=["payload", "fan-out"])
 async def test_killed_after_each_write_it_is_all_or_nothing(etcd, tmp_path, count, size):
-    fuse, address, store = tmp_path / "fuse", f"127.0.0.1:{free_port()}", EtcdStore([etcd.url])
-    command = [sys.executable, "-c", DYING_SERVER, fuse, "server", "--listen", address, "--etcd", etcd.url]
+    store = EtcdStore([etcd.url])
     inputs = [random.Random(number).randbytes(size) for number in range(count)]
     outcomes = []
 
-    with Process(command, tmp_path / "server.log", ready="Serving on") as server:
-        async with await perdure.Client.connect(address) as client:
+    with DyingServer(tmp_path, etcd) as server:
+        async with await perdure.Client.connect(server.address) as client:
             while count not in outcomes:
                 id = f"killed-after-{len(outcomes) + 1}"
                 handle = await client.start("any", id=id, task_queue=id, task_timeout=120)
@@ -64,7 +42,7 @@ async def test_killed_after_each_write_it_is_all_or_nothing(etcd, tmp_path, coun
                 answer = calls.COMPLETE_WORKFLOW_TASK.request(namespace="default", task_token=task.task_token)
                 answer.commands.extend(map(scheduling, range(count), inputs))
 
-                fuse.write_text(str(len(outcomes) + 1))
+                server.die_after(len(outcomes) + 1, Put, "/events/")
                 with pytest.raises(Unavailable):
                     await client.connection.endpoint.call(calls.COMPLETE_WORKFLOW_TASK, answer)
                 assert server.wait() == -9

@@ -207,10 +207,11 @@ async def test_a_concurrency_limit_holds_across_hosts(site, etcd, tmp_path):
 async def test_a_task_queue_hands_out_activities_no_faster_than_its_rate(client, workflow, args):
     await client.set_policy("gentle", {"taskQueues": [{"name": w.QUEUE, "activitiesPerSecond": 10}]})
     handle = await finished(client, workflow, *args)
+    first, *_ = await events_of(handle, "ACTIVITY_TASK_SCHEDULED")
     times = [event.event_time.ToNanoseconds() for event in await events_of(handle, "ACTIVITY_TASK_STARTED")]
     assert len(times) == 11
     # One more may go at once after a pause.
-    assert max(times) - min(times) > 0.8e9
+    assert max(times) - first.event_time.ToNanoseconds() > 0.85e9
 
 
 async def test_a_rate_of_zero_holds_activities_back_until_it_is_lifted(client):

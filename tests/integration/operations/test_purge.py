@@ -1,11 +1,12 @@
-import asyncio
-
 import pytest
 
 import perdure
 from perdure_cluster.etcd import EtcdStore
+from perdure_cluster.store import Delete
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from perdure_protocol.repair_calls import PURGE
 from tests.integration.operations import workflows as w
+from tests.integration.operations.dying import DyingServer
 from tests.integration.operations.site import (
     finished,
     keys_in,
@@ -16,7 +17,6 @@ from tests.integration.operations.site import (
     worker_for,
 )
 from tests.support.processes import eventually
-from tests.workload.processes import Server
 
 
 async def test_every_run_of_an_id_goes_and_no_key_is_left(site, client):
@@ -101,18 +101,17 @@ async def test_a_purge_that_is_killed_halfway_finishes_by_itself(etcd, tmp_path)
     async def left():
         return len(await keys_in(store, "/ids/", "doomed"))
 
-    with Server(tmp_path, "--etcd", etcd.url) as server:
-        async with await perdure.Client.connect(server.address) as client, worker_for(client):
-            handle = await start(client, w.tree, 2, 16, id="doomed")
-            assert await handle.result() == await left() == 273
-            revision = await store.commit([])
-            purging = asyncio.create_task(handle.purge(recursive=True))
-            async for changes in store.watch(b"/perdure/summaries/default/doomed.", revision):
-                if any(change.value is None for change in changes):
-                    break
-            server.kill()
-            purging.cancel()
-        assert 0 < await left() < 273
+    with DyingServer(tmp_path, etcd) as server:
+        async with await perdure.Client.connect(server.address) as client:
+            async with worker_for(client):
+                handle = await start(client, w.tree, 2, 4, id="doomed")
+                assert await handle.result() == await left() == 21
+            server.die_after(1, Delete, "/ids/default/doomed.")
+            with pytest.raises(perdure.Unavailable):
+                request = PURGE.request(namespace="default", workflow_id="doomed", recursive=True)
+                await client.connection.endpoint.call(PURGE, request)
+        assert server.wait() == -9
+        assert 0 < await left() < 21
 
         server.start()
 

@@ -52,7 +52,11 @@ async def shipping(carrier: str) -> str:
 
 @perdure.workflow
 async def side_by_side(*cards: str) -> list[str]:
-    return list(await asyncio.gather(*map(charge, cards)))
+    outcomes = await asyncio.gather(*map(charge, cards), return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
 
 
 @perdure.workflow
