@@ -9,10 +9,11 @@ from tests.simulation.store import RemoteStore
 class RemoteArchive:
     def __init__(self, objects, server, machine):
         self._objects = objects
+        self._universe = server.universe
         self._remote = RemoteStore(server, machine)
 
     async def put(self, name, content):
-        await self._call(partial(self._objects.__setitem__, name, content))
+        await self._call(partial(self._write, name, content))
 
     async def get(self, name):
         return await self._call(partial(self._objects.get, name))
@@ -24,7 +25,14 @@ class RemoteArchive:
 
     async def delete(self, names):
         for name in names:
-            await self._call(partial(self._objects.pop, name, None))
+            await self._call(partial(self._write, name, None))
+
+    def _write(self, name, content):
+        self._universe.note("archive", name, "deleted" if content is None else len(content))
+        if content is None:
+            self._objects.pop(name, None)
+        else:
+            self._objects[name] = content
 
     async def _call(self, operation):
         try:

@@ -85,8 +85,9 @@ class Server(Process):
                 if role in self.roles:
                     network.listeners[self.name, role.title()] = machine, host.handlers[role]
 
-        store, objects = self._cluster.store, self._cluster.archived
-        custody = Custody(None if objects is None else RemoteArchive(objects, store, machine), self._cluster.signer)
+        store = self._cluster.store
+        archive = RemoteArchive(self._cluster.archived, store, machine) if self._cluster.has_archive else None
+        custody = Custody(archive, self._cluster.signer)
         world = World(RemoteStore(store, machine), connect, self.clock, randomness, custody=custody)
         host = Host(world, self.roles, self.name)
         self._cluster.hosts.append(host)
@@ -126,8 +127,8 @@ class Cluster:
         self.store = StoreServer(self.network)
         self.hosts = []
         self.journal = []
-        # The archive's objects by name, if there is an archive.
-        self.archived = {} if universe.chance(0.3) else None
+        self.has_archive = universe.chance(0.3)
+        self.archived = {}
         self.signer = _SIGNER if universe.chance(0.3) else None
         self.inspector = Inspector(self)
         layout = layout or universe.random.choice(_LAYOUTS)

@@ -15,6 +15,8 @@ from tests.workload.stories import POLICY, STORIES, Story, ask, expect, purge_ru
 # From a healing. It is far below an activity's timeout.
 _PROGRESS_SECONDS = 240
 _CONVERGENCE_SECONDS = 30
+# After a slow read, the sweep for expired runs rests for up to a minute.
+_RETENTION_SECONDS = 90
 
 
 class Director:
@@ -110,13 +112,13 @@ class Director:
         names = self._stored()
 
         async def unmoved():
-            if self._cluster.archived is not None:
+            if self._cluster.has_archive:
                 await asyncio.gather(*map(self._read_again, names))
             return self._stored()
 
         policy = Policy(retention={"any": Duration(seconds=1)})
         await ask(self._clients[0], repair_calls.SET_POLICY, name="retention", policy=policy)
-        await _until_none("Runs outlived their retention", unmoved, 2 * _CONVERGENCE_SECONDS)
+        await _until_none("Runs outlived their retention", unmoved, _RETENTION_SECONDS)
         await unmoved()
 
     async def _read_again(self, name):

@@ -10,6 +10,7 @@ from perdure_cluster.store import under
 from perdure_controller.custody import Custody
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.loading import RunReader
+from perdure_controller.storage.signing import Damaged
 from perdure_protocol.names import DEFAULT_NAMESPACE, shard_of
 from perdure_protocol.search_attributes import LABELS
 from tests.workload.audit import is_closed
@@ -60,8 +61,9 @@ class Inspector:
         self.purged = {}
         self._universe = cluster.universe
         self._database = cluster.store.database
-        reader = _Reader(self._database, {} if cluster.archived is None else cluster.archived)
+        reader = _Reader(self._database, cluster.archived)
         self._runs = RunReader(reader, Custody(reader, cluster.signer))
+        self._doomed = set()
         self._open_runs = {}
         # Open runs that have begun, each with the labels that put it under a concurrency limit.
         self._under_way = {}
@@ -78,13 +80,23 @@ class Inspector:
 
     def watch(self, host):
         if host.history:
+            host.history.runs.on_transition.append(self._note_doom)
             host.history.runs.on_published.append(lambda resident: self._guarded(self._check_memory, resident))
+
+    def _note_doom(self, resident):
+        if resident.run.progress.HasField("purge"):
+            self._doomed.add(resident.name)
 
     def _check_commit(self, changes):
         found = dict.fromkeys(match.groups() for change in changes if (match := _RUN_IN_KEY.search(change.key)))
         names = [RunName(DEFAULT_NAMESPACE, name_in(id), run_id.decode()) for id, run_id in found]
         for name in names:
-            self._check_history(name, _at_once(self._read_events(name)))
+            try:
+                self._check_history(name, _at_once(self._read_events(name)))
+            except Damaged:
+                # A purge takes what is in the archive first.
+                if name not in self._doomed:
+                    raise
         for name in names:
             assert len(self._open_runs.get(name.workflow_id, ())) <= 1, f"{name.workflow_id} has two open runs"
         under_way = Counter(story for story in self._under_way.values() if story)
@@ -113,6 +125,8 @@ class Inspector:
 
     def _check_memory(self, resident):
         name, cached = resident.name, resident.run
+        if cached.progress.HasField("purge"):
+            return
         if name in self.purged or resident.purged or cached.record is not None or not self._universe.chance(0.4):
             return
         loaded = _at_once(self._runs.load(_keys_of(name), name))

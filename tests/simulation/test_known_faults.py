@@ -8,6 +8,7 @@ import pytest
 
 from perdure_protocol import calls
 from perdure_protocol.errors import CallError, Unavailable
+from tests.simulation.archive import RemoteArchive
 from tests.simulation.cluster import ALL_ROLES
 from tests.simulation.run import PlantedBug, simulate
 from tests.simulation.store import RemoteStore
@@ -131,5 +132,30 @@ def test_a_queue_loop_that_raises_carries_on_with_its_work(index, delay, idle, m
         await asyncio.sleep(90)
         assert planted
         assert all(map(is_closed, cluster.inspector.histories.values())), "The run was forgotten"
+
+    play(scene, hosts=1)
+
+
+def test_a_purge_that_dies_between_the_archive_and_the_store_finishes_by_itself(monkeypatch):
+    async def scene(cluster, client):
+        (server,) = cluster.servers
+        cluster.has_archive = True
+        kill_and_restart(cluster, server)
+        await client.execute(workflows.sequence, [{"size": 600_000}], id="large", task_queue=QUEUE)
+        delete = RemoteArchive.delete
+
+        async def delete_and_die(archive, names):
+            await delete(archive, names)
+            if any("/events/" in name for name in names):
+                asking.cancel()
+                monkeypatch.undo()
+                kill_and_restart(cluster, server)
+                await asyncio.sleep(1)
+
+        monkeypatch.setattr(RemoteArchive, "delete", delete_and_die)
+        asking = asyncio.create_task(stories.purge_run(client, "large"))
+        await asyncio.sleep(60)
+        assert asking.cancelled()
+        expect([key for key in cluster.inspector.stored_keys() if b"large" in key], [], "The keys left")
 
     play(scene, hosts=1)
