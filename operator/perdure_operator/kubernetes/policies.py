@@ -2,13 +2,13 @@
 
 from perdure_operator.kubernetes.api import Key
 from perdure_operator.kubernetes.context import Context
-from perdure_operator.kubernetes.verdict import Verdict
 from perdure_operator.kubernetes.work_queue import WorkQueue
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.repair_calls import SET_POLICY
 from perdure_protocol.resources.checking import InvalidResource, parse
 from perdure_protocol.resources.kinds import Kind
 from perdure_protocol.resources.policy import SPECS, policy_request
+from perdure_protocol.viewing.standing import Verdict
 
 
 class Policies:
