@@ -19,7 +19,7 @@ def remove_the_fence(patch):
     commit = RemoteStore.commit
 
     def unfenced(store, writes, guards=()):
-        if not any(write.key.startswith(EPOCHS) for write in writes):
+        if not writes or not all(write.key.startswith(EPOCHS) for write in writes):
             guards = [guard for guard in guards if not guard.key.startswith(EPOCHS)]
         return commit(store, writes, guards)
 
