@@ -33,6 +33,14 @@ def release(run: Run, token: TaskToken) -> None:
         workflow_tasks.fail(run, task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_STICKY_TASK_QUEUE, None)
 
 
+def release_all(run: Run, session: str) -> None:
+    """Their worker never heard of them, so they cost no attempt."""
+    if run.task and run.task.session == session:
+        workflow_tasks.fail(run, run.task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_STICKY_TASK_QUEUE, None)
+    for activity in [activity for activity in run.activities.values() if activity.progress.session == session]:
+        activities.release(run, activity)
+
+
 def expire(run: Run, session: str) -> None:
     if run.task and run.task.session == session:
         workflow_tasks.time_out(run, run.task)

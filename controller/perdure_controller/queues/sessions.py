@@ -1,6 +1,7 @@
 """Ends the attempts of a worker whose stream no Frontend holds any more."""
 
 import functools
+from collections.abc import Callable
 
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
@@ -24,16 +25,22 @@ class SessionWatch:
         for session in request.sessions:
             if session in self._silent_ticks:
                 self._silent_ticks[session] = 0
+        for session in request.left:
+            if session in self._silent_ticks:
+                self._end(session, sessions.release_all)
         return ReportSessionsResponse()
 
     async def tick(self) -> None:
         for session, ticks in list(self._silent_ticks.items()):
             self._silent_ticks[session] = ticks + 1
             if ticks * TICK_SECONDS > SESSION_GRACE_SECONDS + SESSION_REPORT_SECONDS:
-                for resident in [each for each in self._runs.cache.residents if session in sessions.holders(each.run)]:
-                    if resident.is_current_copy:
-                        self._runs.apply(resident, functools.partial(sessions.expire, session=session))
-                del self._silent_ticks[session]
+                self._end(session, sessions.expire)
+
+    def _end(self, session: str, end: Callable[..., None]) -> None:
+        for resident in [each for each in self._runs.cache.residents if session in sessions.holders(each.run)]:
+            if resident.is_current_copy:
+                self._runs.apply(resident, functools.partial(end, session=session))
+        del self._silent_ticks[session]
 
     def _note_starts(self, resident: Resident) -> None:
         run = resident.run

@@ -7,8 +7,8 @@ from collections import Counter
 from perdure_protocol import calls
 from perdure_protocol.background import Background, repeat
 from perdure_protocol.endpoint import Endpoint, Handlers, Routes
-from perdure_protocol.errors import CallError
-from perdure_protocol.names import SESSION_REPORT_SECONDS
+from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.names import MOST_SESSIONS_LEFT, SESSION_REPORT_SECONDS
 from perdure_protocol.proto.roles_pb2 import ReportSessionsRequest
 from perdure_protocol.proto.worker_pb2 import AttendRequest, AttendResponse
 from perdure_protocol.validation import check_name
@@ -21,6 +21,7 @@ class Attendance:
         self._routes = routes
         self._background = background
         self._sessions: Counter[str] = Counter()
+        self._left: Counter[str] = Counter()
 
     def register(self, handlers: Handlers) -> None:
         handlers.add(calls.ATTEND, self._attend)
@@ -30,17 +31,28 @@ class Attendance:
 
     async def _attend(self, request: AttendRequest) -> AttendResponse:
         check_name("session", request.session)
+        if len(request.left) > MOST_SESSIONS_LEFT:
+            raise InvalidArgument(f"A worker can leave {MOST_SESSIONS_LEFT} sessions at once.")
+        for session in request.left:
+            check_name("session", session)
         self._sessions[request.session] += 1
+        self._left.update(request.left)
+        if request.left:
+            self._send(ReportSessionsRequest(left=request.left))
         never: asyncio.Future[AttendResponse] = asyncio.get_running_loop().create_future()
         try:
             return await never
         finally:
             self._sessions -= Counter([request.session])
+            self._left -= Counter(request.left)
 
     async def _report(self) -> None:
         if self._sessions:
-            report = ReportSessionsRequest(sessions=self._sessions)
-            # Each on its own, so that a frozen host does not cost the others their reports.
+            self._send(ReportSessionsRequest(sessions=self._sessions, left=self._left))
+
+    def _send(self, report: ReportSessionsRequest) -> None:
+        # Each on its own, so that a frozen host does not cost the others their reports.
+        with contextlib.suppress(CallError):
             for host in self._routes.history_hosts():
                 self._background.spawn(_tell(host, report))
 

@@ -3,18 +3,19 @@ import asyncio
 import pytest
 from temporalio.api.workflowservice import v1 as api
 
+import perdure
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import CallError, Moved, Unavailable, Unimplemented
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse, AttendRequest
-from perdure_protocol.stream import server
+from perdure_protocol.stream import server as streams
 from perdure_protocol.stream.client import StreamEndpoint
 from perdure_server.listeners import Listener
 from tests.support.processes import eventually
 
 
 async def test_a_stopping_host_answers_a_step_in_progress_and_waits_for_no_long_poll(stack, monkeypatch):
-    monkeypatch.setattr(server, "_DRAIN_SECONDS", 600)
+    monkeypatch.setattr(streams, "_DRAIN_SECONDS", 600)
     handlers, begun, committed = Handlers(), asyncio.Event(), asyncio.Event()
 
     async def advance(request):
@@ -45,3 +46,39 @@ async def test_a_stopping_host_answers_a_step_in_progress_and_waits_for_no_long_
     await closing
     with pytest.raises(Unavailable):
         await attending
+
+
+async def test_an_activity_whose_start_the_worker_never_heard_of_costs_no_attempt(server):
+    once, ran, release = perdure.RetryPolicy(max_attempts=1), [], asyncio.Event()
+
+    class LosesOneReply:
+        lose = False
+
+        async def call(self, call, request):
+            reply = await server.frontend.call(call, request)
+            if call is calls.ADVANCE and self.lose and reply.completed.activity_tasks:
+                self.lose = False
+                raise Unavailable("The host was killed after its commit.")
+            return reply
+
+    @perdure.activity(retry=once)
+    async def work(name: str) -> str:
+        ran.append(name)
+        await release.wait()
+        return name
+
+    @perdure.workflow
+    async def working(name: str) -> str:
+        return await work(name)
+
+    client = perdure.Client(lossy := LosesOneReply())
+    async with perdure.Worker(client, task_queue="q", workflows=[working], activities=[work]):
+        held = await client.start(working, "held", task_queue="q")
+        await eventually(lambda: ran)
+        lossy.lose = True
+        unheard = await client.start(working, "unheard", task_queue="q")
+        await eventually(lambda: "unheard" in ran)
+        release.set()
+        assert [await held.result(), await unheard.result()] == ["held", "unheard"]
+    assert not lossy.lose
+    assert ran == ["held", "unheard"]

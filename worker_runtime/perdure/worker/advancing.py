@@ -114,7 +114,7 @@ class Advancer:
     async def _send(self, request: AdvanceRequest) -> AdvanceResponse:
         session = self._duty.session
         while True:
-            request.workflow_task.worker_instance_key = key = session.key
+            request.workflow_task.worker_instance_key = session.awaited[id(request)] = key = session.key
             try:
                 return await self._duty.connection.endpoint.call(calls.ADVANCE, request)
             except RETRYABLE as error:
@@ -122,6 +122,8 @@ class Advancer:
                 # A task's token makes a repeat harmless. A step's time would have gone stale.
                 if request.HasField("activity"):
                     raise
+            finally:
+                del session.awaited[id(request)]
             await asyncio.sleep(0.2)
 
     def _note(self, entry: Entry, executor: Executor, reply: AdvanceResponse) -> None:

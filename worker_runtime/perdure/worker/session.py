@@ -2,10 +2,13 @@
 
 A task lasts while the session that it was started under is attended. When a reply may have been lost, a task may have
 been started that this worker will never hear of. So it leaves that session, and moves its tasks to a new one.
+Then it says so, and the server hands on whatever is left behind.
 """
 
 import asyncio
+import contextlib
 import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +36,12 @@ class Session:
         self._polls: dict[asyncio.Task[Any], bool] = {}
         self._doubted = asyncio.Event()
         self._complaint = ""
+        self._failing_since = self._failed_at = float("-inf")
+        # The sessions of the calls in flight whose replies may hold tasks, by the id of each request.
+        self.awaited: dict[int, str] = {}
+        self._former: deque[str] = deque(maxlen=names.MOST_SESSIONS_LEFT)
+        # Tasks in hand that may still be under a former session.
+        self._unmoved: set[bytes] = set()
 
     async def attend(self) -> None:
         clock = asyncio.get_running_loop().time
@@ -40,10 +49,14 @@ class Session:
         while True:
             began = clock()
             attending = self._background.spawn(self._attend_once())
+            leaving = self._background.spawn(self._leave_former())
             await self._doubted.wait()
             attending.cancel()
+            leaving.cancel()
             pause = _FIRST_PAUSE if clock() - began > 1 else min(pause * 2, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
+            self._former.append(self.key)
+            self._unmoved = set(self._held)
             self.key = self._new_key()
             self._doubted.clear()
             self.drop_polls()
@@ -58,10 +71,12 @@ class Session:
     def hold(self, token: bytes, started_under: str, on_lost: Callable[[], None]) -> None:
         self._held[token] = on_lost
         if started_under != self.key:
+            self._unmoved.add(token)
             self._background.spawn(self._reclaim(token))
 
     def let_go(self, token: bytes) -> None:
         self._held.pop(token, None)
+        self._unmoved.discard(token)
 
     async def poll(self, call: Call[Request, Response], request: Request) -> Response | None:
         """Returns None, after a pause if it failed, when there is no task."""
@@ -84,7 +99,7 @@ class Session:
             return reply if reply.task_token else None  # type: ignore[attr-defined]
         finally:
             del self._polls[task]
-        await asyncio.sleep(_LONGEST_PAUSE)
+        await asyncio.sleep(self._pause_after_failure())
         return None
 
     def drop_polls(self) -> None:
@@ -92,6 +107,25 @@ class Session:
             if not dropped:
                 self._polls[task] = True
                 task.cancel()
+
+    def _pause_after_failure(self) -> float:
+        """Short at first, since another Frontend is usually there at once."""
+        now = asyncio.get_running_loop().time()
+        if now - self._failed_at > 4 * _LONGEST_PAUSE:
+            self._failing_since = now
+        self._failed_at = now
+        return min(_FIRST_PAUSE + now - self._failing_since, _LONGEST_PAUSE)
+
+    async def _leave_former(self) -> None:
+        if not self._former:
+            return
+        while self._unmoved or any(key != self.key for key in self.awaited.values()):
+            await asyncio.sleep(_FIRST_PAUSE)
+        request = AttendRequest(namespace=self._connection.namespace, session=self.key, left=self._former)
+        # For a while, since a run's shard may still be moving. By then the former sessions have lapsed anyway.
+        with contextlib.suppress(CallError, TimeoutError):
+            async with asyncio.timeout(2 * names.SESSION_GRACE_SECONDS):
+                await self._connection.endpoint.call(calls.ATTEND, request)
 
     def _new_key(self) -> str:
         return names.SESSION_PREFIX + self._connection.new_id()
@@ -114,11 +148,14 @@ class Session:
             try:
                 await self._connection.endpoint.call(calls.RECLAIM_TASK, request)
             except NotFound:
+                self._unmoved.discard(token)
                 if on_lost := self._held.pop(token, None):
                     on_lost()
             except RETRYABLE:
                 await asyncio.sleep(_FIRST_PAUSE * 4)
             else:
+                if request.session == self.key:
+                    self._unmoved.discard(token)
                 return
 
     def _complain(self, error: CallError) -> None:
