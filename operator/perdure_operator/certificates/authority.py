@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -49,19 +50,20 @@ class Pair:
         extensions = [subject.alternative_names(), x509.ExtendedKeyUsage(subject.usages)]
         return _sign(subject.name, self, now, min(now + life, self.certificate.not_valid_after_utc), extensions)
 
+    def has_issued(self, pem: bytes) -> bool:
+        try:
+            x509.load_pem_x509_certificate(pem).verify_directly_issued_by(self.certificate)
+        except (ValueError, InvalidSignature):
+            return False
+        return True
+
     def still_vouches_for(self, pem: bytes, subject: Subject, now: datetime) -> bool:
         """Whether the certificate is this authority's, for those names, with a third of its life to go."""
-        try:
-            leaf = x509.load_pem_x509_certificate(pem)
-            issuer = leaf.extensions.get_extension_for_class(x509.AuthorityKeyIdentifier).value
-            names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        except (ValueError, x509.ExtensionNotFound):
+        if not self.has_issued(pem):
             return False
-        return (
-            issuer == x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
-            and names == subject.alternative_names()
-            and leaf.not_valid_after_utc - now > LEAF_LIFE / 3
-        )
+        leaf = x509.load_pem_x509_certificate(pem)
+        names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return names == subject.alternative_names() and leaf.not_valid_after_utc - now > LEAF_LIFE / 3
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,13 @@ class Authority:
             )
         return Authority(self.name, valid)
 
-    def signer(self, now: datetime, published: bytes, overlap: timedelta) -> Pair:
-        """The newest generation that has been published, and is old enough for everyone to have loaded it."""
-        known = [each for each in self.generations if each.certificate_pem in published and each.age(now) >= overlap]
+    def signer(self, now: datetime, published: bytes, overlap: timedelta, last_issued: bytes = b"") -> Pair:
+        """The newest generation that signs already, or is published and old enough for everyone to have loaded it."""
+        known = [
+            each
+            for each in self.generations
+            if each.has_issued(last_issued) or (each.certificate_pem in published and each.age(now) >= overlap)
+        ]
         return known[-1] if known else self.generations[0]
 
 

@@ -54,15 +54,16 @@ class Certificates:
         await self._keep_current(
             _API,
             Subject("perdure", (*aliases, *names), (ExtendedKeyUsageOID.SERVER_AUTH,)),
-            api.signer(self._now, published, overlap),
+            api.signer(self._now, published, overlap, (await self._read(_API)).data.get("tls.crt", b"")),
             {"ca.crt": api.bundle, "client-ca.crt": clients.bundle},
         )
 
         etcd = await self._find_etcd()
-        trusted = (await self._read(_ETCD)).data.get("ca.crt", b"")
+        mounted = (await self._read(_ETCD)).data
+        trusted = mounted.get("ca.crt", b"")
         if etcd and not _has_restarted_for(etcd, internal.generation):
             trusted = trusted.replace(internal.generations[-1].certificate_pem, b"")
-        signer = internal.signer(self._now, trusted, overlap)
+        signer = internal.signer(self._now, trusted, overlap, mounted.get("tls.crt", b""))
         members = (*(f"perdure-etcd-{index}" for index in range(3)), "localhost", "127.0.0.1")
         for secret, subject in ((_PEER, Subject(PEER_NAME, (PEER_NAME,))), (_ETCD, Subject("perdure-etcd", members))):
             await self._keep_current(secret, subject, signer, {"ca.crt": internal.bundle})

@@ -102,6 +102,16 @@ async def test_a_new_authority_signs_nothing_for_etcd_until_etcd_has_restarted()
     assert installation.leaf("perdure-peer-tls").issuer.rfc4514_string() == "CN=perdure-internal-2"
 
 
+async def test_the_daily_run_does_not_undo_a_hurried_rotation():
+    installation = Installation()
+    await installation.renew(0)
+    await installation.renew(0, rotate=True)
+    installation.restart_etcd()
+    await installation.renew(1, overlap=timedelta(0))
+    await installation.renew(2)
+    assert [installation.leaf(each).issuer.rfc4514_string()[-1] for each in LEAVES] == ["2"] * 3
+
+
 async def test_an_installation_that_was_off_until_everything_expired_recovers():
     installation = Installation()
     await installation.renew(0)
