@@ -40,10 +40,12 @@ check: setup
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
 	$(BIN)/python scripts/generate_crds.py --check
+	$(BIN)/python scripts/generate_reference.py --check
 
 generate: setup
 	$(BIN)/python scripts/generate_protos.py
 	$(BIN)/python scripts/generate_crds.py
+	$(BIN)/python scripts/generate_reference.py
 
 bench: setup
 	scripts/install_tools.sh etcd

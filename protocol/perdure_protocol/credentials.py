@@ -41,7 +41,9 @@ class Tls:
         return cls(folder / "ca.crt", folder / "tls.crt", folder / "tls.key", server_name)
 
     def read(self) -> Pem:
-        return Pem(*(file and read_secret(file) for file in (self.ca_file, self.key_file, self.certificate_file)))
+        return Pem(
+            *(read_secret(file) if file else None for file in (self.ca_file, self.key_file, self.certificate_file))
+        )
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Dialer:
 
     def __init__(self, tls: Tls | None, options: ChannelOptions) -> None:
         self._tls = tls
-        self._pem = tls and tls.read()
+        self._pem = tls.read() if tls else None
         self._options = [*options]
         if tls and tls.server_name:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
@@ -81,7 +83,7 @@ class Dialer:
     def reload(self) -> bool:
         """Whether the certificates have changed. If they cannot be read, the last ones stay in use."""
         try:
-            before, self._pem = self._pem, self._tls and self._tls.read()
+            before, self._pem = self._pem, self._tls.read() if self._tls else None
         except InvalidArgument:
             return False
         return self._pem != before

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 
 
-def family(name: str, help: str, labels: str, values: Mapping[tuple[str, ...], float]) -> Metric:
+def family(name: str, help: str, labels: str, values: Mapping[Any, float]) -> Metric:
     """A counter if the name ends in _total, else a gauge. `labels` are separated by spaces."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     metric = kind(f"perdure_{name}", help, labels=labels.split())

@@ -60,7 +60,7 @@ def json_string(payload: Payload) -> str | None:
 
 def recast(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
     """A `kind` with the fields that it shares by name with the source, as a command does with its event."""
-    shared = _shared_fields(type(source), kind)
+    shared = _shared_fields(source.DESCRIPTOR, kind.DESCRIPTOR)
     for field, value in source.ListFields():
         if field in shared:
             overrides.setdefault(shared[field], value)
@@ -82,5 +82,5 @@ def parse_token(kind: type[Target], token: bytes, what: str) -> Target:
 
 
 @cache
-def _shared_fields(source: type[Message], kind: type[Message]) -> dict[object, str]:
-    return {field: field.name for field in source.DESCRIPTOR.fields if field.name in kind.DESCRIPTOR.fields_by_name}
+def _shared_fields(source: Any, target: Any) -> dict[object, str]:
+    return {field: field.name for field in source.fields if field.name in target.fields_by_name}

@@ -46,7 +46,7 @@ def trim_causes(failure: Failure) -> None:
 
 def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) -> None:
     """Checks every field that is set, by its type, so that a field that Temporal adds is checked too."""
-    checks = _checks_for(type(message), unsupported, message.ByteSize() > limits.NAME_BYTES)
+    checks = _checks_for(message.DESCRIPTOR, unsupported, message.ByteSize() > limits.NAME_BYTES)
     if checks:
         for field, value in message.ListFields():
             if field in checks:
@@ -54,12 +54,10 @@ def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) ->
 
 
 @functools.cache
-def _checks_for(
-    kind: type[Message], unsupported: frozenset[str], is_large: bool
-) -> dict[object, Callable[[Any], None]]:
+def _checks_for(kind: Any, unsupported: frozenset[str], is_large: bool) -> dict[object, Callable[[Any], None]]:
     """No part of a small message can be too long or too large."""
     checks: dict[object, Callable[[Any], None]] = {}
-    for field in kind.DESCRIPTOR.fields:
+    for field in kind.fields:
         type_name = field.message_type.name if field.message_type else ""
         if field.name in unsupported:
             checks[field] = functools.partial(_refuse, field.name)

@@ -1,0 +1,132 @@
+"""The README and docs/ are run, or where a snippet is only a fragment, checked."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+import pytest
+
+import perdure
+from perdure_cli.main import main
+from tests.support.processes import Process, free_port
+from tests.support.tools import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PERDURE = [sys.executable, "-m", "perdure_cli"]
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (REPOSITORY / page).read_text())
+
+
+def block_with(page, language, text):
+    (found,) = [block for block in blocks(page, language) if text in block]
+    return found
+
+
+def compiled(code):
+    return compile(code, "<manual>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_make_demo_runs_the_example():
+    recipe = re.search(r"(?ms)^demo:.*?/perdure (.*?)$", (REPOSITORY / "Makefile").read_text())[1]
+    assert run(*PERDURE, *shlex.split(recipe), cwd=REPOSITORY) == '"Hello, Ada"\n'
+
+
+def test_the_readmes_definition_runs_once_it_is_approved(tmp_path):
+    example = REPOSITORY / "examples" / "order-approval"
+    manifest = tmp_path / "order.yaml"
+    manifest.write_text(f"{blocks('README.md', 'yaml')[0]}---\n{(example / 'approve.yaml').read_text()}")
+    assert "parcel-chair" in run(*PERDURE, "run", manifest, "--worker", example / "activities.py")
+
+
+def test_the_readmes_first_workflow_runs_by_its_commands(tmp_path, monkeypatch):
+    address = f"127.0.0.1:{free_port()}"
+    monkeypatch.setenv("PERDURE_ADDRESS", address)
+    (tmp_path / "greeting.py").write_text(blocks("README.md", "python")[0])
+    printed = {}
+    with ExitStack() as stack:
+        for line in block_with("README.md", "sh", "perdure server").splitlines():
+            _, verb, *arguments = shlex.split(line, comments=True)
+            if arguments[-1] == "&":
+                command = [*PERDURE, verb, *arguments[:-1], *(["--listen", address] if verb == "server" else [])]
+                stack.enter_context(Process(command, tmp_path / f"{verb}.log", ready="Serving", cwd=tmp_path))
+            else:
+                printed[verb] = run(*PERDURE, verb, *arguments, cwd=tmp_path)
+    assert printed["result"] == '"Hello, Ada"\n'
+    assert "greet" in printed["history"]
+
+
+def test_the_first_program_and_the_blocking_client_run(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    program, client = tmp_path / "first.py", tmp_path / "blocking.py"
+    program.write_text(blocks("docs/workflows.md", "python")[0].replace("127.0.0.1:7233", address))
+    blocking = block_with("docs/workflows.md", "python", "block_on").replace("connect()", f"connect({address!r})")
+    client.write_text(f"import perdure\nfrom first import hello\n{blocking}")
+    worker = [*PERDURE, "worker", program, "--task-queue", "greetings", "--address", address]
+    with Process([*PERDURE, "server", "--listen", address], tmp_path / "server.log", ready="Serving", cwd=tmp_path):
+        assert run(sys.executable, program) == "Hello, Ada\n"
+        with Process(worker, tmp_path / "worker.log", ready="Serving"):
+            assert run(sys.executable, client).startswith("Hello, Ada\n")
+
+
+async def test_the_basket_takes_its_messages(server):
+    names = {"perdure": perdure, "client": perdure.Client(server.frontend)}
+    exec(compiled(block_with("docs/workflows.md", "python", "def basket")), names)
+    async with perdure.Worker(names["client"], task_queue="shop", workflows=[names["basket"]], build_id="manual"):
+        await eval(compiled(block_with("docs/workflows.md", "python", "client.start(basket")), names)
+        assert await names["handle"].query(names["size"]) == 0
+
+
+def test_the_sample_test_passes(tmp_path):
+    (tmp_path / "test_sample.py").write_text(blocks("docs/testing.md", "python")[0])
+    options = ["-o", "asyncio_mode=auto", "-o", f"pythonpath={REPOSITORY / 'examples' / 'approval'}"]
+    assert "1 passed" in run(sys.executable, "-m", "pytest", *options, cwd=tmp_path)
+
+
+@each_page
+def test_python_compiles_and_names_only_what_perdure_has(page):
+    for block in blocks(page, "python"):
+        compiled(block)
+    for name in re.findall(r"(?<![\w./-])perdure\.(\w+)[(\[]", page.read_text()):
+        assert hasattr(perdure, name)
+
+
+def test_manifests_are_valid(tmp_path):
+    found = [block for page in PAGES for block in blocks(page, "yaml") if block.startswith("apiVersion: perdure.io")]
+    assert found
+    for number, block in enumerate(found):
+        (manifest := tmp_path / f"{number}.yaml").write_text(block)
+        main(["validate", str(manifest)], standalone_mode=False)
+
+
+@each_page
+def test_commands_have_the_options_that_they_are_shown_with(page):
+    for verb, rest in re.findall(r"(?m)(?:^(?:\$ |    )?|`)perdure ([a-z]+)\b([^`#|\n]*)", page.read_text()):
+        command = main.get_command(click.Context(main), verb)
+        assert command, f"perdure {verb}"
+        known = {name for parameter in command.params for name in (*parameter.opts, *parameter.secondary_opts)}
+        assert set(re.findall(r"(?<!\S)--[a-z-]+", rest)) <= known | {"--help"}, f"perdure {verb}{rest}"
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = Path(page.parent, target) if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
