@@ -27,7 +27,7 @@ def run(name, cases, seconds):
         stage = Stage(stack, Path(folder))
         driver = SETUPS[name](stage)
         plan = json.dumps({"cases": cases, "seconds": seconds, "pids": stage.pids})
-        environment = {**os.environ, **stage.environment, "BENCHMARK": plan}
+        environment = {**os.environ, "BENCHMARK": plan}
         done = subprocess.run(driver, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     found = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     for result in found:

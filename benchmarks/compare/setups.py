@@ -24,16 +24,16 @@ class Stage:
         self.stack = stack
         self.folder = folder
         self.pids = {}
-        self.environment = {}
 
     def start(self, role, command, *, ports=(), **options):
-        options["env"] = {**self.environment, **options.get("env", {})}
         process = self.add(role, Process(command, self.folder / f"{role}.log", cwd=options.pop("cwd", ROOT), **options))
         for port in ports:
             process.wait_for(lambda port=port: _is_open(port))
 
     def add(self, role, process):
         self.stack.enter_context(process)
+        # Asked to stop rather than killed, so that it takes its own children with it.
+        self.stack.callback(process.stop)
         self.pids[role] = process.pid
         return process
 

@@ -114,8 +114,10 @@ def under(prefix: bytes, limit: int = 0) -> Range:
     return Range(prefix, prefix_end(prefix), limit)
 
 
-def check_size(writes: Sequence[Write], guards: Sequence[Guard]) -> None:
+def check_size(writes: Sequence[Write], guards: Sequence[Guard]) -> int:
+    """Returns the batch's bytes."""
     if (operations := max(len(writes), len(guards))) > BATCH_OPERATIONS:
         raise InvalidArgument(f"A batch has {operations} operations; the limit is {BATCH_OPERATIONS}.")
     if (size := sum([len(write[0]) + len(write[1]) for write in writes])) > BATCH_BYTES:
         raise InvalidArgument(f"A batch has {size} bytes; the limit is {BATCH_BYTES}.")
+    return size

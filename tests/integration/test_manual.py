@@ -59,7 +59,9 @@ def test_the_readmes_first_workflow_runs_by_its_commands(tmp_path, monkeypatch):
     (tmp_path / "greeting.py").write_text(blocks("README.md", "python")[0])
     printed = {}
     with ExitStack() as stack:
-        for line in block_with("README.md", "sh", "perdure server").splitlines():
+        for line in "".join(
+            block_with("README.md", "sh", f"perdure {verb}") for verb in ("server", "start")
+        ).splitlines():
             _, verb, *arguments = shlex.split(line, comments=True)
             if arguments[-1] == "&":
                 command = [*PERDURE, verb, *arguments[:-1], *(["--listen", address] if verb == "server" else [])]

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 REFUSE_ABOVE = 0.7
 _CLEAR_ALARM_BELOW = 0.95
 _LEAST_GROWTH = 0.02
+_STORED_PER_WRITTEN = 1.5
 
 DEFRAGMENTING = ROOT + b"space/defragmenting"
 _COMPACTED = ROOT + b"space/compacted"
@@ -59,8 +60,10 @@ class Space:
         self._asks_quota = not quota_bytes
         self._keep_seconds = keep_seconds
         self._now = asyncio.get_running_loop().time
-        self._alarmed = False
+        self._alarmed = self._was_refusing = False
         self._revision = 0
+        # The store's count of bytes at the last two measurements: etcd's own figure lags its writes.
+        self._written = deque([store.written_bytes], maxlen=2)
         self._samples: deque[_Sample] = deque()
         # The least in use since old revisions were last dropped.
         self._low_water = 0
@@ -69,7 +72,9 @@ class Space:
 
     @property
     def refusing(self) -> bool:
-        return self._alarmed or self.used_bytes >= self.quota_bytes * REFUSE_ABOVE
+        # A burst can fill what is left between two measurements, so what this host has written since counts too.
+        unmeasured = (self._store.written_bytes - self._written[0]) * _STORED_PER_WRITTEN
+        return self._alarmed or self.used_bytes + unmeasured >= self.quota_bytes * REFUSE_ABOVE
 
     def check(self) -> None:
         """Raises if there is no room for a new workflow."""
@@ -103,14 +108,22 @@ class Space:
             await asyncio.sleep(_QUOTA_SECONDS)
 
     async def _watch(self) -> None:
-        was_refusing = self.refusing
+        written = self._store.written_bytes
         await self._measure()
+        self._written.append(written)
         self._measured.set()
-        if self.refusing != was_refusing:
+        if self.refusing != self._was_refusing:
+            self._was_refusing = self.refusing
             state = "refused" if self.refusing else "taken again"
             log.warning("etcd uses %d of %d bytes: new workflows are %s", self.used_bytes, self.quota_bytes, state)
-        pause = (self.quota_bytes * REFUSE_ABOVE - self.used_bytes) / _FASTEST_BYTES_PER_SECOND
-        await asyncio.sleep(min(max(pause / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        # In short naps, since the quota may turn out to be smaller than was thought.
+        began = self._now()
+        await asyncio.sleep(_SHORTEST_PAUSE)
+        while self._now() - began < min(self._seconds_to_fill() / 4, _LONGEST_PAUSE):
+            await asyncio.sleep(_SHORTEST_PAUSE)
+
+    def _seconds_to_fill(self) -> float:
+        return (self.quota_bytes * REFUSE_ABOVE - self.used_bytes) / _FASTEST_BYTES_PER_SECOND
 
     async def _measure(self) -> dict[str, rpc.StatusResponse]:
         answers = {}

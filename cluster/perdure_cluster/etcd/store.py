@@ -64,9 +64,10 @@ class EtcdStore:
         self._metadata = REQUIRE_LEADER
         self._leases: weakref.WeakSet[EtcdLease] = weakref.WeakSet()
         self._closed = False
+        self.written_bytes = 0
 
     async def commit(self, writes: Sequence[Write], guards: Sequence[Guard] = ()) -> int:
-        check_size(writes, guards)
+        self.written_bytes += check_size(writes, guards)
         request = rpc.TxnRequest()
         for key, revision in guards:
             request.compare.add(key=key, target=rpc.Compare.MOD, mod_revision=revision)

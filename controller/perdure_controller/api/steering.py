@@ -1,6 +1,7 @@
 """What callers and other runs do to a run from outside: signal, cancel, terminate, pause, delete."""
 
 import contextlib
+from collections.abc import Callable
 
 from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
 from temporalio.api.workflowservice import v1 as api
@@ -26,31 +27,26 @@ async def signal(context: Context, request: api.SignalWorkflowExecutionRequest) 
 async def cancel(
     context: Context, request: api.RequestCancelWorkflowExecutionRequest
 ) -> api.RequestCancelWorkflowExecutionResponse:
-    check_size("The request", request)
-    target, chain = request.workflow_execution, request.first_execution_run_id
-    await context.runs.update(
-        request.namespace,
-        target.workflow_id,
-        "" if chain else target.run_id,
-        lambda run: signals.request_cancel(run, request),
-        chain,
-    )
+    await _end_chain(context, request, lambda run: signals.request_cancel(run, request))
     return api.RequestCancelWorkflowExecutionResponse()
 
 
 async def terminate(
     context: Context, request: api.TerminateWorkflowExecutionRequest
 ) -> api.TerminateWorkflowExecutionResponse:
+    await _end_chain(context, request, lambda run: closing.terminate(run, request))
+    return api.TerminateWorkflowExecutionResponse()
+
+
+async def _end_chain(
+    context: Context,
+    request: api.RequestCancelWorkflowExecutionRequest | api.TerminateWorkflowExecutionRequest,
+    transition: Callable[[Run], None],
+) -> None:
+    """With a first run id, the request is for whichever run of that chain is current."""
     check_size("The request", request)
     target, chain = request.workflow_execution, request.first_execution_run_id
-    await context.runs.update(
-        request.namespace,
-        target.workflow_id,
-        "" if chain else target.run_id,
-        lambda run: closing.terminate(run, request),
-        chain,
-    )
-    return api.TerminateWorkflowExecutionResponse()
+    await context.runs.update(request.namespace, target.workflow_id, "" if chain else target.run_id, transition, chain)
 
 
 async def pause(context: Context, request: api.PauseWorkflowExecutionRequest) -> api.PauseWorkflowExecutionResponse:

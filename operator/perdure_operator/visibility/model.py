@@ -1,6 +1,7 @@
 """Keeps the index up with the store, and keeps its work off the event loop."""
 
 import asyncio
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 
 _Batch = dict[bytes, tuple[str, bytes] | None]
 _BATCH_RUNS = 500
+_GATHERING_SECONDS = 1
 
 
 class ReadModel:
@@ -30,6 +32,9 @@ class ReadModel:
         self._steps: deque[_Batch | Callable[[Index], None]] = deque()
         self._has_steps = asyncio.Event()
         self._idle = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self._stepped = asyncio.Event()
+        self._under_way: object = None
         # Set once the index is whole, or has failed.
         self._answerable = asyncio.Event()
         self._built = False
@@ -40,6 +45,7 @@ class ReadModel:
 
     async def query(self, read: Callable[[Index], Result]) -> Result:
         await self._answerable.wait()
+        await self._take_gathered()
         if self._failure:
             raise Unavailable(f"The index of runs cannot be kept current: {self._failure}.")
         abandoned = threading.Event()
@@ -61,8 +67,7 @@ class ReadModel:
         self._add(Index.begin_listing)
 
     def changed(self, changes: list[Change]) -> None:
-        # The first step may be under way, so only a later one can take more.
-        batch = self._steps[-1] if len(self._steps) > 1 else None
+        batch = self._steps[-1] if self._steps and self._steps[-1] is not self._under_way else None
         for key, summary, _ in changes:
             if not isinstance(batch, dict) or len(batch) >= _BATCH_RUNS:
                 self._add(batch := {})
@@ -75,14 +80,26 @@ class ReadModel:
     async def _caught_up(self) -> None:
         await self._idle.wait()
 
+    async def _take_gathered(self) -> None:
+        """Waits for the step that is next, and not for those that keep coming."""
+        if self._steps and not self._failure:
+            self._hurry.set()
+            await self._stepped.wait()
+
     def _add(self, step: _Batch | Callable[[Index], None]) -> None:
         self._steps.append(step)
+        if len(self._steps) > 1 or not self._built:
+            self._hurry.set()
         self._has_steps.set()
         self._idle.clear()
 
     async def _take_step(self) -> None:
         await self._has_steps.wait()
-        step = self._steps[0]
+        # A run costs far less in a large batch, and until someone asks there is no haste.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GATHERING_SECONDS):
+                await self._hurry.wait()
+        step = self._under_way = self._steps[0]
         try:
             await self._perform(lambda index: index.apply(step) if isinstance(step, dict) else step(index))
         except Exception as error:
@@ -90,6 +107,9 @@ class ReadModel:
             self._failure = error
             self._answerable.set()
             raise
+        finally:
+            self._stepped.set()
+            self._stepped.clear()
         self._steps.popleft()
         self._failure = None
         self._built |= step is Index.end_listing
@@ -99,6 +119,7 @@ class ReadModel:
             self._answerable.clear()
         if not self._steps:
             self._has_steps.clear()
+            self._hurry.clear()
             self._idle.set()
 
     async def _perform(self, work: Callable[[Index], Result]) -> Result:

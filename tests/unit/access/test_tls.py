@@ -25,9 +25,9 @@ from perdure_protocol.proto.roles_pb2 import ReportSessionsRequest
 from perdure_protocol.stream.client import StreamEndpoint
 from perdure_server.serve import serve
 from perdure_server.settings import BadSettings, Settings
-from tests.integration.install.support import greet, hello, new_authority, write_certificate
 from tests.support.etcd import Etcd
 from tests.support.processes import eventually, free_port
+from tests.unit.access.support import greet, hello, new_authority, write_certificate
 
 PEER = Subject(PEER_NAME, (PEER_NAME,))
 

@@ -7,9 +7,9 @@ import pytest
 
 import perdure
 from perdure_operator.certificates.authority import Subject
-from tests.integration.install.conftest import Guarded
-from tests.integration.install.support import hello, new_authority, write_certificate
 from tests.support.processes import eventually
+from tests.unit.access.conftest import Guarded
+from tests.unit.access.support import hello, new_authority, write_certificate
 
 API = "/apis/external.metrics.k8s.io/v1beta1"
 DEMAND = f"{API}/namespaces/team-a/perdure_demand?labelSelector=taskQueue%3Dq"

@@ -1,5 +1,3 @@
-from contextlib import AsyncExitStack
-
 import pytest
 
 import perdure
@@ -8,8 +6,8 @@ from perdure_protocol.stream.client import StreamEndpoint
 from perdure_server import http
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
-from tests.integration.install.support import FakeKubernetes, new_authority, write_certificate
 from tests.support.processes import free_port
+from tests.unit.access.support import FakeKubernetes, new_authority, write_certificate
 
 
 class Guarded:
@@ -49,12 +47,6 @@ class Guarded:
     def client(self, namespace, rights=None):
         token = self.kubernetes.token(self.kubernetes.account(namespace, rights))
         return perdure.Client(self.connect(token=token), namespace)
-
-
-@pytest.fixture
-async def stack():
-    async with AsyncExitStack() as cleanup:
-        yield cleanup
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from perdure_protocol.endpoint import ActingAs, Call, Handlers, caller
 from perdure_protocol.errors import NotFound, PermissionDenied, Unauthenticated, Unavailable
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AttendRequest
-from tests.integration.install.conftest import Guarded
-from tests.integration.install.support import greet, hello, new_authority, write_certificate
 from tests.support.processes import eventually
 from tests.support.walk import refusals_of_an_outsider, walk
+from tests.unit.access.conftest import Guarded
+from tests.unit.access.support import greet, hello, new_authority, write_certificate
 
 WORKER = {rights.WORK, rights.READ}
 INFO = (calls.GET_SYSTEM_INFO, api.GetSystemInfoRequest())
