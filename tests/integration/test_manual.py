@@ -120,13 +120,16 @@ def test_commands_have_the_options_that_they_are_shown_with(page):
     for verb, rest in re.findall(r"(?m)(?:^(?:\$ |    )?|`)perdure ([a-z]+)\b([^`#|\n]*)", page.read_text()):
         command = main.get_command(click.Context(main), verb)
         assert command, f"perdure {verb}"
+        if isinstance(command, click.Group) and rest.split():
+            command = command.commands[rest.split()[0]]
         known = {name for parameter in command.params for name in (*parameter.opts, *parameter.secondary_opts)}
         assert set(re.findall(r"(?<!\S)--[a-z-]+", rest)) <= known | {"--help"}, f"perdure {verb}{rest}"
 
 
 @each_page
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         path = Path(page.parent, target) if target else page
         assert path.exists(), target
         if anchor:

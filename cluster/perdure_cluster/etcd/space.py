@@ -72,16 +72,19 @@ class Space:
 
     @property
     def refusing(self) -> bool:
-        # A burst can fill what is left between two measurements, so what this host has written since counts too.
-        unmeasured = (self._store.written_bytes - self._written[0]) * _STORED_PER_WRITTEN
-        return self._alarmed or self.used_bytes + unmeasured >= self.quota_bytes * REFUSE_ABOVE
+        return self._alarmed or self._likely_use() >= self.quota_bytes * REFUSE_ABOVE
+
+    def _likely_use(self) -> int:
+        """A burst can fill what is left between two measurements, so what this host has written since counts too."""
+        return self.used_bytes + int((self._store.written_bytes - self._written[0]) * _STORED_PER_WRITTEN)
 
     def check(self) -> None:
         """Raises if there is no room for a new workflow."""
         if self.refusing:
             raise ResourceExhausted(
-                f"etcd is nearly full ({self.used_bytes // MIB} of {self.quota_bytes // MIB} MiB), so new workflows "
-                "are refused while open ones go on. Purge runs, shorten their retention, or raise etcd's quota.",
+                f"etcd is nearly full ({self._likely_use() // MIB} of {self.quota_bytes // MIB} MiB), so new "
+                "workflows are refused while open ones go on. "
+                "Purge runs, shorten their retention, or raise etcd's quota.",
                 ResourceExhaustedFailure(
                     cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_PERSISTENCE_STORAGE_LIMIT,
                     scope=ResourceExhaustedScope.RESOURCE_EXHAUSTED_SCOPE_SYSTEM,

@@ -66,7 +66,9 @@ class Resident:
     resting: bool = False
     # The transition after which its index entries were too many to write.
     cannot_rest_at: int = 0
+    # Its removal has been asked for, and then sealed. It must stay in memory until that is durable.
     purged: bool = False
+    erased: bool = False
     # Either of these makes it read-only.
     archived: bool = False
     fault: Damaged | None = None

@@ -171,6 +171,7 @@ def _write_summary(resident: Resident, writes: Writes) -> None:
 
 def _purge(resident: Resident, writes: Writes) -> None:
     workflow, keys = resident.workflow, resident.keys
+    resident.erased = True
     writes.delete(keys.prefix, prefix_end(keys.prefix))
     writes.delete(keys.summary)
     _reindex(resident, writes, {})

@@ -11,6 +11,7 @@ from temporalio.api.history import v1 as events
 from perdure_controller.machine import applying, history, retries, workflow_tasks
 from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto.roles_pb2 import TaskToken
@@ -23,6 +24,8 @@ _HEARTBEAT = TimeoutType.TIMEOUT_TYPE_HEARTBEAT
 _SCHEDULED = EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED
 _STARTED = EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED
 _COMPLETED = history.kind_of(events.ActivityTaskCompletedEventAttributes())
+# An attempt's time includes the task's way to the worker and back, which would use up a very short one.
+_SHORTEST_ATTEMPT = SECOND // 2
 _NO_TIMEOUT = TimeoutType.TIMEOUT_TYPE_UNSPECIFIED
 
 
@@ -143,7 +146,7 @@ def deadline(activity: Activity) -> tuple[int, TimeoutType.ValueType] | None:
     if limit := terms.schedule_to_close:
         found.append((progress.first_scheduled_at + limit, _SCHEDULE_TO_CLOSE))
     if started_at := progress.started_at:
-        found.append((started_at + terms.start_to_close, _START_TO_CLOSE))
+        found.append((started_at + max(terms.start_to_close, _SHORTEST_ATTEMPT), _START_TO_CLOSE))
         if limit := terms.heartbeat:
             found.append((max(started_at, progress.heartbeat_at) + limit, _HEARTBEAT))
     elif progress.backing_off:

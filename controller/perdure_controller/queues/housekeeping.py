@@ -40,7 +40,7 @@ class Housekeeping:
 
     def _after_commit(self, resident: Resident) -> None:
         if resident.purged:
-            if resident.is_current_copy:
+            if resident.erased and resident.is_current_copy:
                 self._cache.evict(resident)
             return
         if resident.summary_stale:
