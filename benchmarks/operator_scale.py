@@ -9,9 +9,11 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http import HTTPStatus
 from pathlib import Path
 
 import click
+from kubernetes.client import ApiException
 
 from perdure_operator.kubernetes.api import FINALIZER
 from tests.e2e import cluster as clusters
@@ -65,7 +67,17 @@ def fill(cluster, namespace, count, status):
     install_crds(cluster)
     wait_until(lambda: not create("probe", dry_run="All")["status"].get("phase"), timeout=600)
     # The change of the CRD emptied the API server's cache, which the operator's restart would not do.
-    namespace.list(EXECUTION, resource_version="0", field_selector="status.phase=Pending")
+    wait_until(lambda: cache_is_filled(namespace), timeout=600)
+
+
+def cache_is_filled(namespace):
+    try:
+        namespace.list(EXECUTION, resource_version="0", field_selector="status.phase=Pending")
+    except ApiException as error:
+        if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+            raise
+        return False
+    return True
 
 
 def milliseconds(samples):

@@ -136,6 +136,8 @@ class Cache:
             self.tidy(workflow)
             raise
         workflow.users -= 1
+        if not page.items and not workflow.dropped:
+            self.known_ids.learn(workflow.shard)
         if workflow.head is None:
             workflow.head = Head.FromString(page.items[0].value) if page.items else Head()
 

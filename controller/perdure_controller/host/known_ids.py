@@ -27,13 +27,17 @@ class KnownIds:
         self._work = asyncio.Event()
 
     def is_new(self, shard: int, head_key: bytes) -> bool:
-        """False if it cannot tell. A shard is listed in the background, the first time that it is asked about."""
-        if shard in self._listed:
-            first, second = _positions(head_key)
-            return not (self._bits[first >> 3] >> (first & 7) & self._bits[second >> 3] >> (second & 7) & 1)
-        self._wanted.setdefault(shard, object())
-        self._work.set()
-        return False
+        """False if it cannot tell."""
+        if shard not in self._listed:
+            return False
+        first, second = _positions(head_key)
+        return not (self._bits[first >> 3] >> (first & 7) & self._bits[second >> 3] >> (second & 7) & 1)
+
+    def learn(self, shard: int) -> None:
+        """Lists a shard in the background. Only one that gets new ids is worth it, so a takeover does not wait."""
+        if shard not in self._listed:
+            self._wanted.setdefault(shard, object())
+            self._work.set()
 
     def add(self, head_key: bytes) -> None:
         if self._count >= _CAPACITY:
