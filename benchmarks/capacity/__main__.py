@@ -27,8 +27,15 @@ def main():
 @main.command()
 @RUNS
 def sleeping(runs):
-    """Memory, restart and takeover with many sleeping runs; then all wake."""
+    """Memory with many sleeping runs; then all wake."""
     run(many_runs.sleeping, runs)
+
+
+@main.command()
+@RUNS
+def restart(runs):
+    """A restart and a takeover with many sleeping runs, and with few."""
+    run(many_runs.restart, runs)
 
 
 @main.command()

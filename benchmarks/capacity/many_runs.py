@@ -30,7 +30,6 @@ DAY = 86_400
 FEW = 1000
 AT_ONCE = 256
 TRIALS = 3
-REPORT_EVERY = 20_000
 QUEUE = {"name": "capacity"}
 
 SLEEP = Command(
@@ -169,22 +168,28 @@ class Rig:
         )
 
 
+async def asleep(directory, stack, runs):
+    rig, began = Rig(directory, stack), time.monotonic()
+    await for_each(range(runs), rig.put_to_sleep)
+    await rig.until_all_rest()
+    rig.report(f"{runs:,} asleep after {time.monotonic() - began:.0f} s")
+    return rig
+
+
+async def restart(directory, runs):
+    """The two stores take turns, so that whatever else the machine does falls on both alike."""
+    async with contextlib.AsyncExitStack() as stack:
+        rigs = {count: await asleep(directory / str(count), stack, count) for count in (runs, FEW)}
+        for what, trial in (("restart", Rig.seconds_to_restart), ("takeover", Rig.seconds_to_take_over)):
+            rounds = [[await trial(rig) for rig in rigs.values()] for _ in range(TRIALS)]
+            for count, times in zip(rigs, zip(*rounds, strict=True), strict=True):
+                each = ", ".join(f"{seconds:.2f}" for seconds in times)
+                print(f"{what} with {count:,}: median {statistics.median(times):.2f} s ({each})", flush=True)
+
+
 async def sleeping(directory, runs):
     async with contextlib.AsyncExitStack() as stack:
-        rig = Rig(directory, stack)
-        for first, end in ((0, FEW), (FEW, runs)):
-            began = time.monotonic()
-            for part in range(first, end, REPORT_EVERY):
-                if part > first:
-                    rig.report(f"  {part:,} after {time.monotonic() - began:.0f} s")
-                await for_each(range(part, min(part + REPORT_EVERY, end)), rig.put_to_sleep)
-            await rig.until_all_rest()
-            rig.report(f"{end:,} asleep after {time.monotonic() - began:.0f} s")
-            for what, trial in (("restart", rig.seconds_to_restart), ("takeover", rig.seconds_to_take_over)):
-                times = [await trial() for _ in range(TRIALS)]
-                each = ", ".join(f"{seconds:.2f}" for seconds in times)
-                print(f"  {what}: median {statistics.median(times):.2f} s ({each})", flush=True)
-
+        rig = await asleep(directory, stack, runs)
         await asyncio.to_thread(rig.controller.stop)
         rig.controller = await asyncio.to_thread(rig.add_controller, "later", 2 * DAY)
         began = time.monotonic()
