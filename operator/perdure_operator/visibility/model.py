@@ -34,6 +34,7 @@ class ReadModel:
         self._idle = asyncio.Event()
         self._hurry = asyncio.Event()
         self._stepped = asyncio.Event()
+        self._taken = 0
         self._under_way: object = None
         # Set once the index is whole, or has failed.
         self._answerable = asyncio.Event()
@@ -81,8 +82,9 @@ class ReadModel:
         await self._idle.wait()
 
     async def _take_gathered(self) -> None:
-        """Waits for the step that is next, and not for those that keep coming."""
-        if self._steps and not self._failure:
+        """Waits for the steps that have come so far, and not for those that keep coming."""
+        wanted = self._taken + len(self._steps)
+        while self._taken < wanted and not self._failure:
             self._hurry.set()
             await self._stepped.wait()
 
@@ -111,6 +113,7 @@ class ReadModel:
             self._stepped.set()
             self._stepped.clear()
         self._steps.popleft()
+        self._taken += 1
         self._failure = None
         self._built |= step is Index.end_listing
         if self._built:
