@@ -32,7 +32,7 @@ def seal(run: Run, sign: Callable[[bytes, bool], bytes] = lambda body, has_event
             activity.progress = copy
     run.changed_activities.clear()
     has_events = len(record.events) > 0
-    body = sign(record.SerializeToString(), has_events)
+    body = sign(record.SerializeToString(deterministic=True), has_events)
     if has_events:
         run.history_bytes += len(body)
     return record, body
