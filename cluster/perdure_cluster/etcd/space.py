@@ -1,23 +1,23 @@
-"""Keeps etcd from filling: drops old revisions, shrinks its files, and stops new workflows in good time.
+"""Keeps etcd from filling: watches how full it is, and decides when to do upkeep and when to refuse new workflows.
 
-etcd holds its quota against the size of a member's file. Compaction frees pages in it for reuse, and only
-defragmentation makes it smaller. A file past the quota raises an alarm, and then every put fails until that is cleared.
+etcd holds its quota against the size of a member's file. A file past the quota raises an alarm, and then every put
+fails until that is cleared.
 """
 
 import asyncio
 import contextlib
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from aetcd import rpc
 from temporalio.api.enums.v1 import ResourceExhaustedCause, ResourceExhaustedScope
 from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
 
+from perdure_cluster.etcd import upkeep
 from perdure_cluster.etcd.quota import read_quota
 from perdure_cluster.etcd.store import EtcdStore
-from perdure_cluster.keys import ROOT
-from perdure_cluster.store import Compacted, Guard, GuardFailed, Put, StoreFull, StoreUnavailable
+from perdure_cluster.store import GuardFailed, StoreFull, StoreUnavailable
 from perdure_protocol.background import repeat
 from perdure_protocol.errors import ResourceExhausted
 from perdure_protocol.limits import MIB
@@ -25,21 +25,18 @@ from perdure_protocol.limits import MIB
 log = logging.getLogger(__name__)
 
 # Shares of the quota. What lies above the first is for open runs to finish in.
-REFUSE_ABOVE = 0.7
+_REFUSE_ABOVE = 0.7
 _CLEAR_ALARM_BELOW = 0.95
 _LEAST_GROWTH = 0.02
 _STORED_PER_WRITTEN = 1.5
 
-DEFRAGMENTING = ROOT + b"space/defragmenting"
-_COMPACTED = ROOT + b"space/compacted"
-
 _ETCD_DEFAULT_QUOTA = 2 << 30
 _FASTEST_BYTES_PER_SECOND = 200 * MIB
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2
+_SHORTEST_PAUSE = 0.1
+# Well within a lease. On an idle host, measuring is what replaces a lapsed login, which recent etcd asks of a renewal.
+_LONGEST_PAUSE = 1
 _QUOTA_SECONDS = 5
 _COMPACTIONS_PER_WINDOW = 5
-_SLOW_CALL_SECONDS = 600
-_LOCK_SECONDS = 10
 # Upkeep that may free nothing is followed by a rest of this many times its own length.
 _REST_FACTOR = 20
 _SHORTEST_REST = 2
@@ -72,7 +69,7 @@ class Space:
 
     @property
     def refusing(self) -> bool:
-        return self._alarmed or self._likely_use() >= self.quota_bytes * REFUSE_ABOVE
+        return self._alarmed or self._likely_use() >= self.quota_bytes * _REFUSE_ABOVE
 
     def _likely_use(self) -> int:
         """A burst can fill what is left between two measurements, so what this host has written since counts too."""
@@ -94,9 +91,9 @@ class Space:
     async def run(self) -> None:
         # Apart, so that measuring goes on through a slow compaction or defragmentation.
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(repeat(self._watch, 0))
-            tasks.create_task(repeat(self._compact, 0))
-            tasks.create_task(repeat(self._shrink, _SHORTEST_REST / 4))
+            tasks.create_task(_keep_trying("reach etcd", self._watch))
+            tasks.create_task(_keep_trying("compact etcd", self._compact))
+            tasks.create_task(_keep_trying("defragment etcd", self._shrink, _SHORTEST_REST / 4))
             if self._asks_quota:
                 tasks.create_task(self._follow_quota())
 
@@ -126,88 +123,75 @@ class Space:
             await asyncio.sleep(_SHORTEST_PAUSE)
 
     def _seconds_to_fill(self) -> float:
-        return (self.quota_bytes * REFUSE_ABOVE - self.used_bytes) / _FASTEST_BYTES_PER_SECOND
+        return (self.quota_bytes * _REFUSE_ABOVE - self.used_bytes) / _FASTEST_BYTES_PER_SECOND
 
-    async def _measure(self) -> dict[str, rpc.StatusResponse]:
-        answers = {}
-
-        async def ask(address: str) -> None:
-            with contextlib.suppress(StoreUnavailable):
-                answers[address] = await self._store.call_member(address, "status", rpc.StatusRequest(), seconds=1)
-
-        await asyncio.gather(*map(ask, self._store.addresses))
-        if not answers:
-            raise StoreUnavailable("No member of etcd says how full it is.")
-        self.file_bytes = max(each.dbSize for each in answers.values())
-        self.used_bytes = max(each.dbSizeInUse for each in answers.values())
-        self._alarmed = any("NOSPACE" in error for each in answers.values() for error in each.errors)
-        self._revision = min(each.header.revision for each in answers.values())
+    async def _measure(self) -> None:
+        answers = (await upkeep.statuses(self._store)).values()
+        self.file_bytes = max(each.dbSize for each in answers)
+        self.used_bytes = max(each.dbSizeInUse for each in answers)
+        self._alarmed = any("NOSPACE" in error for each in answers for error in each.errors)
+        self._revision = min(each.header.revision for each in answers)
         self._low_water = min(self._low_water or self.used_bytes, self.used_bytes)
-        return answers
 
     async def _compact(self) -> None:
         """Keeps `keep_seconds` of revisions, for watches to resume from, or none once they take room that is needed."""
         await self._measured.wait()
         self._measured.clear()
         now, samples = self._now(), self._samples
-        room = max((self.quota_bytes * REFUSE_ABOVE - self._low_water) / 4, self.quota_bytes * _LEAST_GROWTH)
+        room = max((self.quota_bytes * _REFUSE_ABOVE - self._low_water) / 4, self.quota_bytes * _LEAST_GROWTH)
         if self._alarmed:
             await self._recover()
         elif self.used_bytes - self._low_water > room or (self.refusing and now >= self._resting_until):
-            await self._drop_revisions_before(self._revision)
-            # etcd counts the freed pages only after a later write.
-            await self._store.commit([Put(_COMPACTED, b"")])
+            await upkeep.drop_revisions_before(self._store, self._revision)
+            await upkeep.count_freed_pages(self._store)
             self._low_water = self.used_bytes
             self._resting_until = self._now() + max((self._now() - now) * _REST_FACTOR, _SHORTEST_REST / 2)
             samples.clear()
         elif not samples or now - samples[-1].at >= self._keep_seconds / _COMPACTIONS_PER_WINDOW:
             samples.append(_Sample(now, self._revision))
             if now - samples[0].at >= self._keep_seconds:
-                await self._drop_revisions_before(samples.popleft().revision)
-
-    async def _drop_revisions_before(self, revision: int) -> None:
-        request = rpc.CompactionRequest(revision=revision, physical=True)
-        with contextlib.suppress(Compacted):
-            await self._store.call("compact", request, _SLOW_CALL_SECONDS)
+                await upkeep.drop_revisions_before(self._store, samples.popleft().revision)
 
     async def _shrink(self) -> None:
         """The lock is kept through the rest, so that the other hosts rest too."""
-        if self._alarmed or self.file_bytes < self.quota_bytes * REFUSE_ABOVE:
+        if self._alarmed or self.file_bytes < self.quota_bytes * _REFUSE_ABOVE:
             return
         with contextlib.suppress(GuardFailed, StoreFull):
-            unlocked = [Guard(DEFRAGMENTING, 0)]
-            await self._store.commit([], unlocked)
-            lease = await self._store.lease(_LOCK_SECONDS)
-            try:
-                await self._store.commit([Put(DEFRAGMENTING, b"", lease.id)], unlocked)
-                await asyncio.sleep(await self._defragment(all_or_none=True))
-            finally:
-                with contextlib.suppress(StoreUnavailable):
-                    await lease.revoke()
+            async with upkeep.defragmenting_lock(self._store):
+                await asyncio.sleep(await self._defragment(keep_serving=True))
 
     async def _recover(self) -> None:
         """No lock can be taken under the alarm. Hosts that do this at once go through the members in one order."""
-        await self._drop_revisions_before(self._revision)
-        rest = await self._defragment(all_or_none=False)
-        await self._measure()
+        await upkeep.drop_revisions_before(self._store, self._revision)
+        rest = await self._defragment(keep_serving=False)
         if self.file_bytes >= self.quota_bytes * _CLEAR_ALARM_BELOW:
             log.error("etcd is full of data that is still in use. Raise its quota, or purge finished runs.")
             await asyncio.sleep(rest)
-            return
-        for alarm in (await self._store.call("alarm", rpc.AlarmRequest(action=rpc.AlarmRequest.GET))).alarms:
-            if alarm.alarm == rpc.NOSPACE:
-                request = rpc.AlarmRequest(
-                    action=rpc.AlarmRequest.DEACTIVATE, memberID=alarm.memberID, alarm=rpc.NOSPACE
-                )
-                await self._store.call("alarm", request)
-                log.warning("etcd had run out of space, and takes writes again")
+        elif self._alarmed:
+            await upkeep.clear_space_alarms(self._store)
+            log.warning("etcd had run out of space, and takes writes again")
 
-    async def _defragment(self, *, all_or_none: bool) -> float:
-        """One member at a time, since it serves nothing meanwhile, and the leader last. Returns how long to rest."""
-        began, members = self._now(), await self._measure()
-        for address in sorted(members, key=lambda it: (members[it].leader == members[it].header.member_id, it)):
-            # With one member away already, a second would cost the quorum.
-            if all_or_none and len(await self._measure()) < len(self._store.addresses):
-                break
-            await self._store.call_member(address, "defragment", rpc.DefragmentRequest(), _SLOW_CALL_SECONDS)
+    async def _defragment(self, *, keep_serving: bool) -> float:
+        """Returns how long to rest."""
+        began = self._now()
+        await upkeep.defragment(self._store, keep_serving=keep_serving)
+        await self._measure()
         return max((self._now() - began) * _REST_FACTOR, _SHORTEST_REST)
+
+
+async def _keep_trying(purpose: str, step: Callable[[], Awaitable[None]], pause: float = 0) -> None:
+    """Says once for each outage why the step fails. A wrong address or a missing right would else go unseen."""
+    failing = False
+
+    async def attempt() -> None:
+        nonlocal failing
+        try:
+            await step()
+        except StoreUnavailable as error:
+            if not failing:
+                log.warning("Cannot %s: %s", purpose, error)
+            failing = True
+            raise
+        failing = False
+
+    await repeat(attempt, pause)

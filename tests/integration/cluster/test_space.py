@@ -1,11 +1,15 @@
 import asyncio
 import contextlib
+import re
 
+import grpc
 import pytest
+from aetcd import rpc
 from temporalio.api.enums.v1 import ResourceExhaustedCause
 from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
 
 from perdure_cluster.etcd import EtcdStore
+from perdure_cluster.etcd.connection import Login
 from perdure_cluster.etcd.space import Space
 from perdure_cluster.store import Delete, Put, StoreFull
 from perdure_protocol.background import persist
@@ -57,6 +61,32 @@ async def test_the_alarm_is_cleared_once_there_is_room(etcd_store, spawn):
 
     await persist(lambda: etcd_store.commit([Put(b"later", b"v")]), longest_pause=0.1)
     assert await value_of(etcd_store, b"kept") == b"v"
+
+
+async def test_an_etcd_that_cannot_be_reached_is_named_in_the_log(etcd, etcd_store, spawn, caplog):
+    etcd.kill()
+    spawn(Space(etcd_store, QUOTA).run())
+    await eventually(lambda: f"Cannot reach etcd: etcd at 127.0.0.1:{etcd.port}" in caplog.text)
+
+
+async def test_a_user_who_may_not_defragment_is_told_so(tmp_path, stack, spawn, caplog):
+    etcd = stack.enter_context(Etcd(tmp_path, "--bcrypt-cost=4", fsync=False))
+    with grpc.insecure_channel(f"127.0.0.1:{etcd.port}") as channel:
+        auth = rpc.AuthStub(channel)
+        for name in ("root", "plain"):
+            auth.UserAdd(rpc.AuthUserAddRequest(name=name, password="sesame", options={}))
+            auth.RoleAdd(rpc.AuthRoleAddRequest(name=name))
+            auth.UserGrantRole(rpc.AuthUserGrantRoleRequest(user=name, role=name))
+        everything = {"permType": "READWRITE", "key": b"/", "range_end": b"0"}
+        auth.RoleGrantPermission(rpc.AuthRoleGrantPermissionRequest(name="plain", perm=everything))
+        auth.AuthEnable(rpc.AuthEnableRequest())
+    (tmp_path / "password").write_text("sesame")
+    store = EtcdStore([etcd.url], login=Login("plain", tmp_path / "password"))
+    stack.push_async_callback(store.close)
+
+    spawn(Space(store, quota_bytes=1000).run())
+
+    await eventually(lambda: re.search(r"Cannot \w+ etcd: .*permission denied", caplog.text))
 
 
 async def test_two_hosts_defragment_one_member_at_a_time_and_the_leader_last(tmp_path, spawn):
