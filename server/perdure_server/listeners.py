@@ -13,12 +13,16 @@ from perdure_protocol.stream.server import Streams, stream_service
 from perdure_server.settings import BadSettings, host_of
 from perdure_server.tls import grpc_credentials
 
+_WAITING_CALLS = 50_000
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
     ("grpc.keepalive_permit_without_calls", 1),
     # Well above our own limit, so that the refusal can be one of ours that names it.
     ("grpc.max_receive_message_length", 4 * limits.MESSAGE_BYTES),
     ("grpc.max_send_message_length", -1),
+    # Past 1,000 calls that wait for the event loop, gRPC would answer CANCELLED, which clients do not retry.
+    ("grpc.server.max_pending_requests", _WAITING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _WAITING_CALLS),
     # Else a second server would share the port in silence.
     ("grpc.so_reuseport", 0),
 )
