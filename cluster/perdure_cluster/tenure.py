@@ -10,6 +10,7 @@ from perdure_cluster.keys import CLAIMS, claim_key
 from perdure_cluster.membership import Membership
 from perdure_cluster.mirror import Mirror
 from perdure_cluster.store import (
+    BATCH_BYTES,
     BATCH_OPERATIONS,
     Delete,
     Guard,
@@ -26,8 +27,9 @@ from perdure_protocol.names import SHARDS
 
 HAND_OVER_SECONDS = 5
 _RECHECK_SECONDS = 5
-# The epoch key takes one operation.
-_SHARDS_PER_BATCH = BATCH_OPERATIONS - 1
+# What a fenced batch has room for, beside the epoch key.
+FENCED_OPERATIONS = BATCH_OPERATIONS - 1
+FENCED_BYTES = BATCH_BYTES - 1000
 
 
 class Listener(Protocol):
@@ -197,4 +199,4 @@ class ShardTenure:
 
 
 def _batches(shards: list[int]) -> Iterator[list[int]]:
-    return (shards[start : start + _SHARDS_PER_BATCH] for start in range(0, len(shards), _SHARDS_PER_BATCH))
+    return (shards[start : start + FENCED_OPERATIONS] for start in range(0, len(shards), FENCED_OPERATIONS))

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from perdure_cluster.store import BATCH_BYTES, BATCH_OPERATIONS, Put, Write
-from perdure_cluster.tenure import ShardTenure
+from perdure_cluster.store import Put, Write
+from perdure_cluster.tenure import FENCED_BYTES, FENCED_OPERATIONS, ShardTenure
 from perdure_protocol.background import Background
 from perdure_protocol.errors import Moved
 
@@ -50,7 +50,7 @@ class Writer:
             writes, still_owned, done = self._queue[0]
             operations += len(writes)
             size += sum(len(write.key) + (len(write.value) if isinstance(write, Put) else 0) for write in writes)
-            if batch and (operations >= BATCH_OPERATIONS or size > BATCH_BYTES):
+            if batch and (operations > FENCED_OPERATIONS or size > FENCED_BYTES):
                 break
             entry = self._queue.popleft()
             if done.cancelled():
