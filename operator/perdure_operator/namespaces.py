@@ -11,7 +11,7 @@ from temporalio.api.operatorservice import v1 as operator
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.namespaces import Namespace, Namespaces
-from perdure_operator.paging import page_size
+from perdure_operator.paging import PAGE_BYTES, page_size
 from perdure_protocol import calls, limits
 from perdure_protocol.endpoint import Handlers, define
 from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound, Unimplemented
@@ -61,12 +61,17 @@ async def _describe(namespaces: Namespaces, request: api.DescribeNamespaceReques
 
 
 async def _list(namespaces: Namespaces, request: api.ListNamespacesRequest) -> api.ListNamespacesResponse:
-    size = page_size(request.page_size)
-    rest = [namespace for namespace in await namespaces.all() if namespace.name.encode() > request.next_page_token]
-    return api.ListNamespacesResponse(
-        namespaces=map(_description, rest[:size]),
-        next_page_token=rest[size - 1].name.encode() if len(rest) > size else b"",
-    )
+    response = api.ListNamespacesResponse()
+    size, room = page_size(request.page_size), PAGE_BYTES
+    for namespace in await namespaces.all():
+        if namespace.name.encode() <= request.next_page_token:
+            continue
+        room -= namespace.ByteSize()
+        if len(response.namespaces) == size or room < 0:
+            response.next_page_token = response.namespaces[-1].namespace_info.name.encode()
+            break
+        response.namespaces.append(_description(namespace))
+    return response
 
 
 async def _update(namespaces: Namespaces, request: api.UpdateNamespaceRequest) -> api.UpdateNamespaceResponse:
@@ -135,7 +140,7 @@ def _refuse_replication(asked: object) -> None:
 def _refuse_archival(asked: api.RegisterNamespaceRequest | NamespaceConfig) -> None:
     states = (asked.history_archival_state, asked.visibility_archival_state)
     if ArchivalState.ARCHIVAL_STATE_ENABLED in states or asked.history_archival_uri or asked.visibility_archival_uri:
-        raise Unimplemented("Perdure does not archive runs.")
+        raise Unimplemented("Archiving is not set for a namespace. Start the server with --archive.")
 
 
 async def _add_attributes(

@@ -8,7 +8,7 @@ from temporalio.client import Client
 from temporalio.common import SearchAttributeKey
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure_cluster.namespaces import Namespaces
+from perdure_cluster.namespaces import Namespace, Namespaces
 from perdure_cluster.sqlite import SqliteStore
 from perdure_protocol.background import Background
 from tests.integration.api.workflows import CUSTOMER, QUEUE, listed, register
@@ -39,6 +39,21 @@ async def test_a_namespace_is_registered_updated_and_listed(client):
     assert default.config.workflow_execution_retention_ttl.ToTimedelta() == timedelta(days=7)
     assert not second.next_page_token
     assert await service.describe_namespace(api.DescribeNamespaceRequest(id=made.namespace_info.id)) == made
+
+
+async def test_a_page_of_large_namespaces_fits_what_grpc_clients_accept(server, client):
+    names = [f"large-{number:02}" for number in range(70)]
+    for name in names:
+        await server.host.namespaces.create(Namespace(name=name, description="x" * 64_000))
+
+    request, found = api.ListNamespacesRequest(), []
+    while not found or request.next_page_token:
+        page = await client.workflow_service.list_namespaces(request)
+        assert page.ByteSize() < 4 << 20
+        found += [each.namespace_info.name for each in page.namespaces]
+        request.next_page_token = page.next_page_token
+
+    assert found == ["default", *names]
 
 
 @pytest.mark.parametrize(
