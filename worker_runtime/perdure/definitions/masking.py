@@ -8,6 +8,7 @@ from urllib.parse import quote, quote_plus
 
 MASK = "***"
 _SHORTEST_LINE = 8
+_NOTHING = "(?!)"
 
 
 class Mask:
@@ -23,14 +24,17 @@ class Mask:
             self._forms |= {form, quote(form, safe=""), quote(form), quote_plus(form), json.dumps(form)[1:-1]}
         self._forms |= {line.strip() for line in text.splitlines() if len(line.strip()) >= _SHORTEST_LINE}
         self._forms.add(base64.b64encode(secret).decode())
-        longest_first = sorted(filter(str.strip, self._forms), key=lambda form: (-len(form), form))
-        self._pattern = re.compile("|".join(map(re.escape, longest_first))) if longest_first else None
+        self._pattern = None
 
     def text(self, text: str) -> str:
-        return self._pattern.sub(MASK, text) if self._pattern else text
+        # Compiled only now and not for each value, since a pod may be given thousands.
+        if self._pattern is None:
+            longest_first = sorted(filter(str.strip, self._forms), key=lambda form: (-len(form), form))
+            self._pattern = re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
+        return self._pattern.sub(MASK, text)
 
     def json(self, value: Any) -> Any:
-        if self._pattern is None:
+        if not self._forms:
             return value
         if isinstance(value, dict):
             return {self.text(key): self.json(each) for key, each in value.items()}
