@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 
 import cel
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from perdure_protocol.definition.expression.meter import BUDGET, ExpressionError, Meter
 from perdure_protocol.definition.template import Compiler, Findings, render
+from tests.bad_input.seeded import filled, seeded
+from tests.support.tools import REPOSITORY
 
 INPUT = {
     "n": 3,
@@ -152,7 +154,9 @@ templates = ["${{input.map(k, k)}}", "${{true ? input : 1}}", "as text ${{[{{'z'
 print(json.dumps(evaluate(templates, data)))
 """
     outputs = {
-        subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "PYTHONHASHSEED": seed})
+        subprocess.check_output(
+            [sys.executable, "-c", program], cwd=REPOSITORY, env={**os.environ, "PYTHONHASHSEED": seed}
+        )
         for seed in ("1", "2")
     }
     assert len(outputs) == 1
@@ -170,13 +174,7 @@ FORMS = st.sampled_from(
 )
 
 
-def filled(form, operands):
-    for operand in operands:
-        form = form.replace("@", operand, 1)
-    return form
-
-
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@seeded(300)
 @given(st.recursive(ATOMS, lambda inner: st.builds(filled, FORMS, st.tuples(inner, inner, inner)), max_leaves=12))
 def test_cutting_an_expression_does_not_change_its_value(source):
     source = f"[1].map(x, {source})"

@@ -1,9 +1,10 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from perdure_operator.web import graph
 from perdure_protocol.definition import DefinitionSpec, StepSummary
 from perdure_protocol.definition.start import definition_header
+from tests.bad_input.seeded import seeded
 
 
 def drawn(after):
@@ -15,7 +16,7 @@ def chain(length):
     return drawn({f"s{index}": [f"s{index - 1}"] if index else [] for index in range(length)})
 
 
-@settings(max_examples=50, deadline=None)
+@seeded(50)
 @given(st.lists(st.sets(st.integers(0, 11), max_size=3), min_size=1, max_size=12))
 def test_steps_follow_those_that_they_wait_for_and_nothing_overlaps(wanted):
     drawing = drawn({f"s{index}": [f"s{it}" for it in earlier if it < index] for index, earlier in enumerate(wanted)})
