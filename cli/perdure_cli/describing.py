@@ -121,7 +121,7 @@ async def _advice(client: perdure.Client, run: RunStatus, verdict: Verdict, now:
     # An id may begin with a dash.
     id = f"{'-- ' * info.execution.workflow_id.startswith('-')}{shlex.quote(info.execution.workflow_id)}"
     scope = "" if client.namespace == "default" else f"-n {shlex.quote(client.namespace)} "
-    lines = [run.warning] if run.warning else []
+    lines = []
     match verdict.reason:
         case "WaitingForWorker":
             names = list(dict.fromkeys(each.task_queue for each in run.awaited_workers))

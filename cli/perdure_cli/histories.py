@@ -19,7 +19,7 @@ from perdure_protocol.viewing.events import event_name, event_summary
 from perdure_protocol.viewing.listing import status_of, time_taken
 from perdure_protocol.viewing.outcome import result_in
 from perdure_protocol.viewing.standing import verdict_on
-from perdure_protocol.viewing.timeline import Span, Timeline, read_events
+from perdure_protocol.viewing.timeline import Span, Timeline, events_from
 from perdure_protocol.viewing.times import length_text, relative_text
 from perdure_protocol.viewing.values import payloads_text, shorten
 
@@ -111,12 +111,9 @@ async def _events(client: perdure.Client, first: RunStatus, follow: bool) -> Asy
         info = run.description.workflow_execution_info
         if info.execution.run_id != run_id:
             run_id, next_id = info.execution.run_id, 1
-        while next_id <= info.history_length:
-            for event in await read_events(
-                client.connection, client.namespace, info.execution, next_id, info.history_length
-            ):
-                yield event
-                next_id += 1
+        async for event in events_from(client.connection, client.namespace, run, next_id):
+            yield event
+            next_id += 1
         if not follow:
             return
 

@@ -67,7 +67,6 @@ class RunPages:
         return visit.render(
             "timeline.html",
             **heading(visit, run),
-            warning=run.warning,
             trace=trace_of(run),
             input=timeline.input,
             result=None if result is None else payloads_text(result, LONGEST_TEXT),

@@ -8,11 +8,14 @@ from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
 
 from perdure_protocol.clock import SECOND
 from perdure_protocol.definition import TIMED_OUT, StepSummary, pod_trouble, step_summary
+from perdure_protocol.definition.summary import StepStatus
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.schedules import time_text
 from perdure_protocol.viewing.values import explain
 
 STALL_SECONDS = 300
+# How the message of a waitForSignal step begins.
+_FOR_A_SIGNAL = "Waiting for the signal "
 
 
 @dataclass(frozen=True)
@@ -111,14 +114,18 @@ def _work(run: RunStatus, summary: StepSummary | None) -> Verdict:
     if description.HasField("pending_workflow_task"):
         return _running("Working", "A worker is running the workflow.")
     steps = _steps(summary)
-    if run.next_timer and "signal" not in steps:
+    # A wait for a signal may have a timer too, for its timeout.
+    if run.next_timer and not any((step.message or "").startswith(_FOR_A_SIGNAL) for step in _active(summary)):
         return _running("WaitingForTimer", steps or f"Waiting for a timer, due at {time_text(run.next_timer)}.")
     return _running("WaitingForSignal", steps or "Waiting for a signal.")
 
 
+def _active(summary: StepSummary | None) -> list[StepStatus]:
+    return [step for step in summary.steps if step.state in ("Running", "Compensating")] if summary else []
+
+
 def _steps(summary: StepSummary | None) -> str:
-    active = [step for step in summary.steps if step.state in ("Running", "Compensating")] if summary else []
-    return " ".join(f"Step {step.name}: {(step.message or step.state).rstrip('.')}." for step in active)
+    return " ".join(f"Step {step.name}: {(step.message or step.state).rstrip('.')}." for step in _active(summary))
 
 
 def _running(reason: str, message: str, stalled: bool = False) -> Verdict:

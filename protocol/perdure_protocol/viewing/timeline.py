@@ -1,6 +1,6 @@
 """A history folded into what the run did: one span for each activity, timer, child and message."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from perdure_protocol.viewing.times import length_text
 from perdure_protocol.viewing.values import explain, payload_text, payloads_text, shorten, stack_trace
 
 LONGEST_TEXT = 2000
-# A definition's interpreter gathers its reports with timers no longer than this, which are not steps.
+# A definition's interpreter gathers its reports with timers no longer than this. Unlike a sleep, they name no step.
 _REPORT_TIMER = 10 * SECOND
 
 # For each event that ends a span: the field that names the span's first event, and the state that it leaves.
@@ -102,16 +102,11 @@ class Timeline:
 
     async def catch_up(self, engine: Endpoint, namespace: str, run: RunStatus) -> list[Span]:
         """Reads only the events that are new. Returns the spans that they changed."""
-        info = run.description.workflow_execution_info
         changed: dict[int, Span] = {}
-        while self.next_event_id <= info.history_length:
-            events = await read_events(engine, namespace, info.execution, self.next_event_id, info.history_length)
-            if not events:
-                break
-            for event in events:
-                # Another reader may have added it meanwhile.
-                if event.event_id == self.next_event_id and (span := self.add(event)):
-                    changed[span.event_id] = span
+        async for event in events_from(engine, namespace, run, self.next_event_id):
+            # Another reader may have added it meanwhile.
+            if event.event_id == self.next_event_id and (span := self.add(event)):
+                changed[span.event_id] = span
         return list(changed.values())
 
     def spans(self, run: RunStatus) -> list[Span]:
@@ -147,11 +142,17 @@ class Timeline:
         elif what == "child_workflow_execution_started":
             if span := self._spans.get(details.initiated_event_id):
                 span.state, span.started, span.run_id = "Running", time, details.workflow_execution.run_id
+        elif what == "timer_started" and self._is_for_a_report(event):
+            return None
         elif span := self._begin(event.event_id, what, details, time):
             self._spans[event.event_id] = span
             if event.user_metadata.HasField("summary"):
                 span.summary = payload_text(event.user_metadata.summary, 200).strip('"')
         return span
+
+    def _is_for_a_report(self, timer: HistoryEvent) -> bool:
+        brief = wait_of(timer.timer_started_event_attributes.start_to_fire_timeout) <= _REPORT_TIMER
+        return bool(self.definition) and brief and not timer.user_metadata.HasField("summary")
 
     def _begin(self, id: int, what: str, details: Any, time: int) -> Span | None:
         match what:
@@ -165,8 +166,6 @@ class Timeline:
                 span = Span(id, "activity", details.activity_type.name, "Queued", time, activity_id=details.activity_id)
             case "timer_started":
                 length = wait_of(details.start_to_fire_timeout)
-                if self.definition and length <= _REPORT_TIMER:
-                    return None
                 return Span(id, "timer", length_text(length), "Waiting", time, due=time + length)
             case "start_child_workflow_execution_initiated":
                 span = Span(id, "child", details.workflow_type.name, "Starting", time)
@@ -201,6 +200,17 @@ class Timeline:
 def last_failed_step(spans: list[Span]) -> Span | None:
     """Where a rerun begins, unless it is told."""
     return next((span for span in reversed(spans) if span.can_rerun and span.failed), None)
+
+
+async def events_from(engine: Endpoint, namespace: str, run: RunStatus, first: int) -> AsyncIterator[HistoryEvent]:
+    """From `first`, to the last that the run had when its status was read."""
+    info = run.description.workflow_execution_info
+    while first <= info.history_length:
+        if not (events := await read_events(engine, namespace, info.execution, first, info.history_length)):
+            return
+        for event in events:
+            yield event
+        first += len(events)
 
 
 async def read_events(

@@ -1,6 +1,9 @@
 import pytest
 
 import perdure
+from perdure_protocol.viewing.outcome import read_status
+from perdure_protocol.viewing.standing import verdict_on
+from perdure_protocol.viewing.timeline import Timeline
 from tests.support.processes import eventually
 
 
@@ -119,6 +122,20 @@ async def test_sleep_takes_a_duration_or_a_time(engine):
     await engine.result(handle)
     status = await handle.describe()
     assert (status.close_time - status.start_time).total_seconds() >= 0.199
+
+
+async def test_a_sleep_is_shown_as_one_whatever_its_name_or_length(engine):
+    handle = await engine.start("steps: [{name: brief, sleep: 20ms}, {name: after-the-signal, sleep: 1h}]")
+    await engine.summary(handle, lambda summary: summary.steps[1].state == "Running")
+    connection, timeline = engine.client.connection, Timeline()
+    run = await read_status(connection, "default", handle.id, "")
+    await timeline.catch_up(connection, "default", run)
+    assert [span.summary for span in timeline.spans(run) if span.kind == "timer"] == ["brief", "after-the-signal"]
+
+    async def sleeps():
+        return verdict_on(await read_status(connection, "default", handle.id, ""), 0).reason == "WaitingForTimer"
+
+    await eventually(sleeps)
 
 
 async def test_one_run_signals_another(engine):

@@ -67,6 +67,13 @@ async def test_payloads_are_cut_short_in_the_timeline_and_whole_in_their_event(h
     assert "xend" in await (await http.get("/event?id=large&event=1")).text()
 
 
+async def test_a_warning_is_shown_once(http, client):
+    await client.set_policy("tight", {"limits": {"historyEvents": 10}})
+    for _ in range(6):
+        await client.handle("open").signal("more")
+    assert (await (await http.get("/run?id=open")).text()).count("stalls past 10") == 1
+
+
 async def test_what_cannot_be_read_is_named(http, client):
     sealed = Payload(metadata={"encoding": b"binary/encrypted"}, data=b"\xff" * 9)
     await client.start("odd", sealed, id="odd", task_queue="none", header={"perdure-definition": {"format": 0}})
