@@ -48,8 +48,8 @@ def _share_done(tally: Tally) -> str:
     return f"{min(100 * tally.done // max(tally.matched, 1), 100)}% of {runs_text(tally.matched)} done"
 
 
-async def _agreed(client: perdure.Client, verb: str, filter: str, dry_run: bool, yes: bool) -> int:
-    """How many runs to act on: none for a dry run, or if the person declines."""
+async def _agreed(client: perdure.Client, verb: str, filter: str, dry_run: bool, yes: bool) -> bool:
+    """False for a dry run, or if nothing matches. If the person declines, the command is aborted."""
     count = await client.count(filter)
     if count and not yes and not dry_run and not sys.stdin.isatty():
         raise click.UsageError(f"This would {verb} {runs_text(count)}. Give --yes to do it, or --dry-run to see them.")
@@ -60,11 +60,11 @@ async def _agreed(client: perdure.Client, verb: str, filter: str, dry_run: bool,
             say(f"and {count - _SAMPLE:,} more")
     if dry_run or not count:
         say(f"Would {verb} {runs_text(count)}." if dry_run else f"There is no run to {verb}.")
-        return 0
+        return False
     if not yes:
         with _interruptible():
             click.confirm(f"{verb.title()} {runs_text(count)} in the namespace {client.namespace}?", abort=True)
-    return count
+    return True
 
 
 @contextlib.contextmanager

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from typing import Any
 
-import click
-
 import perdure
 from perdure.catalog import Found
+from perdure_cli.output import note
 from perdure_operator.kubernetes.api import Key, Resource
 from perdure_operator.kubernetes.claims import workflow_id_of
 from perdure_operator.kubernetes.follower import look_up
@@ -71,7 +70,7 @@ class LocalRun:
                     await self._next_change()
             for manifest in self._manifests.resources:
                 if manifest.kind is SCHEDULE:
-                    click.echo(f"Note: {manifest.place.title} is valid, and runs only in a cluster.", err=True)
+                    note(f"Note: {manifest.place.title} is valid, and runs only in a cluster.")
                 elif manifest.kind not in first:
                     await self._api.apply(manifest)
             while self._interruptions < 2 and not all(map(_will_not_move, self._executions.values())):
@@ -105,7 +104,7 @@ class LocalRun:
         self._interruptions += 1
         self._changed.set()
         if self._interruptions == 1:
-            click.echo("Canceling. Interrupt again to stop without cleaning up.", err=True)
+            note("Canceling. Interrupt again to stop without cleaning up.")
             for key in list(self._executions):
                 self._api.edit(EXECUTION, key, cancel=True)
 
@@ -123,7 +122,7 @@ class LocalRun:
         if trace := status.get("failure", {}).get("stackTrace"):
             line += f"\n{trace.rstrip()}"
         if self._said.get((resource.kind, resource.key)) != line and resource.kind is not DEFINITION:
-            click.echo(line, err=True)
+            note(line)
         self._said[resource.kind, resource.key] = line
 
     async def _collect_results(self, engine: Endpoint) -> None:
@@ -135,7 +134,7 @@ class LocalRun:
                 try:
                     self.results[key.name if one_namespace else str(key)] = run and result_of(run)
                 except ValueError as error:
-                    click.echo(f"The result of {key.name} cannot be printed, because {error}.", err=True)
+                    note(f"The result of {key.name} cannot be printed, because {error}.")
 
 
 def _will_not_move(execution: Resource) -> bool:

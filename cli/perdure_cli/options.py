@@ -45,7 +45,7 @@ class _Json(click.ParamType[Any]):
 
         try:
             if value.startswith("@"):
-                with click.open_file(value[1:], encoding="utf-8") as file:
+                with click.open_file(value[1:], encoding="utf-8-sig") as file:
                     value = file.read()
             return json_payload(value)
         except OSError as error:

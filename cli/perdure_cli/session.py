@@ -105,7 +105,7 @@ async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Clien
 
 def _means_cluster(target: Target, changes: bool) -> bool:
     if target.context or target.kubeconfig:
-        if target.address and not os.environ.get("PERDURE_ADDRESS"):
+        if target.address and target.address != os.environ.get("PERDURE_ADDRESS"):
             raise click.UsageError("Give --address or a kube context, not both.")
         return True
     if target.address:

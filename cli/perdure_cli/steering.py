@@ -1,4 +1,4 @@
-"""Ending, suspending and rerunning."""
+"""Ending, suspending and resuming runs."""
 
 from typing import Literal
 
@@ -12,9 +12,7 @@ from perdure_cli.session import look_up, perform
 from perdure_operator.kubernetes.starting import IDENTITY as OPERATOR
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.viewing.listing import status_of
-from perdure_protocol.viewing.timeline import Span, Timeline, last_failed_step, read_events
-
-_STEPS_NAMED = 20
+from perdure_protocol.viewing.timeline import read_events
 
 
 def end_runs(
@@ -50,7 +48,7 @@ def end_runs(
     perform(target, main, changes=not dry_run)
 
 
-async def set_suspended(client: perdure.Client, workflow_id: str, run_id: str, reason: str, suspend: bool) -> None:
+async def set_suspended(client: perdure.Client, suspend: bool, workflow_id: str, run_id: str, reason: str) -> None:
     info = (await open_run(client, workflow_id, run_id)).description.workflow_execution_info
     if (status_of(info) == "Suspended") == suspend:
         note(f"{workflow_id} is {'already' if suspend else 'not'} suspended.")
@@ -61,23 +59,6 @@ async def set_suspended(client: perdure.Client, workflow_id: str, run_id: str, r
     say(f"{'Suspended' if suspend else 'Resumed'} {workflow_id}.")
     if first.workflow_execution_started_event_attributes.identity == OPERATOR:
         note("If its WorkflowExecution still exists, the operator will undo this. Set spec.suspend there instead.")
-
-
-async def rerun_point(client: perdure.Client, run: RunStatus, event_id: int | None, name: str | None) -> Span:
-    timeline = Timeline()
-    await timeline.catch_up(client.connection, client.namespace, run)
-    steps = [span for span in timeline.spans(run) if span.can_rerun]
-    if event_id:
-        found, problem = [it for it in steps if it.event_id == event_id], f"Event {event_id} begins no step."
-    elif name:
-        found = [it for it in steps if it.summary == name] or [it for it in steps if it.name == name]
-        problem = f"The run has taken no step named {name}."
-    else:
-        found, problem = [*filter(None, [last_failed_step(steps)])], "No step failed: give --from-step or --from-event."
-    if not found:
-        known = ", ".join(f"{it.event_id} ({it.summary or it.name})" for it in steps[:_STEPS_NAMED]) or "none"
-        raise Stop(Exit.BAD_INPUT, f"{problem} Its activities, timers and children begin at these events: {known}.")
-    return found[0]
 
 
 async def open_run(client: perdure.Client, workflow_id: str, run_id: str) -> RunStatus:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
-from temporalio.api.enums.v1 import EventType
 
 import perdure
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, Routes
 from perdure_protocol.errors import CallError
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.viewing.events import event_name
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 
@@ -70,7 +70,7 @@ async def tour(say: Say, *, wire: bool) -> None:
         history = await handle.history()
 
     for event in history.events:
-        name = EventType.Name(event.event_type).removeprefix("EVENT_TYPE_").title().replace("_", "")
+        name = event_name(event)
         role, why = _CAUSES.get(name, ("History", ""))
         say(f"{event.event_id:3}  {name:27} {role:9} {why}".rstrip())
     say(f"\nResult: {json.dumps(result)}")

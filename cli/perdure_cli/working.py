@@ -1,4 +1,4 @@
-"""A worker as a process: its code, its probes and its end."""
+"""A worker as a process, from its start to its exit."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,14 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import click
 
 import perdure
-from perdure.catalog import Found
 from perdure_cli import deletion_cost
+from perdure_cli.probes import answering_probes
 from perdure_cli.running import until_stopped
-from perdure_protocol.metrics import CONTENT_TYPE, exposition
 from perdure_protocol.stream.client import StreamEndpoint
 
 log = logging.getLogger("perdure.worker")
@@ -25,28 +21,17 @@ log = logging.getLogger("perdure.worker")
 _GATE_RETRY_SECONDS = 30
 
 
-def load_or_exit(sources: Sequence[str]) -> Found:
-    try:
-        loaded = [perdure.load(source) for source in sources]
-    except perdure.LoadError as error:
-        raise click.ClickException(str(error)) from None
-    return Found(
-        [workflow for found in loaded for workflow in found.workflows],
-        [activity for found in loaded for activity in found.activities],
-    )
-
-
 async def work(address: str, namespace: str, health: str | None, options: dict[str, Any]) -> None:
     ready = threading.Event()
     async with contextlib.AsyncExitStack() as stack:
-        endpoint = StreamEndpoint(address)
-        stack.push_async_callback(endpoint.close)
         try:
+            endpoint = StreamEndpoint(address)
+            stack.push_async_callback(endpoint.close)
             worker = perdure.Worker(perdure.Client(endpoint, namespace), **options)
-        except (TypeError, ValueError, NameError) as error:
+        except (perdure.CallError, ValueError) as error:
             raise click.ClickException(str(error)) from None
         if health:
-            stack.enter_context(_probes(health, ready, worker))
+            stack.enter_context(answering_probes(health, ready, worker))
         if pod := os.environ.get("PERDURE_POD_NAME"):
             stack.callback(asyncio.create_task(deletion_cost.publish(namespace, pod, lambda: worker.busy)).cancel)
         serving = asyncio.create_task(_serve(worker, ready))
@@ -71,40 +56,6 @@ async def _serve(worker: perdure.Worker, ready: threading.Event) -> None:
             # The runs may end, or be reset, and then the rollout can go on.
             log.error("%s", closed)
             await asyncio.sleep(_GATE_RETRY_SECONDS)
-
-
-@contextlib.contextmanager
-def _probes(address: str, ready: threading.Event, worker: perdure.Worker) -> Iterator[None]:
-    """On a thread, since a busy event loop is not a dead worker."""
-
-    class Probe(BaseHTTPRequestHandler):
-        timeout = 5
-
-        def do_GET(self) -> None:
-            if self.path == "/metrics":
-                self.send_response(HTTPStatus.OK)
-                self.send_header("Content-Type", CONTENT_TYPE)
-                self.end_headers()
-                self.wfile.write(exposition(worker.collect()))
-                return
-            readiness = HTTPStatus.OK if ready.is_set() else HTTPStatus.SERVICE_UNAVAILABLE
-            self.send_response({"/livez": HTTPStatus.OK, "/readyz": readiness}.get(self.path, HTTPStatus.NOT_FOUND))
-            self.end_headers()
-
-        def log_message(self, *args: object) -> None:
-            return
-
-    host, _, port = address.rpartition(":")
-    try:
-        server = ThreadingHTTPServer((host or "127.0.0.1", int(port)), Probe)
-    except (OSError, ValueError, OverflowError) as error:
-        raise click.ClickException(f"Cannot answer probes on {address}: {error}") from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=[0.1], name="perdure-probes", daemon=True).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
 
 
 def leave() -> None:

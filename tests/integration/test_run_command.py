@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.processes import Process
+from tests.support.processes import Process, free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PERDURE = [sys.executable, "-m", "perdure_cli"]
@@ -117,6 +117,39 @@ def test_one_malformed_manifest_starts_nothing(perdure, tmp_path, spec, fault):
     assert "WorkflowExecution/bad" in line
     assert fault in line
     assert not (tmp_path / "ran").exists()
+
+
+def test_what_a_run_says_cannot_command_the_terminal(perdure):
+    odd = "odd\x1b]0;title\x07\x9b2J\u202e"
+    done = perdure(
+        "run",
+        resource("Execution", "fails", definition=steps({"fail": {"message": odd}})),
+        resource("Execution", "returns", definition=steps({"sleep": "1ms"}, output=odd)),
+    )
+    assert json.loads(done.stdout) == {"returns": odd} and "odd" in done.stderr
+    assert not set("\x1b\x07\x9b\u202e") & set(done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("verb", "code", "said"),
+    [
+        ("run", "@perdure.activity\ndef hinted(order: 'Ordr'): ...", "cannot be served: name 'Ordr' is not defined"),
+        ("replay", "@perdure.workflow(name='large')\nasync def twin(): ...", "more than one workflow named large"),
+        ("worker", "import absent", "in <module>\n    import absent\nModuleNotFoundError"),
+        ("worker", "", "Cannot read absent.crt"),
+    ],
+)
+def test_code_that_cannot_be_served_is_explained_with_none_of_our_own_frames(command, tmp_path, verb, code, said):
+    arguments = {
+        "run": command("run", resource("Execution", "it", workflowType="large", taskQueue="local")),
+        "replay": [*PERDURE, "replay", "code.py", "."],
+        "worker": [*PERDURE, "worker", "code.py", "--task-queue", "local", "--address", f"127.0.0.1:{free_port()}"],
+    }
+    (tmp_path / "code.py").write_text(CODE + code)
+    environment = os.environ | {"PERDURE_CA_FILE": "absent.crt"}
+    done = subprocess.run(arguments[verb], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("Error: ") and said in done.stderr
+    assert "perdure_cli" not in done.stderr
 
 
 def test_validate_allows_a_definition_to_be_elsewhere(perdure):

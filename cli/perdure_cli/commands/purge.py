@@ -34,8 +34,6 @@ def command(
     from perdure_cli.bulk import for_matching, runs_text
     from perdure_cli.output import say
     from perdure_cli.session import perform
-    from perdure_protocol.proto.repair_pb2 import PurgeRequest
-    from perdure_protocol.repair_calls import PURGE
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
@@ -43,9 +41,8 @@ def command(
             purge = partial(Selection.purge, recursive=recursive, force=force)
             await for_matching(client, "purge", filter or "", among, dry_run, yes, purge)
         else:
-            request = PurgeRequest(namespace=client.namespace, workflow_id=workflow_id, run_id=run_id)
-            request.recursive, request.force, request.dry_run = recursive, force, dry_run
-            count = (await client.connection.call(PURGE, request)).runs
+            handle = client.handle(workflow_id, run_id=run_id)
+            count = await handle.purge(recursive=recursive, force=force, dry_run=dry_run)
             say(f"{'Would purge' if dry_run else 'Purged'} {runs_text(count)}.")
 
     perform(target, main, changes=not dry_run)

@@ -4,18 +4,17 @@ from pathlib import Path
 
 import click
 
-from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
+from perdure_cli import options
 
 
-@click.command(context_settings={"show_default": True})
+@click.command()
 @click.argument("source", metavar="FILE_OR_MODULE")
 @click.argument("histories", nargs=-1, type=click.Path(exists=True, path_type=Path), metavar="[HISTORY]...")
 @click.option("--task-queue", metavar="NAME", help="Only the open runs on this queue.")
 @click.option("--limit", type=click.IntRange(1), help="Only a sample of this many open runs.")
-@click.option("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", envvar="PERDURE_ADDRESS")
-@click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, envvar="PERDURE_NAMESPACE")
+@options.connected
 def command(
-    source: str, histories: tuple[Path, ...], task_queue: str | None, limit: int | None, address: str, namespace: str
+    target: options.Target, source: str, histories: tuple[Path, ...], task_queue: str | None, limit: int | None
 ) -> None:
     """Check that code can replay exported histories or, given none, the server's open runs.
 
@@ -25,10 +24,11 @@ def command(
     import perdure
     from perdure.catalog import Catalog
     from perdure.replaying import Verdict, check_open_runs, judge, parse_history
-    from perdure_cli.running import run
-    from perdure_cli.working import load_or_exit
+    from perdure_cli.output import say
+    from perdure_cli.session import perform
+    from perdure_cli.user_code import load_code
 
-    catalog = Catalog(load_or_exit([source]).workflows)
+    catalog = Catalog(load_code([source]).workflows)
     if not catalog.workflows:
         raise click.ClickException(f"{source} has no @perdure.workflow.")
     catalog.watchdog.start(10)
@@ -37,12 +37,11 @@ def command(
     def show(verdict: Verdict) -> None:
         verdicts.append(verdict)
         if verdict.error or verdict.skipped:
-            click.echo(verdict)
+            say(str(verdict))
 
-    async def check_server() -> None:
-        async with await perdure.Client.connect(address, namespace) as client:
-            async for verdict in check_open_runs(client, catalog, task_queue, limit):
-                show(verdict)
+    async def check_server(client: perdure.Client) -> None:
+        async for verdict in check_open_runs(client, catalog, task_queue, limit):
+            show(verdict)
 
     for file in (file for path in histories for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])):
         try:
@@ -50,12 +49,9 @@ def command(
         except (ValueError, OSError) as error:
             raise click.ClickException(f"{file}: {error}") from None
     if not histories:
-        try:
-            run(check_server())
-        except perdure.CallError as error:
-            raise click.ClickException(str(error)) from None
+        perform(target, check_server)
     diverged = sum(verdict.error is not None for verdict in verdicts)
     left_out = sum(bool(verdict.skipped) for verdict in verdicts)
-    click.echo(f"{len(verdicts) - diverged - left_out} replayed, {diverged} diverged, {left_out} left out")
+    say(f"{len(verdicts) - diverged - left_out} replayed, {diverged} diverged, {left_out} left out")
     if diverged or (histories and left_out == len(verdicts)):
         raise SystemExit(1)

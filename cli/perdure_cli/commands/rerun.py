@@ -33,34 +33,22 @@ def command(
     """
     if from_event and from_step:
         raise click.UsageError("Give --from-event or --from-step, not both.")
-    from temporalio.api.common.v1 import Payloads
-
     import perdure
     from perdure_cli.output import note, say
+    from perdure_cli.rerunning import rerun_point
     from perdure_cli.session import look_up, perform
-    from perdure_cli.steering import rerun_point
     from perdure_cli.waiting import print_result
-    from perdure_protocol.proto.repair_pb2 import RerunRequest
-    from perdure_protocol.repair_calls import RERUN
 
     async def main(client: perdure.Client) -> None:
-        connection, run = client.connection, await look_up(client, workflow_id, run_id)
+        run = await look_up(client, workflow_id, run_id)
         step = await rerun_point(client, run, from_event, from_step)
-        request = RerunRequest(
-            namespace=client.namespace,
-            workflow_id=workflow_id,
-            run_id=run.description.workflow_execution_info.execution.run_id,
-            new_workflow_id=new_id or f"{workflow_id}-rerun-{connection.new_id()[:6]}",
-            event_id=step.event_id,
-            input=Payloads(payloads=[input]) if input else None,
-            request_id=connection.new_id(),
-            identity=connection.identity,
-        )
-        started = await connection.call(RERUN, request)
-        note(f"Started {request.new_workflow_id} from event {step.event_id}, the {step.kind} {step.name}.")
+        source = client.handle(workflow_id, run_id=run.description.workflow_execution_info.execution.run_id)
+        id = new_id or f"{workflow_id}-rerun-{client.connection.new_id()[:6]}"
+        started = await source.rerun(id, at=step.event_id, args=None if input is None else [input])
+        note(f"Started {id} from event {step.event_id}, the {step.kind} {step.name}.")
         if wait:
-            await print_result(client, request.new_workflow_id, started.run_id)
+            await print_result(client, id, started.run_id)
         else:
-            say(request.new_workflow_id)
+            say(id)
 
     perform(target, main, changes=True)

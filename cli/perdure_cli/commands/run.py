@@ -1,7 +1,6 @@
 """`perdure run`"""
 
 import contextlib
-import json
 import sys
 from pathlib import Path
 
@@ -18,11 +17,11 @@ def command(paths: tuple[Path, ...], worker: str | None) -> None:
     result to stdout as JSON; the results of several executions make one object, by name. The exit status is 1 unless
     all succeed. Ctrl-C cancels them and waits for their clean-up; a second one does not wait.
     """
-    import perdure
-    from perdure.catalog import Found
     from perdure_cli.local_run import LocalRun
     from perdure_cli.manifests import load_or_exit
+    from perdure_cli.output import print_json
     from perdure_cli.running import run
+    from perdure_cli.user_code import load_code
     from perdure_protocol.resources.kinds import EXECUTION
 
     manifests = load_or_exit(paths, standalone=True)
@@ -30,17 +29,13 @@ def command(paths: tuple[Path, ...], worker: str | None) -> None:
         raise click.ClickException("There is no WorkflowExecution to run.")
     # What the user's code prints must not mix with the result.
     with contextlib.redirect_stdout(sys.stderr):
-        try:
-            code = perdure.load(worker) if worker else Found([], [])
-        except perdure.LoadError as error:
-            raise click.ClickException(str(error)) from None
-        local = LocalRun(manifests, code)
+        local = LocalRun(manifests, load_code([worker] if worker else []))
         if unserved := local.unserved():
             click.echo("\n".join(unserved), err=True)
             sys.exit(1)
         run(local.run())
     if len(executions) > 1:
-        click.echo(json.dumps(local.results, ensure_ascii=False))
+        print_json(local.results)
     elif local.results:
-        click.echo(json.dumps(*local.results.values(), ensure_ascii=False))
+        print_json(*local.results.values())
     sys.exit(0 if len(local.results) == len(executions) else 1)

@@ -26,11 +26,19 @@ _ADDRESS = "HOST:PORT"
     "roles",
     type=click.Choice(["frontend", "history", "matching"]),
     multiple=True,
+    envvar="PERDURE_SERVER_ROLE",
     help="Run only this role. May be repeated.",
 )
 @click.option("--peer-listen", default="127.0.0.1:0", metavar=_ADDRESS, help="For other servers on the same etcd.")
 @click.option("--http", metavar=_ADDRESS, help="Serve the web page here, as in 127.0.0.1:8233.")
-@click.option("--http-host", "http_hosts", multiple=True, metavar="NAME", help="A DNS name that the page may go by.")
+@click.option(
+    "--http-host",
+    "http_hosts",
+    multiple=True,
+    metavar="NAME",
+    envvar="PERDURE_SERVER_HTTP_HOST",
+    help="A DNS name that the page may go by.",
+)
 @click.option("--health", metavar=_ADDRESS, help="Answer /readyz, /livez and /metrics here.")
 @click.option("--external-metrics", metavar=_ADDRESS, help="Serve each queue's demand here, for the HPA.")
 @click.option("--tls", type=_FOLDER, help="Serve clients over TLS, with the tls.crt and tls.key in this folder.")
@@ -51,7 +59,8 @@ _ADDRESS = "HOST:PORT"
 def command(data_dir: Path | None, etcd: str | None, roles: tuple[str, ...], log_level: str, **options: Any) -> None:
     """Run the engine.
 
-    Each option can also be set in the environment: --data-dir is PERDURE_SERVER_DATA_DIR.
+    Each option can also be set in the environment: --data-dir is PERDURE_SERVER_DATA_DIR. Spaces separate the values
+    of one that may be repeated.
     """
     from perdure_cli.running import run, until_stopped
     from perdure_protocol.errors import CallError

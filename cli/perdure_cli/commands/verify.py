@@ -19,12 +19,9 @@ def command(target: options.Target, workflow_id: str, run_id: str, output: str) 
     from perdure_cli.exits import Exit, Stop
     from perdure_cli.output import print_json, say
     from perdure_cli.session import perform
-    from perdure_protocol.proto.repair_pb2 import VerifyRequest
-    from perdure_protocol.repair_calls import VERIFY
 
     async def main(client: perdure.Client) -> None:
-        request = VerifyRequest(namespace=client.namespace, workflow_id=workflow_id, run_id=run_id)
-        found = await client.connection.call(VERIFY, request)
+        found = await client.handle(workflow_id, run_id=run_id).verify()
         signed, unsigned, fault = found.signed_records, found.unsigned_records, found.fault
         if output == "json":
             print_json({"runId": found.run_id, "signed": signed, "unsigned": unsigned, "fault": fault or None})

@@ -50,9 +50,10 @@ def command(
     """Serve the workflows and activities in the given code, and every WorkflowDefinition, on a task queue."""
     from perdure import add_run_fields
     from perdure_cli.running import run
-    from perdure_cli.working import leave, load_or_exit, work
+    from perdure_cli.user_code import load_code
+    from perdure_cli.working import leave, work
 
-    found = load_or_exit(sources)
+    found = load_code(sources)
     options |= {"workflows": found.workflows, "activities": found.activities, "replay_gate": not skip_replay_gate}
     run(work(address, namespace, health, options), log_level, add_run_fields)
     leave()

@@ -192,4 +192,5 @@ async def stage(client):
     await until(retrying, lambda run: run.activities and run.activities[0].attempt >= 3)
     await until(stalled, lambda run: run.stalled)
     await listed(client, 5, "CloseTime IS NOT NULL")
+    await listed(client, 1, "TemporalReportedProblems IS NOT NULL")
     await listed(client, 9)

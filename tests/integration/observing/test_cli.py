@@ -16,6 +16,7 @@ from temporalio.client import WorkflowHistory
 
 import perdure
 from perdure_cli import session
+from perdure_cli.commands import server as server_verb
 from perdure_cli.main import main
 from tests.integration.observing import scene
 from tests.support.processes import Process, free_port, wait_until
@@ -113,6 +114,27 @@ def test_describe_says_what_a_run_waits_for_and_why(cli, id, reason, words):
     wait_until(lambda: all(each in cli("describe", id).stdout for each in words), what=words)
 
 
+def test_a_warning_is_said_once(cli):
+    policy = {"apiVersion": "perdure.io/v1alpha1", "kind": "WorkflowPolicy", "metadata": {"name": "tight"}}
+    cli("apply", "-", "-n", "tight", input=json.dumps(policy | {"spec": {"limits": {"historyEvents": 10}}}))
+    cli("start", "waiting", "--task-queue", "none", "--id", "long", "-n", "tight")
+    for _ in range(6):
+        cli("signal", "long", "more", "-n", "tight")
+    assert wait_until(lambda: cli("describe", "long", "-n", "tight").stdout.count("stalls past 10")) == 1
+
+
+def test_replay_tells_an_engine_that_is_away_from_code_that_diverges():
+    command = [*PERDURE, "replay", scene.__name__, "--address", f"127.0.0.1:{free_port()}"]
+    assert subprocess.run(command, cwd=REPOSITORY).returncode == 6
+
+
+def test_a_servers_options_that_may_be_repeated_are_read_from_the_environment(monkeypatch):
+    monkeypatch.setenv("PERDURE_SERVER_ROLE", "history matching")
+    monkeypatch.setenv("PERDURE_SERVER_HTTP_HOST", "perdure.example")
+    given = server_verb.command.make_context("server", []).params
+    assert (given["roles"], given["http_hosts"]) == (("history", "matching"), ("perdure.example",))
+
+
 def test_history_as_a_tree_as_events_and_as_temporal_json(cli, tmp_path):
     tree = cli("history", "order-1041").stdout
     assert re.search(r'├─ 11 activity charge\("flaky"\)  Completed .*attempt 3  → "receipt-flaky"', tree)
@@ -145,7 +167,7 @@ def test_following_prints_steps_as_they_happen(cli, address, tmp_path):
 
 
 def test_start_result_and_exit_statuses(cli, tmp_path):
-    (tmp_path / "input.json").write_text('{"big": 12345678901234567890123}')
+    (tmp_path / "input.json").write_text('{"big": 12345678901234567890123}\r\n', encoding="utf-8-sig")
     shop = ("--task-queue", scene.QUEUE)
     waited = cli("start", "echo", *shop, "--input", f"@{tmp_path / 'input.json'}", "--wait")
     assert json.loads(waited.stdout) == {"big": 12345678901234567890123}
@@ -154,7 +176,7 @@ def test_start_result_and_exit_statuses(cli, tmp_path):
 
     failed = cli("result", "order-1042", status=1)
     assert failed.stdout == "" and "The card was declined" in failed.stderr
-    assert "Waiting for a worker" in cli("result", "thumbnail-3", "--timeout", "3s", status=7).stderr
+    assert "Gave up waiting" in cli("result", "thumbnail-3", "--timeout", "50ms", status=7).stderr
     assert "is taken" in cli("start", "refund", *shop, "--id", "refund-7", status=4).stderr
 
 
@@ -264,6 +286,7 @@ def test_what_users_wrote_cannot_command_the_terminal(cli):
         (["start", "echo", "--input", "@absent.json"], 2, "Cannot read absent.json"),
         (["start", "echo", "--delay", "soon"], 2, "not a duration"),
         (["start", "echo", "--task-queue", "shop", "--delay", "106000d", "--memo", "x"], 2, "NAME=JSON"),
+        (["list", "--address", "127.0.0.1:1", "--context", "other"], 2, "not both"),
         (["signal", "refund-7"], 2, "NAME"),
         (["cancel"], 2, "WORKFLOW_ID or --filter"),
     ],

@@ -1,7 +1,6 @@
 """What Prometheus is told, by a real server and a real worker."""
 
 import asyncio
-import os
 import re
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from perdure_server.settings import Settings
 from tests.integration.observing import scene
 from tests.support.etcd import etcd_cluster
 from tests.support.processes import Process, eventually, free_port
-from tests.support.tools import REPOSITORY, find_program
+from tests.support.tools import REPOSITORY, require_program
 
 ALERTS = REPOSITORY / "manifests/components/monitoring/alerts.yaml"
 ANY_PORT = "127.0.0.1:0"
@@ -129,8 +128,7 @@ async def test_on_etcd_space_is_reported_and_a_scrape_outlives_the_store(tmp_pat
 
 
 def test_alerts_fire_on_trouble_and_not_before(tmp_path):
-    if not (promtool := find_program("promtool")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("The alert rules' test needs promtool on PATH.")
+    promtool = require_program("promtool")
     rules = yaml.safe_load(ALERTS.read_text())["spec"]
     queue = 'namespace="shop",task_queue="orders"'
     # Each is well for twenty minutes, and then is not.

@@ -1,0 +1,36 @@
+"""Loads the workflows and activities that `worker`, `run` and `replay` are given."""
+
+import traceback
+from collections.abc import Sequence
+
+import click
+
+import perdure
+from perdure.catalog import Found, by_name
+
+_LOADERS = ("perdure", "perdure_cli", "importlib")
+
+
+def load_code(sources: Sequence[str]) -> Found:
+    """Raises ClickException unless a worker could serve all of it."""
+    loaded = [_load(source) for source in sources]
+    try:
+        workflows = by_name((each for found in loaded for each in found.workflows), perdure.Workflow)
+        activities = by_name((each for found in loaded for each in found.activities), perdure.Activity)
+    except (TypeError, ValueError, NameError) as error:
+        raise click.ClickException(f"{', '.join(sources)} cannot be served: {error}") from None
+    return Found(list(workflows.values()), list(activities.values()))
+
+
+def _load(source: str) -> Found:
+    try:
+        return perdure.load(source)
+    except perdure.LoadError as error:
+        raise click.ClickException(str(error)) from None
+    except Exception as error:
+        # The frames that lead to the user's code tell its author nothing.
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _LOADERS:
+            frames = frames.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        raise click.ClickException(f"{source} cannot be imported.\n{trace}") from None
