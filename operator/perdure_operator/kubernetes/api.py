@@ -117,4 +117,4 @@ class Api(Protocol):
     async def is_being_deleted(self, namespace: str) -> bool: ...
 
     async def warn(self, resource: Resource, reason: str, message: str) -> None:
-        """Records an Event, if it can."""
+        """Records an Event, if it can, unless the resource has just had one for that reason."""

@@ -2,16 +2,20 @@
 
 import logging
 import re
+from itertools import takewhile
 
 from perdure_operator.kubernetes.api import ApiError, Json, Key, Resource, Stale
 from perdure_operator.kubernetes.connection import Connection
 from perdure_operator.kubernetes.starting import IDENTITY
-from perdure_protocol.clock import Clock
+from perdure_protocol.clock import SECOND, Clock
 from perdure_protocol.resources.common import API_VERSION
 from perdure_protocol.resources.kinds import Kind
 from perdure_protocol.schedules import time_text
 
 log = logging.getLogger(__name__)
+
+# Each Event is kept for an hour in the cluster's etcd, and a schedule can skip a run every second.
+_SAME_EVENT_PAUSE = 60 * SECOND
 
 
 def received(kind: Kind, body: Json) -> Resource:
@@ -26,6 +30,8 @@ class ClusterApi:
     def __init__(self, connection: Connection, clock: Clock) -> None:
         self._request = connection.request
         self._clock = clock
+        # When each resource last had an Event with each reason, oldest first.
+        self._warned: dict[tuple[str, str], int] = {}
 
     async def get(self, kind: Kind, key: Key) -> Resource | None:
         # References are the user's text, and a name that no resource can have must not go into a path.
@@ -69,6 +75,8 @@ class ClusterApi:
         return "deletionTimestamp" in (await self._request("GET", f"/api/v1/namespaces/{namespace}"))["metadata"]
 
     async def warn(self, resource: Resource, reason: str, message: str) -> None:
+        if self._is_repeat(resource, reason):
+            return
         namespace, name = resource.key
         now = time_text(self._clock.now())
         event = {
@@ -87,6 +95,14 @@ class ClusterApi:
         except ApiError as error:
             # A namespace that is being deleted takes no new Events.
             log.log(logging.DEBUG if resource.deleting else logging.WARNING, "Could not record an Event: %s", error)
+
+    def _is_repeat(self, resource: Resource, reason: str) -> bool:
+        now = self._clock.now()
+        for old in list(takewhile(lambda each: self._warned[each] <= now - _SAME_EVENT_PAUSE, self._warned)):
+            del self._warned[old]
+        repeat = (resource.uid, reason) in self._warned
+        self._warned.setdefault((resource.uid, reason), now)
+        return repeat
 
 
 def _path(kind: Kind, namespace: str, name: str = "") -> str:

@@ -59,7 +59,7 @@ class Lease:
             self._seen = {}
             return None
         except ApiError as error:
-            log.warning("Cannot reach the operator's Lease: %s", error)
+            log.warning("Cannot take or renew the operator's Lease, in its kube context's namespace: %s", error)
             await asyncio.sleep(_RENEW_SECONDS)
             return None
         return True

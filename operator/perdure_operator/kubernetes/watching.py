@@ -118,4 +118,6 @@ async def _log_in(kubeconfig: Path, **_: Any) -> kopf.ConnectionInfo:
         certificate_path=configuration.cert_file,
         private_key_path=configuration.key_file,
         proxy_url=configuration.proxy,
+        # kubectl and the operator's other requests follow HTTPS_PROXY. By default kopf does not.
+        trust_env=True,
     )
