@@ -60,7 +60,9 @@ def external_metrics(frontend: Endpoint, aggregator: Aggregator) -> web.Applicat
         return await handler(request)
 
     async def discover(_: web.Request) -> web.Response:
-        resource = {"name": METRIC, "namespaced": True, "kind": "ExternalMetricValueList", "verbs": ["get"]}
+        # Even an empty singularName is required: without it, discovery fails in kopf and in generated clients.
+        names = {"name": METRIC, "singularName": "", "kind": "ExternalMetricValueList"}
+        resource = names | {"namespaced": True, "verbs": ["get"]}
         return web.json_response(
             {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": _API, "resources": [resource]}
         )

@@ -4,6 +4,7 @@ import ssl
 
 import aiohttp
 import pytest
+from kubernetes.client import V1APIResourceList
 
 import perdure
 from perdure_operator.certificates.authority import Subject
@@ -79,7 +80,9 @@ async def test_demand_is_queued_and_running_tasks_and_not_sleeping_runs(guarded,
 
 
 async def test_only_the_aggregator_is_answered(guarded, get):
-    assert (await get(API))[1]["resources"][0]["name"] == "perdure_demand"
+    # The client's model has the fields that the API requires.
+    [resource] = V1APIResourceList.from_dict((await get(API))[1]).resources
+    assert resource.name == "perdure_demand"
     for path in (API, DEMAND):
         assert (await get(path, name="someone-else"))[0] == 403
         for authority in (None, new_authority(), guarded.clients):
