@@ -43,6 +43,9 @@ _Namespace = Annotated[str, _shaped(_DNS_LABEL, 63, "up to 63 lowercase letters,
 _LabelKey = Annotated[
     str, _shaped(f"({_SUBDOMAIN}/)?{_LABEL_PART}", 317, "a label key such as team or example.com/team")
 ]
+_AnnotationKey = Annotated[
+    str, _shaped(f"(?i:{_SUBDOMAIN}/)?{_LABEL_PART}", 317, "an annotation key such as note or example.com/note")
+]
 _LabelValue = Annotated[str, _shaped(f"({_LABEL_PART})?", 63, "up to 63 letters, digits, '-', '_' and '.'")]
 
 
@@ -51,7 +54,7 @@ class Tags(Model):
 
     labels: dict[_LabelKey, _LabelValue] = Field(default_factory=dict)
     """Labels. A run can be found by them, as key=value in the search attribute PerdureLabels."""
-    annotations: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[_AnnotationKey, str] = Field(default_factory=dict)
     """Annotations."""
 
 

@@ -78,6 +78,7 @@ def test_the_forms_of_a_file_mean_the_same(load, content):
         ("input: Adá", "definitionRef: {name: a}", "set exactly one of workflowType, definitionRef and definition"),
         ("hello-ada", "Hello_Ada", ":4: WorkflowExecution/Hello_Ada: metadata.name: 'Hello_Ada' must be"),
         ("hello-ada", '"two\\nlines"', r"WorkflowExecution/two\nlines: metadata.name"),
+        ("hello-ada", "a\n  annotations: {my note: b}", "'my note' must be an annotation key"),
         ("WorkflowExecution", "WorkflowExecutoin", "kind: unknown kind WorkflowExecutoin; did you mean WorkflowExec"),
         ("v1alpha1", "v1", ":1: WorkflowExecution/hello-ada: apiVersion: expected perdure.io/v1alpha1"),
         ("spec:", "sepc:", "sepc: unknown field; did you mean spec?"),
