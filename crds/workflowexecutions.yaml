@@ -307,6 +307,9 @@ spec:
               specHash:
                 description: A hash of the fields that cannot change, as they were at the start.
                 type: string
+              specNote:
+                description: Set if `input` or `args` was edited after the start. The run keeps what it started with.
+                type: string
               definition:
                 description: Which definition ran.
                 type: object

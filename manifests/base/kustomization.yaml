@@ -4,6 +4,7 @@ kind: Kustomization
 namespace: perdure-system
 resources:
   - ../../crds
+  - fixed-input.yaml
   - namespace.yaml
   - operator-role.yaml
   - user-roles.yaml

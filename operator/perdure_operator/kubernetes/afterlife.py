@@ -31,6 +31,7 @@ class Afterlife:
                     # Deleting this one by hand must take the tombstone along.
                     resource = await self._cache.hold(resource)
                 status = _observed(json.loads(tombstone.status), resource) | {"restored": True}
+                status.pop("specNote", None)
                 await self._cache.write_status(resource, status)
                 return True
         if found.HasField("reserving"):

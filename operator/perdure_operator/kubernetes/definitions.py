@@ -33,12 +33,13 @@ class Definitions:
 
     async def _reconcile(self, key: Key) -> None:
         self._parents.pop(key, None)
-        if (resource := self._cache.get(DEFINITION, key)) is None:
-            return
+        # Not from the cache, where a late list can put back one that was deleted.
+        resource = await self._cache.fetch(DEFINITION, key)
         request = PublishDefinitionRequest(namespace=key.namespace, name=key.name)
-        if resource.deleting:
+        if resource is None or resource.deleting:
             await self._context.engine.call(PUBLISH_DEFINITION, request)
-            await self._cache.release(resource)
+            if resource:
+                await self._cache.release(resource)
             return
         resource = await self._cache.hold(resource)
         # An invalid one too, so that a start is refused and does not run the steps from before the edit.

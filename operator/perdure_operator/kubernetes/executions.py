@@ -11,6 +11,7 @@ from perdure_operator.kubernetes.afterlife import Afterlife
 from perdure_operator.kubernetes.api import Json, Key, Resource, Stale
 from perdure_operator.kubernetes.claims import owns, scheduled_run_id_of, workflow_id_of
 from perdure_operator.kubernetes.context import Context
+from perdure_operator.kubernetes.edits import note_edit, spec_hash
 from perdure_operator.kubernetes.follower import Follower, has_ended, look_up, run_id_of
 from perdure_operator.kubernetes.starting import rerun, start_request
 from perdure_operator.kubernetes.steering import steer
@@ -21,7 +22,7 @@ from perdure_protocol.background import persist
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import AlreadyExists, CallError, InvalidArgument
 from perdure_protocol.proto.worker_pb2 import RunStatus
-from perdure_protocol.resources.checking import InvalidResource, check_in_thread, parse
+from perdure_protocol.resources.checking import InvalidResource, check_in_thread
 from perdure_protocol.resources.execution import ExecutionSpec
 from perdure_protocol.resources.kinds import DEFINITION, EXECUTION
 from perdure_protocol.schedules import time_text
@@ -82,6 +83,7 @@ class Executions:
             following = None
         if resource is None:
             return None
+        resource = await note_edit(self._cache, resource)
         if resource.finished:
             return await self._afterlife.tend(resource)
         try:
@@ -213,14 +215,13 @@ class Executions:
     async def _report(self, resource: Resource, verdict: Verdict, fields: Json) -> None:
         spec = resource.spec
         named = spec.get("workflowType") or spec.get("definitionRef", {}).get("name") or resource.key.name
-        lasting = ("specHash", "definition", "runId", "startTime")
+        lasting = ("specNote", "definition", "runId", "startTime")
         fields = (
             {"workflowType": clip(named, 300), "workflowId": clip(workflow_id_of(resource), 1100)}
             | {name: resource.status[name] for name in lasting if name in resource.status}
+            | {"specHash": spec_hash(resource)}
             | fields
         )
-        if "specHash" not in fields:
-            fields["specHash"] = _fingerprint(resource)
         conditions = {"Running": verdict.phase == "Running"}
         if verdict.phase in EXECUTION.final_phases:
             conditions[verdict.phase] = True
@@ -229,10 +230,3 @@ class Executions:
 
 def _known_run_id(resource: Resource) -> str:
     return resource.status.get("runId") or scheduled_run_id_of(resource)
-
-
-def _fingerprint(resource: Resource) -> str:
-    try:
-        return parse(ExecutionSpec, resource.spec).fingerprint()
-    except InvalidResource:
-        return "invalid"

@@ -19,6 +19,8 @@ _NO_SUCH_RUN = (NotFound, InvalidArgument)
 # A change is shown after a wait, which grows while changes keep coming. The end is shown at once.
 _SHORTEST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 10
+# A run that ends sooner is never shown as Running, which saves a write.
+_FIRST_WAIT_SECONDS = 1
 # A heartbeat may say that a pod cannot start, and the engine does not announce heartbeats.
 _HEARTBEAT_POLL_SECONDS = 10
 
@@ -67,7 +69,8 @@ class Follower:
         wait = _SHORTEST_WAIT_SECONDS
         try:
             while True:
-                self.latest = run = await self._end_or_state_after(wait)
+                run = await self._end_or_state_after(_FIRST_WAIT_SECONDS if self.latest is None else wait)
+                self.latest = run
                 changed()
                 if has_ended(run):
                     return

@@ -23,7 +23,8 @@ class Policies:
 
     async def _reconcile(self, key: Key) -> None:
         engine, kind = self._context.engine, self._kind.name
-        resource = self._cache.get(self._kind, key)
+        # Not from the cache, where a late list can put back one that was deleted.
+        resource = await self._cache.fetch(self._kind, key)
         await self._context.namespaces.ensure(key.namespace)
         if resource is None or resource.deleting:
             await engine.call(SET_POLICY, policy_request(kind, *key, None))

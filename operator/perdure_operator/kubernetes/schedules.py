@@ -52,16 +52,16 @@ class Schedules:
             self.queue.mark(Key(execution.key.namespace, owner["name"]))
 
     async def _reconcile(self, key: Key) -> float | None:
-        if (resource := self._cache.get(SCHEDULE, key)) is None:
-            self._applied.pop(key, None)
-            return None
+        resource = self._cache.get(SCHEDULE, key) or await self._cache.fetch(SCHEDULE, key)
         await self._context.namespaces.ensure(key.namespace)
         described = await self._describe(key)
         foreign = described is not None and _OWNED_MEMO not in described.memo.fields
-        if resource.deleting:
+        if resource is None or resource.deleting:
+            self._applied.pop(key, None)
             if described and not foreign:
                 await self._engine.call(calls.DELETE_SCHEDULE, api.DeleteScheduleRequest(**_addressed(key)))
-            await self._cache.release(resource)
+            if resource:
+                await self._cache.release(resource)
             return None
         if foreign:
             message = f"The engine has a schedule {key.name} that a client made. Delete that, or use another name."
@@ -77,8 +77,8 @@ class Schedules:
         verdict = halted or _verdict(described or api.DescribeScheduleResponse())
         await self._show_runs(resource, info)
         written = await self._context.reporter.report(resource, verdict, _fields(resource, info, verdict))
-        if (skipped := _skipped(info) - resource.status.get("skippedRuns", 0)) > 0:
-            message = f"Skipped {skipped} of its runs, because the last was still open or it was too late to start."
+        if (skipped := _skipped(info)) > resource.status.get("skippedRuns", 0):
+            message = f"Skipped a run, because the last was still open or it was too late to start: {skipped} in all."
             await self._cache.api.warn(written, "RunSkipped", message)
         await self._prune(resource)
         due = [(nanos(time) - self._context.clock.now()) / SECOND for time in info.future_action_times[:1]]

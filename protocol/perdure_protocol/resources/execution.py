@@ -185,6 +185,8 @@ class ExecutionStatus(Status):
     """The id of its latest run."""
     spec_hash: str | None = None
     """A hash of the fields that cannot change, as they were at the start."""
+    spec_note: str | None = None
+    """Set if `input` or `args` was edited after the start. The run keeps what it started with."""
     definition: DefinitionStatus | None = None
     """Which definition ran."""
     start_time: Time | None = None

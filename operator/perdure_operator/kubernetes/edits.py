@@ -1,0 +1,32 @@
+"""An edit of an execution's `input` or `args`, which only the admission policy in manifests/ can always refuse."""
+
+from perdure_operator.kubernetes.api import Resource
+from perdure_operator.kubernetes.cache import Cache
+from perdure_protocol.resources.checking import InvalidResource, parse
+from perdure_protocol.resources.execution import ExecutionSpec
+
+_NOTE = "The input was edited after the start, and the run keeps the old one. For a new run, use a new name."
+
+
+def spec_hash(resource: Resource) -> str:
+    """Of what its run started with or, until there is one, would."""
+    return resource.status["specHash"] if "runId" in resource.status else _hash_now(resource)
+
+
+async def note_edit(cache: Cache, resource: Resource) -> Resource:
+    """Says in status, and in an Event, if the spec is no longer what runs."""
+    if "runId" not in resource.status or resource.status["observedGeneration"] == resource.generation:
+        return resource
+    edited = _hash_now(resource) != spec_hash(resource)
+    rest = {name: value for name, value in resource.status.items() if name != "specNote"}
+    written = await cache.write_status(resource, rest | {"specNote": _NOTE} if edited else rest)
+    if edited and "specNote" not in resource.status:
+        await cache.api.warn(written, "EditIgnored", _NOTE)
+    return written
+
+
+def _hash_now(resource: Resource) -> str:
+    try:
+        return parse(ExecutionSpec, resource.spec).fingerprint()
+    except InvalidResource:
+        return "invalid"
