@@ -29,7 +29,7 @@ rules:
     verbs: [get]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, get, list, watch, patch, delete]
+    verbs: [create, get, patch, delete]
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
