@@ -14,6 +14,7 @@ import yaml
 from kubernetes import client, config
 from temporalio.api.workflowservice import v1 as workflowservice
 
+from perdure_operator.kubernetes import lease
 from perdure_operator.kubernetes.starting import json_payloads
 from perdure_protocol.resources.common import API_VERSION, GROUP, VERSION
 from perdure_protocol.resources.kinds import KINDS
@@ -24,11 +25,17 @@ ROOT = Path(__file__).parents[2]
 PERDURE = [sys.executable, "-m", "perdure_cli"]
 WORKFLOWS = Path(__file__).with_name("workflows.py")
 QUEUE = "tests"
+# With these, `kubectl apply` does not load the API's schema, which takes an emulated kubectl seconds.
+QUICKLY = ("--server-side", "--force-conflicts", "--validate=false")
 
 EXECUTION, DEFINITION, SIGNAL, SCHEDULE = (
     f"Workflow{kind}" for kind in ("Execution", "Definition", "Signal", "Schedule")
 )
 POLICY, ACCESS_POLICY = "WorkflowPolicy", "WorkflowAccessPolicy"
+
+
+def client_of(cluster):
+    return config.new_client_from_config(str(cluster.kubeconfig))
 
 
 def condition(resource, name):
@@ -50,17 +57,31 @@ class Namespace:
 
     def __init__(self, cluster):
         self.name = f"test-{uuid.uuid4().hex[:8]}"
-        self._cluster = cluster
-        self._client = config.new_client_from_config(str(cluster.kubeconfig))
+        self.cluster = cluster
+        self._client = client_of(cluster)
         self.core = client.CoreV1Api(self._client)
+        self.rbac = client.RbacAuthorizationV1Api(self._client)
         self._objects = client.CustomObjectsApi(self._client)
         self.core.create_namespace({"metadata": {"name": self.name}})
 
     def kubectl(self, *args, **options):
-        return self._cluster.kubectl(f"--namespace={self.name}", *args, **options)
+        return self.cluster.kubectl(f"--namespace={self.name}", *args, **options)
 
     def create(self, kind, name, spec, **metadata):
         return self.call("create", kind, manifest(kind, name, spec, **metadata))
+
+    def create_from(self, text, kind):
+        """The one resource of that kind in a file's text. As with kubectl, an unknown field is refused."""
+        [body] = [each for each in yaml.safe_load_all(text) if each["kind"] == kind]
+        return self.call("create", kind, body, field_validation="Strict")
+
+    def bind(self, role, subject, role_kind="ClusterRole", subject_kind="ServiceAccount"):
+        binding = {
+            "metadata": {"name": subject},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": role_kind, "name": role},
+            "subjects": [{"kind": subject_kind, "name": subject}],
+        }
+        self.rbac.create_namespaced_role_binding(self.name, binding)
 
     def get(self, kind, name):
         """None if there is none."""
@@ -138,6 +159,7 @@ def _shown(value):
 
 class Stack:
     def __init__(self, cluster, directory):
+        self._cluster = cluster
         self.directory = directory
         self.address = f"127.0.0.1:{free_port()}"
         self.etcd = Etcd(directory)
@@ -166,6 +188,13 @@ class Stack:
         options = ["--listen", self.address, "--etcd", self.etcd.url, "--kubeconfig", kubeconfig or self.kubeconfig]
         self.server = Process([*PERDURE, "server", *options], self.directory / "server.log", ready="Serving on").start()
 
+    def replace_server(self, kubeconfig=None):
+        """Like `start_server`, but the new one need not wait for the old one's Lease to end."""
+        self.kill_server()
+        with client_of(self._cluster) as api, suppress(client.exceptions.NotFoundException):
+            client.CoordinationV1Api(api).delete_namespaced_lease(lease.NAME, "default")
+        self.start_server(kubeconfig)
+
     def kill_server(self):
         if self.server:
             self.server.kill()
@@ -192,9 +221,15 @@ def _operator_kubeconfig(cluster, path):
         "subjects": [subject],
     }
     role = ROOT / "manifests/base/operator-role.yaml"
-    cluster.kubectl("apply", "-f", role, "-f", "-", input=yaml.safe_dump_all([account, binding]))
-    token = cluster.kubectl("create", "token", "perdure", "--namespace=default", "--duration=12h").strip()
-    kubeconfig = yaml.safe_load(cluster.kubectl("config", "view", "--flatten", "--minify"))
+    cluster.kubectl("apply", *QUICKLY, "-f", role, "-f", "-", input=yaml.safe_dump_all([account, binding]))
+    return account_kubeconfig(cluster, "default", "perdure", path)
+
+
+def account_kubeconfig(cluster, namespace, account, path):
+    with client_of(cluster) as api:
+        request = {"spec": {"audiences": [], "expirationSeconds": 12 * 3600}}
+        token = client.CoreV1Api(api).create_namespaced_service_account_token(account, namespace, request).status.token
+    kubeconfig = yaml.safe_load(cluster.kubeconfig.read_text())
     kubeconfig["users"][0]["user"] = {"token": token}
     path.write_text(yaml.safe_dump(kubeconfig))
     return path

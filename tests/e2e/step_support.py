@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import yaml
+from tests.e2e.stack import account_kubeconfig
 
 
 def worker_kubeconfig(namespace, path, secrets):
@@ -16,21 +16,11 @@ def worker_kubeconfig(namespace, path, secrets):
         {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
         {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": secrets},
     ]
-    rbac, named = "rbac.authorization.k8s.io", {"metadata": {"name": "worker"}}
-    binding = {
-        "roleRef": {"apiGroup": rbac, "kind": "Role", "name": "worker"},
-        "subjects": [{"kind": "ServiceAccount", "name": "worker", "namespace": namespace.name}],
-    }
-    objects = [
-        {"apiVersion": "v1", "kind": "ServiceAccount", **named},
-        {"apiVersion": f"{rbac}/v1", "kind": "Role", **named, "rules": rules},
-        {"apiVersion": f"{rbac}/v1", "kind": "RoleBinding", **named, **binding},
-    ]
-    namespace.kubectl("create", "-f", "-", input=yaml.safe_dump_all(objects))
-    kubeconfig = yaml.safe_load(namespace.kubectl("config", "view", "--flatten", "--minify"))
-    kubeconfig["users"][0]["user"] = {"token": namespace.kubectl("create", "token", "worker").strip()}
-    path.write_text(yaml.safe_dump(kubeconfig))
-    return str(path)
+    named = {"metadata": {"name": "worker"}}
+    namespace.core.create_namespaced_service_account(namespace.name, named)
+    namespace.rbac.create_namespaced_role(namespace.name, named | {"rules": rules})
+    namespace.bind("worker", "worker", role_kind="Role")
+    return str(account_kubeconfig(namespace.cluster, namespace.name, "worker", path))
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 import json
 
 import pytest
-from kubernetes.client import ApiException
+from kubernetes.client import ApiException, AuthorizationV1Api
 
+from perdure_protocol.resources.common import GROUP
 from perdure_protocol.resources.documents import read_documents
 from perdure_protocol.resources.kinds import KINDS
 from perdure_protocol.resources.manifests import load_manifests
-from tests.e2e.stack import ACCESS_POLICY, DEFINITION, EXECUTION, POLICY, ROOT, SCHEDULE, SIGNAL, manifest
+from tests.e2e.stack import ACCESS_POLICY, DEFINITION, EXECUTION, POLICY, QUICKLY, ROOT, SCHEDULE, SIGNAL, manifest
 from tests.support.processes import wait_until
 
 FREE_FORM = {"list": [1, None, 2.5, {"deep": True}], "text": "${kept}"}
@@ -71,9 +72,8 @@ def test_no_field_is_pruned(namespace, kind):
         assert stored["spec"] == spec
         assert stored["status"] == {"observedGeneration": -1}
     status = every_field(KINDS[kind].status)
-    patch = json.dumps({"status": status})
-    options = ["--subresource=status", "--type=merge", "--dry-run=server", "-o", "json", "-p", patch]
-    answered = json.loads(namespace.kubectl("patch", kind, "full-0", *options))["status"]
+    options = {"part": "_status", "dry_run": "All", "_content_type": "application/merge-patch+json"}
+    answered = namespace.call("patch", kind, "full-0", {"status": status}, **options)["status"]
     assert {key: answered[key] for key in status} == status
 
 
@@ -97,6 +97,26 @@ def test_what_runs_cannot_be_changed(namespace, change):
         namespace.create(EXECUTION, "fixed", spec)
     with pytest.raises(ApiException, match="cancel cannot be undone" if "cancel" in change else "for a new run"):
         namespace.patch(EXECUTION, "fixed", spec=change)
+
+
+def test_the_admission_policy_refuses_a_new_input_in_an_edit_that_also_steers(namespace):
+    def is_refused(name, **spec):
+        options = {"dry_run": "All", "_content_type": "application/merge-patch+json"}
+        try:
+            namespace.call("patch", EXECUTION, name, {"spec": spec | {"suspend": False}}, **options)
+        except ApiException as error:
+            return "input and args cannot be changed" in error.body
+
+    namespace.cluster.kubectl("apply", *QUICKLY, "-f", ROOT / "manifests/base/fixed-input.yaml")
+    starts = {"one": {"input": {"deep": [1]}}, "several": {"args": [1, None]}, "none": {}}
+    for name, given in starts.items():
+        namespace.create(EXECUTION, name, {"workflowType": "a", "taskQueue": "b", "suspend": True, **given})
+    wait_until(lambda: is_refused("one", input={"deep": [2]}))
+    assert is_refused("one", input=None)
+    assert is_refused("several", args=[1])
+    assert is_refused("none", input=1)
+    for name in starts:
+        namespace.patch(EXECUTION, name, spec={"deletionPolicy": "Orphan"})
 
 
 def test_kubectl_and_validate_both_refuse_a_misspelt_step(namespace, tmp_path):
@@ -159,17 +179,19 @@ def test_kubectl_lists_and_explains_all_kinds(namespace):
 
 
 def test_the_view_edit_and_admin_roles_gain_the_resources(namespace):
-    namespace.kubectl("apply", "-f", ROOT / "manifests/base/user-roles.yaml")
+    namespace.kubectl("apply", *QUICKLY, "-f", ROOT / "manifests/base/user-roles.yaml")
     for role in ("view", "edit", "admin"):
-        namespace.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
+        namespace.bind(role, role, subject_kind="User")
 
-    def may(user, *action):
-        return "yes" in namespace.kubectl("auth", "can-i", *action, f"--as={user}", check=False).split()
+    def may(user, verb, resource, **rest):
+        wanted = {"namespace": namespace.name, "group": GROUP, "verb": verb, "resource": resource, **rest}
+        review = {"spec": {"user": user, "resourceAttributes": wanted}}
+        return AuthorizationV1Api(namespace.core.api_client).create_subject_access_review(review).status.allowed
 
     wait_until(lambda: may("view", "list", "workflowschedules") and may("admin", "delete", "workflowexecutions"))
-    assert may("edit", "create", "workflowsignals")
+    wait_until(lambda: may("edit", "create", "workflowsignals"))
     wait_until(lambda: may("admin", "create", "workflowaccesspolicies"))
     assert may("view", "list", "workflowpolicies")
     assert not may("edit", "create", "workflowaccesspolicies")
     assert not may("view", "create", "workflowsignals")
-    assert not may("admin", "update", "workflowexecutions", "--subresource=status")
+    assert not may("admin", "update", "workflowexecutions", subresource="status")

@@ -1,4 +1,4 @@
-"""The YAML examples, applied with kubectl as their comments say. Only the image and the clock are changed."""
+"""The YAML examples, first applied with kubectl as their comments say. Only the image and the clock are changed."""
 
 from datetime import datetime, timedelta
 
@@ -46,9 +46,8 @@ def test_order_approved_and_then_one_rejected(stack, namespace):
     folder = EXAMPLES / "order-approval"
 
     def decide(decision, outcome):
-        namespace.kubectl("apply", "-f", folder / "order.yaml")
         namespace.wait(EXECUTION, "order-1042", lambda found: "the signal decision" in str(found["status"]))
-        namespace.kubectl("apply", "-f", folder / f"{decision}.yaml")
+        namespace.create_from((folder / f"{decision}.yaml").read_text(), SIGNAL)
         status = namespace.wait_for("order-1042", outcome)["status"]
         namespace.delete(SIGNAL, f"{decision}-order-1042")
         namespace.delete(EXECUTION, "order-1042")
@@ -56,7 +55,9 @@ def test_order_approved_and_then_one_rejected(stack, namespace):
         return status
 
     with stack.worker(namespace, folder / "activities.py", "orders"):
+        namespace.kubectl("apply", "-f", folder / "order.yaml")
         assert decide("approve", "Complete")["result"] == {"parcels": ["parcel-desk", "parcel-chair"]}
+        namespace.create_from((folder / "order.yaml").read_text(), EXECUTION)
         rejected = decide("reject", "Failed")
     assert rejected["failure"]["message"] == "Step rejected failed: The order was rejected by finance"
     assert [step["state"] for step in rejected["steps"]] == ["Compensated", "Succeeded", "Failed", "Pending"]
@@ -75,6 +76,14 @@ def test_a_migration_runs_once_however_often_it_is_applied(node, cluster, stack,
 
     def apply():
         namespace.kubectl("apply", "-f", "-", input=text)
+        return outcome()
+
+    def create_again():
+        namespace.wait_until_gone(EXECUTION, name)
+        namespace.create_from(text, EXECUTION)
+        return outcome()
+
+    def outcome():
         status = namespace.wait_for(name, "Complete", timeout=120)["status"]
         return status["runId"], status["result"]
 
@@ -83,11 +92,9 @@ def test_a_migration_runs_once_however_often_it_is_applied(node, cluster, stack,
         assert first[1] == {"rowsChanged": 2}
         assert apply() == first
         namespace.patch(EXECUTION, name, spec={"ttlSecondsAfterFinished": 0})
-        namespace.wait_until_gone(EXECUTION, name)
-        assert apply() == first
+        assert create_again() == first
         namespace.delete(EXECUTION, name)
-        namespace.wait_until_gone(EXECUTION, name)
-        assert apply() == first
+        assert create_again() == first
 
         touch_all = {"definitionRef": {"name": "migrate"}, "input": {"sql": "UPDATE plans SET cents = cents"}}
         namespace.create(EXECUTION, "count-rows", touch_all)

@@ -15,17 +15,17 @@ from tests.support.processes import wait_until
 @pytest.fixture(scope="module")
 def proxy(stack, worker):
     with Proxy(stack.kubeconfig, stack.directory / "proxied-kubeconfig") as proxy:
-        stack.start_server(proxy.kubeconfig)
+        stack.replace_server(proxy.kubeconfig)
         try:
             wait_until(lambda: proxy.is_watching("workflowexecutions"))
             yield proxy
         finally:
             stack.kill_server()
-    stack.start_server()
+    stack.replace_server()
 
 
-def settled(namespace, name):
-    namespace.wait_for(name, "Complete")
+def settled(namespace, name, outcome="Complete"):
+    namespace.wait_for(name, outcome)
     return namespace.wait(EXECUTION, name, lambda execution: not execution["metadata"].get("finalizers"))
 
 
@@ -57,18 +57,19 @@ def test_a_kill_in_a_burst_of_500_leaves_500_runs_and_500_right_statuses(cluster
     assert wait_until(lambda: (count := runs()) >= 500 and count) == 500
 
 
-def test_a_short_execution_costs_at_most_four_writes(proxy, stack, namespace):
-    names = (f"short-{index}" for index in itertools.count())
+@pytest.mark.parametrize(("workflow", "outcome", "writes"), [("run_id", "Complete", 3), ("declined", "Failed", 4)])
+def test_a_short_execution_costs_at_most_four_writes(proxy, stack, namespace, workflow, outcome, writes):
+    names = (f"short-{writes}-{index}" for index in itertools.count())
 
     def ran_within_a_second():
         """A worker that is still starting, or a busy machine, can make any execution a long one."""
         proxy.writes.clear()
-        namespace.create(EXECUTION, name := next(names), run_of("run_id"))
-        settled(namespace, name)
+        namespace.create(EXECUTION, name := next(names), run_of(workflow))
+        settled(namespace, name, outcome)
         return stack.describe(namespace, name).execution_duration.seconds < 1
 
     wait_until(ran_within_a_second, timeout=200)
-    assert 3 <= len(writes_in(proxy, namespace)) <= 4
+    assert writes <= len(writes_in(proxy, namespace)) <= 4
 
 
 def test_a_thousand_steps_do_not_cost_a_write_each(proxy, namespace):
@@ -76,7 +77,7 @@ def test_a_thousand_steps_do_not_cost_a_write_each(proxy, namespace):
     began = time.monotonic()
     namespace.create(EXECUTION, "long", run_of("many_steps", input=1000))
     assert settled(namespace, "long")["status"]["result"] == 1000
-    # While a run is busy, its status is written after 0.5, 1.5 and 4.5 s, and then every 10 s.
+    # While a run is busy, its status is written after 1, 1.5 and 4.5 s, and then every 10 s.
     assert len(writes_in(proxy, namespace)) <= 7 + (time.monotonic() - began) / 10
 
 
@@ -111,7 +112,7 @@ def test_a_kill_between_acting_and_recording_repeats_nothing(proxy, stack, names
     kill_once_refused()
     # Its id is free, and another resource that is reconciled first claims it.
     namespace.create(EXECUTION, "a-rival", run_of("run_id", workflowId="unrecorded"))
-    stack.start_server(proxy.kubeconfig)
+    stack.replace_server(proxy.kubeconfig)
     runs = {settled(namespace, name)["status"]["result"] for name in ("unrecorded", "a-rival")}
     listing = {"query": "WorkflowId = 'unrecorded'"}
     listed = wait_until(
@@ -124,7 +125,7 @@ def test_a_kill_between_acting_and_recording_repeats_nothing(proxy, stack, names
     for name in ("first", "second"):
         namespace.create(SIGNAL, name, {"executionRef": {"name": "listener"}, "signalName": "message", "input": name})
     kill_once_refused()
-    stack.start_server(proxy.kubeconfig)
+    stack.replace_server(proxy.kubeconfig)
     assert settled(namespace, "listener")["status"]["result"] == ["first", "second"]
     wait_until(lambda: proxy.is_watching("workflowexecutions"))
 

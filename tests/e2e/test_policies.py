@@ -79,7 +79,7 @@ def test_steps_cross_namespaces_until_the_policy_is_deleted_while_the_operator_i
 
             stack.kill_server()
             bank.delete(ACCESS_POLICY, "door")
-            stack.start_server()
+            stack.replace_server()
             bank.wait_until_gone(ACCESS_POLICY, "door")
             namespace.create(EXECUTION, "denied", crossing)
             assert "does not allow" in namespace.wait_for("denied", "Failed")["status"]["failure"]["message"]

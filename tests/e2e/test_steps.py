@@ -4,6 +4,7 @@ import json
 
 import pytest
 import yaml
+from kubernetes.client import BatchV1Api
 
 import perdure
 from tests.e2e.stack import DEFINITION, EXECUTION, QUEUE, SIGNAL, condition
@@ -171,7 +172,9 @@ def test_the_next_worker_adopts_a_job_and_one_that_vanished_stalls(node, namespa
         start(name, f"{{steps: [{{name: {name}, retry: {{}}, {held}}}], output: ['${{steps.{name}.output}}']}}")
     adopted, vanished = running_pod(namespace, "adopted"), running_pod(namespace, "vanished")
     worker.kill()
-    namespace.kubectl("delete", "job", vanished.metadata.owner_references[0].name)
+    BatchV1Api(namespace.core.api_client).delete_namespaced_job(
+        vanished.metadata.owner_references[0].name, namespace.name, propagation_policy="Background"
+    )
     worker.start()
 
     stalled = condition(namespace.wait_for("vanished", "Stalled"), "Stalled")

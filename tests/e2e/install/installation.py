@@ -13,10 +13,10 @@ from pathlib import Path
 import yaml
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, utils
-from kubernetes import client, config, stream
+from kubernetes import client, stream
 
 from tests.e2e import cluster as clusters
-from tests.e2e.stack import EXECUTION, ROOT, Namespace
+from tests.e2e.stack import EXECUTION, QUICKLY, ROOT, Namespace, client_of
 
 SYSTEM = "perdure-system"
 ROLES = ("perdure-operator", "perdure-controller", "perdure-matching")
@@ -42,7 +42,6 @@ def is_ready(pod):
 class Team(Namespace):
     def __init__(self, cluster, directory):
         super().__init__(cluster)
-        self.cluster = cluster
         self.apps = client.AppsV1Api(self.core.api_client)
         self._directory = directory
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
@@ -97,8 +96,7 @@ class Team(Namespace):
             "patches": [{"patch": json.dumps(patch | {"spec": {"template": {"spec": pod}}})}],
         }
         (self._directory / "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
-        # Neither loads the API's schema, which takes an emulated kubectl seconds.
-        self.kubectl("apply", "--server-side", "--force-conflicts", "--validate=false", "-k", self._directory)
+        self.kubectl("apply", *QUICKLY, "-k", self._directory)
 
     def start(self, name, workflow, *args, queue="default"):
         self.create(EXECUTION, name, {"workflowType": workflow, "taskQueue": queue, "args": [*args] or [None]})
@@ -175,7 +173,7 @@ class Team(Namespace):
                 # Any change to a pod makes the kubelet refresh its volumes, which it otherwise does once a minute.
                 self.core.patch_namespaced_pod(name, namespace, {"metadata": {"annotations": {"at": str(time.time())}}})
                 # A client of its own, which `stream` alters.
-                with config.new_client_from_config(str(self.cluster.kubeconfig)) as own:
+                with client_of(self.cluster) as own:
                     execute = client.CoreV1Api(own).connect_get_namespaced_pod_exec
                     return stream.stream(execute, name, namespace, command=["cat", path], stdout=True) == expected
 
@@ -190,13 +188,7 @@ class Team(Namespace):
 
     def make_admin(self, account):
         self.core.create_namespaced_service_account(self.name, {"metadata": {"name": account}})
-        role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "admin"}
-        binding = {
-            "metadata": {"name": account},
-            "roleRef": role,
-            "subjects": [{"kind": "ServiceAccount", "name": account}],
-        }
-        client.RbacAuthorizationV1Api(self.core.api_client).create_namespaced_role_binding(self.name, binding)
+        self.bind("admin", account)
 
     def tune_autoscaler(self, most, average, stabilization):
         changes = {

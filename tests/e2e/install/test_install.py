@@ -9,11 +9,12 @@ from functools import partial
 
 import pytest
 from cryptography import x509
+from kubernetes.client import ApiregistrationV1Api
 
 from tests.e2e import cluster as clusters
 from tests.e2e.conftest import cannot_run, start_cluster
 from tests.e2e.install.installation import PODS, ROLES, SLOW, SYSTEM, WORKER, Team, is_ready, until
-from tests.e2e.stack import EXECUTION, PERDURE, ROOT
+from tests.e2e.stack import EXECUTION, PERDURE, QUICKLY, ROOT
 from tests.support.tools import SEARCH_PATH
 
 pytestmark = pytest.mark.timeout(1500)
@@ -213,28 +214,30 @@ def test_the_api_server_accepts_the_overlay(installed, overlay):
     documents = installed.kubectl("kustomize", ROOT / "manifests/overlays" / overlay).split("\n---\n")
     # No overlay changes the CRDs, which are slow to check. The Job may be here still, and cannot be changed.
     rest = [each for each in documents if not re.search(r"(?m)^kind: (CustomResourceDefinition|Job)$", each)]
-    flags = ("--dry-run=server", "--server-side", "--force-conflicts", "--validate=false", "--warnings-as-errors")
+    flags = (*QUICKLY, "--dry-run=server", "--warnings-as-errors")
     assert "deployment.apps/perdure-operator" in installed.kubectl(
         "apply", *flags, "-f", "-", input="\n---\n".join(rest)
     )
 
 
 def test_the_metrics_api_is_never_taken_from_another_owner_and_goes_with_the_component(team):
+    services = ApiregistrationV1Api(team.core.api_client)
+
     def owner():
-        return team.kubectl("get", "apiservice", METRICS_API, "--ignore-not-found", "-o=jsonpath={.spec.service.name}")
+        found = services.list_api_service(field_selector=f"metadata.name={METRICS_API}").items
+        return found and found[0].spec.service.name
 
     assert owner() == "perdure"
-    team.kubectl("delete", "clusterrole", "perdure-external-metrics")
+    team.rbac.delete_cluster_role("perdure-external-metrics")
     until(lambda: not owner(), "the APIService to be collected")
     spec = {"group": "external.metrics.k8s.io", "version": "v1beta1", "groupPriorityMinimum": 1, "versionPriority": 1}
     spec |= {"service": {"namespace": "keda", "name": "keda"}, "insecureSkipTLSVerify": True}
-    other = {"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": METRICS_API}}
-    team.kubectl("create", "-f", "-", input=json.dumps(other | {"spec": spec}))
+    services.create_api_service({"metadata": {"name": METRICS_API}, "spec": spec})
 
-    team.cluster.kubectl("apply", "-f", ROOT / "manifests/components/external-metrics/access.yaml")
+    team.cluster.kubectl("apply", *QUICKLY, "-f", ROOT / "manifests/components/external-metrics/access.yaml")
     team.renew_certificates()
 
     assert owner() == "keda"
-    team.kubectl("delete", "apiservice", METRICS_API)
+    services.delete_api_service(METRICS_API)
     team.renew_certificates()
     assert owner() == "perdure"
