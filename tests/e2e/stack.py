@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
@@ -20,9 +19,9 @@ from perdure_protocol.resources.common import API_VERSION, GROUP, VERSION
 from perdure_protocol.resources.kinds import KINDS
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, free_port
+from tests.support.tools import PERDURE
 
 ROOT = Path(__file__).parents[2]
-PERDURE = [sys.executable, "-m", "perdure_cli"]
 WORKFLOWS = Path(__file__).with_name("workflows.py")
 QUEUE = "tests"
 # With these, `kubectl apply` does not load the API's schema, which takes an emulated kubectl seconds.

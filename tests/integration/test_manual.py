@@ -14,10 +14,9 @@ import pytest
 import perdure
 from perdure_cli.main import main
 from tests.support.processes import Process, free_port
-from tests.support.tools import REPOSITORY
+from tests.support.tools import PERDURE, REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-PERDURE = [sys.executable, "-m", "perdure_cli"]
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

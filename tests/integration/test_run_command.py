@@ -4,16 +4,15 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.support.processes import Process, free_port
+from tests.support.tools import PERDURE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PERDURE = [sys.executable, "-m", "perdure_cli"]
 CODE = """
 import pathlib, perdure
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,17 +13,20 @@ from tests.support.tools import find_program
 
 # etcd 3.4 will not start on Arm without this, and ignores it elsewhere.
 ETCD_ENVIRONMENT = {"ETCD_UNSUPPORTED_ARCH": "arm64"}
+_TLS_FILES = {"trusted-ca-file": "ca.crt", "cert-file": "tls.crt", "key-file": "tls.key"}
 
 
 class Etcd(Process):
     """One member, with its data and log in `directory`. It keeps its data and its URL across restarts."""
 
-    def __init__(self, directory, *flags, fsync=True, peer_url=None, peers=None, host="127.0.0.1", prefix=()):
+    def __init__(self, directory, *flags, fsync=True, tls=None, peer_url=None, peers=None, host="127.0.0.1", prefix=()):
+        """`tls` is a folder with the files of a TLS Secret, for the server and for its clients."""
         program = find_program("etcd")
         assert program, "etcd is not on PATH. `make test` installs it; so does `apt install etcd-server`."
         self.port = free_port()
         self.host = host
-        self.url = f"http://{host}:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
+        self._tls = tls
         peer_url = peer_url or _free_url()
         peers = peers or [peer_url]
         command = [
@@ -38,6 +42,7 @@ class Etcd(Process):
             # A lone member has no one to wait for before it elects itself.
             *(["--heartbeat-interval=20", "--election-timeout=200"] if len(peers) == 1 else []),
             *([] if fsync else ["--unsafe-no-fsync"]),
+            *(["--client-cert-auth", *(f"--{flag}={tls / name}" for flag, name in _TLS_FILES.items())] if tls else []),
             *flags,
         ]
         super().__init__(command, Path(directory) / "etcd.log", env=ETCD_ENVIRONMENT)
@@ -56,8 +61,15 @@ class Etcd(Process):
         with contextlib.suppress(OSError, http.client.HTTPException):
             return '"health":"true"' in self._request("GET", "/health")
 
+    def _connect(self):
+        if not self._tls:
+            return http.client.HTTPConnection(self.host, self.port, timeout=10)
+        context = ssl.create_default_context(cafile=self._tls / "ca.crt")
+        context.load_cert_chain(self._tls / "tls.crt", self._tls / "tls.key")
+        return http.client.HTTPSConnection(self.host, self.port, timeout=10, context=context)
+
     def _request(self, method, path, body=None):
-        with contextlib.closing(http.client.HTTPConnection(self.host, self.port, timeout=10)) as connection:
+        with contextlib.closing(self._connect()) as connection:
             connection.request(method, path, body)
             return connection.getresponse().read().decode()
 

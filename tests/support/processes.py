@@ -1,7 +1,6 @@
 """Child processes for tests, and waiting on conditions."""
 
 import asyncio
-import contextlib
 import inspect
 import os
 import random
@@ -10,21 +9,31 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 _POLL_SECONDS = 0.02
-_ports_given = set()
+# UDP sockets on the latest ports given out, so that no test process is given one whose server is not up just now.
+_port_claims = deque()
+_MOST_CLAIMS = 200
 
 
 def free_port():
     """A port below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
     while True:
         port = random.SystemRandom().randrange(10_000, 32_000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            if port not in _ports_given:
-                _ports_given.add(port)
-                return port
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            _port_claims.append(claim)
+            if len(_port_claims) > _MOST_CLAIMS:
+                _port_claims.popleft().close()
+            return port
 
 
 def wait_until(condition, timeout=60, what=None):

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
+PERDURE = [sys.executable, "-m", "perdure_cli"]
 TOOLS = REPOSITORY / ".tools" / "bin"
 SEARCH_PATH = os.pathsep.join([str(TOOLS), *os.get_exec_path()])
 

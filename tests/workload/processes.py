@@ -1,12 +1,9 @@
 """The real `perdure server`, and a real `perdure worker` that serves the workload."""
 
-import sys
-
 from tests.support.processes import Process, free_port
+from tests.support.tools import PERDURE
 from tests.workload import workflows
 from tests.workload.stories import QUEUE
-
-PERDURE = (sys.executable, "-m", "perdure_cli")
 
 
 class Journal:

@@ -9,7 +9,7 @@ from tests.e2e.cluster.handle import KUBECONFIG, Cluster
 from tests.e2e.cluster.images import PERDURE
 from tests.support.tools import REPOSITORY, find_program
 
-IMAGE = "docker.io/library/python:3.13-slim"
+IMAGE = "python:3.13-slim"
 _NAME_FILE = "kind-name"
 
 

@@ -35,6 +35,9 @@ async def test_runs_that_never_pause_spread_to_a_new_worker(server, monkeypatch)
 async def test_workers_take_new_runs_in_turn_however_many_polls_the_first_has_open(server):
     client, steps = perdure.Client(server.frontend), Counter()
     async with worker_named("old", client, steps), worker_named("new", client, steps):
+        while not (steps["old"] and steps["new"]):
+            await client.execute("stepping", 1, task_queue="q")
+        steps.clear()
         for _ in range(10):
             await client.execute("stepping", 1, task_queue="q")
     assert min(steps["old"], steps["new"]) >= 4

@@ -20,9 +20,7 @@ from perdure_cli.commands import server as server_verb
 from perdure_cli.main import main
 from tests.integration.observing import scene
 from tests.support.processes import Process, free_port, wait_until
-from tests.support.tools import REPOSITORY
-
-PERDURE = [sys.executable, "-m", "perdure_cli"]
+from tests.support.tools import PERDURE, REPOSITORY
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,13 @@ from tests.integration.operations.site import finished, start
 from tests.support.etcd import Etcd
 from tests.support.processes import eventually
 
+# etcd checks its quota against a file that lags its writes, so a burst can pass it by more than one purge frees.
+NO_LAG = "--backend-batch-limit=1"
+
 
 @pytest.fixture
-def etcd(tmp_path):
-    with Etcd(tmp_path, f"--quota-backend-bytes={24 * MIB}", fsync=False) as running:
+def etcd(request, tmp_path):
+    with Etcd(tmp_path, f"--quota-backend-bytes={24 * MIB}", *getattr(request, "param", ()), fsync=False) as running:
         yield running
 
 
@@ -23,6 +26,7 @@ async def test_with_a_long_one_starts_are_refused_until_a_purge_and_nothing_is_l
     assert (await soak.with_long_retention(etcd, tmp_path))["refused starts"]
 
 
+@pytest.mark.parametrize("etcd", [[NO_LAG]], indirect=True)
 async def test_a_store_that_has_filled_all_the_same_takes_a_purge_and_recovers(site, etcd):
     client = await site.start(etcd=(etcd.url,))
     bystander = await start(client, w.collect, 1)

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import sys
 from pathlib import Path
 
 import perdure
 from perdure_protocol.names import SESSION_GRACE_SECONDS
 from tests.support.processes import Process, eventually, free_port
+from tests.support.tools import PERDURE
 
-PERDURE = [sys.executable, "-m", "perdure_cli"]
 WORKFLOWS = Path(__file__).with_name("liveness_workflows.py")
 
 

@@ -1,9 +1,6 @@
 """Between the roles, and to a real etcd."""
 
 import asyncio
-import ssl
-import urllib.request
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import aiohttp
@@ -32,24 +29,6 @@ from tests.unit.access.support import greet, hello, new_authority, write_certifi
 PEER = Subject(PEER_NAME, (PEER_NAME,))
 
 
-class SecureEtcd(Etcd):
-    def __init__(self, directory, folder):
-        files = {"trusted-ca": "ca.crt", "cert": "tls.crt", "key": "tls.key"}
-        flags = [f"--{flag}-file={folder / name}" for flag, name in files.items()]
-        super().__init__(directory, "--client-cert-auth", *flags, fsync=False)
-        plain, self.url, self._folder = self.url, self.url.replace("http:", "https:"), folder
-        self.command = [part.replace(plain, self.url) for part in self.command]
-
-    def _is_ready(self):
-        context = ssl.create_default_context(cafile=self._folder / "ca.crt")
-        context.load_cert_chain(self._folder / "tls.crt", self._folder / "tls.key")
-        opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-        )
-        with suppress(OSError), opener.open(f"{self.url}/health", timeout=10) as reply:
-            return b'"health":"true"' in reply.read()
-
-
 async def test_work_goes_on_while_every_certificate_and_its_authority_are_replaced(tmp_path, stack):
     def install(authority, generation):
         for name in ("etcd", "api"):
@@ -63,7 +42,7 @@ async def test_work_goes_on_while_every_certificate_and_its_authority_are_replac
     old = new_authority()
     both = old.renewed(datetime.now(UTC), rotate=True)
     install(old, 0)
-    etcd = stack.enter_context(SecureEtcd(tmp_path, tmp_path / "etcd"))
+    etcd = stack.enter_context(Etcd(tmp_path, fsync=False, tls=tmp_path / "etcd"))
     await stack.enter_async_context(start(("history", "matching")))
     front = await stack.enter_async_context(start(("frontend",), tls=tmp_path / "api"))
     endpoint = StreamEndpoint(front.address, credentials=Credentials(Tls(tmp_path / "api/ca.crt")))
@@ -100,7 +79,7 @@ async def test_the_other_roles_and_etcd_refuse_anyone_without_the_internal_certi
     authority = new_authority()
     peer = write_certificate(tmp_path / "peer", authority, PEER)
     foreign = write_certificate(tmp_path / "foreign", new_authority(), PEER)
-    etcd = stack.enter_context(SecureEtcd(tmp_path, write_certificate(tmp_path / "etcd", authority)))
+    etcd = stack.enter_context(Etcd(tmp_path, fsync=False, tls=write_certificate(tmp_path / "etcd", authority)))
     history = await stack.enter_async_context(
         serve(Settings(etcd=(etcd.url,), roles=("history",), peer_tls=peer, etcd_tls=peer))
     )
@@ -145,6 +124,8 @@ async def test_the_store_logs_in_to_etcd_and_again_when_etcd_forgets(tmp_path, s
         token = auth.Authenticate(rpc.AuthenticateRequest(name="root", password="sesame")).token
         change = rpc.AuthUserChangePasswordRequest(name="root", password="changed")
         auth.UserChangePassword(change, metadata=[("token", token)])
+    with pytest.raises(StoreUnavailable, match="invalid user ID or password"):
+        await store.read([Range(b"/perdure/a")])
     password.write_text("changed")
     assert (await store.read([Range(b"/perdure/a")]))[0].total == 1
 

@@ -55,7 +55,7 @@ def test_mypy_rejects_each_wrong_call_and_nothing_else(tmp_path, request):
     source = textwrap.dedent(TYPED)
     (tmp_path / "typed.py").write_text(source)
     cache = request.config.rootpath / ".mypy_cache"
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", f"--cache-dir={cache}"]
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", f"--cache-dir={cache}/users"]
     checked = subprocess.run([*command, tmp_path / "typed.py"], cwd=cache.parent, capture_output=True, text=True)
     wrong = {number for number, line in enumerate(source.splitlines(), 1) if line.endswith("# wrong")}
     assert set(map(int, re.findall(r"typed.py:(\d+): error", checked.stdout))) == wrong, checked.stdout + checked.stderr
