@@ -25,7 +25,7 @@ from perdure_protocol.background import Background, repeat
 from perdure_protocol.errors import RETRYABLE, Moved
 from perdure_protocol.names import SHARDS
 
-HAND_OVER_SECONDS = 5
+HAND_OVER_SECONDS = 3
 _RECHECK_SECONDS = 5
 # What a fenced batch has room for, beside the epoch key.
 FENCED_OPERATIONS = BATCH_OPERATIONS - 1

@@ -14,7 +14,7 @@ from perdure_cluster.policies import Policies
 from perdure_cluster.routing import ClusterRoutes, Connection
 from perdure_cluster.store import Store
 from perdure_cluster.store_format import check_format
-from perdure_cluster.tenure import ShardTenure
+from perdure_cluster.tenure import HAND_OVER_SECONDS, ShardTenure
 from perdure_controller.custody import Custody
 from perdure_controller.history import History
 from perdure_matching.matching import Matching
@@ -24,8 +24,6 @@ from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.names import DEFAULT_NAMESPACE
 from perdure_protocol.stream.frames import Service
-
-_HAND_OVER_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -110,7 +108,7 @@ class Host:
     async def hand_over(self) -> None:
         """Passes this host's work to the others. If the store does not answer, it passes when the lease ends."""
         leaving = self._background.spawn(self._leave())
-        await asyncio.wait([leaving], timeout=_HAND_OVER_SECONDS)
+        await asyncio.wait([leaving], timeout=HAND_OVER_SECONDS)
 
     async def close(self) -> None:
         for role in self._roles.values():

@@ -44,6 +44,7 @@ class _Member:
         self.methods = {"txn": kv.Txn, "compact": kv.Compact, "grant": leases.LeaseGrant, "revoke": leases.LeaseRevoke}
         upkeep = rpc.MaintenanceStub(self.channel)
         self.methods |= {"status": upkeep.Status, "defragment": upkeep.Defragment, "alarm": upkeep.Alarm}
+        self.methods["move_leader"] = upkeep.MoveLeader
         self.watch = rpc.WatchStub(self.channel).Watch
         self.authenticate = rpc.AuthStub(self.channel).Authenticate
 
@@ -114,7 +115,8 @@ class EtcdStore:
 
     async def watch(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
         member = self._members[0]
-        create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=after_revision + 1)
+        # One revision early: older etcd lets a watch begin at its compacted revision, but leaves out its deletions.
+        create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=max(after_revision, 1))
         with self._failures_of(member), contextlib.ExitStack() as stack:
             # etcd goes on sending after the last request.
             stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=self._metadata)
@@ -124,8 +126,8 @@ class EtcdStore:
                     raise Compacted(f"etcd has no changes from before revision {response.compact_revision}.")
                 if response.canceled:
                     break
-                if response.events:
-                    yield [_change(event) for event in response.events]
+                if changes := [_change(event) for event in response.events if event.kv.mod_revision > after_revision]:
+                    yield changes
         raise StoreUnavailable(f"etcd at {member.address} ended a watch.")
 
     async def call(self, method: str, request: Any, seconds: float | None = None) -> Any:
@@ -154,7 +156,13 @@ class EtcdStore:
             except grpc.aio.AioRpcError as error:
                 if not (self._login and wants_login(error)):
                     raise
-            await self._log_in(member, self._login, metadata)
+        try:
+            with self._failures_of(member):
+                await self._log_in(member, self._login, metadata)
+        except InvalidArgument as error:
+            # A password that is being changed is no fault of the request, whose sender would take this as final.
+            raise StoreUnavailable(error.message) from None
+        with self._failures_of(member):
             return await member.methods[method](request, timeout=seconds, metadata=self._metadata)
 
     async def _log_in(self, member: _Member, login: Login, refused: object) -> None:

@@ -16,6 +16,7 @@ _COMPACTED = ROOT + b"space/compacted"
 _STATUS_SECONDS = 1
 _SLOW_CALL_SECONDS = 600
 _LOCK_SECONDS = 10
+_ELECTION_SECONDS = 10
 
 
 async def statuses(store: EtcdStore) -> dict[str, rpc.StatusResponse]:
@@ -66,6 +67,8 @@ async def defragment(store: EtcdStore, *, keep_serving: bool) -> None:
         # With one member away already, a second would cost the quorum.
         if keep_serving and len(await statuses(store)) < len(store.addresses):
             return
+        if keep_serving and _leads(members[address]):
+            await _pass_the_lead(store, address)
         await store.call_member(address, "defragment", rpc.DefragmentRequest(), _SLOW_CALL_SECONDS)
 
 
@@ -74,6 +77,15 @@ async def clear_space_alarms(store: EtcdStore) -> None:
         if alarm.alarm == rpc.NOSPACE:
             request = rpc.AlarmRequest(action=rpc.AlarmRequest.DEACTIVATE, memberID=alarm.memberID, alarm=rpc.NOSPACE)
             await store.call("alarm", request)
+
+
+async def _pass_the_lead(store: EtcdStore, address: str) -> None:
+    """Leases go on running out while the leader is defragmented, and it renews none."""
+    others = await statuses(store)
+    if (leader := others.pop(address, None)) and _leads(leader) and others:
+        successor = max(others.values(), key=lambda member: member.raftAppliedIndex)
+        request = rpc.MoveLeaderRequest(targetID=successor.header.member_id)
+        await store.call_member(address, "move_leader", request, _ELECTION_SECONDS)
 
 
 def _leads(member: rpc.StatusResponse) -> bool:

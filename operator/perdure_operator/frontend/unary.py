@@ -1,6 +1,7 @@
 """Temporal's gRPC services, one unary call at a time, on the same handlers as the stream."""
 
 import asyncio
+from urllib.parse import quote
 
 import grpc
 from temporalio.api.operatorservice.v1 import service_pb2 as operator_service
@@ -45,10 +46,18 @@ def _method(handlers: Handlers, name: str, identify: bool) -> "grpc.RpcMethodHan
             return await handlers.answer(name, body)
         except CallError as error:
             status = error.to_status()
-            status.message = status.message[:_LONGEST_MESSAGE]
+            status.message = _shortened(status.message)
             if status.ByteSize() > _LARGEST_STATUS_BYTES:
                 for detail in status.details:
                     detail.value = b""
             await context.abort(error.code, status.message, (("grpc-status-details-bin", status.SerializeToString()),))
 
     return grpc.unary_unary_rpc_method_handler(serve)
+
+
+def _shortened(message: str) -> str:
+    """The trailer is percent-encoded, so one character may take twelve bytes of it."""
+    message = message[:_LONGEST_MESSAGE]
+    while len(quote(message, safe=" ")) > _LONGEST_MESSAGE:
+        message = message[: len(message) * 3 // 4]
+    return message

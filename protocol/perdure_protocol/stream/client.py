@@ -21,6 +21,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", LARGEST_BATCH_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Also how long one attempt to connect may take. The default of 20 s would outlast a worker's session.
+    ("grpc.min_reconnect_backoff_ms", 4000),
     ("grpc.use_local_subchannel_pool", 1),
 )
 _TOKEN_CHECK_SECONDS = 1
@@ -37,7 +39,9 @@ class StreamEndpoint:
         self._method = f"/perdure.v1.{service}/Exchange"
         self._credentials = credentials or Credentials.from_environment()
         self._token = self._credentials.read_token()
-        self._dialer = Dialer(self._credentials.tls, _CHANNEL_OPTIONS)
+        # A proxy in the environment is for leaving the cluster, and hosts dial each other by IP address.
+        options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(service == "Frontend")))
+        self._dialer = Dialer(self._credentials.tls, options)
         self._channel = self._dialer.channel(address)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)

@@ -7,7 +7,7 @@ from perdure_cluster.etcd import EtcdStore
 from perdure_cluster.etcd import lease as etcd_lease
 from perdure_cluster.etcd import store as etcd_calls
 from perdure_cluster.etcd.space import Space
-from perdure_cluster.store import Compacted, Guard, Put, StoreFull, StoreUnavailable
+from perdure_cluster.store import Compacted, Delete, Guard, Put, StoreFull, StoreUnavailable
 from perdure_protocol.background import persist
 from perdure_protocol.errors import InvalidArgument
 from tests.support.etcd import Etcd, etcd_cluster
@@ -116,6 +116,16 @@ async def test_two_hosts_compact_old_revisions_and_keep_the_data(etcd_store, spa
 
     assert await value_of(etcd_store, b"k") == b"newest"
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_a_watch_never_skips_a_deletion_at_the_compacted_revision(etcd, etcd_store):
+    listed = await etcd_store.commit([Put(b"k/deleted", b"")])
+    deleted = await etcd_store.commit([Delete(b"k/deleted")])
+    await etcd_store.commit([Put(b"k/later", b"")])
+    etcd.compact(deleted)
+
+    with pytest.raises(Compacted):
+        await anext(etcd_store.watch(b"k/", listed))
 
 
 async def changes_are_missing(store, after_revision):

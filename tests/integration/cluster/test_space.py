@@ -89,7 +89,7 @@ async def test_a_user_who_may_not_defragment_is_told_so(tmp_path, stack, spawn, 
     await eventually(lambda: re.search(r"Cannot \w+ etcd: .*permission denied", caplog.text))
 
 
-async def test_two_hosts_defragment_one_member_at_a_time_and_the_leader_last(tmp_path, spawn):
+async def test_two_hosts_defragment_one_member_at_a_time_and_never_the_leader(tmp_path, spawn):
     calls, busy = [], []
 
     class Watched(EtcdStore):
@@ -114,11 +114,10 @@ async def test_two_hosts_defragment_one_member_at_a_time_and_the_leader_last(tmp
             spaces = [Space(store, QUOTA) for store in stores]
             tasks = [spawn(space.run()) for space in spaces]
             # A round is broken off, and begun again, if a member is slow to answer.
-            await eventually(lambda: calls and calls[-1][1] and not busy)
+            await eventually(lambda: len({at_once[0] for at_once, _ in calls}) == 3 and not busy)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
     assert all(len(at_once) == 1 for at_once, _ in calls)
-    assert {at_once[0] for at_once, _ in calls[-3:]} == by_address.keys()
-    assert [is_leader for _, is_leader in calls[-3:]] == [False, False, True]
+    assert not any(is_leader for _, is_leader in calls)
