@@ -15,6 +15,8 @@ from tests.workload.stories import POLICY, STORIES, Story, ask, expect, purge_ru
 # From a healing. It is far below an activity's timeout.
 _PROGRESS_SECONDS = 240
 _CONVERGENCE_SECONDS = 30
+# Until then, a copy of a purged run's start may still be on its way.
+_LATEST_COPY_SECONDS = 8
 # After a slow read, the sweep for expired runs rests for up to a minute.
 _RETENTION_SECONDS = 90
 
@@ -68,6 +70,8 @@ class Director:
             self._stories.append(Story(choice(self._clients), id, randomness, longest, MOST_SKEW_SECONDS))
             work[id] = tell(plot, self._stories[-1])
         await self._storm(seconds, work)
+        if any(story.deleted for story in self._stories):
+            await asyncio.sleep(_LATEST_COPY_SECONDS)
 
     def _check_no_strays(self):
         """A run that no acknowledged start led to is a doubled start.

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
+from perdure_protocol.errors import Internal
 from tests.simulation.cluster import Cluster
 from tests.simulation.director import Director
 from tests.simulation.machines import Machine, Universe
@@ -20,6 +21,7 @@ _THRESHOLDS = {
     ("perdure_controller.storage.values", "_INLINE_BYTES"): [None, None, 600],
     ("perdure_controller.host.known_ids", "_BITS"): [64, 4096],
     ("perdure_controller.host.known_ids", "_CAPACITY"): [None, 3],
+    ("perdure_controller.host.intake", "_STARTS_AT_ONCE"): [None, 1],
     ("perdure_controller.host.events", "PAGE_BYTES"): [None, None, 500],
     ("perdure_controller.queues.housekeeping", "_CAPACITY"): [None, None, 0],
     ("perdure_controller.queues.housekeeping", "_RECENT_BYTES"): [None, 0],
@@ -75,13 +77,18 @@ def _replace(stack, module, name, value):
             stack.enter_context(mock.patch.object(loaded, name, value))
 
 
+def _is_planted(error):
+    """Another host hears of it as an internal error that names it."""
+    return isinstance(error, PlantedBug) or (isinstance(error, Internal) and PlantedBug.__name__ in error.message)
+
+
 @contextlib.contextmanager
 def _errors_as_violations(universe):
     """No fault should make the engine log an error: that is kept for bugs."""
 
     class Handler(logging.Handler):
         def emit(self, record):
-            if record.levelno >= logging.ERROR and not (record.exc_info and record.exc_info[0] is PlantedBug):
+            if record.levelno >= logging.ERROR and not (record.exc_info and _is_planted(record.exc_info[1])):
                 universe.violations.append(self.format(record))
             universe.note("LOG", record.getMessage())
 

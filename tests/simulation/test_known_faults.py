@@ -7,9 +7,10 @@ import random
 import pytest
 
 from perdure_protocol import calls
-from perdure_protocol.errors import CallError, Unavailable
+from perdure_protocol.errors import AlreadyExists, CallError, Unavailable
 from tests.simulation.archive import RemoteArchive
 from tests.simulation.cluster import ALL_ROLES
+from tests.simulation.network import Connection
 from tests.simulation.run import PlantedBug, simulate
 from tests.simulation.store import RemoteStore
 from tests.workload import stories, workflows
@@ -35,6 +36,11 @@ def play(scene, hosts=2):
 def kill_and_restart(cluster, server):
     server.kill()
     server.start()
+
+
+def give_archive(cluster):
+    cluster.has_archive = True
+    kill_and_restart(cluster, *cluster.servers)
 
 
 def move_its_shards(cluster, server):
@@ -139,8 +145,7 @@ def test_a_queue_loop_that_raises_carries_on_with_its_work(index, delay, idle, m
 def test_a_purge_that_dies_between_the_archive_and_the_store_finishes_by_itself(monkeypatch):
     async def scene(cluster, client):
         (server,) = cluster.servers
-        cluster.has_archive = True
-        kill_and_restart(cluster, server)
+        give_archive(cluster)
         await client.execute(workflows.sequence, [{"size": 600_000}], id="large", task_queue=QUEUE)
         delete = RemoteArchive.delete
 
@@ -157,5 +162,75 @@ def test_a_purge_that_dies_between_the_archive_and_the_store_finishes_by_itself(
         await asyncio.sleep(60)
         assert asking.cancelled()
         expect([key for key in cluster.inspector.stored_keys() if b"large" in key], [], "The keys left")
+
+    play(scene, hosts=1)
+
+
+def test_an_upload_that_was_given_up_and_lands_late_replaces_no_record(monkeypatch):
+    async def scene(cluster, client):
+        give_archive(cluster)
+        put, given_up = RemoteArchive.put, []
+
+        async def fail_once(archive, name, content):
+            if len(content) > 500_000 and not given_up:
+                given_up.append((name, content))
+                raise Unavailable("The archive failed")
+            await put(archive, name, content)
+
+        monkeypatch.setattr(RemoteArchive, "put", fail_once)
+        # With no worker to take its task, the signal's second try makes a record with the same last event.
+        handle = await client.start(workflows.collector, [], 100, False, id="large", task_queue="unserved")
+        await handle.signal(workflows.item, "large".ljust(600_000))
+        before = await handle.history()
+        cluster.archived.update(given_up)
+        await asyncio.sleep(10)
+        assert given_up and await handle.history() == before, "The history has changed"
+
+    play(scene, hosts=1)
+
+
+def test_a_purge_finishes_though_its_run_is_read_while_the_archive_is_half_emptied(monkeypatch):
+    async def scene(cluster, client):
+        give_archive(cluster)
+        await client.execute(workflows.sequence, [{"size": 600_000}], id="large", task_queue=QUEUE)
+        await asyncio.sleep(10)
+        delete, emptied = RemoteArchive.delete, []
+
+        async def delete_and_fail(archive, names):
+            await delete(archive, names)
+            if any("/events/" in name for name in names):
+                monkeypatch.undo()
+                emptied.append(names)
+                await asyncio.sleep(10)
+                raise Unavailable("The archive failed")
+
+        monkeypatch.setattr(RemoteArchive, "delete", delete_and_fail)
+        purging = asyncio.create_task(stories.purge_run(client, "large"))
+        while not emptied:
+            await asyncio.sleep(0.1)
+        for resident in cluster.hosts[-1].history.runs.cache.residents:
+            resident.recent.clear()
+        with pytest.raises(CallError):
+            await client.handle("large").history()
+        await asyncio.wait_for(purging, 60)
+        expect([key for key in cluster.inspector.stored_keys() if b"large" in key], [], "The keys left")
+
+    play(scene, hosts=1)
+
+
+def test_a_late_copy_of_a_refused_child_starts_nothing_once_the_id_is_free():
+    async def scene(cluster, client):
+        history = Connection(cluster.network, asyncio.get_running_loop(), [cluster.servers[0].name], "History")
+        holder = await client.start(workflows.collector, [], 100, False, id="wanted", task_queue=QUEUE)
+        request = calls.START_CHILD.request(parent={"namespace": "default", "execution": {"workflow_id": "parent"}})
+        start = request.start
+        start.namespace, start.workflow_id, start.request_id = "default", "wanted", "once"
+        start.workflow_type.name, start.task_queue.name = "sequence", QUEUE
+        with pytest.raises(AlreadyExists):
+            await history.call(calls.START_CHILD, request)
+        await holder.terminate()
+        await asyncio.sleep(10)
+        with pytest.raises(AlreadyExists):
+            await history.call(calls.START_CHILD, request)
 
     play(scene, hosts=1)

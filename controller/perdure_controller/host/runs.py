@@ -153,6 +153,12 @@ class Runs:
             del workflow.head.starts[:-_REMEMBERED_STARTS]
             workflow.head_changed = True
 
+    def remember_refusal(self, workflow: Workflow, request_id: str) -> None:
+        if workflow.head is not None and request_id not in workflow.head.refused:
+            workflow.head.refused.append(request_id)
+            del workflow.head.refused[:-_REMEMBERED_STARTS]
+            workflow.head_changed = True
+
     def write(self, resident: Resident) -> None:
         if resident.purged or not (resident.archived or resident.fault):
             resident.workflow.changed[resident] = None

@@ -4,6 +4,7 @@ A record that is too large for a transaction is first staged, in chunks or in th
 small value that points there.
 """
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -45,7 +46,8 @@ class Writes:
 
     def put_record(self, keys: RunKeys, name: bytes, body: bytes) -> None:
         if self.archiving and len(body) > _BLOB_BYTES:
-            blob = f"{keys.folder}/{name.decode()}.{self.epoch}"
+            # The archive has no fence. An upload that was given up may yet land, and must not replace another record.
+            blob = f"{keys.folder}/{name.decode()}.{hashlib.sha256(body).hexdigest()[:32]}"
             self.blobs[blob] = body
             self.put(keys.prefix + name, BLOB + blob.encode())
         elif self.size + len(body) <= _INLINE_BYTES:
