@@ -113,7 +113,8 @@ class History:
         stored = RunReader(reader, custody)
         events = Events(stored)
         self.runs = runs = Runs(tenure, stored, policies, placement, clock, background)
-        TransferQueue(runs, placement, routes, background)
+        intake = Intake(runs)
+        TransferQueue(runs, placement, routes, background, intake.note_backlog)
         purger = Purger(runs, events, custody.archive, routes, background)
         self._places = places.PlaceKeeper(runs, store, reader, policies, routes, background)
         self._retention = Retention(runs, store, reader, namespaces, policies, routes)
@@ -129,7 +130,7 @@ class History:
         self.handlers = Handlers()
         context = Context(
             runs,
-            Intake(),
+            intake,
             stored,
             events,
             placement,

@@ -79,7 +79,7 @@ class Matching:
         if request.partition.sticky and absent:
             return roles.OfferTasksResponse(abandoned=True)
         partition.offer(request.partition.pinned_version, request.tasks)
-        return roles.OfferTasksResponse()
+        return roles.OfferTasksResponse(waiting=partition.waiting_tasks)
 
     async def _poll(self, request: PollRequest, start: Call[roles.StartTaskRequest, Started]) -> Started:
         name, worker_key = polled_partition(request), request.worker_instance_key

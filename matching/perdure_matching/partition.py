@@ -63,6 +63,10 @@ class TaskPartition:
     def waiting_polls(self) -> int:
         return sum(len(line.pollers) for line in self._lines.values())
 
+    @property
+    def waiting_tasks(self) -> int:
+        return sum(map(len, self._lines.values()))
+
     def offer(self, pinned: str, tasks: Iterable[Task]) -> None:
         self.used_at = self._loop.time()
         window = self._window(pinned)

@@ -8,12 +8,16 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.common.v1 import Payload, Priority
+from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.roles_pb2 import TaskToken
 
 Target = TypeVar("Target", bound=Message)
+
+CLOSE_EVENT = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
 
 # A longer wait is as good as none, and this one leaves sums of times within 64 bits.
 LONGEST_WAIT = 100 * 365 * 86_400 * SECOND
@@ -65,6 +69,16 @@ def recast(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
         if field in shared:
             overrides.setdefault(shared[field], value)
     return kind(**overrides)
+
+
+def close_event_request(namespace: str, workflow_id: str, run_id: str) -> GetWorkflowExecutionHistoryRequest:
+    """A long poll for the event that closes a run."""
+    request = GetWorkflowExecutionHistoryRequest(
+        namespace=namespace, wait_new_event=True, history_event_filter_type=CLOSE_EVENT
+    )
+    execution = request.execution
+    execution.workflow_id, execution.run_id = workflow_id, run_id
+    return request
 
 
 def read_token(token: bytes) -> TaskToken:

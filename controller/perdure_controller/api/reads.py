@@ -1,6 +1,5 @@
 """Reading a run: its description, its history, and its changes."""
 
-from temporalio.api.enums.v1 import HistoryEventFilterType
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflowservice import v1 as api
 
@@ -12,9 +11,8 @@ from perdure_protocol.endpoint import patience
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.records_pb2 import HistoryCursor
 from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
-from perdure_protocol.protos import parse_token
+from perdure_protocol.protos import CLOSE_EVENT, parse_token
 
-_CLOSE_EVENT = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
 _HISTORY_WAIT_SECONDS = 20
 _WATCH_SECONDS = 600
 _REVERSE_PAGE_EVENTS = 256
@@ -59,7 +57,7 @@ async def history(
     cursor = _cursor(request.next_page_token) if request.next_page_token else None
     run_id = cursor.run_id if cursor else target.run_id
     first = cursor.next_event_id if cursor else 1
-    close_only = request.history_event_filter_type == _CLOSE_EVENT
+    close_only = request.history_event_filter_type == CLOSE_EVENT
     follows = request.wait_new_event and not (cursor and cursor.end_event_id)
 
     def has_news(resident: Resident) -> bool:

@@ -25,7 +25,7 @@ from perdure_controller.machine import (
 from perdure_controller.machine.starting import Admission
 from perdure_controller.machine.state import Run
 from perdure_protocol import search_attributes
-from perdure_protocol.errors import CallError, InvalidArgument, PermissionDenied
+from perdure_protocol.errors import AlreadyExists, CallError, InvalidArgument, PermissionDenied
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
 from perdure_protocol.protos import recast
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_start
@@ -38,8 +38,11 @@ class Begun(NamedTuple):
 
 
 async def start(context: Context, request: api.StartWorkflowExecutionRequest) -> api.StartWorkflowExecutionResponse:
-    async with context.intake:
+    ticket = await context.intake.enter()
+    try:
         return await _start(context, request)
+    finally:
+        context.intake.leave(ticket)
 
 
 async def _start(
@@ -169,7 +172,14 @@ def begin(
 ) -> Begun:
     """Applies the id policies. A new run takes its first steps in the same transition; the caller commits."""
     runs = context.runs
-    admission = starting.admit(current.run if current else None, request)
+    try:
+        if child and workflow.head and request.request_id in workflow.head.refused:
+            raise AlreadyExists(f"The workflow id {workflow.id} was taken when this child was first asked for.")
+        admission = starting.admit(current.run if current else None, request)
+    except AlreadyExists:
+        if child:
+            runs.remember_refusal(workflow, request.request_id)
+        raise
     if current and admission is Admission.USE_EXISTING:
         if request.on_conflict_options.attach_request_id:
             attached = WorkflowExecutionOptionsUpdatedEventAttributes(attached_request_id=request.request_id)

@@ -6,8 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from perdure_cluster.store import BATCH_BYTES, BATCH_OPERATIONS
-from perdure_cluster.tenure import ShardTenure
+from perdure_cluster.tenure import FENCED_BYTES, FENCED_OPERATIONS, ShardTenure
 from perdure_controller.host.residents import Resident, Workflow
 from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.values import Writes
@@ -20,6 +19,12 @@ log = logging.getLogger(__name__)
 # Enough turns of the event loop for a new task to reach a waiting poller in this process, and for its start to come
 # back and join the commit that schedules it.
 _GATHERING_TURNS = 3
+# A transaction costs this host and etcd as much as several transitions do. So when they follow one another with no
+# pause and are still small, as with Temporal's unary calls, the next lingers for a multiple of the last one's time.
+_SMALL_BATCH = 12
+_LINGERING_FACTOR = 2
+_LONGEST_LINGER_SECONDS = 0.008
+_LINGER_STEP_SECONDS = 0.002
 
 
 class Sealed(NamedTuple):
@@ -59,6 +64,7 @@ class Committer:
         self._work.set()
 
     async def run(self) -> None:
+        now = asyncio.get_running_loop().time
         while True:
             await self._work.wait()
             for _ in range(_GATHERING_TURNS):
@@ -67,8 +73,13 @@ class Committer:
                 batch = self._pack()
                 if not self._ready and not self._held_over:
                     self._work.clear()
+                began = now()
                 if batch:
                     await self._commit(batch)
+            if len(batch) > 1 and self._ready and not self._held_over:
+                ends = now() + min((now() - began) * _LINGERING_FACTOR, _LONGEST_LINGER_SECONDS)
+                while len(self._ready) < _SMALL_BATCH and now() + _LINGER_STEP_SECONDS <= ends:
+                    await asyncio.sleep(_LINGER_STEP_SECONDS)
 
     def _pack(self) -> list[Sealed]:
         batch: list[Sealed] = []
@@ -76,8 +87,7 @@ class Committer:
         for sealed in self._candidates():
             operations += len(sealed.writes.published)
             size += sealed.writes.size
-            # One operation is left for the fence.
-            if batch and (operations >= BATCH_OPERATIONS or size > BATCH_BYTES):
+            if batch and (operations > FENCED_OPERATIONS or size > FENCED_BYTES):
                 self._held_over.appendleft(sealed)
                 break
             batch.append(sealed)

@@ -1,14 +1,25 @@
-"""Paces new workflows, so that under overload those already under way keep most of each commit."""
+"""Paces new workflows, so that under overload the host finishes those that it has taken."""
 
 import asyncio
+from collections import deque
 
 from temporalio.api.enums.v1 import ResourceExhaustedCause
 from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
 
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
 from perdure_protocol import limits
 from perdure_protocol.errors import ResourceExhausted
 
 _STARTS_AT_ONCE = 64
+_STARTS_AT_ONCE_WHEN_BEHIND = 2
+# The host is behind if both hold: a queue has this many tasks waiting, and this many steps of other runs are committed
+# in the time of one start. The first alone is a lack of workers, for which a backlog is the right answer.
+_BACKLOG_TASKS = 64
+_BUSY_STEPS = 24
+_BACKLOG_SECONDS = 0.5
+_SMOOTHING = 0.1
+
 _OVERLOADED = ResourceExhausted(
     f"{limits.WAITING_STARTS} starts are already waiting on this host. Try again shortly.",
     ResourceExhaustedFailure(cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_SYSTEM_OVERLOADED),
@@ -16,18 +27,49 @@ _OVERLOADED = ResourceExhausted(
 
 
 class Intake:
-    def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
-        self._waiting = 0
+    def __init__(self, runs: Runs) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._inside = 0
+        self._steps = 0
+        self._steps_per_start = 0.0
+        self._backlog_until = 0.0
+        runs.on_committed.append(self._count_step)
 
-    async def __aenter__(self) -> None:
-        if self._waiting >= limits.WAITING_STARTS:
+    def note_backlog(self, tasks: int) -> None:
+        if tasks >= _BACKLOG_TASKS:
+            self._backlog_until = self._loop.time() + _BACKLOG_SECONDS
+
+    async def enter(self) -> int:
+        """Waits for a turn, and returns what `leave` needs. Raises ResourceExhausted."""
+        if len(self._waiting) >= limits.WAITING_STARTS:
             raise ResourceExhausted(_OVERLOADED.message, *_OVERLOADED.details)
-        self._waiting += 1
+        if not self._waiting and self._inside < self._turns():
+            self._inside += 1
+            return self._steps
+        self._waiting.append(turn := self._loop.create_future())
         try:
-            await self._turns.acquire()
-        finally:
-            self._waiting -= 1
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._pass_turn()
+            raise
+        return self._steps
 
-    async def __aexit__(self, *exception: object) -> None:
-        self._turns.release()
+    def leave(self, ticket: int) -> None:
+        self._steps_per_start += (self._steps - ticket - self._steps_per_start) * _SMOOTHING
+        self._pass_turn()
+
+    def _pass_turn(self) -> None:
+        self._inside -= 1
+        while self._waiting and self._inside < self._turns():
+            if not (turn := self._waiting.popleft()).done():
+                self._inside += 1
+                turn.set_result(None)
+
+    def _turns(self) -> int:
+        behind = self._steps_per_start >= _BUSY_STEPS and self._loop.time() < self._backlog_until
+        return _STARTS_AT_ONCE_WHEN_BEHIND if behind else _STARTS_AT_ONCE
+
+    def _count_step(self, resident: Resident, next_event_id: int) -> None:
+        self._steps += 1 < resident.durable_event_id < next_event_id

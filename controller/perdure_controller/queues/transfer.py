@@ -6,7 +6,7 @@ History has committed the start.
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.residents import Resident
@@ -24,11 +24,19 @@ _TASKS_PER_OFFER = 2000
 
 
 class TransferQueue:
-    def __init__(self, runs: Runs, placement: Placement, routes: Routes, background: Background) -> None:
+    def __init__(
+        self,
+        runs: Runs,
+        placement: Placement,
+        routes: Routes,
+        background: Background,
+        on_backlog: Callable[[int], None],
+    ) -> None:
         self._runs = runs
         self._placement = placement
         self._routes = routes
         self._background = background
+        self._on_backlog = on_backlog
         self._unsent: dict[Queue, list[Task]] = {}
         runs.on_transition.append(self._offer_new)
         runs.cache.on_loaded.append(self._offer_all)
@@ -56,6 +64,7 @@ class TransferQueue:
         # If this is lost, the partition's next owner asks for its backlog, and a sticky task times out.
         with contextlib.suppress(CallError):
             response = await self._routes.matching(request.partition).call(calls.OFFER_TASKS, request)
+            self._on_backlog(response.waiting)
             if response.abandoned:
                 await asyncio.gather(*(self._unstick(queue, task) for task in tasks))
 

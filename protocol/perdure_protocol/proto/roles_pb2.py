@@ -29,7 +29,7 @@ from temporalio.api.history.v1 import message_pb2 as temporal_dot_api_dot_histor
 from temporalio.api.workflowservice.v1 import request_response_pb2 as temporal_dot_api_dot_workflowservice_dot_v1_dot_request__response__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/roles.proto\x12\nperdure.v1\x1a$temporal/api/common/v1/message.proto\x1a(temporal/api/deployment/v1/message.proto\x1a&temporal/api/enums/v1/task_queue.proto\x1a%temporal/api/history/v1/message.proto\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"\xc5\x01\n\tTaskToken\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x04 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x05\x12\x12\n\nstarted_at\x18\x06 \x01(\x03\x12\x10\n\x08query_id\x18\x07 \x01(\t\x12\x13\n\x0b\x61\x63tivity_id\x18\x08 \x01(\t\x12\x18\n\x10worker_namespace\x18\t \x01(\t\"\x8e\x01\n\tPartition\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x32\n\x04kind\x18\x03 \x01(\x0e\x32$.temporal.api.enums.v1.TaskQueueType\x12\x0e\n\x06sticky\x18\x04 \x01(\x08\x12\x16\n\x0epinned_version\x18\x05 \x01(\t\"\xdf\x01\n\x04Task\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x03 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\x05\x12\x10\n\x08query_id\x18\x05 \x01(\t\x12\x14\n\x0cscheduled_at\x18\x06 \x01(\x03\x12\x32\n\x08priority\x18\x07 \x01(\x0b\x32 .temporal.api.common.v1.Priority\x12\x16\n\x0eprefer_ramping\x18\x08 \x01(\x08\x12\x11\n\tnamespace\x18\t \x01(\t\"^\n\x11OfferTasksRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1f\n\x05tasks\x18\x02 \x03(\x0b\x32\x10.perdure.v1.Task\"\'\n\x12OfferTasksResponse\x12\x11\n\tabandoned\x18\x01 \x01(\x08\"\xdc\x01\n\x10StartTaskRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.perdure.v1.Task\x12\x10\n\x08identity\x18\x03 \x01(\t\x12\x1b\n\x13worker_instance_key\x18\x04 \x01(\t\x12O\n\x12\x64\x65ployment_options\x18\x05 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentOptions\"e\n\x12ListBacklogRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\r\n\x05limit\x18\x02 \x01(\x05\x12\x16\n\x0einclude_stored\x18\x03 \x01(\x08\"V\n\x13ListBacklogResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.perdure.v1.Task\x12\r\n\x05total\x18\x02 \x01(\x03\x12\x0f\n\x07running\x18\x03 \x01(\x03\"7\n\x15ReportSessionsRequest\x12\x10\n\x08sessions\x18\x01 \x03(\t\x12\x0c\n\x04left\x18\x02 \x03(\t\"\x18\n\x16ReportSessionsResponse\"\xbd\x01\n\x06Parent\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12<\n\texecution\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x1a\n\x12initiated_event_id\x18\x03 \x01(\x03\x12\x37\n\x04root\x18\x04 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\x05\"\xd3\x01\n\x11StartChildRequest\x12M\n\x05start\x18\x01 \x01(\x0b\x32>.temporal.api.workflowservice.v1.StartWorkflowExecutionRequest\x12\"\n\x06parent\x18\x02 \x01(\x0b\x32\x12.perdure.v1.Parent\x12K\n\x0epinned_version\x18\x03 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentVersion\"\xa7\x03\n\x0e\x44\x65liverRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x39\n\x06target\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\"\n\x06sender\x18\x03 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x12\n\nchild_only\x18\x04 \x01(\x08\x12Q\n\x06signal\x18\x05 \x01(\x0b\x32?.temporal.api.workflowservice.v1.SignalWorkflowExecutionRequestH\x00\x12X\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x46.temporal.api.workflowservice.v1.RequestCancelWorkflowExecutionRequestH\x00\x12W\n\tterminate\x18\x07 \x01(\x0b\x32\x42.temporal.api.workflowservice.v1.TerminateWorkflowExecutionRequestH\x00\x42\t\n\x07message\"\x11\n\x0f\x44\x65liverResponse\"\xca\x01\n\x18ReportChildClosedRequest\x12\"\n\x06parent\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x38\n\x05\x63hild\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\x12:\n\x0b\x63lose_event\x18\x04 \x01(\x0b\x32%.temporal.api.history.v1.HistoryEvent\"\x1b\n\x19ReportChildClosedResponse\"E\n\x0c\x41\x64mitRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\r\n\x05place\x18\x03 \x01(\x0c\"\x0f\n\rAdmitResponse\"[\n\x10RetireRunRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0f\n\x07\x65xpired\x18\x04 \x01(\x08\"\x13\n\x11RetireRunResponse\"\x0e\n\x0cMovedFailureb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/roles.proto\x12\nperdure.v1\x1a$temporal/api/common/v1/message.proto\x1a(temporal/api/deployment/v1/message.proto\x1a&temporal/api/enums/v1/task_queue.proto\x1a%temporal/api/history/v1/message.proto\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"\xc5\x01\n\tTaskToken\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x04 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x05\x12\x12\n\nstarted_at\x18\x06 \x01(\x03\x12\x10\n\x08query_id\x18\x07 \x01(\t\x12\x13\n\x0b\x61\x63tivity_id\x18\x08 \x01(\t\x12\x18\n\x10worker_namespace\x18\t \x01(\t\"\x8e\x01\n\tPartition\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x32\n\x04kind\x18\x03 \x01(\x0e\x32$.temporal.api.enums.v1.TaskQueueType\x12\x0e\n\x06sticky\x18\x04 \x01(\x08\x12\x16\n\x0epinned_version\x18\x05 \x01(\t\"\xdf\x01\n\x04Task\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x03 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\x05\x12\x10\n\x08query_id\x18\x05 \x01(\t\x12\x14\n\x0cscheduled_at\x18\x06 \x01(\x03\x12\x32\n\x08priority\x18\x07 \x01(\x0b\x32 .temporal.api.common.v1.Priority\x12\x16\n\x0eprefer_ramping\x18\x08 \x01(\x08\x12\x11\n\tnamespace\x18\t \x01(\t\"^\n\x11OfferTasksRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1f\n\x05tasks\x18\x02 \x03(\x0b\x32\x10.perdure.v1.Task\"8\n\x12OfferTasksResponse\x12\x11\n\tabandoned\x18\x01 \x01(\x08\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\"\xdc\x01\n\x10StartTaskRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.perdure.v1.Task\x12\x10\n\x08identity\x18\x03 \x01(\t\x12\x1b\n\x13worker_instance_key\x18\x04 \x01(\t\x12O\n\x12\x64\x65ployment_options\x18\x05 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentOptions\"e\n\x12ListBacklogRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\r\n\x05limit\x18\x02 \x01(\x05\x12\x16\n\x0einclude_stored\x18\x03 \x01(\x08\"V\n\x13ListBacklogResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.perdure.v1.Task\x12\r\n\x05total\x18\x02 \x01(\x03\x12\x0f\n\x07running\x18\x03 \x01(\x03\"7\n\x15ReportSessionsRequest\x12\x10\n\x08sessions\x18\x01 \x03(\t\x12\x0c\n\x04left\x18\x02 \x03(\t\"\x18\n\x16ReportSessionsResponse\"\xbd\x01\n\x06Parent\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12<\n\texecution\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x1a\n\x12initiated_event_id\x18\x03 \x01(\x03\x12\x37\n\x04root\x18\x04 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\x05\"\xd3\x01\n\x11StartChildRequest\x12M\n\x05start\x18\x01 \x01(\x0b\x32>.temporal.api.workflowservice.v1.StartWorkflowExecutionRequest\x12\"\n\x06parent\x18\x02 \x01(\x0b\x32\x12.perdure.v1.Parent\x12K\n\x0epinned_version\x18\x03 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentVersion\"\xa7\x03\n\x0e\x44\x65liverRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x39\n\x06target\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\"\n\x06sender\x18\x03 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x12\n\nchild_only\x18\x04 \x01(\x08\x12Q\n\x06signal\x18\x05 \x01(\x0b\x32?.temporal.api.workflowservice.v1.SignalWorkflowExecutionRequestH\x00\x12X\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x46.temporal.api.workflowservice.v1.RequestCancelWorkflowExecutionRequestH\x00\x12W\n\tterminate\x18\x07 \x01(\x0b\x32\x42.temporal.api.workflowservice.v1.TerminateWorkflowExecutionRequestH\x00\x42\t\n\x07message\"\x11\n\x0f\x44\x65liverResponse\"\xca\x01\n\x18ReportChildClosedRequest\x12\"\n\x06parent\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x38\n\x05\x63hild\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\x12:\n\x0b\x63lose_event\x18\x04 \x01(\x0b\x32%.temporal.api.history.v1.HistoryEvent\"\x1b\n\x19ReportChildClosedResponse\"E\n\x0c\x41\x64mitRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\r\n\x05place\x18\x03 \x01(\x0c\"\x0f\n\rAdmitResponse\"[\n\x10RetireRunRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0f\n\x07\x65xpired\x18\x04 \x01(\x08\"\x13\n\x11RetireRunResponse\"\x0e\n\x0cMovedFailureb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,37 +45,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OFFERTASKSREQUEST']._serialized_start=836
   _globals['_OFFERTASKSREQUEST']._serialized_end=930
   _globals['_OFFERTASKSRESPONSE']._serialized_start=932
-  _globals['_OFFERTASKSRESPONSE']._serialized_end=971
-  _globals['_STARTTASKREQUEST']._serialized_start=974
-  _globals['_STARTTASKREQUEST']._serialized_end=1194
-  _globals['_LISTBACKLOGREQUEST']._serialized_start=1196
-  _globals['_LISTBACKLOGREQUEST']._serialized_end=1297
-  _globals['_LISTBACKLOGRESPONSE']._serialized_start=1299
-  _globals['_LISTBACKLOGRESPONSE']._serialized_end=1385
-  _globals['_REPORTSESSIONSREQUEST']._serialized_start=1387
-  _globals['_REPORTSESSIONSREQUEST']._serialized_end=1442
-  _globals['_REPORTSESSIONSRESPONSE']._serialized_start=1444
-  _globals['_REPORTSESSIONSRESPONSE']._serialized_end=1468
-  _globals['_PARENT']._serialized_start=1471
-  _globals['_PARENT']._serialized_end=1660
-  _globals['_STARTCHILDREQUEST']._serialized_start=1663
-  _globals['_STARTCHILDREQUEST']._serialized_end=1874
-  _globals['_DELIVERREQUEST']._serialized_start=1877
-  _globals['_DELIVERREQUEST']._serialized_end=2300
-  _globals['_DELIVERRESPONSE']._serialized_start=2302
-  _globals['_DELIVERRESPONSE']._serialized_end=2319
-  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_start=2322
-  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_end=2524
-  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_start=2526
-  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_end=2553
-  _globals['_ADMITREQUEST']._serialized_start=2555
-  _globals['_ADMITREQUEST']._serialized_end=2624
-  _globals['_ADMITRESPONSE']._serialized_start=2626
-  _globals['_ADMITRESPONSE']._serialized_end=2641
-  _globals['_RETIRERUNREQUEST']._serialized_start=2643
-  _globals['_RETIRERUNREQUEST']._serialized_end=2734
-  _globals['_RETIRERUNRESPONSE']._serialized_start=2736
-  _globals['_RETIRERUNRESPONSE']._serialized_end=2755
-  _globals['_MOVEDFAILURE']._serialized_start=2757
-  _globals['_MOVEDFAILURE']._serialized_end=2771
+  _globals['_OFFERTASKSRESPONSE']._serialized_end=988
+  _globals['_STARTTASKREQUEST']._serialized_start=991
+  _globals['_STARTTASKREQUEST']._serialized_end=1211
+  _globals['_LISTBACKLOGREQUEST']._serialized_start=1213
+  _globals['_LISTBACKLOGREQUEST']._serialized_end=1314
+  _globals['_LISTBACKLOGRESPONSE']._serialized_start=1316
+  _globals['_LISTBACKLOGRESPONSE']._serialized_end=1402
+  _globals['_REPORTSESSIONSREQUEST']._serialized_start=1404
+  _globals['_REPORTSESSIONSREQUEST']._serialized_end=1459
+  _globals['_REPORTSESSIONSRESPONSE']._serialized_start=1461
+  _globals['_REPORTSESSIONSRESPONSE']._serialized_end=1485
+  _globals['_PARENT']._serialized_start=1488
+  _globals['_PARENT']._serialized_end=1677
+  _globals['_STARTCHILDREQUEST']._serialized_start=1680
+  _globals['_STARTCHILDREQUEST']._serialized_end=1891
+  _globals['_DELIVERREQUEST']._serialized_start=1894
+  _globals['_DELIVERREQUEST']._serialized_end=2317
+  _globals['_DELIVERRESPONSE']._serialized_start=2319
+  _globals['_DELIVERRESPONSE']._serialized_end=2336
+  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_start=2339
+  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_end=2541
+  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_start=2543
+  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_end=2570
+  _globals['_ADMITREQUEST']._serialized_start=2572
+  _globals['_ADMITREQUEST']._serialized_end=2641
+  _globals['_ADMITRESPONSE']._serialized_start=2643
+  _globals['_ADMITRESPONSE']._serialized_end=2658
+  _globals['_RETIRERUNREQUEST']._serialized_start=2660
+  _globals['_RETIRERUNREQUEST']._serialized_end=2751
+  _globals['_RETIRERUNRESPONSE']._serialized_start=2753
+  _globals['_RETIRERUNRESPONSE']._serialized_end=2772
+  _globals['_MOVEDFAILURE']._serialized_start=2774
+  _globals['_MOVEDFAILURE']._serialized_end=2788
 # @@protoc_insertion_point(module_scope)

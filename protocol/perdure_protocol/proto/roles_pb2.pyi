@@ -181,16 +181,20 @@ class OfferTasksResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ABANDONED_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     abandoned: _builtins.bool
     """The partition is sticky, and its worker has stopped polling."""
+    waiting: _builtins.int
+    """The tasks in the partition's window that no poll has taken."""
     def __init__(
         self,
         *,
         abandoned: _builtins.bool = ...,
+        waiting: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
