@@ -24,16 +24,18 @@ class Namespaces:
     def __init__(self, store: Store, new_id: Callable[[], str]) -> None:
         self._documents = Documents(store, ROOT + b"namespaces/", Namespace)
         self._new_id = new_id
+        self._by_name: dict[str, Namespace] = {}
+        self._documents.subscribe(self._index)
 
     async def run(self) -> None:
         """Keeps the cache current."""
         await self._documents.run()
 
     def cached(self, name: str) -> Namespace | None:
-        return self._documents.cached(name)
+        return self._by_name.get(name)
 
     async def get(self, name: str) -> Namespace:
-        return self._documents.cached(name) or await self.refresh(name)
+        return self._by_name.get(name) or await self.refresh(name)
 
     async def refresh(self, name: str) -> Namespace:
         return _found(name, await self._documents.get(_checked(name)))
@@ -62,6 +64,9 @@ class Namespaces:
             return namespace
 
         return await self._store(name, edit)
+
+    def _index(self) -> None:
+        self._by_name = {namespace.name: namespace for namespace in self._documents.cached_all()}
 
     def _completed(self, wanted: Namespace) -> Namespace:
         namespace = Namespace(id=self._new_id(), retention=DEFAULT_RETENTION)

@@ -18,6 +18,7 @@ from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.stream.frames import Service
 
 MOVE_SECONDS = 10.0
+_REMEMBERED_PARTITIONS = 4096
 _SERVICES: dict[str, Service] = {"history": "History", "matching": "Matching"}
 
 
@@ -52,6 +53,7 @@ class ClusterRoutes:
             _Route(functools.partial(self._shard_owner, claim_key(shard)), self._change, f"shard {shard}")
             for shard in range(SHARDS)
         ]
+        self._partition_route = functools.lru_cache(_REMEMBERED_PARTITIONS)(self._route_to_partition)
 
     async def run(self) -> None:
         await self._claims.run()
@@ -67,14 +69,16 @@ class ClusterRoutes:
         return self._shards[shard_of(namespace, workflow_id)]
 
     def matching(self, partition: Partition) -> Endpoint:
-        key = partition_key(partition)
-        return _Route(lambda: self._partition_owner(key), self._change, "the task queue")
+        return self._partition_route(partition_key(partition))
 
     def history_hosts(self) -> Sequence[Endpoint]:
         return [self._reach(member, "history") for member in self._membership.members("history")]
 
     def matching_hosts(self) -> Sequence[Endpoint]:
         return [self._reach(member, "matching") for member in self._membership.members("matching")]
+
+    def _route_to_partition(self, key: str) -> Endpoint:
+        return _Route(functools.partial(self._partition_owner, key), self._change, "the task queue")
 
     def _shard_owner(self, claim: bytes) -> Endpoint | None:
         member = self._membership.hosts.get(self._claims.values.get(claim, ""))
@@ -106,9 +110,11 @@ class _Change:
     """Wakes the calls that wait for an owner."""
 
     def __init__(self) -> None:
+        self.count = 0
         self._event = asyncio.Event()
 
     def announce(self) -> None:
+        self.count += 1
         self._event.set()
         self._event.clear()
 
@@ -119,23 +125,28 @@ class _Change:
 
 
 class _Route:
-    __slots__ = ("_change", "_find_owner", "_subject")
+    __slots__ = ("_change", "_find_owner", "_found_at", "_owner", "_subject")
 
     def __init__(self, find_owner: Callable[[], Endpoint | None], change: _Change, subject: str) -> None:
         self._find_owner = find_owner
         self._change = change
         self._subject = subject
+        # Kept until it refuses a call, or anything in the cluster changes.
+        self._owner: Endpoint | None = None
+        self._found_at = 0
 
     async def call(self, call: Call[Request, Response], request: Request) -> Response:
         give_up_at = None
         pause = 0.005
         while True:
             reason = "It has no owner."
-            if (owner := self._find_owner()) is not None:
+            if self._owner is None or self._found_at != self._change.count:
+                self._owner, self._found_at = self._find_owner(), self._change.count
+            if self._owner is not None:
                 try:
-                    return await owner.call(call, request)
+                    return await self._owner.call(call, request)
                 except Moved as error:
-                    reason = error.message
+                    self._owner, reason = None, error.message
             now = asyncio.get_running_loop().time()
             if give_up_at is None:
                 # From the first refusal: a long poll may have waited far longer before its partition moved.

@@ -16,6 +16,7 @@ from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto import resources_pb2 as resources
 from perdure_protocol.resource_calls import PUBLISH_DEFINITION
 from perdure_protocol.resources.checking import InvalidResource, parse
+from perdure_protocol.validation import check_name
 
 PREFIX = ROOT + b"definitions/"
 
@@ -34,6 +35,9 @@ class Definitions:
         """If the request's type names a definition, makes it a start of that. Raises InvalidArgument."""
         await self._published.synced()
         name = request.workflow_type.name
+        # Before they are made into a key, which is remembered.
+        check_name("namespace", request.namespace, required=False)
+        check_name("workflow_type", name, required=False)
         if self._published.cached(request.namespace, name) is None or DEFINITION_HEADER in request.header.fields:
             return
         specs: dict[str, DefinitionSpec] = {}

@@ -59,6 +59,7 @@ SHUTDOWN_WORKER = define(api.ShutdownWorkerRequest, api.ShutdownWorkerResponse)
 
 # Perdure's own, on the stream only
 ADVANCE = define(worker.AdvanceRequest, worker.AdvanceResponse)
+EXECUTE = Call("Execute", api.StartWorkflowExecutionRequest, worker.ExecuteResponse)
 ATTEND = define(worker.AttendRequest, worker.AttendResponse)
 RECLAIM_TASK = define(worker.ReclaimTaskRequest, worker.ReclaimTaskResponse)
 RELEASE_TASK = define(worker.ReleaseTaskRequest, worker.ReleaseTaskResponse)

@@ -41,7 +41,7 @@ _CALLS: dict[tuple[Right, ...], str] = {
         ResetWorkflowExecution UpdateWorkflowExecutionOptions StopBatchOperation
     """,
     (DELETE,): "DeleteWorkflowExecution Purge",
-    (READ, START): "Rerun",
+    (READ, START): "Execute Rerun",
     (STEER, SIGNAL, DELETE): "StartBatchOperation",
     (READ_SCHEDULES,): "DescribeSchedule ListSchedules CountSchedules ListScheduleMatchingTimes",
     (Right("create", "workflowschedules"),): "CreateSchedule",

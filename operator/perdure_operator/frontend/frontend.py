@@ -15,12 +15,14 @@ from perdure_operator.frontend import system
 from perdure_operator.frontend.admission import Admission
 from perdure_operator.frontend.attendance import Attendance
 from perdure_operator.frontend.deployment_calls import DeploymentCalls
+from perdure_operator.frontend.executing import execute
 from perdure_operator.frontend.narrowing import only_readable
 from perdure_operator.frontend.policy_calls import PolicyCalls
 from perdure_operator.frontend.queue_calls import QueueCalls
 from perdure_operator.frontend.run_calls import RunCalls
 from perdure_operator.tombstones import Tombstones
 from perdure_operator.visibility import Visibility
+from perdure_protocol import calls
 from perdure_protocol.background import Background
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Handlers, Routes
@@ -61,6 +63,7 @@ class Frontend:
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces, store)
         Admission(policies, namespaces).guard(handlers)
+        handlers.add(calls.EXECUTE, partial(execute, handlers))
 
     def start(self) -> None:
         for part in (self._definitions, self._attendance, self._batches):

@@ -1,7 +1,7 @@
 """Calls that Frontend passes to the History host that owns the workflow."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from typing import Any
 
@@ -98,14 +98,20 @@ class RunCalls:
         await self._namespaces.get(namespace)
         return await self._routes.history(namespace, workflow_id).call(call, request)
 
-    async def _by_workflow_id(
+    def _by_workflow_id(
         self, call: Call[Any, Response], workflow_id: Callable[[Any], str], request: Any
-    ) -> Response:
-        return await self._pass_on(call, request, request.namespace, workflow_id(request))
+    ) -> Awaitable[Response]:
+        return self._pass_on(call, request, request.namespace, workflow_id(request))
 
-    async def _by_task_token(self, call: Call[Any, Response], request: Any) -> Response:
-        token = _token_in(request.namespace, request.task_token)
-        return await self._pass_on(call, request, token.namespace, token.workflow_id)
+    def _by_task_token(self, call: Call[Any, Response], request: Any) -> Awaitable[Response]:
+        return self._to_holder(call, request, request)
+
+    def _to_holder(self, call: Call[Request, Response], request: Request, answer: Any) -> Awaitable[Response]:
+        token = read_token(answer.task_token)
+        namespace = token.namespace
+        if answer.namespace not in ("", token.worker_namespace or namespace):
+            raise InvalidArgument("The task token is from another namespace.")
+        return self._pass_on(call, request, namespace, token.workflow_id)
 
     async def _by_activity_id(self, outer: Call[Any, Response], inner: Call[Any, Message], request: Any) -> Response:
         check_name("activity_id", request.activity_id)
@@ -115,10 +121,9 @@ class RunCalls:
         )
         return recast(response, outer.response)
 
-    async def _advance(self, request: AdvanceRequest) -> AdvanceResponse:
+    def _advance(self, request: AdvanceRequest) -> Awaitable[AdvanceResponse]:
         answer = request.activity if request.HasField("activity") else request.workflow_task
-        token = _token_in(answer.namespace, answer.task_token)
-        return await self._pass_on(calls.ADVANCE, request, token.namespace, token.workflow_id)
+        return self._to_holder(calls.ADVANCE, request, answer)
 
     async def _start(self, request: api.StartWorkflowExecutionRequest) -> api.StartWorkflowExecutionResponse:
         await self._definitions.resolve(request)
@@ -163,10 +168,3 @@ class RunCalls:
             await self._pass_on(repair_calls.PURGE, request, namespace, workflow_id)
             await self._tombstones.clear(namespace, workflow_id)
         return found
-
-
-def _token_in(namespace: str, token: bytes) -> TaskToken:
-    found = read_token(token)
-    if namespace not in ("", found.worker_namespace or found.namespace):
-        raise InvalidArgument("The task token is from another namespace.")
-    return found

@@ -10,6 +10,7 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 from perdure_operator.paging import PAGE_BYTES, bad_token
 from perdure_operator.visibility.filters import STATUS_NAMES, Filter, attribute_key, words_in
+from perdure_protocol.protos import nanos
 from perdure_protocol.search_attributes import DOUBLE, KEYWORD, SYSTEM, TEXT, TYPE_NAMES, Value, typed, values_of
 
 Row = tuple[Value | bytes | None, ...]
@@ -135,12 +136,12 @@ class Index:
 
 def _system_fields(info: WorkflowExecutionInfo) -> Row:
     """In the order of SYSTEM."""
-    started = info.start_time.ToMicroseconds()
-    begun = info.execution_time.ToMicroseconds() or started
+    started = nanos(info.start_time) // 1000
+    begun = nanos(info.execution_time) // 1000 or started
     ending: Row = (None,) * 5
     if info.HasField("close_time"):
-        closed = info.close_time.ToMicroseconds()
-        duration = info.execution_duration.ToNanoseconds() or (closed - begun) * 1000
+        closed = nanos(info.close_time) // 1000
+        duration = nanos(info.execution_duration) or (closed - begun) * 1000
         ending = (closed, duration, info.history_length, info.history_size_bytes, info.state_transition_count)
     run, parent, root = info.execution, info.parent_execution, info.root_execution
     return (

@@ -125,6 +125,33 @@ class AdvanceResponse(_message.Message):
 Global___AdvanceResponse: _TypeAlias = AdvanceResponse  # noqa: Y015
 
 @_typing.final
+class ExecuteResponse(_message.Message):
+    """The reply to Execute, which takes a StartWorkflowExecutionRequest and waits a moment for the run to close."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    CLOSE_EVENT_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    @_builtins.property
+    def close_event(self) -> _message_pb2.HistoryEvent:
+        """Absent if the run is still open."""
+
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        close_event: _message_pb2.HistoryEvent | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["close_event", b"close_event"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_event", b"close_event", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExecuteResponse: _TypeAlias = ExecuteResponse  # noqa: Y015
+
+@_typing.final
 class AttendRequest(_message.Message):
     """Lasts as long as its stream, and keeps the tasks that were started under this session."""
 

@@ -14,6 +14,9 @@ Service = Literal["Frontend", "History", "Matching"]
 PRESENT_TOKEN = "PresentToken"
 
 _FULL_BATCH_BYTES = limits.MIB
+# With no bound, all that is in flight comes to travel as one batch, and each process idles while another has it.
+_FULL_BATCH_FRAMES = 24
+_FRAMING_BYTES = 64
 LARGEST_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
 
 # HTTP/2 pings are answered outside the interpreter, so a blocked event loop is not taken for a dead peer.
@@ -32,6 +35,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._batches: deque[Batch] = deque()
+        self._add_frame = Batch().frames.add
         self._room = 0
         self._filled = asyncio.Event()
 
@@ -39,13 +43,14 @@ class Outbox:
     def is_written(self) -> bool:
         return not self._filled.is_set()
 
-    def add(self, id: int, body: bytes = b"") -> Frame:
+    def add(self, id: int, body: bytes = b"", *, refusal: bool = False) -> Frame:
         if self._room <= 0 or not self._batches:
-            self._batches.append(Batch())
-            self._room = _FULL_BATCH_BYTES
+            self._batches.append(batch := Batch())
+            self._add_frame, self._room = batch.frames.add, _FULL_BATCH_BYTES
             self._filled.set()
-        self._room -= len(body) + 64
-        return self._batches[-1].frames.add(id=id, body=body)
+        # A refusal makes no work for the other end, and under overload most replies are refusals.
+        self._room -= len(body) + (_FRAMING_BYTES if refusal else _FULL_BATCH_BYTES // _FULL_BATCH_FRAMES)
+        return self._add_frame(id=id, body=body, failed=refusal)
 
     async def drain_into(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         while True:

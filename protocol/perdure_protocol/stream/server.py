@@ -124,4 +124,4 @@ class _Stream:
         self._running.pop(id, None)
 
     def _refuse(self, id: int, error: CallError) -> None:
-        self._outbox.add(id, error.to_status().SerializeToString()).failed = True
+        self._outbox.add(id, error.to_status().SerializeToString(), refusal=True)

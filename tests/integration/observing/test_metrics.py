@@ -59,7 +59,7 @@ async def test_every_role_reports_what_it_did(server, client, worker):
     assert read("runs_stalled", task_queue="shop") == 1
     assert (read("history_shards"), read("member"), read("scrape_incomplete")) == (256, 1, 0)
     assert read("store_commit_seconds_count") > 9 and read("store_commit_seconds_sum") > 0
-    assert read("frontend_calls_total", call="StartWorkflowExecution", code="OK") == 7
+    assert sum(read("frontend_calls_total", call=it, code="OK") for it in ("StartWorkflowExecution", "Execute")) == 7
     assert read("task_queue_backlog", task_queue="images", kind="workflow") == 1
     assert read("task_queue_backlog_age_seconds", task_queue="images") > 0
     assert [read("task_queue_workers", task_queue=name) for name in ("shop", "images")] == [1, 0]

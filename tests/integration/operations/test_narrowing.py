@@ -73,6 +73,7 @@ async def test_no_way_of_using_or_reading_a_reserved_workflow_is_open_to_others(
 
     for attempt in [
         lambda: start(stranger, w.collect, 1),
+        lambda: stranger.execute(w.collect, 0, task_queue=w.QUEUE),
         lambda: start(stranger, w.steps, 1, id="secret", if_running="terminate"),
         lambda: start(stranger, w.steps, 1, id="secret", if_running="use_existing"),
         lambda: start(stranger, w.steps, 1, id="secret", signal=(w.message, "forged")),
@@ -106,6 +107,15 @@ async def test_no_way_of_using_or_reading_a_reserved_workflow_is_open_to_others(
     assert await stranger.count("WorkflowType = 'collect' OR WorkflowId = 'secret'") == 0
 
 
+async def test_an_account_that_may_start_a_workflow_and_not_read_it_gets_no_result(client):
+    rules = [{"serviceAccounts": ["default/starter"], "names": ["collect"], "operations": ["start"]}]
+    await client.set_access_policy("reserved", {"rules": rules})
+    starter = perdure.Client(As(client.connection.endpoint, "default", "starter"))
+    with pytest.raises(PermissionDenied, match="read this workflow"):
+        await starter.execute(w.collect, 0, id="unread", task_queue=w.QUEUE)
+    assert await client.handle("unread").result() == []
+
+
 async def test_each_account_keeps_what_its_rule_allows_and_all_that_is_not_reserved(client, clients):
     payroll, auditor, stranger = clients
     secret = await start(payroll, w.collect, 1, id="secret")
@@ -136,4 +146,4 @@ def test_every_call_of_a_client_has_been_considered():
         CountSchedules
     """
     of_clients = {name for name, rights in NEEDS.items() if not {WORK, CONFIGURE, GOVERN, OPERATE} & set(rights)}
-    assert of_clients == {*ON_A_RUN, *CHECKS, *filtered.split(), "ListSchedules", *about_no_workflow.split()}
+    assert of_clients == {*ON_A_RUN, *CHECKS, *filtered.split(), "ListSchedules", "Execute", *about_no_workflow.split()}

@@ -12,21 +12,21 @@ from perdure.attempts import refuse_signal_from_activity
 from perdure.client.connection import Connection
 from perdure.client.handle import Handle
 from perdure.client.policies import set_policy
-from perdure.client.selection import Selection
+from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
-from perdure.failures import AlreadyStarted
 from perdure.messages import Signal
+from perdure.observing import tracing
 from perdure.options import Start, StartOptions, apply_run_options, choose, refuse_unknown, set_durations
 from perdure.payloads import ANY, Signature
 from perdure.workflows import Workflow
 from perdure_protocol import calls, names
 from perdure_protocol.credentials import Credentials
-from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.errors import AlreadyExists
+from perdure_protocol.endpoint import Call, Endpoint
 from perdure_protocol.stream.client import StreamEndpoint
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
+Starting = TypeVar("Starting", bound=Start)
 
 _IF_RUNNING = {
     "fail": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_FAIL,
@@ -104,28 +104,10 @@ class Client:
         With `signal`, it signals the open run with that id, and starts one first if there is none.
         """
         signature = _signature_of(workflow)
-        connection = self.connection
-        signal = options.get("signal")
-        request: Start = (
-            api.SignalWithStartWorkflowExecutionRequest() if signal else api.StartWorkflowExecutionRequest()
-        )
-        request.namespace = self.namespace
-        request.identity = connection.identity
-        request.request_id = request_id = connection.new_id()
-        request.workflow_id = id = f"{signature.name}-{request_id}" if id is None else id
-        request.workflow_type.name = signature.name
-        request.task_queue.name = task_queue
-        signature.encode(args, request.input)
-        if options:
-            _apply(options, request)
-        try:
-            if isinstance(request, api.StartWorkflowExecutionRequest):
-                run_id = (await connection.call(calls.START, request)).run_id
-            else:
-                run_id = (await connection.call(calls.SIGNAL_WITH_START, request)).run_id
-        except AlreadyExists as error:
-            raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
-        return Handle(connection, id, signature.result, run_id)
+        call: Call[Any, Any] = calls.SIGNAL_WITH_START if options.get("signal") else calls.START
+        request = self._fill(call.request(), signature, args, task_queue, id, options)
+        run_id = (await self.connection.start(call, request, request.workflow_id)).run_id
+        return Handle(self.connection, request.workflow_id, signature.result, run_id)
 
     @overload
     async def execute(
@@ -144,7 +126,34 @@ class Client:
         self, workflow: Any, *args: Any, task_queue: str, id: str | None = None, **options: Unpack[StartOptions]
     ) -> Any:
         """Starts a workflow and waits for its result. Raises WorkflowFailed."""
-        return await (await self.start(workflow, *args, task_queue=task_queue, id=id, **options)).result()
+        # A start's span would take in the wait.
+        if options.get("signal") or tracing.active():
+            return await (await self.start(workflow, *args, task_queue=task_queue, id=id, **options)).result()
+        signature = _signature_of(workflow)
+        request = self._fill(api.StartWorkflowExecutionRequest(), signature, args, task_queue, id, options)
+        reply = await self.connection.start(calls.EXECUTE, request, id := request.workflow_id)
+        handle: Handle[Any] = Handle(self.connection, id, signature.result, reply.run_id)
+        return await (handle._result_after(reply.close_event) if reply.HasField("close_event") else handle.result())
+
+    def _fill(
+        self,
+        request: Starting,
+        signature: Signature,
+        args: tuple[Any, ...],
+        task_queue: str,
+        id: str | None,
+        options: StartOptions,
+    ) -> Starting:
+        request.namespace = self.namespace
+        request.identity = self.connection.identity
+        request.request_id = request_id = self.connection.new_id()
+        request.workflow_id = f"{signature.name}-{request_id}" if id is None else id
+        request.workflow_type.name = signature.name
+        request.task_queue.name = task_queue
+        signature.encode(args, request.input)
+        if options:
+            _apply(options, request)
+        return request
 
     @overload
     def handle(self, id: str, workflow: Workflow[..., Result], *, run_id: str = "") -> Handle[Result]: ...
@@ -167,8 +176,7 @@ class Client:
         await set_policy(self.connection, "WorkflowAccessPolicy", name, spec)
 
     async def count(self, filter: str = "") -> int:
-        request = api.CountWorkflowExecutionsRequest(namespace=self.namespace, query=filter)
-        return (await self.connection.call(calls.COUNT, request)).count
+        return await count_runs(self.connection, filter)
 
     async def list(self, filter: str = "") -> AsyncIterator[RunSummary]:
         """Runs that match a filter such as `ExecutionStatus = 'Running'`. A change may take a moment to show."""

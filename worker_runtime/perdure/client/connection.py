@@ -6,11 +6,12 @@ import random
 import socket
 from typing import Literal
 
+from perdure.failures import AlreadyStarted
 from perdure.observing import tracing
 from perdure.replay.loop import USE_AN_ACTIVITY
 from perdure.replay.run import running
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
-from perdure_protocol.errors import RETRYABLE, DeadlineExceeded
+from perdure_protocol.errors import RETRYABLE, AlreadyExists, DeadlineExceeded
 
 _AGAIN = (*RETRYABLE, DeadlineExceeded)
 
@@ -36,6 +37,13 @@ class Connection:
             with spans.of_call(call, request):
                 return await self._persist(call, request, within)
         return await self._persist(call, request, within)
+
+    async def start(self, call: Call[Request, Response], request: Request, id: str) -> Response:
+        """For a call that starts a workflow with this id. Raises AlreadyStarted."""
+        try:
+            return await self.call(call, request)
+        except AlreadyExists as error:
+            raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
 
     async def _persist(
         self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None

@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
+from urllib.parse import quote
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import EventType, HistoryEventFilterType, UpdateWorkflowExecutionLifecycleStage
+from temporalio.api.enums.v1 import EventType, UpdateWorkflowExecutionLifecycleStage
 from temporalio.api.errordetails.v1 import QueryFailedFailure
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflowservice import v1 as api
@@ -12,21 +13,21 @@ from temporalio.api.workflowservice import v1 as api
 from perdure.attempts import refuse_signal_from_activity
 from perdure.client.connection import Connection
 from perdure.client.status import Description, describe
-from perdure.failures import AlreadyStarted, QueryFailed, UpdateFailed, WorkflowFailed, read_failure
+from perdure.failures import QueryFailed, UpdateFailed, WorkflowFailed, read_failure
 from perdure.messages import Query, Signal, Update
 from perdure.payloads import Codec, Signature
 from perdure.replay.outcomes import ending
 from perdure_protocol import calls, repair_calls
-from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound
+from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, RerunRequest, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.worker_pb2 import WatchRunRequest
+from perdure_protocol.protos import close_event_request
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 Value = TypeVar("Value")
 
 _COMPLETED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED
-_CLOSE_EVENT = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
 _UPDATE_COMPLETED = UpdateWorkflowExecutionLifecycleStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED
 
 
@@ -52,26 +53,24 @@ class Handle(Generic[Result]):
 
     async def result(self) -> Result:
         """Waits, through retries, continue-as-new and server restarts. Raises WorkflowFailed."""
-        request = api.GetWorkflowExecutionHistoryRequest(
-            namespace=self._namespace, wait_new_event=True, history_event_filter_type=_CLOSE_EVENT
-        )
-        request.execution.workflow_id = self.id
-        request.execution.run_id = self.run_id
+        return await self._result_after(await self._close_event(self.run_id))
+
+    async def _result_after(self, event: HistoryEvent) -> Result:
+        attributes = _attributes(event)
+        while following := getattr(attributes, "new_execution_run_id", ""):
+            attributes = _attributes(event := await self._close_event(following))
+        if event.event_type != _COMPLETED:
+            raise WorkflowFailed(self.id) from read_failure(ending(event.event_type, attributes))
+        result: Result = self._result.decode_first(attributes.result)
+        return result
+
+    async def _close_event(self, run_id: str) -> HistoryEvent:
+        request = close_event_request(self._namespace, self.id, run_id)
         while True:
             reply = await self._connection.call(calls.GET_HISTORY, request, "forever")
+            if events := reply.history.events:
+                return events[-1]
             request.next_page_token = reply.next_page_token
-            if not reply.history.events:
-                continue
-            event = reply.history.events[-1]
-            attributes = _attributes(event)
-            if following := getattr(attributes, "new_execution_run_id", ""):
-                request.execution.run_id = following
-                request.next_page_token = b""
-            elif event.event_type == _COMPLETED:
-                result: Result = self._result.decode_first(attributes.result)
-                return result
-            else:
-                raise WorkflowFailed(self.id) from read_failure(ending(event.event_type, attributes))
 
     @overload
     async def signal(self, signal: Signal[None], *, key: str | None = None) -> None: ...
@@ -88,7 +87,7 @@ class Handle(Generic[Result]):
             workflow_execution=self._execution,
             signal_name=signal.name,
             identity=self._connection.identity,
-            request_id=self._connection.new_id() if key is None else f"{signal.name}/{key}",
+            request_id=self._connection.new_id() if key is None else f"{quote(signal.name, safe='')}/{key}",
         )
         signal.encode(value, request.input)
         await self._connection.call(calls.SIGNAL, request)
@@ -210,10 +209,7 @@ class Handle(Generic[Result]):
         if args is not None:
             request.input.SetInParent()
             Signature("rerun").encode(tuple(args), request.input)
-        try:
-            started = await self._connection.call(repair_calls.RERUN, request)
-        except AlreadyExists as error:
-            raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
+        started = await self._connection.start(repair_calls.RERUN, request, id)
         return Handle(self._connection, id, self._result, started.run_id)
 
     async def verify(self) -> VerifyResponse:

@@ -70,7 +70,7 @@ class Selection:
     async def purge(self, *, recursive: bool = False, force: bool = False, dry_run: bool = False) -> Tally:
         """Of the finished runs or, with `force`, of all. If it is interrupted, call it again."""
         connection, query = self._connection, self._filter if force else await self.narrowed(CLOSED)
-        tally = Tally(await self._count(query))
+        tally = Tally(await count_runs(self._connection, query))
 
         async def purge(run: WorkflowExecution) -> None:
             request = PurgeRequest(namespace=connection.namespace, recursive=recursive, force=force)
@@ -103,7 +103,7 @@ class Selection:
     async def narrowed(self, condition: str) -> str:
         """The filter, for only the runs that also meet the condition."""
         # Checked alone first: inside the parentheses, "a) OR (b" would pass, and escape the condition.
-        await self._count(self._filter)
+        await count_runs(self._connection, self._filter)
         return f"({self._filter}) AND {condition}"
 
     async def _run_batch(self, request: api.StartBatchOperationRequest) -> Tally:
@@ -128,8 +128,13 @@ class Selection:
             raise
 
     async def _batch(self, request: api.StartBatchOperationRequest, dry_run: bool) -> Tally:
-        return Tally(await self._count(await self.narrowed(OPEN))) if dry_run else await self._run_batch(request)
+        return (
+            Tally(await count_runs(self._connection, await self.narrowed(OPEN)))
+            if dry_run
+            else await self._run_batch(request)
+        )
 
-    async def _count(self, query: str) -> int:
-        request = api.CountWorkflowExecutionsRequest(namespace=self._connection.namespace, query=query)
-        return (await self._connection.call(calls.COUNT, request)).count
+
+async def count_runs(connection: Connection, filter: str) -> int:
+    request = api.CountWorkflowExecutionsRequest(namespace=connection.namespace, query=filter)
+    return (await connection.call(calls.COUNT, request)).count
