@@ -26,7 +26,8 @@ def run(name, cases, seconds):
     with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder, contextlib.ExitStack() as stack:
         stage = Stage(stack, Path(folder))
         driver = SETUPS[name](stage)
-        plan = json.dumps({"cases": cases, "seconds": seconds, "pids": stage.pids})
+        pids = {role: process.pid for role, process in stage.processes.items()}
+        plan = json.dumps({"cases": cases, "seconds": seconds, "pids": pids})
         environment = {**os.environ, "BENCHMARK": plan}
         done = subprocess.run(driver, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     found = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]

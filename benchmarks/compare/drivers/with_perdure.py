@@ -13,22 +13,26 @@ from perdure_protocol.resource_calls import PUBLISH_DEFINITION
 QUEUE = "benchmark"
 
 
-async def publish_definition(client, steps):
+async def publish(client, name, spec):
+    request = PublishDefinitionRequest(namespace=client.namespace, name=name)
+    checked = DefinitionSpec.model_validate(spec)
+    request.definition.spec = checked.model_dump_json(by_alias=True, exclude_unset=True).encode()
+    await client.connection.endpoint.call(PUBLISH_DEFINITION, request)
+
+
+async def publish_counting(client, steps):
     outputs = [0, *(f"${{steps.s{number}.output}}" for number in range(steps))]
     listed = [
         {"name": f"s{number}", "activity": {"name": "increment", "input": outputs[number]}} for number in range(steps)
     ]
-    spec = DefinitionSpec.model_validate({"taskQueue": QUEUE, "steps": listed, "output": outputs[-1]})
-    request = PublishDefinitionRequest(namespace=client.namespace, name=f"count-to-{steps}")
-    request.definition.spec = spec.model_dump_json(by_alias=True, exclude_unset=True).encode()
-    await client.connection.endpoint.call(PUBLISH_DEFINITION, request)
+    await publish(client, f"count-to-{steps}", {"taskQueue": QUEUE, "steps": listed, "output": outputs[-1]})
 
 
 async def main(address, *definition):
     client = await perdure.Client.connect(address)
     if definition:
         for case in CASES.values():
-            await publish_definition(client, case.steps)
+            await publish_counting(client, case.steps)
         await drive(lambda id, steps: client.execute(f"count-to-{steps}", id=id, task_queue=QUEUE))
     else:
         await drive(lambda id, steps: client.execute(count_to, steps, id=id, task_queue=QUEUE))
