@@ -83,7 +83,10 @@ class _Kubectl:
             "Name another in PERDURE_SERVICE_ACCOUNT, or put a token in PERDURE_TOKEN."
         )
         flags = (f"--namespace={namespace}", f"--audience={_AUDIENCE}", f"--duration={_TOKEN_LIFE}")
-        file.write_text(await self._run(problem, "create", "token", *flags, self._account, status=Exit.DENIED))
+        # Replaced whole, since an open stream reads it.
+        new = file.with_suffix(".new")
+        new.write_text(await self._run(problem, "create", "token", *flags, self._account, status=Exit.DENIED))
+        new.replace(file)
 
     async def renew_token(self, namespace: str, file: Path) -> None:
         while True:

@@ -55,6 +55,8 @@ def _implemented(values: list[object], kind: type[Served]) -> list[Served]:
 
 
 def _import_module(name: str) -> ModuleType:
+    if not name or name.startswith("."):
+        raise LoadError(f"{name!r} is not a Python file or a module.")
     _search(Path.cwd())
     try:
         return importlib.import_module(name)

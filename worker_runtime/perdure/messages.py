@@ -70,7 +70,7 @@ class Signal(_Declared, Generic[Value]):
     async def send(self, workflow_id: str, value: Value, *, namespace: str = "") -> None:
         """Signals another workflow, once. Raises ApplicationError if it has no open run."""
         refuse_signal_from_activity()
-        run = current("Signal.send (elsewhere, use Client.signal)")
+        run = current("Signal.send (elsewhere, use client.handle(id).signal)")
         command = Command(command_type=SIGNAL)
         attributes = command.signal_external_workflow_execution_command_attributes
         attributes.execution.workflow_id = workflow_id

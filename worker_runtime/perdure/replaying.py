@@ -18,6 +18,7 @@ from perdure.replay.faults import Stalled
 from perdure.workflows import Workflow
 from perdure_protocol import names
 from perdure_protocol.errors import NotFound
+from perdure_protocol.viewing.listing import quoted
 
 _LISTED_PER_SAMPLED = 20
 
@@ -112,12 +113,12 @@ async def check_open_runs(
 async def _sample(client: Client, types: list[str], task_queue: str | None, most: int | None) -> list[RunSummary]:
     """Takes turns among the types, and spreads over the histories' ages, so that no one kind of run fills it."""
     scope = "ExecutionStatus IN ('Running', 'Paused')" + (
-        f" AND TaskQueue = {_quoted(task_queue)}" if task_queue else ""
+        f" AND TaskQueue = {quoted(task_queue)}" if task_queue else ""
     )
     turns: list[tuple[float, RunSummary]] = []
     for name in types:
         runs = []
-        async for run in client.list(f"{scope} AND WorkflowType = {_quoted(name)}"):
+        async for run in client.list(f"{scope} AND WorkflowType = {quoted(name)}"):
             runs.append(run)
             if most and len(runs) >= most * _LISTED_PER_SAMPLED:
                 break
@@ -146,7 +147,3 @@ async def _check(client: Client, catalog: Catalog, run: RunSummary, gated: tuple
     execution = status.raw.execution
     events = await read_history(client.connection, execution)
     return judge(run.id, catalog, events, namespace=client.namespace, execution=execution)
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"

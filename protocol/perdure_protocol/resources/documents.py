@@ -67,6 +67,10 @@ def read_documents(data: bytes) -> list[Document]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if "\xa0" in text:
+            cause += " (the file has a no-break space, which YAML does not take for a space)"
+        elif re.search(r"(?m)^\s*//", text):
+            cause += " (a comment begins with #, not //)"
         raise UnreadableError(f"invalid YAML: {cause}", mark.line + 1 if mark else None) from None
     except yaml.YAMLError as error:
         raise UnreadableError(f"invalid YAML: {str(error).splitlines()[0]}") from None

@@ -94,6 +94,14 @@ async def square(number: int) -> int:
     return number * number
 
 
+async def test_an_activity_that_raises_what_is_no_exception_fails_all_the_same(env):
+    @perdure.activity(retry=once)
+    async def stand_in() -> None:
+        pytest.fail("Not to be called")
+
+    assert (await failure_of(env, stand_in)).message == "Not to be called"
+
+
 async def test_input_of_the_wrong_type_fails_without_retries(env):
     error = await failure_of(env, perdure.activity_named("square"), "three", serving=square)
     assert (error.type, error.non_retryable) == ("InvalidInput", True)

@@ -65,6 +65,13 @@ async def test_signals_with_one_key_are_delivered_once(handle):
     assert await handle.result() == [1, 2]
 
 
+async def test_a_slash_in_a_name_or_a_key_makes_no_signal_pass_for_another(handle):
+    await handle.signal("a/b", key="c")
+    await handle.signal("a", key="b/c")
+    signals = [event.workflow_execution_signaled_event_attributes for event in (await handle.history()).events]
+    assert [each.signal_name for each in signals if each.signal_name] == ["a/b", "a"]
+
+
 async def test_a_bad_query_fails_and_leaves_the_run_unharmed(handle):
     with pytest.raises(perdure.QueryFailed, match=r"no query total\. It has: items, meddle"):
         await handle.query("total")

@@ -84,6 +84,8 @@ def test_the_forms_of_a_file_mean_the_same(load, content):
         ("spec:", "sepc:", "sepc: unknown field; did you mean spec?"),
         ("kind: WorkflowExecution\n", "", "kind: this field is required"),
         ("  input: Adá", "\tinput: Adá", ":8: invalid YAML"),
+        ("kind: W", "kind:\xa0W", "the file has a no-break space"),
+        ("spec:\n", "// A comment\nspec:\n", "a comment begins with #"),
         ("input: Adá", "taskQueue: again", ":8: the key 'taskQueue' appears twice"),
         ("Adá", ".inf", ":8: .inf is not a number that JSON can hold"),
         (HELLO, "- a list", "expected a resource"),

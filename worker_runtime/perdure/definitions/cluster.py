@@ -19,7 +19,7 @@ class Refusal(perdure.ApplicationError):
     """The API server's answer, when it is not a success."""
 
     def __init__(self, status: int, message: str) -> None:
-        passing = status in (401, 408, 429) or status >= 500
+        passing = status in (401, 408, 409, 429) or status >= 500
         super().__init__(f"Kubernetes refused: {message}", type="KubernetesError", non_retryable=not passing)
         self.status = status
 
@@ -78,6 +78,8 @@ async def connect(namespace: str) -> AsyncIterator[Cluster]:
     # The import takes most of a second.
     kubernetes = await asyncio.to_thread(importlib.import_module, "kubernetes.aio")
     configuration = kubernetes.client.Configuration()
+    # Reads then obey Retry-After.
+    configuration.client_go_retries = True
     try:
         if kubeconfig:
             await kubernetes.config.load_kube_config(

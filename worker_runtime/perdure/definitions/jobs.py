@@ -48,9 +48,10 @@ async def create(api: Cluster, name: str, template: Object, seconds: int | None,
     try:
         created = await api.send("POST", "jobs", body=job, fieldValidation="Strict")
     except Refusal as refusal:
-        if refusal.status != 409:
+        # A conflict on a ResourceQuota has this status too, and leaves no Job.
+        if refusal.status != 409 or not (earlier := await api.get("jobs", name)):
             raise
-        created = await api.send("GET", "jobs", name)
+        return str(earlier["metadata"]["uid"])
     return str(json.loads(created)["metadata"]["uid"])
 
 

@@ -65,7 +65,9 @@ class Attempt(ActivityInfo):
             return ApplicationError(str(error), type=type(error).__name__, non_retryable=True).with_traceback(
                 error.__traceback__
             )
-        except (Exception, asyncio.CancelledError, SystemExit) as error:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             return error
         finally:
             current_attempt.reset(token)
