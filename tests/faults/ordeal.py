@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import time
+import traceback
 from collections import Counter
 
 import perdure
@@ -16,6 +17,7 @@ from tests.workload.stories import POLICY, STORIES, Story, ask
 _STORY_SECONDS = 600
 # Between the monotonic clock and the wall clock of one machine.
 _SKEW_SECONDS = 0.01
+_MOST_FAILURES = 20
 
 
 class Ordeal:
@@ -29,6 +31,7 @@ class Ordeal:
         self._longest_fault = longest_fault
         self._numbers = itertools.count()
         self._deleted = []
+        self._failed = []
         self._began = time.monotonic()
 
     async def run(self, journal, at_once):
@@ -40,6 +43,7 @@ class Ordeal:
             group.create_task(self._strike())
             for client in itertools.islice(itertools.cycle(clients), at_once):
                 group.create_task(self._tell_stories(client))
+        assert not self._failed, f"Stories failed: {self._failed}"
         self.audit.check_journal(journal.lines())
         for client in clients:
             await self._read_model_converges(client)
@@ -50,6 +54,7 @@ class Ordeal:
 
     async def _tell_stories(self, client):
         while len(self.audit.workflows) < self._workflows or self.struck.total() < self._faults:
+            assert len(self._failed) < _MOST_FAILURES, f"Stories failed: {self._failed}"
             plot, randomness = self._random.choice(STORIES), random.Random(self._random.random())
             id = f"{plot.__name__}-{next(self._numbers)}"
             story = Story(client, id, randomness, randomness.choice([0.3] * 9 + [8]), _SKEW_SECONDS, large_share=0.001)
@@ -58,8 +63,9 @@ class Ordeal:
                     await plot(story)
                     await self.audit.follow_story(story)
             except Exception as error:
-                error.add_note(f"In the story {id}")
-                raise
+                # A long run goes on, so that it shows all that it can.
+                print(f"The story {id} failed:", "".join(traceback.format_exception(error)), flush=True)
+                self._failed.append(id)
             self._deleted += story.deleted
 
     async def _strike(self):

@@ -5,12 +5,13 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import starts
 from perdure_controller.api.context import Context
+from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import places, rerunning, starting
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import place_name
 from perdure_controller.storage.signing import Damaged
 from perdure_protocol import calls, search_attributes
-from perdure_protocol.errors import CallError, InvalidArgument, Unavailable
+from perdure_protocol.errors import InvalidArgument, Unavailable
 from perdure_protocol.proto.repair_pb2 import RerunRequest, RerunResponse, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.roles_pb2 import AdmitRequest, AdmitResponse
 from perdure_protocol.validation import check_fields, check_name
@@ -35,17 +36,13 @@ async def rerun(context: Context, request: RerunRequest) -> RerunResponse:
             break
         await runs.confirm(workflow)
         source = await _source_events(context, request)
-    try:
+    async with Confirmed(runs, workflow):
         if not run_id:
             context.check_space()
             starting.admit(current.run if current else None, api.StartWorkflowExecutionRequest())
             run = rerunning.rerun(request, source, context.new_run_id(), runs.clock.now())
             places.queue_up(run, context.policies.rules(run.namespace))
             run_id = runs.adopt(workflow, run, request.request_id).run.run_id
-    except CallError:
-        await runs.confirm(workflow)
-        raise
-    await runs.confirm(workflow)
     return RerunResponse(run_id=run_id)
 
 
@@ -72,7 +69,7 @@ async def verify(context: Context, request: VerifyRequest) -> VerifyResponse:
         again = await runs.find(*resident.name, damaged_too=True)
         if again.archived != resident.archived:
             raise Unavailable("The run moved to the archive while it was checked.") from None
-        again.fault = fault
+        again.note_damage(fault)
         return VerifyResponse(run_id=resident.run.run_id, fault=fault.reason)
     return VerifyResponse(run_id=resident.run.run_id, signed_records=chain.signed, unsigned_records=chain.unsigned)
 

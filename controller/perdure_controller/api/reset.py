@@ -8,9 +8,10 @@ from perdure_controller.api import starts
 from perdure_controller.api.context import Context
 from perdure_controller.host.events import held_from
 from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import resetting
 from perdure_controller.machine.applying import successor_id
-from perdure_protocol.errors import CallError, ResourceExhausted
+from perdure_protocol.errors import ResourceExhausted
 from perdure_protocol.validation import check_fields
 
 _TRIES = 5
@@ -27,26 +28,21 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
         chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
         workflow, current = await runs.open(namespace, target.workflow_id)
         if run_id := starts.earlier_start(workflow, request.request_id):
-            break
+            await runs.confirm(workflow)
+            return api.ResetWorkflowExecutionResponse(run_id=run_id)
         base = chain[0]
         if (whole := _caught_up(chain, read)) is None:
             continue
-        try:
+        async with Confirmed(runs, workflow):
             base.run.advance_to(runs.clock.now())
             run = runs.apply(
                 current or base,
                 lambda latest: resetting.reset(base.run, latest, request, *whole, context.new_run_id(), rules),  # noqa: B023
             )
-        except CallError:
-            await runs.confirm(workflow)
-            raise
-        runs.apply(base, lambda _: None)
-        run_id = runs.adopt(workflow, run, request.request_id).run.run_id
-        break
-    else:
-        raise ResourceExhausted("The workflow changed too quickly to be reset. Try again.")
-    await runs.confirm(workflow)
-    return api.ResetWorkflowExecutionResponse(run_id=run_id)
+            runs.apply(base, lambda _: None)
+            runs.adopt(workflow, run, request.request_id)
+            return api.ResetWorkflowExecutionResponse(run_id=run.run_id)
+    raise ResourceExhausted("The workflow changed too quickly to be reset. Try again.")
 
 
 async def _read_chain(context: Context, base: Resident, read: dict[str, list[HistoryEvent]]) -> list[Resident]:

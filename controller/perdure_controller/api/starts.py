@@ -12,6 +12,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api.context import Context
 from perdure_controller.cron import next_cron_time
 from perdure_controller.host.residents import Resident, Workflow
+from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import (
     closing,
     crossing,
@@ -25,7 +26,7 @@ from perdure_controller.machine import (
 from perdure_controller.machine.starting import Admission
 from perdure_controller.machine.state import Run
 from perdure_protocol import search_attributes
-from perdure_protocol.errors import AlreadyExists, CallError, InvalidArgument, PermissionDenied
+from perdure_protocol.errors import AlreadyExists, InvalidArgument, PermissionDenied
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
 from perdure_protocol.protos import recast
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_start
@@ -70,13 +71,9 @@ async def _start(
             workflow_tasks.start(run, run.task, request.identity, "")
             eager.append(transfer.workflow_task(run, run.task, partial=False))
 
-    try:
+    async with Confirmed(runs, workflow):
         begun = begin(context, workflow, current, request, first_steps, child)
         response = respond(begun)
-    except CallError:
-        await runs.confirm(workflow)
-        raise
-    await runs.confirm(workflow)
     if eager:
         response.eager_workflow_task.CopyFrom(await context.events.attach(begun.resident, eager[0]))
     return response
@@ -122,22 +119,17 @@ async def signal_with_start(
                 run_id=run_id, first_execution_run_id=run_id, started=True
             )
         try:
-            if current and signals.has_seen(current.run, request.request_id):
-                begun = Begun(current, started=False)
-            else:
-                begun = begin(context, workflow, current, asked, deliver)
-                if not begun.started:
-                    runs.apply(begun.resident, deliver)
-                    runs.apply(begun.resident, workflow_tasks.begin_now)
+            async with Confirmed(runs, workflow):
+                if current and signals.has_seen(current.run, request.request_id):
+                    begun = Begun(current, started=False)
+                else:
+                    begun = begin(context, workflow, current, asked, deliver)
+                    if not begun.started:
+                        runs.apply(begun.resident, deliver)
+                        runs.apply(begun.resident, workflow_tasks.begin_now)
+                return recast(respond(begun), api.SignalWithStartWorkflowExecutionResponse)
         except signals.Busy:
             await runs.outwait_task(begun.resident)
-            continue
-        except CallError:
-            await runs.confirm(workflow)
-            raise
-        response = recast(respond(begun), api.SignalWithStartWorkflowExecutionResponse)
-        await runs.confirm(workflow)
-        return response
 
 
 async def prepare(context: Context, request: api.StartWorkflowExecutionRequest) -> None:

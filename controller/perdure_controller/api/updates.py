@@ -14,6 +14,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api import starts
 from perdure_controller.api.context import Context
 from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import updates, workflow_tasks
 from perdure_controller.machine.applying import successor_id
 from perdure_controller.machine.state import AdmittedUpdate, Run
@@ -82,7 +83,7 @@ async def _start_and_update(
     """None if it found a run open, which then closed without the update."""
     runs, id = context.runs, asked.request.meta.update_id
     workflow, current = await runs.open(start.namespace, start.workflow_id)
-    try:
+    async with Confirmed(runs, workflow):
         with _blaming(_START):
             repeated = starts.earlier_start(workflow, start.request_id)
             if current and (repeated or _attaches(current.run, id)):
@@ -91,12 +92,8 @@ async def _start_and_update(
                 begun = starts.begin(context, workflow, current, start, workflow_tasks.wake)
         with _blaming(_UPDATE):
             admitted = runs.apply(begun.resident, lambda run: updates.admit(run, asked.request))
-    except CallError:
-        await runs.confirm(workflow)
-        raise
-    response = api.ExecuteMultiOperationResponse()
-    response.responses.add(start_workflow=starts.respond(begun))
-    await runs.confirm(workflow)
+        response = api.ExecuteMultiOperationResponse()
+        response.responses.add(start_workflow=starts.respond(begun))
     with _blaming(_UPDATE):
         try:
             reached = await _await_stage(context, begun.resident.name, id, admitted, wanted)

@@ -41,9 +41,7 @@ class Events:
             except Damaged as fault:
                 if resident.purged or not resident.is_current_copy:
                     raise Unavailable("The run was moved or removed while its history was read.") from None
-                # A purge takes what is in the archive first, and a fault would keep it from finishing.
-                if not resident.run.progress.HasField("purge"):
-                    resident.fault = fault
+                resident.note_damage(fault)
                 raise
         for events in _events_in(recent, first, end):
             for event in events:

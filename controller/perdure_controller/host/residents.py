@@ -89,6 +89,11 @@ class Resident:
     outbox_read_to: int = 0
     used_at: float = 0
 
+    def note_damage(self, fault: Damaged) -> None:
+        # A purge takes what is in the archive first, and a fault would keep it from finishing.
+        if not self.run.progress.HasField("purge"):
+            self.fault = fault
+
     @property
     def name(self) -> RunName:
         return RunName(self.run.namespace, self.run.workflow_id, self.run.run_id)

@@ -112,14 +112,8 @@ class Runs:
                 await self.outwait_task(resident)
 
     async def commit(self, resident: Resident, transition: Callable[[Run], Result]) -> Result:
-        """A refusal, too, waits for the commit: it may rest on a state that is not durable yet."""
-        try:
-            result = self.apply(resident, transition)
-        except CallError:
-            await self.confirm(resident.workflow)
-            raise
-        await self.confirm(resident.workflow)
-        return result
+        async with Confirmed(self, resident.workflow):
+            return self.apply(resident, transition)
 
     def apply(self, resident: Resident, transition: Callable[[Run], Result]) -> Result:
         resident.run.advance_to(self.clock.now())
@@ -261,6 +255,23 @@ class Runs:
         self.cache.drop(workflow, error)
         for callback in self.on_dropped:
             callback(workflow.shard)
+
+
+class Confirmed:
+    """A block that ends once the workflow is durable. A refusal waits too: it may rest on a state that is not, yet."""
+
+    __slots__ = ("_runs", "_workflow")
+
+    def __init__(self, runs: Runs, workflow: Workflow) -> None:
+        self._runs = runs
+        self._workflow = workflow
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, CallError):
+            await self._runs.confirm(self._workflow)
 
 
 def _resolve(met: asyncio.Future[bool], value: bool) -> None:

@@ -133,7 +133,7 @@ def _check_can_take_update(run: Run) -> None:
     signals.check_room(run)
     if run.paused:
         raise FailedPrecondition("The workflow is paused, so it cannot be updated.")
-    if run.task and run.task.attempt >= workflow_tasks.STALLED_ATTEMPT:
+    if workflow_tasks.keeps_failing(run):
         raise FailedPrecondition(
             "Unable to perform workflow execution update due to Workflow Task in failed state.",
             WorkflowNotReadyFailure(),

@@ -22,8 +22,7 @@ from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import Position
 from perdure_protocol.protos import duration
 
-# From this attempt on, callers who need the workflow's code to run are told so rather than kept waiting.
-STALLED_ATTEMPT = 3
+_STALLED_ATTEMPT = 3
 
 _SCHEDULED = EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED
 _STARTED = EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED
@@ -85,9 +84,9 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
     )
     event = _add_unwritten(run, task, _SCHEDULED) if attempt > 1 or speculative else history.add(run, _SCHEDULED)
     event.MergeFromString(_scheduled(run.task_queue, sticky_queue, run.task_timeout, attempt))
-    if attempt > STALLED_ATTEMPT:
+    if attempt > _STALLED_ATTEMPT:
         task.backing_off = True
-        task.scheduled_at += min(SECOND // 4 << min(attempt - STALLED_ATTEMPT, 8), 10 * SECOND)
+        task.scheduled_at += min(SECOND // 4 << min(attempt - _STALLED_ATTEMPT, 8), 10 * SECOND)
     run.effects.workflow_task = True
     return task
 
@@ -115,6 +114,11 @@ def _add_unwritten(run: Run, task: WorkflowTask, type_: EventType.ValueType) -> 
 def is_waiting(run: Run) -> bool:
     task = run.task
     return task is not None and not (task.started_event_id or task.backing_off or run.paused or run.queued)
+
+
+def keeps_failing(run: Run) -> bool:
+    """Callers who need the code to run are then told so. Attempts that only timed out may have lost a worker."""
+    return run.task is not None and run.task.attempt >= _STALLED_ATTEMPT and run.progress.HasField("task_failure")
 
 
 def note_position(run: Run, position: Position) -> Position:

@@ -1,6 +1,8 @@
 """Object storage for what should not fill etcd: runs past their retention, and large records."""
 
+import asyncio
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,18 +20,17 @@ class Archive:
     """`location` is a directory, or a URL such as s3://bucket/prefix, with credentials in the usual variables."""
 
     def __init__(self, location: str) -> None:
+        self._directory = directory = None if "://" in location else Path(location).absolute()
         try:
-            self._store = (
-                from_url(location)
-                if "://" in location
-                else LocalStore(Path(location).absolute(), mkdir=True, automatic_cleanup=True)
-            )
+            self._store = LocalStore(directory, mkdir=True, automatic_cleanup=True) if directory else from_url(location)
         except (BaseError, ValueError) as error:
             raise FailedPrecondition(f"Cannot use the archive {location}: {_first_line(error)}") from None
 
     async def put(self, name: str, content: bytes) -> None:
         with _reaching():
             await obstore.put_async(self._store, name, content)
+            if self._directory:
+                await asyncio.to_thread(_flush, self._directory, Path(name))
 
     async def get(self, name: str) -> bytes | None:
         with _reaching(), contextlib.suppress(FileNotFoundError):
@@ -44,6 +45,16 @@ class Archive:
         for name in names:
             with _reaching(), contextlib.suppress(FileNotFoundError):
                 await obstore.delete_async(self._store, name)
+
+
+def _flush(directory: Path, name: Path) -> None:
+    """obstore does not, and etcd is about to hold only this name."""
+    for each in (name, *name.parents):
+        descriptor = os.open(directory / each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager

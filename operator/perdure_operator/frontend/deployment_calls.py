@@ -18,6 +18,7 @@ from perdure_protocol.proto.deployment_pb2 import Deployment
 from perdure_protocol.protos import nanos, recast, timestamp
 from perdure_protocol.validation import check_name
 from perdure_protocol.versions import version_name
+from perdure_protocol.viewing.listing import quoted
 
 Routing = api.SetWorkerDeploymentCurrentVersionRequest | api.SetWorkerDeploymentRampingVersionRequest
 Naming = api.DescribeWorkerDeploymentVersionRequest | api.DeleteWorkerDeploymentVersionRequest
@@ -227,9 +228,9 @@ class DeploymentCalls:
         return info
 
     async def _pinned_runs(self, deployment: Deployment, version: WorkerDeploymentVersionInfo) -> int:
-        quoted = version_name(version.deployment_version).replace("\\", "\\\\").replace("'", "\\'")
         query = (
-            f"TemporalWorkerDeploymentVersion = '{quoted}' AND TemporalWorkflowVersioningBehavior = 'Pinned' "
+            f"TemporalWorkerDeploymentVersion = {quoted(version_name(version.deployment_version))} "
+            "AND TemporalWorkflowVersioningBehavior = 'Pinned' "
             "AND ExecutionStatus IN ('Running', 'Paused')"
         )
         request = api.CountWorkflowExecutionsRequest(namespace=deployment.namespace, query=query)
