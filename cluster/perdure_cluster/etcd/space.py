@@ -98,12 +98,12 @@ class Space:
                 tasks.create_task(self._follow_quota())
 
     async def _follow_quota(self) -> None:
-        warned = False
+        settled = False
         while True:
             if quota := await read_quota(self._store.addresses, self._store.tls):
-                self.quota_bytes = quota
-            elif self._revision and not warned:
-                warned = True
+                self.quota_bytes, settled = quota, True
+            elif self._revision and not settled:
+                settled = True
                 log.warning("etcd's /metrics gives no quota. If it is not %d, give --etcd-quota.", self.quota_bytes)
             await asyncio.sleep(_QUOTA_SECONDS)
 

@@ -17,6 +17,7 @@ _FULL_BATCH_BYTES = limits.MIB
 # With no bound, all that is in flight comes to travel as one batch, and each process idles while another has it.
 _FULL_BATCH_FRAMES = 24
 _FRAMING_BYTES = 64
+_MOST_WAITING_BATCHES = 64
 LARGEST_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
 
 # HTTP/2 pings are answered outside the interpreter, so a blocked event loop is not taken for a dead peer.
@@ -38,6 +39,7 @@ class Outbox:
         self._add_frame = Batch().frames.add
         self._room = 0
         self._filled = asyncio.Event()
+        self._taken = asyncio.Event()
 
     @property
     def is_written(self) -> bool:
@@ -52,9 +54,15 @@ class Outbox:
         self._room -= len(body) + (_FRAMING_BYTES if refusal else _FULL_BATCH_BYTES // _FULL_BATCH_FRAMES)
         return self._add_frame(id=id, body=body, failed=refusal)
 
+    async def until_short(self) -> None:
+        while len(self._batches) > _MOST_WAITING_BATCHES:
+            self._taken.clear()
+            await self._taken.wait()
+
     async def drain_into(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         while True:
             await self._filled.wait()
             while self._batches:
                 await write(self._batches.popleft().SerializeToString())
+                self._taken.set()
             self._filled.clear()

@@ -95,6 +95,8 @@ class _Stream:
         async for batch in batches:
             for frame in Batch.FromString(batch).frames:
                 self._receive(frame)
+            # Else a caller that never reads its replies could fill memory with them.
+            await self._outbox.until_short()
 
     def _receive(self, frame: Frame) -> None:
         id, call = frame.id, frame.call

@@ -149,3 +149,15 @@ def test_a_workflow_whose_tasks_keep_failing_turns_updates_away():
         workflow.fail_task()
     with pytest.raises(FailedPrecondition, match="failed state"):
         workflow.update("u")
+
+
+def test_a_workflow_that_has_only_lost_its_workers_still_takes_updates_and_queries():
+    workflow = start()
+    for _ in range(3):
+        workflow.take_task()
+        workflow.wait(10)
+    assert workflow.can_be_queried()
+    workflow.update("u")
+    workflow.wait(1)
+    task = workflow.take_task()
+    assert (task.attempt, carried(task)) == (4, ["u"])
