@@ -14,12 +14,14 @@ def holders(run: Run) -> list[str]:
 
 
 def reclaim(run: Run, token: TaskToken, session: str) -> None:
+    """A worker's sessions sort in their order, so a request that comes late does not take a task back to an old one."""
     if token.scheduled_event_id in run.activities:
         activity = activities.held(run, token)
-        activity.progress.session = session
+        activity.progress.session = max(activity.progress.session, session)
         run.change_activity(activity)
     else:
-        workflow_tasks.held(run, token).session = session
+        task = workflow_tasks.held(run, token)
+        task.session = max(task.session, session)
         run.change()
 
 

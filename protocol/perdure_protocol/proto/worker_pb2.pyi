@@ -198,7 +198,9 @@ Global___AttendResponse: _TypeAlias = AttendResponse  # noqa: Y015
 
 @_typing.final
 class ReclaimTaskRequest(_message.Message):
-    """Moves a started task to the worker's new session. NOT_FOUND means that the task is no longer the worker's."""
+    """Moves a started task to the worker's new session, whose name must sort after the last one's.
+    NOT_FOUND means that the task is no longer the worker's.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

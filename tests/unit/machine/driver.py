@@ -158,6 +158,9 @@ class Workflow:
     def lose_session(self, session):
         self._step(sessions.expire, session)
 
+    def reclaim(self, task, session):
+        self._step(sessions.reclaim, TaskToken.FromString(task.task_token), session)
+
     # Callers
 
     def signal(self, name="poke", **fields):

@@ -245,3 +245,15 @@ def test_a_lost_session_ends_its_own_attempts_only():
     assert workflow.take_activity("a").attempt == 2
     workflow.complete_activity(kept)
     assert workflow.last("ActivityTaskStarted").attempt == 1
+
+
+def test_a_late_reclaim_does_not_take_an_attempt_back_to_a_session_that_has_ended():
+    first, second, third = (f"{SESSION_PREFIX}{number}" for number in range(3))
+    workflow = started(schedule_activity("a"))
+    task = workflow.take_activity("a", session=first)
+    workflow.reclaim(task, third)
+    workflow.reclaim(task, second)
+    workflow.lose_session(first)
+    workflow.lose_session(second)
+    workflow.complete_activity(task)
+    assert workflow.last("ActivityTaskStarted").attempt == 1

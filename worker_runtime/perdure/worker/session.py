@@ -7,6 +7,7 @@ Then it says so, and the server hands on whatever is left behind.
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -29,7 +30,9 @@ class Session:
     def __init__(self, connection: Connection, background: Background) -> None:
         self._connection = connection
         self._background = background
-        self.key = self._new_key()
+        prefix = names.SESSION_PREFIX + connection.new_id()
+        self._keys = (f"{prefix}-{number:010}" for number in itertools.count())
+        self.key = next(self._keys)
         # What to call if each is lost, by task token.
         self._held: dict[bytes, Callable[[], None]] = {}
         # The tasks that are waiting in a poll, and whether each has been cancelled for being in an old session.
@@ -57,7 +60,7 @@ class Session:
             await asyncio.sleep(pause)
             self._former.append(self.key)
             self._unmoved = set(self._held)
-            self.key = self._new_key()
+            self.key = next(self._keys)
             self._doubted.clear()
             self.drop_polls()
             for token in self._held:
@@ -126,9 +129,6 @@ class Session:
         with contextlib.suppress(CallError, TimeoutError):
             async with asyncio.timeout(2 * names.SESSION_GRACE_SECONDS):
                 await self._connection.endpoint.call(calls.ATTEND, request)
-
-    def _new_key(self) -> str:
-        return names.SESSION_PREFIX + self._connection.new_id()
 
     async def _attend_once(self) -> None:
         key = self.key
