@@ -30,8 +30,14 @@ cluster:
 	kubectl get workflowexecution/hello-ada -o jsonpath='{.status.result}{"\n"}'
 	@echo "To use it: export KUBECONFIG=$(KUBECONFIG). To remove it: kind delete cluster --name perdure"
 
+# Most tests spend their time waiting, so three run at once. Those on a cluster keep two cores busy by themselves.
 test: tools check
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest --numprocesses 3 --ignore tests/e2e
+	$(BIN)/pytest tests/e2e
+endif
 
 check: setup
 	$(BIN)/ruff check

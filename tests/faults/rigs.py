@@ -11,7 +11,8 @@ from tests.support.etcd import Etcd
 from tests.support.processes import Process
 from tests.workload.processes import Server, Worker
 
-_ETCD_QUOTA_BYTES = 8 << 30
+# A member replays its log from its last snapshot, and indexes every revision, before it serves again.
+_ETCD_FLAGS = (f"--quota-backend-bytes={8 << 30}", "--snapshot-count=5000", "--auto-compaction-retention=1m")
 
 
 def _together(action, processes):
@@ -51,9 +52,10 @@ class EtcdRig:
     def __init__(self, stack, directory, journal, random):
         nodes = [stack.enter_context(Node(directory, number)) for number in range(1, 9)]
         peers = [f"http://{node.host}:2380" for node in nodes[:3]]
-        quota = f"--quota-backend-bytes={_ETCD_QUOTA_BYTES}"
         self._members = members = [
-            Etcd(directory / f"etcd{number}", quota, peer_url=url, peers=peers, host=node.host, prefix=node.prefix)
+            Etcd(
+                directory / f"etcd{number}", *_ETCD_FLAGS, peer_url=url, peers=peers, host=node.host, prefix=node.prefix
+            )
             for number, (node, url) in enumerate(zip(nodes, peers, strict=False))
         ]
         servers = []

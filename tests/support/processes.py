@@ -13,6 +13,8 @@ from collections import deque
 from pathlib import Path
 
 _POLL_SECONDS = 0.02
+# An etcd with a gigabyte of data can take over a minute.
+_START_SECONDS = 200
 # UDP sockets on the latest ports given out, so that no test process is given one whose server is not up just now.
 _port_claims = deque()
 _MOST_CLAIMS = 200
@@ -104,7 +106,7 @@ class Process:
                 self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self._env, cwd=self._cwd
             )
         try:
-            self.wait_for(self._is_ready)
+            self.wait_for(self._is_ready, _START_SECONDS)
         except BaseException:
             self.kill()
             raise

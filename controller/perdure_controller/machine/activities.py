@@ -64,6 +64,8 @@ def start(run: Run, activity: Activity, identity: str, worker_key: str) -> None:
 
 def release(run: Run, activity: Activity) -> None:
     """Takes back a start, as if it had not been."""
+    # The next start must get another token, even while the run's time waits for a host whose clock is behind.
+    run.set_time(run.now + 1)
     activity.progress.started_at = 0
     activity.progress.session = ""
     run.change_activity(activity)

@@ -257,3 +257,13 @@ def test_a_late_reclaim_does_not_take_an_attempt_back_to_a_session_that_has_ende
     workflow.lose_session(second)
     workflow.complete_activity(task)
     assert workflow.last("ActivityTaskStarted").attempt == 1
+
+
+def test_a_task_that_is_handed_back_twice_in_one_instant_loses_only_its_first_start():
+    workflow = started(schedule_activity("a"))
+    first = workflow.take_activity("a")
+    workflow.hand_back(first)
+    second = workflow.take_activity("a")
+    with pytest.raises(NotFound):
+        workflow.hand_back(first)
+    workflow.complete_activity(second)
