@@ -13,16 +13,21 @@ from perdure_protocol.stream.client import StreamEndpoint
 from perdure_server.listeners import Listener
 
 
+async def serve(stack, handler):
+    handlers = Handlers()
+    handlers.add(calls.GET_SYSTEM_INFO, handler)
+    listener = Listener("127.0.0.1:0", None)
+    stack.push_async_callback(listener.close)
+    await listener.serve_api(handlers, identify=False)
+    return listener.address
+
+
 async def test_every_call_of_a_burst_is_answered(stack):
     async def answer(request):
         return api.GetSystemInfoResponse(server_version="1")
 
-    handlers = Handlers()
-    handlers.add(calls.GET_SYSTEM_INFO, answer)
-    listener = Listener("127.0.0.1:0", None)
-    stack.push_async_callback(listener.close)
-    await listener.serve_api(handlers, identify=False)
-    service = (await Client.connect(listener.address)).workflow_service
+    address = await serve(stack, answer)
+    service = (await Client.connect(address)).workflow_service
 
     replies = await asyncio.gather(*(service.get_system_info(api.GetSystemInfoRequest()) for _ in range(2000)))
 
@@ -33,12 +38,8 @@ async def test_a_long_refusal_in_another_script_keeps_its_code(stack):
     async def refuse(request):
         raise NotFound("語" * 2000)
 
-    handlers = Handlers()
-    handlers.add(calls.GET_SYSTEM_INFO, refuse)
-    listener = Listener("127.0.0.1:0", None)
-    stack.push_async_callback(listener.close)
-    await listener.serve_api(handlers, identify=False)
-    channel = await stack.enter_async_context(grpc.aio.insecure_channel(listener.address))
+    address = await serve(stack, refuse)
+    channel = await stack.enter_async_context(grpc.aio.insecure_channel(address))
 
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
         await channel.unary_unary("/temporal.api.workflowservice.v1.WorkflowService/GetSystemInfo")(b"")

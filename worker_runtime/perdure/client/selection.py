@@ -128,11 +128,9 @@ class Selection:
             raise
 
     async def _batch(self, request: api.StartBatchOperationRequest, dry_run: bool) -> Tally:
-        return (
-            Tally(await count_runs(self._connection, await self.narrowed(OPEN)))
-            if dry_run
-            else await self._run_batch(request)
-        )
+        if dry_run:
+            return Tally(await count_runs(self._connection, await self.narrowed(OPEN)))
+        return await self._run_batch(request)
 
 
 async def count_runs(connection: Connection, filter: str) -> int:
