@@ -1,7 +1,7 @@
 """Paces new workflows, so that under overload the host finishes those that it has taken."""
 
 import asyncio
-from collections import deque
+from collections import OrderedDict
 
 from temporalio.api.enums.v1 import ResourceExhaustedCause
 from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
@@ -29,7 +29,7 @@ _OVERLOADED = ResourceExhausted(
 class Intake:
     def __init__(self, runs: Runs) -> None:
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._waiting: OrderedDict[asyncio.Future[None], None] = OrderedDict()
         self._inside = 0
         self._steps = 0
         self._steps_per_start = 0.0
@@ -47,11 +47,13 @@ class Intake:
         if not self._waiting and self._inside < self._turns():
             self._inside += 1
             return self._steps
-        self._waiting.append(turn := self._loop.create_future())
+        self._waiting[turn := self._loop.create_future()] = None
         try:
             await turn
         except asyncio.CancelledError:
-            if not turn.cancelled():
+            if turn.cancelled():
+                self._waiting.pop(turn, None)
+            else:
                 self._pass_turn()
             raise
         return self._steps
@@ -63,7 +65,8 @@ class Intake:
     def _pass_turn(self) -> None:
         self._inside -= 1
         while self._waiting and self._inside < self._turns():
-            if not (turn := self._waiting.popleft()).done():
+            turn, _ = self._waiting.popitem(last=False)
+            if not turn.done():
                 self._inside += 1
                 turn.set_result(None)
 

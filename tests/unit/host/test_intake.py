@@ -64,3 +64,15 @@ def test_the_excess_is_refused_and_a_caller_who_leaves_loses_no_turn():
         assert admitted(starts[64:]) == 1 and starts[66].done()
 
     run_in_virtual_time(scene())
+
+
+def test_a_caller_who_leaves_makes_room_at_once():
+    async def scene():
+        intake = await intake_that_has_seen(0, 0)
+        starts = await arrive(intake, 64 + WAITING_STARTS)
+        starts[-1].cancel()
+        await asyncio.sleep(0.001)
+        (newcomer,) = await arrive(intake, 1)
+        assert not newcomer.done()
+
+    run_in_virtual_time(scene())
