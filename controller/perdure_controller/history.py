@@ -13,6 +13,7 @@ from perdure_cluster.tenure import ShardTenure
 from perdure_controller.api import (
     activities,
     backlog,
+    family,
     queries,
     reads,
     removal,
@@ -66,7 +67,8 @@ _HANDLERS: dict[Call[Any, Any], Callable[[Context, Any], Awaitable[Any]]] = {
     repair_calls.VERIFY: repair.verify,
     calls.ADMIT: repair.admit,
     calls.DELIVER: steering.deliver,
-    calls.REPORT_CHILD_CLOSED: steering.child_closed,
+    calls.REPORT_CHILD_CLOSED: family.child_closed,
+    calls.ASK_AFTER_CHILD: family.ask_after_child,
     calls.RESET: reset.reset,
     calls.QUERY: queries.query,
     calls.ANSWER_QUERY: queries.answer,

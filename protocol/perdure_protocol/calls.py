@@ -78,4 +78,5 @@ REPORT_SESSIONS = define(roles.ReportSessionsRequest, roles.ReportSessionsRespon
 START_CHILD = define(roles.StartChildRequest, api.StartWorkflowExecutionResponse)
 DELIVER = define(roles.DeliverRequest, roles.DeliverResponse)
 REPORT_CHILD_CLOSED = define(roles.ReportChildClosedRequest, roles.ReportChildClosedResponse)
+ASK_AFTER_CHILD = define(roles.AskAfterChildRequest, roles.AskAfterChildResponse)
 DESCRIBE_PARTITION = Call("DescribePartition", roles.Partition, api.DescribeTaskQueueResponse)

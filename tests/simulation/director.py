@@ -9,7 +9,7 @@ from google.protobuf.duration_pb2 import Duration
 from perdure_protocol import repair_calls
 from perdure_protocol.proto.policy_pb2 import Policy
 from tests.simulation.faults import MOST_SKEW_SECONDS, Nemesis
-from tests.workload.audit import Audit
+from tests.workload.audit import Audit, is_closed
 from tests.workload.stories import POLICY, STORIES, Story, ask, expect, purge_run
 
 # From a healing. It is far below an activity's timeout.
@@ -39,6 +39,7 @@ class Director:
         await self._tell_stories()
         self._audit.check_journal(self._cluster.journal)
         self._check_no_strays()
+        await _until_none("Runs were left open", self._left_open)
         await self._read_model_converges()
 
         removals = [self._purge, self._purge, self._expire, self._expire]
@@ -74,20 +75,28 @@ class Director:
             await asyncio.sleep(_LATEST_COPY_SECONDS)
 
     def _check_no_strays(self):
-        """A run that no acknowledged start led to is a doubled start.
-
-        Not so with a purged id, whose request ids went with it, or a child whose parent closed before hearing of it.
-        """
-        excused = tuple(story.id for story in self._stories if story.deleted)
+        """A run that no acknowledged start led to is a doubled start, unless its parent closed before hearing of it."""
         children = Counter()
         for name, events in self._inspector.histories.items():
-            if name.workflow_id.startswith(excused):
+            if self._is_excused(name):
                 continue
             if events[0].workflow_execution_started_event_attributes.HasField("parent_workflow_execution"):
                 children[name.workflow_id] += 1
                 assert children[name.workflow_id] == 1, f"The child {name.workflow_id} was started twice"
             else:
                 assert name.run_id in self._audit.runs, f"No one asked for {name}"
+
+    async def _left_open(self):
+        """The audit cannot follow a parent to a child that it never heard of."""
+        return [
+            name
+            for name in self._stored()
+            if not (self._is_excused(name) or is_closed(self._inspector.histories[name]))
+        ]
+
+    def _is_excused(self, name):
+        """A purged id's request ids went with it, so a late copy of its start begins another run."""
+        return any(story.deleted and name.workflow_id.startswith(story.id) for story in self._stories)
 
     async def _read_model_converges(self):
         reader = self._cluster.client(self._machine, [self._random.choice(self._cluster.frontends)])
@@ -97,11 +106,9 @@ class Director:
             stored = {name.run_id: len(self._inspector.histories[name]) for name in self._stored()}
             return sorted(listed.items() ^ stored.items()) or await reader.count() - len(stored)
 
-        # A late copy of a purged run's start may have begun a run that no story will end.
-        for story in self._stories:
-            for name in self._stored():
-                if story.deleted and name.workflow_id.startswith(story.id) and name.run_id not in self._audit.runs:
-                    await purge_run(reader, *name[1:])
+        for name in self._stored():
+            if self._is_excused(name) and name.run_id not in self._audit.runs:
+                await purge_run(reader, *name[1:])
         await _until_none("The read model differs", differences)
 
     def _stored(self):

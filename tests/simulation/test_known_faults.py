@@ -9,33 +9,13 @@ import pytest
 from perdure_protocol import calls
 from perdure_protocol.errors import AlreadyExists, CallError, Unavailable
 from tests.simulation.archive import RemoteArchive
-from tests.simulation.cluster import ALL_ROLES
 from tests.simulation.network import Connection
-from tests.simulation.run import PlantedBug, simulate
+from tests.simulation.run import PlantedBug
+from tests.simulation.scenes import kill_and_restart, play
 from tests.simulation.store import RemoteStore
 from tests.workload import stories, workflows
 from tests.workload.audit import Audit, is_closed
 from tests.workload.stories import QUEUE, Story, expect
-
-
-def play(scene, hosts=2):
-    """Runs `scene(cluster, client)` on hosts that have settled."""
-
-    class Director:
-        def __init__(self, cluster, machine):
-            self._arguments = cluster, cluster.client(machine)
-
-        async def direct(self):
-            await asyncio.sleep(1)
-            await asyncio.wait_for(scene(*self._arguments), 200)
-
-    violation = simulate(0, director=Director, layout=[ALL_ROLES] * hosts).violation
-    assert not violation, violation
-
-
-def kill_and_restart(cluster, server):
-    server.kill()
-    server.start()
 
 
 def give_archive(cluster):

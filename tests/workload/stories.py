@@ -181,6 +181,12 @@ async def termination(story):
     expect(await ending_of(handle), perdure.TimedOut if timeout else perdure.Terminated, "The run's end")
 
 
+async def desertion(story):
+    """The children must end with their parent, though it may never have heard of them."""
+    handle = await story.start(workflows.deserter, story.random.randint(1, 4), story.random.choice([0.001, 0.005]))
+    await handle.result()
+
+
 async def timer_against_signal(story):
     seconds = story.seconds()
     handle = await story.start(workflows.racer, seconds)
@@ -220,24 +226,34 @@ async def reset(story):
     """The new run must be given the signals that the old one had."""
     old = await story.start(workflows.collector, [], 100, False)
     await old.signal(workflows.item, "before", key="before")
-    while not (points := _completed_tasks(await old.history())):
+    new = await _reset_to_task(story, old, 1)
+    await old.signal(workflows.item, "before", key="before")
+    await old.signal(workflows.item, "end")
+    expect(await new.result(), ["before"], "The signals after a reset")
+
+
+async def reset_of_a_parent(story):
+    """The new run must hear of the child that the old one asked for."""
+    new = await _reset_to_task(story, await story.start(workflows.guardian, story.steps(2)), 2)
+    expect(await new.result(), await story.client.handle(f"{story.id}/child").result(), "The child's result")
+
+
+async def _reset_to_task(story, old, number):
+    while len(points := completed_tasks(await old.history())) < number:
         await asyncio.sleep(story.longest / 10)
     await story.pause()
-    execution = WorkflowExecution(workflow_id=old.id, run_id=old.run_id)
     reply = await ask(
         story.client,
         calls.RESET,
-        workflow_execution=execution,
-        workflow_task_finish_event_id=points[0],
+        workflow_execution=WorkflowExecution(workflow_id=old.id, run_id=old.run_id),
+        workflow_task_finish_event_id=points[number - 1],
         request_id=story.id,
     )
     story.runs[reply.run_id] = story.id
-    await old.signal(workflows.item, "before", key="before")
-    await old.signal(workflows.item, "end")
-    expect(await story.client.handle(story.id, run_id=reply.run_id).result(), ["before"], "The signals after a reset")
+    return story.client.handle(story.id, run_id=reply.run_id)
 
 
-def _completed_tasks(history):
+def completed_tasks(history):
     return [event.event_id for event in history.events if event.HasField("workflow_task_completed_event_attributes")]
 
 
@@ -321,11 +337,13 @@ STORIES = [
     children,
     cancellation,
     termination,
+    desertion,
     timer_against_signal,
     racing_starts,
     replacement,
     retries,
     reset,
+    reset_of_a_parent,
     rerun,
     suspension,
     concurrency_limit,

@@ -129,6 +129,22 @@ async def waiter(children: int, seconds: float) -> None:
 
 
 @perdure.workflow
+async def deserter(children: int, seconds: float) -> None:
+    """Ends without waiting to hear that its children have started."""
+    id = perdure.info().workflow_id
+    starts = asyncio.gather(*(waiter.options(id=f"{id}/{number}").start(0, seconds) for number in range(children)))
+    await asyncio.wait([starts], timeout=seconds)
+
+
+@perdure.workflow
+async def guardian(steps: list) -> list:
+    """Its second task may come before it has heard that its child has started."""
+    child = sequence.options(id=f"{perdure.info().workflow_id}/child")
+    results, _ = await asyncio.gather(child(steps), asyncio.sleep(0.001))
+    return results
+
+
+@perdure.workflow
 async def racer(seconds: float) -> str:
     """A timer against a signal. The loser must not be lost, or fire later."""
     with contextlib.suppress(TimeoutError):
@@ -145,4 +161,4 @@ async def retried(failures: int) -> int:
     return attempt
 
 
-WORKFLOWS = [sequence, fan_out, collector, counter, reporter, parent, waiter, racer, retried]
+WORKFLOWS = [sequence, fan_out, collector, counter, reporter, parent, waiter, deserter, guardian, racer, retried]

@@ -84,9 +84,7 @@ async def _retire(context: Context, request: RetireRunRequest) -> None:
 
 
 async def _chosen(context: Context, request: PurgeRequest) -> AsyncIterator[Resident]:
-    for run_id in (
-        [request.run_id] if request.run_id else await _run_ids(context, request.namespace, request.workflow_id)
-    ):
+    async for run_id in _run_ids(context, request):
         try:
             resident = await context.runs.find(request.namespace, request.workflow_id, run_id, damaged_too=True)
         except NotFound:
@@ -95,11 +93,23 @@ async def _chosen(context: Context, request: PurgeRequest) -> AsyncIterator[Resi
             yield resident
 
 
-async def _run_ids(context: Context, namespace: str, workflow_id: str) -> list[str]:
-    """The current run comes first, so that an open one refuses the purge, or ends, before any other goes."""
-    workflow, current = await context.runs.open(namespace, workflow_id, damaged_too=True)
-    found = [current.run.run_id] if current else []
-    found += workflow.runs
+async def _run_ids(context: Context, request: PurgeRequest) -> AsyncIterator[str]:
+    """The current run refuses the purge, or ends, before the others are listed. So it cannot continue as new unseen."""
+    if request.run_id:
+        yield request.run_id
+        return
+    _, current = await context.runs.open(request.namespace, request.workflow_id, damaged_too=True)
+    current_id = current.run.run_id if current else ""
+    if current_id:
+        yield current_id
+    for run_id in await _stored_run_ids(context, request.namespace, request.workflow_id):
+        if run_id != current_id:
+            yield run_id
+
+
+async def _stored_run_ids(context: Context, namespace: str, workflow_id: str) -> list[str]:
+    workflow, _ = await context.runs.open(namespace, workflow_id, damaged_too=True)
+    found = list(workflow.runs)
     prefix = SUMMARIES + workflow.keys.path + b"/"
     await context.runs.confirm(workflow)
     found += [

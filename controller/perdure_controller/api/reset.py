@@ -11,6 +11,7 @@ from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import resetting
 from perdure_controller.machine.applying import successor_id
+from perdure_controller.machine.state import Run
 from perdure_protocol.errors import ResourceExhausted
 from perdure_protocol.validation import check_fields
 
@@ -31,7 +32,7 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
             await runs.confirm(workflow)
             return api.ResetWorkflowExecutionResponse(run_id=run_id)
         base = chain[0]
-        if (whole := _caught_up(chain, read)) is None:
+        if _is_later(current, chain) or (whole := _caught_up(chain, read)) is None:
             continue
         async with Confirmed(runs, workflow):
             base.run.advance_to(runs.clock.now())
@@ -46,30 +47,48 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
 
 
 async def _read_chain(context: Context, base: Resident, read: dict[str, list[HistoryEvent]]) -> list[Resident]:
-    """The base run, and those that it continued as."""
+    """The base run, those that it continued as, and the current run if a retry or a reset led to that."""
     chain = [base]
     while True:
         run = chain[-1].run
         events = read.setdefault(run.run_id, [])
         events += await context.events.all(chain[-1], len(events) + 1, chain[-1].durable_event_id)
-        if run.close is None or run.close.event_type != EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW:
+        if run.close is None:
             return chain
         await context.runs.settle(chain[-1].workflow)
         events += await context.events.all(chain[-1], len(events) + 1, run.next_event_id)
-        chain.append(await context.runs.find(run.namespace, run.workflow_id, successor_id(run.close)))
+        if _has_continued(run):
+            chain.append(await context.runs.find(run.namespace, run.workflow_id, successor_id(run.close)))
+            continue
+        _, current = await context.runs.open(run.namespace, run.workflow_id)
+        if current is None or not _is_later(current, chain):
+            return chain
+        chain.append(current)
+
+
+def _has_continued(run: Run) -> bool:
+    return bool(run.close and run.close.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW)
+
+
+def _is_later(current: Resident | None, chain: list[Resident]) -> bool:
+    last = chain[-1].run
+    return bool(
+        current
+        and current.run.run_id != last.run_id
+        and current.run.options.first_execution_run_id == last.options.first_execution_run_id
+    )
 
 
 def _caught_up(
     chain: list[Resident], read: dict[str, list[HistoryEvent]]
 ) -> tuple[list[HistoryEvent], list[HistoryEvent]] | None:
-    """The base's events and all later ones, buffered too; None if there is more to read from the store."""
+    """The base's events and those of the later runs; None if there is more to read from the store."""
     last = chain[-1].run
     events = read[last.run_id]
     missed = held_from(chain[-1], len(events) + 1)
-    continued = last.close and last.close.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW
     in_memory = chain[0].is_current_copy and chain[-1].is_current_copy
-    if continued or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:
+    if _has_continued(last) or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:
         return None
     events += missed
-    later = [event for resident in chain[1:] for event in read[resident.run.run_id]]
-    return read[chain[0].run.run_id], [*later, *last.buffered]
+    later = [event for resident in chain[1:] for event in (*read[resident.run.run_id], *resident.run.buffered)]
+    return read[chain[0].run.run_id], later

@@ -1,13 +1,12 @@
 """What callers and other runs do to a run from outside: signal, cancel, terminate, pause, delete."""
 
-import contextlib
 from collections.abc import Callable
 
 from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import Context
-from perdure_controller.machine import children, closing, signals
+from perdure_controller.machine import closing, signals
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
 from perdure_protocol.proto import roles_pb2 as roles
@@ -131,17 +130,3 @@ async def deliver(context: Context, request: roles.DeliverRequest) -> roles.Deli
 
 def _denied(request: roles.DeliverRequest) -> PermissionDenied:
     return PermissionDenied(f"Namespace {request.namespace} has no such workflow that the sender may reach.")
-
-
-async def child_closed(context: Context, request: roles.ReportChildClosedRequest) -> roles.ReportChildClosedResponse:
-    def record(run: Run) -> str:
-        children.record_closed(run, request)
-        return run.progress.reset_run_id
-
-    parent = request.parent
-    run_id = parent.execution.run_id
-    with contextlib.suppress(NotFound):
-        # After a reset, it is the new run that waits for the child.
-        while run_id:
-            run_id = await context.runs.update(parent.namespace, parent.execution.workflow_id, run_id, record)
-    return roles.ReportChildClosedResponse()

@@ -75,9 +75,15 @@ def _closed(run: Run, event: HistoryEvent) -> None:
     run.timer_ids.clear()
     run.effects.summary = True
     for id, child in run.children.items():
-        policy = child.initiated.start_child_workflow_execution_initiated_event_attributes.parent_close_policy
-        if policy != ParentClosePolicy.PARENT_CLOSE_POLICY_ABANDON:
+        asked = child.initiated.start_child_workflow_execution_initiated_event_attributes
+        if asked.parent_close_policy == ParentClosePolicy.PARENT_CLOSE_POLICY_ABANDON:
+            continue
+        if asked.workflow_task_completed_event_id == getattr(
+            attributes_of(event), "workflow_task_completed_event_id", 0
+        ):
             run.outbox.pop(id, None)
+        else:
+            # A start that may have been sent stays owed. The policy follows its answer, so it cannot overtake it.
             run.outbox[-id] = child.initiated
     if run.options.HasField("parent_workflow_execution") and not successor_id(event):
         run.outbox[event.event_id] = event
@@ -180,6 +186,9 @@ def _child_started(run: Run, event: HistoryEvent) -> None:
     run.outbox.pop(id, None)
     if child := run.children.get(id):
         child.started = event
+        if event.event_id and run.is_copy:
+            # The child may have reported to another run, so this one asks after it.
+            run.outbox[event.event_id] = event
 
 
 @_on("START_CHILD_WORKFLOW_EXECUTION_FAILED")
@@ -187,7 +196,8 @@ def _child_started(run: Run, event: HistoryEvent) -> None:
 def _child_closed(run: Run, event: HistoryEvent) -> None:
     id = attributes_of(event).initiated_event_id
     run.outbox.pop(id, None)
-    run.children.pop(id, None)
+    if (child := run.children.pop(id, None)) and child.started:
+        run.outbox.pop(child.started.event_id, None)
 
 
 @_on("SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED", "REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED")

@@ -2,6 +2,7 @@
 
 from google.protobuf.message import Message
 from temporalio.api.command.v1 import StartChildWorkflowExecutionCommandAttributes
+from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy, StartChildWorkflowExecutionFailedCause
 from temporalio.api.history import v1 as events
 
@@ -68,13 +69,25 @@ def record_closed(run: Run, report: ReportChildClosedRequest) -> None:
         # A quick child can finish before its parent has heard that it started.
         record_started(run, child, report.first_run_id)
     if child.started is not None and first_run_id(child) == report.first_run_id:
-        outcome: Message = recast(
-            attributes_of(report.close_event),
-            _OUTCOMES[report.close_event.event_type],
-            namespace=options_of(child).namespace,
-            workflow_execution=report.child,
-            workflow_type=options_of(child).workflow_type,
-            initiated_event_id=child.initiated.event_id,
-            started_event_id=child.started.event_id,
-        )
-        workflow_tasks.notify(run, outcome)
+        _record_outcome(run, child, report.child, report.close_event)
+
+
+def record_gone(run: Run, child: Child) -> None:
+    """The child has been purged or has expired, and its report went to another run."""
+    close = events.HistoryEvent(event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED)
+    close.workflow_execution_terminated_event_attributes.SetInParent()
+    execution = WorkflowExecution(workflow_id=options_of(child).workflow_id, run_id=first_run_id(child))
+    _record_outcome(run, child, execution, close)
+
+
+def _record_outcome(run: Run, child: Child, last_run: WorkflowExecution, close: events.HistoryEvent) -> None:
+    outcome: Message = recast(
+        attributes_of(close),
+        _OUTCOMES[close.event_type],
+        namespace=options_of(child).namespace,
+        workflow_execution=last_run,
+        workflow_type=options_of(child).workflow_type,
+        initiated_event_id=child.initiated.event_id,
+        started_event_id=child.started.event_id if child.started else 0,
+    )
+    workflow_tasks.notify(run, outcome)

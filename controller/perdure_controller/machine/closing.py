@@ -148,6 +148,8 @@ def _follow(run: Run, options: Options, delay: int) -> str:
     # Derived from this run's random id, so that the state machine needs no randomness.
     successor = starting.heir(run, starting.new_run_id(run.now, run.run_id))
     starting.begin(successor, options, delay)
+    if run.paused:
+        history.append(successor, events.WorkflowExecutionPausedEventAttributes()).worker_may_ignore = True
     places.inherit(successor, run)
     workflow_tasks.wake(successor)
     run.effects.successor = successor

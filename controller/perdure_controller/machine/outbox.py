@@ -13,11 +13,18 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.machine import children, versioning, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
-from perdure_protocol.errors import AlreadyExists, CallError, PermissionDenied
-from perdure_protocol.proto.roles_pb2 import DeliverRequest, Parent, ReportChildClosedRequest, StartChildRequest
+from perdure_protocol.errors import AlreadyExists, CallError, NotFound, PermissionDenied
+from perdure_protocol.proto.roles_pb2 import (
+    AskAfterChildRequest,
+    AskAfterChildResponse,
+    DeliverRequest,
+    Parent,
+    ReportChildClosedRequest,
+    StartChildRequest,
+)
 from perdure_protocol.protos import recast
 
-Message = StartChildRequest | DeliverRequest | ReportChildClosedRequest
+Message = StartChildRequest | DeliverRequest | ReportChildClosedRequest | AskAfterChildRequest
 
 _IDENTITY = "history-service"
 
@@ -35,11 +42,14 @@ def target(run: Run, event: events.HistoryEvent) -> tuple[str, str]:
 def message(run: Run, key: int) -> Message:
     event = run.outbox[key]
     if event is run.close:
-        return _report(run, event)
-    sender = Parent(
-        namespace=run.namespace, execution=run.execution, initiated_event_id=event.event_id, depth=run.depth
-    )
-    request_id = f"{run.run_id}:{key}"
+        return report(run, event)
+    if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
+        namespace, id = target(run, event)
+        first_run_id = attributes_of(event).workflow_execution.run_id
+        return AskAfterChildRequest(namespace=namespace, workflow_id=id, first_run_id=first_run_id)
+    author = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.author_of(event.event_id))
+    sender = Parent(namespace=run.namespace, execution=author, initiated_event_id=event.event_id, depth=run.depth)
+    request_id = f"{author.run_id}:{key}"
     if key < 0:
         return _close_child(run, sender)
     if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
@@ -62,15 +72,26 @@ def message(run: Run, key: int) -> Message:
     return delivery
 
 
-def settle(run: Run, key: int, refusal: CallError | None, started_run_id: str = "") -> None:
+def settle(run: Run, key: int, answer: object) -> None:
+    """The answer is the receiver's response, or its refusal."""
     event = run.outbox.get(key)
     if event is None:
         return
+    refusal = answer if isinstance(answer, CallError) else None
     if run.close is not None:
         discard(run, key)
+        if refusal and key in run.children:
+            # Whatever has that id is not this child.
+            discard(run, -key)
+    elif event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
+        discard(run, key)
+        if isinstance(answer, NotFound):
+            children.record_gone(run, run.children[attributes_of(event).initiated_event_id])
+        elif isinstance(answer, AskAfterChildResponse) and answer.HasField("report"):
+            children.record_closed(run, answer.report)
     elif child := run.children.get(key):
-        if refusal is None:
-            children.record_started(run, child, started_run_id)
+        if isinstance(answer, api.StartWorkflowExecutionResponse):
+            children.record_started(run, child, answer.run_id)
         else:
             cause = "WORKFLOW_ALREADY_EXISTS" if isinstance(refusal, AlreadyExists) else "NAMESPACE_NOT_FOUND"
             name = f"START_CHILD_WORKFLOW_EXECUTION_FAILED_CAUSE_{cause}"
@@ -92,8 +113,8 @@ def settle(run: Run, key: int, refusal: CallError | None, started_run_id: str = 
 
 
 def discard(run: Run, key: int) -> None:
-    del run.outbox[key]
-    run.change().delivered.append(key)
+    if run.outbox.pop(key, None):
+        run.change().delivered.append(key)
 
 
 def inherit_priority(own: Priority, parents: Priority) -> Priority:
@@ -149,7 +170,7 @@ def _close_child(run: Run, sender: Parent) -> DeliverRequest:
     return delivery
 
 
-def _report(run: Run, close: events.HistoryEvent) -> ReportChildClosedRequest:
+def report(run: Run, close: events.HistoryEvent) -> ReportChildClosedRequest:
     options = run.options
     return ReportChildClosedRequest(
         parent=Parent(
@@ -165,7 +186,7 @@ def _report(run: Run, close: events.HistoryEvent) -> ReportChildClosedRequest:
 
 def _child_run_id(run: Run, workflow_id: str) -> str:
     """A reset gives the parent a new run id, so its children are then known by their own."""
-    if run.options.original_execution_run_id == run.run_id:
+    if not run.is_copy:
         return ""
     named = (child for child in run.children.values() if children.options_of(child).workflow_id == workflow_id)
     return next(map(children.first_run_id, named), "")

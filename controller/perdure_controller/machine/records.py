@@ -51,6 +51,8 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
     by_id = {event.event_id: event for event in kept if event.event_id}
     # Applying those events puts these back in the outbox, unless they are marked.
     once_owed = [*run.children, *(-id for id in run.children), *([run.close.event_id] if run.close else [])]
+    if run.is_copy:
+        once_owed += [child.started.event_id for child in run.children.values() if child.started]
     return Record(
         version=run.version,
         events=[by_id[id] for id in sorted(by_id)],

@@ -62,7 +62,7 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
         raise FailedPrecondition(f"The source's child {id} began before that step and has not finished.")
     resetting.resume(run)
     if run.next_event_id > cut + 1:
-        workflow_tasks.schedule(run)
+        workflow_tasks.wake(run)
     return run
 
 

@@ -1,6 +1,6 @@
 """A reset begins a new run from the middle of an old one's history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from temporalio.api.enums.v1 import EventType, UpdateAdmittedEventOrigin, VersioningBehavior
 from temporalio.api.enums.v1 import ResetReapplyExcludeType as Exclude
@@ -10,16 +10,20 @@ from temporalio.api.failure.v1 import Failure, ResetWorkflowFailureInfo
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import children, closing, history, outbox, places, starting, workflow_tasks
-from perdure_controller.machine.applying import attributes_of
-from perdure_controller.machine.state import Child, Run
+from perdure_controller.machine import activities, closing, history, outbox, places, starting, workflow_tasks
+from perdure_controller.machine.applying import attributes_of, digest
+from perdure_controller.machine.state import Run
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.proto.records_pb2 import Author, WorkflowTask
 from perdure_protocol.protos import timestamp, wait_of
 from perdure_protocol.rules import Rules
 
 _TASK_ENDINGS = frozenset(
     EventType.Value(f"EVENT_TYPE_WORKFLOW_TASK_{how}") for how in ("COMPLETED", "FAILED", "TIMED_OUT")
+)
+_DELIVERIES = (
+    EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_SIGNALED,
+    EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_CANCEL_REQUESTED,
 )
 _CHILD_NEWS = frozenset(
     number for name, number in EventType.items() if name.startswith("EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_")
@@ -35,12 +39,13 @@ def reset(
     run_id: str,
     rules: Rules,
 ) -> Run:
-    """`later_events` are those of the runs that went on from the base. The current run is terminated."""
+    """`later_events` are those of the runs that came after the base. The current run is terminated."""
     cut = request.workflow_task_finish_event_id - 1
     last = len(base_events) - (base.close is not None)
     if not 1 <= cut <= last:
         raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {last + 1}.")
     run = starting.heir(current, run_id)
+    run.progress.authors.extend(_authors(base, cut))
     task = copy(run, base_events[:cut])
     if task is None:
         raise InvalidArgument(f"Event {cut + 1} does not start or end a workflow task, so it is no place for a reset.")
@@ -54,17 +59,17 @@ def reset(
     history.append(run, ending)
 
     excluded = _excluded(request)
-    for event in base_events[cut:]:
-        _reapply_child_news(run, event)
+    for event in (*base_events[cut:], *base.buffered):
+        _reapply_answer(run, event)
         _reapply(run, event, excluded)
-    for event in later_events:
+    for event in _unseen(base, later_events):
         _reapply(run, event, excluded)
     resume(run)
     if current.close is None:
         places.inherit(run, current)
     else:
         places.queue_up(run, rules)
-    workflow_tasks.schedule(run)
+    workflow_tasks.wake(run)
     _replace(base, current, run, request)
     return run
 
@@ -75,8 +80,10 @@ def resume(run: Run) -> None:
         raise InvalidArgument("The workflow closed in the same task, so it cannot go on from there.")
     if run.paused:
         history.append(run, events.WorkflowExecutionUnpausedEventAttributes()).worker_may_ignore = True
-    for activity in run.activities.values():
+    for activity in list(run.activities.values()):
         run.change_activity(activity)
+        if activity.progress.cancel_requested_event_id:
+            activities.confirm_canceled(run, activity, None, "")
     if whole := wait_of(run.options.workflow_execution_timeout):
         run.options.workflow_execution_expiration_time.CopyFrom(timestamp(run.now + whole))
     starting.set_timeout(run, run.now, whole and run.now + whole)
@@ -100,6 +107,22 @@ def copy(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask | None:
                 run.progress.versioning.behavior = completed.versioning_behavior
                 run.progress.versioning.deployment_version.CopyFrom(completed.deployment_version)
     return task
+
+
+def _authors(base: Run, cut: int) -> list[Author]:
+    earlier = [author for author in base.progress.authors if author.last_event_id < cut]
+    return [*earlier, Author(run_id=base.author_of(cut), last_event_id=cut)]
+
+
+def _unseen(base: Run, later_events: Sequence[events.HistoryEvent]) -> Iterator[events.HistoryEvent]:
+    """A run that an earlier reset made has copies of other runs' signals."""
+    seen = set(base.request_digests)
+    for event in later_events:
+        if request_id := event.workflow_execution_signaled_event_attributes.request_id:
+            if digest(request_id) in seen:
+                continue
+            seen.add(digest(request_id))
+        yield event
 
 
 def _excluded(request: api.ResetWorkflowExecutionRequest) -> set[int]:
@@ -127,9 +150,11 @@ def _reapply(run: Run, event: events.HistoryEvent, excluded: set[int]) -> None:
             history.append(run, events.WorkflowExecutionUpdateAdmittedEventAttributes(request=request, origin=origin))
 
 
-def _reapply_child_news(run: Run, event: events.HistoryEvent) -> None:
-    """Children begun before the cut are not begun again, so the new run must hear what became of them."""
-    if event.event_type in _CHILD_NEWS and (child := run.children.get(attributes_of(event).initiated_event_id)):
+def _reapply_answer(run: Run, event: events.HistoryEvent) -> None:
+    """Children and messages from before the cut are not begun again, so the new run must hear what became of them."""
+    if event.event_type in _DELIVERIES and attributes_of(event).initiated_event_id in run.outbox:
+        history.append(run, attributes_of(event))
+    elif event.event_type in _CHILD_NEWS and (child := run.children.get(attributes_of(event).initiated_event_id)):
         started = child.started
         copy = history.append(run, attributes_of(event))
         if started is not None:
@@ -143,13 +168,9 @@ def _replace(base: Run, current: Run, run: Run, request: api.ResetWorkflowExecut
         return
     closing.terminate(current, api.TerminateWorkflowExecutionRequest(reason=request.reason, identity=request.identity))
     # The parent goes on waiting, for the new run, and so do the children that the new run keeps.
-    kept = {_identity(child) for child in run.children.values()}
-    for key, event in list(current.outbox.items()):
-        same_chain = current.options.first_execution_run_id == run.options.first_execution_run_id
-        child = current.children.get(-key)
-        if (event is current.close and same_chain) or (child and _identity(child) in kept):
-            outbox.discard(current, key)
-
-
-def _identity(child: Child) -> tuple[str, str]:
-    return children.options_of(child).workflow_id, children.first_run_id(child)
+    if current.options.first_execution_run_id == run.options.first_execution_run_id:
+        outbox.discard(current, current.next_event_id - 1)
+    for id in run.children:
+        if run.author_of(id) == current.author_of(id):
+            outbox.discard(current, id)
+            outbox.discard(current, -id)

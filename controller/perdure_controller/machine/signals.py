@@ -30,13 +30,11 @@ def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: Workfl
     # Without this wait, a stream of signals would void every try at closing or continuing as new.
     if task and task.started_event_id and (run.progress.close_attempted or len(run.buffered) >= limits.BUFFERED_EVENTS):
         raise Busy
-    workflow_tasks.notify(run, signal_event(request, sender)).links.extend(request.links)
-
-
-def signal_event(
-    request: api.SignalWorkflowExecutionRequest, sender: WorkflowExecution | None = None
-) -> events.WorkflowExecutionSignaledEventAttributes:
-    return recast(request, events.WorkflowExecutionSignaledEventAttributes, external_workflow_execution=sender)
+    signaled = recast(request, events.WorkflowExecutionSignaledEventAttributes, external_workflow_execution=sender)
+    if not signaled.request_id:
+        # A reset tells signals from their copies by it.
+        signaled.request_id = f"{run.run_id}/{run.progress.transitions}"
+    workflow_tasks.notify(run, signaled).links.extend(request.links)
 
 
 def check_room(run: Run) -> None:

@@ -125,6 +125,15 @@ class Run:
     def execution(self) -> WorkflowExecution:
         return WorkflowExecution(workflow_id=self.workflow_id, run_id=self.run_id)
 
+    @property
+    def is_copy(self) -> bool:
+        """A reset or a rerun made it."""
+        return self.options.original_execution_run_id != self.run_id
+
+    def author_of(self, event_id: int) -> str:
+        """The run that first wrote the event. Other runs know what it asks of them by that run's id."""
+        return next((each.run_id for each in self.progress.authors if event_id <= each.last_event_id), self.run_id)
+
     def advance_to(self, now: int) -> None:
         """A run's time never goes back, though hosts' clocks differ."""
         latest = self.progress.time

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import defaultdict
+from typing import Any
 
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
 from perdure_controller.machine import outbox
 from perdure_protocol import calls
 from perdure_protocol.background import Background, log_failure
-from perdure_protocol.endpoint import Endpoint, Routes
+from perdure_protocol.endpoint import Call, Endpoint, Routes
 from perdure_protocol.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -17,12 +18,13 @@ from perdure_protocol.errors import (
     NotFound,
     PermissionDenied,
 )
-from perdure_protocol.proto.roles_pb2 import DeliverRequest, StartChildRequest
 
 log = logging.getLogger(__name__)
 
 _REFUSALS = (AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied)
 _LONGEST_PAUSE = 5
+_SENT: list[Call[Any, Any]] = [calls.START_CHILD, calls.DELIVER, calls.REPORT_CHILD_CLOSED, calls.ASK_AFTER_CHILD]
+_CALLS = {call.request: call for call in _SENT}
 
 
 class OutboxQueue:
@@ -67,18 +69,12 @@ class OutboxQueue:
 
     async def _send(self, resident: Resident, key: int, endpoint: Endpoint) -> None:
         message = outbox.message(resident.run, key)
-        refusal, run_id = None, ""
         try:
-            if isinstance(message, StartChildRequest):
-                run_id = (await endpoint.call(calls.START_CHILD, message)).run_id
-            elif isinstance(message, DeliverRequest):
-                await endpoint.call(calls.DELIVER, message)
-            else:
-                await endpoint.call(calls.REPORT_CHILD_CLOSED, message)
-        except _REFUSALS as error:
-            refusal = error
+            answer = await endpoint.call(_CALLS[type(message)], message)
+        except _REFUSALS as refusal:
+            answer = refusal
         if resident.is_current_copy:
-            self._runs.apply(resident, lambda run: outbox.settle(run, key, refusal, run_id))
+            self._runs.apply(resident, lambda run: outbox.settle(run, key, answer))
 
 
 def _new_keys(resident: Resident) -> list[int]:

@@ -38,20 +38,20 @@ class Purger:
 
     async def purge_children(self, resident: Resident, *, force: bool, dry_run: bool) -> int:
         run = resident.run
-        children: dict[tuple[str, str], None] = {}
+        children: dict[tuple[str, str, str], None] = {}
         # A damaged run can be purged, but only with the children that can still be found.
         with contextlib.suppress(FailedPrecondition, NotFound):
             async for event in self._events.between(resident, 1, resident.durable_event_id):
                 if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
                     asked = event.start_child_workflow_execution_initiated_event_attributes
-                    children[asked.namespace, asked.workflow_id] = None
+                    children[asked.namespace, asked.workflow_id, run.author_of(event.event_id)] = None
         slots = asyncio.Semaphore(_CHILDREN_AT_ONCE)
 
-        async def purge(namespace: str, id: str) -> int:
+        async def purge(namespace: str, id: str, parent_run_id: str) -> int:
             request = PurgeRequest(
                 namespace=namespace,
                 workflow_id=id,
-                parent_run_id=run.run_id,
+                parent_run_id=parent_run_id,
                 recursive=True,
                 force=force,
                 dry_run=dry_run,

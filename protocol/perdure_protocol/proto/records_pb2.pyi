@@ -141,6 +141,7 @@ class Progress(_message.Message):
     RESET_RUN_ID_FIELD_NUMBER: _builtins.int
     VERSIONING_FIELD_NUMBER: _builtins.int
     PLACES_FIELD_NUMBER: _builtins.int
+    AUTHORS_FIELD_NUMBER: _builtins.int
     transitions: _builtins.int
     time: _builtins.int
     previous_started_event_id: _builtins.int
@@ -163,6 +164,10 @@ class Progress(_message.Message):
     def versioning(self) -> _message_pb2_2.WorkflowExecutionVersioningInfo: ...
     @_builtins.property
     def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___Place]: ...
+    @_builtins.property
+    def authors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Author]:
+        """The runs whose events a reset copied into this one, oldest first."""
+
     def __init__(
         self,
         *,
@@ -179,14 +184,37 @@ class Progress(_message.Message):
         reset_run_id: _builtins.str = ...,
         versioning: _message_pb2_2.WorkflowExecutionVersioningInfo | None = ...,
         places: _abc.Iterable[Global___Place] | None = ...,
+        authors: _abc.Iterable[Global___Author] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_attempted", b"close_attempted", "first_task_at", b"first_task_at", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "close_attempted", b"close_attempted", "first_task_at", b"first_task_at", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class Author(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    LAST_EVENT_ID_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    last_event_id: _builtins.int
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        last_event_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_event_id", b"last_event_id", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Author: _TypeAlias = Author  # noqa: Y015
 
 @_typing.final
 class Purge(_message.Message):

@@ -504,6 +504,55 @@ class ReportChildClosedResponse(_message.Message):
 Global___ReportChildClosedResponse: _TypeAlias = ReportChildClosedResponse  # noqa: Y015
 
 @_typing.final
+class AskAfterChildRequest(_message.Message):
+    """From a run that a reset made. The child may have given its report to an earlier run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    WORKFLOW_ID_FIELD_NUMBER: _builtins.int
+    FIRST_RUN_ID_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    workflow_id: _builtins.str
+    first_run_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        workflow_id: _builtins.str = ...,
+        first_run_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_run_id", b"first_run_id", "namespace", b"namespace", "workflow_id", b"workflow_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AskAfterChildRequest: _TypeAlias = AskAfterChildRequest  # noqa: Y015
+
+@_typing.final
+class AskAfterChildResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def report(self) -> Global___ReportChildClosedRequest:
+        """Absent while the child is open."""
+
+    def __init__(
+        self,
+        *,
+        report: Global___ReportChildClosedRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AskAfterChildResponse: _TypeAlias = AskAfterChildResponse  # noqa: Y015
+
+@_typing.final
 class AdmitRequest(_message.Message):
     """Tells a queued workflow that it has been given a place under a concurrency limit."""
 

@@ -185,7 +185,7 @@ class Workflow:
     def reset(self, event_id, **fields):
         request = api.ResetWorkflowExecutionRequest(workflow_task_finish_event_id=event_id, reason="Again", **fields)
         run = self._run
-        return Workflow(self._step(resetting.reset, run, request, self.history[:], run.buffered[:], "reset", Rules()))
+        return Workflow(self._step(resetting.reset, run, request, self.history[:], [], "reset", Rules()))
 
     # The worker
 
@@ -255,9 +255,13 @@ class Workflow:
         message = self.owed()[0]
         return _begin(starting.start(message.start, "child-run", self.now, message))
 
-    def hear_answer(self, refusal=None):
+    def hear_answer(self, answer=None):
         """To the first message that is owed."""
-        self._step(outbox.settle, next(iter(self._run.outbox)), refusal, "child-run")
+        self._step(
+            outbox.settle,
+            next(iter(self._run.outbox)),
+            answer or api.StartWorkflowExecutionResponse(run_id="child-run"),
+        )
 
     def hear_report(self, report):
         self._step(children.record_closed, report)

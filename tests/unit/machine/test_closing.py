@@ -122,3 +122,15 @@ def test_each_cron_run_gets_the_last_result_and_any_failure_since():
 
     options = workflow.successor.last("ExecutionStarted")
     assert (value_of(options.last_completion_result), options.HasField("continued_failure")) == ("third", False)
+
+
+def test_a_suspension_outlasts_a_timeout_and_its_retry():
+    workflow = started(workflow_run_timeout=60, retry_policy={"maximum_attempts": 3})
+    workflow.pause()
+    workflow.wait(60)
+    retry = workflow.successor
+    retry.wait(5)
+    retry.reload()
+    assert retry.offers() == []
+    retry.unpause()
+    assert retry.offers() == ["orders"]

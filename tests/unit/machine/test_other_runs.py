@@ -101,6 +101,29 @@ def test_a_closed_parent_owes_its_child_the_policy_until_it_is_answered(policy, 
     assert (parent.news(), parent.owed()) == ("ExecutionTerminated", [])
 
 
+def test_a_start_that_may_have_been_sent_comes_before_the_policy():
+    parent = started(start_child())
+    (start,) = parent.owed()
+    parent.terminate()
+    parent.reload()
+    assert parent.owed()[0] == start
+    parent.hear_answer()
+    parent.reload()
+    assert [message.WhichOneof("message") for message in parent.owed()] == ["terminate"]
+
+
+def test_no_policy_is_sent_to_whatever_holds_the_id_of_a_refused_child():
+    parent = started(start_child())
+    parent.terminate()
+    parent.hear_answer(AlreadyExists("Taken"))
+    parent.reload()
+    assert parent.owed() == []
+
+
+def test_a_child_never_starts_if_its_parent_closed_in_the_same_task():
+    assert started(start_child(), complete_workflow()).owed() == []
+
+
 def test_an_abandoned_child_starts_though_its_parent_closed_in_the_same_task():
     parent = started(start_child(parent_close_policy="PARENT_CLOSE_POLICY_ABANDON"), complete_workflow())
     assert parent.start_child().offers() == ["orders"]

@@ -1,13 +1,16 @@
 import pytest
 
 from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.roles_pb2 import AskAfterChildResponse
 from tests.support.temporal_messages import (
     accept,
+    cancel_activity,
     complete_workflow,
     continue_as_new,
     names,
     respond,
     schedule_activity,
+    signal_other,
     start_child,
     start_timer,
 )
@@ -81,10 +84,49 @@ def test_a_child_from_before_the_reset_point_is_neither_ended_nor_started_again(
     old.hear_answer()
     old.run_task()
     new = old.reset(9)
-    assert (old.owed(), new.owed()) == ([], [])
+    new.reload()
+    assert (old.owed(), [question.first_run_id for question in new.owed()]) == ([], [child.run_id])
+    new.hear_answer(AskAfterChildResponse())
+    new.reload()
+    assert new.owed() == []
     child.run_task(complete_workflow())
     new.hear_report(*child.owed())
     assert names(new.history[-1:]) == "ChildWorkflowExecutionCompleted"
+
+
+def test_a_childs_outcome_that_was_waiting_for_a_task_to_end_is_kept():
+    old = started(start_child())
+    child = old.start_child()
+    old.hear_answer()
+    old.take_task()
+    child.run_task(complete_workflow())
+    old.hear_report(*child.owed())
+    new = old.reset(9)
+    assert (names(new.history[-2:]), new.owed()) == ("ChildWorkflowExecutionCompleted TaskScheduled", [])
+
+
+def test_an_unanswered_message_keeps_its_request_id_through_resets():
+    old = started(start_child(), signal_other("other"))
+    before = old.owed()
+    old.signal()
+    old.run_task()
+    new = old.reset(10)
+    new.reload()
+    assert [message.request_id for message in (new.owed()[0].start, new.owed()[1].signal)] == [
+        message.request_id for message in (before[0].start, before[1].signal)
+    ]
+
+
+def test_an_activity_that_was_asked_to_cancel_does_not_run_again():
+    old = started(schedule_activity())
+    old.take_activity()
+    old.signal()
+    old.run_task(cancel_activity(5))
+    old.signal()
+    old.run_task()
+    new = old.reset(len(old.history))
+    assert names(new.history[-2:]) == "ActivityTaskCanceled TaskScheduled"
+    assert not new.describe().pending_activities
 
 
 def test_a_child_from_after_the_reset_point_ends_with_the_old_run():
