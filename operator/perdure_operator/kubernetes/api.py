@@ -103,7 +103,8 @@ class Api(Protocol):
 
     async def get(self, kind: Kind, key: Key) -> Resource | None: ...
 
-    async def list_unfinished(self, kind: Kind, namespace: str) -> list[Resource]: ...
+    async def list_unfinished(self, kind: Kind, namespace: str, *, only_new: bool) -> list[Resource]:
+        """A new resource has no phase yet."""
 
     async def create(self, kind: Kind, body: Json) -> Resource:
         """Raises Stale if the name is taken."""

@@ -42,8 +42,8 @@ class ClusterApi:
         except Stale:
             return None
 
-    async def list_unfinished(self, kind: Kind, namespace: str) -> list[Resource]:
-        return await self._list(kind, _path(kind, namespace), {})
+    async def list_unfinished(self, kind: Kind, namespace: str, *, only_new: bool) -> list[Resource]:
+        return await self._list(kind, _path(kind, namespace), {"fieldSelector": "status.phase="} if only_new else {})
 
     async def survey_unfinished(self, kind: Kind) -> list[Resource]:
         """In all namespaces. It comes from the API server's cache, so it is cheap, and may be behind."""
@@ -51,7 +51,7 @@ class ClusterApi:
 
     async def _list(self, kind: Kind, path: str, query: dict[str, str]) -> list[Resource]:
         selector = ",".join(f"status.phase!={phase}" for phase in kind.final_phases)
-        listed = await self._request("GET", path, query=query | {"fieldSelector": selector})
+        listed = await self._request("GET", path, query={"fieldSelector": selector} | query)
         return [received(kind, body) for body in listed["items"]]
 
     async def create(self, kind: Kind, body: Json) -> Resource:

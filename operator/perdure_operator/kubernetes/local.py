@@ -35,11 +35,9 @@ class LocalApi:
     async def get(self, kind: Kind, key: Key) -> Resource | None:
         return self._resources.get((kind, key))
 
-    async def list_unfinished(self, kind: Kind, namespace: str) -> list[Resource]:
-        resources = self._resources.values()
-        return [
-            each for each in resources if (each.kind, each.key.namespace) == (kind, namespace) and not each.finished
-        ]
+    async def list_unfinished(self, kind: Kind, namespace: str, *, only_new: bool) -> list[Resource]:
+        there = (each for each in self._resources.values() if (each.kind, each.key.namespace) == (kind, namespace))
+        return [each for each in there if not ("phase" in each.status if only_new else each.finished)]
 
     async def create(self, kind: Kind, body: Json) -> Resource:
         if (kind, Resource(kind, body).key) in self._resources:

@@ -7,6 +7,7 @@ from perdure_operator.kubernetes.api import Key, Resource, nanoseconds_at
 from perdure_operator.kubernetes.claims import workflow_id_of
 from perdure_operator.kubernetes.context import Context
 from perdure_operator.kubernetes.follower import first_run_id_of, has_ended, look_up, run_id_of
+from perdure_operator.kubernetes.signal_lines import Lines, created_at, target_of
 from perdure_operator.kubernetes.starting import IDENTITY, json_payloads
 from perdure_operator.kubernetes.verdict import Halt, pending
 from perdure_operator.kubernetes.work_queue import WorkQueue
@@ -31,6 +32,7 @@ class Signals:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._engine, self._cache = context.engine, context.cache
+        self._lines = Lines(self._cache)
         self._awaited: set[Key] = set()
         self.queue = WorkQueue(f"{SIGNAL.name} to", self._reconcile, context.background)
         self._cache.listen(SIGNAL, self._signal_changed)
@@ -40,7 +42,8 @@ class Signals:
         if resource.finished:
             self._cache.forget(resource)
         else:
-            self.queue.mark(_target_of(resource))
+            self._lines.note(resource)
+            self.queue.mark(target_of(resource))
 
     def _execution_changed(self, resource: Resource) -> None:
         for target in (resource.key, Key(resource.key.namespace, workflow_id_of(resource))):
@@ -49,23 +52,24 @@ class Signals:
 
     async def _reconcile(self, target: Key) -> float | None:
         self._awaited.add(target)
-        # Not from the watch, which can bring a later signal before an earlier one.
-        listed = await self._cache.api.list_unfinished(SIGNAL, target.namespace)
         waiting: list[Resource] = []
-        for resource in sorted((each for each in listed if _target_of(each) == target), key=_place_in_line):
-            if not (await self._attempt(resource, behind=waiting[0] if waiting else None)).finished:
+        # The ways of naming the target that have found nothing, so that the rest of the line need not ask again.
+        absent: set[bool] = set()
+        for resource in await self._lines.of(target):
+            if not (await self._attempt(resource, waiting[0] if waiting else None, absent)).finished:
                 waiting.append(resource)
         if not waiting:
+            self._lines.tidy(target)
             self._awaited.discard(target)
             return None
-        age = (self._context.clock.now() - _created_at(waiting[-1])) / SECOND
+        age = (self._context.clock.now() - created_at(waiting[-1])) / SECOND
         return min(max(age / 10, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
 
-    async def _attempt(self, resource: Resource, behind: Resource | None) -> Resource:
+    async def _attempt(self, resource: Resource, behind: Resource | None, absent: set[bool]) -> Resource:
         try:
             spec = parse(SignalSpec, resource.spec)
             if "runId" not in resource.status:
-                run = await self._find_target(resource, spec)
+                run = await self._find_target(resource, spec, absent)
                 if behind:
                     raise Halt(pending("Queued", f"The signal {behind.key.name} goes first."))
                 # Recorded first, so that after a crash the signal cannot go to a later workflow with the same id.
@@ -81,23 +85,17 @@ class Signals:
         delivered = Verdict("Delivered", "Delivered", message, ready=True)
         return await self._report(resource, delivered, deliveryTime=time_text(self._context.clock.now()))
 
-    async def _find_target(self, resource: Resource, spec: SignalSpec) -> RunStatus:
+    async def _find_target(self, resource: Resource, spec: SignalSpec, absent: set[bool]) -> RunStatus:
         """Its open run. Raises Halt."""
-        target = _target_of(resource)
-        run, started_at = None, 0
-        if spec.workflow_id:
-            run = await look_up(self._engine, *target)
-        elif execution := await self._cache.fetch(EXECUTION, target):
-            if execution.finished:
-                raise Halt(_too_late(target.name))
-            if run_id := execution.status.get("runId"):
-                run = await look_up(self._engine, target.namespace, workflow_id_of(execution), run_id)
-                started_at = nanoseconds_at(execution.status["startTime"])
+        target, by_id = target_of(resource), bool(spec.workflow_id)
+        run, started_at = (None, 0) if by_id in absent else await self._look_up(target, by_id=by_id)
         if run:
             started_at = started_at or run.description.workflow_execution_info.start_time.ToNanoseconds()
+        else:
+            absent.add(by_id)
 
         # The time of creation is cut to the second.
-        expiry = _created_at(resource) + int((spec.wait_for_target.seconds + 1) * SECOND)
+        expiry = created_at(resource) + int((spec.wait_for_target.seconds + 1) * SECOND)
         if (started_at if run else self._context.clock.now()) > expiry:
             raise Halt(failed("Expired", f"The workflow {target.name} did not start within {spec.wait_for_target}."))
         if run is None:
@@ -105,6 +103,18 @@ class Signals:
         if has_ended(run):
             raise Halt(_too_late(target.name))
         return run
+
+    async def _look_up(self, target: Key, *, by_id: bool) -> tuple[RunStatus | None, int]:
+        """With the time at which its resource says that it started. Raises Halt."""
+        if by_id:
+            return await look_up(self._engine, *target), 0
+        execution = await self._cache.fetch(EXECUTION, target)
+        if execution and execution.finished:
+            raise Halt(_too_late(target.name))
+        if execution is None or not (run_id := execution.status.get("runId")):
+            return None, 0
+        run = await look_up(self._engine, target.namespace, workflow_id_of(execution), run_id)
+        return run, nanoseconds_at(execution.status["startTime"])
 
     async def _deliver(self, resource: Resource, spec: SignalSpec) -> None:
         namespace, workflow_id, first_run_id = (
@@ -141,15 +151,3 @@ class Signals:
 
 def _too_late(target: str) -> Verdict:
     return failed("TargetFinished", f"The workflow {target} ended before the signal could be delivered.")
-
-
-def _target_of(resource: Resource) -> Key:
-    return Key(resource.key.namespace, resource.spec.get("workflowId") or resource.spec["executionRef"]["name"])
-
-
-def _created_at(resource: Resource) -> int:
-    return nanoseconds_at(resource.metadata["creationTimestamp"])
-
-
-def _place_in_line(resource: Resource) -> tuple[int, int]:
-    return _created_at(resource), int(resource.status.get("sequence", resource.version))

@@ -108,6 +108,30 @@ async def test_a_signal_is_queued_behind_an_earlier_one_that_waits(cluster, clie
     assert await run.result() == ["a", "b"]
 
 
+async def test_a_signal_that_the_watch_brings_late_still_goes_first(cluster, client):
+    run = await client.start(collect, 3, id="order", task_queue="q")
+    for word in "abc":
+        cluster.listeners = [] if word == "b" else [cluster.reconcilers.cache.saw]
+        await cluster.add(SIGNAL, word, {"workflowId": "order", "signalName": "message", "input": word})
+        if word == "a":
+            await cluster.until(SIGNAL, word, "Delivered")
+    assert await run.result() == ["a", "b", "c"]
+
+
+async def test_waiting_signals_are_not_read_again_for_each_other(cluster, monkeypatch):
+    read, list_unfinished = [], cluster.list_unfinished
+
+    async def counted(*arguments, **options):
+        read.extend(listed := await list_unfinished(*arguments, **options))
+        return listed
+
+    monkeypatch.setattr(cluster, "list_unfinished", counted)
+    for number in range(30):
+        await cluster.add(SIGNAL, f"s{number}", {"workflowId": f"absent{number}", "signalName": "message"})
+        await cluster.until(SIGNAL, f"s{number}", "WaitingForTarget")
+    assert len(read) == 30
+
+
 async def test_a_run_near_a_limit_makes_one_event(cluster, client):
     await cluster.add(POLICY, "tight", {"limits": {"historyEvents": 100}})
     await cluster.until(POLICY, "tight", "Applied")
