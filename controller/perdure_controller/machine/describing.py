@@ -32,7 +32,7 @@ def status(run: Run) -> Status.ValueType:
 def summary(run: Run) -> info.WorkflowExecutionInfo:
     options, execution, started = run.options, run.execution, run.start.event_time
     delay = wait_of(options.first_workflow_task_backoff)
-    if options.original_execution_run_id not in ("", run.run_id):
+    if run.is_copy:
         # A reset or a rerun keeps its source's first event, and began when its own id was made.
         started, delay = timestamp(starting.time_in_run_id(run.run_id)), 0
     found = info.WorkflowExecutionInfo(

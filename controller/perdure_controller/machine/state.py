@@ -128,7 +128,7 @@ class Run:
     @property
     def is_copy(self) -> bool:
         """A reset or a rerun made it."""
-        return self.options.original_execution_run_id != self.run_id
+        return self.options.original_execution_run_id not in ("", self.run_id)
 
     def author_of(self, event_id: int) -> str:
         """The run that first wrote the event. Other runs know what it asks of them by that run's id."""

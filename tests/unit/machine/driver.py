@@ -185,7 +185,8 @@ class Workflow:
     def reset(self, event_id, **fields):
         request = api.ResetWorkflowExecutionRequest(workflow_task_finish_event_id=event_id, reason="Again", **fields)
         run = self._run
-        return Workflow(self._step(resetting.reset, run, request, self.history[:], [], "reset", Rules()))
+        run_id = starting.new_run_id(self.now, run.run_id)
+        return Workflow(self._step(resetting.reset, run, request, self.history[:], [], run_id, Rules()))
 
     # The worker
 
