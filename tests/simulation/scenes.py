@@ -2,8 +2,10 @@
 
 import asyncio
 
+from perdure_protocol import calls
 from tests.simulation.cluster import ALL_ROLES
 from tests.simulation.run import simulate
+from tests.workload import stories
 
 
 def play(scene, hosts=2):
@@ -24,3 +26,21 @@ def play(scene, hosts=2):
 def kill_and_restart(cluster, server):
     server.kill()
     server.start()
+
+
+async def settled(starting):
+    handle = await starting
+    await asyncio.sleep(2)
+    return handle
+
+
+async def reset(client, run, task=2):
+    """To the end of that workflow task. Returns the new run."""
+    old = client.handle(run.id, run_id=run.run_id)
+    reply = await stories.ask(
+        client,
+        calls.RESET,
+        workflow_execution={"workflow_id": run.id, "run_id": run.run_id},
+        workflow_task_finish_event_id=stories.completed_tasks(await old.history())[task - 1],
+    )
+    return client.handle(run.id, run_id=reply.run_id)

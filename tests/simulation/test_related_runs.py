@@ -10,7 +10,7 @@ import perdure
 from perdure_controller.api import starts
 from perdure_protocol import calls
 from perdure_protocol.errors import Unavailable
-from tests.simulation.scenes import kill_and_restart, play
+from tests.simulation.scenes import kill_and_restart, play, reset, settled
 from tests.workload import stories, workflows
 from tests.workload.stories import QUEUE, Story, ask, expect
 
@@ -37,24 +37,6 @@ async def spinner() -> None:
 @pytest.fixture(autouse=True)
 def _serve_these_too(monkeypatch):
     monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, boss, payer, spinner])
-
-
-async def reset(client, run, task=2):
-    """To the end of that workflow task. Returns the new run."""
-    old = client.handle(run.id, run_id=run.run_id)
-    reply = await ask(
-        client,
-        calls.RESET,
-        workflow_execution={"workflow_id": run.id, "run_id": run.run_id},
-        workflow_task_finish_event_id=stories.completed_tasks(await old.history())[task - 1],
-    )
-    return client.handle(run.id, run_id=reply.run_id)
-
-
-async def settled(starting):
-    handle = await starting
-    await asyncio.sleep(2)
-    return handle
 
 
 async def delete(client, run):

@@ -232,6 +232,19 @@ async def reset(story):
     expect(await new.result(), ["before"], "The signals after a reset")
 
 
+async def reset_after_updates(story):
+    """The new run must apply them again, also if it continues as new part-way."""
+    old = await story.start(workflows.counter, [], story.random.choice([2, 100]), False)
+    names = list("abc")
+    for name in names:
+        await old.update(workflows.add, name)
+    new = await _reset_to_task(story, story.client.handle(old.id, run_id=old.run_id), 1)
+    while await old.query(workflows.total) < len(names):
+        await asyncio.sleep(story.longest / 10)
+    await old.signal(workflows.finish)
+    expect(await new.result(), names, "The updates after a reset")
+
+
 async def reset_of_a_parent(story):
     """The new run must hear of the child that the old one asked for."""
     new = await _reset_to_task(story, await story.start(workflows.guardian, story.steps(2)), 2)
@@ -343,6 +356,7 @@ STORIES = [
     replacement,
     retries,
     reset,
+    reset_after_updates,
     reset_of_a_parent,
     rerun,
     suspension,

@@ -10,7 +10,7 @@ from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
 from perdure_protocol.proto.repair_pb2 import RerunRequest
-from perdure_protocol.protos import json_string, recast
+from perdure_protocol.protos import json_string, nanos, recast, wait_of
 
 _TIMER = EventType.EVENT_TYPE_TIMER_STARTED
 _STEPS = (
@@ -29,9 +29,11 @@ _UPDATE_ANSWERS = (
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED,
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_COMPLETED,
 )
+_TIMER_ENDINGS = (EventType.EVENT_TYPE_TIMER_FIRED, EventType.EVENT_TYPE_TIMER_CANCELED)
+# The run that the source continued is kept, as the code may have gone by it.
 _TIES_TO_SOURCE = (
     *("parent_workflow_namespace", "parent_workflow_execution", "parent_initiated_event_id", "root_workflow_execution"),
-    *("continued_execution_run_id", "cron_schedule"),
+    "cron_schedule",
 )
 
 
@@ -51,17 +53,20 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
     if request.HasField("search_attributes"):
         options.search_attributes.MergeFrom(request.search_attributes)
     attributes_of(source[0]).CopyFrom(options)
+    _lengthen_timers(source[: step.event_id - 1], max(run.now - nanos(step.event_time), 0))
     for event in source[step.event_id - 1 : cut]:
         event.event_time.CopyFrom(run.event_time)
 
     resetting.copy(run, source[:cut])
     run.cancel_requested = False
+    resetting.part_ways(run, workflow_tasks.schedule(run), f"From {request.workflow_id}", request.identity)
+    parted = run.next_event_id
     _keep_earlier_results(run, source[cut:], step.event_id)
     if still := [child for child in run.children.values() if child.started is not None]:
         id = attributes_of(still[0].initiated).workflow_id
         raise FailedPrecondition(f"The source's child {id} began before that step and has not finished.")
     resetting.resume(run)
-    if run.next_event_id > cut + 1:
+    if run.next_event_id > parted:
         workflow_tasks.wake(run)
     return run
 
@@ -92,6 +97,15 @@ def _end_of_commands(source: Sequence[events.HistoryEvent], step: events.History
             break
         cut += 1
     return cut
+
+
+def _lengthen_timers(earlier: Sequence[events.HistoryEvent], since_step: int) -> None:
+    """A timer that is running, such as a timeout around the step, keeps the time that it had left."""
+    ended = {attributes_of(event).started_event_id for event in earlier if event.event_type in _TIMER_ENDINGS}
+    for event in earlier:
+        if event.event_type == _TIMER and event.event_id not in ended:
+            length = event.timer_started_event_attributes.start_to_fire_timeout
+            length.FromNanoseconds(wait_of(length) + since_step)
 
 
 def _keep_earlier_results(run: Run, later: Sequence[events.HistoryEvent], step_id: int) -> None:

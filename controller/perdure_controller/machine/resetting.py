@@ -49,14 +49,7 @@ def reset(
     task = copy(run, base_events[:cut])
     if task is None:
         raise InvalidArgument(f"Event {cut + 1} does not start or end a workflow task, so it is no place for a reset.")
-    if not task.started_event_id:
-        workflow_tasks.start(run, task, "history-service", "")
-    failure = Failure(message=request.reason, reset_workflow_failure_info=ResetWorkflowFailureInfo())
-    ending = workflow_tasks.failed_event(
-        task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW, failure, request.identity
-    )
-    ending.base_run_id, ending.new_run_id = base.run_id, run_id
-    history.append(run, ending)
+    part_ways(run, task, request.reason, request.identity, base.run_id)
 
     excluded = _excluded(request)
     for event in (*base_events[cut:], *base.buffered):
@@ -72,6 +65,17 @@ def reset(
     workflow_tasks.wake(run)
     _replace(base, current, run, request)
     return run
+
+
+def part_ways(run: Run, task: WorkflowTask, reason: str, identity: str, base_run_id: str = "") -> None:
+    """Fails the task in the way that tells a worker to draw its random numbers and UUIDs from a new seed."""
+    if not task.started_event_id:
+        workflow_tasks.start(run, task, "history-service", "")
+    failure = Failure(message=reason, reset_workflow_failure_info=ResetWorkflowFailureInfo())
+    ending = workflow_tasks.failed_event(task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW, failure, identity)
+    ending.base_run_id, ending.new_run_id = base_run_id, run.run_id
+    history.append(run, ending)
+    run.task = None
 
 
 def resume(run: Run) -> None:

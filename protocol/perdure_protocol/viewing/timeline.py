@@ -183,6 +183,8 @@ class Timeline:
                 shown = ", ".join(payloads_text(details.details[name], 200) for name in sorted(details.details)[:10])
                 return Span(id, "marker", details.marker_name, "Recorded", time, ended=time, input=shown)
             case "workflow_task_failed":
+                if _is_rerun(details):
+                    self.previous_run_id = ""
                 return _task_failure(id, details, time)
             case "workflow_task_timed_out":
                 return Span(id, "task", "workflow task", "TimedOut", time, ended=time)
@@ -231,12 +233,18 @@ def _message(id: int, name: str, details: Any, time: int) -> Span:
     return Span(id, "send", name, "Sending", time, namespace=details.namespace, workflow_id=target.workflow_id)
 
 
+def _is_rerun(task_failure: Any) -> bool:
+    """What came before it, the previous run too, was of another workflow."""
+    return bool(task_failure.new_run_id and not task_failure.base_run_id)
+
+
 def _task_failure(id: int, details: Any, time: int) -> Span | None:
     if details.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND:
         # News came as the run was closing, and the next task took it in.
         return None
     if details.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW:
-        return Span(id, "request", "reset", "Received", time, ended=time, summary=details.failure.message[:200])
+        name = "rerun" if _is_rerun(details) else "reset"
+        return Span(id, "request", name, "Received", time, ended=time, summary=details.failure.message[:200])
     span = Span(id, "task", "workflow task", "Failed", time, ended=time, identity=details.identity)
     _note_outcome(span, details)
     return span

@@ -3,6 +3,7 @@ import asyncio
 from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError, TerminatedError
 
+import perdure
 from tests.integration.temporal.user import LONG, cause_of_failure, execution, history, unique, until_event
 from tests.integration.temporal.workflows import Inbox
 from tests.support.temporal_messages import continue_as_new, names
@@ -89,3 +90,21 @@ async def test_a_reset_parent_gets_the_result_of_the_child_that_it_had_started(u
         new = await reset(user, old, 2)
         await child.signal(Inbox.put, "stop")
         assert await new.result() == ["stop"]
+
+
+@workflow.defn
+class Keys:
+    @workflow.run
+    async def run(self):
+        before = str(workflow.uuid4())
+        await workflow.sleep(0.001, summary="step")
+        return [before, str(workflow.uuid4())]
+
+
+async def test_a_rerun_draws_new_uuids_after_its_step(server, user):
+    async with user.worker(Keys):
+        source = await user.start(Keys.run)
+        before, after = await source.result()
+        rerun = await perdure.Client(server.frontend).handle(source.id).rerun("again", at="step")
+        drawn = await rerun.result()
+    assert (drawn[0] == before, drawn[1] == after) == (True, False)

@@ -60,6 +60,8 @@ def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> 
     if handed_over:
         earlier = Progress.from_bytes(handed_over)
         if earlier.written_by == info.continued_run_id:
+            # A rerun has an id of its own.
+            earlier.run["id"] = info.workflow_id
             return earlier
         # A retry is given the failed run's arguments, but what they record has been compensated since.
         input = earlier.input

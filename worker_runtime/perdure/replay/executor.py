@@ -10,7 +10,6 @@ from temporalio.api.enums.v1 import EventType, WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.protocol.v1 import Message
 from temporalio.api.query.v1 import WorkflowQuery
-from temporalio.api.update.v1 import Acceptance, Request
 
 from perdure.failures import QueryFailed
 from perdure.payloads import ANY
@@ -53,11 +52,10 @@ class Executor:
         self.pending: list[Step] = []
         self.updates = Updates(run, workflow)
         self._watchdog = watchdog
-        self._admitted: dict[str, Request] = {}
         self._news = self._had_news = True
         self._numbered = 0
         self._before_task = (0, 0)
-        lifetime.take_over_signals(run)
+        lifetime.take_over_unread(run)
         self._main = run.loop.create_task(lifetime.main(run, workflow), context=contextvars.Context())
 
     def replay(self, events: Sequence[HistoryEvent]) -> None:
@@ -80,6 +78,8 @@ class Executor:
             position.next_event_id + 3, position.time, position.history_size_bytes, position.suggest_continue_as_new
         )
         self._enter(self._activate)
+        if self.run.reapplied:
+            self._enter(self.updates.offer, ())
         self._collect()
 
     def confirm(self) -> None:
@@ -123,13 +123,11 @@ class Executor:
 
     def _run_task(self, events: Sequence[HistoryEvent], messages: Sequence[Message]) -> None:
         self._feed(events, len(events) - 1)
-        run = self.run
         self._begin_recorded_task(events[-1])
         self._had_news = self._news
         self._activate()
-        for message in messages:
-            if run.closing is None and self.updates.offer(message):
-                run.loop.drain()
+        if messages or self.run.reapplied:
+            self.updates.offer(messages)
         self._collect()
 
     def _feed(self, events: Sequence[HistoryEvent], end: int) -> None:
@@ -171,12 +169,9 @@ class Executor:
         run.replaying = True
         self._begin_recorded_task(started)
         self._activate()
-        for event in recorded:
-            if event.event_type == _UPDATE_ACCEPTED:
-                accepted = event.workflow_execution_update_accepted_event_attributes
-                id = accepted.protocol_instance_id
-                self.updates.begin(id, self._admitted.pop(id, accepted.accepted_request), Acceptance())
-                run.loop.drain()
+        accepted = [event for event in recorded if event.event_type == _UPDATE_ACCEPTED]
+        if accepted or run.reapplied:
+            self.updates.replay(accepted)
         self._collect()
         self._match(recorded, events[index - 1].event_id + 1)
         run.replaying = False
@@ -234,7 +229,7 @@ class Executor:
                 self._numbered += 1
                 step.command.start_timer_command_attributes.timer_id = str(self._numbered)
         if run.closing:
-            lifetime.hand_over_signals(run, run.closing.command)
+            lifetime.hand_over_unread(run, run.closing.command)
             steps.append(run.closing)
 
     def _record(self, step: Step, event_id: int) -> None:
@@ -264,8 +259,7 @@ class Executor:
                 run.cancel_requested = True
                 run.loop.call_soon(self._main.cancel)
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ADMITTED:
-                request = event.workflow_execution_update_admitted_event_attributes.request
-                self._admitted[request.meta.update_id] = request
+                run.reapply(event)
             case EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED:
                 failed = event.workflow_task_failed_event_attributes
                 if failed.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW:

@@ -78,21 +78,27 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
-def take_over_signals(run: Run) -> None:
+def take_over_unread(run: Run) -> None:
     header = run.started.header.fields
     if UNREAD_SIGNALS_HEADER in header:
         for event in History.FromString(header[UNREAD_SIGNALS_HEADER].data).events:
-            signal = event.workflow_execution_signaled_event_attributes
-            run.post(signal.signal_name, signal.input)
+            if event.HasField("workflow_execution_update_admitted_event_attributes"):
+                run.reapply(event)
+            else:
+                signal = event.workflow_execution_signaled_event_attributes
+                run.post(signal.signal_name, signal.input)
         del header[UNREAD_SIGNALS_HEADER]
 
 
-def hand_over_signals(run: Run, closing: Command) -> None:
+def hand_over_unread(run: Run, closing: Command) -> None:
     unread = {name: mailbox.unread for name, mailbox in run.mailboxes.items() if mailbox.unread}
-    if not unread or run.replaying:
+    if not (unread or run.reapplied) or run.replaying:
         return
     if closing.command_type != CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION:
-        log.warning("The workflow %s ends with signals unread: %s.", run.workflow_id, ", ".join(unread))
+        if unread:
+            log.warning("The workflow %s ends with signals unread: %s.", run.workflow_id, ", ".join(unread))
+        if run.reapplied:
+            log.warning("The workflow %s ends before %d updates ran again.", run.workflow_id, len(run.reapplied))
         return
     carried = History()
     for name, held in unread.items():
@@ -100,6 +106,8 @@ def hand_over_signals(run: Run, closing: Command) -> None:
             signal = carried.events.add().workflow_execution_signaled_event_attributes
             signal.signal_name = name
             signal.input.CopyFrom(payloads)
+    for request in run.reapplied.values():
+        carried.events.add().workflow_execution_update_admitted_event_attributes.request.CopyFrom(request)
     if carried.ByteSize() > _MOST_CARRIED_BYTES:
         raise Stalled(
             f"{len(carried.events)} signals are unread, and at most {_MOST_CARRIED_BYTES // MIB} MiB of them can be "

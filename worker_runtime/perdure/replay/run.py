@@ -11,6 +11,7 @@ from temporalio.api.command.v1 import Command
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.update.v1 import Request
 
 from perdure.payloads import ANY, Signature
 from perdure.replay.faults import Interrupt, Site
@@ -127,6 +128,8 @@ class Run:
         self.updates: dict[str, UpdateHandler] = {}
         self.validators: dict[str, Callable[..., object]] = {}
         self.updates_running = 0
+        # Updates that a reset has put back, by id. Each waits until the code has a handler for it.
+        self.reapplied: dict[str, Request] = {}
         self.patches: dict[str, bool] = {}
         self.recorded_patches: set[str] = set()
         self.children = 0
@@ -219,6 +222,10 @@ class Run:
         if arrival := mailbox.arrival:
             mailbox.arrival = None
             arrival.settle(None)
+
+    def reapply(self, admitted: HistoryEvent) -> None:
+        request = admitted.workflow_execution_update_admitted_event_attributes.request
+        self.reapplied[request.meta.update_id] = request
 
 
 def running() -> Run | None:

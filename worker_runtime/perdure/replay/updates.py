@@ -3,11 +3,12 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import Message as Body
 from temporalio.api.command.v1 import Command
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.protocol.v1 import Message
 from temporalio.api.update.v1 import Acceptance, Rejection, Request, Response
 
@@ -41,10 +42,40 @@ class Updates:
         # To send with the current task's commands.
         self.messages: list[Message] = []
 
-    def offer(self, message: Message) -> bool:
-        """Accepts or rejects a new update."""
-        request = Request()
-        message.body.Unpack(request)
+    def offer(self, messages: Sequence[Message]) -> None:
+        """Accepts or rejects each new update, and before it those that a reset has put back."""
+        run = self._run
+        new = [message for message in messages if message.protocol_instance_id not in run.reapplied]
+        self._offer_reapplied()
+        for message in new:
+            if run.closing is None:
+                request = Request()
+                message.body.Unpack(request)
+                self._decide(message, request)
+                self._offer_reapplied()
+
+    def replay(self, accepted: Sequence[HistoryEvent]) -> None:
+        run = self._run
+        for event in accepted:
+            each = event.workflow_execution_update_accepted_event_attributes
+            id = each.protocol_instance_id
+            self._begin(id, run.reapplied.pop(id, each.accepted_request), Acceptance())
+        # Those that had a handler in this task, and were not accepted, were rejected.
+        for id in self._handled():
+            del run.reapplied[id]
+
+    def _handled(self) -> list[str]:
+        return [id for id, request in self._run.reapplied.items() if request.input.name in self._run.updates]
+
+    def _offer_reapplied(self) -> None:
+        run = self._run
+        while ids := self._handled():
+            for id in ids:
+                if run.closing:
+                    return
+                self._decide(Message(id=f"{id}/request", protocol_instance_id=id), run.reapplied.pop(id))
+
+    def _decide(self, message: Message, request: Request) -> None:
         id = message.protocol_instance_id
         try:
             read_only(self._run, self._validate, request)
@@ -56,16 +87,15 @@ class Updates:
             )
             write_failure(error, rejection.failure)
             self._add_message(id, "reject", rejection)
-            return False
+            return
         acceptance = Acceptance(
             accepted_request_message_id=message.id,
             accepted_request_sequencing_event_id=message.event_id,
             accepted_request=request,
         )
-        self.begin(id, request, acceptance)
-        return True
+        self._begin(id, request, acceptance)
 
-    def begin(self, id: str, request: Request, acceptance: Acceptance) -> None:
+    def _begin(self, id: str, request: Request, acceptance: Acceptance) -> None:
         run = self._run
         if request.input.name not in run.updates:
             raise NondeterminismError(
@@ -74,6 +104,7 @@ class Updates:
         self._record(id, "accept", acceptance)
         run.updates_running += 1
         run.loop.create_task(self._handle(id, request), context=contextvars.Context())
+        run.loop.drain()
 
     def _validate(self, request: Request) -> None:
         run, name = self._run, request.input.name

@@ -1,0 +1,140 @@
+"""What the code of a workflow sees after a reset or a rerun."""
+
+import asyncio
+import uuid
+
+import pytest
+from temporalio.api.workflowservice import v1 as api
+
+import perdure
+from perdure.definitions import pacing
+from perdure_protocol import calls
+from perdure_protocol.definition.model import DefinitionSpec
+from perdure_protocol.definition.start import prepare_start
+from tests.simulation.scenes import play, reset, settled
+from tests.workload import workflows
+from tests.workload.stories import QUEUE
+from tests.workload.workflows import add, finish, item, work
+
+
+@perdure.workflow
+async def late_listener() -> list:
+    added = []
+    await work()
+    add.handler(lambda name: added.append(name) or len(added))
+    await finish.receive()
+    return added
+
+
+@perdure.workflow
+async def doorman() -> list:
+    """Takes no update while a signal is unread."""
+    added = []
+    add.handler(lambda name: added.append(name) or len(added))
+
+    @add.validator
+    def validate(name: str) -> None:
+        if item.unread():
+            raise perdure.ApplicationError("Not now")
+
+    await asyncio.sleep(20)
+    item.drain()
+    await finish.receive()
+    return added
+
+
+@perdure.workflow
+async def keys() -> list:
+    before = uuid.uuid4().hex
+    await work.options(summary="step")()
+    return [before, uuid.uuid4().hex]
+
+
+@perdure.workflow
+async def impatient(seconds: float) -> str:
+    try:
+        async with asyncio.timeout(30):
+            await asyncio.sleep(20)
+            await work.options(summary="step")(seconds)
+    except TimeoutError:
+        return "timed out"
+    return "in time"
+
+
+@pytest.fixture(autouse=True, params=[100, 0], ids=["cached", "replayed"])
+def _serve_these_too(monkeypatch, request):
+    monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, late_listener, doorman, keys, impatient])
+    worker = perdure.Worker
+    monkeypatch.setattr(
+        perdure, "Worker", lambda *args, **options: worker(*args, **options | {"cached_runs": request.param})
+    )
+
+
+@pytest.mark.parametrize(
+    ("workflow", "args"),
+    [(workflows.counter, ([], 100, False)), (workflows.counter, ([], 2, False)), (late_listener, ())],
+    ids=["at once", "across continue-as-new", "once there is a handler"],
+)
+def test_a_reset_applies_acknowledged_updates_again(workflow, args):
+    async def scene(cluster, client):
+        old = await settled(client.start(workflow, *args, task_queue=QUEUE))
+        for name in "abcde":
+            await old.update(add, name)
+        new = await settled(reset(client, old, 1))
+        await old.signal(finish)
+        assert await new.result() == list("abcde")
+
+    play(scene)
+
+
+def test_an_update_that_is_rejected_after_a_reset_is_not_offered_a_third_time():
+    async def scene(cluster, client):
+        old = await settled(client.start(doorman, task_queue=QUEUE))
+        await old.update(add, "first")
+        await old.signal(item, "shut")
+        new = await reset(client, old, 1)
+        await asyncio.sleep(30)
+        await old.update(add, "second")
+        await old.signal(finish)
+        assert await new.result() == ["second"]
+
+    play(scene)
+
+
+def test_a_rerun_draws_new_uuids_after_its_step():
+    async def scene(cluster, client):
+        source = await client.start(keys, task_queue=QUEUE)
+        drawn = [await source.result()]
+        drawn += [await (await source.rerun(id, at="step")).result() for id in ("one", "two")]
+        assert [len(set(each)) for each in zip(*drawn, strict=True)] == [1, 3]
+
+    play(scene)
+
+
+@pytest.mark.parametrize(("seconds", "outcome"), [(8, "in time"), (12, "timed out")])
+def test_a_timeout_around_the_step_of_a_rerun_keeps_the_time_that_it_had_left(seconds, outcome):
+    async def scene(cluster, client):
+        source = await client.start(impatient, 15, task_queue=QUEUE)
+        assert await source.result() == "timed out"
+        await asyncio.sleep(60)
+        assert await (await source.rerun("again", at="step", args=[seconds])).result() == outcome
+
+    play(scene)
+
+
+def test_a_rerun_of_a_definition_that_had_continued_as_new_repeats_no_earlier_step(monkeypatch):
+    monkeypatch.setattr(pacing, "LONG_HISTORY_EVENTS", 12)
+    steps = [{"name": name, "activity": {"name": "work"}} for name in "abc"]
+    spec = DefinitionSpec.model_validate({"taskQueue": QUEUE, "steps": steps, "output": "${run.id}"})
+
+    async def scene(cluster, client):
+        request = api.StartWorkflowExecutionRequest(namespace="default", workflow_id="source", request_id="source")
+        prepare_start(request, "example", spec, {})
+        await client.connection.call(calls.START, request)
+        source = client.handle("source")
+        assert await source.result() == "source"
+        assert (await source.history()).events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+        assert await (await source.rerun("again", at="c")).result() == "again"
+        assert len(cluster.journal) == 4
+
+    play(scene)
