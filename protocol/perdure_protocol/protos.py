@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.common.v1 import Payload, Priority
 from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.history.v1 import WorkflowTaskFailedEventAttributes
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 
 from perdure_protocol.clock import SECOND
@@ -79,6 +80,11 @@ def close_event_request(namespace: str, workflow_id: str, run_id: str) -> GetWor
     execution = request.execution
     execution.workflow_id, execution.run_id = workflow_id, run_id
     return request
+
+
+def begins_rerun(failed: WorkflowTaskFailedEventAttributes) -> bool:
+    """Whether the events before this one are another workflow's. A reset names the run that it copied."""
+    return bool(failed.new_run_id and not failed.base_run_id)
 
 
 def read_token(token: bytes) -> TaskToken:

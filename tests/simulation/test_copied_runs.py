@@ -1,6 +1,7 @@
 """What the code of a workflow sees after a reset or a rerun."""
 
 import asyncio
+import contextlib
 import uuid
 
 import pytest
@@ -8,12 +9,13 @@ from temporalio.api.workflowservice import v1 as api
 
 import perdure
 from perdure.definitions import pacing
-from perdure_protocol import calls
+from perdure_protocol import calls, repair_calls
 from perdure_protocol.definition.model import DefinitionSpec
 from perdure_protocol.definition.start import prepare_start
-from tests.simulation.scenes import play, reset, settled
+from perdure_protocol.search_attributes import LABELS
+from tests.simulation.scenes import kill_and_restart, play, reset, settled
 from tests.workload import workflows
-from tests.workload.stories import QUEUE
+from tests.workload.stories import PLACES, POLICY, QUEUE, ask, ending_of
 from tests.workload.workflows import add, finish, item, work
 
 
@@ -44,6 +46,23 @@ async def doorman() -> list:
 
 
 @perdure.workflow
+async def ledger(added: list) -> list:
+    add.handler(lambda name: added.append(name) or len(added))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(finish.receive(), 30)
+        return added
+    return perdure.continue_as_new(added)
+
+
+@perdure.workflow
+async def stubborn() -> None:
+    with contextlib.suppress(asyncio.CancelledError):
+        await finish.receive()
+    await work.options(summary="step")()
+    await finish.receive()
+
+
+@perdure.workflow
 async def keys() -> list:
     before = uuid.uuid4().hex
     await work.options(summary="step")()
@@ -63,7 +82,8 @@ async def impatient(seconds: float) -> str:
 
 @pytest.fixture(autouse=True, params=[100, 0], ids=["cached", "replayed"])
 def _serve_these_too(monkeypatch, request):
-    monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, late_listener, doorman, keys, impatient])
+    these = [late_listener, doorman, ledger, stubborn, keys, impatient]
+    monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, *these])
     worker = perdure.Worker
     monkeypatch.setattr(
         perdure, "Worker", lambda *args, **options: worker(*args, **options | {"cached_runs": request.param})
@@ -99,6 +119,58 @@ def test_an_update_that_is_rejected_after_a_reset_is_not_offered_a_third_time():
         assert await new.result() == ["second"]
 
     play(scene)
+
+
+def test_a_second_reset_does_not_apply_an_update_that_its_base_had_been_handed():
+    async def scene(cluster, client):
+        first = await settled(client.start(ledger, [], task_queue=QUEUE))
+        await first.update(add, "once")
+        await asyncio.sleep(31)
+        second = client.handle(first.id, run_id=(await client.handle(first.id).describe()).run_id)
+        await settled(reset(client, first, 1))
+        new = await settled(reset(client, second, 1))
+        await first.signal(finish)
+        assert await new.result() == ["once"]
+
+    play(scene)
+
+
+def test_a_second_reset_keeps_the_signals_of_runs_that_the_first_one_continued_as():
+    async def scene(cluster, client):
+        first = await settled(client.start(workflows.collector, [], 2, False, task_queue=QUEUE))
+        await first.signal(item, "a")
+        await settled(reset(client, first, 1))
+        for each in "bcdef":
+            await settled(first.signal(item, each))
+        new = await settled(reset(client, first, 1))
+        await first.signal(item, "end")
+        assert await new.result() == list("abcdef")
+
+    play(scene)
+
+
+def test_a_reset_does_not_wait_in_the_place_of_a_stranger_that_has_taken_the_id():
+    async def scene(cluster, client):
+        await settled(ask(client, repair_calls.SET_POLICY, name="limit", policy=POLICY))
+        unlimited = await settled(client.start(workflows.sequence, [0.1], id="shared", task_queue=QUEUE))
+        for id in (*map(str, range(PLACES)), "shared"):
+            limited = {"id": id, "search_attributes": {LABELS: ["story=full"]}}
+            await settled(client.start(workflows.waiter, 0, 0, task_queue=QUEUE, **limited))
+        assert await (await reset(client, unlimited, 1)).result() == [None]
+
+    play(scene)
+
+
+def test_a_rerun_from_after_a_cancellation_can_be_cancelled_again_after_a_restart():
+    async def scene(cluster, client):
+        source = await settled(client.start(stubborn, task_queue=QUEUE))
+        await settled(source.cancel())
+        again = await settled(source.rerun("again", at="step"))
+        kill_and_restart(cluster, *cluster.servers)
+        await again.cancel()
+        assert await ending_of(again) is perdure.Cancelled
+
+    play(scene, hosts=1)
 
 
 def test_a_rerun_draws_new_uuids_after_its_step():

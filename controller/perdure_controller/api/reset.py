@@ -1,6 +1,8 @@
 """Resetting a run to one of its workflow tasks."""
 
-from temporalio.api.enums.v1 import EventType
+import contextlib
+
+from temporalio.api.enums.v1 import ContinueAsNewInitiator, EventType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
@@ -12,10 +14,11 @@ from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import resetting
 from perdure_controller.machine.applying import successor_id
 from perdure_controller.machine.state import Run
-from perdure_protocol.errors import ResourceExhausted
+from perdure_protocol.errors import NotFound, ResourceExhausted
 from perdure_protocol.validation import check_fields
 
 _TRIES = 5
+_BY_WORKFLOW = ContinueAsNewInitiator.CONTINUE_AS_NEW_INITIATOR_WORKFLOW
 
 
 async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) -> api.ResetWorkflowExecutionResponse:
@@ -47,7 +50,7 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
 
 
 async def _read_chain(context: Context, base: Resident, read: dict[str, list[HistoryEvent]]) -> list[Resident]:
-    """The base run, those that it continued as, and the current run if a retry or a reset led to that."""
+    """The base run, those that it continued as, and likewise up to the current run if a retry or a reset led there."""
     chain = [base]
     while True:
         run = chain[-1].run
@@ -63,7 +66,17 @@ async def _read_chain(context: Context, base: Resident, read: dict[str, list[His
         _, current = await context.runs.open(run.namespace, run.workflow_id)
         if current is None or not _is_later(current, chain):
             return chain
-        chain.append(current)
+        chain.append(await _first_before(context, current, chain))
+
+
+async def _first_before(context: Context, resident: Resident, known: list[Resident]) -> Resident:
+    """Goes back through continue-as-new, as far as the runs are stored."""
+    with contextlib.suppress(NotFound):
+        while not (run := resident.run).is_copy and run.options.initiator == _BY_WORKFLOW:
+            if any(each.run.run_id == run.options.continued_execution_run_id for each in known):
+                break
+            resident = await context.runs.find(run.namespace, run.workflow_id, run.options.continued_execution_run_id)
+    return resident
 
 
 def _has_continued(run: Run) -> bool:

@@ -16,7 +16,7 @@ from perdure_controller.machine import activity_terms, crossing
 from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.state import Activity, Child, Run, Timer
 from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
-from perdure_protocol.protos import nanos, wait_of
+from perdure_protocol.protos import begins_rerun, nanos, wait_of
 from perdure_protocol.search_attributes import is_removal
 
 Applier = Callable[[Run, HistoryEvent], None]
@@ -153,6 +153,12 @@ def _remember_request(run: Run, event: HistoryEvent) -> None:
 @_on("WORKFLOW_EXECUTION_CANCEL_REQUESTED")
 def _cancel_requested(run: Run, event: HistoryEvent) -> None:
     run.cancel_requested = True
+
+
+@_on("WORKFLOW_TASK_FAILED")
+def _task_failed(run: Run, event: HistoryEvent) -> None:
+    if begins_rerun(event.workflow_task_failed_event_attributes):
+        run.cancel_requested = False
 
 
 @_on("WORKFLOW_EXECUTION_PAUSED", "WORKFLOW_EXECUTION_UNPAUSED")

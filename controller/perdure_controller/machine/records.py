@@ -62,7 +62,10 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
         activities=[activity.progress for activity in run.activities.values()],
         delivered=[id for id in once_owed if id not in run.outbox],
         inheritance=Inheritance(
-            start_request_id=run.start_request_id, request_digests=run.request_digests, depth=run.depth
+            start_request_id=run.start_request_id,
+            request_digests=run.request_digests,
+            update_digests=run.earlier_updates,
+            depth=run.depth,
         ),
         snapshot=Snapshot(
             next_event_id=run.next_event_id,
@@ -113,6 +116,7 @@ def _apply_record(run: Run, record: Record) -> None:
         run.depth = record.inheritance.depth
         run.start_request_id = record.inheritance.start_request_id
         run.request_digests = dict.fromkeys(record.inheritance.request_digests)
+        run.earlier_updates = list(record.inheritance.update_digests)
     for event in record.events:
         history.apply(run, event)
     if record.buffer_flushed:

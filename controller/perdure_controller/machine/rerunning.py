@@ -58,7 +58,6 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
         event.event_time.CopyFrom(run.event_time)
 
     resetting.copy(run, source[:cut])
-    run.cancel_requested = False
     resetting.part_ways(run, workflow_tasks.schedule(run), f"From {request.workflow_id}", request.identity)
     parted = run.next_event_id
     _keep_earlier_results(run, source[cut:], step.event_id)

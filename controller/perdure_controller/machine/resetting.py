@@ -8,6 +8,7 @@ from temporalio.api.enums.v1 import ResetReapplyType as Reapply
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.failure.v1 import Failure, ResetWorkflowFailureInfo
 from temporalio.api.history import v1 as events
+from temporalio.api.update.v1 import Request
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import activities, closing, history, outbox, places, starting, workflow_tasks
@@ -44,7 +45,9 @@ def reset(
     last = len(base_events) - (base.close is not None)
     if not 1 <= cut <= last:
         raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {last + 1}.")
-    run = starting.heir(current, run_id)
+    # Otherwise the id has been used again since, and the current run is a stranger.
+    related = current.options.first_execution_run_id == base.options.first_execution_run_id
+    run = starting.heir(current if related else base, run_id)
     run.progress.authors.extend(_authors(base, cut))
     task = copy(run, base_events[:cut])
     if task is None:
@@ -58,7 +61,7 @@ def reset(
     for event in _unseen(base, later_events):
         _reapply(run, event, excluded)
     resume(run)
-    if current.close is None:
+    if related and current.close is None:
         places.inherit(run, current)
     else:
         places.queue_up(run, rules)
@@ -119,14 +122,22 @@ def _authors(base: Run, cut: int) -> list[Author]:
 
 
 def _unseen(base: Run, later_events: Sequence[events.HistoryEvent]) -> Iterator[events.HistoryEvent]:
-    """A run that an earlier reset made has copies of other runs' signals."""
-    seen = set(base.request_digests)
+    """A run that an earlier reset made has copies of other runs' signals and updates."""
+    seen, earlier_updates = set(base.request_digests), set(base.earlier_updates)
     for event in later_events:
+        if (update := _update_in(event)) and digest(update.meta.update_id) in earlier_updates:
+            continue
         if request_id := event.workflow_execution_signaled_event_attributes.request_id:
             if digest(request_id) in seen:
                 continue
             seen.add(digest(request_id))
         yield event
+
+
+def _update_in(event: events.HistoryEvent) -> Request | None:
+    admitted = event.workflow_execution_update_admitted_event_attributes.request
+    accepted = event.workflow_execution_update_accepted_event_attributes.accepted_request
+    return next((request for request in (admitted, accepted) if request.meta.update_id), None)
 
 
 def _excluded(request: api.ResetWorkflowExecutionRequest) -> set[int]:
@@ -143,15 +154,13 @@ def _reapply(run: Run, event: events.HistoryEvent, excluded: set[int]) -> None:
     if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
         if Exclude.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL not in excluded:
             history.append(run, event.workflow_execution_signaled_event_attributes)
-        return
-    for request in (
-        event.workflow_execution_update_admitted_event_attributes.request,
-        event.workflow_execution_update_accepted_event_attributes.accepted_request,
+    elif (
+        (request := _update_in(event))
+        and request.meta.update_id not in run.updates
+        and Exclude.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE not in excluded
     ):
-        id = request.meta.update_id
-        if id and id not in run.updates and Exclude.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE not in excluded:
-            origin = UpdateAdmittedEventOrigin.UPDATE_ADMITTED_EVENT_ORIGIN_REAPPLY
-            history.append(run, events.WorkflowExecutionUpdateAdmittedEventAttributes(request=request, origin=origin))
+        origin = UpdateAdmittedEventOrigin.UPDATE_ADMITTED_EVENT_ORIGIN_REAPPLY
+        history.append(run, events.WorkflowExecutionUpdateAdmittedEventAttributes(request=request, origin=origin))
 
 
 def _reapply_answer(run: Run, event: events.HistoryEvent) -> None:

@@ -13,6 +13,7 @@ from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_controller.cron import next_cron_time
 from perdure_controller.machine import history, retries
+from perdure_controller.machine.applying import digest
 from perdure_controller.machine.state import Run
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import AlreadyExists
@@ -105,13 +106,15 @@ def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: 
 
 
 def heir(of: Run, run_id: str) -> Run:
-    """An empty run that knows which signals its forerunner has had."""
+    """An empty run that knows which signals and updates its forerunner has had."""
     run = Run(of.namespace, of.workflow_id, run_id)
     run.set_time(of.now)
     latest = list(itertools.islice(reversed(of.request_digests), _INHERITED_REQUESTS))[::-1]
     run.request_digests = dict.fromkeys(latest)
     inheritance = run.change().inheritance
     inheritance.request_digests.extend(latest)
+    run.earlier_updates = [*of.earlier_updates, *map(digest, of.updates)][-_INHERITED_REQUESTS:]
+    inheritance.update_digests.extend(run.earlier_updates)
     run.start_request_id = inheritance.start_request_id = of.start_request_id
     run.depth = inheritance.depth = of.depth
     return run

@@ -99,6 +99,7 @@ class Run:
         self.search_attributes: dict[str, Payload] = {}
         self.start_request_id = ""
         self.request_digests: dict[bytes, None] = {}
+        self.earlier_updates: list[bytes] = []
         self.cancel_requested = False
         self.paused = False
         self.queued = False

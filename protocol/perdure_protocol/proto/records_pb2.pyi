@@ -386,21 +386,27 @@ class Inheritance(_message.Message):
     START_REQUEST_ID_FIELD_NUMBER: _builtins.int
     REQUEST_DIGESTS_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
+    UPDATE_DIGESTS_FIELD_NUMBER: _builtins.int
     start_request_id: _builtins.str
     depth: _builtins.int
     """How many ancestors it has."""
     @_builtins.property
     def request_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def update_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Of the ids of the latest updates that its forerunners had, so that a reset does not apply them again."""
+
     def __init__(
         self,
         *,
         start_request_id: _builtins.str = ...,
         request_digests: _abc.Iterable[_builtins.bytes] | None = ...,
         depth: _builtins.int = ...,
+        update_digests: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "request_digests", b"request_digests", "start_request_id", b"start_request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "request_digests", b"request_digests", "start_request_id", b"start_request_id", "update_digests", b"update_digests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,7 +16,7 @@ from perdure_protocol.clock import SECOND
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.proto.records_pb2 import HistoryCursor
 from perdure_protocol.proto.worker_pb2 import RunStatus
-from perdure_protocol.protos import nanos, wait_of
+from perdure_protocol.protos import begins_rerun, nanos, wait_of
 from perdure_protocol.viewing.times import length_text
 from perdure_protocol.viewing.values import explain, payload_text, payloads_text, shorten, stack_trace
 
@@ -183,7 +183,7 @@ class Timeline:
                 shown = ", ".join(payloads_text(details.details[name], 200) for name in sorted(details.details)[:10])
                 return Span(id, "marker", details.marker_name, "Recorded", time, ended=time, input=shown)
             case "workflow_task_failed":
-                if _is_rerun(details):
+                if begins_rerun(details):
                     self.previous_run_id = ""
                 return _task_failure(id, details, time)
             case "workflow_task_timed_out":
@@ -233,17 +233,12 @@ def _message(id: int, name: str, details: Any, time: int) -> Span:
     return Span(id, "send", name, "Sending", time, namespace=details.namespace, workflow_id=target.workflow_id)
 
 
-def _is_rerun(task_failure: Any) -> bool:
-    """What came before it, the previous run too, was of another workflow."""
-    return bool(task_failure.new_run_id and not task_failure.base_run_id)
-
-
 def _task_failure(id: int, details: Any, time: int) -> Span | None:
     if details.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND:
         # News came as the run was closing, and the next task took it in.
         return None
     if details.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW:
-        name = "rerun" if _is_rerun(details) else "reset"
+        name = "rerun" if begins_rerun(details) else "reset"
         return Span(id, "request", name, "Received", time, ended=time, summary=details.failure.message[:200])
     span = Span(id, "task", "workflow task", "Failed", time, ended=time, identity=details.identity)
     _note_outcome(span, details)

@@ -51,7 +51,7 @@ NOON = int(datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()) * SECOND
 _DURABLE = (
     *("start", "priority", "version", "next_event_id", "history_bytes", "close", "progress", "task", "activities"),
     *("activity_ids", "timers", "timer_ids", "children", "updates", "buffered", "outbox", "memo", "search_attributes"),
-    *("start_request_id", "request_digests", "cancel_requested", "paused", "queued", "depth"),
+    *("start_request_id", "request_digests", "earlier_updates", "cancel_requested", "paused", "queued", "depth"),
 )
 
 
