@@ -2,10 +2,16 @@
 
 import asyncio
 
+import pytest
+from temporalio.api.workflowservice import v1 as api
+
+import perdure
 from perdure_protocol import calls
+from perdure_protocol.definition.model import DefinitionSpec
+from perdure_protocol.definition.start import prepare_start
 from tests.simulation.cluster import ALL_ROLES
 from tests.simulation.run import simulate
-from tests.workload import stories
+from tests.workload import stories, workflows
 
 
 def play(scene, hosts=2):
@@ -21,6 +27,25 @@ def play(scene, hosts=2):
 
     violation = simulate(0, director=Director, layout=[ALL_ROLES] * hosts).violation
     assert not violation, violation
+
+
+def serving(*these):
+    """A fixture for workers that have these workflows too. Each test runs with their cache, and without."""
+
+    @pytest.fixture(autouse=True, params=[100, 0], ids=["cached", "replayed"])
+    def serve(monkeypatch, request):
+        worker, cache = perdure.Worker, {"cached_runs": request.param}
+        monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, *these])
+        monkeypatch.setattr(perdure, "Worker", lambda *args, **options: worker(*args, **options | cache))
+
+    return serve
+
+
+async def start_definition(client, id, **spec):
+    request = api.StartWorkflowExecutionRequest(namespace=client.namespace, workflow_id=id, request_id=id)
+    prepare_start(request, "example", DefinitionSpec.model_validate({"taskQueue": stories.QUEUE, **spec}), {})
+    await client.connection.call(calls.START, request)
+    return client.handle(id)
 
 
 def kill_and_restart(cluster, server):

@@ -5,15 +5,12 @@ import contextlib
 import uuid
 
 import pytest
-from temporalio.api.workflowservice import v1 as api
 
 import perdure
 from perdure.definitions import pacing
-from perdure_protocol import calls, repair_calls
-from perdure_protocol.definition.model import DefinitionSpec
-from perdure_protocol.definition.start import prepare_start
+from perdure_protocol import repair_calls
 from perdure_protocol.search_attributes import LABELS
-from tests.simulation.scenes import kill_and_restart, play, reset, settled
+from tests.simulation.scenes import kill_and_restart, play, reset, serving, settled, start_definition
 from tests.workload import workflows
 from tests.workload.stories import PLACES, POLICY, QUEUE, ask, ending_of
 from tests.workload.workflows import add, finish, item, work
@@ -80,14 +77,7 @@ async def impatient(seconds: float) -> str:
     return "in time"
 
 
-@pytest.fixture(autouse=True, params=[100, 0], ids=["cached", "replayed"])
-def _serve_these_too(monkeypatch, request):
-    these = [late_listener, doorman, ledger, stubborn, keys, impatient]
-    monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, *these])
-    worker = perdure.Worker
-    monkeypatch.setattr(
-        perdure, "Worker", lambda *args, **options: worker(*args, **options | {"cached_runs": request.param})
-    )
+_serve_these_too = serving(late_listener, doorman, ledger, stubborn, keys, impatient)
 
 
 @pytest.mark.parametrize(
@@ -197,13 +187,9 @@ def test_a_timeout_around_the_step_of_a_rerun_keeps_the_time_that_it_had_left(se
 def test_a_rerun_of_a_definition_that_had_continued_as_new_repeats_no_earlier_step(monkeypatch):
     monkeypatch.setattr(pacing, "LONG_HISTORY_EVENTS", 12)
     steps = [{"name": name, "activity": {"name": "work"}} for name in "abc"]
-    spec = DefinitionSpec.model_validate({"taskQueue": QUEUE, "steps": steps, "output": "${run.id}"})
 
     async def scene(cluster, client):
-        request = api.StartWorkflowExecutionRequest(namespace="default", workflow_id="source", request_id="source")
-        prepare_start(request, "example", spec, {})
-        await client.connection.call(calls.START, request)
-        source = client.handle("source")
+        source = await start_definition(client, "source", steps=steps, output="${run.id}")
         assert await source.result() == "source"
         assert (await source.history()).events[0].workflow_execution_started_event_attributes.continued_execution_run_id
         assert await (await source.rerun("again", at="c")).result() == "again"

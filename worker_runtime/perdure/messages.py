@@ -45,7 +45,8 @@ class Signal(_Declared, Generic[Value]):
         run = current("Receiving a signal")
         run.check_writable()
         mailbox = run.mailbox(self.name)
-        while not (values := self._read(mailbox, 1)):
+        # What is read after continue_as_new() would not reach the next run.
+        while run.continuing or not (values := self._read(mailbox, 1)):
             mailbox.arrival = mailbox.arrival or Latch(run.loop)
             await mailbox.arrival.wait()
         return values[0]
@@ -55,7 +56,7 @@ class Signal(_Declared, Generic[Value]):
         run = current("Receiving a signal")
         run.check_writable()
         mailbox = run.mailbox(self.name)
-        return self._read(mailbox, len(mailbox.unread))
+        return [] if run.continuing else self._read(mailbox, len(mailbox.unread))
 
     def unread(self) -> int:
         mailbox = current("Counting signals").mailboxes.get(self.name)

@@ -60,8 +60,16 @@ async def within(seconds: float | None, work: Coroutine[Any, Any, Any]) -> Any:
     crew = Crew()
     task = crew.spawn(work)
     timer = asyncio.get_running_loop().call_later(seconds, crew.stop)
+    caller = asyncio.current_task()
+    assert caller
+    cancellations = caller.cancelling()
     try:
         await crew.join()
+    except perdure.Failure:
+        # The caller may retry or go on after a failure, and is not cancelled a second time.
+        if caller.cancelling() > cancellations:
+            raise asyncio.CancelledError from None
+        raise
     finally:
         timer.cancel()
     if task.cancelled():

@@ -57,6 +57,8 @@ class Executor:
         self._before_task = (0, 0)
         lifetime.take_over_unread(run)
         self._main = run.loop.create_task(lifetime.main(run, workflow), context=contextvars.Context())
+        if run.cancel_unheard:
+            self._cancel_soon()
 
     def replay(self, events: Sequence[HistoryEvent]) -> None:
         """Runs the code through every completed task. Events that it has seen already are skipped."""
@@ -256,8 +258,7 @@ class Executor:
                 if started := run.open[child.initiated_event_id].started:
                     started.settle(child.workflow_execution)
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCEL_REQUESTED:
-                run.cancel_requested = True
-                run.loop.call_soon(self._main.cancel)
+                self._cancel_soon()
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ADMITTED:
                 run.reapply(event)
             case EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED:
@@ -268,6 +269,16 @@ class Executor:
             case _:
                 return
         self._news = True
+
+    def _cancel_soon(self) -> None:
+        run = self.run
+        run.cancel_requested = run.cancel_unheard = True
+
+        def cancel() -> None:
+            run.cancel_unheard = run.continuing
+            self._main.cancel()
+
+        run.loop.call_soon(cancel)
 
     def _answer(self, query: WorkflowQuery) -> Payloads:
         run, name = self.run, query.query_type

@@ -84,6 +84,8 @@ def take_over_unread(run: Run) -> None:
         for event in History.FromString(header[UNREAD_SIGNALS_HEADER].data).events:
             if event.HasField("workflow_execution_update_admitted_event_attributes"):
                 run.reapply(event)
+            elif event.HasField("workflow_execution_cancel_requested_event_attributes"):
+                run.cancel_unheard = True
             else:
                 signal = event.workflow_execution_signaled_event_attributes
                 run.post(signal.signal_name, signal.input)
@@ -91,10 +93,11 @@ def take_over_unread(run: Run) -> None:
 
 
 def hand_over_unread(run: Run, closing: Command) -> None:
+    """Signals, updates and a cancellation that the code has not taken go to the run that it continues as."""
     unread = {name: mailbox.unread for name, mailbox in run.mailboxes.items() if mailbox.unread}
-    if not (unread or run.reapplied) or run.replaying:
+    if not (unread or run.reapplied or run.cancel_unheard) or run.replaying:
         return
-    if closing.command_type != CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION:
+    if not run.continuing:
         if unread:
             log.warning("The workflow %s ends with signals unread: %s.", run.workflow_id, ", ".join(unread))
         if run.reapplied:
@@ -108,6 +111,8 @@ def hand_over_unread(run: Run, closing: Command) -> None:
             signal.input.CopyFrom(payloads)
     for request in run.reapplied.values():
         carried.events.add().workflow_execution_update_admitted_event_attributes.request.CopyFrom(request)
+    if run.cancel_unheard:
+        carried.events.add().workflow_execution_cancel_requested_event_attributes.SetInParent()
     if carried.ByteSize() > _MOST_CARRIED_BYTES:
         raise Stalled(
             f"{len(carried.events)} signals are unread, and at most {_MOST_CARRIED_BYTES // MIB} MiB of them can be "

@@ -117,6 +117,8 @@ class Run:
         self.read_only = False
         self.discarded = False
         self.cancel_requested = False
+        # Until the code has been told. If it continues as new first, the next run is told.
+        self.cancel_unheard = False
         # The commands of the current task, in order. A dict, so that one can be withdrawn.
         self.issued: dict[Step, None] = {}
         # Recorded commands that await an outcome, by event id.
@@ -145,6 +147,11 @@ class Run:
         if self._random is None:
             self._random = random.Random(self.seed)
         return self._random
+
+    @property
+    def continuing(self) -> bool:
+        closing = self.closing
+        return closing is not None and closing.kind == CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION
 
     def reseed(self, seed: str) -> None:
         self.seed = seed
