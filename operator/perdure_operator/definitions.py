@@ -58,5 +58,5 @@ class Definitions:
 def _parsed(name: str, spec: bytes) -> DefinitionSpec:
     try:
         return parse(DefinitionSpec, json.loads(spec))
-    except InvalidResource as invalid:
+    except (InvalidResource, ValueError, RecursionError) as invalid:
         raise InvalidArgument(f"The definition {name} is invalid: {invalid}") from None

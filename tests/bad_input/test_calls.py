@@ -3,8 +3,12 @@
 import pytest
 
 from perdure_protocol import protos
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.resource_calls import PUBLISH_DEFINITION
 from tests.simulation.careless import CarelessClient
 from tests.simulation.run import simulate
+from tests.simulation.scenes import play
+from tests.workload.stories import QUEUE, ask
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -20,3 +24,13 @@ def test_each_is_accepted_or_clearly_refused_and_harms_nothing(seed):
 def test_a_missing_check_is_caught(monkeypatch):
     monkeypatch.setattr(protos, "DecodeError", LookupError)
     assert any("DecodeError" in (simulate(seed, director=CarelessClient).violation or "") for seed in range(40))
+
+
+@pytest.mark.parametrize("spec", [b"", b"\xff", b"9" * 5000, b"[" * 100_000], ids=["empty", "bytes", "long", "deep"])
+def test_a_start_of_a_definition_that_is_not_json_is_refused(spec):
+    async def scene(cluster, client):
+        await ask(client, PUBLISH_DEFINITION, name="broken", definition={"spec": spec})
+        with pytest.raises(InvalidArgument, match="The definition broken is invalid"):
+            await client.start("broken", task_queue=QUEUE)
+
+    play(scene, hosts=1)

@@ -10,9 +10,9 @@ import perdure
 from perdure.definitions import pacing
 from perdure_protocol import repair_calls
 from perdure_protocol.search_attributes import LABELS
-from tests.simulation.scenes import kill_and_restart, play, reset, serving, settled, start_definition
+from tests.simulation.scenes import play, reset, serving, settled, start_definition
 from tests.workload import workflows
-from tests.workload.stories import PLACES, POLICY, QUEUE, ask, ending_of
+from tests.workload.stories import PLACES, POLICY, QUEUE, ask
 from tests.workload.workflows import add, finish, item, work
 
 
@@ -52,14 +52,6 @@ async def ledger(added: list) -> list:
 
 
 @perdure.workflow
-async def stubborn() -> None:
-    with contextlib.suppress(asyncio.CancelledError):
-        await finish.receive()
-    await work.options(summary="step")()
-    await finish.receive()
-
-
-@perdure.workflow
 async def keys() -> list:
     before = uuid.uuid4().hex
     await work.options(summary="step")()
@@ -77,7 +69,7 @@ async def impatient(seconds: float) -> str:
     return "in time"
 
 
-_serve_these_too = serving(late_listener, doorman, ledger, stubborn, keys, impatient)
+_serve_these_too = serving(late_listener, doorman, ledger, keys, impatient)
 
 
 @pytest.mark.parametrize(
@@ -149,18 +141,6 @@ def test_a_reset_does_not_wait_in_the_place_of_a_stranger_that_has_taken_the_id(
         assert await (await reset(client, unlimited, 1)).result() == [None]
 
     play(scene)
-
-
-def test_a_rerun_from_after_a_cancellation_can_be_cancelled_again_after_a_restart():
-    async def scene(cluster, client):
-        source = await settled(client.start(stubborn, task_queue=QUEUE))
-        await settled(source.cancel())
-        again = await settled(source.rerun("again", at="step"))
-        kill_and_restart(cluster, *cluster.servers)
-        await again.cancel()
-        assert await ending_of(again) is perdure.Cancelled
-
-    play(scene, hosts=1)
 
 
 def test_a_rerun_draws_new_uuids_after_its_step():

@@ -5,6 +5,7 @@ the records after it, rebuild the live state, and that every waiting task has be
 """
 
 import contextlib
+import copy
 from datetime import UTC, datetime
 
 from temporalio.api.workflowservice import v1 as api
@@ -19,6 +20,7 @@ from perdure_controller.machine import (
     outbox,
     queries,
     records,
+    rerunning,
     resetting,
     sessions,
     signals,
@@ -33,6 +35,7 @@ from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import CallError
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import Record
+from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.rules import Rules
 from tests.support.temporal_messages import (
@@ -187,6 +190,11 @@ class Workflow:
         run = self._run
         run_id = starting.new_run_id(self.now, run.run_id)
         return Workflow(self._step(resetting.reset, run, request, self.history[:], [], run_id, Rules()))
+
+    def rerun(self, event_id):
+        request = RerunRequest(workflow_id=self._run.workflow_id, new_workflow_id="again", event_id=event_id)
+        run_id = starting.new_run_id(self.now, self.run_id)
+        return Workflow(rerunning.rerun(request, copy.deepcopy(self.history), run_id, self.now))
 
     # The worker
 

@@ -172,3 +172,14 @@ def test_a_reset_renews_the_execution_timeout_for_later_runs_too():
     assert new.successor.news() == "ExecutionStarted TaskScheduled"
     new.successor.wait(1)
     assert new.successor.news() == "ExecutionTimedOut"
+
+
+def test_a_rerun_from_after_a_cancellation_can_be_cancelled_again_by_the_next_owner():
+    source = started()
+    source.cancel()
+    source.run_task(schedule_activity())
+    again = source.rerun(source.history[-1].event_id)
+    again.reload()
+    again.news()
+    again.cancel()
+    assert "CancelRequested" in again.news()
