@@ -12,15 +12,20 @@ from tests.workload.workflows import finish, item, work
 
 
 @perdure.workflow
-async def batcher(items: list, last: bool) -> list:
+async def batcher(items: list, draining: bool, last: bool) -> list:
     async def read():
         async for each in item:
             items.append(each)
 
-    reader = asyncio.create_task(read())
+    async def drain():
+        while True:
+            await perdure.wait_until(item.unread)
+            items.extend(item.drain())
+
+    reader = asyncio.create_task(drain() if draining else read())
     if not last:
         await finish.receive()
-        perdure.continue_as_new(items, True)
+        perdure.continue_as_new(items, draining, True)
     await asyncio.sleep(5)
     reader.cancel()
     return items
@@ -59,9 +64,10 @@ async def in_one_task(cluster):
         worker.start()
 
 
-def test_a_signal_behind_the_one_that_leads_to_continue_as_new_goes_to_the_next_run():
+@pytest.mark.parametrize("draining", [False, True])
+def test_a_signal_behind_the_one_that_leads_to_continue_as_new_goes_to_the_next_run(draining):
     async def scene(cluster, client):
-        run = await settled(client.start(batcher, [], False, task_queue=QUEUE))
+        run = await settled(client.start(batcher, [], draining, False, task_queue=QUEUE))
         await settled(run.signal(item, "early"))
         async with in_one_task(cluster):
             await run.signal(finish)

@@ -59,8 +59,9 @@ class Signal(_Declared, Generic[Value]):
         return [] if run.continuing else self._read(mailbox, len(mailbox.unread))
 
     def unread(self) -> int:
-        mailbox = current("Counting signals").mailboxes.get(self.name)
-        return len(mailbox.unread) if mailbox else 0
+        run = current("Counting signals")
+        mailbox = run.mailboxes.get(self.name)
+        return len(mailbox.unread) if mailbox and not run.continuing else 0
 
     def __aiter__(self) -> Self:
         return self
