@@ -10,7 +10,7 @@ import perdure
 from perdure_controller.api import starts
 from perdure_protocol import calls
 from perdure_protocol.errors import Unavailable
-from tests.simulation.scenes import kill_and_restart, play, reset, settled
+from tests.simulation.scenes import kill_and_restart, play, reset, serving, settled
 from tests.workload import stories, workflows
 from tests.workload.stories import QUEUE, Story, ask, expect
 
@@ -34,9 +34,7 @@ async def spinner() -> None:
     return perdure.continue_as_new()
 
 
-@pytest.fixture(autouse=True)
-def _serve_these_too(monkeypatch):
-    monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, boss, payer, spinner])
+_serve_these_too = serving(boss, payer, spinner)
 
 
 async def delete(client, run):

@@ -85,11 +85,7 @@ def _has_continued(run: Run) -> bool:
 
 def _is_later(current: Resident | None, chain: list[Resident]) -> bool:
     last = chain[-1].run
-    return bool(
-        current
-        and current.run.run_id != last.run_id
-        and current.run.options.first_execution_run_id == last.options.first_execution_run_id
-    )
+    return bool(current and current.run.run_id != last.run_id and current.run.is_related_to(last))
 
 
 def _caught_up(

@@ -45,8 +45,7 @@ def reset(
     last = len(base_events) - (base.close is not None)
     if not 1 <= cut <= last:
         raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {last + 1}.")
-    # Otherwise the id has been used again since, and the current run is a stranger.
-    related = current.options.first_execution_run_id == base.options.first_execution_run_id
+    related = current.is_related_to(base)
     run = starting.heir(current if related else base, run_id)
     run.progress.authors.extend(_authors(base, cut))
     task = copy(run, base_events[:cut])
@@ -181,7 +180,7 @@ def _replace(base: Run, current: Run, run: Run, request: api.ResetWorkflowExecut
         return
     closing.terminate(current, api.TerminateWorkflowExecutionRequest(reason=request.reason, identity=request.identity))
     # The parent goes on waiting, for the new run, and so do the children that the new run keeps.
-    if current.options.first_execution_run_id == run.options.first_execution_run_id:
+    if current.is_related_to(run):
         outbox.discard(current, current.next_event_id - 1)
     for id in run.children:
         if run.author_of(id) == current.author_of(id):

@@ -113,7 +113,8 @@ def heir(of: Run, run_id: str) -> Run:
     run.request_digests = dict.fromkeys(latest)
     inheritance = run.change().inheritance
     inheritance.request_digests.extend(latest)
-    run.earlier_updates = [*of.earlier_updates, *map(digest, of.updates)][-_INHERITED_REQUESTS:]
+    update_ids = list(of.updates)[-_INHERITED_REQUESTS:]
+    run.earlier_updates = [*of.earlier_updates, *map(digest, update_ids)][-_INHERITED_REQUESTS:]
     inheritance.update_digests.extend(run.earlier_updates)
     run.start_request_id = inheritance.start_request_id = of.start_request_id
     run.depth = inheritance.depth = of.depth

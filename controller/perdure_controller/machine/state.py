@@ -131,6 +131,10 @@ class Run:
         """A reset or a rerun made it."""
         return self.options.original_execution_run_id not in ("", self.run_id)
 
+    def is_related_to(self, other: "Run") -> bool:
+        """Whether both go back to one start. Otherwise they have only the workflow id in common."""
+        return self.options.first_execution_run_id == other.options.first_execution_run_id
+
     def author_of(self, event_id: int) -> str:
         """The run that first wrote the event. Other runs know what it asks of them by that run's id."""
         return next((each.run_id for each in self.progress.authors if event_id <= each.last_event_id), self.run_id)
