@@ -38,10 +38,10 @@ class Drawing:
 def draw(header: bytes) -> Drawing:
     """Compiling a definition can take a second, so call this on a thread."""
     try:
-        spec, _ = read_header(header)
+        spec, _, revision = read_header(header)
     except (ValueError, RecursionError):
         return Drawing()
-    if len(spec.steps) > MOST_STEPS or (plan := compile_plan(spec)).problems:
+    if len(spec.steps) > MOST_STEPS or (plan := compile_plan(spec, revision)).problems:
         return Drawing()
     awaited = {name for step in plan.steps for name in step.after}
     last = [step.name for step in plan.steps if step.name not in awaited]

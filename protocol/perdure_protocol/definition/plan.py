@@ -9,6 +9,7 @@ from typing import Any
 from perdure_protocol.definition import model
 from perdure_protocol.definition.actions import Action, compile_action, timeout_seconds
 from perdure_protocol.definition.input_schema import schema_problems
+from perdure_protocol.definition.revision import LATEST, Revision
 from perdure_protocol.definition.template import Compiler, Findings, Problem, Value
 
 LARGEST_BYTES = 512 << 10
@@ -37,6 +38,7 @@ class Step:
 @dataclass(slots=True)
 class Plan:
     spec: model.DefinitionSpec
+    revision: Revision
     steps: list[Step] = field(default_factory=list)
     final_steps: list[Step] = field(default_factory=list)
     output: Any = None
@@ -57,22 +59,22 @@ def referenced_definitions(spec: model.DefinitionSpec) -> list[str]:
     return list(dict.fromkeys(child.name for child in children if child))
 
 
-def compile_plan(spec: model.DefinitionSpec) -> Plan:
+def compile_plan(spec: model.DefinitionSpec, revision: Revision = LATEST) -> Plan:
     """The plan may be run only if it has no problems."""
     try:
         size = len(spec.model_dump_json(exclude_defaults=True).encode())
     except ValueError as error:
-        return Plan(spec, problems=[Problem("", f"the definition has no JSON form: {error}")])
+        return Plan(spec, revision, problems=[Problem("", f"the definition has no JSON form: {error}")])
     if size > LARGEST_BYTES:
-        return Plan(spec, problems=[Problem("", f"the definition is larger than {LARGEST_BYTES >> 10} KiB")])
-    return _Planner(spec).plan
+        return Plan(spec, revision, problems=[Problem("", f"the definition is larger than {LARGEST_BYTES >> 10} KiB")])
+    return _Planner(spec, revision).plan
 
 
 class _Planner:
     """Sets of steps are bits in an int, so that a long chain of them stays cheap."""
 
-    def __init__(self, spec: model.DefinitionSpec) -> None:
-        self.plan = plan = Plan(spec)
+    def __init__(self, spec: model.DefinitionSpec, revision: Revision) -> None:
+        self.plan = plan = Plan(spec, revision)
         self._findings = Findings(plan.problems)
         self._bits: dict[str, int] = {}
         for section, steps in (("steps", spec.steps), ("finally", spec.finally_ or [])):

@@ -4,7 +4,7 @@ import functools
 import graphlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic_core
 from temporalio.api.common.v1 import Payload
@@ -14,11 +14,16 @@ from perdure_protocol import limits, names
 from perdure_protocol.definition.input_schema import BadInput, checked_input
 from perdure_protocol.definition.model import DefinitionSpec
 from perdure_protocol.definition.plan import problems, referenced_definitions
+from perdure_protocol.definition.revision import LATEST, Revision
 from perdure_protocol.definition.template import Problem
 from perdure_protocol.errors import InvalidArgument
 
-# Open runs replay through the interpreter, so a change in the commands that it gives needs a new format.
-FORMAT = 1
+
+class Header(NamedTuple):
+    spec: DefinitionSpec
+    # The definitions that it runs as children, and theirs.
+    children: dict[str, DefinitionSpec]
+    revision: Revision
 
 
 def prepare_start(
@@ -42,27 +47,31 @@ def prepare_start(
     request.header.fields[names.DEFINITION_HEADER].CopyFrom(header)
 
 
-def definition_header(spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]) -> Payload:
+def definition_header(
+    spec: DefinitionSpec, others: Mapping[str, DefinitionSpec], revision: Revision = LATEST
+) -> Payload:
     children = {name: _written(child) for name, child in _descendants(spec, others).items()}
     text = json.dumps(
-        {"format": FORMAT, "spec": _written(spec), "children": children}, separators=(",", ":"), ensure_ascii=False
+        {"format": revision, "spec": _written(spec), "children": children}, separators=(",", ":"), ensure_ascii=False
     )
     return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
 
 
-def read_header(data: bytes) -> tuple[DefinitionSpec, dict[str, DefinitionSpec]]:
-    """The definition and its descendants. Raises ValueError."""
+def read_header(data: bytes) -> Header:
+    """Raises ValueError."""
     match json.loads(data):
-        case {"format": found, "spec": spec, "children": dict(children)} if found == FORMAT:
+        case {"format": found, "spec": spec, "children": dict(children)} if found in list(Revision):
             others = {name: DefinitionSpec.model_validate(child) for name, child in children.items()}
-            return DefinitionSpec.model_validate(spec), others
-    raise ValueError(f"the {names.DEFINITION_HEADER} header is not of format {FORMAT}, which this worker reads")
+            return Header(DefinitionSpec.model_validate(spec), others, Revision(found))
+    raise ValueError(
+        f"the {names.DEFINITION_HEADER} header is not of a format that this worker reads ({LATEST} or lower)"
+    )
 
 
 @functools.lru_cache(64)
 def _first_problem(header: bytes) -> tuple[str, Problem] | None:
     """With the name of the child that has it, if it is a child's."""
-    spec, children = read_header(header)
+    spec, children, _ = read_header(header)
     return next(((name, found) for name, each in [("", spec), *children.items()] for found in problems(each)), None)
 
 

@@ -143,7 +143,7 @@ def test_a_start_carries_the_definition_and_its_descendants_only():
     assert referenced_definitions(parent_of("child")) == ["child"]
     request = start(parent_of("child"), others)
     assert request.workflow_type.name == "top"
-    definition, children = read_header(request.header.fields[names.DEFINITION_HEADER].data)
+    definition, children, _ = read_header(request.header.fields[names.DEFINITION_HEADER].data)
     assert definition == parent_of("child")
     assert children == {"child": others["child"], "leaf": others["leaf"]}
 

@@ -8,12 +8,13 @@ from temporalio.api.common.v1 import Payload
 import perdure
 from perdure_protocol.definition.model import DefinitionSpec
 from perdure_protocol.definition.plan import compile_plan
+from perdure_protocol.definition.revision import Revision
 from perdure_protocol.definition.start import definition_header, read_header
 
 
 class Definition:
-    def __init__(self, spec: DefinitionSpec, children: Mapping[str, DefinitionSpec]) -> None:
-        self.plan = plan = compile_plan(spec)
+    def __init__(self, spec: DefinitionSpec, children: Mapping[str, DefinitionSpec], revision: Revision) -> None:
+        self.plan = plan = compile_plan(spec, revision)
         if plan.problems:
             message = f"The definition is invalid: {plan.problems[0]}"
             raise perdure.ApplicationError(message, type="InvalidDefinition", non_retryable=True)
@@ -27,7 +28,7 @@ class Definition:
 
     def header_for(self, child: str) -> Payload:
         if child not in self._headers:
-            self._headers[child] = definition_header(self.children[child], self.children)
+            self._headers[child] = definition_header(self.children[child], self.children, self.plan.revision)
         return self._headers[child]
 
 
