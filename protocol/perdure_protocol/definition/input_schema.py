@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure_protocol.definition.expression.meter import CHARACTERS_PER_UNIT, ExpressionError, Meter
 from perdure_protocol.definition.expression.patterns import matches
+from perdure_protocol.definition.revision import LATEST, Revision
 from perdure_protocol.definition.template import Problem
 
 _ONE_SCHEMA = ("items", "additionalProperties", "not")
@@ -28,7 +29,7 @@ class BadInput(ValueError):
     """The input does not meet the schema."""
 
 
-def schema_problems(schema: dict[str, Any], path: str) -> list[Problem]:
+def schema_problems(schema: dict[str, Any], path: str, revision: Revision = LATEST) -> list[Problem]:
     import jsonschema
 
     found = []
@@ -60,7 +61,7 @@ def schema_problems(schema: dict[str, Any], path: str) -> list[Problem]:
     return []
 
 
-def checked_input(schema: dict[str, Any] | None, value: Any) -> Any:
+def checked_input(schema: dict[str, Any] | None, value: Any, revision: Revision = LATEST) -> Any:
     """The input with its defaults. Raises BadInput."""
     if schema is None:
         return value

@@ -9,6 +9,7 @@ from perdure_protocol.definition.expression.meter import DEEPEST, ExpressionErro
 from perdure_protocol.definition.expression.nodes import Constant, Lookup, Node, Scope, Variable
 from perdure_protocol.definition.expression.parser import MOST_TOKENS, Expression, parse
 from perdure_protocol.definition.expression.values import as_json, as_text
+from perdure_protocol.definition.revision import LATEST, Revision
 
 LONGEST_PATH = 300
 MOST_TOKENS_IN_ALL = 100_000
@@ -87,6 +88,7 @@ class Findings:
     """What the compilers of one definition have come across."""
 
     problems: list[Problem] = field(default_factory=list)
+    revision: Revision = LATEST
     tokens: int = 0
 
 
@@ -94,12 +96,19 @@ class Compiler:
     """Makes templates, and notes what is wrong with them.
 
     `check_read` is given each variable that an expression reads, with the keys below it, and says what is wrong with
-    reading it here.
+    reading it here. `check_comparison` does the same for each such read that is compared with a literal.
     """
 
-    def __init__(self, findings: Findings, check_read: Callable[[list[str]], str | None]) -> None:
+    def __init__(
+        self,
+        findings: Findings,
+        check_read: Callable[[list[str]], str | None],
+        check_comparison: Callable[[list[str], Any], str | None] | None = None,
+    ) -> None:
+        self.revision = findings.revision
         self._findings = findings
         self._check_read = check_read
+        self._check_comparison = check_comparison
         # The definition's own text that goes into each rendering, in characters.
         self.size = 0
 
