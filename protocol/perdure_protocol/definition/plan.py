@@ -75,7 +75,7 @@ class _Planner:
 
     def __init__(self, spec: model.DefinitionSpec, revision: Revision) -> None:
         self.plan = plan = Plan(spec, revision)
-        self._findings = Findings(plan.problems)
+        self._findings = Findings(plan.problems, revision)
         self._bits: dict[str, int] = {}
         for section, steps in (("steps", spec.steps), ("finally", spec.finally_ or [])):
             for index, step in enumerate(steps):
@@ -86,7 +86,7 @@ class _Planner:
             return
         self._main = (1 << len(spec.steps)) - 1
         if spec.input_schema is not None:
-            plan.problems += schema_problems(spec.input_schema, "inputSchema")
+            plan.problems += schema_problems(spec.input_schema, "inputSchema", revision)
         plan.steps = self._section("steps", spec.steps)
         plan.final_steps = self._section("finally", spec.finally_ or [])
         compiler = self._compiler(self._main)

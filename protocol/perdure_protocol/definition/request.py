@@ -24,7 +24,7 @@ def request_template(http: Http, path: str, compiler: Compiler) -> dict[str, Any
         if isinstance(value, list):
             return [without_secrets(each, [*keys, n], f"{where}[{n}]") for n, each in enumerate(value)]
         if isinstance(value, str) and "secrets" in value:
-            parts = Compiler(Findings(), lambda read: None).parts(value, where)
+            parts = Compiler(Findings(revision=compiler.revision), lambda read: None).parts(value, where)
             if any(isinstance(part, Value) and secret_in(part.expression) for part in parts):
                 secret_places.append({"at": keys, "pieces": pieces(value, where)})
                 return None

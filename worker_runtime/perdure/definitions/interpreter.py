@@ -66,7 +66,7 @@ def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> 
         # A retry is given the failed run's arguments, but what they record has been compensated since.
         input = earlier.input
     try:
-        input = checked_input(definition.plan.spec.input_schema, input)
+        input = checked_input(definition.plan.spec.input_schema, input, definition.plan.revision)
     except BadInput as error:
         raise perdure.ApplicationError(str(error), type="InvalidInput", non_retryable=True) from None
     started = info.start_time.isoformat()
