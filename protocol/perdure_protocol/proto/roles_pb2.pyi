@@ -408,9 +408,12 @@ class DeliverRequest(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     TERMINATE_FIELD_NUMBER: _builtins.int
+    CLOSE_IF_NOT_BEGUN_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     child_only: _builtins.bool
     """Refuse unless the target is the sender's child."""
+    close_if_not_begun: _builtins.bool
+    """A cancel request closes a target that has run no code yet, without waiting for a worker."""
     @_builtins.property
     def target(self) -> _message_pb2.WorkflowExecution: ...
     @_builtins.property
@@ -431,10 +434,11 @@ class DeliverRequest(_message.Message):
         signal: _request_response_pb2.SignalWorkflowExecutionRequest | None = ...,
         cancel: _request_response_pb2.RequestCancelWorkflowExecutionRequest | None = ...,
         terminate: _request_response_pb2.TerminateWorkflowExecutionRequest | None = ...,
+        close_if_not_begun: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "message", b"message", "sender", b"sender", "signal", b"signal", "target", b"target", "terminate", b"terminate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "child_only", b"child_only", "message", b"message", "namespace", b"namespace", "sender", b"sender", "signal", b"signal", "target", b"target", "terminate", b"terminate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "child_only", b"child_only", "close_if_not_begun", b"close_if_not_begun", "message", b"message", "namespace", b"namespace", "sender", b"sender", "signal", b"signal", "target", b"target", "terminate", b"terminate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["signal", "cancel", "terminate"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
