@@ -1,15 +1,19 @@
 """What an operator may add to a History host's keeping of runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from perdure_cluster.space import StoreSpace
 from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.signing import Signer
+from perdure_protocol.storage_limit import storage_limit
 
 
 @dataclass(frozen=True)
 class Custody:
     archive: Archive | None = None
     signer: Signer | None = None
-    # Raises if the store has no room for new workflows.
-    check_space: Callable[[], None] = lambda: None
+    space: StoreSpace = field(default_factory=StoreSpace)
+
+    def check_space(self) -> None:
+        if self.space.refusing:
+            raise storage_limit(self.space.explain(self.space.used(), "so new workflows are refused"))

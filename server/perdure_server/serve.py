@@ -10,6 +10,7 @@ from functools import partial
 from perdure_cluster.etcd import EtcdStore
 from perdure_cluster.etcd.connection import Login
 from perdure_cluster.etcd.space import Space
+from perdure_cluster.space import StoreSpace
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.store import Store
 from perdure_controller.custody import Custody
@@ -163,5 +164,5 @@ def _custody(settings: Settings, space: Space | None) -> Custody:
     return Custody(
         archive=Archive(settings.archive) if settings.archive else None,
         signer=Signer(keys, accept_unsigned=settings.accept_unsigned) if keys else None,
-        check_space=space.check if space else Custody.check_space,
+        space=space or StoreSpace(),
     )

@@ -4,6 +4,7 @@ import asyncio
 from bisect import bisect_right
 from functools import partial
 
+from perdure_cluster.space import StoreSpace
 from perdure_cluster.sqlite.database import Database
 from perdure_cluster.store import Compacted, StoreFull, StoreUnavailable, check_size
 from perdure_protocol.errors import CallError
@@ -23,6 +24,7 @@ class StoreServer:
         self.doubts = 0
         self.down = False
         self.full = False
+        self.space = StoreSpace()
         self.leases = {}
         self.watches = {}
         # Called with the machine that wrote, if one did, and the changes.

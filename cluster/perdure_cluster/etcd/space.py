@@ -1,4 +1,4 @@
-"""Keeps etcd from filling: watches how full it is, and decides when to do upkeep and when to refuse new workflows.
+"""Keeps etcd from filling: watches how full it is, and decides when to do upkeep and when to spend the reserve.
 
 etcd holds its quota against the size of a member's file. A file past the quota raises an alarm, and then every put
 fails until that is cleared.
@@ -11,23 +11,24 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from temporalio.api.enums.v1 import ResourceExhaustedCause, ResourceExhaustedScope
-from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
-
 from perdure_cluster.etcd import upkeep
 from perdure_cluster.etcd.quota import read_quota
+from perdure_cluster.etcd.reserve import Reserve
 from perdure_cluster.etcd.store import EtcdStore
+from perdure_cluster.space import START_LIMIT, StoreSpace
 from perdure_cluster.store import GuardFailed, StoreFull, StoreUnavailable
 from perdure_protocol.background import repeat
-from perdure_protocol.errors import ResourceExhausted
 from perdure_protocol.limits import MIB
 
 log = logging.getLogger(__name__)
 
-# Shares of the quota. What lies above the first is for open runs to finish in.
-_REFUSE_ABOVE = 0.7
-_CLEAR_ALARM_BELOW = 0.95
+# Shares of the quota.
 _LEAST_GROWTH = 0.02
+_REFILL_RESERVE_BELOW = 0.92
+# Of the reserve: the room that is enough to clear the alarm.
+_WORKING_ROOM = 0.25
+# With no reserve left, room for a host to join is better than none.
+_MIN_ROOM_BYTES = 64 << 10
 _STORED_PER_WRITTEN = 1.5
 
 _ETCD_DEFAULT_QUOTA = 2 << 30
@@ -47,17 +48,23 @@ class _Sample(NamedTuple):
     revision: int
 
 
-class Space:
+class Space(StoreSpace):
     """Any number of hosts may run one. Sizes are those of the fullest member that answers."""
 
+    name = "etcd"
+    how_to_grow = "raise etcd's quota"
+
     def __init__(self, store: EtcdStore, quota_bytes: int | None = None, keep_seconds: float = 300) -> None:
+        super().__init__()
         self.used_bytes = self.file_bytes = 0
-        self.quota_bytes = quota_bytes or _ETCD_DEFAULT_QUOTA
+        self._reserve = Reserve(store)
+        self._set_quota(quota_bytes or _ETCD_DEFAULT_QUOTA)
+        self._quota_known = asyncio.Event()
         self._store = store
         self._asks_quota = not quota_bytes
         self._keep_seconds = keep_seconds
         self._now = asyncio.get_running_loop().time
-        self._alarmed = self._was_refusing = False
+        self._was_refusing = self._room_wanted = False
         self._revision = 0
         # The store's count of bytes at the last two measurements: etcd's own figure lags its writes.
         self._written = deque([store.written_bytes], maxlen=2)
@@ -66,27 +73,16 @@ class Space:
         self._low_water = 0
         self._resting_until = 0.0
         self._measured = asyncio.Event()
+        # Under the alarm: the revision that was last defragmented, and the refused writes that have had their room.
+        self._defragmented_revision = self._answered_refusals = 0
 
-    @property
-    def refusing(self) -> bool:
-        return self._alarmed or self._likely_use() >= self.quota_bytes * _REFUSE_ABOVE
-
-    def _likely_use(self) -> int:
+    def used(self) -> int:
         """A burst can fill what is left between two measurements, so what this host has written since counts too."""
-        return self.used_bytes + int((self._store.written_bytes - self._written[0]) * _STORED_PER_WRITTEN)
+        unmeasured = int((self._store.written_bytes - self._written[0]) * _STORED_PER_WRITTEN)
+        return max(self.used_bytes - self._reserve.held_bytes, 0) + unmeasured
 
-    def check(self) -> None:
-        """Raises if there is no room for a new workflow."""
-        if self.refusing:
-            raise ResourceExhausted(
-                f"etcd is nearly full ({self._likely_use() // MIB} of {self.quota_bytes // MIB} MiB), so new "
-                "workflows are refused while open ones go on. "
-                "Purge runs, shorten their retention, or raise etcd's quota.",
-                ResourceExhaustedFailure(
-                    cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_PERSISTENCE_STORAGE_LIMIT,
-                    scope=ResourceExhaustedScope.RESOURCE_EXHAUSTED_SCOPE_SYSTEM,
-                ),
-            )
+    def reclaim(self) -> None:
+        self._room_wanted = True
 
     async def run(self) -> None:
         # Apart, so that measuring goes on through a slow compaction or defragmentation.
@@ -94,18 +90,39 @@ class Space:
             tasks.create_task(_keep_trying("reach etcd", self._watch))
             tasks.create_task(_keep_trying("compact etcd", self._compact))
             tasks.create_task(_keep_trying("defragment etcd", self._shrink, _SHORTEST_REST / 4))
+            tasks.create_task(_keep_trying("keep a reserve in etcd", self._refill_reserve, _LONGEST_PAUSE))
             if self._asks_quota:
                 tasks.create_task(self._follow_quota())
+            else:
+                self._quota_known.set()
+
+    def _set_quota(self, quota_bytes: int) -> None:
+        self.quota_bytes = quota_bytes
+        self._reserve.fit(quota_bytes)
+        self.capacity = quota_bytes - self._reserve.full_bytes
+
+    @property
+    def _start_limit_bytes(self) -> float:
+        return self.capacity * START_LIMIT + self._reserve.held_bytes
 
     async def _follow_quota(self) -> None:
-        settled = False
         while True:
             if quota := await read_quota(self._store.addresses, self._store.tls):
-                self.quota_bytes, settled = quota, True
-            elif self._revision and not settled:
-                settled = True
+                self._set_quota(quota)
+                self._quota_known.set()
+            elif self._revision and not self._quota_known.is_set():
+                self._quota_known.set()
                 log.warning("etcd's /metrics gives no quota. If it is not %d, give --etcd-quota.", self.quota_bytes)
             await asyncio.sleep(_QUOTA_SECONDS)
+
+    async def _refill_reserve(self) -> None:
+        await self._quota_known.wait()
+        await self._reserve.count()
+        if missing := self._reserve.full_bytes - self._reserve.held_bytes:
+            await self._measure()
+            if not self.alarmed:
+                with contextlib.suppress(GuardFailed, StoreFull):
+                    await self._reserve.refill(min(missing, self.quota_bytes * _REFILL_RESERVE_BELOW - self.file_bytes))
 
     async def _watch(self) -> None:
         written = self._store.written_bytes
@@ -123,13 +140,13 @@ class Space:
             await asyncio.sleep(_SHORTEST_PAUSE)
 
     def _seconds_to_fill(self) -> float:
-        return (self.quota_bytes * _REFUSE_ABOVE - self.used_bytes) / _FASTEST_BYTES_PER_SECOND
+        return (self._start_limit_bytes - self.used_bytes) / _FASTEST_BYTES_PER_SECOND
 
     async def _measure(self) -> None:
         answers = (await upkeep.statuses(self._store)).values()
         self.file_bytes = max(each.dbSize for each in answers)
         self.used_bytes = max(each.dbSizeInUse for each in answers)
-        self._alarmed = any("NOSPACE" in error for each in answers for error in each.errors)
+        self.alarmed = any("NOSPACE" in error for each in answers for error in each.errors)
         self._revision = min(each.header.revision for each in answers)
         self._low_water = min(self._low_water or self.used_bytes, self.used_bytes)
 
@@ -138,10 +155,12 @@ class Space:
         await self._measured.wait()
         self._measured.clear()
         now, samples = self._now(), self._samples
-        room = max((self.quota_bytes * _REFUSE_ABOVE - self._low_water) / 4, self.quota_bytes * _LEAST_GROWTH)
-        if self._alarmed:
+        room = max((self._start_limit_bytes - self._low_water) / 4, self.quota_bytes * _LEAST_GROWTH)
+        is_wanted = (self.refusing or self._room_wanted) and now >= self._resting_until
+        if self.alarmed:
             await self._recover()
-        elif self.used_bytes - self._low_water > room or (self.refusing and now >= self._resting_until):
+        elif self.used_bytes - self._low_water > room or is_wanted:
+            self._room_wanted = False
             await upkeep.drop_revisions_before(self._store, self._revision)
             await upkeep.count_freed_pages(self._store)
             self._low_water = self.used_bytes
@@ -154,7 +173,7 @@ class Space:
 
     async def _shrink(self) -> None:
         """The lock is kept through the rest, so that the other hosts rest too."""
-        if self._alarmed or self.file_bytes < self.quota_bytes * _REFUSE_ABOVE:
+        if self.alarmed or self.file_bytes < self._start_limit_bytes:
             return
         with contextlib.suppress(GuardFailed, StoreFull):
             async with upkeep.defragmenting_lock(self._store):
@@ -162,14 +181,31 @@ class Space:
 
     async def _recover(self) -> None:
         """No lock can be taken under the alarm. Hosts that do this at once go through the members in one order."""
-        await upkeep.drop_revisions_before(self._store, self._revision)
-        rest = await self._defragment(keep_serving=False)
-        if self.file_bytes >= self.quota_bytes * _CLEAR_ALARM_BELOW:
-            log.error("etcd is full of data that is still in use. Raise its quota, or purge finished runs.")
-            await asyncio.sleep(rest)
-        elif self._alarmed:
+        await self._quota_known.wait()
+        if self._revision != self._defragmented_revision:
+            await self._free_deleted()
+        await self._reserve.count()
+        wanted = self._reserve.full_bytes * _WORKING_ROOM if self._reserve.held_bytes else _MIN_ROOM_BYTES
+        room = self.quota_bytes - self.file_bytes
+        if room >= wanted:
             await upkeep.clear_space_alarms(self._store)
+            self._answered_refusals = self._store.refusals_for_space
+            self._defragmented_revision = 0
+            await self._measure()
             log.warning("etcd had run out of space, and takes writes again")
+        elif self._reserve.held_bytes and self._store.refusals_for_space > self._answered_refusals:
+            # Only when a write waits for it, since whatever has filled etcd may still be writing.
+            await self._reserve.release(2 * wanted - room)
+            await self._measure()
+            log.warning("etcd is full, so part of its reserve is spent. Purge runs, or raise its quota.")
+
+    async def _free_deleted(self) -> None:
+        revision = self._revision
+        await upkeep.drop_revisions_before(self._store, revision)
+        await self._defragment(keep_serving=False)
+        self._defragmented_revision = revision
+        if self.file_bytes >= self.quota_bytes:
+            log.error("etcd is full of data that is still in use. Purge runs, or raise its quota.")
 
     async def _defragment(self, *, keep_serving: bool) -> float:
         """Returns how long to rest."""

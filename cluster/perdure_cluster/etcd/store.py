@@ -24,6 +24,7 @@ from perdure_cluster.store import (
     Page,
     Put,
     Range,
+    StoreFull,
     StoreUnavailable,
     Write,
     check_size,
@@ -66,6 +67,7 @@ class EtcdStore:
         self._leases: weakref.WeakSet[EtcdLease] = weakref.WeakSet()
         self._closed = False
         self.written_bytes = 0
+        self.refusals_for_space = 0
 
     async def commit(self, writes: Sequence[Write], guards: Sequence[Guard] = ()) -> int:
         self.written_bytes += check_size(writes, guards)
@@ -188,6 +190,7 @@ class EtcdStore:
             yield
         except grpc.aio.AioRpcError as error:
             failure = translate(error, member.address)
+            self.refusals_for_space += isinstance(failure, StoreFull)
             if isinstance(failure, StoreUnavailable) and self._members[0] is member:
                 self._members.rotate(-1)
                 if self._dialer.reload():

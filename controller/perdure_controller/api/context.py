@@ -29,7 +29,7 @@ class Context:
     deployments: Deployments
     policies: Policies
     new_id: Callable[[], str]
-    check_space: Callable[[], None]
+    check_space: Callable[..., None]
 
     def new_run_id(self) -> str:
         return starting.new_run_id(self.runs.clock.now(), self.new_id())

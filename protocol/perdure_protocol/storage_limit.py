@@ -1,0 +1,18 @@
+"""The refusal of a request for which the store has no room. Clients retry it."""
+
+from temporalio.api.enums.v1 import ResourceExhaustedCause, ResourceExhaustedScope
+from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
+
+from perdure_protocol.errors import CallError, ResourceExhausted
+
+_CAUSE = ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_PERSISTENCE_STORAGE_LIMIT
+
+
+def storage_limit(message: str) -> ResourceExhausted:
+    detail = ResourceExhaustedFailure(cause=_CAUSE, scope=ResourceExhaustedScope.RESOURCE_EXHAUSTED_SCOPE_SYSTEM)
+    return ResourceExhausted(message, detail)
+
+
+def is_storage_limit(error: CallError) -> bool:
+    detail = error.detail(ResourceExhaustedFailure)
+    return detail is not None and detail.cause == _CAUSE
