@@ -7,7 +7,7 @@ OWN_UV := .tools/uv/bin/uv
 export UV := $(CURDIR)/$(OWN_UV)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo cluster test check generate bench setup tools
+.PHONY: demo cluster test compat check generate bench setup tools
 .NOTPARALLEL:
 
 demo: $(OWN_UV)
@@ -38,6 +38,9 @@ else
 	$(BIN)/pytest --numprocesses 3 --ignore tests/e2e
 	$(BIN)/pytest tests/e2e
 endif
+
+compat: setup
+	$(BIN)/python -m tests.compat $(ARGS)
 
 check: setup
 	$(BIN)/ruff check

@@ -18,7 +18,7 @@ from perdure_protocol.background import Background, repeat
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Call, Handlers, Routes, patience
 from perdure_protocol.errors import CallError, Moved, Unavailable
-from perdure_protocol.partitions import ACTIVITY, WORKFLOW, PollRequest, list_backlog, polled_partition
+from perdure_protocol.partitions import ACTIVITY, NEXUS, WORKFLOW, PollRequest, list_backlog, polled_partition
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
 from perdure_protocol.protos import duration, timestamp
@@ -29,6 +29,10 @@ _STICKY_ABSENCE_SECONDS = 10
 _SWEEP_SECONDS = 20
 _UNUSED_SECONDS = 300
 _UNLIMITED_RATE = 100_000
+_KINDS = (WORKFLOW, ACTIVITY, NEXUS)
+
+# The namespace, the task queue, the kind of task, and whether the queue is sticky.
+_PartitionKey = tuple[str, str, int, bool]
 
 
 class Matching:
@@ -48,13 +52,14 @@ class Matching:
         self._loop = asyncio.get_running_loop()
         self._background = Background()
         self._starter = Starter(routes, self._background)
-        self._partitions: dict[tuple[str, str, int, bool], TaskPartition] = {}
-        # Workers that have shut down, and when: a poll of theirs may still be on its way.
-        self._stopped: dict[str, float] = {}
+        self._partitions: dict[_PartitionKey, TaskPartition] = {}
+        # Workers that have stopped polling a partition, and when: a poll of theirs may still be on its way.
+        self._stopped: dict[tuple[str, _PartitionKey], float] = {}
         self.handlers = Handlers()
         self.handlers.add(calls.OFFER_TASKS, self._offer)
         self.handlers.add(calls.POLL_WORKFLOW_TASK, lambda request: self._poll(request, calls.START_WORKFLOW_TASK))
         self.handlers.add(calls.POLL_ACTIVITY_TASK, lambda request: self._poll(request, calls.START_ACTIVITY_TASK))
+        self.handlers.add(calls.POLL_NEXUS_TASK, self._poll_nexus)
         self.handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
         self.handlers.add(calls.LIST_TASK_QUEUES, self._list)
@@ -87,7 +92,8 @@ class Matching:
         if version and not name.sticky:
             await self._deployments.note_poller(name.namespace, name.task_queue, name.kind, version, self._clock.now())
         ends = self._loop.time() + patience(_POLL_SECONDS)
-        while worker_key not in self._stopped and (left := ends - self._loop.time()) > 0:
+        poller = (worker_key, _key_of(name))
+        while poller not in self._stopped and (left := ends - self._loop.time()) > 0:
             partition = self._partition(name)
             self._note_poller(partition, request)
             offer = await partition.take("" if name.sticky else version_name(version), worker_key, left)
@@ -96,6 +102,13 @@ class Matching:
             if (started := await self._starter.start(start, partition, offer, request)) is not None:
                 return started
         return start.response()
+
+    async def _poll_nexus(self, request: api.PollNexusTaskQueueRequest) -> api.PollNexusTaskQueueResponse:
+        """Nothing offers Nexus tasks, so the poll waits until its time is up or its worker shuts down."""
+        name, worker_key = polled_partition(request), request.worker_instance_key
+        if (worker_key, _key_of(name)) not in self._stopped:
+            await self._partition(name).take("", worker_key, patience(_POLL_SECONDS))
+        return api.PollNexusTaskQueueResponse()
 
     def _note_poller(self, partition: TaskPartition, request: PollRequest) -> None:
         if isinstance(request, api.PollActivityTaskQueueRequest):
@@ -114,14 +127,17 @@ class Matching:
         )
 
     async def _shut_down_worker(self, request: api.ShutdownWorkerRequest) -> api.ShutdownWorkerResponse:
-        namespace, key = request.namespace, request.worker_instance_key
-        if key:
-            self._stopped[key] = self._loop.time()
-            for kind in (WORKFLOW, ACTIVITY):
-                if partition := self._partitions.get((namespace, request.task_queue, kind, False)):
-                    partition.dismiss(key)
+        """Only for the queues that it names: some SDKs stop an internal worker under the key of one that goes on."""
+        namespace, worker_key = request.namespace, request.worker_instance_key
+        sticky_key = (namespace, request.sticky_task_queue, WORKFLOW, True)
+        if worker_key:
+            kinds = [kind for kind in _KINDS if kind in request.task_queue_types] or _KINDS
+            for key in (sticky_key, *((namespace, request.task_queue, kind, False) for kind in kinds)):
+                self._stopped[worker_key, key] = self._loop.time()
+                if partition := self._partitions.get(key):
+                    partition.dismiss(worker_key)
                     partition.statistics.forget_poller(request.identity)
-        if sticky := self._partitions.pop((namespace, request.sticky_task_queue, WORKFLOW, True), None):
+        if sticky := self._partitions.pop(sticky_key, None):
             sticky.dismiss()
             for task in sticky.take_all():
                 self._background.spawn(self._unstick(namespace, task))
@@ -152,11 +168,11 @@ class Matching:
         )
 
     def _partition(self, name: roles.Partition) -> TaskPartition:
-        key = (name.namespace, name.task_queue, name.kind, name.sticky)
+        key = _key_of(name)
         if key not in self._partitions:
             if not self._membership.owns("matching", partition_key(name)):
                 raise Moved(f"This host does not own task queue {name.task_queue}.")
-            own = roles.Partition(namespace=key[0], task_queue=key[1], kind=key[2], sticky=name.sticky)
+            own = roles.Partition(namespace=key[0], task_queue=key[1], kind=name.kind, sticky=name.sticky)
             self._partitions[key] = TaskPartition(own, self._targets(key[:3]), self._routes, self._background)
         return self._partitions[key]
 
@@ -192,3 +208,7 @@ class Matching:
                 partition.ask_again()
             elif partition.used_at < long_ago:
                 del self._partitions[key]
+
+
+def _key_of(name: roles.Partition) -> _PartitionKey:
+    return name.namespace, name.task_queue, name.kind, name.sticky

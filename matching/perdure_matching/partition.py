@@ -13,7 +13,7 @@ from perdure_matching.throttle import Throttle
 from perdure_protocol.background import Background, log_failure
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
-from perdure_protocol.partitions import list_backlog
+from perdure_protocol.partitions import NEXUS, list_backlog
 from perdure_protocol.proto.roles_pb2 import Partition, Task
 from perdure_protocol.protos import urgency
 
@@ -48,6 +48,8 @@ class TaskPartition:
         self.throttle = Throttle(self._dispatch)
         self.polled_at = -inf
         self.used_at = self._loop.time()
+        # History keeps no backlog for a sticky queue, and has no Nexus tasks.
+        self._has_backlog = not name.sticky and name.kind != NEXUS
         self._target = target
         self._routes = routes
         self._background = background
@@ -117,7 +119,7 @@ class TaskPartition:
     def ask_again(self) -> None:
         """An offer may have been lost, or History's hosts have changed."""
         for window in self._windows.values():
-            window.incomplete = not self.name.sticky
+            window.incomplete = self._has_backlog
         self._dispatch()
 
     def reroute(self) -> None:
@@ -142,7 +144,7 @@ class TaskPartition:
             partition = Partition()
             partition.CopyFrom(self.name)
             partition.pinned_version = pinned
-            self._windows[pinned] = _Window(partition, incomplete=not self.name.sticky)
+            self._windows[pinned] = _Window(partition, incomplete=self._has_backlog)
         return self._windows[pinned]
 
     def _admit(self, window: _Window, task: Task) -> None:

@@ -11,6 +11,7 @@ from temporalio.api.operatorservice import v1 as operator
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.namespaces import Namespace, Namespaces
+from perdure_operator.frontend.sdks import calling_sdk
 from perdure_operator.paging import PAGE_BYTES, page_size
 from perdure_protocol import calls, limits
 from perdure_protocol.endpoint import Handlers, define
@@ -98,6 +99,7 @@ async def _update(namespaces: Namespaces, request: api.UpdateNamespaceRequest) -
 
 
 def _description(namespace: Namespace) -> api.DescribeNamespaceResponse:
+    sdk = calling_sdk.get()
     info = NamespaceInfo(
         name=namespace.name,
         id=namespace.id,
@@ -107,7 +109,10 @@ def _description(namespace: Namespace) -> api.DescribeNamespaceResponse:
         data=namespace.data,
         supports_schedules=True,
         capabilities=NamespaceInfo.Capabilities(
-            eager_workflow_start=True, sync_update=True, async_update=True, worker_poll_complete_on_shutdown=True
+            eager_workflow_start=True,
+            sync_update=True,
+            async_update=True,
+            worker_poll_complete_on_shutdown=sdk is None or sdk.ends_its_polls,
         ),
         limits=NamespaceInfo.Limits(
             blob_size_limit_error=limits.PAYLOAD_BYTES, memo_size_limit_error=limits.PAYLOAD_BYTES

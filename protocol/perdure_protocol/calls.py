@@ -55,6 +55,7 @@ HEARTBEAT = define(api.RecordActivityTaskHeartbeatRequest, api.RecordActivityTas
 COMPLETE_ACTIVITY = define(api.RespondActivityTaskCompletedRequest, api.RespondActivityTaskCompletedResponse)
 FAIL_ACTIVITY = define(api.RespondActivityTaskFailedRequest, api.RespondActivityTaskFailedResponse)
 CONFIRM_ACTIVITY_CANCELED = define(api.RespondActivityTaskCanceledRequest, api.RespondActivityTaskCanceledResponse)
+POLL_NEXUS_TASK = define(api.PollNexusTaskQueueRequest, api.PollNexusTaskQueueResponse)
 SHUTDOWN_WORKER = define(api.ShutdownWorkerRequest, api.ShutdownWorkerResponse)
 
 # Perdure's own, on the stream only

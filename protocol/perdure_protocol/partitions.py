@@ -3,7 +3,11 @@
 import asyncio
 
 from temporalio.api.enums.v1 import TaskQueueKind, TaskQueueType
-from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest, PollWorkflowTaskQueueRequest
+from temporalio.api.workflowservice.v1 import (
+    PollActivityTaskQueueRequest,
+    PollNexusTaskQueueRequest,
+    PollWorkflowTaskQueueRequest,
+)
 
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Routes
@@ -14,20 +18,26 @@ from perdure_protocol.protos import urgency
 # Reading a name from a protobuf enum takes a microsecond, so busy code reads it once.
 WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
 ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
+NEXUS = TaskQueueType.TASK_QUEUE_TYPE_NEXUS
 NORMAL = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
 STICKY = TaskQueueKind.TASK_QUEUE_KIND_STICKY
 
-PollRequest = PollWorkflowTaskQueueRequest | PollActivityTaskQueueRequest
+PollRequest = PollWorkflowTaskQueueRequest | PollActivityTaskQueueRequest | PollNexusTaskQueueRequest
+
+_POLLED_KINDS = {
+    PollWorkflowTaskQueueRequest: WORKFLOW,
+    PollActivityTaskQueueRequest: ACTIVITY,
+    PollNexusTaskQueueRequest: NEXUS,
+}
 
 
 def polled_partition(request: PollRequest) -> Partition:
-    for_workflows = isinstance(request, PollWorkflowTaskQueueRequest)
-    queue = request.task_queue
+    kind, queue = _POLLED_KINDS[type(request)], request.task_queue
     return Partition(
         namespace=request.namespace,
         task_queue=queue.name,
-        kind=WORKFLOW if for_workflows else ACTIVITY,
-        sticky=for_workflows and queue.kind == STICKY,
+        kind=kind,
+        sticky=kind == WORKFLOW and queue.kind == STICKY,
     )
 
 

@@ -53,6 +53,7 @@ _CALLS: dict[tuple[Right, ...], str] = {
         PollActivityTaskQueue RecordActivityTaskHeartbeat RecordActivityTaskHeartbeatById
         RespondActivityTaskCompleted RespondActivityTaskCompletedById RespondActivityTaskFailed
         RespondActivityTaskFailedById RespondActivityTaskCanceled RespondActivityTaskCanceledById
+        PollNexusTaskQueue
     """,
     (CONFIGURE,): """
         RegisterNamespace UpdateNamespace AddSearchAttributes RemoveSearchAttributes

@@ -11,7 +11,7 @@ from perdure_operator import builds, schedules
 from perdure_operator import namespaces as namespace_calls
 from perdure_operator.batches import Batches
 from perdure_operator.definitions import Definitions
-from perdure_operator.frontend import system
+from perdure_operator.frontend import long_polls, system
 from perdure_operator.frontend.admission import Admission
 from perdure_operator.frontend.attendance import Attendance
 from perdure_operator.frontend.deployment_calls import DeploymentCalls
@@ -58,6 +58,7 @@ class Frontend:
             tombstones,
         ):
             part.register(handlers)
+        long_polls.follow_temporal(handlers, routes, clock)
         system.register(handlers)
         builds.register(handlers, store)
         namespace_calls.register(handlers, namespaces)

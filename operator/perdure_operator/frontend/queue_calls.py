@@ -32,6 +32,7 @@ class QueueCalls:
 
     def register(self, handlers: Handlers) -> None:
         handlers.add(calls.POLL_WORKFLOW_TASK, functools.partial(self._poll, calls.POLL_WORKFLOW_TASK))
+        handlers.add(calls.POLL_NEXUS_TASK, functools.partial(self._poll, calls.POLL_NEXUS_TASK))
         handlers.add(calls.POLL_ACTIVITY_TASK, functools.partial(self._poll, calls.POLL_ACTIVITY_TASK))
         handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         handlers.add(calls.DESCRIBE_TASK_QUEUE, self._describe)

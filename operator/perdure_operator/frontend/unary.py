@@ -7,6 +7,7 @@ import grpc
 from temporalio.api.operatorservice.v1 import service_pb2 as operator_service
 from temporalio.api.workflowservice.v1 import service_pb2 as workflow_service
 
+from perdure_operator.frontend.sdks import Sdk, calling_sdk
 from perdure_protocol import limits
 from perdure_protocol.endpoint import Handlers, caller, deadline
 from perdure_protocol.errors import CallError, ResourceExhausted
@@ -35,6 +36,8 @@ def _method(handlers: Handlers, name: str, identify: bool) -> "grpc.RpcMethodHan
     async def serve(body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
         if identify:
             caller.set(caller_of(context))
+        headers = dict(context.invocation_metadata() or ())
+        calling_sdk.set(Sdk(str(headers.get("client-name", "")), str(headers.get("client-version", ""))))
         left = context.time_remaining()
         deadline.set(None if left is None else asyncio.get_running_loop().time() + left)
         try:

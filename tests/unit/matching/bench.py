@@ -101,10 +101,15 @@ class Bench(Clock):
         request = roles.OfferTasksRequest(partition=STICKY, tasks=[roles.Task(workflow_id=name, run_id=name)])
         return not (await self.call(calls.OFFER_TASKS, request)).abandoned
 
-    def shut_down(self, worker):
-        request = api.ShutdownWorkerRequest(
-            namespace="default", task_queue="q", sticky_task_queue="s", identity=worker, worker_instance_key=worker
+    async def poll_nexus(self, worker):
+        request = api.PollNexusTaskQueueRequest(
+            namespace="default", task_queue={"name": "q"}, worker_instance_key=worker
         )
+        return (await self.call(calls.POLL_NEXUS_TASK, request)).task_token.decode()
+
+    def shut_down(self, worker, **fields):
+        queues = {"namespace": "default", "task_queue": "q", "sticky_task_queue": "s"}
+        request = api.ShutdownWorkerRequest(identity=worker, worker_instance_key=worker, **queues | fields)
         return self.call(calls.SHUTDOWN_WORKER, request)
 
     def change_members(self, *, owner):

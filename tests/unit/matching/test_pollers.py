@@ -4,6 +4,7 @@ import pytest
 
 from perdure_protocol.endpoint import deadline
 from perdure_protocol.errors import Moved, Unavailable
+from perdure_protocol.partitions import NEXUS, WORKFLOW
 from tests.unit.matching.bench import now, on_bench
 
 
@@ -69,6 +70,26 @@ async def test_a_worker_that_shuts_down_gets_empty_answers_even_to_late_polls(be
     await bench.offer("first", "second")
     assert (await stopping, await staying, await bench.poll("stopping")) == ("", "first", "")
     assert now() < 1
+
+
+@on_bench
+async def test_a_shutdown_ends_only_the_polls_of_the_queue_and_the_kinds_that_it_names(bench):
+    waiting = await bench.begin_poll()
+    await bench.shut_down("worker", task_queue="temporal-sys/worker-commands/default/key", sticky_task_queue="")
+    await bench.shut_down("worker", task_queue_types=[WORKFLOW, NEXUS])
+    await bench.shut_down("worker", namespace="other")
+    await bench.offer("first", "second")
+    assert (await waiting, await bench.poll()) == ("first", "second")
+
+
+@on_bench
+async def test_a_nexus_poll_waits_until_its_time_is_up_or_its_worker_stops(bench):
+    await bench.offer("activity")
+    assert (await bench.poll_nexus("worker"), now()) == ("", 60)
+    waiting = asyncio.create_task(bench.poll_nexus("worker"))
+    await asyncio.sleep(5)
+    await bench.shut_down("worker", task_queue_types=[NEXUS])
+    assert (await waiting, await bench.poll_nexus("worker"), now()) == ("", "", 65)
 
 
 @on_bench
