@@ -1,5 +1,6 @@
 """A rerun begins a new workflow from the history of another, at one of its steps."""
 
+import re
 from collections.abc import Sequence
 
 from temporalio.api.enums.v1 import EventType
@@ -8,9 +9,13 @@ from temporalio.api.history import v1 as events
 from perdure_controller.machine import history, resetting, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
+from perdure_protocol.definition.child_ids import child_id_in_rerun
+from perdure_protocol.definition.start import read_header
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.protos import json_string, nanos, recast, wait_of
+from perdure_protocol.validation import check_name
 
 _TIMER = EventType.EVENT_TYPE_TIMER_STARTED
 _STEPS = (
@@ -44,6 +49,10 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
     if request.HasField("input"):
         if step.event_type == _TIMER:
             raise InvalidArgument(f"Event {step.event_id} starts a timer, which has no input.")
+        if step.activity_task_scheduled_event_attributes.activity_type.name.startswith("perdure."):
+            raise InvalidArgument(
+                f"Event {step.event_id} belongs to an http or job step, whose input cannot be replaced."
+            )
         attributes_of(step).input.CopyFrom(request.input)
     run = Run(request.namespace, request.new_workflow_id, run_id)
     run.set_time(now)
@@ -53,6 +62,7 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
     if request.HasField("search_attributes"):
         options.search_attributes.MergeFrom(request.search_attributes)
     attributes_of(source[0]).CopyFrom(options)
+    _rename_children(run, source, _children_started_again(source, cut, step.event_id))
     _lengthen_timers(source[: step.event_id - 1], max(run.now - nanos(step.event_time), 0))
     for event in source[step.event_id - 1 : cut]:
         event.event_time.CopyFrom(run.event_time)
@@ -96,6 +106,45 @@ def _end_of_commands(source: Sequence[events.HistoryEvent], step: events.History
             break
         cut += 1
     return cut
+
+
+def _children_started_again(source: Sequence[events.HistoryEvent], cut: int, step_id: int) -> list[events.HistoryEvent]:
+    initiated = {
+        event.event_id: event
+        for event in source[:cut]
+        if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED
+    }
+    for event in source:
+        origin = getattr(attributes_of(event), "initiated_event_id", 0)
+        if event.event_id <= cut or (origin < step_id and event.event_type in _SUCCESSES):
+            initiated.pop(origin, None)
+    return list(initiated.values())
+
+
+def _rename_children(run: Run, source: Sequence[events.HistoryEvent], children: list[events.HistoryEvent]) -> None:
+    """Replaces the default ids that Perdure's worker gave them, which name the source. Other ids are kept."""
+    if not children:
+        return
+    started = source[0].workflow_execution_started_event_attributes
+    spec = None
+    if DEFINITION_HEADER in started.header.fields:
+        try:
+            spec = read_header(started.header.fields[DEFINITION_HEADER].data).spec
+        except (ValueError, RecursionError):
+            raise FailedPrecondition("The source's definition cannot be read.") from None
+    source_run_ids = {event.workflow_task_failed_event_attributes.new_run_id for event in source}
+    source_run_ids.add(started.original_execution_run_id)
+    for event in children:
+        child = event.start_child_workflow_execution_initiated_event_attributes
+        name = child.workflow_type.name
+        if spec:
+            step = json_string(event.user_metadata.summary) or ""
+            child.workflow_id = child_id_in_rerun(spec, step, child.workflow_id, run.workflow_id)
+        elif (parts := re.fullmatch(rf"{re.escape(name)}-(.+)-([0-9]+)", child.workflow_id)) and parts[
+            1
+        ] in source_run_ids:
+            child.workflow_id = f"{name}-{run.run_id}-{parts[2]}"
+        check_name("A child's workflow id", child.workflow_id)
 
 
 def _lengthen_timers(earlier: Sequence[events.HistoryEvent], since_step: int) -> None:
