@@ -161,7 +161,8 @@ spec:
                     minLength: 1
                     maxLength: 1000
                   step:
-                    description: The name of a definition's step or, in code, the summary of an activity or child.
+                    description: The name of a definition's step or, in code, the summary or else the name of an activity
+                      or child.
                     type: string
                     minLength: 1
                     maxLength: 1000

@@ -43,8 +43,8 @@ INSTALLERS = {"python": install_python, "typescript": install_typescript}
 
 
 def run(command, folder, timeout=None):
-    done = subprocess.run(command, cwd=folder, timeout=timeout, check=True, capture_output=True, text=True)
-    return done.stdout.strip()
+    done = subprocess.run(command, cwd=folder, timeout=timeout, check=True, capture_output=True)
+    return done.stdout.decode().strip()
 
 
 def passes(release, address):
@@ -55,7 +55,7 @@ def passes(release, address):
         command = INSTALLERS[language](version, folder)
         report = run([*command, address, release], folder, MAX_SECONDS)
     except subprocess.SubprocessError as error:
-        click.echo(f"{release}: FAILED. {error}\n{error.stderr}")
+        click.echo(f"{release}: FAILED. {error}\n{(error.stderr or b'').decode()}")
         return False
     click.echo(f"{release}: {report}")
     return True

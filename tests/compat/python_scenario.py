@@ -1,6 +1,7 @@
 """An activity, a timer, a signal, an update and a query, and then a shutdown, on whichever SDK is installed."""
 
 import asyncio
+import faulthandler
 import os
 import sys
 from datetime import timedelta
@@ -78,9 +79,9 @@ async def main(address, name):
     assert await handle.query(Greeting.current_name) == "Ada"
     await handle.signal(Greeting.release)
     assert await handle.result() == "Hello, Ada"
-    stopping = asyncio.create_task(worker.shutdown())
-    _, unfinished = await asyncio.wait([running, stopping], timeout=MAX_SHUTDOWN_SECONDS)
-    assert not unfinished, f"The worker did not stop within {MAX_SHUTDOWN_SECONDS} seconds."
+    print("Stopping the worker.", file=sys.stderr, flush=True)
+    faulthandler.dump_traceback_later(MAX_SHUTDOWN_SECONDS, exit=True)
+    await worker.shutdown()
     await running
     print(f"{temporalio.__version__} works", flush=True)
 

@@ -11,7 +11,7 @@ from perdure_cli import options
 @options.workflow_id()
 @options.run_id
 @click.option("--from-event", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="As `perdure history` numbers it.")
-@click.option("--from-step", metavar="NAME", help="A definition's step, or the first activity of that name.")
+@click.option("--from-step", metavar="NAME", help="A definition's step, or an activity or a child.")
 @click.option("--id", "new_id", metavar="ID", help="The new workflow id. By default, one is made from the old.")
 @options.one_input
 @click.option("-w", "--wait", is_flag=True, help="Wait, and print the result instead of the id.")
@@ -35,17 +35,21 @@ def command(
         raise click.UsageError("Give --from-event or --from-step, not both.")
     import perdure
     from perdure_cli.output import note, say
-    from perdure_cli.rerunning import rerun_point
+    from perdure_cli.rerunning import failed_step
     from perdure_cli.session import look_up, perform
     from perdure_cli.waiting import print_result
 
     async def main(client: perdure.Client) -> None:
         run = await look_up(client, workflow_id, run_id)
-        step = await rerun_point(client, run, from_event, from_step)
+        at = from_step or from_event
+        place = f"the step {from_step}" if from_step else f"event {from_event}"
+        if not at:
+            step = await failed_step(client, run)
+            at, place = step.event_id, f"event {step.event_id}, the {step.kind} {step.name}"
         source = client.handle(workflow_id, run_id=run.description.workflow_execution_info.execution.run_id)
         id = new_id or f"{workflow_id}-rerun-{client.connection.new_id()[:6]}"
-        started = await source.rerun(id, at=step.event_id, args=None if input is None else [input])
-        note(f"Started {id} from event {step.event_id}, the {step.kind} {step.name}.")
+        started = await source.rerun(id, at=at, args=None if input is None else [input])
+        note(f"Started {id} from {place}.")
         if wait:
             await print_result(client, id, started.run_id)
         else:

@@ -15,6 +15,7 @@ from perdure_protocol.errors import FailedPrecondition, InvalidArgument
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.protos import json_string, nanos, recast, wait_of
+from perdure_protocol.repair_calls import steps_hint
 from perdure_protocol.validation import check_name
 
 _TIMER = EventType.EVENT_TYPE_TIMER_STARTED
@@ -83,15 +84,28 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
 def _find_step(request: RerunRequest, source: Sequence[events.HistoryEvent]) -> events.HistoryEvent:
     if not request.WhichOneof("from"):
         raise InvalidArgument("A rerun needs an event id or a step to begin from.")
-    for event in source:
-        named = request.step and json_string(event.user_metadata.summary) == request.step
-        if event.event_type in _STEPS and (named or event.event_id == request.event_id):
-            return event
-    raise InvalidArgument(
-        f"The run has no step named {request.step}."
-        if request.step
-        else f"Event {request.event_id} does not begin an activity, a timer or a child workflow."
-    )
+    steps = [event for event in source if event.event_type in _STEPS]
+    if request.step:
+        found = [step for step in steps if _summary(step) == request.step]
+        found = found or [step for step in steps if _type_name(step) == request.step]
+        problem = f"The run has no step named {request.step}."
+    else:
+        found = [step for step in steps if step.event_id == request.event_id]
+        problem = f"Event {request.event_id} does not begin an activity, a timer or a child workflow."
+    if not found:
+        known = [(step.event_id, _summary(step) or _type_name(step) or "timer") for step in steps]
+        raise InvalidArgument(f"{problem} {steps_hint(known)}")
+    return found[0]
+
+
+def _summary(step: events.HistoryEvent) -> str | None:
+    return json_string(step.user_metadata.summary)
+
+
+def _type_name(step: events.HistoryEvent) -> str:
+    """Empty for a timer."""
+    activity = step.activity_task_scheduled_event_attributes.activity_type
+    return activity.name or step.start_child_workflow_execution_initiated_event_attributes.workflow_type.name
 
 
 def _end_of_commands(source: Sequence[events.HistoryEvent], step: events.HistoryEvent) -> int:
@@ -137,13 +151,12 @@ def _rename_children(run: Run, source: Sequence[events.HistoryEvent], children: 
     for event in children:
         child = event.start_child_workflow_execution_initiated_event_attributes
         name = child.workflow_type.name
+        default_id = re.fullmatch(rf"{re.escape(name)}-(.+)-([0-9]+)", child.workflow_id)
         if spec:
-            step = json_string(event.user_metadata.summary) or ""
+            step = _summary(event) or ""
             child.workflow_id = child_id_in_rerun(spec, step, child.workflow_id, run.workflow_id)
-        elif (parts := re.fullmatch(rf"{re.escape(name)}-(.+)-([0-9]+)", child.workflow_id)) and parts[
-            1
-        ] in source_run_ids:
-            child.workflow_id = f"{name}-{run.run_id}-{parts[2]}"
+        elif default_id and default_id[1] in source_run_ids:
+            child.workflow_id = f"{name}-{run.run_id}-{default_id[2]}"
         check_name("A child's workflow id", child.workflow_id)
 
 

@@ -24,6 +24,7 @@ from perdure_protocol.search_attributes import (
     Value,
     typed,
 )
+from perdure_protocol.viewing.listing import status_name
 
 if TYPE_CHECKING:
     from lark import Token, Tree
@@ -37,10 +38,11 @@ STATUS_NAMES = {
     number: name.removeprefix("WORKFLOW_EXECUTION_STATUS_").title().replace("_", "")
     for name, number in WorkflowExecutionStatus.items()
 }
+# With the names that Perdure prints, which has Suspended for Paused.
 _STATUS_SPELLINGS: dict[object, str] = {
     spelling: name
     for number, name in STATUS_NAMES.items()
-    for spelling in (number, name, WorkflowExecutionStatus.Name(number))
+    for spelling in (number, name, WorkflowExecutionStatus.Name(number), status_name(number))
 }
 
 _SIGNS = {"=": "=", "!=": "=", "<>": "=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}

@@ -108,7 +108,9 @@ class RerunRequest(_message.Message):
     event_id: _builtins.int
     """An ActivityTaskScheduled, TimerStarted or StartChildWorkflowExecutionInitiated event."""
     step: _builtins.str
-    """The first such event with this summary. A definition's steps have their names as summaries."""
+    """The first such event with this summary or, failing that, with this activity or workflow type.
+    A definition's steps have their names as summaries.
+    """
     request_id: _builtins.str
     identity: _builtins.str
     @_builtins.property

@@ -89,7 +89,7 @@ class Rerun(Model):
     run_id: Name | None = None
     """One of its runs. By default, the latest."""
     step: Name | None = None
-    """The name of a definition's step or, in code, the summary of an activity or child."""
+    """The name of a definition's step or, in code, the summary or else the name of an activity or child."""
     event: int | None = Field(default=None, ge=1, le=2**31 - 1)
     """The id of the event that begins it, as `perdure history` shows."""
 

@@ -36,7 +36,7 @@ def labels_of(info: WorkflowExecutionInfo) -> dict[str, Payload]:
 def run_filter(status: str = "", workflow_type: str = "", task_queue: str = "", id: str = "", more: str = "") -> str:
     """`id` is how the workflow id begins, and `more` is a filter. Running includes the runs that are stalled."""
     conditions = [f"WorkflowId STARTS_WITH {quoted(id)}"] if id else []
-    stored_status = {"Suspended": "Paused", "Stalled": "Running"}.get(status, status)
+    stored_status = "Running" if status == "Stalled" else status
     fields = {"ExecutionStatus": stored_status, "WorkflowType": workflow_type, "TaskQueue": task_queue}
     conditions += [f"{field} = {quoted(value)}" for field, value in fields.items() if value]
     if status == "Stalled":

@@ -37,6 +37,16 @@ async def test_from_an_activity_a_timer_or_a_child(client, kind, again):
     assert w.performed == again
 
 
+async def test_a_step_is_found_by_its_summary_or_else_by_its_type(client):
+    source = await finished(client, w.order, "valid", id="source")
+    (child,) = await events_of(source, "START_CHILD_WORKFLOW_EXECUTION_INITIATED")
+    child_type = child.start_child_workflow_execution_initiated_event_attributes.workflow_type.name
+    for name, again in {"pay": ["valid", "post"], "charge": ["valid", "post"], child_type: ["post"]}.items():
+        w.performed.clear()
+        assert await (await source.rerun(f"from-{name}", at=name)).result() == SHIPPED
+        assert w.performed == again
+
+
 async def test_a_child_takes_new_input_and_is_purged_with_its_own_parent(client):
     source = await finished(client, w.order, "valid", id="source")
     (event,) = await events_of(source, "START_CHILD_WORKFLOW_EXECUTION_INITIATED")
@@ -72,7 +82,7 @@ async def test_what_cannot_be_rerun_is_refused_with_the_cause(client):
     for id, options, cause in [
         ("again", {"at": 1}, "does not begin an activity"),
         ("again", {"at": 10_000}, "does not begin an activity"),
-        ("again", {"at": "absent"}, "no step named absent"),
+        ("again", {"at": "absent"}, r"no step named absent.* \(pay\)"),
         ("again", {"at": timer.event_id, "args": [1]}, "has no input"),
         ("source", {"at": "pay"}, "needs a new workflow id"),
     ]:

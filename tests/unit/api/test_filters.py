@@ -3,13 +3,14 @@ from datetime import datetime, timedelta
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 from perdure_operator.visibility.filters import DEEPEST, MOST_CONDITIONS, compile_filter
 from perdure_operator.visibility.index import Index
 from perdure_protocol import search_attributes as sa
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.viewing.listing import quoted
+from perdure_protocol.viewing.listing import quoted, status_of
 
 REGISTERED = {
     "Customer": sa.KEYWORD,
@@ -63,6 +64,14 @@ def index():
     put(index, summary("elsewhere", attributes=a), namespace="other")
     yield index
     index.close()
+
+
+@pytest.mark.parametrize("status", [name.removeprefix("WORKFLOW_EXECUTION_STATUS_") for name in Status.keys()[1:]])
+def test_a_status_is_found_by_the_name_that_is_printed_for_it(index, status):
+    put(index, run := summary("d", 3, status))
+    printed = quoted(status_of(run))
+    assert "d" in page(index, f"ExecutionStatus = {printed}")[0]
+    assert "d" not in page(index, f"ExecutionStatus NOT IN ({printed})")[0]
 
 
 @pytest.mark.parametrize(
