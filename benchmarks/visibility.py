@@ -16,7 +16,7 @@ from perdure_cluster import keys
 from perdure_cluster.namespaces import Namespace, Namespaces
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.store import BATCH_OPERATIONS, Put
-from perdure_operator.visibility import Visibility
+from perdure_operator.visibility import THREADS, Visibility
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.search_attributes import INT, KEYWORD, payload_of
@@ -83,7 +83,11 @@ async def measure(store, executor, runs):
 
 
 async def main(runs):
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as writes, ThreadPoolExecutor(1) as queries:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(1) as writes,
+        ThreadPoolExecutor(THREADS) as queries,
+    ):
         store = SqliteStore(Path(folder, "perdure.db"), writes)
         await measure(store, queries, runs)
         await store.close()

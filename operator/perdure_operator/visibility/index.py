@@ -1,4 +1,4 @@
-"""The read model: an SQLite database of runs' summaries. For one thread at a time."""
+"""The read model: an SQLite database of runs' summaries."""
 
 import contextlib
 import itertools
@@ -10,17 +10,24 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 from perdure_operator.paging import PAGE_BYTES, bad_token
 from perdure_operator.visibility.filters import STATUS_NAMES, Filter, attribute_key, words_in
+from perdure_operator.visibility.scratch import scratch_folder
+from perdure_protocol.limits import MIB
 from perdure_protocol.protos import nanos
 from perdure_protocol.search_attributes import DOUBLE, KEYWORD, SYSTEM, TEXT, TYPE_NAMES, Value, typed, values_of
 
 Row = tuple[Value | bytes | None, ...]
 
+MAX_LOG_BYTES = 256 * MIB
+# Of SQLite's virtual machine. Each check has to take the interpreter's lock.
+_STEPS_BETWEEN_CHECKS = 200_000
 _KINDS = {name.encode(): kind for kind, name in TYPE_NAMES.items()}
 _MOST_PARAMETERS = 30_000
 _ALWAYS_SET = ("WorkflowId", "RunId", "WorkflowType", "TaskQueue", "ExecutionStatus", "StartTime")
 
 _SCHEMA = f"""
-PRAGMA journal_mode = MEMORY;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = OFF;
+PRAGMA wal_autocheckpoint = 8192;
 PRAGMA cache_size = -32768;
 CREATE TABLE runs (id INTEGER PRIMARY KEY, key UNIQUE, namespace, {", ".join(SYSTEM)}, summary);
 CREATE INDEX by_start ON runs (namespace, StartTime, RunId);
@@ -37,44 +44,9 @@ CREATE TRIGGER forget AFTER DELETE ON runs BEGIN DELETE FROM attributes WHERE ru
 """
 
 
-class Index:
-    def __init__(self, in_memory: bool) -> None:
-        # With no name, SQLite uses a temporary file that goes with the process, however that ends.
-        self._db = sqlite3.connect(":memory:" if in_memory else "", check_same_thread=False)
-        self._db.executescript(_SCHEMA)
-        self._next_id = 1
-        self._listing_from = 1
-        self._analyzed_at = 1
-
-    def close(self) -> None:
-        self._db.close()
-
-    def apply(self, summaries: Mapping[bytes, tuple[str, bytes] | None]) -> None:
-        """Takes each key's namespace and serialized summary, or None to forget it."""
-        runs: list[Row] = []
-        attributes: list[Row] = []
-        for key, held in summaries.items():
-            if held:
-                namespace, summary = held
-                info = WorkflowExecutionInfo.FromString(summary)
-                runs.append((self._next_id, key, namespace, *_system_fields(info), summary))
-                attributes += [(name, value, self._next_id) for name, value in _attributes(info)]
-                self._next_id += 1
-        with self._db:
-            self._db.execute(f"DELETE FROM runs WHERE key IN ({','.join('?' * len(summaries))})", list(summaries))
-            self._insert("runs", runs)
-            self._insert("attributes", attributes)
-        if self._next_id > 1000 + 4 * self._analyzed_at:
-            self._analyze()
-
-    def begin_listing(self) -> None:
-        self._listing_from = self._next_id
-
-    def end_listing(self) -> None:
-        """Forgets the runs that the listing did not have."""
-        with self._db:
-            self._db.execute("DELETE FROM runs WHERE id < ?", [self._listing_from])
-        self._analyze()
+class Reader:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
 
     def page(self, namespace: str, wanted: Filter, size: int, token: bytes) -> tuple[list[bytes], bytes]:
         """A token names the last run of its page, not a position, so that runs which come and go shift nothing."""
@@ -109,13 +81,76 @@ class Index:
     def matching_keys(self, wanted: Filter) -> list[bytes]:
         return [key for (key,) in self._db.execute(f"SELECT key FROM runs WHERE {wanted.condition}", wanted.parameters)]
 
+
+class Index(Reader):
+    """For one thread at a time, but for `reader`."""
+
+    def __init__(self, in_memory: bool) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self._uri, self._log = ":memory:", None
+        if not in_memory:
+            folder = self._cleanup.enter_context(scratch_folder())
+            self._uri, self._log = (folder / "runs.db").as_uri(), folder / "runs.db-wal"
+        super().__init__(sqlite3.connect(self._uri, uri=True, check_same_thread=False))
+        self._cleanup.callback(self._db.close)
+        self._compacting = False
+        self._db.executescript(_SCHEMA)
+        self._next_id = 1
+        self._listing_from = 1
+        self._analyzed_at = 1
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def apply(self, summaries: Mapping[bytes, tuple[str, bytes] | None]) -> None:
+        """Takes each key's namespace and serialized summary, or None to forget it."""
+        runs: list[Row] = []
+        attributes: list[Row] = []
+        for key, held in summaries.items():
+            if held:
+                namespace, summary = held
+                info = WorkflowExecutionInfo.FromString(summary)
+                runs.append((self._next_id, key, namespace, *_system_fields(info), summary))
+                attributes += [(name, value, self._next_id) for name, value in _attributes(info)]
+                self._next_id += 1
+        keys = list(summaries)
+        with self._db:
+            for start in range(0, len(keys), _MOST_PARAMETERS):
+                part = keys[start : start + _MOST_PARAMETERS]
+                self._db.execute(f"DELETE FROM runs WHERE key IN ({','.join('?' * len(part))})", part)
+            self._insert("runs", runs)
+            self._insert("attributes", attributes)
+        if self._next_id > 1000 + 4 * self._analyzed_at:
+            self._analyze()
+        self._limit_log()
+
+    def begin_listing(self) -> None:
+        self._listing_from = self._next_id
+
+    def end_listing(self) -> None:
+        """Forgets the runs that the listing did not have."""
+        with self._db:
+            self._db.execute("DELETE FROM runs WHERE id < ?", [self._listing_from])
+        self._analyze()
+
     @contextlib.contextmanager
-    def interruptible(self, abandoned: Callable[[], bool]) -> Iterator[None]:
-        self._db.set_progress_handler(abandoned, 1_000_000)
-        try:
-            yield
-        finally:
-            self._db.set_progress_handler(None, 0)
+    def reader(self, should_stop: Callable[[], bool]) -> Iterator[Reader]:
+        """For any thread, beside the writer and other readers. Not for an index in memory.
+
+        It has a new connection, since an old one would go on planning its queries from old statistics.
+        """
+        with contextlib.closing(sqlite3.connect(f"{self._uri}?mode=ro", uri=True)) as db:
+            db.set_progress_handler(lambda: self._compacting or should_stop(), _STEPS_BETWEEN_CHECKS)
+            yield Reader(db)
+
+    def _limit_log(self) -> None:
+        """SQLite reuses its log only at a moment when nobody reads it, and slow queries that overlap leave none."""
+        if self._log is not None and self._log.stat().st_size > MAX_LOG_BYTES:
+            self._compacting = True
+            try:
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self._compacting = False
 
     def _insert(self, table: str, rows: Sequence[Row]) -> None:
         # Many rows to a statement: each statement has to win the interpreter's lock back from a busy event loop.

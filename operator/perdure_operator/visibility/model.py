@@ -11,7 +11,8 @@ from typing import TypeVar
 from perdure_cluster import keys
 from perdure_cluster.follow import follow
 from perdure_cluster.store import Change, Store
-from perdure_operator.visibility.index import Index
+from perdure_operator.visibility.index import Index, Reader
+from perdure_operator.visibility.queries import Queries
 from perdure_protocol.background import Background, repeat
 from perdure_protocol.errors import Unavailable
 
@@ -29,6 +30,7 @@ class ReadModel:
         self._executor = executor
         self._index = Index(in_memory=False)
         self._index_lock = threading.Lock()
+        self._queries = Queries(self._index, executor)
         self._steps: deque[_Batch | Callable[[Index], None]] = deque()
         self._has_steps = asyncio.Event()
         self._idle = asyncio.Event()
@@ -44,21 +46,12 @@ class ReadModel:
         self._background.spawn(follow(store, keys.SUMMARIES, self, pace=self._caught_up))
         self._background.spawn(repeat(self._take_step, 0))
 
-    async def query(self, read: Callable[[Index], Result]) -> Result:
+    async def query(self, read: Callable[[Reader], Result]) -> Result:
         await self._answerable.wait()
         await self._take_gathered()
         if self._failure:
             raise Unavailable(f"The index of runs cannot be kept current: {self._failure}.")
-        abandoned = threading.Event()
-
-        def interruptible(index: Index) -> Result:
-            with index.interruptible(abandoned.is_set):
-                return read(index)
-
-        try:
-            return await self._perform(interruptible)
-        finally:
-            abandoned.set()
+        return await self._queries.run(read)
 
     async def close(self) -> None:
         await self._background.close()
@@ -69,9 +62,12 @@ class ReadModel:
 
     def changed(self, changes: list[Change]) -> None:
         batch = self._steps[-1] if self._steps and self._steps[-1] is not self._under_way else None
-        for key, summary, _ in changes:
-            if not isinstance(batch, dict) or len(batch) >= _BATCH_RUNS:
+        previous = 0
+        for key, summary, revision in changes:
+            # A commit stays whole, so that no query finds a run that has continued as new without its successor.
+            if not isinstance(batch, dict) or (len(batch) >= _BATCH_RUNS and revision != previous):
                 self._add(batch := {})
+            previous = revision
             namespace = keys.name_in(key[len(keys.SUMMARIES) :].partition(b"/")[0])
             batch[key] = None if summary is None else (namespace, summary)
 

@@ -12,7 +12,7 @@ from perdure_cluster.namespaces import Namespaces
 from perdure_cluster.store import Store
 from perdure_operator.paging import page_size
 from perdure_operator.visibility.filters import Filter, compile_filter
-from perdure_operator.visibility.index import Index
+from perdure_operator.visibility.index import Reader
 from perdure_operator.visibility.model import ReadModel
 from perdure_operator.visibility.syntax import invalid
 from perdure_protocol import calls
@@ -35,7 +35,7 @@ class Visibility:
         executor: Executor | None,
         narrow: Callable[[str, Filter], Filter] = lambda namespace, wanted: wanted,
     ) -> None:
-        """A query or a rebuild can hold one of the executor's threads for seconds, so do not share the store's."""
+        """The executor needs THREADS threads. A query can hold one for seconds, so do not share the store's."""
         self._store = store
         self._namespaces = namespaces
         self._executor = executor
@@ -53,7 +53,7 @@ class Visibility:
             await self._model.close()
 
     async def _list(self, request: api.ListWorkflowExecutionsRequest) -> api.ListWorkflowExecutionsResponse:
-        def read(index: Index, wanted: Filter) -> api.ListWorkflowExecutionsResponse:
+        def read(index: Reader, wanted: Filter) -> api.ListWorkflowExecutionsResponse:
             if wanted.by_status:
                 raise invalid("GROUP BY is for counting, not listing")
             size = page_size(request.page_size)
@@ -64,7 +64,7 @@ class Visibility:
         return await self._query(request.namespace, request.query, read)
 
     async def _count(self, request: api.CountWorkflowExecutionsRequest) -> api.CountWorkflowExecutionsResponse:
-        def read(index: Index, wanted: Filter) -> api.CountWorkflowExecutionsResponse:
+        def read(index: Reader, wanted: Filter) -> api.CountWorkflowExecutionsResponse:
             response = api.CountWorkflowExecutionsResponse()
             for status, count in index.count(request.namespace, wanted):
                 response.count += count
@@ -94,7 +94,7 @@ class Visibility:
             executions=found.executions, next_page_token=found.next_page_token
         )
 
-    async def _query(self, namespace: str, text: str, read: Callable[[Index, Filter], Result]) -> Result:
+    async def _query(self, namespace: str, text: str, read: Callable[[Reader, Filter], Result]) -> Result:
         # From the store, so that an attribute can be used as soon as any Frontend has registered it.
         registered = dict((await self._namespaces.refresh(namespace)).search_attributes)
         self._model = self._model or ReadModel(self._store, self._executor)

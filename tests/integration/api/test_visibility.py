@@ -1,4 +1,7 @@
 import asyncio
+import math
+import shutil
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -12,8 +15,12 @@ from temporalio.service import RPCError
 from perdure_cluster import keys
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.store import Compacted, Delete, Put
+from perdure_operator.visibility import THREADS, queries
+from perdure_operator.visibility import index as index_module
 from perdure_operator.visibility.filters import compile_filter
 from perdure_operator.visibility.model import ReadModel
+from perdure_operator.visibility.scratch import scratch_folder
+from perdure_protocol.errors import InvalidArgument, Unavailable
 from tests.integration.api.workflows import CUSTOMER, QUEUE, listed, register
 from tests.support.hosts import Intercepted
 from tests.support.processes import eventually
@@ -122,17 +129,75 @@ async def test_the_index_is_built_from_the_store_and_misses_nothing_when_its_wat
         await model.close()
 
 
-async def test_a_query_whose_caller_gives_up_frees_the_index(store):
+async def endless_query(model):
+    """Returns its task once it is reading the runs."""
     began = threading.Event()
 
     def endless(index):
-        began.set()
-        index._db.execute("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n")
+        index._db.create_function("begin_reading", 0, lambda: began.set() or 1)
+        numbers = "SELECT begin_reading() FROM runs WHERE RunId = '0' UNION ALL SELECT i FROM n"
+        index._db.execute(f"WITH RECURSIVE n(i) AS ({numbers}) SELECT count(*) FROM n")
 
+    query = asyncio.ensure_future(model.query(endless))
+    await eventually(began.is_set)
+    return query
+
+
+async def test_a_query_whose_caller_gives_up_frees_its_thread(store, monkeypatch):
+    monkeypatch.setattr(queries, "MAX_QUERY_SECONDS", math.inf)
     with ThreadPoolExecutor(1) as executor:
         model = ReadModel(store, executor)
-        slow = asyncio.ensure_future(model.query(endless))
-        await eventually(began.is_set)
-        slow.cancel()
+        (await endless_query(model)).cancel()
         assert await count(model) == 2000
         await model.close()
+
+
+async def test_slow_queries_hold_up_neither_quick_ones_nor_changes(store, monkeypatch):
+    monkeypatch.setattr(queries, "MAX_QUERY_SECONDS", math.inf)
+    monkeypatch.setattr(queries, "_QUICK_SECONDS", 0.02)
+    with ThreadPoolExecutor(THREADS) as executor:
+        model = ReadModel(store, executor)
+        slow = [await endless_query(model) for _ in range(THREADS + 1)]
+        try:
+            await store.commit([summary(2000)])
+            await eventually(lambda: count(model, "RunId = '2000'"))
+            assert not any(query.done() for query in slow)
+        finally:
+            for query in slow:
+                query.cancel()
+        await model.close()
+
+
+async def test_a_query_past_its_time_limit_is_refused_with_the_cause(store, monkeypatch):
+    monkeypatch.setattr(queries, "MAX_QUERY_SECONDS", 0.05)
+    with ThreadPoolExecutor(THREADS) as executor:
+        model = ReadModel(store, executor)
+        for query in [await endless_query(model) for _ in range(queries.MAX_SLOW_QUERIES + 1)]:
+            with pytest.raises(InvalidArgument, match=r"longer than the limit of 0\.05 seconds"):
+                await query
+        assert await count(model) == 2000
+        await model.close()
+
+
+async def test_a_slow_query_cannot_make_the_log_of_changes_grow_past_its_limit(store, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with ThreadPoolExecutor(THREADS) as executor:
+        model = ReadModel(store, executor)
+        slow = await endless_query(model)
+        monkeypatch.setattr(index_module, "MAX_LOG_BYTES", 1)
+        await store.commit([summary(2000)])
+        with pytest.raises(Unavailable):
+            await slow
+        assert await count(model) == 2001
+        assert [log.stat().st_size for log in tmp_path.glob("*/*-wal")] == [0]
+        await model.close()
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_index_of_a_killed_process_is_removed_and_one_in_use_is_not(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with scratch_folder() as in_use:
+        # A copy has the same files, and no process holds its lock.
+        shutil.copytree(in_use, f"{in_use}-killed")
+        with scratch_folder() as new:
+            assert set(tmp_path.iterdir()) == {in_use, new}

@@ -1,0 +1,69 @@
+"""Runs queries side by side, each with a connection, a thread and a time limit of its own."""
+
+import asyncio
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import TypeVar
+
+from perdure_operator.visibility.index import Index, Reader
+from perdure_operator.visibility.syntax import invalid
+from perdure_protocol.errors import Unavailable
+
+Result = TypeVar("Result")
+
+# Both are CPU time, so that whether a query is refused does not depend on what else the machine is doing.
+MAX_QUERY_SECONDS = 10
+_QUICK_SECONDS = 0.1
+MAX_SLOW_QUERIES = 4
+_MAX_QUICK_QUERIES = 4
+# One more keeps the index current.
+THREADS = MAX_SLOW_QUERIES + _MAX_QUICK_QUERIES + 1
+
+
+class Queries:
+    def __init__(self, index: Index, executor: Executor | None) -> None:
+        self._index = index
+        self._executor = executor
+        self._slow_slots = asyncio.Semaphore(MAX_SLOW_QUERIES)
+        self._quick_slots = asyncio.Semaphore(_MAX_QUICK_QUERIES)
+
+    async def run(self, read: Callable[[Reader], Result]) -> Result:
+        """While every slot for slow queries is taken, a query waits for one only after it has proved slow."""
+        if self._slow_slots.locked():
+            with contextlib.suppress(TimeoutError):
+                async with self._quick_slots:
+                    return await self._attempt(read, _QUICK_SECONDS)
+        try:
+            async with self._slow_slots:
+                return await self._attempt(read, MAX_QUERY_SECONDS)
+        except TimeoutError:
+            raise invalid(
+                f"it takes longer than the limit of {MAX_QUERY_SECONDS} seconds; "
+                "use fewer conditions, or narrow it by StartTime or WorkflowType"
+            ) from None
+
+    async def _attempt(self, read: Callable[[Reader], Result], seconds: float) -> Result:
+        abandoned = threading.Event()
+
+        def work() -> Result:
+            ends = time.thread_time() + seconds
+            try:
+                with self._index.reader(lambda: abandoned.is_set() or time.thread_time() > ends) as reader:
+                    return read(reader)
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_INTERRUPT:
+                    raise
+                if time.thread_time() > ends:
+                    raise TimeoutError from None
+                raise Unavailable("The query was interrupted to compact the index. Send it again.") from None
+
+        if self._executor is None:
+            return work()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, work)
+        finally:
+            abandoned.set()
