@@ -270,6 +270,15 @@ spec:
                         body:
                           description: A string is sent as it is, and any other value as JSON.
                           x-kubernetes-preserve-unknown-fields: true
+                        allowedHosts:
+                          description: The only hosts that it may call, as in api.example.com, *.example.com or http://billing:8080.
+                            The scheme is https unless one is given. Required if the step uses a Secret and an expression
+                            chooses the host.
+                          type: array
+                          minItems: 1
+                          maxItems: 100
+                          items:
+                            type: string
                     job:
                       description: Runs a pod to completion, as a Kubernetes Job.
                       type: object
@@ -683,6 +692,15 @@ spec:
                             body:
                               description: A string is sent as it is, and any other value as JSON.
                               x-kubernetes-preserve-unknown-fields: true
+                            allowedHosts:
+                              description: The only hosts that it may call, as in api.example.com, *.example.com or http://billing:8080.
+                                The scheme is https unless one is given. Required if the step uses a Secret and an expression
+                                chooses the host.
+                              type: array
+                              minItems: 1
+                              maxItems: 100
+                              items:
+                                type: string
                         job:
                           description: Runs a pod to completion, as a Kubernetes Job.
                           type: object
@@ -1071,6 +1089,15 @@ spec:
                         body:
                           description: A string is sent as it is, and any other value as JSON.
                           x-kubernetes-preserve-unknown-fields: true
+                        allowedHosts:
+                          description: The only hosts that it may call, as in api.example.com, *.example.com or http://billing:8080.
+                            The scheme is https unless one is given. Required if the step uses a Secret and an expression
+                            chooses the host.
+                          type: array
+                          minItems: 1
+                          maxItems: 100
+                          items:
+                            type: string
                     job:
                       description: Runs a pod to completion, as a Kubernetes Job.
                       type: object
@@ -1484,6 +1511,15 @@ spec:
                             body:
                               description: A string is sent as it is, and any other value as JSON.
                               x-kubernetes-preserve-unknown-fields: true
+                            allowedHosts:
+                              description: The only hosts that it may call, as in api.example.com, *.example.com or http://billing:8080.
+                                The scheme is https unless one is given. Required if the step uses a Secret and an expression
+                                chooses the host.
+                              type: array
+                              minItems: 1
+                              maxItems: 100
+                              items:
+                                type: string
                         job:
                           description: Runs a pod to completion, as a Kubernetes Job.
                           type: object

@@ -369,6 +369,16 @@ spec:
                     message:
                       description: What it waits for, or why it failed.
                       type: string
+                    waitingFor:
+                      description: 'While it waits: Signal, Timer (a sleep or a retry), Child, Job, or Delivery (of a signal
+                        that it sends).'
+                      type: string
+                      enum:
+                      - Signal
+                      - Timer
+                      - Child
+                      - Job
+                      - Delivery
               result:
                 description: What the workflow returned.
                 x-kubernetes-preserve-unknown-fields: true

@@ -73,7 +73,7 @@ def test_activity_workflow_sleep_signal_and_wait_for_signal(namespace, start):
     start("listener", "{steps: [{name: hear, waitForSignal: {name: news}}], output: '${steps.hear.output}'}")
     waiting = namespace.wait(EXECUTION, "listener", lambda found: found["status"].get("steps"))
     assert waiting["status"]["steps"] == [
-        {"name": "hear", "state": "Running", "message": "Waiting for the signal news"}
+        {"name": "hear", "state": "Running", "message": "Waiting for the signal news", "waitingFor": "Signal"}
     ]
     speaker = """
     steps:
@@ -99,12 +99,17 @@ def test_fail(namespace, start):
 
 async def test_http_uses_a_secret_and_never_records_it(stack, namespace, start):
     definition = """
-    steps: [{name: call, http: {url: "${input}/me", headers: {Authorization: "Bearer ${secrets.NAME.token}"}}}]
+    steps:
+    - name: call
+      http: {url: "${input}/me", allowedHosts: ["URL"], headers: {Authorization: "Bearer ${secrets.NAME.token}"}}
     output: ${steps.call.output.body.token}
     """
     with echo_server() as (url, requests):
+        definition = definition.replace("URL", url)
         start("call", definition.replace("NAME", "api"), url)
         start("call-forbidden", definition.replace("NAME", "forbidden"), url)
+        start("call-elsewhere", definition.replace("NAME", "api"), url.replace("127.0.0.1", "localhost"))
+        assert "is not in allowedHosts" in failure(namespace, "call-elsewhere")
         assert result(namespace, "call") == "Bearer ***"
         assert 'secrets "forbidden" is forbidden' in failure(namespace, "call-forbidden")
     assert [request["token"] for request in requests] == [f"Bearer {TOKEN}"]

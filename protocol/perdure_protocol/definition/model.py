@@ -64,6 +64,9 @@ class Http(Attempted):
     """Request headers. Idempotency-Key is added, unless it is given."""
     body: JsonValue = None
     """A string is sent as it is, and any other value as JSON."""
+    allowed_hosts: list[str] | None = Field(default=None, min_length=1, max_length=100)
+    """The only hosts that it may call, as in api.example.com, *.example.com or http://billing:8080. The scheme is https
+    unless one is given. Required if the step uses a Secret and an expression chooses the host."""
 
 
 class Job(Attempted):

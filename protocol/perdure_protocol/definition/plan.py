@@ -2,14 +2,17 @@
 
 import difflib
 import graphlib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from perdure_protocol.definition import model
 from perdure_protocol.definition.actions import Action, compile_action, timeout_seconds
 from perdure_protocol.definition.input_schema import schema_problems
+from perdure_protocol.definition.pod_fields import pod_field_problems
 from perdure_protocol.definition.revision import LATEST, Revision
+from perdure_protocol.definition.summary import Outcome, State
 from perdure_protocol.definition.template import Compiler, Findings, Problem, Value
 
 LARGEST_BYTES = 512 << 10
@@ -49,14 +52,32 @@ class Plan:
 
 
 def problems(spec: model.DefinitionSpec) -> list[Problem]:
-    return compile_plan(spec).problems[:_MOST_PROBLEMS]
+    """What keeps a new run of it from starting."""
+    found = compile_plan(spec).problems
+    reported = {problem.path for problem in found}
+    in_pods = (
+        problem
+        for path, action in _actions(spec)
+        if action.job
+        for problem in pod_field_problems(action.job.template, f"{path}.job.template")
+        if problem.path not in reported
+    )
+    return list(itertools.islice(itertools.chain(found, in_pods), _MOST_PROBLEMS))
 
 
 def referenced_definitions(spec: model.DefinitionSpec) -> list[str]:
     """The definitions that this one runs as children. Each of those may run others."""
-    actions = [action for step in (*spec.steps, *(spec.finally_ or ())) for action in (step, step.compensate) if action]
-    children = [action.workflow.definition_ref for action in actions if action.workflow]
+    children = [action.workflow.definition_ref for _, action in _actions(spec) if action.workflow]
     return list(dict.fromkeys(child.name for child in children if child))
+
+
+def _actions(spec: model.DefinitionSpec) -> Iterator[tuple[str, model.Action]]:
+    """Each step and each compensation, with its path."""
+    for section, steps in (("steps", spec.steps), ("finally", spec.finally_ or [])):
+        for index, step in enumerate(steps):
+            yield f"{section}[{index}]", step
+            if step.compensate:
+                yield f"{section}[{index}].compensate", step.compensate
 
 
 def compile_plan(spec: model.DefinitionSpec, revision: Revision = LATEST) -> Plan:
@@ -178,7 +199,25 @@ class _Planner:
                     )
             return f"there is no variable {read[0]:.80}; there are input, steps and run, and $${{ is a plain ${{"
 
-        return Compiler(self._findings, check)
+        return Compiler(self._findings, check, self._check_comparison if self.plan.revision >= Revision.V2 else None)
+
+    def _check_comparison(self, read: list[str], literal: Any) -> str | None:
+        """A comparison with a value that the variable cannot have would give the same answer in every run."""
+        possible: tuple[str, ...]
+        match read:
+            case ["run", "outcome"]:
+                possible = get_args(Outcome)
+            case ["steps", _, "state"]:
+                possible = get_args(State)
+            case ["run", "failure", "step"] | ["steps", _, "error", "step"] if literal is not None:
+                if isinstance(literal, str) and literal in self._bits:
+                    return None
+                return f"there is no step {literal!r:.80}{self._hint(str(literal), self._bits)}"
+            case _:
+                return None
+        if literal in possible:
+            return None
+        return f"{'.'.join(read)} is never {literal!r:.80}; it is one of {', '.join(possible)}"
 
     def _check_step(self, name: str, below: list[str], visible: int) -> str | None:
         if name not in self._bits:

@@ -14,9 +14,6 @@ _SHELL_SYNTAX = re.compile(r"""\\.|\$\(\(?|<<|(?<![^\s;])#[^\n]*\n?|['"()]""", r
 
 
 def pod_template(template: dict[str, Any], path: str, compiler: Compiler) -> Any:
-    for key in template:
-        if key not in ("metadata", "spec"):
-            compiler.report(f"{path}.{key}", "is not a field of a pod template, which has metadata and spec")
     spec = template.get("spec")
     if not isinstance(spec, dict) or not spec.get("containers"):
         compiler.report(f"{path}.spec.containers", "is required")

@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
+from perdure_protocol.definition.hosts import has_value, is_host_pattern, value_chooses_host
 from perdure_protocol.definition.model import Http
+from perdure_protocol.definition.revision import Revision
 from perdure_protocol.definition.template import LONGEST_PATH, Compiler, Findings, Text, Value, secret_in
 
 # The definition's own text, {"value": text}, or {"secret": name, "key": key}.
@@ -36,13 +38,42 @@ def request_template(http: Http, path: str, compiler: Compiler) -> dict[str, Any
         if not _HEADER_NAME.fullmatch(name):
             compiler.report(f"{path}.headers", f"{name!r:.80} is not a header name")
     secret_places: list[dict[str, Any]] = []
-    return {
+    request = {
         "method": http.method,
         "url": pieces(http.url, f"{path}.url"),
         "headers": {name: pieces(text, f"{path}.headers.{name}") for name, text in (http.headers or {}).items()},
         "body": compiler.value(without_secrets(http.body, ["body"], f"{path}.body"), f"{path}.body"),
         "secretPlaces": secret_places,
+        "allowedHosts": http.allowed_hosts,
     }
+    if compiler.revision >= Revision.V2:
+        _check_hosts(request, path, compiler)
+    return request
+
+
+def secrets_in(request: dict[str, Any]) -> list[tuple[str, str]]:
+    """The name and key of each Secret that the request uses."""
+    texts = [request["url"], *request["headers"].values(), *(place["pieces"] for place in request["secretPlaces"])]
+    return [(piece["secret"], piece["key"]) for pieces in texts for piece in pieces if is_secret(piece)]
+
+
+def is_secret(piece: Piece) -> bool:
+    return isinstance(piece, dict) and "secret" in piece
+
+
+def _check_hosts(request: dict[str, Any], path: str, compiler: Compiler) -> None:
+    for index, pattern in enumerate(request["allowedHosts"] or ()):
+        if not is_host_pattern(pattern):
+            examples = "api.example.com, *.example.com or http://billing:8080"
+            compiler.report(f"{path}.allowedHosts[{index}]", f"{pattern!r:.80} is not a host such as {examples}")
+    if request["allowedHosts"] or not secrets_in(request):
+        return
+    problem = "an expression chooses the host that gets a Secret; write the host out, or list it in allowedHosts"
+    if value_chooses_host(request["url"]):
+        compiler.report(f"{path}.url", problem)
+    for name, pieces in request["headers"].items():
+        if name.lower() == "host" and has_value(pieces):
+            compiler.report(f"{path}.headers.{name}", problem)
 
 
 def _piece(part: str | Value, compiler: Compiler) -> Any:

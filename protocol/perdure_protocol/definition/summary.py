@@ -20,6 +20,8 @@ MOST_STEPS_SHOWN = 25
 LARGEST_SUMMARY_BYTES = 6000
 
 State = Literal["Pending", "Running", "Succeeded", "Skipped", "Failed", "Cancelled", "Compensating", "Compensated"]
+Outcome = Literal["Succeeded", "Failed", "Cancelled", "TimedOut"]
+WaitingFor = Literal["Signal", "Timer", "Child", "Job", "Delivery"]
 
 
 class StepStatus(Model):
@@ -33,6 +35,8 @@ class StepStatus(Model):
     """For a step with forEach: the items that have finished, out of all, as in 7/20."""
     message: str | None = None
     """What it waits for, or why it failed."""
+    waiting_for: WaitingFor | None = None
+    """While it waits: Signal, Timer (a sleep or a retry), Child, Job, or Delivery (of a signal that it sends)."""
 
 
 class StepSummary(Model):

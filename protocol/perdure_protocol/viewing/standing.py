@@ -14,8 +14,6 @@ from perdure_protocol.schedules import time_text
 from perdure_protocol.viewing.values import explain
 
 STALL_SECONDS = 300
-# How the message of a waitForSignal step begins.
-_FOR_A_SIGNAL = "Waiting for the signal "
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def _work(run: RunStatus, summary: StepSummary | None) -> Verdict:
         return _running("Working", "A worker is running the workflow.")
     steps = _steps(summary)
     # A wait for a signal may have a timer too, for its timeout.
-    if run.next_timer and not any((step.message or "").startswith(_FOR_A_SIGNAL) for step in _active(summary)):
+    if run.next_timer and not any(step.waiting_for == "Signal" for step in _active(summary)):
         return _running("WaitingForTimer", steps or f"Waiting for a timer, due at {time_text(run.next_timer)}.")
     return _running("WaitingForSignal", steps or "Waiting for a signal.")
 

@@ -1,6 +1,7 @@
 """http steps, against a server of the test's own on loopback."""
 
 import asyncio
+import base64
 import gzip
 import json
 from ipaddress import ip_network
@@ -96,9 +97,10 @@ async def test_a_connection_error_is_retried(engine):
     assert max(e.activity_task_started_event_attributes.attempt for e in (await handle.history()).events) == 3
 
 
-async def exchange(fields, secrets=None):
+async def exchange(fields, secrets=None, input=None):
     template = request_template(Http.model_validate(fields), "http", Compiler(Findings(), lambda read: None))
-    return await http.exchange(render(template, {"input": {"secret": "s", "key": "k"}}, Meter()), secrets or {}, "key")
+    request = render(template, {"input": input or {"secret": "s", "key": "k"}}, Meter())
+    return await http.exchange(request, secrets or {}, "key")
 
 
 @pytest.mark.parametrize(
@@ -107,8 +109,10 @@ async def exchange(fields, secrets=None):
         ({"body": gzip.compress(bytes(20 << 20)), "headers": {"Content-Encoding": "gzip"}}, "ResponseTooLarge"),
         ({"status": 302, "headers": {"Location": "/elsewhere"}}, "Http302"),
         ({"text": "{", "content_type": "application/json"}, "InvalidOutput"),
+        ({"text": "[1e999]", "content_type": "application/json"}, "InvalidOutput"),
+        ({"headers": {"X-Long": "x" * 70_000}}, "ResponseTooLarge"),
     ],
-    ids=["large", "redirect", "malformed"],
+    ids=["large", "redirect", "malformed", "huge number", "long header"],
 )
 async def test_answers_that_fail_for_good(service, answer, kind):
     service.answers = [web.Response(**answer)]
@@ -127,6 +131,52 @@ async def test_text_and_empty_answers_and_retry_after(service):
     with pytest.raises(perdure.ApplicationError) as raised:
         await exchange({"url": service.url})
     assert raised.value.retry_after == 7
+
+
+@pytest.mark.parametrize(
+    ("content_type", "data", "body"),
+    [
+        ("application/json", b'\xef\xbb\xbf{"stock": 4}', {"stock": 4}),
+        ("application/json; charset=utf-16", '["é"]'.encode("utf-16"), ["é"]),
+        ("application/json; charset=utf8mb4", '["é"]'.encode(), ["é"]),
+        ("text/csv; charset=iso-8859-1", "é".encode("utf-8-sig"), "é"),
+        ("text/plain; charset=utf-16le", "\ufeffé".encode("utf-16le"), "é"),
+        ("text/plain; charset=binary", b"ok", "ok"),
+        ("text/plain; charset=hex", b"6f6b", "6f6b"),
+        ("text/plain; charset=shift_jis", "東京".encode("shift_jis"), "東京"),
+    ],
+)
+async def test_text_is_read_by_its_byte_order_mark_or_charset(service, content_type, data, body):
+    service.answers = [web.Response(body=data, headers={"Content-Type": content_type})]
+    assert (await exchange({"url": service.url}))["body"] == body
+
+
+@pytest.mark.parametrize(
+    ("content_type", "data"),
+    [
+        ("text/csv", "Málaga".encode("latin-1")),
+        ("text/plain; charset=x-unknown", "東京".encode("shift_jis")),
+        ("application/json", b'"\xff"'),
+        ("image/png", bytes(range(256))),
+    ],
+    ids=["no charset", "unknown charset", "json", "image"],
+)
+async def test_bytes_that_are_not_text_arrive_whole_and_never_as_the_body(service, content_type, data):
+    service.answers = [web.Response(body=data, headers={"Content-Type": content_type})]
+    output = await exchange({"url": service.url})
+    assert base64.b64decode(output["bodyBase64"]) == data
+    assert "body" not in output
+
+
+async def test_long_headers_and_those_in_latin_1_arrive_whole():
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 204 OK\r\nX-Town: M\xe1laga\r\nX-Long: " + b"x" * 30_000 + b"\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        output = await exchange({"url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"})
+    assert output["headers"] == {"x-town": "Málaga", "x-long": "x" * 30_000}
 
 
 SECRET = 'top "secret"/+é'
@@ -161,6 +211,34 @@ async def test_a_secret_is_masked_in_errors(service):
 async def test_the_path_of_a_secret_url_is_masked(service):
     output = await exchange({"url": "${secrets.s.k}/more"}, {("s", "k"): f"{service.url}/hooks/T0K3N\n"})
     assert (service.requests[0]["path"], output["body"]["path"]) == ("/hooks/T0K3N/more", "/***/more")
+
+
+async def test_bytes_that_hold_a_secret_are_refused(service):
+    service.answers = [web.Response(body=b"\xff" + SECRET.encode())]
+    with pytest.raises(perdure.ApplicationError, match="holds a Secret"):
+        await exchange({"url": service.url, "headers": {"X-Token": "${secrets.s.k}"}}, {("s", "k"): SECRET})
+
+
+@pytest.mark.parametrize(
+    ("url", "host_header"),
+    [
+        ("http://localhost:PORT", None),
+        ("http://127.0.0.1:PORT@localhost:PORT", None),
+        ("http://localhost:PORT/@127.0.0.1:PORT", None),
+        ("http://localhost:PORT#@127.0.0.1:PORT", None),
+        ("https://127.0.0.1:PORT", None),
+        ("http://127.0.0.1:PORT", "localhost:PORT"),
+    ],
+)
+async def test_a_secret_goes_only_to_an_allowed_host(service, url, host_header):
+    fields = {"url": "${input}/me", "headers": {"X-Token": "${secrets.s.k}"}, "allowedHosts": [service.url]}
+    await exchange(fields, {("s", "k"): "token"}, service.url)
+    if host_header:
+        fields["headers"]["Host"] = host_header.replace("PORT", str(service.port))
+    with pytest.raises(perdure.ApplicationError, match="is not in allowedHosts") as raised:
+        await exchange(fields, {("s", "k"): "token"}, url.replace("PORT", str(service.port)))
+    assert raised.value.non_retryable
+    assert [request["x-token"] for request in service.requests] == ["token"]
 
 
 async def test_a_slow_answer_times_out(engine, service):

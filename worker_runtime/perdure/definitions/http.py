@@ -7,18 +7,17 @@ from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+from aiohttp.http_exceptions import LineTooLong
 from yarl import URL
 
 import perdure
 from perdure.definitions import cluster
 from perdure.definitions.addresses import RefusedAddress, guarded_socket
 from perdure.definitions.masking import Mask
-from perdure.definitions.outputs import parse_output
-from perdure_protocol.definition.request import Piece
-from perdure_protocol.limits import MIB
+from perdure.definitions.responses import MAX_HEADER_BYTES, read_output
+from perdure_protocol.definition.hosts import is_allowed
+from perdure_protocol.definition.request import Piece, is_secret, secrets_in
 
-LARGEST_RESPONSE = MIB
-_LONGEST_RETRY_AFTER = 300
 _URL_SYNTAX = "%/:?#[]@!$&'()*+,;="
 
 Secrets = Mapping[tuple[str, str], str]
@@ -39,7 +38,7 @@ async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: s
         if url.user and secrets:
             # As it goes into the Authorization header.
             mask.add(f"{url.user}:{url.password or ''}".encode("latin-1", errors="replace"))
-        if _is_secret(request["url"][0]):
+        if is_secret(request["url"][0]):
             # In a webhook's URL, the path is the credential.
             mask.add(URL(_text(request["url"][0], secrets).strip(), encoded=True).raw_path_qs.strip("/").encode())
         headers = {"user-agent": "perdure", "idempotency-key": idempotency_key}
@@ -47,21 +46,24 @@ async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: s
             headers["content-type"] = "text/plain; charset=utf-8" if isinstance(body, str) else "application/json"
             body = (body if isinstance(body, str) else json.dumps(body)).encode()
         headers |= {name.lower(): _header(name, pieces, secrets) for name, pieces in request["headers"].items()}
-        connector = aiohttp.TCPConnector(socket_factory=guarded_socket)
+        _check_host(request.get("allowedHosts"), url, headers.get("host"))
         async with (
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=30)) as session,
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(socket_factory=guarded_socket),
+                timeout=aiohttp.ClientTimeout(sock_connect=30),
+                max_field_size=MAX_HEADER_BYTES,
+                max_line_size=MAX_HEADER_BYTES,
+            ) as session,
             # A redirect would carry the headers, and the Secrets in them, to a host that the step never named.
             session.request(request["method"], url, headers=headers, data=body, allow_redirects=False) as response,
         ):
-            return await _output(response, mask)
+            return await read_output(response, mask)
     except RefusedAddress as error:
         failure = _final(f"The request was not sent: {error}.", "RefusedAddress")
     except ValueError as error:
         failure = _final(f"The request cannot be sent: {error}", "InvalidRequest")
     except (aiohttp.ClientError, OSError) as error:
-        # These may quote, cut short, what the server sent or the URL. A mask cannot recognize half a Secret.
-        cause = str(error) if isinstance(error, OSError) or not secrets else ""
-        failure = perdure.ApplicationError(f"{type(error).__name__}: {cause}".strip(": "), type="ConnectionError")
+        failure = _transport_failure(error, bool(secrets))
     # Out here, the new error holds no trace of the old one.
     raise perdure.ApplicationError(mask.text(failure.message), type=failure.type, non_retryable=failure.non_retryable)
 
@@ -70,9 +72,29 @@ def _final(message: str, kind: str) -> perdure.ApplicationError:
     return perdure.ApplicationError(message, type=kind, non_retryable=True)
 
 
+def _check_host(allowed: Sequence[str] | None, url: URL, host_header: str | None) -> None:
+    if allowed is None:
+        return
+    # A proxy that serves many sites routes by the Host header.
+    targets = [url] if host_header is None else [url, URL(f"{url.scheme}://{host_header}")]
+    for target in targets:
+        if not is_allowed(allowed, target.scheme, target.raw_host or "", target.port):
+            raise RefusedAddress(f"{target.scheme}://{target.raw_host}:{target.port} is not in allowedHosts")
+
+
+def _transport_failure(error: Exception, has_secrets: bool) -> perdure.ApplicationError:
+    origin: BaseException = error
+    while origin.__cause__:
+        origin = origin.__cause__
+    if isinstance(origin, LineTooLong):
+        return _final(f"A header of the response is longer than {MAX_HEADER_BYTES >> 10} KiB.", "ResponseTooLarge")
+    # These may quote, cut short, what the server sent or the URL. A mask cannot recognize half a Secret.
+    cause = str(error) if isinstance(error, OSError) or not has_secrets else ""
+    return perdure.ApplicationError(f"{type(error).__name__}: {cause}".strip(": "), type="ConnectionError")
+
+
 async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
-    texts = [request["url"], *request["headers"].values(), *(place["pieces"] for place in request["secretPlaces"])]
-    wanted = [(p["secret"], p["key"]) for pieces in texts for p in pieces if _is_secret(p)]
+    wanted = secrets_in(request)
     if not wanted:
         return {}
     async with cluster.connect(namespace) as api:
@@ -81,12 +103,11 @@ async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
     for name, key in wanted:
         if key not in found[name]:
             raise _final(f"There is no Secret {name} with the key {key} in {namespace}.", "SecretNotFound")
-        secrets[name, key] = found[name][key].decode(errors="replace")
+        try:
+            secrets[name, key] = found[name][key].decode()
+        except UnicodeDecodeError:
+            raise _final(f"The key {key} of the Secret {name} is not UTF-8 text.", "InvalidRequest") from None
     return secrets
-
-
-def _is_secret(piece: Piece) -> bool:
-    return isinstance(piece, dict) and "secret" in piece
 
 
 def _text(piece: Piece, secrets: Secrets) -> str:
@@ -124,36 +145,3 @@ def _body(request: dict[str, Any], secrets: Secrets) -> Any:
             holder = holder[key]
         holder[last] = "".join(_text(piece, secrets) for piece in place["pieces"])
     return request["body"]
-
-
-async def _output(response: aiohttp.ClientResponse, mask: Mask) -> dict[str, Any]:
-    data = bytearray()
-    async for chunk in response.content.iter_any():
-        data += chunk
-        if len(data) > LARGEST_RESPONSE:
-            break
-    text = data.decode(response.get_encoding() if response.charset else "utf-8", errors="replace")
-    if not 200 <= response.status < 300:
-        raise _unsuccessful(response, text, mask)
-    if len(data) > LARGEST_RESPONSE:
-        raise _final(f"The response is larger than {LARGEST_RESPONSE // MIB} MiB.", "ResponseTooLarge")
-    body: Any = text or None
-    if text and response.content_type.endswith(("/json", "+json")):
-        body = parse_output(text, "The response")
-    headers = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
-    # Bytes that are not UTF-8 arrive as lone surrogates, which no payload can hold.
-    headers = {name: value.encode(errors="replace").decode() for name, value in headers.items()}
-    return {"status": response.status, "headers": mask.json(headers), "body": mask.json(body)}
-
-
-def _unsuccessful(response: aiohttp.ClientResponse, text: str, mask: Mask) -> perdure.ApplicationError:
-    status = response.status
-    detail = "redirects are not followed" if 300 <= status < 400 else mask.text(text).strip()[:500]
-    asked = response.headers.get("Retry-After", "")
-    delay = min(int(asked), _LONGEST_RETRY_AFTER) if re.fullmatch("[0-9]{1,9}", asked) else 0
-    return perdure.ApplicationError(
-        f"{response.method} to {mask.text(response.url.host or '')} answered {status}: {detail}".removesuffix(": "),
-        type=f"Http{status}",
-        non_retryable=status not in (408, 429) and status < 500,
-        retry_after=delay or None,
-    )

@@ -1,5 +1,6 @@
 """JSON from outside, as a step's output."""
 
+import json
 from typing import Any
 
 import pydantic_core
@@ -10,7 +11,10 @@ import perdure
 def parse_output(text: str, source: str) -> Any:
     """The error never quotes the text, which may have a Secret in it."""
     try:
-        return pydantic_core.from_json(text, allow_inf_nan=False)
+        value = pydantic_core.from_json(text, allow_inf_nan=False)
+        # A number such as 1e999 is read as infinity, which this refuses.
+        json.dumps(value, allow_nan=False)
     except ValueError as error:
         message = f"{source} is not JSON: {error}"
         raise perdure.ApplicationError(message, type="InvalidOutput", non_retryable=True) from None
+    return value

@@ -11,15 +11,21 @@ from perdure.definitions.activities import send_request
 from perdure.definitions.crew import within
 from perdure.definitions.job_step import JobAttempt, Vanished
 from perdure.definitions.loading import Definition
-from perdure.definitions.report import Reporter
+from perdure.definitions.report import Reporter, Wait
 from perdure_protocol import limits, names
 from perdure_protocol.definition.actions import Action, wake_time
-from perdure_protocol.definition.summary import TIMED_OUT
+from perdure_protocol.definition.summary import TIMED_OUT, WaitingFor
 from perdure_protocol.resources.base import RetryPolicy
 
 _THREE_ATTEMPTS = RetryPolicy()
 _ONE_ATTEMPT = RetryPolicy.model_validate({"maxAttempts": 1})
 _NAMES = ("name", "task_queue", "namespace", "workflow_id")
+_WAITS_FOR: dict[str, WaitingFor] = {
+    "sleep": "Timer",
+    "waitForSignal": "Signal",
+    "signal": "Delivery",
+    "workflow": "Child",
+}
 
 
 class Work(NamedTuple):
@@ -90,7 +96,7 @@ class Performer:
                 too_late = any(_now() + pause >= moment for moment in gives_up)
                 if too_late or attempt == retry.max_attempts or not _may_retry(failure, retry):
                     raise
-                self._waiting_for(work, f"Attempt {attempt} failed: {explain(failure)[0]}")
+                self._waiting_for(work, "Timer", f"Attempt {attempt} failed: {explain(failure)[0]}")
             await asyncio.sleep(pause)
             attempt, began, pause = attempt + 1, _now(), min(pause * retry.backoff_coefficient, longest_pause)
 
@@ -101,7 +107,7 @@ class Performer:
                 raise perdure.ApplicationError(arguments["message"], type=arguments["type"])
             case "job":
                 job = JobAttempt(work.step)
-                self._waiting_for(work, f"Waiting for the Job {job.name}")
+                self._waiting_for(work, "Job", f"Waiting for the Job {job.name}")
                 return await job.run(arguments["template"], arguments["keep_seconds"], seconds)
             case "sleep":
                 try:
@@ -120,7 +126,7 @@ class Performer:
             case _:
                 id = arguments["workflow_id"] or f"{perdure.info().workflow_id}-{work.step}{work.suffix}"
                 what, waiting = f"the child workflow {id}", self._child(id, work)
-        self._waiting_for(work, f"Waiting for {what}")
+        self._waiting_for(work, _WAITS_FOR[work.action.kind], f"Waiting for {what}")
         try:
             return await within(seconds, waiting)
         except perdure.TimedOut:
@@ -138,8 +144,8 @@ class Performer:
         )
         return await workflow(*work.arguments["args"])
 
-    def _waiting_for(self, work: Work, message: str) -> None:
-        self._reporter.waiting_for[work.step] = message
+    def _waiting_for(self, work: Work, kind: WaitingFor, message: str) -> None:
+        self._reporter.waiting_for[work.step] = Wait(kind, message)
         self._reporter.changed()
 
 

@@ -51,7 +51,11 @@ def cannot_start(pods: list[Object]) -> str | None:
 
 def culprit(pod: Object) -> tuple[str, str]:
     """The container whose log tells most about a failure, and how it ended."""
+    # A sidecar is stopped once the other containers have ended, so its exit code says nothing.
+    sidecars = [each["name"] for each in pod["spec"].get("initContainers", []) if each.get("restartPolicy") == "Always"]
     for container in _statuses(pod):
+        if container["name"] in sidecars:
+            continue
         if (ended := container["state"].get("terminated")) and ended["exitCode"]:
             # A container that could not be started has no log, only this message.
             why = _reason(ended) if ended.get("reason") == "StartError" else ended.get("reason", "Error")

@@ -3,11 +3,9 @@
 import json
 import zlib
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Self, TypedDict
 
-from perdure_protocol.definition.summary import State
-
-Outcome = Literal["Succeeded", "Failed", "Cancelled", "TimedOut"]
+from perdure_protocol.definition.summary import Outcome, State
 
 
 class Error(TypedDict):

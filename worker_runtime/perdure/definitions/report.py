@@ -3,22 +3,33 @@
 import asyncio
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import perdure
 from perdure.definitions.progress import Progress
 from perdure_protocol.definition.plan import Plan
-from perdure_protocol.definition.summary import LARGEST_SUMMARY_BYTES, MEMO_KEY, MOST_STEPS_SHOWN, RESOLVE_SIGNAL
+from perdure_protocol.definition.summary import (
+    LARGEST_SUMMARY_BYTES,
+    MEMO_KEY,
+    MOST_STEPS_SHOWN,
+    RESOLVE_SIGNAL,
+    WaitingFor,
+)
 
 _RESOLVE = perdure.Signal[Any](RESOLVE_SIGNAL)
 _UNFINISHED = ("Pending", "Running")
+
+
+class Wait(NamedTuple):
+    kind: WaitingFor
+    message: str
 
 
 class Reporter:
     """Each report costs events, so changes are gathered: for a second in a young run, and for ten in an old one."""
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
-        self.waiting_for: dict[str, str] = {}
+        self.waiting_for: dict[str, Wait] = {}
         self._loops = {step.name for step in (*plan.steps, *plan.final_steps) if step.items is not None}
         self._progress = progress
         self._due = False
@@ -83,8 +94,8 @@ class Reporter:
         if name in self._loops and (cursor := self._progress.cursors.get(name)):
             status["items"] = f"{cursor['next'] - len(cursor['open'])}/{cursor['count']}"
         message = result["error"]["message"] if result["error"] else ""
-        if result["state"] in ("Running", "Compensating"):
-            message = self.waiting_for.get(name, message)
+        if result["state"] in ("Running", "Compensating") and (wait := self.waiting_for.get(name)):
+            status["waitingFor"], message = wait
         if message and longest_message:
             status["message"] = _clip(message, longest_message)
         return status
