@@ -26,6 +26,7 @@ from perdure_controller.api import (
 )
 from perdure_controller.api.context import Context
 from perdure_controller.custody import Custody
+from perdure_controller.host import backpressure
 from perdure_controller.host.events import Events
 from perdure_controller.host.intake import Intake
 from perdure_controller.host.placement import Placement
@@ -41,6 +42,7 @@ from perdure_controller.queues.timers import TimerQueue
 from perdure_controller.queues.transfer import TransferQueue
 from perdure_controller.schedules import Schedules
 from perdure_controller.storage.loading import RunReader
+from perdure_controller.storage.usage import Usage
 from perdure_protocol import calls, repair_calls
 from perdure_protocol.background import Background, repeat
 from perdure_protocol.clock import Clock
@@ -116,6 +118,8 @@ class History:
         events = Events(stored)
         self.runs = runs = Runs(tenure, stored, policies, placement, clock, background)
         intake = Intake(runs)
+        self._usage = Usage(store)
+        self._backpressure = backpressure.Backpressure(runs, custody.space, self._usage)
         TransferQueue(runs, placement, routes, background, intake.note_backlog)
         purger = Purger(runs, events, custody.archive, routes, background)
         self._places = places.PlaceKeeper(runs, store, reader, policies, routes, background)
@@ -142,10 +146,10 @@ class History:
             deployments,
             policies,
             new_id,
-            custody.check_space,
+            self._backpressure.check_start,
         )
         for call, handler in _HANDLERS.items():
-            self.handlers.add(call, functools.partial(handler, context))
+            self.handlers.add(call, self._backpressure.metered(functools.partial(handler, context)))
         self.handlers.add(calls.REPORT_SESSIONS, self._sessions.report)
         self._schedules.register(self.handlers)
 
@@ -156,6 +160,9 @@ class History:
         self._background.spawn(repeat(self._sessions.tick, sessions.TICK_SECONDS))
         self._background.spawn(repeat(self._places.sweep, places.SWEEP_SECONDS))
         self._background.spawn(repeat(self._retention.sweep, 0))
+        self._background.spawn(self._usage.shared.run())
+        for step in (self._backpressure.tick, self._backpressure.share_usage):
+            self._background.spawn(repeat(step, backpressure.TICK_SECONDS))
         if self._signer:
             self._background.spawn(repeat(self._signer.look_for_keys, _KEY_SECONDS))
 

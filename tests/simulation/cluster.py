@@ -87,7 +87,7 @@ class Server(Process):
 
         store = self._cluster.store
         archive = RemoteArchive(self._cluster.archived, store, machine) if self._cluster.has_archive else None
-        custody = Custody(archive, self._cluster.signer)
+        custody = Custody(archive, self._cluster.signer, store.space)
         world = World(RemoteStore(store, machine), connect, self.clock, randomness, custody=custody)
         host = Host(world, self.roles, self.name)
         self._cluster.hosts.append(host)

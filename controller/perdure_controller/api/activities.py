@@ -17,6 +17,9 @@ from perdure_protocol.proto.roles_pb2 import StartTaskRequest
 from perdure_protocol.protos import read_token
 from perdure_protocol.validation import check_name, check_size, trim_causes
 
+# Snapshots replace the records of heartbeats, so small ones cannot add up to much.
+_HELD_DETAILS_BYTES = 1024
+
 Result = TypeVar("Result")
 Answer = (
     api.RecordActivityTaskHeartbeatRequest
@@ -58,6 +61,12 @@ async def heartbeat(
     context: Context, request: api.RecordActivityTaskHeartbeatRequest
 ) -> api.RecordActivityTaskHeartbeatResponse:
     def beat(run: Run, activity: Activity) -> bool:
+        if run.held and request.details.ByteSize() > _HELD_DETAILS_BYTES:
+            if activity.progress.cancel_requested_event_id:
+                return True
+            # The details are refused, but the attempt is alive, and must not time out when the run goes on.
+            activity.progress.heartbeat_at = run.now
+            run.check_not_held()
         activities.heartbeat(run, activity, request.details)
         return bool(activity.progress.cancel_requested_event_id)
 

@@ -178,9 +178,7 @@ def begin(
             runs.apply(current, lambda run: signals.update_options(run, attached))
             runs.remember_start(workflow, request.request_id, current.run.run_id)
         return Begun(current, started=False)
-    if child is None:
-        # A child is part of a run that is open, and open runs must be able to finish.
-        context.check_space()
+    context.check_space(workflow.namespace, workflow.id, child.parent.root.workflow_id if child else "")
     run = starting.start(request, context.new_run_id(), runs.clock.now(), child)
     places.queue_up(run, context.policies.rules(run.namespace))
     first_steps(run)

@@ -80,6 +80,8 @@ class Resident:
     summary_wanted: bool = False
     snapshot_version: int = 0
     bytes_since_snapshot: int = 0
+    # Its size as last added to its account of usage.
+    counted_bytes: int = 0
     # Its latest records with events, in order, so that tasks are built with no read.
     recent: list[Recent] = field(default_factory=list)
     recent_bytes: int = 0

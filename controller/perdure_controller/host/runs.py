@@ -46,6 +46,7 @@ class Runs:
     ) -> None:
         self.cache = Cache(tenure, store, background)
         self.clock = clock
+        self.before_transition: list[Observer] = []
         # Called after each transition, before it is durable: for hints only.
         self.on_transition: list[Observer] = []
         self.on_published: list[Observer] = []
@@ -118,6 +119,8 @@ class Runs:
     def apply(self, resident: Resident, transition: Callable[[Run], Result]) -> Result:
         resident.run.advance_to(self.clock.now())
         resident.run.limits = self._policies.rules(resident.run.namespace).limits
+        for observer in self.before_transition:
+            observer(resident)
         try:
             return transition(resident.run)
         except (CallError, Busy):

@@ -95,6 +95,9 @@ def _index(resident: Resident, placement: Placement) -> dict[bytes, bytes]:
     if run.close is not None:
         resident.resting = not run.outbox and not run.progress.HasField("purge")
         return {closed_key(run, keys) if resident.resting else keys.active: b""}
+    # A held run has no entries that would wake it.
+    if run.held:
+        resident.resting = False
     if resident.resting:
         backlog = _backlog(run, keys, placement)
         if len(backlog) <= _MOST_BACKLOG_ENTRIES and sum(map(len, backlog.values())) <= _MOST_BACKLOG_BYTES:

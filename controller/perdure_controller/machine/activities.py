@@ -51,7 +51,7 @@ def copy_arguments(source: Any, target: Any) -> None:
 
 def is_waiting(run: Run, activity: Activity) -> bool:
     progress = activity.progress
-    return not (progress.started_at or progress.backing_off or run.paused or run.queued)
+    return not (progress.started_at or progress.backing_off or run.paused or run.queued or run.held)
 
 
 def start(run: Run, activity: Activity, identity: str, worker_key: str) -> None:

@@ -15,10 +15,10 @@ def arm(run: Run, changed: Iterable[Activity]) -> None:
             heapq.heappush(run.deadlines, (due[0], id))
 
 
-def earliest(run: Run) -> int:
+def earliest(run: Run, *, even_if_held: bool = False) -> int:
     """No later than the run's next deadline; 0 if it has none."""
     progress = run.progress
-    if run.close is not None:
+    if run.close is not None or (run.held and not even_if_held):
         return 0
     heap = run.deadlines
     while heap and heap[0][1] not in run.activities and heap[0][1] not in run.timers:

@@ -147,6 +147,7 @@ def run_status(run: Run) -> RunStatus:
         task_failure=run.progress.task_failure if stalled else None,
         queued_by=place.limit if run.close is None and (place := places.awaited(run)) else "",
         warning=_warning(run),
+        held=run.held if run.close is None else "",
         awaited_workers=awaited.values(),
         next_timer=min((timer.fires_at for timer in run.timers.values()), default=run.progress.first_task_at),
     )

@@ -47,6 +47,8 @@ def check_can_answer(run: Run) -> None:
 def why_unanswerable(run: Run) -> str:
     if workflow_tasks.keeps_failing(run):
         return "Unable to query workflow due to Workflow Task in failed state."
+    if run.held and run.task is not None:
+        return run.held
     if run.close is not None and not run.progress.previous_started_event_id:
         return "Workflow execution closed before WorkflowTaskStarted event"
     return ""

@@ -26,6 +26,7 @@ def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: Workfl
         return
     run.check_open()
     check_room(run)
+    run.check_not_held()
     task = run.task
     # Without this wait, a stream of signals would void every try at closing or continuing as new.
     if task and task.started_event_id and (run.progress.close_attempted or len(run.buffered) >= limits.BUFFERED_EVENTS):

@@ -17,6 +17,7 @@ from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import ActivityProgress, Progress, Record, UpdateProgress, WorkflowTask
 from perdure_protocol.protos import timestamp
+from perdure_protocol.storage_limit import storage_limit
 
 _DEFAULT_LIMITS = RunLimits()
 _NEVER = Timestamp()
@@ -113,6 +114,9 @@ class Run:
         self.queries: dict[str, Query] = {}
         self.admitted: dict[str, AdmittedUpdate] = {}
 
+        # Why the host holds the run back for lack of space, if it does. It starts no task and fires no deadline.
+        self.held = ""
+
         # Read, and cleared, by the host after a transition.
         self.effects = Effects()
 
@@ -161,6 +165,10 @@ class Run:
     def check_open(self) -> None:
         if self.close is not None:
             raise NotFound("workflow execution already completed")
+
+    def check_not_held(self) -> None:
+        if self.held:
+            raise storage_limit(self.held)
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ def begin(run: Run, activity: Activity, request: AdvanceRequest, *, stay: bool) 
     """Completes the activity. If the worker saw all that there is to see, also starts the task that it has run."""
     now, seen = run.now, request.position
     # Whatever a workflow must see adds an event or leaves a task pending.
-    unchanged = run.task is None and run.next_event_id == seen.next_event_id and not run.paused
+    unchanged = run.task is None and run.next_event_id == seen.next_event_id and not (run.paused or run.held)
     in_step = stay and unchanged and max(activity.progress.started_at, now - _STALEST_WORKFLOW_TIME) <= seen.time <= now
     if in_step:
         run.set_time(seen.time)

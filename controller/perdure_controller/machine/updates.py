@@ -131,6 +131,7 @@ def _failed(kind: str, message: str) -> Outcome:
 
 def _check_can_take_update(run: Run) -> None:
     signals.check_room(run)
+    run.check_not_held()
     if run.paused:
         raise FailedPrecondition("The workflow is paused, so it cannot be updated.")
     if workflow_tasks.keeps_failing(run):

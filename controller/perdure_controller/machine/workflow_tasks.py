@@ -113,7 +113,7 @@ def _add_unwritten(run: Run, task: WorkflowTask, type_: EventType.ValueType) -> 
 
 def is_waiting(run: Run) -> bool:
     task = run.task
-    return task is not None and not (task.started_event_id or task.backing_off or run.paused or run.queued)
+    return task is not None and not (task.started_event_id or task.backing_off or run.paused or run.queued or run.held)
 
 
 def keeps_failing(run: Run) -> bool:

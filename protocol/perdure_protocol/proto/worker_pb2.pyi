@@ -328,6 +328,7 @@ class RunStatus(_message.Message):
     NEXT_TIMER_FIELD_NUMBER: _builtins.int
     QUEUED_BY_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     start_request_id: _builtins.str
     """The request that started this run or the first of its chain."""
@@ -337,6 +338,8 @@ class RunStatus(_message.Message):
     """The concurrency limit under which the run waits for its turn, if it does."""
     warning: _builtins.str
     """Set once the run has used 80% of a limit."""
+    held: _builtins.str
+    """Why the run is held back until the store has room, if it is."""
     @_builtins.property
     def description(self) -> _request_response_pb2.DescribeWorkflowExecutionResponse: ...
     @_builtins.property
@@ -361,10 +364,11 @@ class RunStatus(_message.Message):
         next_timer: _builtins.int = ...,
         queued_by: _builtins.str = ...,
         warning: _builtins.str = ...,
+        held: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["close_event", b"close_event", "description", b"description", "task_failure", b"task_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_workers", b"awaited_workers", "close_event", b"close_event", "description", b"description", "next_timer", b"next_timer", "queued_by", b"queued_by", "start_request_id", b"start_request_id", "task_failure", b"task_failure", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_workers", b"awaited_workers", "close_event", b"close_event", "description", b"description", "held", b"held", "next_timer", b"next_timer", "queued_by", b"queued_by", "start_request_id", b"start_request_id", "task_failure", b"task_failure", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

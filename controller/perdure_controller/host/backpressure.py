@@ -1,0 +1,192 @@
+"""Holds back the workflows that take the most of a store that is filling up, so that the others can go on.
+
+A run that is held starts no task, fires no deadline and takes no signal or update. Tasks that are running may finish.
+It stays in memory and in the active index, so it goes on as soon as there is room, here or on its next host.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import Message
+
+from perdure_cluster.space import StoreSpace
+from perdure_controller.host.residents import Resident
+from perdure_controller.host.runs import Runs
+from perdure_controller.machine import deadlines
+from perdure_controller.machine.state import Run
+from perdure_controller.storage.usage import Account, Usage, stored_bytes
+from perdure_protocol.storage_limit import storage_limit
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.5
+# A burst of requests of this size could fill the store before the first of them is committed and counted.
+_LARGE_REQUEST_BYTES = 16 << 10
+_MAX_SHARED_ACCOUNTS = 256
+
+Handler = Callable[[Any], Awaitable[Any]]
+
+
+@dataclass(slots=True)
+class _LargeRequest:
+    size: int
+    # Set once the request has changed a run.
+    account: Account | None = None
+
+
+_large_request: ContextVar[_LargeRequest | None] = ContextVar("large_request", default=None)
+
+
+class Backpressure:
+    def __init__(self, runs: Runs, space: StoreSpace, usage: Usage) -> None:
+        self._runs = runs
+        self._space = space
+        self._usage = usage
+        # For each, whether those who watch the run have been told.
+        self._held: dict[Resident, bool] = {}
+        self._reported: set[Account] = set()
+        # The large requests that have been accepted and not yet answered.
+        self._in_flight = Counter[Account]()
+        self._in_flight_bytes = 0
+        runs.before_transition.append(self._hold_if_too_large)
+        runs.on_transition.append(self._count_request)
+        runs.on_committed.append(self._count_commit)
+        runs.cache.on_loaded.append(_note_size)
+
+    @property
+    def store_is_full(self) -> bool:
+        return self._space.room(self._used()) <= 0
+
+    def check_start(self, namespace: str = "", workflow_id: str = "", root_workflow_id: str = "") -> None:
+        """Raises if there is no room for a new run. Only a child has a root."""
+        used = self._used()
+        # A child is part of a run that is open, and open runs must be able to finish.
+        if not root_workflow_id and self._space.refuses_starts(used):
+            raise storage_limit(self._space.explain(used, "so new workflows are refused"))
+        if reason := self._why_held(Account.named(namespace, root_workflow_id or workflow_id), 0):
+            raise storage_limit(reason)
+
+    def metered(self, handler: Handler) -> Handler:
+        def handle(request: Message) -> Awaitable[Any]:
+            size = request.ByteSize()
+            return handler(request) if size < _LARGE_REQUEST_BYTES else self._handle_large(handler, request, size)
+
+        return handle
+
+    async def tick(self) -> None:
+        is_full = self.store_is_full
+        if is_full:
+            # Even leaving memory takes a write, as large as the run's state.
+            for resident in self._runs.cache.residents:
+                if not resident.resting:
+                    self._hold_if_too_large(resident)
+        for resident in list(self._held):
+            self._review(resident, is_full=is_full)
+        if not self._held:
+            self._reported.clear()
+
+    async def share_usage(self) -> None:
+        if not self._space.alarmed:
+            await self._usage.share(self._space.capacity // _MAX_SHARED_ACCOUNTS)
+
+    def _used(self) -> int:
+        return self._space.used() + self._in_flight_bytes
+
+    def _why_held(self, account: Account, own_bytes: int) -> str:
+        used = self._used()
+        allowance = self._space.allowance(used)
+        if allowance <= 0:
+            consequence = "so every workflow is held back until there is room"
+        elif min(self._usage.of(account) + self._in_flight[account] + own_bytes, used) > allowance:
+            consequence = (
+                f"and the runs of {account.workflow_id} and its children take so much of it "
+                "that they are held back until there is room"
+            )
+        else:
+            return ""
+        self._space.reclaim()
+        return self._space.explain(used, consequence)
+
+    def _why_run_is_held(self, resident: Resident) -> str:
+        used, run = self._used(), resident.run
+        # No account is larger than the store, so most of the time there is none to look up.
+        if used < self._space.allowance(used) or run.close is not None or resident.fault:
+            return ""
+        # Heartbeats and buffered events are in records that the next snapshot replaces, and in no account.
+        return self._why_held(Account.of(run), resident.bytes_since_snapshot)
+
+    def _hold_if_too_large(self, resident: Resident) -> None:
+        if not resident.run.held and (reason := self._why_run_is_held(resident)):
+            resident.run.held = reason
+            self._held[resident] = False
+
+    def _review(self, resident: Resident, *, is_full: bool) -> None:
+        announced = self._held[resident]
+        if not resident.is_current_copy:
+            del self._held[resident]
+        elif not self._why_run_is_held(resident):
+            self._release(resident, announce=announced)
+        elif not announced and self._is_idle(resident.run):
+            # It may leave memory, and is held again by whatever wakes it.
+            if resident.resting or not is_full:
+                self._release(resident, announce=False)
+        elif not announced and not self._space.alarmed and not (is_full and resident.resting):
+            self._announce(resident)
+
+    def _is_idle(self, run: Run) -> bool:
+        is_due = 0 < deadlines.earliest(run, even_if_held=True) <= self._runs.clock.now()
+        return run.task is None and not run.activities and not is_due
+
+    def _announce(self, resident: Resident) -> None:
+        """A change wakes the run's watchers, and takes its tasks out of the backlog, where they would be in the way."""
+        self._held[resident] = True
+        self._runs.apply(resident, Run.change)
+        if (account := Account.of(resident.run)) not in self._reported and not self.store_is_full:
+            self._reported.add(account)
+            log.warning("%s", resident.run.held)
+
+    def _release(self, resident: Resident, *, announce: bool) -> None:
+        def release(run: Run) -> None:
+            run.held = ""
+            run.effects.workflow_task = True
+            run.effects.activities.update(run.activities)
+            if announce and run.close is None:
+                run.change()
+
+        del self._held[resident]
+        self._runs.apply(resident, release)
+
+    async def _handle_large(self, handler: Handler, message: Message, size: int) -> Any:
+        if size > self._space.room(used := self._used()):
+            self._space.reclaim()
+            raise storage_limit(self._space.explain(used, f"and has no room for a request of {size} bytes"))
+        request = _LargeRequest(size)
+        token = _large_request.set(request)
+        try:
+            return await handler(message)
+        finally:
+            _large_request.reset(token)
+            if request.account:
+                self._in_flight_bytes -= size
+                self._in_flight -= Counter({request.account: size})
+
+    def _count_request(self, resident: Resident) -> None:
+        request = _large_request.get()
+        if request and not request.account and resident.run.effects.changed:
+            request.account = Account.of(resident.run)
+            self._in_flight[request.account] += request.size
+            self._in_flight_bytes += request.size
+
+    def _count_commit(self, resident: Resident, _: int) -> None:
+        size = 0 if resident.erased else stored_bytes(resident.run)
+        if size != resident.counted_bytes:
+            self._usage.add(Account.of(resident.run), size - resident.counted_bytes)
+            resident.counted_bytes = size
+
+
+def _note_size(resident: Resident) -> None:
+    resident.counted_bytes = stored_bytes(resident.run)
