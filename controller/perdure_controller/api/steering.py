@@ -113,7 +113,7 @@ async def deliver(context: Context, request: roles.DeliverRequest) -> roles.Deli
         if request.HasField("signal"):
             signals.signal(run, request.signal, sender.execution)
         elif request.HasField("cancel"):
-            signals.request_cancel(run, request.cancel, sender)
+            signals.request_cancel(run, request.cancel, sender, close_if_not_begun=request.close_if_not_begun)
         else:
             closing.terminate(run, request.terminate)
 

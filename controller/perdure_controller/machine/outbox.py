@@ -14,6 +14,7 @@ from perdure_controller.machine import children, versioning, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import AlreadyExists, CallError, NotFound, PermissionDenied
+from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.roles_pb2 import (
     AskAfterChildRequest,
     AskAfterChildResponse,
@@ -69,6 +70,8 @@ def message(run: Run, key: int) -> Message:
         )
     else:
         delivery.cancel.CopyFrom(api.RequestCancelWorkflowExecutionRequest(reason=options.reason, identity=_IDENTITY))
+        # A definition waits for the children that it cancels, and one that no worker takes would never answer.
+        delivery.close_if_not_begun = delivery.child_only and DEFINITION_HEADER in run.options.header.fields
     return delivery
 
 

@@ -47,7 +47,13 @@ def check_room(run: Run) -> None:
         )
 
 
-def request_cancel(run: Run, request: api.RequestCancelWorkflowExecutionRequest, sender: Parent | None = None) -> None:
+def request_cancel(
+    run: Run,
+    request: api.RequestCancelWorkflowExecutionRequest,
+    sender: Parent | None = None,
+    *,
+    close_if_not_begun: bool = False,
+) -> None:
     if run.close is not None or run.cancel_requested:
         return
     attributes = events.WorkflowExecutionCancelRequestedEventAttributes(cause=request.reason, identity=request.identity)
@@ -55,8 +61,10 @@ def request_cancel(run: Run, request: api.RequestCancelWorkflowExecutionRequest,
         attributes.external_workflow_execution.CopyFrom(sender.execution)
         attributes.external_initiated_event_id = sender.initiated_event_id
     workflow_tasks.receive(run, attributes).links.extend(request.links)
-    if run.queued and not run.progress.previous_started_event_id:
-        # None of its code has run, so it has nothing to clean up, and need not wait for its turn.
+    need_not_wait = run.queued or (close_if_not_begun and not run.options.continued_execution_run_id)
+    if need_not_wait and not run.progress.previous_started_event_id:
+        # None of its code has run, so it has nothing to clean up, and needs neither its turn nor a worker.
+        workflow_tasks.cut_short(run)
         history.append(run, events.WorkflowExecutionCanceledEventAttributes())
     else:
         workflow_tasks.begin_now(run)

@@ -21,7 +21,7 @@ from perdure.replay.run import PATCH_MARKER, Run, Step
 from perdure.replay.updates import Updates, read_only
 from perdure.replay.watchdog import Watchdog
 from perdure_protocol.proto.worker_pb2 import Position
-from perdure_protocol.protos import nanos
+from perdure_protocol.protos import begins_rerun, nanos
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
@@ -265,6 +265,8 @@ class Executor:
                 failed = event.workflow_task_failed_event_attributes
                 if failed.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW:
                     run.reseed(failed.new_run_id)
+                    if begins_rerun(failed):
+                        run.time_skipped += nanos(event.event_time) - run.now
                 return
             case _:
                 return

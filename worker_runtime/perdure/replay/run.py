@@ -137,6 +137,8 @@ class Run:
         self.children = 0
         # A reset run replays its source's history, so it must begin with its source's seed.
         self.seed = self.started.original_execution_run_id or run_id
+        # How long reruns stood still between the source's step and their own start. Timers do not count that time.
+        self.time_skipped = 0
         self._random: random.Random | None = None
 
     @property
