@@ -235,7 +235,8 @@ class Runs:
                 observer(resident)
         run.effects = Effects()
         if effects.successor is not None:
-            self.adopt(resident.workflow, effects.successor)
+            # Its summary goes in the commit that closes this run, so that lists never show the workflow as ended.
+            self.adopt(resident.workflow, effects.successor).summary_wanted = True
 
     def _published(self, sealed: Sealed) -> None:
         workflow = sealed.workflow
