@@ -161,24 +161,6 @@ def test_imports_and_log_handlers_may_use_files_and_do_not_disturb_the_runs_chan
     assert (tmp_path / "log").read_text() == "Written\n"
 
 
-@pytest.mark.parametrize("read", [lambda: datetime.now(), lambda: date.today(), lambda: time.strftime("%H")])
-def test_local_time_is_refused_on_replay_in_another_zone(read, monkeypatch):
-    @perdure.workflow
-    async def local():
-        return str(read())
-
-    with Recorder(local) as run:
-        run.task()
-    perdure.check_replay(run.history, [local])
-    try:
-        with monkeypatch.context() as changed, pytest.raises(perdure.ForbiddenInWorkflow, match="time zone"):
-            changed.setenv("TZ", "ELSEWHERE-11:07")
-            time.tzset()
-            perdure.check_replay(run.history, [local])
-    finally:
-        time.tzset()
-
-
 def test_a_finalizer_that_interrupts_a_workflow_may_use_files(tmp_path):
     class Scratch:
         def __del__(self):

@@ -1,17 +1,19 @@
 """Makes the standard library safe in workflows: each source of chance either replays or is refused."""
 
+import asyncio
 import functools
 import gc
 import os
+import posix
 import sys
 import threading
+import zoneinfo
 from typing import Any
 
 from perdure.replay import stable
-from perdure.replay.determinism.bodies import acting, divert, note_collection, refused
-from perdure.replay.determinism.chance import divert_chance
-from perdure.replay.determinism.clocks import divert_clocks, divert_datetime
-from perdure.replay.determinism.diverting import Diverted, divert_class, divert_function, rebind
+from perdure.replay.determinism import chance, clocks, local_time
+from perdure.replay.determinism.bodies import acting, note_collection, refused
+from perdure.replay.determinism.diverting import Diversions, Function, divert
 from perdure.replay.loop import USE_AN_ACTIVITY
 
 _FORBIDDEN_EVENTS = {
@@ -36,20 +38,59 @@ _FORBIDDEN_EVENTS = {
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _FORBIDDEN_EVENTS and (run := acting()):
+        if event == "open" and _is_zone_file(args[0]) and args[2] & os.O_ACCMODE == os.O_RDONLY:
+            return
         run.loop.refuse(_FORBIDDEN_EVENTS[event], USE_AN_ACTIVITY)
+
+
+def _is_zone_file(path: object) -> bool:
+    """zoneinfo, pytz and dateutil read a time zone when it is first used. Like an import, that is allowed."""
+    if not isinstance(path, str):
+        return False
+    directories = tuple(os.path.join(directory, "") for directory in zoneinfo.TZPATH)
+    return "/zoneinfo/" in path or path.startswith(directories)
+
+
+_refuse_files = refused("use files")
+
+
+def _look_at_file(outside: Function, path: object, *args: Any, **kwargs: Any) -> Any:
+    if _is_zone_file(path):
+        return outside(path, *args, **kwargs)
+    return _refuse_files(outside, path, *args, **kwargs)
+
+
+def _instead(function: Function) -> Function:
+    return lambda outside, *args, **kwargs: function(*args, **kwargs)
+
+
+def _becoming(standard: type, replacement: Any) -> Function:
+    """A body for `__init__`, which turns an instance of the standard class into one of its subclass."""
+
+    def init(outside: Function, instance: object, *args: Any, **kwargs: Any) -> None:
+        if type(instance) is standard:
+            instance.__class__ = replacement
+            replacement.__init__(instance, *args, **kwargs)
+        else:
+            outside(instance, *args, **kwargs)
+
+    return init
 
 
 @functools.cache
 def install() -> None:
     """Once for the process, before it runs any workflow. A process that only has a Client is left as it is."""
-    for function, replacement in stable.FUNCTIONS.items():
-        divert_function(function, replacement)
-    for kind, subclass in stable.CLASSES.items():
-        divert_class(kind, subclass)
-    divert(threading.Condition.wait, refused("wait for a thread", "Use asyncio's locks, queues and events."))
-    # These raise no audit event.
-    unaudited = [Diverted(os, name, refused("use files")) for name in ("stat", "lstat", "access", "readlink")]
-    diverted = [*unaudited, *divert_clocks(), *divert_chance()]
-    rebind({each.outside: each for each in diverted} | divert_datetime())
+    diversions: Diversions = {
+        **{(asyncio.tasks, function.__name__): _instead(function) for function in stable.FUNCTIONS},
+        **{(kind, "__init__"): _becoming(kind, replacement) for kind, replacement in stable.CLASSES.items()},
+        (threading.Condition, "wait"): refused("wait for a thread", "Use asyncio's locks, queues and events."),
+        # These raise no audit event.
+        **{(posix, name): _look_at_file for name in ("stat", "lstat", "access", "readlink")},
+        **clocks.DIVERSIONS,
+        **local_time.DIVERSIONS,
+        **chance.DIVERSIONS,
+    }
+    chance.pin_shared_methods()
+    divert(diversions)
     gc.callbacks.append(note_collection)
     sys.addaudithook(_audit)

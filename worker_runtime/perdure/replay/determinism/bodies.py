@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from perdure.replay.determinism.diverting import Function, divert_function
+from perdure.replay.determinism.diverting import Function
 from perdure.replay.faults import is_bystander
 from perdure.replay.loop import USE_AN_ACTIVITY
 from perdure.replay.run import Run, running
@@ -39,7 +39,3 @@ def recorded(value: Callable[..., Any]) -> Function:
 
 def refused(what: str, remedy: str = USE_AN_ACTIVITY) -> Function:
     return recorded(lambda run, *args, **kwargs: run.loop.refuse(what, remedy))
-
-
-def divert(function: Function, inside: Function) -> None:
-    outside: Function = divert_function(function, lambda *args, **kwargs: inside(outside, *args, **kwargs))

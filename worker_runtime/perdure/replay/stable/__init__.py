@@ -12,12 +12,8 @@ from perdure.replay.stable.groups import TaskGroup
 from perdure.replay.stable.locks import BoundedSemaphore, Condition, Semaphore
 from perdure.replay.stable.waiting import as_completed, gather, wait, wait_for
 
-FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    asyncio.gather: gather,
-    asyncio.wait_for: wait_for,
-    asyncio.wait: wait,
-    asyncio.as_completed: as_completed,
-}
+# Each replaces the function of its name in `asyncio.tasks`.
+FUNCTIONS: list[Callable[..., Any]] = [gather, wait_for, wait, as_completed]
 CLASSES: dict[type, type] = {
     asyncio.TaskGroup: TaskGroup,
     asyncio.Condition: Condition,
