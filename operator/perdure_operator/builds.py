@@ -1,33 +1,97 @@
 """Remembers which builds have served each task queue, so that restarts and rollbacks skip the replay gate."""
 
+import asyncio
+import contextlib
+
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import CountWorkflowExecutionsRequest, DescribeTaskQueueRequest
+
 from perdure_cluster.documents import Documents
-from perdure_cluster.keys import ROOT
-from perdure_cluster.store import Store
-from perdure_protocol import builds, limits
-from perdure_protocol.endpoint import Handlers
-from perdure_protocol.errors import InvalidArgument
+from perdure_cluster.keys import ROOT, name_in
+from perdure_cluster.reader import pages
+from perdure_cluster.store import Store, under
+from perdure_protocol import builds, calls, limits
+from perdure_protocol.background import repeat
+from perdure_protocol.clock import SECOND, Clock
+from perdure_protocol.endpoint import Endpoint, Handlers
+from perdure_protocol.errors import CallError, InvalidArgument, NotFound
 from perdure_protocol.proto import builds_pb2 as api
+from perdure_protocol.viewing.listing import run_filter
 
+_PREFIX = ROOT + b"builds/"
 _REMEMBERED_PER_QUEUE = 500
+_DAY = 86_400 * SECOND
+MAX_UNUSED = 7 * _DAY
+_SWEEP_SECONDS = 3600
+# Workers need this long to be seen again after a restart of the whole engine.
+_FIRST_SWEEP_SECONDS = 300
 
 
-def register(handlers: Handlers, store: Store) -> None:
-    queues = Documents(store, ROOT + b"builds/", api.ServedBuilds)
+class Builds:
+    def __init__(self, store: Store, frontend: Endpoint, clock: Clock) -> None:
+        self._store = store
+        self._queues = Documents(store, _PREFIX, api.ServedBuilds)
+        self._frontend = frontend
+        self._clock = clock
 
-    async def find(request: api.FindBuildRequest) -> api.FindBuildResponse:
-        served = await queues.get(*_names(request))
+    def register(self, handlers: Handlers) -> None:
+        handlers.add(builds.FIND_BUILD, self._find)
+        handlers.add(builds.RECORD_BUILD, self._record)
+
+    async def run(self) -> None:
+        await asyncio.sleep(_FIRST_SWEEP_SECONDS)
+        await repeat(self.forget_unused, _SWEEP_SECONDS)
+
+    async def forget_unused(self) -> None:
+        """Forgets each queue that no worker has lately joined, unless it has a run or a worker."""
+        async for page in pages(self._store, under(_PREFIX)):
+            for item in page.items:
+                served = api.ServedBuilds.FromString(item.value)
+                if served.used_at < self._clock.now() - MAX_UNUSED:
+                    namespace, task_queue = map(name_in, item.key.removeprefix(_PREFIX).split(b"/"))
+                    await self._review(namespace, task_queue, served)
+
+    async def _review(self, namespace: str, task_queue: str, seen: api.ServedBuilds) -> None:
+        # One that was stored with no time has its full period from now.
+        if not seen.used_at or await self._is_in_use(namespace, task_queue):
+            await self._note_use(namespace, task_queue)
+        else:
+            await self._queues.update(namespace, task_queue, change=lambda held: None if held == seen else held)
+
+    async def _is_in_use(self, namespace: str, task_queue: str) -> bool:
+        describe = DescribeTaskQueueRequest(namespace=namespace, task_queue=TaskQueue(name=task_queue))
+        count = CountWorkflowExecutionsRequest(namespace=namespace, query=run_filter(task_queue=task_queue))
+        try:
+            if (await self._frontend.call(calls.DESCRIBE_TASK_QUEUE, describe)).pollers:
+                return True
+            return (await self._frontend.call(calls.COUNT, count)).count > 0
+        except (NotFound, InvalidArgument):
+            # No namespace or queue has such a name.
+            return False
+
+    async def _note_use(self, namespace: str, task_queue: str) -> None:
+        def stamp(served: api.ServedBuilds | None) -> api.ServedBuilds | None:
+            if served:
+                served.used_at = self._clock.now()
+            return served
+
+        await self._queues.update(namespace, task_queue, change=stamp)
+
+    async def _find(self, request: api.FindBuildRequest) -> api.FindBuildResponse:
+        served = await self._queues.get(*_names(request))
+        if served and served.used_at < self._clock.now() - _DAY:
+            # A worker must be able to start even when the store takes no writes.
+            with contextlib.suppress(CallError):
+                await self._note_use(*_names(request))
         return api.FindBuildResponse(has_served=served is not None and request.build_id in served.build_ids)
 
-    async def record(request: api.RecordBuildRequest) -> api.RecordBuildResponse:
+    async def _record(self, request: api.RecordBuildRequest) -> api.RecordBuildResponse:
         def add(served: api.ServedBuilds | None) -> api.ServedBuilds:
             ids = dict.fromkeys([*(served.build_ids if served else ()), request.build_id])
-            return api.ServedBuilds(build_ids=list(ids)[-_REMEMBERED_PER_QUEUE:])
+            return api.ServedBuilds(build_ids=list(ids)[-_REMEMBERED_PER_QUEUE:], used_at=self._clock.now())
 
-        await queues.update(*_names(request), change=add)
+        await self._queues.update(*_names(request), change=add)
         return api.RecordBuildResponse()
-
-    handlers.add(builds.FIND_BUILD, find)
-    handlers.add(builds.RECORD_BUILD, record)
 
 
 def _names(request: api.FindBuildRequest | api.RecordBuildRequest) -> tuple[str, str]:

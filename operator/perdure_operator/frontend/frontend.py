@@ -7,9 +7,10 @@ from perdure_cluster.deployments import Deployments
 from perdure_cluster.namespaces import Namespaces
 from perdure_cluster.policies import Policies
 from perdure_cluster.store import Store
-from perdure_operator import builds, schedules
 from perdure_operator import namespaces as namespace_calls
+from perdure_operator import schedules
 from perdure_operator.batches import Batches
+from perdure_operator.builds import Builds
 from perdure_operator.definitions import Definitions
 from perdure_operator.frontend import long_polls, system
 from perdure_operator.frontend.admission import Admission
@@ -45,6 +46,7 @@ class Frontend:
         self._attendance = Attendance(routes, self._background)
         self._visibility = Visibility(store, namespaces, executor, partial(only_readable, policies))
         self._batches = Batches(store, handlers, clock)
+        self._builds = Builds(store, handlers, clock)
         tombstones = Tombstones(store)
         for part in (
             RunCalls(routes, namespaces, self._definitions, tombstones),
@@ -54,20 +56,20 @@ class Frontend:
             self._attendance,
             self._visibility,
             self._batches,
+            self._builds,
             self._definitions,
             tombstones,
         ):
             part.register(handlers)
         long_polls.follow_temporal(handlers, routes, clock)
         system.register(handlers)
-        builds.register(handlers, store)
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces, store)
         Admission(policies, namespaces).guard(handlers)
         handlers.add(calls.EXECUTE, partial(execute, handlers))
 
     def start(self) -> None:
-        for part in (self._definitions, self._attendance, self._batches):
+        for part in (self._definitions, self._attendance, self._batches, self._builds):
             self._background.spawn(part.run())
 
     async def close(self) -> None:

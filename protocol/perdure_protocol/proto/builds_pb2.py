@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#perdure_protocol/proto/builds.proto\x12\nperdure.v1\"K\n\x10\x46indBuildRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x03 \x01(\t\"\'\n\x11\x46indBuildResponse\x12\x12\n\nhas_served\x18\x01 \x01(\x08\"M\n\x12RecordBuildRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x03 \x01(\t\"\x15\n\x13RecordBuildResponse\"!\n\x0cServedBuilds\x12\x11\n\tbuild_ids\x18\x01 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#perdure_protocol/proto/builds.proto\x12\nperdure.v1\"K\n\x10\x46indBuildRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x03 \x01(\t\"\'\n\x11\x46indBuildResponse\x12\x12\n\nhas_served\x18\x01 \x01(\x08\"M\n\x12RecordBuildRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x03 \x01(\t\"\x15\n\x13RecordBuildResponse\"2\n\x0cServedBuilds\x12\x11\n\tbuild_ids\x18\x01 \x03(\t\x12\x0f\n\x07used_at\x18\x02 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,5 +40,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDBUILDRESPONSE']._serialized_start=248
   _globals['_RECORDBUILDRESPONSE']._serialized_end=269
   _globals['_SERVEDBUILDS']._serialized_start=271
-  _globals['_SERVEDBUILDS']._serialized_end=304
+  _globals['_SERVEDBUILDS']._serialized_end=321
 # @@protoc_insertion_point(module_scope)

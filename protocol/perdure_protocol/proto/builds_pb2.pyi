@@ -109,16 +109,20 @@ class ServedBuilds(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BUILD_IDS_FIELD_NUMBER: _builtins.int
+    USED_AT_FIELD_NUMBER: _builtins.int
+    used_at: _builtins.int
+    """When the queue was last known to be in use, in nanoseconds since the epoch. Format 1 lacks it."""
     @_builtins.property
     def build_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         build_ids: _abc.Iterable[_builtins.str] | None = ...,
+        used_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_ids", b"build_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_ids", b"build_ids", "used_at", b"used_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
