@@ -31,3 +31,8 @@ def shard_of(namespace: str, workflow_id: str) -> int:
 def session_of(worker_instance_key: str) -> str:
     """Empty for Temporal's workers, whose tasks end by their timeouts alone."""
     return worker_instance_key if worker_instance_key.startswith(SESSION_PREFIX) else ""
+
+
+def time_in_run_id(run_id: str) -> int:
+    """When the id was made, cut to the millisecond: it is a version 7 UUID."""
+    return int(run_id[:8] + run_id[9:13], 16) * 1_000_000

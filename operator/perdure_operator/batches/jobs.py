@@ -3,18 +3,17 @@
 import asyncio
 import logging
 
-from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import BatchOperationState
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.documents import Documents
 from perdure_operator.batches.operations import operation_of
-from perdure_protocol import calls
+from perdure_operator.batches.targets import RUNS_AT_ONCE, list_targets, needs_targets
 from perdure_protocol.background import persist
 from perdure_protocol.clock import SECOND, Clock
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
-from perdure_protocol.proto.batch_pb2 import BatchJob
+from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
 
 log = logging.getLogger(__name__)
 
@@ -23,32 +22,6 @@ COMPLETED = BatchOperationState.BATCH_OPERATION_STATE_COMPLETED
 FAILED = BatchOperationState.BATCH_OPERATION_STATE_FAILED
 
 CLAIM = 10 * SECOND
-_RUNS_AT_ONCE = 100
-
-
-def query_of(request: api.StartBatchOperationRequest) -> str:
-    still_open = " AND ExecutionStatus IN ('Running', 'Paused')" if operation_of(request).open_runs_only else ""
-    return f"({request.visibility_query}){still_open}"
-
-
-async def list_targets(frontend: Endpoint, job: BatchJob) -> None:
-    """Keeps the listing a page ahead of the work: a reset's new run sorts beside the old, and must not be found too."""
-    while True:
-        request = api.ListWorkflowExecutionsRequest(
-            namespace=job.request.namespace,
-            query=query_of(job.request),
-            page_size=_RUNS_AT_ONCE,
-            next_page_token=job.page_token,
-        )
-        page = await frontend.call(calls.LIST, request)
-        job.targets.extend(info.execution for info in page.executions)
-        job.page_token = page.next_page_token
-        if not _needs_targets(job):
-            return
-
-
-def _needs_targets(job: BatchJob) -> bool:
-    return bool(job.page_token) and len(job.targets) < 2 * _RUNS_AT_ONCE
 
 
 def close(job: BatchJob, state: BatchOperationState.ValueType, now: int) -> None:
@@ -69,7 +42,7 @@ class JobRunner:
         """Claims the job as it was seen. Returns when it has closed, or another Frontend has claimed it."""
         job = BatchJob.FromString(seen.SerializeToString())
         rate = job.request.max_operations_per_second
-        at_once = int(min(max(rate, 1), _RUNS_AT_ONCE)) if rate else _RUNS_AT_ONCE
+        at_once = int(min(max(rate, 1), RUNS_AT_ONCE)) if rate else RUNS_AT_ONCE
         step = int(at_once / rate * SECOND) if rate else 0
         while await self._save(job, claim=step + CLAIM) and job.status.state == RUNNING:
             next_step = self._clock.now() + step
@@ -83,11 +56,11 @@ class JobRunner:
         del job.targets[:at_once]
         status.complete_operation_count += outcomes.count(True)
         status.failure_operation_count += outcomes.count(False)
-        if _needs_targets(job):
+        if needs_targets(job):
             try:
                 await persist(lambda: list_targets(self._frontend, job))
             except InvalidArgument as error:
-                # An attribute in its filter has been removed.
+                # An attribute in its filter has been removed, or the filter has become too slow.
                 status.reason += f" (The batch failed: {error.message})"
                 close(job, FAILED, self._clock.now())
                 return
@@ -95,7 +68,7 @@ class JobRunner:
             status.total_operation_count = status.complete_operation_count + status.failure_operation_count
             close(job, COMPLETED, self._clock.now())
 
-    async def _apply(self, job: BatchJob, run: WorkflowExecution) -> bool:
+    async def _apply(self, job: BatchJob, run: BatchTarget) -> bool:
         try:
             await persist(lambda: operation_of(job.request).apply(self._frontend, job, run))
         except NotFound:

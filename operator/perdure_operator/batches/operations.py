@@ -8,15 +8,16 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import BatchOperationType, EventType, ResetType
 from temporalio.api.workflowservice import v1 as api
 
+from perdure_operator.chains import signal_chain
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, Unimplemented
-from perdure_protocol.proto.batch_pb2 import BatchJob
+from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
 
 
 class Operation(NamedTuple):
     kind: BatchOperationType.ValueType
-    apply: Callable[[Endpoint, BatchJob, WorkflowExecution], Awaitable[object]]
+    apply: Callable[[Endpoint, BatchJob, BatchTarget], Awaitable[object]]
     open_runs_only: bool
 
 
@@ -33,53 +34,62 @@ def operation_of(request: api.StartBatchOperationRequest) -> Operation:
     return _OPERATIONS[name]
 
 
-def _request_id(job: BatchJob, run: WorkflowExecution) -> str:
-    parts = (job.request.job_id, job.status.start_time.ToNanoseconds(), run.workflow_id, run.run_id)
+def _execution(run: BatchTarget) -> WorkflowExecution:
+    return WorkflowExecution(workflow_id=run.workflow_id, run_id=run.run_id)
+
+
+def _request_id(job: BatchJob, run: BatchTarget) -> str:
+    parts = (job.request.job_id, job.status.start_time.ToNanoseconds(), run.workflow_id, run.first_run_id or run.run_id)
     return f"batch:{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
 
 
-async def _terminate(frontend: Endpoint, job: BatchJob, run: WorkflowExecution) -> None:
+async def _terminate(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     request = api.TerminateWorkflowExecutionRequest(
         namespace=job.request.namespace,
-        workflow_execution=run,
+        workflow_execution=_execution(run),
         reason=job.request.reason,
+        first_execution_run_id=run.first_run_id,
         details=job.request.termination_operation.details,
         identity=job.status.identity,
     )
     await frontend.call(calls.TERMINATE, request)
 
 
-async def _cancel(frontend: Endpoint, job: BatchJob, run: WorkflowExecution) -> None:
+async def _cancel(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     request = api.RequestCancelWorkflowExecutionRequest(
         namespace=job.request.namespace,
-        workflow_execution=run,
+        workflow_execution=_execution(run),
         reason=job.request.reason,
         identity=job.status.identity,
         request_id=_request_id(job, run),
+        first_execution_run_id=run.first_run_id,
     )
     await frontend.call(calls.CANCEL, request)
 
 
-async def _signal(frontend: Endpoint, job: BatchJob, run: WorkflowExecution) -> None:
+async def _signal(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     signal = job.request.signal_operation
     request = api.SignalWorkflowExecutionRequest(
         namespace=job.request.namespace,
-        workflow_execution=run,
+        workflow_execution=_execution(run),
         signal_name=signal.signal,
         input=signal.input,
         header=signal.header,
         identity=job.status.identity,
         request_id=_request_id(job, run),
     )
-    await frontend.call(calls.SIGNAL, request)
+    if run.first_run_id:
+        await signal_chain(frontend, request, run.first_run_id)
+    else:
+        await frontend.call(calls.SIGNAL, request)
 
 
-async def _delete(frontend: Endpoint, job: BatchJob, run: WorkflowExecution) -> None:
-    request = api.DeleteWorkflowExecutionRequest(namespace=job.request.namespace, workflow_execution=run)
+async def _delete(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
+    request = api.DeleteWorkflowExecutionRequest(namespace=job.request.namespace, workflow_execution=_execution(run))
     await frontend.call(calls.DELETE, request)
 
 
-async def _reset(frontend: Endpoint, job: BatchJob, run: WorkflowExecution) -> None:
+async def _reset(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     reset = job.request.reset_operation
     target = _reset_target(job.request)
     event_id = reset.options.workflow_task_id
@@ -87,7 +97,7 @@ async def _reset(frontend: Endpoint, job: BatchJob, run: WorkflowExecution) -> N
         event_id = await _task_end(frontend, job, run, first=target == "first_workflow_task")
     request = api.ResetWorkflowExecutionRequest(
         namespace=job.request.namespace,
-        workflow_execution=run,
+        workflow_execution=_execution(run),
         reason=job.request.reason,
         identity=job.status.identity,
         request_id=_request_id(job, run),
@@ -109,8 +119,8 @@ def _reset_target(request: api.StartBatchOperationRequest) -> str:
     return target
 
 
-async def _task_end(frontend: Endpoint, job: BatchJob, run: WorkflowExecution, *, first: bool) -> int:
-    request = api.GetWorkflowExecutionHistoryRequest(namespace=job.request.namespace, execution=run)
+async def _task_end(frontend: Endpoint, job: BatchJob, run: BatchTarget, *, first: bool) -> int:
+    request = api.GetWorkflowExecutionHistoryRequest(namespace=job.request.namespace, execution=_execution(run))
     completed = scheduled = 0
     while True:
         page = await frontend.call(calls.GET_HISTORY, request)

@@ -2,7 +2,6 @@
 
 import asyncio
 
-from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import ExecutionType
 from temporalio.api.errordetails.v1 import WorkflowExecutionAlreadyStartedFailure
 from temporalio.api.workflowservice import v1 as api
@@ -10,8 +9,9 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_cluster.documents import Documents
 from perdure_cluster.keys import ROOT
 from perdure_cluster.store import Store
-from perdure_operator.batches.jobs import FAILED, RUNNING, JobRunner, close, list_targets, query_of
+from perdure_operator.batches.jobs import FAILED, RUNNING, JobRunner, close
 from perdure_operator.batches.operations import operation_of
+from perdure_operator.batches.targets import list_first_targets, query_of
 from perdure_operator.paging import bad_token, page_size
 from perdure_protocol import calls
 from perdure_protocol.background import Background, repeat
@@ -60,7 +60,7 @@ class Batches:
             for query in (request.visibility_query, query_of(request)):
                 count = api.CountWorkflowExecutionsRequest(namespace=request.namespace, query=query)
                 job.status.total_operation_count = (await self._frontend.call(calls.COUNT, count)).count
-            await list_targets(self._frontend, job)
+            await list_first_targets(self._frontend, job)
 
         def add(held: BatchJob | None) -> BatchJob:
             # The request has no id of its own, so the same one again is taken for a retry.
@@ -160,8 +160,11 @@ def _new_job(request: api.StartBatchOperationRequest, now: int) -> BatchJob:
         raise InvalidArgument(f"A batch's rate must be at least {LEAST_RATE} operations a second.")
     if any(each.type > ExecutionType.EXECUTION_TYPE_WORKFLOW for each in request.target_executions):
         raise Unimplemented("Perdure's batches act only on workflows.")
-    named = [WorkflowExecution(workflow_id=each.business_id, run_id=each.run_id) for each in request.target_executions]
-    job = BatchJob(request=request, targets=named or request.executions)
+    job = BatchJob(request=request)
+    for each in request.target_executions:
+        job.targets.add(workflow_id=each.business_id, run_id=each.run_id)
+    for execution in request.executions:
+        job.targets.add(workflow_id=execution.workflow_id, run_id=execution.run_id)
     job.status.CopyFrom(
         api.DescribeBatchOperationResponse(
             job_id=request.job_id,

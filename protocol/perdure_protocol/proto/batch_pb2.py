@@ -22,17 +22,18 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from temporalio.api.common.v1 import message_pb2 as temporal_dot_api_dot_common_dot_v1_dot_message__pb2
 from temporalio.api.workflowservice.v1 import request_response_pb2 as temporal_dot_api_dot_workflowservice_dot_v1_dot_request__response__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/batch.proto\x12\nperdure.v1\x1a$temporal/api/common/v1/message.proto\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"\x9e\x02\n\x08\x42\x61tchJob\x12L\n\x07request\x18\x01 \x01(\x0b\x32;.temporal.api.workflowservice.v1.StartBatchOperationRequest\x12O\n\x06status\x18\x02 \x01(\x0b\x32?.temporal.api.workflowservice.v1.DescribeBatchOperationResponse\x12:\n\x07targets\x18\x03 \x03(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x12\n\npage_token\x18\x04 \x01(\x0c\x12\x0c\n\x04turn\x18\x05 \x01(\x03\x12\x15\n\rclaimed_until\x18\x06 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/batch.proto\x12\nperdure.v1\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"H\n\x0b\x42\x61tchTarget\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\"\xa2\x02\n\x08\x42\x61tchJob\x12L\n\x07request\x18\x01 \x01(\x0b\x32;.temporal.api.workflowservice.v1.StartBatchOperationRequest\x12O\n\x06status\x18\x02 \x01(\x0b\x32?.temporal.api.workflowservice.v1.DescribeBatchOperationResponse\x12(\n\x07targets\x18\x03 \x03(\x0b\x32\x17.perdure.v1.BatchTarget\x12\x12\n\npage_token\x18\x04 \x01(\x0c\x12\x0c\n\x04turn\x18\x05 \x01(\x03\x12\x15\n\rclaimed_until\x18\x06 \x01(\x03\x12\x14\n\x0cnewest_start\x18\x07 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure_protocol.proto.batch_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BATCHJOB']._serialized_start=145
-  _globals['_BATCHJOB']._serialized_end=431
+  _globals['_BATCHTARGET']._serialized_start=106
+  _globals['_BATCHTARGET']._serialized_end=178
+  _globals['_BATCHJOB']._serialized_start=181
+  _globals['_BATCHJOB']._serialized_end=471
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,6 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
-from temporalio.api.common.v1 import message_pb2 as _message_pb2
 from temporalio.api.workflowservice.v1 import request_response_pb2 as _request_response_pb2
 import builtins as _builtins
 import sys
@@ -21,6 +20,32 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class BatchTarget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKFLOW_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    FIRST_RUN_ID_FIELD_NUMBER: _builtins.int
+    workflow_id: _builtins.str
+    run_id: _builtins.str
+    first_run_id: _builtins.str
+    """If set, the operation is for whichever run of that chain is current."""
+    def __init__(
+        self,
+        *,
+        workflow_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        first_run_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_run_id", b"first_run_id", "run_id", b"run_id", "workflow_id", b"workflow_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchTarget: _TypeAlias = BatchTarget  # noqa: Y015
+
+@_typing.final
 class BatchJob(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -30,18 +55,23 @@ class BatchJob(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     TURN_FIELD_NUMBER: _builtins.int
     CLAIMED_UNTIL_FIELD_NUMBER: _builtins.int
+    NEWEST_START_FIELD_NUMBER: _builtins.int
     page_token: _builtins.bytes
-    """Where the listing goes on after those; empty at its end."""
+    """Where the listing goes on after those; empty at its end. With `newest_start`, it is the last workflow id listed."""
     turn: _builtins.int
     """Moves with every claim and every step, so that only the last Frontend to claim the job can record progress."""
     claimed_until: _builtins.int
     """Until then, in nanoseconds since the epoch, other Frontends leave the job alone."""
+    newest_start: _builtins.int
+    """Set if the batch is for open workflows, not for runs: the start of the newest run that matched when it began.
+    Workflows that began later are left alone.
+    """
     @_builtins.property
     def request(self) -> _request_response_pb2.StartBatchOperationRequest: ...
     @_builtins.property
     def status(self) -> _request_response_pb2.DescribeBatchOperationResponse: ...
     @_builtins.property
-    def targets(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.WorkflowExecution]:
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchTarget]:
         """The runs to act on next. They are stored first, so that a second attempt picks no others."""
 
     def __init__(
@@ -49,14 +79,15 @@ class BatchJob(_message.Message):
         *,
         request: _request_response_pb2.StartBatchOperationRequest | None = ...,
         status: _request_response_pb2.DescribeBatchOperationResponse | None = ...,
-        targets: _abc.Iterable[_message_pb2.WorkflowExecution] | None = ...,
+        targets: _abc.Iterable[Global___BatchTarget] | None = ...,
         page_token: _builtins.bytes = ...,
         turn: _builtins.int = ...,
         claimed_until: _builtins.int = ...,
+        newest_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_until", b"claimed_until", "page_token", b"page_token", "request", b"request", "status", b"status", "targets", b"targets", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_until", b"claimed_until", "newest_start", b"newest_start", "page_token", b"page_token", "request", b"request", "status", b"status", "targets", b"targets", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,7 @@ from temporalio.api.workflowservice import v1 as api
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure_cluster.sqlite import SqliteStore
-from perdure_operator.batches import Batches
+from perdure_operator.batches import Batches, targets
 from perdure_operator.batches.jobs import CLAIM
 from perdure_operator.batches.service import DESCRIBE_BATCH, KEPT_FOR, LIST_BATCHES, START_BATCH
 from perdure_protocol import calls
@@ -14,7 +14,9 @@ from perdure_protocol.background import Background
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import Handlers
 from tests.integration.api.workflows import QUEUE, listed
+from tests.integration.temporal.user import User
 from tests.support.processes import eventually
+from tests.support.temporal_messages import command
 
 CHOSEN = "WorkflowId STARTS_WITH 'chosen'"
 
@@ -70,6 +72,60 @@ async def test_a_batch_acts_on_the_runs_that_match(server, client, worker, opera
     assert (status.state, counts(status)) == (BatchOperationState.BATCH_OPERATION_STATE_COMPLETED, (3, 3, 0))
     await listed(client, f"ExecutionStatus = '{ending}'" if ending else CHOSEN, 3 if ending else 0)
     assert [run.id for run in await listed(client, "ExecutionStatus = 'Running'", 1)] == ["spared"]
+
+
+class Held:
+    """A Frontend that holds a batch's operations until it is opened."""
+
+    def __init__(self, frontend):
+        self._frontend = frontend
+        self.opened = asyncio.Event()
+
+    async def call(self, call, request):
+        if call in (calls.SIGNAL, calls.CANCEL, calls.TERMINATE):
+            await self.opened.wait()
+        return await self._frontend.call(call, request)
+
+
+@pytest.mark.parametrize(
+    ("operation", "event"),
+    [
+        ({"termination_operation": {}}, "TERMINATED"),
+        ({"cancellation_operation": {}}, "CANCEL_REQUESTED"),
+        ({"signal_operation": {"signal": "order"}}, "SIGNALED"),
+    ],
+)
+async def test_a_batch_follows_a_workflow_that_continues_as_new_and_spares_a_stranger(
+    server, client, stack, monkeypatch, operation, event
+):
+    # The first two are listed before they change, and the rest after.
+    monkeypatch.setattr(targets, "RUNS_AT_ONCE", 1)
+    ids = [f"chosen-{number}" for number in range(6)]
+    for id in ids:
+        await client.start_workflow("by-hand", id=id, task_queue=id)
+    await listed(client, CHOSEN, 6)
+    store, background, handlers, held = SqliteStore(None, None), Background(), Handlers(), Held(server.frontend)
+    stack.push_async_callback(store.close)
+    stack.push_async_callback(background.close)
+    (batches := Batches(store, held, Clock())).register(handlers)
+    background.spawn(batches.run())
+    await handlers.call(START_BATCH, batch(query=f"{CHOSEN} AND ExecutionStatus = 'Running'", **operation))
+
+    user, strangers = User(client), {ids[1], ids[4]}
+    for id in ids:
+        if id in strangers:
+            await client.get_workflow_handle(id).terminate()
+            await client.start_workflow("by-hand", id=id, task_queue=id)
+        for _ in range(2):
+            task = await user.take_task(task_queue={"name": id})
+            await user.finish(task, command("continue_as_new_workflow_execution"))
+    await listed(client, CHOSEN, 20)
+    held.opened.set()
+
+    assert (await closed(handlers)).failure_operation_count == 0
+    for id in ids:
+        kinds = [each.event_type for each in (await client.get_workflow_handle(id).fetch_history()).events]
+        assert kinds.count(EventType.Value(f"EVENT_TYPE_WORKFLOW_EXECUTION_{event}")) == (id not in strangers), id
 
 
 async def test_a_batch_resets_named_runs_and_counts_refusals(server, client, worker):
