@@ -129,7 +129,28 @@ async def test_waiting_signals_are_not_read_again_for_each_other(cluster, monkey
     for number in range(30):
         await cluster.add(SIGNAL, f"s{number}", {"workflowId": f"absent{number}", "signalName": "message"})
         await cluster.until(SIGNAL, f"s{number}", "WaitingForTarget")
-    assert len(read) == 30
+    assert not read
+
+
+async def test_a_waiting_signal_costs_the_same_however_many_wait_with_it(cluster, client, monkeypatch):
+    looked_at, get = [], cluster.reconcilers.cache.get
+    monkeypatch.setattr(cluster.reconcilers.cache, "get", lambda kind, key: looked_at.append(key) or get(kind, key))
+    words, costs = [str(number) for number in range(60)], []
+    for word in words:
+        await cluster.add(SIGNAL, word, {"workflowId": "late", "signalName": "message", "input": word})
+        await cluster.until(SIGNAL, word, "WaitingForTarget")
+        costs.append(len(looked_at))
+    assert costs[59] - costs[29] < 1.5 * costs[29]
+    assert await client.execute(collect, len(words), id="late", task_queue="q") == words
+
+
+async def test_a_signal_expires_behind_one_that_still_waits(cluster, client):
+    to_late = {"workflowId": "late", "signalName": "message"}
+    for word, wait in {"a": "1h", "b": "1s", "c": "1h", "d": "1h"}.items():
+        await cluster.add(SIGNAL, word, {**to_late, "input": word, "waitForTarget": wait})
+    cluster.remove_by_force(await cluster.until(SIGNAL, "c", "WaitingForTarget"))
+    await cluster.until(SIGNAL, "b", "Expired")
+    assert await client.execute(collect, 2, id="late", task_queue="q") == ["a", "d"]
 
 
 async def test_a_run_near_a_limit_makes_one_event(cluster, client):
