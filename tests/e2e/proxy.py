@@ -4,19 +4,32 @@ import asyncio
 import json
 import ssl
 import threading
-from base64 import b64decode
+from base64 import b64decode, b64encode
+from datetime import UTC, datetime
 
 import aiohttp
 import yaml
 from aiohttp import web
 
+from perdure_operator.certificates.authority import Authority, Subject
 from tests.support.processes import free_port
 
 
-class Proxy:
-    """While it is entered, `kubeconfig` leads through it."""
+def _certify(name, file):
+    """A server's TLS context for that name, and the certificate of its CA."""
+    now = datetime.now(UTC)
+    authority = Authority("proxy").renewed(now)
+    issued = authority.generations[0].issue(Subject(name, (name,)), now)
+    file.write_bytes(issued.certificate_pem + issued.key_pem)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(file)
+    return context, authority.bundle
 
-    def __init__(self, upstream_kubeconfig, kubeconfig):
+
+class Proxy:
+    """While it is entered, `kubeconfig` leads through it. With a name, it serves TLS under that name alone."""
+
+    def __init__(self, upstream_kubeconfig, kubeconfig, tls_server_name=None):
         # The method and path of each request that was not a GET.
         self.writes = []
         # Watches stay open and forward nothing.
@@ -33,6 +46,14 @@ class Proxy:
         self._tls = ssl.create_default_context(cadata=b64decode(upstream["certificate-authority-data"]).decode())
         self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
         written["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self._port}"}
+        self._serving_tls = None
+        if tls_server_name:
+            self._serving_tls, authority = _certify(tls_server_name, kubeconfig.with_suffix(".pem"))
+            written["clusters"][0]["cluster"] = {
+                "server": f"https://127.0.0.1:{self._port}",
+                "tls-server-name": tls_server_name,
+                "certificate-authority-data": b64encode(authority).decode(),
+            }
         self._authorization = f"Bearer {written['users'][0]['user']['token']}"
         kubeconfig.write_text(yaml.safe_dump(written))
         self._loop = asyncio.new_event_loop()
@@ -70,7 +91,7 @@ class Proxy:
         application.router.add_route("*", "/{path:.*}", self._forward)
         self._runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self._port, ssl_context=self._serving_tls).start()
 
     async def _forward(self, request):
         if self.refusing and self.refusing in await request.text():

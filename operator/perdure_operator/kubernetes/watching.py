@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import kopf
 
 from perdure_operator.kubernetes.api import ApiError, Resource
@@ -21,6 +22,7 @@ from perdure_protocol.resources.kinds import KINDS, Kind
 log = logging.getLogger(__name__)
 
 RESYNC_SECONDS = 30
+_LOGIN_PAUSE_SECONDS = 1
 
 
 async def resync(api: ClusterApi, cache: Cache) -> None:
@@ -106,10 +108,10 @@ def _run_kopf(kubeconfig: Path, tell: Callable[[Resource, bool], None], stop: th
         log.warning("The watches failed, and will be opened again: %r", error)
 
 
-async def _log_in(kubeconfig: Path, **_: Any) -> kopf.ConnectionInfo:
+async def _log_in(kubeconfig: Path, **_: Any) -> kopf.ConnectionInfo | kopf.AiohttpSession:
     configuration = await read_kubeconfig(kubeconfig)
     scheme, _space, token = (await configuration.get_api_key_with_prefix("BearerToken") or "").partition(" ")
-    return kopf.ConnectionInfo(
+    info = kopf.ConnectionInfo(
         server=configuration.host,
         ca_path=configuration.ssl_ca_cert,
         insecure=not configuration.verify_ssl,
@@ -121,3 +123,25 @@ async def _log_in(kubeconfig: Path, **_: Any) -> kopf.ConnectionInfo:
         # kubectl and the operator's other requests follow HTTPS_PROXY. By default kopf does not.
         trust_env=True,
     )
+    if not configuration.tls_server_name:
+        return info
+    # kopf takes each session for new credentials, so it would log in again without a pause while a token is refused.
+    await asyncio.sleep(_LOGIN_PAUSE_SECONDS)
+    return _session_for(info, configuration.tls_server_name)
+
+
+def _session_for(info: kopf.ConnectionInfo, tls_server_name: str) -> kopf.AiohttpSession:
+    """kopf's own sessions cannot check the server's certificate against a name other than the one in its URL."""
+
+    async def name_server(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        request.server_hostname = tls_server_name
+        return await send(request)
+
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=info.as_ssl_context()),
+        headers=info.as_http_headers(),
+        proxy=info.proxy_url,
+        trust_env=info.trust_env,
+        middlewares=[name_server],
+    )
+    return kopf.AiohttpSession(server=info.server, aiohttp_session=session)
