@@ -22,8 +22,10 @@ from perdure_operator.visibility.model import ReadModel
 from perdure_operator.visibility.scratch import scratch_folder
 from perdure_protocol.errors import InvalidArgument, Unavailable
 from tests.integration.api.workflows import CUSTOMER, QUEUE, listed, register
+from tests.integration.temporal.user import User
 from tests.support.hosts import Intercepted
 from tests.support.processes import eventually
+from tests.support.temporal_messages import command
 
 
 async def test_attributes_and_memo_are_listed_with_their_types(client):
@@ -82,6 +84,15 @@ async def test_pages_counts_and_the_older_list_calls(client):
     assert found == ["it's 3", "it's 1", "it's 0"]
     with pytest.raises(RPCError, match="GROUP BY is for counting"):
         await listed(client, "GROUP BY ExecutionStatus", 0)
+
+
+async def test_a_workflow_that_continues_as_new_is_never_listed_without_an_open_run(client):
+    user = User(client)
+    await user.start()
+    await listed(client, "ExecutionStatus = 'Running'", 1)
+    for _ in range(20):
+        await user.finish(await user.take_task(), command("continue_as_new_workflow_execution"))
+        assert (await client.count_workflows("ExecutionStatus = 'Running'")).count == 1
 
 
 def summary(number):
