@@ -1,4 +1,4 @@
-"""Durations as Temporal's cron strings and filters spell them, such as 1h30m."""
+"""Durations as CEL and Temporal's cron strings and filters spell them, such as 1h30m."""
 
 import re
 from decimal import Decimal
@@ -9,13 +9,14 @@ _UNITS = {
     "ns": 1,
     "us": 1000,
     "µs": 1000,
+    "\N{GREEK SMALL LETTER MU}s": 1000,
     "ms": 1_000_000,
     "s": SECOND,
     "m": 60 * SECOND,
     "h": 3600 * SECOND,
     "d": 86_400 * SECOND,
 }
-_TERM = re.compile(rf"([0-9]{{1,19}}(?:\.[0-9]{{1,19}})?)({'|'.join(_UNITS)})")
+_TERM = re.compile(rf"([0-9]{{1,19}}(?:\.[0-9]{{0,19}})?|\.[0-9]{{1,19}})({'|'.join(_UNITS)})")
 
 
 def nanoseconds_in(text: str) -> int:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from perdure_operator.visibility.filters import compile_filter
 from perdure_operator.visibility.index import Index
 from perdure_protocol import search_attributes
-from perdure_protocol.definition.expression.functions import METERED, NATIVE
+from perdure_protocol.definition.expression.functions import FUNCTIONS
 from perdure_protocol.definition.expression.meter import ExpressionError
 from perdure_protocol.errors import InvalidArgument
 from tests.bad_input.seeded import filled, seeded
@@ -99,7 +99,7 @@ FORMS += ["-(@)", "!(@)", "[@, @]", "{@: @}", "(@)[@]", "(@).a", "(@ ? @ : @)", 
 FORMS += [f"(@).{macro}(x, @)" for macro in ("map", "filter", "all", "exists", "exists_one")]
 FORMS += [
     form.replace("f", name)
-    for name in sorted([*NATIVE, *METERED])
+    for name in sorted(FUNCTIONS)
     for form in (["f(@)", "f(@, @)"] if "." in name else ["f(@)", "(@).f()", "(@).f(@)", "(@).f(@, @)"])
 ]
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from perdure_protocol.definition.expression.meter import CHARACTERS_PER_UNIT, ExpressionError, Meter
-from perdure_protocol.definition.expression.patterns import matches
+from perdure_protocol.definition.expression.v1.patterns import matches
 from perdure_protocol.definition.revision import LATEST, Revision
 from perdure_protocol.definition.template import Problem
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from perdure_protocol.definition.expression.meter import DEEPEST, ExpressionError, Meter
 from perdure_protocol.definition.expression.nodes import Constant, Lookup, Node, Scope, Variable
-from perdure_protocol.definition.expression.parser import MOST_TOKENS, Expression, parse
+from perdure_protocol.definition.expression.parser import Expression, Parser
+from perdure_protocol.definition.expression.tokens import MOST_TOKENS, tokenize
+from perdure_protocol.definition.expression.v1.parser import V1Parser
 from perdure_protocol.definition.expression.values import as_json, as_text
 from perdure_protocol.definition.revision import LATEST, Revision
 
@@ -152,18 +154,31 @@ class Compiler:
             try:
                 if self._findings.tokens > MOST_TOKENS_IN_ALL:
                     raise ExpressionError(f"a definition's expressions may have {MOST_TOKENS_IN_ALL} tokens in all")
-                expression, at = parse(text, at)
+                expression, at = parse(text, at, self.revision)
                 self._findings.tokens += expression.tokens
             except ExpressionError as error:
                 self._findings.tokens += MOST_TOKENS
                 self.report(path, f"{text[opening.start() :][:80]!r}: {error}")
                 return [Value(parse("null}", 0)[0], path)]
             if not (secrets and secret_in(expression)):
-                for message in dict.fromkeys(filter(None, map(self._check_read, expression.reads))):
-                    self.report(path, f"${{{expression.source:.80}}}: {message}")
+                self._check(expression, path)
             parts += [plain, Value(expression, path)]
             plain = ""
         return [part for part in (*parts, plain + text[at:]) if part] or [""]
+
+    def _check(self, expression: Expression, path: str) -> None:
+        messages = [self._check_read(read) for read in expression.reads]
+        if self._check_comparison and not any(messages):
+            messages += [self._check_comparison(read, literal) for read, literal in expression.comparisons]
+        for message in dict.fromkeys(filter(None, messages)):
+            self.report(path, f"${{{expression.source:.80}}}: {message}")
+
+
+def parse(text: str, start: int, revision: Revision = LATEST) -> tuple[Expression, int]:
+    """Reads from `start` to the `}` that closes the expression. Also returns the position after that."""
+    tokens, end = tokenize(text, start)
+    parser = Parser if revision >= Revision.V2 else V1Parser
+    return parser(tokens, text[start : end - 1]).parse(), end
 
 
 def secret_in(expression: Expression) -> tuple[str, str] | None:

@@ -4,14 +4,11 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 
-import cel
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from perdure_protocol.definition.expression.meter import BUDGET, ExpressionError, Meter
-from perdure_protocol.definition.template import Compiler, Findings, render
-from tests.bad_input.seeded import filled, seeded
+from perdure_protocol.definition.revision import LATEST
+from perdure_protocol.definition.template import Compiler, Findings, parse, render
 from tests.support.tools import REPOSITORY
 
 INPUT = {
@@ -25,9 +22,9 @@ INPUT = {
 }
 
 
-def evaluate(template, data=INPUT, meter=None):
+def evaluate(template, data=INPUT, meter=None, revision=LATEST):
     problems = []
-    compiled = Compiler(Findings(problems), lambda read: None if read[0] == "input" else "unknown").value(
+    compiled = Compiler(Findings(problems, revision), lambda read: None if read[0] == "input" else "unknown").value(
         template, "here"
     )
     if problems:
@@ -85,13 +82,13 @@ def test_value(template, expected):
         ("${input.missing + 1}", "no such key: 'missing'"),
         ("${input.none.a}", "cannot look up 'a' in null"),
         ("${input.list[-1]}", "outside a list of 3"),
-        ("${input.n + 1.0}", "operation|operator"),
+        ("${input.n + 'a'}", r"the operator \+ cannot take an int and a string"),
         ("${input.n / 0}", "division by zero"),
         ("${0.0 / 0.0}", "no JSON form"),
         ("${int(input.list)}", r"int\(\) cannot take"),
         ("${input.list.filter(x, x)}", "needs a bool"),
         ("${input.n.split(',')}", r"split\(\) cannot take 3, ','"),
-        ("${input.name.matches('(')}", "not a regular expression: unclosed group"),
+        ("${input.name.matches('(')}", "not a regular expression: missing \\)"),
         ("${1" + " + 1" * 20_000 + "}", "at most 500"),
         ("${input" + ".a" * 20_000 + "}", "at most 500"),
         ("${" + "(" * 100 + "1" + ")" * 100 + "}", "at most 24 deep"),
@@ -120,6 +117,11 @@ def test_error(template, message):
         "json.encode(input).replace('', json.encode(input))",
         "input.map(x, '').join(json.encode(input))",
         "json.encode(input).matches('(([0-9,]{100}){100}){100}x')",
+        "json.encode(input).matches('([0-9,]{100}){10}[0-9,]{1000}x')",
+        "'a'.matches('" + "a{0,1000}" * 50 + "')",
+        "input.exists(x, 'a'.matches('('))",
+        "input.map(x, input == input)",
+        "input.map(x, -1 in input)",
         "input.map(x, 'a'.matches('\\\\w{200}' + string(x)))",
     ],
     ids=lambda source: source[:40],
@@ -160,28 +162,23 @@ print(json.dumps(evaluate(templates, data)))
         for seed in ("1", "2")
     }
     assert len(outputs) == 1
-    keys, copied, _ = json.loads(outputs.pop())
-    assert keys == list(copied) == sorted("qwertyuiop")
+    keys, copied, text = json.loads(outputs.pop())
+    assert keys == sorted("qwertyuiop")
+    assert list(copied) == list("qwertyuiop")
+    assert text.startswith('as text [{"y":{"q":1,"w":1,')
 
 
-ATOMS = st.sampled_from(["1", "0", "2.5", "'a'", "true", "false", "null", "input.n", "input.list", "input.map", "x"])
-FORMS = st.sampled_from(
-    [
-        *(f"@ {operator} @" for operator in ("+", "-", "*", "/", "%", "==", "<", "&&", "||", "in")),
-        *("(@)", "-(@)", "!(@)", "[@, @]", "{'a': @}.a", "(@ ? @ : @)", "input.list[@]", "int(@)", "size([@])"),
-        *("input.list.map(x, @)", "[@].filter(x, @)", "[@, @].exists(x, @)", "[@].all(x, @)"),
-    ]
+def test_reads_that_are_compared_with_literals_are_listed():
+    source = (
+        "run.outcome == 'a' || 1 != steps['x'].state || item in ['b', input.c] || [1].all(x, x == 2 && run[x] == 3)"
+    )
+    expression, _ = parse(source + "}", 0)
+    assert expression.comparisons == [(["run", "outcome"], "a"), (["steps", "x", "state"], 1), (["item"], "b")]
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["!" * 498 + "true", "true" + " && true" * 249, "false ? 0 : " * 124 + "true", "0" + " - 0" * 248 + " == 0"],
 )
-
-
-@seeded(300)
-@given(st.recursive(ATOMS, lambda inner: st.builds(filled, FORMS, st.tuples(inner, inner, inner)), max_leaves=12))
-def test_cutting_an_expression_does_not_change_its_value(source):
-    source = f"[1].map(x, {source})"
-    try:
-        expected = json.loads(json.dumps(cel.evaluate(source, {"input": INPUT}), allow_nan=False))
-    except Exception:
-        with pytest.raises(ExpressionError):
-            evaluate("${" + source + "}")
-    else:
-        assert evaluate("${" + source + "}") == expected
+def test_the_longest_chains_fit_on_the_stack(source):
+    assert evaluate("${" + source + "}") is True

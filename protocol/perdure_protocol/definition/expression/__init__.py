@@ -1,7 +1,6 @@
 """CEL, bounded in cost and the same in every process.
 
-The library parses and computes. By itself it has no cost limit, iterates maps in an order that differs between
-processes, takes quadratic time over `map` and `filter`, and copies every variable on each call. So an expression
-is cut at its lookups, macros and added functions. Those run here, on a meter, and hand the library only the values
-that its operators need.
+Runs replay their expressions, so the value, the error message and the cost of each must never change within a revision
+of the definition language. The CEL libraries for Python have no cost limit, iterate maps in an order that differs
+between processes, or round large integers, so expressions are parsed and evaluated here.
 """

@@ -1,20 +1,19 @@
-"""The parts that an expression is cut into."""
+"""The tree that an expression is parsed into."""
 
-import functools
-import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from datetime import datetime
 from typing import Any
 
-from perdure_protocol.definition.expression.functions import METERED
-from perdure_protocol.definition.expression.meter import CHARACTERS_PER_UNIT, ExpressionError, Meter, TooCostly
-from perdure_protocol.definition.expression.values import in_key_order, kind_of, sorted_keys
+from perdure_protocol.definition.expression.meter import ExpressionError, Meter, TooCostly
+from perdure_protocol.definition.expression.operators import BINARY, UNARY, has_key
+from perdure_protocol.definition.expression.times import Timestamp
+from perdure_protocol.definition.expression.values import as_text, kind_of, sorted_keys
 
 Scope = dict[str, Any]
 
-_CALL_COST = 20
+CALL_COST = 20
+_OPERATOR_COST = 6
 
 
 class Node:
@@ -55,17 +54,30 @@ class Lookup(Node):
             key = node.evaluate(scope, meter)
             if isinstance(key, str) and len(key) > 256:
                 meter.weigh(key)
-            if isinstance(value, dict) and isinstance(key, str | int):
-                if key not in value:
-                    raise ExpressionError(f"no such key: {key!r:.80}; has() or `in` tests for one")
-            elif isinstance(value, list) and type(key) is int:
-                if not 0 <= key < len(value):
-                    raise ExpressionError(f"index {key} is outside a list of {len(value)}")
-            else:
-                wanted = f"{key!r:.80}" if isinstance(key, str | int) else kind_of(key)
-                raise ExpressionError(f"cannot look up {wanted} in {kind_of(value)}")
-            value = value[key]
+            value = self.select(value, key)
         return value
+
+    @staticmethod
+    def select(container: Any, key: Any) -> Any:
+        if isinstance(key, float) and key.is_integer():
+            key = int(key)
+        is_index = isinstance(key, int) and not isinstance(key, bool)
+        if isinstance(container, dict) and has_key(container, key):
+            value = container[key]
+            # The scope holds the run's times as datetimes.
+            return Timestamp.from_datetime(value) if isinstance(value, datetime) else value
+        if isinstance(container, list) and is_index and 0 <= key < len(container):
+            return container[key]
+        raise lookup_error(container, key)
+
+
+def lookup_error(container: Any, key: Any) -> ExpressionError:
+    if isinstance(container, dict) and isinstance(key, str | int):
+        return ExpressionError(f"no such key: {key!r:.80}; has() or `in` tests for one")
+    if isinstance(container, list) and isinstance(key, int) and not isinstance(key, bool):
+        return ExpressionError(f"index {key} is outside a list of {len(container)}")
+    wanted = f"{key!r:.80}" if isinstance(key, str | int) else kind_of(key)
+    return ExpressionError(f"cannot look up {wanted} in {kind_of(container)}")
 
 
 @dataclass(slots=True)
@@ -94,14 +106,15 @@ class Size(Node):
 @dataclass(slots=True)
 class Call(Node):
     name: str
+    function: Callable[..., Any]
     args: Sequence[Node]
 
     def evaluate(self, scope: Scope, meter: Meter) -> Any:
-        meter.charge(_CALL_COST)
+        meter.charge(CALL_COST)
         args = [arg.evaluate(scope, meter) for arg in self.args]
         meter.weigh(args)
         try:
-            return METERED[self.name](meter, *args)
+            return self.function(meter, *args)
         except (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, RecursionError):
             # Python's own words differ between its versions, and a later step can read this message.
             raise ExpressionError(f"{self.name}() cannot take {', '.join(map(_shown, args))}") from None
@@ -121,7 +134,7 @@ class Macro(Node):
         items = self.over.evaluate(scope, meter)
         if not isinstance(items, list | dict):
             raise ExpressionError(f"{self.name}() needs a list or a map, not {kind_of(items)}")
-        meter.charge(_CALL_COST + 4 * len(items))
+        meter.charge(CALL_COST + 4 * len(items))
         if isinstance(items, dict):
             meter.weigh(list(items))
             items = sorted_keys(items)
@@ -144,7 +157,7 @@ class Macro(Node):
                 if self._passes(scope, meter) is decisive:
                     return decisive
             except ExpressionError as error:
-                meter.charge(_CALL_COST)
+                meter.charge(CALL_COST)
                 first_error = first_error or error
         if first_error:
             raise first_error
@@ -157,74 +170,100 @@ class Macro(Node):
         return verdict
 
 
-class Computed(Node):
-    """Literals, operators and conversions, for the library. It asks for each other part by calling `_(n)`."""
+@dataclass(slots=True)
+class ListLiteral(Node):
+    items: Sequence[Node]
 
-    __slots__ = ("copies", "cost", "parts", "program")
+    def evaluate(self, scope: Scope, meter: Meter) -> list[Any]:
+        meter.charge(_OPERATOR_COST + 2 * len(self.items))
+        return [item.evaluate(scope, meter) for item in self.items]
 
-    def __init__(self, pieces: Sequence[str | Node]) -> None:
-        self.parts = [piece for piece in pieces if isinstance(piece, Node)]
-        numbers = iter(range(len(self.parts)))
-        source = " ".join(piece if isinstance(piece, str) else f"_({next(numbers)})" for piece in pieces)
-        self.program = compile_cel(source)
-        self.cost = _CALL_COST + 2 * len(pieces) + len(source) // CHARACTERS_PER_UNIT
-        # Each `+` copies all that has been joined so far, though much faster than a value is weighed.
-        self.copies = pieces.count("+") // 8
+
+@dataclass(slots=True)
+class MapLiteral(Node):
+    entries: Sequence[tuple[Node, Node]]
+
+    def evaluate(self, scope: Scope, meter: Meter) -> dict[Any, Any]:
+        meter.charge(_OPERATOR_COST * (1 + 2 * len(self.entries)))
+        mapping: dict[Any, Any] = {}
+        json_keys = set()
+        for key_node, value_node in self.entries:
+            key = key_node.evaluate(scope, meter)
+            if not isinstance(key, str | int):
+                raise ExpressionError(f"{kind_of(key)} cannot be the key of a map")
+            meter.weigh(key)
+            # JSON has one form for 1 and '1', so one of their values would be lost.
+            json_key = as_text(key)
+            if key in mapping or json_key in json_keys:
+                raise ExpressionError(f"the key {json_key:.80} appears twice in a map")
+            json_keys.add(json_key)
+            mapping[key] = value_node.evaluate(scope, meter)
+        return {key: mapping[key] for key in sorted_keys(mapping)}
+
+
+@dataclass(slots=True)
+class Unary(Node):
+    symbol: str
+    operand: Node
 
     def evaluate(self, scope: Scope, meter: Meter) -> Any:
-        meter.charge(self.cost)
-        failed: list[BaseException] = []
+        meter.charge(_OPERATOR_COST)
+        return UNARY[self.symbol](self.operand.evaluate(scope, meter))
 
-        def part(number: int) -> Any:
+
+@dataclass(slots=True)
+class Binary(Node):
+    symbol: str
+    left: Node
+    right: Node
+
+    def evaluate(self, scope: Scope, meter: Meter) -> Any:
+        meter.charge(_OPERATOR_COST)
+        return BINARY[self.symbol](meter, self.left.evaluate(scope, meter), self.right.evaluate(scope, meter))
+
+
+@dataclass(slots=True)
+class Logical(Node):
+    """`&&` or `||`. An operand that settles the answer outweighs an error in the other."""
+
+    symbol: str
+    left: Node
+    right: Node
+
+    def evaluate(self, scope: Scope, meter: Meter) -> bool:
+        meter.charge(_OPERATOR_COST)
+        decisive = self.symbol == "||"
+        first_error = None
+        for operand in (self.left, self.right):
             try:
-                meter.charge(_CALL_COST // 2)
-                value = self.parts[number].evaluate(scope, meter)
-                before = meter.spent
-                meter.weigh(value)
-                meter.charge((meter.spent - before) * self.copies)
-            except BaseException as error:
-                failed.append(error)
-                meter.charge(5 * _CALL_COST)
+                if _condition(operand.evaluate(scope, meter), self.symbol) is decisive:
+                    return decisive
+            except TooCostly:
                 raise
-            return value
-
-        try:
-            value = self.program.execute(_library().Context(functions={"_": part}))
-        except Exception as error:
-            meter.charge(_CALL_COST)
-            raise (failed[-1] if failed and "Function '_'" in str(error) else _reworded(error)) from None
-        # The library takes any exception for an error that `||` may absorb. These are not.
-        for absorbed in failed:
-            if isinstance(absorbed, TooCostly) or not isinstance(absorbed, ExpressionError):
-                raise absorbed
-        return in_key_order(value)
+            except ExpressionError as error:
+                meter.charge(CALL_COST)
+                first_error = first_error or error
+        if first_error:
+            raise first_error
+        return not decisive
 
 
-def compile_cel(source: str) -> Any:
-    try:
-        return _library().compile(source)
-    except ValueError as error:
-        found = re.search(r"ERROR: <input>:\d+:\d+: (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error), re.M)
-        raise ExpressionError(f"syntax error: {found[1] if found else error!s:.200}") from None
+@dataclass(slots=True)
+class Conditional(Node):
+    test: Node
+    if_true: Node
+    if_false: Node
+
+    def evaluate(self, scope: Scope, meter: Meter) -> Any:
+        meter.charge(_OPERATOR_COST)
+        chosen = self.if_true if _condition(self.test.evaluate(scope, meter), "?:") else self.if_false
+        return chosen.evaluate(scope, meter)
 
 
-@functools.cache
-def _library() -> ModuleType:
-    # Importing it takes longer than most runs do, and plain lookups never need it.
-    import cel
-
-    logging.getLogger("cel").setLevel(logging.ERROR)
-    return cel
-
-
-def _reworded(error: Exception) -> ExpressionError:
-    text = str(error)
-    if unknown := re.match(r"Undefined variable or function: '(\w+)'", text):
-        return ExpressionError(f"{unknown[1]}() cannot take those arguments")
-    if text.startswith("No such overload"):
-        return ExpressionError("an operator cannot take those types; CEL converts only by int(), double() or string()")
-    # The library prints a map in an order of its own.
-    return ExpressionError(re.split(r"\. |\bMap\b", text, maxsplit=1)[0][:200])
+def _condition(value: Any, symbol: str) -> bool:
+    if not isinstance(value, bool):
+        raise ExpressionError(f"the operator {symbol} needs a bool, not {kind_of(value)}")
+    return value
 
 
 def _shown(value: Any) -> str:

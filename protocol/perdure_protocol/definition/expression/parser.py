@@ -1,33 +1,33 @@
-"""Cuts an expression into nodes. Brackets and dots are all that it understands: precedence is the library's."""
+"""Parses the tokens of an expression into a tree, by recursive descent."""
 
-import contextlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from perdure_protocol.definition.expression import nodes
-from perdure_protocol.definition.expression.functions import METERED, NATIVE
-from perdure_protocol.definition.expression.meter import ExpressionError, Meter
+from perdure_protocol.definition.expression import literals, nodes
+from perdure_protocol.definition.expression.functions import FUNCTIONS
+from perdure_protocol.definition.expression.meter import ExpressionError
 from perdure_protocol.definition.expression.nodes import Node
+from perdure_protocol.definition.expression.values import TYPES
 
-# The library recurses over a chain of operators, and a long enough one overflows its stack.
-MOST_TOKENS = 500
 MOST_NESTING = 24
+MACROS = {"all": (2,), "exists": (2,), "exists_one": (2,), "filter": (2,), "map": (2, 3)}
 
-_TOKEN = re.compile(
-    r"""(?:\s|//[^\n]*)*+(
-        [bB]?[rR](?:'''.*?'''|\"\"\".*?\"\"\"|'[^'\n]*'|"[^"\n]*")
-      | [bB]?(?:'''(?:\\.|[^\\])*?'''|\"\"\"(?:\\.|[^\\])*?\"\"\"|'(?:\\.|[^\\'\n])*+'|"(?:\\.|[^\\"\n])*+")
-      | 0x[0-9a-fA-F]+[uU]? | (?:\d*\.\d+|\d+)(?:[eE][+-]?\d+)?[uU]?
-      | \w+ | && | \|\| | [=!<>]= | \S
-    )""",
-    re.VERBOSE | re.DOTALL | re.ASCII,
-)
-_CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_OPERATORS = frozenset({"in", "&&", "||", "==", "!=", "<=", ">=", *"<>+-*/%!?:"})
-_BUILT_IN = frozenset({"true", "false", "null", "int", "uint", "double", "bool", "string", "bytes", "list", "map"})
-_MACROS = {"all": (2,), "exists": (2,), "exists_one": (2,), "filter": (2,), "map": (2, 3)}
+_NAMESPACES = ("math", "lists", "base64", "json")
+_PRECEDENCE = {
+    "||": 1,
+    "&&": 2,
+    **dict.fromkeys(["==", "!=", "<", "<=", ">", ">=", "in"], 3),
+    **dict.fromkeys(["+", "-"], 4),
+    **dict.fromkeys(["*", "/", "%"], 5),
+}
+_CONSTANTS = {"true": True, "false": False, "null": None, **{each.name: each for each in TYPES.values()}}
+_NUMBER = re.compile(r"\.?[0-9]")
 
-Pieces = list[str | Node]
+_Item = TypeVar("_Item")
+# A variable, followed by the keys below it that are known without running the expression.
+Read = list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,75 +35,208 @@ class Expression:
     source: str
     root: Node
     tokens: int
-    # Each variable that it reads, followed by the keys below it that are known without running it.
-    reads: list[list[str]]
+    reads: list[Read]
+    # Each read that `==`, `!=` or `in` compares with a literal, and that literal.
+    comparisons: list[tuple[Read, Any]]
 
 
-def parse(text: str, start: int) -> tuple[Expression, int]:
-    """Reads from `start` to the `}` that closes the expression. Also returns the position after that."""
-    tokens: list[str] = []
-    end, open_braces = start, 1
-    while open_braces:
-        found = _TOKEN.match(text, end)
-        if not found:
-            raise ExpressionError("${ is never closed; write $${ for a plain ${")
-        if len(tokens) > MOST_TOKENS:
-            raise ExpressionError(f"an expression may have at most {MOST_TOKENS} names, literals and operators")
-        if found[1] in ("'", '"', "\\"):
-            raise ExpressionError(f"syntax error: a stray {found[1]}")
-        tokens.append(found[1])
-        end = found.end()
-        open_braces += (found[1] == "{") - (found[1] == "}")
-    source = text[start : end - 1]
-    parser = _Parser(tokens, source)
-    root = parser.node(parser.run())
-    parser.expect("}")
-    return Expression(source.strip(), root, len(tokens), parser.reads), end
+class Parser:
+    lookup_type = nodes.Lookup
+    functions = FUNCTIONS
 
-
-class _Parser:
     def __init__(self, tokens: list[str], source: str) -> None:
-        self.reads: list[list[str]] = []
-        self._tokens = [*tokens, "", "", ""]
+        self._tokens = tokens
         self._source = source
         self._at = 0
         self._depth = 0
+        # The variables of the enclosing macros.
         self._bound: list[str] = []
+        self._reads: list[Read] = []
+        self._comparisons: list[tuple[Read, Any]] = []
 
-    def run(self) -> Pieces:
-        """Operands and operators, up to a comma or a closing bracket."""
-        pieces: Pieces = []
-        while (token := self._peek()) not in (",", ")", "]", "}", ""):
-            pieces += [self._take()] if token in _OPERATORS else self._operand()
-        return pieces
+    def parse(self) -> Expression:
+        root = self._expression()
+        self._expect("}")
+        return Expression(self._source.strip(), root, len(self._tokens), self._reads, self._comparisons)
 
-    def node(self, pieces: Pieces) -> Node:
-        match pieces:
-            case [Node() as only]:
-                return only
-            case [str(digits)] if digits.isascii() and digits.isdigit() and len(digits) < 19:
-                return nodes.Constant(int(digits))
-        try:
-            computed = nodes.Computed(pieces)
-        except ExpressionError:
-            nodes.compile_cel(self._source)  # For a message in the user's own tokens.
-            raise
-        if len(pieces) == 1:
-            with contextlib.suppress(ExpressionError):
-                return nodes.Constant(computed.evaluate({}, Meter()))
-        return computed
+    def _expression(self) -> Node:
+        test = self._binary(1)
+        if not self._accept("?"):
+            return test
+        if_true = self._expression()
+        self._expect(":")
+        return nodes.Conditional(test, if_true, self._expression())
 
-    def expect(self, wanted: str) -> None:
-        if (token := self._take()) != wanted:
-            raise ExpressionError(f"syntax error: expected {wanted!r}, not {token!r:.40}")
+    def _binary(self, min_precedence: int) -> Node:
+        left = self._unary()
+        while (precedence := _PRECEDENCE.get(self._peek(), 0)) >= min_precedence:
+            symbol = self._take()
+            right = self._binary(precedence + 1)
+            self._note_comparison(symbol, left, right)
+            left = (nodes.Logical if symbol in ("&&", "||") else nodes.Binary)(symbol, left, right)
+        return left
+
+    def _unary(self) -> Node:
+        symbols = []
+        while self._peek() in ("!", "-") and not self._at_negative_number():
+            symbols.append(self._take())
+        node = self._member()
+        for symbol in reversed(symbols):
+            node = nodes.Unary(symbol, node)
+        return node
+
+    def _member(self) -> Node:
+        outer_depth = self._depth
+        self._deeper()
+        node, read = self._primary()
+        while self._peek() in (".", "["):
+            if self._peek() == "." and self._peek(2) == "(":
+                self._take()
+                self._deeper()
+                node, read = self._call(self._name(), node), None
+            else:
+                node, read = self._lookup(node, read)
+        self._depth = outer_depth
+        return node
+
+    def _lookup(self, base: Node, read: Read | None) -> tuple[Node, Read | None]:
+        if self._take() == "[":
+            key = self._expression()
+            self._expect("]")
+        elif self._peek().startswith("`"):
+            key = nodes.Constant(self._take()[1:-1])
+        else:
+            key = nodes.Constant(self._name())
+        if read is not None and isinstance(key, nodes.Constant) and isinstance(key.value, str):
+            read.append(key.value)
+        else:
+            read = None
+        base, keys = (base.base, base.keys) if isinstance(base, nodes.Lookup) else (base, [])
+        return self.lookup_type(base, [*keys, key]), read
+
+    def _primary(self) -> tuple[Node, Read | None]:
+        if self._peek() in self._bound and self._peek(1) != "(":
+            return nodes.Variable(self._take()), None
+        if name := self._function_name():
+            return self._call(name, None), None
+        if literal := self._literal():
+            return literal, None
+        if not self._peek().isidentifier() or self._peek() == "in":
+            raise ExpressionError(f"syntax error: expected a value, not {self._peek()!r:.40}")
+        return self._variable(self._take())
+
+    def _variable(self, name: str) -> tuple[Node, Read]:
+        self._reads.append([name])
+        return nodes.Variable(name), self._reads[-1]
+
+    def _function_name(self) -> str | None:
+        if self._peek().isidentifier() and self._peek(1) == "(":
+            return self._take()
+        if self._peek() in _NAMESPACES and self._peek(1) == "." and self._peek(3) == "(":
+            return self._take() + self._take() + self._name()
+        return None
+
+    def _literal(self) -> Node | None:
+        """Also reads an expression in parentheses."""
+        if self._accept("("):
+            node = self._expression()
+            self._expect(")")
+            return node
+        if self._accept("["):
+            return nodes.ListLiteral(self._separated(self._expression, "]"))
+        if self._accept("{"):
+            return nodes.MapLiteral(self._separated(self._entry, "}"))
+        if self._at_negative_number():
+            return nodes.Constant(literals.number(self._take() + self._take()))
+        if _NUMBER.match(self._peek()):
+            return nodes.Constant(literals.number(self._take()))
+        if (text := literals.quoted(self._peek())) is not None:
+            self._take()
+            return nodes.Constant(text)
+        # The names of the two time types have five tokens, as in google.protobuf.Duration.
+        length = 5 if self._peek() == "google" else 1
+        if (name := "".join(self._tokens[self._at : self._at + length])) in _CONSTANTS:
+            self._at += length
+            return nodes.Constant(_CONSTANTS[name])
+        return None
+
+    def _entry(self) -> tuple[Node, Node]:
+        key = self._expression()
+        self._expect(":")
+        return key, self._expression()
+
+    def _call(self, name: str, target: Node | None) -> Node:
+        self._expect("(")
+        if target and name in MACROS:
+            return self._macro(name, target)
+        args = [*([target] if target else []), *self._separated(self._expression, ")")]
+        match name, args:
+            case "size", [of]:
+                return nodes.Size(of)
+            case "has", [nodes.Lookup(base, [*keys, nodes.Constant(str(last))])]:
+                return nodes.Has(self.lookup_type(base, keys), last)
+            case "size" | "has", _:
+                raise ExpressionError(f"{name}() takes one argument, as in {name}(input.items)")
+        if name not in self.functions:
+            raise ExpressionError(f"there is no function {name:.80}()")
+        return nodes.Call(name, self.functions[name], args)
+
+    def _macro(self, name: str, over: Node) -> Node:
+        variable = self._name()
+        self._expect(",")
+        self._bound.append(variable)
+        bodies = self._separated(self._expression, ")")
+        self._bound.pop()
+        if len(bodies) + 1 not in MACROS[name]:
+            raise ExpressionError(f"{name}() takes a name and an expression, as in items.{name}(x, x > 0)")
+        if name == "map":
+            return nodes.Macro(name, over, variable, bodies[0] if len(bodies) == 2 else None, bodies[-1])
+        return nodes.Macro(name, over, variable, bodies[0], None)
+
+    def _separated(self, read_item: Callable[[], _Item], closer: str) -> list[_Item]:
+        items = []
+        while self._peek() != closer:
+            items.append(read_item())
+            if not self._accept(","):
+                break
+        self._expect(closer)
+        return items
+
+    def _note_comparison(self, symbol: str, left: Node, right: Node) -> None:
+        pairs = []
+        if symbol in ("==", "!="):
+            pairs = [(left, right), (right, left)]
+        elif symbol == "in" and isinstance(right, nodes.ListLiteral):
+            pairs = [(left, item) for item in right.items]
+        for node, other in pairs:
+            if isinstance(other, nodes.Constant) and (read := self._whole_read(node)):
+                self._comparisons.append((read, other.value))
+
+    def _whole_read(self, node: Node) -> Read | None:
+        base, keys = (node.base, node.keys) if isinstance(node, nodes.Lookup) else (node, [])
+        names = [key.value for key in keys if isinstance(key, nodes.Constant) and isinstance(key.value, str)]
+        if isinstance(base, nodes.Variable) and base.name not in self._bound and len(names) == len(keys):
+            return [base.name, *names]
+        return None
+
+    def _at_negative_number(self) -> bool:
+        return self._peek() == "-" and bool(_NUMBER.match(self._peek(1)))
 
     def _peek(self, ahead: int = 0) -> str:
-        return self._tokens[self._at + ahead]
+        position = self._at + ahead
+        return self._tokens[position] if position < len(self._tokens) else ""
 
     def _take(self) -> str:
         token = self._peek()
-        self._at += bool(token)
+        self._at += 1
         return token
+
+    def _accept(self, wanted: str) -> bool:
+        return self._peek() == wanted and bool(self._take())
+
+    def _expect(self, wanted: str) -> None:
+        if (token := self._take()) != wanted:
+            raise ExpressionError(f"syntax error: expected {wanted!r}, not {token!r:.40}")
 
     def _name(self) -> str:
         if not (token := self._take()).isidentifier():
@@ -114,87 +247,3 @@ class _Parser:
         self._depth += 1
         if self._depth > MOST_NESTING:
             raise ExpressionError(f"an expression may nest brackets and calls at most {MOST_NESTING} deep")
-
-    def _runs(self, closer: str) -> list[Pieces]:
-        runs = [self.run()]
-        while self._peek() == ",":
-            self._take()
-            runs.append(self.run())
-        self.expect(closer)
-        return [] if runs == [[]] else runs
-
-    def _bracketed(self, opener: str) -> Pieces:
-        inside = [piece for run in self._runs(_CLOSERS[opener]) for piece in (",", *run)]
-        return [opener, *inside[1:], _CLOSERS[opener]]
-
-    def _operand(self) -> Pieces:
-        outer_depth = self._depth
-        self._deeper()
-        pieces, read = self._primary()
-        while self._peek() in (".", "["):
-            if self._take() == "[":
-                key = self.node(self.run())
-                self.expect("]")
-            elif self._peek(1) == "(":
-                self._deeper()
-                pieces, read = self._call(self._name(), pieces), None
-                continue
-            else:
-                key = nodes.Constant(self._name())
-            if read is not None and isinstance(key, nodes.Constant) and isinstance(key.value, str):
-                read.append(key.value)
-            else:
-                read = None
-            base = self.node(pieces)
-            base, keys = (base.base, base.keys) if isinstance(base, nodes.Lookup) else (base, [])
-            pieces = [nodes.Lookup(base, [*keys, key])]
-        self._depth = outer_depth
-        return pieces
-
-    def _primary(self) -> tuple[Pieces, list[str] | None]:
-        token = self._take()
-        if token in _CLOSERS:
-            return self._bracketed(token), None
-        if not token.isidentifier():
-            return [token], None
-        if self._peek() == "(":
-            return self._call(token, None), None
-        if token in self._bound:
-            return [nodes.Variable(token)], None
-        if self._peek() == "." and self._peek(2) == "(" and token in ("math", "lists", "base64", "json"):
-            self._take()
-            return self._call(f"{token}.{self._name()}", None), None
-        if token in _BUILT_IN or token == "null_type":
-            return [token], None
-        self.reads.append([token])
-        return [nodes.Variable(token)], self.reads[-1]
-
-    def _call(self, name: str, target: Pieces | None) -> Pieces:
-        self.expect("(")
-        if name in NATIVE:
-            return [*([*target, "."] if target else []), name, *self._bracketed("(")]
-        if target and name in _MACROS:
-            return [self._macro(name, self.node(target))]
-        args = [self.node(run) for run in [*([target] if target else []), *self._runs(")")]]
-        match name, args:
-            case "size", [of]:
-                return [nodes.Size(of)]
-            case "has", [nodes.Lookup(base, [*keys, nodes.Constant(str(last))])]:
-                return [nodes.Has(nodes.Lookup(base, keys), last)]
-            case "size" | "has", _:
-                raise ExpressionError(f"{name}() takes one argument, as in {name}(input.items)")
-        if name not in METERED:
-            raise ExpressionError(f"there is no function {name:.80}()")
-        return [nodes.Call(name, args)]
-
-    def _macro(self, name: str, over: Node) -> Node:
-        variable = self._name()
-        self.expect(",")
-        self._bound.append(variable)
-        bodies = [self.node(run) for run in self._runs(")")]
-        self._bound.pop()
-        if len(bodies) + 1 not in _MACROS[name]:
-            raise ExpressionError(f"{name}() takes a name and an expression, as in items.{name}(x, x > 0)")
-        if name == "map":
-            return nodes.Macro(name, over, variable, bodies[0] if len(bodies) == 2 else None, bodies[-1])
-        return nodes.Macro(name, over, variable, bodies[0], None)

@@ -3,20 +3,57 @@
 import base64
 import json
 import math
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_protocol.definition.expression.meter import ExpressionError
+from perdure_protocol.definition.expression.times import Duration, Timestamp
+
+INT_RANGE = range(-(2**63), 2**63)
+UINT_RANGE = range(2**64)
+
+
+class UInt(int):
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """What `type()` gives."""
+
+    name: str
+
+
+TYPES = {
+    type(None): Type("null_type"),
+    bool: Type("bool"),
+    int: Type("int"),
+    UInt: Type("uint"),
+    float: Type("double"),
+    str: Type("string"),
+    bytes: Type("bytes"),
+    list: Type("list"),
+    dict: Type("map"),
+    Timestamp: Type("google.protobuf.Timestamp"),
+    Duration: Type("google.protobuf.Duration"),
+    Type: Type("type"),
+}
+NUMBERS = (int, UInt, float)
 
 _KINDS = {
     type(None): "null",
     bool: "a bool",
     int: "an int",
+    UInt: "a uint",
     float: "a double",
     str: "a string",
     bytes: "bytes",
     list: "a list",
     dict: "a map",
+    Timestamp: "a timestamp",
+    Duration: "a duration",
+    Type: "a type",
     datetime: "a timestamp",
     timedelta: "a duration",
 }
@@ -26,19 +63,36 @@ def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), "a value")
 
 
+def checked_int(value: int) -> int:
+    if int(value) not in INT_RANGE:
+        raise ExpressionError("overflow: the result is outside the range of a 64-bit int")
+    return int(value)
+
+
+def checked_uint(value: int) -> UInt:
+    if int(value) not in UINT_RANGE:
+        raise ExpressionError("overflow: the result is outside the range of a 64-bit uint")
+    return UInt(value)
+
+
+def exact_double(number: int | float) -> float:
+    """Converts an integer that meets a double. Only `double()` may round."""
+    if isinstance(number, float):
+        return number
+    if number.bit_length() > 1023 or float(number) != number:
+        raise ExpressionError(f"{number!s:.40} would be rounded as a double; write double() around it to allow that")
+    return float(number)
+
+
 def sorted_keys(mapping: dict[Any, Any]) -> list[Any]:
     return sorted(mapping, key=lambda key: (isinstance(key, str), key))
-
-
-def in_key_order(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: in_key_order(value[key]) for key in sorted_keys(value)}
-    return [in_key_order(each) for each in value] if isinstance(value, list) else value
 
 
 def as_json(value: Any) -> Any:
     """Weigh the value first: this copies it."""
     match value:
+        case UInt():
+            return int(value)
         case str() | int() | None:
             return value
         case dict():
@@ -47,6 +101,10 @@ def as_json(value: Any) -> Any:
             return [as_json(each) for each in value]
         case float() if math.isfinite(value):
             return value
+        case Timestamp() | Duration():
+            return str(value)
+        case Type(name):
+            return name
         case datetime():
             return value.isoformat().replace("+00:00", "Z")
         case timedelta():
