@@ -89,7 +89,12 @@ def _arguments(detail: Any, path: str, compiler: Compiler) -> dict[str, Any]:
             if child and detail.args is not None:
                 compiler.report(f"{path}.args", "a definition takes one input")
             fields = texts("name", "task_queue", "namespace", "workflow_id")
-            return {**fields, "definition": child and child.name, "args": _args(detail, path, compiler)}
+            return {
+                **fields,
+                "definition": child and child.name,
+                "args": _args(detail, path, compiler),
+                "grace_seconds": timeout_seconds(detail.grace_period, f"{path}.gracePeriod", compiler),
+            }
         case model.Http():
             return request_template(detail, path, compiler)
         case model.Job():

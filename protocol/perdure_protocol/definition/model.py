@@ -51,6 +51,9 @@ class Workflow(Called):
     """A definition to run, in place of name. It is read when the parent starts."""
     workflow_id: str | None = None
     """The child's id. By default it is made of the parent's id, the step's name and the item's index."""
+    grace_period: Duration | None = None
+    """How long the child may take to clean up once a timeout has canceled it. Then it is ended. By default, as long as
+    it had to run, but at least 10s and at most 10m."""
 
 
 class Http(Attempted):

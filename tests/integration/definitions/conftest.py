@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 import yaml
-from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest, StartWorkflowExecutionRequest
 
 import perdure
 from perdure_protocol import calls
@@ -121,3 +121,14 @@ async def engine(server):
         engine = Engine(client)
         async with perdure.Worker(client, task_queue=QUEUE, workflows=[shout], activities=engine.activities(), grace=0):
             yield engine
+
+
+async def reset(client, handle, event_id):
+    """Returns the new run."""
+    request = ResetWorkflowExecutionRequest(
+        namespace=client.namespace,
+        workflow_execution={"workflow_id": handle.id},
+        workflow_task_finish_event_id=event_id,
+        request_id=str(uuid.uuid4()),
+    )
+    return client.handle(handle.id, run_id=(await client.connection.call(calls.RESET, request)).run_id)

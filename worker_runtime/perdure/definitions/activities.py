@@ -10,6 +10,9 @@ import perdure
 from perdure.definitions import cluster, jobs
 from perdure_protocol.definition.summary import JOB_WAIT_ACTIVITY
 
+# The id of the run that named the Job. A reset or a rerun copies the activity with its header, into another run.
+AUTHOR_HEADER = "perdure-job-author"
+
 _UNTIL_IT_WORKS = perdure.RetryPolicy(max_interval=30)
 
 
@@ -24,21 +27,25 @@ async def send_request(request: dict[str, Any]) -> Any:
 @perdure.activity(name="perdure.job.create", retry=_UNTIL_IT_WORKS, cancellation="wait")
 async def create_job(name: str, template: dict[str, Any], seconds: int | None) -> str:
     attempt = perdure.activity_info()
-    annotations = {"perdure.io/workflow-id": attempt.workflow_id, "perdure.io/run-id": attempt.run_id}
+    if attempt.header.get(AUTHOR_HEADER, attempt.run_id) != attempt.run_id:
+        raise jobs.inherited(name)
+    annotations = {jobs.WORKFLOW_ANNOTATION: attempt.workflow_id, jobs.RUN_ANNOTATION: attempt.run_id}
     async with cluster.connect(attempt.namespace) as api:
         return await jobs.create(api, name, template, seconds, annotations)
 
 
 @perdure.activity(name=JOB_WAIT_ACTIVITY, retry=_UNTIL_IT_WORKS, timeout=365 * 86400, heartbeat_timeout=120)
 async def wait_for_job(name: str, uid: str) -> Any:
+    attempt = perdure.activity_info()
     async with _never_giving_up() as api:
+        await jobs.refuse_inherited(api, name, attempt.header.get(AUTHOR_HEADER), attempt.workflow_id, attempt.run_id)
         return await jobs.wait(api, name, uid, perdure.heartbeat)
 
 
-@perdure.activity(name="perdure.job.stop", retry=_UNTIL_IT_WORKS)
+@perdure.activity(name="perdure.job.stop", retry=_UNTIL_IT_WORKS, cancellation="abandon")
 async def stop_job(name: str) -> str:
     async with _never_giving_up() as api:
-        return await jobs.stop(api, name)
+        return await jobs.stop(api, name, perdure.activity_info().workflow_id)
 
 
 @perdure.activity(name="perdure.job.release", retry=perdure.RetryPolicy(max_attempts=3))
@@ -56,6 +63,3 @@ async def _never_giving_up() -> AsyncIterator[cluster.Cluster]:
     except (cluster.Refusal, cluster.NoCluster) as error:
         error.non_retryable = False
         raise
-
-
-ACTIVITIES: list[perdure.Activity[..., Any]] = [send_request, create_job, wait_for_job, stop_job, release_job]

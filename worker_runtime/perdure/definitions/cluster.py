@@ -69,11 +69,14 @@ class Cluster:
         return found and {key: base64.b64decode(value or "") for key, value in found.get("data", {}).items()}
 
 
+def is_configured() -> bool:
+    # Never ~/.kube/config: trying a workflow on a laptop must not start Jobs in whichever cluster is current.
+    return bool(os.environ.get("KUBECONFIG")) or "KUBERNETES_SERVICE_HOST" in os.environ
+
+
 @asynccontextmanager
 async def connect(namespace: str) -> AsyncIterator[Cluster]:
-    # Never ~/.kube/config: trying a workflow on a laptop must not start Jobs in whichever cluster is current.
-    kubeconfig = os.environ.get("KUBECONFIG")
-    if not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
+    if not is_configured():
         raise NoCluster("Jobs and Secrets need a cluster. Run the worker in a pod, or set KUBECONFIG.")
     # The import takes most of a second.
     kubernetes = await asyncio.to_thread(importlib.import_module, "kubernetes.aio")
@@ -81,7 +84,7 @@ async def connect(namespace: str) -> AsyncIterator[Cluster]:
     # Reads then obey Retry-After.
     configuration.client_go_retries = True
     try:
-        if kubeconfig:
+        if kubeconfig := os.environ.get("KUBECONFIG"):
             await kubernetes.config.load_kube_config(
                 kubeconfig, client_configuration=configuration, persist_config=False
             )

@@ -1,7 +1,7 @@
 """Tasks that stop together."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import perdure
@@ -74,6 +74,21 @@ async def within(seconds: float | None, work: Coroutine[Any, Any, Any]) -> Any:
         timer.cancel()
     if task.cancelled():
         raise perdure.TimedOut("It timed out")
+    return task.result()
+
+
+async def with_cutoff(start: Callable[[], Coroutine[Any, Any, Any]], seconds_left: Callable[[], float | None]) -> Any:
+    """When cancelled, gives the work only so long to clean up, and then passes the cancellation on without it."""
+    task = asyncio.create_task(start())
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+        # How it ends no longer matters, so an exception of its own must not be reported as unhandled.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        await asyncio.wait([task], timeout=seconds_left())
+        task.cancel()
+        raise
     return task.result()
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import perdure
 from perdure.definitions.crew import to_the_end, within
+from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition, load
 from perdure.definitions.progress import Error, Progress, StepResult
 from perdure.definitions.report import Reporter
@@ -20,8 +21,9 @@ async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
     definition = load(info.raw_header[names.DEFINITION_HEADER].data)
     progress = _progress(definition, input, handed_over)
     reporter = Reporter(definition.plan, progress)
-    steps = Steps(definition, progress, reporter)
-    cause = None if progress.outcome else await _run_steps(definition, progress, steps)
+    lineage = Lineage(progress, definition.plan.revision)
+    steps = Steps(definition, progress, lineage, reporter)
+    cause = None if progress.outcome else await _run_steps(definition, progress, steps, lineage.now())
     if progress.outcome != "Succeeded" and progress.to_undo:
         await to_the_end(steps.compensate())
     if definition.plan.final_steps:
@@ -35,11 +37,11 @@ async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
     return progress.output
 
 
-async def _run_steps(definition: Definition, progress: Progress, steps: Steps) -> BaseException | None:
+async def _run_steps(definition: Definition, progress: Progress, steps: Steps, now: float) -> BaseException | None:
     """Settles the outcome. Returns what caused a failure, for its traceback."""
     seconds = definition.plan.timeout_seconds
     if seconds is not None:
-        seconds = max(progress.began + seconds - perdure.now().timestamp(), 0)
+        seconds = max(progress.began + seconds - now, 0)
     try:
         progress.output = await within(seconds, steps.run_main())
         progress.outcome = "Succeeded"

@@ -9,57 +9,81 @@ from typing import Any
 
 import perdure
 from perdure.definitions import jobs
-from perdure.definitions.activities import create_job, release_job, stop_job, wait_for_job
-from perdure.definitions.crew import to_the_end, within
+from perdure.definitions.activities import AUTHOR_HEADER, create_job, release_job, stop_job, wait_for_job
+from perdure.definitions.crew import to_the_end
 
 # Kubernetes stops the pod itself if no worker is there to, but the run's own timer should come first.
 _DEADLINE_MARGIN_SECONDS = 10
+_DEFAULT_POD_GRACE_SECONDS = 30
+# For an activity that only tidies up, with any wait for a worker; and for the calls around a pod's own stop.
+_TIDYING_SECONDS = 30
 
 
 class Vanished(Exception):
     """Nobody knows how the Job ended."""
 
 
+class Inherited(Exception):
+    """The step's Job or child belongs to the run that this one was copied from, so the step must begin again."""
+
+
 class JobAttempt:
-    def __init__(self, step: str) -> None:
+    def __init__(self, step: str, template: dict[str, Any], author_run_id: str) -> None:
         self.name = f"{re.sub('[^a-z0-9]+', '-', step.lower())[:40].strip('-')}-{uuid.uuid4().hex[:12]}"
         self._step = step
+        self._template = template
+        self._header = {AUTHOR_HEADER: author_run_id}
+        self._may_be_running = False
         self._log_tail = ""
 
-    async def run(self, template: dict[str, Any], keep_seconds: int, seconds: float | None) -> Any:
-        try:
-            output = await within(seconds, self._create_and_wait(template, seconds))
-        except perdure.TimedOut:
-            raise perdure.TimedOut(f"The Job {self.name} timed out, and was stopped.{self._log_tail}") from None
-        except perdure.ActivityError as error:
-            if error.activity == wait_for_job.name:
-                await self._release(keep_seconds)
-            raise
-        await self._release(keep_seconds)
-        return output
+    @property
+    def grace_seconds(self) -> float:
+        """How long a stop may take."""
+        asked = self._template["spec"].get("terminationGracePeriodSeconds")
+        return (asked if isinstance(asked, int) else _DEFAULT_POD_GRACE_SECONDS) + _TIDYING_SECONDS
 
-    async def _create_and_wait(self, template: dict[str, Any], seconds: float | None) -> Any:
+    async def run(self, seconds: float | None) -> Any:
         deadline = None if seconds is None else math.ceil(seconds) + _DEADLINE_MARGIN_SECONDS
         try:
-            uid = await create_job.options(summary=self._step)(self.name, template, deadline)
+            uid = await create_job.options(summary=self._step, header=self._header)(self.name, self._template, deadline)
         except asyncio.CancelledError:
             # If it exists at all it is suspended, so nothing depends on its going.
             with contextlib.suppress(perdure.ActivityError):
-                await stop_job.options(retry=perdure.RetryPolicy(max_attempts=1), total_timeout=30)(self.name)
-            raise
-        try:
-            return await wait_for_job(self.name, uid)
-        except asyncio.CancelledError:
-            self._log_tail = await stop_job(self.name)
+                once = perdure.RetryPolicy(max_attempts=1)
+                await stop_job.options(retry=once, total_timeout=_TIDYING_SECONDS)(self.name)
             raise
         except perdure.ActivityError as error:
+            _raise_if_inherited(error)
+            raise
+        self._may_be_running = True
+        try:
+            return await wait_for_job.options(header=self._header)(self.name, uid)
+        except asyncio.CancelledError:
+            self._log_tail = await stop_job(self.name)
+            self._may_be_running = False
+            raise
+        except perdure.ActivityError as error:
+            _raise_if_inherited(error)
             if isinstance(error.cause, perdure.ApplicationError) and error.cause.type == jobs.VANISHED:
                 # Its pods may outlive it.
                 await to_the_end(stop_job(self.name))
+                self._may_be_running = False
                 raise Vanished(error.cause.message) from None
             raise
 
-    async def _release(self, keep_seconds: int) -> None:
+    def timeout_failure(self) -> perdure.Failure:
+        if self._may_be_running:
+            # A retry could run beside it.
+            message = f"The Job {self.name} timed out, and its pod may not have stopped yet."
+            return perdure.ApplicationError(message, type="Timeout", non_retryable=True)
+        return perdure.TimedOut(f"The Job {self.name} timed out, and was stopped.{self._log_tail}")
+
+    async def release(self, keep_seconds: int) -> None:
         # Failing that, the Job is merely kept for longer.
         with contextlib.suppress(perdure.ActivityError):
-            await release_job(self.name, keep_seconds)
+            await release_job.options(total_timeout=_TIDYING_SECONDS)(self.name, keep_seconds)
+
+
+def _raise_if_inherited(error: perdure.ActivityError) -> None:
+    if isinstance(error.cause, perdure.ApplicationError) and error.cause.type == jobs.INHERITED:
+        raise Inherited from None

@@ -19,8 +19,12 @@ from perdure_protocol.definition.summary import JobHeartbeat
 
 VANISHED = "JobVanished"
 FAILED = "JobFailed"
+INHERITED = "JobOfAnotherRun"
 
-# Clears away the Job of a run that was terminated. A run with no worker for longer than this stalls.
+WORKFLOW_ANNOTATION = "perdure.io/workflow-id"
+RUN_ANNOTATION = "perdure.io/run-id"
+
+# Clears away a finished Job whose outcome no run has recorded. A run with no worker for longer stalls.
 _UNRECORDED_TTL_SECONDS = 7 * 86400
 _TAIL_LINES = 20
 _TAIL_CHARACTERS = 2000
@@ -51,8 +55,31 @@ async def create(api: Cluster, name: str, template: Object, seconds: int | None,
         # A conflict on a ResourceQuota has this status too, and leaves no Job.
         if refusal.status != 409 or not (earlier := await api.get("jobs", name)):
             raise
+        if _annotation(earlier, RUN_ANNOTATION) != annotations[RUN_ANNOTATION]:
+            raise inherited(name) from None
         return str(earlier["metadata"]["uid"])
     return str(json.loads(created)["metadata"]["uid"])
+
+
+async def refuse_inherited(api: Cluster, name: str, author_run_id: str | None, workflow_id: str, run_id: str) -> None:
+    """Raises if the Job is that of a run which this one was copied from, unless its result is one to keep."""
+    job = await api.get("jobs", name)
+    # A history that revision 1's worker wrote does not name the author.
+    if (author_run_id or (job and _annotation(job, RUN_ANNOTATION)) or run_id) == run_id:
+        return
+    if job and _annotation(job, WORKFLOW_ANNOTATION) != workflow_id:
+        # A rerun keeps the results of earlier steps that went on to succeed.
+        if (end := _end_of(job)) and end["type"] == "Complete":
+            return
+    elif job and not _end_of(job):
+        # After a reset, the new Job must not run beside the old one.
+        await stop(api, name, workflow_id)
+    raise inherited(name)
+
+
+def inherited(name: str) -> perdure.ApplicationError:
+    message = f"The Job {name} belongs to the run that this one was copied from. The step starts a new one."
+    return perdure.ApplicationError(message, type=INHERITED, non_retryable=True)
 
 
 async def wait(api: Cluster, name: str, uid: str, heartbeat: Callable[[Object], None]) -> Any:
@@ -83,22 +110,40 @@ async def wait(api: Cluster, name: str, uid: str, heartbeat: Callable[[Object], 
     return mask.json(pods.output(succeeded[0]))
 
 
-async def stop(api: Cluster, name: str) -> str:
+async def stop(api: Cluster, name: str, workflow_id: str) -> str:
     """Deletes the Job, and returns once none of its pods runs. Returns the end of its log."""
     tail = ""
     if job := await api.get("jobs", name):
+        # A rerun leaves its source's Jobs alone.
+        if _annotation(job, WORKFLOW_ANNOTATION) != workflow_id:
+            return ""
         tail = await _log_tail(api, job, await _pods(api, name), Mask())
-        with _unless_gone():
-            await api.send("DELETE", "jobs", name, body={"propagationPolicy": "Foreground"})
+        await _delete(api, name)
     pauses = _pauses()
     while await api.get("jobs", name) or not all(map(pods.has_stopped, await _pods(api, name))):
         await asyncio.sleep(next(pauses))
     return tail
 
 
+async def delete_if_running(api: Cluster, name: str, workflow_id: str) -> None:
+    job = await api.get("jobs", name)
+    if job and not _end_of(job) and _annotation(job, WORKFLOW_ANNOTATION) == workflow_id:
+        await _delete(api, name)
+
+
 async def release(api: Cluster, name: str, keep_seconds: int) -> None:
     with _unless_gone():
         await api.send("PATCH", "jobs", name, body={"spec": {"ttlSecondsAfterFinished": keep_seconds}})
+
+
+async def _delete(api: Cluster, name: str) -> None:
+    with _unless_gone():
+        await api.send("DELETE", "jobs", name, body={"propagationPolicy": "Foreground"})
+
+
+def _annotation(job: Object, name: str) -> str | None:
+    annotations: dict[str, str] = job["metadata"].get("annotations", {})
+    return annotations.get(name)
 
 
 async def _find(api: Cluster, name: str, uid: str) -> Object:

@@ -8,7 +8,7 @@ from typing import Any
 from temporalio.api.common.v1 import RetryPolicy
 
 import perdure
-from perdure.definitions.progress import Progress
+from perdure.definitions.lineage import Lineage
 from perdure_protocol import limits
 
 # Past these the run continues as new. The rest of the history is for the work that is already under way.
@@ -24,10 +24,10 @@ _WORK_PER_TURN = 100
 
 
 class Pacer:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, lineage: Lineage) -> None:
         # Activities, children and Jobs belong to this run, so it cannot continue as new while it has any.
         self.tied_down = 0
-        self._progress = progress
+        self._lineage = lineage
         self._info = perdure.info()
         self._task = 0
         self._work = 0
@@ -76,9 +76,7 @@ class Pacer:
         # cancellation handled, after the progress has been written.
         settling = asyncio.create_task(asyncio.sleep(0))
         await perdure.wait_until(lambda: settling.done() and not self.tied_down)
-        progress = self._progress
-        progress.written_by = self._info.run_id
-        data = progress.to_bytes()
+        data = self._lineage.progress_for_next_run().to_bytes()
         if len(data) <= _LARGEST_PROGRESS:
             perdure.continue_as_new(None, data, retry=self._attempts_left())
         perdure.logger.warning("The input and outputs are too large to carry into a new run, so this one goes on.")

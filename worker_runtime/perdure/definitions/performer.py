@@ -2,20 +2,27 @@
 
 import asyncio
 import base64
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
 import perdure
 from perdure.definitions import jobs
-from perdure.definitions.activities import send_request
-from perdure.definitions.crew import within
-from perdure.definitions.job_step import JobAttempt, Vanished
+from perdure.definitions.activities import send_request, wait_for_job
+from perdure.definitions.crew import with_cutoff, within
+from perdure.definitions.job_step import Inherited, JobAttempt, Vanished
+from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition
 from perdure.definitions.report import Reporter, Wait
 from perdure_protocol import limits, names
 from perdure_protocol.definition.actions import Action, wake_time
+from perdure_protocol.definition.child_ids import child_id
+from perdure_protocol.definition.revision import Revision
 from perdure_protocol.definition.summary import TIMED_OUT, WaitingFor
 from perdure_protocol.resources.base import RetryPolicy
+
+MIN_GRACE_SECONDS = 10
+MAX_GRACE_SECONDS = 600
 
 _THREE_ATTEMPTS = RetryPolicy()
 _ONE_ATTEMPT = RetryPolicy.model_validate({"maxAttempts": 1})
@@ -35,6 +42,13 @@ class Work(NamedTuple):
     action: Action
     arguments: dict[str, Any]
     began: float
+    # When the definition times out, if its timeout covers this.
+    deadline: float | None
+
+    @property
+    def gives_up(self) -> float | None:
+        """When the step's own timeout passes."""
+        return self.began + self.action.total_seconds if self.action.total_seconds else None
 
 
 def is_resumable(action: Action) -> bool:
@@ -52,9 +66,13 @@ def explain(error: Exception) -> tuple[str, str]:
 
 
 class Performer:
-    def __init__(self, definition: Definition, reporter: Reporter) -> None:
+    def __init__(self, definition: Definition, lineage: Lineage, reporter: Reporter) -> None:
         self._definition = definition
+        self._lineage = lineage
         self._reporter = reporter
+        self._now = lineage.now
+        # A run of revision 1 waits without limit for a step to stop, and its history has no commands for a limit.
+        self._is_v1 = definition.plan.revision == Revision.V1
 
     async def perform(self, work: Work) -> Any:
         action, arguments = work.action, work.arguments
@@ -65,56 +83,75 @@ class Performer:
         # The engine retries activities itself, at no cost in events.
         if action.kind == "activity":
             activity = _activity(work.step, action, arguments["name"], arguments["task_queue"], arguments["namespace"])
-            output = await activity(*arguments["args"])
+            output = await self._call(work, activity, arguments["args"])
         elif action.kind == "http":
-            output = await _activity(work.step, action, send_request.name, None, None)(arguments)
+            output = await self._call(work, _activity(work.step, action, send_request.name, None, None), [arguments])
         else:
-            output = await self._with_a_person(work)
+            output = await self._with_restarts(work)
         return base64.b64encode(output).decode() if isinstance(output, bytes) else output
 
-    async def _with_a_person(self, work: Work) -> Any:
+    async def _call(self, work: Work, activity: perdure.Activity[..., Any], args: list[Any]) -> Any:
+        # The engine enforces the step's own timeouts, and waits for nothing.
+        if self._is_v1 or work.deadline is None:
+            return await activity(*args)
+        cutoff = work.deadline + _default_grace(work.deadline - self._now())
+        return await with_cutoff(lambda: activity(*args), lambda: self._seconds_until(cutoff))
+
+    async def _with_restarts(self, work: Work) -> Any:
         while True:
             try:
                 return await self._with_retries(work)
+            except Inherited:
+                _pass_on_cancellation()
             except Vanished as vanished:
-                if not await self._reporter.should_retry(f"Step {work.step} may or may not have run. {vanished}"):
+                if not await self._should_retry(work, f"Step {work.step} may or may not have run. {vanished}"):
                     return None
-                work = work._replace(began=_now())
+            work = work._replace(began=self._now())
+
+    async def _should_retry(self, work: Work, problem: str) -> bool:
+        seconds = None
+        if not self._is_v1:
+            _pass_on_cancellation()
+            seconds = self._seconds_until(work.gives_up)
+        try:
+            return bool(await within(seconds, self._reporter.should_retry(problem)))
+        except perdure.TimedOut:
+            raise perdure.TimedOut(f"Timed out waiting for a person. {problem}") from None
 
     async def _with_retries(self, work: Work) -> Any:
         action = work.action
         retry = action.retry or _ONE_ATTEMPT
         pause = retry.initial_interval.seconds
         longest_pause = retry.max_interval.seconds if retry.max_interval else 100 * pause
-        gives_up = [work.began + action.total_seconds] if action.total_seconds else []
         attempt, began = 1, work.began
         while True:
-            deadlines = gives_up + ([began + action.attempt_seconds] if action.attempt_seconds else [])
+            attempt_ends = began + action.attempt_seconds if action.attempt_seconds else None
             try:
-                return await self._attempt(work, began, max(min(deadlines) - _now(), 0.001) if deadlines else None)
+                return await self._attempt(work, began, _earliest(work.gives_up, attempt_ends))
             except perdure.Failure as failure:
-                too_late = any(_now() + pause >= moment for moment in gives_up)
+                too_late = work.gives_up is not None and self._now() + pause >= work.gives_up
                 if too_late or attempt == retry.max_attempts or not _may_retry(failure, retry):
                     raise
-                self._waiting_for(work, "Timer", f"Attempt {attempt} failed: {explain(failure)[0]}")
+                # Other items of the step may have Jobs running, which must be stopped if the run is terminated.
+                kind: WaitingFor = "Job" if action.kind == "job" else "Timer"
+                self._waiting_for(work, kind, f"Attempt {attempt} failed: {explain(failure)[0]}")
             await asyncio.sleep(pause)
-            attempt, began, pause = attempt + 1, _now(), min(pause * retry.backoff_coefficient, longest_pause)
+            attempt, began, pause = attempt + 1, self._now(), min(pause * retry.backoff_coefficient, longest_pause)
 
-    async def _attempt(self, work: Work, began: float, seconds: float | None) -> Any:
+    async def _attempt(self, work: Work, began: float, ends: float | None) -> Any:
         arguments = work.arguments
         match work.action.kind:
             case "fail":
                 raise perdure.ApplicationError(arguments["message"], type=arguments["type"])
             case "job":
-                job = JobAttempt(work.step)
-                self._waiting_for(work, "Job", f"Waiting for the Job {job.name}")
-                return await job.run(arguments["template"], arguments["keep_seconds"], seconds)
+                return await self._job(work, ends)
             case "sleep":
                 try:
-                    ends = wake_time(arguments["until"], began)
+                    wakes = wake_time(arguments["until"], began + self._lineage.seconds_skipped)
                 except ValueError as error:
                     raise perdure.ApplicationError(str(error), type="InvalidDuration", non_retryable=True) from None
-                what, waiting = f"the end of a sleep ({arguments['until']})", perdure.sleep(ends - _now(), work.step)
+                what = f"the end of a sleep ({arguments['until']})"
+                waiting = perdure.sleep(wakes - perdure.now().timestamp(), work.step)
             case "waitForSignal":
                 what, waiting = f"the signal {arguments['name']}", perdure.Signal[Any](arguments["name"]).receive()
             case "signal":
@@ -124,25 +161,78 @@ class Performer:
                 payload = next(iter(arguments["args"]), None)
                 waiting = signal.send(arguments["workflow_id"], payload, namespace=arguments["namespace"] or "")
             case _:
-                id = arguments["workflow_id"] or f"{perdure.info().workflow_id}-{work.step}{work.suffix}"
-                what, waiting = f"the child workflow {id}", self._child(id, work)
+                parent_id, reset_run_id = perdure.info().workflow_id, self._lineage.reset_run_id
+                id = arguments["workflow_id"] or child_id(parent_id, work.step, work.suffix, reset_run_id)
+                what, waiting = f"the child workflow {id}", self._child(id, work, ends)
         self._waiting_for(work, _WAITS_FOR[work.action.kind], f"Waiting for {what}")
         try:
-            return await within(seconds, waiting)
+            return await within(self._seconds_until(ends), waiting)
         except perdure.TimedOut:
             raise perdure.TimedOut(f"Timed out waiting for {what}") from None
 
-    async def _child(self, id: str, work: Work) -> Any:
+    async def _job(self, work: Work, ends: float | None) -> Any:
+        job = JobAttempt(work.step, work.arguments["template"], self._lineage.author_run_id)
+        previous = self._reporter.waiting_for.get(work.step)
+        self._waiting_for(work, "Job", f"Waiting for the Job {job.name}")
+        deadline = _earliest(ends, work.deadline)
+        run = functools.partial(job.run, self._seconds_until(deadline))
+        if self._is_v1:
+            running = run()
+        else:
+            if previous is None:
+                # The summary is how workers find the Jobs of a run that was terminated, so this one cannot wait.
+                self._reporter.publish()
+            cutoff = None if deadline is None else deadline + job.grace_seconds
+            running = with_cutoff(run, lambda: self._seconds_until(cutoff))
+        try:
+            output = await within(self._seconds_until(ends), running)
+        except perdure.TimedOut:
+            raise job.timeout_failure() from None
+        except perdure.ActivityError as error:
+            if error.activity == wait_for_job.name:
+                await job.release(work.arguments["keep_seconds"])
+            raise
+        await job.release(work.arguments["keep_seconds"])
+        return output
+
+    async def _child(self, id: str, work: Work, ends: float | None) -> Any:
         if len(id.encode()) > limits.NAME_BYTES:
             raise perdure.ApplicationError("The child's id is too long; set workflowId.", type="InvalidName")
-        name, task_queue, header = work.arguments["name"], work.arguments["task_queue"], None
-        if child := work.arguments["definition"]:
-            name, task_queue = child, task_queue or self._definition.children[child].task_queue
-            header = {names.DEFINITION_HEADER: self._definition.header_for(child)}
+        arguments = work.arguments
+        name, task_queue, header = arguments["name"], arguments["task_queue"], None
+        if definition := arguments["definition"]:
+            name, task_queue = definition, task_queue or self._definition.children[definition].task_queue
+            header = {names.DEFINITION_HEADER: self._definition.header_for(definition)}
+        # A child may never answer a cancellation. Its own timeout has the engine end it, so nothing is left running.
+        timeout = None if self._is_v1 else self._seconds_until(_earliest(ends, work.deadline))
+        if timeout is not None:
+            timeout += arguments["grace_seconds"] or _default_grace(timeout)
         workflow = perdure.workflow_named(
-            name, id=id, task_queue=task_queue, namespace=work.arguments["namespace"], header=header, summary=work.step
+            name,
+            id=id,
+            task_queue=task_queue,
+            namespace=arguments["namespace"],
+            header=header,
+            summary=work.step,
+            timeout=timeout,
         )
-        return await workflow(*work.arguments["args"])
+        child = await workflow.start(*arguments["args"])
+        skipped = self._lineage.seconds_skipped
+        try:
+            return await child.result()
+        except asyncio.CancelledError:
+            child.cancel()
+            with contextlib.suppress(perdure.Failure, perdure.PayloadError):
+                await child.result()
+            raise
+        except perdure.ChildError:
+            # A rerun has begun since the child started, so it was the source's child that failed or was canceled.
+            if self._lineage.seconds_skipped != skipped:
+                raise Inherited from None
+            raise
+
+    def _seconds_until(self, moment: float | None) -> float | None:
+        return None if moment is None else max(moment - self._now(), 0.001)
 
     def _waiting_for(self, work: Work, kind: WaitingFor, message: str) -> None:
         self._reporter.waiting_for[work.step] = Wait(kind, message)
@@ -175,5 +265,16 @@ def _may_retry(failure: perdure.Failure, retry: RetryPolicy) -> bool:
     return not isinstance(cause, perdure.ApplicationError) or not cause.non_retryable or cause.type == jobs.FAILED
 
 
-def _now() -> float:
-    return perdure.now().timestamp()
+def _earliest(*moments: float | None) -> float | None:
+    return min((moment for moment in moments if moment is not None), default=None)
+
+
+def _default_grace(seconds_to_run: float) -> float:
+    """How long a step may take to clean up after a timeout."""
+    return min(max(seconds_to_run, MIN_GRACE_SECONDS), MAX_GRACE_SECONDS)
+
+
+def _pass_on_cancellation() -> None:
+    """A cancellation that came together with another exception was not raised, and does not come twice."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError

@@ -46,6 +46,9 @@ class Progress:
     failure: Error | None = None
     output: Any = None
     written_by: str = ""
+    # As `Lineage` had them when the last run continued as new.
+    reset_run_id: str = ""
+    seconds_skipped: float = 0
 
     def to_bytes(self) -> bytes:
         return zlib.compress(json.dumps(vars(self), separators=(",", ":")).encode())

@@ -10,6 +10,7 @@ import pydantic_core
 
 import perdure
 from perdure.definitions.crew import Crew
+from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition
 from perdure.definitions.pacing import Pacer
 from perdure.definitions.performer import Performer, Work, explain, is_resumable
@@ -17,6 +18,7 @@ from perdure.definitions.progress import Cursor, Error, Progress
 from perdure.definitions.report import Reporter
 from perdure_protocol import limits
 from perdure_protocol.definition.actions import Action
+from perdure_protocol.definition.child_ids import COMPENSATION_SUFFIX
 from perdure_protocol.definition.expression.meter import ExpressionError, Meter
 from perdure_protocol.definition.expression.nodes import Scope
 from perdure_protocol.definition.expression.values import kind_of
@@ -36,12 +38,13 @@ class StepFailed(Exception):
 
 
 class Steps:
-    def __init__(self, definition: Definition, progress: Progress, reporter: Reporter) -> None:
+    def __init__(self, definition: Definition, progress: Progress, lineage: Lineage, reporter: Reporter) -> None:
         self._definition = definition
         self._progress = progress
         self._reporter = reporter
-        self._pacer = Pacer(progress)
-        self._performer = Performer(definition, reporter)
+        self._lineage = lineage
+        self._pacer = Pacer(lineage)
+        self._performer = Performer(definition, lineage, reporter)
         self._info = perdure.info()
         self._crew = Crew()
         run = progress.run | {
@@ -168,7 +171,7 @@ class Steps:
         cursor, key = progress.cursors[step.name], str(index)
         resumed = key in cursor["open"]
         cursor["next"] = max(cursor["next"], index + 1)
-        began = cursor["open"].setdefault(key, perdure.now().timestamp())
+        began = cursor["open"].setdefault(key, self._lineage.now())
         try:
             if not step.when_reads_item or self._holds(step, scope):
                 work = self._work(step, index, step.action, scope, began)
@@ -183,7 +186,7 @@ class Steps:
         assert step.compensation
         while True:
             try:
-                await self._perform(self._work(step, index, step.compensation, scope, perdure.now().timestamp()))
+                await self._perform(self._work(step, index, step.compensation, scope, self._lineage.now()))
                 return True
             except STEP_ERRORS as error:
                 problem = f"The compensation of step {_label(step, index)} failed: {explain(error)[0]}"
@@ -205,9 +208,12 @@ class Steps:
             self._pacer.tied_down -= ties_down
 
     def _work(self, step: Step, index: int, action: Action, scope: Scope, began: float) -> Work:
-        suffix = ("" if step.items is None else f"-{index}") + ("" if action is step.action else "-compensation")
+        suffix = ("" if step.items is None else f"-{index}") + ("" if action is step.action else COMPENSATION_SUFFIX)
         self._pacer.spend(action.cost)
-        return Work(step.name, suffix, action, self._payload(action.arguments, scope), began)
+        timeout = self._definition.plan.timeout_seconds
+        # The definition's timeout does not cover compensations and finally.
+        deadline = None if timeout is None or self._progress.outcome else self._progress.began + timeout
+        return Work(step.name, suffix, action, self._payload(action.arguments, scope), began, deadline)
 
     def _keep(self, step: Step, index: int, output: Any) -> None:
         if step.name not in self._definition.plan.outputs_read:

@@ -144,13 +144,15 @@ class Worker:
         self._duty = duty = Duty(self._client.connection, self.task_queue, self._deployment)
         duty.background.spawn(duty.session.attend())
         if self._only != "workflows":
-            from perdure.definitions import ACTIVITIES
+            from perdure.definitions import JobReaper, built_in_activities
 
             threads = self._threads
             if threads is None:
                 threads = concurrent.futures.ThreadPoolExecutor(self._activity_slots, "perdure-activity")
                 cleanup.callback(threads.shutdown, wait=False)
-            built_in = by_name(ACTIVITIES, Activity)
+            reaper = JobReaper(self._client, self.task_queue)
+            duty.background.spawn(reaper.run())
+            built_in = by_name(built_in_activities(reaper), Activity)
             self._activity_tasks = ActivityTasks(duty, self._activities, built_in, self._activity_slots, threads)
             self._activity_tasks.start()
             cleanup.callback(self._activity_tasks.heartbeats.close)

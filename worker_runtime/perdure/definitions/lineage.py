@@ -1,0 +1,49 @@
+"""What a run has to know about the resets and reruns in its past. All of it is the same on replay."""
+
+import dataclasses
+
+import perdure
+from perdure.definitions.progress import Progress
+from perdure.replay.run import current
+from perdure_protocol.clock import SECOND
+from perdure_protocol.definition.revision import Revision
+
+
+class Lineage:
+    def __init__(self, progress: Progress, revision: Revision) -> None:
+        self._run = current("A definition")
+        self._progress = progress
+        self._revision = revision
+
+    @property
+    def author_run_id(self) -> str:
+        """The run that first did the current workflow task. In a copied part of the history, that is another run."""
+        return self._run.seed
+
+    @property
+    def reset_run_id(self) -> str:
+        """The run that the last reset made, or empty. Use it only in names: a later rerun changes it."""
+        started = self._run.started
+        # A rerun is the first run of its workflow.
+        if self.author_run_id in (started.original_execution_run_id, started.first_execution_run_id):
+            return self._progress.reset_run_id
+        return self.author_run_id
+
+    @property
+    def seconds_skipped(self) -> float:
+        """The time between the steps that reruns began from and the reruns themselves."""
+        if self._revision < Revision.V2:
+            return 0
+        return self._progress.seconds_skipped + self._run.time_skipped / SECOND
+
+    def now(self) -> float:
+        """The clock that timeouts go by. Like the run's timers, it stands still between a source and its rerun."""
+        return perdure.now().timestamp() - self.seconds_skipped
+
+    def progress_for_next_run(self) -> Progress:
+        return dataclasses.replace(
+            self._progress,
+            written_by=self._run.run_id,
+            reset_run_id=self.reset_run_id,
+            seconds_skipped=self.seconds_skipped,
+        )
