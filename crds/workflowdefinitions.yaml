@@ -209,6 +209,11 @@ spec:
                           description: The child's id. By default it is made of the parent's id, the step's name and the item's
                             index.
                           type: string
+                        gracePeriod:
+                          description: How long the child may take to clean up once a timeout has canceled it. Then it is
+                            ended. By default, as long as it had to run, but at least 10s and at most 10m.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     http:
                       description: Sends an HTTP request.
                       type: object
@@ -631,6 +636,11 @@ spec:
                               description: The child's id. By default it is made of the parent's id, the step's name and the
                                 item's index.
                               type: string
+                            gracePeriod:
+                              description: How long the child may take to clean up once a timeout has canceled it. Then it
+                                is ended. By default, as long as it had to run, but at least 10s and at most 10m.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         http:
                           description: Sends an HTTP request.
                           type: object
@@ -1028,6 +1038,11 @@ spec:
                           description: The child's id. By default it is made of the parent's id, the step's name and the item's
                             index.
                           type: string
+                        gracePeriod:
+                          description: How long the child may take to clean up once a timeout has canceled it. Then it is
+                            ended. By default, as long as it had to run, but at least 10s and at most 10m.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     http:
                       description: Sends an HTTP request.
                       type: object
@@ -1450,6 +1465,11 @@ spec:
                               description: The child's id. By default it is made of the parent's id, the step's name and the
                                 item's index.
                               type: string
+                            gracePeriod:
+                              description: How long the child may take to clean up once a timeout has canceled it. Then it
+                                is ended. By default, as long as it had to run, but at least 10s and at most 10m.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         http:
                           description: Sends an HTTP request.
                           type: object

@@ -372,6 +372,7 @@ class StartChildRequest(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
     PINNED_VERSION_FIELD_NUMBER: _builtins.int
+    LENDERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> _request_response_pb2.StartWorkflowExecutionRequest: ...
     @_builtins.property
@@ -380,20 +381,59 @@ class StartChildRequest(_message.Message):
     def pinned_version(self) -> _message_pb2_1.WorkerDeploymentVersion:
         """The version that the parent is pinned to, if the child is to inherit it."""
 
+    @_builtins.property
+    def lenders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lender]:
+        """The concurrency slots that the child's ancestors hold in its namespace."""
+
     def __init__(
         self,
         *,
         start: _request_response_pb2.StartWorkflowExecutionRequest | None = ...,
         parent: Global___Parent | None = ...,
         pinned_version: _message_pb2_1.WorkerDeploymentVersion | None = ...,
+        lenders: _abc.Iterable[Global___Lender] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["parent", b"parent", "pinned_version", b"pinned_version", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent", b"parent", "pinned_version", b"pinned_version", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lenders", b"lenders", "parent", b"parent", "pinned_version", b"pinned_version", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StartChildRequest: _TypeAlias = StartChildRequest  # noqa: Y015
+
+@_typing.final
+class Lender(_message.Message):
+    """A workflow that holds a slot under a concurrency limit, and may lend it to one descendant at a time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKFLOW_ID_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    workflow_id: _builtins.str
+    limit: _builtins.str
+    """The rest names the slot, as in a `Place`."""
+    key: _builtins.str
+    since: _builtins.int
+    run_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        workflow_id: _builtins.str = ...,
+        limit: _builtins.str = ...,
+        key: _builtins.str = ...,
+        since: _builtins.int = ...,
+        run_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "limit", b"limit", "run_id", b"run_id", "since", b"since", "workflow_id", b"workflow_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lender: _TypeAlias = Lender  # noqa: Y015
 
 @_typing.final
 class DeliverRequest(_message.Message):

@@ -37,9 +37,7 @@ class _Obstacle(NamedTuple):
 
 
 def verdict_on(run: RunStatus, now: int) -> Verdict:
-    if run.HasField("close_event"):
-        return _outcome(run)
-    verdict = _wait(run, now)
+    verdict = _outcome(run) if run.HasField("close_event") else _wait(run, now)
     return replace(verdict, message=f"{verdict.message} {run.warning}") if run.warning else verdict
 
 
@@ -72,6 +70,8 @@ def _wait(run: RunStatus, now: int) -> Verdict:
     summary = step_summary(description.workflow_execution_info.memo)
     if description.workflow_execution_info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED:
         return _running("Suspended", "The run is suspended. Signals and results that arrive are kept.")
+    if run.held:
+        return _running("HeldBack", run.held, stalled=True)
     if run.HasField("task_failure"):
         message = f"The workflow's code failed, and is tried again until it is fixed: {explain(run.task_failure)}"
         return _running("WorkflowTaskFailed", message, stalled=True)
