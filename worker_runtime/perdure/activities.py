@@ -62,8 +62,7 @@ class Activity(Generic[Params, Result]):
         if self.function is None:
             raise RuntimeError(f"The activity {self.name} is known only by name, so only a workflow can call it.")
         if self.threaded and in_direct_call.get():
-            call = functools.partial(self.function, *args, **kwargs)
-            return asyncio.to_thread(contextvars.Context().run, call)
+            return _call_on_a_thread(functools.partial(self.function, *args, **kwargs))
         return self.function(*args, **kwargs)
 
     async def _execute(self, run: Run, command: Command) -> Result:
@@ -87,6 +86,11 @@ class Activity(Generic[Params, Result]):
         run.issue(command)
         if cancellation == "wait":
             await step.wait()
+
+
+async def _call_on_a_thread(call: Callable[[], Any]) -> Any:
+    result = await asyncio.to_thread(contextvars.Context().run, call)
+    return await result if inspect.isawaitable(result) else result
 
 
 class _Decorator(Protocol):

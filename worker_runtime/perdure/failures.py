@@ -2,29 +2,36 @@
 
 import asyncio
 import traceback
+from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
+from temporalio.api.common.v1 import RetryPolicy
 from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.failure.v1 import Failure as FailureMessage
 
 from perdure.options import Seconds, as_timedelta
-from perdure.payloads import PayloadError, decode_all, encode_all
+from perdure.payloads import ANY, UNKNOWN, PayloadError, decode_all
+from perdure_protocol.limits import MIB, PAYLOAD_BYTES
+from perdure_protocol.protos import LONGEST_WAIT
+from perdure_protocol.validation import is_too_large, trim_causes
 
 _DEEPEST_CAUSE = 20
 _LONGEST_TEXT = 16_000
+_MAX_RETRY_DELAY = timedelta(microseconds=LONGEST_WAIT // 1000)
 
 
 class Failure(Exception):
     """An outcome rather than a bug: one that a workflow does not catch ends its run."""
 
+    remote_traceback = ""
+    # What this was read from, so that passing it on loses nothing.
+    _recorded: FailureMessage | None = None
+
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self.message = message
-        self.remote_traceback = ""
-        # What this was read from, so that passing it on loses nothing.
-        self._recorded: FailureMessage | None = None
+        self.message = text_of(message)
 
     @property
     def cause(self) -> BaseException | None:
@@ -37,6 +44,12 @@ class Failure(Exception):
 
 class ApplicationError(Failure):
     """Raise it to fail a run or an attempt. Any other exception from an activity arrives as one, with its `type`."""
+
+    # For a subclass with an __init__ of its own, such as a dataclass.
+    details: tuple[Any, ...] = ()
+    type = ""
+    non_retryable = False
+    retry_after: Seconds | None = None
 
     def __init__(
         self,
@@ -53,7 +66,8 @@ class ApplicationError(Failure):
         self.retry_after = retry_after
 
     def __str__(self) -> str:
-        return self.message if self.type == type(self).__name__ else f"{self.type}: {self.message}"
+        message: str = getattr(self, "message", None) or super().__str__()
+        return message if self.type in ("", type(self).__name__) else f"{self.type}: {message}"
 
 
 class TimedOut(Failure):
@@ -117,12 +131,39 @@ def invalid_input(error: PayloadError) -> ApplicationError:
     return ApplicationError(str(error), type="InvalidInput", non_retryable=True)
 
 
-def write_failure(error: BaseException, into: FailureMessage, depth: int = 0) -> None:
+def write_failure(error: BaseException, into: FailureMessage, policy: RetryPolicy | None = None) -> None:
+    """Whatever the error holds, the result is one that the server accepts. `policy` is that of what failed."""
+    _write_chain(error, into, 0)
+    trim_causes(into)
+    _fit(into)
+    if policy is not None and _is_subclass_of_non_retryable(error, into, policy):
+        into.application_failure_info.non_retryable = True
+
+
+def text_of(value: object) -> str:
+    """`str`, for an object whose `__str__` may be broken."""
+    try:
+        return str(value)
+    except Exception as error:
+        return f"<str() of a {type(value).__name__} raised {type(error).__name__}>"
+
+
+def _is_subclass_of_non_retryable(error: BaseException, written: FailureMessage, policy: RetryPolicy) -> bool:
+    """The server compares only the failure's own type with the policy, since it cannot see base classes."""
+    names = policy.non_retryable_error_types
+    if not written.HasField("application_failure_info") or written.application_failure_info.type in names:
+        return False
+    return any(base.__name__ in names for base in type(error).__mro__)
+
+
+def _write_chain(error: BaseException, into: FailureMessage, depth: int) -> None:
     if isinstance(error, Failure) and error._recorded is not None:
         into.CopyFrom(error._recorded)
         return
     into.source = "perdure"
-    into.message = _bounded(error.message if isinstance(error, Failure) else str(error) or type(error).__name__)
+    # A subclass may never have called Failure.__init__.
+    message = getattr(error, "message", error) if isinstance(error, Failure) else text_of(error) or type(error).__name__
+    into.message = _bounded(text_of(message))
     into.stack_trace = _bounded("".join(traceback.format_tb(_past_the_runtime(error.__traceback__))))
     if isinstance(error, Cancelled | asyncio.CancelledError):
         into.canceled_failure_info.SetInParent()
@@ -130,12 +171,38 @@ def write_failure(error: BaseException, into: FailureMessage, depth: int = 0) ->
         _write_application_error(error, into)
     else:
         into.application_failure_info.type = type(error).__name__
-    if isinstance(error, BaseExceptionGroup):
-        cause: BaseException | None = error.exceptions[0]
-    else:
-        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    cause = _cause_of(error)
     if cause is not None and depth < _DEEPEST_CAUSE and not isinstance(cause, asyncio.CancelledError):
-        write_failure(cause, into.cause, depth + 1)
+        _write_chain(cause, into.cause, depth + 1)
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):
+        first: BaseException = error.exceptions[0]
+        return first
+    if error.__cause__ is not None or error.__suppress_context__:
+        return error.__cause__
+    return error.__context__
+
+
+def _fit(failure: FailureMessage) -> None:
+    """Leaves out details, and then causes, from the innermost outwards, until it is within the size limit."""
+    if not is_too_large(failure):
+        return
+    chain = [failure]
+    while chain[-1].HasField("cause"):
+        chain.append(chain[-1].cause)
+    for each in reversed(chain):
+        if each.application_failure_info.HasField("details") and is_too_large(failure):
+            _leave_out_details(each, f"A failure may be {PAYLOAD_BYTES // MIB} MiB.")
+    for each in reversed(chain):
+        if is_too_large(failure):
+            each.ClearField("cause")
+
+
+def _leave_out_details(failure: FailureMessage, reason: str) -> None:
+    failure.application_failure_info.ClearField("details")
+    failure.message = _bounded(f"{failure.message} (Its details were left out. {reason})")
 
 
 def _past_the_runtime(frames: TracebackType | None) -> TracebackType | None:
@@ -147,15 +214,31 @@ def _past_the_runtime(frames: TracebackType | None) -> TracebackType | None:
 
 def _write_application_error(error: ApplicationError, into: FailureMessage) -> None:
     info = into.application_failure_info
-    info.type = error.type
-    info.non_retryable = error.non_retryable
+    kind = error.type or type(error)
+    info.type = _bounded(kind.__name__ if isinstance(kind, type) else text_of(kind))
+    info.non_retryable = bool(error.non_retryable)
     if error.retry_after is not None:
-        info.next_retry_delay.FromTimedelta(as_timedelta(error.retry_after))
+        try:
+            delay = min(max(as_timedelta(error.retry_after), timedelta()), _MAX_RETRY_DELAY)
+            info.next_retry_delay.FromTimedelta(delay)
+        except (TypeError, ValueError, OverflowError):
+            into.message += " (Its retry_after was left out, as it is not a duration.)"
     try:
-        encode_all(error.details, info.details)
-    except PayloadError as problem:
-        info.ClearField("details")
-        into.message += f" (Its details were left out. {problem})"
+        _write_details(error.details, into)
+    except Exception as problem:
+        _leave_out_details(into, text_of(problem))
+
+
+def _write_details(details: Sequence[Any], into: FailureMessage) -> None:
+    """A failure cannot be refused. A detail such as a dataclass goes in its JSON form, and the traceback says so."""
+    for number, detail in enumerate(details, 1):
+        payload = into.application_failure_info.details.payloads.add()
+        try:
+            ANY.encode(detail, payload)
+        except PayloadError:
+            UNKNOWN.encode(detail, payload, f"Detail {number}")
+            note = f"Detail {number} is the JSON form of a {type(detail).__name__}."
+            into.stack_trace = _bounded(f"{into.stack_trace}{note}\n")
 
 
 def read_failure(recorded: FailureMessage) -> Failure:

@@ -3,15 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from temporalio.api.command.v1 import Command, StartChildWorkflowExecutionCommandAttributes
 from temporalio.api.common import v1 as common
 from temporalio.api.enums.v1 import CommandType, ParentClosePolicy, WorkflowIdReusePolicy
 from temporalio.api.workflowservice.v1 import SignalWithStartWorkflowExecutionRequest, StartWorkflowExecutionRequest
 
-from perdure.payloads import ANY, encode_map
+from perdure.payloads import ANY, UNKNOWN, encode_map
 from perdure_protocol.names import NAMESPACE_HEADER
+
+if TYPE_CHECKING:
+    from perdure.messages import Signal
 
 Choice = TypeVar("Choice")
 
@@ -42,14 +45,15 @@ class RetryPolicy:
     initial_interval: Seconds = 1
     backoff_coefficient: float = 2
     max_interval: Seconds | None = None
-    non_retryable_errors: Sequence[str | type[BaseException]] = ()
+    # Classes or their names. Each covers its subclasses.
+    non_retryable_errors: Sequence[str | type[BaseException]] | str | type[BaseException] = ()
 
     def to_proto(self) -> common.RetryPolicy:
         policy = common.RetryPolicy(
             maximum_attempts=self.max_attempts,
             backoff_coefficient=self.backoff_coefficient,
             non_retryable_error_types=[
-                kind if isinstance(kind, str) else kind.__name__ for kind in self.non_retryable_errors
+                kind if isinstance(kind, str) else kind.__name__ for kind in one_or_many(self.non_retryable_errors)
             ],
         )
         set_durations(policy, initial_interval=self.initial_interval, maximum_interval=self.max_interval)
@@ -95,8 +99,8 @@ class StartOptions(RunOptions, total=False):
     # What to do if a run with the id is open.
     if_running: Literal["fail", "use_existing", "terminate"]
     delay: Seconds | None
-    # A signal, or its name, and its value.
-    signal: tuple[Any, Any]
+    # A signal, or its name, and its value. Alone, it has no value.
+    signal: "tuple[Any, Any] | Signal[None] | str"
 
 
 class ChildOptions(RunOptions, total=False):
@@ -105,6 +109,11 @@ class ChildOptions(RunOptions, total=False):
     task_queue: str | None
     on_parent_close: Literal["terminate", "cancel", "abandon"]
     cancellation: Cancellation
+
+
+def one_or_many(given: Any) -> tuple[Any, ...]:
+    """A bare name or class is one item, and not a sequence of letters."""
+    return (given,) if isinstance(given, str | type) else tuple(given)
 
 
 def as_timedelta(seconds: Seconds) -> timedelta:
@@ -191,7 +200,9 @@ def apply_run_options(
 
 def encode_search_attributes(values: Mapping[str, Any], into: common.SearchAttributes) -> None:
     # An empty list is how a value is removed.
-    encode_map({name: [] if value is None else value for name, value in values.items()}, into.indexed_fields)
+    values = {name: [] if value is None else value for name, value in values.items()}
+    # The server knows each attribute's type, so a datetime or a set of keywords needs no hint.
+    encode_map(values, into.indexed_fields, UNKNOWN)
 
 
 def set_retry(attributes: Any, retry: RetryPolicy | common.RetryPolicy | None) -> None:

@@ -2,14 +2,21 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
+from types import NoneType
 from typing import Any, NewType
 
+import pydantic_core
 from google.protobuf.internal.containers import MessageMap
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 from temporalio.api.common.v1 import Payload, Payloads
+
+from perdure.comparison import Problem, difference, is_record, lost_in_conversion, never_sent, never_sent_within, parts
+from perdure.sending import checks_values, record_refusal, run_check, sending_run
+from perdure_protocol.limits import MIB, PAYLOAD_BYTES
+from perdure_protocol.validation import is_too_large
 
 _JSON = Payload(metadata={"encoding": b"json/plain"})
 _BYTES = Payload(metadata={"encoding": b"binary/plain"})
@@ -18,10 +25,20 @@ _NULL = Payload(metadata={"encoding": b"binary/null"})
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
 _SERIALIZING: dict[str, Any] = {"warnings": "error", "by_alias": True, "round_trip": True}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_SCALARS = (str, int, float, bool, bytes, NoneType)
+# The kinds of pydantic schema that give only built-in values, for which == is a complete check.
+_PLAIN_SCHEMAS = frozenset(["any", "none", "bool", "int", "float", "str", "list", "dict", "tuple", "nullable", "union"])
+# pydantic writes a longer integer, but does not read it.
+_MAX_INTEGER_DIGITS = 4300
+_MAX_PATH_STEPS = 20
 
 
 class PayloadError(TypeError):
-    """A value does not fit its type hint, or has no JSON form."""
+    """A value does not fit its type hint, has no JSON form, or would not arrive as it was sent."""
+
+
+class Unknown:
+    """The hint of a receiver whose own hints the sender cannot see, as in a call by name."""
 
 
 class Codec:
@@ -29,67 +46,224 @@ class Codec:
 
     def __init__(self, hint: Any) -> None:
         self._raw = hint is Payload
-        self._scalar = hint if hint is int or hint is bool or hint is str else None
+        self._unknown = self._raw or hint is Unknown
         self._name = hint.__name__ if isinstance(hint, type) else str(hint)
+        if self._unknown:
+            hint = Any
+        elif hint is None:
+            hint = NoneType
+        self._scalars = frozenset(kind for kind in _SCALARS if hint is kind or hint is Any)
         try:
             # Behind a NewType, dataclasses and typed dicts take this configuration too.
-            adapter = TypeAdapter[Any](Any if self._raw else typing.cast(Any, NewType)("Value", hint), config=_CONFIG)
+            adapter = TypeAdapter[Any](typing.cast(Any, NewType)("Value", hint), config=_CONFIG)
         except PydanticUserError as error:
             raise PayloadError(f"{self._name} cannot be sent as JSON: {error.message}") from None
         self._serializer = adapter.serializer
         self._validator = adapter.validator
+        self.complete = adapter.pydantic_complete
+        schemas = list(_schemas_in(adapter.core_schema))
+        self._plain = self.complete and all(schema["type"] in _PLAIN_SCHEMAS for schema in schemas)
+        self._any_sequence = any(
+            schema["type"] == "generator" or schema.get("cls_repr") == "Sequence" for schema in schemas
+        )
 
-    def encode(self, value: object, into: Payload) -> None:
-        if value is None:
-            into.CopyFrom(_NULL)
-        elif isinstance(value, bytes):
-            into.CopyFrom(_BYTES)
-            into.data = value
-        elif isinstance(value, Payload):
+    def encode(self, value: object, into: Payload, what: str = "The value") -> None:
+        """Reads the payload back, and raises PayloadError unless that gives the value."""
+        if type(value) in self._scalars and self._write_scalar(value, into):
+            return
+        if isinstance(value, Payload):
             into.CopyFrom(value)
-        else:
-            into.CopyFrom(_JSON)
-            try:
-                # For a scalar, the options cost ten times what the rest does.
-                options = {} if type(value) is self._scalar else _SERIALIZING
-                into.data = self._serializer.to_json(value, **options)
-            except PydanticSerializationError:
-                into.data = self._coerced(value)
+            return
+        run = sending_run()
+        try:
+            written = self._write(value, into, what)
+            if run is None or checks_values(run):
+                run_check(run, self._check, value, written, into, what)
+        except PayloadError:
+            record_refusal(run)
+            raise
 
     def decode(self, payload: Payload) -> Any:
         if self._raw:
             return payload
-        encoding = payload.metadata.get("encoding", b"")
         try:
-            if encoding == b"json/plain" or encoding == b"json/protobuf":
-                return self._validator.validate_json(payload.data)
-            if encoding == b"binary/null":
-                return self._validator.validate_python(None)
-            if encoding == b"binary/plain":
-                return self._validator.validate_python(payload.data)
+            return self._read(payload)
         except ValidationError as error:
-            raise self._misfit(error) from None
-        raise PayloadError(f"Cannot read a payload whose encoding is {encoding!r:.60}.")
+            raise self._misfit(error, "The value") from None
 
     def decode_first(self, payloads: Payloads) -> Any:
         """A result. Other languages' SDKs send no payload for none."""
         held = payloads.payloads
         return self.decode(held[0] if held else _NULL)
 
-    def _coerced(self, value: object) -> bytes:
-        try:
-            return self._serializer.to_json(self._validator.validate_python(value), **_SERIALIZING)
-        except ValidationError as error:
-            raise self._misfit(error) from None
-        except PydanticSerializationError as error:
-            raise PayloadError(f"A {type(value).__name__} cannot be sent as JSON: {error}") from None
+    def _read(self, payload: Payload) -> Any:
+        encoding = payload.metadata.get("encoding", b"")
+        if encoding == b"json/plain" or encoding == b"json/protobuf":
+            return self._validator.validate_json(payload.data)
+        if encoding == b"binary/null":
+            return self._validator.validate_python(None)
+        if encoding == b"binary/plain":
+            return self._validator.validate_python(payload.data)
+        raise PayloadError(f"Cannot read a payload whose encoding is {encoding!r:.60}.")
 
-    def _misfit(self, error: ValidationError) -> PayloadError:
-        problems = (
-            ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
-            for problem in error.errors()[:5]
-        )
-        return PayloadError(f"The value is not a valid {self._name}: {'; '.join(problems)}")
+    def _write_scalar(self, value: object, into: Payload) -> bool:
+        """The fast path: the serializer's options and the check would cost ten times what the rest does."""
+        if value is None or type(value) is bytes:
+            self._write(value, into, "")
+            return True
+        try:
+            data = self._serializer.to_json(value)
+        except PydanticSerializationError:
+            return False
+        into.CopyFrom(_JSON)
+        into.data = data
+        return len(data) <= _MAX_INTEGER_DIGITS or type(value) is str
+
+    def _write(self, value: object, into: Payload, what: str) -> object:
+        """Returns what it wrote: the value, or the value converted to the hinted type."""
+        if value is None:
+            into.CopyFrom(_NULL)
+        elif isinstance(value, bytes):
+            into.CopyFrom(_BYTES)
+            into.data = value
+        else:
+            into.CopyFrom(_JSON)
+            try:
+                into.data = self._to_json(value)
+            except PydanticSerializationError:
+                return self._write_converted(value, into, what)
+        return value
+
+    def _write_converted(self, value: object, into: Payload, what: str) -> object:
+        try:
+            converted = self._validator.validate_python(value)
+            into.data = self._to_json(converted)
+        except ValidationError as error:
+            raise self._misfit(error, what) from None
+        except PydanticSerializationError as error:
+            raise PayloadError(f"{what} cannot be sent as JSON: {_without_json_form(value) or error}") from None
+        return converted
+
+    def _to_json(self, value: object) -> bytes:
+        return self._serializer.to_json(value, **_SERIALIZING)
+
+    def _to_json_with_infinities(self, value: object) -> bytes:
+        """A model writes infinity and NaN as null. As strings they are valid JSON, and a float field reads them."""
+        plain = self._serializer.to_python(value, mode="json", **_SERIALIZING)
+        return pydantic_core.to_json(plain, inf_nan_mode="strings")
+
+    def _check(self, given: object, written: object, payload: Payload, what: str) -> None:
+        try:
+            problem = self._problem_in_any_form(given, payload)
+            if problem and written is not given:
+                # It was converted to the hinted type, so that is what must arrive.
+                problem = lost_in_conversion(given, written) or self._problem_in_any_form(written, payload)
+        except Exception as error:
+            # pydantic passes on whatever a validator raises, but for ValueError.
+            raise PayloadError(f"{what} cannot be read back: {type(error).__name__}: {error}") from error
+        if isinstance(problem, ValidationError):
+            raise self._misfit(problem, what)
+        if problem:
+            raise PayloadError(f"{what} cannot be sent: {problem}")
+
+    def _problem_in_any_form(self, value: object, payload: Payload) -> Problem | ValidationError | None:
+        """Rewrites the payload if only the value's other JSON form arrives."""
+        problem = self._problem(value, payload, Codec._to_json)
+        if problem is None or (b"null" not in payload.data and not isinstance(value, bytes)):
+            return problem
+        try:
+            other = Payload(metadata=_JSON.metadata, data=self._to_json_with_infinities(value))
+        except PydanticSerializationError:
+            return problem
+        problem = self._problem(value, other, Codec._to_json_with_infinities)
+        if problem is None:
+            payload.CopyFrom(other)
+        return problem
+
+    def _problem(self, value: object, payload: Payload, to_json: "_ToJson") -> Problem | ValidationError | None:
+        try:
+            arrived = self._read(payload)
+        except ValidationError as error:
+            # A masked secret may not even be valid, and that it is a secret is the cause to name.
+            return never_sent_within(value) or error
+        if self._plain and (arrived == value) is True:
+            return None
+        if self._unknown:
+            return _problem_for_unknown_receiver(value, to_json)
+        return difference(value, arrived, self._any_sequence)
+
+    def _misfit(self, error: ValidationError, what: str) -> PayloadError:
+        return PayloadError(f"{what} is not a valid {self._name}: {_summary(error)}")
+
+
+_ToJson = Callable[[Codec, object], bytes]
+
+
+def _summary(error: ValidationError) -> str:
+    problems = (
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]])) for problem in error.errors()[:5]
+    )
+    return "; ".join(problems)
+
+
+def _schemas_in(node: object) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict):
+        if isinstance(node.get("type"), str):
+            yield node
+        node = [part for key, part in node.items() if key != "default" or "schema" not in node]
+    if isinstance(node, list | tuple):
+        for part in node:
+            yield from _schemas_in(part)
+
+
+def _problem_for_unknown_receiver(value: object, to_json: _ToJson) -> Problem | None:
+    """Supposes that the receiver has the right hints: each model or dataclass must be readable as its own class."""
+    if is_record(value) and (own := _codec_of_class(type(value))):
+        payload = Payload(metadata=_JSON.metadata, data=to_json(ANY, value))
+        problem = own._problem(value, payload, to_json)
+        return Problem(f"cannot be read back: {_summary(problem)}") if isinstance(problem, ValidationError) else problem
+    if isinstance(value, Mapping) and not all(type(key) is str for key in value):
+        if problem := next(filter(None, map(never_sent, value)), None):
+            return problem
+        if len(pydantic_core.from_json(ANY._to_json(dict.fromkeys(value)))) < len(value):
+            return Problem("has two keys that are the same in JSON.")
+    for step, part in parts(value):
+        if problem := _problem_for_unknown_receiver(part, to_json):
+            return problem.inside(step)
+    return never_sent(value)
+
+
+def _codec_of_class(kind: type) -> Codec | None:
+    """None if the class alone does not say what types its fields have."""
+    if getattr(kind, "__parameters__", ()):
+        return None
+    try:
+        own = codec(kind)
+    except PayloadError:
+        return None
+    return own if own.complete else None
+
+
+def _without_json_form(value: object) -> Problem | None:
+    """The field that cannot be written, which pydantic's error does not name."""
+    path, seen = "", set()
+    while reason := _serialization_error(value):
+        if id(value) in seen:
+            return Problem("contains itself.", path)
+        seen.add(id(value))
+        inner = next((each for each in parts(value) if _serialization_error(each[1])), None)
+        if inner is None or len(seen) > _MAX_PATH_STEPS:
+            return Problem(f"is of type {type(value).__name__}: {reason}", path)
+        path, value = path + inner[0], inner[1]
+    return None
+
+
+def _serialization_error(value: object) -> PydanticSerializationError | None:
+    try:
+        ANY._to_json(value)
+    except PydanticSerializationError as error:
+        return error
+    return None
 
 
 @lru_cache(maxsize=1024)
@@ -107,11 +281,12 @@ def codec(hint: Any) -> Codec:
 
 
 ANY = Codec(Any)
+UNKNOWN = Codec(Unknown)
 
 
-def encode_map(values: Mapping[str, object], into: MessageMap[str, Payload]) -> None:
+def encode_map(values: Mapping[str, object], into: MessageMap[str, Payload], each: Codec = ANY) -> None:
     for name, value in values.items():
-        ANY.encode(value, into[name])
+        each.encode(value, into[name], f"The value of {name}")
 
 
 def decode_map(fields: Mapping[str, Payload]) -> dict[str, Any]:
@@ -119,8 +294,10 @@ def decode_map(fields: Mapping[str, Payload]) -> dict[str, Any]:
 
 
 def encode_all(values: Sequence[object], into: Payloads) -> None:
-    for value in values:
-        ANY.encode(value, into.payloads.add())
+    for number, value in enumerate(values, 1):
+        ANY.encode(value, into.payloads.add(), f"Detail {number}")
+    if is_too_large(into):
+        raise PayloadError(f"The details are {into.ByteSize()} bytes, and may be {PAYLOAD_BYTES // MIB} MiB.")
 
 
 def decode_all(payloads: Payloads) -> list[Any]:
@@ -143,7 +320,7 @@ class Signature:
     def _arguments(self) -> tuple[list[Codec], int, Codec | None]:
         """Codecs for the named arguments, how many of those are required, and the codec for any more."""
         if self._takes is None:
-            return [], 0, ANY
+            return [], 0, UNKNOWN
         return [codec(hint) for hint in self._takes], len(self._takes), None
 
     def check(self) -> None:
@@ -155,8 +332,16 @@ class Signature:
 
     def encode(self, args: Sequence[object], into: Payloads) -> None:
         payloads = into.payloads
-        for each, value in zip(self._codecs(len(args)), args, strict=False):
-            each.encode(value, payloads.add())
+        try:
+            codecs = self._codecs(len(args))
+        except PayloadError:
+            record_refusal(sending_run())
+            raise
+        for index, value in enumerate(args):
+            codecs[index].encode(value, payloads.add(), self._describe(index))
+
+    def _describe(self, index: int) -> str:
+        return f"Argument {index + 1} of {self.name}"
 
     def decode(self, payloads: Payloads) -> list[Any]:
         held = payloads.payloads
@@ -182,6 +367,7 @@ class FunctionSignature(Signature):
         for parameter in self._signature.parameters.values():
             if parameter.kind is parameter.KEYWORD_ONLY or parameter.kind is parameter.VAR_KEYWORD:
                 raise TypeError(f"{name} cannot take `{parameter.name}` by keyword only: arguments travel by position.")
+        self._descriptions = [f"The argument `{parameter}` of {name}" for parameter in self._signature.parameters]
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
@@ -203,7 +389,12 @@ class FunctionSignature(Signature):
                 rest = each
         return named, required, rest
 
+    def _describe(self, index: int) -> str:
+        return self._descriptions[index] if index < len(self._descriptions) else super()._describe(index)
+
     def positional(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         bound = self._signature.bind(*args, **kwargs)
+        # Defaults fill only the gaps before the last argument that was given. The receiver has the rest.
+        last = next(reversed(bound.arguments))
         bound.apply_defaults()
-        return bound.args
+        return bound.args[: list(bound.arguments).index(last) + 1]

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import inspect
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
@@ -10,13 +9,16 @@ from temporalio.api.command.v1 import Command
 from temporalio.api.enums.v1 import VersioningBehavior
 
 from perdure.activities import in_direct_call
-from perdure.options import ChildOptions, Versioning, child_command, choose
+from perdure.functions import is_async
+from perdure.options import ChildOptions, Versioning, child_command, choose, one_or_many
 from perdure.payloads import Codec, FunctionSignature, Signature
 from perdure.replay.commands import CANCEL_RUN
 from perdure.replay.run import Latch, Run, Step, current, running
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+
+_FailsOn = Sequence[type[Exception]] | type[Exception]
 
 VERSIONING = {
     "pinned": VersioningBehavior.VERSIONING_BEHAVIOR_PINNED,
@@ -163,7 +165,7 @@ class _Decorator(Protocol):
 def workflow(function: Callable[Params, Coroutine[Any, Any, Result]], /) -> Workflow[Params, Result]: ...
 @overload
 def workflow(
-    *, name: str | None = None, versioning: Versioning | None = None, fails_on: Sequence[type[Exception]] = ()
+    *, name: str | None = None, versioning: Versioning | None = None, fails_on: _FailsOn = ()
 ) -> _Decorator: ...
 def workflow(
     function: Callable[..., Any] | None = None,
@@ -171,17 +173,21 @@ def workflow(
     *,
     name: str | None = None,
     versioning: Versioning | None = None,
-    fails_on: Sequence[type[Exception]] = (),
+    fails_on: _FailsOn = (),
 ) -> Any:
     """Makes an async function a workflow. `fails_on` names exceptions that should end a run rather than stall it."""
     if versioning:
         choose("versioning", versioning, VERSIONING)
+    failing = one_or_many(fails_on)
+    for kind in failing:
+        if not isinstance(kind, type) or not issubclass(kind, BaseException):
+            raise TypeError(f"fails_on takes exception classes, and {kind!r} is not one.")
 
     def decorate(function: Callable[..., Any]) -> Any:
-        if not inspect.iscoroutinefunction(function):
+        if not is_async(function):
             raise TypeError(f"The workflow {function.__name__} must be an `async def`.")
         signature = FunctionSignature(name or function.__name__, function)
-        made: Workflow[..., Any] = Workflow(signature, function, {}, versioning, fails_on)
+        made: Workflow[..., Any] = Workflow(signature, function, {}, versioning, failing)
         return functools.update_wrapper(made, function, updated=())
 
     return decorate(function) if function else decorate

@@ -206,7 +206,8 @@ def _apply(options: StartOptions, request: Start) -> None:
         request.workflow_id_conflict_policy = choose("if_running", options["if_running"], _IF_RUNNING)
     if isinstance(request, api.SignalWithStartWorkflowExecutionRequest):
         refuse_signal_from_activity()
-        declared, value = options["signal"]
+        given = options["signal"]
+        declared, value = (given, None) if isinstance(given, str | Signal) else given
         signal = Signal.coerce(declared, value)
         request.signal_name = signal.name
         signal.encode(value, request.signal_input)

@@ -19,6 +19,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from temporalio.api.common.v1 import Header
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
+from perdure.failures import text_of
 from perdure.payloads import ANY, PayloadError
 from perdure.replay.run import Run, Step
 from perdure_protocol import calls
@@ -117,8 +118,10 @@ def spans_if_provided() -> Spans | None:
 
 def _end(span: Span, error: BaseException | None) -> None:
     if error is not None:
-        span.record_exception(error)
-        span.set_status(StatusCode.ERROR, f"{type(error).__name__}: {error}")
+        # It calls the error's __str__, and a broken one must not keep the failure from being reported.
+        with contextlib.suppress(Exception):
+            span.record_exception(error)
+        span.set_status(StatusCode.ERROR, f"{type(error).__name__}: {text_of(error)}")
     span.end()
 
 

@@ -6,11 +6,12 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from temporalio.api.common.v1 import RetryPolicy
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 
 from perdure.activities import Activity
-from perdure.failures import ApplicationError, write_failure
+from perdure.failures import ApplicationError, text_of, write_failure
 from perdure.worker.attempt import Attempt
 from perdure.worker.duty import Duty
 from perdure.worker.heartbeats import Heartbeats
@@ -127,7 +128,10 @@ class ActivityTasks:
         task, reason = attempt.task, attempt.stop_reason
         if reason in ("lost", "timed_out"):
             return
+        policy: RetryPolicy | None = task.retry_policy
         if isinstance(error, asyncio.CancelledError):
+            # What is reported in its place is not the activity's own error, so no class in the policy covers it.
+            policy = None
             if reason == "cancelled":
                 request = api.RespondActivityTaskCanceledRequest(task_token=task.task_token)
                 await self._duty.report(calls.CONFIRM_ACTIVITY_CANCELED, self._duty.stamped(request))
@@ -141,17 +145,21 @@ class ActivityTasks:
         expected = isinstance(error, ApplicationError)
         log.warning(
             "Attempt %d of the activity %s, in %s, failed: %s",
-            *(attempt.attempt, attempt.name, attempt.workflow_id, error),
+            *(attempt.attempt, attempt.name, attempt.workflow_id, text_of(error)),
             exc_info=None if expected else error,
             extra=about(attempt.workflow_id, attempt.run_id, activity=attempt.name, attempt=attempt.attempt),
         )
-        await self._fail(task, error, attempt)
+        await self._fail(task, error, attempt, policy)
 
     async def _fail(
-        self, task: api.PollActivityTaskQueueResponse, error: BaseException, attempt: Attempt | None = None
+        self,
+        task: api.PollActivityTaskQueueResponse,
+        error: BaseException,
+        attempt: Attempt | None = None,
+        policy: RetryPolicy | None = None,
     ) -> None:
         request = self._duty.stamped(api.RespondActivityTaskFailedRequest(task_token=task.task_token))
-        write_failure(error, request.failure)
+        write_failure(error, request.failure, policy)
         if request.failure.WhichOneof("failure_info") != "application_failure_info":
             # The server takes no other kind, and an activity that uses a client can raise any.
             request.failure.application_failure_info.type = type(error).__name__

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import inspect
 import logging
 from typing import Any
 
@@ -11,7 +12,7 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
 from perdure.activities import Activity
 from perdure.attempts import ActivityInfo, SignalFromActivity, current_attempt
-from perdure.failures import ApplicationError, invalid_input
+from perdure.failures import ApplicationError, invalid_input, text_of
 from perdure.payloads import PayloadError
 
 log = logging.getLogger("perdure.worker")
@@ -51,16 +52,15 @@ class Attempt(ActivityInfo):
             args = signature.decode(self.task.input)
         except PayloadError as error:
             return invalid_input(error)
+        except Exception as error:
+            # A validator of one of its arguments has a bug.
+            return error
         self._runner = runner = asyncio.current_task()
         token = current_attempt.set(self)
         try:
             if self.stop_reason:
                 raise asyncio.CancelledError
-            if self._threaded:
-                context = contextvars.copy_context()
-                value = await asyncio.get_running_loop().run_in_executor(threads, context.run, _call, function, args)
-            else:
-                value = await function(*args)
+            value = await (self._run_on_a_thread(threads, function, args) if self._threaded else function(*args))
         except SignalFromActivity as error:
             return ApplicationError(str(error), type=type(error).__name__, non_retryable=True).with_traceback(
                 error.__traceback__
@@ -75,12 +75,23 @@ class Attempt(ActivityInfo):
             while runner and runner.cancelling():
                 runner.uncancel()
         try:
-            signature.result.encode(value, result.payloads.add())
-        except PayloadError as error:
+            signature.result.encode(value, result.payloads.add(), "It")
+        except Exception as error:
             return ApplicationError(
-                f"{self.name} returned a wrong result. {error}", type="InvalidResult", non_retryable=True
+                f"{self.name} returned a wrong result. {text_of(error)}", type="InvalidResult", non_retryable=True
             )
         return None
+
+    async def _run_on_a_thread(self, threads: concurrent.futures.Executor, function: Any, args: list[Any]) -> Any:
+        """A plain decorator around an `async def` may block, so it runs on a thread. Its coroutine runs on the loop."""
+        context = contextvars.copy_context()
+        value = await asyncio.get_running_loop().run_in_executor(threads, context.run, _call, function, args)
+        if not inspect.isawaitable(value):
+            return value
+        self._threaded = False
+        if self.stop_reason and self._runner:
+            self._runner.cancel()
+        return await value
 
 
 def _call(function: Any, args: list[Any]) -> Any:
