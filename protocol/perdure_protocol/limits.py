@@ -14,6 +14,11 @@ CALLS_PER_STREAM = 50_000
 WAITING_STARTS = 1000
 BUFFERED_EVENTS = 10_000
 
+# How long a workflow id remembers a request, and so how long a client may retry one whose outcome it does not know.
+# The difference allows for clocks that disagree and for a retry that is slow to arrive.
+REQUEST_ID_SECONDS = 300
+RETRY_SECONDS = 240
+
 # Lets a payload of exactly the limit through with its metadata.
 PAYLOAD_FRAMING_BYTES = 1024
 # Of a failure's causes. Protobuf refuses to read a message that is nested a hundred deep.

@@ -5,6 +5,7 @@ from perdure.attempts import ActivityInfo, SignalFromActivity, activity_info, he
 from perdure.catalog import LoadError, load
 from perdure.client.blocking import block_on
 from perdure.client.client import Client
+from perdure.client.connection import OutcomeUnknown
 from perdure.client.handle import Handle
 from perdure.client.selection import Selection, Tally
 from perdure.client.status import Description, RunSummary
@@ -68,6 +69,7 @@ __all__ = [
     "LoadError",
     "NondeterminismError",
     "NotFound",
+    "OutcomeUnknown",
     "PayloadError",
     "PermissionDenied",
     "Query",

@@ -6,8 +6,8 @@ from temporalio.api.enums.v1 import ContinueAsNewInitiator, EventType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.api import starts
 from perdure_controller.api.context import Context
+from perdure_controller.host.deduplication import earlier_start
 from perdure_controller.host.events import held_from
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Confirmed
@@ -31,7 +31,7 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
     for _ in range(_TRIES):
         chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
         workflow, current = await runs.open(namespace, target.workflow_id)
-        if run_id := starts.earlier_start(workflow, request.request_id):
+        if run_id := earlier_start(workflow, request.request_id):
             await runs.confirm(workflow)
             return api.ResetWorkflowExecutionResponse(run_id=run_id)
         base = chain[0]

@@ -11,6 +11,8 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import Context
 from perdure_controller.cron import next_cron_time
+from perdure_controller.host import deduplication
+from perdure_controller.host.deduplication import earlier_start as earlier_start
 from perdure_controller.host.residents import Resident, Workflow
 from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import (
@@ -18,6 +20,7 @@ from perdure_controller.machine import (
     crossing,
     describing,
     places,
+    receipts,
     signals,
     starting,
     transfer,
@@ -29,6 +32,7 @@ from perdure_protocol import search_attributes
 from perdure_protocol.errors import AlreadyExists, InvalidArgument, PermissionDenied
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
 from perdure_protocol.protos import recast
+from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_start
 from perdure_protocol.versions import version_name
 
@@ -89,6 +93,9 @@ async def start_child(context: Context, request: StartChildRequest) -> api.Start
     pinned = version_name(request.pinned_version)
     if not context.deployments.polls(child.namespace, child.task_queue.name, transfer.WORKFLOW, pinned):
         request.ClearField("pinned_version")
+    await context.runs.recall(child.namespace, child.workflow_id, child.request_id)
+    if keyed := parse_keyed_id(child.request_id):
+        child.request_id = keyed.key
     return await _start(context, child, request)
 
 
@@ -120,7 +127,7 @@ async def signal_with_start(
             )
         try:
             async with Confirmed(runs, workflow):
-                if current and signals.has_seen(current.run, request.request_id):
+                if current and receipts.has_seen(current.run, request.request_id):
                     begun = Begun(current, started=False)
                 else:
                     begun = begin(context, workflow, current, asked, deliver)
@@ -146,14 +153,6 @@ async def prepare(context: Context, request: api.StartWorkflowExecutionRequest) 
         search_attributes.stamp(request.search_attributes, namespace.search_attributes)
 
 
-def earlier_start(workflow: Workflow, request_id: str) -> str:
-    """The run that this request has started already, if it is a repeat."""
-    for start in workflow.head.starts[:] if workflow.head else ():
-        if start.request_id == request_id:
-            return start.run_id
-    return ""
-
-
 def begin(
     context: Context,
     workflow: Workflow,
@@ -165,18 +164,18 @@ def begin(
     """Applies the id policies. A new run takes its first steps in the same transition; the caller commits."""
     runs = context.runs
     try:
-        if child and workflow.head and request.request_id in workflow.head.refused:
+        if child and deduplication.was_refused(workflow, request.request_id):
             raise AlreadyExists(f"The workflow id {workflow.id} was taken when this child was first asked for.")
         admission = starting.admit(current.run if current else None, request)
     except AlreadyExists:
         if child:
-            runs.remember_refusal(workflow, request.request_id)
+            deduplication.remember_refusal(workflow, request.request_id, runs.clock.now())
         raise
     if current and admission is Admission.USE_EXISTING:
         if request.on_conflict_options.attach_request_id:
             attached = WorkflowExecutionOptionsUpdatedEventAttributes(attached_request_id=request.request_id)
             runs.apply(current, lambda run: signals.update_options(run, attached))
-            runs.remember_start(workflow, request.request_id, current.run.run_id)
+            deduplication.remember_start(workflow, request.request_id, current.run.run_id, current.run.now)
         return Begun(current, started=False)
     context.check_space(workflow.namespace, workflow.id, child.parent.root.workflow_id if child else "")
     run = starting.start(request, context.new_run_id(), runs.clock.now(), child)

@@ -17,6 +17,7 @@ async def signal(context: Context, request: api.SignalWorkflowExecutionRequest) 
     check_name("signal_name", request.signal_name)
     check_fields(request)
     target = request.workflow_execution
+    await context.runs.recall(request.namespace, target.workflow_id, request.request_id)
     await context.runs.update(
         request.namespace, target.workflow_id, target.run_id, lambda run: signals.signal(run, request)
     )
@@ -118,6 +119,7 @@ async def deliver(context: Context, request: roles.DeliverRequest) -> roles.Deli
             closing.terminate(run, request.terminate)
 
     run_id, chain = ("", target.run_id) if request.child_only else (target.run_id, "")
+    await context.runs.recall(request.namespace, target.workflow_id, request.signal.request_id)
     try:
         await context.runs.update(request.namespace, target.workflow_id, run_id, receive, chain)
     except NotFound:

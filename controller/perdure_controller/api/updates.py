@@ -13,14 +13,23 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import starts
 from perdure_controller.api.context import Context
+from perdure_controller.host.deduplication import earlier_start
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Confirmed
-from perdure_controller.machine import updates, workflow_tasks
+from perdure_controller.machine import receipts, updates, workflow_tasks
 from perdure_controller.machine.applying import successor_id
 from perdure_controller.machine.state import AdmittedUpdate, Run
 from perdure_controller.storage.layout import RunName
 from perdure_protocol.endpoint import patience
-from perdure_protocol.errors import RETRYABLE, Aborted, CallError, InvalidArgument, NotFound, Unavailable
+from perdure_protocol.errors import (
+    RETRYABLE,
+    Aborted,
+    CallError,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    Unavailable,
+)
 from perdure_protocol.protos import recast
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name
 
@@ -36,6 +45,8 @@ async def update(context: Context, request: api.UpdateWorkflowExecutionRequest) 
     wanted = _prepare(context, request)
     runs, target = context.runs, request.workflow_execution
     resident = await runs.find(request.namespace, target.workflow_id, target.run_id, request.first_execution_run_id)
+    if not target.run_id and (earlier := _accepted_earlier(resident.run, request.request.meta.update_id)):
+        resident = await _find_acceptor(context, resident, earlier)
     admitted = await runs.commit(resident, lambda run: updates.admit(run, request.request))
     return await _await_stage(context, resident.name, request.request.meta.update_id, admitted, wanted)
 
@@ -83,10 +94,13 @@ async def _start_and_update(
     """None if it found a run open, which then closed without the update."""
     runs, id = context.runs, asked.request.meta.update_id
     workflow, current = await runs.open(start.namespace, start.workflow_id)
+    if current and (earlier := _accepted_earlier(current.run, id, earlier_start(workflow, start.request_id))):
+        current = await _find_acceptor(context, current, earlier)
+        workflow = current.workflow
     async with Confirmed(runs, workflow):
         with _blaming(_START):
-            repeated = starts.earlier_start(workflow, start.request_id)
-            if current and (repeated or _attaches(current.run, id)):
+            repeated = earlier_start(workflow, start.request_id)
+            if current and (repeated or earlier or _attaches(current.run, id)):
                 begun = starts.Begun(current, started=repeated == current.run.run_id)
             else:
                 begun = starts.begin(context, workflow, current, start, workflow_tasks.wake)
@@ -103,6 +117,20 @@ async def _start_and_update(
             return None
     response.responses.add(update_workflow=reached)
     return response
+
+
+def _accepted_earlier(current: Run, id: str, first_run_id: str = "") -> str:
+    """The earlier run that accepted this update, in the current run's chain or in that of `first_run_id`."""
+    found = current.receipts.get(receipts.of_update(id)) if id not in current.updates else None
+    chains = (current.options.first_execution_run_id, first_run_id)
+    return found.run_id if found and found.first_run_id in chains else ""
+
+
+async def _find_acceptor(context: Context, current: Resident, run_id: str) -> Resident:
+    try:
+        return await context.runs.find(current.run.namespace, current.run.workflow_id, run_id)
+    except NotFound:
+        raise FailedPrecondition(f"The update was accepted by run {run_id}, which has since been removed.") from None
 
 
 def _attaches(run: Run, id: str) -> bool:

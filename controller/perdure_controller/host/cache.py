@@ -9,13 +9,15 @@ from typing import Any
 
 from perdure_cluster.store import Range
 from perdure_cluster.tenure import ShardTenure
-from perdure_controller.host import sealing
+from perdure_controller.host import deduplication, sealing
 from perdure_controller.host.known_ids import KnownIds
 from perdure_controller.host.residents import Recent, Resident, Workflow
+from perdure_controller.machine import receipts
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.loading import RunReader
 from perdure_protocol.background import Background
+from perdure_protocol.clock import Clock
 from perdure_protocol.errors import Moved, Unavailable, from_status
 from perdure_protocol.logs import about
 from perdure_protocol.names import shard_of
@@ -27,13 +29,14 @@ log = logging.getLogger(__name__)
 class Cache:
     """Its coroutines do not suspend after their last check, so what they return is current when the caller has it."""
 
-    def __init__(self, tenure: ShardTenure, store: RunReader, background: Background) -> None:
+    def __init__(self, tenure: ShardTenure, store: RunReader, clock: Clock, background: Background) -> None:
         # Least recently used first.
         self.residents: OrderedDict[Resident, None] = OrderedDict()
         self.on_loaded: list[Callable[[Resident], None]] = []
         self.known_ids = KnownIds(store.reader)
         self._tenure = tenure
         self._store = store
+        self._clock = clock
         self._background = background
         self._loop = asyncio.get_running_loop()
         self._workflows: dict[tuple[str, str], Workflow] = {}
@@ -74,6 +77,7 @@ class Cache:
 
     def add(self, workflow: Workflow, run: Run) -> Resident:
         keys = RunKeys(workflow.keys, run.run_id)
+        run.receipts = workflow.receipts.by_digest
         resident = workflow.runs[run.run_id] = Resident(workflow, run, keys, self._store.chain(keys))
         self.residents[resident] = None
         self.touch(resident)
@@ -131,6 +135,9 @@ class Cache:
         workflow.users += 1
         try:
             (page,) = await self._store.reader.read(Range(workflow.keys.head))
+            head = Head.FromString(page.items[0].value) if page.items else Head()
+            since = self._clock.now() - receipts.WINDOW
+            recent = [each async for each in deduplication.read_receipts(self._store.reader, workflow, head, since)]
         except BaseException:
             workflow.users -= 1
             self.tidy(workflow)
@@ -139,7 +146,9 @@ class Cache:
         if not page.items and not workflow.dropped:
             self.known_ids.learn(workflow.shard)
         if workflow.head is None:
-            workflow.head = Head.FromString(page.items[0].value) if page.items else Head()
+            workflow.head = head
+            for time, each in recent:
+                workflow.receipts.remember(each, time)
 
     async def _load(self, workflow: Workflow, run_id: str) -> bool:
         if run_id not in workflow.loads:

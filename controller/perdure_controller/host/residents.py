@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure_cluster.store import Write
+from perdure_controller.machine.receipts import ReceiptCache
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.signing import Chain, Damaged
@@ -33,6 +34,7 @@ class Workflow:
     # None until it has been read.
     head: Head | None = None
     head_changed: bool = False
+    receipts: ReceiptCache = field(default_factory=ReceiptCache)
     runs: dict[str, "Resident"] = field(default_factory=dict)
     loads: dict[str, "asyncio.Task[bool | Unavailable]"] = field(default_factory=dict)
     # The runs that the next commit will write, and the callers who wait for it.

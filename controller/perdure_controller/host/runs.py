@@ -9,12 +9,13 @@ from temporalio.api.errordetails.v1 import NotFoundFailure
 from perdure_cluster.policies import Policies
 from perdure_cluster.store import Write
 from perdure_cluster.tenure import ShardTenure
-from perdure_controller.host import sealing
+from perdure_controller.host import deduplication, sealing
 from perdure_controller.host.cache import Cache
 from perdure_controller.host.committer import Committer, Sealed
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.residents import Condition, Resident, Workflow
-from perdure_controller.machine import deadlines
+from perdure_controller.machine import deadlines, receipts
+from perdure_controller.machine.applying import digest
 from perdure_controller.machine.signals import Busy
 from perdure_controller.machine.state import Effects, Run
 from perdure_controller.storage.loading import RunReader
@@ -24,11 +25,11 @@ from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import patience
 from perdure_protocol.errors import CallError, NotFound, ResourceExhausted, Unavailable
 from perdure_protocol.proto.records_pb2 import Head
+from perdure_protocol.request_ids import parse_keyed_id
 
 Result = TypeVar("Result")
 Observer = Callable[[Resident], None]
 
-_REMEMBERED_STARTS = 16
 _BUSY_SECONDS = 15
 # Keeps one workflow's share of a transaction within its limits.
 _MOST_RUNS_PER_COMMIT = 4
@@ -44,7 +45,7 @@ class Runs:
         clock: Clock,
         background: Background,
     ) -> None:
-        self.cache = Cache(tenure, store, background)
+        self.cache = Cache(tenure, store, clock, background)
         self.clock = clock
         self.before_transition: list[Observer] = []
         # Called after each transition, before it is durable: for hints only.
@@ -58,7 +59,7 @@ class Runs:
             tenure,
             store.archive,
             background,
-            lambda workflow, writes: sealing.seal(workflow, writes, placement),
+            lambda workflow, writes: sealing.seal(workflow, writes, placement, clock.now()),
             self._published,
             self._drop,
         )
@@ -135,26 +136,31 @@ class Runs:
 
     def adopt(self, workflow: Workflow, run: Run, request_id: str = "") -> Resident:
         """Makes a new run the workflow's current one."""
+        if workflow.head and (replaced := workflow.runs.get(workflow.head.run_id)):
+            deduplication.remember_requests(workflow, replaced.run, run.now)
         # A new message, since one that is changed for ever never frees its memory.
         workflow.head = Head.FromString(workflow.head.SerializeToString() if workflow.head else b"")
         workflow.head.run_id = run.run_id
         workflow.head_changed = True
-        self.remember_start(workflow, request_id, run.run_id)
+        deduplication.remember_start(workflow, request_id, run.run_id, run.now)
         resident = self.cache.add(workflow, run)
         self._absorb(resident)
         return resident
 
-    def remember_start(self, workflow: Workflow, request_id: str, run_id: str) -> None:
-        if request_id and workflow.head is not None:
-            workflow.head.starts.add(request_id=request_id, run_id=run_id)
-            del workflow.head.starts[:-_REMEMBERED_STARTS]
-            workflow.head_changed = True
-
-    def remember_refusal(self, workflow: Workflow, request_id: str) -> None:
-        if workflow.head is not None and request_id not in workflow.head.refused:
-            workflow.head.refused.append(request_id)
-            del workflow.head.refused[:-_REMEMBERED_STARTS]
-            workflow.head_changed = True
+    async def recall(self, namespace: str, workflow_id: str, request_id: str) -> None:
+        """Reads the receipts of a request that was first sent too long ago for them to be in memory."""
+        keyed, now = parse_keyed_id(request_id), self.clock.now()
+        margin = receipts.WINDOW // 2
+        if keyed is None or not 0 < keyed.first_sent_at < now - margin:
+            return
+        wanted = {digest(request_id), digest(keyed.key), receipts.of_start(keyed.key)}
+        wanted.add(receipts.of_refused_child(keyed.key))
+        workflow, _ = await self.open(namespace, workflow_id)
+        async with Confirmed(self, workflow):
+            head, since = workflow.head or Head(), keyed.first_sent_at - margin
+            async for _, found in deduplication.read_receipts(self._store.reader, workflow, head, since):
+                if not wanted.isdisjoint(receipts.digests_in(found)):
+                    workflow.receipts.remember(found, now)
 
     def write(self, resident: Resident) -> None:
         if resident.purged or not (resident.archived or resident.fault):
@@ -226,6 +232,9 @@ class Runs:
                 resident.resting = False
                 effects.workflow_task = True
                 effects.activities.update(run.activities)
+            if (run.request_digests or run.updates) and receipts.has_full_batch(run):
+                deduplication.remember_requests(resident.workflow, run, run.now)
+                receipts.mark_exported(run)
             resident.summary_stale |= effects.summary
             if effects.activities:
                 deadlines.arm(run, effects.activities.values())

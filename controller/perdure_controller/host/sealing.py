@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from perdure_cluster.store import Put, prefix_end
+from perdure_controller.host import deduplication
 from perdure_controller.host.placement import Placement
 from perdure_controller.host.residents import Recent, Resident, Workflow
 from perdure_controller.machine import deadlines, describing, places, records, transfer
@@ -35,13 +36,15 @@ _MOST_BACKLOG_ENTRIES = 16
 _MOST_BACKLOG_BYTES = MIB // 4
 
 
-def seal(workflow: Workflow, writes: Writes, placement: Placement) -> Writes:
+def seal(workflow: Workflow, writes: Writes, placement: Placement, now: int) -> Writes:
+    if workflow.receipts.unsaved:
+        deduplication.write_receipts(workflow, writes, now)
     current = workflow.runs.get(workflow.head.run_id) if workflow.head else None
     if current in workflow.changed and (workflow.place_keys or current.run.progress.places):
         _write_places(workflow, () if current.purged else place_keys(current.run), writes)
     for resident in workflow.changed:
         if resident.purged:
-            _purge(resident, writes)
+            _purge(resident, writes, now)
             continue
         index = _index(resident, placement)
         _write_records(resident, writes, index)
@@ -172,11 +175,13 @@ def _write_summary(resident: Resident, writes: Writes) -> None:
     resident.summary_stale = resident.summary_wanted = False
 
 
-def _purge(resident: Resident, writes: Writes) -> None:
+def _purge(resident: Resident, writes: Writes, now: int) -> None:
     workflow, keys = resident.workflow, resident.keys
     resident.erased = True
     writes.delete(keys.prefix, prefix_end(keys.prefix))
     writes.delete(keys.summary)
     _reindex(resident, writes, {})
-    if workflow.head is not None and workflow.head.run_id == resident.run.run_id:
-        workflow.head, workflow.head_changed = Head(), True
+    if workflow.head is not None:
+        deduplication.delete_receipts(workflow, workflow.head, resident.run, writes, now)
+        if workflow.head.run_id == resident.run.run_id:
+            workflow.head, workflow.head_changed = Head(), True

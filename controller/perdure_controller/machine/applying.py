@@ -17,7 +17,10 @@ from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.state import Activity, Child, Run, Timer
 from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
 from perdure_protocol.protos import begins_rerun, nanos, wait_of
+from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.search_attributes import is_removal
+
+DIGEST_BYTES = 12
 
 Applier = Callable[[Run, HistoryEvent], None]
 APPLIERS: dict[int, Applier] = {}
@@ -28,7 +31,7 @@ def attributes_of(event: HistoryEvent) -> Any:
 
 
 def digest(request_id: str) -> bytes:
-    return hashlib.blake2b(request_id.encode(), digest_size=12).digest()
+    return hashlib.blake2b(request_id.encode(), digest_size=DIGEST_BYTES).digest()
 
 
 def successor_id(close: HistoryEvent) -> str:
@@ -148,6 +151,8 @@ def _timer_ended(run: Run, event: HistoryEvent) -> None:
 def _remember_request(run: Run, event: HistoryEvent) -> None:
     if request_id := attributes_of(event).request_id:
         run.request_digests[digest(request_id)] = None
+        if keyed := parse_keyed_id(request_id):
+            run.request_digests[digest(keyed.key)] = None
 
 
 @_on("WORKFLOW_EXECUTION_CANCEL_REQUESTED")

@@ -23,7 +23,8 @@ from perdure_protocol.proto.roles_pb2 import (
     ReportChildClosedRequest,
     StartChildRequest,
 )
-from perdure_protocol.protos import recast
+from perdure_protocol.protos import nanos, recast
+from perdure_protocol.request_ids import keyed_id
 
 Message = StartChildRequest | DeliverRequest | ReportChildClosedRequest | AskAfterChildRequest
 
@@ -50,7 +51,7 @@ def message(run: Run, key: int) -> Message:
         return AskAfterChildRequest(namespace=namespace, workflow_id=id, first_run_id=first_run_id)
     author = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.author_of(event.event_id))
     sender = Parent(namespace=run.namespace, execution=author, initiated_event_id=event.event_id, depth=run.depth)
-    request_id = f"{author.run_id}:{key}"
+    request_id = keyed_id(f"{author.run_id}:{key}", first_sent_at=nanos(event.event_time))
     if key < 0:
         return _close_child(run, sender)
     if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:

@@ -11,7 +11,7 @@ from temporalio.api.history import v1 as events
 from temporalio.api.update.v1 import Request
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import activities, closing, history, outbox, places, starting, workflow_tasks
+from perdure_controller.machine import activities, closing, history, outbox, places, receipts, starting, workflow_tasks
 from perdure_controller.machine.applying import attributes_of, digest
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import InvalidArgument
@@ -84,6 +84,8 @@ def resume(run: Run) -> None:
     """Sets a copied history going again, with its timeouts counted afresh."""
     if run.close is not None:
         raise InvalidArgument("The workflow closed in the same task, so it cannot go on from there.")
+    # The requests in the copied events were accepted by other runs.
+    receipts.mark_exported(run)
     if run.paused:
         history.append(run, events.WorkflowExecutionUnpausedEventAttributes()).worker_may_ignore = True
     for activity in list(run.activities.values()):

@@ -5,7 +5,7 @@ from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import history, workflow_tasks
-from perdure_controller.machine.applying import digest
+from perdure_controller.machine.receipts import has_seen
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits
 from perdure_protocol.errors import FailedPrecondition
@@ -15,10 +15,6 @@ from perdure_protocol.protos import recast
 
 class Busy(Exception):
     """The run cannot take this during its present workflow task. Nothing was changed."""
-
-
-def has_seen(run: Run, request_id: str) -> bool:
-    return bool(request_id) and digest(request_id) in run.request_digests
 
 
 def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: WorkflowExecution | None = None) -> None:

@@ -12,7 +12,7 @@ from temporalio.api.history.v1 import WorkflowExecutionStartedEventAttributes as
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_controller.cron import next_cron_time
-from perdure_controller.machine import history, retries
+from perdure_controller.machine import history, receipts, retries
 from perdure_controller.machine.applying import digest
 from perdure_controller.machine.state import Run
 from perdure_protocol.clock import SECOND
@@ -23,7 +23,9 @@ from perdure_protocol.protos import duration, nanos, recast, set_time, timestamp
 
 _DEFAULT_TASK_TIMEOUT = 10 * SECOND
 _LONGEST_TASK_TIMEOUT = 120 * SECOND
-_INHERITED_REQUESTS = 1000
+# A signal with a key has two digests, and a workflow remembers its last 1,000 keys however old they are.
+_INHERITED_REQUESTS = 2000
+_INHERITED_UPDATES = 1000
 
 
 class Admission(Enum):
@@ -113,11 +115,12 @@ def heir(of: Run, run_id: str) -> Run:
     run.request_digests = dict.fromkeys(latest)
     inheritance = run.change().inheritance
     inheritance.request_digests.extend(latest)
-    update_ids = list(of.updates)[-_INHERITED_REQUESTS:]
-    run.earlier_updates = [*of.earlier_updates, *map(digest, update_ids)][-_INHERITED_REQUESTS:]
+    update_ids = list(of.updates)[-_INHERITED_UPDATES:]
+    run.earlier_updates = [*of.earlier_updates, *map(digest, update_ids)][-_INHERITED_UPDATES:]
     inheritance.update_digests.extend(run.earlier_updates)
     run.start_request_id = inheritance.start_request_id = of.start_request_id
     run.depth = inheritance.depth = of.depth
+    receipts.mark_exported(run)
     return run
 
 

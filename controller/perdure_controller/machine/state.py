@@ -1,5 +1,6 @@
 """The state of one run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -15,12 +16,20 @@ from temporalio.api.update.v1 import Outcome, Request
 from perdure_controller.machine.activity_terms import Terms
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import RunLimits
-from perdure_protocol.proto.records_pb2 import ActivityProgress, Progress, Record, UpdateProgress, WorkflowTask
+from perdure_protocol.proto.records_pb2 import (
+    ActivityProgress,
+    Progress,
+    Receipts,
+    Record,
+    UpdateProgress,
+    WorkflowTask,
+)
 from perdure_protocol.protos import timestamp
 from perdure_protocol.storage_limit import storage_limit
 
 _DEFAULT_LIMITS = RunLimits()
 _NEVER = Timestamp()
+_NO_RECEIPTS: Mapping[bytes, Receipts] = {}
 
 
 @dataclass(slots=True)
@@ -124,6 +133,8 @@ class Run:
         self.deadlines: list[tuple[int, int]] = []
         self.now = 0
         self.limits = _DEFAULT_LIMITS
+        # The workflow id's recent requests, by digest. The host keeps them.
+        self.receipts: Mapping[bytes, Receipts] = _NO_RECEIPTS
         self.event_time = _NEVER
 
     @property

@@ -14,6 +14,7 @@ IDS = b"ids/"
 ACTIVE = b"active/"
 DUE = b"due/"
 STAGED = b"staged/"
+RECEIPTS = b"receipts/"
 
 BACKLOG = ROOT + b"backlog/"
 CLOSED = ROOT + b"closed/"
@@ -41,6 +42,16 @@ class WorkflowKeys:
         self.shard = shard_prefix(shard)
         self.path = segment(namespace) + b"/" + _segment(workflow_id)
         self.head = self.shard + IDS + self.path
+
+    @property
+    def receipts_prefix(self) -> bytes:
+        return self.shard + RECEIPTS + self.path + b"/"
+
+    def receipts(self, when: int) -> bytes:
+        return self.receipts_prefix + b"%020d" % max(when, 0)
+
+    def time_of_receipts(self, key: bytes) -> int:
+        return int(key.removeprefix(self.receipts_prefix))
 
 
 class RunKeys:

@@ -142,6 +142,8 @@ class Progress(_message.Message):
     VERSIONING_FIELD_NUMBER: _builtins.int
     PLACES_FIELD_NUMBER: _builtins.int
     AUTHORS_FIELD_NUMBER: _builtins.int
+    EXPORTED_REQUESTS_FIELD_NUMBER: _builtins.int
+    EXPORTED_UPDATES_FIELD_NUMBER: _builtins.int
     transitions: _builtins.int
     time: _builtins.int
     previous_started_event_id: _builtins.int
@@ -154,6 +156,9 @@ class Progress(_message.Message):
     close_attempted: _builtins.bool
     """The workflow tried to close and met new events; signals wait for its next try."""
     reset_run_id: _builtins.str
+    exported_requests: _builtins.int
+    """How many of its request ids, and of its update ids, are among the workflow id's receipts."""
+    exported_updates: _builtins.int
     @_builtins.property
     def purge(self) -> Global___Purge:
         """Present once the run is to be removed."""
@@ -185,10 +190,12 @@ class Progress(_message.Message):
         versioning: _message_pb2_2.WorkflowExecutionVersioningInfo | None = ...,
         places: _abc.Iterable[Global___Place] | None = ...,
         authors: _abc.Iterable[Global___Author] | None = ...,
+        exported_requests: _builtins.int = ...,
+        exported_updates: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "close_attempted", b"close_attempted", "first_task_at", b"first_task_at", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -516,7 +523,10 @@ class Head(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
+    RECEIPTS_AT_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
+    receipts_at: _builtins.int
+    """The time of its latest ReceiptBatch, or 0 if it has none."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Head.Start]: ...
     @_builtins.property
@@ -529,14 +539,65 @@ class Head(_message.Message):
         run_id: _builtins.str = ...,
         starts: _abc.Iterable[Global___Head.Start] | None = ...,
         refused: _abc.Iterable[_builtins.str] | None = ...,
+        receipts_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["refused", b"refused", "run_id", b"run_id", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["receipts_at", b"receipts_at", "refused", b"refused", "run_id", b"run_id", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Head: _TypeAlias = Head  # noqa: Y015
+
+@_typing.final
+class ReceiptBatch(_message.Message):
+    """What one commit adds to a workflow id's receipts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIPTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Receipts]: ...
+    def __init__(
+        self,
+        *,
+        receipts: _abc.Iterable[Global___Receipts] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["receipts", b"receipts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReceiptBatch: _TypeAlias = ReceiptBatch  # noqa: Y015
+
+@_typing.final
+class Receipts(_message.Message):
+    """Requests that one run accepted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    FIRST_RUN_ID_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    first_run_id: _builtins.str
+    digests: _builtins.bytes
+    """Twelve bytes for each request."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        first_run_id: _builtins.str = ...,
+        digests: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "first_run_id", b"first_run_id", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Receipts: _TypeAlias = Receipts  # noqa: Y015
 
 @_typing.final
 class Chunked(_message.Message):

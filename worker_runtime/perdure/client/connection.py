@@ -1,6 +1,7 @@
 """Calls to one namespace, repeated while the server is away."""
 
 import asyncio
+import math
 import os
 import random
 import socket
@@ -10,10 +11,17 @@ from perdure.failures import AlreadyStarted
 from perdure.observing import tracing
 from perdure.replay.loop import USE_AN_ACTIVITY
 from perdure.replay.run import running
+from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
-from perdure_protocol.errors import RETRYABLE, AlreadyExists, DeadlineExceeded
+from perdure_protocol.errors import RETRYABLE, AlreadyExists, CallError, DeadlineExceeded, Moved, Unavailable
+from perdure_protocol.limits import RETRY_SECONDS
 
 _AGAIN = (*RETRYABLE, DeadlineExceeded)
+_LATE_SECONDS = 10
+
+
+class OutcomeUnknown(Unavailable, DeadlineExceeded):
+    """The client gave up on a call that may have taken effect. Look at the workflow before making the call again."""
 
 
 class Connection:
@@ -51,15 +59,32 @@ class Connection:
         clock = asyncio.get_running_loop().time
         ends = None if within == "forever" else clock() + (within or self.patience)
         token = deadline.set(ends)
+        # Set once an attempt may have changed something without the client's hearing of it.
+        in_doubt = False
         try:
             pause = 0.02
             while True:
+                sent_at = clock()
                 try:
                     return await self.endpoint.call(call, request)
-                except _AGAIN:
+                except _AGAIN as error:
+                    if not in_doubt and _may_have_applied(call, request, error):
+                        # After this, the server may have forgotten the request id, and would apply a retry again.
+                        in_doubt, ends = True, min(ends or math.inf, sent_at + RETRY_SECONDS)
+                        deadline.set(ends)
                     if ends is not None and clock() + pause > ends:
+                        if in_doubt:
+                            raise OutcomeUnknown(f"The call may or may not have taken effect. {error}") from error
                         raise
                 await asyncio.sleep(pause)
+                # The process may have been suspended meanwhile.
+                if in_doubt and ends is not None and clock() > ends + _LATE_SECONDS:
+                    raise OutcomeUnknown("The call may or may not have taken effect, and it is too late to retry it.")
                 pause = min(pause * 2, 1)
         finally:
             deadline.reset(token)
+
+
+def _may_have_applied(call: Call[Request, Response], request: Request, error: CallError) -> bool:
+    is_deduplicated = call is calls.UPDATE or bool(getattr(request, "request_id", ""))
+    return is_deduplicated and isinstance(error, Unavailable | DeadlineExceeded) and not isinstance(error, Moved)

@@ -22,6 +22,7 @@ from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, RerunRequest, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.worker_pb2 import WatchRunRequest
 from perdure_protocol.protos import close_event_request
+from perdure_protocol.request_ids import keyed_id
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -82,12 +83,13 @@ class Handle(Generic[Result]):
         """Of signals with the same name and `key`, the workflow gets only the first."""
         refuse_signal_from_activity()
         signal = Signal.coerce(signal, value)
+        call_id = self._connection.new_id()
         request = api.SignalWorkflowExecutionRequest(
             namespace=self._namespace,
             workflow_execution=self._execution,
             signal_name=signal.name,
             identity=self._connection.identity,
-            request_id=self._connection.new_id() if key is None else f"{quote(signal.name, safe='')}/{key}",
+            request_id=call_id if key is None else keyed_id(f"{quote(signal.name, safe='')}/{key}", call_id),
         )
         signal.encode(value, request.input)
         await self._connection.call(calls.SIGNAL, request)

@@ -1,0 +1,117 @@
+"""Receipts: the digests of the requests that a workflow id has accepted, by which a retry is recognised.
+
+A run knows its own requests. Receipts carry that knowledge past the end of the run, however many requests came since.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from perdure_controller.machine.applying import DIGEST_BYTES, digest
+from perdure_controller.machine.state import Run
+from perdure_protocol import limits
+from perdure_protocol.clock import SECOND
+from perdure_protocol.proto.records_pb2 import ReceiptBatch, Receipts
+from perdure_protocol.request_ids import parse_keyed_id
+
+WINDOW = limits.REQUEST_ID_SECONDS * SECOND
+# A run hands its receipts over in batches of this size, so that no commit has to write all of them.
+_BATCH_SIZE = 1000
+
+
+def of_start(request_id: str) -> bytes:
+    return digest(f"\0start\0{request_id}")
+
+
+def of_refused_child(request_id: str) -> bytes:
+    return digest(f"\0refused\0{request_id}")
+
+
+def of_update(update_id: str) -> bytes:
+    return digest(f"\0update\0{update_id}")
+
+
+def has_seen(run: Run, request_id: str) -> bool:
+    """Whether a signal, pause or resume is a duplicate."""
+    if not request_id:
+        return False
+    whole = digest(request_id)
+    if whole in run.request_digests or whole in run.receipts:
+        return True
+    if keyed := parse_keyed_id(request_id):
+        key = digest(keyed.key)
+        return key in run.request_digests or bool(accepted_in_chain(run, key))
+    return False
+
+
+def accepted_in_chain(run: Run, request: bytes) -> str:
+    """The id of the run that accepted the request, if that run goes back to the same start as this one."""
+    found = run.receipts.get(request)
+    return found.run_id if found and found.first_run_id == run.options.first_execution_run_id else ""
+
+
+def has_full_batch(run: Run) -> bool:
+    progress = run.progress
+    exported = progress.exported_requests + progress.exported_updates
+    return len(run.request_digests) + len(run.updates) - exported >= _BATCH_SIZE
+
+
+def export(run: Run) -> Receipts | None:
+    """The receipts that the run has not handed over yet, if there are any."""
+    progress = run.progress
+    digests = [
+        *_newest(reversed(run.request_digests), len(run.request_digests) - progress.exported_requests),
+        *_newest(map(of_update, reversed(run.updates)), len(run.updates) - progress.exported_updates),
+    ]
+    if not digests:
+        return None
+    return Receipts(run_id=run.run_id, first_run_id=run.options.first_execution_run_id, digests=b"".join(digests))
+
+
+def mark_exported(run: Run) -> None:
+    run.progress.exported_requests = len(run.request_digests)
+    run.progress.exported_updates = len(run.updates)
+
+
+def _newest(newest_first: Iterable[bytes], count: int) -> Iterable[bytes]:
+    # A run in format 1 has exported nothing, and all that it has may not fit in a transaction.
+    return itertools.islice(newest_first, min(max(count, 0), limits.HISTORY_EVENTS // 2))
+
+
+def digests_in(receipts: Receipts) -> Iterator[bytes]:
+    packed = receipts.digests
+    return (packed[start : start + DIGEST_BYTES] for start in range(0, len(packed), DIGEST_BYTES))
+
+
+class ReceiptCache:
+    """One workflow id's receipts from the last `WINDOW`, and those that the next commit must store."""
+
+    __slots__ = ("_by_age", "by_digest", "unsaved")
+
+    def __init__(self) -> None:
+        self.by_digest: dict[bytes, Receipts] = {}
+        self.unsaved: list[Receipts] = []
+        self._by_age: deque[tuple[int, Receipts]] | None = None
+
+    def add(self, receipts: Receipts, now: int) -> None:
+        self.unsaved.append(receipts)
+        self.remember(receipts, now)
+
+    def remember(self, receipts: Receipts, time: int) -> None:
+        # Most workflow ids never have a receipt, and an empty deque is large.
+        by_age = self._by_age = self._by_age or deque()
+        while by_age and by_age[0][0] < time - WINDOW:
+            _, expired = by_age.popleft()
+            for each in digests_in(expired):
+                if self.by_digest.get(each) is expired:
+                    del self.by_digest[each]
+        by_age.append((time, receipts))
+        self.by_digest.update(dict.fromkeys(digests_in(receipts), receipts))
+
+    def take_unsaved(self) -> ReceiptBatch:
+        batch, self.unsaved = ReceiptBatch(receipts=self.unsaved), []
+        return batch
+
+    def clear(self) -> None:
+        self.by_digest.clear()
+        self.unsaved, self._by_age = [], None

@@ -1,0 +1,23 @@
+"""Request ids that say more than "this request": the sender's deduplication key, and when it first sent it."""
+
+import re
+from typing import NamedTuple
+
+_SUFFIX = re.compile(r"#(\d{1,19})\.[0-9a-f-]*\Z")
+
+
+class KeyedId(NamedTuple):
+    # Requests with one key are duplicates within one workflow. A later workflow with the same id gets its own.
+    key: str
+    # In nanoseconds since the epoch, from senders that retry without end. Else 0.
+    first_sent_at: int
+
+
+def keyed_id(key: str, call_id: str = "", first_sent_at: int = 0) -> str:
+    """`call_id`, a UUID or hex, tells a retry of one call from another call with the same key."""
+    return f"{key}#{first_sent_at}.{call_id}"
+
+
+def parse_keyed_id(request_id: str) -> KeyedId | None:
+    suffix = _SUFFIX.search(request_id)
+    return KeyedId(request_id[: suffix.start()], int(suffix[1])) if suffix else None
