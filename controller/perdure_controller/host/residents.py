@@ -87,6 +87,8 @@ class Resident:
     # Its latest records with events, in order, so that tasks are built with no read.
     recent: list[Recent] = field(default_factory=list)
     recent_bytes: int = 0
+    # A reader has more pages of its history to come, for which it should not be loaded again.
+    being_paged: bool = False
     alarm: int = 0
     # The outbox entries being sent, by their target, and the event id before which all have been picked up.
     sending: dict[tuple[str, str], list[int]] = field(default_factory=dict)

@@ -140,7 +140,9 @@ def _write_records(resident: Resident, writes: Writes, index: dict[bytes, bytes]
         writes.put_record(keys, events_name(run.next_event_id - 1), body)
     # A snapshot costs as much as the state is large, so the larger the state, the rarer they are.
     overdue = run.version - resident.snapshot_version >= _RECORDS_PER_SNAPSHOT + len(run.activities) + len(run.timers)
-    if parks or overdue or (resident.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and not events):
+    # Without one at its close, every look at a large run would read its whole history. A full store has no room for it.
+    closes = run.close is not None and not run.held
+    if parks or overdue or (resident.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and (closes or not events)):
         name = state_name(run.version)
         snapshot = records.snapshot(run, index if parks else ()).SerializeToString()
         writes.put_record(keys, name, resident.chain.sign(snapshot, is_link=False))

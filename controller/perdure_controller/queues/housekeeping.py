@@ -73,7 +73,7 @@ class Housekeeping:
 
     def _retire(self, resident: Resident) -> None:
         run, workflow = resident.run, resident.workflow
-        if workflow.users:
+        if workflow.users or resident.being_paged:
             self._cache.touch(resident)
             return
         if (resident.fault or resident.archived) and not (workflow.changed or workflow.committing):
