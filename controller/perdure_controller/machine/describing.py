@@ -7,9 +7,10 @@ from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
-from perdure_controller.machine import children, places, starting, transfer, versioning
+from perdure_controller.machine import children, places, transfer, versioning
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.definition.summary import MEMO_KEY
+from perdure_protocol.names import time_in_run_id
 from perdure_protocol.proto.worker_pb2 import AwaitedWorker, RunStatus
 from perdure_protocol.protos import duration, nanos, optional_timestamp, recast, set_time, timestamp, wait_of
 from perdure_protocol.search_attributes import KEYWORD, KEYWORD_LIST, payload_of
@@ -34,7 +35,7 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
     delay = wait_of(options.first_workflow_task_backoff)
     if run.is_copy:
         # A reset or a rerun keeps its source's first event, and began when its own id was made.
-        started, delay = timestamp(starting.time_in_run_id(run.run_id)), 0
+        started, delay = timestamp(time_in_run_id(run.run_id)), 0
     found = info.WorkflowExecutionInfo(
         execution=execution,
         type=options.workflow_type,

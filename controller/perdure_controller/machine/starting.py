@@ -41,10 +41,6 @@ def new_run_id(now: int, unique: str) -> str:
     return f"{millisecond[:8]}-{millisecond[8:]}-7{bits[:3]}-{'89ab'[int(bits[3], 16) % 4]}{bits[4:7]}-{bits[7:19]}"
 
 
-def time_in_run_id(run_id: str) -> int:
-    return int(run_id[:8] + run_id[9:13], 16) * 1_000_000
-
-
 def admit(current: Run | None, request: StartWorkflowExecutionRequest) -> Admission:
     """The conflict policy governs an open run with the same id; the reuse policy, a closed one."""
     if current is None:
