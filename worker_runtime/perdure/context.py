@@ -14,11 +14,12 @@ from temporalio.api.enums.v1 import CommandType
 
 from perdure.attempts import current_attempt
 from perdure.options import RetryPolicy, Seconds, as_timedelta, encode_search_attributes, set_retry
-from perdure.payloads import ANY, decode_map, encode_map
+from perdure.payloads import Signature, decode_map, encode_map
 from perdure.replay.commands import CANCEL_RUN
 from perdure.replay.faults import Stalled
 from perdure.replay.lifetime import ContinueAsNew
 from perdure.replay.run import Latch, Run, current, running
+from perdure.sending import checks_values
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
@@ -191,8 +192,7 @@ def continue_as_new(
     set_retry(attributes, retry)
     if delay:
         attributes.backoff_start_interval.FromTimedelta(as_timedelta(delay))
-    for value in args:
-        ANY.encode(value, attributes.input.payloads.add())
+    _signature_of(workflow, run).encode(args, attributes.input)
     leaving = ContinueAsNew(command)
 
     def close(task: asyncio.Task[Any]) -> None:
@@ -203,6 +203,14 @@ def continue_as_new(
     if task := asyncio.current_task():
         task.add_done_callback(close)
     raise leaving
+
+
+def _signature_of(workflow: "Workflow[..., Any] | str | None", run: Run) -> Signature:
+    if isinstance(workflow, str):
+        return run.signature if workflow == run.signature.name else Signature(workflow)
+    signature = workflow.signature if workflow else run.signature
+    # A history may come from a worker that sent these arguments without their hints.
+    return signature if checks_values(run) else Signature(signature.name)
 
 
 async def cancel_workflow(workflow_id: str) -> None:

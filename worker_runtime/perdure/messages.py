@@ -1,6 +1,5 @@
 """Signals, queries and updates. Each is declared once, with its types, and used by both workflow and client."""
 
-import inspect
 import typing
 from collections.abc import Awaitable, Callable
 from functools import cached_property
@@ -11,7 +10,8 @@ from temporalio.api.common.v1 import Payloads
 
 from perdure.attempts import refuse_signal_from_activity
 from perdure.context import logger
-from perdure.payloads import Codec, FunctionSignature, PayloadError, Signature, codec
+from perdure.functions import is_async
+from perdure.payloads import Codec, FunctionSignature, PayloadError, Signature, Unknown, codec
 from perdure.replay.commands import SIGNAL
 from perdure.replay.run import Latch, Mailbox, UpdateHandler, current
 
@@ -88,12 +88,12 @@ class Signal(_Declared, Generic[Value]):
     def coerce(signal: "Signal[Any] | str", value: object) -> "Signal[Any]":
         if not isinstance(signal, str):
             return signal
-        return Signal[None](signal) if value is None else Signal(signal)
+        return Signal[None](signal) if value is None else Signal[Unknown](signal)
 
     def encode(self, value: Value, into: Payloads) -> None:
         # Handlers in Temporal's SDKs that take no argument refuse a null.
         if value is not None or self._types != (type(None),):
-            self.codec.encode(value, into.payloads.add())
+            self.codec.encode(value, into.payloads.add(), f"The signal {self.name}")
 
     def _read(self, mailbox: Mailbox, most: int) -> list[Value]:
         values: list[Value] = []
@@ -151,6 +151,6 @@ class Update(_Callable, Generic[Params, Result]):
         return function
 
 
-def _require_plain(function: object, what: str) -> None:
-    if inspect.iscoroutinefunction(function):
+def _require_plain(function: Callable[..., Any], what: str) -> None:
+    if is_async(function):
         raise TypeError(f"{what} cannot wait, so it must be a plain `def`.")

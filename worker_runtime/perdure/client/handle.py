@@ -208,6 +208,8 @@ class Handle(Generic[Result]):
             request.step = at
         else:
             request.event_id = at
+        if isinstance(args, str | bytes):
+            raise TypeError("`args` is a list of arguments. For one, write args=[value].")
         if args is not None:
             request.input.SetInParent()
             Signature("rerun").encode(tuple(args), request.input)

@@ -31,6 +31,7 @@ class ContinueAsNew(BaseException):
 
 
 async def main(run: Run, workflow: "Workflow[..., Any]") -> None:
+    run.signature = workflow.signature
     try:
         try:
             args = workflow.signature.decode(run.started.input)
@@ -40,7 +41,7 @@ async def main(run: Run, workflow: "Workflow[..., Any]") -> None:
         result = await workflow.function(*args)
         command = Command(command_type=_COMPLETE)
         workflow.signature.result.encode(
-            result, command.complete_workflow_execution_command_attributes.result.payloads.add()
+            result, command.complete_workflow_execution_command_attributes.result.payloads.add(), "The result"
         )
         run.close_with(command)
     except BaseException as error:
@@ -55,7 +56,7 @@ def _end_with(error: BaseException, run: Run, workflow: "Workflow[..., Any]") ->
         run.close_with(command)
     elif (failure := failure_in(error, run, workflow)) is not None:
         command = Command(command_type=CommandType.COMMAND_TYPE_FAIL_WORKFLOW_EXECUTION)
-        write_failure(failure, command.fail_workflow_execution_command_attributes.failure)
+        write_failure(failure, command.fail_workflow_execution_command_attributes.failure, run.started.retry_policy)
         run.close_with(command)
 
 

@@ -107,6 +107,8 @@ class Run:
         self.started = type(first_event.workflow_execution_started_event_attributes)()
         self.started.CopyFrom(first_event.workflow_execution_started_event_attributes)
         self.task_queue = self.started.task_queue.name
+        # The workflow's own, once its code has begun.
+        self.signature = Signature(self.started.workflow_type.name)
         self.start_time = self.now = nanos(first_event.event_time)
         self.history_length = 0
         self.history_bytes = 0

@@ -115,8 +115,9 @@ class Updates:
             args = run.updates[name].signature.decode(request.input.args)
         except PayloadError as error:
             raise invalid_input(error) from None
-        if validator := run.validators.get(name):
-            validator(*args)
+        if (validator := run.validators.get(name)) and inspect.iscoroutine(unawaited := validator(*args)):
+            unawaited.close()
+            raise TypeError("A validator cannot wait, so it must be a plain `def`.")
 
     async def _handle(self, id: str, request: Request) -> None:
         run = self._run
