@@ -11,13 +11,15 @@ from perdure_controller.schedules.storage import StoredSchedule
 from perdure_protocol.background import Background, persist
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import patience
-from perdure_protocol.errors import CallError
+from perdure_protocol.errors import CallError, ResourceExhausted
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
 from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.storage_limit import is_storage_limit
 
 Result = TypeVar("Result")
 
 _CATCH_UP_SECONDS = 2
+_WAITING_FOR_ROOM = "Its next run waits for room in the store."
 
 
 class Runner:
@@ -68,7 +70,12 @@ class Runner:
 
     async def _start(self, seen: ScheduleRecord) -> None:
         starting = seen.progress.starting
-        answers = await _all(self._runs.start(seen, action) for action in starting)
+        try:
+            answers = await _all(self._runs.start(seen, action) for action in starting)
+        except ResourceExhausted as refusal:
+            if is_storage_limit(refusal):
+                await self._show_wait(refusal)
+            raise
 
         def note(record: ScheduleRecord | None) -> ScheduleRecord | None:
             # It may have been deleted, and even made again, meanwhile.
@@ -76,6 +83,16 @@ class Runner:
                 for action, answer in zip(starting, answers, strict=True):
                     if action in record.progress.starting:
                         actions.record_start(record, action, answer, self._clock.now())
+            return record
+
+        await self.stored.change(note, confirm=False)
+
+    async def _show_wait(self, refusal: CallError) -> None:
+        """The actions stay pending, and the first that starts clears this. It is written once, since room is short."""
+
+        def note(record: ScheduleRecord | None) -> ScheduleRecord | None:
+            if record and not record.progress.info.invalid_schedule_error.startswith(_WAITING_FOR_ROOM):
+                record.progress.info.invalid_schedule_error = f"{_WAITING_FOR_ROOM} {refusal.message}"
             return record
 
         await self.stored.change(note, confirm=False)
