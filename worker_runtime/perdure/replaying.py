@@ -1,6 +1,7 @@
 """Checks code against histories: those of open runs, or exported ones."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,10 +45,19 @@ def check_replay(history: History | str | bytes, workflows: Iterable[Workflow[..
 
 
 def parse_history(text: str | bytes) -> History:
-    """Raises ValueError."""
+    """Reads Temporal's JSON, with enums in either spelling: `EVENT_TYPE_TIMER_FIRED` or `TimerFired`.
+
+    Raises ValueError.
+    """
+    # Imported here, since it loads the whole of Temporal's SDK.
+    from temporalio.client import WorkflowHistory
+
     try:
-        history = json_format.Parse(text, History(), ignore_unknown_fields=True)
-    except json_format.ParseError as error:
+        document = json.loads(text)
+        if not isinstance(document, dict) or not isinstance(document.setdefault("events", []), list):
+            raise ValueError('it must be an object with a list of "events"')
+        history = History(events=WorkflowHistory.from_json("", document).events)
+    except (ValueError, RecursionError, json_format.ParseError) as error:
         raise ValueError(f"It is not a history in JSON: {error}") from None
     events = history.events
     if not events or events[0].event_type != EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
@@ -70,6 +80,9 @@ def replay_events(
     )
     executor = catalog.executor(namespace, execution, events[0])
     try:
+        for event in events:
+            if not event.event_type and not event.worker_may_ignore:
+                raise Stalled(f"Event {event.event_id} has an eventType that is missing or unknown.")
         executor.replay(events)
     finally:
         executor.discard()
