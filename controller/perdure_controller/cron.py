@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 
 from perdure_protocol.clock import SECOND
+from perdure_protocol.cron import standard_fields
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.go_duration import nanoseconds_in
 from perdure_protocol.limits import NAME_BYTES
@@ -39,12 +40,9 @@ def _next_second(expression: str, after: int) -> int:
     zone = zone_named(zone_name)
     if text.startswith("@every "):
         return after + max(nanoseconds_in(text.removeprefix("@every").strip()) // SECOND, 1)
-    fields = NAMED.get(text, text).replace("?", "*").split()
+    fields = standard_fields(NAMED.get(text, text))
     if len(fields) != 5:
         raise ValueError("it needs five fields: minute, hour, day of month, month and day of week")
-    # Either day field suffices unless one is a plain star. cronsim would count */2 as one too; Temporal does not.
-    fields[2] = re.sub(r"^\*/(?!1$)", "1-31/", fields[2])
-    fields[4] = re.sub(r"^\*/(?!1$)", "0-6/", fields[4])
     found = next_match(" ".join(fields), zone, after)
     if found is None:
         raise ValueError("no time matches it")
@@ -70,7 +68,7 @@ def zone_named(name: str) -> tzinfo:
 def next_match(fields: str, zone: tzinfo, after: int) -> int | None:
     """The first second later than `after` at which the zone's clock shows a matching time.
 
-    As in Temporal, a time that a clock change skips never matches, and one that it repeats matches twice.
+    As for Temporal's cron workflows, a time that a clock change skips never matches, and one it repeats matches twice.
     """
     local = datetime.fromtimestamp(after, zone)
     wall = local.replace(tzinfo=None, fold=0)

@@ -6,6 +6,7 @@ from itertools import islice
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import ScheduleOverlapPolicy, WorkflowExecutionStatus, WorkflowIdReusePolicy
 from temporalio.api.failure.v1 import Failure
+from temporalio.api.schedule.v1 import ScheduleSpec
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_controller.schedules.timetable import Occurrence, Timetable
@@ -31,8 +32,30 @@ _FAILURE_BYTES = 64 << 10
 
 
 def occurrences(record: ScheduleRecord, after: int) -> Iterator[Occurrence]:
-    definition = record.definition
-    return Timetable(definition.spec, f"{definition.namespace}/{definition.schedule_id}").after(after)
+    return _timetable(record, record.definition.spec).after(after)
+
+
+def unhandled(record: ScheduleRecord) -> Iterator[Occurrence]:
+    """The times still to be dealt with: those left over from replaced specs, and then the current spec's."""
+    after = record.progress.handled_until
+    for replaced in record.definition.replaced_specs:
+        if after < replaced.until:
+            for each in _timetable(record, replaced.spec).after(after):
+                if each.nominal > replaced.until:
+                    break
+                yield each
+            after = replaced.until
+    yield from occurrences(record, after)
+
+
+def _timetable(record: ScheduleRecord, spec: ScheduleSpec) -> Timetable:
+    return Timetable(spec, f"{record.definition.namespace}/{record.definition.schedule_id}")
+
+
+def is_behind(record: ScheduleRecord, now: int) -> bool:
+    """Whether times are due that have not been queued."""
+    first = next(unhandled(record), None) if may_act(record.progress) else None
+    return first is not None and first.due <= now
 
 
 def may_act(progress: ScheduleProgress) -> bool:
@@ -42,7 +65,7 @@ def may_act(progress: ScheduleProgress) -> bool:
 
 def next_wake(record: ScheduleRecord) -> int | None:
     if may_act(record.progress) and len(record.progress.waiting) < WAITING_ROOM:
-        return next((each.due for each in occurrences(record, record.progress.handled_until)), None)
+        return next((each.due for each in unhandled(record)), None)
     return None
 
 
@@ -66,7 +89,7 @@ def enqueue_due(record: ScheduleRecord, now: int) -> None:
     if not may_act(progress):
         return
     window = nanos(record.definition.policies.catchup_window)
-    for nominal, due, rest in islice(occurrences(record, progress.handled_until), _TIMES_PER_STEP):
+    for nominal, due, rest in islice(unhandled(record), _TIMES_PER_STEP):
         if due > now or len(progress.waiting) >= WAITING_ROOM:
             return
         progress.handled_until = nominal
@@ -82,7 +105,7 @@ def skip_until(record: ScheduleRecord, now: int) -> None:
     """Passes over the times due by now, but not over one that only its jitter still holds back."""
     progress = record.progress
     progress.handled_until = max(progress.handled_until, now - record.definition.spec.jitter.ToNanoseconds())
-    for nominal, due, rest in islice(occurrences(record, progress.handled_until), _TIMES_PER_STEP):
+    for nominal, due, rest in islice(unhandled(record), _TIMES_PER_STEP):
         if rest:
             break
         if due > now:
@@ -186,6 +209,10 @@ def record_start(record: ScheduleRecord, action: ScheduledAction, answer: str | 
     """The answer is the run's id, or why there will be no run."""
     progress, info = record.progress, record.progress.info
     progress.starting.remove(action)
+    if isinstance(answer, CallError) and progress.state.limited_actions and not action.manual:
+        # No run began, so the action that was counted for it is given back.
+        progress.state.remaining_actions += 1
+        progress.version += 1
     if isinstance(answer, AlreadyExists):
         info.overlap_skipped += 1
     elif isinstance(answer, CallError):

@@ -11,11 +11,11 @@ from perdure_controller.schedules.spec import canonical
 from perdure_controller.schedules.timetable import END_OF_TIME
 from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
 from perdure_protocol.limits import MIB
-from perdure_protocol.proto.schedule_pb2 import ScheduledAction, ScheduleProgress, ScheduleRecord
+from perdure_protocol.proto.schedule_pb2 import ReplacedSpec, ScheduledAction, ScheduleProgress, ScheduleRecord
 from perdure_protocol.protos import nanos
 from perdure_protocol.validation import check_name
 
-# Together, and with a copy of all but the action for the listing, these fit one transaction of the store.
+# These fit one transaction of the store, together with the replaced specs and the listing's copy of all but the action.
 ACTION_BYTES = MIB
 SPEC_AND_MEMO_BYTES = 48 << 10
 NOTE_BYTES = 8 << 10
@@ -23,6 +23,7 @@ NOTE_BYTES = 8 << 10
 DEFAULT_CATCHUP_SECONDS = 365 * 86_400
 LEAST_CATCHUP_SECONDS = 10
 MOST_BACKFILLS = 1000
+MAX_REPLACED_SPECS = 100
 _REMEMBERED_REQUESTS = 16
 
 
@@ -62,11 +63,29 @@ def update(held: ScheduleRecord | None, request: api.UpdateScheduleRequest, now:
         if request.conflict_token not in (b"", conflict_token(record)):
             raise FailedPrecondition("mismatched conflict token: the schedule has changed since it was described.")
         actions.enqueue_due(record, now)
+        behind = actions.is_behind(record, now)
+        replaced = ReplacedSpec(spec=record.definition.spec, until=now)
         _define(record, request)
-        actions.skip_until(record, now)
+        if not behind:
+            del record.definition.replaced_specs[:]
+            actions.skip_until(record, now)
+        elif replaced.spec != record.definition.spec:
+            _keep_overdue_times(record, replaced)
         record.progress.info.update_time.FromNanoseconds(now)
         record.progress.version += 1
     return record
+
+
+def _keep_overdue_times(record: ScheduleRecord, replaced: ReplacedSpec) -> None:
+    specs = record.definition.replaced_specs
+    while specs and specs[0].until <= record.progress.handled_until:
+        del specs[0]
+    specs.append(replaced)
+    if len(specs) > MAX_REPLACED_SPECS or sum(each.spec.ByteSize() for each in specs) > SPEC_AND_MEMO_BYTES:
+        raise FailedPrecondition(
+            "The schedule is still catching up on the times of too many earlier specs. "
+            "Change its spec once it has caught up, or pause it first to drop those times."
+        )
 
 
 def patch(held: ScheduleRecord | None, request: api.PatchScheduleRequest, now: int) -> ScheduleRecord:

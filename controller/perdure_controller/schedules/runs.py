@@ -93,5 +93,7 @@ class Runs:
 
 
 def _successor(run: RunStatus) -> str:
+    if reset_run_id := run.description.workflow_extended_info.reset_run_id:
+        return reset_run_id
     kind = run.close_event.WhichOneof("attributes")
     return getattr(getattr(run.close_event, kind), "new_execution_run_id", "") if kind else ""

@@ -141,13 +141,29 @@ class _Calendar:
                 return _NEVER
             local = datetime.fromtimestamp(found, self._zone)
             if self.matches(local):
-                return found
-            if local.year in self._years:
+                if not self._is_skipped_repeat(local):
+                    return found
+                # The rest of a skipped minute is skipped too, unless this is the one time that ran earlier.
+                after = found if local.fold else found + 59 - local.second
+            elif local.year in self._years:
                 after = self._end_of_day(local) - 1
             elif year := min((year for year in self._years if year > local.year), default=0):
                 after = int(datetime(year, 1, 1, tzinfo=self._zone).timestamp()) - 1
             else:
                 return _NEVER
+
+    def _is_skipped_repeat(self, local: datetime) -> bool:
+        """Of a time that the clock shows twice, whether Temporal's schedules leave this occurrence out.
+
+        West of UTC they run both, and elsewhere one. That is the second, but for the first match in an hour whose
+        previous hour is in the calendar too.
+        """
+        earlier, later = local.replace(fold=0).utcoffset(), local.replace(fold=1).utcoffset()
+        if earlier == later or later is None or later < timedelta():
+            return False
+        opens_hour = (local.minute, local.second) == (min(self._minutes), min(self._seconds))
+        runs_first = opens_hour and local.hour - 1 in self._hours
+        return local.fold == (1 if runs_first else 0)
 
     def _end_of_day(self, local: datetime) -> int:
         midnight = datetime.combine(local.date() + timedelta(days=1), time(), self._zone)

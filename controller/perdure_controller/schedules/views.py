@@ -6,7 +6,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.schedule.v1 import Schedule, ScheduleListEntry, ScheduleListInfo
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.schedules.actions import may_act, occurrences, running
+from perdure_controller.schedules.actions import may_act, occurrences, running, unhandled
 from perdure_controller.schedules.commands import conflict_token
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
@@ -75,6 +75,6 @@ def _future_times(record: ScheduleRecord, now: int, most: int) -> list[Timestamp
     progress = record.progress
     if progress.state.limited_actions:
         most = min(most, progress.state.remaining_actions)
-    after = progress.handled_until if may_act(progress) else max(progress.handled_until, now)
-    found = takewhile(lambda each: not each.rest, occurrences(record, after))
+    times = unhandled(record) if may_act(progress) else occurrences(record, max(progress.handled_until, now))
+    found = takewhile(lambda each: not each.rest, times)
     return [timestamp(each.due) for each in islice(found, most)]

@@ -64,6 +64,7 @@ class ScheduleDefinition(_message.Message):
     MEMO_FIELD_NUMBER: _builtins.int
     SEARCH_ATTRIBUTES_FIELD_NUMBER: _builtins.int
     CREATE_REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REPLACED_SPECS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     schedule_id: _builtins.str
     create_request_id: _builtins.str
@@ -77,6 +78,10 @@ class ScheduleDefinition(_message.Message):
     def memo(self) -> _message_pb2_1.Memo: ...
     @_builtins.property
     def search_attributes(self) -> _message_pb2_1.SearchAttributes: ...
+    @_builtins.property
+    def replaced_specs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplacedSpec]:
+        """Specs that an update replaced while some of their times were overdue, oldest first."""
+
     def __init__(
         self,
         *,
@@ -88,14 +93,39 @@ class ScheduleDefinition(_message.Message):
         memo: _message_pb2_1.Memo | None = ...,
         search_attributes: _message_pb2_1.SearchAttributes | None = ...,
         create_request_id: _builtins.str = ...,
+        replaced_specs: _abc.Iterable[Global___ReplacedSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "memo", b"memo", "policies", b"policies", "search_attributes", b"search_attributes", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "create_request_id", b"create_request_id", "memo", b"memo", "namespace", b"namespace", "policies", b"policies", "schedule_id", b"schedule_id", "search_attributes", b"search_attributes", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "create_request_id", b"create_request_id", "memo", b"memo", "namespace", b"namespace", "policies", b"policies", "replaced_specs", b"replaced_specs", "schedule_id", b"schedule_id", "search_attributes", b"search_attributes", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ScheduleDefinition: _TypeAlias = ScheduleDefinition  # noqa: Y015
+
+@_typing.final
+class ReplacedSpec(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    until: _builtins.int
+    """The time of the update. The next spec gives the times after it."""
+    @_builtins.property
+    def spec(self) -> _message_pb2.ScheduleSpec: ...
+    def __init__(
+        self,
+        *,
+        spec: _message_pb2.ScheduleSpec | None = ...,
+        until: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplacedSpec: _TypeAlias = ReplacedSpec  # noqa: Y015
 
 @_typing.final
 class ScheduleProgress(_message.Message):

@@ -1,5 +1,6 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from temporalio.api.operatorservice.v1 import RemoveSearchAttributesRequest
@@ -20,6 +21,8 @@ from temporalio.client import ScheduleOverlapPolicy as Overlap
 from temporalio.common import SearchAttributePair, TypedSearchAttributes
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure_controller.schedules.runs import Runs
+from perdure_protocol.proto.schedule_pb2 import ScheduledAction
 from tests.integration.api.workflows import CUSTOMER, QUEUE, listed, register
 from tests.support.processes import eventually
 
@@ -113,6 +116,24 @@ async def test_a_deleted_run_does_not_hold_up_the_next(client):
         )
     )
     await listed(client, f"WorkflowId = '{run_of(client, 1).id}'", 1)
+
+
+async def test_a_reset_is_followed_even_if_the_id_is_reused_before_the_schedule_looks(server, client, worker):
+    first = await client.start_workflow("Growing", 1, id="w", task_queue=QUEUE)
+    await first.result()
+    reset = await client.workflow_service.reset_workflow_execution(
+        api.ResetWorkflowExecutionRequest(
+            namespace="default",
+            workflow_execution={"workflow_id": "w", "run_id": first.result_run_id},
+            workflow_task_finish_event_id=4,
+            request_id="reset",
+        )
+    )
+    await client.get_workflow_handle("w", run_id=reset.run_id).result()
+    await client.start_workflow("Obedient", id="w", task_queue=QUEUE)
+    runs = Runs(SimpleNamespace(history=lambda namespace, id: server.history.handlers), "default")
+    latest = await runs.latest(ScheduledAction(workflow_id="w", first_run_id=first.result_run_id))
+    assert latest.description.workflow_execution_info.execution.run_id == reset.run_id
 
 
 async def test_a_failure_pauses_the_schedule(client, worker):

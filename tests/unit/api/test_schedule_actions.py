@@ -148,6 +148,39 @@ def test_an_update_runs_what_was_due_and_none_of_the_new_specs_past():
     assert story.at(13) == [10, 13]
 
 
+@pytest.mark.parametrize("every", [60, 120])
+def test_an_update_keeps_overdue_times_that_the_waiting_room_cannot_hold(every):
+    story = Story("BUFFER_ALL")
+    total = actions.WAITING_ROOM + 50
+    started = story.at(total)
+    story.update(total + 0.5, overlap="BUFFER_ALL", every=every, workflow_id="other")
+    story.update(total + 4.5, overlap="ALLOW_ALL", every=600)
+    started += story.at(total + 10)
+    assert started == [*range(1, total + 1), *range(total + every // 60, total + 5, every // 60), total + 10]
+
+
+def test_an_update_after_an_outage_keeps_the_times_within_the_catchup_window():
+    window = {"overlap": "ALLOW_ALL", "catchup_window": {"seconds": 150}}
+    story = Story(**window)
+    story.update(2000, every=3600, **window)
+    assert story.at(2000) == [1998, 1999, 2000]
+    assert story.info.missed_catchup_window == 1997
+    assert actions.next_wake(story.record) == 2040 * MINUTE
+
+
+def test_replaced_specs_are_bounded_and_a_pause_drops_their_times():
+    story = Story("BUFFER_ALL")
+    story.at(1000)
+    for number in range(commands.MAX_REPLACED_SPECS):
+        story.update(1000 + number, overlap="BUFFER_ALL", every=61 + number)
+    with pytest.raises(FailedPrecondition, match="still catching up"):
+        story.update(2000, overlap="BUFFER_ALL")
+    story.patch(2000, pause="why")
+    story.update(2000.5, overlap="BUFFER_ALL")
+    assert not story.record.definition.replaced_specs
+    assert next(actions.unhandled(story.record)).nominal == 2001 * MINUTE
+
+
 def test_an_update_keeps_an_action_that_only_jitter_holds_back():
     story = Story(every=3600, jitter=3000)
     assert actions.next_wake(story.record) > 60.1 * MINUTE
@@ -188,6 +221,16 @@ def test_a_refused_start_is_counted_and_explained():
     assert "no such attribute" in story.info.invalid_schedule_error
     assert story.at(2) == [2]
     assert story.info.invalid_schedule_error == ""
+
+
+@pytest.mark.parametrize("refusal", [InvalidArgument("no such attribute"), AlreadyExists("the id is taken")])
+def test_a_start_that_begins_no_run_does_not_count_against_the_limit(refusal):
+    story = Story("ALLOW_ALL", state={"limited_actions": True, "remaining_actions": 1})
+    story.patch(0.5, trigger_immediately={})
+    actions.plan(story.record, MINUTE)
+    for action in list(story.progress.starting):
+        actions.record_start(story.record, action, refusal, MINUTE)
+    assert story.at(2) + story.at(3) == [2]
 
 
 def test_a_request_that_is_sent_again_applies_once():

@@ -31,6 +31,8 @@ def occurrences(spec, after=NEW_YEAR, seed="seed"):
         ({"cron_string": ["@every 5h/30m"]}, ["2026-01-01 04:30:00", "2026-01-01 09:30:00"]),
         # A calendar takes both day fields: Friday the 13th.
         ({"cron_string": ["0 0 13 * fri"]}, ["2026-02-13 00:00:00", "2026-03-13 00:00:00"]),
+        # Unlike a cron workflow's, a schedule's step runs on to Sunday, as on Temporal.
+        ({"cron_string": ["0 0 * * 1/2"]}, ["2026-01-02 00:00:00", "2026-01-04 00:00:00"]),
         ({"cron_string": ["0 0 * * 7 # Sundays"]}, ["2026-01-04 00:00:00", "2026-01-11 00:00:00"]),
         ({"cron_string": ["5 4 3 2 January * 2099"]}, ["2099-01-02 03:04:05"]),
         ({"cron_string": ["0 0 29 2 *"]}, ["2028-02-29 00:00:00", "2032-02-29 00:00:00"]),
@@ -67,7 +69,7 @@ def test_first_times(spec, expected):
             ("America/Santiago", "2026-04-05"),
             ("America/Havana", "2026-11-01"),
             ("Australia/Lord_Howe", "2026-10-04"),
-            ("Australia/Lord_Howe", "2026-04-05"),
+            ("Europe/Paris", "2026-03-29"),
         ]
     ),
     hours=st.sets(st.sampled_from([23, 0, 1, 2, 3]), min_size=1),
@@ -90,6 +92,30 @@ def test_times_around_a_clock_change_are_those_that_the_clock_shows(change, hour
     }
     found = islice(occurrences(spec, int(start.timestamp()) * SECOND), len(expected))
     assert [each.due / SECOND for each in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("zone", "cron", "day", "expected"),
+    [
+        ("Europe/Paris", "30 2 * * *", "2027-10-31", ["01:30"]),
+        ("Europe/London", "30 1 * * *", "2027-10-31", ["01:30"]),
+        ("Australia/Sydney", "30 2 * * *", "2027-04-03", ["16:30"]),
+        ("Europe/Paris", "0 1-3 * * *", "2027-10-31", ["00:00", "02:00"]),
+        ("Australia/Lord_Howe", "45 1 * * *", "2027-04-03", ["15:15"]),
+        ("America/New_York", "30 1 * * *", "2027-11-07", ["05:30", "06:30"]),
+        ("Europe/Paris", "30 2 * * *", "2027-03-28", []),
+        # Temporal's server 1.32 lists the times above. For those below, it lists one that is not in the spec.
+        ("Europe/Paris", "*/20 1,2 * * *", "2027-10-31", ["00:00", "01:20", "01:40"]),
+        ("Europe/Paris", "0,30 10 2 * * * *", "2027-10-31", ["01:10", "01:10"]),
+        ("Europe/London", "0 0 * * *", "2027-10-31", []),
+    ],
+)
+def test_a_repeated_hour_runs_as_on_temporal(zone, cron, day, expected):
+    """The times are in UTC."""
+    midnight = int(datetime.fromisoformat(day).replace(tzinfo=UTC).timestamp()) * SECOND
+    found = islice(occurrences({"cron_string": [cron], "timezone_name": zone}, midnight - 1), 10)
+    times = [datetime.fromtimestamp(each.due / SECOND, UTC) for each in found]
+    assert [f"{each:%H:%M}" for each in times if each.hour < 20 and str(each.date()) == day] == expected
 
 
 def test_jitter_repeats_differs_between_schedules_and_keeps_the_order():
