@@ -6,11 +6,20 @@ from temporalio.api.errordetails.v1 import WorkflowExecutionAlreadyStartedFailur
 from temporalio.api.schedule.v1 import SchedulePatch
 from temporalio.api.workflowservice import v1 as api
 
+from perdure_controller.machine.applying import digest
 from perdure_controller.schedules import actions
 from perdure_controller.schedules.spec import canonical
 from perdure_controller.schedules.timetable import END_OF_TIME
-from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
-from perdure_protocol.limits import MIB
+from perdure_protocol.clock import SECOND
+from perdure_protocol.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    Unimplemented,
+)
+from perdure_protocol.limits import MIB, REQUEST_ID_SECONDS
 from perdure_protocol.proto.schedule_pb2 import ReplacedSpec, ScheduledAction, ScheduleProgress, ScheduleRecord
 from perdure_protocol.protos import nanos
 from perdure_protocol.validation import check_name
@@ -24,7 +33,8 @@ DEFAULT_CATCHUP_SECONDS = 365 * 86_400
 LEAST_CATCHUP_SECONDS = 10
 MOST_BACKFILLS = 1000
 MAX_REPLACED_SPECS = 100
-_REMEMBERED_REQUESTS = 16
+MAX_REMEMBERED_REQUESTS = 2000
+_MIN_REMEMBERED_REQUESTS = 16
 
 
 def existing(record: ScheduleRecord | None) -> ScheduleRecord:
@@ -59,7 +69,7 @@ def create(held: ScheduleRecord | None, request: api.CreateScheduleRequest, now:
 
 def update(held: ScheduleRecord | None, request: api.UpdateScheduleRequest, now: int) -> ScheduleRecord:
     record = existing(held)
-    if _is_new(record, request.request_id):
+    if _is_new(record, request.request_id, now):
         if request.conflict_token not in (b"", conflict_token(record)):
             raise FailedPrecondition("mismatched conflict token: the schedule has changed since it was described.")
         actions.enqueue_due(record, now)
@@ -90,7 +100,7 @@ def _keep_overdue_times(record: ScheduleRecord, replaced: ReplacedSpec) -> None:
 
 def patch(held: ScheduleRecord | None, request: api.PatchScheduleRequest, now: int) -> ScheduleRecord:
     record = existing(held)
-    if _is_new(record, request.request_id):
+    if _is_new(record, request.request_id, now):
         _apply(record, request.patch, now)
     return record
 
@@ -154,15 +164,21 @@ def _apply(record: ScheduleRecord, patch: SchedulePatch, now: int) -> None:
         progress.version += 1
 
 
-def _is_new(record: ScheduleRecord, request_id: str) -> bool:
-    """Remembers the request, so that it applies once however often it is sent."""
+def _is_new(record: ScheduleRecord, request_id: str, now: int) -> bool:
+    """Remembers the request for as long as a client may retry it, so that it applies once."""
     check_name("request_id", request_id, required=False)
-    recent = record.progress.recent_request_ids
-    if request_id in recent:
+    if not request_id:
+        return True
+    recent, key, second = record.progress.recent_requests, digest(request_id), now // SECOND
+    if any(each.digest == key for each in recent) or request_id in record.progress.recent_request_ids:
         return False
-    if request_id:
-        recent.append(request_id)
-        del recent[:-_REMEMBERED_REQUESTS]
+    expired = sum(each.second < second - REQUEST_ID_SECONDS for each in recent[:-_MIN_REMEMBERED_REQUESTS])
+    del recent[:expired]
+    if len(recent) >= MAX_REMEMBERED_REQUESTS:
+        raise ResourceExhausted(
+            f"A schedule takes at most {MAX_REMEMBERED_REQUESTS} changes in {REQUEST_ID_SECONDS} seconds."
+        )
+    recent.add(digest=key, second=second)
     return True
 
 

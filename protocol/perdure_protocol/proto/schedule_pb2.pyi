@@ -141,6 +141,7 @@ class ScheduleProgress(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     STARTING_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
+    RECENT_REQUESTS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The conflict token."""
     handled_until: _builtins.int
@@ -153,7 +154,9 @@ class ScheduleProgress(_message.Message):
         """Its counters, times and recent actions. The rest is worked out when it is asked for."""
 
     @_builtins.property
-    def recent_request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def recent_request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Stored format 1 kept these in place of recent_requests."""
+
     @_builtins.property
     def backfills(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScheduleBackfill]: ...
     @_builtins.property
@@ -164,6 +167,10 @@ class ScheduleProgress(_message.Message):
     def starting(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScheduledAction]: ...
     @_builtins.property
     def open(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScheduledAction]: ...
+    @_builtins.property
+    def recent_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScheduleRequest]:
+        """The updates and patches that a client may still send again, oldest first."""
+
     def __init__(
         self,
         *,
@@ -177,14 +184,39 @@ class ScheduleProgress(_message.Message):
         waiting: _abc.Iterable[Global___ScheduledAction] | None = ...,
         starting: _abc.Iterable[Global___ScheduledAction] | None = ...,
         open: _abc.Iterable[Global___ScheduledAction] | None = ...,
+        recent_requests: _abc.Iterable[Global___ScheduleRequest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backfills", b"backfills", "handled_until", b"handled_until", "info", b"info", "last_action_number", b"last_action_number", "open", b"open", "recent_request_ids", b"recent_request_ids", "starting", b"starting", "state", b"state", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backfills", b"backfills", "handled_until", b"handled_until", "info", b"info", "last_action_number", b"last_action_number", "open", b"open", "recent_request_ids", b"recent_request_ids", "recent_requests", b"recent_requests", "starting", b"starting", "state", b"state", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ScheduleProgress: _TypeAlias = ScheduleProgress  # noqa: Y015
+
+@_typing.final
+class ScheduleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SECOND_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """Of its request id."""
+    second: _builtins.int
+    """When it was applied, in seconds since the epoch."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        second: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "second", b"second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScheduleRequest: _TypeAlias = ScheduleRequest  # noqa: Y015
 
 @_typing.final
 class ScheduleOutcome(_message.Message):

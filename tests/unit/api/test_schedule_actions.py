@@ -6,7 +6,8 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.schedules import actions, commands, views
 from perdure_protocol.clock import SECOND
-from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, Unimplemented
+from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, ResourceExhausted, Unimplemented
+from perdure_protocol.limits import REQUEST_ID_SECONDS
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
 MINUTE = 60 * SECOND
@@ -244,6 +245,28 @@ def test_a_request_that_is_sent_again_applies_once():
     request.request_id = "second"
     with pytest.raises(AlreadyExists):
         commands.create(record, request, MINUTE)
+
+
+def test_requests_are_remembered_for_as_long_as_they_may_be_retried_however_many_come():
+    story = Story("ALLOW_ALL", every=86_400)
+    story.patch(1, "first", trigger_immediately={})
+    for number in range(commands.MAX_REMEMBERED_REQUESTS - 1):
+        story.patch(2, f"other-{number}", unpause="go")
+    window = REQUEST_ID_SECONDS / 60
+    with pytest.raises(ResourceExhausted, match="at most 2000 changes"):
+        story.patch(1 + window, "one too many", unpause="go")
+    story.patch(1 + window, "first", trigger_immediately={})
+    assert story.at(1 + window) == [1]
+    story.patch(3 + window, "one too many", trigger_immediately={})
+    assert story.at(3 + window) == [3 + window]
+    assert len(story.progress.recent_requests) < 20
+
+
+def test_a_request_that_format_1_remembered_applies_once():
+    story = Story("ALLOW_ALL")
+    story.progress.recent_request_ids.append("id")
+    story.patch(0.1, "id", trigger_immediately={})
+    assert story.at(0.2) == []
 
 
 def test_a_stale_conflict_token_is_refused():

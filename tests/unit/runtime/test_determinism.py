@@ -98,7 +98,7 @@ def test_names_that_were_imported_before_perdure_replay_too():
         async def read():
             nested = Outer.model_validate({"inner": {}}).inner
             times = [time(), stamp(), Record().at, Record().clock(), Model().at.timestamp(), nested.at.timestamp()]
-            return [int(each) for each in times], random(), choice(range(10**9)), str(uuid4())
+            return [[int(each) for each in times], random(), choice(range(10**9)), str(uuid4())]
 
         with Recorder(read) as run:
             run.task()
