@@ -16,7 +16,7 @@ from perdure_cluster import keys
 from perdure_cluster.namespaces import Namespace, Namespaces
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.store import BATCH_OPERATIONS, Put
-from perdure_operator.visibility import THREADS, Visibility
+from perdure_operator.visibility import THREADS, Queries, Visibility
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.search_attributes import INT, KEYWORD, payload_of
@@ -61,7 +61,7 @@ async def measure(store, executor, runs):
     await namespaces.create(Namespace(name="default", search_attributes={"Customer": KEYWORD, "Amount": INT}))
     for start in range(0, runs, BATCH_OPERATIONS):
         await store.commit([summary(number) for number in range(start, min(start + BATCH_OPERATIONS, runs))])
-    handlers, visibility = Handlers(), Visibility(store, namespaces, executor)
+    handlers, visibility = Handlers(), Visibility(store, namespaces, Queries(executor))
     visibility.register(handlers)
 
     began, longest_turn = time.perf_counter(), 0

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from perdure_cluster.store import Item, Range, Store, prefix_end
 from perdure_operator.paging import PAGE_BYTES, page_size
 from perdure_operator.visibility.filters import Filter, compile_filter
 from perdure_operator.visibility.index import Index
+from perdure_operator.visibility.queries import Queries
 from perdure_operator.visibility.syntax import invalid
 from perdure_protocol import schedules as calls
 from perdure_protocol.endpoint import Call, Handlers, Routes
@@ -24,12 +25,12 @@ from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.search_attributes import BOOL, SCHEDULE_PAUSED, is_removal, payload_of, stamp
 from perdure_protocol.validation import check_name, check_start
 
-# Schedules are filtered on the event loop, so a few at a time, and by a short filter.
 _ENTRIES_PER_READ = 200
+# A filter on schedules is parsed on the event loop, so it must be short.
 _FILTER_CHARACTERS = 4096
 
 
-def register(handlers: Handlers, routes: Routes, namespaces: Namespaces, store: Store) -> None:
+def register(handlers: Handlers, routes: Routes, namespaces: Namespaces, store: Store, queries: Queries) -> None:
     async def route(call: Call[Any, Any], request: Any) -> Any:
         check_name("schedule_id", request.schedule_id)
         if call in (calls.CREATE_SCHEDULE, calls.UPDATE_SCHEDULE):
@@ -48,8 +49,8 @@ def register(handlers: Handlers, routes: Routes, namespaces: Namespaces, store: 
     ]
     for call in routed:
         handlers.add(call, partial(route, call))
-    handlers.add(calls.LIST_SCHEDULES, partial(_list, namespaces, store))
-    handlers.add(calls.COUNT_SCHEDULES, partial(_count, namespaces, store))
+    handlers.add(calls.LIST_SCHEDULES, partial(_list, namespaces, store, queries))
+    handlers.add(calls.COUNT_SCHEDULES, partial(_count, namespaces, store, queries))
 
 
 async def _checked(
@@ -76,10 +77,12 @@ async def _checked(
     return request
 
 
-async def _list(namespaces: Namespaces, store: Store, request: api.ListSchedulesRequest) -> api.ListSchedulesResponse:
+async def _list(
+    namespaces: Namespaces, store: Store, queries: Queries, request: api.ListSchedulesRequest
+) -> api.ListSchedulesResponse:
     response = api.ListSchedulesResponse()
     size, room, last = page_size(request.maximum_page_size), PAGE_BYTES, b""
-    async with contextlib.aclosing(_matching(namespaces, store, request, request.next_page_token)) as items:
+    async with contextlib.aclosing(_matching(namespaces, store, queries, request, request.next_page_token)) as items:
         async for item in items:
             room -= len(item.value)
             if len(response.schedules) == size or room < 0:
@@ -91,13 +94,17 @@ async def _list(namespaces: Namespaces, store: Store, request: api.ListSchedules
 
 
 async def _count(
-    namespaces: Namespaces, store: Store, request: api.CountSchedulesRequest
+    namespaces: Namespaces, store: Store, queries: Queries, request: api.CountSchedulesRequest
 ) -> api.CountSchedulesResponse:
-    return api.CountSchedulesResponse(count=sum([1 async for _ in _matching(namespaces, store, request, b"")]))
+    return api.CountSchedulesResponse(count=sum([1 async for _ in _matching(namespaces, store, queries, request, b"")]))
 
 
 async def _matching(
-    namespaces: Namespaces, store: Store, request: api.ListSchedulesRequest | api.CountSchedulesRequest, after: bytes
+    namespaces: Namespaces,
+    store: Store,
+    queries: Queries,
+    request: api.ListSchedulesRequest | api.CountSchedulesRequest,
+    after: bytes,
 ) -> AsyncGenerator[Item, None]:
     registered = (await namespaces.refresh(request.namespace)).search_attributes
     if len(request.query) > _FILTER_CHARACTERS:
@@ -109,7 +116,8 @@ async def _matching(
     last = prefix + after
     while True:
         (page,) = await store.read([Range(last + b"\0", prefix_end(prefix), _ENTRIES_PER_READ)])
-        for item in _filtered(page.items, wanted) if wanted else page.items:
+        matching = await queries.run(partial(_filtered, page.items, wanted)) if wanted else page.items
+        for item in matching:
             yield item
         if len(page.items) == page.total:
             return
@@ -117,10 +125,11 @@ async def _matching(
         await asyncio.sleep(0)
 
 
-def _filtered(items: list[Item], wanted: Filter) -> list[Item]:
+def _filtered(items: list[Item], wanted: Filter, should_stop: Callable[[], bool]) -> list[Item]:
     """Indexes each schedule as if it were an open run, so that one filter language serves both."""
     with contextlib.closing(Index(in_memory=True)) as index:
         index.apply({item.key: ("", _as_summary(ScheduleListEntry.FromString(item.value))) for item in items})
+        index.interrupt_when(should_stop)
         matching = set(index.matching_keys(wanted))
     return [item for item in items if item.key in matching]
 

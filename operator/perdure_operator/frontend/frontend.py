@@ -22,7 +22,7 @@ from perdure_operator.frontend.policy_calls import PolicyCalls
 from perdure_operator.frontend.queue_calls import QueueCalls
 from perdure_operator.frontend.run_calls import RunCalls
 from perdure_operator.tombstones import Tombstones
-from perdure_operator.visibility import Visibility
+from perdure_operator.visibility import Queries, Visibility
 from perdure_protocol import calls
 from perdure_protocol.background import Background
 from perdure_protocol.clock import Clock
@@ -44,7 +44,8 @@ class Frontend:
         self._background = Background()
         self._definitions = Definitions(store)
         self._attendance = Attendance(routes, self._background)
-        self._visibility = Visibility(store, namespaces, executor, partial(only_readable, policies))
+        queries = Queries(executor)
+        self._visibility = Visibility(store, namespaces, queries, partial(only_readable, policies))
         self._batches = Batches(store, handlers, clock)
         self._builds = Builds(store, handlers, clock)
         tombstones = Tombstones(store)
@@ -64,7 +65,7 @@ class Frontend:
         long_polls.follow_temporal(handlers, routes, clock)
         system.register(handlers)
         namespace_calls.register(handlers, namespaces)
-        schedules.register(handlers, routes, namespaces, store)
+        schedules.register(handlers, routes, namespaces, store, queries)
         Admission(policies, namespaces).guard(handlers)
         handlers.add(calls.EXECUTE, partial(execute, handlers))
 

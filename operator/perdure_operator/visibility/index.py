@@ -48,6 +48,9 @@ class Reader:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
+    def interrupt_when(self, should_stop: Callable[[], bool]) -> None:
+        self._db.set_progress_handler(should_stop, _STEPS_BETWEEN_CHECKS)
+
     def page(self, namespace: str, wanted: Filter, size: int, token: bytes) -> tuple[list[bytes], bytes]:
         """A token names the last run of its page, not a position, so that runs which come and go shift nothing."""
         order, descending = wanted.order or ("StartTime", True)
@@ -140,8 +143,9 @@ class Index(Reader):
         It has a new connection, since an old one would go on planning its queries from old statistics.
         """
         with contextlib.closing(sqlite3.connect(f"{self._uri}?mode=ro", uri=True)) as db:
-            db.set_progress_handler(lambda: self._compacting or should_stop(), _STEPS_BETWEEN_CHECKS)
-            yield Reader(db)
+            reader = Reader(db)
+            reader.interrupt_when(lambda: self._compacting or should_stop())
+            yield reader
 
     def _limit_log(self) -> None:
         """SQLite reuses its log only at a moment when nobody reads it, and slow queries that overlap leave none."""

@@ -5,7 +5,6 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import TypeVar
 
 from perdure_cluster import keys
@@ -26,11 +25,11 @@ _GATHERING_SECONDS = 1
 class ReadModel:
     """Follows the runs' summaries from the moment that it is made."""
 
-    def __init__(self, store: Store, executor: Executor | None) -> None:
-        self._executor = executor
+    def __init__(self, store: Store, queries: Queries) -> None:
+        self._queries = queries
+        self._executor = queries.executor
         self._index = Index(in_memory=False)
         self._index_lock = threading.Lock()
-        self._queries = Queries(self._index, executor)
         self._steps: deque[_Batch | Callable[[Index], None]] = deque()
         self._has_steps = asyncio.Event()
         self._idle = asyncio.Event()
@@ -51,7 +50,12 @@ class ReadModel:
         await self._take_gathered()
         if self._failure:
             raise Unavailable(f"The index of runs cannot be kept current: {self._failure}.")
-        return await self._queries.run(read)
+
+        def query(should_stop: Callable[[], bool]) -> Result:
+            with self._index.reader(should_stop) as reader:
+                return read(reader)
+
+        return await self._queries.run(query)
 
     async def close(self) -> None:
         await self._background.close()

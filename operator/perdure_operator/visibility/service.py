@@ -2,7 +2,6 @@
 
 import contextvars
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import TypeVar
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
@@ -14,6 +13,7 @@ from perdure_operator.paging import page_size
 from perdure_operator.visibility.filters import Filter, compile_filter
 from perdure_operator.visibility.index import Reader
 from perdure_operator.visibility.model import ReadModel
+from perdure_operator.visibility.queries import Queries
 from perdure_operator.visibility.syntax import invalid
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers, define
@@ -32,13 +32,12 @@ class Visibility:
         self,
         store: Store,
         namespaces: Namespaces,
-        executor: Executor | None,
+        queries: Queries,
         narrow: Callable[[str, Filter], Filter] = lambda namespace, wanted: wanted,
     ) -> None:
-        """The executor needs THREADS threads. A query can hold one for seconds, so do not share the store's."""
         self._store = store
         self._namespaces = namespaces
-        self._executor = executor
+        self._queries = queries
         self._narrow = narrow
         self._model: ReadModel | None = None
 
@@ -97,7 +96,7 @@ class Visibility:
     async def _query(self, namespace: str, text: str, read: Callable[[Reader, Filter], Result]) -> Result:
         # From the store, so that an attribute can be used as soon as any Frontend has registered it.
         registered = dict((await self._namespaces.refresh(namespace)).search_attributes)
-        self._model = self._model or ReadModel(self._store, self._executor)
+        self._model = self._model or ReadModel(self._store, self._queries)
         # The query runs on another thread, where the caller is not known.
         as_caller = contextvars.copy_context().run
         return await self._model.query(

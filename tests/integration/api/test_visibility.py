@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 from perdure_cluster import keys
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.store import Compacted, Delete, Put
-from perdure_operator.visibility import THREADS, queries
+from perdure_operator.visibility import THREADS, Queries, queries
 from perdure_operator.visibility import index as index_module
 from perdure_operator.visibility.filters import compile_filter
 from perdure_operator.visibility.model import ReadModel
@@ -125,7 +125,7 @@ async def test_the_index_is_built_from_the_store_and_misses_nothing_when_its_wat
 
     store.watch = deaf_watch
     with ThreadPoolExecutor(2) as executor:
-        model = ReadModel(store, executor if threaded else None)
+        model = ReadModel(store, Queries(executor if threaded else None))
         assert await count(model) == 2000
         await store.commit([Delete(summary(7).key), Delete(summary(8).key), summary(2000)])
         cut.set()
@@ -157,7 +157,7 @@ async def endless_query(model):
 async def test_a_query_whose_caller_gives_up_frees_its_thread(store, monkeypatch):
     monkeypatch.setattr(queries, "MAX_QUERY_SECONDS", math.inf)
     with ThreadPoolExecutor(1) as executor:
-        model = ReadModel(store, executor)
+        model = ReadModel(store, Queries(executor))
         (await endless_query(model)).cancel()
         assert await count(model) == 2000
         await model.close()
@@ -167,7 +167,7 @@ async def test_slow_queries_hold_up_neither_quick_ones_nor_changes(store, monkey
     monkeypatch.setattr(queries, "MAX_QUERY_SECONDS", math.inf)
     monkeypatch.setattr(queries, "_QUICK_SECONDS", 0.02)
     with ThreadPoolExecutor(THREADS) as executor:
-        model = ReadModel(store, executor)
+        model = ReadModel(store, Queries(executor))
         slow = [await endless_query(model) for _ in range(THREADS + 1)]
         try:
             await store.commit([summary(2000)])
@@ -182,7 +182,7 @@ async def test_slow_queries_hold_up_neither_quick_ones_nor_changes(store, monkey
 async def test_a_query_past_its_time_limit_is_refused_with_the_cause(store, monkeypatch):
     monkeypatch.setattr(queries, "MAX_QUERY_SECONDS", 0.05)
     with ThreadPoolExecutor(THREADS) as executor:
-        model = ReadModel(store, executor)
+        model = ReadModel(store, Queries(executor))
         for query in [await endless_query(model) for _ in range(queries.MAX_SLOW_QUERIES + 1)]:
             with pytest.raises(InvalidArgument, match=r"longer than the limit of 0\.05 seconds"):
                 await query
@@ -193,7 +193,7 @@ async def test_a_query_past_its_time_limit_is_refused_with_the_cause(store, monk
 async def test_a_slow_query_cannot_make_the_log_of_changes_grow_past_its_limit(store, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with ThreadPoolExecutor(THREADS) as executor:
-        model = ReadModel(store, executor)
+        model = ReadModel(store, Queries(executor))
         slow = await endless_query(model)
         monkeypatch.setattr(index_module, "MAX_LOG_BYTES", 1)
         await store.commit([summary(2000)])
