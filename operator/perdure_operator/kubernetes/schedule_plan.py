@@ -9,6 +9,7 @@ from temporalio.api.workflow.v1 import NewWorkflowExecutionInfo
 from perdure_operator.kubernetes.api import FINALIZER, RUN_ID_ANNOTATION, Json, Resource
 from perdure_operator.kubernetes.cache import Cache
 from perdure_operator.kubernetes.starting import start_request
+from perdure_protocol.cron import standard_fields
 from perdure_protocol.protos import recast
 from perdure_protocol.resources.common import API_VERSION, GROUP
 from perdure_protocol.resources.kinds import EXECUTION
@@ -39,7 +40,7 @@ async def engine_schedule(cache: Cache, resource: Resource, spec: ScheduleSpec) 
 
 def cron_strings(cron: str) -> list[str]:
     """A CronJob with both a day of the month and a day of the week runs on either. The engine would need both."""
-    match cron.replace("?", "*").split():
+    match standard_fields(cron):
         case [minute, hour, day, month, weekday] if "*" not in (day, weekday):
             return [f"{minute} {hour} {day} {month} *", f"{minute} {hour} * {month} {weekday}"]
         case fields:

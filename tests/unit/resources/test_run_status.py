@@ -80,3 +80,8 @@ def test_cron_runs_on_either_day_field_as_a_cronjob_does():
     assert cron_strings("0 2 1 * mon") == ["0 2 1 * *", "0 2 * * mon"]
     assert cron_strings("0 2 ? * mon") == ["0 2 * * mon"]
     assert cron_strings("@daily") == ["@daily"]
+
+
+def test_cron_steps_are_read_as_a_cronjob_does():
+    assert cron_strings("0 2 * * 1/2") == ["0 2 * * 1-6/2"]
+    assert cron_strings("0 2 */1 * mon") == ["0 2 * * mon"]
