@@ -3,8 +3,8 @@
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.api import starts
 from perdure_controller.api.context import Context
+from perdure_controller.host.deduplication import earlier_start
 from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import places, rerunning, starting
 from perdure_controller.machine.state import Run
@@ -31,7 +31,7 @@ async def rerun(context: Context, request: RerunRequest) -> RerunResponse:
     source: list[HistoryEvent] = []
     while True:
         workflow, current = await runs.open(request.namespace, request.new_workflow_id)
-        run_id = starts.earlier_start(workflow, request.request_id)
+        run_id = earlier_start(workflow, request.request_id)
         if run_id or source:
             break
         await runs.confirm(workflow)

@@ -13,6 +13,7 @@ from perdure_protocol import calls
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, Unimplemented
 from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
+from perdure_protocol.request_ids import keyed_id
 
 
 class Operation(NamedTuple):
@@ -76,7 +77,7 @@ async def _signal(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
         input=signal.input,
         header=signal.header,
         identity=job.status.identity,
-        request_id=_request_id(job, run),
+        request_id=keyed_id(_request_id(job, run), first_sent_at=job.status.start_time.ToNanoseconds()),
     )
     if run.first_run_id:
         await signal_chain(frontend, request, run.first_run_id)

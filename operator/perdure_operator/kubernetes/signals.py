@@ -17,6 +17,7 @@ from perdure_operator.kubernetes.work_queue import WorkQueue
 from perdure_protocol.clock import SECOND
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.request_ids import keyed_id
 from perdure_protocol.resources.checking import InvalidResource, parse
 from perdure_protocol.resources.kinds import EXECUTION, SIGNAL
 from perdure_protocol.resources.signal import SignalSpec
@@ -147,12 +148,13 @@ class Signals:
 
     async def _deliver(self, resource: Resource, spec: SignalSpec, run_id: str) -> None:
         workflow_id = resource.status["workflowId"]
+        key = f"key:{spec.deduplication_key}" if spec.deduplication_key else resource.uid
         request = SignalWorkflowExecutionRequest(
             namespace=resource.key.namespace,
             workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
             signal_name=spec.signal_name,
             input=json_payloads(spec.arguments),
-            request_id=f"key:{spec.deduplication_key}" if spec.deduplication_key else resource.uid,
+            request_id=keyed_id(key, resource.uid, created_at(resource)),
             identity=IDENTITY,
         )
         try:
