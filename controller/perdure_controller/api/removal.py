@@ -5,13 +5,11 @@ from collections.abc import AsyncIterator
 
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_cluster.keys import SUMMARIES, name_in
-from perdure_cluster.store import under
 from perdure_controller.api.context import Context
 from perdure_controller.host.residents import Resident
 from perdure_controller.machine import closing
 from perdure_controller.storage import packing, values
-from perdure_controller.storage.layout import RunName, latest_archived, workflow_folder
+from perdure_controller.storage.layout import RunName, latest_archived
 from perdure_protocol.endpoint import patience
 from perdure_protocol.errors import FailedPrecondition, NotFound, Unavailable
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
@@ -102,23 +100,9 @@ async def _run_ids(context: Context, request: PurgeRequest) -> AsyncIterator[str
     current_id = current.run.run_id if current else ""
     if current_id:
         yield current_id
-    for run_id in await _stored_run_ids(context, request.namespace, request.workflow_id):
+    for run_id in await context.purger.run_ids(request.namespace, request.workflow_id):
         if run_id != current_id:
             yield run_id
-
-
-async def _stored_run_ids(context: Context, namespace: str, workflow_id: str) -> list[str]:
-    workflow, _ = await context.runs.open(namespace, workflow_id, damaged_too=True)
-    found = list(workflow.runs)
-    prefix = SUMMARIES + workflow.keys.path + b"/"
-    await context.runs.confirm(workflow)
-    found += [
-        name_in(item.key[len(prefix) :]) async for items in context.store.reader.scan(under(prefix)) for item in items
-    ]
-    if archive := context.store.archive:
-        names = await archive.names(workflow_folder(namespace, workflow_id))
-        found += [name.split("/")[2] for name in names if name.endswith("/history")]
-    return list(dict.fromkeys(found))
 
 
 async def _mark(context: Context, resident: Resident, *, recursive: bool) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import AsyncIterator
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from temporalio.api.enums.v1 import EventType
@@ -11,6 +13,7 @@ from perdure_cluster.store import Put
 from perdure_controller.host.events import Events
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
+from perdure_controller.machine.state import Run
 from perdure_controller.storage.archive import HALF_PURGED, Archive
 from perdure_controller.storage.layout import STATE, RunName, latest_archived, state_name
 from perdure_protocol import repair_calls
@@ -20,6 +23,12 @@ from perdure_protocol.errors import FailedPrecondition, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest
 
 _CHILDREN_AT_ONCE = 32
+
+
+class _Child(NamedTuple):
+    namespace: str
+    workflow_id: str
+    parent_run_id: str
 
 
 class Purger:
@@ -36,15 +45,15 @@ class Purger:
         runs.on_published.append(self._look_at)
         runs.cache.on_loaded.append(self._look_at)
 
+    async def run_ids(self, namespace: str, workflow_id: str) -> list[str]:
+        workflow, _ = await self._runs.open(namespace, workflow_id, damaged_too=True)
+        in_memory = list(workflow.runs)
+        await self._runs.confirm(workflow)
+        stored = await self._events.store.run_ids(workflow.keys, namespace, workflow_id)
+        return list(dict.fromkeys(in_memory + stored))
+
     async def purge_children(self, resident: Resident, *, force: bool, dry_run: bool) -> int:
-        run = resident.run
-        children: dict[tuple[str, str, str], None] = {}
-        # A damaged run can be purged, but only with the children that can still be found.
-        with contextlib.suppress(FailedPrecondition, NotFound):
-            async for event in self._events.between(resident, 1, resident.durable_event_id):
-                if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
-                    asked = event.start_child_workflow_execution_initiated_event_attributes
-                    children[asked.namespace, asked.workflow_id, run.author_of(event.event_id)] = None
+        children = await self._own_children(resident)
         slots = asyncio.Semaphore(_CHILDREN_AT_ONCE)
 
         async def purge(namespace: str, id: str, parent_run_id: str) -> int:
@@ -73,6 +82,39 @@ class Purger:
     def turn(self, name: RunName) -> asyncio.Lock:
         """Held while a run is packed, archived or removed, so that one of those cannot undo another."""
         return self._turns.setdefault(name, asyncio.Lock())
+
+    async def _own_children(self, resident: Resident) -> list[_Child]:
+        """A reset copies the events that start children. Such a child belongs to the latest run that has its event."""
+        run = resident.run
+        first_events: dict[_Child, int] = {}
+        # A damaged run can be purged, but only with the children that can still be found.
+        with contextlib.suppress(FailedPrecondition, NotFound):
+            async for event in self._events.between(resident, 1, resident.durable_event_id):
+                if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
+                    asked = event.start_child_workflow_execution_initiated_event_attributes
+                    child = _Child(asked.namespace, asked.workflow_id, run.author_of(event.event_id))
+                    first_events.setdefault(child, event.event_id)
+        if first_events:
+            async for later in self._later_runs(run):
+                first_events = {
+                    child: id for child, id in first_events.items() if later.author_of(id) != child.parent_run_id
+                }
+        return list(first_events)
+
+    async def _later_runs(self, run: Run) -> AsyncIterator[Run]:
+        """Those that may have copies of this run's events."""
+        workflow, current = await self._runs.open(run.namespace, run.workflow_id, damaged_too=True)
+        await self._runs.confirm(workflow)
+        if current and current.run.run_id == run.run_id:
+            return
+        if current:
+            yield current.run
+        if run.progress.reset_run_id or run.is_copy:
+            # Run ids sort by time.
+            for run_id in await self.run_ids(run.namespace, run.workflow_id):
+                if run_id > run.run_id:
+                    with contextlib.suppress(NotFound):
+                        yield (await self._runs.find(run.namespace, run.workflow_id, run_id, damaged_too=True)).run
 
     async def _empty_folder(self, archive: Archive, resident: Resident) -> None:
         latest = latest_archived(resident.run.namespace, resident.run.workflow_id)
