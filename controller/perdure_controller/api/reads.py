@@ -4,7 +4,7 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import Context
-from perdure_controller.host.events import PAGE_BYTES, PAGE_EVENTS
+from perdure_controller.host.events import PAGE_EVENTS
 from perdure_controller.host.residents import Resident
 from perdure_controller.machine import describing
 from perdure_protocol.endpoint import patience
@@ -117,12 +117,7 @@ async def history_reverse(
         min(request.maximum_page_size, _REVERSE_PAGE_EVENTS) if request.maximum_page_size > 0 else _REVERSE_PAGE_EVENTS
     )
     response = api.GetWorkflowExecutionHistoryReverseResponse()
-    room = PAGE_BYTES
-    for event in reversed(await context.events.all(resident, max(end - most, 1), end)):
-        response.history.events.append(event)
-        end = event.event_id
-        if (room := room - event.ByteSize()) <= 0:
-            break
+    end = await context.events.fill_reverse(response.history, resident, end, most)
     if end > 1:
         response.next_page_token = HistoryCursor(run_id=resident.run.run_id, next_event_id=end).SerializeToString()
     return response

@@ -1,12 +1,12 @@
 """Reads a run's events a page at a time: from memory if they are recent, else from the store."""
 
 import bisect
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueResponse
 
+from perdure_controller.host.paging import Batch, PageCache
 from perdure_controller.host.residents import Recent, Resident
 from perdure_controller.machine.transfer import Dispatched
 from perdure_controller.storage.loading import RunReader
@@ -19,33 +19,22 @@ PAGE_EVENTS = 2000
 # With a largest event on top, a page stays under the 4 MiB that gRPC clients take by default.
 PAGE_BYTES = MIB
 
+_MOVED = "The run was moved or removed while its history was read."
+
 
 class Events:
     """Callers ask only for events that are durable."""
 
     def __init__(self, store: RunReader) -> None:
-        self._store = store
+        self.store = store
+        self._pages = PageCache()
 
     async def between(self, resident: Resident, first: int, end: int) -> AsyncGenerator[HistoryEvent]:
-        # Taken now, since the list is trimmed while the store is read.
-        recent = _overlapping(resident.recent, first, end)
-        if first < (boundary := min(recent[0].first, end) if recent else end):
-            try:
-                async with aclosing(self._store.events(resident.keys, first)) as stored:
-                    async for event in stored:
-                        yield event
-                        if event.event_id + 1 == boundary:
-                            break
-                    else:
-                        raise Unavailable("The run was moved or removed while its history was read.")
-            except Damaged as fault:
-                if resident.purged or not resident.is_current_copy:
-                    raise Unavailable("The run was moved or removed while its history was read.") from None
-                resident.note_damage(fault)
-                raise
-        for events in _events_in(recent, first, end):
-            for event in events:
+        while first < end:
+            batch = await self._batch_from(resident, first, end)
+            for event in batch.events[first - batch.first : end - batch.first]:
                 yield event
+            first = batch.end
 
     async def all(self, resident: Resident, first: int, end: int) -> list[HistoryEvent]:
         return [event async for event in self.between(resident, first, end)]
@@ -53,18 +42,32 @@ class Events:
     async def fill(self, into: History, resident: Resident, first: int, end: int, most: int = PAGE_EVENTS) -> int:
         """Adds a page of events, and returns the id of the next."""
         into.SetInParent()
-        end = min(end, first + most)
-        recent = _overlapping(resident.recent, first, end)
+        page_end = min(end, first + most)
+        recent = _overlapping(resident.recent, first, page_end)
         if recent and recent[0].first <= first and sum([len(each.body) for each in recent]) < PAGE_BYTES:
-            for events in _events_in(recent, first, end):
+            for events in _events_in(recent, first, page_end):
                 into.events.extend(events)
-            return end
+            first = page_end
         room = PAGE_BYTES
-        async with aclosing(self.between(resident, first, end)) as found:
-            async for event in found:
-                into.events.append(event)
-                if (room := room - event.ByteSize()) <= 0:
-                    return event.event_id + 1
+        while first < page_end and room > 0:
+            batch = await self._batch_from(resident, first, page_end)
+            count, room = _add(into, batch.events[first - batch.first : page_end - batch.first], room)
+            first += count
+            self._note_use(resident, batch, has_more=first < min(batch.end, end))
+        self._note_page(resident, has_more=first < end)
+        return first
+
+    async def fill_reverse(self, into: History, resident: Resident, end: int, most: int) -> int:
+        """Adds a page of the events before `end`, the latest first, and returns the id of the last that it added."""
+        first, room = max(end - most, 1), PAGE_BYTES
+        while first < end and room > 0:
+            batch = self._in_memory(resident, end - 1) or await self._read(
+                resident, max(first, end - _events_per_page(resident)), end
+            )
+            count, room = _add(into, reversed(batch.events[max(first - batch.first, 0) : end - batch.first]), room)
+            end -= count
+            self._note_use(resident, batch, has_more=end > batch.first)
+        self._note_page(resident, has_more=end > 1)
         return end
 
     async def attach(self, resident: Resident, task: Dispatched) -> PollWorkflowTaskQueueResponse:
@@ -77,6 +80,61 @@ class Events:
         elif task.unwritten:
             response.history.events.extend(task.unwritten)
         return response
+
+    def _note_use(self, resident: Resident, batch: Batch, *, has_more: bool) -> None:
+        if has_more:
+            self._pages.keep(resident, batch)
+        else:
+            self._pages.discard(resident, batch)
+
+    def _note_page(self, resident: Resident, *, has_more: bool) -> None:
+        if has_more:
+            self._pages.keep(resident)
+        elif resident.being_paged:
+            self._pages.finish(resident)
+
+    async def _batch_from(self, resident: Resident, first: int, end: int) -> Batch:
+        if batch := self._in_memory(resident, first):
+            return batch
+        stored_end = resident.recent[0].first if resident.recent else end
+        return await self._read(resident, first, min(end, stored_end, first + _events_per_page(resident)))
+
+    def _in_memory(self, resident: Resident, event_id: int) -> Batch | None:
+        if batch := self._pages.find(resident, event_id):
+            return batch
+        if not resident.recent or event_id < resident.recent[0].first:
+            return None
+        (holder,) = _overlapping(resident.recent, event_id, event_id + 1)
+        return Batch(Record.FromString(holder.body).events, len(holder.body))
+
+    async def _read(self, resident: Resident, first: int, end: int) -> Batch:
+        try:
+            found = await self.store.records_between(resident.keys, first, end)
+        except Damaged as fault:
+            if resident.purged or not resident.is_current_copy:
+                raise Unavailable(_MOVED) from None
+            resident.note_damage(fault)
+            raise
+        if not found or found[-1].record.events[-1].event_id < end - 1:
+            raise Unavailable(_MOVED)
+        return Batch([event for each in found for event in each.record.events], sum(len(each.body) for each in found))
+
+
+def _events_per_page(resident: Resident) -> int:
+    """By the run's average, since the store can limit a read only by keys."""
+    run = resident.run
+    return max(PAGE_BYTES * run.next_event_id // max(run.history_bytes, 1), 1)
+
+
+def _add(into: History, events: Iterable[HistoryEvent], room: int) -> tuple[int, int]:
+    """Stops after the event that uses up the room. Returns how many it added, and the room that is left."""
+    count = 0
+    for event in events:
+        into.events.append(event)
+        count += 1
+        if (room := room - event.ByteSize()) <= 0:
+            break
+    return count, room
 
 
 def held_from(resident: Resident, first: int) -> list[HistoryEvent]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import zstandard
 from google.protobuf.message import DecodeError
-from temporalio.api.history.v1 import HistoryEvent
 
+from perdure_cluster.keys import SUMMARIES, name_in
 from perdure_cluster.reader import BatchedReader
 from perdure_cluster.store import Item, Range, prefix_end, under
 from perdure_controller.custody import Custody
@@ -21,8 +21,10 @@ from perdure_controller.storage.layout import (
     STATE,
     RunKeys,
     RunName,
+    WorkflowKeys,
     events_name,
     latest_archived,
+    workflow_folder,
 )
 from perdure_controller.storage.signing import Chain, Damaged
 from perdure_protocol.proto.records_pb2 import Chunked, Record
@@ -84,25 +86,30 @@ class RunReader:
             run, chain, snapshot, [] if fault else found, bool(active.items), has_state_blobs=blobs, fault=fault
         )
 
-    async def events(self, keys: RunKeys, first: int) -> AsyncGenerator[HistoryEvent]:
+    async def records_between(self, keys: RunKeys, first: int, end: int) -> list[Stored]:
+        """Those that hold these events, and any that are packed with them, checked. Fewer if the history ends first."""
+        last_key = keys.prefix + events_name(end - 1)
+        before, last = await self.reader.read(
+            Range(keys.prefix + events_name(first), last_key), Range(last_key, prefix_end(keys.prefix + EVENTS), 1)
+        )
         chain = self.chain(keys)
-        async with aclosing(self.event_records(keys, first)) as found:
-            async for record, body in found:
-                chain.follow(record, body)
-                if record.events[0].event_id > first:
+        found: list[Stored] = []
+        for item in (*before.items, *last.items):
+            for stored in await self._decode_events(item.value):
+                chain.follow(*stored)
+                begins_at = stored.record.events[0].event_id
+                if begins_at > first or (found and begins_at < first):
                     raise Damaged(f"event {first} is missing.")
-                for event in record.events[first - record.events[0].event_id :]:
-                    yield event
-                first = record.events[-1].event_id + 1
+                first = stored.record.events[-1].event_id + 1
+                found.append(stored)
+        return found
 
     async def event_records(self, keys: RunKeys, first: int) -> AsyncGenerator[Stored]:
         """From the one that holds this event on."""
         async with aclosing(self.event_items(keys, first)) as items:
             async for item in items:
-                decoded = await self._decode(item.value)
+                decoded = await self._decode_events(item.value)
                 for stored in decoded:
-                    if not stored.record.events:
-                        raise Damaged(f"record {stored.record.version} has no events.")
                     # A pack may begin earlier, or have been made while its records were being read.
                     if len(decoded) == 1 or stored.record.events[-1].event_id >= first:
                         first = stored.record.events[-1].event_id + 1
@@ -124,6 +131,15 @@ class RunReader:
         value = await self.archive.get(keys.archived_history)
         return await self._decode(value) if value else []
 
+    async def run_ids(self, workflow: WorkflowKeys, namespace: str, workflow_id: str) -> list[str]:
+        """Of the workflow's runs that have a summary, or are in the archive."""
+        prefix = SUMMARIES + workflow.path + b"/"
+        found = [name_in(item.key[len(prefix) :]) async for items in self.reader.scan(under(prefix)) for item in items]
+        if self.archive:
+            names = await self.archive.names(workflow_folder(namespace, workflow_id))
+            found += [name.split("/")[2] for name in names if name.endswith("/history")]
+        return found
+
     async def latest_archived(self, namespace: str, workflow_id: str) -> str:
         found = self.archive and await self.archive.get(latest_archived(namespace, workflow_id))
         return found.decode(errors="replace") if found else ""
@@ -139,6 +155,13 @@ class RunReader:
         run.outbox.clear()
         fault = None if run.close else Damaged("its end is missing.")
         return Loaded(run, chain, Record(), found, archived=True, fault=fault)
+
+    async def _decode_events(self, value: bytes) -> list[Stored]:
+        decoded = await self._decode(value)
+        for record, _ in decoded:
+            if not record.events:
+                raise Damaged(f"record {record.version} has no events.")
+        return decoded
 
     async def _decode(self, value: bytes) -> list[Stored]:
         try:
