@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from perdure_cluster.space import StoreSpace
 from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.signing import Signer
-from perdure_protocol.storage_limit import storage_limit
 
 
 @dataclass(frozen=True)
@@ -13,7 +12,3 @@ class Custody:
     archive: Archive | None = None
     signer: Signer | None = None
     space: StoreSpace = field(default_factory=StoreSpace)
-
-    def check_space(self) -> None:
-        if self.space.refusing:
-            raise storage_limit(self.space.explain(self.space.used(), "so new workflows are refused"))

@@ -12,11 +12,13 @@ from perdure_cluster.etcd.connection import Login
 from perdure_cluster.etcd.space import Space
 from perdure_cluster.space import StoreSpace
 from perdure_cluster.sqlite import SqliteStore
+from perdure_cluster.sqlite.space import DiskSpace
 from perdure_cluster.store import Store
 from perdure_controller.custody import Custody
 from perdure_controller.history import History
 from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.signing import Signer
+from perdure_operator import visibility
 from perdure_protocol.background import Background
 from perdure_protocol.clock import Clock
 from perdure_protocol.credentials import PEER_NAME, Credentials, Tls
@@ -38,8 +40,8 @@ class Server:
     broken: asyncio.Future[None]
     # Frontend as callers from outside reach it: behind authentication, if that is on.
     api: Handlers
-    # How full etcd is.
-    space: Space | None
+    # How full the store is.
+    space: StoreSpace
     # Of the web page and of the probes and metrics, where those are served.
     http_address: str = ""
     health_address: str = ""
@@ -66,14 +68,13 @@ async def serve(
         front = _listen_for_clients(stack, settings) if "frontend" in settings.roles else None
         peers = _listen(stack, settings.peer_listen, peer_tls) if settings.etcd else None
         background = Background()
-        store = _open_store(stack, settings)
-        space = Space(store, settings.etcd_quota) if isinstance(store, EtcdStore) else None
+        store, space = _open_store(stack, settings)
         metrics = None
         if settings.health:
             from perdure_server.metrics import Metrics
 
-            metrics = Metrics(store, space)
-        reader = stack.enter_context(ThreadPoolExecutor(1, "perdure-visibility"))
+            metrics = Metrics(store, space if isinstance(space, Space) else None)
+        reader = stack.enter_context(ThreadPoolExecutor(visibility.THREADS, "perdure-visibility"))
         connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
         metered, custody = metrics.store if metrics else store, _custody(settings, space)
         world = World(metered, connect, clock, executor=reader, intercept=intercept, custody=custody)
@@ -83,8 +84,7 @@ async def serve(
         for listener in filter(None, (front, peers)):
             stack.push_async_callback(listener.close)
         stack.push_async_callback(background.close)
-        if space:
-            background.spawn(space.run())
+        background.spawn(space.run())
         started = asyncio.Event()
         page = health = ""
         if settings.health and metrics:
@@ -136,21 +136,23 @@ def _listen_for_clients(stack: AsyncExitStack, settings: Settings) -> Listener:
     return listener
 
 
-def _open_store(stack: AsyncExitStack, settings: Settings) -> Store:
+def _open_store(stack: AsyncExitStack, settings: Settings) -> tuple[Store, StoreSpace]:
     store: Store
+    space: StoreSpace
     if settings.etcd:
         user, password_file = settings.etcd_user, settings.etcd_password_file
         login = Login(user, password_file) if user and password_file else None
         store = EtcdStore(settings.etcd, _etcd_tls(settings), login)
+        space = Space(store, settings.etcd_quota)
     elif settings.data_dir:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        store = SqliteStore(
-            settings.data_dir / "perdure.db", stack.enter_context(ThreadPoolExecutor(1, "perdure-store"))
-        )
+        path = settings.data_dir / "perdure.db"
+        store = SqliteStore(path, stack.enter_context(ThreadPoolExecutor(1, "perdure-store")))
+        space = DiskSpace(store, path)
     else:
-        store = SqliteStore(None, None)
+        store, space = SqliteStore(None, None), StoreSpace()
     stack.push_async_callback(store.close)
-    return store
+    return store, space
 
 
 def _etcd_tls(settings: Settings) -> Tls | None:
@@ -159,10 +161,10 @@ def _etcd_tls(settings: Settings) -> Tls | None:
     return Tls() if settings.etcd[0].startswith("https:") else None
 
 
-def _custody(settings: Settings, space: Space | None) -> Custody:
+def _custody(settings: Settings, space: StoreSpace) -> Custody:
     keys = settings.signing_keys
     return Custody(
         archive=Archive(settings.archive) if settings.archive else None,
         signer=Signer(keys, accept_unsigned=settings.accept_unsigned) if keys else None,
-        space=space or StoreSpace(),
+        space=space,
     )

@@ -72,6 +72,12 @@ class Database:
             pages.append(Page(items, total, self.revision))
         return pages
 
+    def sizes(self) -> tuple[int, int]:
+        pages, free, page_bytes = self._execute(
+            "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        ).fetchone()
+        return (pages - free) * page_bytes, pages * page_bytes
+
     def grant(self) -> int:
         # A revision of its own, so that no later process is given the same id.
         self._apply([], [])

@@ -28,10 +28,18 @@ from perdure_protocol.errors import InvalidArgument
 Result = TypeVar("Result")
 
 
+def reserve_of(path: Path) -> Path:
+    """A file that only takes up space. Even a deletion needs room in the write-ahead log, and so does opening."""
+    return path.with_name(f"{path.name}-reserve")
+
+
 class SqliteStore:
     """With no path it is in memory. With no executor it works on the event loop, so that a simulation repeats."""
 
     def __init__(self, path: Path | None, executor: Executor | None) -> None:
+        self.written_bytes = 0
+        self._path = path
+        self._spend_reserve()
         self._database = Database(path)
         self._executor = executor
         self._feed = Feed(self._database.revision)
@@ -39,7 +47,7 @@ class SqliteStore:
         self._closed = False
 
     async def commit(self, writes: Sequence[Write], guards: Sequence[Guard] = ()) -> int:
-        check_size(writes, guards)
+        self.written_bytes += check_size(writes, guards)
         return await self._change(self._database.commit, tuple(writes), tuple(guards))
 
     async def read(self, ranges: Sequence[Range]) -> list[Page]:
@@ -54,10 +62,20 @@ class SqliteStore:
     def watch(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
         return self._feed.watch(prefix, after_revision)
 
+    async def sizes(self) -> tuple[int, int]:
+        """The bytes that hold data, and those of the whole database."""
+        return await self._start(self._database.sizes)
+
     async def close(self) -> None:
         self._feed.close()
         with contextlib.suppress(StoreUnavailable):
             await self._start(self._close)
+
+    def _spend_reserve(self) -> None:
+        if self._path:
+            # If the directory is of no use, opening the database says so.
+            with contextlib.suppress(OSError):
+                reserve_of(self._path).unlink()
 
     def _close(self) -> None:
         self._closed = True
@@ -88,8 +106,10 @@ class SqliteStore:
             try:
                 return work(*args)
             except sqlite3.OperationalError as error:
-                kind = StoreFull if error.sqlite_errorcode == sqlite3.SQLITE_FULL else StoreUnavailable
-                raise kind(f"SQLite: {error}") from None
+                if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                    raise StoreUnavailable(f"SQLite: {error}") from None
+                self._spend_reserve()
+                raise StoreFull(f"SQLite: {error}") from None
 
 
 class _Lease:

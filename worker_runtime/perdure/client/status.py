@@ -65,6 +65,8 @@ class Description(RunSummary):
     awaited_queues: list[str]
     # The concurrency limit that holds it back, if one does.
     queued_by: str
+    # Why it is held back until the store has room, if it is.
+    held: str
     # Set once it is near a limit.
     warning: str
 
@@ -75,6 +77,7 @@ def describe(status: RunStatus) -> Description:
         stalled=read_failure(status.task_failure) if status.HasField("task_failure") else None,
         activities=[_pending(activity) for activity in status.description.pending_activities],
         queued_by=status.queued_by,
+        held=status.held,
         warning=status.warning,
         awaited_queues=list(dict.fromkeys(awaited.task_queue for awaited in status.awaited_workers)),
     )
