@@ -13,6 +13,7 @@ from perdure_cluster.tenure import ShardTenure
 from perdure_controller.api import (
     activities,
     backlog,
+    concurrency,
     family,
     queries,
     reads,
@@ -67,7 +68,7 @@ _HANDLERS: dict[Call[Any, Any], Callable[[Context, Any], Awaitable[Any]]] = {
     repair_calls.PURGE: removal.purge,
     repair_calls.RERUN: repair.rerun,
     repair_calls.VERIFY: repair.verify,
-    calls.ADMIT: repair.admit,
+    calls.ADMIT: concurrency.admit,
     calls.DELIVER: steering.deliver,
     calls.REPORT_CHILD_CLOSED: family.child_closed,
     calls.ASK_AFTER_CHILD: family.ask_after_child,

@@ -13,6 +13,8 @@ HISTORY_BYTES = 50 * MIB
 CALLS_PER_STREAM = 50_000
 WAITING_STARTS = 1000
 BUFFERED_EVENTS = 10_000
+# A workflow task takes no further update, or query, once those that it has add up to this.
+TASK_MESSAGE_BYTES = MIB
 
 # How long a workflow id remembers a request, and so how long a client may retry one whose outcome it does not know.
 # The difference allows for clocks that disagree and for a retry that is slow to arrive.

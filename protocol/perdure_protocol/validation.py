@@ -17,6 +17,8 @@ from perdure_protocol import limits
 from perdure_protocol.errors import InvalidArgument, Unimplemented
 from perdure_protocol.protos import nanos
 
+_MAX_PAYLOAD_BYTES = limits.PAYLOAD_BYTES + limits.PAYLOAD_FRAMING_BYTES
+
 
 def check_name(what: str, name: str, *, required: bool = True) -> None:
     if required and not name:
@@ -26,13 +28,15 @@ def check_name(what: str, name: str, *, required: bool = True) -> None:
 
 
 def is_too_large(message: Message) -> bool:
-    return message.ByteSize() > limits.PAYLOAD_BYTES + limits.PAYLOAD_FRAMING_BYTES
+    return message.ByteSize() > _MAX_PAYLOAD_BYTES
 
 
-def check_size(what: str, message: Message) -> None:
-    if is_too_large(message):
-        size = message.ByteSize()
+def check_size(what: str, message: Message) -> int:
+    """Returns the size."""
+    size = message.ByteSize()
+    if size > _MAX_PAYLOAD_BYTES:
         raise InvalidArgument(f"{what} is {size} bytes, which exceeds the size limit of {limits.PAYLOAD_BYTES}.")
+    return size
 
 
 def trim_causes(failure: Failure) -> None:
@@ -54,9 +58,9 @@ def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) ->
 
 
 @functools.cache
-def _checks_for(kind: Any, unsupported: frozenset[str], is_large: bool) -> dict[object, Callable[[Any], None]]:
+def _checks_for(kind: Any, unsupported: frozenset[str], is_large: bool) -> dict[object, Callable[[Any], object]]:
     """No part of a small message can be too long or too large."""
-    checks: dict[object, Callable[[Any], None]] = {}
+    checks: dict[object, Callable[[Any], object]] = {}
     for field in kind.fields:
         type_name = field.message_type.name if field.message_type else ""
         if field.name in unsupported:
@@ -137,7 +141,7 @@ def _check_retry_policy(policy: RetryPolicy) -> None:
         raise InvalidArgument("A retry policy's maximum_interval cannot be less than its initial_interval.")
 
 
-_CHECKS_BY_TYPE: dict[str, Callable[[Any], None]] = {
+_CHECKS_BY_TYPE: dict[str, Callable[[Any], object]] = {
     "RetryPolicy": _check_retry_policy,
     "Priority": check_priority,
     "VersioningOverride": check_versioning_override,

@@ -28,6 +28,12 @@ _THRESHOLDS = {
     ("perdure_controller.storage.values", "_BLOB_BYTES"): [None, 400],
     ("perdure_controller.queues.retention", "PACK_AFTER"): [None, 1],
     ("perdure_matching.partition", "WINDOW"): [None, None, 4],
+    ("perdure_controller.machine.starting", "_INHERITED_REQUESTS"): [None, 0],
+    ("perdure_controller.machine.receipts", "_BATCH_SIZE"): [None, 2],
+    ("perdure_controller.host.deduplication", "_STARTS_IN_HEAD"): [None, 1],
+    ("perdure.replay.mailboxes", "_MAX_COPIED_BYTES"): [None, 0],
+    ("perdure.replay.mailboxes", "RECEIVE_BYTES"): [None, 1],
+    ("perdure.worker.paging", "_MAX_UNPAGED_BYTES"): [None, None, 600],
 }
 
 
@@ -43,12 +49,12 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def simulate(seed, show=None, director=Director, layout=None):
+def simulate(seed, show=None, director=Director, layout=None, thresholds=_THRESHOLDS):
     """The director's `direct` runs on the clients' machine. A layout has the roles of each host."""
     universe = Universe(seed, show)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_errors_as_violations(universe))
-        for (module, name), values in _THRESHOLDS.items():
+        for (module, name), values in thresholds.items():
             if (value := universe.random.choice(values)) is not None:
                 universe.note(name, "=", value)
                 _replace(stack, module, name, value)

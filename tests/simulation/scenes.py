@@ -14,7 +14,7 @@ from tests.simulation.run import simulate
 from tests.workload import stories, workflows
 
 
-def play(scene, hosts=2):
+def play(scene, hosts=2, seconds=200, **options):
     """Runs `scene(cluster, client)` on hosts that have settled."""
 
     class Director:
@@ -23,9 +23,9 @@ def play(scene, hosts=2):
 
         async def direct(self):
             await asyncio.sleep(1)
-            await asyncio.wait_for(scene(*self._arguments), 200)
+            await asyncio.wait_for(scene(*self._arguments), seconds)
 
-    violation = simulate(0, director=Director, layout=[ALL_ROLES] * hosts).violation
+    violation = simulate(0, director=Director, layout=[ALL_ROLES] * hosts, **options).violation
     assert not violation, violation
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from temporalio.api.common.v1 import WorkflowExecution
 
 import perdure
+from perdure_operator.kubernetes.starting import json_payloads
 from perdure_protocol import calls, repair_calls
 from perdure_protocol.proto.policy_pb2 import ConcurrencyLimit, Policy
 from perdure_protocol.search_attributes import LABELS
@@ -128,6 +129,70 @@ async def signals(story):
     expect(sorted(received), sorted(["first", *(each for items in sent for each in items)]), "The signals received")
     for items in sent:
         expect([each for each in received if each in items], items, "One sender's signals")
+
+
+async def signal_backlog(story):
+    """Signals pile up while the run is suspended, and are then read by one short run after another."""
+    handle = await story.start(workflows.collector, [], story.random.choice([1, 3]), story.random.random() < 0.3)
+    sent = [f"item{number}" for number in range(story.random.randint(3, 8))]
+    await handle.suspend()
+    for number, each in enumerate(sent):
+        if number == len(sent) - 2:
+            await handle.resume()
+        await handle.signal(workflows.item, each.ljust(story.random.choice([0, 9000, 20_000])))
+    await handle.signal(workflows.item, "end")
+    expect(await handle.result(), sent, "The signals received")
+
+
+async def late_retries(story):
+    """A start and its signals are sent again once several runs, and another workflow, have had the id."""
+    handle = story.client.handle(story.id)
+
+    def request(call, request_id, **fields):
+        return ask(story.client, call, request_id=f"{story.id}-{request_id}", **fields)
+
+    def start():
+        arguments = json_payloads([[], 1, False])
+        names = {"workflow_type": {"name": "collector"}, "task_queue": {"name": QUEUE}}
+        return request(calls.START, "start", workflow_id=story.id, input=arguments, **names)
+
+    async def send_all():
+        for each in ("a", "b", "c"):
+            await story.pause()
+            target = {"workflow_id": story.id}
+            await request(
+                calls.SIGNAL, each, workflow_execution=target, signal_name="item", input=json_payloads([each])
+            )
+
+    run_id = (await start()).run_id
+    story.runs[run_id] = story.id
+    await send_all()
+    await send_all()
+    await handle.signal(workflows.item, "end")
+    expect(await story.client.handle(story.id, run_id=run_id).result(), ["a", "b", "c"], "The signals received")
+
+    second = await story.start(workflows.collector, [], 100, False)
+    await send_all()
+    await handle.signal(workflows.item, "end")
+    expect(await second.result(), [], "The signals that a later workflow received")
+    expect((await start()).run_id, run_id, "The run that a repeated start names")
+
+
+async def updates_across_continue_as_new(story):
+    handle = await story.start(workflows.accumulator, 0)
+
+    async def update(name):
+        await story.pause()
+        return await handle.update(workflows.add, name)
+
+    async def roll():
+        for _ in range(2):
+            await story.pause()
+            await handle.signal(workflows.item, "roll")
+
+    *sums, _ = await asyncio.gather(*map(update, "abc"), roll())
+    await handle.signal(workflows.item, "end")
+    expect((sorted(sums), await handle.result()), ([1, 2, 3], 3), "The updates applied")
 
 
 async def updates(story):
@@ -346,7 +411,10 @@ STORIES = [
     steps_in_turn,
     steps_at_once,
     signals,
+    signal_backlog,
+    late_retries,
     updates,
+    updates_across_continue_as_new,
     children,
     cancellation,
     termination,

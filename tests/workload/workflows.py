@@ -91,6 +91,20 @@ async def counter(added: list, per_run: int, busy: bool) -> list:
 
 
 @perdure.workflow
+async def accumulator(sum_so_far: int) -> int:
+    """Continues as new at each item, without waiting for its updates."""
+
+    @add.handler
+    async def handle(name: str) -> int:
+        nonlocal sum_so_far
+        await work()
+        sum_so_far += 1
+        return sum_so_far
+
+    return sum_so_far if await item.receive() == "end" else perdure.continue_as_new(sum_so_far)
+
+
+@perdure.workflow
 async def reporter(parent: str, name: str, steps: list) -> str:
     await item.send(parent, name)
     await fan_out.function(steps)
@@ -161,4 +175,17 @@ async def retried(failures: int) -> int:
     return attempt
 
 
-WORKFLOWS = [sequence, fan_out, collector, counter, reporter, parent, waiter, deserter, guardian, racer, retried]
+WORKFLOWS = [
+    sequence,
+    fan_out,
+    collector,
+    counter,
+    accumulator,
+    reporter,
+    parent,
+    waiter,
+    deserter,
+    guardian,
+    racer,
+    retried,
+]

@@ -17,8 +17,10 @@ from perdure.options import RetryPolicy, Seconds, as_timedelta, encode_search_at
 from perdure.payloads import Signature, decode_map, encode_map
 from perdure.replay.commands import CANCEL_RUN
 from perdure.replay.faults import Stalled
+from perdure.replay.latch import Latch
 from perdure.replay.lifetime import ContinueAsNew
-from perdure.replay.run import Latch, Run, current, running
+from perdure.replay.postponing import in_update
+from perdure.replay.run import Run, current, running
 from perdure.sending import checks_values
 
 if TYPE_CHECKING:
@@ -135,14 +137,16 @@ async def sleep(duration: Seconds, summary: str | None = None) -> None:
 async def wait_until(condition: Callable[[], object]) -> None:
     """Waits until a function of the workflow's state is true. Bound the wait with `asyncio.timeout`."""
     loop = current("wait_until()").loop
-    if condition():
-        return
-    waiter = loop.create_future()
-    loop.conditions[waiter] = condition
-    try:
-        await waiter
-    finally:
-        loop.conditions.pop(waiter, None)
+    while not condition():
+        waiter = loop.create_future()
+        loop.conditions[waiter] = condition
+        try:
+            await waiter
+        finally:
+            loop.conditions.pop(waiter, None)
+        # Only a task that was postponed can resume after its condition has ceased to hold.
+        if loop.postponer is None:
+            return
 
 
 def patched(change: str) -> bool:
@@ -169,6 +173,7 @@ def continue_as_new(
     """Ends this run, and starts another with the same id and an empty history.
 
     Unread signals, the memo, the search attributes and the header carry over; `header` adds to the last.
+    Updates that are running finish first, and the arguments show what they changed.
     """
     run = current("continue_as_new()")
     run.check_writable()
@@ -202,6 +207,8 @@ def continue_as_new(
     # The run ends even if nothing awaits the task that asked.
     if task := asyncio.current_task():
         task.add_done_callback(close)
+        if run.updates_running and not in_update.get():
+            run.interrupting_task = run.interrupting_task or getattr(task, "order", 0)
     raise leaving
 
 

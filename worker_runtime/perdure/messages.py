@@ -1,5 +1,6 @@
 """Signals, queries and updates. Each is declared once, with its types, and used by both workflow and client."""
 
+import sys
 import typing
 from collections.abc import Awaitable, Callable
 from functools import cached_property
@@ -9,11 +10,13 @@ from temporalio.api.command.v1 import Command
 from temporalio.api.common.v1 import Payloads
 
 from perdure.attempts import refuse_signal_from_activity
-from perdure.context import logger
 from perdure.functions import is_async
 from perdure.payloads import Codec, FunctionSignature, PayloadError, Signature, Unknown, codec
 from perdure.replay.commands import SIGNAL
-from perdure.replay.run import Latch, Mailbox, UpdateHandler, current
+from perdure.replay.latch import Latch
+from perdure.replay.mailboxes import DRAIN_BYTES, LOST, RECEIVE_BYTES
+from perdure.replay.postponing import in_update
+from perdure.replay.run import Run, UpdateHandler, current
 
 Params = ParamSpec("Params")
 Value = TypeVar("Value")
@@ -44,24 +47,27 @@ class Signal(_Declared, Generic[Value]):
         """Waits for the next one. If the wait is cancelled or times out, no signal is lost."""
         run = current("Receiving a signal")
         run.check_writable()
-        mailbox = run.mailbox(self.name)
         # What is read after continue_as_new() would not reach the next run.
-        while run.continuing or not (values := self._read(mailbox, 1)):
+        while run.continuing or not (values := self._read(run, 1, RECEIVE_BYTES)):
+            mailbox = run.mailboxes.by_name[self.name]
             mailbox.arrival = mailbox.arrival or Latch(run.loop)
-            await mailbox.arrival.wait()
+            is_update = in_update.get()
+            run.updates_receiving += is_update
+            try:
+                await mailbox.arrival.wait()
+            finally:
+                run.updates_receiving -= is_update
         return values[0]
 
     def drain(self) -> list[Value]:
         """Reads all that have arrived, without waiting."""
         run = current("Receiving a signal")
         run.check_writable()
-        mailbox = run.mailbox(self.name)
-        return [] if run.continuing else self._read(mailbox, len(mailbox.unread))
+        return [] if run.continuing else self._read(run, sys.maxsize, DRAIN_BYTES)
 
     def unread(self) -> int:
         run = current("Counting signals")
-        mailbox = run.mailboxes.get(self.name)
-        return len(mailbox.unread) if mailbox and not run.continuing else 0
+        return 0 if run.continuing else run.mailboxes.count(self.name)
 
     def __aiter__(self) -> Self:
         return self
@@ -95,14 +101,15 @@ class Signal(_Declared, Generic[Value]):
         if value is not None or self._types != (type(None),):
             self.codec.encode(value, into.payloads.add(), f"The signal {self.name}")
 
-    def _read(self, mailbox: Mailbox, most: int) -> list[Value]:
+    def _read(self, run: Run, count: int, budget: int) -> list[Value]:
         values: list[Value] = []
-        while mailbox.unread and len(values) < most:
+        while len(values) < count and (payloads := run.mailboxes.take(self.name, budget)) is not None:
             try:
-                values.append(self.codec.decode_first(mailbox.unread.popleft()))
+                values.append(self.codec.decode_first(payloads))
             except PayloadError as error:
                 # Stalling would let any sender stop the run for good.
-                logger.error("Skipped a signal %s. %s", self.name, error)
+                reason = "The earlier run that held it has been purged." if payloads == LOST else error
+                run.warn(f"Skipped a signal {self.name}. {reason}")
         return values
 
 

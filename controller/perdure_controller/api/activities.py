@@ -8,12 +8,12 @@ from temporalio.api.failure.v1 import Failure, ServerFailureInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import Context
-from perdure_controller.machine import activities, sessions, transfer
+from perdure_controller.machine import activities, history_limits, sessions, transfer
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto import worker_pb2 as worker
-from perdure_protocol.proto.roles_pb2 import StartTaskRequest
+from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
 from perdure_protocol.protos import read_token
 from perdure_protocol.validation import check_name, check_size, trim_causes
 
@@ -132,18 +132,31 @@ async def _answer(
     *,
     unstarted_too: bool = False,
 ) -> Result | None:
-    """A payload past the limit fails the activity for good, since another attempt would only send it again."""
-    check_name("identity", request.identity, required=False)
-    token = read_token(request.task_token)
+    token = check_answer(request)
 
     def answer(run: Run) -> Result | None:
         activity = activities.held(run, token, unstarted_too=unstarted_too)
-        try:
-            check_size("What the activity sent", payload)
-        except InvalidArgument as error:
-            failure = Failure(message=error.message, server_failure_info=ServerFailureInfo(non_retryable=True))
-            activities.fail(run, activity, failure, request.identity)
-            return None
-        return transition(run, activity)
+        return transition(run, activity) if accept_payload(run, activity, request, payload) else None
 
     return await context.runs.update(token.namespace, token.workflow_id, token.run_id, answer)
+
+
+def check_answer(request: Answer) -> TaskToken:
+    check_name("identity", request.identity, required=False)
+    return read_token(request.task_token)
+
+
+def accept_payload(run: Run, activity: Activity, request: Answer, payload: Message) -> bool:
+    """A payload past the size limit fails the activity for good, since another attempt would only send it again."""
+    try:
+        size = check_size("What the activity sent", payload)
+    except InvalidArgument as error:
+        failure = Failure(message=error.message, server_failure_info=ServerFailureInfo(non_retryable=True))
+        activities.fail(run, activity, failure, request.identity)
+        return False
+    if isinstance(request, api.RecordActivityTaskHeartbeatRequest):
+        history_limits.check_heartbeat(run, activity, size)
+    else:
+        history_limits.check_result(run, size)
+        history_limits.count_event(run, size)
+    return True

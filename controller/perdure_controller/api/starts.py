@@ -33,6 +33,7 @@ from perdure_protocol.errors import AlreadyExists, InvalidArgument, PermissionDe
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
 from perdure_protocol.protos import recast
 from perdure_protocol.request_ids import parse_keyed_id
+from perdure_protocol.signal_backlog import BACKLOG_HEADER
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_start
 from perdure_protocol.versions import version_name
 
@@ -141,6 +142,9 @@ async def signal_with_start(
 
 async def prepare(context: Context, request: api.StartWorkflowExecutionRequest) -> None:
     check_start(request)
+    if request.HasField("header") and BACKLOG_HEADER in request.header.fields:
+        # A worker would read the signals of whichever workflow it names.
+        raise InvalidArgument(f"The header {BACKLOG_HEADER} is reserved for continue-as-new.")
     if request.cron_schedule:
         next_cron_time(request.cron_schedule, context.runs.clock.now())
     namespace = await context.namespaces.get(request.namespace)

@@ -9,9 +9,9 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api import activities as activity_calls
 from perdure_controller.api.context import Context
 from perdure_controller.host.residents import Resident
-from perdure_controller.machine import activities, completion, retries, steps, transfer, workflow_tasks
+from perdure_controller.machine import activities, completion, paging, retries, steps, transfer, workflow_tasks
 from perdure_controller.machine.state import Run
-from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
+from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest
 from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
@@ -20,6 +20,8 @@ from perdure_protocol.validation import check_name, is_too_large, trim_causes
 
 # Eager activities share a reply, which must fit in what gRPC clients take by default.
 _EAGER_BYTES = 1 << 20
+# Temporal's SDKs send none of the fields that Perdure's worker adds to a completion.
+_NO_EXTRAS = AdvanceRequest()
 
 
 class _Finished(NamedTuple):
@@ -59,28 +61,28 @@ async def start(context: Context, request: StartTaskRequest) -> api.PollWorkflow
 async def complete(
     context: Context, request: api.RespondWorkflowTaskCompletedRequest
 ) -> api.RespondWorkflowTaskCompletedResponse:
-    return (await _complete(context, request)).completed
+    return (await _complete(context, request, _NO_EXTRAS)).completed
 
 
 async def advance(context: Context, request: AdvanceRequest) -> AdvanceResponse:
     answer = request.workflow_task
     if not request.HasField("activity"):
-        return await _complete(context, answer)
+        return await _complete(context, answer, request)
     _check(answer)
-    if is_too_large(request.activity.result):
-        await activity_calls.complete(context, request.activity)
-        return AdvanceResponse(overtaken=True)
-    token = read_token(request.activity.task_token)
+    token = activity_calls.check_answer(request.activity)
     if token.worker_namespace:
         raise PermissionDenied("A worker in another namespace may answer for an activity, not for its workflow.")
+    if answer.intermediate_page or answer.page_number:
+        raise InvalidArgument("Commands that come with an activity's result cannot be in pages.")
     registered = (await context.namespaces.get(token.namespace)).search_attributes
 
     def step(run: Run) -> _Finished:
-        stay = context.placement.suits(run, answer.deployment_options)
-        task = steps.begin(run, activities.held(run, token), request, stay=stay)
-        if task is None:
-            return _Finished(AdvanceResponse(overtaken=True))
-        return _finish(context, run, task, answer, registered)
+        activity, placement = activities.held(run, token), context.placement
+        if activity_calls.accept_payload(run, activity, request.activity, request.activity.result):
+            stay = placement.suits(run, answer.deployment_options)
+            if task := steps.begin(run, activity, request, stay=stay, target_changed=placement.target_moved(run)):
+                return _finish(context, run, task, answer, registered, request)
+        return _Finished(AdvanceResponse(overtaken=True))
 
     resident = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
     return await _reply(context, resident, await context.runs.commit(resident, step))
@@ -109,22 +111,28 @@ async def reset_sticky(context: Context, request: api.ResetStickyTaskQueueReques
     return api.ResetStickyTaskQueueResponse()
 
 
-async def _complete(context: Context, request: api.RespondWorkflowTaskCompletedRequest) -> AdvanceResponse:
+async def _complete(
+    context: Context, request: api.RespondWorkflowTaskCompletedRequest, extras: AdvanceRequest
+) -> AdvanceResponse:
     _check(request)
     token = read_token(request.task_token)
     registered = (await context.namespaces.get(token.namespace)).search_attributes
+
+    def finish(run: Run) -> _Finished:
+        task = workflow_tasks.held(run, token)
+        if request.intermediate_page:
+            paging.hold_page(run, request)
+            return _Finished(AdvanceResponse())
+        whole = paging.join_pages(run, request) if request.page_number else request
+        return _finish(context, run, task, whole, registered, extras)
+
     resident = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
-    finished = await context.runs.commit(
-        resident, lambda run: _finish(context, run, workflow_tasks.held(run, token), request, registered)
-    )
-    return await _reply(context, resident, finished)
+    return await _reply(context, resident, await context.runs.commit(resident, finish))
 
 
 def _check(request: api.RespondWorkflowTaskCompletedRequest) -> None:
     check_name("identity", request.identity, required=False)
     check_name("The sticky queue", request.sticky_attributes.worker_task_queue.name, required=False)
-    if request.intermediate_page or request.page_number:
-        raise Unimplemented("Perdure takes a workflow task's completion in one request, not in pages.")
 
 
 def _finish(
@@ -133,11 +141,18 @@ def _finish(
     task: WorkflowTask,
     request: api.RespondWorkflowTaskCompletedRequest,
     registered: Mapping[str, int],
+    extras: AdvanceRequest,
 ) -> _Finished:
     response = AdvanceResponse(started_event_id=task.started_event_id)
     reply = response.completed
     outcome = completion.complete(
-        run, task, request, registered, stays=lambda: context.placement.suits(run, request.deployment_options)
+        run,
+        task,
+        request,
+        registered,
+        stays=lambda: context.placement.suits(run, request.deployment_options),
+        new_warnings=extras.warnings,
+        defers_updates=extras.defers_updates,
     )
     if outcome.discarded:
         reply.reset_history_event_id = run.progress.previous_started_event_id

@@ -18,6 +18,7 @@ from perdure_controller.storage.layout import (
     RunKeys,
     events_name,
     gate_of,
+    loan_name,
     place_name,
     running_prefix,
     state_name,
@@ -73,9 +74,15 @@ def closed_key(run: Run, keys: RunKeys) -> bytes:
 def place_keys(run: Run) -> tuple[bytes, ...]:
     if run.close is not None:
         return ()
-    held = [HELD + place_name(run, place) for place in run.progress.places if place.held]
+    keys = []
     awaited = places.awaited(run)
-    return (*held, WAITING + place_name(run, awaited)) if awaited else tuple(held)
+    for place in run.progress.places:
+        if place.held or place == awaited:
+            state = HELD if place.held else WAITING
+            keys.append(state + place_name(run, place))
+            if (place.borrowed or not place.held) and (loan := loan_name(run, place)):
+                keys.append(state + loan)
+    return tuple(keys)
 
 
 def _write_places(workflow: Workflow, wanted: tuple[bytes, ...], writes: Writes) -> None:

@@ -8,7 +8,7 @@ from temporalio.api.enums.v1 import EventType, RetryState, TimeoutType
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import applying, history, retries, workflow_tasks
+from perdure_controller.machine import applying, history, history_limits, retries, workflow_tasks
 from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.clock import SECOND
@@ -92,6 +92,7 @@ def held(run: Run, token: TaskToken, *, unstarted_too: bool = False) -> Activity
 def heartbeat(run: Run, activity: Activity, details: Payloads) -> None:
     activity.progress.heartbeat_at = run.now
     activity.progress.heartbeat_details.CopyFrom(details)
+    history_limits.count_heartbeat(run, activity)
     run.change_activity(activity)
 
 

@@ -19,6 +19,7 @@ from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
 from perdure_protocol.protos import begins_rerun, nanos, wait_of
 from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.search_attributes import is_removal
+from perdure_protocol.signal_backlog import read_backlog
 
 DIGEST_BYTES = 12
 
@@ -58,6 +59,8 @@ def _started(run: Run, event: HistoryEvent) -> None:
     run.task_timeout = wait_of(options.workflow_task_timeout)
     if options.HasField("inherited_pinned_version"):
         run.progress.versioning.SetInParent()
+    if options.HasField("header"):
+        run.backlog_bytes = sum(max(each.bytes, 0) for each in read_backlog(options.header))
     if options.HasField("memo"):
         run.memo = dict(options.memo.fields)
     if options.HasField("search_attributes"):
@@ -123,6 +126,7 @@ def _activity_closed(run: Run, event: HistoryEvent) -> None:
 def remove_activity(run: Run, id: int) -> None:
     if activity := run.activities.pop(id, None):
         _free(run.activity_ids, activity.options.activity_id, id)
+        run.heartbeat_bytes.pop(id, None)
 
 
 def _free(ids: dict[str, int], name: str, event_id: int) -> None:

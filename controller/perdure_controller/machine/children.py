@@ -6,7 +6,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy, StartChildWorkflowExecutionFailedCause
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import crossing, history, workflow_tasks
+from perdure_controller.machine import crossing, history, history_limits, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Child, Run
 from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
@@ -65,6 +65,9 @@ def record_closed(run: Run, report: ReportChildClosedRequest) -> None:
     child = run.children.get(report.parent.initiated_event_id)
     if run.close is not None or child is None or options_of(child).workflow_id != report.child.workflow_id:
         return
+    size = report.close_event.ByteSize()
+    history_limits.check_result(run, size)
+    history_limits.count_event(run, size)
     if child.started is None and report.parent.execution.run_id == run.run_id:
         # A quick child can finish before its parent has heard that it started.
         record_started(run, child, report.first_run_id)

@@ -9,7 +9,7 @@ from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice.v1 import TerminateWorkflowExecutionRequest
 
 from perdure_controller.cron import next_cron_time
-from perdure_controller.machine import history, places, retries, starting, versioning, workflow_tasks
+from perdure_controller.machine import history, places, retries, starting, versioning, warnings, workflow_tasks
 from perdure_controller.machine.state import Run
 from perdure_protocol.protos import nanos, recast, wait_of
 
@@ -87,6 +87,8 @@ def continue_as_new(
     options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_WORKFLOW
     versioning.hand_down(run, options, command.initial_versioning_behavior)
     following = _follow(run, options, wait_of(command.backoff_start_interval))
+    if run.effects.successor and run.progress.warnings:
+        warnings.inherit(run.effects.successor, run)
     if run.effects.successor and command.initial_versioning_behavior:
         info = run.effects.successor.progress.versioning
         info.continue_as_new_initial_versioning_behavior = command.initial_versioning_behavior

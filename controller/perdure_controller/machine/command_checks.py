@@ -11,7 +11,7 @@ from temporalio.api.update.v1 import Rejection
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
 from perdure_controller.cron import next_cron_time
-from perdure_controller.machine import activity_terms, crossing, signals, timers, updates
+from perdure_controller.machine import activity_terms, crossing, history_limits, timers, updates
 from perdure_controller.machine.activity_terms import Terms
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
@@ -78,7 +78,7 @@ def check(
             checker.check_nothing_unhandled()
         else:
             cause = "PAYLOADS_TOO_LARGE"
-            signals.check_room(run)
+            history_limits.check_commands(run, request.ByteSize())
     except CallError as error:
         raise BadCommand(cause, error.message) from None
     return checked

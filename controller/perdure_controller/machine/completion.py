@@ -1,6 +1,6 @@
 """A worker's answer to a workflow task: its commands become events, all of them or none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from temporalio.api.enums.v1 import EventType
@@ -17,6 +17,7 @@ from perdure_controller.machine import (
     queries,
     updates,
     versioning,
+    warnings,
     workflow_tasks,
 )
 from perdure_controller.machine.command_checks import SCHEDULE_ACTIVITY, Checked
@@ -41,7 +42,14 @@ class Completed(NamedTuple):
 
 
 def complete(
-    run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int], *, stays: Callable[[], bool]
+    run: Run,
+    task: WorkflowTask,
+    request: Request,
+    registered: Mapping[str, int],
+    *,
+    stays: Callable[[], bool],
+    new_warnings: Sequence[str] = (),
+    defers_updates: bool = False,
 ) -> Completed:
     """`stays` says, once the worker's version is recorded, whether the run's next task may go to it too."""
     forced = request.force_create_new_workflow_task
@@ -50,6 +58,8 @@ def complete(
         workflow_tasks.time_out(run, task)
         raise NotFound("workflow task heartbeat timeout")
     checked = _check(run, task, request, registered)
+    if new_warnings:
+        warnings.add(run, new_warnings)
     if run.queries:
         for id, result in request.query_results.items():
             queries.answer(run, id, result)
@@ -62,6 +72,9 @@ def complete(
     _set_stickiness(run, request, outcome.stays)
 
     run.task = None
+    run.pages = []
+    if defers_updates:
+        updates.defer(run)
     if run.admitted and not forced and run.close is None:
         updates.reject_ignored(run)
     if run.close is None:
@@ -69,7 +82,7 @@ def complete(
             following = workflow_tasks.schedule(run)
             if is_heartbeat:
                 following.first_scheduled_at = task.first_scheduled_at
-        elif run.admitted:
+        elif run.admitted and not defers_updates:
             workflow_tasks.schedule(run, speculative=True)
     return outcome
 

@@ -7,7 +7,7 @@ from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
-from perdure_controller.machine import children, places, transfer, versioning
+from perdure_controller.machine import children, history_limits, places, transfer, versioning, warnings
 from perdure_controller.machine.state import Activity, Run
 from perdure_protocol.definition.summary import MEMO_KEY
 from perdure_protocol.names import time_in_run_id
@@ -77,11 +77,11 @@ def _problem(run: Run) -> str:
     return "category=StepStalled" if MEMO_KEY in run.memo and b'"stalled":"' in run.memo[MEMO_KEY].data else ""
 
 
-def _warning(run: Run) -> str:
+def _limit_warning(run: Run) -> str:
     allowed = run.limits
     for used, limit, what in (
         (run.next_event_id - 1, allowed.history_events, "events in its history"),
-        (run.history_bytes, allowed.history_bytes, "bytes in its history"),
+        (history_limits.used_bytes(run), allowed.history_bytes, "bytes in its history"),
         (len(run.activities), allowed.pending, "pending activities"),
         (len(run.children), allowed.pending, "pending children"),
     ):
@@ -147,7 +147,7 @@ def run_status(run: Run) -> RunStatus:
         start_request_id=run.start_request_id,
         task_failure=run.progress.task_failure if stalled else None,
         queued_by=place.limit if run.close is None and (place := places.awaited(run)) else "",
-        warning=_warning(run),
+        warning=" ".join(filter(None, [_limit_warning(run), *warnings.describe(run)])),
         held=run.held if run.close is None else "",
         awaited_workers=awaited.values(),
         next_timer=min((timer.fires_at for timer in run.timers.values()), default=run.progress.first_task_at),

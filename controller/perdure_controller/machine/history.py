@@ -108,3 +108,5 @@ def _forget_buffer(run: Run) -> None:
     record = run.change()
     record.ClearField("buffered")
     record.buffer_flushed = True
+    run.unsealed_bytes += run.buffered_bytes
+    run.buffered_bytes = 0

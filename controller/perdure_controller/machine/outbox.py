@@ -10,7 +10,7 @@ from temporalio.api.enums.v1 import EventType, ParentClosePolicy
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import children, versioning, workflow_tasks
+from perdure_controller.machine import children, places, versioning, workflow_tasks
 from perdure_controller.machine.applying import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import AlreadyExists, CallError, NotFound, PermissionDenied
@@ -156,7 +156,8 @@ def _start_child(run: Run, event: events.HistoryEvent, sender: Parent, request_i
         start.priority.CopyFrom(inherit_priority(options.priority, run.priority))
     has_root = run.options.HasField("root_workflow_execution")
     sender.root.CopyFrom(run.options.root_workflow_execution if has_root else run.execution)
-    return StartChildRequest(start=start, parent=sender, pinned_version=versioning.pinned_version(run))
+    lenders = places.lenders_for_child(run) if start.namespace == run.namespace else []
+    return StartChildRequest(start=start, parent=sender, pinned_version=versioning.pinned_version(run), lenders=lenders)
 
 
 def _close_child(run: Run, sender: Parent) -> DeliverRequest:

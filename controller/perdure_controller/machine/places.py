@@ -1,4 +1,8 @@
-"""A run's places under concurrency limits. It takes them one by one, and starts no task until it has all."""
+"""A run's places under concurrency limits. It takes them one by one, and starts no task until it has all.
+
+A workflow that holds a place lends it to one descendant at a time. Otherwise it could wait for ever for a child that
+waits for that very place. The borrower counts as a holder too, so the limit holds again as soon as either has ended.
+"""
 
 import hashlib
 import json
@@ -6,6 +10,8 @@ import json
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import FailedPrecondition, NotFound
 from perdure_protocol.proto.records_pb2 import Place
+from perdure_protocol.proto.roles_pb2 import Lender
+from perdure_protocol.protos import recast
 from perdure_protocol.rules import Rules, matches
 from perdure_protocol.search_attributes import LABELS
 
@@ -33,12 +39,23 @@ def awaited(run: Run) -> Place | None:
     return next((place for place in run.progress.places if not place.held), None)
 
 
-def take(run: Run, place: Place | None) -> None:
+def lender_of(run: Run, place: Place) -> Lender | None:
+    return next((each for each in run.progress.lenders if (each.limit, each.key) == (place.limit, place.key)), None)
+
+
+def lenders_for_child(run: Run) -> list[Lender]:
+    nearest = {(each.limit, each.key): each for each in run.progress.lenders}
+    for place in run.progress.places:
+        nearest[place.limit, place.key] = recast(place, Lender, workflow_id=run.workflow_id)
+    return list(nearest.values())
+
+
+def take(run: Run, place: Place | None, *, borrowed: bool = False) -> None:
     run.check_open()
     if place is None:
         raise NotFound("The workflow does not wait for that place.")
     run.change()
-    place.held = True
+    place.held, place.borrowed = True, borrowed
     run.queued = awaited(run) is not None
     run.effects.workflow_task = True
     run.effects.activities.update(run.activities)

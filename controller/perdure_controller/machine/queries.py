@@ -35,7 +35,10 @@ def ask(run: Run, id: str, request: WorkflowQuery, patience: int) -> Query:
     check_can_answer(run)
     if len(run.queries) >= limits.PENDING_PER_KIND:
         raise ResourceExhausted(f"The run has reached the limit of {limits.PENDING_PER_KIND} waiting queries.")
-    run.queries[id] = query = Query(request)
+    size = request.ByteSize()
+    if size + sum(query.size for query in run.queries.values()) > run.limits.history_bytes:
+        raise ResourceExhausted("The run has too many bytes of queries waiting for a worker. Try again.")
+    run.queries[id] = query = Query(request, size)
     return query
 
 

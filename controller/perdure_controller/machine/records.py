@@ -6,7 +6,7 @@ from temporalio.api.common.v1 import Memo, SearchAttributes
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine import deadlines, history, places
+from perdure_controller.machine import deadlines, history, history_limits, places
 from perdure_controller.machine.state import Effects, Run
 from perdure_protocol.proto.records_pb2 import Inheritance, Record, Snapshot
 
@@ -35,6 +35,7 @@ def seal(run: Run, sign: Callable[[bytes, bool], bytes] = lambda body, has_event
     body = sign(record.SerializeToString(deterministic=True), has_events)
     if has_events:
         run.history_bytes += len(body)
+    run.unsealed_bytes = 0
     return record, body
 
 
@@ -100,6 +101,9 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
     if (missing and run.close is None) or run.next_event_id == 1:
         raise Gap(f"record {missing or 1} is missing.")
     deadlines.arm(run, run.activities.values())
+    run.buffered_bytes = sum(event.ByteSize() for event in run.buffered)
+    for activity in run.activities.values():
+        history_limits.count_heartbeat(run, activity)
     run.queued = places.awaited(run) is not None
     run.effects = Effects()
 

@@ -4,11 +4,10 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import history, workflow_tasks
+from perdure_controller.machine import history, history_limits, workflow_tasks
 from perdure_controller.machine.receipts import has_seen
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits
-from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.proto.roles_pb2 import Parent
 from perdure_protocol.protos import recast
 
@@ -21,7 +20,8 @@ def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: Workfl
     if has_seen(run, request.request_id):
         return
     run.check_open()
-    check_room(run)
+    size = request.ByteSize()
+    history_limits.check_message(run, size)
     run.check_not_held()
     task = run.task
     # Without this wait, a stream of signals would void every try at closing or continuing as new.
@@ -31,16 +31,8 @@ def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: Workfl
     if not signaled.request_id:
         # A reset tells signals from their copies by it.
         signaled.request_id = f"{run.run_id}/{run.progress.transitions}"
+    history_limits.count_event(run, size)
     workflow_tasks.notify(run, signaled).links.extend(request.links)
-
-
-def check_room(run: Run) -> None:
-    allowed = run.limits
-    if run.next_event_id + len(run.buffered) > allowed.history_events or run.history_bytes > allowed.history_bytes:
-        raise FailedPrecondition(
-            f"The run's history has reached the limit of {allowed.history_events} events or {allowed.history_bytes} "
-            "bytes. Have it continue as new, or raise the namespace's limit."
-        )
 
 
 def request_cancel(
@@ -70,6 +62,7 @@ def pause(run: Run, request: api.PauseWorkflowExecutionRequest) -> None:
     """Tasks that are running go on, and their results are kept. No other starts."""
     run.check_open()
     if not run.paused and not has_seen(run, request.request_id):
+        history_limits.check_commands(run, 0)
         event = workflow_tasks.receive(run, recast(request, events.WorkflowExecutionPausedEventAttributes))
         event.worker_may_ignore = True
 
@@ -84,6 +77,7 @@ def unpause(run: Run, request: api.UnpauseWorkflowExecutionRequest) -> None:
 
 def update_options(run: Run, options: events.WorkflowExecutionOptionsUpdatedEventAttributes) -> None:
     run.check_open()
+    history_limits.check_commands(run, 0)
     workflow_tasks.receive(run, options).worker_may_ignore = True
     if not options.attached_request_id:
         workflow_tasks.unstick(run)

@@ -94,6 +94,7 @@ def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: 
     run.start_request_id = run.change().inheritance.start_request_id = request.request_id
     if child:
         run.depth = run.change().inheritance.depth = child.parent.depth + 1
+        run.progress.lenders.extend(child.lenders)
     run.set_time(now)
     begin(run, options, delay)
     if request.HasField("user_metadata"):
@@ -116,6 +117,7 @@ def heir(of: Run, run_id: str) -> Run:
     inheritance.update_digests.extend(run.earlier_updates)
     run.start_request_id = inheritance.start_request_id = of.start_request_id
     run.depth = inheritance.depth = of.depth
+    run.progress.lenders.extend(of.progress.lenders)
     receipts.mark_exported(run)
     return run
 

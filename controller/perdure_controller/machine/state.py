@@ -12,6 +12,7 @@ from temporalio.api.history.v1 import (
 )
 from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
 from temporalio.api.update.v1 import Outcome, Request
+from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
 from perdure_controller.machine.activity_terms import Terms
 from perdure_protocol.errors import NotFound
@@ -61,6 +62,7 @@ class Child:
 @dataclass(slots=True, eq=False)
 class Query:
     request: WorkflowQuery
+    size: int
     result: WorkflowQueryResult | None = None
     offered: bool = False
 
@@ -70,6 +72,7 @@ class AdmittedUpdate:
     """An update that no worker has accepted yet. It leaves no trace unless one does."""
 
     request: Request
+    size: int
     sent: bool = False
     rejection: Outcome | None = None
 
@@ -122,6 +125,14 @@ class Run:
         # Lost with the host, and then asked for again by their callers.
         self.queries: dict[str, Query] = {}
         self.admitted: dict[str, AdmittedUpdate] = {}
+        self.pages: list[RespondWorkflowTaskCompletedRequest] = []
+        self.pages_bytes = 0
+
+        # What counts toward the history's limit and is not in `history_bytes`. A load works these out again.
+        self.unsealed_bytes = 0
+        self.buffered_bytes = 0
+        self.heartbeat_bytes: dict[int, int] = {}
+        self.backlog_bytes = 0
 
         # Why the host holds the run back for lack of space, if it does. It starts no task and fires no deadline.
         self.held = ""

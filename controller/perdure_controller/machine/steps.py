@@ -9,7 +9,9 @@ from perdure_protocol.proto.worker_pb2 import AdvanceRequest
 _STALEST_WORKFLOW_TIME = 5 * SECOND
 
 
-def begin(run: Run, activity: Activity, request: AdvanceRequest, *, stay: bool) -> WorkflowTask | None:
+def begin(
+    run: Run, activity: Activity, request: AdvanceRequest, *, stay: bool, target_changed: bool = False
+) -> WorkflowTask | None:
     """Completes the activity. If the worker saw all that there is to see, also starts the task that it has run."""
     now, seen = run.now, request.position
     # Whatever a workflow must see adds an event or leaves a task pending.
@@ -20,6 +22,6 @@ def begin(run: Run, activity: Activity, request: AdvanceRequest, *, stay: bool) 
     activities.complete(run, activity, request.activity.result, request.activity.identity)
     task = run.task if in_step else None
     if task is not None:
-        workflow_tasks.start(run, task, request.workflow_task.identity, "", seen=seen)
+        workflow_tasks.start(run, task, request.workflow_task.identity, "", seen=seen, target_changed=target_changed)
     run.set_time(now)
     return task

@@ -12,6 +12,7 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, Pol
 
 from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
 from perdure_controller.machine.state import Activity, Run
+from perdure_protocol import limits
 from perdure_protocol.partitions import ACTIVITY as ACTIVITY
 from perdure_protocol.partitions import WORKFLOW as WORKFLOW
 from perdure_protocol.proto.records_pb2 import WorkflowTask
@@ -96,7 +97,11 @@ def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> Dispatched:
     response.attempt = task.attempt
     set_time(response.scheduled_time, task.scheduled_at)
     response.started_time.CopyFrom(run.event_time)
+    room = limits.TASK_MESSAGE_BYTES
     for id, query in run.queries.items():
+        if room <= 0:
+            break
+        room -= query.size
         response.queries[id].CopyFrom(query.request)
     if run.admitted:
         response.messages.extend(updates.send(run, task))

@@ -10,7 +10,7 @@ from temporalio.api.history import v1 as events
 from temporalio.api.protocol.v1 import Message
 from temporalio.api.update.v1 import Acceptance, Meta, Outcome, Rejection, Request, Response
 
-from perdure_controller.machine import history, signals, workflow_tasks
+from perdure_controller.machine import history, history_limits, workflow_tasks
 from perdure_controller.machine.state import AdmittedUpdate, Run
 from perdure_protocol import limits
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
@@ -32,8 +32,9 @@ def admit(run: Run, request: Request) -> AdmittedUpdate | None:
         return None
     run.check_open()
     if id not in run.admitted:
-        _check_can_take_update(run)
-        run.admitted[id] = AdmittedUpdate(request)
+        size = request.ByteSize()
+        _check_can_take_update(run, size)
+        run.admitted[id] = AdmittedUpdate(request, size)
     if run.progress.first_task_at:
         workflow_tasks.begin_now(run)
     elif run.task is None:
@@ -42,10 +43,14 @@ def admit(run: Run, request: Request) -> AdmittedUpdate | None:
 
 
 def send(run: Run, task: WorkflowTask) -> list[Message]:
-    messages = []
+    """As many as a task has room for, in order. The rest wait for the next."""
+    messages, room = [], limits.TASK_MESSAGE_BYTES
     for id, update in run.admitted.items():
         if update.sent:
             continue
+        if room <= 0:
+            break
+        room -= update.size
         update.sent = True
         body = Packed()
         body.Pack(update.request)
@@ -116,6 +121,11 @@ def reject_ignored(run: Run) -> None:
         )
 
 
+def defer(run: Run) -> None:
+    for update in run.admitted.values():
+        update.sent = False
+
+
 def cut_off() -> Outcome:
     """The outcome of an accepted update whose run closed first."""
     return _failed(
@@ -129,8 +139,8 @@ def _failed(kind: str, message: str) -> Outcome:
     return Outcome(failure=Failure(message=message, source="Server", application_failure_info=info))
 
 
-def _check_can_take_update(run: Run) -> None:
-    signals.check_room(run)
+def _check_can_take_update(run: Run, size: int) -> None:
+    history_limits.check_message(run, size)
     run.check_not_held()
     if run.paused:
         raise FailedPrecondition("The workflow is paused, so it cannot be updated.")

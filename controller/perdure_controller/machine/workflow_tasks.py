@@ -264,6 +264,7 @@ def failed_event(
 def _end(run: Run, task: WorkflowTask, ending: Message) -> None:
     run.change()
     run.task = None
+    run.pages = []
     if task.attempt == 1:
         write_out(run, task)
         history.append(run, ending)

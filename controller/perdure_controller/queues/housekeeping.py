@@ -83,6 +83,7 @@ class Housekeeping:
             run.outbox
             or run.progress.HasField("purge")
             or run.queries
+            or run.pages
             or run.held
             or (run.admitted and workflow.waiters)
             or sessions.holders(run)

@@ -17,7 +17,9 @@ from perdure_protocol.errors import (
     InvalidArgument,
     NotFound,
     PermissionDenied,
+    ResourceExhausted,
 )
+from perdure_protocol.storage_limit import is_storage_limit
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,11 @@ class OutboxQueue:
         try:
             answer = await endpoint.call(_CALLS[type(message)], message)
         except _REFUSALS as refusal:
+            answer = refusal
+        except ResourceExhausted as refusal:
+            # A purge makes room, so it cannot wait for room. What the run had yet to start or signal goes with it.
+            if not (is_storage_limit(refusal) and resident.run.progress.HasField("purge")):
+                raise
             answer = refusal
         if resident.is_current_copy:
             self._runs.apply(resident, lambda run: outbox.settle(run, key, answer))

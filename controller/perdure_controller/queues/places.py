@@ -15,7 +15,7 @@ from perdure_cluster.store import Delete, Guard, GuardFailed, Put, Range, Store,
 from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Runs
 from perdure_controller.storage.groups import first_of_each
-from perdure_controller.storage.layout import GRANTED, GRANTS, HELD, WAITING, gate_of, run_named_by
+from perdure_controller.storage.layout import GRANTED, GRANTS, HELD, WAITING, gate_of, lent_place, run_named_by
 from perdure_protocol import calls
 from perdure_protocol.background import Background, persist
 from perdure_protocol.endpoint import Routes
@@ -28,7 +28,7 @@ _GRANT_COUNTERS = 64
 
 
 class PlaceKeeper:
-    """A gate is one limit with one value of its key."""
+    """A gate is one limit with one value of its key, or one holder's place while it may be lent."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class PlaceKeeper:
             under(HELD + gate, 1),
             Range(counter),
         )
-        chosen = waiting.items[: max(self._limit(gate) - granted.total - held.total, 0)]
+        chosen = waiting.items[: max(await self._limit(gate) - granted.total - held.total, 0)]
         places = [item.key[len(WAITING) :] for item in chosen]
         if chosen:
             writes: list[Write] = [Put(counter, b"")]
@@ -105,7 +105,10 @@ class PlaceKeeper:
         with contextlib.suppress(NotFound, FailedPrecondition):
             await self._routes.history(namespace, workflow_id).call(calls.ADMIT, request)
 
-    def _limit(self, gate: bytes) -> int:
-        namespace, name, _ = map(name_in, gate[:-1].split(b"/"))
+    async def _limit(self, gate: bytes) -> int:
+        namespace, name, key = map(name_in, gate[:-1].split(b"/"))
+        if lent := lent_place(key):
+            (lender,) = await self._reader.read(Range(HELD + lent))
+            return 1 if lender.items else 0
         limit = self._policies.rules(namespace).concurrency.get(name)
         return limit.max_running if limit else sys.maxsize

@@ -4,10 +4,11 @@ import hashlib
 from typing import NamedTuple
 
 from perdure_cluster.keys import ROOT, SUMMARIES, name_in, segment, shard_prefix
+from perdure_controller.machine import places
 from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import Queue
 from perdure_protocol.proto.records_pb2 import Place
-from perdure_protocol.proto.roles_pb2 import Task
+from perdure_protocol.proto.roles_pb2 import Lender, Task
 from perdure_protocol.protos import urgency
 
 IDS = b"ids/"
@@ -23,6 +24,7 @@ WAITING = ROOT + b"places/waiting/"
 GRANTED = ROOT + b"places/granted/"
 HELD = ROOT + b"places/held/"
 GRANTS = ROOT + b"places/grants/"
+_LOAN = "loan:"
 
 EVENTS = b"events/"
 STATE = b"state/"
@@ -129,9 +131,26 @@ def backlog_prefix(queue: Queue) -> bytes:
 
 def place_name(run: Run, place: Place) -> bytes:
     """Its key, less the prefix that says whether it is awaited, granted or held."""
-    namespace = segment(run.namespace)
-    gate = b"/".join((namespace, segment(place.limit), segment(place.key)))
-    return b"%b/%b%b/%b/%b" % (gate, time_key(place.since), namespace, segment(run.workflow_id), segment(place.run_id))
+    return _place_name(run.namespace, run.workflow_id, place, place.key)
+
+
+def loan_name(run: Run, place: Place) -> bytes | None:
+    """As `place_name`, in the queue for its lender's place. None if it has no lender."""
+    lender = places.lender_of(run, place)
+    if lender is None:
+        return None
+    lent = _place_name(run.namespace, lender.workflow_id, lender, lender.key)
+    return _place_name(run.namespace, run.workflow_id, place, _LOAN + lent.decode())
+
+
+def lent_place(key: str) -> bytes | None:
+    """The name of the lender's place, if this is the key of a queue for a loan."""
+    return key.removeprefix(_LOAN).encode() if key.startswith(_LOAN) else None
+
+
+def _place_name(namespace: str, workflow_id: str, place: Place | Lender, key: str) -> bytes:
+    gate = b"/".join(map(segment, (namespace, place.limit, key)))
+    return b"%b/%b%b" % (gate, time_key(place.since), b"/".join(map(segment, (namespace, workflow_id, place.run_id))))
 
 
 def gate_of(place: bytes) -> bytes:

@@ -144,6 +144,9 @@ class Progress(_message.Message):
     AUTHORS_FIELD_NUMBER: _builtins.int
     EXPORTED_REQUESTS_FIELD_NUMBER: _builtins.int
     EXPORTED_UPDATES_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    OMITTED_WARNINGS_FIELD_NUMBER: _builtins.int
+    LENDERS_FIELD_NUMBER: _builtins.int
     transitions: _builtins.int
     time: _builtins.int
     previous_started_event_id: _builtins.int
@@ -159,6 +162,7 @@ class Progress(_message.Message):
     exported_requests: _builtins.int
     """How many of its request ids, and of its update ids, are among the workflow id's receipts."""
     exported_updates: _builtins.int
+    omitted_warnings: _builtins.int
     @_builtins.property
     def purge(self) -> Global___Purge:
         """Present once the run is to be removed."""
@@ -172,6 +176,14 @@ class Progress(_message.Message):
     @_builtins.property
     def authors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Author]:
         """The runs whose events a reset copied into this one, oldest first."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Warning]:
+        """The latest that its workers gave, and how many came before those."""
+
+    @_builtins.property
+    def lenders(self) -> _containers.RepeatedCompositeFieldContainer[_roles_pb2.Lender]:
+        """For each limit and key, the nearest ancestor that held a place under it when this workflow began."""
 
     def __init__(
         self,
@@ -192,14 +204,39 @@ class Progress(_message.Message):
         authors: _abc.Iterable[Global___Author] | None = ...,
         exported_requests: _builtins.int = ...,
         exported_updates: _builtins.int = ...,
+        warnings: _abc.Iterable[Global___Warning] | None = ...,
+        omitted_warnings: _builtins.int = ...,
+        lenders: _abc.Iterable[_roles_pb2.Lender] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class Warning(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    time: _builtins.int
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        time: _builtins.int = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Warning: _TypeAlias = Warning  # noqa: Y015
 
 @_typing.final
 class Author(_message.Message):
@@ -253,6 +290,7 @@ class Place(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    BORROWED_FIELD_NUMBER: _builtins.int
     limit: _builtins.str
     key: _builtins.str
     """A digest of the value of the limit's key."""
@@ -260,6 +298,8 @@ class Place(_message.Message):
     """When, and by which run of the chain, it was asked for."""
     run_id: _builtins.str
     held: _builtins.bool
+    borrowed: _builtins.bool
+    """It holds the place as a loan from its lender."""
     def __init__(
         self,
         *,
@@ -268,10 +308,11 @@ class Place(_message.Message):
         since: _builtins.int = ...,
         run_id: _builtins.str = ...,
         held: _builtins.bool = ...,
+        borrowed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "key", b"key", "limit", b"limit", "run_id", b"run_id", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["borrowed", b"borrowed", "held", b"held", "key", b"key", "limit", b"limit", "run_id", b"run_id", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

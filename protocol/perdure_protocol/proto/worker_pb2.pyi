@@ -33,6 +33,10 @@ class AdvanceRequest(_message.Message):
     WORKFLOW_TASK_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    DEFERS_UPDATES_FIELD_NUMBER: _builtins.int
+    defers_updates: _builtins.bool
+    """The run is about to continue as new. Updates that the task did not answer wait for the next run."""
     @_builtins.property
     def workflow_task(self) -> _request_response_pb2.RespondWorkflowTaskCompletedRequest:
         """With `activity`, its task token is empty: History starts the task and completes it at once."""
@@ -43,16 +47,22 @@ class AdvanceRequest(_message.Message):
     def position(self) -> Global___Position:
         """With `activity`: the position from the last reply, its time moved on by what has elapsed since."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the task skipped or left undone, for the run's status."""
+
     def __init__(
         self,
         *,
         workflow_task: _request_response_pb2.RespondWorkflowTaskCompletedRequest | None = ...,
         activity: _request_response_pb2.RespondActivityTaskCompletedRequest | None = ...,
         position: Global___Position | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+        defers_updates: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "position", b"position", "workflow_task", b"workflow_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "position", b"position", "workflow_task", b"workflow_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "defers_updates", b"defers_updates", "position", b"position", "warnings", b"warnings", "workflow_task", b"workflow_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -337,7 +347,7 @@ class RunStatus(_message.Message):
     queued_by: _builtins.str
     """The concurrency limit under which the run waits for its turn, if it does."""
     warning: _builtins.str
-    """Set once the run has used 80% of a limit."""
+    """Set once the run has used 80% of a limit, or a worker has skipped something such as a signal of the wrong type."""
     held: _builtins.str
     """Why the run is held back until the store has room, if it is."""
     @_builtins.property

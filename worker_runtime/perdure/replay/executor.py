@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import EventType, WorkflowTaskFailedCause
-from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import HistoryEvent, MarkerRecordedEventAttributes
 from temporalio.api.protocol.v1 import Message
 from temporalio.api.query.v1 import WorkflowQuery
 
@@ -16,7 +16,9 @@ from perdure.payloads import ANY
 from perdure.replay import commands, lifetime
 from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
 from perdure.replay.faults import Interrupt, Stalled, describe_site, waiting_site
+from perdure.replay.mailboxes import SIGNALS_MARKER
 from perdure.replay.outcomes import OUTCOMES
+from perdure.replay.postponing import POSTPONE_MARKER, Postponement, Postponer, Rewind
 from perdure.replay.run import PATCH_MARKER, Run, Step
 from perdure.replay.updates import Updates, read_only
 from perdure.replay.watchdog import Watchdog
@@ -68,10 +70,15 @@ class Executor:
             end -= 1
         self._enter(self._feed, events, end)
 
-    def run_task(self, events: Sequence[HistoryEvent], messages: Sequence[Message] = ()) -> None:
-        """Replays, and then runs the task that the last event starts. Its commands are left in `pending`."""
+    def run_task(
+        self, events: Sequence[HistoryEvent], messages: Sequence[Message] = (), postponement: Postponement | None = None
+    ) -> None:
+        """Replays, and then runs the task that the last event starts. Its commands are left in `pending`.
+
+        Raises Rewind.
+        """
         self._before_task = (self.next_event_id, self.started_event_id)
-        self._enter(self._run_task, events, messages)
+        self._enter(self._run_task, events, messages, postponement)
 
     def run_step(self, scheduled_event_id: int, result: Payloads, position: Position) -> None:
         """Runs the task that will follow an activity's result, before the server has heard of either."""
@@ -123,9 +130,14 @@ class Executor:
                 raise loop.fault from None
             raise Stalled(f"The workflow raised {type(error).__name__}.") from error
 
-    def _run_task(self, events: Sequence[HistoryEvent], messages: Sequence[Message]) -> None:
+    def _run_task(
+        self, events: Sequence[HistoryEvent], messages: Sequence[Message], postponement: Postponement | None
+    ) -> None:
         self._feed(events, len(events) - 1)
         self._begin_recorded_task(events[-1])
+        if postponement:
+            self._postpone(postponement)
+            self.run.issue(postponement.command())
         self._had_news = self._news
         self._activate()
         if messages or self.run.reapplied:
@@ -153,7 +165,7 @@ class Executor:
                     self._settle(step, outcome.value(attributes, step))
             elif kind == _SIGNALED:
                 signal = event.workflow_execution_signaled_event_attributes
-                self.run.post(signal.signal_name, signal.input)
+                self.run.mailboxes.post(signal.signal_name, signal.input)
                 self._news = True
             else:
                 self._take_news(event)
@@ -162,14 +174,14 @@ class Executor:
     def _replay_task(self, started: HistoryEvent, events: Sequence[HistoryEvent], index: int, end: int) -> int:
         run = self.run
         recorded = []
+        run.replaying = True
+        self._begin_recorded_task(started)
         while index < end and ((kind := (event := events[index]).event_type) in BY_EVENT or kind == _MARKER):
             index += 1
             if kind != _MARKER:
                 recorded.append(event)
-            elif (marker := event.marker_recorded_event_attributes).marker_name == PATCH_MARKER:
-                run.recorded_patches.add(ANY.decode_first(marker.details["id"]))
-        run.replaying = True
-        self._begin_recorded_task(started)
+            else:
+                self._replay_marker(event.marker_recorded_event_attributes)
         self._activate()
         accepted = [event for event in recorded if event.event_type == _UPDATE_ACCEPTED]
         if accepted or run.reapplied:
@@ -178,6 +190,26 @@ class Executor:
         self._match(recorded, events[index - 1].event_id + 1)
         run.replaying = False
         return index
+
+    def _replay_marker(self, marker: MarkerRecordedEventAttributes) -> None:
+        if marker.marker_name == PATCH_MARKER:
+            self.run.recorded_patches.add(ANY.decode_first(marker.details["id"]))
+        elif marker.marker_name == SIGNALS_MARKER:
+            self.run.mailboxes.replay_marker(marker)
+        elif marker.marker_name == POSTPONE_MARKER:
+            self._postpone(Postponement.from_marker(marker))
+
+    def _postpone(self, postponement: Postponement) -> None:
+        loop = self.run.loop
+        loop.postponer = loop.postponer or Postponer(self.run)
+        loop.postponer.add(postponement)
+
+    def _rewind_if_updates_were_cut_off(self) -> None:
+        run, postponer = self.run, self.run.loop.postponer
+        task, run.interrupting_task = run.interrupting_task, 0
+        postponed = sorted(postponer.tasks) if postponer else []
+        if not run.replaying and task not in postponed:
+            raise Rewind(Postponement([*postponed, task], across_tasks=run.updates_running > 0))
 
     def _match(self, recorded: list[HistoryEvent], next_event_id: int) -> None:
         steps, self.pending = self.pending, []
@@ -210,6 +242,9 @@ class Executor:
         run.now = time
         run.history_bytes = history_bytes
         run.should_continue_as_new = should_continue_as_new
+        run.mailboxes.begin_task()
+        if run.loop.postponer and not run.postponing:
+            run.loop.postponer = None
 
     def _activate(self) -> None:
         self._watchdog.progress += 1
@@ -220,6 +255,8 @@ class Executor:
 
     def _collect(self) -> None:
         run = self.run
+        if run.interrupting_task:
+            self._rewind_if_updates_were_cut_off()
         self.pending = steps = list(run.issued)
         run.issued.clear()
         for step in steps:
@@ -231,7 +268,8 @@ class Executor:
                 self._numbered += 1
                 step.command.start_timer_command_attributes.timer_id = str(self._numbered)
         if run.closing:
-            lifetime.hand_over_unread(run, run.closing.command)
+            if not run.replaying:
+                lifetime.finish(run, run.closing.command)
             steps.append(run.closing)
 
     def _record(self, step: Step, event_id: int) -> None:

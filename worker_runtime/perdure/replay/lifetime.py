@@ -1,16 +1,17 @@
 """How a run's code begins and ends, and which exceptions end it."""
 
 import asyncio
-import logging
 from typing import TYPE_CHECKING, Any
 
 from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Header
 from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import History
 
 from perdure.failures import Cancelled, Failure, invalid_input, write_failure
 from perdure.payloads import ANY, PayloadError
 from perdure.replay.faults import Interrupt, Stalled
+from perdure.replay.mailboxes import copied_events
 from perdure.replay.run import Run
 from perdure_protocol.limits import MESSAGE_BYTES, MIB
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
@@ -19,10 +20,8 @@ if TYPE_CHECKING:
     from perdure.workflows import Workflow
 
 # What is left of a message after the next run's input and memo.
-_MOST_CARRIED_BYTES = MESSAGE_BYTES - 5 * MIB
+_MAX_COPIED_BYTES = MESSAGE_BYTES - 5 * MIB
 _COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
-
-log = logging.getLogger("perdure.worker")
 
 
 class ContinueAsNew(BaseException):
@@ -80,44 +79,48 @@ def _leaves(error: BaseException) -> list[BaseException]:
 
 
 def take_over_unread(run: Run) -> None:
-    header = run.started.header.fields
-    if UNREAD_SIGNALS_HEADER in header:
-        for event in History.FromString(header[UNREAD_SIGNALS_HEADER].data).events:
-            if event.HasField("workflow_execution_update_admitted_event_attributes"):
-                run.reapply(event)
-            elif event.HasField("workflow_execution_cancel_requested_event_attributes"):
-                run.cancel_unheard = True
-            else:
-                signal = event.workflow_execution_signaled_event_attributes
-                run.post(signal.signal_name, signal.input)
-        del header[UNREAD_SIGNALS_HEADER]
+    if not run.started.HasField("header"):
+        return
+    header = run.started.header
+    run.mailboxes.take_over(header)
+    for event in copied_events(header):
+        if event.HasField("workflow_execution_update_admitted_event_attributes"):
+            run.reapply(event)
+        elif event.HasField("workflow_execution_cancel_requested_event_attributes"):
+            run.cancel_unheard = True
+        else:
+            signal = event.workflow_execution_signaled_event_attributes
+            run.mailboxes.post(signal.signal_name, signal.input)
+    header.fields.pop(UNREAD_SIGNALS_HEADER, None)
 
 
-def hand_over_unread(run: Run, closing: Command) -> None:
-    """Signals, updates and a cancellation that the code has not taken go to the run that it continues as."""
-    unread = {name: mailbox.unread for name, mailbox in run.mailboxes.items() if mailbox.unread}
-    if not (unread or run.reapplied or run.cancel_unheard) or run.replaying:
+def finish(run: Run, closing: Command) -> None:
+    """What the code has not taken goes to the run that it continues as, or else into the run's status."""
+    run.loop.report_unawaited_failures()
+    if run.updates_running:
+        run.warn(f"The run ended with updates unfinished, whose callers got a failure: {run.updates_running}.")
+    unread = [f"{name} ({len(mailbox)})" for name, mailbox in run.mailboxes.by_name.items() if mailbox]
+    if run.continuing:
+        if unread or run.reapplied or run.cancel_unheard:
+            _hand_over(run, closing.continue_as_new_workflow_execution_command_attributes.header)
         return
-    if not run.continuing:
-        if unread:
-            log.warning("The workflow %s ends with signals unread: %s.", run.workflow_id, ", ".join(unread))
-        if run.reapplied:
-            log.warning("The workflow %s ends before %d updates ran again.", run.workflow_id, len(run.reapplied))
-        return
-    carried = History()
-    for name, held in unread.items():
-        for payloads in held:
-            signal = carried.events.add().workflow_execution_signaled_event_attributes
-            signal.signal_name = name
-            signal.input.CopyFrom(payloads)
+    if unread:
+        run.warn(f"The run ended with signals unread: {', '.join(unread)}.")
+    if run.reapplied:
+        run.warn(f"The run ended before updates that a reset had put back ran again: {len(run.reapplied)}.")
+
+
+def _hand_over(run: Run, header: Header) -> None:
+    copied = History()
+    run.mailboxes.hand_over(copied, header)
     for request in run.reapplied.values():
-        carried.events.add().workflow_execution_update_admitted_event_attributes.request.CopyFrom(request)
+        copied.events.add().workflow_execution_update_admitted_event_attributes.request.CopyFrom(request)
     if run.cancel_unheard:
-        carried.events.add().workflow_execution_cancel_requested_event_attributes.SetInParent()
-    if carried.ByteSize() > _MOST_CARRIED_BYTES:
+        copied.events.add().workflow_execution_cancel_requested_event_attributes.SetInParent()
+    if copied.ByteSize() > _MAX_COPIED_BYTES:
         raise Stalled(
-            f"{len(carried.events)} signals are unread, and at most {_MOST_CARRIED_BYTES // MIB} MiB of them can be "
-            "carried over. Read them before continue_as_new()."
+            f"A reset has put back {len(run.reapplied)} updates, and at most {_MAX_COPIED_BYTES // MIB} MiB of them "
+            "can be carried over. Give them their handlers before continue_as_new()."
         )
-    header = closing.continue_as_new_workflow_execution_command_attributes.header
-    ANY.encode(carried.SerializeToString(), header.fields[UNREAD_SIGNALS_HEADER])
+    if copied.events:
+        ANY.encode(copied.SerializeToString(), header.fields[UNREAD_SIGNALS_HEADER])

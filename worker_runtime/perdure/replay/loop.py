@@ -3,21 +3,19 @@
 import asyncio
 import contextlib
 import contextvars
-import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from perdure.failures import Failure
+from perdure.failures import Failure, text_of
 from perdure.replay.faults import ForbiddenInWorkflow, Interrupt, Site, describe_site, site_of
 
 if TYPE_CHECKING:
+    from perdure.replay.postponing import Postponer
     from perdure.replay.run import Run
 
 Result = TypeVar("Result")
-
-log = logging.getLogger("perdure.worker")
 
 running_loop: Callable[[], Any] = asyncio._get_running_loop
 
@@ -70,10 +68,13 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         self.conditions: dict[Future, Callable[[], object]] = {}
         # Once set, nothing more runs, whether or not the code catches the exception.
         self.fault: BaseException | None = None
+        self.postponer: Postponer | None = None
         self._tasks: dict[int, Task] = {}
         self._sweep_at = 64
         self._created = 0
         self._ended_badly: list[Task] = []
+        # Tasks that ended in a Failure. The code may yet await them, so only the end of the run can tell.
+        self._failed: dict[int, Task] = {}
 
     def within(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls a function with this as the running loop, from inside the worker's loop or from none."""
@@ -95,16 +96,18 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
 
     def drain(self) -> None:
         """Runs until everything waits. Raises the fault, if there is one."""
-        ready = self.ready
+        ready, postponer = self.ready, self.postponer
         while True:
             while ready and self.fault is None:
                 callback = ready.popleft()
-                if callback.function is not None:
+                if callback.function is not None and not (postponer and postponer.park(callback)):
                     callback.context.run(callback.function, *callback.args)
             if self.fault is not None:
                 raise self.fault
             # One at a time, so that a condition still holds when its waiter resumes.
-            if not self.conditions or not self._wake_one_condition():
+            if self.conditions and self._wake_one_condition():
+                continue
+            if not (postponer and postponer.resume()):
                 break
         if self._ended_badly:
             self._report_unnoticed()
@@ -117,8 +120,20 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         """asyncio would wait until the task is collected, and a run can hold it for months."""
         tasks, self._ended_badly = self._ended_badly, []
         for task in tasks:
-            if task._log_traceback and not isinstance(error := task.exception(), Failure):
-                self.call_exception_handler({"message": "A task raised, and nothing awaits it", "exception": error})
+            if task._log_traceback and isinstance(task._exception, Failure):
+                self._failed[task.order] = task
+            else:
+                self._report_if_unawaited(task)
+
+    def report_unawaited_failures(self) -> None:
+        for task in self._failed.values():
+            self._report_if_unawaited(task)
+
+    def _report_if_unawaited(self, task: Task) -> None:
+        if task._log_traceback:
+            self.call_exception_handler(
+                {"message": "A task raised, and nothing awaits it", "exception": task.exception()}
+            )
 
     def _wake_one_condition(self) -> bool:
         for waiter, holds in self.conditions.items():
@@ -150,6 +165,9 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
     def let_go(self) -> None:
         """Breaks the cycles, so that the run's memory is freed now rather than by the collector."""
         self._tasks.clear()
+        self._failed.clear()
+        self.postponer = None
+        del self.run.mailboxes
         del self.run
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
@@ -193,7 +211,8 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
             task.add_done_callback(self._note_ending)
         if len(self._tasks) >= self._sweep_at:
             self._tasks = {each.order: each for each in self.unfinished()}
-            self._sweep_at = 2 * len(self._tasks) + 64
+            self._failed = {order: each for order, each in self._failed.items() if each._log_traceback}
+            self._sweep_at = 2 * (len(self._tasks) + len(self._failed)) + 64
         self._tasks[order] = task
         return task
 
@@ -204,8 +223,8 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         error = context.get("exception")
-        if isinstance(error, Exception) and hasattr(self, "run") and not self.run.replaying:
-            log.error("In the workflow %s: %s", self.run.workflow_id, context["message"], exc_info=error)
+        if isinstance(error, Exception) and hasattr(self, "run"):
+            self.run.warn(f"{context['message']}: {type(error).__name__}: {text_of(error)}", error)
 
     def get_debug(self) -> bool:
         return False

@@ -1,9 +1,9 @@
 """The state of one run, as its code sees it and adds to it."""
 
 import contextvars
+import logging
 import math
 import random
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,46 +15,25 @@ from temporalio.api.update.v1 import Request
 
 from perdure.payloads import ANY, Signature
 from perdure.replay.faults import Interrupt, Site
-from perdure.replay.loop import Callback, Future, WorkflowLoop, running_loop
+from perdure.replay.latch import Latch as Latch
+from perdure.replay.loop import Callback, WorkflowLoop, running_loop
+from perdure.replay.mailboxes import Mailboxes
+from perdure.replay.postponing import in_update
 from perdure_protocol.protos import LONGEST_WAIT, nanos
 
 PATCH_MARKER = "perdure-patch"
 
 _LONGEST_TIMER = LONGEST_WAIT / 1e9
+_MAX_WARNINGS = 1000
+_MAX_WARNING_CHARACTERS = 300
 
-
-class Latch:
-    """A value that comes once. A waiter's cancellation leaves it untouched."""
-
-    __slots__ = ("_loop", "_waiters", "done", "value")
-
-    def __init__(self, loop: WorkflowLoop) -> None:
-        self._loop = loop
-        self._waiters: list[Future] = []
-        self.done = False
-        self.value: Any = None
-
-    def wait(self) -> Future:
-        waiter = self._loop.create_future()
-        if self.done:
-            waiter.set_result(None)
-        else:
-            self._waiters.append(waiter)
-        return waiter
-
-    def settle(self, value: object) -> None:
-        self.done = True
-        self.value = value
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
-        self._waiters.clear()
+log = logging.getLogger("perdure.worker")
 
 
 class Step(Latch):
     """A command, and its outcome if it has one."""
 
-    __slots__ = ("command", "event_id", "kind", "site", "started", "timer")
+    __slots__ = ("command", "event_id", "for_update", "kind", "site", "started", "timer")
 
     def __init__(self, loop: WorkflowLoop, command: Command) -> None:
         super().__init__(loop)
@@ -66,6 +45,7 @@ class Step(Latch):
         # Of a child: its run id, or why it did not start.
         self.started: Latch | None = None
         self.timer: Timer | None = None
+        self.for_update = False
 
 
 class Timer(Callback):
@@ -81,16 +61,6 @@ class Timer(Callback):
             command.cancel_timer_command_attributes.timer_id = step.command.start_timer_command_attributes.timer_id
             run.issue(command)
         self.function = None
-
-
-class Mailbox:
-    """The unread signals of one name."""
-
-    __slots__ = ("arrival", "unread")
-
-    def __init__(self) -> None:
-        self.unread: deque[Payloads] = deque()
-        self.arrival: Latch | None = None
 
 
 class UpdateHandler(NamedTuple):
@@ -127,11 +97,18 @@ class Run:
         self.open: dict[int, Step] = {}
         self.closing: Step | None = None
 
-        self.mailboxes: dict[str, Mailbox] = {}
+        self.mailboxes = Mailboxes(self)
+        # For the status, with the next commands.
+        self.warnings: list[str] = []
         self.queries: dict[str, Callable[[Payloads], Payloads]] = {}
         self.updates: dict[str, UpdateHandler] = {}
         self.validators: dict[str, Callable[..., object]] = {}
         self.updates_running = 0
+        # How many commands their handlers have issued, and how many of them wait for a signal.
+        self.update_steps = 0
+        self.updates_receiving = 0
+        # The order of the task that has just called continue_as_new while an update was running, or 0.
+        self.interrupting_task = 0
         # Updates that a reset has put back, by id. Each waits until the code has a handler for it.
         self.reapplied: dict[str, Request] = {}
         self.patches: dict[str, bool] = {}
@@ -142,12 +119,14 @@ class Run:
         # How long reruns stood still between the source's step and their own start. Timers do not count that time.
         self.time_skipped = 0
         self._random: random.Random | None = None
+        self.read_only_random: random.Random | None = None
 
     @property
     def random(self) -> random.Random:
         if self.read_only:
             # Queries and validators are not replayed, so they must not move the run's sequence on.
-            return random.Random(f"{self.seed}/{self.now}")
+            self.read_only_random = self.read_only_random or random.Random(f"{self.seed}/{self.now}")
+            return self.read_only_random
         if self._random is None:
             self._random = random.Random(self.seed)
         return self._random
@@ -156,6 +135,11 @@ class Run:
     def continuing(self) -> bool:
         closing = self.closing
         return closing is not None and closing.kind == CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION
+
+    @property
+    def postponing(self) -> bool:
+        """Whether a call of continue_as_new waits for running updates. New ones are then left to the next run."""
+        return self.loop.postponer is not None and bool(self.loop.postponer.parked)
 
     def reseed(self, seed: str) -> None:
         self.seed = seed
@@ -181,6 +165,9 @@ class Run:
         if self.discarded or self.read_only:
             self.check_writable()
         step = Step(self.loop, command)
+        if self.updates_running and in_update.get():
+            step.for_update = True
+            self.update_steps += 1
         if self.replaying:
             step.site = self.loop.current_site()
         return step
@@ -224,15 +211,12 @@ class Run:
                 self.issue(command)
         return self.patches[change]
 
-    def mailbox(self, name: str) -> Mailbox:
-        return self.mailboxes.get(name) or self.mailboxes.setdefault(name, Mailbox())
-
-    def post(self, name: str, payloads: Payloads) -> None:
-        mailbox = self.mailbox(name)
-        mailbox.unread.append(payloads)
-        if arrival := mailbox.arrival:
-            mailbox.arrival = None
-            arrival.settle(None)
+    def warn(self, text: str, error: BaseException | None = None) -> None:
+        """Puts something that the code skipped or left undone in the run's status, and in the worker's log."""
+        if not self.replaying:
+            log.warning("In the workflow %s: %s", self.workflow_id, text, exc_info=error)
+            if len(self.warnings) < _MAX_WARNINGS:
+                self.warnings.append(text[:_MAX_WARNING_CHARACTERS])
 
     def reapply(self, admitted: HistoryEvent) -> None:
         request = admitted.workflow_execution_update_admitted_event_attributes.request

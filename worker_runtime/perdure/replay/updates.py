@@ -17,6 +17,7 @@ from perdure.payloads import PayloadError
 from perdure.replay.commands import MESSAGE
 from perdure.replay.faults import NondeterminismError
 from perdure.replay.lifetime import failure_in
+from perdure.replay.postponing import in_update
 from perdure.replay.run import Run
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def read_only(run: Run, function: Callable[..., Result], *args: Any) -> Result:
         return function(*args)
     finally:
         run.read_only = False
+        run.read_only_random = None
         run.loop.fault = None
 
 
@@ -48,7 +50,7 @@ class Updates:
         new = [message for message in messages if message.protocol_instance_id not in run.reapplied]
         self._offer_reapplied()
         for message in new:
-            if run.closing is None:
+            if run.closing is None and not run.postponing:
                 request = Request()
                 message.body.Unpack(request)
                 self._decide(message, request)
@@ -121,6 +123,7 @@ class Updates:
 
     async def _handle(self, id: str, request: Request) -> None:
         run = self._run
+        in_update.set(True)
         signature, function = run.updates[request.input.name]
         response = Response(meta=request.meta)
         try:

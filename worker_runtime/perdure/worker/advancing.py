@@ -12,6 +12,7 @@ from perdure.replay.run import Step
 from perdure.worker.activity_tasks import ActivityTasks
 from perdure.worker.cache import Entry
 from perdure.worker.duty import Duty
+from perdure.worker.paging import pages_of
 from perdure.workflows import VERSIONING
 from perdure_protocol import calls
 from perdure_protocol.errors import RETRYABLE
@@ -51,6 +52,12 @@ class Advancer:
         if spans := self._duty.spans:
             spans.of_workflow_task(executor.run, steps)
         eager = self._fill(executor, request.workflow_task)
+        run = executor.run
+        if run.warnings:
+            request.warnings.extend(run.warnings)
+            run.warnings.clear()
+        if run.postponing:
+            request.defers_updates = True
         entry.position = None
         try:
             reply = await self._send(request)
@@ -116,7 +123,9 @@ class Advancer:
         while True:
             request.workflow_task.worker_instance_key = session.awaited[id(request)] = key = session.key
             try:
-                return await self._duty.connection.endpoint.call(calls.ADVANCE, request)
+                for page in pages_of(request):
+                    reply = await self._duty.connection.endpoint.call(calls.ADVANCE, page)
+                return reply
             except RETRYABLE as error:
                 session.doubt(key, error)
                 # A task's token makes a repeat harmless. A step's time would have gone stale.

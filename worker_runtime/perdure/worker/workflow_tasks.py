@@ -16,8 +16,10 @@ from perdure.failures import write_failure
 from perdure.options import Versioning
 from perdure.replay.executor import Executor
 from perdure.replay.faults import NondeterminismError, Stalled, WorkflowStuck
+from perdure.replay.postponing import Postponement, Rewind
 from perdure.worker.activity_tasks import ActivityTasks
 from perdure.worker.advancing import Advancer
+from perdure.worker.backlogs import BacklogLoader
 from perdure.worker.cache import Cache, Entry
 from perdure.worker.duty import Duty
 from perdure_protocol import calls
@@ -55,6 +57,7 @@ class WorkflowTasks:
         )
         self._sticky_slots = max(slots // 4, 1) if cache_size else 0
         self._slots = slots
+        self._backlogs = BacklogLoader(duty.connection)
         self._advancer = Advancer(duty, activities, self._sticky if cache_size else None, versioning)
 
     def start(self) -> None:
@@ -130,7 +133,7 @@ class WorkflowTasks:
                     log.warning("Could not report a failed workflow task: %s", refusal)
                 return
 
-    async def _run_task(self, entry: Entry, task: Task) -> Task | None:
+    async def _run_task(self, entry: Entry, task: Task, postponement: Postponement | None = None) -> Task | None:
         duty = self._duty
         is_query = task.HasField("query")
         if duty.stopping and not is_query:
@@ -149,7 +152,13 @@ class WorkflowTasks:
             executor.replay(events)
             await self._answer(task, _answer(executor, task.query))
             return None
-        executor.run_task(events, task.messages)
+        if executor.run.mailboxes.by_name:
+            await self._backlogs.load(executor.run.mailboxes)
+        try:
+            executor.run_task(events, task.messages, postponement)
+        except Rewind as rewind:
+            entry.evict()
+            return await self._run_task(entry, task, rewind.postponement)
         request = AdvanceRequest()
         request.workflow_task.task_token = task.task_token
         for id in sorted(task.queries):

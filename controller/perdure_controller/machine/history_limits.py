@@ -1,0 +1,69 @@
+"""Checks that what a run is about to take fits in its limits, counting all that it holds and has not yet recorded."""
+
+import math
+
+from perdure_controller.machine.state import Activity, Run
+from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
+
+# Signals and updates may fill this share of a history. The rest is for the run to act on them, or to continue as new.
+_MESSAGE_SHARE = 0.9
+# Smaller results and heartbeats are always taken, since the limit on pending work bounds what they add up to.
+_SMALL_BYTES = 1024
+
+
+def used_bytes(run: Run) -> int:
+    return run.history_bytes + run.unsealed_bytes + run.buffered_bytes + sum(run.heartbeat_bytes.values())
+
+
+def check_commands(run: Run, size: int) -> None:
+    limits = run.limits
+    if _used_events(run) > limits.history_events or used_bytes(run) + size > limits.history_bytes:
+        raise FailedPrecondition(_explain(run))
+
+
+def check_message(run: Run, size: int) -> None:
+    """For a signal, an update or another request that a caller makes of the run."""
+    max_events = math.ceil(run.limits.history_events * _MESSAGE_SHARE)
+    max_bytes = run.limits.history_bytes * _MESSAGE_SHARE
+    events, needed = _used_events(run), used_bytes(run) + run.backlog_bytes + size
+    if events > max_events or needed > max_bytes:
+        raise FailedPrecondition(_explain(run))
+    if run.admitted and needed + sum(update.size for update in run.admitted.values()) > max_bytes:
+        raise ResourceExhausted("The run has too many bytes of updates waiting for a worker. Try again.")
+
+
+def check_result(run: Run, size: int) -> None:
+    """For an activity's or a child's result. Its sender keeps it and tries again, so a raised limit loses nothing."""
+    if size > _SMALL_BYTES and used_bytes(run) > run.limits.history_bytes:
+        raise ResourceExhausted(_explain(run))
+
+
+def count_event(run: Run, size: int) -> None:
+    """Counts an event from outside the workflow until a sealed record does."""
+    if run.task is not None and run.task.started_event_id:
+        run.buffered_bytes += size
+    else:
+        run.unsealed_bytes += size
+
+
+def check_heartbeat(run: Run, activity: Activity, size: int) -> None:
+    check_result(run, size - run.heartbeat_bytes.get(activity.id, 0))
+
+
+def count_heartbeat(run: Run, activity: Activity) -> None:
+    size = activity.progress.heartbeat_details.ByteSize()
+    if size > _SMALL_BYTES:
+        run.heartbeat_bytes[activity.id] = size
+    else:
+        run.heartbeat_bytes.pop(activity.id, None)
+
+
+def _used_events(run: Run) -> int:
+    return run.next_event_id + len(run.buffered)
+
+
+def _explain(run: Run) -> str:
+    return (
+        f"The run's history has reached the limit of {run.limits.history_events} events or "
+        f"{run.limits.history_bytes} bytes. Have it continue as new, or raise the namespace's limit."
+    )

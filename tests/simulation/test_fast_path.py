@@ -1,0 +1,60 @@
+"""The fast path checks what the ordinary path checks, and writes what it writes."""
+
+import pytest
+
+from perdure_controller.host.placement import Placement
+from perdure_protocol import calls
+from perdure_protocol.errors import CallError
+from perdure_protocol.limits import NAME_BYTES, PAYLOAD_BYTES
+from tests.simulation.scenes import play
+from tests.support.temporal_messages import schedule_activity
+from tests.workload.stories import QUEUE, ask
+from tests.workload.workflows import sequence
+
+
+async def started_activity(client, id):
+    await client.start("by-hand", id=id, task_queue=id)
+    task = await ask(client, calls.POLL_WORKFLOW_TASK, task_queue={"name": id})
+    await ask(client, calls.COMPLETE_WORKFLOW_TASK, task_token=task.task_token, commands=[schedule_activity()])
+    return await ask(client, calls.POLL_ACTIVITY_TASK, task_queue={"name": id})
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ({"identity": "x" * (NAME_BYTES + 1)}, "identity is longer than the limit of 1000 bytes."),
+        ({"result": {"payloads": [{"data": bytes(2 * PAYLOAD_BYTES)}]}}, "activity_task_failed_event_attributes"),
+        ({"identity": "x" * NAME_BYTES}, "activity_task_completed_event_attributes"),
+    ],
+    ids=["long identity", "large result", "lawful"],
+)
+def test_both_paths_treat_an_activitys_answer_alike(answer, expected):
+    async def outcome(client, id, send):
+        task = await started_activity(client, id)
+        try:
+            await send(calls.COMPLETE_ACTIVITY.request(namespace="default", task_token=task.task_token, **answer))
+        except CallError as error:
+            return error.message
+        return (await client.handle(id).history()).events[6].WhichOneof("attributes")
+
+    async def scene(cluster, client):
+        call = client.connection.call
+        ordinary = await outcome(client, "ordinary", lambda request: call(calls.COMPLETE_ACTIVITY, request))
+        fast = await outcome(
+            client, "fast", lambda request: call(calls.ADVANCE, calls.ADVANCE.request(activity=request))
+        )
+        assert (ordinary, fast) == (expected, expected)
+
+    play(scene, hosts=1)
+
+
+def test_a_task_on_the_fast_path_says_that_the_target_version_has_changed(monkeypatch):
+    async def scene(cluster, client):
+        run = await client.start(sequence, [{}, {}], task_queue=QUEUE)
+        await run.result()
+        events = (await run.history()).events
+        tasks = [each.workflow_task_started_event_attributes for each in events]
+        assert [each.target_worker_deployment_version_changed for each in tasks if each.identity] == [True] * 3
+
+    monkeypatch.setattr(Placement, "target_moved", lambda self, run: True)
+    play(scene, hosts=1)

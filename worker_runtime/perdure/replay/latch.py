@@ -1,0 +1,33 @@
+"""A value that workflow code can wait for."""
+
+from typing import Any
+
+from perdure.replay.loop import Future, WorkflowLoop
+
+
+class Latch:
+    """A value that comes once. A waiter's cancellation leaves it untouched."""
+
+    __slots__ = ("_loop", "_waiters", "done", "value")
+
+    def __init__(self, loop: WorkflowLoop) -> None:
+        self._loop = loop
+        self._waiters: list[Future] = []
+        self.done = False
+        self.value: Any = None
+
+    def wait(self) -> Future:
+        waiter = self._loop.create_future()
+        if self.done:
+            waiter.set_result(None)
+        else:
+            self._waiters.append(waiter)
+        return waiter
+
+    def settle(self, value: object) -> None:
+        self.done = True
+        self.value = value
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._waiters.clear()

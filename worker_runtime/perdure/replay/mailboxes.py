@@ -1,0 +1,202 @@
+"""A run's unread signals, and how they reach the run that it continues as.
+
+A few are copied into the next run's header. A larger backlog stays in the histories that hold it, and the header only
+says where. Each such signal is then recorded once more, in a marker of the run that reads it, so that this run
+replays from its own history alone.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Header, Payload, Payloads
+from temporalio.api.enums.v1 import CommandType
+from temporalio.api.history.v1 import History, HistoryEvent, MarkerRecordedEventAttributes
+
+from perdure.payloads import ANY
+from perdure.replay.faults import NondeterminismError
+from perdure.replay.latch import Latch
+from perdure_protocol.limits import MIB
+from perdure_protocol.names import UNREAD_SIGNALS_HEADER
+from perdure_protocol.proto.backlog_pb2 import SignalRange
+from perdure_protocol.signal_backlog import BACKLOG_HEADER, read_backlog, write_backlog
+
+if TYPE_CHECKING:
+    from perdure.replay.run import Run
+
+SIGNALS_MARKER = "perdure-signals"
+# How much of the backlog one workflow task reads. `drain` and `unread` cannot wait for the next, so they see more.
+RECEIVE_BYTES = 4 * MIB
+DRAIN_BYTES = 11 * MIB
+# Stands in for a signal whose run has been purged.
+LOST = Payloads(payloads=[Payload(metadata={"encoding": b"perdure/lost"})])
+
+_MAX_COPIED_BYTES = 16 << 10
+_MAX_MARKER_BYTES = MIB
+# So that a backlog of empty signals has a size too.
+_OVERHEAD_BYTES = 32
+
+# The serialized signals of one run, by name.
+Source = Mapping[str, Sequence[bytes]]
+
+
+class Mailbox:
+    """The unread signals of one name: first those that earlier runs hold, and then this run's own."""
+
+    __slots__ = ("arrival", "backlog", "own", "posted", "recorded")
+
+    def __init__(self) -> None:
+        self.backlog: deque[SignalRange] = deque()
+        # The next signals of the backlog, from markers that are being replayed.
+        self.recorded: deque[Payloads] = deque()
+        self.own: deque[Payloads] = deque()
+        self.posted = 0
+        self.arrival: Latch | None = None
+
+    def __len__(self) -> int:
+        return len(self.own) + sum(each.count for each in self.backlog)
+
+    def wake(self) -> None:
+        if arrival := self.arrival:
+            self.arrival = None
+            arrival.settle(None)
+
+
+class Mailboxes:
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self.by_name: dict[str, Mailbox] = defaultdict(Mailbox)
+        # The worker loads these, by run id, before it runs a task.
+        self.sources: dict[str, Source] = {}
+        self._read_bytes = 0
+        # This task's open marker for each name, with its size.
+        self._markers: dict[str, tuple[Command, int]] = {}
+
+    def take_over(self, header: Header) -> None:
+        for each in read_backlog(header):
+            if each.count > 0:
+                self.by_name[each.signal_name].backlog.append(each)
+        header.fields.pop(BACKLOG_HEADER, None)
+
+    def ranges(self) -> list[SignalRange]:
+        return [each for mailbox in self.by_name.values() for each in mailbox.backlog]
+
+    def begin_task(self) -> None:
+        self._read_bytes = 0
+        self._markers.clear()
+
+    def post(self, name: str, payloads: Payloads) -> None:
+        mailbox = self.by_name[name]
+        mailbox.own.append(payloads)
+        mailbox.posted += 1
+        mailbox.wake()
+
+    def count(self, name: str) -> int:
+        mailbox = self.by_name.get(name)
+        if mailbox is None or (mailbox.backlog and self._read_bytes >= DRAIN_BYTES and not self._run.read_only):
+            return 0
+        return len(mailbox)
+
+    def take(self, name: str, budget: int) -> Payloads | None:
+        """The next signal, unless there is none or this task has read its budget of the backlog."""
+        mailbox = self.by_name[name]
+        if not mailbox.backlog:
+            return mailbox.own.popleft() if mailbox.own else None
+        if self._read_bytes >= budget:
+            return None
+        oldest = mailbox.backlog[0]
+        payloads = mailbox.recorded.popleft() if mailbox.recorded else self._record(oldest)
+        size = _size(payloads)
+        oldest.first += 1
+        oldest.count -= 1
+        oldest.bytes -= size
+        if not oldest.count:
+            mailbox.backlog.popleft()
+        if self._read_bytes < RECEIVE_BYTES <= self._read_bytes + size:
+            # The shortest of timers, since its only purpose is to bring another workflow task.
+            self._run.start_timer(0.001, self._wake_all, (), None)
+        self._read_bytes += size
+        return payloads
+
+    def replay_marker(self, marker: MarkerRecordedEventAttributes) -> None:
+        details = marker.details
+        mailbox = self.by_name[ANY.decode_first(details["name"])]
+        mailbox.recorded.extend(details[str(number)] for number in range(len(details) - 1))
+
+    def hand_over(self, copied: History, header: Header) -> None:
+        """Adds each unread signal to `copied`, or names its place in the next run's header."""
+        ranges: list[SignalRange] = []
+        room = _MAX_COPIED_BYTES
+        for name, mailbox in self.by_name.items():
+            unread = [*mailbox.backlog, *self._own_range(name, mailbox)]
+            size = sum(each.bytes for each in unread)
+            if size > room:
+                ranges += unread
+                continue
+            room -= size
+            earlier = [self._fetch(each, each.first + index) for each in mailbox.backlog for index in range(each.count)]
+            for payloads in (*earlier, *mailbox.own):
+                signal = copied.events.add().workflow_execution_signaled_event_attributes
+                signal.signal_name = name
+                signal.input.CopyFrom(payloads)
+        if ranges:
+            write_backlog(ranges, header)
+
+    def _own_range(self, name: str, mailbox: Mailbox) -> Iterator[SignalRange]:
+        if own := mailbox.own:
+            yield SignalRange(
+                workflow_id=self._run.workflow_id,
+                run_id=self._run.run_id,
+                signal_name=name,
+                first=mailbox.posted - len(own),
+                count=len(own),
+                bytes=sum(map(_size, own)),
+            )
+
+    def _fetch(self, within: SignalRange, index: int) -> Payloads:
+        signals = self.sources[within.run_id].get(within.signal_name, ())
+        return Payloads.FromString(signals[index]) if index < len(signals) else LOST
+
+    def _record(self, oldest: SignalRange) -> Payloads:
+        run, name = self._run, oldest.signal_name
+        if run.replaying:
+            error = NondeterminismError(f"The code reads a signal {name} that it did not read at this point before.")
+            run.loop.fault = run.loop.fault or error
+            raise error
+        payloads = self._fetch(oldest, oldest.first)
+        command, size = self._markers.get(name, (None, 0))
+        if command is None or size >= _MAX_MARKER_BYTES:
+            command, size = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER), 0
+            command.record_marker_command_attributes.marker_name = SIGNALS_MARKER
+            ANY.encode(name, command.record_marker_command_attributes.details["name"].payloads.add())
+            run.issue(command)
+        details = command.record_marker_command_attributes.details
+        details[str(len(details) - 1)].CopyFrom(payloads)
+        self._markers[name] = command, size + _size(payloads)
+        return payloads
+
+    def _wake_all(self) -> None:
+        for mailbox in self.by_name.values():
+            mailbox.wake()
+
+
+def copied_events(header: Header) -> Sequence[HistoryEvent]:
+    """What the run before this one copied into its header."""
+    fields = header.fields
+    return History.FromString(fields[UNREAD_SIGNALS_HEADER].data).events if UNREAD_SIGNALS_HEADER in fields else ()
+
+
+def source_in(history: Iterable[HistoryEvent]) -> Source:
+    """A run's signals, numbered as a SignalRange numbers them."""
+    source: dict[str, list[bytes]] = defaultdict(list)
+    for event in history:
+        for each in (*copied_events(event.workflow_execution_started_event_attributes.header), event):
+            if each.HasField("workflow_execution_signaled_event_attributes"):
+                signal = each.workflow_execution_signaled_event_attributes
+                source[signal.signal_name].append(signal.input.SerializeToString())
+    return source
+
+
+def _size(payloads: Payloads) -> int:
+    return payloads.ByteSize() + _OVERHEAD_BYTES
