@@ -16,6 +16,7 @@ from perdure_protocol.search_attributes import LABELS
 from tests.workload.audit import is_closed
 from tests.workload.stories import PLACES, expect
 
+_PAST_EVERY_EVENT = 10**11
 _RUN_IN_KEY = re.compile(rb"/default/([^/]+)/([0-9a-f-]{36})(?:/|$)")
 
 
@@ -103,7 +104,8 @@ class Inspector:
         assert max(under_way.values(), default=0) <= PLACES, f"A concurrency limit was passed: {under_way}"
 
     async def _read_events(self, name):
-        return [event async for event in self._runs.events(_keys_of(name), 1)]
+        found = await self._runs.records_between(_keys_of(name), 1, _PAST_EVERY_EVENT)
+        return [event for stored in found for event in stored.record.events]
 
     def _check_history(self, name, events):
         open_runs = self._open_runs.setdefault(name.workflow_id, {})
