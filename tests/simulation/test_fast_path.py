@@ -6,10 +6,12 @@ from perdure_controller.host.placement import Placement
 from perdure_protocol import calls
 from perdure_protocol.errors import CallError
 from perdure_protocol.limits import NAME_BYTES, PAYLOAD_BYTES
-from tests.simulation.scenes import play
+from tests.simulation.scenes import play, serving
 from tests.support.temporal_messages import schedule_activity
 from tests.workload.stories import QUEUE, ask
 from tests.workload.workflows import sequence
+
+_with_and_without_cache = serving()
 
 
 async def started_activity(client, id):

@@ -1,4 +1,4 @@
-"""Rerunning a workflow from one of its steps, checking a stored history, and admitting a queued workflow."""
+"""Rerunning a workflow from one of its steps, and checking a stored history."""
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
@@ -7,13 +7,10 @@ from perdure_controller.api.context import Context
 from perdure_controller.host.deduplication import earlier_start
 from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import places, rerunning, starting
-from perdure_controller.machine.state import Run
-from perdure_controller.storage.layout import place_name
 from perdure_controller.storage.signing import Damaged
 from perdure_protocol import calls, search_attributes
 from perdure_protocol.errors import InvalidArgument, Unavailable
 from perdure_protocol.proto.repair_pb2 import RerunRequest, RerunResponse, VerifyRequest, VerifyResponse
-from perdure_protocol.proto.roles_pb2 import AdmitRequest, AdmitResponse
 from perdure_protocol.validation import check_fields, check_name
 
 
@@ -72,15 +69,6 @@ async def verify(context: Context, request: VerifyRequest) -> VerifyResponse:
         again.note_damage(fault)
         return VerifyResponse(run_id=resident.run.run_id, fault=fault.reason)
     return VerifyResponse(run_id=resident.run.run_id, signed_records=chain.signed, unsigned_records=chain.unsigned)
-
-
-async def admit(context: Context, request: AdmitRequest) -> AdmitResponse:
-    def take(run: Run) -> None:
-        place = places.awaited(run)
-        places.take(run, place if place and place_name(run, place) == request.place else None)
-
-    await context.runs.update(request.namespace, request.workflow_id, "", take)
-    return AdmitResponse()
 
 
 async def _source_events(context: Context, request: RerunRequest) -> list[HistoryEvent]:

@@ -12,7 +12,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api.context import Context
 from perdure_controller.cron import next_cron_time
 from perdure_controller.host import deduplication
-from perdure_controller.host.deduplication import earlier_start as earlier_start
+from perdure_controller.host.deduplication import earlier_start
 from perdure_controller.host.residents import Resident, Workflow
 from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import (

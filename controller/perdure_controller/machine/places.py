@@ -8,7 +8,7 @@ import hashlib
 import json
 
 from perdure_controller.machine.state import Run
-from perdure_protocol.errors import FailedPrecondition, NotFound
+from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.proto.records_pb2 import Place
 from perdure_protocol.proto.roles_pb2 import Lender
 from perdure_protocol.protos import recast
@@ -50,10 +50,7 @@ def lenders_for_child(run: Run) -> list[Lender]:
     return list(nearest.values())
 
 
-def take(run: Run, place: Place | None, *, borrowed: bool = False) -> None:
-    run.check_open()
-    if place is None:
-        raise NotFound("The workflow does not wait for that place.")
+def take(run: Run, place: Place, *, borrowed: bool) -> None:
     run.change()
     place.held, place.borrowed = True, borrowed
     run.queued = awaited(run) is not None
