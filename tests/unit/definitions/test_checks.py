@@ -84,6 +84,23 @@ def test_a_problem_outside_the_steps(rest, path):
     assert [problem.path for problem in problems(with_steps(A, rest=rest))] == [path]
 
 
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        ("run.outcome == 'Canceled'", "run.outcome is never 'Canceled'; it is one of Succeeded, Failed, Cancelled"),
+        ("'failed' != run.outcome", "never 'failed'"),
+        ("run['outcome'] in ['Failed', 'Timeout']", "never 'Timeout'"),
+        ("steps.a.state == 'Completed'", "steps.a.state is never 'Completed'"),
+        ("run.failure.step == 'b'", "there is no step 'b'"),
+        ("run.outcome == 'Cancelled' && steps.a.state != 'Skipped' && run.failure.step in ['a', null]", None),
+        ("steps.a.output.state == 'Completed' || input.exists(run, run.outcome == 'Won')", None),
+    ],
+)
+def test_a_comparison_with_a_value_that_cannot_occur_is_refused(condition, message):
+    found = problems(with_steps(A, rest=f'finally: [{{name: z, sleep: 1s, when: "${{{condition}}}"}}]'))
+    assert [message in problem.message for problem in found] == ([True] if message else [])
+
+
 def test_a_step_may_read_any_step_before_it_in_a_long_chain():
     steps = [{"name": f"s{n}", "activity": {"name": "x", "input": "${steps.s0.output}"}} for n in range(1, 3000)]
     assert problems(DefinitionSpec.model_validate({"steps": [{"name": "s0", "sleep": "1s"}, *steps]})) == []
