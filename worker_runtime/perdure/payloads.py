@@ -185,7 +185,7 @@ class Codec:
             arrived = self._read(payload)
         except ValidationError as error:
             # A masked secret may not even be valid, and that it is a secret is the cause to name.
-            return never_sent_within(value) or error
+            return never_sent_within(value) or _unreadable_key(error) or error
         if self._plain and (arrived == value) is True:
             return None
         if self._unknown:
@@ -204,6 +204,15 @@ def _summary(error: ValidationError) -> str:
         ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]])) for problem in error.errors()[:5]
     )
     return "; ".join(problems)
+
+
+def _unreadable_key(error: ValidationError) -> Problem | None:
+    """pydantic would say that the key 1 should be 1, as it does not show that JSON made a string of it."""
+    first = error.errors()[0]
+    if first["loc"][-1:] != ("[key]",):
+        return None
+    path = ".".join(map(str, first["loc"][:-2]))
+    return Problem(f"has the key {first['loc'][-2]!r} in JSON, which cannot be read back: {first['msg']}", path)
 
 
 def _schemas_in(node: object) -> Iterator[dict[str, Any]]:

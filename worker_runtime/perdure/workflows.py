@@ -13,7 +13,8 @@ from perdure.functions import is_async
 from perdure.options import ChildOptions, Versioning, child_command, choose, one_or_many
 from perdure.payloads import Codec, FunctionSignature, Signature
 from perdure.replay.commands import CANCEL_RUN
-from perdure.replay.run import Latch, Run, Step, current, running
+from perdure.replay.latch import Latch
+from perdure.replay.run import Run, Step, current, running
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")

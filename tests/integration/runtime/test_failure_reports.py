@@ -1,6 +1,7 @@
 """A failure is reported whatever it holds, and a retry policy's errors cover their subclasses."""
 
 import dataclasses
+import logging
 import math
 from typing import Annotated
 
@@ -166,6 +167,18 @@ async def test_a_handler_reports_any_failure(env):
             assert is_right(raised.value.cause), name
         with pytest.raises(perdure.QueryFailed):
             await handle.query(ask, name)
+
+
+async def test_a_stall_is_reported_whatever_its_error_holds(env, monkeypatch):
+    # pytest's own log handler raises where others print a notice.
+    monkeypatch.setattr(logging.getLogger("perdure.worker"), "disabled", True)
+
+    @perdure.workflow
+    async def buggy() -> None:
+        raise caused(Unprintable(), KeyError("\udcff" * 100_000))
+
+    await env.serve(buggy)
+    assert "Unprintable" in str(await env.stall_of(await env.start(buggy)))
 
 
 async def test_a_bug_in_an_arguments_validator_is_reported(env):

@@ -1,6 +1,5 @@
 """On every path that a value takes, it arrives or its sender is told."""
 
-import dataclasses
 import math
 from datetime import UTC, datetime
 
@@ -8,16 +7,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 import perdure
-
-
-@dataclasses.dataclass
-class Payment:
-    cents: int
-
-
-@dataclasses.dataclass
-class Refund(Payment):
-    reason: str
+from tests.support.payments import Payment, Refund
 
 
 class Limit(BaseModel):

@@ -21,6 +21,7 @@ from typing_extensions import TypedDict
 
 import perdure
 from perdure.payloads import Unknown, codec
+from tests.support.payments import Payment, Refund
 
 
 class Size(enum.Enum):
@@ -69,16 +70,6 @@ class Doubling(BaseModel):
 
 class Private(BaseModel):
     _seen: int = 0
-
-
-@dataclasses.dataclass
-class Payment:
-    cents: int
-
-
-@dataclasses.dataclass
-class Refund(Payment):
-    reason: str
 
 
 @dataclasses.dataclass
@@ -142,8 +133,8 @@ def circular():
         (Excluding, Excluding(note="a"), "note would arrive with another value"),
         (Private, changed(Private(), _seen=1), "_seen would arrive with another value"),
         (Doubling, Doubling(count=1), "count would arrive with another value"),
-        (dict[Size, int], {Size.LARGE: 9}, r"2\.\[key\]"),
-        (dict[tuple[int, int], str], {(1, 2): "a"}, r"1,2\.\[key\]"),
+        (dict[Size, int], {Size.LARGE: 9}, "it has the key '2' in JSON, which cannot be read back"),
+        (Box[dict[tuple[int, int], str]], Box({(1, 2): "a"}), "item has the key '1,2' in JSON"),
         (dict[int | str, str], {1: "a", "1": "b"}, r"\[1\] "),
         (dict[str | None, int], {None: 1}, r"\[None\] has a key of type NoneType"),
         (bytes | str, "abcd", "it is of type str, and would arrive as bytes"),
