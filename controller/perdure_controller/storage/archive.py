@@ -5,10 +5,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import obstore
 from obstore.exceptions import BaseError
-from obstore.store import LocalStore, from_url
+from obstore.store import LocalStore, MemoryStore, from_url
 
 from perdure_protocol.errors import FailedPrecondition, Unavailable
 
@@ -20,11 +21,13 @@ class Archive:
     """`location` is a directory, or a URL such as s3://bucket/prefix, with credentials in the usual variables."""
 
     def __init__(self, location: str) -> None:
-        self._directory = directory = None if "://" in location else Path(location).absolute()
         try:
+            self._directory = directory = _directory_of(location)
             self._store = LocalStore(directory, mkdir=True, automatic_cleanup=True) if directory else from_url(location)
         except (BaseError, ValueError) as error:
             raise FailedPrecondition(f"Cannot use the archive {location}: {_first_line(error)}") from None
+        if isinstance(self._store, MemoryStore):
+            raise FailedPrecondition(f"Cannot use the archive {location}: it would be lost when the server stops.")
 
     async def put(self, name: str, content: bytes) -> None:
         with _reaching():
@@ -45,6 +48,13 @@ class Archive:
         for name in names:
             with _reaching(), contextlib.suppress(FileNotFoundError):
                 await obstore.delete_async(self._store, name)
+
+
+def _directory_of(location: str) -> Path | None:
+    if "://" not in location:
+        return Path(location).absolute()
+    url = urlsplit(location)
+    return Path(unquote(url.path)) if url.scheme == "file" and url.netloc in ("", "localhost") else None
 
 
 def _flush(directory: Path, name: Path) -> None:
