@@ -82,9 +82,12 @@ have etcd || install_etcd || {
 have chromium || have chromium-browser || have google-chrome ||
   { is_root && apt_get install --yes --no-install-recommends chromium fonts-dejavu-core >/dev/null; } ||
   echo "For the web page's tests, install Chromium." >&2
-have promtool || { unpack prometheus && link promtool; } ||
+# From Debian 13 on, promtool is a package of its own.
+have promtool || { { unpack promtool || unpack prometheus; } && link promtool; } ||
   echo "For the alert rules' test, put Prometheus' promtool on PATH." >&2
 have etcdctl || { unpack etcd-client && link etcdctl; } || echo "For the backup tests, put etcdctl on PATH." >&2
+# It comes with etcd 3.5 and later.
+have etcdutl || link etcdutl 2>/dev/null || true
 have rclone || linux_programs rclone "rclone>=1.65" rclone || echo "For the archive's tests, put rclone on PATH." >&2
 
 if have kind && have kubectl && docker info >/dev/null 2>&1; then

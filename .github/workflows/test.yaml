@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
@@ -27,4 +27,10 @@ jobs:
       - uses: helm/kind-action@v1
         with:
           install_only: true
+      # For rclone. Ubuntu's is too old to serve S3.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      # `make tools` downloads Ubuntu's packages, and is not root, so it cannot refresh the runner's stale lists.
+      - run: sudo apt-get update
       - run: .ci/run

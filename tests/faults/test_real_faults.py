@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from tests.faults.network import UNSHARE
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("store", "faults"), [("etcd", 5), ("sqlite", 2)])
 def test_nothing_is_lost(store, faults):
-    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+    if not shutil.which(UNSHARE[0]) or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
         pytest.skip("This user may not make Linux namespaces.")
     flags = f"--store={store} --faults={faults} --workflows=200 --longest-fault=6 --at-once=40".split()
     printed = subprocess.check_output(

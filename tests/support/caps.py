@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import sys
 import time
 
 _CPU_SECONDS = 10
@@ -19,4 +20,6 @@ def within_caps():
 
 
 def _peak_kib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # macOS counts in bytes.
+    return peak // 1024 if sys.platform == "darwin" else peak

@@ -11,16 +11,16 @@ from perdure_protocol.background import persist
 from tests.integration.operations import workflows as w
 from tests.integration.operations.site import finished, start, until_counted, until_events, worker_for
 from tests.support.processes import eventually
-from tests.support.tools import require_program
+from tests.support.tools import find_program, require_program
 from tests.workload.processes import Server
 
 
-def etcdctl(*args):
-    subprocess.run([require_program("etcdctl"), *map(str, args)], check=True, capture_output=True)
+def run(program, *args):
+    subprocess.run([program, *map(str, args)], check=True, capture_output=True)
 
 
 def back_up(etcd, file):
-    etcdctl("--endpoints", etcd.url, "snapshot", "save", file)
+    run(require_program("etcdctl"), "--endpoints", etcd.url, "snapshot", "save", file)
 
 
 def restore(etcd, file):
@@ -28,7 +28,9 @@ def restore(etcd, file):
     flags = dict(flag.split("=", 1) for flag in etcd.command if "=" in flag)
     shutil.rmtree(flags["--data-dir"])
     same = ("--name", "--data-dir", "--initial-cluster", "--initial-advertise-peer-urls")
-    etcdctl("snapshot", "restore", file, *(f"{name}={flags[name]}" for name in same))
+    # etcd 3.4 has no etcdutl, and from 3.6 on etcdctl cannot restore.
+    program = find_program("etcdutl") or require_program("etcdctl")
+    run(program, "snapshot", "restore", file, *(f"{name}={flags[name]}" for name in same))
     etcd.start()
 
 
