@@ -7,6 +7,8 @@ COPY pyproject.toml uv.lock ./
 RUN uv sync --frozen --no-dev --no-install-project
 COPY . .
 RUN uv sync --frozen --no-dev --no-editable
+# So that `pip install`, in an image built from this one, installs where the worker looks.
+RUN /opt/perdure/bin/python -m ensurepip --default-pip
 
 FROM python:3.11-slim
 RUN python -m compileall -q -x '/(test|lib2to3)/' /usr/local/lib/python3.11
