@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import click
 
 import perdure
+from perdure_protocol.addresses import listening_socket
 from perdure_protocol.metrics import CONTENT_TYPE, exposition
 
 
@@ -35,9 +36,12 @@ def answering_probes(address: str, ready: threading.Event, worker: perdure.Worke
 
     host, _, port = address.rpartition(":")
     try:
-        server = ThreadingHTTPServer((host or "127.0.0.1", int(port)), Probe)
+        listener = listening_socket(host.strip("[]") or "127.0.0.1", int(port))
     except (OSError, ValueError, OverflowError) as error:
         raise click.ClickException(f"Cannot answer probes on {address}: {error}") from None
+    server = ThreadingHTTPServer(listener.getsockname(), Probe, bind_and_activate=False)
+    server.socket.close()
+    server.socket = listener
     with server:
         threading.Thread(target=server.serve_forever, args=[0.1], name="perdure-probes", daemon=True).start()
         try:

@@ -10,11 +10,12 @@ from aiohttp import web
 
 from perdure_operator.scaling import demand_route
 from perdure_operator.web import application
+from perdure_protocol.addresses import join_address, listening_socket
 from perdure_protocol.clock import Clock
 from perdure_protocol.endpoint import ActingAs, Endpoint
 from perdure_protocol.errors import CallError
 from perdure_server.host import Host
-from perdure_server.settings import BadSettings, host_of
+from perdure_server.settings import BadSettings, split_address
 
 _STORE_SECONDS = 3
 
@@ -24,12 +25,18 @@ async def listen(stack: AsyncExitStack, app: web.Application, address: str, tls:
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    host = host_of(address)
+    host, port = split_address(address)
     try:
-        await web.TCPSite(runner, host.strip("[]"), int(address.rpartition(":")[2]), ssl_context=tls).start()
+        # aiohttp would listen on each address of a name, but on IPv6 alone for [::].
+        site = (
+            web.SockSite(runner, listening_socket(host, port), ssl_context=tls)
+            if host == "::"
+            else web.TCPSite(runner, host, port, ssl_context=tls)
+        )
+        await site.start()
     except OSError as error:
         raise BadSettings(f"Cannot listen on {address}: {error.strerror}") from None
-    return f"{host}:{runner.addresses[0][1]}"
+    return join_address(host, runner.addresses[0][1])
 
 
 def pages(api: Endpoint, clock: Clock, hosts: Iterable[str]) -> web.Application:

@@ -6,16 +6,16 @@ from grpc_reflection.v1alpha import reflection
 
 from perdure_operator.frontend.unary import SERVICES, unary_services
 from perdure_protocol import limits
+from perdure_protocol.addresses import join_address
 from perdure_protocol.credentials import Tls
 from perdure_protocol.endpoint import Handlers
-from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS
+from perdure_protocol.stream.keepalive import API_SERVER_OPTIONS, PEER_OPTIONS
 from perdure_protocol.stream.server import Streams, stream_service
-from perdure_server.settings import BadSettings, host_of
+from perdure_server.settings import BadSettings, split_address
 from perdure_server.tls import grpc_credentials
 
 _WAITING_CALLS = 50_000
 _OPTIONS = (
-    *KEEPALIVE_OPTIONS,
     ("grpc.keepalive_permit_without_calls", 1),
     # Well above our own limit, so that the refusal can be one of ours that names it.
     ("grpc.max_receive_message_length", 4 * limits.MESSAGE_BYTES),
@@ -29,18 +29,21 @@ _OPTIONS = (
 
 
 class Listener:
-    def __init__(self, address: str, tls: Tls | None) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
+    def __init__(self, address: str, tls: Tls | None, for_peers: bool = False) -> None:
+        self._server = grpc.aio.server(options=(*_OPTIONS, *(PEER_OPTIONS if for_peers else API_SERVER_OPTIONS)))
         self._streams = Streams()
         self.address = self.bind(address, tls)
 
     def bind(self, address: str, tls: Tls | None) -> str:
         server = self._server
+        # gRPC refuses an IPv4 address in brackets, which a manifest needs in order to suit both families.
+        host, port = split_address(address)
+        address = join_address(host, port)
         try:
             port = server.add_secure_port(address, grpc_credentials(tls)) if tls else server.add_insecure_port(address)
         except RuntimeError:
             raise BadSettings(f"Cannot listen on {address}. Is another server using it?") from None
-        return f"{host_of(address)}:{port}"
+        return join_address(host, port)
 
     async def serve_api(self, api: Handlers, identify: bool) -> None:
         self._server.add_generic_rpc_handlers(

@@ -73,31 +73,33 @@ class Settings:
             if getattr(self, option) and (missing := [_flag(each) for each in needs if not getattr(self, each)]):
                 raise BadSettings(f"{_flag(option)} needs {' and '.join(missing)}.")
         for address in filter(None, (self.health, self.external_metrics, self.certificate_listen)):
-            host_of(address)
+            split_address(address)
         self._check_closed(self.listen, "authenticate")
         self._check_closed(self.http or self.listen, "authenticate")
         self._check_closed(self.peer_listen, "peer_tls")
-        if host_of(self.peer_listen) in ("0.0.0.0", "[::]"):
+        if split_address(self.peer_listen)[0] in ("0.0.0.0", "::"):
             raise BadSettings("Other hosts dial --peer-listen, so it must be this machine's own address.")
 
     def _check_closed(self, address: str, guard: str) -> None:
-        if not (_is_loopback(host_of(address)) or getattr(self, guard) or self.allow_unauthenticated):
+        host, _ = split_address(address)
+        if not (_is_loopback(host) or getattr(self, guard) or self.allow_unauthenticated):
             raise BadSettings(
                 f"{address} is not a loopback address, and anyone who can reach it could run and read workflows. "
                 f"Give {_flag(guard)} or, if the network is trusted, --allow-unauthenticated."
             )
 
 
-def host_of(address: str) -> str:
+def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
+    host = host.strip("[]")
     if not host or not port.isdecimal() or int(port) > 65_535:
         raise BadSettings(f"{address!r} is not HOST:PORT.")
-    return host
+    return host, int(port)
 
 
 def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#perdure_protocol/proto/stream.proto\x12\nperdure.v1\"*\n\x05\x42\x61tch\x12!\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x11.perdure.v1.Frame\"P\n\x05\x46rame\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\t\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0e\n\x06\x66\x61iled\x18\x04 \x01(\x08\x12\x0f\n\x07timeout\x18\x05 \x01(\x02\x32@\n\x08\x46rontend\x12\x34\n\x08\x45xchange\x12\x11.perdure.v1.Batch\x1a\x11.perdure.v1.Batch(\x01\x30\x01\x32?\n\x07History\x12\x34\n\x08\x45xchange\x12\x11.perdure.v1.Batch\x1a\x11.perdure.v1.Batch(\x01\x30\x01\x32@\n\x08Matching\x12\x34\n\x08\x45xchange\x12\x11.perdure.v1.Batch\x1a\x11.perdure.v1.Batch(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#perdure_protocol/proto/stream.proto\x12\nperdure.v1\"?\n\x05\x42\x61tch\x12!\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x11.perdure.v1.Frame\x12\x13\n\x0bnext_within\x18\x02 \x01(\x02\"P\n\x05\x46rame\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\t\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0e\n\x06\x66\x61iled\x18\x04 \x01(\x08\x12\x0f\n\x07timeout\x18\x05 \x01(\x02\x32@\n\x08\x46rontend\x12\x34\n\x08\x45xchange\x12\x11.perdure.v1.Batch\x1a\x11.perdure.v1.Batch(\x01\x30\x01\x32?\n\x07History\x12\x34\n\x08\x45xchange\x12\x11.perdure.v1.Batch\x1a\x11.perdure.v1.Batch(\x01\x30\x01\x32@\n\x08Matching\x12\x34\n\x08\x45xchange\x12\x11.perdure.v1.Batch\x1a\x11.perdure.v1.Batch(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure_protocol.proto.stre
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_BATCH']._serialized_start=51
-  _globals['_BATCH']._serialized_end=93
-  _globals['_FRAME']._serialized_start=95
-  _globals['_FRAME']._serialized_end=175
-  _globals['_FRONTEND']._serialized_start=177
-  _globals['_FRONTEND']._serialized_end=241
-  _globals['_HISTORY']._serialized_start=243
-  _globals['_HISTORY']._serialized_end=306
-  _globals['_MATCHING']._serialized_start=308
-  _globals['_MATCHING']._serialized_end=372
+  _globals['_BATCH']._serialized_end=114
+  _globals['_FRAME']._serialized_start=116
+  _globals['_FRAME']._serialized_end=196
+  _globals['_FRONTEND']._serialized_start=198
+  _globals['_FRONTEND']._serialized_end=262
+  _globals['_HISTORY']._serialized_start=264
+  _globals['_HISTORY']._serialized_end=327
+  _globals['_MATCHING']._serialized_start=329
+  _globals['_MATCHING']._serialized_end=393
 # @@protoc_insertion_point(module_scope)

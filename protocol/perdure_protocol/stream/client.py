@@ -13,10 +13,10 @@ from perdure_protocol.credentials import Credentials, Dialer
 from perdure_protocol.endpoint import Call, Request, Response, deadline
 from perdure_protocol.errors import InvalidArgument, Moved, Unauthenticated, Unavailable, from_status
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
-from perdure_protocol.stream.frames import KEEPALIVE_OPTIONS, LARGEST_BATCH_BYTES, PRESENT_TOKEN, Outbox, Service
+from perdure_protocol.stream.frames import LARGEST_BATCH_BYTES, PRESENT_TOKEN, Outbox, Service
+from perdure_protocol.stream.keepalive import API_CLIENT_OPTIONS, PEER_OPTIONS, Watchdog
 
 _CHANNEL_OPTIONS = (
-    *KEEPALIVE_OPTIONS,
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", LARGEST_BATCH_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -25,6 +25,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.min_reconnect_backoff_ms", 4000),
     ("grpc.use_local_subchannel_pool", 1),
 )
+# A proxy in the environment is for leaving the cluster, and hosts dial each other by IP address.
+_PEER_OPTIONS = (*PEER_OPTIONS, ("grpc.enable_http_proxy", 0))
 _TOKEN_CHECK_SECONDS = 1
 
 
@@ -39,8 +41,7 @@ class StreamEndpoint:
         self._method = f"/perdure.v1.{service}/Exchange"
         self._credentials = credentials or Credentials.from_environment()
         self._token = self._credentials.read_token()
-        # A proxy in the environment is for leaving the cluster, and hosts dial each other by IP address.
-        options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(service == "Frontend")))
+        options = (*_CHANNEL_OPTIONS, *(API_CLIENT_OPTIONS if service == "Frontend" else _PEER_OPTIONS))
         self._dialer = Dialer(self._credentials.tls, options)
         self._channel = self._dialer.channel(address)
         self._loop = asyncio.get_running_loop()
@@ -49,6 +50,7 @@ class StreamEndpoint:
         self._outbox: Outbox | None = None
         self._background = Background()
         self._closed = False
+        self._went_silent = False
 
     async def call(self, call: Call[Request, Response], request: Request) -> Response:
         body = request.SerializeToString()
@@ -83,7 +85,9 @@ class StreamEndpoint:
     def _open(self) -> Outbox:
         if self._closed:
             raise Moved(f"The connection to {self.address} is closed.")
-        if self._dialer.reload():
+        # gRPC would go on using a silent connection until its ping times out.
+        if self._dialer.reload() or self._went_silent:
+            self._went_silent = False
             self._background.spawn(self._channel.close())
             self._channel = self._dialer.channel(self.address)
         token = self._renew_token()
@@ -97,12 +101,15 @@ class StreamEndpoint:
         stream: grpc.aio.StreamStreamCall[bytes, Batch]
         stream = self._channel.stream_stream(self._method, response_deserializer=Batch.FromString)()
         follower = self._background.spawn(self._follow_token())
+        watchdog = Watchdog()
+        watcher = self._background.spawn(self._give_up_on_silence(watchdog, stream))
         writer = None
         reason = "the server ended the stream"
         try:
             await stream.wait_for_connection()
             writer = self._background.spawn(self._write(outbox, stream))
             async for batch in stream:
+                watchdog.received(batch)
                 for frame in batch.frames:
                     if (pending := self._replies.pop(frame.id, None)) and not pending.done():
                         pending.set_result(frame)
@@ -111,11 +118,19 @@ class StreamEndpoint:
         finally:
             stream.cancel()
             follower.cancel()
+            watcher.cancel()
+            if self._went_silent:
+                reason = "the server went silent"
             if writer:
                 writer.cancel()
                 self._fail_calls(Unavailable(f"Lost the connection to {self.address}: {reason}"))
             else:
                 self._fail_calls(Moved(f"Cannot reach {self.address}: {reason}"))
+
+    async def _give_up_on_silence(self, watchdog: Watchdog, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:
+        await watchdog.until_expired()
+        self._went_silent = True
+        stream.cancel()
 
     async def _follow_token(self) -> None:
         while self._credentials.token_file:

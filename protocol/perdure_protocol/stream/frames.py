@@ -20,16 +20,6 @@ _FRAMING_BYTES = 64
 _MOST_WAITING_BATCHES = 64
 LARGEST_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
 
-# HTTP/2 pings are answered outside the interpreter, so a blocked event loop is not taken for a dead peer.
-KEEPALIVE_OPTIONS = (
-    ("grpc.keepalive_time_ms", 1500),
-    ("grpc.keepalive_timeout_ms", 2500),
-    ("grpc.http2.ping_timeout_ms", 2500),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 500),
-    ("grpc.http2.max_ping_strikes", 0),
-)
-
 
 class Outbox:
     """Frames waiting to be written. Whatever gathers during one write goes in the next."""
@@ -53,6 +43,11 @@ class Outbox:
         # A refusal makes no work for the other end, and under overload most replies are refusals.
         self._room -= len(body) + (_FRAMING_BYTES if refusal else _FULL_BATCH_BYTES // _FULL_BATCH_FRAMES)
         return self._add_frame(id=id, body=body, failed=refusal)
+
+    def add_heartbeat(self, next_within: float) -> None:
+        self._batches.append(Batch(next_within=next_within))
+        self._room = 0
+        self._filled.set()
 
     async def until_short(self) -> None:
         while len(self._batches) > _MOST_WAITING_BATCHES:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import AsyncIterator
+from functools import partial
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -13,6 +14,7 @@ from perdure_protocol.endpoint import Caller, Handlers, caller, deadline
 from perdure_protocol.errors import CallError, Moved, ResourceExhausted
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
 from perdure_protocol.stream.frames import PRESENT_TOKEN, Outbox, Service
+from perdure_protocol.stream.keepalive import announce_and_write, send_heartbeats
 
 # If the reply to one of these is lost, a task has started that no worker knows of, and its run waits out a timeout.
 _STARTS_TASKS = {
@@ -45,7 +47,7 @@ def stream_service(service: Service, handlers: Handlers, streams: Streams) -> gr
         stream = _Stream(handlers, caller_of(context), streams)
         streams.open[stream] = None
         try:
-            await stream.serve(batches, context)
+            await stream.serve(batches, context, heartbeats=service == "Frontend")
         except DecodeError:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A message on the stream is not a Batch.")
         except CallError as error:
@@ -74,11 +76,17 @@ class _Stream:
         self._caller = who
         self._loop = asyncio.get_running_loop()
         self._outbox = Outbox()
+        self._called = asyncio.Event()
         self._running: dict[int, asyncio.Task[None]] = {}
 
-    async def serve(self, batches: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        writer = self._loop.create_task(self._outbox.drain_into(context.write))
+    async def serve(
+        self, batches: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]", heartbeats: bool = True
+    ) -> None:
+        write = partial(announce_and_write, context.write) if heartbeats else context.write
+        writer = self._loop.create_task(self._outbox.drain_into(write))
         ends = [self._loop.create_task(work) for work in (self._read(batches), self._handlers.supervise(self._caller))]
+        if heartbeats:
+            ends.append(self._loop.create_task(self._send_heartbeats()))
         try:
             done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -91,10 +99,16 @@ class _Stream:
     def owes_replies(self) -> bool:
         return not self._outbox.is_written or any(task.get_name() in _STARTS_TASKS for task in self._running.values())
 
+    async def _send_heartbeats(self) -> None:
+        # A caller that sends no valid batch gets only its refusal.
+        await self._called.wait()
+        await send_heartbeats(self._outbox)
+
     async def _read(self, batches: AsyncIterator[bytes]) -> None:
         async for batch in batches:
             for frame in Batch.FromString(batch).frames:
                 self._receive(frame)
+            self._called.set()
             # Else a caller that never reads its replies could fill memory with them.
             await self._outbox.until_short()
 
