@@ -1,4 +1,4 @@
-# The Job fills these. They are here so that it needs no right to create Secrets.
+# The Deployment below fills these. They are here so that it needs no permission to create Secrets.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -56,54 +56,43 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: perdure-certifi
 subjects:
   - {kind: ServiceAccount, name: perdure-certificates, namespace: perdure-system}
 ---
-apiVersion: v1
-kind: List
-items:
-  - apiVersion: batch/v1
-    kind: Job
+# Not a Job, which cannot be changed by a later apply, and which Argo CD misses once it has been cleaned up.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: perdure-certificates
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app.kubernetes.io/name: perdure-certificates}
+  template:
     metadata:
-      name: perdure-certificates
+      labels:
+        app.kubernetes.io/name: perdure-certificates
     spec:
-      # A Job cannot be changed, so it must be gone by the next upgrade.
-      ttlSecondsAfterFinished: 60
-      template: &pod
-        metadata:
-          labels:
-            app.kubernetes.io/name: perdure-certificates
-        spec:
-          serviceAccountName: perdure-certificates
-          restartPolicy: OnFailure
-          enableServiceLinks: false
+      serviceAccountName: perdure-certificates
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: perdure
+          image: perdure
+          args: [certificates, maintain]
+          envFrom:
+            - configMapRef: {name: perdure-settings}
+          env:
+            - {name: KUBECONFIG, value: /etc/perdure/kubernetes/kubeconfig}
+          resources:
+            requests: {cpu: 10m, memory: 128Mi}
+            limits: {memory: 512Mi}
           securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            runAsGroup: 65532
-            seccompProfile: {type: RuntimeDefault}
-          containers:
-            - name: perdure
-              image: perdure:0.1.0
-              args: [certificates, renew, --kubeconfig=/etc/perdure/kubernetes/kubeconfig]
-              envFrom:
-                - configMapRef: {name: perdure-settings}
-              resources:
-                requests: {cpu: 10m, memory: 128Mi}
-                limits: {memory: 512Mi}
-              securityContext:
-                allowPrivilegeEscalation: false
-                readOnlyRootFilesystem: true
-                capabilities: {drop: [ALL]}
-              volumeMounts:
-                - {name: kubeconfig, mountPath: /etc/perdure/kubernetes, readOnly: true}
-          volumes:
-            - name: kubeconfig
-              configMap: {name: perdure-kubeconfig}
-  - apiVersion: batch/v1
-    kind: CronJob
-    metadata:
-      name: perdure-certificates
-    spec:
-      schedule: 17 3 * * *
-      concurrencyPolicy: Replace
-      jobTemplate:
-        spec:
-          template: *pod
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: kubeconfig, mountPath: /etc/perdure/kubernetes, readOnly: true}
+      volumes:
+        - name: kubeconfig
+          configMap: {name: perdure-kubeconfig}

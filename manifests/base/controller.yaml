@@ -1,3 +1,9 @@
+# Give this account the cloud identity for the archive. It has no permissions in Kubernetes.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: perdure-controller
+---
 # History: the state of every run. The rest of the pod is in engine-pod.yaml.
 apiVersion: apps/v1
 kind: Deployment
@@ -10,9 +16,11 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: perdure-controller}
     spec:
+      serviceAccountName: perdure-controller
       automountServiceAccountToken: false
       containers:
         - name: perdure
+          image: perdure
           args: [server, --role=history]
           resources:
             requests: {cpu: 100m, memory: 256Mi}

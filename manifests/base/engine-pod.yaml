@@ -18,8 +18,6 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -30,7 +28,6 @@ spec:
           matchLabelKeys: [pod-template-hash]
       containers:
         - name: perdure
-          image: perdure:0.1.0
           envFrom:
             - configMapRef: {name: perdure-settings}
           env:
@@ -38,7 +35,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             - name: PERDURE_SERVER_PEER_LISTEN
-              value: $(POD_IP):7235
+              value: "[$(POD_IP)]:7235"
           ports:
             - {name: peers, containerPort: 7235}
             - {name: metrics, containerPort: 9090}
@@ -66,7 +63,7 @@ spec:
             - {name: peer-tls, mountPath: /etc/perdure/peer, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        # Naming the keys holds the pod back until the Job has written them.
+        # Naming the keys holds the pod back until perdure-certificates has written them.
         - name: peer-tls
           secret:
             secretName: perdure-peer-tls

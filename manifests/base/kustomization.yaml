@@ -5,6 +5,7 @@ namespace: perdure-system
 resources:
   - ../../crds
   - fixed-input.yaml
+  - deletion-cost.yaml
   - namespace.yaml
   - operator-role.yaml
   - user-roles.yaml
@@ -14,15 +15,17 @@ resources:
   - controller.yaml
   - matching.yaml
   - network.yaml
+components:
+  - ../components/image
 patches:
   - path: engine-pod.yaml
-    target: {kind: Deployment}
+    target: {kind: Deployment, name: perdure-(operator|controller|matching)}
 configMapGenerator:
   # Any option of `perdure server`, for all three roles: --archive is PERDURE_SERVER_ARCHIVE.
   - name: perdure-settings
     literals:
       - PERDURE_LOG_FORMAT=json
-      - PERDURE_SERVER_HEALTH=0.0.0.0:9090
+      - PERDURE_SERVER_HEALTH=[::]:9090
       - PERDURE_SERVER_PEER_TLS=/etc/perdure/peer
   - name: perdure-kubeconfig
     files: [kubeconfig]

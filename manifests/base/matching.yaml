@@ -13,6 +13,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: perdure
+          image: perdure
           args: [server, --role=matching]
           resources:
             requests: {cpu: 50m, memory: 128Mi}

@@ -13,16 +13,17 @@ spec:
       serviceAccountName: perdure-operator
       containers:
         - name: perdure
+          image: perdure
           args:
             - server
             - --role=frontend
             - --kubeconfig=/etc/perdure/kubernetes/kubeconfig
             - --authenticate
             - --tls=/etc/perdure/api
-            - --listen=0.0.0.0:7233
-            - --certificate-listen=0.0.0.0:7234
+            - --listen=[::]:7233
+            - --certificate-listen=[::]:7234
             - --client-ca=/etc/perdure/api/client-ca.crt
-            - --http=0.0.0.0:8233
+            - --http=[::]:8233
             - --http-host=perdure.perdure-system.svc
             - --http-host=perdure.perdure-system.svc.cluster.local
             - --share-ca

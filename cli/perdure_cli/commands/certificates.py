@@ -1,5 +1,7 @@
 """`perdure certificates`"""
 
+import asyncio
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
@@ -16,6 +18,9 @@ _KUBECONFIG = click.option(
     "--kubeconfig", type=click.Path(dir_okay=False, path_type=Path), envvar="KUBECONFIG", default="~/.kube/config"
 )
 _NAMESPACE = click.option("-n", "--namespace", default="perdure-system", help="Where Perdure is installed.")
+_NAMES = click.option(
+    "--name", "names", multiple=True, envvar="PERDURE_API_NAMES", help="Another name or address of the API."
+)
 
 
 @click.group(context_settings={"show_default": True})
@@ -26,20 +31,30 @@ def command() -> None:
 @command.command()
 @_KUBECONFIG
 @_NAMESPACE
-@click.option("--name", "names", multiple=True, envvar="PERDURE_API_NAMES", help="Another name or address of the API.")
+@_NAMES
 @click.option("--rotate", is_flag=True, help="Begin a new generation of each authority now.")
 @click.option("--overlap-days", type=click.IntRange(0, 365), default=90, help="How long a new one waits to sign.")
-@click.option("--metrics-api", is_flag=True, help="Register external.metrics.k8s.io, unless something else has.")
-def renew(
-    kubeconfig: Path, namespace: str, names: tuple[str, ...], rotate: bool, overlap_days: int, metrics_api: bool
-) -> None:
+def renew(kubeconfig: Path, namespace: str, names: tuple[str, ...], rotate: bool, overlap_days: int) -> None:
     """Create whatever is missing, and renew whatever is due."""
-    from perdure_operator.certificates import api_service
+    _run(kubeconfig, namespace, lambda _, certificates: certificates.renew(names, rotate, timedelta(overlap_days)))
 
-    async def work(connection: "Connection", certificates: "Certificates") -> None:
-        authorities = await certificates.renew(names, rotate, timedelta(overlap_days))
-        if metrics_api:
-            click.echo(await api_service.register(connection, namespace, authorities))
+
+@command.command()
+@_KUBECONFIG
+@_NAMESPACE
+@_NAMES
+@click.option("--metrics-api", is_flag=True, help="Register external.metrics.k8s.io, unless something else has.")
+def maintain(kubeconfig: Path, namespace: str, names: tuple[str, ...], metrics_api: bool) -> None:
+    """Renew now and every hour, until stopped. The Deployment perdure-certificates runs this."""
+    from perdure_cli.running import until_stopped
+    from perdure_operator.certificates import maintenance
+
+    async def work(connection: "Connection", _: "Certificates") -> None:
+        maintaining = asyncio.create_task(maintenance.maintain(connection, namespace, names, metrics_api))
+        await until_stopped(maintaining)
+        maintaining.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await maintaining
 
     _run(kubeconfig, namespace, work)
 
@@ -83,6 +98,6 @@ def _run(kubeconfig: Path, namespace: str, work: Callable[["Connection", "Certif
             await connection.close()
 
     try:
-        run(main())
+        run(main(), "INFO")
     except (ApiError, CallError, OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None

@@ -17,6 +17,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # etcd's image would run as root. See ../openshift for a cluster that assigns users itself.
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -30,13 +31,23 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {app.kubernetes.io/name: perdure-etcd}
+      # Not a second spread constraint, which would switch the first off on nodes that have no zone.
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: topology.kubernetes.io/zone
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: perdure-etcd}
       containers:
         - name: etcd
-          image: registry.k8s.io/etcd:3.5.21-0
+          image: registry.k8s.io/etcd:3.5.32-0
           command:
             - etcd
             - --name=$(POD_NAME)
             - --data-dir=/var/lib/etcd/data
+            # To etcd, 0.0.0.0 includes IPv6.
             - --listen-client-urls=https://0.0.0.0:2379
             - --advertise-client-urls=https://$(POD_NAME):2379
             - --listen-peer-urls=https://0.0.0.0:2380
@@ -63,6 +74,14 @@ spec:
               value: perdure-etcd-0=https://perdure-etcd-0:2380,perdure-etcd-1=https://perdure-etcd-1:2380,perdure-etcd-2=https://perdure-etcd-2:2380
             - name: ETCD_QUOTA_BACKEND_BYTES
               value: "4294967296"
+            # For `kubectl exec ... -- etcdctl`.
+            - {name: ETCDCTL_ENDPOINTS, value: "https://localhost:2379"}
+            - {name: ETCDCTL_CACERT, value: /etc/etcd/ca.crt}
+            - {name: ETCDCTL_CERT, value: /etc/etcd/tls.crt}
+            - {name: ETCDCTL_KEY, value: /etc/etcd/tls.key}
+          envFrom:
+            # It exists while a member is being replaced: see docs/deploying.md.
+            - configMapRef: {name: perdure-etcd-join, optional: true}
           ports:
             - {name: clients, containerPort: 2379}
             - {name: peers, containerPort: 2380}

@@ -10,10 +10,15 @@ rules:
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
     resourceNames: [v1beta1.external.metrics.k8s.io]
-    verbs: [get, update]
+    verbs: [get, update, delete]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles]
     resourceNames: [perdure-external-metrics]
+    verbs: [get]
+  # To register the API only when there is a pod to serve it.
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [perdure-operator]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

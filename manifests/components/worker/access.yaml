@@ -33,16 +33,34 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
-  # It lists a Job's pods, and patches its own deletion cost.
+  # To find a Job's pods.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, patch]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: perdure-steps
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: perdure-steps}
+subjects:
+  - {kind: ServiceAccount, name: perdure-worker}
+---
+# The admission policy perdure-deletion-cost narrows this, for the account perdure-worker. Bind it to no other.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: perdure-deletion-cost
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: perdure-deletion-cost
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: perdure-deletion-cost}
 subjects:
   - {kind: ServiceAccount, name: perdure-worker}
 ---

@@ -6,3 +6,5 @@ kind: Component
 resources:
   - access.yaml
   - worker.yaml
+components:
+  - ../image

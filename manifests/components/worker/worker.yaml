@@ -20,19 +20,17 @@ spec:
       terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
-          image: perdure:0.1.0
+          image: perdure
           args: [worker]
           env:
             - {name: PERDURE_TASK_QUEUE, value: default}
             - {name: PERDURE_ADDRESS, value: "perdure.perdure-system.svc:7233"}
             - {name: PERDURE_CA_FILE, value: /etc/perdure/ca.crt}
             - {name: PERDURE_TOKEN_FILE, value: /etc/perdure/token}
-            - {name: PERDURE_HEALTH, value: "0.0.0.0:9090"}
+            - {name: PERDURE_HEALTH, value: "[::]:9090"}
             - {name: PERDURE_LOG_FORMAT, value: json}
             - name: PERDURE_NAMESPACE
               valueFrom:

@@ -17,7 +17,7 @@ configMapGenerator:
       # - PERDURE_SERVER_ETCD_USER=perdure
       # - PERDURE_SERVER_ETCD_PASSWORD_FILE=/etc/perdure/etcd/password
 patches:
-  - target: {kind: Deployment}
+  - target: {kind: Deployment, name: perdure-(operator|controller|matching)}
     patch: |
       - op: add
         path: /spec/template/spec/volumes/-

@@ -1,42 +1,107 @@
-"""Registers the external metrics API, unless something else serves it. `kubectl apply` would take it over."""
+"""Registers the external metrics API while it works, unless something else serves it.
+
+`kubectl apply` would take it from another server. And while an APIService is unavailable, Kubernetes cannot finish
+deleting any namespace.
+"""
 
 import base64
+import logging
+from datetime import datetime, timedelta
 
-from perdure_operator.kubernetes.api import Stale
+from perdure_operator.certificates.sharing import CONFIG_MAP
+from perdure_operator.kubernetes.api import Json, Stale
 from perdure_operator.kubernetes.connection import Connection
+
+log = logging.getLogger(__name__)
+
+MAX_UNAVAILABLE = timedelta(seconds=30)
+# Each attempt to register an API that cannot be reached holds up the deletion of namespaces again, so they back off.
+FIRST_RETRY_DELAY = timedelta(seconds=15)
+MAX_RETRY_DELAY = timedelta(minutes=10)
 
 _SERVICES = "/apis/apiregistration.k8s.io/v1/apiservices"
 _NAME = "v1beta1.external.metrics.k8s.io"
 _OWNER = "perdure-external-metrics"
 
 
-async def register(connection: Connection, namespace: str, authorities: bytes) -> str:
-    """Returns what it found or did."""
-    service = {"namespace": namespace, "name": "perdure", "port": 8443}
-    spec = {
-        "group": "external.metrics.k8s.io",
-        "version": "v1beta1",
-        "groupPriorityMinimum": 100,
-        "versionPriority": 100,
-        "service": service,
-        "caBundle": base64.b64encode(authorities).decode(),
-    }
-    try:
-        held = await connection.request("GET", f"{_SERVICES}/{_NAME}")
-    except Stale:
-        # With an owner it goes when the component does. Left behind, it would block the deletion of any namespace.
-        role = await connection.request("GET", f"/apis/rbac.authorization.k8s.io/v1/clusterroles/{_OWNER}")
-        owner = {
-            "apiVersion": role["apiVersion"],
-            "kind": "ClusterRole",
-            "name": _OWNER,
-            "uid": role["metadata"]["uid"],
+class MetricsRegistration:
+    def __init__(self, connection: Connection, namespace: str) -> None:
+        self._request = connection.request
+        self._namespace = namespace
+        self._service = {"namespace": namespace, "name": "perdure", "port": 8443}
+        self._other_service: Json | None = None
+        self._unavailable_since: datetime | None = None
+        self._retry_at: datetime | None = None
+        self._retry_delay = FIRST_RETRY_DELAY
+
+    async def reconcile(self, now: datetime) -> None:
+        registered = await self._find()
+        if registered is None:
+            self._unavailable_since = None
+            if (self._retry_at is None or now >= self._retry_at) and await self._operator_is_ready():
+                await self._register()
+        elif self._is_ours(registered):
+            await self._check(registered, now)
+        elif (other := registered["spec"].get("service") or {}) != self._other_service:
+            self._other_service = other
+            log.info("%s belongs to %s/%s, and is left alone.", _NAME, other.get("namespace"), other.get("name"))
+
+    async def withdraw(self) -> None:
+        if (registered := await self._find()) and self._is_ours(registered):
+            await self._delete(registered)
+
+    async def _check(self, registered: Json, now: datetime) -> None:
+        conditions = {each["type"]: each for each in registered.get("status", {}).get("conditions", ())}
+        available = conditions.get("Available", {})
+        if available.get("status") == "True":
+            self._unavailable_since, self._retry_delay = None, FIRST_RETRY_DELAY
+        elif self._unavailable_since is None:
+            self._unavailable_since = now
+        elif now - self._unavailable_since >= MAX_UNAVAILABLE:
+            log.warning("The metrics API cannot be reached, so no worker scales: %s", available.get("message"))
+            await self._delete(registered)
+            self._retry_at = now + self._retry_delay
+            self._retry_delay = min(2 * self._retry_delay, MAX_RETRY_DELAY)
+            return
+        if (bundle := await self._ca_bundle()) != registered["spec"].get("caBundle"):
+            spec = registered["spec"] | {"caBundle": bundle}
+            await self._request("PUT", f"{_SERVICES}/{_NAME}", registered | {"spec": spec})
+
+    async def _register(self) -> None:
+        # With an owner, it goes when the component does, even if this process is killed.
+        role = await self._request("GET", f"/apis/rbac.authorization.k8s.io/v1/clusterroles/{_OWNER}")
+        owner = {"apiVersion": role["apiVersion"], "kind": role["kind"], "name": _OWNER, "uid": role["metadata"]["uid"]}
+        spec = {
+            "group": "external.metrics.k8s.io",
+            "version": "v1beta1",
+            "groupPriorityMinimum": 100,
+            "versionPriority": 100,
+            "service": self._service,
+            "caBundle": await self._ca_bundle(),
         }
-        metadata = {"name": _NAME, "ownerReferences": [owner]}
-        await connection.request("POST", _SERVICES, {"metadata": metadata, "spec": spec})
-        return f"Registered {_NAME}."
-    if (other := held["spec"].get("service") or {}) != service:
-        return f"{_NAME} belongs to {other.get('namespace')}/{other.get('name')}, and is left alone."
-    if held["spec"].get("caBundle") != spec["caBundle"]:
-        await connection.request("PUT", f"{_SERVICES}/{_NAME}", held | {"spec": spec})
-    return f"{_NAME} is up to date."
+        await self._request("POST", _SERVICES, {"metadata": {"name": _NAME, "ownerReferences": [owner]}, "spec": spec})
+        log.info("Registered %s.", _NAME)
+
+    async def _delete(self, registered: Json) -> None:
+        # Another server may have taken it over since it was read.
+        unchanged = {"resourceVersion": registered["metadata"]["resourceVersion"]}
+        await self._request("DELETE", f"{_SERVICES}/{_NAME}", {"preconditions": unchanged})
+        log.info("Withdrew %s.", _NAME)
+
+    async def _find(self) -> Json | None:
+        try:
+            return await self._request("GET", f"{_SERVICES}/{_NAME}")
+        except Stale:
+            return None
+
+    def _is_ours(self, registered: Json) -> bool:
+        return bool(registered["spec"].get("service") == self._service)
+
+    async def _operator_is_ready(self) -> bool:
+        path = f"/apis/apps/v1/namespaces/{self._namespace}/deployments/perdure-operator"
+        operator = await self._request("GET", path)
+        return bool(operator.get("status", {}).get("readyReplicas"))
+
+    async def _ca_bundle(self) -> str:
+        published = await self._request("GET", f"/api/v1/namespaces/{self._namespace}/configmaps/{CONFIG_MAP}")
+        return base64.b64encode(published.get("data", {}).get("ca.crt", "").encode()).decode()

@@ -38,8 +38,7 @@ class Certificates:
         self._now = now
         self._report = report
 
-    async def renew(self, names: Sequence[str] = (), rotate: bool = False, overlap: timedelta = OVERLAP) -> bytes:
-        """Returns the authorities of the API's certificate."""
+    async def renew(self, names: Sequence[str] = (), rotate: bool = False, overlap: timedelta = OVERLAP) -> None:
         kept = await self._read(_AUTHORITIES)
         api, internal, clients = authorities = [
             Authority.from_pem(name, kept.data.get(name, b"")).renewed(self._now, rotate)
@@ -72,14 +71,13 @@ class Certificates:
             template = {"metadata": {"annotations": {_GENERATION: str(internal.generation)}}}
             await self._request("PATCH", self._etcd, {"spec": {"template": template}})
             self._report("Restarting etcd, one member at a time, to trust the new authority.")
-        return api.bundle
 
     async def issue(self, namespace: str, account: str, life: timedelta) -> tuple[Pair, bytes]:
         """A client certificate for a ServiceAccount, and the authorities of the API's certificate."""
         clients = Authority.from_pem("clients", (await self._read(_AUTHORITIES)).data.get("clients", b""))
         served = (await self._read(_API)).data
         if not (clients.generations and served):
-            raise FailedPrecondition("The installation has no certificates yet: see the Job perdure-certificates.")
+            raise FailedPrecondition("The installation has no certificates yet: see the log of perdure-certificates.")
         identity = f"spiffe://perdure/ns/{namespace}/sa/{account}"
         subject = Subject("perdure-client", (identity,), (ExtendedKeyUsageOID.CLIENT_AUTH,))
         signer = clients.signer(self._now, served["client-ca.crt"], timedelta(hours=1))

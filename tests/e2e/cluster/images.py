@@ -40,8 +40,7 @@ def python():
 
 def perdure():
     """As the Dockerfile's: the wheel's packages, and what they depend on and no more."""
-    entry = ["python", "-m", "perdure_cli"]
-    return _image(PERDURE, [], _add_shell, _add_python, _add_perdure, Entrypoint=entry, User="65532:65532")
+    return _image(PERDURE, [], _add_shell, _add_python, _add_perdure, Entrypoint=["perdure"], User="65532:65532")
 
 
 def etcd():
@@ -50,8 +49,10 @@ def etcd():
 
 
 def _add_etcd(layer):
-    layer.add(find_program("etcd"), "usr/local/bin/etcd")
-    _add_libraries(layer, [find_program("etcd")])
+    programs = {name: find_program(name) for name in ("etcd", "etcdctl")}
+    for name, path in programs.items():
+        layer.add(path, f"usr/local/bin/{name}")
+    _add_libraries(layer, programs.values())
 
 
 def _add_perdure(layer):
@@ -68,6 +69,7 @@ def _add_perdure(layer):
         *installed,
     ):
         layer.add(path, f"{site}/{path.name}")
+    _add_entry(layer, "usr/local/bin/perdure", b'#!/bin/sh\nexec python -m perdure_cli "$@"\n', mode=0o755)
     _add_libraries(layer, [library for path in installed for library in path.rglob("*.so")])
 
 

@@ -45,7 +45,8 @@ def prepare_install(cluster):
     for build in (images.perdure, images.etcd):
         _inside(cluster, "ctr", "--namespace=k8s.io", "images", "import", "-", input=build())
     volumes = []
-    for name in (f"volume-{secrets.token_hex(4)}" for _ in range(4)):
+    # Three members, one of which loses its volume and is replaced.
+    for name in (f"volume-{secrets.token_hex(4)}" for _ in range(5)):
         _inside(cluster, "mkdir", "-m", "777", f"/var/lib/{name}")
         spec = {
             "capacity": {"storage": "10Gi"},

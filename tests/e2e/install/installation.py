@@ -154,13 +154,18 @@ class Team(Namespace):
         print(f"{self.output(pod).split()[-1]} workflows ran, and none failed.", file=sys.stderr)
 
     def renew_certificates(self, *options):
-        """Runs the CronJob now."""
-        name = f"renew-{secrets.token_hex(3)}"
-        batch = client.BatchV1Api(self.core.api_client)
-        spec = batch.read_namespaced_cron_job("perdure-certificates", SYSTEM).spec.job_template.spec
-        spec.template.spec.containers[0].args += options
-        batch.create_namespaced_job(SYSTEM, client.V1Job(metadata=client.V1ObjectMeta(name=name), spec=spec))
-        until(lambda: batch.read_namespaced_job(name, SYSTEM).status.succeeded, "the certificates Job")
+        renew = ("perdure", "certificates", "renew", *options)
+        self.cluster.kubectl("exec", "-n", SYSTEM, "deployment/perdure-certificates", "--", *renew)
+
+    def as_pod(self, pod):
+        """The core API, with a token such as the kubelet gives that pod."""
+        bound = {"apiVersion": "v1", "kind": "Pod", "name": pod.metadata.name}
+        request = {"spec": {"audiences": [], "boundObjectRef": bound}}
+        issued = self.core.create_namespaced_service_account_token(pod.spec.service_account_name, self.name, request)
+        own = self.core.api_client.configuration
+        configuration = client.Configuration(host=own.host)
+        configuration.ssl_ca_cert = own.ssl_ca_cert
+        return client.CoreV1Api(client.ApiClient(configuration, "Authorization", f"Bearer {issued.status.token}"))
 
     def secret(self, name, key):
         return base64.b64decode(self.core.read_namespaced_secret(name, SYSTEM).data[key]).decode()

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 from cryptography import x509
-from kubernetes.client import ApiregistrationV1Api
+from kubernetes.client import ApiException, ApiregistrationV1Api
 
 from tests.e2e import cluster as clusters
 from tests.e2e.conftest import cannot_run, start_cluster
@@ -92,6 +92,44 @@ def test_the_stock_worker_runs_a_job_with_a_named_secret_in_a_fresh_namespace(te
     assert fresh.result("perdure-secrets") == 6
     assert "forbidden" in json.dumps(fresh.wait_for("private", "Failed", timeout=SLOW)["status"])
     fresh.core.delete_namespace(fresh.name)
+
+
+def test_the_stock_worker_may_patch_its_own_deletion_cost_and_nothing_else(team):
+    [own] = team.settled()
+    other = team.launch("idle")
+    api = team.as_pod(own)
+
+    def answer(pod, patch):
+        try:
+            api.patch_namespaced_pod(pod, team.name, patch, dry_run="All")
+        except ApiException as error:
+            return f"{error.status} {json.loads(error.body)['message']}"
+        return "allowed"
+
+    def metadata(**fields):
+        return {"metadata": fields}
+
+    name = own.metadata.name
+    team.core.patch_namespaced_pod(name, team.name, metadata(annotations={"kept": "yes"}))
+    for cost in ("7", None):
+        assert answer(name, metadata(annotations={COST: cost})) == "allowed"
+    assert re.match(r"403 .*only its own pod", answer(other, metadata(annotations={COST: "7"})))
+    for patch in (
+        metadata(annotations={COST: "7", "added": "yes"}),
+        metadata(annotations={"kept": "no"}),
+        metadata(annotations=None),
+        metadata(labels={"added": "yes"}),
+        metadata(labels=None),
+        metadata(finalizers=["example.com/held"]),
+        metadata(ownerReferences=None),
+        {"spec": {"containers": [{"name": "worker", "image": "another"}]}},
+        {"spec": {"activeDeadlineSeconds": 1}},
+    ):
+        assert re.match(r"403 .*only its pod's deletion cost", answer(name, patch)), patch
+    for part in ("status", "ephemeralcontainers"):
+        with pytest.raises(ApiException, match="cannot patch resource"):
+            getattr(api, f"patch_namespaced_pod_{part}")(name, team.name, {}, dry_run="All")
+    team.core.delete_namespaced_pod(other, team.name, grace_period_seconds=0)
 
 
 def test_strangers_are_refused_while_a_renewed_token_and_a_certificate_work(team, tmp_path):
@@ -209,35 +247,94 @@ def test_no_workflow_fails_through_a_rotation_the_loss_of_each_pod_and_a_restart
     assert team.result("afterwards") == 24
 
 
+def test_the_guide_replaces_an_etcd_member_that_has_lost_its_volume(team):
+    guide = (ROOT / "docs/deploying.md").read_text()
+    [steps] = [block for block in re.findall(r"(?s)```sh\n(.*?)```", guide) if "member remove" in block]
+    environment = os.environ | {"PATH": SEARCH_PATH, "KUBECONFIG": str(team.cluster.kubeconfig)}
+    kubectl = partial(team.cluster.kubectl, "-n", SYSTEM)
+
+    def members():
+        listed = kubectl("exec", "perdure-etcd-0", "--", "etcdctl", "member", "list")
+        return {name: id for id, name in re.findall(r"(?m)^(\w+), started, (\S+),", listed)}
+
+    team.engine_settled()
+    before = members()
+    kubectl("delete", "pvc/data-perdure-etcd-2", "pod/perdure-etcd-2")
+    until(lambda: "already been bootstrapped" in team.log("perdure-etcd-2", SYSTEM), "the member to fail")
+
+    subprocess.run(["bash", "-e", "-c", steps], env=environment, check=True)
+
+    team.engine_settled()
+    after = members()
+    assert after.keys() == before.keys()
+    assert [name for name in after if after[name] != before[name]] == ["perdure-etcd-2"]
+    team.start("replaced", "times_eight", 2)
+    assert team.result("replaced") == 16
+
+
 @pytest.mark.parametrize("overlay", ["small", "existing-etcd"])
 def test_the_api_server_accepts_the_overlay(installed, overlay):
     documents = installed.kubectl("kustomize", ROOT / "manifests/overlays" / overlay).split("\n---\n")
-    # No overlay changes the CRDs, which are slow to check. The Job may be here still, and cannot be changed.
-    rest = [each for each in documents if not re.search(r"(?m)^kind: (CustomResourceDefinition|Job)$", each)]
+    # No overlay changes the CRDs, which are slow to check.
+    rest = [each for each in documents if not re.search(r"(?m)^kind: CustomResourceDefinition$", each)]
     flags = (*QUICKLY, "--dry-run=server", "--warnings-as-errors")
     assert "deployment.apps/perdure-operator" in installed.kubectl(
         "apply", *flags, "-f", "-", input="\n---\n".join(rest)
     )
 
 
+def metrics_api(team):
+    services = ApiregistrationV1Api(team.core.api_client)
+    return next(iter(services.list_api_service(field_selector=f"metadata.name={METRICS_API}").items), None)
+
+
+def metrics_api_is_available(team):
+    found = metrics_api(team)
+    return found and [each.status for each in found.status.conditions or ()] == ["True"]
+
+
+def test_a_metrics_api_that_cannot_be_reached_does_not_keep_a_namespace_from_being_deleted(team):
+    def send_to(port):
+        team.core.patch_namespaced_service("perdure", SYSTEM, {"spec": {"ports": [{"port": 8443, "targetPort": port}]}})
+
+    doomed = Team(team.cluster, None)
+    until(lambda: metrics_api_is_available(team), "the metrics API")
+    send_to(10251)
+    until(lambda: not metrics_api_is_available(team), "the metrics API to fail")
+    team.core.delete_namespace(doomed.name)
+
+    until(lambda: not metrics_api(team), "the metrics API to be withdrawn")
+    until(lambda: not team.core.list_namespace(field_selector=f"metadata.name={doomed.name}").items, "the deletion")
+
+    send_to(10250)
+    until(lambda: metrics_api_is_available(team), "the metrics API to return")
+
+
 def test_the_metrics_api_is_never_taken_from_another_owner_and_goes_with_the_component(team):
     services = ApiregistrationV1Api(team.core.api_client)
 
     def owner():
-        found = services.list_api_service(field_selector=f"metadata.name={METRICS_API}").items
-        return found and found[0].spec.service.name
+        found = metrics_api(team)
+        return found and found.spec.service.name
 
-    assert owner() == "perdure"
-    team.rbac.delete_cluster_role("perdure-external-metrics")
-    until(lambda: not owner(), "the APIService to be collected")
+    def run_certificates(replicas):
+        team.apps.patch_namespaced_deployment_scale("perdure-certificates", SYSTEM, {"spec": {"replicas": replicas}})
+        until(lambda: len(team.pods("perdure-certificates", SYSTEM)) == replicas, "the certificates pod")
+
+    until(lambda: owner() == "perdure", "the metrics API")
+    run_certificates(0)
+    assert not owner()
     spec = {"group": "external.metrics.k8s.io", "version": "v1beta1", "groupPriorityMinimum": 1, "versionPriority": 1}
     spec |= {"service": {"namespace": "keda", "name": "keda"}, "insecureSkipTLSVerify": True}
     services.create_api_service({"metadata": {"name": METRICS_API}, "spec": spec})
 
-    team.cluster.kubectl("apply", *QUICKLY, "-f", ROOT / "manifests/components/external-metrics/access.yaml")
-    team.renew_certificates()
-
+    run_certificates(1)
+    [pod] = team.pods("perdure-certificates", SYSTEM)
+    until(lambda: "belongs to keda/keda" in team.log(pod.metadata.name, SYSTEM), "it to find the other owner")
     assert owner() == "keda"
     services.delete_api_service(METRICS_API)
-    team.renew_certificates()
-    assert owner() == "perdure"
+    until(lambda: owner() == "perdure", "the metrics API to be registered")
+
+    team.rbac.delete_cluster_role("perdure-external-metrics")
+    until(lambda: not owner(), "the APIService to be collected")
+    team.cluster.kubectl("apply", *QUICKLY, "-f", ROOT / "manifests/components/external-metrics/access.yaml")

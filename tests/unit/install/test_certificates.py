@@ -1,4 +1,4 @@
-"""Years of daily renewals, against Secrets in memory. The e2e suite runs the Job itself."""
+"""Years of daily renewals, against Secrets in memory. The e2e suite runs them in their pod."""
 
 import base64
 import copy

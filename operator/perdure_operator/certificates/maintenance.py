@@ -1,0 +1,41 @@
+"""What the Deployment perdure-certificates runs."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+from perdure_operator.certificates.api_service import MetricsRegistration
+from perdure_operator.certificates.renewal import Certificates
+from perdure_operator.kubernetes.api import ApiError
+from perdure_operator.kubernetes.connection import Connection
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 5
+_RENEWAL_INTERVAL = timedelta(hours=1)
+
+
+async def maintain(connection: Connection, namespace: str, names: Sequence[str], metrics_api: bool) -> None:
+    """Runs until cancelled."""
+    registration = MetricsRegistration(connection, namespace) if metrics_api else None
+    renew_at = datetime.now(UTC)
+    try:
+        while True:
+            now = datetime.now(UTC)
+            if now >= renew_at:
+                try:
+                    await Certificates(connection, namespace, now, log.info).renew(names)
+                    renew_at = now + _RENEWAL_INTERVAL
+                except ApiError as error:
+                    log.warning("Cannot renew the certificates, and will try again: %s", error)
+            if registration:
+                try:
+                    await registration.reconcile(now)
+                except ApiError as error:
+                    log.warning("Cannot check the metrics API, and will try again: %s", error)
+            await asyncio.sleep(_CHECK_SECONDS)
+    finally:
+        # The whole namespace may be going, and then nothing would be left to withdraw it.
+        if registration:
+            await registration.withdraw()
