@@ -69,7 +69,15 @@ async def impatient(seconds: float) -> str:
     return "in time"
 
 
-_serve_these_too = serving(late_listener, doorman, ledger, keys, impatient)
+@perdure.workflow
+async def fails_twice() -> list:
+    received = [await item.receive(), *item.drain()]
+    if perdure.info().attempt < 3 and len(received) == 1:
+        raise perdure.ApplicationError("Not yet")
+    return received
+
+
+_serve_these_too = serving(fails_twice, late_listener, doorman, ledger, keys, impatient)
 
 
 @pytest.mark.parametrize(
@@ -174,5 +182,25 @@ def test_a_rerun_of_a_definition_that_had_continued_as_new_repeats_no_earlier_st
         assert (await source.history()).events[0].workflow_execution_started_event_attributes.continued_execution_run_id
         assert await (await source.rerun("again", at="c")).result() == "again"
         assert len(cluster.journal) == 4
+
+    play(scene)
+
+
+@pytest.mark.parametrize("purged", [False, True])
+def test_a_reset_takes_the_signals_of_the_retries_in_between_that_are_still_stored(purged):
+    async def scene(cluster, client):
+        retry = perdure.RetryPolicy(initial_interval=0.1)
+        run = await settled(client.start(fails_twice, task_queue=QUEUE, retry=retry))
+        attempts = []
+        for name in ("first", "second", "third"):
+            attempts.append((await run.describe()).run_id)
+            await settled(run.signal(item, name))
+        assert await run.result() == ["third"]
+        if purged:
+            await client.handle(run.id, run_id=attempts[1]).purge()
+        history = await (await reset(client, run, task=1)).history()
+        signals = [event.workflow_execution_signaled_event_attributes.input.payloads for event in history.events]
+        expected = [b'"first"', b'"third"'] if purged else [b'"first"', b'"second"', b'"third"']
+        assert [payloads[0].data for payloads in signals if payloads] == expected
 
     play(scene)

@@ -2,7 +2,6 @@
 
 import contextlib
 
-from temporalio.api.enums.v1 import ContinueAsNewInitiator, EventType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
@@ -13,12 +12,10 @@ from perdure_controller.host.residents import Resident
 from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import resetting
 from perdure_controller.machine.applying import successor_id
-from perdure_controller.machine.state import Run
 from perdure_protocol.errors import NotFound, ResourceExhausted
 from perdure_protocol.validation import check_fields
 
 _TRIES = 5
-_BY_WORKFLOW = ContinueAsNewInitiator.CONTINUE_AS_NEW_INITIATOR_WORKFLOW
 
 
 async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) -> api.ResetWorkflowExecutionResponse:
@@ -50,7 +47,7 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
 
 
 async def _read_chain(context: Context, base: Resident, read: dict[str, list[HistoryEvent]]) -> list[Resident]:
-    """The base run, those that it continued as, and likewise up to the current run if a retry or a reset led there."""
+    """The base run and its successors, and likewise up to the current run if a reset or a purge broke that chain."""
     chain = [base]
     while True:
         run = chain[-1].run
@@ -60,9 +57,11 @@ async def _read_chain(context: Context, base: Resident, read: dict[str, list[His
             return chain
         await context.runs.settle(chain[-1].workflow)
         events += await context.events.all(chain[-1], len(events) + 1, run.next_event_id)
-        if _has_continued(run):
-            chain.append(await context.runs.find(run.namespace, run.workflow_id, successor_id(run.close)))
-            continue
+        if following := successor_id(run.close):
+            read.setdefault(following, [])
+            with contextlib.suppress(NotFound):
+                chain.append(await context.runs.find(run.namespace, run.workflow_id, following))
+                continue
         _, current = await context.runs.open(run.namespace, run.workflow_id)
         if current is None or not _is_later(current, chain):
             return chain
@@ -70,17 +69,13 @@ async def _read_chain(context: Context, base: Resident, read: dict[str, list[His
 
 
 async def _first_before(context: Context, resident: Resident, known: list[Resident]) -> Resident:
-    """Goes back through continue-as-new, as far as the runs are stored."""
+    """Goes back through predecessors, as far as the runs are stored."""
     with contextlib.suppress(NotFound):
-        while not (run := resident.run).is_copy and run.options.initiator == _BY_WORKFLOW:
+        while not (run := resident.run).is_copy and run.options.continued_execution_run_id:
             if any(each.run.run_id == run.options.continued_execution_run_id for each in known):
                 break
             resident = await context.runs.find(run.namespace, run.workflow_id, run.options.continued_execution_run_id)
     return resident
-
-
-def _has_continued(run: Run) -> bool:
-    return bool(run.close and run.close.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW)
 
 
 def _is_later(current: Resident | None, chain: list[Resident]) -> bool:
@@ -96,7 +91,8 @@ def _caught_up(
     events = read[last.run_id]
     missed = held_from(chain[-1], len(events) + 1)
     in_memory = chain[0].is_current_copy and chain[-1].is_current_copy
-    if _has_continued(last) or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:
+    following = successor_id(last.close) if last.close else ""
+    if (following and following not in read) or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:
         return None
     events += missed
     later = [event for resident in chain[1:] for event in (*read[resident.run.run_id], *resident.run.buffered)]
