@@ -140,7 +140,7 @@ spec:
   input:
     words: [y, N, no, NO, On, oFF, True, tRUE, ~, Null, nil, =, "yes", 'null']
     integers: [0, -0, +12, 0777, 0o17, 089, 0x1F, -0x1f, 0b101, 1_000, _1, 1_, 0x, 00, 9223372036854775807]
-    floats: [1.0, 1.10, 1e3, 1E-3, .5, -.5, 5., +1.5e+3, 1_0.5, ._5, 1.2.3, 1e400, 123456789012345678901234567890]
+    floats: [1.0, 1.10, 1e3, 1E-3, .5, -.5, 5., +1.5e+3, 1_0.5, ._5, 1.2.3, 1e400, 123456789012345680000000000000]
     times: [2026-01-01, 2026-01-01T10:00:00Z, 2026-01-01 10:00:00, 12:30, 1:02:03]
     tagged: [!!str 12, !!int "12", !!float "1.5", !!bool "yes", !!binary aGk=, !custom 12]
     keys: {1: a, 1.5: b, on: c, 0x10: d, 2026-01-01: e}
@@ -149,6 +149,8 @@ spec:
     base: &base {a: 1, b: 2}
     merged: {<<: *base, b: 3}
     merged last: {b: 3, <<: *base}
+    tabs:\t[a,\tb]\t# comment
+    redefined: [&n 1, *n, &n 2, *n, ! 12]
     merged twice: {<<: [*base, {a: 5, c: 6}]}
     block: |
       two

@@ -6,12 +6,20 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import yaml
+from yaml._yaml import CParser
+from yaml.composer import Composer
+from yaml.resolver import BaseResolver
 
-# Anchors let a small file stand for a huge value. The API server takes 3 MiB at most.
-_MOST_VALUES = 1_000_000
+from perdure_protocol.resources.nulls import as_applied
+
+# Aliases let a small file stand for a huge value. The API server takes 3 MiB at most for one resource.
+MAX_ALIASED_MIB = 16
+# What each value counts for, beside its text.
+_VALUE_BYTES = 16
 
 # kubectl reads YAML 1.1 through go-yaml. Unlike PyYAML's, its dates and times such as 12:30 are text.
 _WORDS: dict[str, bool | None] = {
@@ -75,7 +83,7 @@ def read_documents(data: bytes) -> list[Document]:
     except yaml.YAMLError as error:
         raise UnreadableError(f"invalid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
-        raise UnreadableError("the values are nested too deeply, or an anchor contains itself") from None
+        raise UnreadableError("the values are nested too deeply") from None
     return [document for document in documents if document.value is not None]
 
 
@@ -86,11 +94,11 @@ def _json_documents(text: str) -> Iterator[Document]:
     position = 0
     while start := re.compile(r"\S").search(text, position):
         value, position = decoder.raw_decode(text, start.start())
-        yield Document(value)
+        yield Document(as_applied(value))
 
 
 def _json_number(text: str) -> int | float:
-    if (number := _number(text)) is None:
+    if (number := _number(text, None)) is None:
         raise UnreadableError(f"{text:.40} is not a number that JSON can hold")
     return number
 
@@ -99,12 +107,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         _add(mapping, key, value, None)
-    return _as_stored(mapping)
-
-
-def _as_stored(mapping: dict[str, Any]) -> dict[str, Any]:
-    """`kubectl apply` drops nulls at any depth, in `input` too, and the API server sorts the keys."""
-    return {key: value for key, value in sorted(mapping.items()) if value is not None}
+    return mapping
 
 
 def _add(mapping: dict[str, Any], key: str, value: Any, line: int | None) -> None:
@@ -113,24 +116,72 @@ def _add(mapping: dict[str, Any], key: str, value: Any, line: int | None) -> Non
     mapping[key] = value
 
 
-class _Composer(yaml.BaseLoader):
+class _Composer(Composer, CParser, BaseResolver):
+    """Parses with libyaml, of which kubectl's go-yaml is a port. PyYAML's own parser refuses tabs that they take."""
+
+    def __init__(self, text: str) -> None:
+        CParser.__init__(self, text)
+        Composer.__init__(self)
+        BaseResolver.__init__(self)
+        self._text = text
+        # With the aliases written out.
+        self._size = 0
+        self._anchor_sizes: dict[yaml.Node, int] = {}
+        self._aliased_size = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        event: Any = self.peek_event()
+        is_alias = isinstance(event, yaml.AliasEvent)
+        if not is_alias:
+            # An anchor's name may be used again, for the aliases that follow.
+            self.anchors.pop(event.anchor, None)
+        size_before = self._size
+        node: Any = super().compose_node(parent, index)
+        if is_alias:
+            self._count_alias(node, event.start_mark.line + 1)
+            return node
+        self._size += _VALUE_BYTES
+        if isinstance(node, yaml.ScalarNode):
+            self._size += len(node.value)
+            # The tag `!` alone marks text.
+            node.tag = event.tag or node.tag
+            self._check_scalar(node, in_flow=bool(getattr(parent, "flow_style", False)))
+        if event.anchor:
+            self._anchor_sizes[node] = self._size - size_before
+        return node
+
+    def _count_alias(self, node: yaml.Node, line: int) -> None:
+        if node not in self._anchor_sizes:
+            raise UnreadableError("an anchor contains itself", line)
+        self._size += self._anchor_sizes[node]
+        self._aliased_size += self._anchor_sizes[node]
+        if self._aliased_size > MAX_ALIASED_MIB << 20:
+            raise UnreadableError(f"through its aliases the file expands to more than {MAX_ALIASED_MIB} MiB", line)
+
+    def _check_scalar(self, node: yaml.ScalarNode, in_flow: bool) -> None:
+        """Refuses what libyaml has learnt to take since go-yaml was ported."""
+        if in_flow and not node.style and "?" in node.value:
+            raise UnreadableError("inside [] or {}, kubectl takes a value with ? only in quotes", _line(node))
+        written = self._text[node.start_mark.index : node.end_mark.index]
+        if node.style == '"' and "\\/" in written.replace("\\\\", ""):
+            raise UnreadableError("kubectl does not take the escape \\/ in YAML; write / alone", _line(node))
+
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
         return _PLAIN if kind is yaml.ScalarNode and implicit[0] else ""
 
 
 def _yaml_documents(text: str) -> Iterator[Document]:
-    budget = iter(range(_MOST_VALUES))
-    for node in yaml.compose_all(text, _Composer):
-        yield Document(_value(node, budget), node)
+    composer = _Composer(text)
+    while composer.check_node():
+        node: Any = composer.get_node()
+        yield Document(as_applied(_value(node)), node)
 
 
-def _value(node: yaml.Node, budget: Iterator[int]) -> Any:
-    if next(budget, None) is None:
-        raise UnreadableError(f"the file expands to more than {_MOST_VALUES} values", _line(node))
+def _value(node: yaml.Node) -> Any:
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, budget) for item in node.value]
+        return [_value(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return _mapping(node, budget)
+        return _mapping(node)
     if node.tag == "tag:yaml.org,2002:binary":
         try:
             return base64.b64decode(node.value).decode()
@@ -139,11 +190,11 @@ def _value(node: yaml.Node, budget: Iterator[int]) -> Any:
     return _scalar(node) if node.tag in _TYPED_TAGS else node.value
 
 
-def _mapping(node: yaml.MappingNode, budget: Iterator[int]) -> dict[str, Any]:
+def _mapping(node: yaml.MappingNode) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     written: dict[str, None] = {}
     for key_node, value_node in node.value:
-        key, value = _value(key_node, budget), _value(value_node, budget)
+        key, value = _value(key_node), _value(value_node)
         if key == "<<" and key_node.tag == _PLAIN:
             # In go-yaml a merge overrides the keys above it.
             for merged in reversed(value if isinstance(value, list) else [value]):
@@ -156,7 +207,7 @@ def _mapping(node: yaml.MappingNode, budget: Iterator[int]) -> dict[str, Any]:
             name = key if isinstance(key, str) else json.dumps(key)
             _add(written, name, None, _line(key_node))
             mapping[name] = value
-    return _as_stored(mapping)
+    return mapping
 
 
 def _scalar(node: yaml.Node) -> Any:
@@ -165,18 +216,28 @@ def _scalar(node: yaml.Node) -> Any:
         return _WORDS[text]
     if _NOT_FINITE.fullmatch(text):
         raise UnreadableError(f"{text} is not a number that JSON can hold; quote it", _line(node))
-    number = None if text.startswith(("_", "._")) else _number(text.replace("_", ""))
+    number = None if text.startswith(("_", "._")) else _number(text.replace("_", ""), _line(node))
     return text if number is None else number
 
 
-def _number(text: str) -> int | float | None:
+def _number(text: str, line: int | None) -> int | float | None:
     """As the API server stores it: a 64-bit integer if it is whole, else a double."""
     if _INTEGER.fullmatch(text):
         whole = int(text, 8 if re.match(r"[-+]?0[0-7]", text) else 0)
-        return whole if -(2**63) <= whole < 2**63 else float(whole)
+        return whole if -(2**63) <= whole < 2**63 else _unrounded_double(whole, line)
     if _FLOAT.fullmatch(text) and math.isfinite(real := float(text)):
+        if text.lstrip("-+").isdigit():
+            _unrounded_double(int(Decimal(text)), line)
         return int(real) if real.is_integer() and abs(real) < 2**63 else real
     return None
+
+
+def _unrounded_double(whole: int, line: int | None) -> float:
+    """An integer this long is usually an id, and with other digits it would name something else."""
+    double = float(whole)
+    if whole not in (double, Decimal(repr(double))):
+        raise UnreadableError(f"Kubernetes would round {whole!s:.40} to {double}; quote it", line)
+    return double
 
 
 def _line(node: yaml.Node) -> int:
