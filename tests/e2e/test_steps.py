@@ -9,6 +9,7 @@ from kubernetes.client import BatchV1Api
 import perdure
 from tests.e2e.stack import DEFINITION, EXECUTION, QUEUE, SIGNAL, condition
 from tests.e2e.step_support import echo_server, worker_kubeconfig
+from tests.integration.definitions.conftest import reset
 from tests.support.processes import wait_until
 
 TOKEN = "s3cr3t-t0ken"
@@ -27,9 +28,9 @@ def worker(stack, namespace):
 
 @pytest.fixture
 def start(cluster, namespace, worker):
-    def start(name, definition, input=None):
+    def start(name, definition, input=None, **fields):
         steps = yaml.safe_load(definition.replace("IMAGE", cluster.image or "none"))
-        namespace.create(EXECUTION, name, {"taskQueue": QUEUE, "definition": steps, "input": input})
+        namespace.create(EXECUTION, name, {"taskQueue": QUEUE, "definition": steps, "input": input, **fields})
 
     return start
 
@@ -127,7 +128,7 @@ async def test_a_jobs_output_and_failures(node, stack, namespace, start):
         "broken": job('seq 100; echo "token $TOKEN"; exit 7', from_secret("api")),
         "long": job("printf '1%.0s' $(seq 5000) > /dev/termination-log"),
         "thief": job("true", from_secret("forbidden")),
-        "misspelt": job("true", "workingDirectory: /"),
+        "misspelt": job("true", "securityContext: \"${{'runAsUsr': 1}}\""),
     }
     for name, step in steps.items():
         start(name, f"{{steps: [{{name: {name}, {step}}}], output: '${{steps.{name}.output}}'}}", awkward)
@@ -200,3 +201,70 @@ def test_a_pod_that_cannot_start_is_explained(node, namespace, start):
     namespace.delete(EXECUTION, "unplaced")
     namespace.wait_until_gone(EXECUTION, "unplaced")
     assert pods(namespace, "unplaced") == []
+
+
+def test_a_failure_names_the_container_that_failed_and_not_its_sidecar(node, namespace, start):
+    sidecar = "initContainers: [{name: proxy, image: IMAGE, restartPolicy: Always, command: [sleep, '600']}], "
+    step = job("echo no rows; exit 7").replace("containers:", f"{sidecar}containers:")
+    start("proxied", f"steps: [{{name: proxied, {step}}}]")
+    message = failure(namespace, "proxied")
+    assert "container main exited with code 7" in message
+    assert "no rows" in message
+
+
+async def test_a_rerun_runs_a_failed_job_again_and_keeps_one_that_succeeded(node, stack, namespace, start):
+    ready = "envFrom: [{configMapRef: {name: ready, optional: true}}]"
+    flaky = job('test -n "$READY" && echo 2 > /dev/termination-log', ready)
+    definition = f"""
+    steps:
+    - {{name: sound, {job("echo 1 > /dev/termination-log")}}}
+    - {{name: flaky, dependsOn: [], continueOnError: true, timeout: 10m, {flaky}}}
+    output: ["${{steps.sound.output}}", "${{steps.flaky.output}}"]
+    """
+    start("source", definition)
+    assert result(namespace, "source") == [1, None]
+    namespace.core.create_namespaced_config_map(namespace.name, {"metadata": {"name": "ready"}, "data": {"READY": "1"}})
+    async with await perdure.Client.connect(stack.address, namespace.name) as client:
+        source = client.handle("source")
+        assert await (await source.rerun("by-name", at="flaky")).result() == [1, 2]
+        assert (len(pods(namespace, "sound")), len(pods(namespace, "flaky"))) == (1, 2)
+        # As `perdure rerun` does when it is given no step.
+        events = (await source.history()).events
+        [failed] = filter(None, (event.activity_task_failed_event_attributes.scheduled_event_id for event in events))
+        assert await (await source.rerun("from-failure", at=failed)).result() == [1, 2]
+        assert len(pods(namespace, "flaky")) == 3
+
+
+async def test_a_reset_replaces_a_running_job_and_a_termination_stops_it(node, stack, namespace, start):
+    start("replaced", f"steps: [{{name: replaced, {job('sleep 600')}}}]")
+    old = running_pod(namespace, "replaced").metadata.name
+    async with await perdure.Client.connect(stack.address, namespace.name) as client:
+        handle = client.handle("replaced")
+        events = (await handle.history()).events
+        *_, last_task = (event for event in events if event.HasField("workflow_task_completed_event_attributes"))
+        new_run = await reset(client, handle, last_task.event_id)
+        wait_until(lambda: running_pod(namespace, "replaced").metadata.name != old, 120)
+        assert len(pods(namespace, "replaced")) == 1
+        await new_run.terminate()
+    wait_until(lambda: not pods(namespace, "replaced"), 60)
+
+
+def test_a_run_that_times_out_stops_its_job(node, namespace, start):
+    start("overdue", f"steps: [{{name: overdue, {job('sleep 600')}}}]", executionTimeout="15s")
+    wait_until(lambda: pods(namespace, "overdue"))
+    namespace.wait_for("overdue", "Failed")
+    wait_until(lambda: not pods(namespace, "overdue"), 60)
+
+
+async def test_the_next_worker_stops_the_job_of_a_run_that_ended_without_one(node, stack, namespace, start, worker):
+    for name in ("orphaned", "bystander"):
+        start(name, f"steps: [{{name: {name}, {job('sleep 600')}}}]")
+    running_pod(namespace, "orphaned")
+    bystander = running_pod(namespace, "bystander")
+    worker.kill()
+    async with await perdure.Client.connect(stack.address, namespace.name) as client:
+        await client.handle("orphaned").terminate()
+        worker.start()
+        wait_until(lambda: not pods(namespace, "orphaned"), 90)
+        assert running_pod(namespace, "bystander").metadata.uid == bystander.metadata.uid
+        await client.handle("bystander").terminate()
