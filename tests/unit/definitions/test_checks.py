@@ -74,7 +74,7 @@ def test_a_problem_is_reported_with_its_path(steps, path, message):
         ("finally: [{name: z, sleep: 1s, compensate: {sleep: 1s}}]", "finally[0].compensate"),
         ("inputSchema: {properties: {n: {typ: string}}}", "inputSchema.properties.n.typ"),
         ("inputSchema: {properties: {n: {type: text}}}", "inputSchema.properties.n.type"),
-        ("inputSchema: {items: {$ref: '#'}}", "inputSchema.items.$ref"),
+        ("inputSchema: {items: {$ref: '#/$defs/absent'}}", "inputSchema.items.$ref"),
         ("inputSchema: {pattern: '(?=a)'}", "inputSchema.pattern"),
         ("output: " + "x" * 600_000, ""),
     ],

@@ -22,7 +22,7 @@ def test_it_replays(path):
     perdure.check_replay(path.read_text(), [])
 
 
-@pytest.mark.parametrize("name", ["jobs", "timeouts", "rerun", "later-refused"])
+@pytest.mark.parametrize("name", ["jobs", "timeouts", "rerun", "later-refused", "expressions", "expression-cost"])
 def test_it_would_not_replay_under_revision_2(name):
     history = parse_history((HISTORIES / f"{name}.json").read_text())
     header = history.events[0].workflow_execution_started_event_attributes.header.fields[DEFINITION_HEADER]
