@@ -40,10 +40,12 @@ API_SERVER_OPTIONS = _ping_options(ping_timeout_ms=20_000, tcp_timeout_ms=5000)
 
 
 async def send_heartbeats(outbox: Outbox) -> None:
+    # The first goes out even behind replies, since it starts the client's watchdog.
+    outbox.add_heartbeat(MAX_SILENCE_SECONDS)
     while True:
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
         if outbox.is_written:
             outbox.add_heartbeat(MAX_SILENCE_SECONDS)
-        await asyncio.sleep(_HEARTBEAT_SECONDS)
 
 
 async def announce_and_write(write: Callable[[bytes], Awaitable[None]], batch: bytes) -> None:

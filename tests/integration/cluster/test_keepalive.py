@@ -10,6 +10,7 @@ from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
 
 from perdure_protocol import calls
+from perdure_protocol.background import persist
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.stream.client import StreamEndpoint
@@ -106,7 +107,10 @@ async def test_large_requests_and_replies_cross_a_slow_link_on_one_connection(st
 
 @pytest.mark.parametrize(("service", "reason"), [("Frontend", "went silent"), ("History", "ping timeout")])
 async def test_a_silent_connection_is_given_up_for_a_new_one(stack, service, reason):
-    relay = await Relay(await serve(stack, opposite, for_peers=service == "History"), 10**9).start(stack)
+    async def at_once(request):
+        return api.QueryWorkflowResponse()
+
+    relay = await Relay(await serve(stack, at_once, for_peers=service == "History"), 10**9).start(stack)
     endpoint = connect(stack, relay.address, service)
     await endpoint.call(calls.QUERY, asking())
 
@@ -114,7 +118,7 @@ async def test_a_silent_connection_is_given_up_for_a_new_one(stack, service, rea
 
     with pytest.raises(Unavailable, match=reason):
         await endpoint.call(calls.QUERY, asking())
-    await endpoint.call(calls.QUERY, asking())
+    await persist(lambda: endpoint.call(calls.QUERY, asking()))
     assert relay.connections == 2
 
 
