@@ -1,6 +1,5 @@
 """Values and errors in signals by name, validators, continue-as-new and a run's retries."""
 
-import dataclasses
 import functools
 from typing import Annotated
 
@@ -8,20 +7,11 @@ import pydantic
 import pytest
 
 import perdure
+from tests.support.payments import Payment, Refund
 
 Hex = Annotated[
     int, pydantic.PlainValidator(lambda text: int(text, 16)), pydantic.PlainSerializer(lambda number: f"{number:x}")
 ]
-
-
-@dataclasses.dataclass
-class Payment:
-    cents: int
-
-
-@dataclasses.dataclass
-class Refund(Payment):
-    reason: str
 
 
 async def test_a_signal_by_name_takes_a_dataclass(env):

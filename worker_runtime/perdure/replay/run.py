@@ -15,7 +15,7 @@ from temporalio.api.update.v1 import Request
 
 from perdure.payloads import ANY, Signature
 from perdure.replay.faults import Interrupt, Site
-from perdure.replay.latch import Latch as Latch
+from perdure.replay.latch import Latch
 from perdure.replay.loop import Callback, WorkflowLoop, running_loop
 from perdure.replay.mailboxes import Mailboxes
 from perdure.replay.postponing import in_update
