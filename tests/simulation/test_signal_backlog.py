@@ -6,8 +6,8 @@ import pytest
 
 import perdure
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
-from perdure_protocol.signal_backlog import BACKLOG_HEADER
-from tests.simulation.scenes import play, reset, serving
+from perdure_protocol.signal_backlog import BACKLOG_HEADER, read_backlog
+from tests.simulation.scenes import play, reset, serving, settled
 from tests.workload.stories import QUEUE
 from tests.workload.workflows import collector, finish, item, work
 
@@ -38,7 +38,26 @@ async def late_reader(runs_left: int) -> list:
     return seen
 
 
-_serve_these_too = serving(documented_loop, late_reader)
+@perdure.workflow
+async def read_then_wait(first: bool) -> int:
+    if first:
+        await finish.receive()
+        perdure.continue_as_new(False)
+    count = len(item.drain())
+    await finish.receive()
+    return count
+
+
+@perdure.workflow
+async def stepper(first: bool) -> list:
+    if first:
+        await finish.receive()
+        perdure.continue_as_new(False)
+    await work.options(summary="step")()
+    return [int(each) for each in item.drain()]
+
+
+_serve_these_too = serving(read_then_wait, stepper, documented_loop, late_reader)
 
 
 async def pile_up(run, count, size):
@@ -165,3 +184,48 @@ def test_a_start_cannot_name_another_workflows_signals():
             await client.start(late_reader, 0, task_queue=QUEUE, header={BACKLOG_HEADER: b""})
 
     play(scene, hosts=1)
+
+
+def test_a_backlog_that_was_read_counts_once():
+    async def scene(cluster, client):
+        await client.set_policy("small", {"limits": {"historyBytes": 200_000}})
+        run = await client.start(read_then_wait, True, task_queue=QUEUE)
+        for number in range(2):
+            await run.signal(item, str(number).ljust(50_000))
+        await settled(run.signal(finish))
+        await run.signal(finish)
+        assert await run.result() == 2
+
+    play(scene, hosts=1)
+
+
+@pytest.mark.parametrize("how", ["reset", "rerun"])
+def test_a_copy_is_refused_once_its_backlog_is_gone(how):
+    async def scene(cluster, client):
+        run = await client.start(stepper, True, task_queue=QUEUE)
+        await pile_up(run, 3, 20_000)
+        await run.resume()
+        await run.signal(finish)
+        assert await run.result() == [0, 1, 2]
+        second = client.handle(run.id, run_id=(await run.describe()).run_id)
+        await client.handle(run.id, run_id=run.run_id).purge(force=True)
+        with pytest.raises(FailedPrecondition, match="would lose them"):
+            await (reset(client, second, task=1) if how == "reset" else second.rerun("again", at="step"))
+
+    play(scene, hosts=1)
+
+
+def test_signals_that_trickle_in_behind_a_backlog_keep_no_further_run_from_expiring():
+    async def scene(cluster, client):
+        run = await client.start(late_reader, 5, task_queue=QUEUE)
+        await pile_up(run, 2, 20_000)
+        await run.resume()
+        for number in range(2, 8):
+            await run.signal(item, str(number))
+            await settled(run.signal(finish))
+        assert await run.result() == list(range(8))
+        first_event = (await client.handle(run.id).history()).events[0]
+        ranges = read_backlog(first_event.workflow_execution_started_event_attributes.header)
+        assert [each.run_id for each in ranges] == [run.run_id]
+
+    play(scene, hosts=1, thresholds={})

@@ -8,7 +8,7 @@ import pytest
 
 import perdure
 from tests.simulation.scenes import play, serving, settled
-from tests.workload.stories import QUEUE
+from tests.workload.stories import QUEUE, ending_of
 from tests.workload.workflows import accumulator, add, finish, item, total, work
 
 approve = perdure.Signal[None]("approve")
@@ -66,7 +66,62 @@ async def careless(how: str) -> None:
             await task
 
 
-_serve_these_too = serving(approvals, queue_of_updates, careless)
+@perdure.workflow
+async def timed(first: bool) -> str:
+    if not first:
+        return "continued"
+
+    @add.handler
+    async def handle(name: str) -> int:
+        await work(100)
+        return 1
+
+    async with asyncio.timeout(30):
+        await work(10)
+    return perdure.continue_as_new(False)
+
+
+@perdure.workflow
+async def fails_once() -> None:
+    if perdure.info().attempt == 1:
+        await finish.receive()
+        raise perdure.ApplicationError("Again")
+
+
+@perdure.workflow
+async def poller(done: bool) -> str:
+    if done:
+        return "continued"
+
+    @add.handler
+    async def handle(name: str) -> int:
+        while not done:
+            await asyncio.sleep(5)
+        return 1
+
+    await item.receive()
+    done = True
+    return perdure.continue_as_new(done)
+
+
+@perdure.workflow
+async def patcher(done: bool) -> str:
+    if done:
+        return "continued"
+
+    @add.handler
+    async def handle(name: str) -> int:
+        await work(4)
+        perdure.patched("change")
+        await perdure.wait_until(lambda: done)
+        return 1
+
+    await item.receive()
+    done = True
+    return perdure.continue_as_new(done)
+
+
+_serve_these_too = serving(timed, fails_once, poller, patcher, approvals, queue_of_updates, careless)
 
 
 async def begin_update(run, name):
@@ -169,5 +224,66 @@ def test_a_query_draws_a_new_random_value_each_time():
     async def scene(cluster, client):
         run = await client.start(careless, "awaited", task_queue=QUEUE)
         assert await run.query(total) == 5
+
+    play(scene, hosts=1)
+
+
+def test_postponing_does_not_fire_a_timeout_that_was_met():
+    async def scene(cluster, client):
+        run = await settled(client.start(timed, True, task_queue=QUEUE))
+        update = await begin_update(run, "a")
+        assert await run.result() == "continued"
+        await update
+
+    play(scene, hosts=1)
+
+
+def test_a_cancellation_ends_the_wait_for_updates():
+    async def scene(cluster, client):
+        run = await settled(client.start(approvals, 0, task_queue=QUEUE))
+        update = await begin_update(run, "activity")
+        await settled(run.signal(item, "roll"))
+        await run.cancel()
+        assert await asyncio.wait_for(ending_of(run), 5) is perdure.Cancelled
+        with pytest.raises(perdure.UpdateFailed):
+            await update
+
+    play(scene, hosts=1)
+
+
+def test_a_retry_shows_that_signals_were_dropped():
+    async def scene(cluster, client):
+        run = await client.start(fails_once, task_queue=QUEUE, retry=perdure.RetryPolicy(initial_interval=0.1))
+        await run.signal(item, "x")
+        await run.signal(finish)
+        await run.result()
+        assert "unread" in (await client.handle(run.id).describe()).warning
+
+    play(scene, hosts=1)
+
+
+def test_a_handler_that_polls_does_not_postpone_for_ever():
+    async def scene(cluster, client):
+        run = await settled(client.start(poller, False, task_queue=QUEUE))
+        update = await begin_update(run, "a")
+        await run.signal(item, "go")
+        assert await run.result() == "continued"
+        with pytest.raises(perdure.UpdateFailed):
+            await update
+
+    play(scene, hosts=1)
+
+
+def test_a_patch_in_a_handler_replays_while_postponing():
+    async def scene(cluster, client):
+        run = await settled(client.start(patcher, False, task_queue=QUEUE))
+        update = await begin_update(run, "a")
+        await run.signal(item, "go")
+        await asyncio.sleep(15)
+        for worker in cluster.workers:
+            worker.kill()
+            worker.start()
+        assert await run.result() == "continued"
+        await asyncio.gather(update, return_exceptions=True)
 
     play(scene, hosts=1)

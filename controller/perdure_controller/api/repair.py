@@ -4,6 +4,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import Context
+from perdure_controller.api.signal_backlog import check_backlog_is_stored
 from perdure_controller.host.deduplication import earlier_start
 from perdure_controller.host.runs import Confirmed
 from perdure_controller.machine import places, rerunning, starting
@@ -33,6 +34,7 @@ async def rerun(context: Context, request: RerunRequest) -> RerunResponse:
             break
         await runs.confirm(workflow)
         source = await _source_events(context, request)
+        await check_backlog_is_stored(context, request.namespace, source[0])
     async with Confirmed(runs, workflow):
         if not run_id:
             context.check_space()

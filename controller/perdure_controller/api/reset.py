@@ -6,6 +6,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import Context
+from perdure_controller.api.signal_backlog import check_backlog_is_stored
 from perdure_controller.host.deduplication import earlier_start
 from perdure_controller.host.events import held_from
 from perdure_controller.host.residents import Resident
@@ -27,6 +28,7 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
     context.check_space()
     for _ in range(_TRIES):
         chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
+        await check_backlog_is_stored(context, namespace, chain[0].run.start)
         workflow, current = await runs.open(namespace, target.workflow_id)
         if run_id := earlier_start(workflow, request.request_id):
             await runs.confirm(workflow)

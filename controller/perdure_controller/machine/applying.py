@@ -19,7 +19,7 @@ from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
 from perdure_protocol.protos import begins_rerun, nanos, wait_of
 from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.search_attributes import is_removal
-from perdure_protocol.signal_backlog import read_backlog
+from perdure_protocol.signal_backlog import SIGNALS_MARKER, backlog_bytes, bytes_read_by
 
 DIGEST_BYTES = 12
 
@@ -60,7 +60,7 @@ def _started(run: Run, event: HistoryEvent) -> None:
     if options.HasField("inherited_pinned_version"):
         run.progress.versioning.SetInParent()
     if options.HasField("header"):
-        run.backlog_bytes = sum(max(each.bytes, 0) for each in read_backlog(options.header))
+        run.progress.backlog_bytes = backlog_bytes(options.header)
     if options.HasField("memo"):
         run.memo = dict(options.memo.fields)
     if options.HasField("search_attributes"):
@@ -157,6 +157,13 @@ def _remember_request(run: Run, event: HistoryEvent) -> None:
         run.request_digests[digest(request_id)] = None
         if keyed := parse_keyed_id(request_id):
             run.request_digests[digest(keyed.key)] = None
+
+
+@_on("MARKER_RECORDED")
+def _marker_recorded(run: Run, event: HistoryEvent) -> None:
+    marker = event.marker_recorded_event_attributes
+    if marker.marker_name == SIGNALS_MARKER:
+        run.progress.backlog_bytes = max(run.progress.backlog_bytes - bytes_read_by(marker), 0)
 
 
 @_on("WORKFLOW_EXECUTION_CANCEL_REQUESTED")

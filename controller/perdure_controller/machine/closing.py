@@ -87,8 +87,6 @@ def continue_as_new(
     options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_WORKFLOW
     versioning.hand_down(run, options, command.initial_versioning_behavior)
     following = _follow(run, options, wait_of(command.backoff_start_interval))
-    if run.effects.successor and run.progress.warnings:
-        warnings.inherit(run.effects.successor, run)
     if run.effects.successor and command.initial_versioning_behavior:
         info = run.effects.successor.progress.versioning
         info.continue_as_new_initial_versioning_behavior = command.initial_versioning_behavior
@@ -153,6 +151,7 @@ def _follow(run: Run, options: Options, delay: int) -> str:
     if run.paused:
         history.append(successor, events.WorkflowExecutionPausedEventAttributes()).worker_may_ignore = True
     places.inherit(successor, run)
+    warnings.inherit(successor, run)
     workflow_tasks.wake(successor)
     run.effects.successor = successor
     return successor.run_id

@@ -25,7 +25,7 @@ def check_message(run: Run, size: int) -> None:
     """For a signal, an update or another request that a caller makes of the run."""
     max_events = math.ceil(run.limits.history_events * _MESSAGE_SHARE)
     max_bytes = run.limits.history_bytes * _MESSAGE_SHARE
-    events, needed = _used_events(run), used_bytes(run) + run.backlog_bytes + size
+    events, needed = _used_events(run), used_bytes(run) + run.progress.backlog_bytes + size
     if events > max_events or needed > max_bytes:
         raise FailedPrecondition(_explain(run))
     if run.admitted and needed + sum(update.size for update in run.admitted.values()) > max_bytes:

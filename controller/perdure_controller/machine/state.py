@@ -132,7 +132,6 @@ class Run:
         self.unsealed_bytes = 0
         self.buffered_bytes = 0
         self.heartbeat_bytes: dict[int, int] = {}
-        self.backlog_bytes = 0
 
         # Why the host holds the run back for lack of space, if it does. It starts no task and fires no deadline.
         self.held = ""

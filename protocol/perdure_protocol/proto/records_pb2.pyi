@@ -147,6 +147,7 @@ class Progress(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     OMITTED_WARNINGS_FIELD_NUMBER: _builtins.int
     LENDERS_FIELD_NUMBER: _builtins.int
+    BACKLOG_BYTES_FIELD_NUMBER: _builtins.int
     transitions: _builtins.int
     time: _builtins.int
     previous_started_event_id: _builtins.int
@@ -163,6 +164,8 @@ class Progress(_message.Message):
     """How many of its request ids, and of its update ids, are among the workflow id's receipts."""
     exported_updates: _builtins.int
     omitted_warnings: _builtins.int
+    backlog_bytes: _builtins.int
+    """The size of the signals that earlier runs hold for it, and that it has not read."""
     @_builtins.property
     def purge(self) -> Global___Purge:
         """Present once the run is to be removed."""
@@ -207,10 +210,11 @@ class Progress(_message.Message):
         warnings: _abc.Iterable[Global___Warning] | None = ...,
         omitted_warnings: _builtins.int = ...,
         lenders: _abc.Iterable[_roles_pb2.Lender] | None = ...,
+        backlog_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "backlog_bytes", b"backlog_bytes", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,7 +16,6 @@ from perdure.payloads import ANY
 from perdure.replay import commands, lifetime
 from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
 from perdure.replay.faults import Interrupt, Stalled, describe_site, waiting_site
-from perdure.replay.mailboxes import SIGNALS_MARKER
 from perdure.replay.outcomes import OUTCOMES
 from perdure.replay.postponing import POSTPONE_MARKER, Postponement, Postponer, Rewind
 from perdure.replay.run import PATCH_MARKER, Run, Step
@@ -24,6 +23,7 @@ from perdure.replay.updates import Updates, read_only
 from perdure.replay.watchdog import Watchdog
 from perdure_protocol.proto.worker_pb2 import Position
 from perdure_protocol.protos import begins_rerun, nanos
+from perdure_protocol.signal_backlog import SIGNALS_MARKER
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
@@ -313,6 +313,8 @@ class Executor:
     def _cancel_soon(self) -> None:
         run = self.run
         run.cancel_requested = run.cancel_unheard = True
+        if run.postponing and run.loop.postponer:
+            run.loop.postponer.give_up()
 
         def cancel() -> None:
             run.cancel_unheard = run.continuing

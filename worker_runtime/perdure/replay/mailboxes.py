@@ -6,7 +6,7 @@ replays from its own history alone.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from temporalio.api.command.v1 import Command
@@ -20,12 +20,11 @@ from perdure.replay.latch import Latch
 from perdure_protocol.limits import MIB
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 from perdure_protocol.proto.backlog_pb2 import SignalRange
-from perdure_protocol.signal_backlog import BACKLOG_HEADER, read_backlog, write_backlog
+from perdure_protocol.signal_backlog import BACKLOG_HEADER, SIGNALS_MARKER, read_backlog, signal_bytes, write_backlog
 
 if TYPE_CHECKING:
     from perdure.replay.run import Run
 
-SIGNALS_MARKER = "perdure-signals"
 # How much of the backlog one workflow task reads. `drain` and `unread` cannot wait for the next, so they see more.
 RECEIVE_BYTES = 4 * MIB
 DRAIN_BYTES = 11 * MIB
@@ -34,8 +33,6 @@ LOST = Payloads(payloads=[Payload(metadata={"encoding": b"perdure/lost"})])
 
 _MAX_COPIED_BYTES = 16 << 10
 _MAX_MARKER_BYTES = MIB
-# So that a backlog of empty signals has a size too.
-_OVERHEAD_BYTES = 32
 
 # The serialized signals of one run, by name.
 Source = Mapping[str, Sequence[bytes]]
@@ -107,7 +104,7 @@ class Mailboxes:
             return None
         oldest = mailbox.backlog[0]
         payloads = mailbox.recorded.popleft() if mailbox.recorded else self._record(oldest)
-        size = _size(payloads)
+        size = signal_bytes(payloads)
         oldest.first += 1
         oldest.count -= 1
         oldest.bytes -= size
@@ -129,30 +126,34 @@ class Mailboxes:
         ranges: list[SignalRange] = []
         room = _MAX_COPIED_BYTES
         for name, mailbox in self.by_name.items():
-            unread = [*mailbox.backlog, *self._own_range(name, mailbox)]
-            size = sum(each.bytes for each in unread)
-            if size > room:
-                ranges += unread
-                continue
-            room -= size
-            earlier = [self._fetch(each, each.first + index) for each in mailbox.backlog for index in range(each.count)]
-            for payloads in (*earlier, *mailbox.own):
+            own, own_bytes = list(mailbox.own), sum(map(signal_bytes, mailbox.own))
+            earlier_bytes = sum(each.bytes for each in mailbox.backlog)
+            if own_bytes + earlier_bytes <= room:
+                room -= own_bytes + earlier_bytes
+                own[:0] = [self._fetch(each, each.first + at) for each in mailbox.backlog for at in range(each.count)]
+            elif own_bytes <= room:
+                # A range for every few signals would keep as many runs from expiring.
+                room -= own_bytes
+                ranges += mailbox.backlog
+            else:
+                ranges += [*mailbox.backlog, self._own_range(name, mailbox, own_bytes)]
+                own = []
+            for payloads in own:
                 signal = copied.events.add().workflow_execution_signaled_event_attributes
                 signal.signal_name = name
                 signal.input.CopyFrom(payloads)
         if ranges:
             write_backlog(ranges, header)
 
-    def _own_range(self, name: str, mailbox: Mailbox) -> Iterator[SignalRange]:
-        if own := mailbox.own:
-            yield SignalRange(
-                workflow_id=self._run.workflow_id,
-                run_id=self._run.run_id,
-                signal_name=name,
-                first=mailbox.posted - len(own),
-                count=len(own),
-                bytes=sum(map(_size, own)),
-            )
+    def _own_range(self, name: str, mailbox: Mailbox, size: int) -> SignalRange:
+        return SignalRange(
+            workflow_id=self._run.workflow_id,
+            run_id=self._run.run_id,
+            signal_name=name,
+            first=mailbox.posted - len(mailbox.own),
+            count=len(mailbox.own),
+            bytes=size,
+        )
 
     def _fetch(self, within: SignalRange, index: int) -> Payloads:
         signals = self.sources[within.run_id].get(within.signal_name, ())
@@ -173,7 +174,7 @@ class Mailboxes:
             run.issue(command)
         details = command.record_marker_command_attributes.details
         details[str(len(details) - 1)].CopyFrom(payloads)
-        self._markers[name] = command, size + _size(payloads)
+        self._markers[name] = command, size + signal_bytes(payloads)
         return payloads
 
     def _wake_all(self) -> None:
@@ -196,7 +197,3 @@ def source_in(history: Iterable[HistoryEvent]) -> Source:
                 signal = each.workflow_execution_signaled_event_attributes
                 source[signal.signal_name].append(signal.input.SerializeToString())
     return source
-
-
-def _size(payloads: Payloads) -> int:
-    return payloads.ByteSize() + _OVERHEAD_BYTES

@@ -19,8 +19,13 @@ if TYPE_CHECKING:
     from perdure.replay.run import Run
 
 POSTPONE_MARKER = "perdure-postpone"
-# Handlers that do nothing for this long are taken to be waiting for the postponed task itself.
-_IDLE_SECONDS = 10
+_MARKER = CommandType.COMMAND_TYPE_RECORD_MARKER
+# Handlers are checked this long after the call, and then at twice the last interval. One that waits for nothing
+# outside the workflow must be waiting for the postponed task. Timers and signals excuse a handler for about a minute,
+# and activities and children for about an hour and a half, since a handler may be polling for that task's work.
+_FIRST_CHECK_SECONDS = 10
+_MAX_WAITING_INTERVAL = 40
+_MAX_WORKING_INTERVAL = 2560
 
 # True in an update's handler, and in the tasks that it creates.
 in_update: ContextVar[bool] = ContextVar("in_update", default=False)
@@ -33,7 +38,7 @@ class Postponement(NamedTuple):
     across_tasks: bool
 
     def command(self) -> Command:
-        command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
+        command = Command(command_type=_MARKER)
         marker = command.record_marker_command_attributes
         marker.marker_name = POSTPONE_MARKER
         ANY.encode(self._asdict(), marker.details["postponement"].payloads.add())
@@ -59,15 +64,15 @@ class Postponer:
         self._run = run
         self._given_up = False
         self._timer: Callback | None = None
-        self._steps_seen = 0
+        self._interval_over = 0.0
 
     def add(self, postponement: Postponement) -> None:
         self.tasks.update(postponement.tasks)
         self.across_tasks |= postponement.across_tasks
 
     def park(self, callback: Callback) -> bool:
-        """Takes the callback if it would resume a postponed task."""
-        task = getattr(callback.function, "__self__", None)
+        """Takes a callback that would resume a postponed task, or fire its timer, such as a timeout that it met."""
+        task = getattr(callback, "task", None) or getattr(callback.function, "__self__", None)
         if self._run.updates_running and not self._given_up and isinstance(task, Task) and task.order in self.tasks:
             self.parked.append(callback)
             return True
@@ -80,9 +85,10 @@ class Postponer:
         run = self._run
         if run.updates_running and self.across_tasks and not self._given_up:
             if self._timer is None:
-                self._watch(_IDLE_SECONDS)
-            return False
-        self._given_up = run.updates_running > 0
+                self._watch(_FIRST_CHECK_SECONDS)
+            if not self._interval_over or self._keeps_waiting():
+                return False
+        self._given_up, self._interval_over = run.updates_running > 0, 0
         if timer := self._timer:
             self._timer = None
             timer.cancel()
@@ -90,15 +96,28 @@ class Postponer:
         self.parked.clear()
         return True
 
-    def _watch(self, seconds: float) -> None:
-        self._steps_seen = self._run.update_steps
-        self._timer = self._run.start_timer(seconds, self._check_progress, (seconds,), None)
+    def give_up(self) -> None:
+        self._given_up = True
 
-    def _check_progress(self, seconds: float) -> None:
+    def _watch(self, seconds: float) -> None:
+        self._timer = self._run.start_timer(seconds, self._end_interval, (seconds,), None)
+
+    def _end_interval(self, seconds: float) -> None:
+        # The handlers are checked only once they have run, as one may be between two steps just now.
+        self._interval_over = seconds
+
+    def _keeps_waiting(self) -> bool:
         run = self._run
-        is_waiting = run.updates_receiving or any(step.for_update for step in run.open.values())
-        if is_waiting or run.update_steps != self._steps_seen:
-            # Ever more seldom, so that a long handler adds few events.
-            self._watch(seconds * 2)
+        seconds, self._interval_over = self._interval_over, 0
+        # Markers are not issued in a replay, so they must not count.
+        steps = [step for step in (*run.open.values(), *run.issued) if step.for_update and step.kind != _MARKER]
+        if any(step.timer is None for step in steps):
+            limit = _MAX_WORKING_INTERVAL
         else:
-            self._given_up = True
+            limit = _MAX_WAITING_INTERVAL if steps or run.updates_receiving else 0
+        if seconds >= limit:
+            return False
+        if seconds == _MAX_WAITING_INTERVAL:
+            run.warn(f"continue_as_new() has waited over a minute for running updates: {run.updates_running}.")
+        self._watch(seconds * 2)
+        return True

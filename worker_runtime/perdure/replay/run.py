@@ -1,5 +1,6 @@
 """The state of one run, as its code sees it and adds to it."""
 
+import asyncio
 import contextvars
 import logging
 import math
@@ -49,9 +50,11 @@ class Step(Latch):
 
 
 class Timer(Callback):
-    __slots__ = ("run", "step")
+    __slots__ = ("run", "step", "task")
     run: "Run"
     step: Step
+    # The task that set it, if one did.
+    task: "asyncio.Task[Any] | None"
 
     def cancel(self) -> None:
         run, step = self.run, self.step
@@ -104,8 +107,7 @@ class Run:
         self.updates: dict[str, UpdateHandler] = {}
         self.validators: dict[str, Callable[..., object]] = {}
         self.updates_running = 0
-        # How many commands their handlers have issued, and how many of them wait for a signal.
-        self.update_steps = 0
+        # How many of their handlers wait for a signal.
         self.updates_receiving = 0
         # The order of the task that has just called continue_as_new while an update was running, or 0.
         self.interrupting_task = 0
@@ -167,7 +169,6 @@ class Run:
         step = Step(self.loop, command)
         if self.updates_running and in_update.get():
             step.for_update = True
-            self.update_steps += 1
         if self.replaying:
             step.site = self.loop.current_site()
         return step
@@ -196,7 +197,7 @@ class Run:
             ANY.encode(summary, command.user_metadata.summary)
         timer = Timer(function, args, context)
         timer.run, timer.step = self, self.issue(command)
-        timer.step.timer = timer
+        timer.step.timer, timer.task = timer, asyncio.current_task(self.loop)
         return timer
 
     def patched(self, change: str) -> bool:
