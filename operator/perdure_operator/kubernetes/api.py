@@ -29,6 +29,8 @@ class Resource:
 
     kind: Kind
     body: Json
+    # The spec with the nulls that `kubectl apply` dropped from its input schema, if it has one.
+    applied_spec: Json | None = None
 
     @property
     def metadata(self) -> Json:
@@ -36,6 +38,10 @@ class Resource:
 
     @property
     def spec(self) -> Json:
+        return self.applied_spec or self.stored_spec
+
+    @property
+    def stored_spec(self) -> Json:
         return self._part("spec")
 
     @property

@@ -10,6 +10,7 @@ from perdure_operator.kubernetes.starting import IDENTITY
 from perdure_protocol.clock import SECOND, Clock
 from perdure_protocol.resources.common import API_VERSION
 from perdure_protocol.resources.kinds import Kind
+from perdure_protocol.resources.nulls import with_applied_nulls
 from perdure_protocol.schedules import time_text
 
 log = logging.getLogger(__name__)
@@ -19,11 +20,12 @@ _SAME_EVENT_PAUSE = 60 * SECOND
 
 
 def received(kind: Kind, body: Json) -> Resource:
-    """Without the two parts that are large and that nothing here reads."""
+    """Without the two parts that are large and that nothing reads later."""
     metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
     annotations = metadata["annotations"] = dict(metadata.get("annotations", {}))
-    annotations.pop("kubectl.kubernetes.io/last-applied-configuration", None)
-    return Resource(kind, body | {"metadata": metadata})
+    last_applied = annotations.pop("kubectl.kubernetes.io/last-applied-configuration", "")
+    applied = with_applied_nulls(body, last_applied)
+    return Resource(kind, body | {"metadata": metadata}, None if applied is body else applied.get("spec"))
 
 
 class ClusterApi:

@@ -10,14 +10,14 @@ _NOTE = "The input was edited after the start, and the run keeps the old one. Fo
 
 def spec_hash(resource: Resource) -> str:
     """Of what its run started with or, until there is one, would."""
-    return resource.status["specHash"] if "runId" in resource.status else _hash_now(resource)
+    return resource.status["specHash"] if "runId" in resource.status else current_hash(resource)
 
 
 async def note_edit(cache: Cache, resource: Resource) -> Resource:
     """Says in status, and in an Event, if the spec is no longer what runs."""
     if "runId" not in resource.status or resource.status["observedGeneration"] == resource.generation:
         return resource
-    edited = _hash_now(resource) != spec_hash(resource)
+    edited = current_hash(resource) != spec_hash(resource)
     rest = {name: value for name, value in resource.status.items() if name != "specNote"}
     written = await cache.write_status(resource, rest | {"specNote": _NOTE} if edited else rest)
     if edited and "specNote" not in resource.status:
@@ -25,8 +25,9 @@ async def note_edit(cache: Cache, resource: Resource) -> Resource:
     return written
 
 
-def _hash_now(resource: Resource) -> str:
+def current_hash(resource: Resource) -> str:
+    """Of the stored spec alone, so that a change to kubectl's annotation never makes a finished run start again."""
     try:
-        return parse(ExecutionSpec, resource.spec).fingerprint()
+        return parse(ExecutionSpec, resource.stored_spec).fingerprint()
     except InvalidResource:
         return "invalid"

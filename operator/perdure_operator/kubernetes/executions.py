@@ -11,7 +11,7 @@ from perdure_operator.kubernetes.afterlife import Afterlife
 from perdure_operator.kubernetes.api import Json, Key, Resource, Stale
 from perdure_operator.kubernetes.claims import owns, scheduled_run_id_of, workflow_id_of
 from perdure_operator.kubernetes.context import Context
-from perdure_operator.kubernetes.edits import note_edit, spec_hash
+from perdure_operator.kubernetes.edits import current_hash, note_edit, spec_hash
 from perdure_operator.kubernetes.follower import Follower, has_ended, look_up, run_id_of
 from perdure_operator.kubernetes.starting import rerun, start_request
 from perdure_operator.kubernetes.steering import steer
@@ -124,7 +124,7 @@ class Executions:
             spec = await check_in_thread(ExecutionSpec, resource.spec)
         except InvalidResource as invalid:
             raise Halt(failed("InvalidSpec", str(invalid))) from None
-        if await self._afterlife.restore(resource, spec.fingerprint()):
+        if await self._afterlife.restore(resource, current_hash(resource)):
             return
         if spec.cancel:
             raise Halt(failed("Canceled", "The execution was canceled before it started."))
