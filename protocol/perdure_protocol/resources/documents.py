@@ -75,6 +75,8 @@ def read_documents(data: bytes) -> list[Document]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if mark and "cannot start any token" in cause:
+            cause = f"{text[mark.index : mark.index + 1]!r} cannot start a key or a value"
         if "\xa0" in text:
             cause += " (the file has a no-break space, which YAML does not take for a space)"
         elif re.search(r"(?m)^\s*//", text):

@@ -1,6 +1,7 @@
 """What CEL's language definition says that operators and functions give."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from perdure_protocol.definition.expression.meter import ExpressionError
 from tests.bad_input.seeded import filled, seeded
+from tests.support.tools import REPOSITORY
 from tests.unit.definitions.test_expressions import INPUT, evaluate
 
 DATA = {
@@ -144,3 +146,15 @@ def test_another_implementation_agrees(source):
             evaluate("${" + source + "}")
     else:
         assert evaluate("${" + source + "}") == expected
+
+
+def test_the_manuals_examples_have_the_values_that_it_gives():
+    page = (REPOSITORY / "docs/expressions.md").read_text()
+    examples = re.findall(r'^\| `([^`]+)`[^|]* \| (?:`([\d"][^`]*)`|An error)', page, re.MULTILINE)
+    assert len(examples) == 11
+    for source, value in examples:
+        if value:
+            assert json.dumps(evaluate("${" + source + "}")) == value
+        else:
+            with pytest.raises(ExpressionError, match=r"rounded|overflow"):
+                evaluate("${" + source + "}")

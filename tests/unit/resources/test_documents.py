@@ -36,6 +36,7 @@ def test_what_kubectl_takes_is_read(text, expected):
         ('é: 😀\na: "x\\/y"', r"escape \\/"),
         ("a: 1\nb: {url: http://host/path?query}", "only in quotes"),
         ("a: 1\nparcel: 9400111899223197428491", "would round 9400111899223197428491"),
+        ("é:\n\tb: 1", r"'\\t' cannot start a key or a value"),
         ("a: 1\nid: 18446744073709551615", "would round"),
     ],
 )

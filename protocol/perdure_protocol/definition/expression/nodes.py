@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from perdure_protocol.definition.expression.meter import ExpressionError, Meter, TooCostly
+from perdure_protocol.definition.expression.meter import ExpressionError, Meter
 from perdure_protocol.definition.expression.operators import BINARY, UNARY, has_key
 from perdure_protocol.definition.expression.times import Timestamp
 from perdure_protocol.definition.expression.values import as_text, kind_of, sorted_keys
@@ -139,29 +139,18 @@ class Macro(Node):
             meter.weigh(list(items))
             items = sorted_keys(items)
         inner = dict(scope)
+
+        def holds(item: Any) -> bool:
+            inner[self.variable] = item
+            return self._passes(inner, meter)
+
         if self.name in ("all", "exists"):
-            return self._decide(items, inner, meter, decisive=self.name == "exists")
+            return _decide(items, holds, meter, decisive=self.name == "exists")
         kept = []
         for item in items:
-            inner[self.variable] = item
-            if self._passes(inner, meter):
+            if holds(item):
                 kept.append(self.transform.evaluate(inner, meter) if self.transform else item)
         return len(kept) == 1 if self.name == "exists_one" else kept
-
-    def _decide(self, items: list[Any], scope: Scope, meter: Meter, decisive: bool) -> bool:
-        """As with `&&` and `||`, an item that settles the answer outweighs an error in another."""
-        first_error = None
-        for item in items:
-            scope[self.variable] = item
-            try:
-                if self._passes(scope, meter) is decisive:
-                    return decisive
-            except ExpressionError as error:
-                meter.charge(CALL_COST)
-                first_error = first_error or error
-        if first_error:
-            raise first_error
-        return not decisive
 
     def _passes(self, scope: Scope, meter: Meter) -> bool:
         verdict = self.test.evaluate(scope, meter) if self.test else True
@@ -224,7 +213,7 @@ class Binary(Node):
 
 @dataclass(slots=True)
 class Logical(Node):
-    """`&&` or `||`. An operand that settles the answer outweighs an error in the other."""
+    """`&&` or `||`."""
 
     symbol: str
     left: Node
@@ -232,20 +221,11 @@ class Logical(Node):
 
     def evaluate(self, scope: Scope, meter: Meter) -> bool:
         meter.charge(_OPERATOR_COST)
-        decisive = self.symbol == "||"
-        first_error = None
-        for operand in (self.left, self.right):
-            try:
-                if _condition(operand.evaluate(scope, meter), self.symbol) is decisive:
-                    return decisive
-            except TooCostly:
-                raise
-            except ExpressionError as error:
-                meter.charge(CALL_COST)
-                first_error = first_error or error
-        if first_error:
-            raise first_error
-        return not decisive
+
+        def holds(operand: Node) -> bool:
+            return _condition(operand.evaluate(scope, meter), self.symbol)
+
+        return _decide((self.left, self.right), holds, meter, decisive=self.symbol == "||")
 
 
 @dataclass(slots=True)
@@ -258,6 +238,22 @@ class Conditional(Node):
         meter.charge(_OPERATOR_COST)
         chosen = self.if_true if _condition(self.test.evaluate(scope, meter), "?:") else self.if_false
         return chosen.evaluate(scope, meter)
+
+
+def _decide(operands: Sequence[Any], holds: Callable[[Any], bool], meter: Meter, decisive: bool) -> bool:
+    """An operand that settles the answer outweighs an error in another."""
+    first_error = None
+    for operand in operands:
+        try:
+            if holds(operand) is decisive:
+                return decisive
+        except ExpressionError as error:
+            # This raises again if the error was that the budget is spent.
+            meter.charge(CALL_COST)
+            first_error = first_error or error
+    if first_error:
+        raise first_error
+    return not decisive
 
 
 def _condition(value: Any, symbol: str) -> bool:
