@@ -11,6 +11,9 @@ SUMMARIES = ROOT + b"summaries/"
 # Under it, <shard> holds the id of the member that owns the shard, on that member's lease.
 CLAIMS = ROOT + b"claims/"
 
+# Written with every claim, and on no lease, so its revision says whether any shard has been claimed since.
+LAST_CLAIM = ROOT + b"last-claim"
+
 
 @lru_cache(maxsize=1024)
 def segment(name: str) -> bytes:

@@ -25,6 +25,8 @@ class StoreSpace:
         self.capacity = sys.maxsize
         # The store takes nothing but deletions.
         self.alarmed = False
+        # And that will last: it has no reserve left, and nothing that was deleted is still to be freed.
+        self.exhausted = False
 
     def used(self) -> int:
         return 0

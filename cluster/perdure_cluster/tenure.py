@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from perdure_cluster.fence import Fence
-from perdure_cluster.keys import CLAIMS, claim_key
+from perdure_cluster.keys import CLAIMS, LAST_CLAIM, claim_key
 from perdure_cluster.membership import Membership
 from perdure_cluster.mirror import Mirror
 from perdure_cluster.store import (
@@ -163,7 +163,7 @@ class ShardTenure:
         for batch in _batches(shards):
             puts = [Put(claim_key(shard), fence.identity.id.encode(), fence.identity.lease.id) for shard in batch]
             try:
-                await fence.commit(puts, [Guard(put.key, 0) for put in puts])
+                await fence.commit([*puts, Put(LAST_CLAIM, b"")], [Guard(put.key, 0) for put in puts])
             except GuardFailed:
                 # Another host came first, unless it is the fence that failed.
                 await self.commit([])
@@ -199,4 +199,5 @@ class ShardTenure:
 
 
 def _batches(shards: list[int]) -> Iterator[list[int]]:
-    return (shards[start : start + FENCED_OPERATIONS] for start in range(0, len(shards), FENCED_OPERATIONS))
+    size = FENCED_OPERATIONS - 1
+    return (shards[start : start + size] for start in range(0, len(shards), size))

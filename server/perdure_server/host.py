@@ -1,6 +1,7 @@
 """Some or all of the roles, wired together. Everything that touches the world is passed in."""
 
 import asyncio
+import contextlib
 import random
 import uuid
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 from perdure_cluster.deployments import Deployments
+from perdure_cluster.leaseless import DeletionsOnly
 from perdure_cluster.membership import Membership
 from perdure_cluster.namespaces import Namespaces
 from perdure_cluster.policies import Policies
@@ -87,7 +89,7 @@ class Host:
 
     async def start(self) -> None:
         """Returns once the host is a member. Calls for shards that it has yet to claim wait for them."""
-        await persist(lambda: check_format(self.store))
+        await persist(self._check_format)
         for follow in (
             self.namespaces.run,
             self._deployments.documents.run,
@@ -115,6 +117,11 @@ class Host:
             await role.close()
         await self._routes.close()
         await self._background.close()
+
+    async def _check_format(self) -> None:
+        # The store that raises this marks the format later, before it grants a lease.
+        with contextlib.suppress(DeletionsOnly):
+            await check_format(self.store)
 
     async def _leave(self) -> None:
         await persist(lambda: self.membership.withdraw("matching"))

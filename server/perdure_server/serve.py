@@ -10,6 +10,7 @@ from functools import partial
 from perdure_cluster.etcd import EtcdStore
 from perdure_cluster.etcd.connection import Login
 from perdure_cluster.etcd.space import Space
+from perdure_cluster.leaseless import LeaselessFallback
 from perdure_cluster.space import StoreSpace
 from perdure_cluster.sqlite import SqliteStore
 from perdure_cluster.sqlite.space import DiskSpace
@@ -66,7 +67,7 @@ async def serve(
     async with AsyncExitStack() as stack:
         peer_tls = Tls.in_folder(settings.peer_tls, PEER_NAME) if settings.peer_tls else None
         front = _listen_for_clients(stack, settings) if "frontend" in settings.roles else None
-        peers = _listen(stack, settings.peer_listen, peer_tls) if settings.etcd else None
+        peers = _listen(stack, settings.peer_listen, peer_tls, for_peers=True) if settings.etcd else None
         background = Background()
         store, space = _open_store(stack, settings)
         metrics = None
@@ -77,6 +78,8 @@ async def serve(
         reader = stack.enter_context(ThreadPoolExecutor(visibility.THREADS, "perdure-visibility"))
         connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
         metered, custody = metrics.store if metrics else store, _custody(settings, space)
+        if settings.etcd and {"frontend", "history"} <= set(settings.roles):
+            metered = LeaselessFallback(metered, space)
         world = World(metered, connect, clock, executor=reader, intercept=intercept, custody=custody)
         host = Host(world, settings.roles, peers.address if peers else "")
         stack.push_async_callback(host.close)
@@ -123,8 +126,8 @@ async def serve(
         yield Server(address, host, store, broken, api, space, page, health)
 
 
-def _listen(stack: AsyncExitStack, address: str, certificates: Tls | None) -> Listener:
-    listener = Listener(address, certificates)
+def _listen(stack: AsyncExitStack, address: str, certificates: Tls | None, *, for_peers: bool = False) -> Listener:
+    listener = Listener(address, certificates, for_peers)
     stack.push_async_callback(listener.close)
     return listener
 

@@ -15,6 +15,32 @@ _CALL_SECONDS = 4
 _RENEWAL_SECONDS = 0.5
 
 
+class Quota(StoreSpace):
+    """Measures exactly. What is deleted is free at once, and there is no reserve."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak = 0
+        self._sizes = {}
+        self._used = 0
+
+    def used(self):
+        return self._used
+
+    def limit(self, capacity):
+        self.capacity = capacity
+        self.count([])
+
+    def count(self, changes):
+        for key, value, _ in changes:
+            self._used -= self._sizes.pop(key, 0)
+            if value is not None:
+                self._sizes[key] = len(key) + len(value)
+                self._used += self._sizes[key]
+        self.peak = max(self.peak, self._used)
+        self.alarmed = self.exhausted = self._used >= self.capacity
+
+
 class StoreServer:
     def __init__(self, network):
         self.network = network
@@ -24,7 +50,7 @@ class StoreServer:
         self.doubts = 0
         self.down = False
         self.full = False
-        self.space = StoreSpace()
+        self.space = Quota()
         self.leases = {}
         self.watches = {}
         # Called with the machine that wrote, if one did, and the changes.
@@ -37,7 +63,10 @@ class StoreServer:
         return not self.down and self.network.joins(machine, NAME)
 
     def commit(self, machine, writes, guards):
-        if self.full and any(len(write) == 3 for write in writes):
+        has_puts = any(len(write) == 3 for write in writes)
+        if self.space.alarmed and has_puts:
+            raise StoreFull("The store is past its quota")
+        if self.full and has_puts:
             # etcd may apply the batch that fills it.
             if self.universe.chance(0.1):
                 self.database.commit(writes, guards)
@@ -48,6 +77,8 @@ class StoreServer:
         return revision
 
     def grant(self, machine, seconds):
+        if self.space.alarmed:
+            raise StoreFull("The store is past its quota")
         id = self.database.grant()
         self.leases[id] = lease = _Lease(self, machine, id, seconds)
         return lease
@@ -78,6 +109,7 @@ class StoreServer:
         while self.database.committed:
             changes = self.database.committed.popleft()
             self._log.append(changes)
+            self.space.count(changes)
             self.universe.note(machine, "wrote", *(change.key for change in changes[:12]))
             for watch in self.watches:
                 watch.offer(changes)

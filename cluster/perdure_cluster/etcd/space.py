@@ -28,7 +28,7 @@ _REFILL_RESERVE_BELOW = 0.92
 # Of the reserve: the room that is enough to clear the alarm.
 _WORKING_ROOM = 0.25
 # With no reserve left, room for a host to join is better than none.
-_MIN_ROOM_BYTES = 64 << 10
+_MIN_ROOM_BYTES = MIB // 2
 _STORED_PER_WRITTEN = 1.5
 
 _ETCD_DEFAULT_QUOTA = 2 << 30
@@ -73,8 +73,8 @@ class Space(StoreSpace):
         self._low_water = 0
         self._resting_until = 0.0
         self._measured = asyncio.Event()
-        # Under the alarm: the revision that was last defragmented, and the refused writes that have had their room.
-        self._defragmented_revision = self._answered_refusals = 0
+        # Under the alarm: the revision that was last defragmented, and how many writes had been refused by then.
+        self._defragmented_revision = self._earlier_refusals = 0
 
     def used(self) -> int:
         """A burst can fill what is left between two measurements, so what this host has written since counts too."""
@@ -147,6 +147,7 @@ class Space(StoreSpace):
         self.file_bytes = max(each.dbSize for each in answers)
         self.used_bytes = max(each.dbSizeInUse for each in answers)
         self.alarmed = any("NOSPACE" in error for each in answers for error in each.errors)
+        self.exhausted &= self.alarmed
         self._revision = min(each.header.revision for each in answers)
         self._low_water = min(self._low_water or self.used_bytes, self.used_bytes)
 
@@ -189,12 +190,13 @@ class Space(StoreSpace):
         room = self.quota_bytes - self.file_bytes
         if room >= wanted:
             await upkeep.clear_space_alarms(self._store)
-            self._answered_refusals = self._store.refusals_for_space
             self._defragmented_revision = 0
             await self._measure()
             log.warning("etcd had run out of space, and takes writes again")
-        elif self._reserve.held_bytes and self._store.refusals_for_space > self._answered_refusals:
-            # Only when a write waits for it, since whatever has filled etcd may still be writing.
+        elif not self._reserve.held_bytes:
+            self.exhausted = self.alarmed
+        elif self._store.refusals_for_space > self._earlier_refusals:
+            # Only for a write that is still being retried, since whatever has filled etcd may still be writing.
             await self._reserve.release(2 * wanted - room)
             await self._measure()
             log.warning("etcd is full, so part of its reserve is spent. Purge runs, or raise its quota.")
@@ -203,8 +205,8 @@ class Space(StoreSpace):
         revision = self._revision
         await upkeep.drop_revisions_before(self._store, revision)
         await self._defragment(keep_serving=False)
-        self._defragmented_revision = revision
-        if self.file_bytes >= self.quota_bytes:
+        self._defragmented_revision, self._earlier_refusals = revision, self._store.refusals_for_space
+        if self.file_bytes >= self.quota_bytes and not self.exhausted:
             log.error("etcd is full of data that is still in use. Purge runs, or raise its quota.")
 
     async def _defragment(self, *, keep_serving: bool) -> float:

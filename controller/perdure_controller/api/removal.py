@@ -8,12 +8,15 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.api.context import Context
 from perdure_controller.host.residents import Resident
 from perdure_controller.machine import closing
+from perdure_controller.machine.state import Run
 from perdure_controller.storage import packing, values
 from perdure_controller.storage.layout import RunName, latest_archived
 from perdure_protocol.endpoint import patience
 from perdure_protocol.errors import FailedPrecondition, NotFound, Unavailable
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
 from perdure_protocol.proto.roles_pb2 import RetireRunRequest, RetireRunResponse
+from perdure_protocol.signal_backlog import read_backlog
+from perdure_protocol.storage_limit import storage_limit
 
 _PURGE_SECONDS = 300
 _DELETE_SECONDS = 2
@@ -21,6 +24,11 @@ _DELETE_SECONDS = 2
 
 async def purge(context: Context, request: PurgeRequest) -> PurgeResponse:
     """Only a dry run counts, or checks, the children."""
+    if request.run_id and not request.force and await _has_unread_signals(context, request):
+        raise FailedPrecondition(
+            f"Run {request.run_id} holds signals that workflow {request.workflow_id} has yet to read. "
+            "Force the purge to remove it anyway."
+        )
     marked: list[str] = []
     count = 0
     async for resident in _chosen(context, request):
@@ -30,7 +38,7 @@ async def purge(context: Context, request: PurgeRequest) -> PurgeResponse:
             state = "damaged" if resident.fault else "still open"
             raise FailedPrecondition(f"Workflow {request.workflow_id} is {state}. Force the purge to remove it anyway.")
         if not request.dry_run:
-            await _mark(context, resident, recursive=request.recursive)
+            await _mark(context, resident, recursive=request.recursive, with_parent=bool(request.parent_run_id))
             marked.append(resident.run.run_id)
         elif request.recursive:
             count += await context.purger.purge_children(resident, force=request.force, dry_run=True)
@@ -56,11 +64,17 @@ async def retire(context: Context, request: RetireRunRequest) -> RetireRunRespon
 
 async def _retire(context: Context, request: RetireRunRequest) -> None:
     runs, store = context.runs, context.store
+    # A history in the archive can still be read.
+    if request.expired and not store.archive and await _has_unread_signals(context, request):
+        return
     resident = await runs.find(request.namespace, request.workflow_id, request.run_id)
     run, keys = resident.run, resident.keys
     if resident.archived or run.close is None or run.outbox or run.progress.HasField("purge"):
         return
     if not request.expired:
+        # A pack takes room before the records that it replaces are freed.
+        if store.space.room(used := store.space.used()) <= 0:
+            raise storage_limit(store.space.explain(used, "so runs are not packed"))
         async for writes in packing.steps(store, keys, resident.snapshot_version):
             await runs.rewrite(await runs.find(*resident.name), writes)
         return
@@ -79,6 +93,14 @@ async def _retire(context: Context, request: RetireRunRequest) -> None:
     if store.archive:
         blobs = [name for name in await store.archive.names(keys.folder) if name != keys.archived_history]
         await store.archive.delete(blobs)
+
+
+async def _has_unread_signals(context: Context, request: PurgeRequest | RetireRunRequest) -> bool:
+    """Whether the workflow's open run has yet to read signals from this run's history."""
+    workflow, current = await context.runs.open(request.namespace, request.workflow_id, damaged_too=True)
+    backlog = read_backlog(current.run.options.header) if current and current.run.close is None else []
+    await context.runs.confirm(workflow)
+    return any(each.run_id == request.run_id for each in backlog)
 
 
 async def _chosen(context: Context, request: PurgeRequest) -> AsyncIterator[Resident]:
@@ -105,16 +127,37 @@ async def _run_ids(context: Context, request: PurgeRequest) -> AsyncIterator[str
             yield run_id
 
 
-async def _mark(context: Context, resident: Resident, *, recursive: bool) -> None:
+async def _mark(context: Context, resident: Resident, *, recursive: bool, with_parent: bool = False) -> None:
     # With nothing else to remove, one commit does it. That has no put, so even a full store takes it.
     alone = resident.closed_durably and not (recursive or resident.run.outbox or context.store.archive)
     if alone and not resident.run.progress.HasField("purge"):
         await context.runs.erase(resident)
-    elif resident.archived or resident.fault:
-        # There is nothing to write a mark in. The caller's retry is what finishes an interrupted one.
-        await context.purger.remove(resident, recursive=recursive)
+    elif resident.archived or resident.fault or _goes_unmarked(context, resident.run, recursive, with_parent):
+        # There is nothing to write a mark in, or no room for one. The caller's retry finishes an interrupted purge.
+        # Nor does a mark keep it in memory meanwhile.
+        resident.workflow.users += 1
+        try:
+            await context.purger.remove(resident, recursive=recursive)
+        finally:
+            resident.workflow.users -= 1
+            context.runs.cache.tidy(resident.workflow)
     else:
         await context.runs.commit(resident, lambda run: closing.mark_for_purge(run, recursive=recursive))
+
+
+def _goes_unmarked(context: Context, run: Run, recursive: bool, with_parent: bool) -> bool:
+    """With no room to record its end, a run may go only if no run that stays is waiting to hear from it."""
+    if not context.store.space.exhausted:
+        return False
+    if run.close is None:
+        owes_parent, owes_children = run.options.HasField("parent_workflow_execution"), bool(run.children)
+    else:
+        owes_parent = run.close.event_id in run.outbox
+        owes_children = any(abs(key) in run.children for key in run.outbox)
+    owes_others = any(
+        key > 0 and key not in run.children and event is not run.close for key, event in run.outbox.items()
+    )
+    return not (owes_others or (owes_parent and not with_parent) or (owes_children and not recursive))
 
 
 async def _gone(context: Context, namespace: str, workflow_id: str, run_id: str, seconds: float) -> bool:

@@ -19,6 +19,7 @@ from perdure_controller.host.runs import Runs
 from perdure_controller.machine import deadlines
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.usage import Account, Usage, stored_bytes
+from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
 from perdure_protocol.storage_limit import storage_limit
 
 log = logging.getLogger(__name__)
@@ -53,13 +54,11 @@ class Backpressure:
         self._in_flight = Counter[Account]()
         self._in_flight_bytes = 0
         runs.before_transition.append(self._hold_if_too_large)
+        # Even leaving memory takes room, for a snapshot as large as the run's state.
+        runs.committer.before_resting.append(self._hold_if_too_large)
         runs.on_transition.append(self._count_request)
         runs.on_committed.append(self._count_commit)
         runs.cache.on_loaded.append(_note_size)
-
-    @property
-    def store_is_full(self) -> bool:
-        return self._space.room(self._used()) <= 0
 
     def check_start(self, namespace: str = "", workflow_id: str = "", root_workflow_id: str = "") -> None:
         """Raises if there is no room for a new run. Only a child has a root."""
@@ -67,7 +66,7 @@ class Backpressure:
         # A child is part of a run that is open, and open runs must be able to finish.
         if not root_workflow_id and self._space.refuses_starts(used):
             raise storage_limit(self._space.explain(used, "so new workflows are refused"))
-        if reason := self._why_held(Account.named(namespace, root_workflow_id or workflow_id), 0):
+        if self._is_filling() and (reason := self._why_held(Account.named(namespace, root_workflow_id or workflow_id))):
             raise storage_limit(reason)
 
     def metered(self, handler: Handler) -> Handler:
@@ -78,14 +77,8 @@ class Backpressure:
         return handle
 
     async def tick(self) -> None:
-        is_full = self.store_is_full
-        if is_full:
-            # Even leaving memory takes a write, as large as the run's state.
-            for resident in self._runs.cache.residents:
-                if not resident.resting:
-                    self._hold_if_too_large(resident)
         for resident in list(self._held):
-            self._review(resident, is_full=is_full)
+            self._review(resident)
         if not self._held:
             self._reported.clear()
 
@@ -96,12 +89,23 @@ class Backpressure:
     def _used(self) -> int:
         return self._space.used() + self._in_flight_bytes
 
-    def _why_held(self, account: Account, own_bytes: int) -> str:
+    def _is_filling(self) -> bool:
+        """No account is larger than all that is stored, so until this holds there is none to look up."""
         used = self._used()
+        return used >= self._space.allowance(used)
+
+    def _is_full(self) -> bool:
+        return self._space.room(self._used()) <= 0
+
+    def _why_held(self, account: Account, resident: Resident | None = None) -> str:
+        used, size = self._used(), self._usage.of(account)
+        if resident:
+            # A count can be short after a crash or an upgrade. And none has the records that a snapshot replaces.
+            size = max(size, resident.counted_bytes) + resident.bytes_since_snapshot
         allowance = self._space.allowance(used)
         if allowance <= 0:
             consequence = "so every workflow is held back until there is room"
-        elif min(self._usage.of(account) + self._in_flight[account] + own_bytes, used) > allowance:
+        elif min(size + self._in_flight[account], used) > allowance:
             consequence = (
                 f"and the runs of {account.workflow_id} and its children take so much of it "
                 "that they are held back until there is room"
@@ -112,29 +116,26 @@ class Backpressure:
         return self._space.explain(used, consequence)
 
     def _why_run_is_held(self, resident: Resident) -> str:
-        used, run = self._used(), resident.run
-        # No account is larger than the store, so most of the time there is none to look up.
-        if used < self._space.allowance(used) or run.close is not None or resident.fault:
+        run = resident.run
+        if not self._is_filling() or run.close is not None or resident.fault:
             return ""
-        # Heartbeats and buffered events are in records that the next snapshot replaces, and in no account.
-        return self._why_held(Account.of(run), resident.bytes_since_snapshot)
+        return self._why_held(Account.of(run), resident)
 
     def _hold_if_too_large(self, resident: Resident) -> None:
         if not resident.run.held and (reason := self._why_run_is_held(resident)):
             resident.run.held = reason
             self._held[resident] = False
 
-    def _review(self, resident: Resident, *, is_full: bool) -> None:
+    def _review(self, resident: Resident) -> None:
         announced = self._held[resident]
         if not resident.is_current_copy:
             del self._held[resident]
         elif not self._why_run_is_held(resident):
             self._release(resident, announce=announced)
-        elif not announced and self._is_idle(resident.run):
-            # It may leave memory, and is held again by whatever wakes it.
-            if resident.resting or not is_full:
-                self._release(resident, announce=False)
-        elif not announced and not self._space.alarmed and not (is_full and resident.resting):
+        elif resident.resting and self._is_idle(resident.run):
+            # It leaves memory with no write, and is held again by whatever wakes it.
+            self._release(resident, announce=False)
+        elif not (announced or self._space.alarmed or (resident.resting and self._is_full())):
             self._announce(resident)
 
     def _is_idle(self, run: Run) -> bool:
@@ -145,7 +146,7 @@ class Backpressure:
         """A change wakes the run's watchers, and takes its tasks out of the backlog, where they would be in the way."""
         self._held[resident] = True
         self._runs.apply(resident, Run.change)
-        if (account := Account.of(resident.run)) not in self._reported and not self.store_is_full:
+        if (account := Account.of(resident.run)) not in self._reported and not self._is_full():
             self._reported.add(account)
             log.warning("%s", resident.run.held)
 
@@ -161,7 +162,9 @@ class Backpressure:
         self._runs.apply(resident, release)
 
     async def _handle_large(self, handler: Handler, message: Message, size: int) -> Any:
-        if size > self._space.room(used := self._used()):
+        used = self._used()
+        # A closed child cannot be purged until its parent has heard of its end.
+        if size > self._space.room(used) and not isinstance(message, ReportChildClosedRequest):
             self._space.reclaim()
             raise storage_limit(self._space.explain(used, f"and has no room for a request of {size} bytes"))
         request = _LargeRequest(size)

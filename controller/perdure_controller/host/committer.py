@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from perdure_cluster.store import Put, StoreFull
 from perdure_cluster.tenure import FENCED_BYTES, FENCED_OPERATIONS, ShardTenure
 from perdure_controller.host.residents import Resident, Workflow
 from perdure_controller.storage.archive import Archive
@@ -47,6 +48,8 @@ class Committer:
         published: Callable[[Sealed], None],
         failed: Callable[[Workflow, Unavailable], None],
     ) -> None:
+        # Called for a run that is about to be written as it leaves memory.
+        self.before_resting: list[Callable[[Resident], None]] = []
         self._tenure = tenure
         self._archive = archive
         self._background = background
@@ -121,6 +124,9 @@ class Committer:
             self._work.set()
 
     def _take(self, workflow: Workflow) -> Sealed | None:
+        for resident in workflow.changed:
+            for observer in self.before_resting if resident.resting else ():
+                observer(resident)
         try:
             writes = self._seal(workflow, Writes(self._tenure.epoch, self._archive is not None))
         except Exception:
@@ -142,8 +148,16 @@ class Committer:
             if not isinstance(error, Moved):
                 log.warning("A commit failed: %s", error, exc_info=not isinstance(error, CallError))
             failure = error if isinstance(error, Unavailable) else Unavailable(f"The commit failed: {error}")
+            # A full store still takes reads and purges, which must not fail for the puts that they came with.
+            is_for_puts = isinstance(error, StoreFull) and any(map(_has_puts, batch))
+            spared = []
             for sealed in batch:
-                self._fail(sealed, failure)
+                if is_for_puts and not _has_puts(sealed):
+                    spared.append(sealed)
+                else:
+                    self._fail(sealed, failure)
+            if spared:
+                await self._commit(spared)
             return
         for sealed in batch:
             workflow = sealed.workflow
@@ -159,3 +173,7 @@ class Committer:
         sealed.workflow.committing = False
         sealed.workflow.confirming += sealed.confirming
         self._failed(sealed.workflow, error)
+
+
+def _has_puts(sealed: Sealed) -> bool:
+    return any(isinstance(write, Put) for write in sealed.writes.published)

@@ -121,7 +121,8 @@ class Purger:
         if await archive.get(latest) == resident.run.run_id.encode():
             await archive.delete([latest])
         names = await archive.names(resident.keys.folder)
-        if names and not (resident.archived or resident.fault):
+        # With no room for this key, a crash leaves a damaged run, which a forced purge removes.
+        if names and not (resident.archived or resident.fault or self._events.store.space.exhausted):
             # From here on its records cannot be read, and its mark is among them.
             await self._runs.rewrite(resident, [Put(resident.keys.prefix + HALF_PURGED, b"")])
         await archive.delete(names)

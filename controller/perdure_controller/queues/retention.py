@@ -4,6 +4,7 @@ It reads the index of closed runs against the policy of the moment, so a changed
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 
@@ -18,7 +19,7 @@ from perdure_controller.storage.layout import CLOSED, PACKED, run_named_by, time
 from perdure_protocol import calls
 from perdure_protocol.clock import SECOND
 from perdure_protocol.endpoint import Routes
-from perdure_protocol.errors import FailedPrecondition, NotFound
+from perdure_protocol.errors import FailedPrecondition, NotFound, ResourceExhausted
 from perdure_protocol.names import shard_of
 from perdure_protocol.proto.roles_pb2 import RetireRunRequest
 from perdure_protocol.protos import wait_of
@@ -51,6 +52,8 @@ class Retention:
         self._namespaces = namespaces
         self._policies = policies
         self._routes = routes
+        # Where each group's last turn stopped, so that runs which cannot go yet do not hold up the rest.
+        self._resume_at: dict[bytes, bytes] = {}
 
     async def sweep(self) -> None:
         now_in_seconds = asyncio.get_running_loop().time
@@ -67,9 +70,11 @@ class Retention:
                 if time_in(oldest.key) < expired_before and await self._expire(group, expired_before):
                     behind = True
                 elif time_in(oldest.key) < now - PACK_AFTER:
-                    for _ in range(math.ceil(pause)):
-                        if not await self._pack(group, now - PACK_AFTER):
-                            break
+                    # A store with no room to pack must still get to the groups that have expired.
+                    with contextlib.suppress(ResourceExhausted):
+                        for _ in range(math.ceil(pause)):
+                            if not await self._pack(group, now - PACK_AFTER):
+                                break
         if not behind:
             await asyncio.sleep(pause)
 
@@ -79,13 +84,14 @@ class Retention:
 
     async def _expire(self, group: bytes, before: int) -> bool:
         """Says whether more are due."""
-        start = group
+        start = self._resume_at.pop(group, group)
         for _ in range(_PAGES_PER_TURN):
             (page,) = await self._reader.read(Range(start, group + time_key(before), _RUNS_AT_ONCE))
             await asyncio.gather(*(self._retire(item.key, expired=True) for item in page.items))
             if page.total == len(page.items):
                 return False
             start = page.items[-1].key + b"\0"
+        self._resume_at[group] = start
         return True
 
     async def _pack(self, group: bytes, before: int) -> bool:

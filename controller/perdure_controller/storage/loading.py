@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import zstandard
 from google.protobuf.message import DecodeError
-from temporalio.api.history.v1 import HistoryEvent
 
 from perdure_cluster.keys import SUMMARIES, name_in
 from perdure_cluster.reader import BatchedReader
@@ -56,6 +55,7 @@ class RunReader:
     def __init__(self, reader: BatchedReader, custody: Custody) -> None:
         self.reader = reader
         self.archive = custody.archive
+        self.space = custody.space
         self._signer = custody.signer
 
     def chain(self, keys: RunKeys) -> Chain:
@@ -86,17 +86,6 @@ class RunReader:
         return Loaded(
             run, chain, snapshot, [] if fault else found, bool(active.items), has_state_blobs=blobs, fault=fault
         )
-
-    async def events(self, keys: RunKeys, first: int) -> AsyncGenerator[HistoryEvent]:
-        chain = self.chain(keys)
-        async with aclosing(self.event_records(keys, first)) as found:
-            async for record, body in found:
-                chain.follow(record, body)
-                if record.events[0].event_id > first:
-                    raise Damaged(f"event {first} is missing.")
-                for event in record.events[first - record.events[0].event_id :]:
-                    yield event
-                first = record.events[-1].event_id + 1
 
     async def records_between(self, keys: RunKeys, first: int, end: int) -> list[Stored]:
         """Those that hold these events, and any that are packed with them, checked. Fewer if the history ends first."""

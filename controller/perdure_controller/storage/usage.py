@@ -80,14 +80,19 @@ class Usage:
             self._local = dict(largest)
 
     async def _share(self, account: Account, size: int, min_bytes: int) -> None:
+        may_be_written = False
+
         def add(count: Int64Value | None) -> Int64Value | None:
+            nonlocal may_be_written
+            may_be_written = True
             total = size + (count.value if count else 0)
             return Int64Value(value=total) if total >= min_bytes else None
 
         try:
             await self.shared.update(account.digest, change=add)
         finally:
-            self._take(account, size)
+            if may_be_written:
+                self._take(account, size)
 
     def _take(self, account: Account, size: int) -> None:
         self.add(account, -size)

@@ -1,11 +1,21 @@
-import pytest
+import asyncio
 
-from perdure_cluster.store import Put, StoreFull
+import pytest
+from aetcd import rpc
+
+import perdure
+from perdure_cluster.etcd import EtcdStore, upkeep
+from perdure_cluster.etcd.reserve import RESERVE
+from perdure_cluster.store import Delete, Put, StoreFull, prefix_end, under
+from perdure_cluster.store_format import FORMAT_KEY, FORMAT_VERSION
+from perdure_protocol import calls
 from perdure_protocol.limits import MIB
-from tests.integration.operations import soak
+from perdure_protocol.repair_calls import PURGE
+from tests.integration.operations import hogs, soak
 from tests.integration.operations import workflows as w
-from tests.integration.operations.site import finished, start
+from tests.integration.operations.site import finished, start, until_counted, until_events
 from tests.support.etcd import Etcd
+from tests.support.hosts import value_of
 from tests.support.processes import eventually
 
 # etcd checks its quota against a file that lags its writes, so a burst can pass it by more than one purge frees.
@@ -41,3 +51,121 @@ async def test_a_store_that_has_filled_all_the_same_takes_a_purge_and_recovers(s
 
     await bystander.signal(w.message, "went on")
     assert await bystander.result() == ["went on"]
+
+
+@pytest.fixture
+async def other(etcd):
+    """Another program's client of the same etcd."""
+    store = EtcdStore([etcd.url])
+    yield store
+    await store.close()
+
+
+async def fill(store):
+    """Until the alarm stands, with no old revision or free page that would give room back."""
+    for turn in range(100):
+        with pytest.raises(StoreFull):
+            for number in range(10_000):
+                await store.commit([Put(b"filler/%d/%d" % (turn, number), bytes(MIB // 4))])
+        await upkeep.drop_revisions_before(store, await store.commit([]))
+        await store.call("defragment", rpc.DefragmentRequest(), 60)
+        if (await store.call("status", rpc.StatusRequest())).dbSize > 24 * MIB - MIB // 2 and await is_alarmed(store):
+            return
+        await upkeep.clear_space_alarms(store)
+    raise AssertionError("etcd did not fill")
+
+
+async def is_alarmed(store):
+    return bool((await store.call("status", rpc.StatusRequest())).errors)
+
+
+async def populate(site, client, other):
+    """Returns an open run, an open tree, and a run with a record in the archive."""
+    plain = await start(client, w.collect, 1, id="plain")
+    tree = await start(client, w.supervise, id="tree")
+    await until_events(tree, "CHILD_WORKFLOW_EXECUTION_STARTED")
+    offloaded = await finished(client, w.fan_out, hogs.noise(200_000), 1, id="offloaded")
+    for number in range(16):
+        await finished(client, w.fan_out, hogs.noise(25_000, number), 1, id=f"closed-{number}")
+    await site.until_gone("/active/")
+
+    async def has_reserve():
+        return (await other.read([under(RESERVE, 1)]))[0].total == 32
+
+    await eventually(has_reserve)
+    return plain, tree, offloaded
+
+
+async def check_purges(site, client, tree, offloaded):
+    assert await tree.purge(force=True, recursive=True) == 2
+    assert await offloaded.purge() == 1
+    await until_counted(client, "WorkflowId STARTS_WITH 'closed'", 16)
+    assert (await client.matching("WorkflowId STARTS_WITH 'closed'").purge(recursive=True)).done == 16
+    for id in ("/tree", "/offloaded", "/closed-"):
+        assert not await site.keys(id)
+    assert not [path for path in (site.directory / "archive").rglob("*") if path.is_file()]
+
+
+async def lose_lease(site, other):
+    identity = site.server.host.membership.identity
+    await other.call("revoke", rpc.LeaseRevokeRequest(ID=identity.lease.id))
+    await identity.ended.wait()
+
+
+@pytest.mark.parametrize("etcd", [[NO_LAG]], indirect=True)
+@pytest.mark.parametrize("mishap", ["restart", "lost lease"])
+async def test_filled_by_other_keys_it_takes_a_host_a_termination_a_policy_and_every_purge(site, etcd, other, mishap):
+    settings = {"etcd": (etcd.url,), "archive": str(site.directory / "archive")}
+    client = await site.start(**settings)
+    plain, tree, offloaded = await populate(site, client, other)
+    bystander = await start(client, w.sleeper, 3600)
+    await until_events(bystander, "TIMER_STARTED")
+    await site.until_gone("/active/")
+    if mishap == "restart":
+        await site.stop()
+    await fill(other)
+    assert await is_alarmed(other)
+
+    await (site.start(**settings) if mishap == "restart" else lose_lease(site, other))
+
+    await plain.terminate()
+    assert (await plain.describe()).status == "terminated"
+    await client.set_policy("brief", {"retention": {"failed": "1h"}})
+    await check_purges(site, client, tree, offloaded)
+    site.skip(3600)
+    assert "every workflow is held back" in (await bystander.describe()).held
+
+    await other.commit([Delete(b"filler/", prefix_end(b"filler/"))])
+    assert await bystander.result() == "awake"
+
+
+@pytest.mark.parametrize("etcd", [[NO_LAG]], indirect=True)
+@pytest.mark.parametrize("mishap", ["upgrade", "lost lease"])
+async def test_with_no_reserve_it_serves_reads_and_purges_until_they_have_made_room(
+    site, etcd, other, mishap, monkeypatch
+):
+    settings = {"etcd": (etcd.url,), "archive": str(site.directory / "archive")}
+    client = await site.start(**settings)
+    plain, tree, offloaded = await populate(site, client, other)
+    monkeypatch.setattr("perdure_cluster.etcd.reserve.Reserve.refill", lambda *_: asyncio.sleep(0))
+    await other.commit([Delete(RESERVE, prefix_end(RESERVE))])
+    if mishap == "upgrade":
+        await site.stop()
+        await other.commit([Put(FORMAT_KEY, b"1")])
+    await fill(other)
+
+    await (site.start(**settings) if mishap == "upgrade" else lose_lease(site, other))
+
+    assert (await plain.describe()).status == "running"
+    request = calls.TERMINATE.request(namespace="default", workflow_execution={"workflow_id": "plain"})
+    with pytest.raises(perdure.Unavailable, match="takes nothing but purges"):
+        await site.call(calls.TERMINATE, request)
+    with pytest.raises(perdure.Unavailable, match="takes nothing but purges"):
+        await site.call(PURGE, PURGE.request(namespace="default", workflow_id="tree.child", force=True))
+    assert await is_alarmed(other)
+    await check_purges(site, client, tree, offloaded)
+
+    await plain.terminate()
+    await client.set_policy("brief", {"retention": {"failed": "1h"}})
+    assert await value_of(other, FORMAT_KEY) == b"%d" % FORMAT_VERSION
+    assert await site.keys("/members/")
