@@ -10,6 +10,7 @@ import perdure
 from benchmarks.capacity.many_runs import for_each
 from perdure_controller.queues import retention
 from tests.integration.operations.site import Site, start, worker_for
+from tests.integration.operations.soak import has_reserve
 from tests.support.etcd import Etcd
 from tests.support.processes import eventually
 
@@ -51,6 +52,7 @@ async def measure(directory, runs):
 
 
 async def _measure(site, client, runs, steps):
+    await eventually(lambda: has_reserve(site.server.store))
     empty = await weigh(site)
 
     async def begin(number):

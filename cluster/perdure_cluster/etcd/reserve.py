@@ -18,7 +18,7 @@ RESERVE = b"/perdure-reserve/"
 # etcd compares its quota with a size that lags by 100 ms, so the reserve must also make up for that much of a burst.
 _MAX_BYTES = 32 * MIB
 _SHARE_OF_QUOTA = 1 / 8
-_PARTS = 32
+PARTS = 32
 
 
 class Reserve:
@@ -30,8 +30,8 @@ class Reserve:
         self._part_bytes = self._parts = 0
 
     def fit(self, quota_bytes: int) -> None:
-        self._part_bytes = math.ceil(min(quota_bytes * _SHARE_OF_QUOTA, _MAX_BYTES) / _PARTS)
-        self.full_bytes = self._part_bytes * _PARTS
+        self._part_bytes = math.ceil(min(quota_bytes * _SHARE_OF_QUOTA, _MAX_BYTES) / PARTS)
+        self.full_bytes = self._part_bytes * PARTS
         self._note(self._parts)
 
     async def count(self) -> None:

@@ -9,6 +9,8 @@ from temporalio.api.enums.v1 import ResourceExhaustedCause
 from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
 
 import perdure
+from perdure_cluster.etcd import reserve
+from perdure_cluster.store import under
 from perdure_protocol.errors import ResourceExhausted
 from perdure_protocol.limits import MIB
 from tests.integration.operations import workflows as w
@@ -21,6 +23,10 @@ _AT_ONCE = 8
 _TRIES = 10
 # A run stores its payload four times.
 _PAYLOADS_PER_QUOTA = 512
+
+
+async def has_reserve(store):
+    return (await store.read([under(reserve.RESERVE, 1)]))[0].total == reserve.PARTS
 
 
 class _NoSpace(Exception):

@@ -6,7 +6,7 @@ from aetcd import rpc
 import perdure
 from perdure_cluster.etcd import EtcdStore, upkeep
 from perdure_cluster.etcd.reserve import RESERVE
-from perdure_cluster.store import Delete, Put, StoreFull, prefix_end, under
+from perdure_cluster.store import Delete, Put, StoreFull, prefix_end
 from perdure_cluster.store_format import FORMAT_KEY, FORMAT_VERSION
 from perdure_protocol import calls
 from perdure_protocol.limits import MIB
@@ -88,11 +88,7 @@ async def populate(site, client, other):
     for number in range(16):
         await finished(client, w.fan_out, hogs.noise(25_000, number), 1, id=f"closed-{number}")
     await site.until_gone("/active/")
-
-    async def has_reserve():
-        return (await other.read([under(RESERVE, 1)]))[0].total == 32
-
-    await eventually(has_reserve)
+    await eventually(lambda: soak.has_reserve(other))
     return plain, tree, offloaded
 
 
