@@ -83,7 +83,7 @@ have chromium || have chromium-browser || have google-chrome ||
   { is_root && apt_get install --yes --no-install-recommends chromium fonts-dejavu-core >/dev/null; } ||
   echo "For the web page's tests, install Chromium." >&2
 # From Debian 13 on, promtool is a package of its own.
-have promtool || { { unpack promtool || unpack prometheus; } && link promtool; } ||
+have promtool || { { unpack promtool 2>/dev/null || unpack prometheus; } && link promtool; } ||
   echo "For the alert rules' test, put Prometheus' promtool on PATH." >&2
 have etcdctl || { unpack etcd-client && link etcdctl; } || echo "For the backup tests, put etcdctl on PATH." >&2
 # It comes with etcd 3.5 and later.
