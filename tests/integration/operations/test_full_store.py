@@ -14,7 +14,7 @@ from perdure_protocol.repair_calls import PURGE
 from tests.integration.operations import hogs, soak
 from tests.integration.operations import workflows as w
 from tests.integration.operations.site import finished, start, until_counted, until_events
-from tests.support.etcd import Etcd
+from tests.support.etcd import Etcd, etcd_cluster
 from tests.support.hosts import value_of
 from tests.support.processes import eventually
 
@@ -127,9 +127,9 @@ async def test_filled_by_other_keys_it_takes_a_host_a_termination_a_policy_and_e
     await plain.terminate()
     assert (await plain.describe()).status == "terminated"
     await client.set_policy("brief", {"retention": {"failed": "1h"}})
-    await check_purges(site, client, tree, offloaded)
     site.skip(3600)
     assert "every workflow is held back" in (await bystander.describe()).held
+    await check_purges(site, client, tree, offloaded)
 
     await other.commit([Delete(b"filler/", prefix_end(b"filler/"))])
     assert await bystander.result() == "awake"
@@ -165,3 +165,22 @@ async def test_with_no_reserve_it_serves_reads_and_purges_until_they_have_made_r
     await client.set_policy("brief", {"retention": {"failed": "1h"}})
     assert await value_of(other, FORMAT_KEY) == b"%d" % FORMAT_VERSION
     assert await site.keys("/members/")
+
+
+async def test_three_full_members_take_a_host_and_a_termination(site, tmp_path, monkeypatch, stack):
+    monkeypatch.setenv("ETCD_QUOTA_BACKEND_BYTES", str(24 * MIB))
+    monkeypatch.setenv("ETCD_BACKEND_BATCH_LIMIT", "1")
+    urls = tuple(member.url for member in stack.enter_context(etcd_cluster(tmp_path)))
+    other = EtcdStore(urls)
+    stack.push_async_callback(other.close)
+    handle = await start(await site.start(etcd=urls), w.collect, 1)
+    await eventually(lambda: soak.has_reserve(other))
+    await site.stop()
+    await fill(other)
+
+    await site.start(etcd=urls)
+    await handle.terminate()
+
+    assert not await is_alarmed(other)
+    assert await handle.purge() == 1
+    await site.stop()
