@@ -1,6 +1,5 @@
 """`perdure certificates`"""
 
-import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable
@@ -46,6 +45,8 @@ def renew(kubeconfig: Path, namespace: str, names: tuple[str, ...], rotate: bool
 @click.option("--metrics-api", is_flag=True, help="Register external.metrics.k8s.io, unless something else has.")
 def maintain(kubeconfig: Path, namespace: str, names: tuple[str, ...], metrics_api: bool) -> None:
     """Renew now and every hour, until stopped. The Deployment perdure-certificates runs this."""
+    import asyncio
+
     from perdure_cli.running import until_stopped
     from perdure_operator.certificates import maintenance
 

@@ -140,6 +140,12 @@ async def handles() -> None:
     await perdure.wait_until(lambda: False)
 
 
+@pytest.fixture(autouse=True)
+def _quiet_worker(monkeypatch):
+    """pytest's log handler raises on a broken `__str__`, and pytest-xdist cannot send a log that has surrogates."""
+    monkeypatch.setattr(logging.getLogger("perdure.worker"), "disabled", True)
+
+
 @pytest.fixture
 async def env():
     async with Environment() as environment:
@@ -169,10 +175,7 @@ async def test_a_handler_reports_any_failure(env):
             await handle.query(ask, name)
 
 
-async def test_a_stall_is_reported_whatever_its_error_holds(env, monkeypatch):
-    # pytest's own log handler raises where others print a notice.
-    monkeypatch.setattr(logging.getLogger("perdure.worker"), "disabled", True)
-
+async def test_a_stall_is_reported_whatever_its_error_holds(env):
     @perdure.workflow
     async def buggy() -> None:
         raise caused(Unprintable(), KeyError("\udcff" * 100_000))
