@@ -16,9 +16,9 @@ import click
 import uvloop
 
 import perdure
-from perdure_cluster.etcd import EtcdStore
 from perdure_cluster.keys import CLAIMS
-from perdure_cluster.store import under
+from perdure_cluster.store.etcd import EtcdStore
+from perdure_cluster.store.interface import prefix_range
 from perdure_protocol import calls
 from perdure_protocol.names import SHARDS
 from perdure_protocol.proto.repair_pb2 import GetDemandRequest
@@ -84,7 +84,7 @@ class Cluster:
             await endpoint.close()
 
     async def owners(self):
-        (page,) = await self._store.read([under(CLAIMS)])
+        (page,) = await self._store.read([prefix_range(CLAIMS)])
         return {item.value for item in page.items} if page.total == SHARDS else set()
 
     async def heal(self):

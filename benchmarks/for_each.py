@@ -12,8 +12,8 @@ import uvloop
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 import perdure
+from perdure_model.definition import DefinitionSpec, prepare_start
 from perdure_protocol import calls
-from perdure_protocol.definition import DefinitionSpec, prepare_start
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 

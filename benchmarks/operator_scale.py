@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 from kubernetes.client import ApiException
 
-from perdure_operator.kubernetes.api import FINALIZER
+from perdure_operator.kube.api import FINALIZER
 from tests.e2e import cluster as clusters
 from tests.e2e.stack import EXECUTION, Namespace, Stack, install_crds, manifest, run_of
 from tests.support.processes import wait_until

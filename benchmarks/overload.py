@@ -12,7 +12,7 @@ from benchmarks.capacity.many_runs import memory
 from benchmarks.compare.drivers.perdure_workflows import count_to
 from benchmarks.compare.load import CASES, WARM_UP_SECONDS, measure
 from benchmarks.compare.setups import Stage, perdure_server, perdure_worker
-from perdure_cli.running import run
+from perdure_cli.long_running import run
 from perdure_protocol.errors import ResourceExhausted
 
 FACTOR = 4

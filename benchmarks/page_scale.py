@@ -9,8 +9,8 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 import perdure
 from perdure_cluster.keys import SUMMARIES
-from perdure_cluster.store import Put
-from perdure_protocol.protos import timestamp
+from perdure_cluster.store.interface import Put
+from perdure_protocol.conversions import timestamp
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 

@@ -13,10 +13,10 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster import keys
-from perdure_cluster.namespaces import Namespace, Namespaces
-from perdure_cluster.sqlite import SqliteStore
-from perdure_cluster.store import BATCH_OPERATIONS, Put
-from perdure_operator.visibility import THREADS, Queries, Visibility
+from perdure_cluster.registry.namespaces import Namespace, NamespaceRegistry
+from perdure_cluster.store.interface import BATCH_OPERATIONS, Put
+from perdure_cluster.store.sqlite import SqliteStore
+from perdure_operator.frontend.visibility import THREADS, QueryPool, VisibilityService
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.search_attributes import INT, KEYWORD, payload_of
@@ -57,11 +57,11 @@ async def median_ms(handlers, call, request):
 
 
 async def measure(store, executor, runs):
-    namespaces = Namespaces(store, lambda: "id")
+    namespaces = NamespaceRegistry(store, lambda: "id")
     await namespaces.create(Namespace(name="default", search_attributes={"Customer": KEYWORD, "Amount": INT}))
     for start in range(0, runs, BATCH_OPERATIONS):
         await store.commit([summary(number) for number in range(start, min(start + BATCH_OPERATIONS, runs))])
-    handlers, visibility = Handlers(), Visibility(store, namespaces, Queries(executor))
+    handlers, visibility = Handlers(), VisibilityService(store, namespaces, QueryPool(executor))
     visibility.register(handlers)
 
     began, longest_turn = time.perf_counter(), 0

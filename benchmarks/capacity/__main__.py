@@ -8,7 +8,7 @@ import uvloop
 
 from benchmarks.capacity import many_runs, sizes
 from perdure_protocol.limits import MIB
-from tests.integration.operations import soak as soaking
+from tests.integration.controller import soak as soaking
 from tests.support.etcd import Etcd
 
 RUNS = click.option("--runs", default=100_000, show_default=True)

@@ -2,9 +2,9 @@
 
 import sys
 
-from perdure.testing.skipping import SkippingClock
-from perdure_cli.running import run, until_stopped
-from perdure_protocol.clock import SECOND
+from perdure.testing.time_skipping import SkippingClock
+from perdure_cli.long_running import run, until_stopped
+from perdure_protocol.util.clock import SECOND
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 

@@ -11,16 +11,16 @@ from pathlib import Path
 from temporalio.api.command.v1 import Command
 from temporalio.api.enums.v1 import CommandType, EventType
 
-from perdure_cluster.etcd import EtcdStore
 from perdure_cluster.keys import CLAIMS, shard_prefix
-from perdure_cluster.reader import BatchedReader
-from perdure_cluster.store import under
+from perdure_cluster.store.etcd import EtcdStore
+from perdure_cluster.store.interface import prefix_range
+from perdure_cluster.store.reader import BatchedReader
 from perdure_protocol import calls
-from perdure_protocol.background import persist
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import MIB
 from perdure_protocol.names import SHARDS, shard_of
 from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.util.background import retry_forever
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, eventually
 from tests.support.tools import REPOSITORY
@@ -76,7 +76,7 @@ class Rig:
 
     def call(self, call, **fields):
         request = call.request(namespace="default", **fields)
-        return persist(lambda: self._endpoint.call(call, request), longest_pause=0.05)
+        return retry_forever(lambda: self._endpoint.call(call, request), max_pause=0.05)
 
     def start(self, number, **fields):
         id = f"run-{number}"
@@ -114,7 +114,7 @@ class Rig:
                         all_done.set()
 
         async def all_closed():
-            (page,) = await self._store.read([under(b"/perdure/closed/default/2/", 1)])
+            (page,) = await self._store.read([prefix_range(b"/perdure/closed/default/2/", 1)])
             await asyncio.sleep(0.5)
             return page.total == count
 
@@ -128,7 +128,7 @@ class Rig:
 
     async def until_all_rest(self):
         async def resting():
-            ranges = [under(shard_prefix(shard) + b"active/", 1) for shard in range(SHARDS)]
+            ranges = [prefix_range(shard_prefix(shard) + b"active/", 1) for shard in range(SHARDS)]
             await asyncio.sleep(0.5)
             return not any(page.total for page in await BatchedReader(self._store).read(*ranges))
 
@@ -148,7 +148,7 @@ class Rig:
 
     async def seconds_to_take_over(self):
         async def shared():
-            (page,) = await self._store.read([under(CLAIMS)])
+            (page,) = await self._store.read([prefix_range(CLAIMS)])
             return page.total == SHARDS and len({item.value for item in page.items}) == 2
 
         second = await asyncio.to_thread(self.add_controller, "second")
@@ -169,11 +169,11 @@ class Rig:
 
 
 async def asleep(directory, stack, runs):
-    rig, began = Rig(directory, stack), time.monotonic()
-    await for_each(range(runs), rig.put_to_sleep)
-    await rig.until_all_rest()
-    rig.report(f"{runs:,} asleep after {time.monotonic() - began:.0f} s")
-    return rig
+    testbed, began = Rig(directory, stack), time.monotonic()
+    await for_each(range(runs), testbed.put_to_sleep)
+    await testbed.until_all_rest()
+    testbed.report(f"{runs:,} asleep after {time.monotonic() - began:.0f} s")
+    return testbed
 
 
 async def restart(directory, runs):
@@ -181,7 +181,7 @@ async def restart(directory, runs):
     async with contextlib.AsyncExitStack() as stack:
         rigs = {count: await asleep(directory / str(count), stack, count) for count in (runs, FEW)}
         for what, trial in (("restart", Rig.seconds_to_restart), ("takeover", Rig.seconds_to_take_over)):
-            rounds = [[await trial(rig) for rig in rigs.values()] for _ in range(TRIALS)]
+            rounds = [[await trial(testbed) for testbed in rigs.values()] for _ in range(TRIALS)]
             for count, times in zip(rigs, zip(*rounds, strict=True), strict=True):
                 each = ", ".join(f"{seconds:.2f}" for seconds in times)
                 print(f"{what} with {count:,}: median {statistics.median(times):.2f} s ({each})", flush=True)
@@ -189,23 +189,23 @@ async def restart(directory, runs):
 
 async def sleeping(directory, runs):
     async with contextlib.AsyncExitStack() as stack:
-        rig = await asleep(directory, stack, runs)
-        await asyncio.to_thread(rig.controller.stop)
-        rig.controller = await asyncio.to_thread(rig.add_controller, "later", 2 * DAY)
+        testbed = await asleep(directory, stack, runs)
+        await asyncio.to_thread(testbed.controller.stop)
+        testbed.controller = await asyncio.to_thread(testbed.add_controller, "later", 2 * DAY)
         began = time.monotonic()
-        woken = await rig.drain(runs)
-        rig.report(f"{woken:,} woken at once and finished in {time.monotonic() - began:.0f} s")
-        assert woken >= runs - rig.never_slept
+        woken = await testbed.drain(runs)
+        testbed.report(f"{woken:,} woken at once and finished in {time.monotonic() - began:.0f} s")
+        assert woken >= runs - testbed.never_slept
 
 
 async def backlog(directory, runs):
     async with contextlib.AsyncExitStack() as stack:
-        rig = Rig(directory, stack)
+        testbed = Rig(directory, stack)
         began = time.monotonic()
-        await for_each(range(runs), rig.start)
-        await rig.until_all_rest()
-        queued = (await rig.call(calls.GET_DEMAND, task_queue=QUEUE["name"])).queued
-        rig.report(f"{queued:,} tasks waiting after {time.monotonic() - began:.0f} s")
+        await for_each(range(runs), testbed.start)
+        await testbed.until_all_rest()
+        queued = (await testbed.call(calls.GET_DEMAND, task_queue=QUEUE["name"])).queued
+        testbed.report(f"{queued:,} tasks waiting after {time.monotonic() - began:.0f} s")
         began = time.monotonic()
-        await rig.drain(runs)
-        rig.report(f"{runs:,} drained in {time.monotonic() - began:.0f} s")
+        await testbed.drain(runs)
+        testbed.report(f"{runs:,} drained in {time.monotonic() - began:.0f} s")

@@ -9,8 +9,8 @@ from aetcd import rpc
 import perdure
 from benchmarks.capacity.many_runs import for_each
 from perdure_controller.queues import retention
-from tests.integration.operations.site import Site, start, worker_for
-from tests.integration.operations.soak import has_reserve
+from tests.integration.controller.soak import has_reserve
+from tests.integration.harness import EngineHarness, start, worker_for
 from tests.support.etcd import Etcd
 from tests.support.processes import eventually
 
@@ -34,9 +34,9 @@ def payload():
     return random.randbytes(PAYLOAD_BYTES // 2).hex()
 
 
-async def weigh(site):
-    store = site.server.store
-    kept = await site.keys()
+async def weigh(harness):
+    store = harness.server.store
+    kept = await harness.keys()
     await store.call("compact", rpc.CompactionRequest(revision=await store.commit([]), physical=True), 600)
     await store.call("defragment", rpc.DefragmentRequest(), 600)
     file = (await store.call("status", rpc.StatusRequest())).dbSize
@@ -47,13 +47,13 @@ async def measure(directory, runs):
     print(f"For each of {runs} runs, with payloads of {PAYLOAD_BYTES} hexadecimal digits")
     for steps in (1, 10):
         with Etcd(directory / str(steps), fsync=False) as etcd:
-            async with Site(directory) as site:
-                await _measure(site, await site.start(etcd=(etcd.url,), worker=False), runs, steps)
+            async with EngineHarness(directory) as harness:
+                await _measure(harness, await harness.start(etcd=(etcd.url,), worker=False), runs, steps)
 
 
-async def _measure(site, client, runs, steps):
-    await eventually(lambda: has_reserve(site.server.store))
-    empty = await weigh(site)
+async def _measure(harness, client, runs, steps):
+    await eventually(lambda: has_reserve(harness.server.store))
+    empty = await weigh(harness)
 
     async def begin(number):
         await start(client, pipeline, payload(), steps, id=f"order-{number:08}")
@@ -61,10 +61,10 @@ async def _measure(site, client, runs, steps):
     async def report(state, containing, count):
         async def reached():
             await asyncio.sleep(1)
-            return len(await site.keys(containing)) == count and not await site.keys("/active/")
+            return len(await harness.keys(containing)) == count and not await harness.keys("/active/")
 
         await eventually(reached, 600)
-        keys, content, file = ((now - before) / runs for now, before in zip(await weigh(site), empty, strict=True))
+        keys, content, file = ((now - before) / runs for now, before in zip(await weigh(harness), empty, strict=True))
         print(
             f"{steps:3} steps, {state:8}: {keys:4.0f} keys, {content:6.0f} bytes, {file:6.0f} in the file", flush=True
         )
@@ -74,7 +74,7 @@ async def _measure(site, client, runs, steps):
         await report("sleeping", "/due/", runs)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(retention, "PACK_AFTER", 10**18)
-            site.skip(86_400)
+            harness.skip(86_400)
             await report("closed", "/closed/", runs)
-        site.skip(60)
+        harness.skip(60)
         await report("packed", "/events/", runs)

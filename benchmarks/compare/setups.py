@@ -14,9 +14,9 @@ from aiohttp import web
 from perdure_operator.certificates.authority import Subject
 from perdure_protocol.credentials import PEER_NAME
 from tests.support.etcd import Etcd
+from tests.support.fake_kubernetes import FakeKubernetes, new_authority, write_certificate
 from tests.support.processes import Process, free_port
 from tests.support.tools import PERDURE
-from tests.unit.access.support import FakeKubernetes, new_authority, write_certificate
 
 ROOT = Path(__file__).parents[2]
 PEERS = ROOT / ".tools" / "peers"

@@ -15,7 +15,7 @@ from temporalio.runtime import Runtime, TelemetryConfig
 import perdure
 from benchmarks.compare.setups import Stage, perdure_server, perdure_worker
 from benchmarks.wide import interfaces, temporal_workflows
-from perdure_cli.running import run
+from perdure_cli.long_running import run
 from tests.support.tools import PERDURE
 
 # The smaller size of each. The last three count events.

@@ -14,7 +14,7 @@ _RETRY_SECONDS = 30
 
 async def publish(namespace: str, pod: str, busy: Callable[[], int]) -> None:
     """Runs until cancelled. The cost is a logarithm of the tasks in hand, so that it seldom needs a write."""
-    from perdure.definitions.cluster import connect
+    from perdure.definitions.kube import connect
 
     published = None
     while True:

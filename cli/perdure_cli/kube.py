@@ -11,11 +11,11 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from perdure_cli.exits import Exit, Stop
+from perdure_cli.exit_codes import CommandExit, ExitCode
 from perdure_cli.options import Target
-from perdure_protocol.background import Background
 from perdure_protocol.credentials import Credentials, Tls
 from perdure_protocol.names import DEFAULT_NAMESPACE
+from perdure_protocol.util.background import Background
 
 _SERVICE, _PORT, _CA = "service/perdure", 7233, "configmap/perdure-ca"
 _AUDIENCE = "perdure"
@@ -33,8 +33,8 @@ def current_context() -> str:
 async def tunnel(target: Target) -> AsyncIterator[tuple[str, str, Credentials]]:
     """Gives a local address, the namespace, and the credentials to use there."""
     if not shutil.which("kubectl"):
-        raise Stop(
-            Exit.UNREACHABLE, "A kube context needs kubectl, which is not on PATH. Install it, or give --address."
+        raise CommandExit(
+            ExitCode.UNREACHABLE, "A kube context needs kubectl, which is not on PATH. Install it, or give --address."
         )
     kubectl = _Kubectl(target)
     async with contextlib.AsyncExitStack() as stack:
@@ -44,7 +44,7 @@ async def tunnel(target: Target) -> AsyncIterator[tuple[str, str, Credentials]]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-")))
         background = Background()
         stack.push_async_callback(background.close)
-        forwarding: asyncio.Future[int | Stop] = asyncio.Future()
+        forwarding: asyncio.Future[int | CommandExit] = asyncio.Future()
         background.spawn(kubectl.forward(forwarding))
         namespace = target.namespace or await kubectl.context_namespace()
         (folder / "ca.crt").write_text(await kubectl.certificate_authority())
@@ -53,7 +53,7 @@ async def tunnel(target: Target) -> AsyncIterator[tuple[str, str, Credentials]]:
         if not given.token and not token_file:
             await kubectl.write_token(namespace, token_file := folder / "token")
             background.spawn(kubectl.renew_token(namespace, token_file))
-        if isinstance(port := await forwarding, Stop):
+        if isinstance(port := await forwarding, CommandExit):
             raise port
         yield f"127.0.0.1:{port}", namespace, Credentials(Tls(folder / "ca.crt"), given.token, token_file)
 
@@ -85,16 +85,16 @@ class _Kubectl:
         flags = (f"--namespace={namespace}", f"--audience={_AUDIENCE}", f"--duration={_TOKEN_LIFE}")
         # Replaced whole, since an open stream reads it.
         new = file.with_suffix(".new")
-        new.write_text(await self._run(problem, "create", "token", *flags, self._account, status=Exit.DENIED))
+        new.write_text(await self._run(problem, "create", "token", *flags, self._account, status=ExitCode.DENIED))
         new.replace(file)
 
     async def renew_token(self, namespace: str, file: Path) -> None:
         while True:
             await asyncio.sleep(_RENEWAL_SECONDS)
-            with contextlib.suppress(Stop):
+            with contextlib.suppress(CommandExit):
                 await self.write_token(namespace, file)
 
-    async def forward(self, started: "asyncio.Future[int | Stop]") -> None:
+    async def forward(self, started: "asyncio.Future[int | CommandExit]") -> None:
         """kubectl ends with the pod that it chose, so it is started again on the same port."""
         port = ""
         while True:
@@ -112,7 +112,7 @@ class _Kubectl:
                 return
             await asyncio.sleep(0.5)
 
-    async def _run(self, problem: str, *arguments: str, status: Exit = Exit.UNREACHABLE) -> str:
+    async def _run(self, problem: str, *arguments: str, status: ExitCode = ExitCode.UNREACHABLE) -> str:
         timeout = f"--request-timeout={self._timeout}s"
         async with self._process(timeout, *arguments, stderr=subprocess.PIPE) as process:
             output, complaint = await process.communicate()
@@ -133,7 +133,7 @@ class _Kubectl:
             await process.wait()
 
 
-def _failure(problem: str, complaint: str, status: Exit = Exit.UNREACHABLE) -> Stop:
+def _failure(problem: str, complaint: str, status: ExitCode = ExitCode.UNREACHABLE) -> CommandExit:
     # Retries are logged before the error, and advice follows it.
     said = (re.findall(r"(?im)^error.*", complaint) or [complaint.strip()])[-1]
-    return Stop(Exit.DENIED if "forbidden" in said else status, f"{problem}\nkubectl said: {said}")
+    return CommandExit(ExitCode.DENIED if "forbidden" in said else status, f"{problem}\nkubectl said: {said}")

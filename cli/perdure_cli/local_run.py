@@ -7,33 +7,33 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import perdure
-from perdure.catalog import Found
+from perdure.catalog import LoadedCode
 from perdure_cli.output import note
-from perdure_operator.kubernetes.api import Key, Resource
-from perdure_operator.kubernetes.claims import workflow_id_of
-from perdure_operator.kubernetes.follower import look_up
-from perdure_operator.kubernetes.local import LocalApi
-from perdure_operator.kubernetes.reconcilers import Reconcilers
-from perdure_operator.kubernetes.run_status import result_of
-from perdure_operator.kubernetes.starting import Namespaces
-from perdure_protocol.background import Background
-from perdure_protocol.clock import Clock
+from perdure_model.resources.kinds import DEFINITION, EXECUTION, POLICIES, SCHEDULE, ResourceKind
+from perdure_model.resources.manifests import Manifests
+from perdure_model.resources.validation import FieldError, find_run_spec
+from perdure_operator.kube.api import Resource, ResourceKey
+from perdure_operator.kube.local_api import LocalApi
+from perdure_operator.reconcilers.manager import ReconcilerManager
+from perdure_operator.reconcilers.run_ownership import workflow_id_of
+from perdure_operator.reconcilers.run_status import result_of
+from perdure_operator.reconcilers.run_watcher import get_run_status
+from perdure_operator.reconcilers.start_request import NamespaceProvisioner
 from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.resources.checking import Fault, run_in
-from perdure_protocol.resources.kinds import DEFINITION, EXECUTION, POLICIES, SCHEDULE, Kind
-from perdure_protocol.resources.manifests import Manifests
+from perdure_protocol.util.background import Background
+from perdure_protocol.util.clock import Clock
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 
 
 class LocalRun:
-    def __init__(self, manifests: Manifests, code: Found) -> None:
+    def __init__(self, manifests: Manifests, code: LoadedCode) -> None:
         self._manifests = manifests
         self._code = code
         self._clock = Clock()
         self._api = LocalApi(self._clock)
-        self._executions: dict[Key, Resource] = {}
-        self._said: dict[tuple[Kind, Key], str] = {}
+        self._executions: dict[ResourceKey, Resource] = {}
+        self._said: dict[tuple[ResourceKind, ResourceKey], str] = {}
         self._changed = asyncio.Event()
         self._interruptions = 0
         # Of the executions that succeeded, by name.
@@ -45,9 +45,9 @@ class LocalRun:
         known += [str(each.metadata.name) for each in self._manifests.of(DEFINITION)]
         advice = f"there are only {', '.join(known)}" if known else "give its code with --worker"
         return [
-            manifest.place.report(Fault(("spec", "workflowType"), f"there is no workflow {name}; {advice}"))
+            manifest.place.report(FieldError(("spec", "workflowType"), f"there is no workflow {name}; {advice}"))
             for manifest in self._manifests.of(EXECUTION)
-            if (run := run_in(manifest.spec)[1]) and (name := run.workflow_type) and name not in known
+            if (run := find_run_spec(manifest.spec)[1]) and (name := run.workflow_type) and name not in known
         ]
 
     async def run(self) -> None:
@@ -55,8 +55,8 @@ class LocalRun:
             server = await stack.enter_async_context(serve(Settings(listen="127.0.0.1:0"), self._clock))
             self._address = server.address
             await self._start_workers(stack, server.frontend)
-            reconcilers = Reconcilers(server.frontend, self._api, self._clock)
-            self._api.listeners += [reconcilers.cache.saw, self._show]
+            reconcilers = ReconcilerManager(server.frontend, self._api, self._clock)
+            self._api.listeners += [reconcilers.cache.upsert, self._show]
             background = Background()
             stack.push_async_callback(background.close)
             background.spawn(reconcilers.run())
@@ -78,7 +78,7 @@ class LocalRun:
             await self._collect_results(server.frontend)
 
     async def _start_workers(self, stack: AsyncExitStack, engine: Endpoint) -> None:
-        namespaces = Namespaces(engine)
+        namespaces = NamespaceProvisioner(engine)
         queues = {
             (manifest.metadata.namespace, queue): None
             for manifest in self._manifests.resources
@@ -130,7 +130,7 @@ class LocalRun:
         for key, execution in self._executions.items():
             if execution.status.get("phase") == "Complete":
                 # From the engine, because status leaves a large result out.
-                run = await look_up(engine, key.namespace, workflow_id_of(execution), execution.status["runId"])
+                run = await get_run_status(engine, key.namespace, workflow_id_of(execution), execution.status["runId"])
                 try:
                     self.results[key.name if one_namespace else str(key)] = run and result_of(run)
                 except ValueError as error:

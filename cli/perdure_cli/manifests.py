@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from perdure_operator.kubernetes.rehearsal import rehearse
-from perdure_protocol.resources.manifests import Manifests, load_manifests
+from perdure_model.resources.manifests import Manifests, load_manifests
+from perdure_operator.reconcilers.dry_run import dry_run
 
 
 def load_or_exit(paths: Sequence[Path], standalone: bool) -> Manifests:
@@ -16,7 +16,7 @@ def load_or_exit(paths: Sequence[Path], standalone: bool) -> Manifests:
     loaded = load_manifests(paths)
     errors = loaded.errors
     if not errors:
-        for manifest, fault, missing in asyncio.run(rehearse(loaded.resources)):
+        for manifest, fault, missing in asyncio.run(dry_run(loaded.resources)):
             if missing and not standalone:
                 click.echo(f"Note: {manifest.place.report(fault)}", err=True)
             else:

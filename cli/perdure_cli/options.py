@@ -26,10 +26,10 @@ class _Duration(click.ParamType[float]):
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        from perdure_protocol.go_duration import nanoseconds_in
+        from perdure_protocol.util.go_duration import parse_go_duration
 
         try:
-            seconds = nanoseconds_in(value) / 1e9
+            seconds = parse_go_duration(value) / 1e9
         except ValueError as error:
             self.fail(f"{error}.", param, ctx)
         return seconds or self.fail("It must be more than zero.", param, ctx)
@@ -41,7 +41,7 @@ class _Json(click.ParamType[Any]):
     name = "json"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from perdure_protocol.viewing.values import json_payload
+        from perdure_model.presentation.payloads import json_payload
 
         try:
             if value.startswith("@"):

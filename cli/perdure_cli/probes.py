@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import click
 
 import perdure
-from perdure_protocol.addresses import listening_socket
-from perdure_protocol.metrics import CONTENT_TYPE, exposition
+from perdure_protocol.util.addresses import listening_socket
+from perdure_protocol.util.metrics import CONTENT_TYPE, exposition
 
 
 @contextlib.contextmanager
-def answering_probes(address: str, ready: threading.Event, worker: perdure.Worker) -> Iterator[None]:
+def serve_probes(address: str, ready: threading.Event, worker: perdure.Worker) -> Iterator[None]:
     """On a thread, since a busy event loop is not a dead worker."""
 
     class Probe(BaseHTTPRequestHandler):

@@ -12,34 +12,34 @@ import click
 
 import perdure
 from perdure_cli import kube
-from perdure_cli.exits import Exit, Stop
+from perdure_cli.exit_codes import CommandExit, ExitCode
+from perdure_cli.long_running import run
 from perdure_cli.options import Target
 from perdure_cli.output import note, plain
-from perdure_cli.running import run
+from perdure_model.presentation.listing import run_filter
+from perdure_model.presentation.outcome import read_status
 from perdure_protocol import calls, errors
 from perdure_protocol.credentials import Credentials
 from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.stream.client import StreamEndpoint
-from perdure_protocol.viewing.listing import run_filter
-from perdure_protocol.viewing.outcome import read_status
 
 Result = TypeVar("Result")
 
 _CONNECT_SECONDS = 2
 _COMPLETIONS = 50
 _STATUSES = {
-    errors.InvalidArgument: Exit.BAD_INPUT,
-    errors.NotFound: Exit.NOT_FOUND,
-    errors.Unauthenticated: Exit.DENIED,
-    errors.PermissionDenied: Exit.DENIED,
-    errors.Unavailable: Exit.UNREACHABLE,
-    errors.Moved: Exit.UNREACHABLE,
-    errors.DeadlineExceeded: Exit.TIMED_OUT,
+    errors.InvalidArgument: ExitCode.BAD_INPUT,
+    errors.NotFound: ExitCode.NOT_FOUND,
+    errors.Unauthenticated: ExitCode.DENIED,
+    errors.PermissionDenied: ExitCode.DENIED,
+    errors.Unavailable: ExitCode.UNREACHABLE,
+    errors.Moved: ExitCode.UNREACHABLE,
+    errors.DeadlineExceeded: ExitCode.TIMED_OUT,
 }
 
 
-def perform(
+def run_with_client(
     target: Target,
     verb: Callable[[perdure.Client], Awaitable[Result]],
     *,
@@ -53,20 +53,20 @@ def perform(
     try:
         return run(main())
     except errors.CallError as error:
-        raise Stop(_STATUSES.get(type(error), Exit.REFUSED), error.message) from None
+        raise CommandExit(_STATUSES.get(type(error), ExitCode.REFUSED), error.message) from None
     except perdure.AlreadyStarted as error:
-        raise Stop(Exit.REFUSED, str(error)) from None
+        raise CommandExit(ExitCode.REFUSED, str(error)) from None
     except (perdure.Failure, perdure.PayloadError) as error:
-        raise Stop(Exit.FAILED, str(error)) from None
+        raise CommandExit(ExitCode.FAILED, str(error)) from None
     except UnicodeEncodeError:
-        raise Stop(Exit.BAD_INPUT, "An argument is not valid UTF-8.") from None
+        raise CommandExit(ExitCode.BAD_INPUT, "An argument is not valid UTF-8.") from None
     except TimeoutError:
-        raise Stop(Exit.TIMED_OUT, "Gave up waiting. The workflow goes on.") from None
+        raise CommandExit(ExitCode.TIMED_OUT, "Gave up waiting. The workflow goes on.") from None
     except KeyboardInterrupt:
-        sys.exit(Exit.INTERRUPTED)
+        sys.exit(ExitCode.INTERRUPTED)
 
 
-async def look_up(client: perdure.Client, workflow_id: str, run_id: str = "") -> RunStatus:
+async def find_run(client: perdure.Client, workflow_id: str, run_id: str = "") -> RunStatus:
     return await read_status(client.connection, client.namespace, workflow_id, run_id)
 
 
@@ -79,7 +79,7 @@ def ids_starting(target: Target, start: str) -> list[str]:
         return list(dict.fromkeys(info.execution.workflow_id for info in found.executions))
 
     with contextlib.suppress(click.ClickException), contextlib.redirect_stderr(None):
-        return [id for id in perform(target, latest) if plain(id) == id]
+        return [id for id in run_with_client(target, latest) if plain(id) == id]
     return []
 
 
@@ -99,7 +99,9 @@ async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Clien
                 await client.connection.call(calls.GET_SYSTEM_INFO, calls.GET_SYSTEM_INFO.request(), _CONNECT_SECONDS)
         except (errors.Unavailable, TimeoutError) as error:
             advice = "Start one with `perdure server`, or give --address or --context."
-            raise Stop(Exit.UNREACHABLE, f"No engine answers at {address}. {advice}\n{error}".strip()) from None
+            raise CommandExit(
+                ExitCode.UNREACHABLE, f"No engine answers at {address}. {advice}\n{error}".strip()
+            ) from None
         yield client
 
 
@@ -117,7 +119,7 @@ def _means_cluster(target: Target, changes: bool) -> bool:
     # A local server that has stopped must not send a terminate to production.
     if changes:
         advice = f"To act on the cluster, give --context {context}, or use `kubectl perdure`."
-        raise Stop(Exit.UNREACHABLE, f"No engine answers at {DEFAULT_ADDRESS}. {advice}")
+        raise CommandExit(ExitCode.UNREACHABLE, f"No engine answers at {DEFAULT_ADDRESS}. {advice}")
     note(f"Nothing listens at {DEFAULT_ADDRESS}, so this is the kube context {context}.")
     return True
 

@@ -10,11 +10,11 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 import perdure
+from perdure_model.presentation.events import event_name
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, Routes
 from perdure_protocol.errors import CallError
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.stream.client import StreamEndpoint
-from perdure_protocol.viewing.events import event_name
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import click
 
 import perdure
-from perdure.catalog import Found, by_name
+from perdure.catalog import LoadedCode, by_name
 
 _LOADERS = ("perdure", "perdure_cli", "importlib")
 
 
-def load_code(sources: Sequence[str]) -> Found:
+def load_code(sources: Sequence[str]) -> LoadedCode:
     """Raises ClickException unless a worker could serve all of it."""
     loaded = [_load(source) for source in sources]
     try:
@@ -19,10 +19,10 @@ def load_code(sources: Sequence[str]) -> Found:
         activities = by_name((each for found in loaded for each in found.activities), perdure.Activity)
     except (TypeError, ValueError, NameError) as error:
         raise click.ClickException(f"{', '.join(sources)} cannot be served: {error}") from None
-    return Found(list(workflows.values()), list(activities.values()))
+    return LoadedCode(list(workflows.values()), list(activities.values()))
 
 
-def _load(source: str) -> Found:
+def _load(source: str) -> LoadedCode:
     try:
         return perdure.load(source)
     except perdure.LoadError as error:

@@ -16,12 +16,12 @@ LAST_CLAIM = ROOT + b"last-claim"
 
 
 @lru_cache(maxsize=1024)
-def segment(name: str) -> bytes:
+def encode_segment(name: str) -> bytes:
     """A name with its slashes escaped, so that no name's keys lie under another's prefix."""
     return quote(name, safe="").encode()
 
 
-def name_in(escaped: bytes) -> str:
+def decode_segment(escaped: bytes) -> str:
     return unquote(escaped)
 
 

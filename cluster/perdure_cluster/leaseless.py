@@ -9,12 +9,11 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
-from perdure_cluster.fence import EPOCHS
 from perdure_cluster.keys import CLAIMS, LAST_CLAIM
-from perdure_cluster.membership import MEMBERS
-from perdure_cluster.space import StoreSpace
-from perdure_cluster.sqlite import SqliteStore
-from perdure_cluster.store import (
+from perdure_cluster.ownership.fence import EPOCHS
+from perdure_cluster.ownership.membership import MEMBERS
+from perdure_cluster.store.format_version import check_format
+from perdure_cluster.store.interface import (
     Change,
     Compacted,
     Guard,
@@ -26,9 +25,10 @@ from perdure_cluster.store import (
     Store,
     StoreFull,
     Write,
-    under,
+    prefix_range,
 )
-from perdure_cluster.store_format import check_format
+from perdure_cluster.store.space import SpaceMonitor
+from perdure_cluster.store.sqlite import SqliteStore
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class DeletionsOnly(StoreFull):
 class _LocalLease:
     """Ends when the store has room for a real one."""
 
-    space: StoreSpace
+    space: SpaceMonitor
     # Fails once any host has claimed a shard in the store.
     unclaimed: Guard
     keys: SqliteStore = field(default_factory=lambda: SqliteStore(None, None))
@@ -62,7 +62,7 @@ class _LocalLease:
 class LeaselessFallback:
     """A store as it is, until its space is exhausted. Only for a host that serves both Frontend and History."""
 
-    def __init__(self, store: Store, space: StoreSpace) -> None:
+    def __init__(self, store: Store, space: SpaceMonitor) -> None:
         self._store = store
         self._space = space
         self._real: Lease | None = None
@@ -108,7 +108,7 @@ class LeaselessFallback:
         await self._store.close()
 
     async def _join_alone(self, seconds: int) -> _LocalLease | None:
-        claims, last = await self._store.read([under(CLAIMS, 1), Range(LAST_CLAIM)])
+        claims, last = await self._store.read([prefix_range(CLAIMS, 1), Range(LAST_CLAIM)])
         if claims.items:
             return None
         local = _LocalLease(self._space, Guard(LAST_CLAIM, last.items[0].revision if last.items else 0))

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from prometheus_client.core import Metric
 
 from perdure_cluster.keys import shard_prefix
-from perdure_cluster.store import BATCH_OPERATIONS, Range, Store
-from perdure_controller.host.residents import Resident
-from perdure_controller.host.runs import Runs
-from perdure_controller.machine import describing
-from perdure_controller.storage.layout import DUE, time_in, time_key
-from perdure_protocol.clock import SECOND
-from perdure_protocol.metrics import family, single
+from perdure_cluster.store.interface import BATCH_OPERATIONS, Range, Store
+from perdure_controller.machine import views
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.layout import DUE, parse_time, time_key
+from perdure_model.presentation.listing import status_name
+from perdure_protocol.conversions import nanos
 from perdure_protocol.names import SHARDS
-from perdure_protocol.protos import nanos
-from perdure_protocol.viewing.listing import status_name
+from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.metrics import metric_family, single_metric
 
 
 class HistoryMetrics:
@@ -34,51 +34,53 @@ class HistoryMetrics:
         cache = self._runs.cache
         self._stalled = {id: where for id, where in self._stalled.items() if cache.holds(where[0])}
         stalled = Counter(where[1:] for where in self._stalled.values())
-        yield single("history_shards", f"Shards that this host holds, of {SHARDS}.", len(self._shards()))
-        yield single("history_resident_runs", "Runs in memory.", len(cache.residents))
-        yield single("history_events_total", "Events committed.", self._events)
-        yield family("runs_started_total", "Runs started.", "namespace", self._started)
-        yield family("runs_closed_total", "Runs closed, by how.", "namespace status", self._closed)
-        yield family("runs_stalled", "Open runs that need a person.", "namespace task_queue", stalled)
+        yield single_metric("history_shards", f"Shards that this host holds, of {SHARDS}.", len(self._shards()))
+        yield single_metric("history_resident_runs", "Runs in memory.", len(cache.cached_runs))
+        yield single_metric("history_events_total", "Events committed.", self._events)
+        yield metric_family("runs_started_total", "Runs started.", "namespace", self._started)
+        yield metric_family("runs_closed_total", "Runs closed, by how.", "namespace status", self._closed)
+        yield metric_family("runs_stalled", "Open runs that need a person.", "namespace task_queue", stalled)
 
     async def collect_lag(self) -> list[Metric]:
         """From the work that is due, not from the loops that do it, so that a loop which has stopped shows too."""
-        now, residents = self._runs.clock.now(), self._runs.cache.residents
+        now, cached_runs = self._runs.clock.now(), self._runs.cache.cached_runs
         due = {
-            "timers": min((each.alarm for each in residents if each.alarm), default=now),
-            "outbox": min((_oldest_message(each) for each in residents if each.run.outbox), default=now),
+            "timers": min((each.alarm for each in cached_runs if each.alarm), default=now),
+            "outbox": min((_oldest_message(each) for each in cached_runs if each.run.outbox), default=now),
             "sleeping": now,
         }
         indexes = (shard_prefix(shard) + DUE for shard in self._shards())
         overdue = [Range(index, index + time_key(now), 1) for index in indexes]
         for start in range(0, len(overdue), BATCH_OPERATIONS):
             pages = await self._store.read(overdue[start : start + BATCH_OPERATIONS])
-            due["sleeping"] = min([due["sleeping"], *(time_in(item.key) for page in pages for item in page.items)])
+            due["sleeping"] = min([due["sleeping"], *(parse_time(item.key) for page in pages for item in page.items)])
         lag: dict[tuple[str, ...], float] = {(queue,): max(now - when, 0) / SECOND for queue, when in due.items()}
-        return [family("history_queue_lag_seconds", "How overdue the oldest item in each queue is.", "queue", lag)]
+        return [
+            metric_family("history_queue_lag_seconds", "How overdue the oldest item in each queue is.", "queue", lag)
+        ]
 
     def _shards(self) -> list[int]:
         return [shard for shard in range(SHARDS) if self._runs.cache.holds(shard)]
 
-    def _count(self, resident: Resident, next_event_id: int) -> None:
-        run, first = resident.run, resident.durable_event_id
+    def _count(self, cached: CachedRun, next_event_id: int) -> None:
+        run, first = cached.run, cached.durable_event_id
         self._events += next_event_id - first
         if first == 1:
             self._started[run.namespace,] += 1
         if run.close is not None and first <= run.close.event_id < next_event_id:
-            self._closed[run.namespace, status_name(describing.status(run))] += 1
-        self._note_stall(resident)
+            self._closed[run.namespace, status_name(views.status(run))] += 1
+        self._note_stall(cached)
 
-    def _note_stall(self, resident: Resident) -> None:
-        run = resident.run
-        if describing.is_stalled(run) and not resident.purged:
-            self._stalled[run.run_id] = (resident.workflow.shard, run.namespace, run.options.task_queue.name)
+    def _note_stall(self, cached: CachedRun) -> None:
+        run = cached.run
+        if views.is_stalled(run) and not cached.purged:
+            self._stalled[run.run_id] = (cached.workflow.shard, run.namespace, run.options.task_queue.name)
         elif self._stalled:
             self._stalled.pop(run.run_id, None)
 
 
-def _oldest_message(resident: Resident) -> int:
-    run = resident.run
+def _oldest_message(cached: CachedRun) -> int:
+    run = cached.run
     key, event = next(iter(run.outbox.items()))
     # A parent-close policy is due when the parent closes, not when the child began.
     return nanos((event if key > 0 or run.close is None else run.close).event_time)

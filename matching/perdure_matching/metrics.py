@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
-from perdure_matching.matching import Matching
-from perdure_protocol.metrics import family, single
-from perdure_protocol.viewing.queues import KINDS
+from perdure_matching.service import MatchingService
+from perdure_model.presentation.task_queues import TASK_QUEUE_TYPES
+from perdure_protocol.util.metrics import metric_family, single_metric
 
 _LABELS = "namespace task_queue kind"
-_KIND_NAMES = {number: name for name, number in KINDS.items()}
+_KIND_NAMES = {number: name for name, number in TASK_QUEUE_TYPES.items()}
 
 
-def collect(matching: Matching) -> Iterator[Metric]:
+def collect(matching: MatchingService) -> Iterator[Metric]:
     partitions = matching.partitions()
     # Each worker has a sticky queue with a new name, which would be a new series.
     named = {
@@ -20,12 +20,12 @@ def collect(matching: Matching) -> Iterator[Metric]:
         for each in partitions
         if not each.name.sticky and each.name.kind in _KIND_NAMES
     }
-    yield single("matching_partitions", "Partitions that this host owns, sticky ones included.", len(partitions))
-    yield family(
+    yield single_metric("matching_partitions", "Partitions that this host owns, sticky ones included.", len(partitions))
+    yield metric_family(
         "matching_tasks_dispatched_total",
         "Tasks handed to a poll. Those that a worker takes straight from its own reply do not pass here.",
         _LABELS,
         {key: each.statistics.dispatched.total for key, each in named.items()},
     )
     polls = {key: each.waiting_polls for key, each in named.items()}
-    yield family("matching_waiting_polls", "Polls that wait for a task.", _LABELS, polls)
+    yield metric_family("matching_waiting_polls", "Polls that wait for a task.", _LABELS, polls)

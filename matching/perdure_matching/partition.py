@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import inf
 
-from perdure_matching.line import Line, Offer, OfferKey, Poller
+from perdure_matching.fair_queue import FairQueue, Offer, OfferKey, Poller
+from perdure_matching.rate_limiter import DispatchRateLimiter
 from perdure_matching.statistics import Statistics
-from perdure_matching.throttle import Throttle
-from perdure_protocol.background import Background, log_failure
+from perdure_protocol.conversions import priority_key
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
 from perdure_protocol.partitions import NEXUS, list_backlog
 from perdure_protocol.proto.roles_pb2 import Partition, Task
-from perdure_protocol.protos import urgency
+from perdure_protocol.util.background import Background, log_failure
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class TaskPartition:
         self.name = name
         self._loop = asyncio.get_running_loop()
         self.statistics = Statistics(self._loop.time)
-        self.throttle = Throttle(self._dispatch)
+        self.rate_limiter = DispatchRateLimiter(self._dispatch)
         self.polled_at = -inf
         self.used_at = self._loop.time()
         # History keeps no backlog for a sticky queue, and has no Nexus tasks.
@@ -55,19 +55,19 @@ class TaskPartition:
         self._background = background
         # Both by deployment version: windows by the pin, lines by the workers that may take the task.
         self._windows: dict[str, _Window] = {}
-        self._lines: dict[str, Line] = defaultdict(Line)
+        self._queues: dict[str, FairQueue] = defaultdict(FairQueue)
 
     @property
     def has_pollers(self) -> bool:
-        return any(line.pollers for line in self._lines.values())
+        return any(queue.pollers for queue in self._queues.values())
 
     @property
     def waiting_polls(self) -> int:
-        return sum(len(line.pollers) for line in self._lines.values())
+        return sum(len(queue.pollers) for queue in self._queues.values())
 
     @property
     def waiting_tasks(self) -> int:
-        return sum(map(len, self._lines.values()))
+        return sum(map(len, self._queues.values()))
 
     def offer(self, pinned: str, tasks: Iterable[Task]) -> None:
         self.used_at = self._loop.time()
@@ -75,7 +75,7 @@ class TaskPartition:
         for task in tasks:
             self.statistics.added.count()
             # A full window still has room for what should pass the tasks that it has turned away.
-            rank = urgency(task.priority)
+            rank = priority_key(task.priority)
             if window.refused_from is None:
                 room = WINDOW
             else:
@@ -84,7 +84,7 @@ class TaskPartition:
                 )
                 room = 2 * WINDOW if rank < window.refused_from or is_quiet else 0
             if task.query_id or len(window.keys) < room:
-                self._admit(window, task)
+                self._enqueue(window, task)
             else:
                 window.incomplete = True
                 window.refused_from = min(rank, window.refused_from or rank)
@@ -94,9 +94,9 @@ class TaskPartition:
         self.polled_at = self.used_at = self._loop.time()
         self._window("")
         self._window(version)
-        line = self._lines[version]
+        queue = self._queues[version]
         poller: Poller = self._loop.create_future()
-        line.add_poller(poller, worker_key)
+        queue.add_poller(poller, worker_key)
         self._dispatch()
         if poller.done():
             return poller.result()
@@ -105,18 +105,18 @@ class TaskPartition:
             return await poller
         except asyncio.CancelledError:
             if not poller.cancelled() and (offer := poller.result()):
-                self.put_back(offer)
+                self.requeue(offer)
             raise
         finally:
             timer.cancel()
-            line.remove_poller(poller)
+            queue.remove_poller(poller)
             self.polled_at = self.used_at = self._loop.time()
 
-    def put_back(self, offer: Offer) -> None:
-        self._admit(self._windows[offer.partition.pinned_version], offer.task)
+    def requeue(self, offer: Offer) -> None:
+        self._enqueue(self._windows[offer.partition.pinned_version], offer.task)
         self._dispatch()
 
-    def ask_again(self) -> None:
+    def request_refill(self) -> None:
         """An offer may have been lost, or History's hosts have changed."""
         for window in self._windows.values():
             window.incomplete = self._has_backlog
@@ -124,20 +124,20 @@ class TaskPartition:
 
     def reroute(self) -> None:
         """A deployment's current or ramping version has changed."""
-        for offer in [offer for line in self._lines.values() for offer in line.take_all()]:
-            self._line_for(offer).push(offer)
+        for offer in [offer for queue in self._queues.values() for offer in queue.take_all()]:
+            self._queue_for(offer).push(offer)
         self._dispatch()
 
-    def dismiss(self, worker_key: str | None = None, error: CallError | None = None) -> None:
+    def end_polls(self, worker_key: str | None = None, error: CallError | None = None) -> None:
         """Ends one worker's polls, or all."""
-        for line in self._lines.values():
-            for poller, key in list(line.pollers.items()):
+        for queue in self._queues.values():
+            for poller, key in list(queue.pollers.items()):
                 if worker_key in (None, key):
-                    line.remove_poller(poller)
+                    queue.remove_poller(poller)
                     _dismiss(poller, error)
 
     def take_all(self) -> list[Task]:
-        return [self._leave(offer).task for line in self._lines.values() for offer in line.take_all()]
+        return [self._leave(offer).task for queue in self._queues.values() for offer in queue.take_all()]
 
     def _window(self, pinned: str) -> _Window:
         if pinned not in self._windows:
@@ -147,21 +147,21 @@ class TaskPartition:
             self._windows[pinned] = _Window(partition, incomplete=self._has_backlog)
         return self._windows[pinned]
 
-    def _admit(self, window: _Window, task: Task) -> None:
+    def _enqueue(self, window: _Window, task: Task) -> None:
         offer = Offer(window.partition, task)
         key = offer.key
         if key not in window.keys:
             window.keys.add(key)
             window.by_fairness_key[task.priority.fairness_key] += 1
-            self._line_for(offer).push(offer)
+            self._queue_for(offer).push(offer)
 
-    def _line_for(self, offer: Offer) -> Line:
-        return self._lines["" if self.name.sticky else offer.partition.pinned_version or self._target(offer.task)]
+    def _queue_for(self, offer: Offer) -> FairQueue:
+        return self._queues["" if self.name.sticky else offer.partition.pinned_version or self._target(offer.task)]
 
     def _dispatch(self) -> None:
-        for line in self._lines.values():
-            while line.pollers and line and self.throttle.allows() and (poller := line.next_poller()):
-                poller.set_result(self._leave(line.pop()))
+        for queue in self._queues.values():
+            while queue.pollers and queue and self.rate_limiter.allows() and (poller := queue.next_poller()):
+                poller.set_result(self._leave(queue.pop()))
                 self.statistics.dispatched.count()
         for window in self._windows.values():
             if window.incomplete and not window.refilling and len(window.keys) < WINDOW // 4 and self.polled_at > -inf:
@@ -183,11 +183,11 @@ class TaskPartition:
             backlog = await list_backlog(self._routes, window.partition, WINDOW)
             if len(backlog.tasks) == WINDOW:
                 window.incomplete = True
-                window.refused_from = urgency(backlog.tasks[-1].priority)
+                window.refused_from = priority_key(backlog.tasks[-1].priority)
             else:
                 window.refused_from = None
             for task in backlog.tasks:
-                self._admit(window, task)
+                self._enqueue(window, task)
         except Exception as error:
             log_failure(log, error, "Could not list the backlog of %s", self.name.task_queue)
             window.incomplete, pause = True, _RETRY_PAUSE

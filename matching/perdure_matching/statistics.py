@@ -6,7 +6,7 @@ from temporalio.api.taskqueue.v1 import PollerInfo
 
 _RATE_SECONDS = 30
 _POLLER_SECONDS = 300
-_MOST_POLLERS = 1000
+_MAX_POLLERS = 1000
 
 
 class Rate:
@@ -39,13 +39,13 @@ class Statistics:
         self._time = time
         self._pollers: dict[str, tuple[float, PollerInfo]] = {}
 
-    def saw_poller(self, identity: str, describe: Callable[[], PollerInfo]) -> None:
+    def observe_poller(self, identity: str, describe: Callable[[], PollerInfo]) -> None:
         now = self._time()
         known = self._pollers.get(identity)
         if known is None or now - known[0] > 1:
             self._pollers.pop(identity, None)
             self._pollers[identity] = (now, describe())
-            if len(self._pollers) > _MOST_POLLERS:
+            if len(self._pollers) > _MAX_POLLERS:
                 del self._pollers[next(iter(self._pollers))]
 
     def forget_poller(self, identity: str) -> None:

@@ -113,7 +113,7 @@ class Handlers:
             raise Unimplemented(f"Perdure does not implement {name[:100]}.") from None
 
 
-class ActingAs:
+class BearerEndpoint:
     """Calls the API in process, with only the rights of a bearer token."""
 
     def __init__(self, api: Endpoint, token: str) -> None:
@@ -128,7 +128,7 @@ class ActingAs:
             caller.reset(before)
 
 
-class AsIfRemote:
+class SerializingEndpoint:
     """Handlers in this process, whose caller shares no message with them and sees no error but CallError."""
 
     def __init__(self, handlers: Handlers) -> None:
@@ -144,7 +144,7 @@ def time_left(most: float) -> float:
     return most if ends is None else min(most, ends - asyncio.get_running_loop().time())
 
 
-def patience(most: float) -> float:
+def long_poll_timeout(most: float) -> float:
     """The seconds that a long poll may wait and still answer before its caller gives up."""
     left = time_left(math.inf)
     return min(most, max(left - 1, left / 2))

@@ -9,7 +9,7 @@ DEFAULT_NAMESPACE = "default"
 SESSION_PREFIX = "perdure-session:"
 SESSION_GRACE_SECONDS = 10
 SESSION_REPORT_SECONDS = 0.5
-MOST_SESSIONS_LEFT = 32
+MAX_SESSIONS_LEFT = 32
 
 # A run whose start carries this header is interpreted from the definition in it, whatever its type.
 DEFINITION_HEADER = "perdure-definition"

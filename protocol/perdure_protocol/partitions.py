@@ -10,10 +10,10 @@ from temporalio.api.workflowservice.v1 import (
 )
 
 from perdure_protocol import calls
+from perdure_protocol.conversions import priority_key
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Partition
-from perdure_protocol.protos import urgency
 
 # Reading a name from a protobuf enum takes a microsecond, so busy code reads it once.
 WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
@@ -52,7 +52,7 @@ async def list_backlog(routes: Routes, partition: Partition, limit: int) -> List
         raise Unavailable("No History host is up.")
     tasks = sorted(
         (task for answer in answers for task in answer.tasks),
-        key=lambda task: (urgency(task.priority), task.scheduled_at),
+        key=lambda task: (priority_key(task.priority), task.scheduled_at),
     )
     return ListBacklogResponse(
         tasks=tasks[:limit],

@@ -75,7 +75,7 @@ PREDEFINED: Mapping[str, IndexedValueType.ValueType] = {
     "TemporalWorkflowVersioningBehavior": KEYWORD,
 }
 
-MOST_ATTRIBUTES = 100
+MAX_ATTRIBUTES = 100
 VALUE_BYTES = 2 << 10
 TOTAL_BYTES = 40 << 10
 
@@ -84,13 +84,13 @@ Value = str | int | float
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def stamp(attributes: SearchAttributes, registered: Mapping[str, int]) -> None:
+def validate_and_type(attributes: SearchAttributes, registered: Mapping[str, int]) -> None:
     """Checks names and values, and writes each one's type into its metadata, where SDKs look for it."""
     fields = attributes.indexed_fields
     if not fields:
         return
-    if len(fields) > MOST_ATTRIBUTES:
-        raise InvalidArgument(f"There are {len(fields)} search attributes; the limit is {MOST_ATTRIBUTES}.")
+    if len(fields) > MAX_ATTRIBUTES:
+        raise InvalidArgument(f"There are {len(fields)} search attributes; the limit is {MAX_ATTRIBUTES}.")
     for name in sorted(fields):
         if name in SYSTEM:
             raise InvalidArgument(f"The search attribute {name} is a field of the run, and cannot be set.")

@@ -14,8 +14,8 @@ from temporalio.api.workflow.v1 import VersioningOverride
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_protocol import limits
+from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import InvalidArgument, Unimplemented
-from perdure_protocol.protos import nanos
 
 _MAX_PAYLOAD_BYTES = limits.PAYLOAD_BYTES + limits.PAYLOAD_FRAMING_BYTES
 

@@ -8,77 +8,83 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
-from perdure_cluster.deployments import Deployments
 from perdure_cluster.leaseless import DeletionsOnly
-from perdure_cluster.membership import Membership
-from perdure_cluster.namespaces import Namespaces
-from perdure_cluster.policies import Policies
-from perdure_cluster.routing import ClusterRoutes, Connection
-from perdure_cluster.store import Store
-from perdure_cluster.store_format import check_format
-from perdure_cluster.tenure import HAND_OVER_SECONDS, ShardTenure
-from perdure_controller.custody import Custody
-from perdure_controller.history import History
-from perdure_matching.matching import Matching
-from perdure_operator.frontend.frontend import Frontend
-from perdure_protocol.background import Background, persist
-from perdure_protocol.clock import Clock
+from perdure_cluster.ownership.membership import Membership
+from perdure_cluster.ownership.routing import ClusterRoutes, PeerConnection
+from perdure_cluster.ownership.shards import HAND_OVER_SECONDS, ShardOwnership
+from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.namespaces import NamespaceRegistry
+from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_cluster.store.format_version import check_format
+from perdure_cluster.store.interface import Store
+from perdure_controller.service import HistoryService
+from perdure_controller.storage.options import StorageOptions
+from perdure_matching.service import MatchingService
+from perdure_operator.frontend.service import Frontend
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.names import DEFAULT_NAMESPACE
 from perdure_protocol.stream.frames import Service
+from perdure_protocol.util.background import Background, retry_forever
+from perdure_protocol.util.clock import Clock
 
 
 @dataclass(frozen=True)
-class World:
+class HostEnvironment:
     store: Store
-    connect: Callable[[str, Service], Connection]
+    connect: Callable[[str, Service], PeerConnection]
     clock: Clock = field(default_factory=Clock)
     randomness: random.Random = field(default_factory=random.Random)
     # For the read model's queries; None runs them on the event loop.
     executor: Executor | None = None
     # Gives each role its way to the others, so that a test or the tour can stand in between.
     intercept: Callable[[str, Routes], Routes] = lambda role, routes: routes
-    custody: Custody = field(default_factory=Custody)
+    storage_options: StorageOptions = field(default_factory=StorageOptions)
 
     def new_id(self) -> str:
         return str(uuid.UUID(int=self.randomness.getrandbits(128), version=4))
 
 
 class Host:
-    def __init__(self, world: World, roles: Sequence[str], peer_address: str) -> None:
-        store, clock = world.store, world.clock
-        self.id = world.new_id()[:8]
+    def __init__(self, environment: HostEnvironment, roles: Sequence[str], peer_address: str) -> None:
+        store, clock = environment.store, environment.clock
+        self.id = environment.new_id()[:8]
         self.handlers: dict[str, Handlers] = {}
         self.store = store
         self._background = Background()
         self.membership = membership = Membership(store, self.id, peer_address, roles)
-        self._routes = routes = ClusterRoutes(store, membership, self.handlers, world.connect)
-        self.namespaces = namespaces = Namespaces(store, world.new_id)
-        self._deployments = deployments = Deployments(store)
-        self._policies = policies = Policies(store)
-        self._tenure = ShardTenure(store, membership)
-        self._roles: dict[str, Frontend | History | Matching] = {}
-        self.history: History | None = None
-        self.matching: Matching | None = None
+        self._routes = routes = ClusterRoutes(store, membership, self.handlers, environment.connect)
+        self.namespaces = namespaces = NamespaceRegistry(store, environment.new_id)
+        self._deployments = deployments = DeploymentRegistry(store)
+        self._policies = policies = PolicyRegistry(store)
+        self._ownership = ShardOwnership(store, membership)
+        self._roles: dict[str, Frontend | HistoryService | MatchingService] = {}
+        self.history: HistoryService | None = None
+        self.matching: MatchingService | None = None
         if "frontend" in roles:
             self._roles["frontend"] = Frontend(
-                store, world.intercept("frontend", routes), namespaces, deployments, policies, clock, world.executor
+                store,
+                environment.intercept("frontend", routes),
+                namespaces,
+                deployments,
+                policies,
+                clock,
+                environment.executor,
             )
         if "matching" in roles:
-            self._roles["matching"] = self.matching = Matching(
-                membership, world.intercept("matching", routes), deployments, clock, policies
+            self._roles["matching"] = self.matching = MatchingService(
+                membership, environment.intercept("matching", routes), deployments, clock, policies
             )
         if "history" in roles:
-            self._roles["history"] = self.history = History(
+            self._roles["history"] = self.history = HistoryService(
                 store,
-                self._tenure,
-                world.intercept("history", routes),
+                self._ownership,
+                environment.intercept("history", routes),
                 namespaces,
                 deployments,
                 clock,
-                world.new_id,
+                environment.new_id,
                 policies,
-                world.custody,
+                environment.storage_options,
             )
         self.handlers.update({name: role.handlers for name, role in self._roles.items()})
 
@@ -89,7 +95,7 @@ class Host:
 
     async def start(self) -> None:
         """Returns once the host is a member. Calls for shards that it has yet to claim wait for them."""
-        await persist(self._check_format)
+        await retry_forever(self._check_format)
         for follow in (
             self.namespaces.run,
             self._deployments.documents.run,
@@ -97,14 +103,14 @@ class Host:
             self._routes.run,
         ):
             self._background.spawn(follow())
-        await persist(lambda: self.namespaces.ensure(DEFAULT_NAMESPACE))
+        await retry_forever(lambda: self.namespaces.ensure(DEFAULT_NAMESPACE))
         await self._deployments.documents.synced()
         await self._policies.documents.synced()
         for role in self._roles.values():
             role.start()
         self._background.spawn(self.membership.run())
         if self.history:
-            self._background.spawn(self._tenure.run(self.history))
+            self._background.spawn(self._ownership.run(self.history))
         await self.membership.joined()
 
     async def hand_over(self) -> None:
@@ -124,6 +130,6 @@ class Host:
             await check_format(self.store)
 
     async def _leave(self) -> None:
-        await persist(lambda: self.membership.withdraw("matching"))
+        await retry_forever(lambda: self.membership.withdraw("matching"))
         if self.history:
-            await self._tenure.hand_over()
+            await self._ownership.hand_over()

@@ -8,14 +8,14 @@ from functools import partial
 
 from aiohttp import web
 
-from perdure_operator.scaling import demand_route
-from perdure_operator.web import application
-from perdure_protocol.addresses import join_address, listening_socket
-from perdure_protocol.clock import Clock
-from perdure_protocol.endpoint import ActingAs, Endpoint
+from perdure_operator.frontend.autoscaling import demand_route
+from perdure_protocol.endpoint import BearerEndpoint, Endpoint
 from perdure_protocol.errors import CallError
+from perdure_protocol.util.addresses import join_address, listening_socket
+from perdure_protocol.util.clock import Clock
 from perdure_server.host import Host
 from perdure_server.settings import BadSettings, split_address
+from perdure_web import application
 
 _STORE_SECONDS = 3
 
@@ -40,7 +40,7 @@ async def listen(stack: AsyncExitStack, app: web.Application, address: str, tls:
 
 
 def pages(api: Endpoint, clock: Clock, hosts: Iterable[str]) -> web.Application:
-    as_caller = partial(ActingAs, api)
+    as_caller = partial(BearerEndpoint, api)
     app = application(as_caller, clock, hosts)
     app.add_routes([demand_route(as_caller)])
     return app

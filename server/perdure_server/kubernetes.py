@@ -3,15 +3,15 @@
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from perdure_operator import scaling
-from perdure_operator.access.gate import Gate
-from perdure_operator.access.reviews import Reviews
-from perdure_operator.access.task_tokens import TaskTokens
-from perdure_operator.certificates.sharing import share_ca
-from perdure_operator.kubernetes.connection import Connection, context_namespace
-from perdure_protocol.background import Background, persist, repeat
-from perdure_protocol.clock import Clock
+from perdure_operator.certificates.ca_distribution import distribute_ca
+from perdure_operator.frontend import autoscaling
+from perdure_operator.frontend.auth.interceptor import AuthInterceptor
+from perdure_operator.frontend.auth.reviews import Reviewer
+from perdure_operator.frontend.auth.task_tokens import TaskTokenSigner
+from perdure_operator.kube.client import KubeClient, context_namespace
 from perdure_protocol.endpoint import Handlers
+from perdure_protocol.util.background import Background, retry_forever, run_forever
+from perdure_protocol.util.clock import Clock
 from perdure_server import http, tls
 from perdure_server.host import Host
 from perdure_server.settings import Settings
@@ -22,19 +22,19 @@ _SHARE_SECONDS = 3
 async def attach(stack: AsyncExitStack, settings: Settings, kubeconfig: Path, host: Host, clock: Clock) -> Handlers:
     """Starts what the settings ask for, and returns Frontend as callers from outside are to reach it."""
     frontend = host.handlers["frontend"]
-    connection = await Connection.open(kubeconfig)
+    connection = await KubeClient.open(kubeconfig)
     stack.push_async_callback(connection.close)
     background = Background()
     stack.push_async_callback(background.close)
     if settings.share_ca:
         home = context_namespace(kubeconfig)
-        background.spawn(repeat(lambda: share_ca(connection, home), _SHARE_SECONDS))
+        background.spawn(run_forever(lambda: distribute_ca(connection, home), _SHARE_SECONDS))
     if settings.external_metrics and settings.tls:
-        aggregator = scaling.Aggregator(connection)
+        aggregator = autoscaling.Aggregator(connection)
         background.spawn(aggregator.follow())
         context = tls.https_context(tls.serving(settings.tls), lambda: aggregator.authorities)
-        await http.listen(stack, scaling.external_metrics(frontend, aggregator), settings.external_metrics, context)
+        await http.listen(stack, autoscaling.external_metrics(frontend, aggregator), settings.external_metrics, context)
     if not settings.authenticate:
         return frontend
-    task_tokens = await persist(lambda: TaskTokens.load(host.store))
-    return Gate(frontend, Reviews(connection.request), task_tokens, host.namespaces, clock, background)
+    task_tokens = await retry_forever(lambda: TaskTokenSigner.load(host.store))
+    return AuthInterceptor(frontend, Reviewer(connection.request), task_tokens, host.namespaces, clock, background)

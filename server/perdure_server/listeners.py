@@ -4,13 +4,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from perdure_operator.frontend.unary import SERVICES, unary_services
+from perdure_operator.frontend.grpc_services import SERVICES, unary_services
 from perdure_protocol import limits
-from perdure_protocol.addresses import join_address
 from perdure_protocol.credentials import Tls
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.stream.keepalive import API_SERVER_OPTIONS, PEER_OPTIONS
 from perdure_protocol.stream.server import Streams, stream_service
+from perdure_protocol.util.addresses import join_address
 from perdure_server.settings import BadSettings, split_address
 from perdure_server.tls import grpc_credentials
 

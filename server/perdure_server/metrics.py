@@ -8,15 +8,15 @@ from functools import partial
 from aiohttp import web
 from prometheus_client.core import Metric
 
-from perdure_cluster.etcd.space import Space
-from perdure_cluster.metered import MeteredStore
-from perdure_cluster.store import Store
+from perdure_cluster.store.etcd.quota_monitor import QuotaMonitor
+from perdure_cluster.store.interface import Store
+from perdure_cluster.store.metered import MeteredStore
 from perdure_controller.metrics import HistoryMetrics
 from perdure_matching import metrics as matching
-from perdure_operator.metrics import MeteredApi, collect_queues
+from perdure_operator.frontend.metrics import MeteredApi, collect_queues
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import CallError
-from perdure_protocol.metrics import CONTENT_TYPE, exposition, family, single
+from perdure_protocol.util.metrics import CONTENT_TYPE, exposition, metric_family, single_metric
 from perdure_server.host import Host
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _ASKING_SECONDS = 5
 
 
 class Metrics:
-    def __init__(self, store: Store, space: Space | None) -> None:
+    def __init__(self, store: Store, space: QuotaMonitor | None) -> None:
         self.store = MeteredStore(store)
         self._at_hand: list[Callable[[], Iterable[Metric]]] = [self.store.collect]
         if space:
@@ -41,7 +41,7 @@ class Metrics:
         return metered
 
     def route_for(self, host: Host) -> web.RouteDef:
-        self._at_hand.append(lambda: [single("member", "1 while this host holds its lease.", host.is_member)])
+        self._at_hand.append(lambda: [single_metric("member", "1 while this host holds its lease.", host.is_member)])
         if host.history:
             history = HistoryMetrics(host.history.runs, host.store)
             self._at_hand.append(history.collect)
@@ -60,16 +60,16 @@ class Metrics:
         metrics = [
             *(metric for collect in self._at_hand for metric in collect()),
             *(metric for answer in answers.values() for metric in answer or ()),
-            family("scrape_incomplete", "1 if this part could not be read, and is left out.", "part", failed),
+            metric_family("scrape_incomplete", "1 if this part could not be read, and is left out.", "part", failed),
         ]
         return web.Response(body=exposition(metrics), headers={"Content-Type": CONTENT_TYPE})
 
 
-def _of_space(space: Space) -> Iterator[Metric]:
-    yield single("etcd_used_bytes", "Space in use on etcd's fullest member.", space.used_bytes)
-    yield single("etcd_file_bytes", "The size of its file, which only defragmenting shrinks.", space.file_bytes)
-    yield single("etcd_quota_bytes", "etcd's quota.", space.quota_bytes)
-    yield single("etcd_refusing_starts", "1 while new workflows are refused for lack of space.", space.refusing)
+def _of_space(space: QuotaMonitor) -> Iterator[Metric]:
+    yield single_metric("etcd_used_bytes", "Space in use on etcd's fullest member.", space.used_bytes)
+    yield single_metric("etcd_file_bytes", "The size of its file, which only defragmenting shrinks.", space.file_bytes)
+    yield single_metric("etcd_quota_bytes", "etcd's quota.", space.quota_bytes)
+    yield single_metric("etcd_refusing_starts", "1 while new workflows are refused for lack of space.", space.refusing)
 
 
 async def _ask(collect: Callable[[], Awaitable[list[Metric]]]) -> list[Metric] | None:

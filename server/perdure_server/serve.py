@@ -7,26 +7,26 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from perdure_cluster.etcd import EtcdStore
-from perdure_cluster.etcd.connection import Login
-from perdure_cluster.etcd.space import Space
 from perdure_cluster.leaseless import LeaselessFallback
-from perdure_cluster.space import StoreSpace
-from perdure_cluster.sqlite import SqliteStore
-from perdure_cluster.sqlite.space import DiskSpace
-from perdure_cluster.store import Store
-from perdure_controller.custody import Custody
-from perdure_controller.history import History
+from perdure_cluster.store.etcd import EtcdStore
+from perdure_cluster.store.etcd.connection import Login
+from perdure_cluster.store.etcd.quota_monitor import QuotaMonitor
+from perdure_cluster.store.interface import Store
+from perdure_cluster.store.space import SpaceMonitor
+from perdure_cluster.store.sqlite import SqliteStore
+from perdure_cluster.store.sqlite.disk_monitor import DiskMonitor
+from perdure_controller.service import HistoryService
 from perdure_controller.storage.archive import Archive
-from perdure_controller.storage.signing import Signer
-from perdure_operator import visibility
-from perdure_protocol.background import Background
-from perdure_protocol.clock import Clock
+from perdure_controller.storage.options import StorageOptions
+from perdure_controller.storage.signatures import Signer
+from perdure_operator.frontend import visibility
 from perdure_protocol.credentials import PEER_NAME, Credentials, Tls
-from perdure_protocol.endpoint import AsIfRemote, Endpoint, Handlers, Routes
+from perdure_protocol.endpoint import Endpoint, Handlers, Routes, SerializingEndpoint
 from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.util.background import Background
+from perdure_protocol.util.clock import Clock
 from perdure_server import tls
-from perdure_server.host import Host, World
+from perdure_server.host import Host, HostEnvironment
 from perdure_server.listeners import Listener
 from perdure_server.settings import Settings
 
@@ -42,7 +42,7 @@ class Server:
     # Frontend as callers from outside reach it: behind authentication, if that is on.
     api: Handlers
     # How full the store is.
-    space: StoreSpace
+    space: SpaceMonitor
     # Of the web page and of the probes and metrics, where those are served.
     http_address: str = ""
     health_address: str = ""
@@ -52,7 +52,7 @@ class Server:
         return self.host.handlers["frontend"]
 
     @property
-    def history(self) -> History:
+    def history(self) -> HistoryService:
         if self.host.history is None:
             raise LookupError("This server does not have the history role.")
         return self.host.history
@@ -60,7 +60,9 @@ class Server:
 
 @asynccontextmanager
 async def serve(
-    settings: Settings, clock: Clock | None = None, intercept: Callable[[str, Routes], Routes] = World.intercept
+    settings: Settings,
+    clock: Clock | None = None,
+    intercept: Callable[[str, Routes], Routes] = HostEnvironment.intercept,
 ) -> AsyncIterator[Server]:
     # aiohttp and kopf are imported where they are needed: a server without them should not wait for them.
     clock = clock or Clock()
@@ -74,14 +76,16 @@ async def serve(
         if settings.health:
             from perdure_server.metrics import Metrics
 
-            metrics = Metrics(store, space if isinstance(space, Space) else None)
+            metrics = Metrics(store, space if isinstance(space, QuotaMonitor) else None)
         reader = stack.enter_context(ThreadPoolExecutor(visibility.THREADS, "perdure-visibility"))
         connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
-        metered, custody = metrics.store if metrics else store, _custody(settings, space)
+        metered, storage_options = metrics.store if metrics else store, _storage_options(settings, space)
         if settings.etcd and {"frontend", "history"} <= set(settings.roles):
             metered = LeaselessFallback(metered, space)
-        world = World(metered, connect, clock, executor=reader, intercept=intercept, custody=custody)
-        host = Host(world, settings.roles, peers.address if peers else "")
+        environment = HostEnvironment(
+            metered, connect, clock, executor=reader, intercept=intercept, storage_options=storage_options
+        )
+        host = Host(environment, settings.roles, peers.address if peers else "")
         stack.push_async_callback(host.close)
         # Stopping runs upwards: hand over while still listening, then stop listening, then stop the roles.
         for listener in filter(None, (front, peers)):
@@ -99,7 +103,7 @@ async def serve(
         api = host.handlers.get("frontend", Handlers())
         if settings.kubeconfig:
             # Before the host joins, since the import blocks the event loop.
-            from perdure_operator.kubernetes.operator import run_operator
+            from perdure_operator.reconcilers.operator import run_operator
             from perdure_server import kubernetes
 
             api = await kubernetes.attach(stack, settings, settings.kubeconfig, host, clock)
@@ -116,7 +120,7 @@ async def serve(
             page = await http.listen(stack, http.pages(api, clock, settings.http_hosts), settings.http, secured)
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if settings.kubeconfig:
-            engine = AsIfRemote(host.handlers["frontend"])
+            engine = SerializingEndpoint(host.handlers["frontend"])
             broken = asyncio.create_task(run_operator(engine, settings.kubeconfig, host.id))
             stack.push_async_callback(asyncio.wait, [broken])
             stack.callback(broken.cancel)
@@ -139,21 +143,21 @@ def _listen_for_clients(stack: AsyncExitStack, settings: Settings) -> Listener:
     return listener
 
 
-def _open_store(stack: AsyncExitStack, settings: Settings) -> tuple[Store, StoreSpace]:
+def _open_store(stack: AsyncExitStack, settings: Settings) -> tuple[Store, SpaceMonitor]:
     store: Store
-    space: StoreSpace
+    space: SpaceMonitor
     if settings.etcd:
         user, password_file = settings.etcd_user, settings.etcd_password_file
         login = Login(user, password_file) if user and password_file else None
         store = EtcdStore(settings.etcd, _etcd_tls(settings), login)
-        space = Space(store, settings.etcd_quota)
+        space = QuotaMonitor(store, settings.etcd_quota)
     elif settings.data_dir:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = settings.data_dir / "perdure.db"
         store = SqliteStore(path, stack.enter_context(ThreadPoolExecutor(1, "perdure-store")))
-        space = DiskSpace(store, path)
+        space = DiskMonitor(store, path)
     else:
-        store, space = SqliteStore(None, None), StoreSpace()
+        store, space = SqliteStore(None, None), SpaceMonitor()
     stack.push_async_callback(store.close)
     return store, space
 
@@ -164,9 +168,9 @@ def _etcd_tls(settings: Settings) -> Tls | None:
     return Tls() if settings.etcd[0].startswith("https:") else None
 
 
-def _custody(settings: Settings, space: StoreSpace) -> Custody:
+def _storage_options(settings: Settings, space: SpaceMonitor) -> StorageOptions:
     keys = settings.signing_keys
-    return Custody(
+    return StorageOptions(
         archive=Archive(settings.archive) if settings.archive else None,
         signer=Signer(keys, accept_unsigned=settings.accept_unsigned) if keys else None,
         space=space,

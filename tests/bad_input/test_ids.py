@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from perdure_protocol.viewing.listing import quoted
+from perdure_model.presentation.listing import filter_literal
 from tests.simulation.run import simulate
 from tests.workload import workflows
-from tests.workload.stories import QUEUE, expect, purge_run
+from tests.workload.scenarios import QUEUE, expect, purge_run
 
 IDS = [
     *(
@@ -41,13 +41,13 @@ class Namesakes:
         self._cluster = cluster
         self._client = cluster.client(machine)
 
-    async def direct(self):
+    async def drive(self):
         client = self._client
         for id in IDS:
             await client.start(
                 workflows.collector, [], 100, False, id=id, task_queue=QUEUE, signal=(workflows.item, f"{id}.")
             )
-        purged = self._cluster.universe.random.sample(IDS, len(IDS) // 2)
+        purged = self._cluster.simulator.random.sample(IDS, len(IDS) // 2)
         for id in purged:
             await purge_run(client, id)
         # Long enough for the runs to leave memory. After the restart, all that is known of them comes from keys.
@@ -56,7 +56,7 @@ class Namesakes:
             server.kill()
             server.start()
         for id in IDS:
-            listed = [run.id async for run in client.list(f"WorkflowId = {quoted(id)}")]
+            listed = [run.id async for run in client.list(f"WorkflowId = {filter_literal(id)}")]
             expect(listed, [] if id in purged else [id], "The runs listed")
             if listed:
                 await client.handle(id).signal(workflows.item, "end")
@@ -65,6 +65,6 @@ class Namesakes:
 
 @pytest.mark.parametrize("seed", range(4))
 def test_they_stay_distinct(seed):
-    outcome = simulate(seed, director=Namesakes)
+    outcome = simulate(seed, driver=Namesakes)
     assert outcome.violation is None, outcome.violation
     assert outcome.runs == len(IDS)

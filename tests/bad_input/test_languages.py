@@ -6,16 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure_operator.visibility.filters import compile_filter
-from perdure_operator.visibility.index import Index
+from perdure_model.definition.expression.functions import FUNCTIONS
+from perdure_model.definition.expression.meter import ExpressionError
+from perdure_operator.frontend.visibility.filters import compile_filter
+from perdure_operator.frontend.visibility.index import VisibilityIndex
 from perdure_protocol import search_attributes
-from perdure_protocol.definition.expression.functions import FUNCTIONS
-from perdure_protocol.definition.expression.meter import ExpressionError
 from perdure_protocol.errors import InvalidArgument
 from tests.bad_input.seeded import filled, seeded
 from tests.support.caps import within_caps
-from tests.unit.api.test_filters import REGISTERED, put, summary
-from tests.unit.definitions.test_expressions import evaluate
+from tests.unit.model.definition.test_expressions import evaluate
+from tests.unit.operator.frontend.test_filters import REGISTERED, put, summary
 
 NUMBERS = ["0", "-1", "2", "1.5", "1e308", "1e999", "9223372036854775807", "-9223372036854775808", "9" * 30, "9" * 5000]
 TEXTS = ["''", "'a'", "'\0'", "'é日本'", "'%'", "'\\'", "'\\u0000'", "'('", "'1h'", "'99999999999h'", "'NaN'", "'²'"]
@@ -68,7 +68,7 @@ FILTERS = sentences(
 
 @pytest.fixture(scope="module")
 def index():
-    index = Index(in_memory=True)
+    index = VisibilityIndex(in_memory=True)
     put(
         index,
         summary("a", 0, "COMPLETED", 9, {"Customer": "a", "Notes": "a b", "Amount": 2, "Tags": ["a"]}),

@@ -11,8 +11,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure_operator.kubernetes.rehearsal import rehearse
-from perdure_protocol.resources.manifests import load_manifests
+from perdure_model.resources.manifests import load_manifests
+from perdure_operator.reconcilers.dry_run import dry_run
 from tests.bad_input.seeded import seeded
 from tests.support.caps import within_caps
 
@@ -62,7 +62,7 @@ def check(file, content):
     file.write_bytes(content)
     with within_caps():
         loaded = load_manifests([file])
-        findings = [] if loaded.errors else asyncio.run(rehearse(loaded.resources))
+        findings = [] if loaded.errors else asyncio.run(dry_run(loaded.resources))
     for report in [*loaded.errors, *(manifest.place.report(fault) for manifest, fault, _ in findings)]:
         assert report.startswith(str(file))
 

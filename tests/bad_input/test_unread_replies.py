@@ -11,7 +11,7 @@ REQUESTS = 150
 
 
 def test_a_caller_that_reads_no_replies_is_not_heard_until_it_does():
-    async def scene():
+    async def script():
         sent, written, reading = [], [], asyncio.Event()
 
         async def large_answer(request):
@@ -38,4 +38,4 @@ def test_a_caller_that_reads_no_replies_is_not_heard_until_it_does():
         await serving
         assert written == list(range(REQUESTS))
 
-    run_in_virtual_time(scene())
+    run_in_virtual_time(script())

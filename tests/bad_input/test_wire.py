@@ -11,7 +11,7 @@ from google.rpc.status_pb2 import Status
 from grpc import StatusCode
 from temporalio.api.workflowservice.v1 import GetSystemInfoResponse, StartWorkflowExecutionRequest
 
-from perdure_operator.frontend.unary import SERVICES
+from perdure_operator.frontend.grpc_services import SERVICES
 from perdure_protocol import calls
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
 from tests.support.caps import within_caps

@@ -11,14 +11,14 @@ import aiohttp
 import yaml
 from aiohttp import web
 
-from perdure_operator.certificates.authority import Authority, Subject
+from perdure_operator.certificates.authority import CertificateAuthority, Subject
 from tests.support.processes import free_port
 
 
 def _certify(name, file):
     """A server's TLS context for that name, and the certificate of its CA."""
     now = datetime.now(UTC)
-    authority = Authority("proxy").renewed(now)
+    authority = CertificateAuthority("proxy").renewed(now)
     issued = authority.generations[0].issue(Subject(name, (name,)), now)
     file.write_bytes(issued.certificate_pem + issued.key_pem)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

@@ -13,10 +13,10 @@ import yaml
 from kubernetes import client, config
 from temporalio.api.workflowservice import v1 as workflowservice
 
-from perdure_operator.kubernetes import lease
-from perdure_operator.kubernetes.starting import json_payloads
-from perdure_protocol.resources.common import API_VERSION, GROUP, VERSION
-from perdure_protocol.resources.kinds import KINDS
+from perdure_model.resources.common import API_VERSION, GROUP, VERSION
+from perdure_model.resources.kinds import KINDS
+from perdure_operator.kube import lease
+from perdure_operator.reconcilers.start_request import json_payloads
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, free_port
 from tests.support.tools import PERDURE
@@ -191,7 +191,7 @@ class Stack:
         """Like `start_server`, but the new one need not wait for the old one's Lease to end."""
         self.kill_server()
         with client_of(self._cluster) as api, suppress(client.exceptions.NotFoundException):
-            client.CoordinationV1Api(api).delete_namespaced_lease(lease.NAME, "default")
+            client.CoordinationV1Api(api).delete_namespaced_lease(lease.LEASE_NAME, "default")
         self.start_server(kubeconfig)
 
     def kill_server(self):

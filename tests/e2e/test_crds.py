@@ -5,10 +5,10 @@ import json
 import pytest
 from kubernetes.client import ApiException, AuthorizationV1Api
 
-from perdure_protocol.resources.common import GROUP
-from perdure_protocol.resources.documents import read_documents
-from perdure_protocol.resources.kinds import KINDS
-from perdure_protocol.resources.manifests import load_manifests
+from perdure_model.resources.common import GROUP
+from perdure_model.resources.documents import read_documents
+from perdure_model.resources.kinds import KINDS
+from perdure_model.resources.manifests import load_manifests
 from tests.e2e.stack import ACCESS_POLICY, DEFINITION, EXECUTION, POLICY, QUICKLY, ROOT, SCHEDULE, SIGNAL, manifest
 from tests.support.processes import wait_until
 

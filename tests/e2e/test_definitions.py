@@ -5,7 +5,7 @@ import json
 import grpc
 import pytest
 
-from perdure_operator.kubernetes.starting import json_payloads
+from perdure_operator.reconcilers.start_request import json_payloads
 from tests.e2e.stack import DEFINITION, EXECUTION, QUEUE, condition
 
 pytestmark = pytest.mark.usefixtures("worker")

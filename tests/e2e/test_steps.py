@@ -9,7 +9,7 @@ from kubernetes.client import BatchV1Api
 import perdure
 from tests.e2e.stack import DEFINITION, EXECUTION, QUEUE, SIGNAL, condition
 from tests.e2e.step_support import echo_server, worker_kubeconfig
-from tests.integration.definitions.conftest import reset
+from tests.integration.worker_runtime.definitions.conftest import reset
 from tests.support.processes import wait_until
 
 TOKEN = "s3cr3t-t0ken"

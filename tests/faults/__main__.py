@@ -11,11 +11,11 @@ import click
 import uvloop
 
 from tests.faults.network import isolate_this_command
-from tests.faults.ordeal import Ordeal
-from tests.faults.rigs import EtcdRig, SqliteRig
+from tests.faults.runner import FaultRunner
+from tests.faults.testbeds import EtcdTestbed, SqliteTestbed
 from tests.workload.processes import Journal
 
-_RIGS = {"etcd": EtcdRig, "sqlite": SqliteRig}
+_RIGS = {"etcd": EtcdTestbed, "sqlite": SqliteTestbed}
 
 
 @click.command(context_settings={"show_default": True})
@@ -32,13 +32,13 @@ def main(store, workflows, faults, longest_fault, at_once, seed):
     print(f"Logs and data are in {directory}, and stay there if a check fails.", flush=True)
     journal = Journal(directory)
     with contextlib.ExitStack() as stack:
-        rig = _RIGS[store](stack, directory, journal, random.Random(seed))
-        ordeal = Ordeal(rig, random.Random(seed), workflows, faults, longest_fault)
-        uvloop.run(ordeal.run(journal, at_once))
-    print("Faults:", ", ".join(f"{name}: {count}" for name, count in ordeal.struck.items()))
+        testbed = _RIGS[store](stack, directory, journal, random.Random(seed))
+        runner = FaultRunner(testbed, random.Random(seed), workflows, faults, longest_fault)
+        uvloop.run(runner.run(journal, at_once))
+    print("Faults:", ", ".join(f"{name}: {count}" for name, count in runner.struck.items()))
     print(
-        f"Nothing was lost: {len(ordeal.audit.workflows)} workflows, {len(ordeal.audit.runs)} runs,",
-        f"{len(journal.lines())} activity attempts, {ordeal.struck.total()} faults, {time.monotonic() - began:.0f} s",
+        f"Nothing was lost: {len(runner.audit.workflows)} workflows, {len(runner.audit.runs)} runs,",
+        f"{len(journal.lines())} activity attempts, {runner.struck.total()} faults, {time.monotonic() - began:.0f} s",
     )
     shutil.rmtree(directory)
 

@@ -9,8 +9,8 @@ from functools import partial
 
 import click
 
-from tests.simulation.careless import CarelessClient
-from tests.simulation.director import Director
+from tests.simulation.api_fuzzer import ApiFuzzer
+from tests.simulation.driver import Driver
 from tests.simulation.run import simulate
 
 
@@ -30,12 +30,12 @@ def main(seeds, bad_input, jobs, trace, most_failures):
     """Simulate a cluster under faults. The same seed, on the same code, does exactly the same."""
     first, _, last = seeds.partition("-")
     wanted = range(int(first), int(last or first) + 1)
-    run = partial(_timed, show=print if trace else None, director=CarelessClient if bad_input else Director)
+    run = partial(_timed, show=print if trace else None, driver=ApiFuzzer if bad_input else Driver)
     gc.freeze()
-    failed, tally, totals = [], Counter(), Counter()
+    failed, counters, totals = [], Counter(), Counter()
     with ProcessPoolExecutor(jobs) as pool:
         for seed, (outcome, cpu_seconds) in zip(wanted, (pool.map if jobs > 1 else map)(run, wanted), strict=True):
-            tally += outcome.tally
+            counters += outcome.counters
             totals.update(seeds=1, runs=outcome.runs, simulated=outcome.seconds, cpu=cpu_seconds)
             if outcome.violation:
                 failed.append(seed)
@@ -46,7 +46,7 @@ def main(seeds, bad_input, jobs, trace, most_failures):
                 pool.shutdown(cancel_futures=True)
                 break
     print("{seeds} seeds, {runs} runs, {simulated:.0f} simulated s, {cpu:.1f} CPU s".format_map(totals))
-    print("Tally:", ", ".join(f"{count} {kind}" for kind, count in sorted(tally.items())))
+    print("Tally:", ", ".join(f"{count} {kind}" for kind, count in sorted(counters.items())))
     print("Failed:", ", ".join(map(str, failed)) or "none")
     sys.exit(bool(failed))
 

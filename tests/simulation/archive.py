@@ -9,7 +9,7 @@ from tests.simulation.store import RemoteStore
 class RemoteArchive:
     def __init__(self, objects, server, machine):
         self._objects = objects
-        self._universe = server.universe
+        self._simulator = server.simulator
         self._remote = RemoteStore(server, machine)
 
     async def put(self, name, content):
@@ -28,7 +28,7 @@ class RemoteArchive:
             await self._call(partial(self._write, name, None))
 
     def _write(self, name, content):
-        self._universe.note("archive", name, "deleted" if content is None else len(content))
+        self._simulator.note("archive", name, "deleted" if content is None else len(content))
         if content is None:
             self._objects.pop(name, None)
         else:

@@ -5,17 +5,17 @@ import random
 from pathlib import Path
 
 import perdure
-from perdure_controller.custody import Custody
-from perdure_controller.storage.signing import Signer
-from perdure_protocol.clock import SECOND, Clock
-from perdure_server.host import Host, World
+from perdure_controller.storage.options import StorageOptions
+from perdure_controller.storage.signatures import Signer
+from perdure_protocol.util.clock import SECOND, Clock
+from perdure_server.host import Host, HostEnvironment
 from tests.simulation.archive import RemoteArchive
 from tests.simulation.inspector import Inspector
 from tests.simulation.machines import Machine
 from tests.simulation.network import Connection, Network
 from tests.simulation.store import RemoteStore, StoreServer
 from tests.workload import workflows
-from tests.workload.stories import QUEUE
+from tests.workload.scenarios import QUEUE
 
 ALL_ROLES = ("frontend", "history", "matching")
 _LAYOUTS = [
@@ -32,12 +32,12 @@ _SIGNER = Signer(Path(__file__).with_name("keys"))
 
 
 class SkewedClock(Clock):
-    def __init__(self, universe):
+    def __init__(self, simulator):
         self.skew = 0
-        self._universe = universe
+        self._simulator = simulator
 
     def now(self):
-        return _EPOCH + int((self._universe.now + self.skew) * SECOND)
+        return _EPOCH + int((self._simulator.now + self.skew) * SECOND)
 
 
 class Process:
@@ -46,12 +46,12 @@ class Process:
     def __init__(self, cluster, name):
         self.name = name
         self._cluster = cluster
-        self._universe = cluster.universe
+        self._simulator = cluster.simulator
 
     def start(self):
-        self.machine = Machine(self._universe, self.name)
+        self.machine = Machine(self._simulator, self.name)
         self._stopping = asyncio.Event()
-        self._universe.note(self.name, "starts")
+        self._simulator.note(self.name, "starts")
         self.machine.create_task(self._live(self.machine))
 
     def kill(self, silently=False):
@@ -64,7 +64,7 @@ class Process:
         self.machine.call_soon(self._stopping.set)
 
     async def _live(self, machine):
-        await self._serve(machine, random.Random(self._universe.random.random()))
+        await self._serve(machine, random.Random(self._simulator.random.random()))
         self.kill()
 
 
@@ -72,7 +72,7 @@ class Server(Process):
     def __init__(self, cluster, name, roles):
         super().__init__(cluster, name)
         self.roles = roles
-        self.clock = SkewedClock(self._universe)
+        self.clock = SkewedClock(self._simulator)
 
     async def _serve(self, machine, randomness):
         network = self._cluster.network
@@ -87,9 +87,11 @@ class Server(Process):
 
         store = self._cluster.store
         archive = RemoteArchive(self._cluster.archived, store, machine) if self._cluster.has_archive else None
-        custody = Custody(archive, self._cluster.signer, store.space)
-        world = World(RemoteStore(store, machine), connect, self.clock, randomness, custody=custody)
-        host = Host(world, self.roles, self.name)
+        storage_options = StorageOptions(archive, self._cluster.signer, store.space)
+        environment = HostEnvironment(
+            RemoteStore(store, machine), connect, self.clock, randomness, storage_options=storage_options
+        )
+        host = Host(environment, self.roles, self.name)
         self._cluster.hosts.append(host)
         self._cluster.inspector.watch(host)
         listen("history", "matching")
@@ -121,25 +123,25 @@ class Worker(Process):
 
 
 class Cluster:
-    def __init__(self, universe, layout):
-        self.universe = universe
-        self.network = Network(universe)
+    def __init__(self, simulator, layout):
+        self.simulator = simulator
+        self.network = Network(simulator)
         self.store = StoreServer(self.network)
         self.hosts = []
         self.journal = []
-        self.has_archive = universe.chance(0.3)
+        self.has_archive = simulator.chance(0.3)
         self.archived = {}
-        self.signer = _SIGNER if universe.chance(0.3) else None
+        self.signer = _SIGNER if simulator.chance(0.3) else None
         self.inspector = Inspector(self)
-        layout = layout or universe.random.choice(_LAYOUTS)
+        layout = layout or simulator.random.choice(_LAYOUTS)
         self.servers = [Server(self, f"host{number}", roles) for number, roles in enumerate(layout)]
-        self.workers = [Worker(self, f"worker{number}") for number in range(universe.random.randint(1, 2))]
+        self.workers = [Worker(self, f"worker{number}") for number in range(simulator.random.randint(1, 2))]
         self.processes = [*self.servers, *self.workers]
         self.frontends = [server.name for server in self.servers if "frontend" in server.roles]
 
     def client(self, machine, addresses=None):
         endpoint = Connection(self.network, machine, addresses or self.frontends, "Frontend")
-        randomness = random.Random(self.universe.random.random())
+        randomness = random.Random(self.simulator.random.random())
         client = perdure.Client(endpoint, patience=_PATIENCE_SECONDS, randomness=randomness)
         client.connection.identity = machine.name
         return client

@@ -5,16 +5,16 @@ import re
 import traceback
 from collections import Counter
 
-from perdure_cluster.keys import ROOT, name_in
-from perdure_cluster.store import under
-from perdure_controller.custody import Custody
+from perdure_cluster.keys import ROOT, decode_segment
+from perdure_cluster.store.interface import prefix_range
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
-from perdure_controller.storage.loading import RunReader
-from perdure_controller.storage.signing import Damaged
+from perdure_controller.storage.options import StorageOptions
+from perdure_controller.storage.reader import RunReader
+from perdure_controller.storage.signatures import CorruptHistory
 from perdure_protocol.names import DEFAULT_NAMESPACE, shard_of
 from perdure_protocol.search_attributes import LABELS
 from tests.workload.audit import is_closed
-from tests.workload.stories import PLACES, expect
+from tests.workload.scenarios import PERMITS, expect
 
 _PAST_EVERY_EVENT = 10**11
 _RUN_IN_KEY = re.compile(rb"/default/([^/]+)/([0-9a-f-]{36})(?:/|$)")
@@ -60,10 +60,10 @@ class Inspector:
         # Of every run that was ever stored.
         self.histories = {}
         self.purged = {}
-        self._universe = cluster.universe
+        self._simulator = cluster.simulator
         self._database = cluster.store.database
         reader = _Reader(self._database, cluster.archived)
-        self._runs = RunReader(reader, Custody(reader, cluster.signer))
+        self._runs = RunReader(reader, StorageOptions(reader, cluster.signer))
         self._doomed = set()
         self._open_runs = {}
         # Open runs that have begun, each with the labels that put it under a concurrency limit.
@@ -71,37 +71,37 @@ class Inspector:
         cluster.store.observers.append(lambda machine, changes: self._guarded(self._check_commit, changes))
 
     def stored_keys(self):
-        return [item.key for item in self._database.read([under(ROOT)])[0].items]
+        return [item.key for item in self._database.read([prefix_range(ROOT)])[0].items]
 
     def _guarded(self, check, subject):
         try:
             check(subject)
         except Exception:
-            self._universe.violations.append(traceback.format_exc())
+            self._simulator.violations.append(traceback.format_exc())
 
     def watch(self, host):
         if host.history:
             host.history.runs.on_transition.append(self._note_doom)
-            host.history.runs.on_published.append(lambda resident: self._guarded(self._check_memory, resident))
+            host.history.runs.on_published.append(lambda cached: self._guarded(self._check_memory, cached))
 
-    def _note_doom(self, resident):
-        if resident.run.progress.HasField("purge"):
-            self._doomed.add(resident.name)
+    def _note_doom(self, cached):
+        if cached.run.progress.HasField("purge"):
+            self._doomed.add(cached.name)
 
     def _check_commit(self, changes):
         found = dict.fromkeys(match.groups() for change in changes if (match := _RUN_IN_KEY.search(change.key)))
-        names = [RunName(DEFAULT_NAMESPACE, name_in(id), run_id.decode()) for id, run_id in found]
+        names = [RunName(DEFAULT_NAMESPACE, decode_segment(id), run_id.decode()) for id, run_id in found]
         for name in names:
             try:
                 self._check_history(name, _at_once(self._read_events(name)))
-            except Damaged:
+            except CorruptHistory:
                 # A purge takes what is in the archive first.
                 if name not in self._doomed:
                     raise
         for name in names:
             assert len(self._open_runs.get(name.workflow_id, ())) <= 1, f"{name.workflow_id} has two open runs"
-        under_way = Counter(story for story in self._under_way.values() if story)
-        assert max(under_way.values(), default=0) <= PLACES, f"A concurrency limit was passed: {under_way}"
+        under_way = Counter(scenario for scenario in self._under_way.values() if scenario)
+        assert max(under_way.values(), default=0) <= PERMITS, f"A concurrency limit was passed: {under_way}"
 
     async def _read_events(self, name):
         found = await self._runs.records_between(_keys_of(name), 1, _PAST_EVERY_EVENT)
@@ -125,16 +125,16 @@ class Inspector:
                 labels = events[0].workflow_execution_started_event_attributes.search_attributes.indexed_fields
                 self._under_way[name] = LABELS in labels and labels[LABELS].data
 
-    def _check_memory(self, resident):
-        name, cached = resident.name, resident.run
-        if cached.progress.HasField("purge"):
+    def _check_memory(self, cached):
+        name, in_memory = cached.name, cached.run
+        if in_memory.progress.HasField("purge"):
             return
-        if name in self.purged or resident.purged or cached.record is not None or not self._universe.chance(0.4):
+        if name in self.purged or cached.purged or in_memory.record is not None or not self._simulator.chance(0.4):
             return
         loaded = _at_once(self._runs.load(_keys_of(name), name))
-        assert loaded and loaded.run.version >= cached.version, f"{name} was published before it was stored"
+        assert loaded and loaded.run.version >= in_memory.version, f"{name} was published before it was stored"
         # Else another host has taken the run on since.
-        if loaded.run.version == cached.version:
+        if loaded.run.version == in_memory.version:
             rebuilt = _durable_state(loaded.run)
-            for field, value in _durable_state(cached).items():
+            for field, value in _durable_state(in_memory).items():
                 expect(rebuilt[field], value, f"The rebuilt `{field}` of {name}")

@@ -10,17 +10,17 @@ from collections import Counter, deque
 
 # Work takes some time, so that a loop which never waits still lets timers fire.
 _TURN_SECONDS = 0.00001
-_MOST_TURNS = 3_000_000
+_MAX_TURNS = 3_000_000
 
 
-class Universe:
+class Simulator:
     def __init__(self, seed, show=None):
         self.random = random.Random(seed)
         self.now = 0.0
         # What went wrong. The first entry ends the simulation.
         self.violations = []
         # Of faults and the like, by kind.
-        self.tally = Counter()
+        self.counters = Counter()
         self.trace = hashlib.sha256()
         self.machines = []
         self.runnable = deque()
@@ -35,7 +35,7 @@ class Universe:
             self._show(line)
 
     def fault(self, kind, *words):
-        self.tally[kind] += 1
+        self.counters[kind] += 1
         self.note("FAULT", kind, *words)
 
     def chance(self, probability):
@@ -61,7 +61,7 @@ class Universe:
 
     def run(self, until):
         events, runnable = self._events, self.runnable
-        for _ in range(_MOST_TURNS):
+        for _ in range(_MAX_TURNS):
             if self.violations or (until.done() and not runnable):
                 return
             if not runnable:
@@ -82,17 +82,17 @@ class Universe:
 
 
 class Machine(asyncio.AbstractEventLoop):
-    def __init__(self, universe, name):
+    def __init__(self, simulator, name):
         self.name = name
         self.dead = False
         self.frozen = False
-        self._universe = universe
+        self._simulator = simulator
         self._ready = deque()
         self._queued = False
         self._tasks = {}
         self._steps_left = 0
         self._interruption = None
-        universe.machines.append(self)
+        simulator.machines.append(self)
 
     def __str__(self):
         return self.name
@@ -136,7 +136,7 @@ class Machine(asyncio.AbstractEventLoop):
             self.take_turn()
 
     def time(self):
-        return self._universe.now
+        return self._simulator.now
 
     def call_soon(self, callback, *args, context=None):
         handle = asyncio.Handle(callback, args, self, context)
@@ -145,11 +145,11 @@ class Machine(asyncio.AbstractEventLoop):
         return handle
 
     def call_later(self, delay, callback, *args, context=None):
-        return self.call_at(self._universe.now + delay, callback, *args, context=context)
+        return self.call_at(self._simulator.now + delay, callback, *args, context=context)
 
     def call_at(self, when, callback, *args, context=None):
         handle = asyncio.TimerHandle(when, callback, args, self, context)
-        self._universe.after(when - self._universe.now, self._ring, handle)
+        self._simulator.after(when - self._simulator.now, self._ring, handle)
         return handle
 
     def create_future(self):
@@ -162,7 +162,7 @@ class Machine(asyncio.AbstractEventLoop):
         return task
 
     def call_exception_handler(self, context):
-        self._universe.violations.append(f"On {self}: {context['message']}: {context.get('exception')!r}")
+        self._simulator.violations.append(f"On {self}: {context['message']}: {context.get('exception')!r}")
 
     def get_debug(self):
         return False
@@ -184,4 +184,4 @@ class Machine(asyncio.AbstractEventLoop):
     def _queue(self):
         if not self._queued:
             self._queued = True
-            self._universe.runnable.append(self)
+            self._simulator.runnable.append(self)

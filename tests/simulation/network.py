@@ -15,8 +15,8 @@ _NEVER_REPEATED = ("Poll", "StartWorkflowTask", "StartActivityTask")
 
 
 class Network:
-    def __init__(self, universe):
-        self.universe = universe
+    def __init__(self, simulator):
+        self.simulator = simulator
         # The chances for each message.
         self.breaks = self.delays = self.repeats = 0
         # Pairs of names that cannot reach each other.
@@ -24,15 +24,15 @@ class Network:
         # By address and service: a machine and its handlers.
         self.listeners = {}
         self.streams = {}
-        universe.every(_TICK_SECONDS, self._ping)
+        simulator.every(_TICK_SECONDS, self._ping)
 
     def joins(self, one, other):
         return not self.cuts or {str(one), str(other)} not in self.cuts
 
     def latency(self):
-        random = self.universe.random
+        random = self.simulator.random
         if random.random() < self.delays:
-            self.universe.fault("late message")
+            self.simulator.fault("late message")
             return random.choice([0.02, 0.3, 3]) * random.random()
         return random.uniform(0.0001, 0.002)
 
@@ -61,16 +61,16 @@ class Pipe:
 
     def send(self, callback, *args):
         if self.open:
-            universe = self._network.universe
+            simulator = self._network.simulator
             latency = self._network.latency()
-            self._in_flight.append((universe.now + latency, callback, args))
-            universe.after(latency, self._deliver)
+            self._in_flight.append((simulator.now + latency, callback, args))
+            simulator.after(latency, self._deliver)
 
     def _deliver(self):
-        universe = self._network.universe
-        while self.open and self._in_flight and self._in_flight[0][0] <= universe.now:
+        simulator = self._network.simulator
+        while self.open and self._in_flight and self._in_flight[0][0] <= simulator.now:
             if not self._network.joins(self._sender, self._receiver):
-                universe.after(_TICK_SECONDS, self._deliver)
+                simulator.after(_TICK_SECONDS, self._deliver)
                 return
             _, callback, args = self._in_flight.popleft()
             self._receiver.call_soon(callback, *args)
@@ -83,7 +83,7 @@ class _Stream:
         self.silence = 0
         self.broken = False
         self._network = network
-        self._universe = network.universe
+        self._simulator = network.simulator
         self._handlers = handlers
         self._requests = Pipe(network, caller, callee)
         self._replies = Pipe(network, callee, caller)
@@ -96,7 +96,7 @@ class _Stream:
     async def call(self, name, body):
         id, ends = next(self._ids), deadline.get()
         self._waiting[id] = reply = self.caller.create_future()
-        self._requests.send(self._receive, id, name, body, ends and ends - self._universe.now)
+        self._requests.send(self._receive, id, name, body, ends and ends - self._simulator.now)
         self._risk()
         try:
             return await reply
@@ -110,10 +110,10 @@ class _Stream:
         """The ends learn of it at different times, so a request may be applied after its caller was told it failed."""
         if self._network.streams.pop(self, True) is None:
             self._replies.open = False
-            self._requests.open = self._universe.chance(0.5) and self._network.joins(self.caller, self.callee)
-            self._universe.after(self._network.latency(), self.caller.call_soon, self.fail_calls)
-            lingers = self._universe.random.choice([0.001, 0.02, _KEEPALIVE_SECONDS])
-            self._universe.after(lingers, self.callee.call_soon, self._hang_up)
+            self._requests.open = self._simulator.chance(0.5) and self._network.joins(self.caller, self.callee)
+            self._simulator.after(self._network.latency(), self.caller.call_soon, self.fail_calls)
+            lingers = self._simulator.random.choice([0.001, 0.02, _KEEPALIVE_SECONDS])
+            self._simulator.after(lingers, self.callee.call_soon, self._hang_up)
 
     def fail_calls(self):
         self.broken = True
@@ -122,27 +122,27 @@ class _Stream:
                 reply.set_exception(Unavailable(f"Lost the connection to {self.callee}"))
 
     def _risk(self):
-        if self._universe.chance(self._network.breaks):
-            self._universe.fault("broken stream", self.caller, self.callee)
+        if self._simulator.chance(self._network.breaks):
+            self._simulator.fault("broken stream", self.caller, self.callee)
             self.snap()
 
     def _receive(self, id, name, body, timeout):
         if not self._hung_up:
-            self._universe.note(self.caller, "->", self.callee, name, id, len(body))
+            self._simulator.note(self.caller, "->", self.callee, name, id, len(body))
             self._serving[id] = self.callee.create_task(
                 self._answer(id, name, body, timeout), context=contextvars.Context()
             )
 
     async def _answer(self, id, name, body, timeout):
-        deadline.set(timeout and self._universe.now + max(timeout, 0.001))
+        deadline.set(timeout and self._simulator.now + max(timeout, 0.001))
         try:
             outcome = await self._handlers.answer(name, body)
         except CallError as error:
             outcome = from_status(error.to_status())
         else:
-            if self._universe.chance(self._network.repeats) and not name.startswith(_NEVER_REPEATED):
-                self._universe.fault("repeated message", name)
-                late = self._universe.random.choice([0.01, 1]) * self._universe.random.random()
+            if self._simulator.chance(self._network.repeats) and not name.startswith(_NEVER_REPEATED):
+                self._simulator.fault("repeated message", name)
+                late = self._simulator.random.choice([0.01, 1]) * self._simulator.random.random()
                 self._requests.send(self.callee.call_later, late, self._receive, next(self._ids), name, body, timeout)
         del self._serving[id]
         self._replies.send(self._settle, id, name, outcome)
@@ -150,7 +150,7 @@ class _Stream:
 
     def _settle(self, id, name, outcome):
         failed = isinstance(outcome, CallError)
-        self._universe.note(self.caller, "<-", self.callee, name, id, repr(outcome) if failed else len(outcome))
+        self._simulator.note(self.caller, "<-", self.callee, name, id, repr(outcome) if failed else len(outcome))
         if (reply := self._waiting.get(id)) and not reply.done():
             (reply.set_exception if failed else reply.set_result)(outcome)
 
@@ -179,7 +179,7 @@ class Connection:
         if self._closed:
             raise Moved("The connection is closed.")
         if self._stream is None or self._stream.broken:
-            address = self._network.universe.random.choice(self._addresses)
+            address = self._network.simulator.random.choice(self._addresses)
             callee, handlers = self._network.listeners.get((address, self._service), (None, None))
             if not (callee and callee.running and self._network.joins(self._machine, callee)):
                 await asyncio.sleep(0.001 if not callee or callee.dead else 1)

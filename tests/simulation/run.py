@@ -10,27 +10,27 @@ from unittest import mock
 
 from perdure_protocol.errors import Internal
 from tests.simulation.cluster import Cluster
-from tests.simulation.director import Director
-from tests.simulation.machines import Machine, Universe
+from tests.simulation.driver import Driver
+from tests.simulation.machines import Machine, Simulator
 from tests.workload import workflows
 
 # A few runs never reach the engine's thresholds, so seeds lower them. None leaves one as it is.
 _THRESHOLDS = {
     ("perdure_protocol.names", "SHARDS"): [*[4, 8] * 20, None],
-    ("perdure_controller.host.sealing", "_RECORDS_PER_SNAPSHOT"): [None, 1, 3],
+    ("perdure_controller.shard.mutation", "_RECORDS_PER_SNAPSHOT"): [None, 1, 3],
     ("perdure_controller.storage.values", "_INLINE_BYTES"): [None, None, 600],
-    ("perdure_controller.host.known_ids", "_BITS"): [64, 4096],
-    ("perdure_controller.host.known_ids", "_CAPACITY"): [None, 3],
-    ("perdure_controller.host.intake", "_STARTS_AT_ONCE"): [None, 1],
-    ("perdure_controller.host.events", "PAGE_BYTES"): [None, None, 500],
-    ("perdure_controller.queues.housekeeping", "_CAPACITY"): [None, None, 0],
-    ("perdure_controller.queues.housekeeping", "_RECENT_BYTES"): [None, 0],
+    ("perdure_controller.shard.known_ids", "_BITS"): [64, 4096],
+    ("perdure_controller.shard.known_ids", "_CAPACITY"): [None, 3],
+    ("perdure_controller.shard.start_limiter", "_START_CONCURRENCY"): [None, 1],
+    ("perdure_controller.shard.event_reader", "PAGE_BYTES"): [None, None, 500],
+    ("perdure_controller.queues.eviction", "_CAPACITY"): [None, None, 0],
+    ("perdure_controller.queues.eviction", "_RECENT_BYTES"): [None, 0],
     ("perdure_controller.storage.values", "_BLOB_BYTES"): [None, 400],
     ("perdure_controller.queues.retention", "PACK_AFTER"): [None, 1],
     ("perdure_matching.partition", "WINDOW"): [None, None, 4],
-    ("perdure_controller.machine.starting", "_INHERITED_REQUESTS"): [None, 0],
+    ("perdure_controller.machine.workflow_start", "_INHERITED_REQUESTS"): [None, 0],
     ("perdure_controller.machine.receipts", "_BATCH_SIZE"): [None, 2],
-    ("perdure_controller.host.deduplication", "_STARTS_IN_HEAD"): [None, 1],
+    ("perdure_controller.shard.deduplication", "_MAX_RECENT_STARTS"): [None, 1],
     ("perdure.replay.mailboxes", "_MAX_COPIED_BYTES"): [None, 0],
     ("perdure.replay.mailboxes", "RECEIVE_BYTES"): [None, 1],
     ("perdure.worker.paging", "_MAX_UNPAGED_BYTES"): [None, None, 600],
@@ -44,34 +44,34 @@ class PlantedBug(Exception):
 class Outcome(NamedTuple):
     violation: str | None
     trace: str
-    tally: Counter
+    counters: Counter
     runs: int
     seconds: float
 
 
-def simulate(seed, show=None, director=Director, layout=None, thresholds=_THRESHOLDS):
+def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS):
     """The director's `direct` runs on the clients' machine. A layout has the roles of each host."""
-    universe = Universe(seed, show)
+    simulator = Simulator(seed, show)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_errors_as_violations(universe))
+        stack.enter_context(_errors_as_violations(simulator))
         for (module, name), values in thresholds.items():
-            if (value := universe.random.choice(values)) is not None:
-                universe.note(name, "=", value)
+            if (value := simulator.random.choice(values)) is not None:
+                simulator.note(name, "=", value)
                 _replace(stack, module, name, value)
         # When the collector runs depends on what the process did before.
         gc.disable()
         stack.callback(gc.enable)
-        cluster = Cluster(universe, layout)
+        cluster = Cluster(simulator, layout)
         stack.callback(cluster.store.database.close)
-        stack.callback(universe.end)
+        stack.callback(simulator.end)
         stack.enter_context(mock.patch.object(workflows, "note", cluster.journal.append))
         for process in cluster.processes:
             process.start()
-        machine = Machine(universe, "client")
-        universe.run(until=universe.spawn(machine, director(cluster, machine).direct()))
-        violation = next(iter(universe.violations), None)
+        machine = Machine(simulator, "client")
+        simulator.run(until=simulator.spawn(machine, driver(cluster, machine).drive()))
+        violation = next(iter(simulator.violations), None)
         return Outcome(
-            violation, universe.trace.hexdigest(), universe.tally, len(cluster.inspector.histories), universe.now
+            violation, simulator.trace.hexdigest(), simulator.counters, len(cluster.inspector.histories), simulator.now
         )
 
 
@@ -89,14 +89,14 @@ def _is_planted(error):
 
 
 @contextlib.contextmanager
-def _errors_as_violations(universe):
+def _errors_as_violations(simulator):
     """No fault should make the engine log an error: that is kept for bugs."""
 
     class Handler(logging.Handler):
         def emit(self, record):
             if record.levelno >= logging.ERROR and not (record.exc_info and _is_planted(record.exc_info[1])):
-                universe.violations.append(self.format(record))
-            universe.note("LOG", record.getMessage())
+                simulator.violations.append(self.format(record))
+            simulator.note("LOG", record.getMessage())
 
     root = logging.getLogger()
     with mock.patch.object(root, "handlers", [Handler(logging.WARNING)]):

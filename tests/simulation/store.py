@@ -4,9 +4,9 @@ import asyncio
 from bisect import bisect_right
 from functools import partial
 
-from perdure_cluster.space import StoreSpace
-from perdure_cluster.sqlite.database import Database
-from perdure_cluster.store import Compacted, StoreFull, StoreUnavailable, check_size
+from perdure_cluster.store.interface import Compacted, StoreFull, StoreUnavailable, check_size
+from perdure_cluster.store.space import SpaceMonitor
+from perdure_cluster.store.sqlite.database import Database
 from perdure_protocol.errors import CallError
 from tests.simulation.network import Pipe
 
@@ -15,7 +15,7 @@ _CALL_SECONDS = 4
 _RENEWAL_SECONDS = 0.5
 
 
-class Quota(StoreSpace):
+class Quota(SpaceMonitor):
     """Measures exactly. What is deleted is free at once, and there is no reserve."""
 
     def __init__(self):
@@ -44,7 +44,7 @@ class Quota(StoreSpace):
 class StoreServer:
     def __init__(self, network):
         self.network = network
-        self.universe = network.universe
+        self.simulator = network.simulator
         self.database = Database(None)
         # The chance that a call's outcome is hidden from its caller.
         self.doubts = 0
@@ -57,7 +57,7 @@ class StoreServer:
         self.observers = []
         self._log = []
         self._compacted = 0
-        self.universe.every(_RENEWAL_SECONDS, self._renew)
+        self.simulator.every(_RENEWAL_SECONDS, self._renew)
 
     def reaches(self, machine):
         return not self.down and self.network.joins(machine, NAME)
@@ -68,7 +68,7 @@ class StoreServer:
             raise StoreFull("The store is past its quota")
         if self.full and has_puts:
             # etcd may apply the batch that fills it.
-            if self.universe.chance(0.1):
+            if self.simulator.chance(0.1):
                 self.database.commit(writes, guards)
                 self._publish(machine)
             raise StoreFull("The store is full")
@@ -110,7 +110,7 @@ class StoreServer:
             changes = self.database.committed.popleft()
             self._log.append(changes)
             self.space.count(changes)
-            self.universe.note(machine, "wrote", *(change.key for change in changes[:12]))
+            self.simulator.note(machine, "wrote", *(change.key for change in changes[:12]))
             for watch in self.watches:
                 watch.offer(changes)
             for observer in self.observers:
@@ -168,7 +168,7 @@ class RemoteStore:
     def __init__(self, server, machine):
         self._server = server
         self._machine = machine
-        self._universe = server.universe
+        self._simulator = server.simulator
         self._latency = server.network.latency
 
     async def commit(self, writes, guards=()):
@@ -197,17 +197,17 @@ class RemoteStore:
         pass
 
     async def call(self, operation):
-        universe, reply = self._universe, self._machine.create_future()
-        if universe.chance(self._server.doubts):
-            fate = universe.random.choice(["never applied", "applied", "applied late"])
-            universe.fault(f"store call {fate}", self._machine)
-            fails_after = universe.random.choice([0.003, 0.003, 0.1, _CALL_SECONDS])
+        simulator, reply = self._simulator, self._machine.create_future()
+        if simulator.chance(self._server.doubts):
+            fate = simulator.random.choice(["never applied", "applied", "applied late"])
+            simulator.fault(f"store call {fate}", self._machine)
+            fails_after = simulator.random.choice([0.003, 0.003, 0.1, _CALL_SECONDS])
             self._answer(fails_after, reply, StoreUnavailable("No answer came"))
             if fate != "never applied":
-                lateness = fails_after + universe.random.choice([0.002, 0.02, 2]) * universe.random.random()
-                universe.after(0.001 if fate == "applied" else lateness, self._perform, operation, None)
+                lateness = fails_after + simulator.random.choice([0.002, 0.02, 2]) * simulator.random.random()
+                simulator.after(0.001 if fate == "applied" else lateness, self._perform, operation, None)
         else:
-            universe.after(self._latency(), self._perform, operation, reply)
+            simulator.after(self._latency(), self._perform, operation, reply)
         return await reply
 
     def _perform(self, operation, reply):

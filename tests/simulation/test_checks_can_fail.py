@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from perdure_cluster.fence import EPOCHS
 from perdure_cluster.keys import SUMMARIES
-from perdure_cluster.store import Delete
-from perdure_controller.host.runs import Runs
-from perdure_controller.machine import applying, records, signals
-from perdure_protocol.protos import wait_of
+from perdure_cluster.ownership.fence import EPOCHS
+from perdure_cluster.store.interface import Delete
+from perdure_controller.machine import appliers, records, signals
+from perdure_controller.shard.runs import Runs
+from perdure_protocol.conversions import duration_ns
 from tests.simulation.run import simulate
 from tests.simulation.store import RemoteStore
 
@@ -27,21 +27,21 @@ def remove_the_fence(patch):
 
 
 def acknowledge_before_the_commit(patch):
-    confirm = Runs.confirm
+    wait_durable = Runs.wait_durable
 
     def at_once(runs, workflow):
-        confirm(runs, workflow).add_done_callback(lambda done: done.exception())
+        wait_durable(runs, workflow).add_done_callback(lambda done: done.exception())
         return asyncio.sleep(0)
 
-    patch.setattr(Runs, "confirm", at_once)
+    patch.setattr(Runs, "wait_durable", at_once)
 
 
 def drop_signal_deduplication(patch):
-    patch.setattr(signals, "has_seen", lambda run, request_id: False)
+    patch.setattr(signals, "is_duplicate", lambda run, request_id: False)
 
 
 def fire_timers_early(patch):
-    patch.setattr(applying, "wait_of", lambda duration: wait_of(duration) * 9 // 10)
+    patch.setattr(appliers, "duration_ns", lambda duration: duration_ns(duration) * 9 // 10)
 
 
 def leave_a_field_out_of_snapshots(patch):

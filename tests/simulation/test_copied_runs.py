@@ -7,12 +7,12 @@ import uuid
 import pytest
 
 import perdure
-from perdure.definitions import pacing
-from perdure_protocol import repair_calls
+from perdure.definitions import throttle
+from perdure_protocol.calls import admin
 from perdure_protocol.search_attributes import LABELS
-from tests.simulation.scenes import play, reset, serving, settled, start_definition
+from tests.simulation.scripted import reset, run_script, serving, settled, start_definition
 from tests.workload import workflows
-from tests.workload.stories import PLACES, POLICY, QUEUE, ask
+from tests.workload.scenarios import PERMITS, POLICY, QUEUE, ask
 from tests.workload.workflows import add, finish, item, work
 
 
@@ -86,7 +86,7 @@ _serve_these_too = serving(fails_twice, late_listener, doorman, ledger, keys, im
     ids=["at once", "across continue-as-new", "once there is a handler"],
 )
 def test_a_reset_applies_acknowledged_updates_again(workflow, args):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         old = await settled(client.start(workflow, *args, task_queue=QUEUE))
         for name in "abcde":
             await old.update(add, name)
@@ -94,11 +94,11 @@ def test_a_reset_applies_acknowledged_updates_again(workflow, args):
         await old.signal(finish)
         assert await new.result() == list("abcde")
 
-    play(scene)
+    run_script(script)
 
 
 def test_an_update_that_is_rejected_after_a_reset_is_not_offered_a_third_time():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         old = await settled(client.start(doorman, task_queue=QUEUE))
         await old.update(add, "first")
         await old.signal(item, "shut")
@@ -108,11 +108,11 @@ def test_an_update_that_is_rejected_after_a_reset_is_not_offered_a_third_time():
         await old.signal(finish)
         assert await new.result() == ["second"]
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_second_reset_does_not_apply_an_update_that_its_base_had_been_handed():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         first = await settled(client.start(ledger, [], task_queue=QUEUE))
         await first.update(add, "once")
         await asyncio.sleep(31)
@@ -122,11 +122,11 @@ def test_a_second_reset_does_not_apply_an_update_that_its_base_had_been_handed()
         await first.signal(finish)
         assert await new.result() == ["once"]
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_second_reset_keeps_the_signals_of_runs_that_the_first_one_continued_as():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         first = await settled(client.start(workflows.collector, [], 2, False, task_queue=QUEUE))
         await first.signal(item, "a")
         await settled(reset(client, first, 1))
@@ -136,59 +136,59 @@ def test_a_second_reset_keeps_the_signals_of_runs_that_the_first_one_continued_a
         await first.signal(item, "end")
         assert await new.result() == list("abcdef")
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_reset_does_not_wait_in_the_place_of_a_stranger_that_has_taken_the_id():
-    async def scene(cluster, client):
-        await settled(ask(client, repair_calls.SET_POLICY, name="limit", policy=POLICY))
+    async def script(cluster, client):
+        await settled(ask(client, admin.SET_POLICY, name="limit", policy=POLICY))
         unlimited = await settled(client.start(workflows.sequence, [0.1], id="shared", task_queue=QUEUE))
-        for id in (*map(str, range(PLACES)), "shared"):
+        for id in (*map(str, range(PERMITS)), "shared"):
             limited = {"id": id, "search_attributes": {LABELS: ["story=full"]}}
             await settled(client.start(workflows.waiter, 0, 0, task_queue=QUEUE, **limited))
         assert await (await reset(client, unlimited, 1)).result() == [None]
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_rerun_draws_new_uuids_after_its_step():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         source = await client.start(keys, task_queue=QUEUE)
         drawn = [await source.result()]
         drawn += [await (await source.rerun(id, at="step")).result() for id in ("one", "two")]
         assert [len(set(each)) for each in zip(*drawn, strict=True)] == [1, 3]
 
-    play(scene)
+    run_script(script)
 
 
 @pytest.mark.parametrize(("seconds", "outcome"), [(8, "in time"), (12, "timed out")])
 def test_a_timeout_around_the_step_of_a_rerun_keeps_the_time_that_it_had_left(seconds, outcome):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         source = await client.start(impatient, 15, task_queue=QUEUE)
         assert await source.result() == "timed out"
         await asyncio.sleep(60)
         assert await (await source.rerun("again", at="step", args=[seconds])).result() == outcome
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_rerun_of_a_definition_that_had_continued_as_new_repeats_no_earlier_step(monkeypatch):
-    monkeypatch.setattr(pacing, "LONG_HISTORY_EVENTS", 12)
+    monkeypatch.setattr(throttle, "LONG_HISTORY_EVENTS", 12)
     steps = [{"name": name, "activity": {"name": "work"}} for name in "abc"]
 
-    async def scene(cluster, client):
+    async def script(cluster, client):
         source = await start_definition(client, "source", steps=steps, output="${run.id}")
         assert await source.result() == "source"
         assert (await source.history()).events[0].workflow_execution_started_event_attributes.continued_execution_run_id
         assert await (await source.rerun("again", at="c")).result() == "again"
         assert len(cluster.journal) == 4
 
-    play(scene)
+    run_script(script)
 
 
 @pytest.mark.parametrize("purged", [False, True])
 def test_a_reset_takes_the_signals_of_the_retries_in_between_that_are_still_stored(purged):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         retry = perdure.RetryPolicy(initial_interval=0.1)
         run = await settled(client.start(fails_twice, task_queue=QUEUE, retry=retry))
         attempts = []
@@ -203,4 +203,4 @@ def test_a_reset_takes_the_signals_of_the_retries_in_between_that_are_still_stor
         expected = [b'"first"', b'"third"'] if purged else [b'"first"', b'"second"', b'"third"']
         assert [payloads[0].data for payloads in signals if payloads] == expected
 
-    play(scene)
+    run_script(script)

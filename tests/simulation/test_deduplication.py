@@ -5,17 +5,17 @@ import asyncio
 import pytest
 
 import perdure
-from perdure_operator.kubernetes.starting import json_payloads
+from perdure_operator.reconcilers.start_request import json_payloads
 from perdure_protocol import calls
 from perdure_protocol.errors import Moved, Unavailable
 from perdure_protocol.limits import REQUEST_ID_SECONDS, RETRY_SECONDS
 from perdure_protocol.request_ids import keyed_id
-from tests.simulation.scenes import kill_and_restart, play, serving
-from tests.workload.stories import QUEUE, ask
+from tests.simulation.scripted import kill_and_restart, run_script, serving
+from tests.workload.scenarios import QUEUE, ask
 from tests.workload.workflows import add, collector, counter, finish, item
 
 # Runs then pass on no request ids, as if thousands had come since.
-FORGETFUL = {("perdure_controller.machine.starting", "_INHERITED_REQUESTS"): [0]}
+FORGETFUL = {("perdure_controller.machine.workflow_start", "_INHERITED_REQUESTS"): [0]}
 
 
 @perdure.workflow
@@ -50,7 +50,7 @@ async def paid(run):
 
 @pytest.mark.parametrize("request_id", ["plain", keyed_id("key", "abc")])
 def test_a_signal_is_known_after_thousands_of_others_a_successor_and_a_restart(request_id):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(payments, 0, task_queue=QUEUE)
         await send(client, run.id, "pay", request_id)
         for _ in range(5):
@@ -60,11 +60,11 @@ def test_a_signal_is_known_after_thousands_of_others_a_successor_and_a_restart(r
         await send(client, run.id, "pay", request_id)
         assert await paid(run) == 1
 
-    play(scene, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={})
 
 
 def test_a_key_holds_for_one_workflow_and_a_retry_for_every_workflow_with_the_id():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         first = await client.start(payments, 0, id="account", task_queue=QUEUE)
         await send(client, "account", "pay", keyed_id("invoice", "aa"))
         await roll(first)
@@ -79,11 +79,11 @@ def test_a_key_holds_for_one_workflow_and_a_retry_for_every_workflow_with_the_id
         await send(client, "account", "pay", keyed_id("invoice", "cc"))
         assert await paid(third) == 1
 
-    play(scene, thresholds=FORGETFUL)
+    run_script(script, thresholds=FORGETFUL)
 
 
 def test_a_sender_that_says_when_it_first_tried_is_known_after_any_time():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(payments, 0, task_queue=QUEUE)
         request_id = keyed_id("from-the-outbox", first_sent_at=cluster.servers[0].clock.now())
         await send(client, run.id, "pay", request_id)
@@ -92,11 +92,11 @@ def test_a_sender_that_says_when_it_first_tried_is_known_after_any_time():
         await send(client, run.id, "pay", request_id)
         assert await paid(run) == 1
 
-    play(scene, hosts=1, seconds=1000, thresholds=FORGETFUL)
+    run_script(script, hosts=1, seconds=1000, thresholds=FORGETFUL)
 
 
 def test_a_start_is_known_after_many_later_starts_of_its_id():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         def start(number):
             names = {"workflow_type": {"name": "unserved"}, "task_queue": {"name": "nowhere"}}
             policy = {"workflow_id_conflict_policy": "WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING"}
@@ -106,11 +106,11 @@ def test_a_start_is_known_after_many_later_starts_of_its_id():
         kill_and_restart(cluster, *cluster.servers)
         assert [(await start(number)).run_id for number in range(40)] == run_ids
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_an_update_that_names_no_run_gets_its_first_answer_from_a_successor():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(counter, [], 1, False, task_queue=QUEUE)
         request = {"meta": {"update_id": "first"}, "input": {"name": "add", "args": json_payloads(["a"])}}
 
@@ -124,7 +124,7 @@ def test_an_update_that_names_no_run_gets_its_first_answer_from_a_successor():
         await run.signal(finish)
         assert await run.result() == ["a", "b"]
 
-    play(scene)
+    run_script(script)
 
 
 class Failing:
@@ -142,20 +142,20 @@ class Failing:
 
 
 def test_a_client_stops_retrying_a_call_in_doubt_before_the_server_forgets_it():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(collector, [], 100, False, task_queue=QUEUE)
         Failing(client, Unavailable("Lost the connection"), REQUEST_ID_SECONDS)
         with pytest.raises(perdure.OutcomeUnknown, match="may or may not have taken effect"):
             await run.signal(item, "doubtful")
 
-    play(scene, hosts=1, seconds=RETRY_SECONDS + 10)
+    run_script(script, hosts=1, seconds=RETRY_SECONDS + 10)
 
 
 def test_a_call_that_reached_no_server_is_retried_for_all_of_the_clients_patience():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(collector, [], 100, False, task_queue=QUEUE)
         Failing(client, Moved("Cannot reach the server"), REQUEST_ID_SECONDS + 10)
         await run.signal(item, "end")
         assert await run.result() == []
 
-    play(scene, hosts=1, seconds=1000)
+    run_script(script, hosts=1, seconds=1000)

@@ -3,14 +3,14 @@
 import pytest
 
 from perdure_protocol import calls
-from tests.simulation.scenes import play
+from tests.simulation.scripted import run_script
 from tests.workload import workflows
-from tests.workload.stories import QUEUE, expect
+from tests.workload.scenarios import QUEUE, expect
 
 
 @pytest.mark.parametrize(("seconds", "in_one_call"), [(0.01, True), (30, False)])
 def test_a_result_that_comes_too_late_for_the_start_is_fetched(seconds, in_one_call, monkeypatch):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         made, call = [], client.connection.call
 
         async def noted(what, *arguments, **options):
@@ -21,4 +21,4 @@ def test_a_result_that_comes_too_late_for_the_start_is_fetched(seconds, in_one_c
         expect(await client.execute(workflows.sequence, [seconds], task_queue=QUEUE), [None], "The result")
         expect(calls.GET_HISTORY not in made, in_one_call, "Whether one call was enough")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)

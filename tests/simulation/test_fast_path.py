@@ -2,13 +2,13 @@
 
 import pytest
 
-from perdure_controller.host.placement import Placement
+from perdure_controller.shard.version_router import VersionRouter
 from perdure_protocol import calls
 from perdure_protocol.errors import CallError
 from perdure_protocol.limits import NAME_BYTES, PAYLOAD_BYTES
-from tests.simulation.scenes import play, serving
+from tests.simulation.scripted import run_script, serving
 from tests.support.temporal_messages import schedule_activity
-from tests.workload.stories import QUEUE, ask
+from tests.workload.scenarios import QUEUE, ask
 from tests.workload.workflows import sequence
 
 _with_and_without_cache = serving()
@@ -39,24 +39,26 @@ def test_both_paths_treat_an_activitys_answer_alike(answer, expected):
             return error.message
         return (await client.handle(id).history()).events[6].WhichOneof("attributes")
 
-    async def scene(cluster, client):
+    async def script(cluster, client):
         call = client.connection.call
         ordinary = await outcome(client, "ordinary", lambda request: call(calls.COMPLETE_ACTIVITY, request))
         fast = await outcome(
-            client, "fast", lambda request: call(calls.ADVANCE, calls.ADVANCE.request(activity=request))
+            client,
+            "fast",
+            lambda request: call(calls.COMPLETE_AND_CONTINUE, calls.COMPLETE_AND_CONTINUE.request(activity=request)),
         )
         assert (ordinary, fast) == (expected, expected)
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_task_on_the_fast_path_says_that_the_target_version_has_changed(monkeypatch):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(sequence, [{}, {}], task_queue=QUEUE)
         await run.result()
         events = (await run.history()).events
         tasks = [each.workflow_task_started_event_attributes for each in events]
         assert [each.target_worker_deployment_version_changed for each in tasks if each.identity] == [True] * 3
 
-    monkeypatch.setattr(Placement, "target_moved", lambda self, run: True)
-    play(scene, hosts=1)
+    monkeypatch.setattr(VersionRouter, "target_version_changed", lambda self, run: True)
+    run_script(script, hosts=1)

@@ -8,16 +8,16 @@ from temporalio.api.enums.v1 import ScheduleOverlapPolicy
 
 import perdure
 from perdure_cluster.leaseless import LeaselessFallback
-from perdure_protocol import schedules
+from perdure_protocol.calls import schedules
 from perdure_protocol.names import DEFAULT_NAMESPACE
-from tests.integration.operations import hogs
-from tests.integration.operations.workflows import message
+from tests.integration.controller import hogs
+from tests.integration.workflows import message
 from tests.simulation.cluster import ALL_ROLES
-from tests.simulation.faults import Nemesis
+from tests.simulation.nemesis import Nemesis
 from tests.simulation.run import simulate
 from tests.simulation.store import RemoteStore
 from tests.workload import workflows
-from tests.workload.stories import QUEUE, expect
+from tests.workload.scenarios import QUEUE, expect
 
 CAPACITY = 2_000_000
 STATE = hogs.noise(30_000)
@@ -28,23 +28,23 @@ SEEDS = range(2)
 def served(monkeypatch):
     monkeypatch.setattr(workflows, "WORKFLOWS", [*workflows.WORKFLOWS, *hogs.HOGS])
     # As with a real quota, one transaction is a small part of it.
-    monkeypatch.setattr("perdure_controller.host.committer.FENCED_BYTES", CAPACITY // 20)
+    monkeypatch.setattr("perdure_controller.shard.committer.FENCED_BYTES", CAPACITY // 20)
 
 
-def direct(seed, scene, layout=None):
-    class Director:
+def drive(seed, script, layout=None):
+    class Driver:
         def __init__(self, cluster, machine):
             self._arguments = cluster, cluster.client(machine)
 
-        async def direct(self):
+        async def drive(self):
             # Seeds lower these. The store would then not fill, or would fill with a snapshot for every record.
             with (
                 mock.patch("perdure_controller.storage.values._BLOB_BYTES", CAPACITY),
-                mock.patch("perdure_controller.host.sealing._RECORDS_PER_SNAPSHOT", 500),
+                mock.patch("perdure_controller.shard.mutation._RECORDS_PER_SNAPSHOT", 500),
             ):
-                await asyncio.wait_for(scene(*self._arguments), 600)
+                await asyncio.wait_for(script(*self._arguments), 600)
 
-    violation = simulate(seed, director=Director, layout=layout).violation
+    violation = simulate(seed, driver=Driver, layout=layout).violation
     assert not violation, violation
 
 
@@ -130,7 +130,7 @@ class Schedule(Tree):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", [Loop, Signals, Tree, Retries, Cron, Schedule])
 def test_what_grows_the_most_is_held_back_while_its_neighbours_finish(kind, seed):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         quota, hog, nemesis = cluster.store.space, kind(), Nemesis(cluster)
         quota.limit(CAPACITY)
         neighbour = await client.start(hogs.sink, task_queue=QUEUE)
@@ -150,7 +150,7 @@ def test_what_grows_the_most_is_held_back_while_its_neighbours_finish(kind, seed
         quota.limit(CAPACITY * 20)
         await hog.check_goes_on(cluster, client)
 
-    direct(seed, scene)
+    drive(seed, script)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -160,7 +160,7 @@ def test_hosts_that_start_on_a_full_store_purge_it_and_then_go_on(seed, monkeypa
 
     monkeypatch.setattr("tests.simulation.cluster.RemoteStore", store_of)
 
-    async def scene(cluster, client):
+    async def script(cluster, client):
         quota = cluster.store.space
         neighbour = await client.start(hogs.sink, task_queue=QUEUE)
         await neighbour.signal(message, [1, ""])
@@ -189,4 +189,4 @@ def test_hosts_that_start_on_a_full_store_purge_it_and_then_go_on(seed, monkeypa
         await neighbour.signal(hogs.stop)
         expect(await neighbour.result(), [1, 2], "The neighbour's result")
 
-    direct(seed, scene, [ALL_ROLES] * 2)
+    drive(seed, script, [ALL_ROLES] * 2)

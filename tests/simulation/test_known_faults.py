@@ -11,11 +11,11 @@ from perdure_protocol.errors import AlreadyExists, CallError, Unavailable
 from tests.simulation.archive import RemoteArchive
 from tests.simulation.network import Connection
 from tests.simulation.run import PlantedBug
-from tests.simulation.scenes import kill_and_restart, play
+from tests.simulation.scripted import kill_and_restart, run_script
 from tests.simulation.store import RemoteStore
-from tests.workload import stories, workflows
+from tests.workload import scenarios, workflows
 from tests.workload.audit import Audit, is_closed
-from tests.workload.stories import QUEUE, Story, expect
+from tests.workload.scenarios import QUEUE, Scenario, expect
 
 
 def give_archive(cluster):
@@ -26,7 +26,7 @@ def give_archive(cluster):
 def move_its_shards(cluster, server):
     for lease in list(cluster.store.leases.values()):
         if lease.machine is server.machine:
-            cluster.universe.after(0, cluster.store.revoke, lease)
+            cluster.simulator.after(0, cluster.store.revoke, lease)
 
 
 @pytest.mark.parametrize("harm", [kill_and_restart, move_its_shards])
@@ -34,7 +34,7 @@ def test_after_each_write_in_turn_every_task_and_timer_still_happens_once(harm):
     steps = [{}, 0.1, {"size": 1_500_000}, {"failures": 1}, 7]
     harmed = []
 
-    async def scene(cluster, client):
+    async def script(cluster, client):
         writes = itertools.count()
 
         def on_commit(machine, changes):
@@ -43,20 +43,20 @@ def test_after_each_write_in_turn_every_task_and_timer_still_happens_once(harm):
                 harm(cluster, next(server for server in cluster.servers if server.machine is machine))
 
         cluster.store.observers.append(on_commit)
-        story, audit = Story(client, "harmed", random.Random(0), 1), Audit()
-        await stories.expect_steps(story, await story.start(workflows.sequence, steps), steps)
-        await audit.follow_story(story)
+        scenario, audit = Scenario(client, "harmed", random.Random(0), 1), Audit()
+        await scenarios.expect_steps(scenario, await scenario.start(workflows.sequence, steps), steps)
+        await audit.follow_scenario(scenario)
         audit.check_journal(cluster.journal)
 
     for write in range(100):
-        play(scene)
+        run_script(script)
         if write not in harmed:
             break
     assert 10 < len(harmed) < 100
 
 
 def test_an_owner_that_thaws_after_its_successor_has_committed_neither_writes_nor_says_not_found():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         sleeper, history = cluster.servers[0].machine, cluster.hosts[0].handlers["history"]
         client = cluster.client(asyncio.get_running_loop(), [cluster.servers[1].name])
 
@@ -89,7 +89,7 @@ def test_an_owner_that_thaws_after_its_successor_has_committed_neither_writes_no
             await handle.signal(workflows.item, "end")
             expect(await handle.result(), ["from the successor"], "The signals received")
 
-    play(scene)
+    run_script(script)
 
 
 @pytest.mark.parametrize(
@@ -98,16 +98,16 @@ def test_an_owner_that_thaws_after_its_successor_has_committed_neither_writes_no
 def test_a_queue_loop_that_raises_carries_on_with_its_work(index, delay, idle, monkeypatch):
     """After a restart, only one of these indexes leads to the run: it sleeps, was in memory, or waits for a worker."""
 
-    async def scene(cluster, client):
+    async def script(cluster, client):
         for worker in cluster.workers:
             worker.kill()
         await asyncio.sleep(5)
         await client.start(workflows.sequence, [{}], id="lone", task_queue=QUEUE, delay=delay)
         await asyncio.sleep(idle)
-        ends, read, planted = cluster.universe.now + 10, RemoteStore.read, []
+        ends, read, planted = cluster.simulator.now + 10, RemoteStore.read, []
 
         async def read_or_raise(store, ranges):
-            if cluster.universe.now < ends and any(index in each.key for each in ranges):
+            if cluster.simulator.now < ends and any(index in each.key for each in ranges):
                 planted.append(index)
                 raise PlantedBug
             return await read(store, ranges)
@@ -119,11 +119,11 @@ def test_a_queue_loop_that_raises_carries_on_with_its_work(index, delay, idle, m
         assert planted
         assert all(map(is_closed, cluster.inspector.histories.values())), "The run was forgotten"
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_purge_that_dies_between_the_archive_and_the_store_finishes_by_itself(monkeypatch):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         (server,) = cluster.servers
         give_archive(cluster)
         await client.execute(workflows.sequence, [{"size": 600_000}], id="large", task_queue=QUEUE)
@@ -138,16 +138,16 @@ def test_a_purge_that_dies_between_the_archive_and_the_store_finishes_by_itself(
                 await asyncio.sleep(1)
 
         monkeypatch.setattr(RemoteArchive, "delete", delete_and_die)
-        asking = asyncio.create_task(stories.purge_run(client, "large"))
+        asking = asyncio.create_task(scenarios.purge_run(client, "large"))
         await asyncio.sleep(60)
         assert asking.cancelled()
         expect([key for key in cluster.inspector.stored_keys() if b"large" in key], [], "The keys left")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_an_upload_that_was_given_up_and_lands_late_replaces_no_record(monkeypatch):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         give_archive(cluster)
         put, given_up = RemoteArchive.put, []
 
@@ -166,11 +166,11 @@ def test_an_upload_that_was_given_up_and_lands_late_replaces_no_record(monkeypat
         await asyncio.sleep(10)
         assert given_up and await handle.history() == before, "The history has changed"
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_purge_finishes_though_its_run_is_read_while_the_archive_is_half_emptied(monkeypatch):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         give_archive(cluster)
         await client.execute(workflows.sequence, [{"size": 600_000}], id="large", task_queue=QUEUE)
         await asyncio.sleep(10)
@@ -185,21 +185,21 @@ def test_a_purge_finishes_though_its_run_is_read_while_the_archive_is_half_empti
                 raise Unavailable("The archive failed")
 
         monkeypatch.setattr(RemoteArchive, "delete", delete_and_fail)
-        purging = asyncio.create_task(stories.purge_run(client, "large"))
+        purging = asyncio.create_task(scenarios.purge_run(client, "large"))
         while not emptied:
             await asyncio.sleep(0.1)
-        for resident in cluster.hosts[-1].history.runs.cache.residents:
-            resident.recent.clear()
+        for cached in cluster.hosts[-1].history.runs.cache.cached_runs:
+            cached.recent.clear()
         with pytest.raises(CallError):
             await client.handle("large").history()
         await asyncio.wait_for(purging, 60)
         expect([key for key in cluster.inspector.stored_keys() if b"large" in key], [], "The keys left")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_late_copy_of_a_refused_child_starts_nothing_once_the_id_is_free():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         history = Connection(cluster.network, asyncio.get_running_loop(), [cluster.servers[0].name], "History")
         holder = await client.start(workflows.collector, [], 100, False, id="wanted", task_queue=QUEUE)
         request = calls.START_CHILD.request(parent={"namespace": "default", "execution": {"workflow_id": "parent"}})
@@ -213,4 +213,4 @@ def test_a_late_copy_of_a_refused_child_starts_nothing_once_the_id_is_free():
         with pytest.raises(AlreadyExists):
             await history.call(calls.START_CHILD, request)
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)

@@ -10,8 +10,8 @@ from perdure_protocol import calls
 from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
 from perdure_protocol.limits import MESSAGE_BYTES
 from tests.simulation.network import Connection
-from tests.simulation.scenes import kill_and_restart, play, serving
-from tests.workload.stories import QUEUE, ask
+from tests.simulation.scripted import kill_and_restart, run_script, serving
+from tests.workload.scenarios import QUEUE, ask
 from tests.workload.workflows import finish, item, work
 
 LARGE = 1_900_000
@@ -66,7 +66,7 @@ async def at_once(cluster, requests):
 
 
 def test_large_updates_and_queries_that_come_at_once_are_all_answered():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(document, task_queue=QUEUE)
         requests = [
             *(run.update(put, bytes(LARGE)) for _ in range(9)),
@@ -74,18 +74,18 @@ def test_large_updates_and_queries_that_come_at_once_are_all_answered():
         ]
         assert await at_once(cluster, requests) == [LARGE] * 9 + [bytes(LARGE)] * 9
 
-    play(scene, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={})
 
 
 def test_large_answers_that_are_ready_at_once_are_all_given():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(document, task_queue=QUEUE)
         answers = asyncio.gather(*(run.update(get, LARGE) for _ in range(10)))
         await asyncio.sleep(2)
         await run.signal(item, "go")
         assert await answers == [bytes(LARGE)] * 10
 
-    play(scene, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={})
 
 
 async def limited_run(client):
@@ -95,7 +95,7 @@ async def limited_run(client):
 
 
 def test_signals_that_come_during_a_task_count_toward_the_limit_even_after_a_restart():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await limited_run(client)
         await ask(client, calls.POLL_WORKFLOW_TASK, task_queue={"name": "nowhere"})
         sent = await asyncio.gather(*(run.signal(item, "x" * 20_000) for _ in range(20)), return_exceptions=True)
@@ -105,11 +105,11 @@ def test_signals_that_come_during_a_task_count_toward_the_limit_even_after_a_res
         with pytest.raises(FailedPrecondition, match="limit"):
             await run.signal(item, "x" * 20_000)
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_updates_that_wait_for_a_worker_count_toward_the_limit():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await limited_run(client)
         waiting = asyncio.gather(*(run.update(put, bytes(40_000)) for _ in range(2)))
         await asyncio.sleep(1)
@@ -120,14 +120,14 @@ def test_updates_that_wait_for_a_worker_count_toward_the_limit():
         assert not waiting.done()
         waiting.cancel()
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_results_past_the_limit_wait_with_their_workers_until_it_is_raised(monkeypatch):
     # The worker rightly logs the stall as an error, which would fail a simulation.
     monkeypatch.setattr(logging.getLogger("perdure.worker"), "disabled", True)
 
-    async def scene(cluster, client):
+    async def script(cluster, client):
         await client.set_policy("small", {"limits": {"historyBytes": 100_000}})
         await asyncio.sleep(1)
         run = await client.start(gather_results, 6, 40_000, task_queue=QUEUE)
@@ -139,4 +139,4 @@ def test_results_past_the_limit_wait_with_their_workers_until_it_is_raised(monke
         assert await run.result() == 240_000
         assert len(cluster.journal) == 6
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import perdure
-from tests.simulation.scenes import kill_and_restart, play, serving, settled
-from tests.workload.stories import QUEUE
+from tests.simulation.scripted import kill_and_restart, run_script, serving, settled
+from tests.workload.scenarios import QUEUE
 from tests.workload.workflows import finish
 
 
@@ -45,7 +45,7 @@ async def limit_to_one(client):
 
 @pytest.mark.parametrize("through_another_type", [False, True])
 def test_trees_under_a_limit_of_one_finish_one_leaf_at_a_time(through_another_type):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         await limit_to_one(client)
         runs = [await client.start(limited_tree, 2, through_another_type, task_queue=QUEUE) for _ in range(2)]
         await asyncio.sleep(1.5)
@@ -55,11 +55,11 @@ def test_trees_under_a_limit_of_one_finish_one_leaf_at_a_time(through_another_ty
         assert times == sorted(times)
         assert [key for key in cluster.inspector.stored_keys() if b"/places/" in key and b"/grants/" not in key] == []
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_parent_that_has_ended_lends_nothing_and_its_borrower_keeps_the_slot():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         async def queued():
             await asyncio.sleep(7)
             return [id for id in ("child0", "child1", "stranger") if (await client.handle(id).describe()).queued_by]
@@ -73,4 +73,4 @@ def test_a_parent_that_has_ended_lends_nothing_and_its_borrower_keeps_the_slot()
         await client.handle("child0").signal(finish)
         assert await queued() == ["child1"]
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)

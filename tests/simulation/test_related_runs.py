@@ -10,9 +10,9 @@ import perdure
 from perdure_controller.api import starts
 from perdure_protocol import calls
 from perdure_protocol.errors import Unavailable
-from tests.simulation.scenes import kill_and_restart, play, reset, serving, settled
-from tests.workload import stories, workflows
-from tests.workload.stories import QUEUE, Story, ask, expect
+from tests.simulation.scripted import kill_and_restart, reset, run_script, serving, settled
+from tests.workload import scenarios, workflows
+from tests.workload.scenarios import QUEUE, Scenario, ask, expect
 
 
 @perdure.workflow
@@ -69,7 +69,7 @@ def hold_starts_of_children(monkeypatch):
 
 
 def test_a_child_whose_start_is_in_doubt_ends_with_its_parent(monkeypatch):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         release = hold_starts_of_children(monkeypatch)
         parent = await client.start(workflows.waiter, 1, 0, id="parent", task_queue=QUEUE)
         await asyncio.sleep(1)
@@ -77,19 +77,19 @@ def test_a_child_whose_start_is_in_doubt_ends_with_its_parent(monkeypatch):
         await release()
         expect((await client.handle("parent/0").describe()).status, "terminated", "The child's end")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_child_whose_start_is_in_doubt_at_a_reset_starts_once(monkeypatch):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         release = hold_starts_of_children(monkeypatch)
-        story = asyncio.create_task(stories.reset_of_a_parent(Story(client, "parent", random.Random(0), 1)))
+        scenario = asyncio.create_task(scenarios.reset_of_a_parent(Scenario(client, "parent", random.Random(0), 1)))
         await asyncio.sleep(3)
         await release()
-        await story
+        await scenario
         expect(len(cluster.inspector.histories), 3, "The runs")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 async def after_its_termination(client, first):
@@ -114,7 +114,7 @@ async def again_after_the_childs_id_is_reused(client, first):
 async def again_after_the_child_is_purged(client, first):
     await reset(client, first)
     await end_child(client)
-    await stories.purge_run(client, "child")
+    await scenarios.purge_run(client, "child")
     return await reset(client, first)
 
 
@@ -145,39 +145,39 @@ async def from_a_run_that_a_reset_replaced(client, first):
     ],
 )
 def test_a_parent_hears_of_its_child_though_it_is_reset(resets, heard):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         last = await resets(client, await settled(client.start(boss, id="parent", task_queue=QUEUE)))
         kill_and_restart(cluster, *cluster.servers)
         expect(await last.result(), heard, "What the parent heard")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_recursive_purge_takes_a_child_that_a_deleted_run_started():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         first = await settled(client.start(boss, id="parent", task_queue=QUEUE))
         await reset(client, first)
         await delete(client, first)
-        await stories.purge_run(client, "parent")
+        await scenarios.purge_run(client, "parent")
         with pytest.raises(perdure.NotFound):
             await client.handle("child").describe()
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_reset_sends_no_signal_twice():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         payee = await client.start(workflows.collector, [], 100, False, id="payee", task_queue=QUEUE)
         await settled(reset(client, await settled(client.start(payer, id="payer", task_queue=QUEUE))))
         await payee.signal(workflows.item, "end")
         expect(await payee.result(), list("abcd"), "The signals received")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 @pytest.mark.parametrize("with_keys", [True, False])
 def test_resets_from_one_run_keep_each_signal_once(with_keys):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         first = await settled(client.start(workflows.collector, [], 100, False, id="signalled", task_queue=QUEUE))
         for name in "abc":
             await ask(
@@ -192,15 +192,15 @@ def test_resets_from_one_run_keep_each_signal_once(with_keys):
         await client.handle(first.id).signal(workflows.item, "end")
         expect(await last.result(), list("abc"), "The signals received")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_forced_purge_catches_a_run_that_keeps_continuing_as_new():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         await client.start(spinner, id="spinner", task_queue=QUEUE)
         await asyncio.sleep(0.1)
-        await stories.purge_run(client, "spinner")
+        await scenarios.purge_run(client, "spinner")
         with pytest.raises(perdure.NotFound):
             await client.handle("spinner").describe()
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)

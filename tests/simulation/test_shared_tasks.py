@@ -6,8 +6,8 @@ import contextlib
 import pytest
 
 import perdure
-from tests.simulation.scenes import play, serving, settled, start_definition
-from tests.workload.stories import QUEUE, ending_of
+from tests.simulation.scripted import run_script, serving, settled, start_definition
+from tests.workload.scenarios import QUEUE, ending_of
 from tests.workload.workflows import finish, item, work
 
 
@@ -66,7 +66,7 @@ async def in_one_task(cluster):
 
 @pytest.mark.parametrize("draining", [False, True])
 def test_a_signal_behind_the_one_that_leads_to_continue_as_new_goes_to_the_next_run(draining):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(batcher, [], draining, False, task_queue=QUEUE))
         await settled(run.signal(item, "early"))
         async with in_one_task(cluster):
@@ -74,11 +74,11 @@ def test_a_signal_behind_the_one_that_leads_to_continue_as_new_goes_to_the_next_
             await run.signal(item, "late")
         assert await run.result() == ["early", "late"]
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_cancellation_behind_a_signal_that_leads_to_continue_as_new_goes_to_the_next_run():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(relay, 3, False, task_queue=QUEUE))
         async with in_one_task(cluster):
             await run.signal(finish)
@@ -86,23 +86,23 @@ def test_a_cancellation_behind_a_signal_that_leads_to_continue_as_new_goes_to_th
         assert await ending_of(run) is perdure.Cancelled
         assert len(cluster.journal) == 1
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_cancellation_that_the_code_has_caught_does_not():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(relay, 3, True, task_queue=QUEUE))
         await run.cancel()
         assert await run.result() == "finished"
 
-    play(scene)
+    run_script(script)
 
 
 @pytest.mark.parametrize("leniency", [{"continueOnError": True}, {"retry": {"maxAttempts": 3}}], ids=str)
 def test_a_cancellation_behind_the_failure_of_a_step_ends_a_definition(leniency):
     steps = [{"name": "a", "workflow": {"name": "failing"}, "timeout": "1h", **leniency}, {"name": "b", "sleep": "1s"}]
 
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(start_definition(client, "lenient", steps=steps))
         await run.suspend()
         await asyncio.sleep(8)
@@ -111,4 +111,4 @@ def test_a_cancellation_behind_the_failure_of_a_step_ends_a_definition(leniency)
         assert await ending_of(run) is perdure.Cancelled
         assert len(cluster.journal) == 1
 
-    play(scene)
+    run_script(script)

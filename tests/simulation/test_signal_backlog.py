@@ -7,8 +7,8 @@ import pytest
 import perdure
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
 from perdure_protocol.signal_backlog import BACKLOG_HEADER, read_backlog
-from tests.simulation.scenes import play, reset, serving, settled
-from tests.workload.stories import QUEUE
+from tests.simulation.scripted import reset, run_script, serving, settled
+from tests.workload.scenarios import QUEUE
 from tests.workload.workflows import collector, finish, item, work
 
 
@@ -77,7 +77,7 @@ async def until_run(client, id, count):
 
 @pytest.mark.parametrize("working", [False, True])
 def test_the_documented_loop_drains_a_backlog_that_no_message_could_carry(working):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(documented_loop, [], working, task_queue=QUEUE)
         await pile_up(run, 18, 1_000_000)
         await run.signal(item, "end")
@@ -85,11 +85,11 @@ def test_the_documented_loop_drains_a_backlog_that_no_message_could_carry(workin
         assert await run.result() == list(range(18))
         assert stored_bytes(cluster) < 2.1 * 18_000_000
 
-    play(scene, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={})
 
 
 def test_a_run_for_each_signal_stores_each_twice_and_replays_from_its_own_history():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(collector, [], 1, False, task_queue=QUEUE)
         await pile_up(run, 30, 50_000)
         await run.signal(item, "end")
@@ -100,13 +100,13 @@ def test_a_run_for_each_signal_stores_each_twice_and_replays_from_its_own_histor
         histories.extend([await client.handle(run.id, run_id=each.run_id).history() async for each in client.list()])
 
     histories = []
-    play(scene, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={})
     for history in histories:
         perdure.check_replay(history, [collector])
 
 
 def test_a_backlog_outlasts_the_retention_of_the_run_that_holds_it():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         cluster.has_archive = False
         await client.set_policy("brief", {"retention": {"continuedAsNew": "1s"}})
         run = await client.start(late_reader, 2, task_queue=QUEUE)
@@ -125,11 +125,11 @@ def test_a_backlog_outlasts_the_retention_of_the_run_that_holds_it():
         while len(cluster.inspector.purged) < 2:
             await asyncio.sleep(1)
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_signals_whose_run_was_purged_by_force_are_reported_and_do_not_stop_the_workflow():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(late_reader, 1, task_queue=QUEUE)
         await pile_up(run, 2, 20_000)
         await run.resume()
@@ -144,11 +144,11 @@ def test_signals_whose_run_was_purged_by_force_are_reported_and_do_not_stop_the_
         assert await client.handle(run.id).result() == [7]
         assert (await run.describe()).warning.count("The earlier run that held it has been purged") == 2
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_reset_run_reads_the_backlog_again():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         first = await client.start(late_reader, 1, task_queue=QUEUE)
         await pile_up(first, 4, 20_000)
         await first.resume()
@@ -159,11 +159,11 @@ def test_a_reset_run_reads_the_backlog_again():
         assert await second.result() == list(range(4))
         assert await (await reset(client, second, task=1)).result() == list(range(4))
 
-    play(scene)
+    run_script(script)
 
 
 def test_a_backlog_counts_toward_the_limit_of_the_run_that_inherits_it():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         await client.set_policy("small", {"limits": {"historyBytes": 200_000}})
         run = await client.start(late_reader, 1, task_queue=QUEUE)
         await pile_up(run, 3, 50_000)
@@ -175,19 +175,19 @@ def test_a_backlog_counts_toward_the_limit_of_the_run_that_inherits_it():
         await run.signal(finish)
         assert await run.result() == [0, 1, 2]
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_start_cannot_name_another_workflows_signals():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         with pytest.raises(InvalidArgument, match="reserved"):
             await client.start(late_reader, 0, task_queue=QUEUE, header={BACKLOG_HEADER: b""})
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_backlog_that_was_read_counts_once():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         await client.set_policy("small", {"limits": {"historyBytes": 200_000}})
         run = await client.start(read_then_wait, True, task_queue=QUEUE)
         for number in range(2):
@@ -196,12 +196,12 @@ def test_a_backlog_that_was_read_counts_once():
         await run.signal(finish)
         assert await run.result() == 2
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 @pytest.mark.parametrize("how", ["reset", "rerun"])
 def test_a_copy_is_refused_once_its_backlog_is_gone(how):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(stepper, True, task_queue=QUEUE)
         await pile_up(run, 3, 20_000)
         await run.resume()
@@ -212,11 +212,11 @@ def test_a_copy_is_refused_once_its_backlog_is_gone(how):
         with pytest.raises(FailedPrecondition, match="would lose them"):
             await (reset(client, second, task=1) if how == "reset" else second.rerun("again", at="step"))
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_signals_that_trickle_in_behind_a_backlog_keep_no_further_run_from_expiring():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(late_reader, 5, task_queue=QUEUE)
         await pile_up(run, 2, 20_000)
         await run.resume()
@@ -228,4 +228,4 @@ def test_signals_that_trickle_in_behind_a_backlog_keep_no_further_run_from_expir
         ranges = read_backlog(first_event.workflow_execution_started_event_attributes.header)
         assert [each.run_id for each in ranges] == [run.run_id]
 
-    play(scene, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={})

@@ -7,8 +7,8 @@ import uuid
 import pytest
 
 import perdure
-from tests.simulation.scenes import play, serving, settled
-from tests.workload.stories import QUEUE, ending_of
+from tests.simulation.scripted import run_script, serving, settled
+from tests.workload.scenarios import QUEUE, ending_of
 from tests.workload.workflows import accumulator, add, finish, item, total, work
 
 approve = perdure.Signal[None]("approve")
@@ -132,7 +132,7 @@ async def begin_update(run, name):
 
 @pytest.mark.parametrize("waits_for", ["signal", "activity"])
 def test_continue_as_new_waits_for_a_running_update_and_carries_what_it_changed(waits_for):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(approvals, 0, task_queue=QUEUE))
         update = await begin_update(run, waits_for)
         await run.signal(item, "roll")
@@ -144,13 +144,13 @@ def test_continue_as_new_waits_for_a_running_update_and_carries_what_it_changed(
         histories.append(await client.handle(run.id, run_id=run.run_id).history())
 
     histories = []
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
     assert histories[0].events[-1].HasField("workflow_execution_continued_as_new_event_attributes")
     perdure.check_replay(histories[0], [approvals])
 
 
 def test_a_stream_of_overlapping_updates_does_not_keep_a_run_from_continuing():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(accumulator, 0, task_queue=QUEUE))
 
         async def keep_updating():
@@ -167,11 +167,11 @@ def test_a_stream_of_overlapping_updates_does_not_keep_a_run_from_continuing():
         await run.signal(item, "end")
         assert await run.result() == 41
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_updates_that_wait_for_the_continuing_task_do_not_deadlock_it():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(queue_of_updates, [], task_queue=QUEUE))
         first = await begin_update(run, "a")
         await run.signal(item, "go")
@@ -185,11 +185,11 @@ def test_updates_that_wait_for_the_continuing_task_do_not_deadlock_it():
             await third
         assert "updates unfinished, whose callers got a failure: 1" in (await run.describe()).warning
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_signal_of_the_wrong_type_and_a_bug_in_a_task_show_in_this_run_and_the_next():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(careless, "bug", task_queue=QUEUE)
         await settled(run.signal("item", 17))
         warning = (await run.describe()).warning
@@ -199,12 +199,12 @@ def test_a_signal_of_the_wrong_type_and_a_bug_in_a_task_show_in_this_run_and_the
         status = await run.describe()
         assert (status.run_id != run.run_id, status.warning) == (True, warning)
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 @pytest.mark.parametrize("how", ["awaited", "unawaited"])
 def test_unread_signals_and_failures_that_were_never_awaited_show_at_the_end(how):
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(careless, how, task_queue=QUEUE))
         await run.signal(finish)
         await run.signal(finish)
@@ -217,29 +217,29 @@ def test_unread_signals_and_failures_that_were_never_awaited_show_at_the_end(how
         assert "signals unread: finish (2)" in warning
         assert ("Declined" in warning) == (how == "unawaited")
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_query_draws_a_new_random_value_each_time():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(careless, "awaited", task_queue=QUEUE)
         assert await run.query(total) == 5
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_postponing_does_not_fire_a_timeout_that_was_met():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(timed, True, task_queue=QUEUE))
         update = await begin_update(run, "a")
         assert await run.result() == "continued"
         await update
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_cancellation_ends_the_wait_for_updates():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(approvals, 0, task_queue=QUEUE))
         update = await begin_update(run, "activity")
         await settled(run.signal(item, "roll"))
@@ -248,22 +248,22 @@ def test_a_cancellation_ends_the_wait_for_updates():
         with pytest.raises(perdure.UpdateFailed):
             await update
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_retry_shows_that_signals_were_dropped():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await client.start(fails_once, task_queue=QUEUE, retry=perdure.RetryPolicy(initial_interval=0.1))
         await run.signal(item, "x")
         await run.signal(finish)
         await run.result()
         assert "unread" in (await client.handle(run.id).describe()).warning
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_handler_that_polls_does_not_postpone_for_ever():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(poller, False, task_queue=QUEUE))
         update = await begin_update(run, "a")
         await run.signal(item, "go")
@@ -271,11 +271,11 @@ def test_a_handler_that_polls_does_not_postpone_for_ever():
         with pytest.raises(perdure.UpdateFailed):
             await update
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)
 
 
 def test_a_patch_in_a_handler_replays_while_postponing():
-    async def scene(cluster, client):
+    async def script(cluster, client):
         run = await settled(client.start(patcher, False, task_queue=QUEUE))
         update = await begin_update(run, "a")
         await run.signal(item, "go")
@@ -286,4 +286,4 @@ def test_a_patch_in_a_handler_replays_while_postponing():
         assert await run.result() == "continued"
         await asyncio.gather(update, return_exceptions=True)
 
-    play(scene, hosts=1)
+    run_script(script, hosts=1)

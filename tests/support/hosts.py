@@ -2,23 +2,23 @@
 
 import asyncio
 
-from perdure_cluster.membership import Membership
-from perdure_cluster.store import Range
-from perdure_cluster.tenure import ShardTenure
-from perdure_protocol.background import Background
+from perdure_cluster.ownership.membership import Membership
+from perdure_cluster.ownership.shards import ShardOwnership
+from perdure_cluster.store.interface import Range
+from perdure_protocol.util.background import Background
 
 
 class Host:
     def __init__(self, store, name, roles=("history", "matching")):
         self.membership = Membership(store, name, f"{name}:7233", roles)
-        self.tenure = ShardTenure(store, self.membership)
+        self.ownership = ShardOwnership(store, self.membership)
         self.shards = set()
         self.reports = []
         self.background = Background()
 
     async def __aenter__(self):
         self.background.spawn(self.membership.run())
-        self.background.spawn(self.tenure.run(self))
+        self.background.spawn(self.ownership.run(self))
         return self
 
     async def __aexit__(self, *_):
@@ -27,18 +27,18 @@ class Host:
 
     def gained(self, shards):
         self.shards.update(shards)
-        self.reports.append(("gained", shards, self.tenure.lock.locked()))
+        self.reports.append(("gained", shards, self.ownership.lock.locked()))
 
     def lost(self, shards):
         self.shards.difference_update(shards)
-        self.reports.append(("lost", shards, self.tenure.lock.locked()))
+        self.reports.append(("lost", shards, self.ownership.lock.locked()))
 
     def count(self, kind):
         return sum(len(shards) for each, shards, _ in self.reports if each == kind)
 
     async def commit(self, *writes):
-        async with self.tenure.lock:
-            return await self.tenure.commit(writes)
+        async with self.ownership.lock:
+            return await self.ownership.commit(writes)
 
 
 class Intercepted:

@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.02
 _START_SECONDS = 200
 # UDP sockets on the latest ports given out, so that no test process is given one whose server is not up just now.
 _port_claims = deque()
-_MOST_CLAIMS = 200
+_MAX_CLAIMS = 200
 
 
 def free_port():
@@ -33,7 +33,7 @@ def free_port():
             claim.close()
         else:
             _port_claims.append(claim)
-            if len(_port_claims) > _MOST_CLAIMS:
+            if len(_port_claims) > _MAX_CLAIMS:
                 _port_claims.popleft().close()
             return port
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from temporalio.api.enums.v1 import EventType
 
-from tests.workload.stories import expect
+from tests.workload.scenarios import expect
 
 _ENDINGS = {
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED: "completed",
@@ -49,9 +49,9 @@ class Audit:
         # By run id and activity id: the attempt whose outcome was recorded.
         self._last_attempts = {}
 
-    async def follow_story(self, story):
-        for run_id, id in story.runs.items():
-            await self.follow(story.client, id, run_id)
+    async def follow_scenario(self, scenario):
+        for run_id, id in scenario.runs.items():
+            await self.follow(scenario.client, id, run_id)
 
     async def follow(self, client, id, run_id):
         """Waits for a run to end and checks it, and then the runs that it led to."""

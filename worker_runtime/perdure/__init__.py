@@ -1,7 +1,7 @@
 """Durable workflows in ordinary asyncio."""
 
 from perdure.activities import Activity, activity, activity_named
-from perdure.attempts import ActivityInfo, SignalFromActivity, activity_info, heartbeat
+from perdure.activity_context import ActivityInfo, SignalFromActivity, activity_info, heartbeat
 from perdure.catalog import LoadError, load
 from perdure.client.blocking import block_on
 from perdure.client.client import Client
@@ -37,12 +37,12 @@ from perdure.failures import (
     WorkflowFailed,
 )
 from perdure.messages import Query, Signal, Update
-from perdure.observing.log_fields import add_run_fields
 from perdure.options import ActivityOptions, ChildOptions, RetryPolicy, StartOptions
 from perdure.payloads import PayloadError
-from perdure.replay.faults import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
-from perdure.replaying import check_replay
-from perdure.worker.gate import ReplayGateClosed
+from perdure.replay.errors import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
+from perdure.replayer import check_replay
+from perdure.telemetry.log_fields import add_run_fields
+from perdure.worker.replay_gate import ReplayGateClosed
 from perdure.worker.worker import Worker
 from perdure.workflows import Child, Workflow, workflow, workflow_named
 from perdure_protocol.credentials import Credentials

@@ -12,7 +12,7 @@ from temporalio.api.command.v1 import Command
 from perdure.options import ActivityOptions, activity_command
 from perdure.payloads import FunctionSignature, Signature
 from perdure.replay.commands import CANCEL_ACTIVITY
-from perdure.replay.run import Run, Step, running
+from perdure.replay.instance import PendingCommand, WorkflowInstance, running
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -65,7 +65,7 @@ class Activity(Generic[Params, Result]):
             return _call_on_a_thread(functools.partial(self.function, *args, **kwargs))
         return self.function(*args, **kwargs)
 
-    async def _execute(self, run: Run, command: Command) -> Result:
+    async def _execute(self, run: WorkflowInstance, command: Command) -> Result:
         step = run.issue(command)
         try:
             await step.wait()
@@ -77,7 +77,7 @@ class Activity(Generic[Params, Result]):
         result: Result = self.signature.result.decode_first(step.value)
         return result
 
-    async def _cancel(self, run: Run, step: Step) -> None:
+    async def _cancel(self, run: WorkflowInstance, step: PendingCommand) -> None:
         cancellation = self._options.get("cancellation", "request")
         if step.done or run.withdraw(step) or cancellation == "abandon":
             return

@@ -13,17 +13,17 @@ from temporalio.api.history.v1 import HistoryEvent
 
 from perdure.activities import Activity
 from perdure.replay import determinism
+from perdure.replay.deadlock_detector import DeadlockDetector
+from perdure.replay.errors import Stalled
 from perdure.replay.executor import Executor
-from perdure.replay.faults import Stalled
-from perdure.replay.run import Run
-from perdure.replay.watchdog import Watchdog
+from perdure.replay.instance import WorkflowInstance
 from perdure.workflows import Workflow
 from perdure_protocol import names
 
 Served = TypeVar("Served", Workflow[..., Any], Activity[..., Any])
 
 
-class Found(NamedTuple):
+class LoadedCode(NamedTuple):
     workflows: list[Workflow[..., Any]]
     activities: list[Activity[..., Any]]
 
@@ -36,14 +36,14 @@ class NotServed(Stalled):
     """The worker has no workflow of a run's type."""
 
 
-def load(source: str | Path) -> Found:
+def load(source: str | Path) -> LoadedCode:
     """Imports a .py file or a module, and finds the workflows and activities that it defines or imports."""
     # First, so that the module's `from time import time` gets what replays correctly.
     determinism.install()
     source = str(source)
     module = _import_file(Path(source)) if source.endswith(".py") or "/" in source else _import_module(source)
     values = list(vars(module).values())
-    found = Found(_implemented(values, Workflow), _implemented(values, Activity))
+    found = LoadedCode(_implemented(values, Workflow), _implemented(values, Activity))
     if not found.workflows and not found.activities:
         raise LoadError(f"{source} has no @perdure.workflow or @perdure.activity.")
     return found
@@ -116,10 +116,10 @@ class Catalog:
     def __init__(self, workflows: Iterable[Workflow[..., Any]]) -> None:
         determinism.install()
         self.workflows = by_name(workflows, Workflow)
-        self.watchdog = Watchdog()
+        self.watchdog = DeadlockDetector()
 
     def executor(self, namespace: str, execution: WorkflowExecution, first_event: HistoryEvent) -> Executor:
-        run = Run(namespace, execution.workflow_id, execution.run_id, first_event)
+        run = WorkflowInstance(namespace, execution.workflow_id, execution.run_id, first_event)
         name = run.started.workflow_type.name
         if names.DEFINITION_HEADER in run.started.header.fields:
             from perdure.definitions import WORKFLOW

@@ -23,14 +23,14 @@ _CHANGE_THE_HINT = "Use a type hint that describes it exactly, or convert it fir
 _MAKE_IT_READABLE = "Its aliases, serializers and validators must read back what they write."
 
 
-class Problem(NamedTuple):
+class Mismatch(NamedTuple):
     """Its text never quotes a value, since it is stored in the history."""
 
     text: str
     path: str = ""
 
-    def inside(self, step: str) -> "Problem":
-        return Problem(self.text, step + self.path)
+    def inside(self, step: str) -> "Mismatch":
+        return Mismatch(self.text, step + self.path)
 
     def __str__(self) -> str:
         return f"{self.path.removeprefix('.') or 'it'} {self.text}"
@@ -50,22 +50,24 @@ def parts(value: object) -> Iterator[tuple[str, object]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
 
 
-def never_sent(value: object) -> Problem | None:
+def never_sent(value: object) -> Mismatch | None:
     if isinstance(value, _SECRETS):
-        return Problem("is a secret, and a history is stored in the clear. Send its name, and read it in the activity.")
+        return Mismatch(
+            "is a secret, and a history is stored in the clear. Send its name, and read it in the activity."
+        )
     if isinstance(value, Iterator):
-        return Problem("is an iterator, which can be read only once. Send a list.")
+        return Mismatch("is an iterator, which can be read only once. Send a list.")
     return None
 
 
-def never_sent_within(value: object) -> Problem | None:
+def never_sent_within(value: object) -> Mismatch | None:
     for step, part in parts(value):
         if problem := never_sent_within(part):
             return problem.inside(step)
     return never_sent(value)
 
 
-def difference(sent: Any, arrived: Any, any_sequence: bool) -> Problem | None:
+def difference(sent: Any, arrived: Any, any_sequence: bool) -> Mismatch | None:
     """With `any_sequence`, the hint allows any kind of sequence, so a list may stand for a tuple."""
     kind = type(sent)
     if kind in _SCALARS and sent == arrived:
@@ -85,7 +87,7 @@ def difference(sent: Any, arrived: Any, any_sequence: bool) -> Problem | None:
     return _changed() if kind is type(arrived) else _other_type(sent, arrived)
 
 
-def lost_in_conversion(given: object, converted: object) -> Problem | None:
+def lost_in_conversion(given: object, converted: object) -> Mismatch | None:
     """What pydantic left out when it made a value of the hinted type, as a model from a dict."""
     pairs: Iterable[tuple[str, object, object]] = ()
     if isinstance(given, Mapping) and is_record(converted):
@@ -110,7 +112,7 @@ def _was_rounded(given: Any, converted: object) -> bool:
     return type(converted) is float and isinstance(given, int | Decimal | Fraction) and given != converted
 
 
-def _in_record(sent: object, arrived: object, any_sequence: bool) -> Problem | None:
+def _in_record(sent: object, arrived: object, any_sequence: bool) -> Mismatch | None:
     if type(sent) is not type(arrived) and _class_of(sent) is not _class_of(arrived):
         return _other_type(sent, arrived)
     arrived_fields = _fields(arrived)
@@ -123,19 +125,19 @@ def _in_record(sent: object, arrived: object, any_sequence: bool) -> Problem | N
     return None
 
 
-def _in_mapping(sent: dict[Any, Any], arrived: dict[Any, Any], any_sequence: bool) -> Problem | None:
+def _in_mapping(sent: dict[Any, Any], arrived: dict[Any, Any], any_sequence: bool) -> Mismatch | None:
     for key, item in sent.items():
         if type(key) not in _SCALARS and (problem := never_sent(key)):
             return problem.inside(_step(key))
         if key not in arrived:
             text = f"has a key of type {type(key).__name__}, which would not arrive as it is. {_CHANGE_THE_HINT}"
-            return Problem(text, _step(key))
+            return Mismatch(text, _step(key))
         if problem := difference(item, arrived[key], any_sequence):
             return problem.inside(_step(key))
     return None if len(sent) == len(arrived) else _changed()
 
 
-def _in_sequence(sent: Sequence[Any], arrived: Any, any_sequence: bool) -> Problem | None:
+def _in_sequence(sent: Sequence[Any], arrived: Any, any_sequence: bool) -> Mismatch | None:
     if any_sequence and isinstance(arrived, list | Iterator):
         arrived = list(arrived)
     elif not _same_kind_of_sequence(sent, arrived):
@@ -211,13 +213,13 @@ def _step(key: object) -> str:
     return f"[{reprlib.repr(key)}]"
 
 
-def _changed() -> Problem:
-    return Problem(f"would arrive with another value. {_MAKE_IT_READABLE}")
+def _changed() -> Mismatch:
+    return Mismatch(f"would arrive with another value. {_MAKE_IT_READABLE}")
 
 
-def _other_type(sent: object, arrived: object) -> Problem:
+def _other_type(sent: object, arrived: object) -> Mismatch:
     if arrived is _MISSING:
-        return Problem(f"would be left out. {_CHANGE_THE_HINT}")
-    return Problem(
+        return Mismatch(f"would be left out. {_CHANGE_THE_HINT}")
+    return Mismatch(
         f"is of type {type(sent).__name__}, and would arrive as {type(arrived).__name__}. {_CHANGE_THE_HINT}"
     )

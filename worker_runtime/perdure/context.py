@@ -12,16 +12,16 @@ from temporalio.api.common import v1 as common
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import CommandType
 
-from perdure.attempts import current_attempt
+from perdure.activity_context import current_attempt
 from perdure.options import RetryPolicy, Seconds, as_timedelta, encode_search_attributes, set_retry
 from perdure.payloads import Signature, decode_map, encode_map
 from perdure.replay.commands import CANCEL_RUN
-from perdure.replay.faults import Stalled
+from perdure.replay.errors import Stalled
+from perdure.replay.instance import WorkflowInstance, current, running
 from perdure.replay.latch import Latch
-from perdure.replay.lifetime import ContinueAsNew
+from perdure.replay.lifecycle import ContinueAsNew
 from perdure.replay.postponing import in_update
-from perdure.replay.run import Run, current, running
-from perdure.sending import checks_values
+from perdure.send_checks import checks_values
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
@@ -36,7 +36,7 @@ def moment(nanoseconds: int) -> datetime:
 class WorkflowInfo:
     """A view of the run, which stays current."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WorkflowInstance) -> None:
         self._run = run
         self.namespace = run.namespace
         self.workflow_id = run.workflow_id
@@ -212,7 +212,7 @@ def continue_as_new(
     raise leaving
 
 
-def _signature_of(workflow: "Workflow[..., Any] | str | None", run: Run) -> Signature:
+def _signature_of(workflow: "Workflow[..., Any] | str | None", run: WorkflowInstance) -> Signature:
     if isinstance(workflow, str):
         return run.signature if workflow == run.signature.name else Signature(workflow)
     signature = workflow.signature if workflow else run.signature

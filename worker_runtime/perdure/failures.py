@@ -13,13 +13,13 @@ from temporalio.api.failure.v1 import Failure as FailureMessage
 
 from perdure.options import Seconds, as_timedelta
 from perdure.payloads import ANY, UNKNOWN, PayloadError, decode_all
+from perdure_protocol.conversions import MAX_WAIT
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
-from perdure_protocol.protos import LONGEST_WAIT
 from perdure_protocol.validation import is_too_large, trim_causes
 
-_DEEPEST_CAUSE = 20
-_LONGEST_TEXT = 16_000
-_MAX_RETRY_DELAY = timedelta(microseconds=LONGEST_WAIT // 1000)
+_MAX_CAUSE_DEPTH = 20
+_MAX_TEXT_LENGTH = 16_000
+_MAX_RETRY_DELAY = timedelta(microseconds=MAX_WAIT // 1000)
 
 
 class Failure(Exception):
@@ -172,7 +172,7 @@ def _write_chain(error: BaseException, into: FailureMessage, depth: int) -> None
     else:
         into.application_failure_info.type = type(error).__name__
     cause = _cause_of(error)
-    if cause is not None and depth < _DEEPEST_CAUSE and not isinstance(cause, asyncio.CancelledError):
+    if cause is not None and depth < _MAX_CAUSE_DEPTH and not isinstance(cause, asyncio.CancelledError):
         _write_chain(cause, into.cause, depth + 1)
 
 
@@ -282,5 +282,5 @@ def _error_for(recorded: FailureMessage) -> Failure:
 def _bounded(text: str) -> str:
     # A file name or a message can hold half a surrogate pair, which protobuf refuses.
     text = text.encode(errors="backslashreplace").decode()
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
+    half = _MAX_TEXT_LENGTH // 2
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:half]} [...] {text[-half:]}"

@@ -9,14 +9,14 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 from temporalio.api.command.v1 import Command
 from temporalio.api.common.v1 import Payloads
 
-from perdure.attempts import refuse_signal_from_activity
+from perdure.activity_context import refuse_signal_from_activity
 from perdure.functions import is_async
 from perdure.payloads import Codec, FunctionSignature, PayloadError, Signature, Unknown, codec
 from perdure.replay.commands import SIGNAL
+from perdure.replay.instance import UpdateHandler, WorkflowInstance, current
 from perdure.replay.latch import Latch
 from perdure.replay.mailboxes import DRAIN_BYTES, LOST, RECEIVE_BYTES
 from perdure.replay.postponing import in_update
-from perdure.replay.run import Run, UpdateHandler, current
 
 Params = ParamSpec("Params")
 Value = TypeVar("Value")
@@ -101,7 +101,7 @@ class Signal(_Declared, Generic[Value]):
         if value is not None or self._types != (type(None),):
             self.codec.encode(value, into.payloads.add(), f"The signal {self.name}")
 
-    def _read(self, run: Run, count: int, budget: int) -> list[Value]:
+    def _read(self, run: WorkflowInstance, count: int, budget: int) -> list[Value]:
         values: list[Value] = []
         while len(values) < count and (payloads := run.mailboxes.take(self.name, budget)) is not None:
             try:

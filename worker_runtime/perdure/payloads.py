@@ -13,8 +13,8 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 from temporalio.api.common.v1 import Payload, Payloads
 
-from perdure.comparison import Problem, difference, is_record, lost_in_conversion, never_sent, never_sent_within, parts
-from perdure.sending import checks_values, record_refusal, run_check, sending_run
+from perdure.comparison import Mismatch, difference, is_record, lost_in_conversion, never_sent, never_sent_within, parts
+from perdure.send_checks import checks_values, record_refusal, run_check, sending_run
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.validation import is_too_large
 
@@ -166,7 +166,7 @@ class Codec:
         if problem:
             raise PayloadError(f"{what} cannot be sent: {problem}")
 
-    def _problem_in_any_form(self, value: object, payload: Payload) -> Problem | ValidationError | None:
+    def _problem_in_any_form(self, value: object, payload: Payload) -> Mismatch | ValidationError | None:
         """Rewrites the payload if only the value's other JSON form arrives."""
         problem = self._problem(value, payload, Codec._to_json)
         if problem is None or (b"null" not in payload.data and not isinstance(value, bytes)):
@@ -180,7 +180,7 @@ class Codec:
             payload.CopyFrom(other)
         return problem
 
-    def _problem(self, value: object, payload: Payload, to_json: "_ToJson") -> Problem | ValidationError | None:
+    def _problem(self, value: object, payload: Payload, to_json: "_ToJson") -> Mismatch | ValidationError | None:
         try:
             arrived = self._read(payload)
         except ValidationError as error:
@@ -206,13 +206,13 @@ def _summary(error: ValidationError) -> str:
     return "; ".join(problems)
 
 
-def _unreadable_key(error: ValidationError) -> Problem | None:
+def _unreadable_key(error: ValidationError) -> Mismatch | None:
     """pydantic would say that the key 1 should be 1, as it does not show that JSON made a string of it."""
     first = error.errors()[0]
     if first["loc"][-1:] != ("[key]",):
         return None
     path = ".".join(map(str, first["loc"][:-2]))
-    return Problem(f"has the key {first['loc'][-2]!r} in JSON, which cannot be read back: {first['msg']}", path)
+    return Mismatch(f"has the key {first['loc'][-2]!r} in JSON, which cannot be read back: {first['msg']}", path)
 
 
 def _schemas_in(node: object) -> Iterator[dict[str, Any]]:
@@ -225,17 +225,19 @@ def _schemas_in(node: object) -> Iterator[dict[str, Any]]:
             yield from _schemas_in(part)
 
 
-def _problem_for_unknown_receiver(value: object, to_json: _ToJson) -> Problem | None:
+def _problem_for_unknown_receiver(value: object, to_json: _ToJson) -> Mismatch | None:
     """Supposes that the receiver has the right hints: each model or dataclass must be readable as its own class."""
     if is_record(value) and (own := _codec_of_class(type(value))):
         payload = Payload(metadata=_JSON.metadata, data=to_json(ANY, value))
         problem = own._problem(value, payload, to_json)
-        return Problem(f"cannot be read back: {_summary(problem)}") if isinstance(problem, ValidationError) else problem
+        return (
+            Mismatch(f"cannot be read back: {_summary(problem)}") if isinstance(problem, ValidationError) else problem
+        )
     if isinstance(value, Mapping) and not all(type(key) is str for key in value):
         if problem := next(filter(None, map(never_sent, value)), None):
             return problem
         if len(pydantic_core.from_json(ANY._to_json(dict.fromkeys(value)))) < len(value):
-            return Problem("has two keys that are the same in JSON.")
+            return Mismatch("has two keys that are the same in JSON.")
     for step, part in parts(value):
         if problem := _problem_for_unknown_receiver(part, to_json):
             return problem.inside(step)
@@ -253,16 +255,16 @@ def _codec_of_class(kind: type) -> Codec | None:
     return own if own.complete else None
 
 
-def _without_json_form(value: object) -> Problem | None:
+def _without_json_form(value: object) -> Mismatch | None:
     """The field that cannot be written, which pydantic's error does not name."""
     path, seen = "", set()
     while reason := _serialization_error(value):
         if id(value) in seen:
-            return Problem("contains itself.", path)
+            return Mismatch("contains itself.", path)
         seen.add(id(value))
         inner = next((each for each in parts(value) if _serialization_error(each[1])), None)
         if inner is None or len(seen) > _MAX_PATH_STEPS:
-            return Problem(f"is of type {type(value).__name__}: {reason}", path)
+            return Mismatch(f"is of type {type(value).__name__}: {reason}", path)
         path, value = path + inner[0], inner[1]
     return None
 

@@ -13,8 +13,8 @@ from perdure.functions import is_async
 from perdure.options import ChildOptions, Versioning, child_command, choose, one_or_many
 from perdure.payloads import Codec, FunctionSignature, Signature
 from perdure.replay.commands import CANCEL_RUN
+from perdure.replay.instance import PendingCommand, WorkflowInstance, current, running
 from perdure.replay.latch import Latch
-from perdure.replay.run import Run, Step, current, running
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -30,7 +30,7 @@ VERSIONING = {
 class Child(Generic[Result]):
     """A child workflow that has started."""
 
-    def __init__(self, run: Run, step: Step, result: Codec, namespace: str) -> None:
+    def __init__(self, run: WorkflowInstance, step: PendingCommand, result: Codec, namespace: str) -> None:
         self._namespace = namespace
         self._run = run
         self._step = step
@@ -118,7 +118,7 @@ class Workflow(Generic[Params, Result]):
         finally:
             in_direct_call.reset(token)
 
-    def _command_for(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Command:
+    def _command_for(self, run: WorkflowInstance, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Command:
         command = Command()
         command.CopyFrom(self._command)
         attributes = command.start_child_workflow_execution_command_attributes
@@ -126,7 +126,7 @@ class Workflow(Generic[Params, Result]):
         self.signature.encode(self.signature.positional(args, kwargs) if kwargs else args, attributes.input)
         return command
 
-    async def _start(self, run: Run, command: Command) -> Child[Result]:
+    async def _start(self, run: WorkflowInstance, command: Command) -> Child[Result]:
         step = run.issue(command)
         run.children += 1
         attributes = command.start_child_workflow_execution_command_attributes
@@ -142,7 +142,7 @@ class Workflow(Generic[Params, Result]):
             raise child._started.value
         return child
 
-    async def _execute(self, run: Run, command: Command) -> Result:
+    async def _execute(self, run: WorkflowInstance, command: Command) -> Result:
         child = await self._start(run, command)
         try:
             return await child.result()

@@ -5,10 +5,10 @@ import sys
 import perdure
 from benchmarks.compare.drivers.perdure_workflows import count_to
 from benchmarks.compare.load import CASES, drive
-from perdure_cli.running import run
-from perdure_protocol.definition import DefinitionSpec
+from perdure_cli.long_running import run
+from perdure_model.definition import DefinitionSpec
+from perdure_protocol.calls.resources import PUBLISH_DEFINITION
 from perdure_protocol.proto.resources_pb2 import PublishDefinitionRequest
-from perdure_protocol.resource_calls import PUBLISH_DEFINITION
 
 QUEUE = "benchmark"
 

@@ -17,18 +17,18 @@ def command(target: options.Target, paths: tuple[Path, ...], delete: bool) -> No
     The files hold WorkflowPolicies and WorkflowAccessPolicies. In a cluster, give them to kubectl.
     """
     import perdure
-    from perdure_cli.exits import Exit, Stop
+    from perdure_cli.exit_codes import CommandExit, ExitCode
     from perdure_cli.manifests import load_or_exit
     from perdure_cli.output import say
-    from perdure_cli.session import perform
-    from perdure_operator.kubernetes.starting import Namespaces
-    from perdure_protocol.repair_calls import SET_POLICY
-    from perdure_protocol.resources.policy import AccessPolicySpec, PolicySpec, policy_request
+    from perdure_cli.session import run_with_client
+    from perdure_model.resources.policy import AccessPolicySpec, PolicySpec, policy_request
+    from perdure_operator.reconcilers.start_request import NamespaceProvisioner
+    from perdure_protocol.calls.admin import SET_POLICY
 
     policies = []
     for manifest in load_or_exit(paths, standalone=False).resources:
         if not (isinstance(manifest.spec, PolicySpec | AccessPolicySpec) and manifest.metadata.name):
-            raise Stop(Exit.BAD_INPUT, f"{manifest.place.title} is not a named policy. Nothing was applied.")
+            raise CommandExit(ExitCode.BAD_INPUT, f"{manifest.place.title} is not a named policy. Nothing was applied.")
         policies.append((manifest, manifest.metadata.name, None if delete else manifest.spec))
 
     async def main(client: perdure.Client) -> None:
@@ -41,8 +41,8 @@ def command(target: options.Target, paths: tuple[Path, ...], delete: bool) -> No
             except perdure.NotFound:
                 if delete:
                     raise
-                await Namespaces(client.connection).ensure(namespace)
+                await NamespaceProvisioner(client.connection).ensure(namespace)
                 await client.connection.call(SET_POLICY, request)
             say(f"{request.name} is {'removed from' if delete else 'in force in'} the namespace {namespace}.")
 
-    perform(target, main, changes=True)
+    run_with_client(target, main, changes=True)

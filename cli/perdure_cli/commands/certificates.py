@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from perdure_operator.certificates.renewal import Certificates
-    from perdure_operator.kubernetes.connection import Connection
+    from perdure_operator.certificates.renewal import CertificateRenewer
+    from perdure_operator.kube.client import KubeClient
 
 _KUBECONFIG = click.option(
     "--kubeconfig", type=click.Path(dir_okay=False, path_type=Path), envvar="KUBECONFIG", default="~/.kube/config"
@@ -47,10 +47,10 @@ def maintain(kubeconfig: Path, namespace: str, names: tuple[str, ...], metrics_a
     """Renew now and every hour, until stopped. The Deployment perdure-certificates runs this."""
     import asyncio
 
-    from perdure_cli.running import until_stopped
+    from perdure_cli.long_running import until_stopped
     from perdure_operator.certificates import maintenance
 
-    async def work(connection: "Connection", _: "Certificates") -> None:
+    async def work(connection: "KubeClient", _: "CertificateRenewer") -> None:
         maintaining = asyncio.create_task(maintenance.maintain(connection, namespace, names, metrics_api))
         await until_stopped(maintaining)
         maintaining.cancel()
@@ -68,12 +68,12 @@ def maintain(kubeconfig: Path, namespace: str, names: tuple[str, ...], metrics_a
 @click.option("--days", type=click.IntRange(1, 3650), default=365, help="It never outlasts its authority.")
 def issue(account: str, folder: Path, kubeconfig: Path, namespace: str, days: int) -> None:
     """Write a client certificate that stands for a ServiceAccount: tls.crt, tls.key, and the server's ca.crt."""
-    from perdure_operator.access.reviews import KUBERNETES_NAME
+    from perdure_operator.frontend.auth.reviews import KUBERNETES_NAME
 
     if not (named := re.fullmatch(f"({KUBERNETES_NAME})/({KUBERNETES_NAME})", account)):
         raise click.BadParameter(f"{account!r} is not NAMESPACE/SERVICEACCOUNT.")
 
-    async def work(_: "Connection", certificates: "Certificates") -> None:
+    async def work(_: "KubeClient", certificates: "CertificateRenewer") -> None:
         pair, authorities = await certificates.issue(named[1], named[2], timedelta(days))
         folder.mkdir(parents=True, exist_ok=True)
         for name, pem in {"tls.key": pair.key_pem, "tls.crt": pair.certificate_pem, "ca.crt": authorities}.items():
@@ -84,17 +84,19 @@ def issue(account: str, folder: Path, kubeconfig: Path, namespace: str, days: in
     _run(kubeconfig, namespace, work)
 
 
-def _run(kubeconfig: Path, namespace: str, work: Callable[["Connection", "Certificates"], Awaitable[None]]) -> None:
-    from perdure_cli.running import run
-    from perdure_operator.certificates.renewal import Certificates
-    from perdure_operator.kubernetes.api import ApiError
-    from perdure_operator.kubernetes.connection import Connection
+def _run(
+    kubeconfig: Path, namespace: str, work: Callable[["KubeClient", "CertificateRenewer"], Awaitable[None]]
+) -> None:
+    from perdure_cli.long_running import run
+    from perdure_operator.certificates.renewal import CertificateRenewer
+    from perdure_operator.kube.api import ApiError
+    from perdure_operator.kube.client import KubeClient
     from perdure_protocol.errors import CallError
 
     async def main() -> None:
-        connection = await Connection.open(kubeconfig.expanduser())
+        connection = await KubeClient.open(kubeconfig.expanduser())
         try:
-            await work(connection, Certificates(connection, namespace, datetime.now(UTC), click.echo))
+            await work(connection, CertificateRenewer(connection, namespace, datetime.now(UTC), click.echo))
         finally:
             await connection.close()
 

@@ -15,15 +15,15 @@ from perdure_cli import options
 def command(target: options.Target, workflow_id: str, run_id: str, output: str) -> None:
     """Say what a run waits for and why, or how it ended."""
     import perdure
-    from perdure_cli.describing import description_json, print_description
     from perdure_cli.output import print_json
-    from perdure_cli.session import look_up, perform
+    from perdure_cli.run_output import description_json, print_description
+    from perdure_cli.session import find_run, run_with_client
 
     async def main(client: perdure.Client) -> None:
-        run = await look_up(client, workflow_id, run_id)
+        run = await find_run(client, workflow_id, run_id)
         if output == "json":
             print_json(await description_json(client, run, time.time_ns()))
         else:
             await print_description(client, run, time.time_ns())
 
-    perform(target, main)
+    run_with_client(target, main)

@@ -19,18 +19,18 @@ def command(target: options.Target, workflow_id: str, run_id: str, follow: bool,
     Temporal's, which `perdure replay` reads.
     """
     import perdure
-    from perdure_cli import histories
-    from perdure_cli.session import look_up, perform
+    from perdure_cli import history_output
+    from perdure_cli.session import find_run, run_with_client
 
     async def main(client: perdure.Client) -> None:
-        run = await look_up(client, workflow_id, run_id)
+        run = await find_run(client, workflow_id, run_id)
         if output == "json":
-            await histories.print_json(client, run, follow)
+            await history_output.print_json(client, run, follow)
         elif output == "events":
-            await histories.print_events(client, run, follow)
+            await history_output.print_events(client, run, follow)
         elif follow:
-            await histories.follow_steps(client, run)
+            await history_output.follow_steps(client, run)
         else:
-            await histories.print_tree(client, run, depth)
+            await history_output.print_tree(client, run, depth)
 
-    perform(target, main)
+    run_with_client(target, main)

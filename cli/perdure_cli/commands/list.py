@@ -5,7 +5,7 @@ import time
 import click
 
 from perdure_cli import options
-from perdure_protocol.viewing import STATUSES
+from perdure_model.presentation import STATUSES
 
 
 @click.command()
@@ -33,10 +33,10 @@ def command(
     from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
     import perdure
-    from perdure_cli.describing import print_runs, summary_json
     from perdure_cli.output import note, plain, print_json, progress, say
-    from perdure_cli.session import perform
-    from perdure_protocol.viewing.listing import run_filter
+    from perdure_cli.run_output import print_runs, summary_json
+    from perdure_cli.session import run_with_client
+    from perdure_model.presentation.listing import run_filter
 
     query = run_filter("Stalled" if stalled else status or "", workflow_type, task_queue, more=filter)
 
@@ -62,4 +62,4 @@ def command(
         else:
             print_runs(runs, time.time_ns(), wide=output == "wide")
 
-    perform(target, main)
+    run_with_client(target, main)

@@ -13,11 +13,11 @@ def command(target: options.Target) -> None:
 
     import perdure
     from perdure_cli.output import print_json
-    from perdure_cli.session import perform
-    from perdure_protocol.repair_calls import LIST_POLICIES
+    from perdure_cli.session import run_with_client
+    from perdure_protocol.calls.admin import LIST_POLICIES
 
     async def main(client: perdure.Client) -> None:
         found = await client.connection.call(LIST_POLICIES, LIST_POLICIES.request(namespace=client.namespace))
         print_json([MessageToDict(policy) for policy in found.policies])
 
-    perform(target, main)
+    run_with_client(target, main)

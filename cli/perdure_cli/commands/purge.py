@@ -31,9 +31,9 @@ def command(
     options.check_choice(workflow_id, run_id, filter)
     import perdure
     from perdure.client.selection import CLOSED, Selection
-    from perdure_cli.bulk import for_matching, runs_text
+    from perdure_cli.batch import for_matching, runs_text
     from perdure_cli.output import say
-    from perdure_cli.session import perform
+    from perdure_cli.session import run_with_client
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
@@ -45,4 +45,4 @@ def command(
             count = await handle.purge(recursive=recursive, force=force, dry_run=dry_run)
             say(f"{'Would purge' if dry_run else 'Purged'} {runs_text(count)}.")
 
-    perform(target, main, changes=not dry_run)
+    run_with_client(target, main, changes=not dry_run)

@@ -18,7 +18,9 @@ def command(target: options.Target, workflow_id: str, name: str, inputs: tuple[A
 
     A worker must answer it. The query __stack_trace tells where the code waits.
     """
-    from perdure_cli.session import perform
-    from perdure_cli.waiting import print_answer
+    from perdure_cli.follow import print_answer
+    from perdure_cli.session import run_with_client
 
-    perform(target, lambda client: print_answer(client, workflow_id, run_id, lambda it: it.query(name, *inputs)))
+    run_with_client(
+        target, lambda client: print_answer(client, workflow_id, run_id, lambda it: it.query(name, *inputs))
+    )

@@ -15,10 +15,10 @@ def command(target: options.Target, names: tuple[str, ...], output: str) -> None
     """Show task queues' backlogs. With names, also their workers."""
     import perdure
     from perdure_cli.output import note, print_json, print_table, say
-    from perdure_cli.session import perform
-    from perdure_protocol.schedules import time_text
-    from perdure_protocol.viewing.queues import QueueView, describe_queues, queue_names
-    from perdure_protocol.viewing.times import length_text, relative_text
+    from perdure_cli.session import run_with_client
+    from perdure_model.presentation.durations import format_duration, format_relative_time
+    from perdure_model.presentation.task_queues import QueueView, describe_queues, queue_names
+    from perdure_protocol.calls.schedules import time_text
 
     def as_json(queue: QueueView) -> dict[str, object]:
         return {
@@ -34,7 +34,7 @@ def command(target: options.Target, names: tuple[str, ...], output: str) -> None
 
     def as_row(queue: QueueView) -> tuple[object, ...]:
         backlogs = (stats.approximate_backlog_count for stats in queue.stats.values())
-        wait = length_text(queue.oldest) if queue.backlog else "-"
+        wait = format_duration(queue.oldest) if queue.backlog else "-"
         workers = f"{len(queue.workers)} (none takes these tasks)" if queue.unserved else len(queue.workers)
         return queue.name, *backlogs, wait, queue.running, workers
 
@@ -51,9 +51,9 @@ def command(target: options.Target, names: tuple[str, ...], output: str) -> None
             if names and (workers := [(queue.name, it) for queue in queues for it in queue.workers]):
                 say("")
                 rows = (
-                    (it.identity, name, ", ".join(it.kinds), it.build or "-", relative_text(it.last_seen, now))
+                    (it.identity, name, ", ".join(it.kinds), it.build or "-", format_relative_time(it.last_seen, now))
                     for name, it in workers
                 )
                 print_table(["WORKER", "QUEUE", "TAKES", "BUILD", "LAST POLL"], rows)
 
-    perform(target, main)
+    run_with_client(target, main)

@@ -23,18 +23,18 @@ def command(
     """
     import perdure
     from perdure.catalog import Catalog
-    from perdure.replaying import Verdict, check_open_runs, judge, parse_history
+    from perdure.replayer import ReplayResult, check_open_runs, parse_history, try_replay
     from perdure_cli.output import say
-    from perdure_cli.session import perform
+    from perdure_cli.session import run_with_client
     from perdure_cli.user_code import load_code
 
     catalog = Catalog(load_code([source]).workflows)
     if not catalog.workflows:
         raise click.ClickException(f"{source} has no @perdure.workflow.")
     catalog.watchdog.start(10)
-    verdicts: list[Verdict] = []
+    verdicts: list[ReplayResult] = []
 
-    def show(verdict: Verdict) -> None:
+    def show(verdict: ReplayResult) -> None:
         verdicts.append(verdict)
         if verdict.error or verdict.skipped:
             say(str(verdict))
@@ -45,11 +45,11 @@ def command(
 
     for file in (file for path in histories for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])):
         try:
-            show(judge(str(file), catalog, parse_history(file.read_bytes()).events))
+            show(try_replay(str(file), catalog, parse_history(file.read_bytes()).events))
         except (ValueError, OSError) as error:
             raise click.ClickException(f"{file}: {error}") from None
     if not histories:
-        perform(target, check_server)
+        run_with_client(target, check_server)
     diverged = sum(verdict.error is not None for verdict in verdicts)
     left_out = sum(bool(verdict.skipped) for verdict in verdicts)
     say(f"{len(verdicts) - diverged - left_out} replayed, {diverged} diverged, {left_out} left out")

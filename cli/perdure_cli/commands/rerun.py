@@ -34,13 +34,13 @@ def command(
     if from_event and from_step:
         raise click.UsageError("Give --from-event or --from-step, not both.")
     import perdure
+    from perdure_cli.follow import print_result
     from perdure_cli.output import note, say
-    from perdure_cli.rerunning import failed_step
-    from perdure_cli.session import look_up, perform
-    from perdure_cli.waiting import print_result
+    from perdure_cli.rerun_point import failed_step
+    from perdure_cli.session import find_run, run_with_client
 
     async def main(client: perdure.Client) -> None:
-        run = await look_up(client, workflow_id, run_id)
+        run = await find_run(client, workflow_id, run_id)
         at = from_step or from_event
         place = f"the step {from_step}" if from_step else f"event {from_event}"
         if not at:
@@ -55,4 +55,4 @@ def command(
         else:
             say(id)
 
-    perform(target, main, changes=True)
+    run_with_client(target, main, changes=True)

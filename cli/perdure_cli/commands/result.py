@@ -15,7 +15,7 @@ def command(target: options.Target, workflow_id: str, run_id: str, timeout: floa
 
     What it waits for goes to stderr. The exit status is 1 if it does not complete.
     """
-    from perdure_cli.session import perform
-    from perdure_cli.waiting import print_result
+    from perdure_cli.follow import print_result
+    from perdure_cli.session import run_with_client
 
-    perform(target, lambda client: print_result(client, workflow_id, run_id), timeout=timeout)
+    run_with_client(target, lambda client: print_result(client, workflow_id, run_id), timeout=timeout)

@@ -1,5 +1,5 @@
 """`perdure resume`"""
 
-from perdure_cli.paired_verbs import holding
+from perdure_cli.paired_commands import holding
 
 command = holding("resume", "Let a suspended run go on.")

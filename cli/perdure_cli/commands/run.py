@@ -18,11 +18,11 @@ def command(paths: tuple[Path, ...], worker: str | None) -> None:
     all succeed. Ctrl-C cancels them and waits for their clean-up; a second one does not wait.
     """
     from perdure_cli.local_run import LocalRun
+    from perdure_cli.long_running import run
     from perdure_cli.manifests import load_or_exit
     from perdure_cli.output import print_json
-    from perdure_cli.running import run
     from perdure_cli.user_code import load_code
-    from perdure_protocol.resources.kinds import EXECUTION
+    from perdure_model.resources.kinds import EXECUTION
 
     manifests = load_or_exit(paths, standalone=True)
     if not (executions := manifests.of(EXECUTION)):

@@ -62,7 +62,7 @@ def command(data_dir: Path | None, etcd: str | None, roles: tuple[str, ...], log
     Each option can also be set in the environment: --data-dir is PERDURE_SERVER_DATA_DIR. Spaces separate the values
     of one that may be repeated.
     """
-    from perdure_cli.running import run, until_stopped
+    from perdure_cli.long_running import run, until_stopped
     from perdure_protocol.errors import CallError
     from perdure_server.serve import serve
     from perdure_server.settings import ROLES, BadSettings, Settings

@@ -37,10 +37,10 @@ def command(
 
     import perdure
     from perdure.client.selection import OPEN
-    from perdure_cli.bulk import for_matching
+    from perdure_cli.batch import for_matching
+    from perdure_cli.control import open_run
     from perdure_cli.output import say
-    from perdure_cli.session import perform
-    from perdure_cli.steering import open_run
+    from perdure_cli.session import run_with_client
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
@@ -53,4 +53,4 @@ def command(
             await client.handle(workflow_id, run_id=run_id).signal(name, input, key=key)
         say(f"{'Would send' if dry_run else 'Sent'} {name} to {workflow_id}.")
 
-    perform(target, main, changes=not dry_run)
+    run_with_client(target, main, changes=not dry_run)

@@ -43,9 +43,9 @@ def command(
 ) -> None:
     """Start a workflow or a definition, and print its id."""
     import perdure
+    from perdure_cli.follow import print_result
     from perdure_cli.output import note, print_json, say
-    from perdure_cli.session import perform
-    from perdure_cli.waiting import print_result
+    from perdure_cli.session import run_with_client
 
     async def main(client: perdure.Client) -> None:
         handle = await client.start(workflow_type, *inputs, timeout=execution_timeout, **start)
@@ -57,4 +57,4 @@ def command(
         else:
             say(handle.id)
 
-    perform(target, main, changes=True)
+    run_with_client(target, main, changes=True)

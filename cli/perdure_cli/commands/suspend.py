@@ -1,5 +1,5 @@
 """`perdure suspend`"""
 
-from perdure_cli.paired_verbs import holding
+from perdure_cli.paired_commands import holding
 
 command = holding("suspend", "Hold a run still. Signals and results that arrive are kept.")

@@ -1,5 +1,5 @@
 """`perdure terminate`"""
 
-from perdure_cli.paired_verbs import ending
+from perdure_cli.paired_commands import ending
 
 command = ending("terminate", "End a run at once. None of its code runs.")

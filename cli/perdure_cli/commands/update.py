@@ -21,10 +21,10 @@ def command(
 
     The exit status is 1 if the update is rejected or fails. One that is given up on may still take effect.
     """
-    from perdure_cli.session import perform
-    from perdure_cli.waiting import print_answer
+    from perdure_cli.follow import print_answer
+    from perdure_cli.session import run_with_client
 
-    perform(
+    run_with_client(
         target,
         lambda client: print_answer(client, workflow_id, run_id, lambda it: it.update(name, *inputs)),
         changes=True,

@@ -16,9 +16,9 @@ def command(target: options.Target, workflow_id: str, run_id: str, output: str) 
     The exit status is 1 if it has been tampered with, or if any of it is not signed.
     """
     import perdure
-    from perdure_cli.exits import Exit, Stop
+    from perdure_cli.exit_codes import CommandExit, ExitCode
     from perdure_cli.output import print_json, say
-    from perdure_cli.session import perform
+    from perdure_cli.session import run_with_client
 
     async def main(client: perdure.Client) -> None:
         found = await client.handle(workflow_id, run_id=run_id).verify()
@@ -26,11 +26,11 @@ def command(target: options.Target, workflow_id: str, run_id: str, output: str) 
         if output == "json":
             print_json({"runId": found.run_id, "signed": signed, "unsigned": unsigned, "fault": fault or None})
         if fault:
-            raise Stop(Exit.FAILED, f"The history of {workflow_id} is not intact: {fault}")
+            raise CommandExit(ExitCode.FAILED, f"The history of {workflow_id} is not intact: {fault}")
         if unsigned:
             message = f"{unsigned:,} of the {signed + unsigned:,} records of {workflow_id} are not signed"
-            raise Stop(Exit.FAILED, f"{message}: the server had no signing key when it wrote them.")
+            raise CommandExit(ExitCode.FAILED, f"{message}: the server had no signing key when it wrote them.")
         if output == "text":
             say(f"The history of {workflow_id} is intact. Signed records: {signed:,}.")
 
-    perform(target, main)
+    run_with_client(target, main)

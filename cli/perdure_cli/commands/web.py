@@ -17,23 +17,23 @@ def command(target: options.Target, port: int) -> None:
     from contextlib import AsyncExitStack
 
     import perdure
-    from perdure_cli.exits import Exit, Stop
+    from perdure_cli.exit_codes import CommandExit, ExitCode
+    from perdure_cli.long_running import until_stopped
     from perdure_cli.output import note
-    from perdure_cli.running import until_stopped
-    from perdure_cli.session import perform
-    from perdure_operator.web import application
-    from perdure_operator.web.visit import href
-    from perdure_protocol.clock import Clock
+    from perdure_cli.session import run_with_client
+    from perdure_protocol.util.clock import Clock
     from perdure_server.http import listen
     from perdure_server.settings import BadSettings
+    from perdure_web import application
+    from perdure_web.page_request import href
 
     async def main(client: perdure.Client) -> None:
         async with AsyncExitStack() as stack:
             try:
                 address = await listen(stack, application(lambda _: client.connection, Clock()), f"127.0.0.1:{port}")
             except BadSettings as error:
-                raise Stop(Exit.REFUSED, str(error)) from None
+                raise CommandExit(ExitCode.REFUSED, str(error)) from None
             note(f"The web page is at http://{address}/{href('runs', ns=client.namespace)}")
             await until_stopped(asyncio.Future())
 
-    perform(target, main, changes=True)
+    run_with_client(target, main, changes=True)

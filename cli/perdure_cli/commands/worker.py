@@ -49,11 +49,11 @@ def command(
 ) -> None:
     """Serve the workflows and activities in the given code, and every WorkflowDefinition, on a task queue."""
     from perdure import add_run_fields
-    from perdure_cli.running import run
+    from perdure_cli.long_running import run
     from perdure_cli.user_code import load_code
-    from perdure_cli.working import leave, work
+    from perdure_cli.worker_process import leave, run_worker
 
     found = load_code(sources)
     options |= {"workflows": found.workflows, "activities": found.activities, "replay_gate": not skip_replay_gate}
-    run(work(address, namespace, health, options), log_level, add_run_fields)
+    run(run_worker(address, namespace, health, options), log_level, add_run_fields)
     leave()

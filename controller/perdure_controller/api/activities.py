@@ -7,14 +7,14 @@ from google.protobuf.message import Message
 from temporalio.api.failure.v1 import Failure, ServerFailureInfo
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.api.context import Context
+from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import activities, history_limits, sessions, transfer
-from perdure_controller.machine.state import Activity, Run
+from perdure_controller.machine.state import ActivityState, Run
+from perdure_protocol.conversions import read_token
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto import worker_pb2 as worker
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
-from perdure_protocol.protos import read_token
 from perdure_protocol.validation import check_name, check_size, trim_causes
 
 # Snapshots replace the records of heartbeats, so small ones cannot add up to much.
@@ -29,14 +29,14 @@ Answer = (
 )
 
 
-async def start(context: Context, request: StartTaskRequest) -> api.PollActivityTaskQueueResponse:
+async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollActivityTaskQueueResponse:
     offer, partition = request.task, request.partition
 
     def begin(run: Run) -> api.PollActivityTaskQueueResponse:
         activity = run.activities.get(offer.scheduled_event_id)
         if activity is None or activity.progress.attempt != offer.attempt or not activities.is_waiting(run, activity):
             raise NotFound("Activity task not found.")
-        if not context.placement.admits(run, transfer.Queue.of(partition), request.deployment_options):
+        if not context.version_router.queue_matches(run, transfer.QueueKey.of(partition), request.deployment_options):
             run.effects.activities[offer.scheduled_event_id] = activity
             raise NotFound("The task has moved to another deployment version.")
         if not check_allowed(context, run, activity):
@@ -49,24 +49,26 @@ async def start(context: Context, request: StartTaskRequest) -> api.PollActivity
     return await context.runs.update(offer.namespace or partition.namespace, offer.workflow_id, offer.run_id, begin)
 
 
-def check_allowed(context: Context, run: Run, activity: Activity) -> bool:
+def check_allowed(context: HandlerContext, run: Run, activity: ActivityState) -> bool:
     """Fails an activity that its namespace does not allow. It is asked at every attempt, since policies change."""
-    allowed = context.may_cross(run.namespace, activity.namespace, "activity", activity.options.activity_type.name)
+    allowed = context.allows_cross_namespace(
+        run.namespace, activity.namespace, "activity", activity.options.activity_type.name
+    )
     if not allowed and activity.progress.scheduled_event_id in run.activities:
         activities.deny(run, activity)
     return allowed
 
 
 async def heartbeat(
-    context: Context, request: api.RecordActivityTaskHeartbeatRequest
+    context: HandlerContext, request: api.RecordActivityTaskHeartbeatRequest
 ) -> api.RecordActivityTaskHeartbeatResponse:
-    def beat(run: Run, activity: Activity) -> bool:
-        if run.held and request.details.ByteSize() > _HELD_DETAILS_BYTES:
+    def beat(run: Run, activity: ActivityState) -> bool:
+        if run.held_back and request.details.ByteSize() > _HELD_DETAILS_BYTES:
             if activity.progress.cancel_requested_event_id:
                 return True
             # The details are refused, but the attempt is alive, and must not time out when the run goes on.
             activity.progress.heartbeat_at = run.now
-            run.check_not_held()
+            run.check_not_held_back()
         activities.heartbeat(run, activity, request.details)
         return bool(activity.progress.cancel_requested_event_id)
 
@@ -75,19 +77,19 @@ async def heartbeat(
 
 
 async def complete(
-    context: Context, request: api.RespondActivityTaskCompletedRequest
+    context: HandlerContext, request: api.RespondActivityTaskCompletedRequest
 ) -> api.RespondActivityTaskCompletedResponse:
-    def record(run: Run, activity: Activity) -> None:
+    def record(run: Run, activity: ActivityState) -> None:
         activities.complete(run, activity, request.result, request.identity)
 
-    await _answer(context, request, request.result, record, unstarted_too=True)
+    await _answer(context, request, request.result, record, allow_unstarted=True)
     return api.RespondActivityTaskCompletedResponse()
 
 
 async def fail(
-    context: Context, request: api.RespondActivityTaskFailedRequest
+    context: HandlerContext, request: api.RespondActivityTaskFailedRequest
 ) -> api.RespondActivityTaskFailedResponse:
-    def record(run: Run, activity: Activity) -> None:
+    def record(run: Run, activity: ActivityState) -> None:
         if request.HasField("last_heartbeat_details"):
             activities.heartbeat(run, activity, request.last_heartbeat_details)
         activities.fail(run, activity, request.failure, request.identity)
@@ -98,16 +100,16 @@ async def fail(
 
 
 async def confirm_canceled(
-    context: Context, request: api.RespondActivityTaskCanceledRequest
+    context: HandlerContext, request: api.RespondActivityTaskCanceledRequest
 ) -> api.RespondActivityTaskCanceledResponse:
-    def record(run: Run, activity: Activity) -> None:
+    def record(run: Run, activity: ActivityState) -> None:
         activities.confirm_canceled(run, activity, request.details, request.identity)
 
     await _answer(context, request, request.details, record)
     return api.RespondActivityTaskCanceledResponse()
 
 
-async def reclaim(context: Context, request: worker.ReclaimTaskRequest) -> worker.ReclaimTaskResponse:
+async def reclaim(context: HandlerContext, request: worker.ReclaimTaskRequest) -> worker.ReclaimTaskResponse:
     check_name("session", request.session)
     token, session = read_token(request.task_token), session_of(request.session)
     await context.runs.update(
@@ -116,7 +118,7 @@ async def reclaim(context: Context, request: worker.ReclaimTaskRequest) -> worke
     return worker.ReclaimTaskResponse()
 
 
-async def release(context: Context, request: worker.ReleaseTaskRequest) -> worker.ReleaseTaskResponse:
+async def release(context: HandlerContext, request: worker.ReleaseTaskRequest) -> worker.ReleaseTaskResponse:
     token = read_token(request.task_token)
     await context.runs.update(
         token.namespace, token.workflow_id, token.run_id, lambda run: sessions.release(run, token)
@@ -125,17 +127,17 @@ async def release(context: Context, request: worker.ReleaseTaskRequest) -> worke
 
 
 async def _answer(
-    context: Context,
+    context: HandlerContext,
     request: Answer,
     payload: Message,
-    transition: Callable[[Run, Activity], Result],
+    transition: Callable[[Run, ActivityState], Result],
     *,
-    unstarted_too: bool = False,
+    allow_unstarted: bool = False,
 ) -> Result | None:
     token = check_answer(request)
 
     def answer(run: Run) -> Result | None:
-        activity = activities.held(run, token, unstarted_too=unstarted_too)
+        activity = activities.from_token(run, token, allow_unstarted=allow_unstarted)
         return transition(run, activity) if accept_payload(run, activity, request, payload) else None
 
     return await context.runs.update(token.namespace, token.workflow_id, token.run_id, answer)
@@ -146,7 +148,7 @@ def check_answer(request: Answer) -> TaskToken:
     return read_token(request.task_token)
 
 
-def accept_payload(run: Run, activity: Activity, request: Answer, payload: Message) -> bool:
+def accept_payload(run: Run, activity: ActivityState, request: Answer, payload: Message) -> bool:
     """A payload past the size limit fails the activity for good, since another attempt would only send it again."""
     try:
         size = check_size("What the activity sent", payload)

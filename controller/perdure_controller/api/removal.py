@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator
 
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.api.context import Context
-from perdure_controller.host.residents import Resident
-from perdure_controller.machine import closing
+from perdure_controller.api.context import HandlerContext
+from perdure_controller.machine import workflow_close
 from perdure_controller.machine.state import Run
-from perdure_controller.storage import packing, values
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.storage import packs, values
 from perdure_controller.storage.layout import RunName, latest_archived
-from perdure_protocol.endpoint import patience
+from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import FailedPrecondition, NotFound, Unavailable
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
-from perdure_protocol.proto.roles_pb2 import RetireRunRequest, RetireRunResponse
+from perdure_protocol.proto.roles_pb2 import ApplyRetentionRequest, ApplyRetentionResponse
 from perdure_protocol.signal_backlog import read_backlog
 from perdure_protocol.storage_limit import storage_limit
 
@@ -22,7 +22,7 @@ _PURGE_SECONDS = 300
 _DELETE_SECONDS = 2
 
 
-async def purge(context: Context, request: PurgeRequest) -> PurgeResponse:
+async def purge(context: HandlerContext, request: PurgeRequest) -> PurgeResponse:
     """Only a dry run counts, or checks, the children."""
     if request.run_id and not request.force and await _has_unread_signals(context, request):
         raise FailedPrecondition(
@@ -31,52 +31,54 @@ async def purge(context: Context, request: PurgeRequest) -> PurgeResponse:
         )
     marked: list[str] = []
     count = 0
-    async for resident in _chosen(context, request):
+    async for cached in _chosen(context, request):
         count += 1
-        if not request.force and (resident.run.close is None or resident.fault):
-            await context.runs.confirm(resident.workflow)
-            state = "damaged" if resident.fault else "still open"
+        if not request.force and (cached.run.close is None or cached.corruption):
+            await context.runs.wait_durable(cached.workflow)
+            state = "damaged" if cached.corruption else "still open"
             raise FailedPrecondition(f"Workflow {request.workflow_id} is {state}. Force the purge to remove it anyway.")
         if not request.dry_run:
-            await _mark(context, resident, recursive=request.recursive, with_parent=bool(request.parent_run_id))
-            marked.append(resident.run.run_id)
+            await _mark(context, cached, recursive=request.recursive, with_parent=bool(request.parent_run_id))
+            marked.append(cached.run.run_id)
         elif request.recursive:
-            count += await context.purger.purge_children(resident, force=request.force, dry_run=True)
+            count += await context.purger.purge_children(cached, force=request.force, dry_run=True)
     for run_id in marked:
         if not await _gone(context, request.namespace, request.workflow_id, run_id, _PURGE_SECONDS):
             raise Unavailable("The purge is under way, and will finish by itself.")
     return PurgeResponse(runs=count)
 
 
-async def delete(context: Context, request: api.DeleteWorkflowExecutionRequest) -> api.DeleteWorkflowExecutionResponse:
+async def delete(
+    context: HandlerContext, request: api.DeleteWorkflowExecutionRequest
+) -> api.DeleteWorkflowExecutionResponse:
     namespace, target = request.namespace, request.workflow_execution
-    resident = await context.runs.find(namespace, target.workflow_id, target.run_id, damaged_too=True)
-    await _mark(context, resident, recursive=False)
-    await _gone(context, namespace, target.workflow_id, resident.run.run_id, _DELETE_SECONDS)
+    cached = await context.runs.find(namespace, target.workflow_id, target.run_id, allow_corrupt=True)
+    await _mark(context, cached, recursive=False)
+    await _gone(context, namespace, target.workflow_id, cached.run.run_id, _DELETE_SECONDS)
     return api.DeleteWorkflowExecutionResponse()
 
 
-async def retire(context: Context, request: RetireRunRequest) -> RetireRunResponse:
+async def apply_retention(context: HandlerContext, request: ApplyRetentionRequest) -> ApplyRetentionResponse:
     async with context.purger.turn(RunName(request.namespace, request.workflow_id, request.run_id)):
-        await _retire(context, request)
-    return RetireRunResponse()
+        await _apply_retention(context, request)
+    return ApplyRetentionResponse()
 
 
-async def _retire(context: Context, request: RetireRunRequest) -> None:
+async def _apply_retention(context: HandlerContext, request: ApplyRetentionRequest) -> None:
     runs, store = context.runs, context.store
     # A history in the archive can still be read.
     if request.expired and not store.archive and await _has_unread_signals(context, request):
         return
-    resident = await runs.find(request.namespace, request.workflow_id, request.run_id)
-    run, keys = resident.run, resident.keys
-    if resident.archived or run.close is None or run.outbox or run.progress.HasField("purge"):
+    cached = await runs.find(request.namespace, request.workflow_id, request.run_id)
+    run, keys = cached.run, cached.keys
+    if cached.archived or run.close is None or run.outbox or run.progress.HasField("purge"):
         return
     if not request.expired:
         # A pack takes room before the records that it replaces are freed.
         if store.space.room(used := store.space.used()) <= 0:
             raise storage_limit(store.space.explain(used, "so runs are not packed"))
-        async for writes in packing.steps(store, keys, resident.snapshot_version):
-            await runs.rewrite(await runs.find(*resident.name), writes)
+        async for writes in packs.pack_batches(store, keys, cached.snapshot_version):
+            await runs.rewrite(await runs.find(*cached.name), writes)
         return
     if store.archive:
         stored = [each async for each in store.event_records(keys, 1)]
@@ -84,41 +86,41 @@ async def _retire(context: Context, request: RetireRunRequest) -> None:
         if sum(len(each.record.events) for each in stored) != run.next_event_id - 1:
             raise FailedPrecondition("Part of the run's history is missing, so it is not archived.")
         await store.archive.put(keys.archived_history, values.pack(each.body for each in stored))
-        if resident.workflow.head and resident.workflow.head.run_id == run.run_id:
+        if cached.workflow.current_execution and cached.workflow.current_execution.run_id == run.run_id:
             await store.archive.put(latest_archived(run.namespace, run.workflow_id), run.run_id.encode())
-        resident = await runs.find(*resident.name)
-        if resident.run.progress.HasField("purge"):
+        cached = await runs.find(*cached.name)
+        if cached.run.progress.HasField("purge"):
             return
-    await runs.erase(resident)
+    await runs.erase(cached)
     if store.archive:
         blobs = [name for name in await store.archive.names(keys.folder) if name != keys.archived_history]
         await store.archive.delete(blobs)
 
 
-async def _has_unread_signals(context: Context, request: PurgeRequest | RetireRunRequest) -> bool:
+async def _has_unread_signals(context: HandlerContext, request: PurgeRequest | ApplyRetentionRequest) -> bool:
     """Whether the workflow's open run has yet to read signals from this run's history."""
-    workflow, current = await context.runs.open(request.namespace, request.workflow_id, damaged_too=True)
+    workflow, current = await context.runs.open(request.namespace, request.workflow_id, allow_corrupt=True)
     backlog = read_backlog(current.run.options.header) if current and current.run.close is None else []
-    await context.runs.confirm(workflow)
+    await context.runs.wait_durable(workflow)
     return any(each.run_id == request.run_id for each in backlog)
 
 
-async def _chosen(context: Context, request: PurgeRequest) -> AsyncIterator[Resident]:
+async def _chosen(context: HandlerContext, request: PurgeRequest) -> AsyncIterator[CachedRun]:
     async for run_id in _run_ids(context, request):
         try:
-            resident = await context.runs.find(request.namespace, request.workflow_id, run_id, damaged_too=True)
+            cached = await context.runs.find(request.namespace, request.workflow_id, run_id, allow_corrupt=True)
         except NotFound:
             continue
-        if request.parent_run_id in ("", resident.run.options.parent_workflow_execution.run_id):
-            yield resident
+        if request.parent_run_id in ("", cached.run.options.parent_workflow_execution.run_id):
+            yield cached
 
 
-async def _run_ids(context: Context, request: PurgeRequest) -> AsyncIterator[str]:
+async def _run_ids(context: HandlerContext, request: PurgeRequest) -> AsyncIterator[str]:
     """The current run refuses the purge, or ends, before the others are listed. So it cannot continue as new unseen."""
     if request.run_id:
         yield request.run_id
         return
-    _, current = await context.runs.open(request.namespace, request.workflow_id, damaged_too=True)
+    _, current = await context.runs.open(request.namespace, request.workflow_id, allow_corrupt=True)
     current_id = current.run.run_id if current else ""
     if current_id:
         yield current_id
@@ -127,25 +129,25 @@ async def _run_ids(context: Context, request: PurgeRequest) -> AsyncIterator[str
             yield run_id
 
 
-async def _mark(context: Context, resident: Resident, *, recursive: bool, with_parent: bool = False) -> None:
+async def _mark(context: HandlerContext, cached: CachedRun, *, recursive: bool, with_parent: bool = False) -> None:
     # With nothing else to remove, one commit does it. That has no put, so even a full store takes it.
-    alone = resident.closed_durably and not (recursive or resident.run.outbox or context.store.archive)
-    if alone and not resident.run.progress.HasField("purge"):
-        await context.runs.erase(resident)
-    elif resident.archived or resident.fault or _goes_unmarked(context, resident.run, recursive, with_parent):
+    alone = cached.closed_durably and not (recursive or cached.run.outbox or context.store.archive)
+    if alone and not cached.run.progress.HasField("purge"):
+        await context.runs.erase(cached)
+    elif cached.archived or cached.corruption or _goes_unmarked(context, cached.run, recursive, with_parent):
         # There is nothing to write a mark in, or no room for one. The caller's retry finishes an interrupted purge.
         # Nor does a mark keep it in memory meanwhile.
-        resident.workflow.users += 1
+        cached.workflow.users += 1
         try:
-            await context.purger.remove(resident, recursive=recursive)
+            await context.purger.remove(cached, recursive=recursive)
         finally:
-            resident.workflow.users -= 1
-            context.runs.cache.tidy(resident.workflow)
+            cached.workflow.users -= 1
+            context.runs.cache.release_if_unused(cached.workflow)
     else:
-        await context.runs.commit(resident, lambda run: closing.mark_for_purge(run, recursive=recursive))
+        await context.runs.commit(cached, lambda run: workflow_close.mark_for_purge(run, recursive=recursive))
 
 
-def _goes_unmarked(context: Context, run: Run, recursive: bool, with_parent: bool) -> bool:
+def _goes_unmarked(context: HandlerContext, run: Run, recursive: bool, with_parent: bool) -> bool:
     """With no room to record its end, a run may go only if no run that stays is waiting to hear from it."""
     if not context.store.space.exhausted:
         return False
@@ -160,12 +162,12 @@ def _goes_unmarked(context: Context, run: Run, recursive: bool, with_parent: boo
     return not (owes_others or (owes_parent and not with_parent) or (owes_children and not recursive))
 
 
-async def _gone(context: Context, namespace: str, workflow_id: str, run_id: str, seconds: float) -> bool:
+async def _gone(context: HandlerContext, namespace: str, workflow_id: str, run_id: str, seconds: float) -> bool:
     runs, loop = context.runs, asyncio.get_running_loop()
-    ends = loop.time() + patience(seconds)
+    ends = loop.time() + long_poll_timeout(seconds)
     while True:
-        workflow, resident = await runs.open(namespace, workflow_id, run_id, damaged_too=True)
-        if resident is None or loop.time() >= ends:
-            await runs.confirm(workflow)
-            return resident is None
+        workflow, cached = await runs.open(namespace, workflow_id, run_id, allow_corrupt=True)
+        if cached is None or loop.time() >= ends:
+            await runs.wait_durable(workflow)
+            return cached is None
         await runs.wait(workflow, run_id, lambda now: now.purged, ends - loop.time())

@@ -5,21 +5,23 @@ import contextlib
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.api.context import Context
+from perdure_controller.api.context import HandlerContext
 from perdure_controller.api.signal_backlog import check_backlog_is_stored
-from perdure_controller.host.deduplication import earlier_start
-from perdure_controller.host.events import held_from
-from perdure_controller.host.residents import Resident
-from perdure_controller.host.runs import Confirmed
-from perdure_controller.machine import resetting
-from perdure_controller.machine.applying import successor_id
+from perdure_controller.machine import workflow_reset
+from perdure_controller.machine.appliers import successor_id
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.deduplication import find_duplicate_start
+from perdure_controller.shard.event_reader import cached_events_from
+from perdure_controller.shard.runs import CommitBarrier
 from perdure_protocol.errors import NotFound, ResourceExhausted
 from perdure_protocol.validation import check_fields
 
 _TRIES = 5
 
 
-async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) -> api.ResetWorkflowExecutionResponse:
+async def reset(
+    context: HandlerContext, request: api.ResetWorkflowExecutionRequest
+) -> api.ResetWorkflowExecutionResponse:
     check_fields(request, frozenset({"post_reset_operations"}))
     runs, namespace, target = context.runs, request.namespace, request.workflow_execution
     # The runs go on while their histories are read. Each try reads only what the last one missed.
@@ -30,25 +32,25 @@ async def reset(context: Context, request: api.ResetWorkflowExecutionRequest) ->
         chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
         await check_backlog_is_stored(context, namespace, chain[0].run.start)
         workflow, current = await runs.open(namespace, target.workflow_id)
-        if run_id := earlier_start(workflow, request.request_id):
-            await runs.confirm(workflow)
+        if run_id := find_duplicate_start(workflow, request.request_id):
+            await runs.wait_durable(workflow)
             return api.ResetWorkflowExecutionResponse(run_id=run_id)
         base = chain[0]
         if _is_later(current, chain) or (whole := _caught_up(chain, read)) is None:
             continue
-        async with Confirmed(runs, workflow):
+        async with CommitBarrier(runs, workflow):
             base.run.advance_to(runs.clock.now())
             run = runs.apply(
                 current or base,
-                lambda latest: resetting.reset(base.run, latest, request, *whole, context.new_run_id(), rules),  # noqa: B023
+                lambda latest: workflow_reset.reset(base.run, latest, request, *whole, context.new_run_id(), rules),  # noqa: B023
             )
             runs.apply(base, lambda _: None)
-            runs.adopt(workflow, run, request.request_id)
+            runs.add_current_run(workflow, run, request.request_id)
             return api.ResetWorkflowExecutionResponse(run_id=run.run_id)
     raise ResourceExhausted("The workflow changed too quickly to be reset. Try again.")
 
 
-async def _read_chain(context: Context, base: Resident, read: dict[str, list[HistoryEvent]]) -> list[Resident]:
+async def _read_chain(context: HandlerContext, base: CachedRun, read: dict[str, list[HistoryEvent]]) -> list[CachedRun]:
     """The base run and its successors, and likewise up to the current run if a reset or a purge broke that chain."""
     chain = [base]
     while True:
@@ -57,7 +59,7 @@ async def _read_chain(context: Context, base: Resident, read: dict[str, list[His
         events += await context.events.all(chain[-1], len(events) + 1, chain[-1].durable_event_id)
         if run.close is None:
             return chain
-        await context.runs.settle(chain[-1].workflow)
+        await context.runs.wait_if_dirty(chain[-1].workflow)
         events += await context.events.all(chain[-1], len(events) + 1, run.next_event_id)
         if following := successor_id(run.close):
             read.setdefault(following, [])
@@ -70,32 +72,32 @@ async def _read_chain(context: Context, base: Resident, read: dict[str, list[His
         chain.append(await _first_before(context, current, chain))
 
 
-async def _first_before(context: Context, resident: Resident, known: list[Resident]) -> Resident:
+async def _first_before(context: HandlerContext, cached: CachedRun, known: list[CachedRun]) -> CachedRun:
     """Goes back through predecessors, as far as the runs are stored."""
     with contextlib.suppress(NotFound):
-        while not (run := resident.run).is_copy and run.options.continued_execution_run_id:
+        while not (run := cached.run).is_copy and run.options.continued_execution_run_id:
             if any(each.run.run_id == run.options.continued_execution_run_id for each in known):
                 break
-            resident = await context.runs.find(run.namespace, run.workflow_id, run.options.continued_execution_run_id)
-    return resident
+            cached = await context.runs.find(run.namespace, run.workflow_id, run.options.continued_execution_run_id)
+    return cached
 
 
-def _is_later(current: Resident | None, chain: list[Resident]) -> bool:
+def _is_later(current: CachedRun | None, chain: list[CachedRun]) -> bool:
     last = chain[-1].run
     return bool(current and current.run.run_id != last.run_id and current.run.is_related_to(last))
 
 
 def _caught_up(
-    chain: list[Resident], read: dict[str, list[HistoryEvent]]
+    chain: list[CachedRun], read: dict[str, list[HistoryEvent]]
 ) -> tuple[list[HistoryEvent], list[HistoryEvent]] | None:
     """The base's events and those of the later runs; None if there is more to read from the store."""
     last = chain[-1].run
     events = read[last.run_id]
-    missed = held_from(chain[-1], len(events) + 1)
+    missed = cached_events_from(chain[-1], len(events) + 1)
     in_memory = chain[0].is_current_copy and chain[-1].is_current_copy
     following = successor_id(last.close) if last.close else ""
     if (following and following not in read) or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:
         return None
     events += missed
-    later = [event for resident in chain[1:] for event in (*read[resident.run.run_id], *resident.run.buffered)]
+    later = [event for cached in chain[1:] for event in (*read[cached.run.run_id], *cached.run.buffered)]
     return read[chain[0].run.run_id], later

@@ -12,15 +12,16 @@ from temporalio.api.update.v1 import Outcome, UpdateRef
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import starts
-from perdure_controller.api.context import Context
-from perdure_controller.host.deduplication import earlier_start
-from perdure_controller.host.residents import Resident
-from perdure_controller.host.runs import Confirmed
+from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import receipts, updates, workflow_tasks
-from perdure_controller.machine.applying import successor_id
+from perdure_controller.machine.appliers import successor_id
 from perdure_controller.machine.state import AdmittedUpdate, Run
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.deduplication import find_duplicate_start
+from perdure_controller.shard.runs import CommitBarrier
 from perdure_controller.storage.layout import RunName
-from perdure_protocol.endpoint import patience
+from perdure_protocol.conversions import convert
+from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import (
     RETRYABLE,
     Aborted,
@@ -30,7 +31,6 @@ from perdure_protocol.errors import (
     NotFound,
     Unavailable,
 )
-from perdure_protocol.protos import recast
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name
 
 _ADMITTED = Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ADMITTED
@@ -41,18 +41,20 @@ _WAIT_SECONDS = 20
 _START, _UPDATE = 0, 1
 
 
-async def update(context: Context, request: api.UpdateWorkflowExecutionRequest) -> api.UpdateWorkflowExecutionResponse:
+async def update(
+    context: HandlerContext, request: api.UpdateWorkflowExecutionRequest
+) -> api.UpdateWorkflowExecutionResponse:
     wanted = _prepare(context, request)
     runs, target = context.runs, request.workflow_execution
-    resident = await runs.find(request.namespace, target.workflow_id, target.run_id, request.first_execution_run_id)
-    if not target.run_id and (earlier := _accepted_earlier(resident.run, request.request.meta.update_id)):
-        resident = await _find_acceptor(context, resident, earlier)
-    admitted = await runs.commit(resident, lambda run: updates.admit(run, request.request))
-    return await _await_stage(context, resident.name, request.request.meta.update_id, admitted, wanted)
+    cached = await runs.find(request.namespace, target.workflow_id, target.run_id, request.first_execution_run_id)
+    if not target.run_id and (earlier := _accepted_earlier(cached.run, request.request.meta.update_id)):
+        cached = await _find_acceptor(context, cached, earlier)
+    admitted = await runs.commit(cached, lambda run: updates.admit(run, request.request))
+    return await _await_stage(context, cached.name, request.request.meta.update_id, admitted, wanted)
 
 
 async def poll(
-    context: Context, request: api.PollWorkflowExecutionUpdateRequest
+    context: HandlerContext, request: api.PollWorkflowExecutionUpdateRequest
 ) -> api.PollWorkflowExecutionUpdateResponse:
     id, target = request.update_ref.update_id, request.update_ref.workflow_execution
 
@@ -61,14 +63,14 @@ async def poll(
             raise NotFound(f"update {id!r} not found")
         return run.admitted.get(id)
 
-    resident = await context.runs.find(request.namespace, target.workflow_id, target.run_id)
-    admitted = await context.runs.commit(resident, look_up)
-    reached = await _await_stage(context, resident.name, id, admitted, request.wait_policy.lifecycle_stage)
-    return recast(reached, api.PollWorkflowExecutionUpdateResponse)
+    cached = await context.runs.find(request.namespace, target.workflow_id, target.run_id)
+    admitted = await context.runs.commit(cached, look_up)
+    reached = await _await_stage(context, cached.name, id, admitted, request.wait_policy.lifecycle_stage)
+    return convert(reached, api.PollWorkflowExecutionUpdateResponse)
 
 
 async def update_with_start(
-    context: Context, request: api.ExecuteMultiOperationRequest
+    context: HandlerContext, request: api.ExecuteMultiOperationRequest
 ) -> api.ExecuteMultiOperationResponse:
     start, asked = request.operations[0].start_workflow, request.operations[1].update_workflow
     with _blaming(_START):
@@ -86,7 +88,7 @@ async def update_with_start(
 
 
 async def _start_and_update(
-    context: Context,
+    context: HandlerContext,
     start: api.StartWorkflowExecutionRequest,
     asked: api.UpdateWorkflowExecutionRequest,
     wanted: Stage.ValueType,
@@ -94,23 +96,23 @@ async def _start_and_update(
     """None if it found a run open, which then closed without the update."""
     runs, id = context.runs, asked.request.meta.update_id
     workflow, current = await runs.open(start.namespace, start.workflow_id)
-    if current and (earlier := _accepted_earlier(current.run, id, earlier_start(workflow, start.request_id))):
+    if current and (earlier := _accepted_earlier(current.run, id, find_duplicate_start(workflow, start.request_id))):
         current = await _find_acceptor(context, current, earlier)
         workflow = current.workflow
-    async with Confirmed(runs, workflow):
+    async with CommitBarrier(runs, workflow):
         with _blaming(_START):
-            repeated = earlier_start(workflow, start.request_id)
+            repeated = find_duplicate_start(workflow, start.request_id)
             if current and (repeated or earlier or _attaches(current.run, id)):
-                begun = starts.Begun(current, started=repeated == current.run.run_id)
+                begun = starts.StartResult(current, started=repeated == current.run.run_id)
             else:
-                begun = starts.begin(context, workflow, current, start, workflow_tasks.wake)
+                begun = starts.begin(context, workflow, current, start, workflow_tasks.ensure_scheduled)
         with _blaming(_UPDATE):
-            admitted = runs.apply(begun.resident, lambda run: updates.admit(run, asked.request))
+            admitted = runs.apply(begun.cached, lambda run: updates.admit(run, asked.request))
         response = api.ExecuteMultiOperationResponse()
         response.responses.add(start_workflow=starts.respond(begun))
     with _blaming(_UPDATE):
         try:
-            reached = await _await_stage(context, begun.resident.name, id, admitted, wanted)
+            reached = await _await_stage(context, begun.cached.name, id, admitted, wanted)
         except NotFound:
             if begun.started:
                 raise
@@ -121,12 +123,12 @@ async def _start_and_update(
 
 def _accepted_earlier(current: Run, id: str, first_run_id: str = "") -> str:
     """The earlier run that accepted this update, in the current run's chain or in that of `first_run_id`."""
-    found = current.receipts.get(receipts.of_update(id)) if id not in current.updates else None
+    found = current.receipts.get(receipts.update_digest(id)) if id not in current.updates else None
     chains = (current.options.first_execution_run_id, first_run_id)
     return found.run_id if found and found.first_run_id in chains else ""
 
 
-async def _find_acceptor(context: Context, current: Resident, run_id: str) -> Resident:
+async def _find_acceptor(context: HandlerContext, current: CachedRun, run_id: str) -> CachedRun:
     try:
         return await context.runs.find(current.run.namespace, current.run.workflow_id, run_id)
     except NotFound:
@@ -141,7 +143,7 @@ def _attaches(run: Run, id: str) -> bool:
     return progress is not None or id in run.admitted
 
 
-def _prepare(context: Context, request: api.UpdateWorkflowExecutionRequest) -> Stage.ValueType:
+def _prepare(context: HandlerContext, request: api.UpdateWorkflowExecutionRequest) -> Stage.ValueType:
     asked = request.request
     asked.meta.update_id = asked.meta.update_id or context.new_id()
     check_name("update_id", asked.meta.update_id)
@@ -153,32 +155,32 @@ def _prepare(context: Context, request: api.UpdateWorkflowExecutionRequest) -> S
 
 
 async def _await_stage(
-    context: Context, name: RunName, id: str, admitted: AdmittedUpdate | None, wanted: Stage.ValueType
+    context: HandlerContext, name: RunName, id: str, admitted: AdmittedUpdate | None, wanted: Stage.ValueType
 ) -> api.UpdateWorkflowExecutionResponse:
     """When time is up, the answer is the stage reached so far."""
     runs, loop = context.runs, asyncio.get_running_loop()
-    ends = loop.time() + patience(_WAIT_SECONDS)
+    ends = loop.time() + long_poll_timeout(_WAIT_SECONDS)
 
-    def decided(resident: Resident) -> bool:
-        run = resident.run
+    def decided(cached: CachedRun) -> bool:
+        run = cached.run
         lost = id not in run.updates and id not in run.admitted
         return run.close is not None or lost or _stage(run, id) >= wanted
 
-    resident = await runs.find(*name)
-    while not decided(resident) and (left := ends - loop.time()) > 0:
-        await runs.wait(resident.workflow, name.run_id, decided, left)
-        resident = await runs.find(*name)
+    cached = await runs.find(*name)
+    while not decided(cached) and (left := ends - loop.time()) > 0:
+        await runs.wait(cached.workflow, name.run_id, decided, left)
+        cached = await runs.find(*name)
 
-    run = resident.run
+    run = cached.run
     stage, progress, close = _stage(run, id), run.updates.get(id), run.close
     completed_id, still_admitted = progress.completed_event_id if progress else 0, id in run.admitted
-    await runs.settle(resident.workflow)
+    await runs.wait_if_dirty(cached.workflow)
     outcome: Outcome | None = None
     if completed_id:
-        (event,) = await context.events.all(resident, completed_id, completed_id + 1)
+        (event,) = await context.events.all(cached, completed_id, completed_id + 1)
         outcome = event.workflow_execution_update_completed_event_attributes.outcome
     elif stage == _ACCEPTED:
-        outcome = updates.cut_off() if close else None
+        outcome = updates.workflow_closed_outcome() if close else None
     elif admitted and admitted.rejection:
         outcome = admitted.rejection
     elif close and not successor_id(close):

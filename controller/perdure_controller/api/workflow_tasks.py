@@ -7,34 +7,42 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import activities as activity_calls
-from perdure_controller.api.context import Context
-from perdure_controller.host.residents import Resident
-from perdure_controller.machine import activities, completion, paging, retries, steps, transfer, workflow_tasks
+from perdure_controller.api.context import HandlerContext
+from perdure_controller.machine import (
+    activities,
+    completion,
+    completion_pages,
+    fast_path,
+    retries,
+    transfer,
+    workflow_tasks,
+)
 from perdure_controller.machine.state import Run
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_protocol.conversions import read_token
 from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest
-from perdure_protocol.proto.worker_pb2 import AdvanceRequest, AdvanceResponse
-from perdure_protocol.protos import read_token
+from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 from perdure_protocol.validation import check_name, is_too_large, trim_causes
 
 # Eager activities share a reply, which must fit in what gRPC clients take by default.
 _EAGER_BYTES = 1 << 20
 # Temporal's SDKs send none of the fields that Perdure's worker adds to a completion.
-_NO_EXTRAS = AdvanceRequest()
+_NO_EXTRAS = CompleteAndContinueRequest()
 
 
 class _Finished(NamedTuple):
-    response: AdvanceResponse
-    next_task: transfer.Dispatched | None = None
+    response: CompleteAndContinueResponse
+    next_task: transfer.DispatchedTask | None = None
 
 
-async def start(context: Context, request: StartTaskRequest) -> api.PollWorkflowTaskQueueResponse:
+async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollWorkflowTaskQueueResponse:
     offer, partition = request.task, request.partition
 
-    def begin(run: Run) -> transfer.Dispatched:
+    def begin(run: Run) -> transfer.DispatchedTask:
         task = run.task
-        if not context.placement.admits(run, transfer.Queue.of(partition), request.deployment_options):
+        if not context.version_router.queue_matches(run, transfer.QueueKey.of(partition), request.deployment_options):
             workflow_tasks.offer_again(run)
             raise NotFound("The task has moved to another queue.")
         if offer.query_id:
@@ -50,21 +58,23 @@ async def start(context: Context, request: StartTaskRequest) -> api.PollWorkflow
             and (not partition.sticky or partition.task_queue == task.sticky_queue)
         ):
             if not partition.sticky:
-                workflow_tasks.unstick(run)
+                workflow_tasks.clear_sticky(run)
             return _hand_over(context, run, task, request.identity, request.worker_instance_key, partition.sticky)
         raise NotFound("Workflow task not found.")
 
-    resident = await context.runs.find(partition.namespace, offer.workflow_id, offer.run_id)
-    return await context.events.attach(resident, await context.runs.commit(resident, begin))
+    cached = await context.runs.find(partition.namespace, offer.workflow_id, offer.run_id)
+    return await context.events.attach(cached, await context.runs.commit(cached, begin))
 
 
 async def complete(
-    context: Context, request: api.RespondWorkflowTaskCompletedRequest
+    context: HandlerContext, request: api.RespondWorkflowTaskCompletedRequest
 ) -> api.RespondWorkflowTaskCompletedResponse:
     return (await _complete(context, request, _NO_EXTRAS)).completed
 
 
-async def advance(context: Context, request: AdvanceRequest) -> AdvanceResponse:
+async def complete_and_continue(
+    context: HandlerContext, request: CompleteAndContinueRequest
+) -> CompleteAndContinueResponse:
     answer = request.workflow_task
     if not request.HasField("activity"):
         return await _complete(context, answer, request)
@@ -77,57 +87,61 @@ async def advance(context: Context, request: AdvanceRequest) -> AdvanceResponse:
     registered = (await context.namespaces.get(token.namespace)).search_attributes
 
     def step(run: Run) -> _Finished:
-        activity, placement = activities.held(run, token), context.placement
+        activity, version_router = activities.from_token(run, token), context.version_router
         if activity_calls.accept_payload(run, activity, request.activity, request.activity.result):
-            stay = placement.suits(run, answer.deployment_options)
-            if task := steps.begin(run, activity, request, stay=stay, target_changed=placement.target_moved(run)):
+            stay = version_router.worker_matches(run, answer.deployment_options)
+            if task := fast_path.try_fast_path(
+                run, activity, request, stay=stay, target_changed=version_router.target_version_changed(run)
+            ):
                 return _finish(context, run, task, answer, registered, request)
-        return _Finished(AdvanceResponse(overtaken=True))
+        return _Finished(CompleteAndContinueResponse(conflict=True))
 
-    resident = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
-    return await _reply(context, resident, await context.runs.commit(resident, step))
+    cached = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
+    return await _reply(context, cached, await context.runs.commit(cached, step))
 
 
 async def fail(
-    context: Context, request: api.RespondWorkflowTaskFailedRequest
+    context: HandlerContext, request: api.RespondWorkflowTaskFailedRequest
 ) -> api.RespondWorkflowTaskFailedResponse:
     check_name("identity", request.identity, required=False)
     token = read_token(request.task_token)
     failure = request.failure if request.HasField("failure") else Failure(message="The workflow task failed.")
     trim_causes(failure)
     if is_too_large(failure):
-        failure = retries.shortened(failure)
+        failure = retries.truncate_failure(failure)
 
     def record(run: Run) -> None:
-        workflow_tasks.fail(run, workflow_tasks.held(run, token), request.cause, failure, request.identity)
+        workflow_tasks.fail(run, workflow_tasks.from_token(run, token), request.cause, failure, request.identity)
 
     await context.runs.update(token.namespace, token.workflow_id, token.run_id, record)
     return api.RespondWorkflowTaskFailedResponse()
 
 
-async def reset_sticky(context: Context, request: api.ResetStickyTaskQueueRequest) -> api.ResetStickyTaskQueueResponse:
+async def reset_sticky(
+    context: HandlerContext, request: api.ResetStickyTaskQueueRequest
+) -> api.ResetStickyTaskQueueResponse:
     target = request.execution
-    await context.runs.update(request.namespace, target.workflow_id, target.run_id, workflow_tasks.unstick)
+    await context.runs.update(request.namespace, target.workflow_id, target.run_id, workflow_tasks.clear_sticky)
     return api.ResetStickyTaskQueueResponse()
 
 
 async def _complete(
-    context: Context, request: api.RespondWorkflowTaskCompletedRequest, extras: AdvanceRequest
-) -> AdvanceResponse:
+    context: HandlerContext, request: api.RespondWorkflowTaskCompletedRequest, extras: CompleteAndContinueRequest
+) -> CompleteAndContinueResponse:
     _check(request)
     token = read_token(request.task_token)
     registered = (await context.namespaces.get(token.namespace)).search_attributes
 
     def finish(run: Run) -> _Finished:
-        task = workflow_tasks.held(run, token)
+        task = workflow_tasks.from_token(run, token)
         if request.intermediate_page:
-            paging.hold_page(run, request)
-            return _Finished(AdvanceResponse())
-        whole = paging.join_pages(run, request) if request.page_number else request
+            completion_pages.add_page(run, request)
+            return _Finished(CompleteAndContinueResponse())
+        whole = completion_pages.join_pages(run, request) if request.page_number else request
         return _finish(context, run, task, whole, registered, extras)
 
-    resident = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
-    return await _reply(context, resident, await context.runs.commit(resident, finish))
+    cached = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
+    return await _reply(context, cached, await context.runs.commit(cached, finish))
 
 
 def _check(request: api.RespondWorkflowTaskCompletedRequest) -> None:
@@ -136,21 +150,21 @@ def _check(request: api.RespondWorkflowTaskCompletedRequest) -> None:
 
 
 def _finish(
-    context: Context,
+    context: HandlerContext,
     run: Run,
     task: WorkflowTask,
     request: api.RespondWorkflowTaskCompletedRequest,
     registered: Mapping[str, int],
-    extras: AdvanceRequest,
+    extras: CompleteAndContinueRequest,
 ) -> _Finished:
-    response = AdvanceResponse(started_event_id=task.started_event_id)
+    response = CompleteAndContinueResponse(started_event_id=task.started_event_id)
     reply = response.completed
     outcome = completion.complete(
         run,
         task,
         request,
         registered,
-        stays=lambda: context.placement.suits(run, request.deployment_options),
+        stays=lambda: context.version_router.worker_matches(run, request.deployment_options),
         new_warnings=extras.warnings,
         defers_updates=extras.defers_updates,
     )
@@ -169,13 +183,13 @@ def _finish(
             activity
             and activities.is_waiting(run, activity)
             and activity.namespace == run.namespace
-            and not (throttled and activity.terms.task_queue in throttled)
+            and not (throttled and activity.resolved_options.task_queue in throttled)
             and (room := room - activity.scheduled.ByteSize()) >= 0
         ):
             activities.start(run, activity, request.identity, request.worker_instance_key)
             transfer.activity_task(run, activity, reply.activity_tasks.add())
     if run.task is None:
-        workflow_tasks.note_position(run, response.position)
+        workflow_tasks.fill_position(run, response.position)
     elif request.return_new_workflow_task and workflow_tasks.is_waiting(run):
         return _Finished(
             response, _hand_over(context, run, run.task, request.identity, request.worker_instance_key, True)
@@ -184,13 +198,15 @@ def _finish(
 
 
 def _hand_over(
-    context: Context, run: Run, task: WorkflowTask, identity: str, worker_key: str, partial: bool
-) -> transfer.Dispatched:
-    workflow_tasks.start(run, task, identity, worker_key, target_changed=context.placement.target_moved(run))
+    context: HandlerContext, run: Run, task: WorkflowTask, identity: str, worker_key: str, partial: bool
+) -> transfer.DispatchedTask:
+    workflow_tasks.start(
+        run, task, identity, worker_key, target_changed=context.version_router.target_version_changed(run)
+    )
     return transfer.workflow_task(run, task, partial=partial)
 
 
-async def _reply(context: Context, resident: Resident, finished: _Finished) -> AdvanceResponse:
+async def _reply(context: HandlerContext, cached: CachedRun, finished: _Finished) -> CompleteAndContinueResponse:
     if finished.next_task:
-        finished.response.completed.workflow_task.CopyFrom(await context.events.attach(resident, finished.next_task))
+        finished.response.completed.workflow_task.CopyFrom(await context.events.attach(cached, finished.next_task))
     return finished.response

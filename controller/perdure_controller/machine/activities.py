@@ -8,14 +8,14 @@ from temporalio.api.enums.v1 import EventType, RetryState, TimeoutType
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import applying, history, history_limits, retries, workflow_tasks
-from perdure_controller.machine.activity_terms import Terms
-from perdure_controller.machine.state import Activity, Run
-from perdure_protocol.clock import SECOND
+from perdure_controller.machine import appliers, history, history_limits, retries, workflow_tasks
+from perdure_controller.machine.activity_options import ResolvedActivityOptions
+from perdure_controller.machine.state import ActivityState, Run
+from perdure_protocol.conversions import set_time
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto.roles_pb2 import TaskToken
-from perdure_protocol.protos import set_time
+from perdure_protocol.util.clock import SECOND
 
 _SCHEDULE_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
 _START_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE
@@ -25,20 +25,23 @@ _SCHEDULED = EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED
 _STARTED = EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED
 _COMPLETED = history.kind_of(events.ActivityTaskCompletedEventAttributes())
 # An attempt's time includes the task's way to the worker and back, which would use up a very short one.
-_SHORTEST_ATTEMPT = SECOND // 2
+_MIN_ATTEMPT = SECOND // 2
 _NO_TIMEOUT = TimeoutType.TIMEOUT_TYPE_UNSPECIFIED
 
 
 def schedule(
-    run: Run, command: ScheduleActivityTaskCommandAttributes, terms: Terms, completed_id: int
+    run: Run,
+    command: ScheduleActivityTaskCommandAttributes,
+    resolved_options: ResolvedActivityOptions,
+    completed_id: int,
 ) -> events.HistoryEvent:
     event = history.add(run, _SCHEDULED)
     options = event.activity_task_scheduled_event_attributes
-    options.MergeFromString(terms.in_event)
+    options.MergeFromString(resolved_options.event_fields)
     options.activity_id = command.activity_id
     options.workflow_task_completed_event_id = completed_id
     copy_arguments(command, options)
-    run.change_activity(applying.add_activity(run, event, options, terms))
+    run.change_activity(appliers.add_activity(run, event, options, resolved_options))
     return event
 
 
@@ -49,12 +52,12 @@ def copy_arguments(source: Any, target: Any) -> None:
         target.header.CopyFrom(source.header)
 
 
-def is_waiting(run: Run, activity: Activity) -> bool:
+def is_waiting(run: Run, activity: ActivityState) -> bool:
     progress = activity.progress
-    return not (progress.started_at or progress.backing_off or run.paused or run.queued or run.held)
+    return not (progress.started_at or progress.backing_off or run.paused or run.queued or run.held_back)
 
 
-def start(run: Run, activity: Activity, identity: str, worker_key: str) -> None:
+def start(run: Run, activity: ActivityState, identity: str, worker_key: str) -> None:
     progress = activity.progress
     progress.started_at = run.now
     progress.identity = identity
@@ -62,7 +65,7 @@ def start(run: Run, activity: Activity, identity: str, worker_key: str) -> None:
     run.change_activity(activity)
 
 
-def release(run: Run, activity: Activity) -> None:
+def release(run: Run, activity: ActivityState) -> None:
     """Takes back a start, as if it had not been."""
     # The next start must get another token, even while the run's time waits for a host whose clock is behind.
     run.set_time(run.now + 1)
@@ -73,14 +76,14 @@ def release(run: Run, activity: Activity) -> None:
         confirm_canceled(run, activity, None, "")
 
 
-def held(run: Run, token: TaskToken, *, unstarted_too: bool = False) -> Activity:
+def from_token(run: Run, token: TaskToken, *, allow_unstarted: bool = False) -> ActivityState:
     """The activity that a token or an activity id names."""
     run.check_open()
     if token.activity_id:
         activity = run.activities.get(run.activity_ids.get(token.activity_id, 0))
         if activity is None:
             raise NotFound(f"cannot find pending activity with ActivityID {token.activity_id}")
-        if activity.progress.started_at or unstarted_too:
+        if activity.progress.started_at or allow_unstarted:
             return activity
     elif activity := run.activities.get(token.scheduled_event_id):
         progress = activity.progress
@@ -89,14 +92,14 @@ def held(run: Run, token: TaskToken, *, unstarted_too: bool = False) -> Activity
     raise NotFound("invalid activityID or activity already timed out or invoking workflow is completed")
 
 
-def heartbeat(run: Run, activity: Activity, details: Payloads) -> None:
+def heartbeat(run: Run, activity: ActivityState, details: Payloads) -> None:
     activity.progress.heartbeat_at = run.now
     activity.progress.heartbeat_details.CopyFrom(details)
     history_limits.count_heartbeat(run, activity)
     run.change_activity(activity)
 
 
-def complete(run: Run, activity: Activity, result: Payloads, identity: str) -> None:
+def complete(run: Run, activity: ActivityState, result: Payloads, identity: str) -> None:
     if not activity.progress.started_at:
         start(run, activity, identity, "")
     outcome = _close(run, activity, _COMPLETED)
@@ -104,14 +107,14 @@ def complete(run: Run, activity: Activity, result: Payloads, identity: str) -> N
     outcome.identity = identity
 
 
-def fail(run: Run, activity: Activity, failure: Failure, identity: str) -> None:
+def fail(run: Run, activity: ActivityState, failure: Failure, identity: str) -> None:
     state = _retry(run, activity, failure)
     if state != RetryState.RETRY_STATE_IN_PROGRESS:
         outcome = events.ActivityTaskFailedEventAttributes(failure=failure, identity=identity, retry_state=state)
         _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
 
 
-def deny(run: Run, activity: Activity) -> None:
+def deny(run: Run, activity: ActivityState) -> None:
     """The message is the same whether the namespace, the activity or the permission is lacking."""
     message = f"Namespace {activity.namespace} does not allow the activity {activity.options.activity_type.name}."
     info = ApplicationFailureInfo(type="PermissionDenied", non_retryable=True)
@@ -132,7 +135,7 @@ def request_cancel(run: Run, scheduled_event_id: int, completed_id: int) -> even
     return event
 
 
-def confirm_canceled(run: Run, activity: Activity, details: Payloads | None, identity: str) -> None:
+def confirm_canceled(run: Run, activity: ActivityState, details: Payloads | None, identity: str) -> None:
     requested = activity.progress.cancel_requested_event_id
     if not requested:
         raise InvalidArgument("unable to mark activity as canceled without activity being request canceled first")
@@ -142,24 +145,24 @@ def confirm_canceled(run: Run, activity: Activity, details: Payloads | None, ide
     _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
 
 
-def deadline(activity: Activity) -> tuple[int, TimeoutType.ValueType] | None:
+def deadline(activity: ActivityState) -> tuple[int, TimeoutType.ValueType] | None:
     """The next timeout, or with no type the end of a backoff. Of two at one time, the lower type wins."""
-    terms, progress = activity.terms, activity.progress
+    resolved_options, progress = activity.resolved_options, activity.progress
     found: list[tuple[int, TimeoutType.ValueType]] = []
-    if limit := terms.schedule_to_close:
+    if limit := resolved_options.schedule_to_close:
         found.append((progress.first_scheduled_at + limit, _SCHEDULE_TO_CLOSE))
     if started_at := progress.started_at:
-        found.append((started_at + max(terms.start_to_close, _SHORTEST_ATTEMPT), _START_TO_CLOSE))
-        if limit := terms.heartbeat:
+        found.append((started_at + max(resolved_options.start_to_close, _MIN_ATTEMPT), _START_TO_CLOSE))
+        if limit := resolved_options.heartbeat:
             found.append((max(started_at, progress.heartbeat_at) + limit, _HEARTBEAT))
     elif progress.backing_off:
         found.append((progress.scheduled_at, _NO_TIMEOUT))
-    elif limit := terms.schedule_to_start:
+    elif limit := resolved_options.schedule_to_start:
         found.append((progress.scheduled_at + limit, _SCHEDULE_TO_START))
     return min(found) if found else None
 
 
-def on_deadline(run: Run, activity: Activity, kind: TimeoutType.ValueType) -> None:
+def on_deadline(run: Run, activity: ActivityState, kind: TimeoutType.ValueType) -> None:
     if kind == _NO_TIMEOUT:
         activity.progress.backing_off = False
         run.change_activity(activity)
@@ -167,7 +170,7 @@ def on_deadline(run: Run, activity: Activity, kind: TimeoutType.ValueType) -> No
         time_out(run, activity, kind, f"activity {retries.TIMEOUT_NAMES[kind]} timeout")
 
 
-def time_out(run: Run, activity: Activity, kind: TimeoutType.ValueType, message: str) -> None:
+def time_out(run: Run, activity: ActivityState, kind: TimeoutType.ValueType, message: str) -> None:
     progress = activity.progress
     failure = Failure(message=message, source="Server", timeout_failure_info=TimeoutFailureInfo(timeout_type=kind))
     if kind in (_SCHEDULE_TO_START, _SCHEDULE_TO_CLOSE):
@@ -185,30 +188,30 @@ def time_out(run: Run, activity: Activity, kind: TimeoutType.ValueType, message:
     _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
 
 
-def _retry(run: Run, activity: Activity, failure: Failure) -> RetryState.ValueType:
+def _retry(run: Run, activity: ActivityState, failure: Failure) -> RetryState.ValueType:
     progress = activity.progress
     if progress.cancel_requested_event_id:
         return RetryState.RETRY_STATE_CANCEL_REQUESTED
-    limit = activity.terms.schedule_to_close
+    limit = activity.resolved_options.schedule_to_close
     time_left = progress.first_scheduled_at + limit - run.now if limit else None
-    verdict = retries.judge(activity.options.retry_policy, progress.attempt, failure, time_left)
-    if verdict.retries:
+    decision = retries.decide(activity.options.retry_policy, progress.attempt, failure, time_left)
+    if decision.retries:
         progress.attempt += 1
         progress.started_at = 0
         progress.session = ""
         progress.backing_off = True
         progress.failed_at = run.now
-        progress.scheduled_at = run.now + verdict.delay
-        progress.last_failure.CopyFrom(retries.shortened(failure))
+        progress.scheduled_at = run.now + decision.delay
+        progress.last_failure.CopyFrom(retries.truncate_failure(failure))
         run.change_activity(activity)
-    return verdict.state
+    return decision.state
 
 
-def _close(run: Run, activity: Activity, kind: tuple[EventType.ValueType, str]) -> Any:
+def _close(run: Run, activity: ActivityState, kind: tuple[EventType.ValueType, str]) -> Any:
     """Returns the attributes of the outcome's event, for the caller to complete."""
     progress, started_id = activity.progress, 0
     if started_at := progress.started_at:
-        event = workflow_tasks.admit_event(run, _STARTED)
+        event = workflow_tasks.add_external_event(run, _STARTED)
         set_time(event.event_time, started_at)
         started_id, started = event.event_id, event.activity_task_started_event_attributes
         started.scheduled_event_id = activity.id
@@ -216,9 +219,9 @@ def _close(run: Run, activity: Activity, kind: tuple[EventType.ValueType, str]) 
         started.attempt = attempt = progress.attempt
         if attempt > 1:
             started.last_failure.CopyFrom(progress.last_failure)
-    outcome = getattr(workflow_tasks.admit_event(run, kind[0]), kind[1])
+    outcome = getattr(workflow_tasks.add_external_event(run, kind[0]), kind[1])
     outcome.scheduled_event_id = activity.id
     outcome.started_event_id = started_id
-    applying.remove_activity(run, activity.id)
-    workflow_tasks.wake(run)
+    appliers.remove_activity(run, activity.id)
+    workflow_tasks.ensure_scheduled(run)
     return outcome

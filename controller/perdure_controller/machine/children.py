@@ -6,11 +6,11 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy, StartChildWorkflowExecutionFailedCause
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import crossing, history, history_limits, workflow_tasks
-from perdure_controller.machine.applying import attributes_of
-from perdure_controller.machine.state import Child, Run
+from perdure_controller.machine import cross_namespace, history, history_limits, workflow_tasks
+from perdure_controller.machine.appliers import attributes_of
+from perdure_controller.machine.state import ChildState, Run
+from perdure_protocol.conversions import convert
 from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
-from perdure_protocol.protos import recast
 
 _OUTCOMES = {
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED: events.ChildWorkflowExecutionCompletedEventAttributes,
@@ -22,10 +22,10 @@ _OUTCOMES = {
 
 
 def initiate(run: Run, command: StartChildWorkflowExecutionCommandAttributes, completed_id: int) -> events.HistoryEvent:
-    options = recast(
+    options = convert(
         command,
         events.StartChildWorkflowExecutionInitiatedEventAttributes,
-        namespace=crossing.namespace_in(command.header) or command.namespace or run.namespace,
+        namespace=cross_namespace.target_namespace(command.header) or command.namespace or run.namespace,
         workflow_task_completed_event_id=completed_id,
         parent_close_policy=command.parent_close_policy or ParentClosePolicy.PARENT_CLOSE_POLICY_TERMINATE,
     )
@@ -33,19 +33,19 @@ def initiate(run: Run, command: StartChildWorkflowExecutionCommandAttributes, co
     return history.append(run, options)
 
 
-def options_of(child: Child) -> events.StartChildWorkflowExecutionInitiatedEventAttributes:
+def options_of(child: ChildState) -> events.StartChildWorkflowExecutionInitiatedEventAttributes:
     return child.initiated.start_child_workflow_execution_initiated_event_attributes
 
 
-def first_run_id(child: Child) -> str:
+def first_run_id(child: ChildState) -> str:
     if child.started is None:
         return ""
     return child.started.child_workflow_execution_started_event_attributes.workflow_execution.run_id
 
 
-def record_started(run: Run, child: Child, run_id: str) -> None:
+def record_started(run: Run, child: ChildState, run_id: str) -> None:
     options = options_of(child)
-    started = recast(
+    started = convert(
         options, events.ChildWorkflowExecutionStartedEventAttributes, initiated_event_id=child.initiated.event_id
     )
     started.workflow_execution.workflow_id = options.workflow_id
@@ -53,10 +53,10 @@ def record_started(run: Run, child: Child, run_id: str) -> None:
     workflow_tasks.notify(run, started)
 
 
-def record_refused(run: Run, child: Child, cause: StartChildWorkflowExecutionFailedCause.ValueType) -> None:
+def record_refused(run: Run, child: ChildState, cause: StartChildWorkflowExecutionFailedCause.ValueType) -> None:
     kind = events.StartChildWorkflowExecutionFailedEventAttributes
     workflow_tasks.notify(
-        run, recast(options_of(child), kind, cause=cause, initiated_event_id=child.initiated.event_id)
+        run, convert(options_of(child), kind, cause=cause, initiated_event_id=child.initiated.event_id)
     )
 
 
@@ -75,7 +75,7 @@ def record_closed(run: Run, report: ReportChildClosedRequest) -> None:
         _record_outcome(run, child, report.child, report.close_event)
 
 
-def record_gone(run: Run, child: Child) -> None:
+def record_gone(run: Run, child: ChildState) -> None:
     """The child has been purged or has expired, and its report went to another run."""
     close = events.HistoryEvent(event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED)
     close.workflow_execution_terminated_event_attributes.SetInParent()
@@ -83,8 +83,8 @@ def record_gone(run: Run, child: Child) -> None:
     _record_outcome(run, child, execution, close)
 
 
-def _record_outcome(run: Run, child: Child, last_run: WorkflowExecution, close: events.HistoryEvent) -> None:
-    outcome: Message = recast(
+def _record_outcome(run: Run, child: ChildState, last_run: WorkflowExecution, close: events.HistoryEvent) -> None:
+    outcome: Message = convert(
         attributes_of(close),
         _OUTCOMES[close.event_type],
         namespace=options_of(child).namespace,

@@ -10,16 +10,16 @@ from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.update.v1 import Rejection
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
-from perdure_controller.cron import next_cron_time
-from perdure_controller.machine import activity_terms, crossing, history_limits, timers, updates
-from perdure_controller.machine.activity_terms import Terms
-from perdure_controller.machine.applying import attributes_of
+from perdure_controller.machine import activity_options, cross_namespace, history_limits, timers, updates
+from perdure_controller.machine.activity_options import ResolvedActivityOptions
+from perdure_controller.machine.appliers import attributes_of
+from perdure_controller.machine.cron import next_cron_time
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits, search_attributes
+from perdure_protocol.conversions import convert
 from perdure_protocol.errors import CallError, InvalidArgument
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 from perdure_protocol.proto.records_pb2 import WorkflowTask
-from perdure_protocol.protos import recast
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_size
 
 SCHEDULE_ACTIVITY = "schedule_activity_task_command_attributes"
@@ -28,13 +28,13 @@ CLOSING = frozenset(
 )
 
 
-class Checked(NamedTuple):
+class CheckedCommands(NamedTuple):
     # Each with the name of its attributes' field, and those.
     commands: list[tuple[commands.Command, str, Any]]
     # The task's messages, by id.
-    answers: dict[str, updates.Answer]
+    answers: dict[str, updates.UpdateMessage]
     # Of the activities, in order.
-    terms: deque[Terms]
+    resolved_options: deque[ResolvedActivityOptions]
 
 
 class BadCommand(Exception):
@@ -47,12 +47,12 @@ class BadCommand(Exception):
 
 def check(
     run: Run, task: WorkflowTask, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
-) -> Checked:
+) -> CheckedCommands:
     """Raises BadCommand. Search attributes are stamped with their types."""
     checker = _Checker(run, registered, task.started_event_id + 2)
     cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
     try:
-        checked = Checked([], {}, checker.terms)
+        checked = CheckedCommands([], {}, checker.resolved_options)
         if messages := request.messages:
             checked.answers.update((message.id, updates.read(message)) for message in messages)
             checker.unreferenced = dict(checked.answers)
@@ -89,7 +89,7 @@ def _without_carried_signals(command: Message) -> Message:
     kind = commands.ContinueAsNewWorkflowExecutionCommandAttributes
     if not isinstance(command, kind) or UNREAD_SIGNALS_HEADER not in command.header.fields:
         return command
-    rest = recast(command, kind)
+    rest = convert(command, kind)
     del rest.header.fields[UNREAD_SIGNALS_HEADER]
     return rest
 
@@ -107,20 +107,20 @@ class _Checker:
         self.activities: dict[str, bool] = {}
         self.timers: dict[str, bool] = {}
         self.withdrawn_firings = 0
-        self.terms: deque[Terms] = deque()
+        self.resolved_options: deque[ResolvedActivityOptions] = deque()
         self.new_children = 0
         self.new_messages = 0
-        self.unreferenced: dict[str, updates.Answer] = {}
+        self.unreferenced: dict[str, updates.UpdateMessage] = {}
         self.update_stages: dict[str, type] = {}
 
     def schedule_activity(self, command: commands.ScheduleActivityTaskCommandAttributes) -> None:
         id = command.activity_id
         check_name("activity_id", id)
-        self.terms.append(activity_terms.of_command(command, self.run.task_queue, self.run.run_timeout))
+        self.resolved_options.append(activity_options.from_command(command, self.run.task_queue, self.run.run_timeout))
         if command.ByteSize() > limits.NAME_BYTES:
             check_fields(command)
         if command.HasField("header"):
-            crossing.namespace_in(command.header)
+            cross_namespace.target_namespace(command.header)
         if self.activities.get(id, id in self.run.activity_ids):
             raise BadCommand("SCHEDULE_ACTIVITY_DUPLICATE_ID", f"Activity id {id} is in use.")
         self.activities[id], self.new_activities[self.event_id] = True, id
@@ -175,7 +175,7 @@ class _Checker:
         check_name("workflow_id", command.workflow_id)
         check_name("workflow_type", command.workflow_type.name)
         self.new_run(command)
-        crossing.namespace_in(command.header)
+        cross_namespace.target_namespace(command.header)
         if self.run.depth >= self.run.limits.child_depth:
             raise InvalidArgument(f"Children may be nested {self.run.limits.child_depth} deep.")
         self.new_children += 1
@@ -191,7 +191,7 @@ class _Checker:
     def stamp(self, command: Any) -> None:
         if command.HasField("search_attributes"):
             try:
-                search_attributes.stamp(command.search_attributes, self.registered)
+                search_attributes.validate_and_type(command.search_attributes, self.registered)
             except InvalidArgument as error:
                 raise BadCommand("BAD_SEARCH_ATTRIBUTES", error.message) from None
 

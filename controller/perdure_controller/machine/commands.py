@@ -5,9 +5,9 @@ from typing import Any
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import activities, children, closing, history, timers
+from perdure_controller.machine import activities, children, history, timers, workflow_close
 from perdure_controller.machine.state import Run
-from perdure_protocol.protos import recast
+from perdure_protocol.conversions import convert
 
 # These events only repeat their command.
 _PLAIN = {
@@ -22,11 +22,11 @@ _PLAIN = {
 def record(run: Run, name: str, given: Any, completed_id: int, identity: str) -> events.HistoryEvent:
     match name:
         case "complete_workflow_execution_command_attributes":
-            return closing.complete(run, given.result if given.HasField("result") else None, completed_id)
+            return workflow_close.complete(run, given.result if given.HasField("result") else None, completed_id)
         case "fail_workflow_execution_command_attributes":
-            return closing.fail(run, given.failure, completed_id)
+            return workflow_close.fail(run, given.failure, completed_id)
         case "continue_as_new_workflow_execution_command_attributes":
-            return closing.continue_as_new(run, given, completed_id)
+            return workflow_close.continue_as_new(run, given, completed_id)
         case "request_cancel_activity_task_command_attributes":
             return activities.request_cancel(run, given.scheduled_event_id, completed_id)
         case "cancel_timer_command_attributes":
@@ -40,8 +40,8 @@ def record(run: Run, name: str, given: Any, completed_id: int, identity: str) ->
             kind = events.RequestCancelExternalWorkflowExecutionInitiatedEventAttributes
             more = {
                 "namespace": given.namespace or run.namespace,
-                "workflow_execution": recast(given, WorkflowExecution),
+                "workflow_execution": convert(given, WorkflowExecution),
             }
         case _:
             kind, more = _PLAIN[name], {}
-    return history.append(run, recast(given, kind, workflow_task_completed_event_id=completed_id, **more))
+    return history.append(run, convert(given, kind, workflow_task_completed_event_id=completed_id, **more))

@@ -20,20 +20,20 @@ from perdure_controller.machine import (
     warnings,
     workflow_tasks,
 )
-from perdure_controller.machine.command_checks import SCHEDULE_ACTIVITY, Checked
+from perdure_controller.machine.command_checks import SCHEDULE_ACTIVITY, CheckedCommands
 from perdure_controller.machine.state import Run
-from perdure_protocol.clock import SECOND
+from perdure_protocol.conversions import duration_ns
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.records_pb2 import WorkflowTask
-from perdure_protocol.protos import wait_of
+from perdure_protocol.util.clock import SECOND
 
 _COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
-_LONGEST_HEARTBEATING = 30 * 60 * SECOND
+_MAX_HEARTBEAT_DURATION = 30 * 60 * SECOND
 _DEFAULT_STICKY_TIMEOUT = 5 * SECOND
 _EVENTS_A_WORKER_CAN_FORGET = 10
 
 
-class Completed(NamedTuple):
+class CompletionResult(NamedTuple):
     # The scheduled event ids of the activities that the worker asked to run itself.
     eager: list[int]
     stays: bool
@@ -50,11 +50,11 @@ def complete(
     stays: Callable[[], bool],
     new_warnings: Sequence[str] = (),
     defers_updates: bool = False,
-) -> Completed:
+) -> CompletionResult:
     """`stays` says, once the worker's version is recorded, whether the run's next task may go to it too."""
     forced = request.force_create_new_workflow_task
     is_heartbeat = forced and not request.commands and not request.messages
-    if is_heartbeat and run.now - task.first_scheduled_at > _LONGEST_HEARTBEATING:
+    if is_heartbeat and run.now - task.first_scheduled_at > _MAX_HEARTBEAT_DURATION:
         workflow_tasks.time_out(run, task)
         raise NotFound("workflow task heartbeat timeout")
     checked = _check(run, task, request, registered)
@@ -64,11 +64,11 @@ def complete(
         for id, result in request.query_results.items():
             queries.answer(run, id, result)
 
-    if task.unwritten and _came_to_nothing(run, task, request, checked.answers):
+    if task.transient_events and _came_to_nothing(run, task, request, checked.answers):
         _record_remaining(run, checked.answers)
-        outcome = Completed([], stays(), discarded=True)
+        outcome = CompletionResult([], stays(), discarded=True)
     else:
-        outcome = Completed(_record(run, task, request, checked), stays())
+        outcome = CompletionResult(_record(run, task, request, checked), stays())
     _set_stickiness(run, request, outcome.stays)
 
     run.task = None
@@ -87,7 +87,7 @@ def complete(
     return outcome
 
 
-def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int]) -> Checked:
+def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int]) -> CheckedCommands:
     try:
         return command_checks.check(run, task, request, registered)
     except command_checks.BadCommand as bad:
@@ -103,10 +103,10 @@ def _set_stickiness(run: Run, request: Request, stay: bool) -> None:
     run.change()
     sticky, progress = request.sticky_attributes, run.progress
     progress.sticky_queue = sticky.worker_task_queue.name if stay else ""
-    progress.sticky_timeout = max(wait_of(sticky.schedule_to_start_timeout), 0) or _DEFAULT_STICKY_TIMEOUT
+    progress.sticky_timeout = max(duration_ns(sticky.schedule_to_start_timeout), 0) or _DEFAULT_STICKY_TIMEOUT
 
 
-def _came_to_nothing(run: Run, task: WorkflowTask, request: Request, answers: dict[str, updates.Answer]) -> bool:
+def _came_to_nothing(run: Run, task: WorkflowTask, request: Request, answers: dict[str, updates.UpdateMessage]) -> bool:
     carried = task.scheduled_event_id - run.progress.previous_started_event_id - 2
     may_carry = _EVENTS_A_WORKER_CAN_FORGET if request.capabilities.discard_speculative_workflow_task_with_events else 0
     return (
@@ -117,9 +117,9 @@ def _came_to_nothing(run: Run, task: WorkflowTask, request: Request, answers: di
     )
 
 
-def _record(run: Run, task: WorkflowTask, request: Request, checked: Checked) -> list[int]:
+def _record(run: Run, task: WorkflowTask, request: Request, checked: CheckedCommands) -> list[int]:
     identity, answers = request.identity, checked.answers
-    workflow_tasks.write_out(run, task)
+    workflow_tasks.persist_transient(run, task)
     completed_id = run.next_event_id
     completed = history.add(run, _COMPLETED).workflow_task_completed_event_attributes
     completed.scheduled_event_id = task.scheduled_event_id
@@ -131,7 +131,7 @@ def _record(run: Run, task: WorkflowTask, request: Request, checked: Checked) ->
         completed.metering_metadata.CopyFrom(request.metering_metadata)
     if request.binary_checksum:
         completed.binary_checksum = request.binary_checksum
-    versioning.note_worker(run, request, completed)
+    versioning.record_worker_version(run, request, completed)
     progress = run.progress
     progress.previous_started_event_id = task.started_event_id
     progress.close_attempted = False
@@ -145,7 +145,7 @@ def _record(run: Run, task: WorkflowTask, request: Request, checked: Checked) ->
         if name == SCHEDULE_ACTIVITY:
             if given.request_eager_execution:
                 eager.append(run.next_event_id)
-            event = activities.schedule(run, given, checked.terms.popleft(), completed_id)
+            event = activities.schedule(run, given, checked.resolved_options.popleft(), completed_id)
         elif name == "protocol_message_command_attributes":
             updates.record(run, answers.pop(given.message_id))
             continue
@@ -162,7 +162,7 @@ def _record(run: Run, task: WorkflowTask, request: Request, checked: Checked) ->
     return eager
 
 
-def _record_remaining(run: Run, answers: dict[str, updates.Answer]) -> None:
+def _record_remaining(run: Run, answers: dict[str, updates.UpdateMessage]) -> None:
     for answer in answers.values():
         updates.record(run, answer)
     answers.clear()

@@ -3,11 +3,11 @@
 import heapq
 from collections.abc import Iterable
 
-from perdure_controller.machine import activities, closing, timers, workflow_tasks
-from perdure_controller.machine.state import Activity, Run
+from perdure_controller.machine import activities, timers, workflow_close, workflow_tasks
+from perdure_controller.machine.state import ActivityState, Run
 
 
-def arm(run: Run, changed: Iterable[Activity]) -> None:
+def arm(run: Run, changed: Iterable[ActivityState]) -> None:
     for activity in changed:
         id = activity.id
         if id in run.activities and (due := activities.deadline(activity)) and not 0 < activity.armed <= due[0]:
@@ -15,10 +15,10 @@ def arm(run: Run, changed: Iterable[Activity]) -> None:
             heapq.heappush(run.deadlines, (due[0], id))
 
 
-def earliest(run: Run, *, even_if_held: bool = False) -> int:
+def earliest(run: Run, *, even_if_held_back: bool = False) -> int:
     """No later than the run's next deadline; 0 if it has none."""
     progress = run.progress
-    if run.close is not None or (run.held and not even_if_held):
+    if run.close is not None or (run.held_back and not even_if_held_back):
         return 0
     heap = run.deadlines
     while heap and heap[0][1] not in run.activities and heap[0][1] not in run.timers:
@@ -35,9 +35,9 @@ def fire(run: Run) -> None:
     """Does all that is due. What was due first happens first, however late the host is."""
     while 0 < (when := earliest(run)) <= run.now:
         if when == run.progress.times_out_at:
-            closing.time_out(run)
+            workflow_close.time_out(run)
         elif when == run.progress.first_task_at:
-            workflow_tasks.begin_now(run)
+            workflow_tasks.skip_start_delay(run)
         elif run.task is not None and when == workflow_tasks.deadline(run, run.task):
             workflow_tasks.on_deadline(run, run.task)
         else:

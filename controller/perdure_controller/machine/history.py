@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine.applying import APPLIERS, attributes_of
+from perdure_controller.machine.appliers import APPLIERS, attributes_of
 from perdure_controller.machine.state import Run
 
 _TYPES = {name.removeprefix("EVENT_TYPE_").replace("_", ""): number for name, number in EventType.items()}
@@ -108,5 +108,5 @@ def _forget_buffer(run: Run) -> None:
     record = run.change()
     record.ClearField("buffered")
     record.buffer_flushed = True
-    run.unsealed_bytes += run.buffered_bytes
+    run.open_record_bytes += run.buffered_bytes
     run.buffered_bytes = 0

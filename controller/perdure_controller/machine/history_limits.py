@@ -2,7 +2,7 @@
 
 import math
 
-from perdure_controller.machine.state import Activity, Run
+from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
 
 # Signals and updates may fill this share of a history. The rest is for the run to act on them, or to continue as new.
@@ -12,7 +12,7 @@ _SMALL_BYTES = 1024
 
 
 def used_bytes(run: Run) -> int:
-    return run.history_bytes + run.unsealed_bytes + run.buffered_bytes + sum(run.heartbeat_bytes.values())
+    return run.history_bytes + run.open_record_bytes + run.buffered_bytes + sum(run.heartbeat_bytes.values())
 
 
 def check_commands(run: Run, size: int) -> None:
@@ -43,14 +43,14 @@ def count_event(run: Run, size: int) -> None:
     if run.task is not None and run.task.started_event_id:
         run.buffered_bytes += size
     else:
-        run.unsealed_bytes += size
+        run.open_record_bytes += size
 
 
-def check_heartbeat(run: Run, activity: Activity, size: int) -> None:
+def check_heartbeat(run: Run, activity: ActivityState, size: int) -> None:
     check_result(run, size - run.heartbeat_bytes.get(activity.id, 0))
 
 
-def count_heartbeat(run: Run, activity: Activity) -> None:
+def count_heartbeat(run: Run, activity: ActivityState) -> None:
     size = activity.progress.heartbeat_details.ByteSize()
     if size > _SMALL_BYTES:
         run.heartbeat_bytes[activity.id] = size

@@ -10,23 +10,23 @@ from temporalio.api.enums.v1 import EventType, ParentClosePolicy
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import children, places, versioning, workflow_tasks
-from perdure_controller.machine.applying import attributes_of
+from perdure_controller.machine import children, permits, versioning, workflow_tasks
+from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.state import Run
+from perdure_protocol.conversions import convert, nanos
 from perdure_protocol.errors import AlreadyExists, CallError, NotFound, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.roles_pb2 import (
-    AskAfterChildRequest,
-    AskAfterChildResponse,
     DeliverRequest,
     Parent,
     ReportChildClosedRequest,
     StartChildRequest,
+    VerifyChildCompletionRequest,
+    VerifyChildCompletionResponse,
 )
-from perdure_protocol.protos import nanos, recast
 from perdure_protocol.request_ids import keyed_id
 
-Message = StartChildRequest | DeliverRequest | ReportChildClosedRequest | AskAfterChildRequest
+Message = StartChildRequest | DeliverRequest | ReportChildClosedRequest | VerifyChildCompletionRequest
 
 _IDENTITY = "history-service"
 
@@ -48,8 +48,8 @@ def message(run: Run, key: int) -> Message:
     if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
         namespace, id = target(run, event)
         first_run_id = attributes_of(event).workflow_execution.run_id
-        return AskAfterChildRequest(namespace=namespace, workflow_id=id, first_run_id=first_run_id)
-    author = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.author_of(event.event_id))
+        return VerifyChildCompletionRequest(namespace=namespace, workflow_id=id, first_run_id=first_run_id)
+    author = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.origin_run_id(event.event_id))
     sender = Parent(namespace=run.namespace, execution=author, initiated_event_id=event.event_id, depth=run.depth)
     request_id = keyed_id(f"{author.run_id}:{key}", first_sent_at=nanos(event.event_time))
     if key < 0:
@@ -67,7 +67,7 @@ def message(run: Run, key: int) -> Message:
         delivery.target.run_id = _child_run_id(run, delivery.target.workflow_id)
     if event.event_type == EventType.EVENT_TYPE_SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED:
         delivery.signal.CopyFrom(
-            recast(options, api.SignalWorkflowExecutionRequest, identity=_IDENTITY, request_id=request_id)
+            convert(options, api.SignalWorkflowExecutionRequest, identity=_IDENTITY, request_id=request_id)
         )
     else:
         delivery.cancel.CopyFrom(api.RequestCancelWorkflowExecutionRequest(reason=options.reason, identity=_IDENTITY))
@@ -76,7 +76,7 @@ def message(run: Run, key: int) -> Message:
     return delivery
 
 
-def settle(run: Run, key: int, answer: object) -> None:
+def record_reply(run: Run, key: int, answer: object) -> None:
     """The answer is the receiver's response, or its refusal."""
     event = run.outbox.get(key)
     if event is None:
@@ -91,7 +91,7 @@ def settle(run: Run, key: int, answer: object) -> None:
         discard(run, key)
         if isinstance(answer, NotFound):
             children.record_gone(run, run.children[attributes_of(event).initiated_event_id])
-        elif isinstance(answer, AskAfterChildResponse) and answer.HasField("report"):
+        elif isinstance(answer, VerifyChildCompletionResponse) and answer.HasField("report"):
             children.record_closed(run, answer.report)
     elif child := run.children.get(key):
         if isinstance(answer, api.StartWorkflowExecutionResponse):
@@ -105,14 +105,14 @@ def settle(run: Run, key: int, answer: object) -> None:
         options = attributes_of(event)
         workflow_tasks.notify(
             run,
-            recast(
+            convert(
                 options,
                 refused,
                 initiated_event_id=key,
                 cause=_DENIED if isinstance(refusal, PermissionDenied) else _NOT_FOUND,
             )
             if refusal
-            else recast(options, delivered, initiated_event_id=key),
+            else convert(options, delivered, initiated_event_id=key),
         )
 
 
@@ -149,14 +149,14 @@ _ANSWERS = {
 
 def _start_child(run: Run, event: events.HistoryEvent, sender: Parent, request_id: str) -> StartChildRequest:
     options = event.start_child_workflow_execution_initiated_event_attributes
-    start = recast(options, api.StartWorkflowExecutionRequest, request_id=request_id)
+    start = convert(options, api.StartWorkflowExecutionRequest, request_id=request_id)
     if event.HasField("user_metadata"):
         start.user_metadata.CopyFrom(event.user_metadata)
     if run.priority.ByteSize():
         start.priority.CopyFrom(inherit_priority(options.priority, run.priority))
     has_root = run.options.HasField("root_workflow_execution")
     sender.root.CopyFrom(run.options.root_workflow_execution if has_root else run.execution)
-    lenders = places.lenders_for_child(run) if start.namespace == run.namespace else []
+    lenders = permits.lenders_for_child(run) if start.namespace == run.namespace else []
     return StartChildRequest(start=start, parent=sender, pinned_version=versioning.pinned_version(run), lenders=lenders)
 
 

@@ -5,14 +5,14 @@ from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.errordetails.v1 import WorkflowNotReadyFailure
 from temporalio.api.query.v1 import QueryRejected, WorkflowQuery, WorkflowQueryResult
 
-from perdure_controller.machine import describing, workflow_tasks
-from perdure_controller.machine.state import Query, Run
+from perdure_controller.machine import views, workflow_tasks
+from perdure_controller.machine.state import QueryState, Run
 from perdure_protocol import limits
 from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
 
 
 def rejection(run: Run, condition: Reject.ValueType) -> QueryRejected | None:
-    status = describing.status(run)
+    status = views.status(run)
     rejected = status == Status.WORKFLOW_EXECUTION_STATUS_PAUSED or (
         run.close is not None
         and (
@@ -26,7 +26,7 @@ def rejection(run: Run, condition: Reject.ValueType) -> QueryRejected | None:
     return QueryRejected(status=status) if rejected else None
 
 
-def ask(run: Run, id: str, request: WorkflowQuery, patience: int) -> Query:
+def add(run: Run, id: str, request: WorkflowQuery, patience: int) -> QueryState:
     if run.queued or run.progress.first_task_at > run.now + patience:
         raise FailedPrecondition(
             "Workflow execution has not started yet: it is queued, or waits out a start delay or backoff.",
@@ -38,20 +38,20 @@ def ask(run: Run, id: str, request: WorkflowQuery, patience: int) -> Query:
     size = request.ByteSize()
     if size + sum(query.size for query in run.queries.values()) > run.limits.history_bytes:
         raise ResourceExhausted("The run has too many bytes of queries waiting for a worker. Try again.")
-    run.queries[id] = query = Query(request, size)
+    run.queries[id] = query = QueryState(request, size)
     return query
 
 
 def check_can_answer(run: Run) -> None:
-    if reason := why_unanswerable(run):
+    if reason := unanswerable_reason(run):
         raise FailedPrecondition(reason, WorkflowNotReadyFailure())
 
 
-def why_unanswerable(run: Run) -> str:
+def unanswerable_reason(run: Run) -> str:
     if workflow_tasks.keeps_failing(run):
         return "Unable to query workflow due to Workflow Task in failed state."
-    if run.held and run.task is not None:
-        return run.held
+    if run.held_back and run.task is not None:
+        return run.held_back
     if run.close is not None and not run.progress.previous_started_event_id:
         return "Workflow execution closed before WorkflowTaskStarted event"
     return ""

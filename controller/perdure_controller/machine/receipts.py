@@ -7,31 +7,31 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from perdure_controller.machine.applying import DIGEST_BYTES, digest
+from perdure_controller.machine.appliers import DIGEST_BYTES, digest
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits
-from perdure_protocol.clock import SECOND
 from perdure_protocol.proto.records_pb2 import ReceiptBatch, Receipts
 from perdure_protocol.request_ids import parse_keyed_id
+from perdure_protocol.util.clock import SECOND
 
 WINDOW = limits.REQUEST_ID_SECONDS * SECOND
 # A run hands its receipts over in batches of this size, so that no commit has to write all of them.
 _BATCH_SIZE = 1000
 
 
-def of_start(request_id: str) -> bytes:
+def start_digest(request_id: str) -> bytes:
     return digest(f"\0start\0{request_id}")
 
 
-def of_refused_child(request_id: str) -> bytes:
+def refused_child_digest(request_id: str) -> bytes:
     return digest(f"\0refused\0{request_id}")
 
 
-def of_update(update_id: str) -> bytes:
+def update_digest(update_id: str) -> bytes:
     return digest(f"\0update\0{update_id}")
 
 
-def has_seen(run: Run, request_id: str) -> bool:
+def is_duplicate(run: Run, request_id: str) -> bool:
     """Whether a signal, pause or resume is a duplicate."""
     if not request_id:
         return False
@@ -61,7 +61,7 @@ def export(run: Run) -> Receipts | None:
     progress = run.progress
     digests = [
         *_newest(reversed(run.request_digests), len(run.request_digests) - progress.exported_requests),
-        *_newest(map(of_update, reversed(run.updates)), len(run.updates) - progress.exported_updates),
+        *_newest(map(update_digest, reversed(run.updates)), len(run.updates) - progress.exported_updates),
     ]
     if not digests:
         return None

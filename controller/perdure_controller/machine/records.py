@@ -6,16 +6,18 @@ from temporalio.api.common.v1 import Memo, SearchAttributes
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine import deadlines, history, history_limits, places
+from perdure_controller.machine import deadlines, history, history_limits, permits
 from perdure_controller.machine.state import Effects, Run
 from perdure_protocol.proto.records_pb2 import Inheritance, Record, Snapshot
 
 
-class Gap(Exception):
+class MissingRecord(Exception):
     """The records do not make up a run."""
 
 
-def seal(run: Run, sign: Callable[[bytes, bool], bytes] = lambda body, has_events: body) -> tuple[Record, bytes]:
+def finish_record(
+    run: Run, sign: Callable[[bytes, bool], bytes] = lambda body, has_events: body
+) -> tuple[Record, bytes]:
     """Ends the open record, and returns it with its bytes."""
     record, run.record = run.record or Record(), None
     run.version = record.version = run.version + 1
@@ -35,7 +37,7 @@ def seal(run: Run, sign: Callable[[bytes, bool], bytes] = lambda body, has_event
     body = sign(record.SerializeToString(deterministic=True), has_events)
     if has_events:
         run.history_bytes += len(body)
-    run.unsealed_bytes = 0
+    run.open_record_bytes = 0
     return record, body
 
 
@@ -88,7 +90,7 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
     for record, size in records:
         if not record.HasField("snapshot"):
             if record.events and record.events[0].event_id != run.next_event_id:
-                raise Gap(f"event {run.next_event_id} is missing.")
+                raise MissingRecord(f"event {run.next_event_id} is missing.")
             if record.version != run.version + 1:
                 missing = missing or run.version + 1
         _apply_record(run, record)
@@ -99,16 +101,16 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
             run.next_event_id = record.events[-1].event_id + 1
     # A closed run needs only its events, and loses its other records when it is packed.
     if (missing and run.close is None) or run.next_event_id == 1:
-        raise Gap(f"record {missing or 1} is missing.")
+        raise MissingRecord(f"record {missing or 1} is missing.")
     deadlines.arm(run, run.activities.values())
     run.buffered_bytes = sum(event.ByteSize() for event in run.buffered)
     for activity in run.activities.values():
         history_limits.count_heartbeat(run, activity)
-    run.queued = places.awaited(run) is not None
+    run.queued = permits.next_awaited(run) is not None
     run.effects = Effects()
 
 
-def stand_in(run: Run) -> None:
+def init_placeholder(run: Run) -> None:
     """Makes a new `Run` whole enough to be described, for one whose records are past reading."""
     history.apply(run, HistoryEvent(event_id=1, event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED))
 

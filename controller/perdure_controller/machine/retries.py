@@ -6,8 +6,8 @@ from temporalio.api.common.v1 import RetryPolicy
 from temporalio.api.enums.v1 import RetryState, TimeoutType
 from temporalio.api.failure.v1 import Failure
 
-from perdure_protocol.clock import SECOND
-from perdure_protocol.protos import LONGEST_WAIT, duration, wait_of
+from perdure_protocol.conversions import MAX_WAIT, duration, duration_ns
+from perdure_protocol.util.clock import SECOND
 
 TIMEOUT_NAMES = {
     TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE: "StartToClose",
@@ -19,7 +19,7 @@ TIMEOUT_NAMES = {
 _KEPT_FAILURE_BYTES = 16_384
 
 
-class Verdict(NamedTuple):
+class RetryDecision(NamedTuple):
     state: RetryState.ValueType
     delay: int = 0
 
@@ -29,27 +29,27 @@ class Verdict(NamedTuple):
 
 
 def fill_defaults(policy: RetryPolicy) -> None:
-    initial = wait_of(policy.initial_interval)
+    initial = duration_ns(policy.initial_interval)
     if not initial:
         initial, policy.initial_interval.seconds = SECOND, 1
-    if not wait_of(policy.maximum_interval):
-        policy.maximum_interval.CopyFrom(duration(min(100 * initial, LONGEST_WAIT)))
+    if not duration_ns(policy.maximum_interval):
+        policy.maximum_interval.CopyFrom(duration(min(100 * initial, MAX_WAIT)))
     if not policy.backoff_coefficient:
         policy.backoff_coefficient = 2
 
 
-def judge(policy: RetryPolicy, attempt: int, failure: Failure, time_left: int | None) -> Verdict:
+def decide(policy: RetryPolicy, attempt: int, failure: Failure, time_left: int | None) -> RetryDecision:
     if not _is_retryable(policy, failure):
-        return Verdict(RetryState.RETRY_STATE_NON_RETRYABLE_FAILURE)
+        return RetryDecision(RetryState.RETRY_STATE_NON_RETRYABLE_FAILURE)
     if 0 < policy.maximum_attempts <= attempt:
-        return Verdict(RetryState.RETRY_STATE_MAXIMUM_ATTEMPTS_REACHED)
-    delay = max(wait_of(failure.application_failure_info.next_retry_delay), 0) or _backoff(policy, attempt)
+        return RetryDecision(RetryState.RETRY_STATE_MAXIMUM_ATTEMPTS_REACHED)
+    delay = max(duration_ns(failure.application_failure_info.next_retry_delay), 0) or _backoff(policy, attempt)
     if time_left is not None and delay > time_left:
-        return Verdict(RetryState.RETRY_STATE_TIMEOUT)
-    return Verdict(RetryState.RETRY_STATE_IN_PROGRESS, delay)
+        return RetryDecision(RetryState.RETRY_STATE_TIMEOUT)
+    return RetryDecision(RetryState.RETRY_STATE_IN_PROGRESS, delay)
 
 
-def shortened(failure: Failure) -> Failure:
+def truncate_failure(failure: Failure) -> Failure:
     """A failure small enough to be written with every attempt."""
     if failure.ByteSize() <= _KEPT_FAILURE_BYTES:
         return failure
@@ -59,9 +59,9 @@ def shortened(failure: Failure) -> Failure:
 
 
 def _backoff(policy: RetryPolicy, attempt: int) -> int:
-    longest = wait_of(policy.maximum_interval)
+    longest = duration_ns(policy.maximum_interval)
     try:
-        return int(min(wait_of(policy.initial_interval) * policy.backoff_coefficient ** (attempt - 1), longest))
+        return int(min(duration_ns(policy.initial_interval) * policy.backoff_coefficient ** (attempt - 1), longest))
     except OverflowError:
         return longest
 

@@ -16,11 +16,11 @@ def holders(run: Run) -> list[str]:
 def reclaim(run: Run, token: TaskToken, session: str) -> None:
     """A worker's sessions sort in their order, so a request that comes late does not take a task back to an old one."""
     if token.scheduled_event_id in run.activities:
-        activity = activities.held(run, token)
+        activity = activities.from_token(run, token)
         activity.progress.session = max(activity.progress.session, session)
         run.change_activity(activity)
     else:
-        task = workflow_tasks.held(run, token)
+        task = workflow_tasks.from_token(run, token)
         task.session = max(task.session, session)
         run.change()
 
@@ -29,9 +29,9 @@ def release(run: Run, token: TaskToken) -> None:
     if query := run.queries.get(token.query_id):
         query.offered = False
     elif token.scheduled_event_id in run.activities:
-        activities.release(run, activities.held(run, token))
+        activities.release(run, activities.from_token(run, token))
     else:
-        task = workflow_tasks.held(run, token)
+        task = workflow_tasks.from_token(run, token)
         workflow_tasks.fail(run, task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_STICKY_TASK_QUEUE, None)
 
 

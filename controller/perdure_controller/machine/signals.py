@@ -5,29 +5,29 @@ from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import history, history_limits, workflow_tasks
-from perdure_controller.machine.receipts import has_seen
+from perdure_controller.machine.receipts import is_duplicate
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits
+from perdure_protocol.conversions import convert
 from perdure_protocol.proto.roles_pb2 import Parent
-from perdure_protocol.protos import recast
 
 
-class Busy(Exception):
+class WorkflowBusy(Exception):
     """The run cannot take this during its present workflow task. Nothing was changed."""
 
 
 def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: WorkflowExecution | None = None) -> None:
-    if has_seen(run, request.request_id):
+    if is_duplicate(run, request.request_id):
         return
     run.check_open()
     size = request.ByteSize()
     history_limits.check_message(run, size)
-    run.check_not_held()
+    run.check_not_held_back()
     task = run.task
     # Without this wait, a stream of signals would void every try at closing or continuing as new.
     if task and task.started_event_id and (run.progress.close_attempted or len(run.buffered) >= limits.BUFFERED_EVENTS):
-        raise Busy
-    signaled = recast(request, events.WorkflowExecutionSignaledEventAttributes, external_workflow_execution=sender)
+        raise WorkflowBusy
+    signaled = convert(request, events.WorkflowExecutionSignaledEventAttributes, external_workflow_execution=sender)
     if not signaled.request_id:
         # A reset tells signals from their copies by it.
         signaled.request_id = f"{run.run_id}/{run.progress.transitions}"
@@ -52,25 +52,25 @@ def request_cancel(
     need_not_wait = run.queued or (close_if_not_begun and not run.options.continued_execution_run_id)
     if need_not_wait and not run.progress.previous_started_event_id:
         # None of its code has run, so it has nothing to clean up, and needs neither its turn nor a worker.
-        workflow_tasks.cut_short(run)
+        workflow_tasks.force_fail(run)
         history.append(run, events.WorkflowExecutionCanceledEventAttributes())
     else:
-        workflow_tasks.begin_now(run)
+        workflow_tasks.skip_start_delay(run)
 
 
 def pause(run: Run, request: api.PauseWorkflowExecutionRequest) -> None:
     """Tasks that are running go on, and their results are kept. No other starts."""
     run.check_open()
-    if not run.paused and not has_seen(run, request.request_id):
+    if not run.paused and not is_duplicate(run, request.request_id):
         history_limits.check_commands(run, 0)
-        event = workflow_tasks.receive(run, recast(request, events.WorkflowExecutionPausedEventAttributes))
+        event = workflow_tasks.receive(run, convert(request, events.WorkflowExecutionPausedEventAttributes))
         event.worker_may_ignore = True
 
 
 def unpause(run: Run, request: api.UnpauseWorkflowExecutionRequest) -> None:
     run.check_open()
-    if run.paused and not has_seen(run, request.request_id):
-        event = workflow_tasks.receive(run, recast(request, events.WorkflowExecutionUnpausedEventAttributes))
+    if run.paused and not is_duplicate(run, request.request_id):
+        event = workflow_tasks.receive(run, convert(request, events.WorkflowExecutionUnpausedEventAttributes))
         event.worker_may_ignore = True
         _offer_again(run)
 
@@ -80,7 +80,7 @@ def update_options(run: Run, options: events.WorkflowExecutionOptionsUpdatedEven
     history_limits.check_commands(run, 0)
     workflow_tasks.receive(run, options).worker_may_ignore = True
     if not options.attached_request_id:
-        workflow_tasks.unstick(run)
+        workflow_tasks.clear_sticky(run)
         _offer_again(run)
 
 

@@ -14,7 +14,8 @@ from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
 from temporalio.api.update.v1 import Outcome, Request
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
-from perdure_controller.machine.activity_terms import Terms
+from perdure_controller.machine.activity_options import ResolvedActivityOptions
+from perdure_protocol.conversions import timestamp
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import (
@@ -25,7 +26,6 @@ from perdure_protocol.proto.records_pb2 import (
     UpdateProgress,
     WorkflowTask,
 )
-from perdure_protocol.protos import timestamp
 from perdure_protocol.storage_limit import storage_limit
 
 _DEFAULT_LIMITS = RunLimits()
@@ -34,12 +34,12 @@ _NO_RECEIPTS: Mapping[bytes, Receipts] = {}
 
 
 @dataclass(slots=True)
-class Activity:
+class ActivityState:
     # Of its scheduled event.
     id: int
     scheduled: HistoryEvent
     options: ActivityTaskScheduledEventAttributes
-    terms: Terms
+    resolved_options: ResolvedActivityOptions
     progress: ActivityProgress
     # Of the workers that may run it.
     namespace: str
@@ -48,19 +48,19 @@ class Activity:
 
 
 @dataclass(slots=True)
-class Timer:
+class TimerState:
     started: HistoryEvent
     fires_at: int
 
 
 @dataclass(slots=True)
-class Child:
+class ChildState:
     initiated: HistoryEvent
     started: HistoryEvent | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Query:
+class QueryState:
     request: WorkflowQuery
     size: int
     result: WorkflowQueryResult | None = None
@@ -99,11 +99,11 @@ class Run:
         self.close: HistoryEvent | None = None
         self.progress = Progress()
         self.task: WorkflowTask | None = None
-        self.activities: dict[int, Activity] = {}
+        self.activities: dict[int, ActivityState] = {}
         self.activity_ids: dict[str, int] = {}
-        self.timers: dict[int, Timer] = {}
+        self.timers: dict[int, TimerState] = {}
         self.timer_ids: dict[str, int] = {}
-        self.children: dict[int, Child] = {}
+        self.children: dict[int, ChildState] = {}
         self.updates: dict[str, UpdateProgress] = {}
         self.buffered: list[HistoryEvent] = []
         # What other runs must be told. A negative key asks for a child's parent-close policy.
@@ -120,21 +120,21 @@ class Run:
 
         # What the next commit will add.
         self.record: Record | None = None
-        self.changed_activities: dict[int, Activity] = {}
+        self.changed_activities: dict[int, ActivityState] = {}
 
         # Lost with the host, and then asked for again by their callers.
-        self.queries: dict[str, Query] = {}
+        self.queries: dict[str, QueryState] = {}
         self.admitted: dict[str, AdmittedUpdate] = {}
         self.pages: list[RespondWorkflowTaskCompletedRequest] = []
         self.pages_bytes = 0
 
         # What counts toward the history's limit and is not in `history_bytes`. A load works these out again.
-        self.unsealed_bytes = 0
+        self.open_record_bytes = 0
         self.buffered_bytes = 0
         self.heartbeat_bytes: dict[int, int] = {}
 
         # Why the host holds the run back for lack of space, if it does. It starts no task and fires no deadline.
-        self.held = ""
+        self.held_back = ""
 
         # Read, and cleared, by the host after a transition.
         self.effects = Effects()
@@ -160,9 +160,11 @@ class Run:
         """Whether both go back to one start. Otherwise they have only the workflow id in common."""
         return self.options.first_execution_run_id == other.options.first_execution_run_id
 
-    def author_of(self, event_id: int) -> str:
+    def origin_run_id(self, event_id: int) -> str:
         """The run that first wrote the event. Other runs know what it asks of them by that run's id."""
-        return next((each.run_id for each in self.progress.authors if event_id <= each.last_event_id), self.run_id)
+        return next(
+            (each.run_id for each in self.progress.branch_ancestors if event_id <= each.last_event_id), self.run_id
+        )
 
     def advance_to(self, now: int) -> None:
         """A run's time never goes back, though hosts' clocks differ."""
@@ -179,7 +181,7 @@ class Run:
             self.record = Record()
         return self.record
 
-    def change_activity(self, activity: Activity) -> None:
+    def change_activity(self, activity: ActivityState) -> None:
         self.change()
         self.changed_activities[activity.id] = self.effects.activities[activity.id] = activity
 
@@ -187,9 +189,9 @@ class Run:
         if self.close is not None:
             raise NotFound("workflow execution already completed")
 
-    def check_not_held(self) -> None:
-        if self.held:
-            raise storage_limit(self.held)
+    def check_not_held_back(self) -> None:
+        if self.held_back:
+            raise storage_limit(self.held_back)
 
 
 @dataclass(slots=True)
@@ -197,7 +199,7 @@ class Effects:
     changed: bool = False
     # These may have new deadlines, or be ready for a worker.
     workflow_task: bool = False
-    activities: dict[int, Activity] = field(default_factory=dict)
+    activities: dict[int, ActivityState] = field(default_factory=dict)
     # What a list of runs shows has changed.
     summary: bool = False
     successor: Run | None = None

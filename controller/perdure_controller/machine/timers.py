@@ -4,10 +4,10 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.api.history import v1 as events
 
 from perdure_controller.machine import history, workflow_tasks
-from perdure_controller.machine.state import Run, Timer
+from perdure_controller.machine.state import Run, TimerState
 
 
-def fire(run: Run, timer: Timer) -> None:
+def fire(run: Run, timer: TimerState) -> None:
     id = timer.started.timer_started_event_attributes.timer_id
     workflow_tasks.notify(run, events.TimerFiredEventAttributes(timer_id=id, started_event_id=timer.started.event_id))
 

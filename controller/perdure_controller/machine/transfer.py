@@ -11,16 +11,16 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse
 
 from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
-from perdure_controller.machine.state import Activity, Run
+from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol import limits
+from perdure_protocol.conversions import set_time, timestamp
 from perdure_protocol.partitions import ACTIVITY as ACTIVITY
 from perdure_protocol.partitions import WORKFLOW as WORKFLOW
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
-from perdure_protocol.protos import set_time, timestamp
 
 
-class Queue(NamedTuple):
+class QueueKey(NamedTuple):
     """A Partition that can key a dict."""
 
     namespace: str
@@ -30,7 +30,7 @@ class Queue(NamedTuple):
     pinned_version: str = ""
 
     @classmethod
-    def of(cls, partition: Partition) -> "Queue":
+    def of(cls, partition: Partition) -> "QueueKey":
         return cls(
             partition.namespace, partition.task_queue, partition.kind, partition.sticky, partition.pinned_version
         )
@@ -45,20 +45,20 @@ class Queue(NamedTuple):
         )
 
 
-class Dispatched(NamedTuple):
+class DispatchedTask(NamedTuple):
     """A workflow task that still lacks its events: those from `first` up to `end`, and then the unwritten ones."""
 
     response: PollWorkflowTaskQueueResponse
     first: int
     end: int
-    unwritten: list[HistoryEvent]
+    transient_events: list[HistoryEvent]
 
 
-def waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
+def waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
     return _waiting(run, True, run.activities.values())
 
 
-def running(run: Run) -> Iterator[Queue]:
+def running(run: Run) -> Iterator[QueueKey]:
     """The queue of each task that a worker holds."""
     if run.task is not None and run.task.started_event_id:
         yield _workflow_queue(run, "")
@@ -67,11 +67,11 @@ def running(run: Run) -> Iterator[Queue]:
             yield activity_queue(activity)
 
 
-def activity_queue(activity: Activity) -> Queue:
-    return Queue(activity.namespace, activity.terms.task_queue, ACTIVITY)
+def activity_queue(activity: ActivityState) -> QueueKey:
+    return QueueKey(activity.namespace, activity.resolved_options.task_queue, ACTIVITY)
 
 
-def has_news(run: Run) -> bool:
+def has_new_tasks(run: Run) -> bool:
     """A quick way to tell that `newly_waiting` would find nothing."""
     for activity in run.effects.activities.values():
         if not activity.progress.started_at:
@@ -79,7 +79,7 @@ def has_news(run: Run) -> bool:
     return bool(run.queries) or (run.effects.workflow_task and workflow_tasks.is_waiting(run))
 
 
-def newly_waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
+def newly_waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
     """What the last transition made ready."""
     yield from _waiting(run, run.effects.workflow_task, run.effects.activities.values())
     if run.queries and run.task is None and run.progress.previous_started_event_id:
@@ -91,7 +91,7 @@ def newly_waiting(run: Run) -> Iterator[tuple[Queue, Task]]:
                 yield _workflow_queue(run, "" if run.close else run.progress.sticky_queue), task
 
 
-def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> Dispatched:
+def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> DispatchedTask:
     response = _response(run, _token(run, task.scheduled_event_id, task.attempt, task.started_at))
     response.started_event_id = task.started_event_id
     response.attempt = task.attempt
@@ -106,25 +106,25 @@ def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> Dispatched:
     if run.admitted:
         response.messages.extend(updates.send(run, task))
     first = run.progress.previous_started_event_id + 1 if partial else 1
-    return Dispatched(response, first, run.next_event_id, task.unwritten[:])
+    return DispatchedTask(response, first, run.next_event_id, task.transient_events[:])
 
 
-def query_task(run: Run, id: str, *, partial: bool) -> Dispatched:
+def query_task(run: Run, id: str, *, partial: bool) -> DispatchedTask:
     token = _token(run, 0, 1, 0)
     token.query_id = id
     response = _response(run, token)
     response.attempt = 1
     response.query.CopyFrom(run.queries[id].request)
-    return Dispatched(response, run.next_event_id if partial else 1, run.next_event_id, [])
+    return DispatchedTask(response, run.next_event_id if partial else 1, run.next_event_id, [])
 
 
-def activity_task(run: Run, activity: Activity, into: PollActivityTaskQueueResponse) -> None:
+def activity_task(run: Run, activity: ActivityState, into: PollActivityTaskQueueResponse) -> None:
     options, progress = activity.options, activity.progress
     attempt = progress.attempt
     token = _token(run, activity.id, attempt, progress.started_at)
     if activity.namespace != run.namespace:
         token.worker_namespace = activity.namespace
-    into.MergeFromString(activity.terms.in_task)
+    into.MergeFromString(activity.resolved_options.task_fields)
     into.task_token = token.SerializeToString()
     into.workflow_namespace = run.namespace
     into.workflow_type.name = run.workflow_type
@@ -148,7 +148,7 @@ def activity_task(run: Run, activity: Activity, into: PollActivityTaskQueueRespo
         into.priority.CopyFrom(outbox.inherit_priority(options.priority, run.priority))
 
 
-def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> Iterator[tuple[Queue, Task]]:
+def _waiting(run: Run, with_workflow_task: bool, among: Iterable[ActivityState]) -> Iterator[tuple[QueueKey, Task]]:
     task = run.task
     if with_workflow_task and task is not None and workflow_tasks.is_waiting(run):
         yield (
@@ -167,8 +167,8 @@ def _waiting(run: Run, with_workflow_task: bool, among: Iterable[Activity]) -> I
             yield queue, offer
 
 
-def _workflow_queue(run: Run, sticky_queue: str) -> Queue:
-    return Queue(run.namespace, sticky_queue or run.task_queue, WORKFLOW, bool(sticky_queue))
+def _workflow_queue(run: Run, sticky_queue: str) -> QueueKey:
+    return QueueKey(run.namespace, sticky_queue or run.task_queue, WORKFLOW, bool(sticky_queue))
 
 
 def _task(run: Run, scheduled_event_id: int, attempt: int, scheduled_at: int) -> Task:

@@ -18,7 +18,7 @@ from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.validation import check_size, trim_causes
 
 
-class Answer(NamedTuple):
+class UpdateMessage(NamedTuple):
     """A worker's message about an update."""
 
     update_id: str
@@ -36,7 +36,7 @@ def admit(run: Run, request: Request) -> AdmittedUpdate | None:
         _check_can_take_update(run, size)
         run.admitted[id] = AdmittedUpdate(request, size)
     if run.progress.first_task_at:
-        workflow_tasks.begin_now(run)
+        workflow_tasks.skip_start_delay(run)
     elif run.task is None:
         workflow_tasks.schedule(run, speculative=True)
     return run.admitted[id]
@@ -60,20 +60,20 @@ def send(run: Run, task: WorkflowTask) -> list[Message]:
     return messages
 
 
-def read(message: Message) -> Answer:
+def read(message: Message) -> UpdateMessage:
     for body in (Acceptance(), Rejection(), Response()):
         try:
             if message.body.Unpack(body):
                 if isinstance(body, Response):
                     trim_causes(body.outcome.failure)
                     check_size("An update's outcome", body.outcome)
-                return Answer(message.protocol_instance_id, body)
+                return UpdateMessage(message.protocol_instance_id, body)
         except DecodeError:
             break
     raise InvalidArgument(f"Message {message.id} is not an update's acceptance, rejection or response.")
 
 
-def check(run: Run, answer: Answer, stages: dict[str, type]) -> None:
+def check(run: Run, answer: UpdateMessage, stages: dict[str, type]) -> None:
     """`stages` holds what this task has already said of each update."""
     id, body = answer
     progress = run.updates.get(id)
@@ -87,7 +87,7 @@ def check(run: Run, answer: Answer, stages: dict[str, type]) -> None:
     stages[id] = type(body)
 
 
-def record(run: Run, answer: Answer) -> events.HistoryEvent | None:
+def record(run: Run, answer: UpdateMessage) -> events.HistoryEvent | None:
     id, body = answer
     admitted = run.admitted.pop(id, None)
     if isinstance(body, Rejection):
@@ -126,7 +126,7 @@ def defer(run: Run) -> None:
         update.sent = False
 
 
-def cut_off() -> Outcome:
+def workflow_closed_outcome() -> Outcome:
     """The outcome of an accepted update whose run closed first."""
     return _failed(
         "AcceptedUpdateCompletedWorkflow",
@@ -141,7 +141,7 @@ def _failed(kind: str, message: str) -> Outcome:
 
 def _check_can_take_update(run: Run, size: int) -> None:
     history_limits.check_message(run, size)
-    run.check_not_held()
+    run.check_not_held_back()
     if run.paused:
         raise FailedPrecondition("The workflow is paused, so it cannot be updated.")
     if workflow_tasks.keeps_failing(run):

@@ -34,7 +34,7 @@ def prefers_ramping(run: Run) -> bool:
     )
 
 
-def note_worker(
+def record_worker_version(
     run: Run, request: RespondWorkflowTaskCompletedRequest, completed: events.WorkflowTaskCompletedEventAttributes
 ) -> None:
     """Records the version that ran a task, in the task's event and in the run."""
@@ -58,7 +58,7 @@ def note_worker(
         info.ClearField("deployment_version")
 
 
-def hand_down(
+def inherit_pinned_version(
     run: Run,
     options: events.WorkflowExecutionStartedEventAttributes,
     behavior: Continuing.ValueType = Continuing.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_UNSPECIFIED,

@@ -13,14 +13,14 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from perdure_controller.machine import history, retries
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits
-from perdure_protocol.clock import SECOND
+from perdure_protocol.conversions import duration
 from perdure_protocol.errors import NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.partitions import NORMAL, STICKY
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import Position
-from perdure_protocol.protos import duration
+from perdure_protocol.util.clock import SECOND
 
 _STALLED_ATTEMPT = 3
 
@@ -30,13 +30,13 @@ _SUGGESTED_EVENTS = 4096
 _SUGGESTED_BYTES = 4 * limits.MIB
 
 
-def admit_event(run: Run, type_: EventType.ValueType) -> events.HistoryEvent:
+def add_external_event(run: Run, type_: EventType.ValueType) -> events.HistoryEvent:
     """An event from outside the workflow, for the caller to fill in and to apply. `wake` must follow."""
     task = run.task
     if task is not None:
         if task.started_event_id:
             return history.add_buffered(run, type_)
-        if task.unwritten:
+        if task.transient_events:
             # Its made-up events held the next ids, so an ordinary task takes its place.
             run.task = None
             event = history.add(run, type_)
@@ -48,28 +48,28 @@ def admit_event(run: Run, type_: EventType.ValueType) -> events.HistoryEvent:
 def receive(run: Run, attributes: Message) -> events.HistoryEvent:
     """Adds an event from outside the workflow. `wake` must follow, unless the workflow need not see it."""
     type_, field = history.kind_of(attributes)
-    event = admit_event(run, type_)
+    event = add_external_event(run, type_)
     getattr(event, field).CopyFrom(attributes)
     history.apply(run, event)
     return event
 
 
-def wake(run: Run) -> None:
+def ensure_scheduled(run: Run) -> None:
     if run.task is None and not run.progress.first_task_at:
         schedule(run)
 
 
 def notify(run: Run, attributes: Message) -> events.HistoryEvent:
     event = receive(run, attributes)
-    wake(run)
+    ensure_scheduled(run)
     return event
 
 
-def begin_now(run: Run) -> None:
+def skip_start_delay(run: Run) -> None:
     """Ends the wait before the first task."""
     run.change()
     run.progress.first_task_at = 0
-    wake(run)
+    ensure_scheduled(run)
 
 
 def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> WorkflowTask:
@@ -82,7 +82,7 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
         first_scheduled_at=now,
         sticky_queue=sticky_queue,
     )
-    event = _add_unwritten(run, task, _SCHEDULED) if attempt > 1 or speculative else history.add(run, _SCHEDULED)
+    event = _add_transient(run, task, _SCHEDULED) if attempt > 1 or speculative else history.add(run, _SCHEDULED)
     event.MergeFromString(_scheduled(run.task_queue, sticky_queue, run.task_timeout, attempt))
     if attempt > _STALLED_ATTEMPT:
         task.backing_off = True
@@ -104,16 +104,18 @@ def _scheduled(task_queue: str, sticky_queue: str, timeout: int, attempt: int) -
     return events.HistoryEvent(workflow_task_scheduled_event_attributes=attributes).SerializeToString()
 
 
-def _add_unwritten(run: Run, task: WorkflowTask, type_: EventType.ValueType) -> events.HistoryEvent:
+def _add_transient(run: Run, task: WorkflowTask, type_: EventType.ValueType) -> events.HistoryEvent:
     run.change()
-    return task.unwritten.add(
-        event_id=run.next_event_id + len(task.unwritten), event_type=type_, event_time=run.event_time
+    return task.transient_events.add(
+        event_id=run.next_event_id + len(task.transient_events), event_type=type_, event_time=run.event_time
     )
 
 
 def is_waiting(run: Run) -> bool:
     task = run.task
-    return task is not None and not (task.started_event_id or task.backing_off or run.paused or run.queued or run.held)
+    return task is not None and not (
+        task.started_event_id or task.backing_off or run.paused or run.queued or run.held_back
+    )
 
 
 def keeps_failing(run: Run) -> bool:
@@ -121,7 +123,7 @@ def keeps_failing(run: Run) -> bool:
     return run.task is not None and run.task.attempt >= _STALLED_ATTEMPT and run.progress.HasField("task_failure")
 
 
-def note_position(run: Run, position: Position) -> Position:
+def fill_position(run: Run, position: Position) -> Position:
     # The open record is left out, unless it is all that there is: measuring it would cost as much as sealing it.
     size = run.history_bytes or run.change().ByteSize()
     position.next_event_id = run.next_event_id
@@ -141,8 +143,8 @@ def start(
     seen: Position | None = None,
     target_changed: bool = False,
 ) -> None:
-    seen = seen or note_position(run, Position())
-    event = _add_unwritten(run, task, _STARTED) if task.unwritten else history.add(run, _STARTED)
+    seen = seen or fill_position(run, Position())
+    event = _add_transient(run, task, _STARTED) if task.transient_events else history.add(run, _STARTED)
     attributes = event.workflow_task_started_event_attributes
     attributes.scheduled_event_id = task.scheduled_event_id
     attributes.identity = identity
@@ -163,7 +165,7 @@ def start(
     run.effects.workflow_task = True
 
 
-def held(run: Run, token: TaskToken) -> WorkflowTask:
+def from_token(run: Run, token: TaskToken) -> WorkflowTask:
     task = run.task
     if (
         task is None
@@ -175,8 +177,8 @@ def held(run: Run, token: TaskToken) -> WorkflowTask:
     return task
 
 
-def write_out(run: Run, task: WorkflowTask) -> None:
-    for event in task.unwritten[:]:
+def persist_transient(run: Run, task: WorkflowTask) -> None:
+    for event in task.transient_events[:]:
         history.append_copy(run, event)
 
 
@@ -185,13 +187,13 @@ def fail(run: Run, task: WorkflowTask, cause: Cause.ValueType, failure: Failure 
     _end(run, task, failed_event(task, cause, failure, identity))
     if failure is not None:
         run.effects.summary |= not run.progress.HasField("task_failure")
-        run.progress.task_failure.CopyFrom(retries.shortened(failure))
+        run.progress.task_failure.CopyFrom(retries.truncate_failure(failure))
     _schedule_again(run, task, counted=failure is not None)
 
 
 def time_out(run: Run, task: WorkflowTask) -> None:
     started = bool(task.started_event_id)
-    if started or not task.unwritten:
+    if started or not task.transient_events:
         kind = TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE if started else TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START
         ending = events.WorkflowTaskTimedOutEventAttributes(
             scheduled_event_id=task.scheduled_event_id, started_event_id=task.started_event_id, timeout_type=kind
@@ -199,10 +201,10 @@ def time_out(run: Run, task: WorkflowTask) -> None:
         _end(run, task, ending)
         _schedule_again(run, task, counted=started)
     else:
-        unstick(run)
+        clear_sticky(run)
 
 
-def cut_short(run: Run) -> None:
+def force_fail(run: Run) -> None:
     """Ends a running task, and lets in the buffered events, before the run is closed from outside."""
     task = run.task
     if task is not None and task.started_event_id:
@@ -210,7 +212,7 @@ def cut_short(run: Run) -> None:
         history.flush(run)
 
 
-def unstick(run: Run) -> None:
+def clear_sticky(run: Run) -> None:
     """Sends this and later tasks to any worker."""
     task = run.task
     if run.progress.sticky_queue or (task is not None and task.sticky_queue):
@@ -225,7 +227,7 @@ def unstick(run: Run) -> None:
 
 def offer_again(run: Run) -> None:
     """For a task that reached a worker of the wrong deployment version."""
-    unstick(run)
+    clear_sticky(run)
     run.effects.workflow_task = True
     for query in run.queries.values():
         query.offered = False
@@ -266,7 +268,7 @@ def _end(run: Run, task: WorkflowTask, ending: Message) -> None:
     run.task = None
     run.pages = []
     if task.attempt == 1:
-        write_out(run, task)
+        persist_transient(run, task)
         history.append(run, ending)
     for update in run.admitted.values():
         update.sent = False
@@ -275,5 +277,5 @@ def _end(run: Run, task: WorkflowTask, ending: Message) -> None:
 def _schedule_again(run: Run, task: WorkflowTask, *, counted: bool) -> None:
     # A sticky worker may only have had a stale cache, so its failure does not count.
     counted = counted and not run.progress.sticky_queue
-    unstick(run)
+    clear_sticky(run)
     schedule(run, 1 if history.flush(run) else task.attempt + counted)

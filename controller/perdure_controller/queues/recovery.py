@@ -6,31 +6,31 @@ import logging
 from collections.abc import Iterable
 
 from perdure_cluster.keys import shard_prefix
-from perdure_cluster.reader import BatchedReader
-from perdure_cluster.store import Delete, Item, Range, prefix_end, under
-from perdure_cluster.tenure import ShardTenure
-from perdure_controller.host.runs import Runs
-from perdure_controller.queues.due import DueIndex
-from perdure_controller.storage.layout import ACTIVE, STAGED, run_named_by
-from perdure_protocol.background import log_failure
+from perdure_cluster.ownership.shards import ShardOwnership
+from perdure_cluster.store.interface import Delete, Item, Range, prefix_end, prefix_range
+from perdure_cluster.store.reader import BatchedReader
+from perdure_controller.queues.due_index import DueIndex
+from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.layout import ACTIVE, STAGED, parse_run_name
 from perdure_protocol.errors import NotFound
+from perdure_protocol.util.background import log_failure
 
 log = logging.getLogger(__name__)
 
-_LOADS_AT_ONCE = 64
+_LOAD_CONCURRENCY = 64
 _FIRST_READ_KEYS = 64
 _RETRY_SECONDS = 0.5
 
 
-class Recovery:
-    def __init__(self, runs: Runs, tenure: ShardTenure, reader: BatchedReader, due: DueIndex) -> None:
+class ShardRecovery:
+    def __init__(self, runs: Runs, ownership: ShardOwnership, reader: BatchedReader, due: DueIndex) -> None:
         self._runs = runs
-        self._tenure = tenure
+        self._ownership = ownership
         self._reader = reader
         self._due = due
         self._wanted: dict[int, None] = {}
         self._work = asyncio.Event()
-        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
+        self._loads = asyncio.Semaphore(_LOAD_CONCURRENCY)
         runs.on_dropped.append(lambda shard: self.recover([shard]))
 
     def recover(self, shards: Iterable[int]) -> None:
@@ -41,7 +41,7 @@ class Recovery:
         while True:
             await self._work.wait()
             self._work.clear()
-            shards, self._wanted = [shard for shard in self._wanted if self._tenure.owns(shard)], {}
+            shards, self._wanted = [shard for shard in self._wanted if self._ownership.owns(shard)], {}
             await asyncio.gather(*map(self._recover, shards))
             if self._wanted:
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -50,10 +50,12 @@ class Recovery:
         self._due.look_at(shard)
         prefix = shard_prefix(shard)
         try:
-            active, staged = await self._reader.read(under(prefix + ACTIVE, _FIRST_READ_KEYS), under(prefix + STAGED))
+            active, staged = await self._reader.read(
+                prefix_range(prefix + ACTIVE, _FIRST_READ_KEYS), prefix_range(prefix + STAGED)
+            )
             items = active.items
             if active.total > len(items):
-                items = [item async for page in self._reader.scan(under(prefix + ACTIVE)) for item in page]
+                items = [item async for page in self._reader.scan(prefix_range(prefix + ACTIVE)) for item in page]
             await asyncio.gather(*(self._load(shard, item.key) for item in items))
             for marker in staged.items:
                 await self._collect(shard, marker)
@@ -65,14 +67,14 @@ class Recovery:
         async with self._loads:
             try:
                 with contextlib.suppress(NotFound):
-                    await self._runs.find(*run_named_by(key), damaged_too=True)
+                    await self._runs.find(*parse_run_name(key), allow_corrupt=True)
             except Exception as error:
                 log_failure(log, error, "Could not load the run of %r", key)
                 self.recover([shard])
 
     async def _collect(self, shard: int, marker: Item) -> None:
         """Deletes chunks that were staged and never published. Between batches, nothing is about to publish them."""
-        async with self._tenure.lock:
+        async with self._ownership.lock:
             (page,) = await self._reader.read(Range(marker.key))
-            if self._tenure.owns(shard) and page.items:
-                await self._tenure.commit([Delete(marker.key), Delete(marker.value, prefix_end(marker.value))])
+            if self._ownership.owns(shard) and page.items:
+                await self._ownership.commit([Delete(marker.key), Delete(marker.value, prefix_end(marker.value))])

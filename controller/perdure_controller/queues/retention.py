@@ -8,33 +8,33 @@ import contextlib
 import logging
 import math
 
-from perdure_cluster.keys import name_in
-from perdure_cluster.namespaces import DEFAULT_RETENTION, Namespaces
-from perdure_cluster.policies import Policies
-from perdure_cluster.reader import BatchedReader
-from perdure_cluster.store import Put, Range, Store
-from perdure_controller.host.runs import Runs
-from perdure_controller.storage.groups import first_of_each, group_of
-from perdure_controller.storage.layout import CLOSED, PACKED, run_named_by, time_in, time_key
+from perdure_cluster.keys import decode_segment
+from perdure_cluster.registry.namespaces import DEFAULT_RETENTION, NamespaceRegistry
+from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_cluster.store.interface import Put, Range, Store
+from perdure_cluster.store.reader import BatchedReader
+from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.index_scan import first_of_each, group_of
+from perdure_controller.storage.layout import CLOSED, PACKED, parse_run_name, parse_time, time_key
 from perdure_protocol import calls
-from perdure_protocol.clock import SECOND
+from perdure_protocol.conversions import duration_ns
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import FailedPrecondition, NotFound, ResourceExhausted
 from perdure_protocol.names import shard_of
-from perdure_protocol.proto.roles_pb2 import RetireRunRequest
-from perdure_protocol.protos import wait_of
+from perdure_protocol.proto.roles_pb2 import ApplyRetentionRequest
+from perdure_protocol.util.clock import SECOND
 
 log = logging.getLogger(__name__)
 
 PACK_AFTER = 30 * SECOND
-_RUNS_AT_ONCE = 128
+_RUN_CONCURRENCY = 128
 _PAGES_PER_TURN = 40
-_SHORTEST_PAUSE = 1
-_LONGEST_PAUSE = 60
+_MIN_PAUSE = 1
+_MAX_PAUSE = 60
 _PAUSE_PER_LOOK = 10
 
 
-class Retention:
+class RetentionQueue:
     """A group is the closed runs of one namespace and status, in order of closing."""
 
     def __init__(
@@ -42,8 +42,8 @@ class Retention:
         runs: Runs,
         store: Store,
         reader: BatchedReader,
-        namespaces: Namespaces,
-        policies: Policies,
+        namespaces: NamespaceRegistry,
+        policies: PolicyRegistry,
         routes: Routes,
     ) -> None:
         self._runs = runs
@@ -60,16 +60,16 @@ class Retention:
         began, behind = now_in_seconds(), False
         groups = [oldest async for oldest in first_of_each(self._reader, CLOSED, 2)]
         # etcd counts every key of a range, whatever the limit, so this look costs more as closed runs pile up.
-        pause = min(max((now_in_seconds() - began) * _PAUSE_PER_LOOK, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        pause = min(max((now_in_seconds() - began) * _PAUSE_PER_LOOK, _MIN_PAUSE), _MAX_PAUSE)
         for oldest in groups:
             group = group_of(oldest.key, CLOSED, 2)
-            namespace, status = map(name_in, group[len(CLOSED) : -1].split(b"/"))
+            namespace, status = map(decode_segment, group[len(CLOSED) : -1].split(b"/"))
             if self._runs.cache.holds(shard_of(namespace, status)):
                 now = self._runs.clock.now()
                 expired_before = now - await self._retention(namespace, int(status))
-                if time_in(oldest.key) < expired_before and await self._expire(group, expired_before):
+                if parse_time(oldest.key) < expired_before and await self._expire(group, expired_before):
                     behind = True
-                elif time_in(oldest.key) < now - PACK_AFTER:
+                elif parse_time(oldest.key) < now - PACK_AFTER:
                     # A store with no room to pack must still get to the groups that have expired.
                     with contextlib.suppress(ResourceExhausted):
                         for _ in range(math.ceil(pause)):
@@ -79,15 +79,15 @@ class Retention:
             await asyncio.sleep(pause)
 
     async def _retention(self, namespace: str, status: int) -> int:
-        default = wait_of((await self._namespaces.get(namespace)).retention) or wait_of(DEFAULT_RETENTION)
+        default = duration_ns((await self._namespaces.get(namespace)).retention) or duration_ns(DEFAULT_RETENTION)
         return self._policies.rules(namespace).retention(status, default)
 
     async def _expire(self, group: bytes, before: int) -> bool:
         """Says whether more are due."""
         start = self._resume_at.pop(group, group)
         for _ in range(_PAGES_PER_TURN):
-            (page,) = await self._reader.read(Range(start, group + time_key(before), _RUNS_AT_ONCE))
-            await asyncio.gather(*(self._retire(item.key, expired=True) for item in page.items))
+            (page,) = await self._reader.read(Range(start, group + time_key(before), _RUN_CONCURRENCY))
+            await asyncio.gather(*(self._apply_retention(item.key, expired=True) for item in page.items))
             if page.total == len(page.items):
                 return False
             start = page.items[-1].key + b"\0"
@@ -101,16 +101,16 @@ class Retention:
         since = int(found.items[0].value) + 1 if found.items else 0
         if since >= before:
             return False
-        (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), _RUNS_AT_ONCE))
+        (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), _RUN_CONCURRENCY))
         if page.items:
-            await asyncio.gather(*(self._retire(item.key, expired=False) for item in page.items))
-            await self._store.commit([Put(mark, b"%d" % time_in(page.items[-1].key))])
+            await asyncio.gather(*(self._apply_retention(item.key, expired=False) for item in page.items))
+            await self._store.commit([Put(mark, b"%d" % parse_time(page.items[-1].key))])
         return page.total > len(page.items)
 
-    async def _retire(self, key: bytes, *, expired: bool) -> None:
-        name = run_named_by(key)
-        request = RetireRunRequest(**name._asdict(), expired=expired)
+    async def _apply_retention(self, key: bytes, *, expired: bool) -> None:
+        name = parse_run_name(key)
+        request = ApplyRetentionRequest(**name._asdict(), expired=expired)
         try:
-            await self._routes.history(name.namespace, name.workflow_id).call(calls.RETIRE_RUN, request)
+            await self._routes.history(name.namespace, name.workflow_id).call(calls.APPLY_RETENTION, request)
         except (NotFound, FailedPrecondition) as error:
             log.debug("Run %s was left as it is: %s", name.run_id, error)

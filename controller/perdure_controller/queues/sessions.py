@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Callable
 
-from perdure_controller.host.residents import Resident
-from perdure_controller.host.runs import Runs
 from perdure_controller.machine import sessions
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.runs import Runs
 from perdure_protocol.names import SESSION_GRACE_SECONDS, SESSION_REPORT_SECONDS
 from perdure_protocol.proto.roles_pb2 import ReportSessionsRequest, ReportSessionsResponse
 
 TICK_SECONDS = 0.25
 
 
-class SessionWatch:
+class SessionMonitor:
     """Silence is counted in this host's own ticks, so time in which it was frozen or not the owner does not count."""
 
     def __init__(self, runs: Runs) -> None:
@@ -37,18 +37,18 @@ class SessionWatch:
                 self._end(session, sessions.expire)
 
     def _end(self, session: str, end: Callable[..., None]) -> None:
-        for resident in [each for each in self._runs.cache.residents if session in sessions.holders(each.run)]:
-            if resident.is_current_copy:
-                self._runs.apply(resident, functools.partial(end, session=session))
+        for cached in [each for each in self._runs.cache.cached_runs if session in sessions.holders(each.run)]:
+            if cached.is_current_copy:
+                self._runs.apply(cached, functools.partial(end, session=session))
         del self._silent_ticks[session]
 
-    def _note_starts(self, resident: Resident) -> None:
-        run = resident.run
+    def _note_starts(self, cached: CachedRun) -> None:
+        run = cached.run
         if run.task is not None and (session := run.task.session):
             self._silent_ticks.setdefault(session, 0)
         for activity in run.effects.activities.values():
             if session := activity.progress.session:
                 self._silent_ticks.setdefault(session, 0)
 
-    def _note_holders(self, resident: Resident) -> None:
-        self._silent_ticks.update(dict.fromkeys(sessions.holders(resident.run), 0))
+    def _note_holders(self, cached: CachedRun) -> None:
+        self._silent_ticks.update(dict.fromkeys(sessions.holders(cached.run), 0))

@@ -4,11 +4,11 @@ import asyncio
 import heapq
 import logging
 
-from perdure_controller.host.residents import Resident
-from perdure_controller.host.runs import Runs
 from perdure_controller.machine import deadlines
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.layout import RunName
-from perdure_protocol.logs import about
+from perdure_protocol.util.logs import log_fields
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +35,20 @@ class TimerQueue:
             else:
                 await asyncio.sleep(0)
 
-    def _arm(self, resident: Resident) -> None:
-        when = deadlines.earliest(resident.run)
+    def _arm(self, cached: CachedRun) -> None:
+        when = deadlines.earliest(cached.run)
         # A later deadline needs no entry: the earlier alarm finds nothing due, and arms the next.
-        if when and not 0 < resident.alarm <= when:
-            resident.alarm = when
+        if when and not 0 < cached.alarm <= when:
+            cached.alarm = when
             if not self._alarms or when < self._alarms[0][0]:
                 self._earlier.set()
-            heapq.heappush(self._alarms, (when, resident.name))
+            heapq.heappush(self._alarms, (when, cached.name))
 
     def _ring(self, when: int, name: RunName) -> None:
-        resident = self._runs.cache.peek(name)
-        if resident is not None and resident.alarm == when and not resident.fault:
-            resident.alarm = 0
+        cached = self._runs.cache.peek(name)
+        if cached is not None and cached.alarm == when and not cached.corruption:
+            cached.alarm = 0
             try:
-                self._runs.apply(resident, deadlines.fire)
+                self._runs.apply(cached, deadlines.fire)
             except Exception:
-                log.exception("A timer of workflow %r failed", name.workflow_id, extra=about(*name[1:]))
+                log.exception("A timer of workflow %r failed", name.workflow_id, extra=log_fields(*name[1:]))

@@ -1,5 +1,5 @@
 """Schedules, each run by the History host that owns the shard of its id."""
 
-from perdure_controller.schedules.service import Schedules
+from perdure_controller.schedules.service import ScheduleService
 
-__all__ = ["Schedules"]
+__all__ = ["ScheduleService"]

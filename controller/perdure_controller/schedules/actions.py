@@ -10,12 +10,12 @@ from temporalio.api.schedule.v1 import ScheduleSpec
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_controller.schedules.timetable import Occurrence, Timetable
+from perdure_protocol.calls.schedules import start_request, time_text
+from perdure_protocol.conversions import nanos, timestamp
 from perdure_protocol.errors import AlreadyExists, CallError
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.schedule_pb2 import ScheduledAction, ScheduleProgress, ScheduleRecord
 from perdure_protocol.proto.worker_pb2 import RunStatus
-from perdure_protocol.protos import nanos, timestamp
-from perdure_protocol.schedules import start_request, time_text
 
 SKIP = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_SKIP
 BUFFER_ONE = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_BUFFER_ONE
@@ -24,9 +24,9 @@ TERMINATE_OTHER = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_TERMINATE_OTHER
 ALLOW_ALL = ScheduleOverlapPolicy.SCHEDULE_OVERLAP_POLICY_ALLOW_ALL
 
 # With this many waiting, later times stay in the spec or the backfill until there is room.
-WAITING_ROOM = 500
+MAX_WAITING_ACTIONS = 500
 RECENT_ACTIONS = 10
-_STARTS_AT_ONCE = 50
+_START_CONCURRENCY = 50
 _TIMES_PER_STEP = 500
 _FAILURE_BYTES = 64 << 10
 
@@ -64,7 +64,7 @@ def may_act(progress: ScheduleProgress) -> bool:
 
 
 def next_wake(record: ScheduleRecord) -> int | None:
-    if may_act(record.progress) and len(record.progress.waiting) < WAITING_ROOM:
+    if may_act(record.progress) and len(record.progress.waiting) < MAX_WAITING_ACTIONS:
         return next((each.due for each in unhandled(record)), None)
     return None
 
@@ -90,7 +90,7 @@ def enqueue_due(record: ScheduleRecord, now: int) -> None:
         return
     window = nanos(record.definition.policies.catchup_window)
     for nominal, due, rest in islice(unhandled(record), _TIMES_PER_STEP):
-        if due > now or len(progress.waiting) >= WAITING_ROOM:
+        if due > now or len(progress.waiting) >= MAX_WAITING_ACTIONS:
             return
         progress.handled_until = nominal
         if rest:
@@ -119,13 +119,13 @@ def plan(record: ScheduleRecord, now: int) -> None:
     if not record.progress.starting:
         enqueue_due(record, now)
         _enqueue_backfill(record)
-        _admit(record)
+        _apply_overlap_policies(record)
 
 
 def _enqueue_backfill(record: ScheduleRecord) -> None:
     progress = record.progress
     # Half the room, so that the spec's own times are not kept out.
-    if not progress.backfills or len(progress.waiting) >= WAITING_ROOM // 2:
+    if not progress.backfills or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
         return
     backfill = progress.backfills[0]
     for nominal, due, rest in occurrences(record, backfill.after):
@@ -134,12 +134,12 @@ def _enqueue_backfill(record: ScheduleRecord) -> None:
         backfill.after = nominal
         if not rest:
             enqueue(progress, ScheduledAction(nominal=nominal, due=due, overlap=backfill.overlap, manual=True))
-        if rest or len(progress.waiting) >= WAITING_ROOM // 2:
+        if rest or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
             return
     del progress.backfills[0]
 
 
-def _admit(record: ScheduleRecord) -> None:
+def _apply_overlap_policies(record: ScheduleRecord) -> None:
     """Applies the overlap policies to the waiting actions."""
     progress = record.progress
     busy = bool(running(record))
@@ -174,7 +174,9 @@ def _begin(record: ScheduleRecord, action: ScheduledAction) -> bool:
     if policy == ALLOW_ALL or not definition.policies.keep_original_workflow_id:
         workflow_id += f"-{time_text(action.nominal)}"
     # A repeated start is recognised only while its run is the id's latest, so an id has one start in doubt at most.
-    if len(progress.starting) == _STARTS_AT_ONCE or any(each.workflow_id == workflow_id for each in progress.starting):
+    if len(progress.starting) == _START_CONCURRENCY or any(
+        each.workflow_id == workflow_id for each in progress.starting
+    ):
         return False
     if not action.manual:
         if not may_act(progress):
@@ -187,7 +189,7 @@ def _begin(record: ScheduleRecord, action: ScheduledAction) -> bool:
     return True
 
 
-def start_of(record: ScheduleRecord, action: ScheduledAction) -> StartWorkflowExecutionRequest:
+def build_start_request(record: ScheduleRecord, action: ScheduledAction) -> StartWorkflowExecutionRequest:
     definition, outcome = record.definition, record.outcome
     workflow = definition.action.start_workflow
     request = start_request(definition.namespace, definition.schedule_id, workflow, action.nominal)

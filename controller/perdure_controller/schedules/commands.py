@@ -6,11 +6,11 @@ from temporalio.api.errordetails.v1 import WorkflowExecutionAlreadyStartedFailur
 from temporalio.api.schedule.v1 import SchedulePatch
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine.applying import digest
+from perdure_controller.machine.appliers import digest
 from perdure_controller.schedules import actions
 from perdure_controller.schedules.spec import canonical
 from perdure_controller.schedules.timetable import END_OF_TIME
-from perdure_protocol.clock import SECOND
+from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -21,7 +21,7 @@ from perdure_protocol.errors import (
 )
 from perdure_protocol.limits import MIB, REQUEST_ID_SECONDS
 from perdure_protocol.proto.schedule_pb2 import ReplacedSpec, ScheduledAction, ScheduleProgress, ScheduleRecord
-from perdure_protocol.protos import nanos
+from perdure_protocol.util.clock import SECOND
 from perdure_protocol.validation import check_name
 
 # These fit one transaction of the store, together with the replaced specs and the listing's copy of all but the action.
@@ -30,8 +30,8 @@ SPEC_AND_MEMO_BYTES = 48 << 10
 NOTE_BYTES = 8 << 10
 
 DEFAULT_CATCHUP_SECONDS = 365 * 86_400
-LEAST_CATCHUP_SECONDS = 10
-MOST_BACKFILLS = 1000
+MIN_CATCHUP_SECONDS = 10
+MAX_BACKFILLS = 1000
 MAX_REPLACED_SPECS = 100
 MAX_REMEMBERED_REQUESTS = 2000
 _MIN_REMEMBERED_REQUESTS = 16
@@ -127,8 +127,8 @@ def _define(record: ScheduleRecord, request: api.CreateScheduleRequest | api.Upd
     window = policies.catchup_window
     if nanos(window) < 0:
         raise InvalidArgument("A schedule's catch-up window cannot be negative.")
-    if window.seconds < LEAST_CATCHUP_SECONDS:
-        window.FromSeconds(LEAST_CATCHUP_SECONDS if window.ByteSize() else DEFAULT_CATCHUP_SECONDS)
+    if window.seconds < MIN_CATCHUP_SECONDS:
+        window.FromSeconds(MIN_CATCHUP_SECONDS if window.ByteSize() else DEFAULT_CATCHUP_SECONDS)
 
     if schedule.state.remaining_actions < 0:
         raise InvalidArgument("A schedule's remaining actions cannot be negative.")
@@ -144,13 +144,13 @@ def _apply(record: ScheduleRecord, patch: SchedulePatch, now: int) -> None:
         raise InvalidArgument("One patch cannot both pause and unpause a schedule.")
     if patch.HasField("trigger_immediately"):
         trigger = patch.trigger_immediately
-        if len(progress.waiting) >= 2 * actions.WAITING_ROOM:
+        if len(progress.waiting) >= 2 * actions.MAX_WAITING_ACTIONS:
             raise FailedPrecondition(f"The schedule already has {len(progress.waiting)} actions waiting.")
         time = _bounded(trigger.scheduled_time) or now
         overlap = _known(trigger.overlap_policy)
         actions.enqueue(progress, ScheduledAction(nominal=time, due=time, overlap=overlap, manual=True))
-    if len(progress.backfills) + len(patch.backfill_request) > MOST_BACKFILLS:
-        raise FailedPrecondition(f"A schedule can have at most {MOST_BACKFILLS} backfills under way.")
+    if len(progress.backfills) + len(patch.backfill_request) > MAX_BACKFILLS:
+        raise FailedPrecondition(f"A schedule can have at most {MAX_BACKFILLS} backfills under way.")
     for backfill in patch.backfill_request:
         start, end = _bounded(backfill.start_time), _bounded(backfill.end_time)
         if not backfill.HasField("start_time") or end < start:

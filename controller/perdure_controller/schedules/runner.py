@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from perdure_controller.schedules import actions
-from perdure_controller.schedules.runs import Runs
 from perdure_controller.schedules.storage import StoredSchedule
-from perdure_protocol.background import Background, persist
-from perdure_protocol.clock import Clock
-from perdure_protocol.endpoint import patience
+from perdure_controller.schedules.workflow_client import WorkflowClient
+from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import CallError, ResourceExhausted
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.storage_limit import is_storage_limit
+from perdure_protocol.util.background import Background, retry_forever
+from perdure_protocol.util.clock import Clock
 
 Result = TypeVar("Result")
 
@@ -22,8 +22,10 @@ _CATCH_UP_SECONDS = 2
 _WAITING_FOR_ROOM = "Its next run waits for room in the store."
 
 
-class Runner:
-    def __init__(self, stored: StoredSchedule, runs: Runs, clock: Clock, turnstile: asyncio.Semaphore) -> None:
+class ScheduleRunner:
+    def __init__(
+        self, stored: StoredSchedule, runs: WorkflowClient, clock: Clock, turnstile: asyncio.Semaphore
+    ) -> None:
         self.stored = stored
         self.wake = asyncio.Event()
         self._runs = runs
@@ -56,7 +58,7 @@ class Runner:
         """Waits briefly for a whole turn, so that a caller sees a trigger's run, or the end of a run that it saw."""
         self.wake.set()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience(_CATCH_UP_SECONDS)):
+            async with asyncio.timeout(long_poll_timeout(_CATCH_UP_SECONDS)):
                 await self._next_turn_done.wait()
 
     async def _settle(self) -> tuple[ScheduleRecord | None, list[RunStatus]]:
@@ -85,7 +87,7 @@ class Runner:
                         actions.record_start(record, action, answer, self._clock.now())
             return record
 
-        await self.stored.change(note, confirm=False)
+        await self.stored.change(note, check_ownership=False)
 
     async def _show_wait(self, refusal: CallError) -> None:
         """The actions stay pending, and the first that starts clears this. It is written once, since room is short."""
@@ -95,7 +97,7 @@ class Runner:
                 record.progress.info.invalid_schedule_error = f"{_WAITING_FOR_ROOM} {refusal.message}"
             return record
 
-        await self.stored.change(note, confirm=False)
+        await self.stored.change(note, check_ownership=False)
 
     async def _plan(self, seen: ScheduleRecord) -> list[RunStatus] | None:
         """Takes one step. If there was none to take, returns the runs that are open."""
@@ -115,7 +117,7 @@ class Runner:
                 actions.plan(record, now)
             return record
 
-        await self.stored.change(step, confirm=False)
+        await self.stored.change(step, check_ownership=False)
         return [run for run in runs if run] if self.stored.record is seen else None
 
     async def _make_way(self, record: ScheduleRecord) -> None:
@@ -126,7 +128,7 @@ class Runner:
 
     async def _watch(self, run: RunStatus) -> None:
         try:
-            await persist(lambda: self._runs.changed(run))
+            await retry_forever(lambda: self._runs.changed(run))
         except CallError:
             # The turn will learn what became of the run. The pause keeps a lasting refusal from spinning it.
             await asyncio.sleep(0.1)

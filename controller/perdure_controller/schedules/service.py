@@ -9,21 +9,21 @@ from typing import Protocol
 
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_cluster.reader import BatchedReader
-from perdure_cluster.store import Store
-from perdure_cluster.tenure import ShardTenure
+from perdure_cluster.ownership.shards import ShardOwnership
+from perdure_cluster.store.interface import Store
+from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.schedules import commands, views
-from perdure_controller.schedules.runner import Runner
-from perdure_controller.schedules.runs import Runs
+from perdure_controller.schedules.runner import ScheduleRunner
 from perdure_controller.schedules.storage import Changed, StoredSchedule, names_in_shard
-from perdure_controller.schedules.writer import Writer
-from perdure_protocol import schedules as calls
-from perdure_protocol.background import Background, persist, repeat
-from perdure_protocol.clock import Clock
+from perdure_controller.schedules.workflow_client import WorkflowClient
+from perdure_controller.schedules.writer import ScheduleWriter
+from perdure_protocol.calls import schedules as calls
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.errors import Moved
 from perdure_protocol.names import shard_of
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+from perdure_protocol.util.background import Background, retry_forever, run_forever
+from perdure_protocol.util.clock import Clock
 
 Name = tuple[str, str]
 
@@ -36,21 +36,21 @@ class _Addressed(Protocol):
 
 
 @dataclass
-class _Held:
-    runner: Runner
+class _RunningSchedule:
+    runner: ScheduleRunner
     task: asyncio.Task[None]
     callers: int = 0
 
 
-class Schedules:
-    def __init__(self, store: Store, tenure: ShardTenure, routes: Routes, clock: Clock) -> None:
+class ScheduleService:
+    def __init__(self, store: Store, ownership: ShardOwnership, routes: Routes, clock: Clock) -> None:
         self._routes = routes
         self._clock = clock
         self._background = Background()
         self._reader = BatchedReader(store)
-        self._writer = Writer(tenure, self._background)
+        self._writer = ScheduleWriter(ownership, self._background)
         self._turnstile = asyncio.Semaphore(_TURNS_PER_PASS)
-        self._shards: dict[int, dict[Name, _Held]] = {}
+        self._shards: dict[int, dict[Name, _RunningSchedule]] = {}
 
     def register(self, handlers: Handlers) -> None:
         handlers.add(calls.CREATE_SCHEDULE, self._create)
@@ -63,7 +63,7 @@ class Schedules:
     def gained(self, shards: list[int]) -> None:
         for shard in shards:
             self._shards[shard] = {}
-            self._background.spawn(persist(partial(self._load, shard)))
+            self._background.spawn(retry_forever(partial(self._load, shard)))
 
     def lost(self, shards: list[int]) -> None:
         for shard in shards:
@@ -110,7 +110,7 @@ class Schedules:
             return record
 
     @contextlib.contextmanager
-    def _calling(self, request: _Addressed) -> Iterator[Runner]:
+    def _calling(self, request: _Addressed) -> Iterator[ScheduleRunner]:
         name = (request.namespace, request.schedule_id)
         if shard_of(*name) not in self._shards:
             raise Moved("This host does not hold the schedule's shard.")
@@ -130,15 +130,15 @@ class Schedules:
             for name in names:
                 self._hold(name)
 
-    def _hold(self, name: Name) -> _Held:
+    def _hold(self, name: Name) -> _RunningSchedule:
         shard = self._shards[shard_of(*name)]
         if name not in shard:
             stored = StoredSchedule(*name, self._reader, self._writer, self._clock)
-            runner = Runner(stored, Runs(self._routes, name[0]), self._clock, self._turnstile)
+            runner = ScheduleRunner(stored, WorkflowClient(self._routes, name[0]), self._clock, self._turnstile)
 
             def let_go() -> None:
                 if not shard[name].callers:
                     shard.pop(name).task.cancel()
 
-            shard[name] = _Held(runner, self._background.spawn(repeat(partial(runner.turn, let_go), 0)))
+            shard[name] = _RunningSchedule(runner, self._background.spawn(run_forever(partial(runner.turn, let_go), 0)))
         return shard[name]

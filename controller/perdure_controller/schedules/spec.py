@@ -9,14 +9,14 @@ from zoneinfo import ZoneInfo
 
 from temporalio.api.schedule.v1 import CalendarSpec, Range, ScheduleSpec, StructuredCalendarSpec
 
-from perdure_controller.cron import NAMED, split_zone, zone_named
-from perdure_protocol.clock import SECOND
+from perdure_controller.machine.cron import NAMED, split_zone, zone_named
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.go_duration import nanoseconds_in
+from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.go_duration import parse_go_duration
 
 LAST_YEAR = 2100
-MOST_RULES = 100
-MOST_EXCLUSIONS = 1000
+MAX_RULES = 100
+MAX_EXCLUSIONS = 1000
 
 
 class _Field(NamedTuple):
@@ -88,9 +88,9 @@ def _add_cron_strings(spec: ScheduleSpec) -> None:
         if text.startswith("@every "):
             every, _, phase = text.removeprefix("@every").strip().partition("/")
             interval = spec.interval.add()
-            interval.interval.FromNanoseconds(nanoseconds_in(every))
+            interval.interval.FromNanoseconds(parse_go_duration(every))
             if phase:
-                interval.phase.FromNanoseconds(nanoseconds_in(phase))
+                interval.phase.FromNanoseconds(parse_go_duration(phase))
             continue
         fields = NAMED.get(text, text).split()
         if not 5 <= len(fields) <= 7:
@@ -155,10 +155,10 @@ def _complete_ranges(spec: ScheduleSpec) -> None:
 
 
 def _check(spec: ScheduleSpec) -> None:
-    if len(spec.structured_calendar) + len(spec.interval) > MOST_RULES:
-        raise ValueError(f"it has more than {MOST_RULES} calendars and intervals")
-    if len(spec.exclude_structured_calendar) > MOST_EXCLUSIONS:
-        raise ValueError(f"it has more than {MOST_EXCLUSIONS} exclusions")
+    if len(spec.structured_calendar) + len(spec.interval) > MAX_RULES:
+        raise ValueError(f"it has more than {MAX_RULES} calendars and intervals")
+    if len(spec.exclude_structured_calendar) > MAX_EXCLUSIONS:
+        raise ValueError(f"it has more than {MAX_EXCLUSIONS} exclusions")
     for interval in spec.interval:
         every, phase = interval.interval.ToNanoseconds(), interval.phase.ToNanoseconds()
         if every < SECOND:

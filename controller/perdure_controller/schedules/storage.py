@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from perdure_cluster.keys import name_in, segment, shard_prefix
-from perdure_cluster.reader import BatchedReader
-from perdure_cluster.schedule_listing import listing_key
-from perdure_cluster.store import Delete, Put, Range, Write, under
+from perdure_cluster.keys import decode_segment, encode_segment, shard_prefix
+from perdure_cluster.registry.schedules import listing_key
+from perdure_cluster.store.interface import Delete, Put, Range, Write, prefix_range
+from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.schedules.views import list_entry
-from perdure_controller.schedules.writer import Writer
-from perdure_protocol.clock import Clock
+from perdure_controller.schedules.writer import ScheduleWriter
 from perdure_protocol.errors import CallError
 from perdure_protocol.names import shard_of
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+from perdure_protocol.util.clock import Clock
 
 Changed = TypeVar("Changed", bound=ScheduleRecord | None)
 
@@ -24,11 +24,11 @@ async def names_in_shard(reader: BatchedReader, shard: int) -> list[tuple[str, s
     """The namespace and id of each schedule."""
     prefix = _prefix(shard, "progress")
     # Most shards have none, and this read shares a request with the other shards'.
-    (first,) = await reader.read(under(prefix, limit=1))
+    (first,) = await reader.read(prefix_range(prefix, limit=1))
     if not first.items:
         return []
-    names = [item.key[len(prefix) :].split(b"/") async for items in reader.scan(under(prefix)) for item in items]
-    return [(name_in(namespace), name_in(schedule_id)) for namespace, schedule_id in names]
+    names = [item.key[len(prefix) :].split(b"/") async for items in reader.scan(prefix_range(prefix)) for item in items]
+    return [(decode_segment(namespace), decode_segment(schedule_id)) for namespace, schedule_id in names]
 
 
 def _prefix(shard: int, part: str) -> bytes:
@@ -36,12 +36,14 @@ def _prefix(shard: int, part: str) -> bytes:
 
 
 class StoredSchedule:
-    def __init__(self, namespace: str, schedule_id: str, reader: BatchedReader, writer: Writer, clock: Clock) -> None:
+    def __init__(
+        self, namespace: str, schedule_id: str, reader: BatchedReader, writer: ScheduleWriter, clock: Clock
+    ) -> None:
         # What is durable, or None if that is nothing or is in doubt. It is replaced, never changed.
         self.record: ScheduleRecord | None = None
         # Cleared for good when the shard is lost: another host may then change the keys, even if it comes back.
         self.owned = True
-        name = segment(namespace) + b"/" + segment(schedule_id)
+        name = encode_segment(namespace) + b"/" + encode_segment(schedule_id)
         self._keys = {part: _prefix(shard_of(namespace, schedule_id), part) + name for part in _PARTS}
         self._listing_key = listing_key(namespace, schedule_id)
         self._reader = reader
@@ -54,7 +56,9 @@ class StoredSchedule:
         async with self._lock:
             return await self._loaded()
 
-    async def change(self, transition: Callable[[ScheduleRecord | None], Changed], *, confirm: bool = True) -> Changed:
+    async def change(
+        self, transition: Callable[[ScheduleRecord | None], Changed], *, check_ownership: bool = True
+    ) -> Changed:
         """Commits what the transition makes of a copy of the record.
 
         With `confirm`, even a refusal or a change of nothing waits to learn that this host is still the owner.
@@ -70,7 +74,7 @@ class StoredSchedule:
                 self.record, self._in_doubt = None, True
                 await self._commit(writes)
                 self.record, self._in_doubt = after, False
-            elif confirm:
+            elif check_ownership:
                 await self._commit([])
             return after
 

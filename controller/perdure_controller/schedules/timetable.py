@@ -9,9 +9,9 @@ from typing import NamedTuple
 from cronsim import CronSimError
 from temporalio.api.schedule.v1 import IntervalSpec, ScheduleSpec, StructuredCalendarSpec
 
-from perdure_controller.cron import next_match
+from perdure_controller.machine.cron import next_match
 from perdure_controller.schedules.spec import FIELDS, LAST_YEAR, zone_of
-from perdure_protocol.clock import SECOND
+from perdure_protocol.util.clock import SECOND
 
 # Within this file, times are whole seconds since the epoch. This one is later than any in a spec.
 _NEVER = int(datetime(LAST_YEAR + 1, 1, 1, tzinfo=UTC).timestamp())

@@ -8,13 +8,13 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.schedules.actions import may_act, occurrences, running, unhandled
 from perdure_controller.schedules.commands import conflict_token
+from perdure_protocol.conversions import nanos, timestamp
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
-from perdure_protocol.protos import nanos, timestamp
 
 FUTURE_TIMES = 10
 LISTED_TIMES = 5
-MOST_MATCHING_TIMES = 1000
+MAX_MATCHING_TIMES = 1000
 
 
 def description(record: ScheduleRecord, now: int) -> api.DescribeScheduleResponse:
@@ -62,7 +62,7 @@ def matching_times(record: ScheduleRecord, request: api.ListScheduleMatchingTime
         raise InvalidArgument("Listing a schedule's times needs a start time and an end time.")
     end = nanos(request.end_time)
     times = []
-    for _, due, rest in islice(occurrences(record, nanos(request.start_time)), MOST_MATCHING_TIMES):
+    for _, due, rest in islice(occurrences(record, nanos(request.start_time)), MAX_MATCHING_TIMES):
         if due > end:
             break
         if rest:

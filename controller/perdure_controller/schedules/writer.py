@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from perdure_cluster.store import Put, Write
-from perdure_cluster.tenure import FENCED_BYTES, FENCED_OPERATIONS, ShardTenure
-from perdure_protocol.background import Background
+from perdure_cluster.ownership.shards import FENCED_BYTES, FENCED_OPERATIONS, ShardOwnership
+from perdure_cluster.store.interface import Put, Write
 from perdure_protocol.errors import Moved
+from perdure_protocol.util.background import Background
 
 
 class _Entry(NamedTuple):
@@ -17,9 +17,9 @@ class _Entry(NamedTuple):
     done: asyncio.Future[None]
 
 
-class Writer:
-    def __init__(self, tenure: ShardTenure, background: Background) -> None:
-        self._tenure = tenure
+class ScheduleWriter:
+    def __init__(self, ownership: ShardOwnership, background: Background) -> None:
+        self._ownership = ownership
         self._background = background
         self._queue: deque[_Entry] = deque()
         self._sending = False
@@ -36,7 +36,7 @@ class Writer:
     async def _send_all(self) -> None:
         try:
             while self._queue:
-                async with self._tenure.lock:
+                async with self._ownership.lock:
                     await self._send(self._take())
         finally:
             self._sending = False
@@ -65,7 +65,7 @@ class Writer:
         if not batch:
             return
         try:
-            await self._tenure.commit([write for entry in batch for write in entry.writes])
+            await self._ownership.commit([write for entry in batch for write in entry.writes])
             for entry in batch:
                 if not entry.done.done():
                     entry.done.set_result(None)

@@ -3,13 +3,13 @@
 import hashlib
 from typing import NamedTuple
 
-from perdure_cluster.keys import ROOT, SUMMARIES, name_in, segment, shard_prefix
-from perdure_controller.machine import places
+from perdure_cluster.keys import ROOT, SUMMARIES, decode_segment, encode_segment, shard_prefix
+from perdure_controller.machine import permits
 from perdure_controller.machine.state import Run
-from perdure_controller.machine.transfer import Queue
-from perdure_protocol.proto.records_pb2 import Place
+from perdure_controller.machine.transfer import QueueKey
+from perdure_protocol.conversions import priority_key
+from perdure_protocol.proto.records_pb2 import Permit
 from perdure_protocol.proto.roles_pb2 import Lender, Task
-from perdure_protocol.protos import urgency
 
 IDS = b"ids/"
 ACTIVE = b"active/"
@@ -38,12 +38,12 @@ class RunName(NamedTuple):
 
 
 class WorkflowKeys:
-    __slots__ = ("head", "path", "shard")
+    __slots__ = ("current_execution", "path", "shard")
 
     def __init__(self, shard: int, namespace: str, workflow_id: str) -> None:
         self.shard = shard_prefix(shard)
-        self.path = segment(namespace) + b"/" + _segment(workflow_id)
-        self.head = self.shard + IDS + self.path
+        self.path = encode_segment(namespace) + b"/" + _segment(workflow_id)
+        self.current_execution = self.shard + IDS + self.path
 
     @property
     def receipts_prefix(self) -> bytes:
@@ -80,7 +80,7 @@ class RunKeys:
     @property
     def folder(self) -> str:
         """In the archive."""
-        namespace, workflow_id, run_id = run_named_by(b"/" + self.path)
+        namespace, workflow_id, run_id = parse_run_name(b"/" + self.path)
         return f"{workflow_folder(namespace, workflow_id)}/{run_id}"
 
     @property
@@ -93,17 +93,19 @@ class RunKeys:
     def closed(self, status: int, when: int) -> bytes:
         return b"%b%b/%d/%b%b" % (CLOSED, self.path.partition(b"/")[0], status, time_key(when), self.path)
 
-    def backlog(self, queue: Queue, first: Task) -> bytes:
-        return backlog_prefix(queue) + b"%010d/" % urgency(first.priority) + time_key(first.scheduled_at) + self.path
+    def backlog(self, queue: QueueKey, first: Task) -> bytes:
+        return (
+            backlog_prefix(queue) + b"%010d/" % priority_key(first.priority) + time_key(first.scheduled_at) + self.path
+        )
 
 
-def heads_prefix(shard: int) -> bytes:
+def current_executions_prefix(shard: int) -> bytes:
     return shard_prefix(shard) + IDS
 
 
 def _segment(id: str) -> bytes:
     """Ids seldom repeat, and seldom need escaping."""
-    return id.encode() if id.isascii() and id.replace("-", "").isalnum() else segment(id)
+    return id.encode() if id.isascii() and id.replace("-", "").isalnum() else encode_segment(id)
 
 
 def events_name(last_event_id: int) -> bytes:
@@ -119,42 +121,46 @@ def time_key(when: int) -> bytes:
     return b"%020d/" % when
 
 
-def running_prefix(queue: Queue) -> bytes:
-    return ROOT + b"running/%b/%b/%d/" % (segment(queue.namespace), segment(queue.task_queue), queue.kind)
+def running_prefix(queue: QueueKey) -> bytes:
+    return ROOT + b"running/%b/%b/%d/" % (encode_segment(queue.namespace), encode_segment(queue.task_queue), queue.kind)
 
 
-def backlog_prefix(queue: Queue) -> bytes:
+def backlog_prefix(queue: QueueKey) -> bytes:
     """Outside the shards, so that one read gives a queue's oldest tasks."""
     names = (queue.namespace, queue.task_queue, str(queue.kind), queue.pinned_version)
-    return BACKLOG + b"".join(segment(name) + b"/" for name in names)
+    return BACKLOG + b"".join(encode_segment(name) + b"/" for name in names)
 
 
-def place_name(run: Run, place: Place) -> bytes:
+def permit_name(run: Run, permit: Permit) -> bytes:
     """Its key, less the prefix that says whether it is awaited, granted or held."""
-    return _place_name(run.namespace, run.workflow_id, place, place.key)
+    return _permit_name(run.namespace, run.workflow_id, permit, permit.key)
 
 
-def loan_name(run: Run, place: Place) -> bytes | None:
+def loan_name(run: Run, permit: Permit) -> bytes | None:
     """As `place_name`, in the queue for its lender's place. None if it has no lender."""
-    lender = places.lender_of(run, place)
+    lender = permits.lender_of(run, permit)
     if lender is None:
         return None
-    lent = _place_name(run.namespace, lender.workflow_id, lender, lender.key)
-    return _place_name(run.namespace, run.workflow_id, place, _LOAN + lent.decode())
+    lent = _permit_name(run.namespace, lender.workflow_id, lender, lender.key)
+    return _permit_name(run.namespace, run.workflow_id, permit, _LOAN + lent.decode())
 
 
-def lent_place(key: str) -> bytes | None:
+def lent_permit(key: str) -> bytes | None:
     """The name of the lender's place, if this is the key of a queue for a loan."""
     return key.removeprefix(_LOAN).encode() if key.startswith(_LOAN) else None
 
 
-def _place_name(namespace: str, workflow_id: str, place: Place | Lender, key: str) -> bytes:
-    gate = b"/".join(map(segment, (namespace, place.limit, key)))
-    return b"%b/%b%b" % (gate, time_key(place.since), b"/".join(map(segment, (namespace, workflow_id, place.run_id))))
+def _permit_name(namespace: str, workflow_id: str, permit: Permit | Lender, key: str) -> bytes:
+    limit_key = b"/".join(map(encode_segment, (namespace, permit.limit, key)))
+    return b"%b/%b%b" % (
+        limit_key,
+        time_key(permit.since),
+        b"/".join(map(encode_segment, (namespace, workflow_id, permit.run_id))),
+    )
 
 
-def gate_of(place: bytes) -> bytes:
-    return place.rsplit(b"/", 4)[0] + b"/"
+def limit_key_of(permit: bytes) -> bytes:
+    return permit.rsplit(b"/", 4)[0] + b"/"
 
 
 def workflow_folder(namespace: str, workflow_id: str) -> str:
@@ -167,9 +173,9 @@ def latest_archived(namespace: str, workflow_id: str) -> str:
     return f"{workflow_folder(namespace, workflow_id)}/latest"
 
 
-def run_named_by(index_key: bytes) -> RunName:
-    return RunName(*map(name_in, index_key.rsplit(b"/", 3)[1:]))
+def parse_run_name(index_key: bytes) -> RunName:
+    return RunName(*map(decode_segment, index_key.rsplit(b"/", 3)[1:]))
 
 
-def time_in(index_key: bytes) -> int:
+def parse_time(index_key: bytes) -> int:
     return int(index_key.rsplit(b"/", 4)[1])

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from google.protobuf.wrappers_pb2 import Int64Value
 
-from perdure_cluster.documents import Documents
 from perdure_cluster.keys import ROOT
-from perdure_cluster.store import Store
+from perdure_cluster.registry.documents import DocumentStore
+from perdure_cluster.store.interface import Store
 from perdure_controller.machine.state import Run
 
 # What a run and each of its events cost beside their own bytes: keys, index entries and a summary.
@@ -48,14 +48,14 @@ def stored_bytes(run: Run) -> int:
     return _RUN_OVERHEAD_BYTES + run.history_bytes + run.next_event_id * _EVENT_OVERHEAD_BYTES
 
 
-class Usage:
+class UsageTracker:
     """Each host counts what it writes and deletes. Large counts are added up in the store, and so outlast the host.
 
     They are estimates, which only decide who waits, so they are written without a fence and never twice.
     """
 
     def __init__(self, store: Store) -> None:
-        self.shared = Documents(store, ROOT + b"usage/", Int64Value)
+        self.shared = DocumentStore(store, ROOT + b"usage/", Int64Value)
         self._local: dict[Account, int] = {}
 
     def add(self, account: Account, size: int) -> None:

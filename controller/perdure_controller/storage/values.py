@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import zstandard
 
-from perdure_cluster.store import Delete, Put, Write
+from perdure_cluster.store.interface import Delete, Put, Write
 from perdure_controller.storage.layout import CHUNKS, STAGED, RunKeys
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import Chunked, Pack
@@ -26,7 +26,7 @@ _BLOB_BYTES = 128 << 10
 
 
 @dataclass(slots=True)
-class Writes:
+class WriteSet:
     """What one workflow adds to a transaction, and what must be stored first."""
 
     epoch: str

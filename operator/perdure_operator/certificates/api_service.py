@@ -8,9 +8,9 @@ import base64
 import logging
 from datetime import datetime, timedelta
 
-from perdure_operator.certificates.sharing import CONFIG_MAP
-from perdure_operator.kubernetes.api import Json, Stale
-from perdure_operator.kubernetes.connection import Connection
+from perdure_operator.certificates.ca_distribution import CONFIG_MAP
+from perdure_operator.kube.api import ConflictOrNotFound, Json
+from perdure_operator.kube.client import KubeClient
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _OWNER = "perdure-external-metrics"
 
 
 class MetricsRegistration:
-    def __init__(self, connection: Connection, namespace: str) -> None:
+    def __init__(self, connection: KubeClient, namespace: str) -> None:
         self._request = connection.request
         self._namespace = namespace
         self._service = {"namespace": namespace, "name": "perdure", "port": 8443}
@@ -91,7 +91,7 @@ class MetricsRegistration:
     async def _find(self) -> Json | None:
         try:
             return await self._request("GET", f"{_SERVICES}/{_NAME}")
-        except Stale:
+        except ConflictOrNotFound:
             return None
 
     def _is_ours(self, registered: Json) -> bool:

@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-AUTHORITY_LIFE = timedelta(days=4 * 365)
-LEAF_LIFE = timedelta(days=90)
+CA_LIFETIME = timedelta(days=4 * 365)
+LEAF_LIFETIME = timedelta(days=90)
 # For clocks that are behind.
 _BACKDATED = timedelta(hours=1)
 
@@ -30,7 +30,7 @@ class Subject(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pair:
+class KeyPair:
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
@@ -46,7 +46,7 @@ class Pair:
     def age(self, now: datetime) -> timedelta:
         return now - self.certificate.not_valid_before_utc - _BACKDATED
 
-    def issue(self, subject: Subject, now: datetime, life: timedelta = LEAF_LIFE) -> "Pair":
+    def issue(self, subject: Subject, now: datetime, life: timedelta = LEAF_LIFETIME) -> "KeyPair":
         extensions = [subject.alternative_names(), x509.ExtendedKeyUsage(subject.usages)]
         return _sign(subject.name, self, now, min(now + life, self.certificate.not_valid_after_utc), extensions)
 
@@ -63,23 +63,23 @@ class Pair:
             return False
         leaf = x509.load_pem_x509_certificate(pem)
         names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        return names == subject.alternative_names() and leaf.not_valid_after_utc - now > LEAF_LIFE / 3
+        return names == subject.alternative_names() and leaf.not_valid_after_utc - now > LEAF_LIFETIME / 3
 
 
 @dataclass(frozen=True)
-class Authority:
+class CertificateAuthority:
     """The generations of one CA, oldest first."""
 
     name: str
-    generations: Sequence[Pair] = ()
+    generations: Sequence[KeyPair] = ()
 
     @classmethod
-    def from_pem(cls, name: str, pem: bytes) -> "Authority":
+    def from_pem(cls, name: str, pem: bytes) -> "CertificateAuthority":
         pairs = []
         for both in re.findall(rb"-----BEGIN CERTIFICATE.*?END PRIVATE KEY-----", pem, re.DOTALL):
             key = serialization.load_pem_private_key(both, None)
             assert isinstance(key, ec.EllipticCurvePrivateKey)
-            pairs.append(Pair(x509.load_pem_x509_certificate(both), key))
+            pairs.append(KeyPair(x509.load_pem_x509_certificate(both), key))
         return cls(name, pairs)
 
     @property
@@ -96,18 +96,16 @@ class Authority:
         newest = self.generations[-1].certificate.subject.rfc4514_string() if self.generations else "0"
         return int(newest.rpartition("-")[2])
 
-    def renewed(self, now: datetime, rotate: bool = False) -> "Authority":
+    def renewed(self, now: datetime, rotate: bool = False) -> "CertificateAuthority":
         """Without the expired generations, and with a new one once the newest is half through its life."""
         valid = [each for each in self.generations if each.certificate.not_valid_after_utc > now]
-        if rotate or not valid or valid[-1].age(now) > AUTHORITY_LIFE / 2:
+        if rotate or not valid or valid[-1].age(now) > CA_LIFETIME / 2:
             signing_only = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
             extensions = [x509.BasicConstraints(ca=True, path_length=0), signing_only]
-            valid.append(
-                _sign(f"perdure-{self.name}-{self.generation + 1}", None, now, now + AUTHORITY_LIFE, extensions)
-            )
-        return Authority(self.name, valid)
+            valid.append(_sign(f"perdure-{self.name}-{self.generation + 1}", None, now, now + CA_LIFETIME, extensions))
+        return CertificateAuthority(self.name, valid)
 
-    def signer(self, now: datetime, published: bytes, overlap: timedelta, last_issued: bytes = b"") -> Pair:
+    def signer(self, now: datetime, published: bytes, overlap: timedelta, last_issued: bytes = b"") -> KeyPair:
         """The newest generation that signs already, or is published and old enough for everyone to have loaded it."""
         known = [
             each
@@ -118,8 +116,8 @@ class Authority:
 
 
 def _sign(
-    name: str, issuer: Pair | None, now: datetime, until: datetime, extensions: Sequence[x509.ExtensionType]
-) -> Pair:
+    name: str, issuer: KeyPair | None, now: datetime, until: datetime, extensions: Sequence[x509.ExtensionType]
+) -> KeyPair:
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
     issuer_key = issuer.key if issuer else key
@@ -137,7 +135,7 @@ def _sign(
     )
     for extension in (*extensions, *identifiers):
         builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
-    return Pair(builder.sign(issuer_key, hashes.SHA256()), key)
+    return KeyPair(builder.sign(issuer_key, hashes.SHA256()), key)
 
 
 def _general_name(alias: str) -> x509.GeneralName:

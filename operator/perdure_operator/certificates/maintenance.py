@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from perdure_operator.certificates.api_service import MetricsRegistration
-from perdure_operator.certificates.renewal import Certificates
-from perdure_operator.kubernetes.api import ApiError
-from perdure_operator.kubernetes.connection import Connection
+from perdure_operator.certificates.renewal import CertificateRenewer
+from perdure_operator.kube.api import ApiError
+from perdure_operator.kube.client import KubeClient
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ _CHECK_SECONDS = 5
 _RENEWAL_INTERVAL = timedelta(hours=1)
 
 
-async def maintain(connection: Connection, namespace: str, names: Sequence[str], metrics_api: bool) -> None:
+async def maintain(connection: KubeClient, namespace: str, names: Sequence[str], metrics_api: bool) -> None:
     """Runs until cancelled."""
     registration = MetricsRegistration(connection, namespace) if metrics_api else None
     renew_at = datetime.now(UTC)
@@ -25,7 +25,7 @@ async def maintain(connection: Connection, namespace: str, names: Sequence[str],
             now = datetime.now(UTC)
             if now >= renew_at:
                 try:
-                    await Certificates(connection, namespace, now, log.info).renew(names)
+                    await CertificateRenewer(connection, namespace, now, log.info).renew(names)
                     renew_at = now + _RENEWAL_INTERVAL
                 except ApiError as error:
                     log.warning("Cannot renew the certificates, and will try again: %s", error)

@@ -7,10 +7,10 @@ from datetime import datetime, timedelta
 
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from perdure_operator.certificates.authority import Authority, Pair, Subject
-from perdure_operator.certificates.sharing import CONFIG_MAP
-from perdure_operator.kubernetes.api import Json, Stale
-from perdure_operator.kubernetes.connection import Connection
+from perdure_operator.certificates.authority import CertificateAuthority, KeyPair, Subject
+from perdure_operator.certificates.ca_distribution import CONFIG_MAP
+from perdure_operator.kube.api import ConflictOrNotFound, Json
+from perdure_operator.kube.client import KubeClient
 from perdure_protocol.credentials import PEER_NAME
 from perdure_protocol.errors import FailedPrecondition
 
@@ -27,10 +27,10 @@ class _Secret:
     data: dict[str, bytes]
 
 
-class Certificates:
+class CertificateRenewer:
     """Three authorities, so that no kind of certificate passes for another: api, internal and clients."""
 
-    def __init__(self, connection: Connection, namespace: str, now: datetime, report: Callable[[str], None]) -> None:
+    def __init__(self, connection: KubeClient, namespace: str, now: datetime, report: Callable[[str], None]) -> None:
         self._request = connection.request
         self._namespace = namespace
         self._core = f"/api/v1/namespaces/{namespace}"
@@ -41,7 +41,7 @@ class Certificates:
     async def renew(self, names: Sequence[str] = (), rotate: bool = False, overlap: timedelta = OVERLAP) -> None:
         kept = await self._read(_AUTHORITIES)
         api, internal, clients = authorities = [
-            Authority.from_pem(name, kept.data.get(name, b"")).renewed(self._now, rotate)
+            CertificateAuthority.from_pem(name, kept.data.get(name, b"")).renewed(self._now, rotate)
             for name in ("api", "internal", "clients")
         ]
         # First, and only if no other run has changed them: nothing is ever signed with a key that was not kept.
@@ -72,9 +72,9 @@ class Certificates:
             await self._request("PATCH", self._etcd, {"spec": {"template": template}})
             self._report("Restarting etcd, one member at a time, to trust the new authority.")
 
-    async def issue(self, namespace: str, account: str, life: timedelta) -> tuple[Pair, bytes]:
+    async def issue(self, namespace: str, account: str, life: timedelta) -> tuple[KeyPair, bytes]:
         """A client certificate for a ServiceAccount, and the authorities of the API's certificate."""
-        clients = Authority.from_pem("clients", (await self._read(_AUTHORITIES)).data.get("clients", b""))
+        clients = CertificateAuthority.from_pem("clients", (await self._read(_AUTHORITIES)).data.get("clients", b""))
         served = (await self._read(_API)).data
         if not (clients.generations and served):
             raise FailedPrecondition("The installation has no certificates yet: see the log of perdure-certificates.")
@@ -83,7 +83,7 @@ class Certificates:
         signer = clients.signer(self._now, served["client-ca.crt"], timedelta(hours=1))
         return signer.issue(subject, self._now, life), served["ca.crt"]
 
-    async def _keep_current(self, name: str, subject: Subject, signer: Pair, bundles: dict[str, bytes]) -> None:
+    async def _keep_current(self, name: str, subject: Subject, signer: KeyPair, bundles: dict[str, bytes]) -> None:
         secret = await self._read(name)
         if not signer.still_vouches_for(secret.data.get("tls.crt", b""), subject, self._now):
             leaf = signer.issue(subject, self._now)
@@ -102,7 +102,7 @@ class Certificates:
     async def _find_etcd(self) -> Json | None:
         try:
             return await self._request("GET", self._etcd)
-        except Stale:
+        except ConflictOrNotFound:
             return None
 
     async def _read(self, name: str) -> _Secret:

@@ -1,1 +1,1 @@
-"""The calls on runs and task queues, and how they arrive over gRPC."""
+"""Frontend: the API that clients and workers call."""

@@ -140,8 +140,8 @@ class Progress(_message.Message):
     CLOSE_ATTEMPTED_FIELD_NUMBER: _builtins.int
     RESET_RUN_ID_FIELD_NUMBER: _builtins.int
     VERSIONING_FIELD_NUMBER: _builtins.int
-    PLACES_FIELD_NUMBER: _builtins.int
-    AUTHORS_FIELD_NUMBER: _builtins.int
+    PERMITS_FIELD_NUMBER: _builtins.int
+    BRANCH_ANCESTORS_FIELD_NUMBER: _builtins.int
     EXPORTED_REQUESTS_FIELD_NUMBER: _builtins.int
     EXPORTED_UPDATES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
@@ -175,9 +175,9 @@ class Progress(_message.Message):
     @_builtins.property
     def versioning(self) -> _message_pb2_2.WorkflowExecutionVersioningInfo: ...
     @_builtins.property
-    def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___Place]: ...
+    def permits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Permit]: ...
     @_builtins.property
-    def authors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Author]:
+    def branch_ancestors(self) -> _containers.RepeatedCompositeFieldContainer[Global___BranchAncestor]:
         """The runs whose events a reset copied into this one, oldest first."""
 
     @_builtins.property
@@ -203,8 +203,8 @@ class Progress(_message.Message):
         close_attempted: _builtins.bool = ...,
         reset_run_id: _builtins.str = ...,
         versioning: _message_pb2_2.WorkflowExecutionVersioningInfo | None = ...,
-        places: _abc.Iterable[Global___Place] | None = ...,
-        authors: _abc.Iterable[Global___Author] | None = ...,
+        permits: _abc.Iterable[Global___Permit] | None = ...,
+        branch_ancestors: _abc.Iterable[Global___BranchAncestor] | None = ...,
         exported_requests: _builtins.int = ...,
         exported_updates: _builtins.int = ...,
         warnings: _abc.Iterable[Global___Warning] | None = ...,
@@ -214,7 +214,7 @@ class Progress(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["authors", b"authors", "backlog_bytes", b"backlog_bytes", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "places", b"places", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -243,7 +243,7 @@ class Warning(_message.Message):
 Global___Warning: _TypeAlias = Warning  # noqa: Y015
 
 @_typing.final
-class Author(_message.Message):
+class BranchAncestor(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_ID_FIELD_NUMBER: _builtins.int
@@ -262,7 +262,7 @@ class Author(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Author: _TypeAlias = Author  # noqa: Y015
+Global___BranchAncestor: _TypeAlias = BranchAncestor  # noqa: Y015
 
 @_typing.final
 class Purge(_message.Message):
@@ -284,7 +284,7 @@ class Purge(_message.Message):
 Global___Purge: _TypeAlias = Purge  # noqa: Y015
 
 @_typing.final
-class Place(_message.Message):
+class Permit(_message.Message):
     """A place under a concurrency limit, held or awaited."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -320,7 +320,7 @@ class Place(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Place: _TypeAlias = Place  # noqa: Y015
+Global___Permit: _TypeAlias = Permit  # noqa: Y015
 
 @_typing.final
 class WorkflowTask(_message.Message):
@@ -335,7 +335,7 @@ class WorkflowTask(_message.Message):
     BACKING_OFF_FIELD_NUMBER: _builtins.int
     STICKY_QUEUE_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
-    UNWRITTEN_FIELD_NUMBER: _builtins.int
+    TRANSIENT_EVENTS_FIELD_NUMBER: _builtins.int
     scheduled_event_id: _builtins.int
     started_event_id: _builtins.int
     attempt: _builtins.int
@@ -347,7 +347,7 @@ class WorkflowTask(_message.Message):
     sticky_queue: _builtins.str
     session: _builtins.str
     @_builtins.property
-    def unwritten(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]:
+    def transient_events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]:
         """The events of a retry, or of a task that only carries updates. They join the history if it comes to something."""
 
     def __init__(
@@ -362,11 +362,11 @@ class WorkflowTask(_message.Message):
         backing_off: _builtins.bool = ...,
         sticky_queue: _builtins.str = ...,
         session: _builtins.str = ...,
-        unwritten: _abc.Iterable[_message_pb2.HistoryEvent] | None = ...,
+        transient_events: _abc.Iterable[_message_pb2.HistoryEvent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "backing_off", b"backing_off", "first_scheduled_at", b"first_scheduled_at", "scheduled_at", b"scheduled_at", "scheduled_event_id", b"scheduled_event_id", "session", b"session", "started_at", b"started_at", "started_event_id", b"started_event_id", "sticky_queue", b"sticky_queue", "unwritten", b"unwritten"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "backing_off", b"backing_off", "first_scheduled_at", b"first_scheduled_at", "scheduled_at", b"scheduled_at", "scheduled_event_id", b"scheduled_event_id", "session", b"session", "started_at", b"started_at", "started_event_id", b"started_event_id", "sticky_queue", b"sticky_queue", "transient_events", b"transient_events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -540,7 +540,7 @@ class UpdateProgress(_message.Message):
 Global___UpdateProgress: _TypeAlias = UpdateProgress  # noqa: Y015
 
 @_typing.final
-class Head(_message.Message):
+class CurrentExecution(_message.Message):
     """The current run of a workflow id, and the latest requests that started one."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -573,7 +573,7 @@ class Head(_message.Message):
     receipts_at: _builtins.int
     """The time of its latest ReceiptBatch, or 0 if it has none."""
     @_builtins.property
-    def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Head.Start]: ...
+    def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CurrentExecution.Start]: ...
     @_builtins.property
     def refused(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The request ids of the latest children that were refused this id. A late copy of one must not start a run."""
@@ -582,7 +582,7 @@ class Head(_message.Message):
         self,
         *,
         run_id: _builtins.str = ...,
-        starts: _abc.Iterable[Global___Head.Start] | None = ...,
+        starts: _abc.Iterable[Global___CurrentExecution.Start] | None = ...,
         refused: _abc.Iterable[_builtins.str] | None = ...,
         receipts_at: _builtins.int = ...,
     ) -> None: ...
@@ -592,7 +592,7 @@ class Head(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Head: _TypeAlias = Head  # noqa: Y015
+Global___CurrentExecution: _TypeAlias = CurrentExecution  # noqa: Y015
 
 @_typing.final
 class ReceiptBatch(_message.Message):
@@ -721,24 +721,24 @@ class HistoryCursor(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     NEXT_EVENT_ID_FIELD_NUMBER: _builtins.int
     END_EVENT_ID_FIELD_NUMBER: _builtins.int
-    UNWRITTEN_FIELD_NUMBER: _builtins.int
+    TRANSIENT_EVENTS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     next_event_id: _builtins.int
     end_event_id: _builtins.int
     """Where the pages end, or 0 to follow the run."""
     @_builtins.property
-    def unwritten(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]: ...
+    def transient_events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]: ...
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         next_event_id: _builtins.int = ...,
         end_event_id: _builtins.int = ...,
-        unwritten: _abc.Iterable[_message_pb2.HistoryEvent] | None = ...,
+        transient_events: _abc.Iterable[_message_pb2.HistoryEvent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_event_id", b"end_event_id", "next_event_id", b"next_event_id", "run_id", b"run_id", "unwritten", b"unwritten"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_event_id", b"end_event_id", "next_event_id", b"next_event_id", "run_id", b"run_id", "transient_events", b"transient_events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -548,7 +548,7 @@ class ReportChildClosedResponse(_message.Message):
 Global___ReportChildClosedResponse: _TypeAlias = ReportChildClosedResponse  # noqa: Y015
 
 @_typing.final
-class AskAfterChildRequest(_message.Message):
+class VerifyChildCompletionRequest(_message.Message):
     """From a run that a reset made. The child may have given its report to an earlier run."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -572,10 +572,10 @@ class AskAfterChildRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AskAfterChildRequest: _TypeAlias = AskAfterChildRequest  # noqa: Y015
+Global___VerifyChildCompletionRequest: _TypeAlias = VerifyChildCompletionRequest  # noqa: Y015
 
 @_typing.final
-class AskAfterChildResponse(_message.Message):
+class VerifyChildCompletionResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPORT_FIELD_NUMBER: _builtins.int
@@ -594,37 +594,37 @@ class AskAfterChildResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AskAfterChildResponse: _TypeAlias = AskAfterChildResponse  # noqa: Y015
+Global___VerifyChildCompletionResponse: _TypeAlias = VerifyChildCompletionResponse  # noqa: Y015
 
 @_typing.final
-class AdmitRequest(_message.Message):
+class GrantPermitRequest(_message.Message):
     """Tells a queued workflow that it has been given a place under a concurrency limit."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAMESPACE_FIELD_NUMBER: _builtins.int
     WORKFLOW_ID_FIELD_NUMBER: _builtins.int
-    PLACE_FIELD_NUMBER: _builtins.int
+    PERMIT_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     workflow_id: _builtins.str
-    place: _builtins.bytes
+    permit: _builtins.bytes
     def __init__(
         self,
         *,
         namespace: _builtins.str = ...,
         workflow_id: _builtins.str = ...,
-        place: _builtins.bytes = ...,
+        permit: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "place", b"place", "workflow_id", b"workflow_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "permit", b"permit", "workflow_id", b"workflow_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AdmitRequest: _TypeAlias = AdmitRequest  # noqa: Y015
+Global___GrantPermitRequest: _TypeAlias = GrantPermitRequest  # noqa: Y015
 
 @_typing.final
-class AdmitResponse(_message.Message):
+class GrantPermitResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -636,10 +636,10 @@ class AdmitResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AdmitResponse: _TypeAlias = AdmitResponse  # noqa: Y015
+Global___GrantPermitResponse: _TypeAlias = GrantPermitResponse  # noqa: Y015
 
 @_typing.final
-class RetireRunRequest(_message.Message):
+class ApplyRetentionRequest(_message.Message):
     """Retention's work on one closed run."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -667,10 +667,10 @@ class RetireRunRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RetireRunRequest: _TypeAlias = RetireRunRequest  # noqa: Y015
+Global___ApplyRetentionRequest: _TypeAlias = ApplyRetentionRequest  # noqa: Y015
 
 @_typing.final
-class RetireRunResponse(_message.Message):
+class ApplyRetentionResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -682,7 +682,7 @@ class RetireRunResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RetireRunResponse: _TypeAlias = RetireRunResponse  # noqa: Y015
+Global___ApplyRetentionResponse: _TypeAlias = ApplyRetentionResponse  # noqa: Y015
 
 @_typing.final
 class MovedFailure(_message.Message):

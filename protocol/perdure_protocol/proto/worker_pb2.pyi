@@ -23,7 +23,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class AdvanceRequest(_message.Message):
+class CompleteAndContinueRequest(_message.Message):
     """Completes a workflow task. With `activity`, it is a whole step in one commit: the worker has run an activity
     for a run that it holds, has given the result to the workflow, and sends the result with the next commands.
     """
@@ -66,7 +66,7 @@ class AdvanceRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AdvanceRequest: _TypeAlias = AdvanceRequest  # noqa: Y015
+Global___CompleteAndContinueRequest: _TypeAlias = CompleteAndContinueRequest  # noqa: Y015
 
 @_typing.final
 class Position(_message.Message):
@@ -101,14 +101,14 @@ class Position(_message.Message):
 Global___Position: _TypeAlias = Position  # noqa: Y015
 
 @_typing.final
-class AdvanceResponse(_message.Message):
+class CompleteAndContinueResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    OVERTAKEN_FIELD_NUMBER: _builtins.int
+    CONFLICT_FIELD_NUMBER: _builtins.int
     COMPLETED_FIELD_NUMBER: _builtins.int
     STARTED_EVENT_ID_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
-    overtaken: _builtins.bool
+    conflict: _builtins.bool
     """The run had moved on. The activity's result counts, the commands do not, and the worker must replay."""
     started_event_id: _builtins.int
     """Of the task just completed. Its commands' events have the ids from started_event_id + 2, in order."""
@@ -121,18 +121,18 @@ class AdvanceResponse(_message.Message):
     def __init__(
         self,
         *,
-        overtaken: _builtins.bool = ...,
+        conflict: _builtins.bool = ...,
         completed: _request_response_pb2.RespondWorkflowTaskCompletedResponse | None = ...,
         started_event_id: _builtins.int = ...,
         position: Global___Position | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "position", b"position"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "overtaken", b"overtaken", "position", b"position", "started_event_id", b"started_event_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "conflict", b"conflict", "position", b"position", "started_event_id", b"started_event_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AdvanceResponse: _TypeAlias = AdvanceResponse  # noqa: Y015
+Global___CompleteAndContinueResponse: _TypeAlias = CompleteAndContinueResponse  # noqa: Y015
 
 @_typing.final
 class ExecuteResponse(_message.Message):
@@ -162,7 +162,7 @@ class ExecuteResponse(_message.Message):
 Global___ExecuteResponse: _TypeAlias = ExecuteResponse  # noqa: Y015
 
 @_typing.final
-class AttendRequest(_message.Message):
+class KeepAliveRequest(_message.Message):
     """Lasts as long as its stream, and keeps the tasks that were started under this session."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -189,10 +189,10 @@ class AttendRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AttendRequest: _TypeAlias = AttendRequest  # noqa: Y015
+Global___KeepAliveRequest: _TypeAlias = KeepAliveRequest  # noqa: Y015
 
 @_typing.final
-class AttendResponse(_message.Message):
+class KeepAliveResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -204,7 +204,7 @@ class AttendResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AttendResponse: _TypeAlias = AttendResponse  # noqa: Y015
+Global___KeepAliveResponse: _TypeAlias = KeepAliveResponse  # noqa: Y015
 
 @_typing.final
 class ReclaimTaskRequest(_message.Message):

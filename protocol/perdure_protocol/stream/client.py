@@ -8,17 +8,17 @@ import grpc
 from google.rpc.status_pb2 import Status
 
 from perdure_protocol import limits
-from perdure_protocol.background import Background
 from perdure_protocol.credentials import Credentials, Dialer
 from perdure_protocol.endpoint import Call, Request, Response, deadline
 from perdure_protocol.errors import InvalidArgument, Moved, Unauthenticated, Unavailable, from_status
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
-from perdure_protocol.stream.frames import LARGEST_BATCH_BYTES, PRESENT_TOKEN, Outbox, Service
-from perdure_protocol.stream.keepalive import API_CLIENT_OPTIONS, PEER_OPTIONS, Watchdog
+from perdure_protocol.stream.frames import MAX_BATCH_BYTES, PRESENT_TOKEN, Service, WriteBuffer
+from perdure_protocol.stream.keepalive import API_CLIENT_OPTIONS, PEER_OPTIONS, HeartbeatWatchdog
+from perdure_protocol.util.background import Background
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
-    ("grpc.max_send_message_length", LARGEST_BATCH_BYTES),
+    ("grpc.max_send_message_length", MAX_BATCH_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     # Also how long one attempt to connect may take. The default of 20 s would outlast a worker's session.
@@ -47,7 +47,7 @@ class StreamEndpoint:
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Frame]] = {}
-        self._outbox: Outbox | None = None
+        self._write_buffer: WriteBuffer | None = None
         self._background = Background()
         self._closed = False
         self._went_silent = False
@@ -56,9 +56,9 @@ class StreamEndpoint:
         body = request.SerializeToString()
         if len(body) > limits.MESSAGE_BYTES:
             raise InvalidArgument(f"The {call.name} request is {len(body)} bytes; the limit is {limits.MESSAGE_BYTES}.")
-        outbox = self._outbox or self._open()
+        write_buffer = self._write_buffer or self._open()
         id, token = next(self._ids), self._token
-        frame = outbox.add(id, body)
+        frame = write_buffer.add(id, body)
         frame.call = call.name
         if (ends := deadline.get()) is not None:
             frame.timeout = max(ends - self._loop.time(), 0.001)
@@ -67,7 +67,7 @@ class StreamEndpoint:
             reply = await pending
         except asyncio.CancelledError:
             if self._replies.pop(id, None):
-                outbox.add(id)
+                write_buffer.add(id)
             raise
         if reply.failed:
             error = from_status(Status.FromString(reply.body))
@@ -82,7 +82,7 @@ class StreamEndpoint:
         self._fail_calls(Unavailable(f"The connection to {self.address} was closed."))
         await self._channel.close()
 
-    def _open(self) -> Outbox:
+    def _open(self) -> WriteBuffer:
         if self._closed:
             raise Moved(f"The connection to {self.address} is closed.")
         # gRPC would go on using a silent connection until its ping times out.
@@ -91,23 +91,23 @@ class StreamEndpoint:
             self._background.spawn(self._channel.close())
             self._channel = self._dialer.channel(self.address)
         token = self._renew_token()
-        self._outbox = Outbox()
+        self._write_buffer = WriteBuffer()
         if token:
-            self._outbox.add(0, token).call = PRESENT_TOKEN
-        self._background.spawn(self._run(self._outbox))
-        return self._outbox
+            self._write_buffer.add(0, token).call = PRESENT_TOKEN
+        self._background.spawn(self._run(self._write_buffer))
+        return self._write_buffer
 
-    async def _run(self, outbox: Outbox) -> None:
+    async def _run(self, write_buffer: WriteBuffer) -> None:
         stream: grpc.aio.StreamStreamCall[bytes, Batch]
         stream = self._channel.stream_stream(self._method, response_deserializer=Batch.FromString)()
         follower = self._background.spawn(self._follow_token())
-        watchdog = Watchdog()
+        watchdog = HeartbeatWatchdog()
         watcher = self._background.spawn(self._give_up_on_silence(watchdog, stream))
         writer = None
         reason = "the server ended the stream"
         try:
             await stream.wait_for_connection()
-            writer = self._background.spawn(self._write(outbox, stream))
+            writer = self._background.spawn(self._write(write_buffer, stream))
             async for batch in stream:
                 watchdog.received(batch)
                 for frame in batch.frames:
@@ -127,7 +127,9 @@ class StreamEndpoint:
             else:
                 self._fail_calls(Moved(f"Cannot reach {self.address}: {reason}"))
 
-    async def _give_up_on_silence(self, watchdog: Watchdog, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:
+    async def _give_up_on_silence(
+        self, watchdog: HeartbeatWatchdog, stream: "grpc.aio.StreamStreamCall[bytes, Batch]"
+    ) -> None:
         await watchdog.until_expired()
         self._went_silent = True
         stream.cancel()
@@ -142,18 +144,18 @@ class StreamEndpoint:
         with contextlib.suppress(InvalidArgument):
             if (token := self._credentials.read_token()) and token != self._token:
                 self._token = token
-                if self._outbox:
-                    self._outbox.add(0, token).call = PRESENT_TOKEN
+                if self._write_buffer:
+                    self._write_buffer.add(0, token).call = PRESENT_TOKEN
         return self._token
 
     @staticmethod
-    async def _write(outbox: Outbox, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:
+    async def _write(write_buffer: WriteBuffer, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:
         # The reader meets the same failure, and reports it.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await outbox.drain_into(stream.write)
+            await write_buffer.drain_into(stream.write)
 
     def _fail_calls(self, error: Unavailable) -> None:
-        self._outbox = None
+        self._write_buffer = None
         replies, self._replies = self._replies, {}
         failure = Frame(failed=True, body=error.to_status().SerializeToString())
         for pending in replies.values():

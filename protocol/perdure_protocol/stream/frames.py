@@ -17,11 +17,11 @@ _FULL_BATCH_BYTES = limits.MIB
 # With no bound, all that is in flight comes to travel as one batch, and each process idles while another has it.
 _FULL_BATCH_FRAMES = 24
 _FRAMING_BYTES = 64
-_MOST_WAITING_BATCHES = 64
-LARGEST_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
+_MAX_WAITING_BATCHES = 64
+MAX_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
 
 
-class Outbox:
+class WriteBuffer:
     """Frames waiting to be written. Whatever gathers during one write goes in the next."""
 
     def __init__(self) -> None:
@@ -49,8 +49,8 @@ class Outbox:
         self._room = 0
         self._filled.set()
 
-    async def until_short(self) -> None:
-        while len(self._batches) > _MOST_WAITING_BATCHES:
+    async def wait_for_room(self) -> None:
+        while len(self._batches) > _MAX_WAITING_BATCHES:
             self._taken.clear()
             await self._taken.wait()
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Awaitable, Callable
 
 from perdure_protocol.proto.stream_pb2 import Batch
-from perdure_protocol.stream.frames import Outbox
+from perdure_protocol.stream.frames import WriteBuffer
 
 MAX_SILENCE_SECONDS = 4
 
@@ -39,13 +39,13 @@ API_CLIENT_OPTIONS = _ping_options(ping_timeout_ms=20_000, tcp_timeout_ms=20_000
 API_SERVER_OPTIONS = _ping_options(ping_timeout_ms=20_000, tcp_timeout_ms=5000)
 
 
-async def send_heartbeats(outbox: Outbox) -> None:
+async def send_heartbeats(write_buffer: WriteBuffer) -> None:
     # The first goes out even behind replies, since it starts the client's watchdog.
-    outbox.add_heartbeat(MAX_SILENCE_SECONDS)
+    write_buffer.add_heartbeat(MAX_SILENCE_SECONDS)
     while True:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
-        if outbox.is_written:
-            outbox.add_heartbeat(MAX_SILENCE_SECONDS)
+        if write_buffer.is_written:
+            write_buffer.add_heartbeat(MAX_SILENCE_SECONDS)
 
 
 async def announce_and_write(write: Callable[[bytes], Awaitable[None]], batch: bytes) -> None:
@@ -56,7 +56,7 @@ async def announce_and_write(write: Callable[[bytes], Awaitable[None]], batch: b
     await write(batch)
 
 
-class Watchdog:
+class HeartbeatWatchdog:
     """Expects nothing before the first heartbeat, since History, Matching and older Frontends send none."""
 
     def __init__(self) -> None:

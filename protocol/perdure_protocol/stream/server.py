@@ -13,13 +13,18 @@ from perdure_protocol import calls, limits
 from perdure_protocol.endpoint import Caller, Handlers, caller, deadline
 from perdure_protocol.errors import CallError, Moved, ResourceExhausted
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
-from perdure_protocol.stream.frames import PRESENT_TOKEN, Outbox, Service
+from perdure_protocol.stream.frames import PRESENT_TOKEN, Service, WriteBuffer
 from perdure_protocol.stream.keepalive import announce_and_write, send_heartbeats
 
 # If the reply to one of these is lost, a task has started that no worker knows of, and its run waits out a timeout.
 _STARTS_TASKS = {
     call.name
-    for call in (calls.ADVANCE, calls.COMPLETE_WORKFLOW_TASK, calls.START_WORKFLOW_TASK, calls.START_ACTIVITY_TASK)
+    for call in (
+        calls.COMPLETE_AND_CONTINUE,
+        calls.COMPLETE_WORKFLOW_TASK,
+        calls.START_WORKFLOW_TASK,
+        calls.START_ACTIVITY_TASK,
+    )
 }
 _DRAIN_SECONDS = 2
 
@@ -75,7 +80,7 @@ class _Stream:
         self._handlers = handlers
         self._caller = who
         self._loop = asyncio.get_running_loop()
-        self._outbox = Outbox()
+        self._write_buffer = WriteBuffer()
         self._called = asyncio.Event()
         self._running: dict[int, asyncio.Task[None]] = {}
 
@@ -83,7 +88,7 @@ class _Stream:
         self, batches: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]", heartbeats: bool = True
     ) -> None:
         write = partial(announce_and_write, context.write) if heartbeats else context.write
-        writer = self._loop.create_task(self._outbox.drain_into(write))
+        writer = self._loop.create_task(self._write_buffer.drain_into(write))
         ends = [self._loop.create_task(work) for work in (self._read(batches), self._handlers.supervise(self._caller))]
         if heartbeats:
             ends.append(self._loop.create_task(self._send_heartbeats()))
@@ -97,12 +102,14 @@ class _Stream:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def owes_replies(self) -> bool:
-        return not self._outbox.is_written or any(task.get_name() in _STARTS_TASKS for task in self._running.values())
+        return not self._write_buffer.is_written or any(
+            task.get_name() in _STARTS_TASKS for task in self._running.values()
+        )
 
     async def _send_heartbeats(self) -> None:
         # A caller that sends no valid batch gets only its refusal.
         await self._called.wait()
-        await send_heartbeats(self._outbox)
+        await send_heartbeats(self._write_buffer)
 
     async def _read(self, batches: AsyncIterator[bytes]) -> None:
         async for batch in batches:
@@ -110,7 +117,7 @@ class _Stream:
                 self._receive(frame)
             self._called.set()
             # Else a caller that never reads its replies could fill memory with them.
-            await self._outbox.until_short()
+            await self._write_buffer.wait_for_room()
 
     def _receive(self, frame: Frame) -> None:
         id, call = frame.id, frame.call
@@ -134,10 +141,10 @@ class _Stream:
         if frame.timeout > 0:
             deadline.set(self._loop.time() + frame.timeout)
         try:
-            self._outbox.add(id, await self._handlers.answer(frame.call, frame.body))
+            self._write_buffer.add(id, await self._handlers.answer(frame.call, frame.body))
         except CallError as error:
             self._refuse(id, error)
         self._running.pop(id, None)
 
     def _refuse(self, id: int, error: CallError) -> None:
-        self._outbox.add(id, error.to_status().SerializeToString(), refusal=True)
+        self._write_buffer.add(id, error.to_status().SerializeToString(), refusal=True)

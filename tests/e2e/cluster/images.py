@@ -57,7 +57,9 @@ def _add_etcd(layer):
 
 def _add_perdure(layer):
     # A pod cannot write bytecode, and would compile every module at each start.
-    modules = "perdure.definitions.cluster, perdure_cli.working, perdure_server.serve, perdure_server.kubernetes, kopf"
+    modules = (
+        "perdure.definitions.kube, perdure_cli.worker_process, perdure_server.serve, perdure_server.kubernetes, kopf"
+    )
     subprocess.run(
         [sys.executable, "-c", f"import {modules}"], env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}, check=True
     )

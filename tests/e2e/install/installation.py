@@ -79,7 +79,7 @@ class Team(Namespace):
 
     def deploy(self, code=None):
         """The worker component with that code, as a user's kustomization adds it. Each pod has two activity slots."""
-        files = [*PODS.glob("*.py"), ROOT / "tests/support/walk.py"]
+        files = [*PODS.glob("*.py"), ROOT / "tests/support/all_calls.py"]
         for file in files:
             (self._directory / file.name).write_text(code if code and file.name == "workflows.py" else file.read_text())
         container = {

@@ -2,10 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from perdure_cluster.etcd import EtcdStore
-from perdure_cluster.sqlite import SqliteStore
-from perdure_cluster.store import Delete
-from perdure_protocol.background import Background
+from perdure_cluster.store.etcd import EtcdStore
+from perdure_cluster.store.interface import Delete
+from perdure_cluster.store.sqlite import SqliteStore
+from perdure_protocol.util.background import Background
 from tests.support.etcd import Etcd
 
 

@@ -3,14 +3,14 @@ import asyncio
 import pytest
 from google.protobuf.wrappers_pb2 import Int64Value
 
-from perdure_cluster.documents import Documents
-from perdure_cluster.store import Change
+from perdure_cluster.registry.documents import DocumentStore
+from perdure_cluster.store.interface import Change
 from tests.support.hosts import Intercepted
 from tests.support.processes import eventually
 
 
 def counters(store):
-    return Documents(store, b"/counters/", Int64Value)
+    return DocumentStore(store, b"/counters/", Int64Value)
 
 
 def increment(old):

@@ -3,13 +3,13 @@ import time
 
 import pytest
 
-from perdure_cluster.etcd import EtcdStore
-from perdure_cluster.etcd import lease as etcd_lease
-from perdure_cluster.etcd import store as etcd_calls
-from perdure_cluster.etcd.space import Space
-from perdure_cluster.store import Compacted, Delete, Guard, Put, StoreFull, StoreUnavailable
-from perdure_protocol.background import persist
+from perdure_cluster.store.etcd import EtcdStore
+from perdure_cluster.store.etcd import lease as etcd_lease
+from perdure_cluster.store.etcd import store as etcd_calls
+from perdure_cluster.store.etcd.quota_monitor import QuotaMonitor
+from perdure_cluster.store.interface import Compacted, Delete, Guard, Put, StoreFull, StoreUnavailable
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.util.background import retry_forever
 from tests.support.etcd import Etcd, etcd_cluster
 from tests.support.hosts import value_of
 from tests.support.processes import eventually, free_port, wait_until
@@ -30,7 +30,7 @@ async def test_data_and_leases_outlast_a_kill(etcd, etcd_store):
         await etcd_store.commit([Put(b"k", b"never sent again")])
     await asyncio.to_thread(etcd.start)
 
-    assert await persist(lambda: value_of(etcd_store, b"k")) == b"v"
+    assert await retry_forever(lambda: value_of(etcd_store, b"k")) == b"v"
 
 
 async def test_a_call_to_a_frozen_server_ends(etcd, etcd_store, monkeypatch):
@@ -63,9 +63,9 @@ async def test_losing_the_leader_loses_no_lease_and_a_lone_member_confirms_no_gu
         members[0].kill()
         await outlast_a_lease(store)
 
-        assert await persist(lambda: store.commit([], [Guard(b"leased", revision)]))
+        assert await retry_forever(lambda: store.commit([], [Guard(b"leased", revision)]))
         lone = EtcdStore([members[2].url])
-        await persist(lambda: lone.commit([]))
+        await retry_forever(lambda: lone.commit([]))
         members[1].kill()
         with pytest.raises(StoreUnavailable):
             await lone.commit([], [Guard(b"leased", revision)])
@@ -74,12 +74,12 @@ async def test_losing_the_leader_loses_no_lease_and_a_lone_member_confirms_no_gu
 
 async def outlast_a_lease(store):
     """Waits for a lease that is granted now, and never renewed, to run out."""
-    neglected = await persist(lambda: store.lease(4))
-    await persist(lambda: store.commit([Put(b"neglected", b"v", neglected.id)]))
+    neglected = await retry_forever(lambda: store.lease(4))
+    await retry_forever(lambda: store.commit([Put(b"neglected", b"v", neglected.id)]))
     neglected.stop_renewing()
 
     async def gone():
-        return await persist(lambda: value_of(store, b"neglected")) is None
+        return await retry_forever(lambda: value_of(store, b"neglected")) is None
 
     await eventually(gone)
 
@@ -94,7 +94,7 @@ async def test_a_busy_loop_keeps_its_lease(etcd, etcd_store):
 
 
 async def test_a_stuck_loop_loses_its_lease_and_learns_of_it(etcd, etcd_store, monkeypatch):
-    monkeypatch.setattr(etcd_lease, "LONGEST_STALL_SECONDS", 0.7)
+    monkeypatch.setattr(etcd_lease, "MAX_STALL_SECONDS", 0.7)
     lease = await etcd_store.lease(2)
     await etcd_store.commit([Put(b"leased", b"v", lease.id)])
 
@@ -108,8 +108,8 @@ async def test_two_hosts_compact_old_revisions_and_keep_the_data(etcd_store, spa
     start = await etcd_store.commit([Put(b"k", b"old")])
     await etcd_store.commit([Put(b"k", b"newer")])
     await etcd_store.commit([Put(b"k", b"newest")])
-    spawn(Space(etcd_store, keep_seconds=0.5).run())
-    spawn(Space(etcd_store, keep_seconds=0.1).run())
+    spawn(QuotaMonitor(etcd_store, keep_seconds=0.5).run())
+    spawn(QuotaMonitor(etcd_store, keep_seconds=0.1).run())
 
     with pytest.raises(Compacted):
         await eventually(lambda: changes_are_missing(etcd_store, start))

@@ -6,12 +6,12 @@ import grpc
 import pytest
 from aetcd import rpc
 
-from perdure_cluster.etcd import EtcdStore
-from perdure_cluster.etcd.connection import Login
-from perdure_cluster.etcd.space import Space
-from perdure_cluster.store import Delete, Put, StoreFull
-from perdure_protocol.background import persist
+from perdure_cluster.store.etcd import EtcdStore
+from perdure_cluster.store.etcd.connection import Login
+from perdure_cluster.store.etcd.quota_monitor import QuotaMonitor
+from perdure_cluster.store.interface import Delete, Put, StoreFull
 from perdure_protocol.limits import MIB
+from perdure_protocol.util.background import retry_forever
 from tests.support.etcd import Etcd, etcd_cluster
 from tests.support.hosts import value_of
 from tests.support.processes import eventually
@@ -27,13 +27,13 @@ def etcd(tmp_path):
 
 
 async def test_the_quota_is_read_from_etcd(etcd_store, spawn):
-    space = Space(etcd_store)
+    space = QuotaMonitor(etcd_store)
     spawn(space.run())
     await eventually(lambda: space.quota_bytes == QUOTA and 0 < space.used_bytes <= space.file_bytes)
 
 
 async def test_new_work_is_refused_near_the_quota_until_there_is_room(etcd_store, spawn):
-    space = Space(etcd_store, QUOTA)
+    space = QuotaMonitor(etcd_store, QUOTA)
     for number in range(92):
         await etcd_store.commit([Put(b"data/%d" % number, VALUE)])
     spawn(space.run())
@@ -51,15 +51,15 @@ async def test_the_alarm_is_cleared_once_there_is_room(etcd_store, spawn):
     with pytest.raises(StoreFull):
         for _ in range(10_000):
             await etcd_store.commit([Put(b"rewritten", VALUE)])
-    spawn(Space(etcd_store).run())
+    spawn(QuotaMonitor(etcd_store).run())
 
-    await persist(lambda: etcd_store.commit([Put(b"later", b"v")]), longest_pause=0.1)
+    await retry_forever(lambda: etcd_store.commit([Put(b"later", b"v")]), max_pause=0.1)
     assert await value_of(etcd_store, b"kept") == b"v"
 
 
 async def test_an_etcd_that_cannot_be_reached_is_named_in_the_log(etcd, etcd_store, spawn, caplog):
     etcd.kill()
-    spawn(Space(etcd_store, QUOTA).run())
+    spawn(QuotaMonitor(etcd_store, QUOTA).run())
     await eventually(lambda: f"Cannot reach etcd: etcd at 127.0.0.1:{etcd.port}" in caplog.text)
 
 
@@ -78,7 +78,7 @@ async def test_a_user_who_may_not_defragment_is_told_so(tmp_path, stack, spawn, 
     store = EtcdStore([etcd.url], login=Login("plain", tmp_path / "password"))
     stack.push_async_callback(store.close)
 
-    spawn(Space(store, quota_bytes=1000).run())
+    spawn(QuotaMonitor(store, quota_bytes=1000).run())
 
     await eventually(lambda: re.search(r"Cannot \w+ etcd: .*permission denied", caplog.text))
 
@@ -104,8 +104,8 @@ async def test_two_hosts_defragment_one_member_at_a_time_and_never_the_leader(tm
             for store in stores:
                 stack.push_async_callback(store.close)
             for _ in range(12):
-                await persist(lambda: stores[0].commit([Put(b"rewritten", bytes(MIB))]))
-            spaces = [Space(store, QUOTA) for store in stores]
+                await retry_forever(lambda: stores[0].commit([Put(b"rewritten", bytes(MIB))]))
+            spaces = [QuotaMonitor(store, QUOTA) for store in stores]
             tasks = [spawn(space.run()) for space in spaces]
             # A round is broken off, and begun again, if a member is slow to answer.
             await eventually(lambda: len({at_once[0] for at_once, _ in calls}) == 3 and not busy)

@@ -2,15 +2,15 @@ import sys
 
 import pytest
 
-from perdure_cluster.sqlite import SqliteStore, feed
-from perdure_cluster.store import Compacted, Put, under
+from perdure_cluster.store.interface import Compacted, Put, prefix_range
+from perdure_cluster.store.sqlite import SqliteStore, change_feed
 from perdure_protocol.errors import FailedPrecondition
 from tests.support.processes import Process
 
 WRITER = """
 import asyncio, itertools, pathlib, sys
-from perdure_cluster.sqlite import SqliteStore
-from perdure_cluster.store import Put
+from perdure_cluster.store.sqlite import SqliteStore
+from perdure_cluster.store.interface import Put
 
 async def main():
     store = SqliteStore(pathlib.Path(sys.argv[1]), None)
@@ -32,7 +32,7 @@ async def test_one_process_at_a_time_and_a_killed_one_loses_no_commit(tmp_path):
     acknowledged = writer.output().split("\n")[:-1]
 
     store = SqliteStore(path, None)
-    first, second, leased = await store.read([under(b"a/"), under(b"b/"), under(b"leased")])
+    first, second, leased = await store.read([prefix_range(b"a/"), prefix_range(b"b/"), prefix_range(b"leased")])
 
     assert first.total == second.total >= len(acknowledged)
     assert leased.total == 0
@@ -59,7 +59,7 @@ def test_a_file_of_another_kind_is_refused_and_left_alone(tmp_path):
 
 
 async def test_a_watch_from_before_the_kept_changes_is_refused(monkeypatch):
-    monkeypatch.setattr(feed, "KEPT_BYTES", 2500)
+    monkeypatch.setattr(change_feed, "MAX_BUFFERED_BYTES", 2500)
     store = SqliteStore(None, None)
     revisions = [await store.commit([Put(b"k", bytes(1000))]) for _ in range(4)]
     assert [change.revision for change in await anext(store.watch(b"k", revisions[1]))] == revisions[2:]

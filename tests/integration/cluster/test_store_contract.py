@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from perdure_cluster.store import (
+from perdure_cluster.store.format_version import FORMAT_KEY, FORMAT_VERSION, check_format
+from perdure_cluster.store.interface import (
     BATCH_BYTES,
     BATCH_OPERATIONS,
     Change,
@@ -15,9 +16,8 @@ from perdure_cluster.store import (
     Put,
     Range,
     StoreUnavailable,
-    under,
+    prefix_range,
 )
-from perdure_cluster.store_format import FORMAT_KEY, FORMAT_VERSION, check_format
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
 from tests.support.hosts import value_of
 
@@ -33,7 +33,9 @@ async def test_a_batch_is_written_at_one_revision_and_read_in_byte_order(store):
     keys = [b"k/\xff", b"k/a\0b", b"k/a", b"k/B"]
     revision = await store.commit([*(Put(key, key[2:]) for key in keys), Put(b"k0", b"")])
 
-    every, first_two, empty, absent = await store.read([under(b"k/"), under(b"k/", 2), Range(b"k0"), Range(b"k/")])
+    every, first_two, empty, absent = await store.read(
+        [prefix_range(b"k/"), prefix_range(b"k/", 2), Range(b"k0"), Range(b"k/")]
+    )
 
     assert every == ([Item(key, key[2:], revision) for key in sorted(keys)], 4, revision)
     assert first_two == (every.items[:2], 4, revision)
@@ -77,7 +79,7 @@ async def test_the_largest_batch_fits_and_large_reads_come_back(store):
     for batch in range(4):
         writes = [Put(b"k%d%03d" % (batch, n), bytes(size)) for n in range(BATCH_OPERATIONS)]
         await store.commit(writes, [Guard(write.key, 0) for write in writes])
-    (page,) = await store.read([under(b"k")])
+    (page,) = await store.read([prefix_range(b"k")])
     assert [len(item.value) for item in page.items] == [size] * 4 * BATCH_OPERATIONS
 
 
@@ -95,7 +97,7 @@ async def test_the_largest_batch_fits_and_large_reads_come_back(store):
 async def test_a_batch_past_the_limits_is_refused_whole(store, writes):
     with pytest.raises(InvalidArgument):
         await store.commit(writes)
-    assert (await store.read([under(b"k")]))[0].total == 0
+    assert (await store.read([prefix_range(b"k")]))[0].total == 0
 
 
 async def test_too_many_ranges_are_refused(store):

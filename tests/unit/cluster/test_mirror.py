@@ -1,5 +1,5 @@
-from perdure_cluster.mirror import Mirror
-from perdure_cluster.store import Change
+from perdure_cluster.store.interface import Change
+from perdure_cluster.store.mirror import Mirror
 
 
 def listed(mirror, revision, *items):

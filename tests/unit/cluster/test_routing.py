@@ -6,11 +6,11 @@ import functools
 
 import pytest
 
-from perdure_cluster.follow import RELIST_SECONDS
-from perdure_cluster.routing import MOVE_SECONDS, ClusterRoutes, partition_key
-from perdure_cluster.sqlite import SqliteStore
-from perdure_cluster.store import StoreUnavailable
-from perdure_cluster.tenure import HAND_OVER_SECONDS
+from perdure_cluster.ownership.routing import MOVE_SECONDS, ClusterRoutes, partition_key
+from perdure_cluster.ownership.shards import HAND_OVER_SECONDS
+from perdure_cluster.store.interface import StoreUnavailable
+from perdure_cluster.store.list_watch import RELIST_SECONDS
+from perdure_cluster.store.sqlite import SqliteStore
 from perdure_protocol import calls
 from perdure_protocol.endpoint import deadline
 from perdure_protocol.errors import Moved, NotFound, Unavailable
@@ -73,7 +73,7 @@ class RoutingHost(Host):
         self.name = name
         self.connections = []
         self.local = {
-            "history": Role(name, lambda workflow: self.tenure.owns(shard_of("default", workflow))),
+            "history": Role(name, lambda workflow: self.ownership.owns(shard_of("default", workflow))),
             "matching": Role(name, lambda partition: self.membership.owns("matching", partition_key(partition))),
         }
         self._hosts = cluster.hosts
@@ -99,7 +99,7 @@ class Cluster(contextlib.AsyncExitStack):
     async def add(self, name, **options):
         host = self.hosts[f"{name}:7233"] = await self.enter_async_context(RoutingHost(self, name, **options))
         host.background.spawn(host.routes.run())
-        await host.tenure.settled()
+        await host.ownership.settled()
         await asyncio.sleep(0.1)
         return host
 
@@ -138,7 +138,7 @@ async def test_every_host_finds_the_same_owners_with_one_connection_for_each_rol
 async def test_calls_wait_out_a_move():
     async with Cluster() as cluster:
         a = await cluster.add("a")
-        await a.tenure.hand_over()
+        await a.ownership.hand_over()
         waiting = asyncio.gather(*map(a.describe, WORKFLOWS))
         await asyncio.sleep(MOVE_SECONDS - 1)
         await cluster.add("b")
@@ -208,6 +208,6 @@ async def test_a_hand_over_does_not_wait_for_ever_on_a_dead_store():
         host = await cluster.add("a")
         cluster.store.commit = refuse
         started = now()
-        await host.tenure.hand_over()
+        await host.ownership.hand_over()
         assert now() - started == pytest.approx(HAND_OVER_SECONDS)
         assert not host.shards

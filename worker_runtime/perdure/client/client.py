@@ -8,16 +8,16 @@ from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, overload
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
 from temporalio.api.workflowservice import v1 as api
 
-from perdure.attempts import refuse_signal_from_activity
-from perdure.client.connection import Connection
+from perdure.activity_context import refuse_signal_from_activity
+from perdure.client.connection import NamespaceConnection
 from perdure.client.handle import Handle
 from perdure.client.policies import set_policy
 from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
 from perdure.messages import Signal
-from perdure.observing import tracing
 from perdure.options import Start, StartOptions, apply_run_options, choose, refuse_unknown, set_durations
 from perdure.payloads import ANY, Signature
+from perdure.telemetry import tracing
 from perdure.workflows import Workflow
 from perdure_protocol import calls, names
 from perdure_protocol.credentials import Credentials
@@ -47,7 +47,7 @@ class Client:
         randomness: random.Random | None = None,
     ) -> None:
         self.namespace = namespace
-        self.connection = Connection(endpoint, namespace, patience, randomness)
+        self.connection = NamespaceConnection(endpoint, namespace, patience, randomness)
         self._owned: StreamEndpoint | None = None
 
     @classmethod

@@ -8,9 +8,9 @@ import socket
 from typing import Literal
 
 from perdure.failures import AlreadyStarted
-from perdure.observing import tracing
+from perdure.replay.instance import running
 from perdure.replay.loop import USE_AN_ACTIVITY
-from perdure.replay.run import running
+from perdure.telemetry import tracing
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
 from perdure_protocol.errors import RETRYABLE, AlreadyExists, CallError, DeadlineExceeded, Moved, Unavailable
@@ -24,7 +24,7 @@ class OutcomeUnknown(Unavailable, DeadlineExceeded):
     """The client gave up on a call that may have taken effect. Look at the workflow before making the call again."""
 
 
-class Connection:
+class NamespaceConnection:
     def __init__(self, endpoint: Endpoint, namespace: str, patience: float, randomness: random.Random | None) -> None:
         self.endpoint = endpoint
         self.namespace = namespace

@@ -10,18 +10,19 @@ from temporalio.api.errordetails.v1 import QueryFailedFailure
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
-from perdure.attempts import refuse_signal_from_activity
-from perdure.client.connection import Connection
+from perdure.activity_context import refuse_signal_from_activity
+from perdure.client.connection import NamespaceConnection
 from perdure.client.status import Description, describe
 from perdure.failures import QueryFailed, UpdateFailed, WorkflowFailed, read_failure
 from perdure.messages import Query, Signal, Update
 from perdure.payloads import Codec, Signature
 from perdure.replay.outcomes import ending
-from perdure_protocol import calls, repair_calls
+from perdure_protocol import calls
+from perdure_protocol.calls import admin
+from perdure_protocol.conversions import close_event_request
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, RerunRequest, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.worker_pb2 import WatchRunRequest
-from perdure_protocol.protos import close_event_request
 from perdure_protocol.request_ids import keyed_id
 
 Params = ParamSpec("Params")
@@ -35,7 +36,9 @@ _UPDATE_COMPLETED = UpdateWorkflowExecutionLifecycleStage.UPDATE_WORKFLOW_EXECUT
 class Handle(Generic[Result]):
     """Messages go to the current run with its id, unless it was made for one run."""
 
-    def __init__(self, connection: Connection, id: str, result: Codec, run_id: str = "", pinned: bool = False) -> None:
+    def __init__(
+        self, connection: NamespaceConnection, id: str, result: Codec, run_id: str = "", pinned: bool = False
+    ) -> None:
         self.id = id
         # Of the run that was started or named; empty if there was none.
         self.run_id = run_id
@@ -194,7 +197,7 @@ class Handle(Generic[Result]):
         """Deletes the workflow's runs for good, and counts them. `force` ends open ones; `recursive` takes children."""
         request = PurgeRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
         request.recursive, request.force, request.dry_run = recursive, force, dry_run
-        return (await self._connection.call(repair_calls.PURGE, request)).runs
+        return (await self._connection.call(admin.PURGE, request)).runs
 
     async def rerun(self, id: str, *, at: int | str, args: Sequence[Any] | None = None) -> "Handle[Result]":
         """Starts a workflow that keeps this one's results from before an activity, timer or child.
@@ -213,13 +216,13 @@ class Handle(Generic[Result]):
         if args is not None:
             request.input.SetInParent()
             Signature("rerun").encode(tuple(args), request.input)
-        started = await self._connection.start(repair_calls.RERUN, request, id)
+        started = await self._connection.start(admin.RERUN, request, id)
         return Handle(self._connection, id, self._result, started.run_id)
 
     async def verify(self) -> VerifyResponse:
         """Checks the stored history against its signatures. It is intact if `fault` is empty."""
         request = VerifyRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
-        return await self._connection.call(repair_calls.VERIFY, request)
+        return await self._connection.call(admin.VERIFY, request)
 
     async def describe(self) -> Description:
         request = WatchRunRequest(namespace=self._namespace, workflow_id=self.id, run_id=self._target_run)
@@ -245,7 +248,9 @@ class Handle(Generic[Result]):
         return History(events=await read_history(self._connection, self._execution))
 
 
-async def read_history(connection: Connection, execution: WorkflowExecution, page: bytes = b"") -> list[HistoryEvent]:
+async def read_history(
+    connection: NamespaceConnection, execution: WorkflowExecution, page: bytes = b""
+) -> list[HistoryEvent]:
     request = api.GetWorkflowExecutionHistoryRequest(
         namespace=connection.namespace, execution=execution, next_page_token=page
     )

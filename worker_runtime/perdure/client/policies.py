@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.client.connection import Connection
+from perdure.client.connection import NamespaceConnection
+from perdure_protocol.calls.admin import SET_POLICY
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.repair_calls import SET_POLICY
 
 
-async def set_policy(connection: Connection, kind: str, name: str, spec: Mapping[str, Any] | None) -> None:
+async def set_policy(connection: NamespaceConnection, kind: str, name: str, spec: Mapping[str, Any] | None) -> None:
     # The models take a while to import, and few clients need them.
-    from perdure_protocol.resources.checking import InvalidResource, parse
-    from perdure_protocol.resources.policy import SPECS, policy_request
+    from perdure_model.resources.policy import SPECS, policy_request
+    from perdure_model.resources.validation import InvalidResource, parse
 
     try:
         parsed = None if spec is None else parse(SPECS[kind], dict(spec))

@@ -10,19 +10,19 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import BatchOperationState
 from temporalio.api.workflowservice import v1 as api
 
-from perdure.attempts import refuse_signal_from_activity
-from perdure.client.connection import Connection
+from perdure.activity_context import refuse_signal_from_activity
+from perdure.client.connection import NamespaceConnection
 from perdure.messages import Signal
 from perdure_protocol import calls
-from perdure_protocol.batch_calls import DESCRIBE_BATCH, START_BATCH, STOP_BATCH
+from perdure_protocol.calls.admin import PURGE
+from perdure_protocol.calls.batches import DESCRIBE_BATCH, START_BATCH, STOP_BATCH
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 from perdure_protocol.proto.repair_pb2 import PurgeRequest
-from perdure_protocol.repair_calls import PURGE
 
 OPEN = "CloseTime IS NULL"
 CLOSED = "CloseTime IS NOT NULL"
 
-_PURGES_AT_ONCE = 128
+_PURGE_CONCURRENCY = 128
 _LOOK_SECONDS = 0.1
 
 
@@ -41,7 +41,7 @@ class Selection:
     """`on_progress` is called now and then while the work goes on."""
 
     def __init__(
-        self, connection: Connection, filter: str, on_progress: Callable[[Tally], object] = lambda tally: None
+        self, connection: NamespaceConnection, filter: str, on_progress: Callable[[Tally], object] = lambda tally: None
     ) -> None:
         if not filter.strip():
             raise InvalidArgument("Give a filter. For every run, give WorkflowId != ''.")
@@ -82,7 +82,7 @@ class Selection:
                 tally.refused += 1
                 tally.reasons.append(f"{run.workflow_id}: {error}")
 
-        listing = calls.LIST.request(namespace=connection.namespace, query=query, page_size=_PURGES_AT_ONCE)
+        listing = calls.LIST.request(namespace=connection.namespace, query=query, page_size=_PURGE_CONCURRENCY)
         while not dry_run:
             page = await connection.call(calls.LIST, listing)
             runs = [info.execution for info in page.executions]
@@ -133,6 +133,6 @@ class Selection:
         return await self._run_batch(request)
 
 
-async def count_runs(connection: Connection, filter: str) -> int:
+async def count_runs(connection: NamespaceConnection, filter: str) -> int:
     request = api.CountWorkflowExecutionsRequest(namespace=connection.namespace, query=filter)
     return (await connection.call(calls.COUNT, request)).count

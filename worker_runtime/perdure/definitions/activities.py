@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import perdure
-from perdure.definitions import cluster, jobs
-from perdure_protocol.definition.summary import JOB_WAIT_ACTIVITY
+from perdure.definitions import jobs, kube
+from perdure_model.definition.summary import JOB_WAIT_ACTIVITY
 
 # The id of the run that named the Job. A reset or a rerun copies the activity with its header, into another run.
 AUTHOR_HEADER = "perdure-job-author"
@@ -30,7 +30,7 @@ async def create_job(name: str, template: dict[str, Any], seconds: int | None) -
     if attempt.header.get(AUTHOR_HEADER, attempt.run_id) != attempt.run_id:
         raise jobs.inherited(name)
     annotations = {jobs.WORKFLOW_ANNOTATION: attempt.workflow_id, jobs.RUN_ANNOTATION: attempt.run_id}
-    async with cluster.connect(attempt.namespace) as api:
+    async with kube.connect(attempt.namespace) as api:
         return await jobs.create(api, name, template, seconds, annotations)
 
 
@@ -50,16 +50,16 @@ async def stop_job(name: str) -> str:
 
 @perdure.activity(name="perdure.job.release", retry=perdure.RetryPolicy(max_attempts=3))
 async def release_job(name: str, keep_seconds: int) -> None:
-    async with cluster.connect(perdure.activity_info().namespace) as api:
+    async with kube.connect(perdure.activity_info().namespace) as api:
         await jobs.release(api, name, keep_seconds)
 
 
 @contextlib.asynccontextmanager
-async def _never_giving_up() -> AsyncIterator[cluster.Cluster]:
+async def _never_giving_up() -> AsyncIterator[kube.NamespacedKubeClient]:
     """While a pod may be running, a worker's missing rights are something to wait out: they say nothing of the Job."""
     try:
-        async with cluster.connect(perdure.activity_info().namespace) as api:
+        async with kube.connect(perdure.activity_info().namespace) as api:
             yield api
-    except (cluster.Refusal, cluster.NoCluster) as error:
+    except (kube.Refusal, kube.NoCluster) as error:
         error.non_retryable = False
         raise

@@ -11,12 +11,12 @@ from aiohttp.http_exceptions import LineTooLong
 from yarl import URL
 
 import perdure
-from perdure.definitions import cluster
+from perdure.definitions import kube
 from perdure.definitions.addresses import RefusedAddress, guarded_socket
-from perdure.definitions.masking import Mask
+from perdure.definitions.masking import SecretMasker
 from perdure.definitions.responses import MAX_HEADER_BYTES, read_output
-from perdure_protocol.definition.hosts import is_allowed
-from perdure_protocol.definition.request import Piece, is_secret, secrets_in
+from perdure_model.definition.hosts import is_host_allowed
+from perdure_model.definition.http_template import TemplatePart, is_secret, secrets_in
 
 _URL_SYNTAX = "%/:?#[]@!$&'()*+,;="
 
@@ -29,7 +29,7 @@ async def send(request: dict[str, Any], namespace: str, idempotency_key: str) ->
 
 
 async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: str) -> dict[str, Any]:
-    mask = Mask()
+    mask = SecretMasker()
     for value in secrets.values():
         mask.add(value.encode())
         mask.add(quote(value.strip(), safe=_URL_SYNTAX).encode())
@@ -78,7 +78,7 @@ def _check_host(allowed: Sequence[str] | None, url: URL, host_header: str | None
     # A proxy that serves many sites routes by the Host header.
     targets = [url] if host_header is None else [url, URL(f"{url.scheme}://{host_header}")]
     for target in targets:
-        if not is_allowed(allowed, target.scheme, target.raw_host or "", target.port):
+        if not is_host_allowed(allowed, target.scheme, target.raw_host or "", target.port):
             raise RefusedAddress(f"{target.scheme}://{target.raw_host}:{target.port} is not in allowedHosts")
 
 
@@ -97,7 +97,7 @@ async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
     wanted = secrets_in(request)
     if not wanted:
         return {}
-    async with cluster.connect(namespace) as api:
+    async with kube.connect(namespace) as api:
         found = {name: await api.secret(name) or {} for name in dict(wanted)}
     secrets = {}
     for name, key in wanted:
@@ -110,13 +110,13 @@ async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
     return secrets
 
 
-def _text(piece: Piece, secrets: Secrets) -> str:
+def _text(piece: TemplatePart, secrets: Secrets) -> str:
     if isinstance(piece, str):
         return piece
     return piece["value"] if "value" in piece else secrets[piece["secret"], piece["key"]]
 
 
-def _url(pieces: Sequence[Piece], secrets: Secrets) -> URL:
+def _url(pieces: Sequence[TemplatePart], secrets: Secrets) -> URL:
     """A value stays inside its own part of the URL. One that comes first is the URL's beginning, and is taken whole."""
     text = quote(_text(pieces[0], secrets).strip(), safe=_URL_SYNTAX)
     for piece in pieces[1:]:
@@ -129,7 +129,7 @@ def _url(pieces: Sequence[Piece], secrets: Secrets) -> URL:
     return url
 
 
-def _header(name: str, pieces: Sequence[Piece], secrets: Secrets) -> str:
+def _header(name: str, pieces: Sequence[TemplatePart], secrets: Secrets) -> str:
     # A Secret made from a file often ends with a line break.
     value = "".join(_text(piece, secrets) for piece in pieces).strip()
     if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):

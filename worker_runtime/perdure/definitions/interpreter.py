@@ -4,15 +4,15 @@ import asyncio
 from typing import Any
 
 import perdure
-from perdure.definitions.crew import to_the_end, within
+from perdure.definitions.cancel_scope import shielded, within
 from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition, load
 from perdure.definitions.progress import Error, Progress, StepResult
-from perdure.definitions.report import Reporter
-from perdure.definitions.steps import StepFailed, Steps
+from perdure.definitions.report import ProgressReporter
+from perdure.definitions.steps import StepFailed, StepRunner
+from perdure_model.definition.input_schema import BadInput, checked_input
+from perdure_model.definition.summary import TIMED_OUT
 from perdure_protocol import names
-from perdure_protocol.definition.input_schema import BadInput, checked_input
-from perdure_protocol.definition.summary import TIMED_OUT
 
 
 @perdure.workflow(name="perdure.definition")
@@ -20,14 +20,14 @@ async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
     info = perdure.info()
     definition = load(info.raw_header[names.DEFINITION_HEADER].data)
     progress = _progress(definition, input, handed_over)
-    reporter = Reporter(definition.plan, progress)
+    reporter = ProgressReporter(definition.plan, progress)
     lineage = Lineage(progress, definition.plan.revision)
-    steps = Steps(definition, progress, lineage, reporter)
+    steps = StepRunner(definition, progress, lineage, reporter)
     cause = None if progress.outcome else await _run_steps(definition, progress, steps, lineage.now())
     if progress.outcome != "Succeeded" and progress.to_undo:
-        await to_the_end(steps.compensate())
+        await shielded(steps.compensate())
     if definition.plan.final_steps:
-        await to_the_end(steps.run_final())
+        await shielded(steps.run_final())
     reporter.publish()
     if progress.outcome == "Cancelled":
         raise perdure.Cancelled("It was cancelled")
@@ -37,7 +37,7 @@ async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
     return progress.output
 
 
-async def _run_steps(definition: Definition, progress: Progress, steps: Steps, now: float) -> BaseException | None:
+async def _run_steps(definition: Definition, progress: Progress, steps: StepRunner, now: float) -> BaseException | None:
     """Settles the outcome. Returns what caused a failure, for its traceback."""
     seconds = definition.plan.timeout_seconds
     if seconds is not None:

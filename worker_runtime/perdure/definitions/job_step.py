@@ -10,7 +10,7 @@ from typing import Any
 import perdure
 from perdure.definitions import jobs
 from perdure.definitions.activities import AUTHOR_HEADER, create_job, release_job, stop_job, wait_for_job
-from perdure.definitions.crew import to_the_end
+from perdure.definitions.cancel_scope import shielded
 
 # Kubernetes stops the pod itself if no worker is there to, but the run's own timer should come first.
 _DEADLINE_MARGIN_SECONDS = 10
@@ -66,7 +66,7 @@ class JobAttempt:
             _raise_if_inherited(error)
             if isinstance(error.cause, perdure.ApplicationError) and error.cause.type == jobs.VANISHED:
                 # Its pods may outlive it.
-                await to_the_end(stop_job(self.name))
+                await shielded(stop_job(self.name))
                 self._may_be_running = False
                 raise Vanished(error.cause.message) from None
             raise

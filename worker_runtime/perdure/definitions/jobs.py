@@ -12,10 +12,10 @@ from typing import Any
 
 import perdure
 from perdure.definitions import pods
-from perdure.definitions.cluster import Cluster, Refusal
-from perdure.definitions.masking import Mask
+from perdure.definitions.kube import NamespacedKubeClient, Refusal
+from perdure.definitions.masking import SecretMasker
 from perdure.definitions.pods import Object
-from perdure_protocol.definition.summary import JobHeartbeat
+from perdure_model.definition.summary import JobHeartbeat
 
 VANISHED = "JobVanished"
 FAILED = "JobFailed"
@@ -31,10 +31,12 @@ _TAIL_CHARACTERS = 2000
 _LOG_BYTES = 256 << 10
 
 
-async def create(api: Cluster, name: str, template: Object, seconds: int | None, annotations: dict[str, str]) -> str:
+async def create(
+    api: NamespacedKubeClient, name: str, template: Object, seconds: int | None, annotations: dict[str, str]
+) -> str:
     """Returns the uid."""
     # A pod may mount any Secret of its namespace. Reading each first keeps a step within the worker's rights.
-    await _learn_secrets(api, template, Mask())
+    await _learn_secrets(api, template, SecretMasker())
     # A worker that may not see pods should fail now, and not once the Job is running.
     await _pods(api, name)
     job = {
@@ -61,7 +63,9 @@ async def create(api: Cluster, name: str, template: Object, seconds: int | None,
     return str(json.loads(created)["metadata"]["uid"])
 
 
-async def refuse_inherited(api: Cluster, name: str, author_run_id: str | None, workflow_id: str, run_id: str) -> None:
+async def refuse_inherited(
+    api: NamespacedKubeClient, name: str, author_run_id: str | None, workflow_id: str, run_id: str
+) -> None:
     """Raises if the Job is that of a run which this one was copied from, unless its result is one to keep."""
     job = await api.get("jobs", name)
     # A history that revision 1's worker wrote does not name the author.
@@ -82,10 +86,10 @@ def inherited(name: str) -> perdure.ApplicationError:
     return perdure.ApplicationError(message, type=INHERITED, non_retryable=True)
 
 
-async def wait(api: Cluster, name: str, uid: str, heartbeat: Callable[[Object], None]) -> Any:
+async def wait(api: NamespacedKubeClient, name: str, uid: str, heartbeat: Callable[[Object], None]) -> Any:
     """Any worker can take this over at any time: all that it knows is in the cluster."""
     job = await _find(api, name, uid)
-    mask = Mask()
+    mask = SecretMasker()
     await _learn_secrets(api, job["spec"]["template"], mask)
     if job["spec"].get("suspend"):
         await api.send("PATCH", "jobs", name, body={"metadata": {"uid": uid}, "spec": {"suspend": False}})
@@ -100,7 +104,7 @@ async def wait(api: Cluster, name: str, uid: str, heartbeat: Callable[[Object], 
         job = await _find(api, name, uid)
     found = await _pods(api, name)
     if end["type"] == "Failed":
-        how = (pods.culprit(found[0])[1] if found else "") or end.get("message", "")
+        how = (pods.failed_container(found[0])[1] if found else "") or end.get("message", "")
         message = f"The Job {name} failed: {mask.text(how)}{await _log_tail(api, job, found, mask)}"
         raise perdure.ApplicationError(message, type=FAILED, non_retryable=True)
     succeeded = [pod for pod in found if pod["status"].get("phase") == "Succeeded"]
@@ -110,14 +114,14 @@ async def wait(api: Cluster, name: str, uid: str, heartbeat: Callable[[Object], 
     return mask.json(pods.output(succeeded[0]))
 
 
-async def stop(api: Cluster, name: str, workflow_id: str) -> str:
+async def stop(api: NamespacedKubeClient, name: str, workflow_id: str) -> str:
     """Deletes the Job, and returns once none of its pods runs. Returns the end of its log."""
     tail = ""
     if job := await api.get("jobs", name):
         # A rerun leaves its source's Jobs alone.
         if _annotation(job, WORKFLOW_ANNOTATION) != workflow_id:
             return ""
-        tail = await _log_tail(api, job, await _pods(api, name), Mask())
+        tail = await _log_tail(api, job, await _pods(api, name), SecretMasker())
         await _delete(api, name)
     pauses = _pauses()
     while await api.get("jobs", name) or not all(map(pods.has_stopped, await _pods(api, name))):
@@ -125,18 +129,18 @@ async def stop(api: Cluster, name: str, workflow_id: str) -> str:
     return tail
 
 
-async def delete_if_running(api: Cluster, name: str, workflow_id: str) -> None:
+async def delete_if_running(api: NamespacedKubeClient, name: str, workflow_id: str) -> None:
     job = await api.get("jobs", name)
     if job and not _end_of(job) and _annotation(job, WORKFLOW_ANNOTATION) == workflow_id:
         await _delete(api, name)
 
 
-async def release(api: Cluster, name: str, keep_seconds: int) -> None:
+async def release(api: NamespacedKubeClient, name: str, keep_seconds: int) -> None:
     with _unless_gone():
         await api.send("PATCH", "jobs", name, body={"spec": {"ttlSecondsAfterFinished": keep_seconds}})
 
 
-async def _delete(api: Cluster, name: str) -> None:
+async def _delete(api: NamespacedKubeClient, name: str) -> None:
     with _unless_gone():
         await api.send("DELETE", "jobs", name, body={"propagationPolicy": "Foreground"})
 
@@ -146,7 +150,7 @@ def _annotation(job: Object, name: str) -> str | None:
     return annotations.get(name)
 
 
-async def _find(api: Cluster, name: str, uid: str) -> Object:
+async def _find(api: NamespacedKubeClient, name: str, uid: str) -> Object:
     job: Object | None = await api.get("jobs", name)
     if not job or job["metadata"]["uid"] != uid or ("deletionTimestamp" in job["metadata"] and not _end_of(job)):
         raise _vanished(f"The Job {name} was deleted before its outcome was recorded")
@@ -162,12 +166,12 @@ def _end_of(job: Object) -> Object | None:
     return next((c for c in conditions if c["type"] in ("Complete", "Failed") and c["status"] == "True"), None)
 
 
-async def _pods(api: Cluster, name: str) -> list[Object]:
+async def _pods(api: NamespacedKubeClient, name: str) -> list[Object]:
     listed = await api.get("pods", labelSelector=f"batch.kubernetes.io/job-name={name}")
     return list(listed["items"])
 
 
-async def _learn_secrets(api: Cluster, template: Object, mask: Mask) -> bool:
+async def _learn_secrets(api: NamespacedKubeClient, template: Object, mask: SecretMasker) -> bool:
     """Whether all of them exist."""
     used = list(pods.secrets_used(template.get("spec")))
     found = {name: await api.secret(name) for name in dict(used)}
@@ -178,13 +182,13 @@ async def _learn_secrets(api: Cluster, template: Object, mask: Mask) -> bool:
     return None not in found.values()
 
 
-async def _log_tail(api: Cluster, job: Object, found: list[Object], mask: Mask) -> str:
+async def _log_tail(api: NamespacedKubeClient, job: Object, found: list[Object], mask: SecretMasker) -> str:
     if not found:
         return ""
     try:
         if not await _learn_secrets(api, job["spec"]["template"], mask):
             return "\nIts log is left out: a Secret that it names is missing, so its value cannot be masked."
-        pod, container = found[0]["metadata"]["name"], pods.culprit(found[0])[0]
+        pod, container = found[0]["metadata"]["name"], pods.failed_container(found[0])[0]
         log = await api.send(
             "GET", "pods", pod, "log", container=container, tailLines=_TAIL_LINES, limitBytes=_LOG_BYTES
         )

@@ -4,9 +4,9 @@ import dataclasses
 
 import perdure
 from perdure.definitions.progress import Progress
-from perdure.replay.run import current
-from perdure_protocol.clock import SECOND
-from perdure_protocol.definition.revision import Revision
+from perdure.replay.instance import current
+from perdure_model.definition.revision import Revision
+from perdure_protocol.util.clock import SECOND
 
 
 class Lineage:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from temporalio.api.common.v1 import Payload
 
 import perdure
-from perdure_protocol.definition.model import DefinitionSpec
-from perdure_protocol.definition.plan import compile_plan
-from perdure_protocol.definition.revision import Revision
-from perdure_protocol.definition.start import definition_header, read_header
+from perdure_model.definition.model import DefinitionSpec
+from perdure_model.definition.plan import compile_plan
+from perdure_model.definition.revision import Revision
+from perdure_model.definition.start import definition_header, read_header
 
 
 class Definition:

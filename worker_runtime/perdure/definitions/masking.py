@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 MASK = "***"
-_SHORTEST_LINE = 8
+_MIN_LINE_LENGTH = 8
 _NOTHING = "(?!)"
 
 
-class Mask:
+class SecretMasker:
     """Hides values as they are, line by line, and in the encodings that a server or a log is likely to echo."""
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class Mask:
         text = secret.decode(errors="replace")
         for form in (text, text.strip()):
             self._forms |= {form, quote(form, safe=""), quote(form), quote_plus(form), json.dumps(form)[1:-1]}
-        self._forms |= {line.strip() for line in text.splitlines() if len(line.strip()) >= _SHORTEST_LINE}
+        self._forms |= {line.strip() for line in text.splitlines() if len(line.strip()) >= _MIN_LINE_LENGTH}
         self._forms.add(base64.b64encode(secret).decode())
         self._pattern = None
 

@@ -49,7 +49,7 @@ def cannot_start(pods: list[Object]) -> str | None:
     return None
 
 
-def culprit(pod: Object) -> tuple[str, str]:
+def failed_container(pod: Object) -> tuple[str, str]:
     """The container whose log tells most about a failure, and how it ended."""
     # A sidecar is stopped once the other containers have ended, so its exit code says nothing.
     sidecars = [each["name"] for each in pod["spec"].get("initContainers", []) if each.get("restartPolicy") == "Always"]

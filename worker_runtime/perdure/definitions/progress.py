@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
-from perdure_protocol.definition.summary import Outcome, State
+from perdure_model.definition.summary import StepOutcome, StepState
 
 
 class Error(TypedDict):
@@ -17,7 +17,7 @@ class Error(TypedDict):
 class StepResult(TypedDict):
     """What expressions see as steps.NAME."""
 
-    state: State
+    state: StepState
     output: Any
     error: Error | None
 
@@ -42,7 +42,7 @@ class Progress:
     cursors: dict[str, Cursor] = field(default_factory=dict)
     # The steps and items that have started and have a compensation, oldest first.
     to_undo: list[tuple[str, int]] = field(default_factory=list)
-    outcome: Outcome | None = None
+    outcome: StepOutcome | None = None
     failure: Error | None = None
     output: Any = None
     written_by: str = ""

@@ -10,12 +10,12 @@ from temporalio.api.history.v1 import HistoryEvent
 
 import perdure
 from perdure.client.status import RunSummary
-from perdure.definitions import cluster, jobs
+from perdure.definitions import jobs, kube
 from perdure.definitions.activities import create_job, release_job, wait_for_job
 from perdure.payloads import ANY
-from perdure_protocol.definition import step_summary
+from perdure_model.definition import step_summary
+from perdure_model.presentation.listing import filter_literal
 from perdure_protocol.errors import NotFound
-from perdure_protocol.viewing.listing import quoted
 
 log = logging.getLogger("perdure.worker")
 
@@ -54,7 +54,7 @@ class JobReaper:
 
     async def run(self) -> None:
         complaint = ""
-        while cluster.is_configured():
+        while kube.is_configured():
             try:
                 await self._sweep()
                 complaint = ""
@@ -67,8 +67,8 @@ class JobReaper:
         """It asks the engine and not the cluster, so a worker whose runs have no Jobs needs no Kubernetes client."""
         began, swept = datetime.now(UTC), set()
         async for run in self._client.list(
-            f"TaskQueue = {quoted(self._task_queue)} AND ExecutionStatus IN ('Terminated', 'TimedOut') "
-            f"AND CloseTime > {quoted(self._since.isoformat())}"
+            f"TaskQueue = {filter_literal(self._task_queue)} AND ExecutionStatus IN ('Terminated', 'TimedOut') "
+            f"AND CloseTime > {filter_literal(self._since.isoformat())}"
         ):
             if not _was_waiting_for_a_job(run):
                 continue
@@ -85,7 +85,7 @@ class JobReaper:
             return True
 
     async def _delete(self, names: Sequence[str], workflow_id: str) -> None:
-        async with cluster.connect(self._client.namespace) as api:
+        async with kube.connect(self._client.namespace) as api:
             for name in names:
                 await jobs.delete_if_running(api, name, workflow_id)
 

@@ -7,14 +7,8 @@ from typing import Any, NamedTuple
 
 import perdure
 from perdure.definitions.progress import Progress
-from perdure_protocol.definition.plan import Plan
-from perdure_protocol.definition.summary import (
-    LARGEST_SUMMARY_BYTES,
-    MEMO_KEY,
-    MOST_STEPS_SHOWN,
-    RESOLVE_SIGNAL,
-    WaitingFor,
-)
+from perdure_model.definition.plan import Plan
+from perdure_model.definition.summary import MAX_STEPS_SHOWN, MAX_SUMMARY_BYTES, MEMO_KEY, RESOLVE_SIGNAL, WaitingFor
 
 _RESOLVE = perdure.Signal[Any](RESOLVE_SIGNAL)
 _UNFINISHED = ("Pending", "Running")
@@ -25,7 +19,7 @@ class Wait(NamedTuple):
     message: str
 
 
-class Reporter:
+class ProgressReporter:
     """Each report costs events, so changes are gathered: for a second in a young run, and for ten in an old one."""
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
@@ -45,7 +39,7 @@ class Reporter:
     def publish(self) -> None:
         for longest_message in (200, 40, 0):
             summary = self._summary(longest_message)
-            if len(json.dumps(summary, ensure_ascii=False).encode()) <= LARGEST_SUMMARY_BYTES:
+            if len(json.dumps(summary, ensure_ascii=False).encode()) <= MAX_SUMMARY_BYTES:
                 break
         perdure.upsert_memo({MEMO_KEY: summary})
 
@@ -75,11 +69,11 @@ class Reporter:
     def _summary(self, longest_message: int) -> dict[str, Any]:
         steps = self._progress.steps
         shown = list(steps)
-        if len(shown) > MOST_STEPS_SHOWN:
+        if len(shown) > MAX_STEPS_SHOWN:
             ranks = {"Running": 0, "Compensating": 0, "Failed": 1, "Pending": 3}
             latest_first = [name for name in reversed(shown) if steps[name]["state"] != "Pending"]
             latest_first += [name for name in shown if steps[name]["state"] == "Pending"]
-            chosen = sorted(latest_first, key=lambda name: ranks.get(steps[name]["state"], 2))[:MOST_STEPS_SHOWN]
+            chosen = sorted(latest_first, key=lambda name: ranks.get(steps[name]["state"], 2))[:MAX_STEPS_SHOWN]
             shown = [name for name in shown if name in chosen]
         return {
             "finished": sum(result["state"] not in _UNFINISHED for result in steps.values()),

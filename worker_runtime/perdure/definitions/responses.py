@@ -8,25 +8,25 @@ from typing import Any
 import aiohttp
 
 import perdure
-from perdure.definitions.masking import Mask
+from perdure.definitions.masking import SecretMasker
 from perdure.definitions.outputs import parse_output
 from perdure_protocol.limits import MIB
 
-LARGEST_RESPONSE = MIB
+MAX_RESPONSE_BYTES = MIB
 MAX_HEADER_BYTES = 64 << 10
-_LONGEST_RETRY_AFTER = 300
+_MAX_RETRY_AFTER = 300
 
 
-async def read_output(response: aiohttp.ClientResponse, mask: Mask) -> dict[str, Any]:
+async def read_output(response: aiohttp.ClientResponse, mask: SecretMasker) -> dict[str, Any]:
     data = bytearray()
     async for chunk in response.content.iter_any():
         data += chunk
-        if len(data) > LARGEST_RESPONSE:
+        if len(data) > MAX_RESPONSE_BYTES:
             break
     if not 200 <= response.status < 300:
         raise _unsuccessful(response, data.decode(_encoding(response, data), errors="replace"), mask)
-    if len(data) > LARGEST_RESPONSE:
-        message = f"The response is larger than {LARGEST_RESPONSE // MIB} MiB."
+    if len(data) > MAX_RESPONSE_BYTES:
+        message = f"The response is larger than {MAX_RESPONSE_BYTES // MIB} MiB."
         raise perdure.ApplicationError(message, type="ResponseTooLarge", non_retryable=True)
     headers = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
     return {
@@ -36,7 +36,7 @@ async def read_output(response: aiohttp.ClientResponse, mask: Mask) -> dict[str,
     }
 
 
-def _body(response: aiohttp.ClientResponse, data: bytearray, mask: Mask) -> dict[str, Any]:
+def _body(response: aiohttp.ClientResponse, data: bytearray, mask: SecretMasker) -> dict[str, Any]:
     encoding = _encoding(response, data)
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
@@ -71,11 +71,11 @@ def _header_text(value: str) -> str:
     return value
 
 
-def _unsuccessful(response: aiohttp.ClientResponse, text: str, mask: Mask) -> perdure.ApplicationError:
+def _unsuccessful(response: aiohttp.ClientResponse, text: str, mask: SecretMasker) -> perdure.ApplicationError:
     status = response.status
     detail = "redirects are not followed" if 300 <= status < 400 else mask.text(text).strip()[:500]
     asked = response.headers.get("Retry-After", "")
-    delay = min(int(asked), _LONGEST_RETRY_AFTER) if re.fullmatch("[0-9]{1,9}", asked) else 0
+    delay = min(int(asked), _MAX_RETRY_AFTER) if re.fullmatch("[0-9]{1,9}", asked) else 0
     return perdure.ApplicationError(
         f"{response.method} to {mask.text(response.url.host or '')} answered {status}: {detail}".removesuffix(": "),
         type=f"Http{status}",

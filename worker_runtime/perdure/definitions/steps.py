@@ -9,27 +9,27 @@ from typing import Any
 import pydantic_core
 
 import perdure
-from perdure.definitions.crew import Crew
+from perdure.definitions.action_runner import ActionRunner, Work, explain, is_resumable
+from perdure.definitions.cancel_scope import CancelScope
 from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition
-from perdure.definitions.pacing import Pacer
-from perdure.definitions.performer import Performer, Work, explain, is_resumable
 from perdure.definitions.progress import Cursor, Error, Progress
-from perdure.definitions.report import Reporter
+from perdure.definitions.report import ProgressReporter
+from perdure.definitions.throttle import StepThrottle
+from perdure_model.definition.actions import CompiledAction
+from perdure_model.definition.child_ids import COMPENSATION_SUFFIX
+from perdure_model.definition.expression.meter import CostMeter, ExpressionError
+from perdure_model.definition.expression.nodes import Scope
+from perdure_model.definition.expression.values import kind_of
+from perdure_model.definition.plan import CompiledStep
+from perdure_model.definition.template import render
 from perdure_protocol import limits
-from perdure_protocol.definition.actions import Action
-from perdure_protocol.definition.child_ids import COMPENSATION_SUFFIX
-from perdure_protocol.definition.expression.meter import ExpressionError, Meter
-from perdure_protocol.definition.expression.nodes import Scope
-from perdure_protocol.definition.expression.values import kind_of
-from perdure_protocol.definition.plan import Step
-from perdure_protocol.definition.template import render
 
 STEP_ERRORS = (perdure.Failure, ExpressionError, perdure.PayloadError)
 
 # In the meter's units, none of which stands for more than 100 bytes of JSON.
 _SURELY_SMALL = 10_000
-_LONGEST_MESSAGE = 4000
+_MAX_MESSAGE_LENGTH = 4000
 
 
 class StepFailed(Exception):
@@ -37,16 +37,18 @@ class StepFailed(Exception):
         self.error = error
 
 
-class Steps:
-    def __init__(self, definition: Definition, progress: Progress, lineage: Lineage, reporter: Reporter) -> None:
+class StepRunner:
+    def __init__(
+        self, definition: Definition, progress: Progress, lineage: Lineage, reporter: ProgressReporter
+    ) -> None:
         self._definition = definition
         self._progress = progress
         self._reporter = reporter
         self._lineage = lineage
-        self._pacer = Pacer(lineage)
-        self._performer = Performer(definition, lineage, reporter)
+        self._throttle = StepThrottle(lineage)
+        self._action_runner = ActionRunner(definition, lineage, reporter)
         self._info = perdure.info()
-        self._crew = Crew()
+        self._cancel_scope = CancelScope()
         run = progress.run | {
             name: datetime.fromisoformat(progress.run[name]) for name in ("startTime", "scheduledTime")
         }
@@ -66,7 +68,7 @@ class Steps:
         for name, _ in to_undo:
             left[name] += 1
         while to_undo:
-            await self._pacer.turn()
+            await self._throttle.turn()
             name, index = to_undo[-1]
             step, result = self._definition.steps[name], self._progress.steps[name]
             if name not in items:
@@ -94,14 +96,14 @@ class Steps:
         progress = self._progress
         ending = {"outcome": progress.outcome, "failure": progress.failure}
         self._scope = self._scope | {"run": self._scope["run"] | ending}
-        self._crew = Crew()
+        self._cancel_scope = CancelScope()
         await self._run_all(self._definition.plan.final_steps)
 
-    async def _run_all(self, steps: list[Step]) -> None:
-        results, crew = self._progress.steps, self._crew
+    async def _run_all(self, steps: list[CompiledStep]) -> None:
+        results, crew = self._progress.steps, self._cancel_scope
         unmet = {step.name: len(step.after) for step in steps}
 
-        async def run_from(step: Step | None) -> None:
+        async def run_from(step: CompiledStep | None) -> None:
             # A chain of steps stays in one task.
             while step:
                 if results[step.name]["state"] in ("Pending", "Running"):
@@ -120,7 +122,7 @@ class Steps:
                 crew.spawn(run_from(step))
         await crew.join()
 
-    async def _run_step(self, step: Step) -> None:
+    async def _run_step(self, step: CompiledStep) -> None:
         await self._turn()
         result = self._progress.steps[step.name]
         result["state"] = "Running"
@@ -142,7 +144,7 @@ class Steps:
         if not result["error"]:
             result["state"] = "Succeeded"
 
-    async def _run_items(self, step: Step, items: list[Any]) -> None:
+    async def _run_items(self, step: CompiledStep, items: list[Any]) -> None:
         cursors = self._progress.cursors
         if step.name not in cursors:
             cursors[step.name] = Cursor(count=len(items), next=0, open={})
@@ -153,12 +155,12 @@ class Steps:
         if step.items is None:
             await self._run_item(step, items, 0)
             return
-        crew = Crew()
+        crew = CancelScope()
         for _ in range(min(step.parallelism, len(items))):
             crew.spawn(self._run_lane(step, items, indexes))
         await crew.join()
 
-    async def _run_lane(self, step: Step, items: list[Any], indexes: Iterator[int]) -> None:
+    async def _run_lane(self, step: CompiledStep, items: list[Any], indexes: Iterator[int]) -> None:
         while True:
             await self._turn()
             if (index := next(indexes, None)) is None:
@@ -166,7 +168,7 @@ class Steps:
             await self._run_item(step, items, index)
             self._reporter.changed()
 
-    async def _run_item(self, step: Step, items: list[Any], index: int) -> None:
+    async def _run_item(self, step: CompiledStep, items: list[Any], index: int) -> None:
         progress, scope = self._progress, _with_item(self._scope, step, items, index)
         cursor, key = progress.cursors[step.name], str(index)
         resumed = key in cursor["open"]
@@ -182,7 +184,7 @@ class Steps:
             self._note_failure(step, index, error)
         del cursor["open"][key]
 
-    async def _undo(self, step: Step, index: int, scope: Scope) -> bool:
+    async def _undo(self, step: CompiledStep, index: int, scope: Scope) -> bool:
         assert step.compensation
         while True:
             try:
@@ -194,28 +196,28 @@ class Steps:
                 return False
 
     async def _turn(self) -> None:
-        await self._pacer.turn()
-        if not self._progress.outcome and (self._crew.stopping or self._info.cancel_requested):
+        await self._throttle.turn()
+        if not self._progress.outcome and (self._cancel_scope.stopping or self._info.cancel_requested):
             # The cancellation is on its way. What started now would be compensated without ever having run.
             await asyncio.get_running_loop().create_future()
 
     async def _perform(self, work: Work) -> Any:
         ties_down = not is_resumable(work.action)
-        self._pacer.tied_down += ties_down
+        self._throttle.tied_down += ties_down
         try:
-            return await self._performer.perform(work)
+            return await self._action_runner.perform(work)
         finally:
-            self._pacer.tied_down -= ties_down
+            self._throttle.tied_down -= ties_down
 
-    def _work(self, step: Step, index: int, action: Action, scope: Scope, began: float) -> Work:
+    def _work(self, step: CompiledStep, index: int, action: CompiledAction, scope: Scope, began: float) -> Work:
         suffix = ("" if step.items is None else f"-{index}") + ("" if action is step.action else COMPENSATION_SUFFIX)
-        self._pacer.spend(action.cost)
+        self._throttle.spend(action.cost)
         timeout = self._definition.plan.timeout_seconds
         # The definition's timeout does not cover compensations and finally.
         deadline = None if timeout is None or self._progress.outcome else self._progress.began + timeout
         return Work(step.name, suffix, action, self._payload(action.arguments, scope), began, deadline)
 
-    def _keep(self, step: Step, index: int, output: Any) -> None:
+    def _keep(self, step: CompiledStep, index: int, output: Any) -> None:
         if step.name not in self._definition.plan.outputs_read:
             return
         if step.items is None:
@@ -223,51 +225,51 @@ class Steps:
         else:
             self._progress.steps[step.name]["output"][index] = output
 
-    def _note_failure(self, step: Step, index: int | None, cause: Exception) -> None:
+    def _note_failure(self, step: CompiledStep, index: int | None, cause: Exception) -> None:
         result = self._progress.steps[step.name]
         error = _error(cause, step.name, "" if step.items is None or index is None else f"item {index}: ")
         result["error"] = result["error"] or error
         if not step.continue_on_error and not self._progress.outcome:
-            self._crew.stop()
+            self._cancel_scope.stop()
             raise StepFailed(error) from cause
 
-    def _holds(self, step: Step, scope: Scope) -> bool:
-        verdict = self._render(step.when, scope, Meter())
+    def _holds(self, step: CompiledStep, scope: Scope) -> bool:
+        verdict = self._render(step.when, scope, CostMeter())
         if not isinstance(verdict, bool):
             raise ExpressionError(f"{step.when.path}: gave {kind_of(verdict)}, not true or false")
         return verdict
 
-    def _items(self, step: Step, scope: Scope) -> list[Any]:
+    def _items(self, step: CompiledStep, scope: Scope) -> list[Any]:
         """The same whenever it is asked, since it reads only what has finished. So it need not be stored."""
-        items = [None] if step.items is None else self._render(step.items, scope, Meter())
+        items = [None] if step.items is None else self._render(step.items, scope, CostMeter())
         if not isinstance(items, list):
             raise ExpressionError(f"{step.items.path}: gave {kind_of(items)}, not a list")
         return items
 
     def _payload(self, template: Any, scope: Scope) -> Any:
         """The engine would refuse one that is too large by stalling the run. Failing lets it compensate."""
-        meter = Meter()
+        meter = CostMeter()
         value = self._render(template, scope, meter)
         if meter.spent > _SURELY_SMALL and (size := len(pydantic_core.to_json(value))) > limits.PAYLOAD_BYTES - 1024:
             message = f"The value has {size} bytes, and a payload may have {limits.PAYLOAD_BYTES // limits.MIB} MiB."
             raise perdure.ApplicationError(message, type="PayloadTooLarge")
         return value
 
-    def _render(self, template: Any, scope: Scope, meter: Meter) -> Any:
+    def _render(self, template: Any, scope: Scope, meter: CostMeter) -> Any:
         try:
             return render(template, scope, meter)
         finally:
-            self._pacer.spend(meter.spent)
+            self._throttle.spend(meter.spent)
 
 
-def _with_item(scope: Scope, step: Step, items: list[Any], index: int) -> Scope:
+def _with_item(scope: Scope, step: CompiledStep, items: list[Any], index: int) -> Scope:
     return scope if step.items is None else {**scope, "item": items[index], "index": index}
 
 
-def _label(step: Step, index: int) -> str:
+def _label(step: CompiledStep, index: int) -> str:
     return step.name if step.items is None else f"{step.name}, item {index},"
 
 
 def _error(cause: Exception, step: str | None, prefix: str = "") -> Error:
     message, kind = explain(cause)
-    return Error(message=prefix + message[:_LONGEST_MESSAGE], type=kind[:200], step=step)
+    return Error(message=prefix + message[:_MAX_MESSAGE_LENGTH], type=kind[:200], step=step)

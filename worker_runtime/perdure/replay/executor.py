@@ -13,16 +13,16 @@ from temporalio.api.query.v1 import WorkflowQuery
 
 from perdure.failures import QueryFailed
 from perdure.payloads import ANY
-from perdure.replay import commands, lifetime
+from perdure.replay import commands, lifecycle
 from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
-from perdure.replay.faults import Interrupt, Stalled, describe_site, waiting_site
+from perdure.replay.deadlock_detector import DeadlockDetector
+from perdure.replay.errors import Interrupt, Stalled, describe_location, waiting_location
+from perdure.replay.instance import PATCH_MARKER, PendingCommand, WorkflowInstance
 from perdure.replay.outcomes import OUTCOMES
 from perdure.replay.postponing import POSTPONE_MARKER, Postponement, Postponer, Rewind
-from perdure.replay.run import PATCH_MARKER, Run, Step
 from perdure.replay.updates import Updates, read_only
-from perdure.replay.watchdog import Watchdog
+from perdure_protocol.conversions import begins_rerun, nanos
 from perdure_protocol.proto.worker_pb2 import Position
-from perdure_protocol.protos import begins_rerun, nanos
 from perdure_protocol.signal_backlog import SIGNALS_MARKER
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _UNEVENTFUL = frozenset([_TASK_SCHEDULED, EventType.EVENT_TYPE_ACTIVITY_TASK_STA
 class Executor:
     """One run in memory. After any exception it is of no more use, and must be discarded."""
 
-    def __init__(self, workflow: "Workflow[..., Any]", run: Run, watchdog: Watchdog) -> None:
+    def __init__(self, workflow: "Workflow[..., Any]", run: WorkflowInstance, watchdog: DeadlockDetector) -> None:
         self.workflow = workflow
         self.run = run
         self.next_event_id = 2
@@ -51,14 +51,14 @@ class Executor:
         # The activities and children that have no outcome yet.
         self.outstanding = 0
         # The commands of the current task, until they are confirmed.
-        self.pending: list[Step] = []
+        self.pending: list[PendingCommand] = []
         self.updates = Updates(run, workflow)
         self._watchdog = watchdog
         self._news = self._had_news = True
         self._numbered = 0
         self._before_task = (0, 0)
-        lifetime.take_over_unread(run)
-        self._main = run.loop.create_task(lifetime.main(run, workflow), context=contextvars.Context())
+        lifecycle.take_over_unread(run)
+        self._main = run.loop.create_task(lifecycle.main(run, workflow), context=contextvars.Context())
         if run.cancel_unheard:
             self._cancel_soon()
 
@@ -225,7 +225,7 @@ class Executor:
 
     def _last_site(self) -> tuple[str, int] | None:
         code = getattr(self.workflow.function, "__code__", None)
-        return waiting_site(self._main) or (code and (code.co_filename, code.co_firstlineno))
+        return waiting_location(self._main) or (code and (code.co_filename, code.co_firstlineno))
 
     def _begin_recorded_task(self, event: HistoryEvent) -> None:
         attributes = event.workflow_task_started_event_attributes
@@ -269,16 +269,16 @@ class Executor:
                 step.command.start_timer_command_attributes.timer_id = str(self._numbered)
         if run.closing:
             if not run.replaying:
-                lifetime.finish(run, run.closing.command)
+                lifecycle.finish(run, run.closing.command)
             steps.append(run.closing)
 
-    def _record(self, step: Step, event_id: int) -> None:
+    def _record(self, step: PendingCommand, event_id: int) -> None:
         step.event_id = event_id
         if step.kind in WITH_OUTCOME:
             self.run.open[event_id] = step
             self.outstanding += step.kind != TIMER
 
-    def _settle(self, step: Step, value: object) -> None:
+    def _settle(self, step: PendingCommand, value: object) -> None:
         self._news = True
         if step.started and not step.started.done:
             step.started.settle(value)
@@ -329,6 +329,6 @@ class Executor:
         if name != "__stack_trace":
             raise QueryFailed(f"The workflow has no query {name}. It has: {', '.join(run.queries) or 'none'}.")
         answer = Payloads()
-        sites = (waiting_site(task) for task in run.loop.unfinished())
-        ANY.encode("\n".join(describe_site(site) for site in sites if site), answer.payloads.add())
+        sites = (waiting_location(task) for task in run.loop.unfinished())
+        ANY.encode("\n".join(describe_location(site) for site in sites if site), answer.payloads.add())
         return answer

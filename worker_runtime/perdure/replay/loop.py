@@ -9,11 +9,11 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from perdure.failures import Failure, text_of
-from perdure.replay.faults import ForbiddenInWorkflow, Interrupt, Site, describe_site, site_of
+from perdure.replay.errors import ForbiddenInWorkflow, Interrupt, SourceLocation, describe_location, location_of
 
 if TYPE_CHECKING:
+    from perdure.replay.instance import WorkflowInstance
     from perdure.replay.postponing import Postponer
-    from perdure.replay.run import Run
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,7 @@ class Future(asyncio.Future[Any]):
 
 class Task(asyncio.Task[Any]):
     order = 0
-    site: Site | None = None
+    site: SourceLocation | None = None
 
     def __hash__(self) -> int:
         # asyncio files each new task of the process in one weak set, where every run's orders would collide.
@@ -62,7 +62,7 @@ _AbstractLoop: Any = asyncio.AbstractEventLoop
 
 
 class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: "WorkflowInstance") -> None:
         self.run = run
         self.ready: deque[Callback] = deque()
         self.conditions: dict[Future, Callable[[], object]] = {}
@@ -172,7 +172,7 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         error = ForbiddenInWorkflow(
-            f"Workflow code may not {what}, as it does at {describe_site(site_of(sys._getframe()))}. {remedy}"
+            f"Workflow code may not {what}, as it does at {describe_location(location_of(sys._getframe()))}. {remedy}"
         )
         self.fault = self.fault or error
         raise error
@@ -216,10 +216,10 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         self._tasks[order] = task
         return task
 
-    def current_site(self) -> Site | None:
+    def current_site(self) -> SourceLocation | None:
         """The line that is running, or else the one that made the running task."""
         task = asyncio.current_task(self)
-        return (site_of(sys._getframe()) or getattr(task, "site", None)) if task else None
+        return (location_of(sys._getframe()) or getattr(task, "site", None)) if task else None
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         error = context.get("exception")

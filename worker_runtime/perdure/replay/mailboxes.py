@@ -15,7 +15,7 @@ from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import History, HistoryEvent, MarkerRecordedEventAttributes
 
 from perdure.payloads import ANY
-from perdure.replay.faults import NondeterminismError
+from perdure.replay.errors import NondeterminismError
 from perdure.replay.latch import Latch
 from perdure_protocol.limits import MIB
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
@@ -23,7 +23,7 @@ from perdure_protocol.proto.backlog_pb2 import SignalRange
 from perdure_protocol.signal_backlog import BACKLOG_HEADER, SIGNALS_MARKER, read_backlog, signal_bytes, write_backlog
 
 if TYPE_CHECKING:
-    from perdure.replay.run import Run
+    from perdure.replay.instance import WorkflowInstance
 
 # How much of the backlog one workflow task reads. `drain` and `unread` cannot wait for the next, so they see more.
 RECEIVE_BYTES = 4 * MIB
@@ -61,7 +61,7 @@ class Mailbox:
 
 
 class Mailboxes:
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: "WorkflowInstance") -> None:
         self._run = run
         self.by_name: dict[str, Mailbox] = defaultdict(Mailbox)
         # The worker loads these, by run id, before it runs a task.

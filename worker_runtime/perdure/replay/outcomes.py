@@ -7,13 +7,13 @@ from temporalio.api.enums.v1 import EventType, TimeoutType
 from temporalio.api.failure.v1 import Failure as FailureMessage
 
 from perdure.failures import AlreadyStarted, ApplicationError, Failure, read_failure
-from perdure.replay.run import Step
+from perdure.replay.instance import PendingCommand
 
 
 class Outcome(NamedTuple):
     attributes: str
     step_id: str
-    value: Callable[[Any, Step], object]
+    value: Callable[[Any, PendingCommand], object]
 
 
 def ending(event_type: int, attributes: Any) -> FailureMessage:
@@ -35,7 +35,7 @@ def ending(event_type: int, attributes: Any) -> FailureMessage:
     return failure
 
 
-def _activity_error(event_type: int, attributes: Any, step: Step) -> Failure:
+def _activity_error(event_type: int, attributes: Any, step: PendingCommand) -> Failure:
     scheduled = step.command.schedule_activity_task_command_attributes
     failure = FailureMessage(
         message=f"The activity {scheduled.activity_type.name} failed", cause=ending(event_type, attributes)
@@ -45,7 +45,7 @@ def _activity_error(event_type: int, attributes: Any, step: Step) -> Failure:
     return _wrapped(failure, info, attributes, "scheduled_event_id")
 
 
-def _child_error(event_type: int, attributes: Any, step: Step) -> Failure:
+def _child_error(event_type: int, attributes: Any, step: PendingCommand) -> Failure:
     failure = FailureMessage(
         message=f"The child workflow {attributes.workflow_execution.workflow_id} failed",
         cause=ending(event_type, attributes),
@@ -76,28 +76,28 @@ def _refusal(attributes: Any, workflow_id: str) -> Failure:
     return ApplicationError(f"The call to {workflow_id} was refused: {cause}", non_retryable=True)
 
 
-def _not_started(attributes: Any, step: Step) -> Failure:
+def _not_started(attributes: Any, step: PendingCommand) -> Failure:
     return _refusal(attributes, attributes.workflow_id)
 
 
-def _not_delivered(attributes: Any, step: Step) -> Failure:
+def _not_delivered(attributes: Any, step: PendingCommand) -> Failure:
     return _refusal(attributes, attributes.workflow_execution.workflow_id)
 
 
-def _entry(name: str, step_id: str, value: Callable[[Any, Step], object]) -> dict[int, Outcome]:
+def _entry(name: str, step_id: str, value: Callable[[Any, PendingCommand], object]) -> dict[int, Outcome]:
     return {EventType.Value(f"EVENT_TYPE_{name.upper()}"): Outcome(f"{name}_event_attributes", step_id, value)}
 
 
-def _failing(name: str, step_id: str, error: Callable[[int, Any, Step], Failure]) -> dict[int, Outcome]:
+def _failing(name: str, step_id: str, error: Callable[[int, Any, PendingCommand], Failure]) -> dict[int, Outcome]:
     event_type = EventType.Value(f"EVENT_TYPE_{name.upper()}")
     return _entry(name, step_id, lambda attributes, step: error(event_type, attributes, step))
 
 
-def _result(attributes: Any, step: Step) -> object:
+def _result(attributes: Any, step: PendingCommand) -> object:
     return attributes.result
 
 
-def _nothing(attributes: Any, step: Step) -> None:
+def _nothing(attributes: Any, step: PendingCommand) -> None:
     return None
 
 

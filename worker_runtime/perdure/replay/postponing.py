@@ -16,7 +16,7 @@ from perdure.payloads import ANY
 from perdure.replay.loop import Callback, Task
 
 if TYPE_CHECKING:
-    from perdure.replay.run import Run
+    from perdure.replay.instance import WorkflowInstance
 
 POSTPONE_MARKER = "perdure-postpone"
 _MARKER = CommandType.COMMAND_TYPE_RECORD_MARKER
@@ -57,7 +57,7 @@ class Rewind(Exception):
 
 
 class Postponer:
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: "WorkflowInstance") -> None:
         self.tasks: set[int] = set()
         self.across_tasks = False
         self.parked: list[Callback] = []

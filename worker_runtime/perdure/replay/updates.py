@@ -15,10 +15,10 @@ from temporalio.api.update.v1 import Acceptance, Rejection, Request, Response
 from perdure.failures import ApplicationError, invalid_input, write_failure
 from perdure.payloads import PayloadError
 from perdure.replay.commands import MESSAGE
-from perdure.replay.faults import NondeterminismError
-from perdure.replay.lifetime import failure_in
+from perdure.replay.errors import NondeterminismError
+from perdure.replay.instance import WorkflowInstance
+from perdure.replay.lifecycle import failure_in
 from perdure.replay.postponing import in_update
-from perdure.replay.run import Run
 
 if TYPE_CHECKING:
     from perdure.workflows import Workflow
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-def read_only(run: Run, function: Callable[..., Result], *args: Any) -> Result:
+def read_only(run: WorkflowInstance, function: Callable[..., Result], *args: Any) -> Result:
     """Runs code that is not replayed. Whatever it raises is its caller's business, and does not stall the run."""
     run.read_only = True
     try:
@@ -38,7 +38,7 @@ def read_only(run: Run, function: Callable[..., Result], *args: Any) -> Result:
 
 
 class Updates:
-    def __init__(self, run: Run, workflow: "Workflow[..., Any]") -> None:
+    def __init__(self, run: WorkflowInstance, workflow: "Workflow[..., Any]") -> None:
         self._run = run
         self._workflow = workflow
         # To send with the current task's commands.

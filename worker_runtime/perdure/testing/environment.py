@@ -11,10 +11,10 @@ from perdure.client.client import Client
 from perdure.client.handle import Handle
 from perdure.context import moment
 from perdure.options import Seconds, StartOptions, as_timedelta
-from perdure.testing.skipping import Skipper, SkippingClock
+from perdure.testing.time_skipping import SkippingClock, TimeSkippingEndpoint
 from perdure.worker.worker import Worker
 from perdure.workflows import Workflow, workflow
-from perdure_protocol.background import Background
+from perdure_protocol.util.background import Background
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -53,7 +53,7 @@ class Environment:
         server = await self._stack.enter_async_context(serve(Settings(listen="127.0.0.1:0"), clock=self._clock))
         # For clients and workers of other processes, or of Temporal's SDKs.
         self.address = server.address
-        skipper = Skipper(server.frontend, self._clock, server.history.next_wake)
+        skipper = TimeSkippingEndpoint(server.frontend, self._clock, server.history.next_wake)
         self.client = Client(skipper if self._skip_time else server.frontend)
         background = Background()
         background.spawn(skipper.run())

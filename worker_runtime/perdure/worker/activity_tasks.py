@@ -13,26 +13,26 @@ from temporalio.api.workflowservice import v1 as api
 from perdure.activities import Activity
 from perdure.failures import ApplicationError, text_of, write_failure
 from perdure.worker.attempt import Attempt
-from perdure.worker.duty import Duty
 from perdure.worker.heartbeats import Heartbeats
 from perdure.worker.slots import Slots
+from perdure.worker.worker_context import WorkerContext
 from perdure_protocol import calls
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.logs import about
-from perdure_protocol.proto.worker_pb2 import AdvanceRequest
+from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
+from perdure_protocol.util.logs import log_fields
 
 log = logging.getLogger("perdure.worker")
 
-_MOST_POLLS = 32
+_MAX_POLLS = 32
 
 # Sends an eager activity's result along with its run's next commands. False if the result has yet to be sent.
-Fuse = Callable[[api.PollActivityTaskQueueResponse, int, AdvanceRequest], Awaitable[bool]]
+FastPath = Callable[[api.PollActivityTaskQueueResponse, int, CompleteAndContinueRequest], Awaitable[bool]]
 
 
 class ActivityTasks:
     def __init__(
         self,
-        duty: Duty,
+        duty: WorkerContext,
         own: Mapping[str, Activity[..., Any]],
         built_in: Mapping[str, Activity[..., Any]],
         slots: int,
@@ -43,13 +43,15 @@ class ActivityTasks:
         self.served = {**built_in, **own}
         self.slots = Slots(slots)
         self.heartbeats = Heartbeats(duty)
-        self.fuse: Fuse | None = None
+        self.fuse: FastPath | None = None
         self.pollers: list[asyncio.Task[None]] = []
         # Until their outcomes are reported.
         self.unfinished: dict[asyncio.Task[None], None] = {}
         self._threads = threads
-        self._polls = min(max(slots // 4, 1), _MOST_POLLS)
-        self._completion = AdvanceRequest(activity=duty.stamped(api.RespondActivityTaskCompletedRequest()))
+        self._polls = min(max(slots // 4, 1), _MAX_POLLS)
+        self._completion = CompleteAndContinueRequest(
+            activity=duty.with_identity(api.RespondActivityTaskCompletedRequest())
+        )
 
     def start(self) -> None:
         self._open_polls(self._polls if self._own else 1)
@@ -68,7 +70,7 @@ class ActivityTasks:
 
     async def _poll(self) -> None:
         duty = self._duty
-        request = duty.stamped(api.PollActivityTaskQueueRequest(task_queue=TaskQueue(name=duty.task_queue)))
+        request = duty.with_identity(api.PollActivityTaskQueueRequest(task_queue=TaskQueue(name=duty.task_queue)))
         while not duty.stopping:
             await self.slots.take()
             task = None if duty.stopping else await duty.session.poll(calls.POLL_ACTIVITY_TASK, request)
@@ -84,25 +86,27 @@ class ActivityTasks:
         duty = self._duty
         if duty.stopping:
             await duty.release(task.task_token)
-        elif self._own or not await duty.pass_on(
+        elif self._own or not await duty.requeue(
             task.task_token, f"{task.workflow_execution.run_id}/{task.activity_id}"
         ):
             message = (
                 f"The worker on the queue {duty.task_queue} has no activity {task.activity_type.name}. "
                 f"It has: {', '.join(self._own) or 'none'}."
             )
-            log.warning("%s", message, extra=about(task.workflow_execution.workflow_id, task.workflow_execution.run_id))
+            log.warning(
+                "%s", message, extra=log_fields(task.workflow_execution.workflow_id, task.workflow_execution.run_id)
+            )
             await self._fail(task, ApplicationError(message, type="NotServed"))
 
     async def _run(self, attempt: Attempt, scheduled_event_id: int) -> None:
         task, duty = attempt.task, self._duty
-        request = AdvanceRequest()
+        request = CompleteAndContinueRequest()
         request.CopyFrom(self._completion)
         try:
             try:
                 running = attempt.run(self._threads, request.activity.result)
                 error = await (duty.spans.of_activity(task, running) if duty.spans else running)
-                duty.tally.count_attempt(attempt.activity.name, error is not None, duty.clock() - attempt.began)
+                duty.counters.count_attempt(attempt.activity.name, error is not None, duty.clock() - attempt.began)
             finally:
                 del self.heartbeats.running[attempt]
                 self.slots.give_back()
@@ -134,7 +138,7 @@ class ActivityTasks:
             policy = None
             if reason == "cancelled":
                 request = api.RespondActivityTaskCanceledRequest(task_token=task.task_token)
-                await self._duty.report(calls.CONFIRM_ACTIVITY_CANCELED, self._duty.stamped(request))
+                await self._duty.report(calls.CONFIRM_ACTIVITY_CANCELED, self._duty.with_identity(request))
                 return
             if reason:
                 error = ApplicationError(
@@ -147,7 +151,7 @@ class ActivityTasks:
             "Attempt %d of the activity %s, in %s, failed: %s",
             *(attempt.attempt, attempt.name, attempt.workflow_id, text_of(error)),
             exc_info=None if expected else error,
-            extra=about(attempt.workflow_id, attempt.run_id, activity=attempt.name, attempt=attempt.attempt),
+            extra=log_fields(attempt.workflow_id, attempt.run_id, activity=attempt.name, attempt=attempt.attempt),
         )
         await self._fail(task, error, attempt, policy)
 
@@ -158,7 +162,7 @@ class ActivityTasks:
         attempt: Attempt | None = None,
         policy: RetryPolicy | None = None,
     ) -> None:
-        request = self._duty.stamped(api.RespondActivityTaskFailedRequest(task_token=task.task_token))
+        request = self._duty.with_identity(api.RespondActivityTaskFailedRequest(task_token=task.task_token))
         write_failure(error, request.failure, policy)
         if request.failure.WhichOneof("failure_info") != "application_failure_info":
             # The server takes no other kind, and an activity that uses a client can raise any.

@@ -11,7 +11,7 @@ from temporalio.api.common.v1 import Payloads
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
 from perdure.activities import Activity
-from perdure.attempts import ActivityInfo, SignalFromActivity, current_attempt
+from perdure.activity_context import ActivityInfo, SignalFromActivity, current_attempt
 from perdure.failures import ApplicationError, invalid_input, text_of
 from perdure.payloads import PayloadError
 

@@ -10,7 +10,7 @@ from perdure_protocol.proto.worker_pb2 import Position
 _FAULTS_REMEMBERED = 100
 
 
-class Entry:
+class CachedWorkflow:
     __slots__ = ("executor", "lock", "overtaken", "position", "position_at", "stuck", "stuck_until", "users")
 
     def __init__(self) -> None:
@@ -30,10 +30,10 @@ class Entry:
             executor.discard()
 
 
-class Cache:
+class WorkflowCache:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._entries: OrderedDict[str, CachedWorkflow] = OrderedDict()
 
     @property
     def in_use(self) -> int:
@@ -42,19 +42,19 @@ class Cache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def peek(self, run_id: str) -> Entry | None:
+    def peek(self, run_id: str) -> CachedWorkflow | None:
         return self._entries.get(run_id)
 
-    def borrow(self, run_id: str) -> Entry:
+    def borrow(self, run_id: str) -> CachedWorkflow:
         entry = self._entries.get(run_id)
         if entry is None:
-            entry = self._entries[run_id] = Entry()
+            entry = self._entries[run_id] = CachedWorkflow()
         else:
             self._entries.move_to_end(run_id)
         entry.users += 1
         return entry
 
-    def give_back(self, run_id: str, entry: Entry) -> None:
+    def give_back(self, run_id: str, entry: CachedWorkflow) -> None:
         entry.users -= 1
         if entry.executor and (entry.executor.run.closing or not self._size) and not entry.users:
             entry.evict()

@@ -6,20 +6,20 @@ import logging
 from temporalio.api.workflowservice.v1 import RecordActivityTaskHeartbeatRequest
 
 from perdure.worker.attempt import Attempt
-from perdure.worker.duty import Duty
+from perdure.worker.worker_context import WorkerContext
 from perdure_protocol import calls
 from perdure_protocol.errors import CallError, NotFound
 
 log = logging.getLogger("perdure.worker")
 
 _TICK = 0.1
-_LONGEST_SILENCE = 10
+_MAX_HEARTBEAT_INTERVAL = 10
 
 
 class Heartbeats:
     """One timer for all, so that a short activity costs none."""
 
-    def __init__(self, duty: Duty) -> None:
+    def __init__(self, duty: WorkerContext) -> None:
         self._duty = duty
         self.running: dict[Attempt, None] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -54,7 +54,7 @@ class Heartbeats:
                 # Past the limit, a heartbeat only learns that the attempt has timed out.
                 if (attempt.has_news and due) or silence > limit + 1:
                     self._contact(attempt)
-            elif silence >= (1 if attempt.has_news else min(max(age / 4, 1), _LONGEST_SILENCE)):
+            elif silence >= (1 if attempt.has_news else min(max(age / 4, 1), _MAX_HEARTBEAT_INTERVAL)):
                 # Only a heartbeat's reply tells of a cancellation.
                 self._contact(attempt)
         self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick) if self.running else None
@@ -66,7 +66,7 @@ class Heartbeats:
     async def _send(self, attempt: Attempt) -> None:
         request = RecordActivityTaskHeartbeatRequest(task_token=attempt.task.task_token, details=attempt.take_details())
         try:
-            reply = await self._duty.connection.call(calls.HEARTBEAT, self._duty.stamped(request))
+            reply = await self._duty.connection.call(calls.HEARTBEAT, self._duty.with_identity(request))
         except NotFound:
             attempt.stop("lost")
         except CallError as error:

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
 from perdure_protocol.limits import MESSAGE_BYTES, MIB
-from perdure_protocol.proto.worker_pb2 import AdvanceRequest
+from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
 
 _MAX_UNPAGED_BYTES = MESSAGE_BYTES - MIB
 _PAGE_BYTES = 4 * MIB
 
 
-def pages_of(request: AdvanceRequest) -> Sequence[AdvanceRequest]:
+def pages_of(request: CompleteAndContinueRequest) -> Sequence[CompleteAndContinueRequest]:
     """The last page has all but the commands, the messages and the answers to queries."""
     if request.ByteSize() <= _MAX_UNPAGED_BYTES:
         return (request,)
     whole = request.workflow_task
-    pages: list[AdvanceRequest] = []
+    pages: list[CompleteAndContinueRequest] = []
     room = 0
 
     def page_for(size: int) -> RespondWorkflowTaskCompletedRequest:
@@ -25,7 +25,7 @@ def pages_of(request: AdvanceRequest) -> Sequence[AdvanceRequest]:
             page = RespondWorkflowTaskCompletedRequest(
                 namespace=whole.namespace, task_token=whole.task_token, intermediate_page=True, page_number=len(pages)
             )
-            pages.append(AdvanceRequest(workflow_task=page))
+            pages.append(CompleteAndContinueRequest(workflow_task=page))
             room = _PAGE_BYTES
         room -= size
         return pages[-1].workflow_task
@@ -36,7 +36,7 @@ def pages_of(request: AdvanceRequest) -> Sequence[AdvanceRequest]:
         page_for(message.ByteSize()).messages.append(message)
     for id, result in whole.query_results.items():
         page_for(result.ByteSize()).query_results[id].CopyFrom(result)
-    last = AdvanceRequest()
+    last = CompleteAndContinueRequest()
     last.CopyFrom(request)
     for field in ("commands", "messages", "query_results"):
         last.workflow_task.ClearField(field)

@@ -13,21 +13,21 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from perdure.client.connection import Connection
+from perdure.client.connection import NamespaceConnection
 from perdure_protocol import calls, names
-from perdure_protocol.background import Background
 from perdure_protocol.endpoint import Call, Request, Response
 from perdure_protocol.errors import RETRYABLE, CallError, Moved, NotFound, ResourceExhausted
-from perdure_protocol.proto.worker_pb2 import AttendRequest, ReclaimTaskRequest
+from perdure_protocol.proto.worker_pb2 import KeepAliveRequest, ReclaimTaskRequest
+from perdure_protocol.util.background import Background
 
 log = logging.getLogger("perdure.worker")
 
 _FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 0.5
+_MAX_BACKOFF = 0.5
 
 
 class Session:
-    def __init__(self, connection: Connection, background: Background) -> None:
+    def __init__(self, connection: NamespaceConnection, background: Background) -> None:
         self._connection = connection
         self._background = background
         prefix = names.SESSION_PREFIX + connection.new_id()
@@ -42,7 +42,7 @@ class Session:
         self._failing_since = self._failed_at = float("-inf")
         # The sessions of the calls in flight whose replies may hold tasks, by the id of each request.
         self.awaited: dict[int, str] = {}
-        self._former: deque[str] = deque(maxlen=names.MOST_SESSIONS_LEFT)
+        self._former: deque[str] = deque(maxlen=names.MAX_SESSIONS_LEFT)
         # Tasks in hand that may still be under a former session.
         self._unmoved: set[bytes] = set()
 
@@ -56,7 +56,7 @@ class Session:
             await self._doubted.wait()
             attending.cancel()
             leaving.cancel()
-            pause = _FIRST_PAUSE if clock() - began > 1 else min(pause * 2, _LONGEST_PAUSE)
+            pause = _FIRST_PAUSE if clock() - began > 1 else min(pause * 2, _MAX_BACKOFF)
             await asyncio.sleep(pause)
             self._former.append(self.key)
             self._unmoved = set(self._held)
@@ -66,7 +66,7 @@ class Session:
             for token in self._held:
                 self._background.spawn(self._reclaim(token))
 
-    def doubt(self, key: str, error: CallError) -> None:
+    def mark_uncertain(self, key: str, error: CallError) -> None:
         """A call that can start tasks has failed."""
         if key == self.key and not isinstance(error, Moved | ResourceExhausted):
             self._doubted.set()
@@ -95,7 +95,7 @@ class Session:
             return None
         except CallError as error:
             if isinstance(error, RETRYABLE):
-                self.doubt(key, error)
+                self.mark_uncertain(key, error)
             self._complain(error)
         else:
             self._complaint = ""
@@ -114,27 +114,27 @@ class Session:
     def _pause_after_failure(self) -> float:
         """Short at first, since another Frontend is usually there at once."""
         now = asyncio.get_running_loop().time()
-        if now - self._failed_at > 4 * _LONGEST_PAUSE:
+        if now - self._failed_at > 4 * _MAX_BACKOFF:
             self._failing_since = now
         self._failed_at = now
-        return min(_FIRST_PAUSE + now - self._failing_since, _LONGEST_PAUSE)
+        return min(_FIRST_PAUSE + now - self._failing_since, _MAX_BACKOFF)
 
     async def _leave_former(self) -> None:
         if not self._former:
             return
         while self._unmoved or any(key != self.key for key in self.awaited.values()):
             await asyncio.sleep(_FIRST_PAUSE)
-        request = AttendRequest(namespace=self._connection.namespace, session=self.key, left=self._former)
+        request = KeepAliveRequest(namespace=self._connection.namespace, session=self.key, left=self._former)
         # For a while, since a run's shard may still be moving. By then the former sessions have lapsed anyway.
         with contextlib.suppress(CallError, TimeoutError):
             async with asyncio.timeout(2 * names.SESSION_GRACE_SECONDS):
-                await self._connection.endpoint.call(calls.ATTEND, request)
+                await self._connection.endpoint.call(calls.KEEP_ALIVE, request)
 
     async def _attend_once(self) -> None:
         key = self.key
         try:
             await self._connection.endpoint.call(
-                calls.ATTEND, AttendRequest(namespace=self._connection.namespace, session=key)
+                calls.KEEP_ALIVE, KeepAliveRequest(namespace=self._connection.namespace, session=key)
             )
         except CallError as error:
             self._complain(error)

@@ -15,9 +15,9 @@ from perdure.activities import Activity
 from perdure.catalog import Catalog, by_name
 from perdure.client.client import Client
 from perdure.options import Versioning, choose
-from perdure.worker import gate
+from perdure.worker import replay_gate as gate
 from perdure.worker.activity_tasks import ActivityTasks
-from perdure.worker.duty import Duty
+from perdure.worker.worker_context import WorkerContext
 from perdure.worker.workflow_tasks import WorkflowTasks
 from perdure.workflows import VERSIONING, Workflow
 from perdure_protocol import calls
@@ -97,7 +97,7 @@ class Worker:
                 cleanup.callback(self._catalog.watchdog.stop)
             await self._reach_server()
             if self._catalog.workflows and self._only != "activities":
-                await gate.admit(
+                await gate.check_replay_gate(
                     self._client, self._catalog, self.task_queue, self.build_id, self._deployment, self._replay_gate
                 )
             self._start(cleanup)
@@ -124,7 +124,7 @@ class Worker:
             return []
         cached = len(workflows.cache) if workflows else 0
         running, slots = (len(activities.heartbeats.running), self._activity_slots) if activities else (0, 0)
-        return list(self._duty.tally.collect(self._client.namespace, self.task_queue, cached, running, slots))
+        return list(self._duty.counters.collect(self._client.namespace, self.task_queue, cached, running, slots))
 
     async def _reach_server(self) -> None:
         """In a cluster, a worker can come up before the engine does, or before its namespace is registered."""
@@ -141,7 +141,7 @@ class Worker:
             await asyncio.sleep(0.2)
 
     def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
-        self._duty = duty = Duty(self._client.connection, self.task_queue, self._deployment)
+        self._duty = duty = WorkerContext(self._client.connection, self.task_queue, self._deployment)
         duty.background.spawn(duty.session.attend())
         if self._only != "workflows":
             from perdure.definitions import JobReaper, built_in_activities
@@ -198,7 +198,7 @@ class Worker:
         )
         try:
             async with asyncio.timeout(_COURTESY_SECONDS):
-                await self._duty.connection.endpoint.call(calls.SHUTDOWN_WORKER, self._duty.stamped(request))
+                await self._duty.connection.endpoint.call(calls.SHUTDOWN_WORKER, self._duty.with_identity(request))
         except (CallError, TimeoutError) as error:
             log.debug("Could not tell the server of the stop: %r", error)
             return False

@@ -14,32 +14,32 @@ from perdure.catalog import Catalog, NotServed
 from perdure.client.handle import read_history
 from perdure.failures import write_failure
 from perdure.options import Versioning
+from perdure.replay.errors import NondeterminismError, Stalled, WorkflowStuck
 from perdure.replay.executor import Executor
-from perdure.replay.faults import NondeterminismError, Stalled, WorkflowStuck
 from perdure.replay.postponing import Postponement, Rewind
 from perdure.worker.activity_tasks import ActivityTasks
-from perdure.worker.advancing import Advancer
-from perdure.worker.backlogs import BacklogLoader
-from perdure.worker.cache import Cache, Entry
-from perdure.worker.duty import Duty
+from perdure.worker.cache import CachedWorkflow, WorkflowCache
+from perdure.worker.completion import TaskCompleter
+from perdure.worker.signal_backlog import BacklogLoader
+from perdure.worker.worker_context import WorkerContext
 from perdure_protocol import calls
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
-from perdure_protocol.logs import about
-from perdure_protocol.proto.worker_pb2 import AdvanceRequest
+from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
+from perdure_protocol.util.logs import log_fields
 
 log = logging.getLogger("perdure.worker")
 
 Task = api.PollWorkflowTaskQueueResponse
 
 # Each costs a replay, so there must be few in a run's life.
-_MOST_OVERTAKEN = 3
+_MAX_CONFLICTS = 3
 _STUCK_SECONDS = 60
 
 
 class WorkflowTasks:
     def __init__(
         self,
-        duty: Duty,
+        duty: WorkerContext,
         catalog: Catalog,
         activities: ActivityTasks | None,
         slots: int,
@@ -48,7 +48,7 @@ class WorkflowTasks:
     ) -> None:
         self._duty = duty
         self._catalog = catalog
-        self.cache = Cache(cache_size)
+        self.cache = WorkflowCache(cache_size)
         self.pollers: list[asyncio.Task[None]] = []
         self.sticky_queue = f"{duty.task_queue[:200]}-{duty.connection.new_id()}" if cache_size else ""
         self._queue = TaskQueue(name=duty.task_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_NORMAL)
@@ -58,7 +58,7 @@ class WorkflowTasks:
         self._sticky_slots = max(slots // 4, 1) if cache_size else 0
         self._slots = slots
         self._backlogs = BacklogLoader(duty.connection)
-        self._advancer = Advancer(duty, activities, self._sticky if cache_size else None, versioning)
+        self._completer = TaskCompleter(duty, activities, self._sticky if cache_size else None, versioning)
 
     def start(self) -> None:
         # Each slot is one task, which polls, runs what it gets, and polls again.
@@ -75,7 +75,7 @@ class WorkflowTasks:
 
     async def _poll(self, queue: TaskQueue) -> None:
         duty = self._duty
-        request = duty.stamped(api.PollWorkflowTaskQueueRequest(task_queue=queue))
+        request = duty.with_identity(api.PollWorkflowTaskQueueRequest(task_queue=queue))
         while not duty.stopping:
             if task := await duty.session.poll(calls.POLL_WORKFLOW_TASK, request):
                 run_id = task.workflow_execution.run_id
@@ -86,13 +86,15 @@ class WorkflowTasks:
                 finally:
                     self.cache.give_back(run_id, entry)
 
-    async def fuse(self, task: api.PollActivityTaskQueueResponse, scheduled_id: int, request: AdvanceRequest) -> bool:
+    async def fuse(
+        self, task: api.PollActivityTaskQueueResponse, scheduled_id: int, request: CompleteAndContinueRequest
+    ) -> bool:
         """One commit for a whole step, if this activity is all that its run waits for."""
         run_id = task.workflow_execution.run_id
         entry = self.cache.peek(run_id)
         if not entry or entry.users or not (executor := entry.executor) or (position := entry.position) is None:
             return False
-        if executor.outstanding != 1 or entry.overtaken >= _MOST_OVERTAKEN or scheduled_id not in executor.run.open:
+        if executor.outstanding != 1 or entry.overtaken >= _MAX_CONFLICTS or scheduled_id not in executor.run.open:
             return False
         request.position.CopyFrom(position)
         request.position.time += int((self._duty.clock() - entry.position_at) * 1e9)
@@ -101,7 +103,7 @@ class WorkflowTasks:
             async with entry.lock:
                 try:
                     executor.run_step(scheduled_id, request.activity.result, request.position)
-                    following = await self._advancer.advance(entry, executor, request)
+                    following = await self._completer.advance(entry, executor, request)
                 except Exception as error:
                     # The ordinary path will meet the same fault, if it is the code's, and report it.
                     log.debug("Could not send a result with its commands: %r", error)
@@ -113,7 +115,7 @@ class WorkflowTasks:
         finally:
             self.cache.give_back(run_id, entry)
 
-    async def _run_tasks(self, entry: Entry, following: Task | None) -> None:
+    async def _run_tasks(self, entry: CachedWorkflow, following: Task | None) -> None:
         while task := following:
             try:
                 following = await self._run_task(entry, task)
@@ -133,7 +135,9 @@ class WorkflowTasks:
                     log.warning("Could not report a failed workflow task: %s", refusal)
                 return
 
-    async def _run_task(self, entry: Entry, task: Task, postponement: Postponement | None = None) -> Task | None:
+    async def _run_task(
+        self, entry: CachedWorkflow, task: Task, postponement: Postponement | None = None
+    ) -> Task | None:
         duty = self._duty
         is_query = task.HasField("query")
         if duty.stopping and not is_query:
@@ -144,7 +148,7 @@ class WorkflowTasks:
         events = await self._events_for(entry, task, is_query)
         if entry.executor is None:
             entry.executor = self._catalog.executor(duty.connection.namespace, task.workflow_execution, events[0])
-            duty.tally.replays += task.previous_started_event_id > 0
+            duty.counters.replays += task.previous_started_event_id > 0
             if len(self.pollers) < self._slots:
                 self._open_all_polls()
         executor = entry.executor
@@ -159,12 +163,12 @@ class WorkflowTasks:
         except Rewind as rewind:
             entry.evict()
             return await self._run_task(entry, task, rewind.postponement)
-        request = AdvanceRequest()
+        request = CompleteAndContinueRequest()
         request.workflow_task.task_token = task.task_token
         for id in sorted(task.queries):
             request.workflow_task.query_results[id].CopyFrom(_answer(executor, task.queries[id]))
         try:
-            return await self._advancer.advance(entry, executor, request)
+            return await self._completer.advance(entry, executor, request)
         except InvalidArgument as error:
             # News arrived as the run was about to close. The server has failed the task, and another follows.
             if error.message != "UnhandledCommand":
@@ -172,7 +176,7 @@ class WorkflowTasks:
         entry.evict()
         return None
 
-    async def _events_for(self, entry: Entry, task: Task, is_query: bool) -> Sequence[HistoryEvent]:
+    async def _events_for(self, entry: CachedWorkflow, task: Task, is_query: bool) -> Sequence[HistoryEvent]:
         """Evicts the cached run unless the events follow on from it."""
         connection = self._duty.connection
         events: Sequence[HistoryEvent] = task.history.events
@@ -190,12 +194,12 @@ class WorkflowTasks:
             events = events[: task.started_event_id - events[0].event_id + 1]
         return events
 
-    async def _report(self, entry: Entry, task: Task, error: Exception) -> None:
+    async def _report(self, entry: CachedWorkflow, task: Task, error: Exception) -> None:
         duty, execution = self._duty, task.workflow_execution
         if isinstance(error, NotServed) and not self._catalog.workflows:
             # A workflow task's token changes with each start, and a query's does not.
             which = task.task_token.hex() if task.HasField("query") else task.previous_started_event_id
-            if await duty.pass_on(task.task_token, f"{execution.run_id}/{which}"):
+            if await duty.requeue(task.task_token, f"{execution.run_id}/{which}"):
                 return
         if task.HasField("query"):
             await self._answer(task, _refusal(error))
@@ -203,7 +207,7 @@ class WorkflowTasks:
         if isinstance(error, WorkflowStuck) and error is not entry.stuck:
             # Every try would hold up the worker's other runs again.
             entry.stuck, entry.stuck_until = error, duty.clock() + _STUCK_SECONDS
-        duty.tally.failed_workflow_tasks += 1
+        duty.counters.failed_workflow_tasks += 1
         if task.attempt <= 1:
             explained = isinstance(error, Stalled)
             log.error(
@@ -211,9 +215,9 @@ class WorkflowTasks:
                 execution.workflow_id,
                 error,
                 exc_info=not explained and error,
-                extra=about(execution.workflow_id, execution.run_id),
+                extra=log_fields(execution.workflow_id, execution.run_id),
             )
-        request = duty.stamped(api.RespondWorkflowTaskFailedRequest(task_token=task.task_token))
+        request = duty.with_identity(api.RespondWorkflowTaskFailedRequest(task_token=task.task_token))
         request.cause = (
             WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR
             if isinstance(error, NondeterminismError)

@@ -10,10 +10,10 @@ import threading
 import zoneinfo
 from typing import Any
 
-from perdure.replay import stable
-from perdure.replay.determinism import chance, clocks, local_time
-from perdure.replay.determinism.bodies import acting, note_collection, refused
-from perdure.replay.determinism.diverting import Diversions, Function, divert
+from perdure.replay import asyncio_compat
+from perdure.replay.determinism import clocks, local_time, randomness
+from perdure.replay.determinism.patching import Function, Patches, patch
+from perdure.replay.determinism.wrappers import current_run, note_collection, refused
 from perdure.replay.loop import USE_AN_ACTIVITY
 
 _FORBIDDEN_EVENTS = {
@@ -37,7 +37,7 @@ _FORBIDDEN_EVENTS = {
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in _FORBIDDEN_EVENTS and (run := acting()):
+    if event in _FORBIDDEN_EVENTS and (run := current_run()):
         if event == "open" and _is_zone_file(args[0]) and args[2] & os.O_ACCMODE == os.O_RDONLY:
             return
         run.loop.refuse(_FORBIDDEN_EVENTS[event], USE_AN_ACTIVITY)
@@ -80,17 +80,17 @@ def _becoming(standard: type, replacement: Any) -> Function:
 @functools.cache
 def install() -> None:
     """Once for the process, before it runs any workflow. A process that only has a Client is left as it is."""
-    diversions: Diversions = {
-        **{(asyncio.tasks, function.__name__): _instead(function) for function in stable.FUNCTIONS},
-        **{(kind, "__init__"): _becoming(kind, replacement) for kind, replacement in stable.CLASSES.items()},
+    diversions: Patches = {
+        **{(asyncio.tasks, function.__name__): _instead(function) for function in asyncio_compat.FUNCTIONS},
+        **{(kind, "__init__"): _becoming(kind, replacement) for kind, replacement in asyncio_compat.CLASSES.items()},
         (threading.Condition, "wait"): refused("wait for a thread", "Use asyncio's locks, queues and events."),
         # These raise no audit event.
         **{(posix, name): _look_at_file for name in ("stat", "lstat", "access", "readlink")},
-        **clocks.DIVERSIONS,
-        **local_time.DIVERSIONS,
-        **chance.DIVERSIONS,
+        **clocks.PATCHES,
+        **local_time.PATCHES,
+        **randomness.PATCHES,
     }
-    chance.pin_shared_methods()
-    divert(diversions)
+    randomness.pin_shared_methods()
+    patch(diversions)
     gc.callbacks.append(note_collection)
     sys.addaudithook(_audit)

@@ -4,9 +4,9 @@ import datetime
 import time
 from typing import Any
 
-from perdure.replay.determinism.bodies import recorded, refused
-from perdure.replay.determinism.diverting import Diversions, Function
-from perdure.replay.run import Run
+from perdure.replay.determinism.patching import Function, Patches
+from perdure.replay.determinism.wrappers import recorded, refused
+from perdure.replay.instance import WorkflowInstance
 
 
 def builtin_type(kind: type) -> type:
@@ -14,11 +14,11 @@ def builtin_type(kind: type) -> type:
     return next(each for each in kind.__mro__ if each.__module__ == "datetime")
 
 
-def _elapsed(run: Run, outside: Function) -> int:
+def _elapsed(run: WorkflowInstance, outside: Function) -> int:
     return run.now - run.start_time
 
 
-def _now(run: Run, outside: Any, tz: datetime.tzinfo | None = None) -> Any:
+def _now(run: WorkflowInstance, outside: Any, tz: datetime.tzinfo | None = None) -> Any:
     kind = class_of(outside)
     return kind.fromtimestamp(run.now // 10**9, tz).replace(microsecond=run.now // 1000 % 10**6)
 
@@ -28,13 +28,13 @@ def class_of(outside: Any) -> Any:
     return outside.__self__.__self__
 
 
-def or_now(run: Run, seconds: float | None) -> float:
+def or_now(run: WorkflowInstance, seconds: float | None) -> float:
     return run.now / 1e9 if seconds is None else seconds
 
 
 _DATE, _DATETIME = builtin_type(datetime.date), builtin_type(datetime.datetime)
 
-DIVERSIONS: Diversions = {
+PATCHES: Patches = {
     (time, "time"): recorded(lambda run, _: run.now / 1e9),
     (time, "time_ns"): recorded(lambda run, _: run.now),
     (time, "gmtime"): recorded(lambda run, outside, seconds=None: outside(or_now(run, seconds))),

@@ -7,17 +7,17 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from perdure.replay.determinism.bodies import acting, recorded
 from perdure.replay.determinism.clocks import builtin_type, class_of, or_now
-from perdure.replay.determinism.diverting import Diversions, Function
+from perdure.replay.determinism.patching import Function, Patches
+from perdure.replay.determinism.wrappers import current_run, recorded
 from perdure.replay.determinism.zones import zone_of
-from perdure.replay.run import Run
+from perdure.replay.instance import WorkflowInstance
 
 _HOUR = datetime.timedelta(hours=1)
 
 
 def _zone() -> datetime.tzinfo | None:
-    run = acting()
+    run = current_run()
     return zone_of(run) if run else None
 
 
@@ -50,7 +50,7 @@ def _astimezone(outside: Function, moment: datetime.datetime, tz: datetime.tzinf
     return outside(moment, tz)
 
 
-def _localtime(run: Run, outside: Function, seconds: float | None = None) -> Any:
+def _localtime(run: WorkflowInstance, outside: Function, seconds: float | None = None) -> Any:
     seconds = or_now(run, seconds)
     if (zone := zone_of(run)) is None:
         return outside(seconds)
@@ -61,7 +61,7 @@ def _localtime(run: Run, outside: Function, seconds: float | None = None) -> Any
     )
 
 
-def _mktime(run: Run, outside: Function, fields: Sequence[int]) -> Any:
+def _mktime(run: WorkflowInstance, outside: Function, fields: Sequence[int]) -> Any:
     if (zone := zone_of(run)) is None:
         return outside(fields)
     year, month, day, hour, minute, second, _, _, is_dst = fields
@@ -76,7 +76,7 @@ def _mktime(run: Run, outside: Function, fields: Sequence[int]) -> Any:
     return local.timestamp() + (local.dst() or -_HOUR).total_seconds()
 
 
-def _strftime(run: Run, outside: Function, pattern: str, moment: Any = None) -> Any:
+def _strftime(run: WorkflowInstance, outside: Function, pattern: str, moment: Any = None) -> Any:
     moment = moment or time.localtime()
     # The C library would work out %s, the seconds since the epoch, in the process's zone.
     pattern = re.sub("%.", lambda code: str(int(time.mktime(moment))) if code[0] == "%s" else code[0], pattern)
@@ -85,7 +85,7 @@ def _strftime(run: Run, outside: Function, pattern: str, moment: Any = None) -> 
 
 _DATE, _DATETIME = builtin_type(datetime.date), builtin_type(datetime.datetime)
 
-DIVERSIONS: Diversions = {
+PATCHES: Patches = {
     (_DATE, "fromtimestamp"): _date_from_timestamp,
     (_DATETIME, "fromtimestamp"): _datetime_from_timestamp,
     (_DATETIME, "timestamp"): _timestamp,

@@ -13,7 +13,7 @@ import zlib
 import zoneinfo
 from pathlib import Path
 
-from perdure.replay.run import Run
+from perdure.replay.instance import WorkflowInstance
 
 # The zone's TZif data follows, rather than a name: a worker's zone may have none, and workers' databases may differ.
 _MARKER = "Local time zone "
@@ -21,7 +21,7 @@ _MARKER = "Local time zone "
 _OFFSETS_MARKER = "UTC offsets "
 
 
-def zone_of(run: Run) -> datetime.tzinfo | None:
+def zone_of(run: WorkflowInstance) -> datetime.tzinfo | None:
     """None if the run has recorded no zone and cannot do so now, so that the worker's own applies."""
     for marker in itertools.chain(run.patches, run.recorded_patches):
         if marker.startswith(_MARKER):
@@ -36,7 +36,7 @@ def zone_of(run: Run) -> datetime.tzinfo | None:
     return _zone_in(marker)
 
 
-def _zone_with_offsets(run: Run, standard: int, summer: int) -> datetime.tzinfo | None:
+def _zone_with_offsets(run: WorkflowInstance, standard: int, summer: int) -> datetime.tzinfo | None:
     if (standard, summer) == (-time.timezone, -time.altzone):
         return None
     if standard != summer:

@@ -1,0 +1,70 @@
+"""Ending, suspending and resuming runs."""
+
+from typing import Literal
+
+import perdure
+from perdure.client.selection import OPEN
+from perdure_cli.batch import for_matching
+from perdure_cli.exit_codes import CommandExit, ExitCode
+from perdure_cli.options import Target, check_choice
+from perdure_cli.output import note, say
+from perdure_cli.session import find_run, run_with_client
+from perdure_model.presentation.listing import status_of
+from perdure_model.presentation.timeline import read_events
+from perdure_operator.kube.api import IDENTITY as OPERATOR
+from perdure_protocol.proto.worker_pb2 import RunStatus
+
+
+def end_runs(
+    target: Target,
+    verb: Literal["cancel", "terminate"],
+    workflow_id: str | None,
+    run_id: str,
+    reason: str,
+    filter: str | None,
+    dry_run: bool,
+    yes: bool,
+) -> None:
+    """A run that has ended already is no error."""
+    check_choice(workflow_id, run_id, filter)
+
+    async def main(client: perdure.Client) -> None:
+        if workflow_id is None:
+            await for_matching(client, verb, filter or "", OPEN, dry_run, yes, lambda runs: getattr(runs, verb)(reason))
+            return
+        run, handle = await find_run(client, workflow_id, run_id), client.handle(workflow_id, run_id=run_id)
+        status = status_of(run.description.workflow_execution_info)
+        if run.HasField("close_event"):
+            note(f"{workflow_id} has already ended: {status}.")
+        elif dry_run:
+            say(f"Would {verb} {workflow_id}.")
+        elif verb == "terminate":
+            await handle.terminate(reason)
+            say(f"Terminated {workflow_id}.")
+        else:
+            await handle.cancel(reason)
+            say(f"Asked {workflow_id} to cancel.{' It will once it is resumed.' * (status == 'Suspended')}")
+
+    run_with_client(target, main, changes=not dry_run)
+
+
+async def set_suspended(client: perdure.Client, suspend: bool, workflow_id: str, run_id: str, reason: str) -> None:
+    info = (await open_run(client, workflow_id, run_id)).description.workflow_execution_info
+    if (status_of(info) == "Suspended") == suspend:
+        note(f"{workflow_id} is {'already' if suspend else 'not'} suspended.")
+        return
+    handle = client.handle(workflow_id, run_id=run_id)
+    (first,) = await read_events(client.connection, client.namespace, info.execution, 1, 1)
+    await (handle.suspend if suspend else handle.resume)(reason)
+    say(f"{'Suspended' if suspend else 'Resumed'} {workflow_id}.")
+    if first.workflow_execution_started_event_attributes.identity == OPERATOR:
+        note("If its WorkflowExecution still exists, the operator will undo this. Set spec.suspend there instead.")
+
+
+async def open_run(client: perdure.Client, workflow_id: str, run_id: str) -> RunStatus:
+    run = await find_run(client, workflow_id, run_id)
+    if run.HasField("close_event"):
+        raise CommandExit(
+            ExitCode.REFUSED, f"{workflow_id} has ended: {status_of(run.description.workflow_execution_info)}."
+        )
+    return run

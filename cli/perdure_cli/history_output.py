@@ -1,0 +1,150 @@
+"""The forms in which `history` prints a run."""
+
+import time
+from collections.abc import AsyncIterator
+
+import click
+from google.protobuf import json_format
+from temporalio.api.history.v1 import HistoryEvent
+
+import perdure
+from perdure_cli.follow import changes
+from perdure_cli.output import coloured, json_text, note, plain, say
+from perdure_cli.session import find_run
+from perdure_model.presentation.durations import format_duration, format_relative_time
+from perdure_model.presentation.events import event_name, event_summary
+from perdure_model.presentation.listing import run_duration, status_of
+from perdure_model.presentation.outcome import result_payloads
+from perdure_model.presentation.payloads import format_payloads, shorten
+from perdure_model.presentation.status import summarize_status
+from perdure_model.presentation.timeline import Span, Timeline, events_from
+from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import nanos
+from perdure_protocol.errors import NotFound, PermissionDenied
+from perdure_protocol.proto.worker_pb2 import RunStatus
+
+_MAX_CHILDREN_OPENED = 50
+_PAYLOAD = 60
+
+
+async def print_tree(client: perdure.Client, run: RunStatus, depth: int) -> None:
+    timeline = Timeline()
+    await timeline.catch_up(client.connection, client.namespace, run)
+    click.echo(_heading(run, timeline))
+    await _Branches(client).print(timeline.spans(run), client.namespace, "", depth)
+    say(_ending(run))
+
+
+class _Branches:
+    def __init__(self, client: perdure.Client) -> None:
+        self._client = client
+        self._opened = 0
+
+    async def print(self, spans: list[Span], namespace: str, indent: str, depth: int) -> None:
+        width = len(str(spans[-1].event_id)) if spans else 0
+        for span in spans:
+            branch, trunk = ("└─ ", "   ") if span is spans[-1] else ("├─ ", "│  ")
+            click.echo(f"{indent}{branch}{span.event_id:>{width}} {_line(span)}")
+            if span.kind == "child" and span.run_id and depth:
+                await self._open(span, span.namespace or namespace, indent + trunk, depth - 1)
+
+    async def _open(self, child: Span, namespace: str, indent: str, depth: int) -> None:
+        self._opened += 1
+        if self._opened == _MAX_CHILDREN_OPENED + 1:
+            note(f"Only the first {_MAX_CHILDREN_OPENED} children's own steps are shown.")
+        if self._opened > _MAX_CHILDREN_OPENED:
+            return
+        client, timeline = perdure.Client(self._client.connection.endpoint, namespace), Timeline()
+        try:
+            run = await find_run(client, child.workflow_id, child.run_id)
+            await timeline.catch_up(client.connection, namespace, run)
+        except (NotFound, PermissionDenied) as error:
+            say(f"{indent}└─ {error}")
+        else:
+            await self.print(timeline.spans(run), namespace, indent, depth)
+
+
+async def follow_steps(client: perdure.Client, first: RunStatus) -> None:
+    """A line whenever a step's state or attempt changes."""
+    timeline, run_id, said = Timeline(), "", ""
+    # The steps that are open, and how each was last shown.
+    shown: dict[int, tuple[Span, str, int]] = {}
+    async for run in changes(client, first):
+        is_new = run_id != (run_id := run.description.workflow_execution_info.execution.run_id)
+        if is_new:
+            timeline, shown = Timeline(), {}
+        changed = await timeline.catch_up(client.connection, client.namespace, run)
+        if is_new:
+            click.echo(_heading(run, timeline))
+        spans = {id: each[0] for id, each in shown.items()} | {span.event_id: span for span in changed}
+        for span in timeline.as_of(run, spans.values()):
+            if shown.pop(span.event_id, (span,))[1:] != (span.state, span.attempt):
+                click.echo(f"{time_text(span.ended or span.started or span.began)} {span.event_id:>5} {_line(span)}")
+            if not span.ended:
+                shown[span.event_id] = (spans[span.event_id], span.state, span.attempt)
+        if (ending := _ending(run)) != said and (not shown or run.HasField("task_failure") or run.awaited_workers):
+            say(said := ending)
+
+
+async def print_events(client: perdure.Client, run: RunStatus, follow: bool) -> None:
+    async for event in _events(client, run, follow):
+        line = (
+            f"{event.event_id:>5}  {time_text(nanos(event.event_time))}  {event_name(event):40} {event_summary(event)}"
+        )
+        click.echo(plain(line).rstrip())
+
+
+async def print_json(client: perdure.Client, run: RunStatus, follow: bool) -> None:
+    """As Temporal's tools export and replay it. When following, one event to a line, with nothing around them."""
+    opening = '{"events": [\n'
+    async for event in _events(client, run, follow):
+        text = json_text(json_format.MessageToDict(event))
+        click.echo(text if follow else opening + text, nl=follow)
+        opening = ",\n"
+    if not follow:
+        click.echo("\n]}")
+
+
+async def _events(client: perdure.Client, first: RunStatus, follow: bool) -> AsyncIterator[HistoryEvent]:
+    run_id, next_id = "", 1
+    async for run in changes(client, first):
+        info = run.description.workflow_execution_info
+        if info.execution.run_id != run_id:
+            run_id, next_id = info.execution.run_id, 1
+        async for event in events_from(client.connection, client.namespace, run, next_id):
+            yield event
+            next_id += 1
+        if not follow:
+            return
+
+
+def _heading(run: RunStatus, timeline: Timeline) -> str:
+    info = run.description.workflow_execution_info
+    call = plain(f"{info.execution.workflow_id}: {info.type.name}({shorten(timeline.input, _PAYLOAD)})")
+    return f"{call}  {coloured(status_of(info))} {format_duration(run_duration(info, time.time_ns()))}"
+
+
+def _ending(run: RunStatus) -> str:
+    result = result_payloads(run)
+    return (
+        summarize_status(run, time.time_ns()).message if result is None else f"Result: {format_payloads(result, 200)}"
+    )
+
+
+def _line(span: Span) -> str:
+    now = time.time_ns()
+    what = span.name if span.kind == "task" else f"{span.kind} {span.name}"
+    if span.kind in ("activity", "child", "update") or span.input:
+        what += f"({shorten(span.input, _PAYLOAD)})"
+    if about := span.workflow_id or (span.summary if span.summary != span.name else ""):
+        what += f" [{about}]"
+    details = [format_duration(taken)] if (taken := (span.ended or now) - span.began) > 0 else []
+    if span.attempt > 1:
+        details.append(f"attempt {span.attempt}")
+    if span.due:
+        details.append(f"due {format_relative_time(span.due, now)}")
+    outcome = (
+        f"→ {shorten(span.result, _PAYLOAD)}" if span.result else span.failure and f"✗ {shorten(span.failure, 200)}"
+    )
+    state = f"{coloured(span.state)} {', '.join(details)}".rstrip()
+    return f"{plain(what)}  {state}  {plain(outcome)}".rstrip()

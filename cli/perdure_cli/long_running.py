@@ -1,0 +1,55 @@
+"""Running a long-lived command: its event loop, its log, and a graceful stop."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+import click
+import uvloop
+
+from perdure_protocol.util.logs import FORMATTERS
+
+Result = TypeVar("Result")
+LogFilter = Callable[[logging.LogRecord], bool]
+
+
+def run(main: Coroutine[Any, Any, Result], log_level: str = "WARNING", *log_filters: LogFilter) -> Result:
+    try:
+        logging.basicConfig(level=log_level.upper(), handlers=[_log_handler(log_filters)])
+    except click.UsageError:
+        main.close()
+        raise
+    # What is imported lives for ever, and the hot paths make few cycles: collect seldom, and only what is new.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    return uvloop.run(main)
+
+
+def _log_handler(filters: Iterable[LogFilter]) -> logging.Handler:
+    form = os.environ.get("PERDURE_LOG_FORMAT") or "text"
+    if form not in FORMATTERS:
+        raise click.UsageError(f"PERDURE_LOG_FORMAT is {form!r}, and must be {' or '.join(FORMATTERS)}.")
+    handler = logging.StreamHandler()
+    handler.setFormatter(FORMATTERS[form]())
+    handler.filters += filters
+    return handler
+
+
+async def until_stopped(work: asyncio.Future[None]) -> None:
+    """Returns on the first SIGINT or SIGTERM, or as the work does. A second signal is not caught."""
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[None] = loop.create_future()
+    signals = (signal.SIGINT, signal.SIGTERM)
+    for number in signals:
+        loop.add_signal_handler(number, stop.cancel)
+    try:
+        await asyncio.wait([stop, work], return_when=asyncio.FIRST_COMPLETED)
+        if work.done():
+            work.result()
+    finally:
+        for number in signals:
+            loop.remove_signal_handler(number)

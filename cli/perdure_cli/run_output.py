@@ -1,0 +1,198 @@
+"""What `list` and `describe` print about a run."""
+
+import asyncio
+import contextlib
+import shlex
+import textwrap
+from typing import Any
+
+import click
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.api.workflow.v1 import PendingActivityInfo, WorkflowExecutionInfo
+
+import perdure
+from perdure_cli.follow import value_of
+from perdure_cli.output import coloured, plain, print_table, say
+from perdure_model.definition import step_summary
+from perdure_model.presentation.durations import format_duration, format_relative_time
+from perdure_model.presentation.listing import labels_of, run_duration, status_of
+from perdure_model.presentation.outcome import next_run_id, result_payloads, run_traceback
+from perdure_model.presentation.payloads import failure_message, format_payload, format_payloads, shorten
+from perdure_model.presentation.status import StatusSummary, summarize_status
+from perdure_model.presentation.task_queues import describe_queues
+from perdure_model.presentation.timeline import activity_state
+from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import nanos
+from perdure_protocol.proto.worker_pb2 import RunStatus
+
+_MAX_ROWS = 20
+_QUERY_SECONDS = 2
+
+
+def summary_json(info: WorkflowExecutionInfo) -> dict[str, Any]:
+    return {
+        "workflowId": info.execution.workflow_id,
+        "runId": info.execution.run_id,
+        "workflowType": info.type.name,
+        "taskQueue": info.task_queue,
+        "status": status_of(info),
+        "startTime": info.start_time.ToJsonString(),
+        "closeTime": info.close_time.ToJsonString() if info.HasField("close_time") else None,
+        "parentWorkflowId": info.parent_execution.workflow_id or None,
+        "labels": {name: value_of(Payloads(payloads=[payload])) for name, payload in labels_of(info).items()},
+    }
+
+
+def print_runs(runs: list[WorkflowExecutionInfo], now: int, wide: bool = False) -> None:
+    headings = ["WORKFLOW ID", "STATUS", "TYPE", "AGE", "DURATION", "TASK QUEUE", "RUN ID"][: None if wide else 5]
+    rows = (
+        (
+            *(info.execution.workflow_id, status_of(info), info.type.name),
+            *(format_duration(now - nanos(info.start_time)), format_duration(run_duration(info, now))),
+            *(info.task_queue, info.execution.run_id),
+        )[: len(headings)]
+        for info in runs
+    )
+    print_table(headings, rows)
+
+
+async def description_json(client: perdure.Client, run: RunStatus, now: int) -> dict[str, Any]:
+    description, verdict, result = run.description, summarize_status(run, now), result_payloads(run)
+    info = description.workflow_execution_info
+    steps = step_summary(info.memo)
+    return summary_json(info) | {
+        "namespace": client.namespace,
+        "status": status_of(info, verdict.stalled),
+        "reason": verdict.reason,
+        "message": verdict.message,
+        "advice": await _advice(client, run, verdict, now),
+        "traceback": run_traceback(run) or None,
+        "result": None if result is None else value_of(result),
+        "nextRunId": next_run_id(run) or None,
+        "historyLength": info.history_length,
+        "steps": [step.to_manifest() for step in steps.steps] if steps else [],
+        "activities": [_activity_json(each) for each in description.pending_activities],
+        "children": [{"workflowId": each.workflow_id, "runId": each.run_id} for each in description.pending_children],
+    }
+
+
+async def print_description(client: perdure.Client, run: RunStatus, now: int) -> None:
+    description, verdict, result = run.description, summarize_status(run, now), result_payloads(run)
+    info = description.workflow_execution_info
+    started = nanos(info.start_time)
+    facts = {
+        "Workflow id": info.execution.workflow_id,
+        "Status": status_of(info, verdict.stalled),
+        "Type": info.type.name,
+        "Namespace": client.namespace,
+        "Task queue": info.task_queue,
+        "Run id": info.execution.run_id,
+        "Next run": next_run_id(run),
+        "Parent": info.parent_execution.workflow_id,
+        "Started": f"{time_text(started)} ({format_relative_time(started, now)})",
+        "Duration": format_duration(run_duration(info, now)),
+        "History": f"{info.history_length:,} events, {info.history_size_bytes:,} bytes",
+        "Labels": ", ".join(f"{name}={format_payload(value, 100)}" for name, value in labels_of(info).items()),
+        "Result": "" if result is None else format_payloads(result, 500),
+    }
+    for name, value in facts.items():
+        if value:
+            click.echo(f"{name + ':':13}{coloured(plain(value))}")
+    say(f"\n{verdict.message}")
+    if trace := run_traceback(run):
+        say(f"\n{textwrap.indent(trace.rstrip(), '  ')}")
+    if steps := step_summary(info.memo):
+        rows = [(step.name, step.state, step.items or "", step.message or "") for step in steps.steps]
+        _section(f"Steps ({steps.finished} of {steps.total} finished)", ["NAME", "STATE", "ITEMS", "MESSAGE"], rows, 25)
+    # Those in trouble come first, since a fan-out is cut short.
+    activities = sorted(description.pending_activities, key=lambda each: -each.attempt)
+    headings = ["NAME", "STATE", "ATTEMPT", "WHEN", "WORKER", "LAST FAILURE"]
+    _section("Activities", headings, [_activity_row(each, now) for each in activities])
+    children = [(each.workflow_id, each.workflow_type_name) for each in description.pending_children]
+    _section("Children", ["WORKFLOW ID", "TYPE"], children)
+    for line in await _advice(client, run, verdict, now):
+        say(f"\n{line}")
+
+
+async def _advice(client: perdure.Client, run: RunStatus, verdict: StatusSummary, now: int) -> list[str]:
+    """Why the run waits, as far as that lies outside it, and what a person can do."""
+    info = run.description.workflow_execution_info
+    # An id may begin with a dash.
+    id = f"{'-- ' * info.execution.workflow_id.startswith('-')}{shlex.quote(info.execution.workflow_id)}"
+    scope = "" if client.namespace == "default" else f"-n {shlex.quote(client.namespace)} "
+    lines = []
+    match verdict.reason:
+        case "WaitingForWorker":
+            names = list(dict.fromkeys(each.task_queue for each in run.awaited_workers))
+            for queue in await describe_queues(client.connection, client.namespace, names[:_MAX_ROWS]):
+                if queue.unserved or not queue.workers:
+                    command = f"perdure worker FILE {scope}--task-queue {shlex.quote(queue.name)}"
+                    lines.append(f"No worker takes these tasks from {queue.name}. Start one: {command}")
+                else:
+                    seen = format_relative_time(max(each.last_seen for each in queue.workers), now)
+                    lines.append(
+                        f"The queue {queue.name} has {queue.backlog:,} tasks waiting and {queue.running:,} running. "
+                        f"Its workers ({len(queue.workers)}) last polled {seen}; an idle one polls every minute."
+                    )
+        case "WorkflowTaskFailed":
+            lines.append(
+                "Nothing is lost. The run goes on by itself once a worker has mended code.\n"
+                "To check that new code can replay it:\n"
+                f"  perdure history -o json {scope}{id} > run.json && perdure replay FILE run.json"
+            )
+        case "WaitingForSignal" | "WaitingForTimer":
+            if not step_summary(info.memo) and (place := await _where_code_waits(client, info)):
+                lines.append(f"The code waits at:\n{textwrap.indent(shorten(place, 4000), '  ')}")
+            if verdict.reason == "WaitingForSignal":
+                lines.append(f"To send one: perdure signal {scope}{id} NAME [--input JSON]")
+        case "Suspended":
+            lines.append(f"To go on: perdure resume {scope}{id}")
+        case "WorkflowFailed":
+            lines.append(f"To see its steps: perdure history {scope}{id}\nTo try again: perdure rerun {scope}{id}")
+    return lines
+
+
+async def _where_code_waits(client: perdure.Client, info: WorkflowExecutionInfo) -> str:
+    """Only a worker knows, and there may be none."""
+    with contextlib.suppress(perdure.CallError, perdure.QueryFailed, perdure.PayloadError, TimeoutError):
+        async with asyncio.timeout(_QUERY_SECONDS):
+            handle = client.handle(info.execution.workflow_id, run_id=info.execution.run_id)
+            return str(await handle.query("__stack_trace") or "")
+    return ""
+
+
+def _section(title: str, headings: list[str], rows: list[Any], most: int = _MAX_ROWS) -> None:
+    if rows:
+        say(f"\n{title}:")
+        print_table(headings, rows[:most], indent="  ")
+    if len(rows) > most:
+        say(f"  and {len(rows) - most:,} more")
+
+
+def _activity_json(activity: PendingActivityInfo) -> dict[str, Any]:
+    retry = activity.next_attempt_schedule_time
+    return {
+        "name": activity.activity_type.name,
+        "activityId": activity.activity_id,
+        "state": activity_state(activity),
+        "attempt": activity.attempt,
+        "worker": activity.last_worker_identity or None,
+        "lastFailure": failure_message(activity.last_failure) or None,
+        "nextAttemptTime": retry.ToJsonString() if nanos(retry) else None,
+        "heartbeat": value_of(activity.heartbeat_details),
+    }
+
+
+def _activity_row(activity: PendingActivityInfo, now: int) -> tuple[str, ...]:
+    started = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+    retry = nanos(activity.next_attempt_schedule_time)
+    since = format_relative_time(nanos(activity.last_started_time if started else activity.scheduled_time), now)
+    return (
+        activity.activity_type.name,
+        activity_state(activity),
+        f"{activity.attempt} of {activity.maximum_attempts}" if activity.maximum_attempts else str(activity.attempt),
+        f"next {since}" if retry else since,
+        activity.last_worker_identity,
+        shorten(failure_message(activity.last_failure), 100),
+    )

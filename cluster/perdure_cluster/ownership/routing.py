@@ -1,0 +1,157 @@
+"""Sends each call to the host that owns its shard or partition, and waits out a move."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from perdure_cluster.keys import CLAIMS, claim_key
+from perdure_cluster.ownership.membership import Member, Membership
+from perdure_cluster.store.interface import Store
+from perdure_cluster.store.mirror import Mirror
+from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
+from perdure_protocol.errors import Moved, Unavailable
+from perdure_protocol.names import SHARDS, shard_of
+from perdure_protocol.proto.roles_pb2 import Partition
+from perdure_protocol.stream.frames import Service
+from perdure_protocol.util.background import Background
+
+MOVE_SECONDS = 10.0
+_REMEMBERED_PARTITIONS = 4096
+_SERVICES: dict[str, Service] = {"history": "History", "matching": "Matching"}
+
+
+class PeerConnection(Endpoint, Protocol):
+    async def close(self) -> None:
+        """Fails the open calls with Unavailable."""
+
+
+def partition_key(partition: Partition) -> str:
+    return f"{partition.namespace}/{partition.task_queue}/{partition.kind}"
+
+
+class ClusterRoutes:
+    def __init__(
+        self,
+        store: Store,
+        membership: Membership,
+        local: Mapping[str, Endpoint],
+        connect: Callable[[str, Service], PeerConnection],
+    ) -> None:
+        self._membership = membership
+        self._local = local
+        self._connect = connect
+        self._connections: dict[tuple[Member, str], PeerConnection] = {}
+        self._closed = False
+        self._background = Background()
+        self._change = _ChangeSignal()
+        self._claims = Mirror(store, CLAIMS, bytes.decode)
+        self._claims.subscribers.add(self._change.announce)
+        membership.subscribe(self._members_changed)
+        self._shards = [
+            _Route(functools.partial(self._shard_owner, claim_key(shard)), self._change, f"shard {shard}")
+            for shard in range(SHARDS)
+        ]
+        self._partition_route = functools.lru_cache(_REMEMBERED_PARTITIONS)(self._route_to_partition)
+
+    async def run(self) -> None:
+        await self._claims.run()
+
+    async def close(self) -> None:
+        self._closed = True
+        self._change.announce()
+        connections, self._connections = self._connections, {}
+        await asyncio.gather(*(connection.close() for connection in connections.values()))
+        await self._background.close()
+
+    def history(self, namespace: str, workflow_id: str) -> Endpoint:
+        return self._shards[shard_of(namespace, workflow_id)]
+
+    def matching(self, partition: Partition) -> Endpoint:
+        return self._partition_route(partition_key(partition))
+
+    def history_hosts(self) -> Sequence[Endpoint]:
+        return [self._reach(member, "history") for member in self._membership.members("history")]
+
+    def matching_hosts(self) -> Sequence[Endpoint]:
+        return [self._reach(member, "matching") for member in self._membership.members("matching")]
+
+    def _route_to_partition(self, key: str) -> Endpoint:
+        return _Route(functools.partial(self._partition_owner, key), self._change, "the task queue")
+
+    def _shard_owner(self, claim: bytes) -> Endpoint | None:
+        member = self._membership.hosts.get(self._claims.values.get(claim, ""))
+        return self._reach(member, "history") if member else None
+
+    def _partition_owner(self, key: str) -> Endpoint | None:
+        member = self._membership.owner("matching", key)
+        return self._reach(member, "matching") if member else None
+
+    def _reach(self, member: Member, role: str) -> Endpoint:
+        identity = self._membership.identity
+        if identity and member.id == identity.id:
+            return self._local[role]
+        if self._closed:
+            raise Unavailable("This host is stopping.")
+        if (member, role) not in self._connections:
+            self._connections[member, role] = self._connect(member.address, _SERVICES[role])
+        return self._connections[member, role]
+
+    def _members_changed(self) -> None:
+        # A frozen host's connection stays open, and its calls would never end.
+        for member, role in list(self._connections):
+            if member.id not in self._membership.hosts:
+                self._background.spawn(self._connections.pop((member, role)).close())
+        self._change.announce()
+
+
+class _ChangeSignal:
+    """Wakes the calls that wait for an owner."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._event = asyncio.Event()
+
+    def announce(self) -> None:
+        self.count += 1
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._event.wait()
+
+
+class _Route:
+    __slots__ = ("_change", "_find_owner", "_found_at", "_owner", "_subject")
+
+    def __init__(self, find_owner: Callable[[], Endpoint | None], change: _ChangeSignal, subject: str) -> None:
+        self._find_owner = find_owner
+        self._change = change
+        self._subject = subject
+        # Kept until it refuses a call, or anything in the cluster changes.
+        self._owner: Endpoint | None = None
+        self._found_at = 0
+
+    async def call(self, call: Call[Request, Response], request: Request) -> Response:
+        give_up_at = None
+        pause = 0.005
+        while True:
+            reason = "It has no owner."
+            if self._owner is None or self._found_at != self._change.count:
+                self._owner, self._found_at = self._find_owner(), self._change.count
+            if self._owner is not None:
+                try:
+                    return await self._owner.call(call, request)
+                except Moved as error:
+                    self._owner, reason = None, error.message
+            now = asyncio.get_running_loop().time()
+            if give_up_at is None:
+                # From the first refusal: a long poll may have waited far longer before its partition moved.
+                give_up_at = min(now + MOVE_SECONDS, deadline.get() or float("inf"))
+            if now >= give_up_at:
+                raise Unavailable(f"No host is serving {self._subject}. {reason}")
+            await self._change.wait(min(pause, max(give_up_at - now, 0.001)))
+            pause = min(pause * 2, 0.25)

@@ -1,0 +1,95 @@
+"""The namespaces, kept in the store and followed into each process's memory."""
+
+import re
+from collections.abc import Callable
+
+from google.protobuf.duration_pb2 import Duration
+from temporalio.api.errordetails.v1 import NamespaceAlreadyExistsFailure, NamespaceNotFoundFailure
+
+from perdure_cluster.keys import ROOT
+from perdure_cluster.registry.documents import DocumentStore
+from perdure_cluster.store.interface import Store
+from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound
+from perdure_protocol.proto.namespace_pb2 import Namespace as Namespace
+
+DEFAULT_RETENTION = Duration(seconds=7 * 86_400)
+RECORD_BYTES = 64 << 10
+
+_NAME = re.compile(r"[^\x00-\x1f]{1,255}")
+
+
+class NamespaceRegistry:
+    """The messages that it returns are shared: do not change them."""
+
+    def __init__(self, store: Store, new_id: Callable[[], str]) -> None:
+        self._documents = DocumentStore(store, ROOT + b"namespaces/", Namespace)
+        self._new_id = new_id
+        self._by_name: dict[str, Namespace] = {}
+        self._documents.subscribe(self._index)
+
+    async def run(self) -> None:
+        """Keeps the cache current."""
+        await self._documents.run()
+
+    def cached(self, name: str) -> Namespace | None:
+        return self._by_name.get(name)
+
+    async def get(self, name: str) -> Namespace:
+        return self._by_name.get(name) or await self.refresh(name)
+
+    async def refresh(self, name: str) -> Namespace:
+        return _found(name, await self._documents.get(_checked(name)))
+
+    async def all(self) -> list[Namespace]:
+        """In the order of their names."""
+        return sorted(await self._documents.list(), key=lambda namespace: namespace.name)
+
+    async def ensure(self, name: str) -> Namespace:
+        """Creates the namespace, with defaults, unless it exists."""
+        return self.cached(name) or await self._store(name, lambda held: held or self._completed(Namespace(name=name)))
+
+    async def create(self, wanted: Namespace) -> Namespace:
+        def add(held: Namespace | None) -> Namespace:
+            if held:
+                raise AlreadyExists(f"Namespace {wanted.name} already exists.", NamespaceAlreadyExistsFailure())
+            return self._completed(wanted)
+
+        return await self._store(wanted.name, add)
+
+    async def update(self, name: str, change: Callable[[Namespace], None]) -> Namespace:
+        """Applies the change to the latest version, again if another writer comes between."""
+
+        def edit(held: Namespace | None) -> Namespace:
+            change(namespace := _found(name, held))
+            return namespace
+
+        return await self._store(name, edit)
+
+    def _index(self) -> None:
+        self._by_name = {namespace.name: namespace for namespace in self._documents.cached_all()}
+
+    def _completed(self, wanted: Namespace) -> Namespace:
+        namespace = Namespace(id=self._new_id(), retention=DEFAULT_RETENTION)
+        namespace.MergeFrom(wanted)
+        return namespace
+
+    async def _store(self, name: str, change: Callable[[Namespace | None], Namespace]) -> Namespace:
+        def bounded(held: Namespace | None) -> Namespace:
+            namespace = change(held)
+            if namespace.ByteSize() > RECORD_BYTES:
+                raise InvalidArgument(f"A namespace's description and data must fit in {RECORD_BYTES} bytes.")
+            return namespace
+
+        return _found(name, await self._documents.update(_checked(name), change=bounded))
+
+
+def _found(name: str, namespace: Namespace | None) -> Namespace:
+    if namespace is None:
+        raise NotFound(f"Namespace {name} is not found.", NamespaceNotFoundFailure(namespace=name))
+    return namespace
+
+
+def _checked(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument("A namespace's name must have 1 to 255 printable characters.")
+    return name

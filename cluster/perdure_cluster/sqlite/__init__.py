@@ -1,5 +1,0 @@
-"""The store on SQLite, for one process."""
-
-from perdure_cluster.sqlite.store import SqliteStore
-
-__all__ = ["SqliteStore"]

@@ -1,0 +1,235 @@
+"""Keeps etcd from filling: watches how full it is, and decides when to do upkeep and when to spend the reserve.
+
+etcd holds its quota against the size of a member's file. A file past the quota raises an alarm, and then every put
+fails until that is cleared.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from perdure_cluster.store.etcd import maintenance
+from perdure_cluster.store.etcd.quota import read_quota
+from perdure_cluster.store.etcd.reserve import Reserve
+from perdure_cluster.store.etcd.store import EtcdStore
+from perdure_cluster.store.interface import GuardFailed, StoreFull, StoreUnavailable
+from perdure_cluster.store.space import START_LIMIT, SpaceMonitor
+from perdure_protocol.limits import MIB
+from perdure_protocol.util.background import run_forever
+
+log = logging.getLogger(__name__)
+
+# Shares of the quota.
+_MIN_GROWTH = 0.02
+_REFILL_RESERVE_BELOW = 0.92
+# Of the reserve: the room that is enough to clear the alarm.
+_WORKING_ROOM = 0.25
+# With no reserve left, room for a host to join is better than none.
+_MIN_ROOM_BYTES = MIB // 2
+_STORED_PER_WRITTEN = 1.5
+
+_ETCD_DEFAULT_QUOTA = 2 << 30
+_MAX_BYTES_PER_SECOND = 200 * MIB
+_MIN_PAUSE = 0.1
+# Well within a lease. On an idle host, measuring is what replaces a lapsed login, which recent etcd asks of a renewal.
+_MAX_PAUSE = 1
+_QUOTA_SECONDS = 5
+_COMPACTIONS_PER_WINDOW = 5
+# Upkeep that may free nothing is followed by a rest of this many times its own length.
+_REST_FACTOR = 20
+_MIN_REST = 2
+
+
+class _Sample(NamedTuple):
+    at: float
+    revision: int
+
+
+class QuotaMonitor(SpaceMonitor):
+    """Any number of hosts may run one. Sizes are those of the fullest member that answers."""
+
+    name = "etcd"
+    how_to_grow = "raise etcd's quota"
+
+    def __init__(self, store: EtcdStore, quota_bytes: int | None = None, keep_seconds: float = 300) -> None:
+        super().__init__()
+        self.used_bytes = self.file_bytes = 0
+        self._reserve = Reserve(store)
+        self._set_quota(quota_bytes or _ETCD_DEFAULT_QUOTA)
+        self._quota_known = asyncio.Event()
+        self._store = store
+        self._asks_quota = not quota_bytes
+        self._keep_seconds = keep_seconds
+        self._now = asyncio.get_running_loop().time
+        self._was_refusing = self._room_wanted = False
+        self._revision = 0
+        # The store's count of bytes at the last two measurements: etcd's own figure lags its writes.
+        self._written = deque([store.written_bytes], maxlen=2)
+        self._samples: deque[_Sample] = deque()
+        # The least in use since old revisions were last dropped.
+        self._low_water = 0
+        self._resting_until = 0.0
+        self._measured = asyncio.Event()
+        # Under the alarm: the revision that was last defragmented, and how many writes had been refused by then.
+        self._defragmented_revision = self._earlier_refusals = 0
+
+    def used(self) -> int:
+        """A burst can fill what is left between two measurements, so what this host has written since counts too."""
+        unmeasured = int((self._store.written_bytes - self._written[0]) * _STORED_PER_WRITTEN)
+        return max(self.used_bytes - self._reserve.held_bytes, 0) + unmeasured
+
+    def reclaim(self) -> None:
+        self._room_wanted = True
+
+    async def run(self) -> None:
+        # Apart, so that measuring goes on through a slow compaction or defragmentation.
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_run_logging_outages("reach etcd", self._watch))
+            tasks.create_task(_run_logging_outages("compact etcd", self._compact))
+            tasks.create_task(_run_logging_outages("defragment etcd", self._shrink, _MIN_REST / 4))
+            tasks.create_task(_run_logging_outages("keep a reserve in etcd", self._refill_reserve, _MAX_PAUSE))
+            if self._asks_quota:
+                tasks.create_task(self._follow_quota())
+            else:
+                self._quota_known.set()
+
+    def _set_quota(self, quota_bytes: int) -> None:
+        self.quota_bytes = quota_bytes
+        self._reserve.fit(quota_bytes)
+        self.capacity = quota_bytes - self._reserve.full_bytes
+
+    @property
+    def _start_limit_bytes(self) -> float:
+        return self.capacity * START_LIMIT + self._reserve.held_bytes
+
+    async def _follow_quota(self) -> None:
+        while True:
+            if quota := await read_quota(self._store.addresses, self._store.tls):
+                self._set_quota(quota)
+                self._quota_known.set()
+            elif self._revision and not self._quota_known.is_set():
+                self._quota_known.set()
+                log.warning("etcd's /metrics gives no quota. If it is not %d, give --etcd-quota.", self.quota_bytes)
+            await asyncio.sleep(_QUOTA_SECONDS)
+
+    async def _refill_reserve(self) -> None:
+        await self._quota_known.wait()
+        await self._reserve.count()
+        if missing := self._reserve.full_bytes - self._reserve.held_bytes:
+            await self._measure()
+            if not self.alarmed:
+                with contextlib.suppress(GuardFailed, StoreFull):
+                    await self._reserve.refill(min(missing, self.quota_bytes * _REFILL_RESERVE_BELOW - self.file_bytes))
+
+    async def _watch(self) -> None:
+        written = self._store.written_bytes
+        await self._measure()
+        self._written.append(written)
+        self._measured.set()
+        if self.refusing != self._was_refusing:
+            self._was_refusing = self.refusing
+            state = "refused" if self.refusing else "taken again"
+            log.warning("etcd uses %d of %d bytes: new workflows are %s", self.used_bytes, self.quota_bytes, state)
+        # In short naps, since the quota may turn out to be smaller than was thought.
+        began = self._now()
+        await asyncio.sleep(_MIN_PAUSE)
+        while self._now() - began < min(self._seconds_to_fill() / 4, _MAX_PAUSE):
+            await asyncio.sleep(_MIN_PAUSE)
+
+    def _seconds_to_fill(self) -> float:
+        return (self._start_limit_bytes - self.used_bytes) / _MAX_BYTES_PER_SECOND
+
+    async def _measure(self) -> None:
+        answers = (await maintenance.member_statuses(self._store)).values()
+        self.file_bytes = max(each.dbSize for each in answers)
+        self.used_bytes = max(each.dbSizeInUse for each in answers)
+        self.alarmed = any("NOSPACE" in error for each in answers for error in each.errors)
+        self.exhausted &= self.alarmed
+        self._revision = min(each.header.revision for each in answers)
+        self._low_water = min(self._low_water or self.used_bytes, self.used_bytes)
+
+    async def _compact(self) -> None:
+        """Keeps `keep_seconds` of revisions, for watches to resume from, or none once they take room that is needed."""
+        await self._measured.wait()
+        self._measured.clear()
+        now, samples = self._now(), self._samples
+        room = max((self._start_limit_bytes - self._low_water) / 4, self.quota_bytes * _MIN_GROWTH)
+        is_wanted = (self.refusing or self._room_wanted) and now >= self._resting_until
+        if self.alarmed:
+            await self._recover()
+        elif self.used_bytes - self._low_water > room or is_wanted:
+            self._room_wanted = False
+            await maintenance.compact(self._store, self._revision)
+            await maintenance.count_freed_pages(self._store)
+            self._low_water = self.used_bytes
+            self._resting_until = self._now() + max((self._now() - now) * _REST_FACTOR, _MIN_REST / 2)
+            samples.clear()
+        elif not samples or now - samples[-1].at >= self._keep_seconds / _COMPACTIONS_PER_WINDOW:
+            samples.append(_Sample(now, self._revision))
+            if now - samples[0].at >= self._keep_seconds:
+                await maintenance.compact(self._store, samples.popleft().revision)
+
+    async def _shrink(self) -> None:
+        """The lock is kept through the rest, so that the other hosts rest too."""
+        if self.alarmed or self.file_bytes < self._start_limit_bytes:
+            return
+        with contextlib.suppress(GuardFailed, StoreFull):
+            async with maintenance.defragment_lock(self._store):
+                await asyncio.sleep(await self._defragment(keep_serving=True))
+
+    async def _recover(self) -> None:
+        """No lock can be taken under the alarm. Hosts that do this at once go through the members in one order."""
+        await self._quota_known.wait()
+        if self._revision != self._defragmented_revision:
+            await self._free_deleted()
+        await self._reserve.count()
+        wanted = self._reserve.full_bytes * _WORKING_ROOM if self._reserve.held_bytes else _MIN_ROOM_BYTES
+        room = self.quota_bytes - self.file_bytes
+        if room >= wanted:
+            await maintenance.clear_space_alarms(self._store)
+            self._defragmented_revision = 0
+            await self._measure()
+            log.warning("etcd had run out of space, and takes writes again")
+        elif not self._reserve.held_bytes:
+            self.exhausted = self.alarmed
+        elif self._store.refusals_for_space > self._earlier_refusals:
+            # Only for a write that is still being retried, since whatever has filled etcd may still be writing.
+            await self._reserve.release(2 * wanted - room)
+            await self._measure()
+            log.warning("etcd is full, so part of its reserve is spent. Purge runs, or raise its quota.")
+
+    async def _free_deleted(self) -> None:
+        revision = self._revision
+        await maintenance.compact(self._store, revision)
+        await self._defragment(keep_serving=False)
+        self._defragmented_revision, self._earlier_refusals = revision, self._store.refusals_for_space
+        if self.file_bytes >= self.quota_bytes and not self.exhausted:
+            log.error("etcd is full of data that is still in use. Purge runs, or raise its quota.")
+
+    async def _defragment(self, *, keep_serving: bool) -> float:
+        """Returns how long to rest."""
+        began = self._now()
+        await maintenance.defragment(self._store, keep_serving=keep_serving)
+        await self._measure()
+        return max((self._now() - began) * _REST_FACTOR, _MIN_REST)
+
+
+async def _run_logging_outages(purpose: str, step: Callable[[], Awaitable[None]], pause: float = 0) -> None:
+    """Says once for each outage why the step fails. A wrong address or a missing right would else go unseen."""
+    failing = False
+
+    async def attempt() -> None:
+        nonlocal failing
+        try:
+            await step()
+        except StoreUnavailable as error:
+            if not failing:
+                log.warning("Cannot %s: %s", purpose, error)
+            failing = True
+            raise
+        failing = False
+
+    await run_forever(attempt, pause)

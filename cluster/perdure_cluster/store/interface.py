@@ -1,0 +1,123 @@
+"""What the engine needs of a store: guarded batches, range reads, leases and watches."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple, Protocol
+
+from perdure_protocol.errors import Aborted, InvalidArgument, ResourceExhausted, Unavailable
+
+# etcd's defaults, less some room for framing. Every store enforces them, so that tests on one hold on all.
+BATCH_OPERATIONS = 128
+BATCH_BYTES = 1_400_000
+
+
+class Put(NamedTuple):
+    key: bytes
+    value: bytes
+    lease: int = 0
+
+
+class Delete(NamedTuple):
+    """One key, or with `end` all from `key` up to it. It may not cover a key that its batch puts."""
+
+    key: bytes
+    end: bytes = b""
+
+
+Write = Put | Delete
+
+
+class Guard(NamedTuple):
+    """Holds if the key was last written at this revision; 0 means that it is absent."""
+
+    key: bytes
+    revision: int
+
+
+class Range(NamedTuple):
+    """One key, or with `end` all from `key` up to it, in order. A limit of 0 is none."""
+
+    key: bytes
+    end: bytes = b""
+    limit: int = 0
+
+
+class Item(NamedTuple):
+    key: bytes
+    value: bytes
+    revision: int
+
+
+class Page(NamedTuple):
+    items: list[Item]
+    # How many keys the range holds, whatever the limit.
+    total: int
+    # The store's revision at the read.
+    revision: int
+
+
+class Change(NamedTuple):
+    key: bytes
+    # None for a deletion.
+    value: bytes | None
+    revision: int
+
+
+class GuardFailed(Aborted):
+    """Nothing was written: a guard did not hold, or a put named a lease that is gone."""
+
+
+class StoreUnavailable(Unavailable):
+    """No answer came. A batch may have been applied, or may yet be."""
+
+
+class StoreFull(ResourceExhausted):
+    """The store is out of space. etcd may have applied the batch that filled it, but will not do so later."""
+
+
+class Compacted(Aborted):
+    """The changes that a watch asked for are gone: read again."""
+
+
+class Lease(Protocol):
+    """Renewed for as long as the event loop makes progress. Its keys go with it."""
+
+    id: int
+
+    async def expired(self) -> None:
+        """Returns once the lease is known to be gone."""
+
+    async def revoke(self) -> None: ...
+
+
+class Store(Protocol):
+    async def commit(self, writes: Sequence[Write], guards: Sequence[Guard] = ()) -> int:
+        """Applies all or nothing, durably, and returns the revision. With no writes it only checks the guards."""
+
+    async def read(self, ranges: Sequence[Range]) -> list[Page]:
+        """Reads up to BATCH_OPERATIONS ranges at one revision, no older than any acknowledged commit."""
+
+    async def lease(self, seconds: int) -> Lease: ...
+
+    def watch(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
+        """Yields changes in order until it raises Compacted or StoreUnavailable."""
+
+    async def close(self) -> None: ...
+
+
+def prefix_end(prefix: bytes) -> bytes:
+    """The first key after all that begin with the prefix."""
+    stem = prefix.rstrip(b"\xff")
+    return stem[:-1] + bytes([stem[-1] + 1])
+
+
+def prefix_range(prefix: bytes, limit: int = 0) -> Range:
+    return Range(prefix, prefix_end(prefix), limit)
+
+
+def check_size(writes: Sequence[Write], guards: Sequence[Guard]) -> int:
+    """Returns the batch's bytes."""
+    if (operations := max(len(writes), len(guards))) > BATCH_OPERATIONS:
+        raise InvalidArgument(f"A batch has {operations} operations; the limit is {BATCH_OPERATIONS}.")
+    if (size := sum([len(write[0]) + len(write[1]) for write in writes])) > BATCH_BYTES:
+        raise InvalidArgument(f"A batch has {size} bytes; the limit is {BATCH_BYTES}.")
+    return size

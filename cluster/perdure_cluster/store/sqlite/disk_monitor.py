@@ -1,0 +1,51 @@
+"""How much of its disk the embedded store may still fill, and a file that keeps room for when the disk is full."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from perdure_cluster.store.space import SpaceMonitor
+from perdure_cluster.store.sqlite.store import SqliteStore, reserve_path
+from perdure_protocol.limits import MIB
+from perdure_protocol.util.background import run_forever
+
+_RESERVE_BYTES = 8 * MIB
+_MEASURE_SECONDS = 0.5
+
+
+class DiskMonitor(SpaceMonitor):
+    """The capacity is the database's file and what is free on its disk, so it moves as other files come and go."""
+
+    name = "The space for the embedded store"
+    how_to_grow = "free space on the disk of the data directory"
+
+    def __init__(self, store: SqliteStore, path: Path) -> None:
+        super().__init__()
+        self._store = store
+        self._path = path
+        self._used_bytes = self._written_bytes = 0
+
+    def used(self) -> int:
+        return self._used_bytes + self._store.written_bytes - self._written_bytes
+
+    async def run(self) -> None:
+        await run_forever(self._measure, _MEASURE_SECONDS)
+
+    async def _measure(self) -> None:
+        written = self._store.written_bytes
+        free = await asyncio.to_thread(self._free_beside_reserve)
+        self._used_bytes, file_bytes = await self._store.sizes()
+        self._written_bytes, self.capacity = written, file_bytes + free
+
+    def _free_beside_reserve(self) -> int:
+        """Makes the reserve again, once that leaves as much room for other things."""
+        reserve, free = reserve_path(self._path), shutil.disk_usage(self._path).free
+        if reserve.exists():
+            return free
+        if free >= 2 * _RESERVE_BYTES:
+            # If the disk fills meanwhile, a part is better than none. Random bytes, since some file systems compress.
+            with contextlib.suppress(OSError):
+                reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        return max(free - _RESERVE_BYTES, 0)

@@ -1,0 +1,138 @@
+"""What callers and other runs do to a run from outside: signal, cancel, terminate, pause, delete."""
+
+from collections.abc import Callable
+
+from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.api.context import HandlerContext
+from perdure_controller.machine import signals, workflow_close
+from perdure_controller.machine.state import Run
+from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
+from perdure_protocol.proto import roles_pb2 as roles
+from perdure_protocol.validation import check_fields, check_name, check_priority, check_size, check_versioning_override
+
+
+async def signal(
+    context: HandlerContext, request: api.SignalWorkflowExecutionRequest
+) -> api.SignalWorkflowExecutionResponse:
+    check_name("signal_name", request.signal_name)
+    check_fields(request)
+    target = request.workflow_execution
+    await context.runs.load_old_receipts(request.namespace, target.workflow_id, request.request_id)
+    await context.runs.update(
+        request.namespace, target.workflow_id, target.run_id, lambda run: signals.signal(run, request)
+    )
+    return api.SignalWorkflowExecutionResponse()
+
+
+async def cancel(
+    context: HandlerContext, request: api.RequestCancelWorkflowExecutionRequest
+) -> api.RequestCancelWorkflowExecutionResponse:
+    await _end_chain(context, request, lambda run: signals.request_cancel(run, request))
+    return api.RequestCancelWorkflowExecutionResponse()
+
+
+async def terminate(
+    context: HandlerContext, request: api.TerminateWorkflowExecutionRequest
+) -> api.TerminateWorkflowExecutionResponse:
+    await _end_chain(context, request, lambda run: workflow_close.terminate(run, request))
+    return api.TerminateWorkflowExecutionResponse()
+
+
+async def _end_chain(
+    context: HandlerContext,
+    request: api.RequestCancelWorkflowExecutionRequest | api.TerminateWorkflowExecutionRequest,
+    transition: Callable[[Run], None],
+) -> None:
+    """With a first run id, the request is for whichever run of that chain is current."""
+    check_size("The request", request)
+    target, chain = request.workflow_execution, request.first_execution_run_id
+    await context.runs.update(request.namespace, target.workflow_id, "" if chain else target.run_id, transition, chain)
+
+
+async def pause(
+    context: HandlerContext, request: api.PauseWorkflowExecutionRequest
+) -> api.PauseWorkflowExecutionResponse:
+    check_fields(request)
+    await context.runs.update(
+        request.namespace, request.workflow_id, request.run_id, lambda run: signals.pause(run, request)
+    )
+    return api.PauseWorkflowExecutionResponse()
+
+
+async def unpause(
+    context: HandlerContext, request: api.UnpauseWorkflowExecutionRequest
+) -> api.UnpauseWorkflowExecutionResponse:
+    check_fields(request)
+    await context.runs.update(
+        request.namespace, request.workflow_id, request.run_id, lambda run: signals.unpause(run, request)
+    )
+    return api.UnpauseWorkflowExecutionResponse()
+
+
+async def update_options(
+    context: HandlerContext, request: api.UpdateWorkflowExecutionOptionsRequest
+) -> api.UpdateWorkflowExecutionOptionsResponse:
+    asked = request.workflow_execution_options
+    change = WorkflowExecutionOptionsUpdatedEventAttributes(identity=request.identity)
+    for path in request.update_mask.paths:
+        if path == "priority":
+            check_priority(asked.priority)
+            change.priority.CopyFrom(asked.priority)
+        elif path != "versioning_override":
+            raise Unimplemented(f"Perdure can update the options priority and versioning_override, not {path}.")
+        elif asked.HasField("versioning_override"):
+            check_versioning_override(asked.versioning_override)
+            change.versioning_override.CopyFrom(asked.versioning_override)
+        else:
+            change.unset_versioning_override = True
+
+    def apply(run: Run) -> api.UpdateWorkflowExecutionOptionsResponse:
+        if request.update_mask.paths:
+            signals.update_options(run, change)
+        response = api.UpdateWorkflowExecutionOptionsResponse()
+        response.workflow_execution_options.priority.CopyFrom(run.priority)
+        if (versioning := run.progress.versioning).HasField("versioning_override"):
+            response.workflow_execution_options.versioning_override.CopyFrom(versioning.versioning_override)
+        return response
+
+    target = request.workflow_execution
+    return await context.runs.update(request.namespace, target.workflow_id, target.run_id, apply)
+
+
+async def deliver(context: HandlerContext, request: roles.DeliverRequest) -> roles.DeliverResponse:
+    target, sender = request.target, request.sender
+
+    def receive(run: Run) -> None:
+        parent = run.options.parent_workflow_execution
+        # With a run id, the chain has been checked; a parent that was reset has a new run id of its own.
+        if request.child_only and not (parent == sender.execution or target.run_id):
+            raise NotFound(f"Workflow {run.workflow_id} is not the sender's child.")
+        # A parent may always end its own child.
+        operation = request.WhichOneof("message") or ""
+        if not (request.child_only and operation != "signal") and not context.allows_cross_namespace(
+            sender.namespace, run.namespace, operation, run.options.workflow_type.name
+        ):
+            raise _denied(request)
+        if request.HasField("signal"):
+            signals.signal(run, request.signal, sender.execution)
+        elif request.HasField("cancel"):
+            signals.request_cancel(run, request.cancel, sender, close_if_not_begun=request.close_if_not_begun)
+        else:
+            workflow_close.terminate(run, request.terminate)
+
+    run_id, chain = ("", target.run_id) if request.child_only else (target.run_id, "")
+    await context.runs.load_old_receipts(request.namespace, target.workflow_id, request.signal.request_id)
+    try:
+        await context.runs.update(request.namespace, target.workflow_id, run_id, receive, chain)
+    except NotFound:
+        # Another namespace is not told which ids exist.
+        if sender.namespace != request.namespace and not request.child_only:
+            raise _denied(request) from None
+        raise
+    return roles.DeliverResponse()
+
+
+def _denied(request: roles.DeliverRequest) -> PermissionDenied:
+    return PermissionDenied(f"Namespace {request.namespace} has no such workflow that the sender may reach.")

@@ -1,0 +1,107 @@
+"""An activity's options, checked and completed with their defaults.
+
+A workflow uses the same few sets of options over and over, so each set is worked out once.
+"""
+
+import functools
+from typing import NamedTuple
+
+from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes as Command
+from temporalio.api.enums.v1 import TaskQueueKind
+from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes as Scheduled
+from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
+
+from perdure_controller.machine import retries
+from perdure_protocol.conversions import convert, duration, duration_ns
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name
+
+_REMEMBERED = 2048
+_MAX_REMEMBERED_BYTES = 2048
+
+
+class ResolvedActivityOptions(NamedTuple):
+    """All that an activity is given but its id, its input and its header."""
+
+    task_queue: str
+    schedule_to_close: int
+    schedule_to_start: int
+    start_to_close: int
+    heartbeat: int
+    # As fields of its scheduled event, and of its task.
+    event_fields: bytes
+    task_fields: bytes
+
+
+def from_command(command: Command, workflow_queue: str, run_timeout: int) -> ResolvedActivityOptions:
+    """Raises InvalidArgument or Unimplemented."""
+    options = _shared_part(command, Command())
+    work_out = _from_command if len(options) <= _MAX_REMEMBERED_BYTES else _from_command.__wrapped__
+    return work_out(options, workflow_queue, run_timeout)
+
+
+def from_event(scheduled: Scheduled) -> ResolvedActivityOptions:
+    bare = Scheduled()
+    bare.CopyFrom(scheduled)
+    bare.workflow_task_completed_event_id = 0
+    options = _shared_part(bare, Scheduled())
+    return (_from_event if len(options) <= _MAX_REMEMBERED_BYTES else _from_event.__wrapped__)(options)
+
+
+def _shared_part(given: Command | Scheduled, bare: Command | Scheduled) -> bytes:
+    bare.CopyFrom(given)  # type: ignore[arg-type]
+    bare.activity_id = ""
+    bare.ClearField("input")
+    bare.ClearField("header")
+    return bare.SerializeToString()
+
+
+@functools.lru_cache(_REMEMBERED)
+def _from_command(options: bytes, workflow_queue: str, run_timeout: int) -> ResolvedActivityOptions:
+    command = Command.FromString(options)
+    check_fields(command, UNSUPPORTED_AT_START)
+    check_name("activity_type", command.activity_type.name)
+    check_name("task_queue", command.task_queue.name, required=False)
+    if not (duration_ns(command.start_to_close_timeout) or duration_ns(command.schedule_to_close_timeout)):
+        raise InvalidArgument("A valid StartToClose or ScheduleToCloseTimeout is not set.")
+    scheduled = convert(command, Scheduled)
+    scheduled.task_queue.name = command.task_queue.name or workflow_queue
+    scheduled.task_queue.kind = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
+    # Temporal's TypeScript SDK needs every timeout to be present, even as zero.
+    for timeout in (
+        scheduled.schedule_to_close_timeout,
+        scheduled.schedule_to_start_timeout,
+        scheduled.heartbeat_timeout,
+    ):
+        timeout.SetInParent()
+    retries.fill_defaults(scheduled.retry_policy)
+    _fill_timeouts(scheduled, run_timeout)
+    return _from_event.__wrapped__(scheduled.SerializeToString())
+
+
+@functools.lru_cache(_REMEMBERED)
+def _from_event(options: bytes) -> ResolvedActivityOptions:
+    scheduled = Scheduled.FromString(options)
+    return ResolvedActivityOptions(
+        task_queue=scheduled.task_queue.name,
+        schedule_to_close=duration_ns(scheduled.schedule_to_close_timeout),
+        schedule_to_start=duration_ns(scheduled.schedule_to_start_timeout),
+        start_to_close=duration_ns(scheduled.start_to_close_timeout),
+        heartbeat=duration_ns(scheduled.heartbeat_timeout),
+        event_fields=options,
+        task_fields=convert(scheduled, PollActivityTaskQueueResponse).SerializeToString(),
+    )
+
+
+def _fill_timeouts(options: Scheduled, run_timeout: int) -> None:
+    """Each timeout is bounded by the one around it, and all but the heartbeat's default to it."""
+    whole = duration_ns(options.schedule_to_close_timeout)
+    if run_timeout and not 0 < whole <= run_timeout:
+        whole = run_timeout
+        options.schedule_to_close_timeout.CopyFrom(duration(whole))
+    if whole:
+        for part in (options.schedule_to_start_timeout, options.start_to_close_timeout):
+            if not 0 < duration_ns(part) <= whole:
+                part.CopyFrom(duration(whole))
+    if duration_ns(options.heartbeat_timeout) > duration_ns(options.start_to_close_timeout):
+        options.heartbeat_timeout.CopyFrom(options.start_to_close_timeout)

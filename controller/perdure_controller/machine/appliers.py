@@ -1,0 +1,275 @@
+"""What each event does to a run's state, when it is written and again when the run is loaded.
+
+A buffered event is applied as it arrives, and once more when it gets its id.
+"""
+
+import hashlib
+import heapq
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import EventType, ParentClosePolicy
+from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes, HistoryEvent
+
+from perdure_controller.machine import activity_options, cross_namespace
+from perdure_controller.machine.activity_options import ResolvedActivityOptions
+from perdure_controller.machine.state import ActivityState, ChildState, Run, TimerState
+from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
+from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
+from perdure_protocol.request_ids import parse_keyed_id
+from perdure_protocol.search_attributes import is_removal
+from perdure_protocol.signal_backlog import SIGNALS_MARKER, backlog_bytes, bytes_read_by
+
+DIGEST_BYTES = 12
+
+Applier = Callable[[Run, HistoryEvent], None]
+APPLIERS: dict[int, Applier] = {}
+
+
+def attributes_of(event: HistoryEvent) -> Any:
+    return getattr(event, event.WhichOneof("attributes") or "")
+
+
+def digest(request_id: str) -> bytes:
+    return hashlib.blake2b(request_id.encode(), digest_size=DIGEST_BYTES).digest()
+
+
+def successor_id(close: HistoryEvent) -> str:
+    """The run that goes on from a closed one, if any."""
+    return getattr(attributes_of(close), "new_execution_run_id", "")
+
+
+def _on(*names: str) -> Callable[[Applier], Applier]:
+    def register(applier: Applier) -> Applier:
+        APPLIERS.update({EventType.Value(f"EVENT_TYPE_{name}"): applier for name in names})
+        return applier
+
+    return register
+
+
+@_on("WORKFLOW_EXECUTION_STARTED")
+def _started(run: Run, event: HistoryEvent) -> None:
+    run.start = event
+    run.options = options = event.workflow_execution_started_event_attributes
+    run.priority = options.priority
+    run.workflow_type = options.workflow_type.name
+    run.task_queue = options.task_queue.name
+    run.run_timeout = duration_ns(options.workflow_run_timeout)
+    run.task_timeout = duration_ns(options.workflow_task_timeout)
+    if options.HasField("inherited_pinned_version"):
+        run.progress.versioning.SetInParent()
+    if options.HasField("header"):
+        run.progress.backlog_bytes = backlog_bytes(options.header)
+    if options.HasField("memo"):
+        run.memo = dict(options.memo.fields)
+    if options.HasField("search_attributes"):
+        _upsert_search_attributes(run, options.search_attributes.indexed_fields)
+    if options.HasField("versioning_override"):
+        run.progress.versioning.versioning_override.CopyFrom(options.versioning_override)
+    run.effects.summary = True
+
+
+@_on(*(f"WORKFLOW_EXECUTION_{how}" for how in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED", "TERMINATED")))
+@_on("WORKFLOW_EXECUTION_CONTINUED_AS_NEW")
+def _closed(run: Run, event: HistoryEvent) -> None:
+    run.close = event
+    run.task = None
+    run.activities.clear()
+    run.activity_ids.clear()
+    run.timers.clear()
+    run.timer_ids.clear()
+    run.effects.summary = True
+    for id, child in run.children.items():
+        asked = child.initiated.start_child_workflow_execution_initiated_event_attributes
+        if asked.parent_close_policy == ParentClosePolicy.PARENT_CLOSE_POLICY_ABANDON:
+            continue
+        if asked.workflow_task_completed_event_id == getattr(
+            attributes_of(event), "workflow_task_completed_event_id", 0
+        ):
+            run.outbox.pop(id, None)
+        else:
+            # A start that may have been sent stays owed. The policy follows its answer, so it cannot overtake it.
+            run.outbox[-id] = child.initiated
+    if run.options.HasField("parent_workflow_execution") and not successor_id(event):
+        run.outbox[event.event_id] = event
+
+
+@_on("ACTIVITY_TASK_SCHEDULED")
+def _activity_scheduled(run: Run, event: HistoryEvent) -> None:
+    options = event.activity_task_scheduled_event_attributes
+    add_activity(run, event, options, activity_options.from_event(options))
+
+
+def add_activity(
+    run: Run,
+    event: HistoryEvent,
+    options: ActivityTaskScheduledEventAttributes,
+    resolved_options: ResolvedActivityOptions,
+) -> ActivityState:
+    id = event.event_id
+    progress = ActivityProgress(scheduled_event_id=id, attempt=1, first_scheduled_at=run.now, scheduled_at=run.now)
+    namespace = (options.HasField("header") and cross_namespace.target_namespace(options.header)) or run.namespace
+    run.activities[id] = activity = ActivityState(id, event, options, resolved_options, progress, namespace)
+    run.activity_ids[options.activity_id] = id
+    return activity
+
+
+@_on("ACTIVITY_TASK_CANCEL_REQUESTED")
+def _activity_cancel_requested(run: Run, event: HistoryEvent) -> None:
+    if activity := run.activities.get(event.activity_task_cancel_requested_event_attributes.scheduled_event_id):
+        activity.progress.cancel_requested_event_id = event.event_id
+
+
+@_on("ACTIVITY_TASK_COMPLETED", "ACTIVITY_TASK_FAILED", "ACTIVITY_TASK_TIMED_OUT", "ACTIVITY_TASK_CANCELED")
+def _activity_closed(run: Run, event: HistoryEvent) -> None:
+    remove_activity(run, attributes_of(event).scheduled_event_id)
+
+
+def remove_activity(run: Run, id: int) -> None:
+    if activity := run.activities.pop(id, None):
+        _free(run.activity_ids, activity.options.activity_id, id)
+        run.heartbeat_bytes.pop(id, None)
+
+
+def _free(ids: dict[str, int], name: str, event_id: int) -> None:
+    """When a run is loaded, a command that reuses the name may come before the buffered event that freed it."""
+    if ids.get(name) == event_id:
+        del ids[name]
+
+
+@_on("TIMER_STARTED")
+def _timer_started(run: Run, event: HistoryEvent) -> None:
+    options = event.timer_started_event_attributes
+    fires_at = nanos(event.event_time) + duration_ns(options.start_to_fire_timeout)
+    run.timers[event.event_id] = TimerState(event, fires_at)
+    run.timer_ids[options.timer_id] = event.event_id
+    heapq.heappush(run.deadlines, (fires_at, event.event_id))
+
+
+@_on("TIMER_FIRED", "TIMER_CANCELED")
+def _timer_ended(run: Run, event: HistoryEvent) -> None:
+    ending = attributes_of(event)
+    if run.timers.pop(ending.started_event_id, None):
+        _free(run.timer_ids, ending.timer_id, ending.started_event_id)
+
+
+@_on("WORKFLOW_EXECUTION_SIGNALED")
+def _remember_request(run: Run, event: HistoryEvent) -> None:
+    if request_id := attributes_of(event).request_id:
+        run.request_digests[digest(request_id)] = None
+        if keyed := parse_keyed_id(request_id):
+            run.request_digests[digest(keyed.key)] = None
+
+
+@_on("MARKER_RECORDED")
+def _marker_recorded(run: Run, event: HistoryEvent) -> None:
+    marker = event.marker_recorded_event_attributes
+    if marker.marker_name == SIGNALS_MARKER:
+        run.progress.backlog_bytes = max(run.progress.backlog_bytes - bytes_read_by(marker), 0)
+
+
+@_on("WORKFLOW_EXECUTION_CANCEL_REQUESTED")
+def _cancel_requested(run: Run, event: HistoryEvent) -> None:
+    run.cancel_requested = True
+
+
+@_on("WORKFLOW_TASK_FAILED")
+def _task_failed(run: Run, event: HistoryEvent) -> None:
+    if begins_rerun(event.workflow_task_failed_event_attributes):
+        run.cancel_requested = False
+
+
+@_on("WORKFLOW_EXECUTION_PAUSED", "WORKFLOW_EXECUTION_UNPAUSED")
+def _pause_changed(run: Run, event: HistoryEvent) -> None:
+    run.paused = event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_PAUSED
+    _remember_request(run, event)
+    run.effects.summary = True
+
+
+@_on("WORKFLOW_EXECUTION_OPTIONS_UPDATED")
+def _options_updated(run: Run, event: HistoryEvent) -> None:
+    options = event.workflow_execution_options_updated_event_attributes
+    if options.HasField("priority"):
+        run.priority = options.priority
+    if options.unset_versioning_override:
+        run.progress.versioning.ClearField("versioning_override")
+    elif options.HasField("versioning_override"):
+        run.progress.versioning.versioning_override.CopyFrom(options.versioning_override)
+    run.effects.summary = True
+
+
+@_on("START_CHILD_WORKFLOW_EXECUTION_INITIATED")
+def _child_initiated(run: Run, event: HistoryEvent) -> None:
+    run.children[event.event_id] = ChildState(event)
+    run.outbox[event.event_id] = event
+
+
+@_on("CHILD_WORKFLOW_EXECUTION_STARTED")
+def _child_started(run: Run, event: HistoryEvent) -> None:
+    id = event.child_workflow_execution_started_event_attributes.initiated_event_id
+    run.outbox.pop(id, None)
+    if child := run.children.get(id):
+        child.started = event
+        if event.event_id and run.is_copy:
+            # The child may have reported to another run, so this one asks after it.
+            run.outbox[event.event_id] = event
+
+
+@_on("START_CHILD_WORKFLOW_EXECUTION_FAILED")
+@_on(*(f"CHILD_WORKFLOW_EXECUTION_{how}" for how in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED", "TERMINATED")))
+def _child_closed(run: Run, event: HistoryEvent) -> None:
+    id = attributes_of(event).initiated_event_id
+    run.outbox.pop(id, None)
+    if (child := run.children.pop(id, None)) and child.started:
+        run.outbox.pop(child.started.event_id, None)
+
+
+@_on("SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED", "REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED")
+def _message_initiated(run: Run, event: HistoryEvent) -> None:
+    run.outbox[event.event_id] = event
+
+
+@_on("EXTERNAL_WORKFLOW_EXECUTION_SIGNALED", "SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED")
+@_on("EXTERNAL_WORKFLOW_EXECUTION_CANCEL_REQUESTED", "REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_FAILED")
+def _message_settled(run: Run, event: HistoryEvent) -> None:
+    run.outbox.pop(attributes_of(event).initiated_event_id, None)
+
+
+@_on("UPSERT_WORKFLOW_SEARCH_ATTRIBUTES")
+def _search_attributes_upserted(run: Run, event: HistoryEvent) -> None:
+    _upsert_search_attributes(run, attributes_of(event).search_attributes.indexed_fields)
+
+
+def _upsert_search_attributes(run: Run, fields: Mapping[str, Payload]) -> None:
+    merged = run.search_attributes | dict(fields)
+    run.search_attributes = {name: value for name, value in merged.items() if not is_removal(value)}
+    run.effects.summary = True
+
+
+@_on("WORKFLOW_PROPERTIES_MODIFIED")
+def _memo_upserted(run: Run, event: HistoryEvent) -> None:
+    for name, value in event.workflow_properties_modified_event_attributes.upserted_memo.fields.items():
+        if value.data in (b"", b"null") and value.metadata.get("encoding") != b"binary/plain":
+            run.memo.pop(name, None)
+        else:
+            run.memo[name] = value
+    run.effects.summary = True
+
+
+@_on("WORKFLOW_EXECUTION_UPDATE_ADMITTED")
+def _update_admitted(run: Run, event: HistoryEvent) -> None:
+    id = event.workflow_execution_update_admitted_event_attributes.request.meta.update_id
+    run.updates[id] = UpdateProgress(id=id)
+
+
+@_on("WORKFLOW_EXECUTION_UPDATE_ACCEPTED")
+def _update_accepted(run: Run, event: HistoryEvent) -> None:
+    id = event.workflow_execution_update_accepted_event_attributes.protocol_instance_id
+    run.updates[id] = UpdateProgress(id=id, accepted_event_id=event.event_id)
+
+
+@_on("WORKFLOW_EXECUTION_UPDATE_COMPLETED")
+def _update_completed(run: Run, event: HistoryEvent) -> None:
+    id = event.workflow_execution_update_completed_event_attributes.meta.update_id
+    run.updates[id].completed_event_id = event.event_id

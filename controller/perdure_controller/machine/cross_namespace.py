@@ -1,0 +1,28 @@
+"""Work that a run asks for in another namespace."""
+
+from temporalio.api.common.v1 import Header
+from temporalio.api.enums.v1 import WorkflowIdReusePolicy
+from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
+
+from perdure_protocol.conversions import json_string
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.names import DEFINITION_HEADER, NAMESPACE_HEADER
+
+
+def target_namespace(header: Header) -> str:
+    """Where an activity or a child is to run, if not here. Temporal's command for activities has no field for it."""
+    fields = header.fields
+    if NAMESPACE_HEADER not in fields:
+        return ""
+    namespace = json_string(fields[NAMESPACE_HEADER])
+    if namespace is None or not namespace.isprintable() or len(namespace) > 255:
+        raise InvalidArgument(f"The header {NAMESPACE_HEADER} must be a namespace's name, as a JSON string.")
+    return namespace
+
+
+def is_privileged_start(caller: str, child: StartWorkflowExecutionRequest) -> bool:
+    """Whether it would do more in another namespace than start its type: run the caller's steps, or end another run."""
+    return caller != child.namespace and (
+        DEFINITION_HEADER in child.header.fields
+        or child.workflow_id_reuse_policy == WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING
+    )

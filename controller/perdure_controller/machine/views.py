@@ -1,0 +1,196 @@
+"""A run as callers see it."""
+
+from temporalio.api.activity.v1 import ActivityOptions
+from temporalio.api.common.v1 import Memo, SearchAttributes
+from temporalio.api.enums.v1 import EventType, PendingActivityState, PendingWorkflowTaskState
+from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
+from temporalio.api.workflow import v1 as info
+from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
+
+from perdure_controller.machine import children, history_limits, permits, transfer, versioning, warnings
+from perdure_controller.machine.state import ActivityState, Run
+from perdure_model.definition.summary import MEMO_KEY
+from perdure_protocol.conversions import convert, duration, duration_ns, nanos, optional_timestamp, set_time, timestamp
+from perdure_protocol.names import time_in_run_id
+from perdure_protocol.proto.worker_pb2 import AwaitedWorker, RunStatus
+from perdure_protocol.search_attributes import KEYWORD, KEYWORD_LIST, payload_of
+from perdure_protocol.versions import version_name
+
+_RUNNING = Status.WORKFLOW_EXECUTION_STATUS_RUNNING
+_WARNING_SHARE = 0.8
+_STATUSES = {
+    EventType.Value(f"EVENT_TYPE_WORKFLOW_EXECUTION_{how}"): Status.Value(f"WORKFLOW_EXECUTION_STATUS_{how}")
+    for how in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED", "TERMINATED", "CONTINUED_AS_NEW")
+}
+
+
+def status(run: Run) -> Status.ValueType:
+    if run.close is not None:
+        return _STATUSES[run.close.event_type]
+    return Status.WORKFLOW_EXECUTION_STATUS_PAUSED if run.paused else _RUNNING
+
+
+def summary(run: Run) -> info.WorkflowExecutionInfo:
+    options, execution, started = run.options, run.execution, run.start.event_time
+    delay = duration_ns(options.first_workflow_task_backoff)
+    if run.is_copy:
+        # A reset or a rerun keeps its source's first event, and began when its own id was made.
+        started, delay = timestamp(time_in_run_id(run.run_id)), 0
+    found = info.WorkflowExecutionInfo(
+        execution=execution,
+        type=options.workflow_type,
+        task_queue=options.task_queue.name,
+        status=status(run),
+        start_time=started,
+        execution_time=timestamp(nanos(started) + delay) if delay else started,
+        history_length=run.next_event_id - 1,
+        history_size_bytes=run.history_bytes,
+        state_transition_count=run.progress.transitions,
+        first_run_id=options.first_execution_run_id,
+        root_execution=options.root_workflow_execution if options.HasField("root_workflow_execution") else execution,
+        memo=Memo(fields=run.memo) if run.memo else None,
+        search_attributes=SearchAttributes(indexed_fields=run.search_attributes) if run.search_attributes else None,
+        priority=run.priority if run.priority.ByteSize() else None,
+    )
+    if options.HasField("parent_workflow_execution"):
+        found.parent_execution.CopyFrom(options.parent_workflow_execution)
+    if run.close is not None:
+        found.close_time.CopyFrom(closed := run.close.event_time)
+        set_time(found.execution_duration, max(nanos(closed) - nanos(started) - delay, 0))
+    if run.progress.HasField("versioning"):
+        _add_version(run, found)
+    if problem := _problem(run):
+        found.search_attributes.indexed_fields["TemporalReportedProblems"].CopyFrom(payload_of([problem], KEYWORD_LIST))
+    return found
+
+
+def is_stalled(run: Run) -> bool:
+    """Whether the run needs a person."""
+    return bool(_problem(run))
+
+
+def _problem(run: Run) -> str:
+    if run.close is not None:
+        return ""
+    if run.progress.HasField("task_failure"):
+        return "category=WorkflowTaskFailed"
+    return "category=StepStalled" if MEMO_KEY in run.memo and b'"stalled":"' in run.memo[MEMO_KEY].data else ""
+
+
+def _limit_warning(run: Run) -> str:
+    allowed = run.limits
+    for used, limit, what in (
+        (run.next_event_id - 1, allowed.history_events, "events in its history"),
+        (history_limits.used_bytes(run), allowed.history_bytes, "bytes in its history"),
+        (len(run.activities), allowed.pending, "pending activities"),
+        (len(run.children), allowed.pending, "pending children"),
+    ):
+        if run.close is None and used >= limit * _WARNING_SHARE:
+            return f"The run has {used} {what}, and stalls past {limit}."
+    return ""
+
+
+def describe(run: Run) -> DescribeWorkflowExecutionResponse:
+    options = run.options
+    response = DescribeWorkflowExecutionResponse(
+        execution_config=convert(
+            options,
+            info.WorkflowExecutionConfig,
+            default_workflow_task_timeout=options.workflow_task_timeout,
+            user_metadata=run.start.user_metadata if run.start.HasField("user_metadata") else None,
+        ),
+        workflow_execution_info=summary(run),
+        workflow_extended_info=info.WorkflowExecutionExtendedInfo(
+            execution_expiration_time=optional_timestamp(nanos(options.workflow_execution_expiration_time)),
+            run_expiration_time=optional_timestamp(run.progress.times_out_at),
+            cancel_requested=run.cancel_requested,
+            original_start_time=run.start.event_time,
+            reset_run_id=run.progress.reset_run_id,
+        ),
+        pending_activities=map(_pending_activity, run.activities.values()),
+    )
+    for id, child in run.children.items() if run.close is None else ():
+        asked = children.options_of(child)
+        response.pending_children.add(
+            workflow_id=asked.workflow_id,
+            run_id=children.first_run_id(child),
+            workflow_type_name=asked.workflow_type.name,
+            initiated_id=id,
+            parent_close_policy=asked.parent_close_policy,
+        )
+    if task := run.task:
+        state = "STARTED" if task.started_event_id else "SCHEDULED"
+        response.pending_workflow_task.CopyFrom(
+            info.PendingWorkflowTaskInfo(
+                state=PendingWorkflowTaskState.Value(f"PENDING_WORKFLOW_TASK_STATE_{state}"),
+                scheduled_time=timestamp(task.scheduled_at),
+                original_scheduled_time=timestamp(task.first_scheduled_at),
+                started_time=optional_timestamp(task.started_at),
+                attempt=task.attempt,
+            )
+        )
+    return response
+
+
+def run_status(run: Run) -> RunStatus:
+    awaited: dict[tuple[str, int], AwaitedWorker] = {}
+    for queue, task in transfer.waiting(run):
+        name = run.options.task_queue.name if queue.sticky else queue.task_queue
+        entry = AwaitedWorker(task_queue=name, kind=queue.kind, since=task.scheduled_at)
+        entry = awaited.setdefault((name, queue.kind), entry)
+        entry.since = min(entry.since, task.scheduled_at)
+    stalled = run.close is None and run.progress.HasField("task_failure")
+    return RunStatus(
+        version=run.progress.transitions,
+        description=describe(run),
+        close_event=run.close,
+        start_request_id=run.start_request_id,
+        task_failure=run.progress.task_failure if stalled else None,
+        queued_by=permit.limit if run.close is None and (permit := permits.next_awaited(run)) else "",
+        warning=" ".join(filter(None, [_limit_warning(run), *warnings.describe(run)])),
+        held=run.held_back if run.close is None else "",
+        awaited_workers=awaited.values(),
+        next_timer=min((timer.fires_at for timer in run.timers.values()), default=run.progress.first_task_at),
+    )
+
+
+def _pending_activity(activity: ActivityState) -> info.PendingActivityInfo:
+    options, progress = activity.options, activity.progress
+    state = (
+        "CANCEL_REQUESTED" if progress.cancel_requested_event_id else "STARTED" if progress.started_at else "SCHEDULED"
+    )
+    limit = duration_ns(options.schedule_to_close_timeout)
+    return info.PendingActivityInfo(
+        activity_id=options.activity_id,
+        activity_type=options.activity_type,
+        priority=options.priority,
+        state=PendingActivityState.Value(f"PENDING_ACTIVITY_STATE_{state}"),
+        attempt=progress.attempt,
+        maximum_attempts=options.retry_policy.maximum_attempts,
+        scheduled_time=timestamp(progress.scheduled_at),
+        expiration_time=optional_timestamp(limit and progress.first_scheduled_at + limit),
+        last_started_time=optional_timestamp(progress.started_at),
+        last_worker_identity=progress.identity,
+        last_heartbeat_time=optional_timestamp(progress.heartbeat_at),
+        heartbeat_details=progress.heartbeat_details if progress.HasField("heartbeat_details") else None,
+        last_failure=progress.last_failure if progress.HasField("last_failure") else None,
+        last_attempt_complete_time=optional_timestamp(progress.failed_at),
+        next_attempt_schedule_time=timestamp(progress.scheduled_at) if progress.backing_off else None,
+        current_retry_interval=duration(progress.scheduled_at - progress.failed_at) if progress.backing_off else None,
+        activity_options=convert(options, ActivityOptions),
+    )
+
+
+def _add_version(run: Run, found: info.WorkflowExecutionInfo) -> None:
+    found.versioning_info.CopyFrom(run.progress.versioning)
+    pinned = versioning.pinned_version(run)
+    version = pinned or run.progress.versioning.deployment_version
+    if not version.build_id:
+        return
+    found.worker_deployment_name = version.deployment_name
+    for name, value in (
+        ("TemporalWorkerDeployment", version.deployment_name),
+        ("TemporalWorkerDeploymentVersion", version_name(version)),
+        ("TemporalWorkflowVersioningBehavior", "Pinned" if pinned else "AutoUpgrade"),
+    ):
+        found.search_attributes.indexed_fields[name].CopyFrom(payload_of(value, KEYWORD))

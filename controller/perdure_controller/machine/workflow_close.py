@@ -1,0 +1,157 @@
+"""The ways that a run ends, and the run that follows it by continue-as-new, retry or cron."""
+
+from temporalio.api.command import v1 as commands
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import ContinueAsNewInitiator as Initiator
+from temporalio.api.enums.v1 import RetryState, TimeoutType
+from temporalio.api.failure.v1 import Failure, TimeoutFailureInfo
+from temporalio.api.history import v1 as events
+from temporalio.api.workflowservice.v1 import TerminateWorkflowExecutionRequest
+
+from perdure_controller.machine import history, permits, retries, versioning, warnings, workflow_start, workflow_tasks
+from perdure_controller.machine.cron import next_cron_time
+from perdure_controller.machine.state import Run
+from perdure_protocol.conversions import convert, duration_ns, nanos
+
+Options = events.WorkflowExecutionStartedEventAttributes
+
+# What one run of a chain tells only the next.
+_NOT_INHERITED = ("continued_failure", "first_workflow_task_backoff", "inherited_pinned_version", "versioning_override")
+
+
+def complete(run: Run, result: Payloads | None, completed_id: int) -> events.HistoryEvent:
+    following = ""
+    if run.options.cron_schedule and not run.cancel_requested:
+        options = _inherited(run)
+        options.last_completion_result.CopyFrom(result or Payloads())
+        following = _follow_by_cron(run, options)
+    return history.append(
+        run,
+        events.WorkflowExecutionCompletedEventAttributes(
+            result=result, workflow_task_completed_event_id=completed_id, new_execution_run_id=following
+        ),
+    )
+
+
+def fail(run: Run, failure: Failure, completed_id: int) -> events.HistoryEvent:
+    state, following = _retry(run, failure)
+    return history.append(
+        run,
+        events.WorkflowExecutionFailedEventAttributes(
+            failure=failure,
+            retry_state=state,
+            workflow_task_completed_event_id=completed_id,
+            new_execution_run_id=following,
+        ),
+    )
+
+
+def time_out(run: Run) -> None:
+    workflow_tasks.force_fail(run)
+    state, following = RetryState.RETRY_STATE_TIMEOUT, ""
+    if (time_left := _time_left(run)) is None or time_left > 0:
+        info = TimeoutFailureInfo(timeout_type=TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE)
+        state, following = _retry(run, Failure(message="workflow timeout", source="Server", timeout_failure_info=info))
+    history.append(
+        run, events.WorkflowExecutionTimedOutEventAttributes(retry_state=state, new_execution_run_id=following)
+    )
+
+
+def terminate(run: Run, request: TerminateWorkflowExecutionRequest) -> None:
+    run.check_open()
+    workflow_tasks.force_fail(run)
+    history.append(run, convert(request, events.WorkflowExecutionTerminatedEventAttributes)).links.extend(request.links)
+
+
+def mark_for_purge(run: Run, *, recursive: bool) -> None:
+    if run.close is None:
+        terminate(
+            run, TerminateWorkflowExecutionRequest(reason="Delete workflow execution", identity="history-service")
+        )
+    run.change()
+    run.progress.purge.recursive |= recursive
+
+
+def continue_as_new(
+    run: Run, command: commands.ContinueAsNewWorkflowExecutionCommandAttributes, completed_id: int
+) -> events.HistoryEvent:
+    options = _inherited(run)
+    # The SDK decides what of these goes on; the rest stays unless the command replaces it.
+    for name in ("input", "header", "memo", "search_attributes", "retry_policy", "cron_schedule"):
+        options.ClearField(name)
+    for field, value in convert(command, Options).ListFields():
+        if field.message_type and value.ByteSize():
+            getattr(options, field.name).CopyFrom(value)
+    options.task_queue.name = command.task_queue.name or run.options.task_queue.name
+    options.cron_schedule = command.cron_schedule
+    options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_WORKFLOW
+    versioning.inherit_pinned_version(run, options, command.initial_versioning_behavior)
+    following = _follow(run, options, duration_ns(command.backoff_start_interval))
+    if run.effects.successor and command.initial_versioning_behavior:
+        info = run.effects.successor.progress.versioning
+        info.continue_as_new_initial_versioning_behavior = command.initial_versioning_behavior
+    return history.append(
+        run,
+        convert(
+            options,
+            events.WorkflowExecutionContinuedAsNewEventAttributes,
+            new_execution_run_id=following,
+            workflow_task_completed_event_id=completed_id,
+            backoff_start_interval=command.backoff_start_interval,
+            initial_versioning_behavior=command.initial_versioning_behavior,
+        ),
+    )
+
+
+def _retry(run: Run, failure: Failure) -> tuple[RetryState.ValueType, str]:
+    if run.cancel_requested:
+        return RetryState.RETRY_STATE_CANCEL_REQUESTED, ""
+    decision = retries.RetryDecision(RetryState.RETRY_STATE_RETRY_POLICY_NOT_SET)
+    if run.options.HasField("retry_policy"):
+        decision = retries.decide(run.options.retry_policy, run.options.attempt, failure, _time_left(run))
+    if not (decision.retries or run.options.cron_schedule):
+        return decision.state, ""
+    options = _inherited(run)
+    options.continued_failure.CopyFrom(failure)
+    if not decision.retries:
+        return decision.state, _follow_by_cron(run, options)
+    options.attempt = run.options.attempt + 1
+    options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_RETRY
+    if run.options.HasField("inherited_pinned_version"):
+        versioning.inherit_pinned_version(run, options)
+    return decision.state, _follow(run, options, decision.delay)
+
+
+def _time_left(run: Run) -> int | None:
+    ends_at = nanos(run.options.workflow_execution_expiration_time)
+    return ends_at - run.now if ends_at else None
+
+
+def _inherited(run: Run) -> Options:
+    options = convert(
+        run.options, Options, attempt=1, continued_execution_run_id=run.run_id, **dict.fromkeys(_NOT_INHERITED)
+    )
+    options.eager_execution_accepted = False
+    if run.progress.versioning.HasField("versioning_override"):
+        options.versioning_override.CopyFrom(run.progress.versioning.versioning_override)
+    if run.priority.ByteSize():
+        options.priority.CopyFrom(run.priority)
+    return options
+
+
+def _follow_by_cron(run: Run, options: Options) -> str:
+    options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_CRON_SCHEDULE
+    return _follow(run, options, next_cron_time(options.cron_schedule, run.now) - run.now)
+
+
+def _follow(run: Run, options: Options, delay: int) -> str:
+    # Derived from this run's random id, so that the state machine needs no randomness.
+    successor = workflow_start.new_successor(run, workflow_start.new_run_id(run.now, run.run_id))
+    workflow_start.begin(successor, options, delay)
+    if run.paused:
+        history.append(successor, events.WorkflowExecutionPausedEventAttributes()).worker_may_ignore = True
+    permits.inherit(successor, run)
+    warnings.inherit(successor, run)
+    workflow_tasks.ensure_scheduled(successor)
+    run.effects.successor = successor
+    return successor.run_id

@@ -1,0 +1,102 @@
+"""Wakes runs that have left memory, when the time in their index entry comes."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from perdure_cluster.keys import shard_prefix
+from perdure_cluster.store.interface import Range, prefix_end
+from perdure_cluster.store.reader import BatchedReader
+from perdure_controller.machine import deadlines
+from perdure_controller.machine.state import Run
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.layout import DUE, parse_run_name, parse_time
+from perdure_protocol.errors import RETRYABLE, FailedPrecondition, NotFound
+from perdure_protocol.util.background import log_failure
+from perdure_protocol.util.clock import SECOND
+
+log = logging.getLogger(__name__)
+
+_WAKE_CONCURRENCY = 512
+_RETRY_AFTER = SECOND
+
+
+class DueIndex:
+    """Memory holds one time for each shard, however many runs sleep in it."""
+
+    def __init__(self, runs: Runs, reader: BatchedReader) -> None:
+        self._runs = runs
+        self._reader = reader
+        self._next: dict[int, int] = {}
+        self._earlier = asyncio.Event()
+        self.waking = False
+        runs.on_published.append(self._note_entry)
+
+    def earliest(self) -> int | None:
+        return min(self._next.values(), default=None)
+
+    def look_at(self, shard: int, when: int = 0) -> None:
+        if when < self._next.get(shard, when + 1):
+            self._next[shard] = when
+            self._earlier.set()
+
+    def forget(self, shards: Iterable[int]) -> None:
+        for shard in shards:
+            self._next.pop(shard, None)
+
+    async def run(self) -> None:
+        while True:
+            now = self._runs.clock.now()
+            due = [shard for shard, when in self._next.items() if when <= now]
+            if not due:
+                await self._runs.clock.wait(self._earlier, self.earliest())
+                continue
+            self.forget(due)
+            self.waking = True
+            await asyncio.gather(*(self._serve(shard, now, -(-_WAKE_CONCURRENCY // len(due))) for shard in due))
+            self.waking = False
+
+    def _note_entry(self, cached: CachedRun) -> None:
+        if cached.passivated and cached.run.close is None:
+            for key in cached.indexed:
+                if key.startswith(cached.keys.shard + DUE):
+                    self.look_at(cached.workflow.shard, parse_time(key))
+
+    async def _serve(self, shard: int, now: int, most: int) -> None:
+        prefix = shard_prefix(shard) + DUE
+        start, failed = prefix, False
+        try:
+            # Entries that cannot be woken are passed over, so that they hold up no others.
+            while True:
+                (page,) = await self._reader.read(Range(start, prefix_end(prefix), most + 1))
+                due = [item.key for item in page.items[:most] if parse_time(item.key) <= now]
+                woken = await asyncio.gather(*map(self._wake, due))
+                failed |= not all(woken)
+                if len(due) == len(page.items):
+                    break
+                if any(woken) or not due:
+                    self.look_at(shard, parse_time(page.items[len(due)].key))
+                    break
+                start = page.items[len(due)].key
+        except Exception as error:
+            log_failure(log, error, "Could not read the due runs of shard %d", shard)
+            failed = True
+        if failed and self._runs.cache.holds(shard):
+            self.look_at(shard, self._runs.clock.now() + _RETRY_AFTER)
+
+    async def _wake(self, key: bytes) -> bool:
+        try:
+            await self._runs.update(*parse_run_name(key), _wake)
+        except (NotFound, FailedPrecondition, *RETRYABLE):
+            return False
+        except Exception:
+            log.exception("Could not wake the run of %r", key)
+            return False
+        return True
+
+
+def _wake(run: Run) -> None:
+    # Even with nothing due, the change moves the run out of this index.
+    run.change()
+    deadlines.fire(run)

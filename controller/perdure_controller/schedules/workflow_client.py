@@ -1,0 +1,99 @@
+"""The calls that a schedule makes on the workflows that it starts. Each can safely be made again."""
+
+import contextlib
+import logging
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_controller.schedules import actions
+from perdure_protocol import calls
+from perdure_protocol.calls.schedules import IDENTITY
+from perdure_protocol.endpoint import Routes
+from perdure_protocol.errors import (
+    AlreadyExists,
+    CallError,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    Unimplemented,
+)
+from perdure_protocol.proto.schedule_pb2 import ScheduledAction, ScheduleRecord
+from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
+
+log = logging.getLogger(__name__)
+
+_ONLY_THE_CLOSE_SECONDS = 600
+
+
+class WorkflowClient:
+    def __init__(self, routes: Routes, namespace: str) -> None:
+        self._routes = routes
+        self._namespace = namespace
+
+    async def start(self, record: ScheduleRecord, action: ScheduledAction) -> str | CallError:
+        """The run's id, or a refusal that is for good."""
+        request = actions.build_start_request(record, action)
+        holder = record.outcome.result_in
+        if holder.run_id and action.overlap != actions.ALLOW_ALL:
+            with contextlib.suppress(NotFound):
+                closed = (await self._status(holder.workflow_id, holder.run_id)).close_event
+                request.last_completion_result.CopyFrom(closed.workflow_execution_completed_event_attributes.result)
+        try:
+            started = await self._routes.history(self._namespace, action.workflow_id).call(calls.START, request)
+        except AlreadyExists as taken:
+            return taken
+        except (InvalidArgument, FailedPrecondition, NotFound, Unimplemented) as refusal:
+            log.warning("Schedule %r cannot start %r: %s", record.definition.schedule_id, action.workflow_id, refusal)
+            return refusal
+        return started.first_execution_run_id or started.run_id
+
+    async def latest(self, action: ScheduledAction) -> RunStatus | None:
+        """The last of the runs that follow from the action's by retry, continue-as-new or reset. None if deleted."""
+        try:
+            run = await self._status(action.workflow_id, "")
+            if run.description.workflow_execution_info.first_run_id != action.first_run_id:
+                # Another workflow has taken the id since.
+                run = await self._status(action.workflow_id, action.first_run_id)
+            while successor := _successor(run):
+                run = await self._status(action.workflow_id, successor)
+        except NotFound:
+            return None
+        return run
+
+    async def changed(self, run: RunStatus) -> None:
+        """Returns when the run closes, if not before."""
+        execution = run.description.workflow_execution_info.execution
+        await self._status(execution.workflow_id, execution.run_id, run.version)
+
+    async def stop(self, action: ScheduledAction, *, terminate: bool) -> None:
+        history = self._routes.history(self._namespace, action.workflow_id)
+        request = (api.TerminateWorkflowExecutionRequest if terminate else api.RequestCancelWorkflowExecutionRequest)(
+            namespace=self._namespace,
+            workflow_execution=WorkflowExecution(workflow_id=action.workflow_id),
+            first_execution_run_id=action.first_run_id,
+            identity=IDENTITY,
+            reason=f"{'terminated' if terminate else 'cancelled'} by schedule overlap policy",
+        )
+        with contextlib.suppress(NotFound):
+            if isinstance(request, api.TerminateWorkflowExecutionRequest):
+                await history.call(calls.TERMINATE, request)
+            else:
+                await history.call(calls.CANCEL, request)
+
+    async def _status(self, workflow_id: str, run_id: str, after_version: int = 0) -> RunStatus:
+        request = WatchRunRequest(
+            namespace=self._namespace,
+            workflow_id=workflow_id,
+            run_id=run_id,
+            after_version=after_version,
+            quiet_seconds=_ONLY_THE_CLOSE_SECONDS if after_version else 0,
+        )
+        return await self._routes.history(self._namespace, workflow_id).call(calls.WATCH_RUN, request)
+
+
+def _successor(run: RunStatus) -> str:
+    if reset_run_id := run.description.workflow_extended_info.reset_run_id:
+        return reset_run_id
+    kind = run.close_event.WhichOneof("attributes")
+    return getattr(getattr(run.close_event, kind), "new_execution_run_id", "") if kind else ""

@@ -1,0 +1,205 @@
+"""A History host: its runs, its queues, and the calls that it serves."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from perdure_cluster.ownership.shards import ShardOwnership
+from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.namespaces import NamespaceRegistry
+from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_cluster.store.interface import Store
+from perdure_cluster.store.reader import BatchedReader
+from perdure_controller.api import (
+    activities,
+    admin,
+    backlog,
+    children,
+    concurrency,
+    control,
+    queries,
+    reads,
+    removal,
+    reset,
+    starts,
+    updates,
+    workflow_tasks,
+)
+from perdure_controller.api.context import HandlerContext
+from perdure_controller.machine import deadlines
+from perdure_controller.queues import eviction, permits, sessions
+from perdure_controller.queues.due_index import DueIndex
+from perdure_controller.queues.outbox import OutboxQueue
+from perdure_controller.queues.purge import Purger
+from perdure_controller.queues.recovery import ShardRecovery
+from perdure_controller.queues.retention import RetentionQueue
+from perdure_controller.queues.timers import TimerQueue
+from perdure_controller.queues.transfer import TransferQueue
+from perdure_controller.schedules import ScheduleService
+from perdure_controller.shard import backpressure
+from perdure_controller.shard.event_reader import EventReader
+from perdure_controller.shard.runs import Runs
+from perdure_controller.shard.start_limiter import StartLimiter
+from perdure_controller.shard.version_router import VersionRouter
+from perdure_controller.storage.options import StorageOptions
+from perdure_controller.storage.reader import RunReader
+from perdure_controller.storage.usage import UsageTracker
+from perdure_protocol import calls
+from perdure_protocol.calls import admin as admin_calls
+from perdure_protocol.endpoint import Call, Handlers, Routes
+from perdure_protocol.errors import Moved, Unavailable
+from perdure_protocol.names import SHARDS
+from perdure_protocol.util.background import Background, run_forever
+from perdure_protocol.util.clock import Clock
+
+_KEY_SECONDS = 10
+
+_HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]] = {
+    calls.START: starts.start,
+    calls.START_CHILD: starts.start_child,
+    calls.SIGNAL_WITH_START: starts.signal_with_start,
+    calls.SIGNAL: control.signal,
+    calls.CANCEL: control.cancel,
+    calls.TERMINATE: control.terminate,
+    calls.PAUSE: control.pause,
+    calls.UNPAUSE: control.unpause,
+    calls.UPDATE_OPTIONS: control.update_options,
+    calls.DELETE: removal.delete,
+    calls.APPLY_RETENTION: removal.apply_retention,
+    admin_calls.PURGE: removal.purge,
+    admin_calls.RERUN: admin.rerun,
+    admin_calls.VERIFY: admin.verify,
+    calls.GRANT_PERMIT: concurrency.grant_permit,
+    calls.DELIVER: control.deliver,
+    calls.REPORT_CHILD_CLOSED: children.report_closed,
+    calls.VERIFY_CHILD_COMPLETION: children.verify_completion,
+    calls.RESET: reset.reset,
+    calls.QUERY: queries.query,
+    calls.ANSWER_QUERY: queries.answer,
+    calls.UPDATE: updates.update,
+    calls.POLL_UPDATE: updates.poll,
+    calls.UPDATE_WITH_START: updates.update_with_start,
+    calls.DESCRIBE: reads.describe,
+    calls.WATCH_RUN: reads.watch,
+    calls.GET_HISTORY: reads.history,
+    calls.GET_HISTORY_REVERSE: reads.history_reverse,
+    calls.START_WORKFLOW_TASK: workflow_tasks.start,
+    calls.COMPLETE_WORKFLOW_TASK: workflow_tasks.complete,
+    calls.COMPLETE_AND_CONTINUE: workflow_tasks.complete_and_continue,
+    calls.FAIL_WORKFLOW_TASK: workflow_tasks.fail,
+    calls.RESET_STICKY: workflow_tasks.reset_sticky,
+    calls.LIST_BACKLOG: backlog.list_backlog,
+    calls.LIST_TASK_QUEUES: backlog.list_queues,
+    calls.START_ACTIVITY_TASK: activities.start,
+    calls.HEARTBEAT: activities.heartbeat,
+    calls.COMPLETE_ACTIVITY: activities.complete,
+    calls.FAIL_ACTIVITY: activities.fail,
+    calls.CONFIRM_ACTIVITY_CANCELED: activities.confirm_canceled,
+    calls.RECLAIM_TASK: activities.reclaim,
+    calls.RELEASE_TASK: activities.release,
+}
+
+
+class HistoryService:
+    def __init__(
+        self,
+        store: Store,
+        ownership: ShardOwnership,
+        routes: Routes,
+        namespaces: NamespaceRegistry,
+        deployments: DeploymentRegistry,
+        clock: Clock,
+        new_id: Callable[[], str],
+        policies: PolicyRegistry,
+        storage_options: StorageOptions,
+    ) -> None:
+        self._background = background = Background()
+        self._signer = storage_options.signer
+        reader, version_router = BatchedReader(store), VersionRouter(deployments)
+        stored = RunReader(reader, storage_options)
+        events = EventReader(stored)
+        self.runs = runs = Runs(ownership, stored, policies, version_router, clock, background)
+        start_limiter = StartLimiter(runs)
+        self._usage = UsageTracker(store)
+        self._backpressure = backpressure.Backpressure(runs, storage_options.space, self._usage)
+        TransferQueue(runs, version_router, routes, background, start_limiter.observe_backlog)
+        purger = Purger(runs, events, storage_options.archive, routes, background)
+        self._concurrency_limiter = permits.ConcurrencyLimiter(runs, store, reader, policies, routes, background)
+        self._retention = RetentionQueue(runs, store, reader, namespaces, policies, routes)
+        OutboxQueue(runs, routes, background)
+        self._timers = TimerQueue(runs)
+        self._due = DueIndex(runs, reader)
+        self._sessions = sessions.SessionMonitor(runs)
+        # Last, since it may let go of a run that the others have yet to see.
+        self._evictor = eviction.Evictor(runs)
+        self._recovery = ShardRecovery(runs, ownership, reader, self._due)
+        self._schedules = ScheduleService(store, ownership, routes, clock)
+
+        self.handlers = Handlers()
+        context = HandlerContext(
+            runs,
+            start_limiter,
+            stored,
+            events,
+            version_router,
+            purger,
+            routes,
+            namespaces,
+            deployments,
+            policies,
+            new_id,
+            self._backpressure.check_start,
+        )
+        for call, handler in _HANDLERS.items():
+            self.handlers.add(call, self._backpressure.metered(functools.partial(handler, context)))
+        self.handlers.add(calls.REPORT_SESSIONS, self._sessions.report)
+        self._schedules.register(self.handlers)
+
+    def start(self) -> None:
+        for loop in (self.runs.committer, self._timers, self._due, self._recovery, self.runs.cache.known_ids):
+            self._background.spawn(run_forever(loop.run, 0))
+        self._background.spawn(run_forever(self._evictor.tick, eviction.TICK_SECONDS))
+        self._background.spawn(run_forever(self._sessions.tick, sessions.TICK_SECONDS))
+        self._background.spawn(run_forever(self._concurrency_limiter.sweep, permits.SWEEP_SECONDS))
+        self._background.spawn(run_forever(self._retention.sweep, 0))
+        self._background.spawn(self._usage.shared.run())
+        for step in (self._backpressure.tick, self._backpressure.share_usage):
+            self._background.spawn(run_forever(step, backpressure.TICK_SECONDS))
+        if self._signer:
+            self._background.spawn(run_forever(self._signer.reload_keys, _KEY_SECONDS))
+
+    async def close(self) -> None:
+        await self._schedules.close()
+        await self._background.close()
+        for workflow in self.runs.cache.in_shards(frozenset(range(SHARDS))):
+            self.runs.cache.drop(workflow, Unavailable("This host is stopping."))
+
+    def gained(self, shards: list[int]) -> None:
+        self._recovery.recover(shards)
+        self._schedules.gained(shards)
+
+    def lost(self, shards: list[int]) -> None:
+        for workflow in self.runs.cache.in_shards(frozenset(shards)):
+            self.runs.cache.drop(workflow, Moved(f"Shard {workflow.shard} has moved."))
+        self._due.forget(shards)
+        self.runs.cache.known_ids.forget(shards)
+        self._schedules.lost(shards)
+
+    def next_wake(self) -> int | None:
+        """The time of the earliest deadline, if nothing can happen before it. For tests that skip time."""
+        times = [self._due.earliest()]
+        for cached in self.runs.cache.cached_runs:
+            run, workflow = cached.run, cached.workflow
+            working = (run.task is not None and not run.task.backing_off) or any(
+                not activity.progress.backing_off for activity in run.activities.values()
+            )
+            if (
+                (working and not (run.paused or run.queued))
+                or run.outbox
+                or run.queries
+                or workflow.changed
+                or workflow.committing
+            ):
+                return None
+            times.append(deadlines.earliest(run))
+        return None if self._due.waking else min(filter(None, times), default=None)

@@ -1,0 +1,195 @@
+"""Holds back the workflows that take the most of a store that is filling up, so that the others can go on.
+
+A run that is held starts no task, fires no deadline and takes no signal or update. Tasks that are running may finish.
+It stays in memory and in the active index, so it goes on as soon as there is room, here or on its next host.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import Message
+
+from perdure_cluster.store.space import SpaceMonitor
+from perdure_controller.machine import deadlines
+from perdure_controller.machine.state import Run
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.usage import Account, UsageTracker, stored_bytes
+from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
+from perdure_protocol.storage_limit import storage_limit
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.5
+# A burst of requests of this size could fill the store before the first of them is committed and counted.
+_LARGE_REQUEST_BYTES = 16 << 10
+_MAX_SHARED_ACCOUNTS = 256
+
+Handler = Callable[[Any], Awaitable[Any]]
+
+
+@dataclass(slots=True)
+class _LargeRequest:
+    size: int
+    # Set once the request has changed a run.
+    account: Account | None = None
+
+
+_large_request: ContextVar[_LargeRequest | None] = ContextVar("large_request", default=None)
+
+
+class Backpressure:
+    def __init__(self, runs: Runs, space: SpaceMonitor, usage: UsageTracker) -> None:
+        self._runs = runs
+        self._space = space
+        self._usage = usage
+        # For each, whether those who watch the run have been told.
+        self._held: dict[CachedRun, bool] = {}
+        self._reported: set[Account] = set()
+        # The large requests that have been accepted and not yet answered.
+        self._in_flight = Counter[Account]()
+        self._in_flight_bytes = 0
+        runs.before_transition.append(self._hold_if_too_large)
+        # Even leaving memory takes room, for a snapshot as large as the run's state.
+        runs.committer.before_resting.append(self._hold_if_too_large)
+        runs.on_transition.append(self._count_request)
+        runs.on_committed.append(self._count_commit)
+        runs.cache.on_loaded.append(_note_size)
+
+    def check_start(self, namespace: str = "", workflow_id: str = "", root_workflow_id: str = "") -> None:
+        """Raises if there is no room for a new run. Only a child has a root."""
+        used = self._used()
+        # A child is part of a run that is open, and open runs must be able to finish.
+        if not root_workflow_id and self._space.refuses_starts(used):
+            raise storage_limit(self._space.explain(used, "so new workflows are refused"))
+        if self._is_filling() and (reason := self._why_held(Account.named(namespace, root_workflow_id or workflow_id))):
+            raise storage_limit(reason)
+
+    def metered(self, handler: Handler) -> Handler:
+        def handle(request: Message) -> Awaitable[Any]:
+            size = request.ByteSize()
+            return handler(request) if size < _LARGE_REQUEST_BYTES else self._handle_large(handler, request, size)
+
+        return handle
+
+    async def tick(self) -> None:
+        for cached in list(self._held):
+            self._review(cached)
+        if not self._held:
+            self._reported.clear()
+
+    async def share_usage(self) -> None:
+        if not self._space.alarmed:
+            await self._usage.share(self._space.capacity // _MAX_SHARED_ACCOUNTS)
+
+    def _used(self) -> int:
+        return self._space.used() + self._in_flight_bytes
+
+    def _is_filling(self) -> bool:
+        """No account is larger than all that is stored, so until this holds there is none to look up."""
+        used = self._used()
+        return used >= self._space.allowance(used)
+
+    def _is_full(self) -> bool:
+        return self._space.room(self._used()) <= 0
+
+    def _why_held(self, account: Account, cached: CachedRun | None = None) -> str:
+        used, size = self._used(), self._usage.of(account)
+        if cached:
+            # A count can be short after a crash or an upgrade. And none has the records that a snapshot replaces.
+            size = max(size, cached.counted_bytes) + cached.bytes_since_snapshot
+        allowance = self._space.allowance(used)
+        if allowance <= 0:
+            consequence = "so every workflow is held back until there is room"
+        elif min(size + self._in_flight[account], used) > allowance:
+            consequence = (
+                f"and the runs of {account.workflow_id} and its children take so much of it "
+                "that they are held back until there is room"
+            )
+        else:
+            return ""
+        self._space.reclaim()
+        return self._space.explain(used, consequence)
+
+    def _why_run_is_held(self, cached: CachedRun) -> str:
+        run = cached.run
+        if not self._is_filling() or run.close is not None or cached.corruption:
+            return ""
+        return self._why_held(Account.of(run), cached)
+
+    def _hold_if_too_large(self, cached: CachedRun) -> None:
+        if not cached.run.held_back and (reason := self._why_run_is_held(cached)):
+            cached.run.held_back = reason
+            self._held[cached] = False
+
+    def _review(self, cached: CachedRun) -> None:
+        announced = self._held[cached]
+        if not cached.is_current_copy:
+            del self._held[cached]
+        elif not self._why_run_is_held(cached):
+            self._release(cached, announce=announced)
+        elif cached.passivated and self._is_idle(cached.run):
+            # It leaves memory with no write, and is held again by whatever wakes it.
+            self._release(cached, announce=False)
+        elif not (announced or self._space.alarmed or (cached.passivated and self._is_full())):
+            self._announce(cached)
+
+    def _is_idle(self, run: Run) -> bool:
+        is_due = 0 < deadlines.earliest(run, even_if_held_back=True) <= self._runs.clock.now()
+        return run.task is None and not run.activities and not is_due
+
+    def _announce(self, cached: CachedRun) -> None:
+        """A change wakes the run's watchers, and takes its tasks out of the backlog, where they would be in the way."""
+        self._held[cached] = True
+        self._runs.apply(cached, Run.change)
+        if (account := Account.of(cached.run)) not in self._reported and not self._is_full():
+            self._reported.add(account)
+            log.warning("%s", cached.run.held_back)
+
+    def _release(self, cached: CachedRun, *, announce: bool) -> None:
+        def release(run: Run) -> None:
+            run.held_back = ""
+            run.effects.workflow_task = True
+            run.effects.activities.update(run.activities)
+            if announce and run.close is None:
+                run.change()
+
+        del self._held[cached]
+        self._runs.apply(cached, release)
+
+    async def _handle_large(self, handler: Handler, message: Message, size: int) -> Any:
+        used = self._used()
+        # A closed child cannot be purged until its parent has heard of its end.
+        if size > self._space.room(used) and not isinstance(message, ReportChildClosedRequest):
+            self._space.reclaim()
+            raise storage_limit(self._space.explain(used, f"and has no room for a request of {size} bytes"))
+        request = _LargeRequest(size)
+        token = _large_request.set(request)
+        try:
+            return await handler(message)
+        finally:
+            _large_request.reset(token)
+            if request.account:
+                self._in_flight_bytes -= size
+                self._in_flight -= Counter({request.account: size})
+
+    def _count_request(self, cached: CachedRun) -> None:
+        request = _large_request.get()
+        if request and not request.account and cached.run.effects.changed:
+            request.account = Account.of(cached.run)
+            self._in_flight[request.account] += request.size
+            self._in_flight_bytes += request.size
+
+    def _count_commit(self, cached: CachedRun, _: int) -> None:
+        size = 0 if cached.erased else stored_bytes(cached.run)
+        if size != cached.counted_bytes:
+            self._usage.add(Account.of(cached.run), size - cached.counted_bytes)
+            cached.counted_bytes = size
+
+
+def _note_size(cached: CachedRun) -> None:
+    cached.counted_bytes = stored_bytes(cached.run)

@@ -1,0 +1,160 @@
+"""Reads a run's events a page at a time: from memory if they are recent, else from the store."""
+
+import bisect
+from collections.abc import AsyncGenerator, Iterable, Iterator
+
+from temporalio.api.history.v1 import History, HistoryEvent
+from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueResponse
+
+from perdure_controller.machine.transfer import DispatchedTask
+from perdure_controller.shard.cached_run import CachedRun, RecentRecord
+from perdure_controller.shard.page_cache import EventBatch, PageCache
+from perdure_controller.storage.reader import RunReader
+from perdure_controller.storage.signatures import CorruptHistory
+from perdure_protocol.errors import Unavailable
+from perdure_protocol.limits import MIB
+from perdure_protocol.proto.records_pb2 import HistoryCursor, Record
+
+PAGE_EVENTS = 2000
+# With a largest event on top, a page stays under the 4 MiB that gRPC clients take by default.
+PAGE_BYTES = MIB
+
+_MOVED = "The run was moved or removed while its history was read."
+
+
+class EventReader:
+    """Callers ask only for events that are durable."""
+
+    def __init__(self, store: RunReader) -> None:
+        self.store = store
+        self._pages = PageCache()
+
+    async def between(self, cached: CachedRun, first: int, end: int) -> AsyncGenerator[HistoryEvent]:
+        while first < end:
+            batch = await self._batch_from(cached, first, end)
+            for event in batch.events[first - batch.first : end - batch.first]:
+                yield event
+            first = batch.end
+
+    async def all(self, cached: CachedRun, first: int, end: int) -> list[HistoryEvent]:
+        return [event async for event in self.between(cached, first, end)]
+
+    async def fill(self, into: History, cached: CachedRun, first: int, end: int, most: int = PAGE_EVENTS) -> int:
+        """Adds a page of events, and returns the id of the next."""
+        into.SetInParent()
+        page_end = min(end, first + most)
+        recent = _overlapping(cached.recent, first, page_end)
+        if recent and recent[0].first <= first and sum([len(each.body) for each in recent]) < PAGE_BYTES:
+            for events in _events_in(recent, first, page_end):
+                into.events.extend(events)
+            first = page_end
+        room = PAGE_BYTES
+        while first < page_end and room > 0:
+            batch = await self._batch_from(cached, first, page_end)
+            count, room = _add(into, batch.events[first - batch.first : page_end - batch.first], room)
+            first += count
+            self._note_use(cached, batch, has_more=first < min(batch.end, end))
+        self._note_page(cached, has_more=first < end)
+        return first
+
+    async def fill_reverse(self, into: History, cached: CachedRun, end: int, most: int) -> int:
+        """Adds a page of the events before `end`, the latest first, and returns the id of the last that it added."""
+        first, room = max(end - most, 1), PAGE_BYTES
+        while first < end and room > 0:
+            batch = self._in_memory(cached, end - 1) or await self._read(
+                cached, max(first, end - _events_per_page(cached)), end
+            )
+            count, room = _add(into, reversed(batch.events[max(first - batch.first, 0) : end - batch.first]), room)
+            end -= count
+            self._note_use(cached, batch, has_more=end > batch.first)
+        self._note_page(cached, has_more=end > 1)
+        return end
+
+    async def attach(self, cached: CachedRun, task: DispatchedTask) -> PollWorkflowTaskQueueResponse:
+        response = task.response
+        following = await self.fill(response.history, cached, task.first, task.end)
+        if following < task.end:
+            response.next_page_token = HistoryCursor(
+                run_id=cached.run.run_id,
+                next_event_id=following,
+                end_event_id=task.end,
+                transient_events=task.transient_events,
+            ).SerializeToString()
+        elif task.transient_events:
+            response.history.events.extend(task.transient_events)
+        return response
+
+    def _note_use(self, cached: CachedRun, batch: EventBatch, *, has_more: bool) -> None:
+        if has_more:
+            self._pages.keep(cached, batch)
+        else:
+            self._pages.discard(cached, batch)
+
+    def _note_page(self, cached: CachedRun, *, has_more: bool) -> None:
+        if has_more:
+            self._pages.keep(cached)
+        elif cached.being_paged:
+            self._pages.finish(cached)
+
+    async def _batch_from(self, cached: CachedRun, first: int, end: int) -> EventBatch:
+        if batch := self._in_memory(cached, first):
+            return batch
+        stored_end = cached.recent[0].first if cached.recent else end
+        return await self._read(cached, first, min(end, stored_end, first + _events_per_page(cached)))
+
+    def _in_memory(self, cached: CachedRun, event_id: int) -> EventBatch | None:
+        if batch := self._pages.find(cached, event_id):
+            return batch
+        if not cached.recent or event_id < cached.recent[0].first:
+            return None
+        (holder,) = _overlapping(cached.recent, event_id, event_id + 1)
+        return EventBatch(Record.FromString(holder.body).events, len(holder.body))
+
+    async def _read(self, cached: CachedRun, first: int, end: int) -> EventBatch:
+        try:
+            found = await self.store.records_between(cached.keys, first, end)
+        except CorruptHistory as corruption:
+            if cached.purged or not cached.is_current_copy:
+                raise Unavailable(_MOVED) from None
+            cached.mark_corrupt(corruption)
+            raise
+        if not found or found[-1].record.events[-1].event_id < end - 1:
+            raise Unavailable(_MOVED)
+        return EventBatch(
+            [event for each in found for event in each.record.events], sum(len(each.body) for each in found)
+        )
+
+
+def _events_per_page(cached: CachedRun) -> int:
+    """By the run's average, since the store can limit a read only by keys."""
+    run = cached.run
+    return max(PAGE_BYTES * run.next_event_id // max(run.history_bytes, 1), 1)
+
+
+def _add(into: History, events: Iterable[HistoryEvent], room: int) -> tuple[int, int]:
+    """Stops after the event that uses up the room. Returns how many it added, and the room that is left."""
+    count = 0
+    for event in events:
+        into.events.append(event)
+        count += 1
+        if (room := room - event.ByteSize()) <= 0:
+            break
+    return count, room
+
+
+def cached_events_from(cached: CachedRun, first: int) -> list[HistoryEvent]:
+    """The events from this one on that memory holds, durable or not."""
+    run = cached.run
+    pending = [event for events in _events_in(cached.recent, first, run.next_event_id) for event in events]
+    return pending + [event for event in (run.record.events if run.record else ()) if event.event_id >= first]
+
+
+def _overlapping(recent: list[RecentRecord], first: int, end: int) -> list[RecentRecord]:
+    if len(recent) > 1:
+        return recent[max(bisect.bisect(recent, (first + 1,)) - 1, 0) : bisect.bisect(recent, (end,))]
+    return recent.copy()
+
+
+def _events_in(recent: list[RecentRecord], first: int, end: int) -> Iterator[list[HistoryEvent]]:
+    for start, body in recent:
+        yield Record.FromString(body).events[max(first - start, 0) : max(end - start, 0)]

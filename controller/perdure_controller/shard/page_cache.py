@@ -1,0 +1,92 @@
+"""What is kept between the pages of a history, so that each stored record is read about once."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from temporalio.api.history.v1 import HistoryEvent
+
+from perdure_controller.shard.cached_run import CachedRun
+from perdure_protocol.limits import MIB
+
+_KEEP_SECONDS = 30
+# Past this, the readers who have paused the longest lose what was kept for them.
+_MAX_KEPT_BYTES = 128 * MIB
+# A reader who asks more often than this never does, or many readers at once would each start over at every page.
+_ACTIVE_SECONDS = 2
+
+
+class EventBatch(NamedTuple):
+    """The events of one or more whole records."""
+
+    events: Sequence[HistoryEvent]
+    size: int
+
+    @property
+    def first(self) -> int:
+        return self.events[0].event_id
+
+    @property
+    def end(self) -> int:
+        return self.events[-1].event_id + 1
+
+
+@dataclass(slots=True)
+class _Kept:
+    used_at: float = 0
+    batches: list[EventBatch] = field(default_factory=list)
+
+
+class PageCache:
+    """For each run that has more pages to come: the run stays in memory, with the batches that are partly read."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        # Least recently used first.
+        self._kept: OrderedDict[CachedRun, _Kept] = OrderedDict()
+        self._sweeping = False
+
+    def find(self, cached: CachedRun, event_id: int) -> EventBatch | None:
+        kept = self._kept.get(cached)
+        return next((each for each in kept.batches if each.first <= event_id < each.end), None) if kept else None
+
+    def keep(self, cached: CachedRun, batch: EventBatch | None = None) -> None:
+        kept = self._kept.setdefault(cached, _Kept())
+        self._kept.move_to_end(cached)
+        kept.used_at = self._loop.time()
+        cached.being_paged = True
+        if batch and self.find(cached, batch.first) is None:
+            kept.batches.append(batch)
+        if not self._sweeping:
+            self._sweeping = True
+            self._loop.call_later(_ACTIVE_SECONDS, self._sweep)
+
+    def discard(self, cached: CachedRun, batch: EventBatch) -> None:
+        if kept := self._kept.get(cached):
+            kept.batches = [each for each in kept.batches if each is not batch]
+
+    def finish(self, cached: CachedRun) -> None:
+        """A reader has had its last page. Batches that are left are another reader's."""
+        if (kept := self._kept.get(cached)) and not kept.batches:
+            self._forget(cached)
+
+    def _forget(self, cached: CachedRun) -> None:
+        del self._kept[cached]
+        cached.being_paged = False
+
+    def _size(self, cached: CachedRun) -> int:
+        return cached.recent_bytes + sum(batch.size for batch in self._kept[cached].batches)
+
+    def _sweep(self) -> None:
+        total = sum(map(self._size, self._kept))
+        for cached, kept in list(self._kept.items()):
+            idle = self._loop.time() - kept.used_at
+            if idle < (_ACTIVE_SECONDS if total > _MAX_KEPT_BYTES else _KEEP_SECONDS):
+                break
+            total -= self._size(cached)
+            self._forget(cached)
+        self._sweeping = bool(self._kept)
+        if self._sweeping:
+            self._loop.call_later(_ACTIVE_SECONDS, self._sweep)

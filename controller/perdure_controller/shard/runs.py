@@ -1,0 +1,290 @@
+"""The one way to change a run: apply a transition in memory, and answer once its commit is durable."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from temporalio.api.errordetails.v1 import NotFoundFailure
+
+from perdure_cluster.ownership.shards import ShardOwnership
+from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_cluster.store.interface import Write
+from perdure_controller.machine import deadlines, receipts
+from perdure_controller.machine.appliers import digest
+from perdure_controller.machine.signals import WorkflowBusy
+from perdure_controller.machine.state import Effects, Run
+from perdure_controller.shard import deduplication, mutation
+from perdure_controller.shard.cache import RunCache
+from perdure_controller.shard.cached_run import CachedRun, Condition, WorkflowEntry
+from perdure_controller.shard.committer import Committer, PendingCommit
+from perdure_controller.shard.version_router import VersionRouter
+from perdure_controller.storage.reader import RunReader
+from perdure_controller.storage.signatures import CorruptHistory
+from perdure_protocol.endpoint import long_poll_timeout
+from perdure_protocol.errors import CallError, NotFound, ResourceExhausted, Unavailable
+from perdure_protocol.proto.records_pb2 import CurrentExecution
+from perdure_protocol.request_ids import parse_keyed_id
+from perdure_protocol.util.background import Background
+from perdure_protocol.util.clock import Clock
+
+Result = TypeVar("Result")
+Observer = Callable[[CachedRun], None]
+
+_BUSY_SECONDS = 15
+# Keeps one workflow's share of a transaction within its limits.
+_MAX_RUNS_PER_COMMIT = 4
+
+
+class Runs:
+    def __init__(
+        self,
+        ownership: ShardOwnership,
+        store: RunReader,
+        policies: PolicyRegistry,
+        version_router: VersionRouter,
+        clock: Clock,
+        background: Background,
+    ) -> None:
+        self.cache = RunCache(ownership, store, clock, background)
+        self.clock = clock
+        self.before_transition: list[Observer] = []
+        # Called after each transition, before it is durable: for hints only.
+        self.on_transition: list[Observer] = []
+        self.on_published: list[Observer] = []
+        # Called with the id after the last event that has just become durable, before the resident knows of it.
+        self.on_committed: list[Callable[[CachedRun, int], None]] = []
+        # Called with the shard of a workflow whose state was discarded.
+        self.on_dropped: list[Callable[[int], None]] = []
+        self.committer = Committer(
+            ownership,
+            store.archive,
+            background,
+            lambda workflow, writes: mutation.build_writes(workflow, writes, version_router, clock.now()),
+            self._published,
+            self._drop,
+        )
+        self._store = store
+        self._policies = policies
+        self._loop = asyncio.get_running_loop()
+
+    async def find(
+        self, namespace: str, workflow_id: str, run_id: str = "", first_run_id: str = "", *, allow_corrupt: bool = False
+    ) -> CachedRun:
+        """That run, or with no run id the current one, if it is of the chain that began with `first_run_id`."""
+        cached = self.cache.get_cached(namespace, workflow_id, run_id)
+        if cached and not first_run_id and len(cached.workflow.changed) < _MAX_RUNS_PER_COMMIT:
+            return cached
+        workflow, cached = await self.open(namespace, workflow_id, run_id, allow_corrupt=allow_corrupt)
+        if cached is None or first_run_id not in ("", cached.run.options.first_execution_run_id):
+            leaving = cached is None and run_id in workflow.runs
+            # A host that has lost the shard without knowing it must not say "not found".
+            await self.wait_durable(workflow)
+            if leaving and self._store.archive:
+                return await self.find(namespace, workflow_id, run_id, first_run_id, allow_corrupt=allow_corrupt)
+            if cached is None and not run_id and (latest := await self._store.latest_archived(namespace, workflow_id)):
+                return await self.find(namespace, workflow_id, latest, first_run_id, allow_corrupt=allow_corrupt)
+            message = "workflow execution not found" if cached else f"workflow not found for ID: {workflow_id}"
+            raise NotFound(message, NotFoundFailure())
+        return cached
+
+    async def open(
+        self, namespace: str, workflow_id: str, run_id: str = "", *, allow_corrupt: bool = False
+    ) -> tuple[WorkflowEntry, CachedRun | None]:
+        while True:
+            workflow, cached = await self.cache.find(namespace, workflow_id, run_id)
+            if cached and cached.corruption and not allow_corrupt:
+                await self.wait_durable(workflow)
+                raise CorruptHistory(cached.corruption.reason)
+            if len(workflow.changed) < _MAX_RUNS_PER_COMMIT:
+                return workflow, cached
+            await self.wait_durable(workflow)
+
+    async def update(
+        self, namespace: str, workflow_id: str, run_id: str, transition: Callable[[Run], Result], first_run_id: str = ""
+    ) -> Result:
+        while True:
+            cached = await self.find(namespace, workflow_id, run_id, first_run_id)
+            try:
+                return await self.commit(cached, transition)
+            except WorkflowBusy:
+                await self.wait_for_task_end(cached)
+
+    async def commit(self, cached: CachedRun, transition: Callable[[Run], Result]) -> Result:
+        async with CommitBarrier(self, cached.workflow):
+            return self.apply(cached, transition)
+
+    def apply(self, cached: CachedRun, transition: Callable[[Run], Result]) -> Result:
+        cached.run.advance_to(self.clock.now())
+        cached.run.limits = self._policies.rules(cached.run.namespace).limits
+        for observer in self.before_transition:
+            observer(cached)
+        try:
+            return transition(cached.run)
+        except (CallError, WorkflowBusy):
+            raise
+        except Exception:
+            # It may have stopped halfway, so memory is no longer to be trusted.
+            self._drop(cached.workflow, Unavailable("Another request on this workflow failed."))
+            raise
+        finally:
+            if cached.workflow.dropped is None:
+                self._absorb(cached)
+
+    def add_current_run(self, workflow: WorkflowEntry, run: Run, request_id: str = "") -> CachedRun:
+        """Makes a new run the workflow's current one."""
+        if workflow.current_execution and (replaced := workflow.runs.get(workflow.current_execution.run_id)):
+            deduplication.remember_requests(workflow, replaced.run, run.now)
+        # A new message, since one that is changed for ever never frees its memory.
+        workflow.current_execution = CurrentExecution.FromString(
+            workflow.current_execution.SerializeToString() if workflow.current_execution else b""
+        )
+        workflow.current_execution.run_id = run.run_id
+        workflow.current_execution_changed = True
+        deduplication.remember_start(workflow, request_id, run.run_id, run.now)
+        cached = self.cache.add(workflow, run)
+        self._absorb(cached)
+        return cached
+
+    async def load_old_receipts(self, namespace: str, workflow_id: str, request_id: str) -> None:
+        """Reads the receipts of a request that was first sent too long ago for them to be in memory."""
+        keyed, now = parse_keyed_id(request_id), self.clock.now()
+        margin = receipts.WINDOW // 2
+        if keyed is None or not 0 < keyed.first_sent_at < now - margin:
+            return
+        wanted = {digest(request_id), digest(keyed.key), receipts.start_digest(keyed.key)}
+        wanted.add(receipts.refused_child_digest(keyed.key))
+        workflow, _ = await self.open(namespace, workflow_id)
+        async with CommitBarrier(self, workflow):
+            current_execution, since = workflow.current_execution or CurrentExecution(), keyed.first_sent_at - margin
+            async for _, found in deduplication.read_receipts(self._store.reader, workflow, current_execution, since):
+                if not wanted.isdisjoint(receipts.digests_in(found)):
+                    workflow.receipts.remember(found, now)
+
+    def write(self, cached: CachedRun) -> None:
+        if cached.purged or not (cached.archived or cached.corruption):
+            cached.workflow.changed[cached] = None
+            self.committer.include(cached.workflow)
+
+    async def rewrite(self, cached: CachedRun, writes: list[Write]) -> None:
+        """Changes how a closed run is stored, and not what it holds."""
+        if cached.rewrites:
+            raise Unavailable("The run is being packed already.")
+        cached.rewrites = writes
+        self.write(cached)
+        await self.wait_durable(cached.workflow)
+
+    async def erase(self, cached: CachedRun) -> None:
+        """Deletes a run's keys."""
+        if not cached.is_current_copy:
+            raise Unavailable("The run was reloaded while it was being removed.")
+        cached.purged = True
+        self.write(cached)
+        await self.wait_durable(cached.workflow)
+
+    def wait_durable(self, workflow: WorkflowEntry) -> asyncio.Future[None]:
+        """Done once all that the workflow holds now is durable, and this host was still its owner."""
+        confirmed: asyncio.Future[None] = self._loop.create_future()
+        if workflow.dropped:
+            confirmed.set_exception(Unavailable(workflow.dropped.message))
+        else:
+            workflow.durability_waiters.append(confirmed)
+            self.committer.include(workflow)
+        return confirmed
+
+    async def wait_if_dirty(self, workflow: WorkflowEntry) -> None:
+        """For a caller who has been confirmed once already: waits only if something is not durable."""
+        if workflow.changed or workflow.committing or workflow.dropped:
+            await self.wait_durable(workflow)
+
+    async def wait(self, workflow: WorkflowEntry, run_id: str, condition: Condition, seconds: float) -> bool:
+        """Waits for a commit after which the condition holds, and says whether one came. The run may leave memory."""
+        if workflow.dropped:
+            return True
+        met: asyncio.Future[bool] = self._loop.create_future()
+        workflow.waiters[met] = (run_id, condition)
+        timer = self._loop.call_later(seconds, _resolve, met, False)
+        try:
+            return await met
+        finally:
+            timer.cancel()
+            del workflow.waiters[met]
+            self.cache.release_if_unused(workflow)
+
+    async def wait_for_task_end(self, cached: CachedRun) -> None:
+        task = cached.run.task
+        over = await self.wait(
+            cached.workflow, cached.run.run_id, lambda now: now.run.task is not task, long_poll_timeout(_BUSY_SECONDS)
+        )
+        if not over:
+            raise ResourceExhausted("The workflow is busy closing, or has too many events waiting. Try again.")
+
+    def _absorb(self, cached: CachedRun) -> None:
+        run = cached.run
+        effects = run.effects
+        if effects.changed:
+            progress = run.progress
+            progress.transitions += 1
+            progress.time = run.now
+            if cached.passivated:
+                # Its backlog entries are about to go, perhaps between Matching's two looks for them.
+                cached.passivated = False
+                effects.workflow_task = True
+                effects.activities.update(run.activities)
+            if (run.request_digests or run.updates) and receipts.has_full_batch(run):
+                deduplication.remember_requests(cached.workflow, run, run.now)
+                receipts.mark_exported(run)
+            cached.summary_stale |= effects.summary
+            if effects.activities:
+                deadlines.arm(run, effects.activities.values())
+            self.write(cached)
+        if not cached.corruption:
+            for observer in self.on_transition:
+                observer(cached)
+        run.effects = Effects()
+        if effects.successor is not None:
+            # Its summary goes in the commit that closes this run, so that lists never show the workflow as ended.
+            self.add_current_run(cached.workflow, effects.successor).summary_wanted = True
+
+    def _published(self, pending: PendingCommit) -> None:
+        workflow = pending.workflow
+        if workflow.dropped:
+            self._drop(workflow, workflow.dropped)
+            return
+        for cached, next_event_id in pending.runs:
+            for count in self.on_committed:
+                count(cached, next_event_id)
+            cached.durable_event_id = next_event_id
+        for met, (run_id, condition) in workflow.waiters.items():
+            if (watched := workflow.runs.get(run_id)) and (watched.purged or condition(watched)):
+                _resolve(met, True)
+        for cached, _ in pending.runs:
+            for observer in self.on_published:
+                observer(cached)
+        self.cache.release_if_unused(workflow)
+
+    def _drop(self, workflow: WorkflowEntry, error: Unavailable) -> None:
+        self.cache.drop(workflow, error)
+        for callback in self.on_dropped:
+            callback(workflow.shard)
+
+
+class CommitBarrier:
+    """A block that ends once the workflow is durable. A refusal waits too: it may rest on a state that is not, yet."""
+
+    __slots__ = ("_runs", "_workflow")
+
+    def __init__(self, runs: Runs, workflow: WorkflowEntry) -> None:
+        self._runs = runs
+        self._workflow = workflow
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, CallError):
+            await self._runs.wait_durable(self._workflow)
+
+
+def _resolve(met: asyncio.Future[bool], value: bool) -> None:
+    if not met.done():
+        met.set_result(value)

@@ -1,0 +1,57 @@
+"""Which partition a task waits on, given the deployment version that its run is pinned to."""
+
+from collections.abc import Iterable, Iterator
+
+from temporalio.api.deployment.v1 import WorkerDeploymentOptions
+
+from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_controller.machine import transfer, versioning
+from perdure_controller.machine.state import Run
+from perdure_controller.machine.transfer import QueueKey
+from perdure_protocol.proto.roles_pb2 import Task
+from perdure_protocol.versions import version_name, version_of
+
+
+class VersionRouter:
+    def __init__(self, deployments: DeploymentRegistry) -> None:
+        self._deployments = deployments
+
+    def waiting(self, run: Run) -> Iterator[tuple[QueueKey, Task]]:
+        return self.route(run, transfer.waiting(run))
+
+    def route(self, run: Run, tasks: Iterable[tuple[QueueKey, Task]]) -> Iterator[tuple[QueueKey, Task]]:
+        for queue, task in tasks:
+            pinned = "" if queue.sticky else self.pinned_on(run, queue)
+            yield queue._replace(pinned_version=pinned) if pinned else queue, task
+
+    def pinned_on(self, run: Run, queue: QueueKey) -> str:
+        """A pin does not reach to a queue that another deployment serves."""
+        pinned = version_name(versioning.pinned_version(run))
+        if not pinned or queue.task_queue == run.task_queue:
+            return pinned
+        return pinned if self._deployments.polls(queue.namespace, queue.task_queue, queue.kind, pinned) else ""
+
+    def target(self, run: Run) -> str:
+        """The version that the run would go to if it were not pinned."""
+        queue, ramping = run.task_queue, versioning.prefers_ramping(run)
+        return self._deployments.target(run.namespace, queue, transfer.WORKFLOW, run.workflow_id, ramping)
+
+    def worker_matches(self, run: Run, worker: WorkerDeploymentOptions) -> bool:
+        """Whether this worker may have the run's next task without going through Matching."""
+        if not (worker.worker_versioning_mode or self._deployments.in_use or run.progress.HasField("versioning")):
+            return True
+        wanted = version_name(versioning.pinned_version(run)) or self.target(run)
+        return wanted == version_name(version_of(worker))
+
+    def queue_matches(self, run: Run, queue: QueueKey, worker: WorkerDeploymentOptions) -> bool:
+        """Whether a task that was offered on this queue still belongs there. Pins and routing change."""
+        return self.worker_matches(run, worker) if queue.sticky else queue.pinned_version == self.pinned_on(run, queue)
+
+    def target_version_changed(self, run: Run) -> bool:
+        """Whether a pinned run would reach another version by continuing as new."""
+        pinned = version_name(versioning.pinned_version(run))
+        return (
+            bool(pinned)
+            and not run.progress.versioning.HasField("versioning_override")
+            and (self.target(run) not in ("", pinned))
+        )

@@ -1,0 +1,232 @@
+"""Reading a run, or some of its events, from the store or the archive, and checking what is read."""
+
+import re
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import NamedTuple
+
+import zstandard
+from google.protobuf.message import DecodeError
+
+from perdure_cluster.keys import SUMMARIES, decode_segment
+from perdure_cluster.store.interface import Item, Range, prefix_end, prefix_range
+from perdure_cluster.store.reader import BatchedReader
+from perdure_controller.machine import records, workflow_close
+from perdure_controller.machine.state import Effects, Run
+from perdure_controller.storage import values
+from perdure_controller.storage.archive import HALF_PURGED
+from perdure_controller.storage.layout import (
+    EVENTS,
+    STATE,
+    RunKeys,
+    RunName,
+    WorkflowKeys,
+    events_name,
+    latest_archived,
+    workflow_folder,
+)
+from perdure_controller.storage.options import StorageOptions
+from perdure_controller.storage.signatures import CorruptHistory, SignatureChain
+from perdure_protocol.proto.records_pb2 import Chunked, Record
+
+_FIRST_READ_RECORDS = 16
+_RUN_ID = re.compile(r"[0-9a-f-]{36}")
+
+
+class StoredRecord(NamedTuple):
+    record: Record
+    body: bytes
+
+
+class LoadedRun(NamedTuple):
+    run: Run
+    chain: SignatureChain
+    # The last one, or an empty record.
+    snapshot: Record
+    records: list[StoredRecord]
+    active: bool = False
+    archived: bool = False
+    has_state_blobs: bool = False
+    # If set, the state is only the best that could be made of what is stored.
+    corruption: CorruptHistory | None = None
+
+
+class RunReader:
+    def __init__(self, reader: BatchedReader, storage_options: StorageOptions) -> None:
+        self.reader = reader
+        self.archive = storage_options.archive
+        self.space = storage_options.space
+        self._signer = storage_options.signer
+
+    def chain(self, keys: RunKeys) -> SignatureChain:
+        return SignatureChain(self._signer, keys.path)
+
+    async def load(self, keys: RunKeys, name: RunName) -> LoadedRun | None:
+        state, active, tip = await self.reader.read(
+            prefix_range(keys.prefix + STATE), Range(keys.active), Range(keys.tip)
+        )
+        run, chain, snapshot = Run(*name), self.chain(keys), Record()
+        found: list[StoredRecord] = []
+        corruption = None
+        try:
+            for item in state.items:
+                found += await self._decode(item.value)
+            if found and found[0].record.HasField("snapshot"):
+                snapshot = found[0].record
+            async for stored in self.event_records(keys, snapshot.snapshot.next_event_id):
+                found.append(stored)
+            if not (found or active.items or tip.items):
+                return await self._load_archived(keys, name)
+            found.sort(key=lambda stored: stored.record.version)
+            _restore(run, chain, found)
+            chain.check_tip(tip.items[0].value if tip.items else None, run.version)
+        except CorruptHistory as error:
+            if (await self.reader.read(Range(keys.prefix + HALF_PURGED)))[0].items:
+                return LoadedRun(_remains(name), chain, Record(), records=[], active=True)
+            run, corruption = _salvage(name, found), error
+        blobs = any(item.value.startswith(values.BLOB) for item in state.items)
+        return LoadedRun(
+            run,
+            chain,
+            snapshot,
+            [] if corruption else found,
+            bool(active.items),
+            has_state_blobs=blobs,
+            corruption=corruption,
+        )
+
+    async def records_between(self, keys: RunKeys, first: int, end: int) -> list[StoredRecord]:
+        """Those that hold these events, and any that are packed with them, checked. Fewer if the history ends first."""
+        last_key = keys.prefix + events_name(end - 1)
+        before, last = await self.reader.read(
+            Range(keys.prefix + events_name(first), last_key), Range(last_key, prefix_end(keys.prefix + EVENTS), 1)
+        )
+        chain = self.chain(keys)
+        found: list[StoredRecord] = []
+        for item in (*before.items, *last.items):
+            for stored in await self._decode_events(item.value):
+                chain.follow(*stored)
+                begins_at = stored.record.events[0].event_id
+                if begins_at > first or (found and begins_at < first):
+                    raise CorruptHistory(f"event {first} is missing.")
+                first = stored.record.events[-1].event_id + 1
+                found.append(stored)
+        return found
+
+    async def event_records(self, keys: RunKeys, first: int) -> AsyncGenerator[StoredRecord]:
+        """From the one that holds this event on."""
+        async with aclosing(self.event_items(keys, first)) as items:
+            async for item in items:
+                decoded = await self._decode_events(item.value)
+                for stored in decoded:
+                    # A pack may begin earlier, or have been made while its records were being read.
+                    if len(decoded) == 1 or stored.record.events[-1].event_id >= first:
+                        first = stored.record.events[-1].event_id + 1
+                        yield stored
+
+    async def event_items(self, keys: RunKeys, first: int) -> AsyncGenerator[Item]:
+        end = prefix_end(keys.prefix + EVENTS)
+        (page,) = await self.reader.read(Range(keys.prefix + events_name(first), end, _FIRST_READ_RECORDS))
+        for item in page.items:
+            yield item
+        if page.total > len(page.items):
+            async for items in self.reader.scan(Range(page.items[-1].key + b"\0", end)):
+                for item in items:
+                    yield item
+
+    async def archived_records(self, keys: RunKeys) -> list[StoredRecord]:
+        if self.archive is None or not _RUN_ID.fullmatch(keys.run_id):
+            return []
+        value = await self.archive.get(keys.archived_history)
+        return await self._decode(value) if value else []
+
+    async def run_ids(self, workflow: WorkflowKeys, namespace: str, workflow_id: str) -> list[str]:
+        """Of the workflow's runs that have a summary, or are in the archive."""
+        prefix = SUMMARIES + workflow.path + b"/"
+        found = [
+            decode_segment(item.key[len(prefix) :])
+            async for items in self.reader.scan(prefix_range(prefix))
+            for item in items
+        ]
+        if self.archive:
+            names = await self.archive.names(workflow_folder(namespace, workflow_id))
+            found += [name.split("/")[2] for name in names if name.endswith("/history")]
+        return found
+
+    async def latest_archived(self, namespace: str, workflow_id: str) -> str:
+        found = self.archive and await self.archive.get(latest_archived(namespace, workflow_id))
+        return found.decode(errors="replace") if found else ""
+
+    async def _load_archived(self, keys: RunKeys, name: RunName) -> LoadedRun | None:
+        run, chain, found = Run(*name), self.chain(keys), []
+        try:
+            if not (found := await self.archived_records(keys)):
+                return None
+            _restore(run, chain, found)
+        except CorruptHistory as error:
+            return LoadedRun(_salvage(name, found), chain, Record(), [], archived=True, corruption=error)
+        run.outbox.clear()
+        corruption = None if run.close else CorruptHistory("its end is missing.")
+        return LoadedRun(run, chain, Record(), found, archived=True, corruption=corruption)
+
+    async def _decode_events(self, value: bytes) -> list[StoredRecord]:
+        decoded = await self._decode(value)
+        for record, _ in decoded:
+            if not record.events:
+                raise CorruptHistory(f"record {record.version} has no events.")
+        return decoded
+
+    async def _decode(self, value: bytes) -> list[StoredRecord]:
+        try:
+            return [StoredRecord(Record.FromString(body), body) for body in await self._bodies(value)]
+        except (DecodeError, zstandard.ZstdError, UnicodeDecodeError):
+            raise CorruptHistory("a record cannot be read.") from None
+
+    async def _bodies(self, value: bytes) -> list[bytes]:
+        match value[:1]:
+            case values.RECORD:
+                return [value[1:]]
+            case values.PACK:
+                return values.unpack(value)
+            case values.CHUNKED:
+                chunked = Chunked.FromString(value[1:])
+                (page,) = await self.reader.read(prefix_range(chunked.prefix, chunked.count))
+                if page.items and len(page.items) == chunked.count:
+                    return [b"".join(item.value for item in page.items)]
+            case values.BLOB:
+                if self.archive is None:
+                    raise CorruptHistory("part of it is in an archive, and this server has none. Give it --archive.")
+                if body := await self.archive.get(value[1:].decode()):
+                    return [body]
+        raise CorruptHistory("part of a record is missing.")
+
+
+def _restore(run: Run, chain: SignatureChain, found: Iterable[StoredRecord]) -> None:
+    sized = []
+    for record, body in found:
+        chain.follow(record, body)
+        sized.append((record, len(body)))
+    try:
+        records.restore(run, sized)
+    except records.MissingRecord as gap:
+        raise CorruptHistory(str(gap)) from None
+
+
+def _remains(name: RunName) -> Run:
+    """Just enough of a run for its purge to finish."""
+    run = Run(*name)
+    records.init_placeholder(run)
+    workflow_close.mark_for_purge(run, recursive=False)
+    run.record, run.effects = None, Effects()
+    return run
+
+
+def _salvage(name: RunName, found: list[StoredRecord]) -> Run:
+    """Enough of a damaged run to describe it and to purge it."""
+    run = Run(*name)
+    try:
+        records.restore(run, [(record, len(body)) for record, body in found])
+    except Exception:
+        run = Run(*name)
+        records.init_placeholder(run)
+    return run

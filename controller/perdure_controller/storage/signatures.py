@@ -1,0 +1,128 @@
+"""A chain of signatures over a run's records, so that whoever can write to the store cannot rewrite a history."""
+
+import hashlib
+import hmac
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from perdure_protocol.errors import FailedPrecondition
+from perdure_protocol.proto.records_pb2 import Record, Signature
+
+_MIN_KEY_BYTES = 32
+_MAC_BYTES = 32
+_ID_BYTES = 8
+
+
+class CorruptHistory(FailedPrecondition):
+    """Nothing more is written to such a run, so the evidence stays."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The run is stopped, because its stored history cannot be trusted: {reason}")
+        self.reason = reason
+
+
+class Signer:
+    """HMAC-SHA256. Of the files in the directory, the last by name signs, and any may have signed."""
+
+    def __init__(self, directory: Path, *, accept_unsigned: bool = False) -> None:
+        self.accept_unsigned = accept_unsigned
+        self._directory = directory
+        self._keys: dict[bytes, bytes] = {}
+        self.reload()
+
+    def reload(self) -> None:
+        keys = {}
+        for path in sorted(self._directory.iterdir()):
+            # Kubernetes keeps its own entries, which begin with dots, in a mounted Secret.
+            if not path.name.startswith("."):
+                key = path.read_bytes().strip()
+                if len(key) < _MIN_KEY_BYTES:
+                    raise FailedPrecondition(f"The signing key {path} must have at least {_MIN_KEY_BYTES} bytes.")
+                keys[hmac.digest(key, b"key id", hashlib.sha256)[:_ID_BYTES]] = key
+        if not keys:
+            raise FailedPrecondition(f"There is no signing key in {self._directory}.")
+        self._keys = keys
+
+    async def reload_keys(self) -> None:
+        self.reload()
+
+    def sign(self, subject: bytes, previous: bytes, body: bytes) -> Signature:
+        id = next(reversed(self._keys))
+        return Signature(key_id=id, previous=previous, mac=_mac(self._keys[id], subject, previous, body))
+
+    def verify(self, subject: bytes, record: Record, body: bytes) -> None:
+        signature = record.signature
+        if signature.key_id not in self._keys:
+            # Another host may have seen a new key first.
+            self.reload()
+        if signature.key_id not in self._keys:
+            raise CorruptHistory(f"record {record.version} is signed with a key that is not in {self._directory}.")
+        expected = _mac(self._keys[signature.key_id], subject, signature.previous, body.removesuffix(_field(signature)))
+        if not hmac.compare_digest(expected, signature.mac):
+            raise CorruptHistory(f"record {record.version} does not match its signature.")
+
+
+class SignatureChain:
+    """One run's place in its chain. Records with events are the links; the others hang from the last link."""
+
+    __slots__ = ("_link", "_path", "_signer", "signed", "unsigned")
+
+    def __init__(self, signer: Signer | None, run_path: bytes) -> None:
+        self.signed = self.unsigned = 0
+        self._signer = signer
+        self._path = run_path
+        # None until a record has been seen, since reading may begin anywhere.
+        self._link: bytes | None = None
+
+    def sign(self, body: bytes, is_link: bool) -> bytes:
+        if self._signer is None:
+            return body
+        signature = self._signer.sign(self._path, self._link or b"", body)
+        if is_link:
+            self._link = signature.mac
+        return body + _field(signature)
+
+    def tip(self, version: int) -> bytes | None:
+        """Names the last record, whose loss the chain alone would not show."""
+        if self._signer is None:
+            return None
+        body = Record(version=version).SerializeToString()
+        return body + _field(self._signer.sign(self._path + b"/tip", b"", body))
+
+    def follow(self, record: Record, body: bytes) -> None:
+        if not record.HasField("signature"):
+            if self._signer and (self.signed or not self._signer.accept_unsigned):
+                raise CorruptHistory(
+                    f"record {record.version} is not signed. If it is older than the keys, give --accept-unsigned."
+                )
+            self.unsigned += 1
+            self._link = b""
+            return
+        if self._signer is None:
+            raise CorruptHistory("it is signed, and this server has no keys. Give it --signing-keys.")
+        self._signer.verify(self._path, record, body)
+        signature = record.signature
+        if self._link not in (None, signature.previous):
+            raise CorruptHistory(f"record {record.version} does not follow the one before it.")
+        self.signed += 1
+        self._link = signature.mac if record.events and not record.HasField("snapshot") else signature.previous
+
+    def check_tip(self, value: bytes | None, version: int) -> None:
+        if self._signer is None or not (self.signed or value):
+            return
+        try:
+            tip = Record.FromString(value or b"")
+        except DecodeError:
+            tip = Record()
+        if tip.version != version or not value:
+            raise CorruptHistory("its last record is missing.")
+        self._signer.verify(self._path + b"/tip", tip, value)
+
+
+def _mac(key: bytes, subject: bytes, previous: bytes, body: bytes) -> bytes:
+    return hmac.digest(key, b"%b\0%b%b" % (subject, previous.ljust(_MAC_BYTES, b"\0"), body), hashlib.sha256)
+
+
+def _field(signature: Signature) -> bytes:
+    return Record(signature=signature).SerializeToString()

@@ -1,0 +1,80 @@
+"""Tasks and pollers that may be matched with each other."""
+
+import asyncio
+import heapq
+import itertools
+from typing import NamedTuple
+
+from perdure_protocol.conversions import priority_key
+from perdure_protocol.proto.roles_pb2 import Partition, Task
+
+OfferKey = tuple[str, int, int, str, int]
+
+
+class Offer(NamedTuple):
+    partition: Partition
+    task: Task
+
+    @property
+    def key(self) -> OfferKey:
+        task = self.task
+        return task.run_id, task.scheduled_event_id, task.attempt, task.query_id, priority_key(task.priority)
+
+
+Poller = asyncio.Future[Offer | None]
+
+
+class FairQueue:
+    """Tasks go by priority, then by turns among fairness keys, then in order of arrival."""
+
+    def __init__(self) -> None:
+        # Each with its worker's key.
+        self.pollers: dict[Poller, str] = {}
+        # Workers take turns, however many polls each has open. Within one, the longest waiting is first.
+        self._by_worker: dict[str, dict[Poller, None]] = {}
+        self._heap: list[tuple[int, float, int, Offer]] = []
+        self._arrivals = itertools.count()
+        # Each key's tasks are spaced out in virtual time, more closely the heavier the key.
+        self._turn = 0.0
+        self._last_turns: dict[str, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    def push(self, offer: Offer) -> None:
+        priority = offer.task.priority
+        key = priority.fairness_key
+        turn = max(self._last_turns.get(key, 0), self._turn) + 1 / max(priority.fairness_weight or 1, 0.001)
+        self._last_turns[key] = turn
+        rank = 0 if offer.task.query_id else priority_key(priority)
+        heapq.heappush(self._heap, (rank, turn, next(self._arrivals), offer))
+
+    def pop(self) -> Offer:
+        _, turn, _, offer = heapq.heappop(self._heap)
+        self._turn = max(self._turn, turn)
+        if not self._heap:
+            self._last_turns.clear()
+        return offer
+
+    def take_all(self) -> list[Offer]:
+        return [self.pop() for _ in range(len(self._heap))]
+
+    def add_poller(self, poller: Poller, worker_key: str) -> None:
+        self.pollers[poller] = worker_key
+        self._by_worker.setdefault(worker_key, {})[poller] = None
+
+    def remove_poller(self, poller: Poller) -> None:
+        if (worker_key := self.pollers.pop(poller, None)) is not None:
+            del self._by_worker[worker_key][poller]
+            if not self._by_worker[worker_key]:
+                del self._by_worker[worker_key]
+
+    def next_poller(self) -> Poller | None:
+        while self._by_worker:
+            worker_key = next(iter(self._by_worker))
+            waiting = self._by_worker[worker_key] = self._by_worker.pop(worker_key)
+            poller = next(iter(waiting))
+            self.remove_poller(poller)
+            if not poller.done():
+                return poller
+        return None

@@ -1,0 +1,216 @@
+"""A Matching host: the partitions that it owns, and the calls that it serves."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueueStats
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_cluster.ownership.membership import Membership
+from perdure_cluster.ownership.routing import partition_key
+from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_matching.partition import TaskPartition
+from perdure_matching.task_starter import Started, TaskStarter
+from perdure_protocol import calls
+from perdure_protocol.conversions import duration, timestamp
+from perdure_protocol.endpoint import Call, Handlers, Routes, long_poll_timeout
+from perdure_protocol.errors import CallError, Moved, Unavailable
+from perdure_protocol.partitions import ACTIVITY, NEXUS, WORKFLOW, PollRequest, list_backlog, polled_partition
+from perdure_protocol.proto import roles_pb2 as roles
+from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
+from perdure_protocol.util.background import Background, run_forever
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.versions import version_name, version_of
+
+_POLL_SECONDS = 60
+_STICKY_ABSENCE_SECONDS = 10
+_SWEEP_SECONDS = 20
+_UNUSED_SECONDS = 300
+_UNLIMITED_RATE = 100_000
+_KINDS = (WORKFLOW, ACTIVITY, NEXUS)
+
+# The namespace, the task queue, the kind of task, and whether the queue is sticky.
+_PartitionKey = tuple[str, str, int, bool]
+
+
+class MatchingService:
+    def __init__(
+        self,
+        membership: Membership,
+        routes: Routes,
+        deployments: DeploymentRegistry,
+        clock: Clock,
+        policies: PolicyRegistry,
+    ) -> None:
+        self._membership = membership
+        self._routes = routes
+        self._deployments = deployments
+        self._clock = clock
+        self._policies = policies
+        self._loop = asyncio.get_running_loop()
+        self._background = Background()
+        self._starter = TaskStarter(routes, self._background)
+        self._partitions: dict[_PartitionKey, TaskPartition] = {}
+        # Workers that have stopped polling a partition, and when: a poll of theirs may still be on its way.
+        self._stopped: dict[tuple[str, _PartitionKey], float] = {}
+        self.handlers = Handlers()
+        self.handlers.add(calls.OFFER_TASKS, self._offer)
+        self.handlers.add(calls.POLL_WORKFLOW_TASK, lambda request: self._poll(request, calls.START_WORKFLOW_TASK))
+        self.handlers.add(calls.POLL_ACTIVITY_TASK, lambda request: self._poll(request, calls.START_ACTIVITY_TASK))
+        self.handlers.add(calls.POLL_NEXUS_TASK, self._poll_nexus)
+        self.handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
+        self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
+        self.handlers.add(calls.LIST_TASK_QUEUES, self._list)
+        membership.subscribe(self._members_changed)
+        deployments.subscribe(self._routing_changed)
+        policies.documents.subscribe(self._policies_changed)
+
+    def start(self) -> None:
+        self._background.spawn(run_forever(self._sweep, _SWEEP_SECONDS))
+
+    async def close(self) -> None:
+        for partition in self._partitions.values():
+            partition.end_polls(error=Unavailable("This host is stopping."))
+        await self._background.close()
+
+    def partitions(self) -> list[TaskPartition]:
+        return list(self._partitions.values())
+
+    async def _offer(self, request: roles.OfferTasksRequest) -> roles.OfferTasksResponse:
+        partition = self._partition(request.partition)
+        absent = not partition.has_pollers and self._loop.time() - partition.polled_at > _STICKY_ABSENCE_SECONDS
+        if request.partition.sticky and absent:
+            return roles.OfferTasksResponse(abandoned=True)
+        partition.offer(request.partition.pinned_version, request.tasks)
+        return roles.OfferTasksResponse(waiting=partition.waiting_tasks)
+
+    async def _poll(self, request: PollRequest, start: Call[roles.StartTaskRequest, Started]) -> Started:
+        name, worker_key = polled_partition(request), request.worker_instance_key
+        version = version_of(request.deployment_options)
+        if version and not name.sticky:
+            await self._deployments.record_poller(
+                name.namespace, name.task_queue, name.kind, version, self._clock.now()
+            )
+        ends = self._loop.time() + long_poll_timeout(_POLL_SECONDS)
+        poller = (worker_key, _key_of(name))
+        while poller not in self._stopped and (left := ends - self._loop.time()) > 0:
+            partition = self._partition(name)
+            self._note_poller(partition, request)
+            offer = await partition.take("" if name.sticky else version_name(version), worker_key, left)
+            if offer is None:
+                break
+            if (started := await self._starter.start(start, partition, offer, request)) is not None:
+                return started
+        return start.response()
+
+    async def _poll_nexus(self, request: api.PollNexusTaskQueueRequest) -> api.PollNexusTaskQueueResponse:
+        """Nothing offers Nexus tasks, so the poll waits until its time is up or its worker shuts down."""
+        name, worker_key = polled_partition(request), request.worker_instance_key
+        if (worker_key, _key_of(name)) not in self._stopped:
+            await self._partition(name).take("", worker_key, long_poll_timeout(_POLL_SECONDS))
+        return api.PollNexusTaskQueueResponse()
+
+    def _note_poller(self, partition: TaskPartition, request: PollRequest) -> None:
+        if isinstance(request, api.PollActivityTaskQueueRequest):
+            metadata = request.task_queue_metadata
+            asked = metadata.max_tasks_per_second.value if metadata.HasField("max_tasks_per_second") else None
+            partition.rate_limiter.asked = asked
+            self._set_rate(partition)
+        partition.statistics.observe_poller(
+            request.identity,
+            lambda: PollerInfo(
+                identity=request.identity,
+                last_access_time=timestamp(self._clock.now()),
+                rate_per_second=_UNLIMITED_RATE if partition.rate_limiter.rate is None else partition.rate_limiter.rate,
+                deployment_options=request.deployment_options if request.HasField("deployment_options") else None,
+            ),
+        )
+
+    async def _shut_down_worker(self, request: api.ShutdownWorkerRequest) -> api.ShutdownWorkerResponse:
+        """Only for the queues that it names: some SDKs stop an internal worker under the key of one that goes on."""
+        namespace, worker_key = request.namespace, request.worker_instance_key
+        sticky_key = (namespace, request.sticky_task_queue, WORKFLOW, True)
+        if worker_key:
+            kinds = [kind for kind in _KINDS if kind in request.task_queue_types] or _KINDS
+            for key in (sticky_key, *((namespace, request.task_queue, kind, False) for kind in kinds)):
+                self._stopped[worker_key, key] = self._loop.time()
+                if partition := self._partitions.get(key):
+                    partition.end_polls(worker_key)
+                    partition.statistics.forget_poller(request.identity)
+        if sticky := self._partitions.pop(sticky_key, None):
+            sticky.end_polls()
+            for task in sticky.take_all():
+                self._background.spawn(self._clear_sticky(namespace, task))
+        return api.ShutdownWorkerResponse()
+
+    async def _clear_sticky(self, namespace: str, task: roles.Task) -> None:
+        request = api.ResetStickyTaskQueueRequest(namespace=namespace)
+        request.execution.workflow_id, request.execution.run_id = task.workflow_id, task.run_id
+        with contextlib.suppress(CallError):
+            await self._routes.history(namespace, task.workflow_id).call(calls.RESET_STICKY, request)
+
+    async def _describe(self, name: roles.Partition) -> api.DescribeTaskQueueResponse:
+        statistics = self._partition(name).statistics
+        backlog = await list_backlog(self._routes, name, 1)
+        oldest = backlog.tasks[0].scheduled_at if backlog.tasks else self._clock.now()
+        stats = TaskQueueStats(
+            approximate_backlog_count=backlog.total,
+            approximate_backlog_age=duration(max(self._clock.now() - oldest, 0) if backlog.tasks else 0),
+            tasks_add_rate=statistics.added.per_second(),
+            tasks_dispatch_rate=statistics.dispatched.per_second(),
+        )
+        return api.DescribeTaskQueueResponse(pollers=statistics.pollers(), stats=stats)
+
+    async def _list(self, request: ListTaskQueuesRequest) -> ListTaskQueuesResponse:
+        names = (partition.name for partition in self._partitions.values() if partition.statistics.pollers())
+        return ListTaskQueuesResponse(
+            task_queues=(name.task_queue for name in names if name.namespace == request.namespace and not name.sticky)
+        )
+
+    def _partition(self, name: roles.Partition) -> TaskPartition:
+        key = _key_of(name)
+        if key not in self._partitions:
+            if not self._membership.owns("matching", partition_key(name)):
+                raise Moved(f"This host does not own task queue {name.task_queue}.")
+            own = roles.Partition(namespace=key[0], task_queue=key[1], kind=name.kind, sticky=name.sticky)
+            self._partitions[key] = TaskPartition(own, self._targets(key[:3]), self._routes, self._background)
+        return self._partitions[key]
+
+    def _targets(self, key: tuple[str, str, int]) -> Callable[[roles.Task], str]:
+        return lambda task: self._deployments.target(*key, task.workflow_id, task.prefer_ramping)
+
+    def _members_changed(self) -> None:
+        for key, partition in list(self._partitions.items()):
+            if self._membership.owns("matching", partition_key(partition.name)):
+                partition.request_refill()
+            else:
+                self._partitions.pop(key).end_polls(error=Moved("The task queue has moved."))
+
+    def _set_rate(self, partition: TaskPartition) -> None:
+        """A policy's rate overrides the one that workers ask for."""
+        name, rate_limiter = partition.name, partition.rate_limiter
+        rate_limiter.set(self._policies.rules(name.namespace).task_queue_rates.get(name.task_queue, rate_limiter.asked))
+
+    def _policies_changed(self) -> None:
+        for partition in self._partitions.values():
+            if partition.name.kind == ACTIVITY:
+                self._set_rate(partition)
+
+    def _routing_changed(self) -> None:
+        for partition in self._partitions.values():
+            partition.reroute()
+
+    async def _sweep(self) -> None:
+        long_ago = self._loop.time() - _UNUSED_SECONDS
+        self._stopped = {key: when for key, when in self._stopped.items() if when > long_ago}
+        for key, partition in list(self._partitions.items()):
+            if partition.has_pollers:
+                partition.request_refill()
+            elif partition.used_at < long_ago:
+                del self._partitions[key]
+
+
+def _key_of(name: roles.Partition) -> _PartitionKey:
+    return name.namespace, name.task_queue, name.kind, name.sticky

@@ -1,0 +1,1 @@
+"""What users write and read: resources, workflow definitions, and how runs are presented."""

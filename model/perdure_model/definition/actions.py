@@ -1,0 +1,124 @@
+"""What a step or a compensation does, compiled."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from perdure_model.definition import model
+from perdure_model.definition.expression.meter import CHARACTERS_PER_UNIT
+from perdure_model.definition.http_template import request_template
+from perdure_model.definition.pod_template import pod_template
+from perdure_model.definition.template import TemplateCompiler
+from perdure_model.resources.base import Duration, RetryPolicySpec
+
+_KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CompiledAction:
+    kind: str
+    # A template of what the kind needs, and the cost of the definition's own text in it.
+    arguments: dict[str, Any]
+    cost: int
+    retry: RetryPolicySpec | None
+    attempt_seconds: float | None
+    total_seconds: float | None
+
+
+def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompiler) -> CompiledAction:
+    kinds = [kind for kind in _KINDS if getattr(action, kind) is not None]
+    if len(kinds) != 1:
+        found = f"has {' and '.join(map(to_camel, kinds))}, but " if kinds else ""
+        compiler.report(path, f"{found}needs exactly one of {', '.join(map(to_camel, _KINDS))}")
+        return CompiledAction("", {}, 0, None, None, None)
+    kind, detail = to_camel(kinds[0]), getattr(action, kinds[0])
+    attempted = detail if isinstance(detail, model.Attempted) else model.Attempted()
+    if action.retry and attempted.retry:
+        compiler.report(f"{path}.retry", f"is also set in {kind}; keep one")
+    retry = action.retry or attempted.retry
+    if retry and retry.max_interval and retry.max_interval.seconds < retry.initial_interval.seconds:
+        compiler.report(path, "retry.maxInterval is shorter than retry.initialInterval")
+    if retry and not retry.initial_interval.seconds:
+        compiler.report(path, "retry.initialInterval must be more than zero")
+    size_before = compiler.size
+    arguments = _arguments(detail, f"{path}.{kind}", compiler)
+    return CompiledAction(
+        kind,
+        arguments,
+        (compiler.size - size_before) // CHARACTERS_PER_UNIT,
+        retry,
+        timeout_seconds(attempted.timeout, f"{path}.{kind}.timeout", compiler),
+        timeout_seconds(action.timeout, f"{path}.timeout", compiler),
+    )
+
+
+def timeout_seconds(timeout: Duration | None, path: str, compiler: TemplateCompiler) -> float | None:
+    if timeout and timeout.seconds < 0.001:
+        compiler.report(path, "must be at least 1ms; leave it out for the default")
+    return timeout.seconds if timeout else None
+
+
+def wake_time(text: str, now: float) -> float:
+    """When a sleep ends, in seconds since the epoch. Raises ValueError."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        # A difference between two times may be negative, and is then over already.
+        return now + Duration.parse(text.removeprefix("-")).seconds * (not text.startswith("-"))
+    if moment.tzinfo is None:
+        raise ValueError(f"{text} needs a time zone, as in 2030-01-01T09:00:00Z")
+    return moment.timestamp()
+
+
+def _arguments(detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, Any]:
+    def texts(*fields: str) -> dict[str, Any]:
+        return {field: compiler.text(getattr(detail, field), f"{path}.{to_camel(field)}") for field in fields}
+
+    match detail:
+        case model.ActivityAction():
+            return {**texts("name", "task_queue", "namespace"), "args": _args(detail, path, compiler)}
+        case model.WorkflowAction(definition_ref=child):
+            if bool(detail.name) == bool(child):
+                compiler.report(path, "needs exactly one of name and definitionRef")
+            if child and "${" in child.name:
+                compiler.report(f"{path}.definitionRef.name", "cannot be an expression: it is read before the run")
+            if child and detail.namespace is not None:
+                compiler.report(f"{path}.namespace", "a definition runs only in its own namespace; use name")
+            if child and detail.args is not None:
+                compiler.report(f"{path}.args", "a definition takes one input")
+            fields = texts("name", "task_queue", "namespace", "workflow_id")
+            return {
+                **fields,
+                "definition": child and child.name,
+                "args": _args(detail, path, compiler),
+                "grace_seconds": timeout_seconds(detail.grace_period, f"{path}.gracePeriod", compiler),
+            }
+        case model.HttpAction():
+            return request_template(detail, path, compiler)
+        case model.JobAction():
+            pod = pod_template(detail.template, f"{path}.template", compiler)
+            return {"template": pod, "keep_seconds": detail.ttl_seconds_after_finished}
+        case model.WaitForSignalAction():
+            return texts("name")
+        case model.SignalAction():
+            args = [] if detail.input is None else [compiler.value(detail.input, f"{path}.input")]
+            return {**texts("name", "namespace", "workflow_id"), "args": args}
+        case model.FailAction():
+            return texts("message", "type")
+    until = compiler.text(detail, path)
+    if isinstance(until, str):
+        try:
+            wake_time(until, 0)
+        except ValueError as error:
+            compiler.report(path, str(error))
+    return {"until": until}
+
+
+def _args(call: model.Called, path: str, compiler: TemplateCompiler) -> Any:
+    if call.input is None:
+        return compiler.value(call.args or [], f"{path}.args")
+    if call.args is not None:
+        compiler.report(path, "has both input and args; keep one")
+    return [compiler.value(call.input, f"{path}.input")]

@@ -1,0 +1,24 @@
+"""The workflow ids of a definition's children, where a step sets none."""
+
+import re
+
+from perdure_model.definition.model import DefinitionSpec
+
+COMPENSATION_SUFFIX = "-compensation"
+
+
+def child_id(parent_id: str, step: str, suffix: str, reset_run_id: str = "") -> str:
+    """A reset run shares its workflow id with the run that it replaces, so its children also carry its run id."""
+    return f"{parent_id}-{step}{suffix}" + (f"-reset-{reset_run_id[-8:]}" if reset_run_id else "")
+
+
+def child_id_in_rerun(spec: DefinitionSpec, step: str, old_id: str, parent_id: str) -> str:
+    """The id under a new parent of the child that a step once started as `old_id`. One that the step sets is kept."""
+    parts = re.fullmatch(rf".+-{re.escape(step)}((-[0-9]+)?({COMPENSATION_SUFFIX})?)(-reset-\w+)?", old_id, re.DOTALL)
+    written = next((each for each in (*spec.steps, *(spec.finally_ or ())) if each.name == step), None)
+    if not parts or not written:
+        return old_id
+    action = written.compensate if parts[3] else written
+    if not action or not action.workflow or action.workflow.workflow_id:
+        return old_id
+    return child_id(parent_id, step, parts[1])

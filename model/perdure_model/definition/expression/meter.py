@@ -1,0 +1,53 @@
+"""The cost of evaluating. It counts work, never time, so that a replay stops exactly where the run did."""
+
+from typing import Any
+
+# A unit is about a quarter of a microsecond: one value visited, or 16 characters.
+COST_BUDGET = 2_000_000
+CHARACTERS_PER_UNIT = 16
+MAX_DEPTH = 64
+
+
+class ExpressionError(Exception):
+    """An expression is malformed, or could not be evaluated."""
+
+
+class TooCostly(ExpressionError):
+    """Unlike other errors, no `||` or `exists` absorbs it."""
+
+
+class CostMeter:
+    __slots__ = ("patterns", "spent")
+
+    def __init__(self) -> None:
+        self.spent = 0
+        self.patterns: set[str] = set()
+
+    def charge(self, units: int) -> None:
+        self.spent += units
+        if self.spent > COST_BUDGET:
+            raise TooCostly("it takes too much work or memory; do this in an activity")
+
+    def weigh(self, value: Any) -> None:
+        """Charges for a value as if it were copied, so that parts which are shared count each time."""
+        level = [value]
+        for _ in range(MAX_DEPTH):
+            below: list[Any] = []
+            characters = 0
+            for each in level:
+                if isinstance(each, str | bytes):
+                    characters += len(each)
+                elif isinstance(each, list):
+                    self.charge(len(each) + 4)
+                    below += each
+                elif isinstance(each, dict):
+                    self.charge(2 * len(each) + 6)
+                    below += each
+                    below += each.values()
+                elif isinstance(each, int) and each.bit_length() > 64:
+                    self.charge(each.bit_length())
+            self.charge(1 + characters // CHARACTERS_PER_UNIT)
+            if not below:
+                return
+            level = below
+        raise ExpressionError(f"a value is nested more than {MAX_DEPTH} deep")

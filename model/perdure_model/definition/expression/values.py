@@ -1,0 +1,120 @@
+"""CEL's values as Python holds them, and their JSON form."""
+
+import base64
+import json
+import math
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from perdure_model.definition.expression.meter import ExpressionError
+from perdure_model.definition.expression.times import Duration, Timestamp
+
+INT_RANGE = range(-(2**63), 2**63)
+UINT_RANGE = range(2**64)
+
+
+class UInt(int):
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """What `type()` gives."""
+
+    name: str
+
+
+TYPES = {
+    type(None): Type("null_type"),
+    bool: Type("bool"),
+    int: Type("int"),
+    UInt: Type("uint"),
+    float: Type("double"),
+    str: Type("string"),
+    bytes: Type("bytes"),
+    list: Type("list"),
+    dict: Type("map"),
+    Timestamp: Type("google.protobuf.Timestamp"),
+    Duration: Type("google.protobuf.Duration"),
+    Type: Type("type"),
+}
+NUMBERS = (int, UInt, float)
+
+_KINDS = {
+    type(None): "null",
+    bool: "a bool",
+    int: "an int",
+    UInt: "a uint",
+    float: "a double",
+    str: "a string",
+    bytes: "bytes",
+    list: "a list",
+    dict: "a map",
+    Timestamp: "a timestamp",
+    Duration: "a duration",
+    Type: "a type",
+    datetime: "a timestamp",
+    timedelta: "a duration",
+}
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), "a value")
+
+
+def checked_int(value: int) -> int:
+    if int(value) not in INT_RANGE:
+        raise ExpressionError("overflow: the result is outside the range of a 64-bit int")
+    return int(value)
+
+
+def checked_uint(value: int) -> UInt:
+    if int(value) not in UINT_RANGE:
+        raise ExpressionError("overflow: the result is outside the range of a 64-bit uint")
+    return UInt(value)
+
+
+def exact_double(number: int | float) -> float:
+    """Converts an integer that meets a double. Only `double()` may round."""
+    if isinstance(number, float):
+        return number
+    if number.bit_length() > 1023 or float(number) != number:
+        raise ExpressionError(f"{number!s:.40} would be rounded as a double; write double() around it to allow that")
+    return float(number)
+
+
+def sorted_keys(mapping: dict[Any, Any]) -> list[Any]:
+    return sorted(mapping, key=lambda key: (isinstance(key, str), key))
+
+
+def as_json(value: Any) -> Any:
+    """Weigh the value first: this copies it."""
+    match value:
+        case UInt():
+            return int(value)
+        case str() | int() | None:
+            return value
+        case dict():
+            return {as_text(key): as_json(each) for key, each in value.items()}
+        case list():
+            return [as_json(each) for each in value]
+        case float() if math.isfinite(value):
+            return value
+        case Timestamp() | Duration():
+            return str(value)
+        case Type(name):
+            return name
+        case datetime():
+            return value.isoformat().replace("+00:00", "Z")
+        case timedelta():
+            return f"{value.total_seconds():f}".rstrip("0").removesuffix(".") + "s"
+        case bytes():
+            return base64.b64encode(value).decode()
+    raise ExpressionError(f"{value!r:.40} has no JSON form")
+
+
+def as_text(value: Any) -> str:
+    """A string as it is; anything else as JSON."""
+    plain = as_json(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"), ensure_ascii=False)

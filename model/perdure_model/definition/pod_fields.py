@@ -1,0 +1,56 @@
+"""Checks the fields of a job step's pod template against the Kubernetes client's models.
+
+Only a new definition is checked, never a run's: the models change with the client's version, and a replay must not.
+"""
+
+import difflib
+import functools
+import importlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from perdure_model.definition.template import MAX_PATH_LENGTH, Problem
+
+# How the client writes the type of a list's items, or of a mapping's values.
+_COLLECTION = re.compile(r"List\[(?P<item>.+)\]|Dict\[str, (?P<value>.+)\]")
+
+
+def pod_field_problems(template: Any, path: str) -> Iterator[Problem]:
+    return _problems(template, "V1PodTemplateSpec", path)
+
+
+def _problems(value: Any, type_name: str, path: str) -> Iterator[Problem]:
+    path = path[:MAX_PATH_LENGTH]
+    # The API server checks what an expression gives.
+    if value is None or (isinstance(value, str) and "${" in value):
+        return
+    collection = _COLLECTION.fullmatch(type_name)
+    if collection and collection["item"]:
+        if not isinstance(value, list):
+            yield Problem(path, "must be a list")
+            return
+        for index, item in enumerate(value):
+            yield from _problems(item, collection["item"], f"{path}[{index}]")
+    elif collection or "V1" in type_name:
+        if not isinstance(value, dict):
+            yield Problem(path, "must be a mapping")
+            return
+        fields = dict.fromkeys(value, collection["value"]) if collection else _fields(type_name)
+        for name, each in value.items():
+            if name in fields:
+                yield from _problems(each, fields[name], f"{path}.{name}")
+            else:
+                close = difflib.get_close_matches(name[:64], fields, n=1)
+                hint = f"; did you mean {close[0]}?" if close else ""
+                yield Problem(f"{path}.{name}"[:MAX_PATH_LENGTH], f"unknown field{hint}")
+    elif type_name != "object" and isinstance(value, list | dict):
+        yield Problem(path, "must be a single value")
+
+
+@functools.cache
+def _fields(type_name: str) -> dict[str, str]:
+    """Each field's type, by its name in a manifest."""
+    # The import takes most of a second, and only definitions with a job step need it.
+    model = getattr(importlib.import_module("kubernetes.client"), type_name)
+    return {model.attribute_map[attribute]: field_type for attribute, field_type in model.openapi_types.items()}

@@ -1,0 +1,112 @@
+"""How a run comes to hold its definition: in a header of its start, so that later edits cannot reach it."""
+
+import functools
+import graphlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pydantic_core
+from temporalio.api.common.v1 import Payload
+from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
+
+from perdure_model.definition.input_schema import BadInput, checked_input
+from perdure_model.definition.model import DefinitionSpec
+from perdure_model.definition.plan import find_problems, referenced_definitions
+from perdure_model.definition.revision import LATEST_REVISION, Revision
+from perdure_model.definition.template import Problem
+from perdure_protocol import limits, names
+from perdure_protocol.errors import InvalidArgument
+
+
+class Header(NamedTuple):
+    spec: DefinitionSpec
+    # The definitions that it runs as children, and theirs.
+    children: dict[str, DefinitionSpec]
+    revision: Revision
+
+
+def prepare_start(
+    request: StartWorkflowExecutionRequest, name: str, spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]
+) -> None:
+    """Makes the request a start of this definition. `others` holds its children and theirs. Raises InvalidArgument."""
+    try:
+        header = definition_header(spec, others)
+    except ValueError as error:
+        raise InvalidArgument(f"The definition {name} has no JSON form: {error}") from None
+    if len(header.data) > limits.PAYLOAD_BYTES // 2:
+        raise InvalidArgument(f"The definition {name} and its children are larger than 1 MiB together.")
+    if found := _first_problem(header.data):
+        raise InvalidArgument(f"The definition {found[0] or name} is invalid: {found[1]}")
+    try:
+        checked_input(spec.input_schema, _input_of(request))
+    except BadInput as error:
+        raise InvalidArgument(f"The input does not suit the definition {name}: {error}") from None
+    request.workflow_type.name = name
+    request.task_queue.name = request.task_queue.name or spec.task_queue or ""
+    request.header.fields[names.DEFINITION_HEADER].CopyFrom(header)
+
+
+def definition_header(
+    spec: DefinitionSpec, others: Mapping[str, DefinitionSpec], revision: Revision = LATEST_REVISION
+) -> Payload:
+    children = {name: _written(child) for name, child in _descendants(spec, others).items()}
+    text = json.dumps(
+        {"format": revision, "spec": _written(spec), "children": children}, separators=(",", ":"), ensure_ascii=False
+    )
+    return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
+
+
+def read_header(data: bytes) -> Header:
+    """Raises ValueError."""
+    match json.loads(data):
+        case {"format": found, "spec": spec, "children": dict(children)} if found in list(Revision):
+            others = {name: DefinitionSpec.model_validate(child) for name, child in children.items()}
+            return Header(DefinitionSpec.model_validate(spec), others, Revision(found))
+    raise ValueError(
+        f"the {names.DEFINITION_HEADER} header is not of a format that this worker reads ({LATEST_REVISION} or lower)"
+    )
+
+
+@functools.lru_cache(64)
+def _first_problem(header: bytes) -> tuple[str, Problem] | None:
+    """With the name of the child that has it, if it is a child's."""
+    spec, children, _ = read_header(header)
+    return next(
+        ((name, found) for name, each in [("", spec), *children.items()] for found in find_problems(each)), None
+    )
+
+
+def _written(spec: DefinitionSpec) -> dict[str, Any]:
+    return spec.model_dump(mode="json", exclude_defaults=True)
+
+
+def _descendants(spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]) -> dict[str, DefinitionSpec]:
+    runs: dict[str, list[str]] = {}
+    pending = referenced_definitions(spec)
+    for name in pending:
+        if name not in others:
+            raise InvalidArgument(f"There is no WorkflowDefinition {name}, which a step runs as a child.")
+        if name not in runs:
+            runs[name] = referenced_definitions(others[name])
+            pending += runs[name]
+    try:
+        graphlib.TopologicalSorter(runs).prepare()
+    except graphlib.CycleError as error:
+        raise InvalidArgument(f"Definitions run each other in a cycle: {' -> '.join(error.args[1][::-1])}.") from None
+    return {name: others[name] for name in runs}
+
+
+def _input_of(request: StartWorkflowExecutionRequest) -> Any:
+    payloads = request.input.payloads
+    if len(payloads) > 1:
+        raise BadInput(f"it takes one input, not {len(payloads)} arguments")
+    encoding = payloads[0].metadata.get("encoding") if payloads else b"binary/null"
+    if encoding == b"binary/null":
+        return None
+    if encoding != b"json/plain":
+        raise BadInput(f"it takes json/plain, not {encoding!r:.80}")
+    try:
+        return pydantic_core.from_json(payloads[0].data)
+    except ValueError as error:
+        raise BadInput(f"it is not JSON: {error}") from None

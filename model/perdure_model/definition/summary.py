@@ -1,0 +1,80 @@
+"""What the interpreter says about a run's steps, in the run's memo and in heartbeats."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import AwareDatetime, Field, ValidationError
+from temporalio.api.common.v1 import Memo
+from temporalio.api.workflow.v1 import PendingActivityInfo
+
+from perdure_model.resources.base import Model
+
+MEMO_KEY = "perdure-steps"
+# The signal that answers a stall. Its payload is "retry" or "skip".
+RESOLVE_SIGNAL = "perdure-resolve"
+# The type of the failure that a definition's own timeout causes.
+TIMED_OUT = "DefinitionTimedOut"
+JOB_WAIT_ACTIVITY = "perdure.job.wait"
+
+MAX_STEPS_SHOWN = 25
+MAX_SUMMARY_BYTES = 6000
+
+StepState = Literal["Pending", "Running", "Succeeded", "Skipped", "Failed", "Cancelled", "Compensating", "Compensated"]
+StepOutcome = Literal["Succeeded", "Failed", "Cancelled", "TimedOut"]
+WaitingFor = Literal["Signal", "Timer", "Child", "Job", "Delivery"]
+
+
+class StepStatus(Model):
+    """How one step stands."""
+
+    name: str
+    """The step's name."""
+    state: StepState
+    """Pending, Running, Succeeded, Skipped, Failed, Cancelled, Compensating or Compensated."""
+    items: str | None = None
+    """For a step with forEach: the items that have finished, out of all, as in 7/20."""
+    message: str | None = None
+    """What it waits for, or why it failed."""
+    waiting_for: WaitingFor | None = None
+    """While it waits: Signal, Timer (a sleep or a retry), Child, Job, or Delivery (of a signal that it sends)."""
+
+
+class StepSummary(Model):
+    """How a definition's steps stand. While the run is open, it may be up to ten seconds behind."""
+
+    finished: int
+    """How many steps have finished."""
+    total: int
+    """How many steps there are, those in finally included."""
+    steps: list[StepStatus] = Field(max_length=MAX_STEPS_SHOWN)
+    """The steps, in order. Of a long definition: those that are running or failed, and the latest to finish."""
+    stalled: str | None = None
+    """Why the run needs a person, and what to do."""
+
+
+class JobHeartbeat(Model):
+    job: str = Field(max_length=63)
+    cannot_start: str | None = Field(default=None, max_length=500)
+    since: AwareDatetime = Field(strict=False)
+
+
+def step_summary(memo: Memo) -> StepSummary | None:
+    """None if the run has published none. Anyone who starts a run can write its memo, so nothing is taken on trust."""
+    payload = memo.fields.get(MEMO_KEY)
+    if payload is None or len(payload.data) > MAX_SUMMARY_BYTES:
+        return None
+    try:
+        return StepSummary.model_validate_json(payload.data)
+    except ValidationError:
+        return None
+
+
+def pod_waiting_reason(pending: PendingActivityInfo) -> tuple[str, datetime] | None:
+    """Why a job step's pod cannot start, and since when, from the heartbeat of the activity that waits for it."""
+    if pending.activity_type.name != JOB_WAIT_ACTIVITY or not pending.heartbeat_details.payloads:
+        return None
+    try:
+        beat = JobHeartbeat.model_validate_json(pending.heartbeat_details.payloads[0].data)
+    except ValidationError:
+        return None
+    return (f"The pod of Job {beat.job} cannot start: {beat.cannot_start}", beat.since) if beat.cannot_start else None

@@ -1,0 +1,59 @@
+"""Single events, for those who want more than the timeline."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import HistoryEvent
+
+from perdure_model.presentation.durations import format_duration
+from perdure_model.presentation.payloads import format_payload, shorten
+from perdure_protocol.conversions import nanos
+
+_TELLING = (
+    *("workflow_type.name", "activity_type.name", "signal_name", "marker_name", "accepted_request.input.name"),
+    *("workflow_id", "workflow_execution.workflow_id", "start_to_fire_timeout", "reason", "failure.message"),
+    *("input.payloads", "result.payloads", "identity"),
+)
+
+
+def event_name(event: HistoryEvent) -> str:
+    return EventType.Name(event.event_type).removeprefix("EVENT_TYPE_").title().replace("_", "")
+
+
+def event_summary(event: HistoryEvent) -> str:
+    """The fields that tell one such event from another, on one line."""
+    found: dict[str, str] = {}
+    for path, value in _attributes(event):
+        if path in _TELLING and path not in found:
+            found[path] = format_payload(value, 80) if isinstance(value, Payload) else shorten(_text(value), 120)
+    return "  ".join(found[path] for path in _TELLING if path in found)
+
+
+def payloads_in(event: HistoryEvent) -> list[tuple[str, Payload]]:
+    return [(path.removesuffix(".payloads"), value) for path, value in _attributes(event) if isinstance(value, Payload)]
+
+
+def _text(value: object) -> str:
+    return format_duration(nanos(value)) if isinstance(value, Duration) else str(value)
+
+
+def _attributes(event: HistoryEvent) -> Iterator[tuple[str, Any]]:
+    if field := event.WhichOneof("attributes"):
+        yield from _leaves("", getattr(event, field))
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Message) or isinstance(value, Payload | Duration):
+        yield path[1:], value
+        return
+    for field, held in value.ListFields():
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            for key in sorted(held):
+                yield from _leaves(f"{path}.{field.name}.{key}", held[key])
+        else:
+            for each in held if field.is_repeated else [held]:
+                yield from _leaves(f"{path}.{field.name}", each)

@@ -1,0 +1,44 @@
+"""A run's status, and the parts of it that depend on how the run ended."""
+
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.errordetails.v1 import NotFoundFailure
+from temporalio.api.failure.v1 import Failure
+
+from perdure_model.definition import step_summary
+from perdure_model.presentation.payloads import stack_trace
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import NotFound
+from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
+
+
+async def read_status(engine: Endpoint, namespace: str, workflow_id: str, run_id: str) -> RunStatus:
+    try:
+        request = WatchRunRequest(namespace=namespace, workflow_id=workflow_id, run_id=run_id)
+        return await engine.call(calls.WATCH_RUN, request)
+    except NotFound as error:
+        if error.detail(NotFoundFailure) is None:
+            raise
+        which = f"run {run_id} of the workflow" if run_id else "workflow"
+        raise NotFound(f"There is no {which} {workflow_id} in the namespace {namespace}.") from None
+
+
+def result_payloads(run: RunStatus) -> Payloads | None:
+    completed = run.close_event.HasField("workflow_execution_completed_event_attributes")
+    return run.close_event.workflow_execution_completed_event_attributes.result if completed else None
+
+
+def next_run_id(run: RunStatus) -> str:
+    """Of the run that follows this one, by a retry, a cron schedule or continue-as-new; else empty."""
+    field = run.close_event.WhichOneof("attributes")
+    return getattr(getattr(run.close_event, field), "new_execution_run_id", "") if field else ""
+
+
+def run_traceback(run: RunStatus) -> str:
+    """The traceback of what ended the run, of what stalls it, or of an activity that is being retried."""
+    failures: list[Failure] = [run.close_event.workflow_execution_failed_event_attributes.failure]
+    if not run.HasField("close_event"):
+        failures = [run.task_failure, *(each.last_failure for each in run.description.pending_activities)]
+    failure = next((each for each in failures if each.ByteSize()), Failure())
+    interpreted = run.HasField("close_event") and step_summary(run.description.workflow_execution_info.memo)
+    return stack_trace(failure, of_definition=bool(interpreted))

@@ -1,0 +1,134 @@
+"""How a run stands, in words: what it waits for, or how it ended."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
+
+from perdure_model.definition import TIMED_OUT, StepSummary, pod_waiting_reason, step_summary
+from perdure_model.definition.summary import StepStatus
+from perdure_model.presentation.payloads import failure_message
+from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.util.clock import SECOND
+
+STALL_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class StatusSummary:
+    # None for the kinds that have no phase.
+    phase: str | None
+    reason: str
+    message: str
+    ready: bool = False
+    stalled: bool = False
+
+
+def failed_status(reason: str, message: str) -> StatusSummary:
+    return StatusSummary("Failed", reason, message, stalled=True)
+
+
+class _Obstacle(NamedTuple):
+    stalls_at: int
+    reason: str
+    message: str
+
+
+def summarize_status(run: RunStatus, now: int) -> StatusSummary:
+    verdict = _outcome(run) if run.HasField("close_event") else _wait(run, now)
+    return replace(verdict, message=f"{verdict.message} {run.warning}") if run.warning else verdict
+
+
+def stalls_at(run: RunStatus) -> int | None:
+    """When the run will have waited too long for a worker or a pod, if it is waiting for one."""
+    return min((obstacle.stalls_at for obstacle in _obstacles(run)), default=None)
+
+
+def _outcome(run: RunStatus) -> StatusSummary:
+    event = run.close_event
+    match event.WhichOneof("attributes"):
+        case "workflow_execution_completed_event_attributes":
+            return StatusSummary("Complete", "Completed", "The workflow completed.", ready=True)
+        case "workflow_execution_failed_event_attributes":
+            failure = event.workflow_execution_failed_event_attributes.failure
+            timed_out = failure.application_failure_info.type == TIMED_OUT
+            return failed_status("TimedOut" if timed_out else "WorkflowFailed", failure_message(failure))
+        case "workflow_execution_timed_out_event_attributes":
+            return failed_status("TimedOut", "The workflow ran past its executionTimeout or runTimeout.")
+        case "workflow_execution_canceled_event_attributes":
+            return failed_status("Canceled", "The workflow was canceled.")
+        case "workflow_execution_continued_as_new_event_attributes":
+            return StatusSummary("Complete", "ContinuedAsNew", "The workflow goes on in a new run.", ready=True)
+    reason = event.workflow_execution_terminated_event_attributes.reason
+    return failed_status(
+        "Terminated", f"The workflow was terminated: {reason}" if reason else "The workflow was terminated."
+    )
+
+
+def _wait(run: RunStatus, now: int) -> StatusSummary:
+    description = run.description
+    summary = step_summary(description.workflow_execution_info.memo)
+    if description.workflow_execution_info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED:
+        return _running("Suspended", "The run is suspended. Signals and results that arrive are kept.")
+    if run.held:
+        return _running("HeldBack", run.held, stalled=True)
+    if run.HasField("task_failure"):
+        message = (
+            f"The workflow's code failed, and is tried again until it is fixed: {failure_message(run.task_failure)}"
+        )
+        return _running("WorkflowTaskFailed", message, stalled=True)
+    if summary and summary.stalled:
+        return _running("StepStalled", summary.stalled, stalled=True)
+    if run.queued_by:
+        return _running("Queued", f"Waiting for its turn under the concurrency limit {run.queued_by}.")
+    if oldest := min(_obstacles(run), default=None):
+        return _running(oldest.reason, oldest.message, stalled=now >= oldest.stalls_at)
+    verdict = _work(run, summary)
+    if description.workflow_extended_info.cancel_requested:
+        return replace(verdict, reason="Canceling", message=f"Cleaning up after a cancellation. {verdict.message}")
+    return verdict
+
+
+def _obstacles(run: RunStatus) -> Iterator[_Obstacle]:
+    patience = STALL_SECONDS * SECOND
+    for awaited in run.awaited_workers:
+        task = "an activity" if awaited.kind == TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY else "the workflow"
+        message = f'Waiting for a worker on the task queue "{awaited.task_queue}" to run {task}.'
+        yield _Obstacle(awaited.since + patience, "WaitingForWorker", message)
+    for message, since in filter(None, map(pod_waiting_reason, run.description.pending_activities)):
+        yield _Obstacle(int(since.timestamp()) * SECOND + patience, "PodCannotStart", message)
+
+
+def _work(run: RunStatus, summary: StepSummary | None) -> StatusSummary:
+    description = run.description
+    for activity in description.pending_activities:
+        if activity.HasField("last_failure"):
+            name, cause = activity.activity_type.name, failure_message(activity.last_failure)
+            return _running("RetryingActivity", f"The activity {name} is on attempt {activity.attempt}, after: {cause}")
+    if activities := description.pending_activities:
+        return _running(
+            "RunningActivity", _steps(summary) or f"Running the activity {activities[0].activity_type.name}."
+        )
+    if children := description.pending_children:
+        return _running("WaitingForChild", f"Waiting for the child workflow {children[0].workflow_id}.")
+    if description.HasField("pending_workflow_task"):
+        return _running("Working", "A worker is running the workflow.")
+    steps = _steps(summary)
+    # A wait for a signal may have a timer too, for its timeout.
+    if run.next_timer and not any(step.waiting_for == "Signal" for step in _active(summary)):
+        return _running("WaitingForTimer", steps or f"Waiting for a timer, due at {time_text(run.next_timer)}.")
+    return _running("WaitingForSignal", steps or "Waiting for a signal.")
+
+
+def _active(summary: StepSummary | None) -> list[StepStatus]:
+    return [step for step in summary.steps if step.state in ("Running", "Compensating")] if summary else []
+
+
+def _steps(summary: StepSummary | None) -> str:
+    return " ".join(f"Step {step.name}: {(step.message or step.state).rstrip('.')}." for step in _active(summary))
+
+
+def _running(reason: str, message: str, stalled: bool = False) -> StatusSummary:
+    return StatusSummary("Running", reason, message, stalled=stalled)

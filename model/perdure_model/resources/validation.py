@@ -1,0 +1,108 @@
+"""Turns raw values into models, or into faults that name the field and the cause."""
+
+import asyncio
+import difflib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from perdure_model import definition
+from perdure_model.resources.base import Model
+from perdure_model.resources.execution import RunSpec
+from perdure_model.resources.schedule import ScheduleSpec
+from perdure_model.resources.schema import structural_schema
+
+Checked = TypeVar("Checked", bound=Model)
+FieldPath = tuple[str | int, ...]
+
+_EXPECTED = {
+    "string_type": "text",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+}
+
+
+class FieldError(NamedTuple):
+    path: FieldPath
+    message: str
+
+    def __str__(self) -> str:
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
+        return f"{path.removeprefix('.')}: {self.message}" if path else self.message
+
+
+class InvalidResource(Exception):
+    def __init__(self, faults: Sequence[FieldError]) -> None:
+        super().__init__("; ".join(map(str, faults)))
+        self.faults = faults
+
+
+def parse(model: type[Checked], value: Any, field: str = "spec") -> Checked:
+    """Checks the shape alone. Raises InvalidResource."""
+    try:
+        return model.model_validate(value)
+    except ValidationError as invalid:
+        faults = [FieldError((field, *error["loc"]), _explain(error, model)) for error in invalid.errors()]
+        raise InvalidResource(faults) from None
+
+
+def check(model: type[Checked], value: Any, field: str = "spec") -> Checked:
+    """Checks the shape, and the steps of any definition in it. Raises InvalidResource."""
+    checked = parse(model, value, field)
+    path, steps = find_definition(checked)
+    if steps and (problems := definition.find_problems(steps)):
+        raise InvalidResource([FieldError((field, *path, *_split(each.path)), each.message) for each in problems])
+    return checked
+
+
+async def check_in_thread(model: type[Checked], value: Any) -> Checked:
+    """`check`, for a server: the expressions of a large definition take up to a second."""
+    if issubclass(model, RunSpec) and "definition" not in value:
+        return check(model, value)
+    return await asyncio.to_thread(check, model, value)
+
+
+def find_run_spec(spec: Model) -> tuple[FieldPath, RunSpec | None]:
+    """What an execution's or a schedule's spec runs, and where it says so."""
+    if isinstance(spec, ScheduleSpec):
+        return ("template", "spec"), spec.template.spec
+    return (), spec if isinstance(spec, RunSpec) else None
+
+
+def find_definition(spec: Model) -> tuple[FieldPath, definition.DefinitionSpec | None]:
+    if isinstance(spec, definition.DefinitionSpec):
+        return (), spec
+    path, run = find_run_spec(spec)
+    return (*path, "definition"), run.definition if run else None
+
+
+def suggestion(wrong: str, known: Sequence[str]) -> str:
+    by_lowercase = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(wrong[:100].lower(), by_lowercase, n=1)
+    return f"; did you mean {by_lowercase[close[0]]}?" if close else ""
+
+
+def _split(path: str) -> FieldPath:
+    return tuple(int(index) if index else name for index, name in re.findall(r"\[(\d+)\]|([^.\[]+)", path))
+
+
+def _explain(error: Mapping[str, Any], model: type[Model]) -> str:
+    kind, value = error["type"], error["input"]
+    if kind == "missing":
+        return "this field is required"
+    if kind == "extra_forbidden":
+        schema = structural_schema(model)
+        for part in error["loc"][:-1]:
+            schema = schema.get("items", {}) if isinstance(part, int) else schema.get("properties", {}).get(part, {})
+        return "unknown field" + suggestion(error["loc"][-1], list(schema.get("properties", ())))
+    if kind in _EXPECTED:
+        advice = "; put it in quotes" if kind == "string_type" and isinstance(value, int | float) else ""
+        return f"expected {_EXPECTED[kind]}, not {json.dumps(value):.60}{advice}"
+    return re.sub("^(Input|String|List) should", "it should", error["msg"].removeprefix("Value error, "))

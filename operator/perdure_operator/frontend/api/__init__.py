@@ -1,0 +1,1 @@
+"""The handlers of Frontend's calls, one module for each subject."""

@@ -1,0 +1,289 @@
+"""Temporal's calls on worker deployments: which version is current, which ramps, and which have drained."""
+
+import hashlib
+from collections.abc import Callable
+
+from temporalio.api.deployment.v1 import WorkerDeploymentInfo, WorkerDeploymentVersion, WorkerDeploymentVersionInfo
+from temporalio.api.enums.v1 import RoutingConfigUpdateState, VersionDrainageStatus
+from temporalio.api.enums.v1 import WorkerDeploymentVersionStatus as Status
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_cluster.registry.deployments import DeploymentRegistry, ensure_version, find_version
+from perdure_model.presentation.listing import filter_literal
+from perdure_operator.frontend.paging import page_size
+from perdure_protocol import calls
+from perdure_protocol.conversions import convert, nanos, timestamp
+from perdure_protocol.endpoint import Handlers, define
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.proto.deployment_pb2 import Deployment
+from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.validation import check_name
+from perdure_protocol.versions import version_name
+
+Routing = api.SetWorkerDeploymentCurrentVersionRequest | api.SetWorkerDeploymentRampingVersionRequest
+Naming = api.DescribeWorkerDeploymentVersionRequest | api.DeleteWorkerDeploymentVersionRequest
+
+_UNVERSIONED = "__unversioned__"
+# Runs that began just before a version was replaced reach the read model well within this.
+_SETTLING = 3 * SECOND
+
+
+class DeploymentCalls:
+    def __init__(self, deployments: DeploymentRegistry, frontend: Handlers, clock: Clock) -> None:
+        self._documents = deployments.documents
+        self._frontend = frontend
+        self._clock = clock
+
+    def register(self, handlers: Handlers) -> None:
+        handlers.add(calls.DESCRIBE_DEPLOYMENT, self._describe)
+        handlers.add(calls.DESCRIBE_DEPLOYMENT_VERSION, self._describe_version)
+        handlers.add(calls.SET_CURRENT_VERSION, self._set_current)
+        handlers.add(calls.SET_RAMPING_VERSION, self._set_ramping)
+        handlers.add(define(api.ListWorkerDeploymentsRequest, api.ListWorkerDeploymentsResponse), self._list)
+        handlers.add(define(api.DeleteWorkerDeploymentRequest, api.DeleteWorkerDeploymentResponse), self._delete)
+        handlers.add(
+            define(api.DeleteWorkerDeploymentVersionRequest, api.DeleteWorkerDeploymentVersionResponse),
+            self._delete_version,
+        )
+
+    async def _describe(self, request: api.DescribeWorkerDeploymentRequest) -> api.DescribeWorkerDeploymentResponse:
+        deployment = _found(
+            request.deployment_name, await self._documents.get(request.namespace, request.deployment_name)
+        )
+        info = WorkerDeploymentInfo(
+            name=deployment.name,
+            create_time=timestamp(deployment.created_at),
+            routing_config=deployment.routing,
+            last_modifier_identity=deployment.last_modifier,
+            routing_config_update_state=RoutingConfigUpdateState.ROUTING_CONFIG_UPDATE_STATE_COMPLETED,
+        )
+        for version in reversed(deployment.versions):
+            full = await self._with_status(deployment, version)
+            summary = WorkerDeploymentInfo.WorkerDeploymentVersionSummary
+            info.version_summaries.append(convert(full, summary, drainage_status=full.drainage_info.status))
+        return api.DescribeWorkerDeploymentResponse(conflict_token=_token(deployment), worker_deployment_info=info)
+
+    async def _describe_version(
+        self, request: api.DescribeWorkerDeploymentVersionRequest
+    ) -> api.DescribeWorkerDeploymentVersionResponse:
+        version = await self._with_status(*await self._version(request))
+        response = api.DescribeWorkerDeploymentVersionResponse(worker_deployment_version_info=version)
+        for queue in version.task_queue_infos:
+            described = response.version_task_queues.add(name=queue.name, type=queue.type)
+            if request.report_task_queue_stats:
+                asked = api.DescribeTaskQueueRequest(
+                    namespace=request.namespace, task_queue_type=queue.type, report_stats=True
+                )
+                asked.task_queue.name = queue.name
+                described.stats.CopyFrom((await self._frontend.call(calls.DESCRIBE_TASK_QUEUE, asked)).stats)
+        return response
+
+    async def _list(self, request: api.ListWorkerDeploymentsRequest) -> api.ListWorkerDeploymentsResponse:
+        await self._check_namespace(request.namespace)
+        every = sorted(await self._documents.list(request.namespace), key=lambda each: each.name.encode())
+        rest = [each for each in every if each.name.encode() > request.next_page_token]
+        page = rest[: page_size(request.page_size)]
+        response = api.ListWorkerDeploymentsResponse(
+            next_page_token=page[-1].name.encode() if len(rest) > len(page) else b""
+        )
+        for each in page:
+            response.worker_deployments.add(
+                name=each.name, create_time=timestamp(each.created_at), routing_config=each.routing
+            )
+        return response
+
+    async def _set_current(
+        self, request: api.SetWorkerDeploymentCurrentVersionRequest
+    ) -> api.SetWorkerDeploymentCurrentVersionResponse:
+        response = api.SetWorkerDeploymentCurrentVersionResponse()
+
+        def change(deployment: Deployment, version: WorkerDeploymentVersion | None, now: int) -> None:
+            routing = deployment.routing
+            response.previous_version = routing.current_version or _UNVERSIONED
+            routing.ClearField("current_deployment_version")
+            if version:
+                routing.current_deployment_version.CopyFrom(version)
+            routing.current_version = _dotted(version)
+            routing.current_version_changed_time.CopyFrom(timestamp(now))
+            if routing.ramping_version == routing.current_version:
+                _ramp(deployment, None, 0, now)
+
+        response.conflict_token = await self._route(request, change)
+        return response
+
+    async def _set_ramping(
+        self, request: api.SetWorkerDeploymentRampingVersionRequest
+    ) -> api.SetWorkerDeploymentRampingVersionResponse:
+        if not 0 <= request.percentage <= 100:
+            raise InvalidArgument("The percentage must be from 0 to 100.")
+        response = api.SetWorkerDeploymentRampingVersionResponse()
+
+        def change(deployment: Deployment, version: WorkerDeploymentVersion | None, now: int) -> None:
+            routing = deployment.routing
+            if (version or request.percentage) and _dotted(version) == (routing.current_version or _UNVERSIONED):
+                raise FailedPrecondition(f"{_dotted(version)} is the current version, so it cannot also be ramping.")
+            response.previous_version = routing.ramping_version
+            response.previous_percentage = routing.ramping_version_percentage
+            _ramp(deployment, version, request.percentage, now)
+
+        response.conflict_token = await self._route(request, change)
+        return response
+
+    async def _route(
+        self, request: Routing, change: Callable[[Deployment, WorkerDeploymentVersion | None, int], None]
+    ) -> bytes:
+        name, now = request.deployment_name, self._clock.now()
+        check_name("deployment_name", name)
+        build_id = request.build_id or request.version.partition(".")[2]
+
+        def apply(deployment: Deployment | None) -> Deployment:
+            if deployment is None and request.allow_no_pollers:
+                deployment = Deployment(namespace=request.namespace, name=name, created_at=now)
+            deployment = _found(name, deployment)
+            if request.conflict_token not in (b"", _token(deployment)):
+                raise FailedPrecondition("The conflict token does not match: the deployment's routing has changed.")
+            if build_id and not request.allow_no_pollers and not find_version(deployment, build_id):
+                raise NotFound(f"No worker with build id {build_id} has polled in deployment {name}.")
+            chosen = ensure_version(deployment, build_id, now) if build_id else None
+            if chosen and not request.ignore_missing_task_queues:
+                _check_queues(deployment, chosen)
+            before = _routed(deployment)
+            change(deployment, chosen.deployment_version if chosen else None, now)
+            for version in deployment.versions:
+                _note_activation(version, version.deployment_version in before, _routed(deployment), now)
+            deployment.routing.revision_number += 1
+            deployment.last_modifier = request.identity
+            return deployment
+
+        await self._check_namespace(request.namespace)
+        return _token(_found(name, await self._documents.update(request.namespace, name, change=apply)))
+
+    async def _delete_version(
+        self, request: api.DeleteWorkerDeploymentVersionRequest
+    ) -> api.DeleteWorkerDeploymentVersionResponse:
+        deployment, version = await self._version(request)
+        draining = (
+            await self._with_status(deployment, version)
+        ).status == Status.WORKER_DEPLOYMENT_VERSION_STATUS_DRAINING
+        if draining and not request.skip_drainage:
+            raise FailedPrecondition("The version is still draining: runs may be pinned to it.")
+
+        def remove(latest: Deployment | None) -> Deployment:
+            latest = _found(deployment.name, latest)
+            if version.deployment_version in _routed(latest):
+                raise FailedPrecondition("The current or ramping version cannot be deleted.")
+            if doomed := find_version(latest, version.deployment_version.build_id):
+                latest.versions.remove(doomed)
+            return latest
+
+        await self._documents.update(request.namespace, deployment.name, change=remove)
+        return api.DeleteWorkerDeploymentVersionResponse()
+
+    async def _delete(self, request: api.DeleteWorkerDeploymentRequest) -> api.DeleteWorkerDeploymentResponse:
+        def remove(deployment: Deployment | None) -> None:
+            if deployment and deployment.versions:
+                raise FailedPrecondition("Delete the deployment's versions first.")
+
+        check_name("deployment_name", request.deployment_name)
+        await self._check_namespace(request.namespace)
+        await self._documents.update(request.namespace, request.deployment_name, change=remove)
+        return api.DeleteWorkerDeploymentResponse()
+
+    async def _check_namespace(self, namespace: str) -> None:
+        await self._frontend.call(calls.DESCRIBE_NAMESPACE, api.DescribeNamespaceRequest(namespace=namespace))
+
+    async def _version(self, request: Naming) -> tuple[Deployment, WorkerDeploymentVersionInfo]:
+        name, _, build_id = request.version.partition(".")
+        name, build_id = (
+            request.deployment_version.deployment_name or name,
+            request.deployment_version.build_id or build_id,
+        )
+        deployment = _found(name, await self._documents.get(request.namespace, name))
+        version = find_version(deployment, build_id)
+        if version is None:
+            raise NotFound(f"Deployment {name} has no version with build id {build_id}.")
+        return deployment, version
+
+    async def _with_status(
+        self, deployment: Deployment, stored: WorkerDeploymentVersionInfo
+    ) -> WorkerDeploymentVersionInfo:
+        info, routing = convert(stored, WorkerDeploymentVersionInfo), deployment.routing
+        info.version = _dotted(stored.deployment_version)
+        if stored.deployment_version == routing.current_deployment_version:
+            info.status = Status.WORKER_DEPLOYMENT_VERSION_STATUS_CURRENT
+            info.current_since_time.CopyFrom(routing.current_version_changed_time)
+        elif stored.deployment_version == routing.ramping_deployment_version:
+            info.status = Status.WORKER_DEPLOYMENT_VERSION_STATUS_RAMPING
+            info.ramping_since_time.CopyFrom(routing.ramping_version_changed_time)
+            info.ramp_percentage = routing.ramping_version_percentage
+        elif not stored.HasField("last_deactivation_time"):
+            info.status = Status.WORKER_DEPLOYMENT_VERSION_STATUS_INACTIVE
+        else:
+            now = self._clock.now()
+            settled = now - nanos(stored.last_deactivation_time) > _SETTLING
+            state = "DRAINED" if settled and not await self._pinned_runs(deployment, stored) else "DRAINING"
+            info.status = Status.Value(f"WORKER_DEPLOYMENT_VERSION_STATUS_{state}")
+            info.drainage_info.status = VersionDrainageStatus.Value(f"VERSION_DRAINAGE_STATUS_{state}")
+            info.drainage_info.last_checked_time.CopyFrom(timestamp(now))
+        return info
+
+    async def _pinned_runs(self, deployment: Deployment, version: WorkerDeploymentVersionInfo) -> int:
+        query = (
+            f"TemporalWorkerDeploymentVersion = {filter_literal(version_name(version.deployment_version))} "
+            "AND TemporalWorkflowVersioningBehavior = 'Pinned' "
+            "AND ExecutionStatus IN ('Running', 'Paused')"
+        )
+        request = api.CountWorkflowExecutionsRequest(namespace=deployment.namespace, query=query)
+        return (await self._frontend.call(calls.COUNT, request)).count
+
+
+def _found(name: str, deployment: Deployment | None) -> Deployment:
+    if deployment is None:
+        raise NotFound(f"No worker of deployment {name} has polled.")
+    return deployment
+
+
+def _token(deployment: Deployment) -> bytes:
+    return hashlib.blake2b(deployment.routing.SerializeToString(deterministic=True), digest_size=8).digest()
+
+
+def _dotted(version: WorkerDeploymentVersion | None) -> str:
+    return f"{version.deployment_name}.{version.build_id}" if version else _UNVERSIONED
+
+
+def _routed(deployment: Deployment) -> list[WorkerDeploymentVersion]:
+    routing = deployment.routing
+    both = (routing.current_deployment_version, routing.ramping_deployment_version)
+    return [convert(version, WorkerDeploymentVersion) for version in both]
+
+
+def _ramp(deployment: Deployment, version: WorkerDeploymentVersion | None, percentage: float, now: int) -> None:
+    routing = deployment.routing
+    name = _dotted(version) if version or percentage else ""
+    if name != routing.ramping_version:
+        routing.ramping_version_changed_time.CopyFrom(timestamp(now))
+    routing.ClearField("ramping_deployment_version")
+    if version:
+        routing.ramping_deployment_version.CopyFrom(version)
+    routing.ramping_version, routing.ramping_version_percentage = name, percentage
+    routing.ramping_version_percentage_changed_time.CopyFrom(timestamp(now))
+
+
+def _note_activation(
+    version: WorkerDeploymentVersionInfo, was_routed: bool, routed: list[WorkerDeploymentVersion], now: int
+) -> None:
+    if version.deployment_version in routed:
+        if not version.HasField("first_activation_time"):
+            version.first_activation_time.CopyFrom(timestamp(now))
+    elif was_routed:
+        version.last_deactivation_time.CopyFrom(timestamp(now))
+
+
+def _check_queues(deployment: Deployment, chosen: WorkerDeploymentVersionInfo) -> None:
+    current = find_version(deployment, deployment.routing.current_deployment_version.build_id)
+    polled = {queue.name for queue in chosen.task_queue_infos}
+    if current and polled and (missing := sorted({queue.name for queue in current.task_queue_infos} - polled)):
+        raise FailedPrecondition(
+            f"The version does not poll {', '.join(missing)}, which the current one does. "
+            "Set ignore_missing_task_queues to go on."
+        )

@@ -1,0 +1,73 @@
+"""How a wait for an update or a query ends on Temporal's gRPC services.
+
+Every other wait, and these on Perdure's own stream, is answered before its caller's deadline; see `patience`.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_operator.frontend.sdks import calling_sdk
+from perdure_protocol import calls
+from perdure_protocol.conversions import convert, nanos
+from perdure_protocol.endpoint import Handlers, Request, Response, Routes, deadline, long_poll_timeout
+from perdure_protocol.errors import CallError, FailedPrecondition
+from perdure_protocol.partitions import WORKFLOW
+from perdure_protocol.proto.roles_pb2 import Partition
+from perdure_protocol.util.clock import SECOND, Clock
+
+# Temporal's 20 seconds without a poll, after the minute for which the last poll may have waited.
+_WORKER_ABSENCE = 80 * SECOND
+
+
+def follow_temporal(handlers: Handlers, routes: Routes, clock: Clock) -> None:
+    """Call it once the handlers of updates and queries have been added."""
+    handlers.add(calls.UPDATE, partial(_until_deadline, handlers.handler(calls.UPDATE)))
+    handlers.add(calls.POLL_UPDATE, partial(_until_deadline, handlers.handler(calls.POLL_UPDATE)))
+    handlers.add(calls.UPDATE_WITH_START, partial(_until_deadline, handlers.handler(calls.UPDATE_WITH_START)))
+    handlers.add(calls.QUERY, partial(_query, handlers.handler(calls.QUERY), routes, clock))
+
+
+async def _until_deadline(handler: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
+    """An SDK asks again after an early answer, for ever. So the deadline is left to gRPC, which cancels the call."""
+    before = deadline.set(None if calling_sdk.get() else deadline.get())
+    try:
+        return await handler(request)
+    finally:
+        deadline.reset(before)
+
+
+async def _query(
+    handler: Callable[[api.QueryWorkflowRequest], Awaitable[api.QueryWorkflowResponse]],
+    routes: Routes,
+    clock: Clock,
+    request: api.QueryWorkflowRequest,
+) -> api.QueryWorkflowResponse:
+    """Just before the deadline, it tells the caller if the reason for the wait is that no worker is there."""
+    if calling_sdk.get() is None or deadline.get() is None:
+        return await handler(request)
+    answer = asyncio.ensure_future(handler(request))
+    try:
+        await asyncio.wait([answer], timeout=long_poll_timeout(math.inf))
+        if not answer.done() and await _lacks_worker(routes, clock, request) and not answer.done():
+            raise FailedPrecondition("no poller seen for task queue recently, worker may be down")
+        return await answer
+    finally:
+        answer.cancel()
+
+
+async def _lacks_worker(routes: Routes, clock: Clock, query: api.QueryWorkflowRequest) -> bool:
+    with contextlib.suppress(CallError):
+        history = routes.history(query.namespace, query.execution.workflow_id)
+        run = await history.call(calls.DESCRIBE, convert(query, api.DescribeWorkflowExecutionRequest))
+        # A query that goes with a pending workflow task waits for that task, on Temporal too.
+        if not run.HasField("pending_workflow_task"):
+            task_queue = run.execution_config.task_queue.name
+            partition = Partition(namespace=query.namespace, task_queue=task_queue, kind=WORKFLOW)
+            described = await routes.matching(partition).call(calls.DESCRIBE_PARTITION, partition)
+            return all(clock.now() - nanos(each.last_access_time) > _WORKER_ABSENCE for each in described.pollers)
+    return False

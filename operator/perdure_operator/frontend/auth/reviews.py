@@ -1,0 +1,103 @@
+"""Asks the Kubernetes API server who a caller is, and what it may do."""
+
+import asyncio
+import base64
+import json
+import logging
+import math
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from perdure_model.resources.common import GROUP
+from perdure_operator.frontend.auth.permissions import Permission
+from perdure_operator.kube.api import ApiError, ConflictOrNotFound, Json
+from perdure_protocol.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+# A token for this audience opens nothing else, so it is the one to prefer. The API server's own is accepted too.
+AUDIENCE = "perdure"
+KUBERNETES_NAME = "[a-z0-9][-a-z0-9.]{0,252}"
+
+_TIMEOUT_SECONDS = 10
+_TOKEN = re.compile(rb"[!-~]{1,16384}")
+_CERTIFIED = (
+    re.compile(f"system:serviceaccount:({KUBERNETES_NAME}):({KUBERNETES_NAME})"),
+    re.compile(f"spiffe://[^/]+/ns/({KUBERNETES_NAME})/sa/({KUBERNETES_NAME})"),
+)
+
+
+class User(NamedTuple):
+    name: str
+    # The user's fields of a SubjectAccessReview, as JSON so that a User can be a key.
+    review: str
+    # In seconds since the epoch.
+    expires_at: float = math.inf
+
+
+def user_from_certificate(names: tuple[str, ...]) -> User | None:
+    """The ServiceAccount that a verified certificate names. It can name no other kind of user, and no group."""
+    for found in filter(None, (form.fullmatch(name) for name in names for form in _CERTIFIED)):
+        name = f"system:serviceaccount:{found[1]}:{found[2]}"
+        groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{found[1]}"]
+        return User(name, json.dumps({"user": name, "groups": groups}))
+    return None
+
+
+class Reviewer:
+    def __init__(self, request: Callable[[str, str, Json | None], Awaitable[Json]]) -> None:
+        self._request = request
+
+    async def identify(self, token: bytes) -> User | None:
+        if not _TOKEN.fullmatch(token):
+            return None
+        audiences, expires_at = _claims(token)
+        spec: Json = {"token": token.decode()} | ({"audiences": [AUDIENCE]} if AUDIENCE in audiences else {})
+        status = await self._review("authentication", "tokenreviews", spec)
+        # An authenticator that ignores audiences answers with the API server's.
+        if not status.get("authenticated") or not set(spec.get("audiences", ())) <= set(status.get("audiences", ())):
+            return None
+        user = status["user"]
+        fields = {"user": user["username"]} | {key: user[key] for key in ("uid", "groups", "extra") if key in user}
+        return User(user["username"], json.dumps(fields), expires_at)
+
+    async def allows(self, user: User, namespace: str, right: Permission) -> bool:
+        """An empty namespace asks about all of them."""
+        attributes = {"group": GROUP, "namespace": namespace, "verb": right.verb, "resource": right.resource}
+        spec = json.loads(user.review) | {"resourceAttributes": attributes}
+        return bool((await self._review("authorization", "subjectaccessreviews", spec)).get("allowed"))
+
+    async def has_namespace(self, name: str) -> bool:
+        if not re.fullmatch(KUBERNETES_NAME, name):
+            return False
+        try:
+            await self._request("GET", f"/api/v1/namespaces/{name}", None)
+        except ConflictOrNotFound:
+            return False
+        except ApiError as error:
+            raise _unavailable(error) from None
+        return True
+
+    async def _review(self, group: str, resource: str, spec: Json) -> Json:
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                answer = await self._request("POST", f"/apis/{group}.k8s.io/v1/{resource}", {"spec": spec})
+        except (ApiError, TimeoutError) as error:
+            raise _unavailable(error) from None
+        return dict(answer.get("status", {}))
+
+
+def _unavailable(error: Exception) -> Unavailable:
+    log.warning("The Kubernetes API server did not answer a review: %r", error)
+    return Unavailable("The caller cannot be checked, because the Kubernetes API server does not answer.")
+
+
+def _claims(token: bytes) -> tuple[list[Any], float]:
+    """A JWT's audiences and expiry, unverified. They only choose the question, and cut a yes short."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(b".")[1] + b"=="))
+        audiences = claims.get("aud", [])
+        return audiences if isinstance(audiences, list) else [audiences], float(claims.get("exp", math.inf))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        return [], math.inf

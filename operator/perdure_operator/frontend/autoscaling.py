@@ -1,0 +1,120 @@
+"""A task queue's demand, for autoscalers: as Kubernetes' external metrics API, and as plain JSON for KEDA."""
+
+import asyncio
+import json
+import logging
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from perdure_operator.kube.api import ApiError
+from perdure_operator.kube.client import KubeClient
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import CallError, InvalidArgument, PermissionDenied, Unauthenticated
+from perdure_protocol.proto.repair_pb2 import GetDemandRequest, GetDemandResponse
+
+log = logging.getLogger(__name__)
+
+METRIC = "perdure_demand"
+_API = "external.metrics.k8s.io/v1beta1"
+_SELECTOR = re.compile(r"taskQueue==?([^,]+)")
+_AUTHENTICATION = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
+_ANSWER_SECONDS = 10
+_STATUSES: dict[type[Exception], int] = {InvalidArgument: 400, Unauthenticated: 401, PermissionDenied: 403}
+
+
+class Aggregator:
+    """How the API server proves itself when it passes a request on. It has authorized the user by then."""
+
+    def __init__(self, connection: KubeClient) -> None:
+        self._connection = connection
+        self.authorities = ""
+        self._names: list[str] = []
+
+    async def follow(self) -> None:
+        while True:
+            try:
+                settings = (await self._connection.request("GET", _AUTHENTICATION)).get("data", {})
+                self._names = json.loads(settings.get("requestheader-allowed-names") or "[]") or []
+                self.authorities = settings.get("requestheader-client-ca-file", "")
+            except ApiError as error:
+                log.warning("Cannot learn the API server's certificate, for the metrics API: %s", error)
+            await asyncio.sleep(30 if self.authorities else 2)
+
+    def sent(self, request: web.Request) -> bool:
+        certificate = request.get_extra_info("peercert") or {}
+        names = [value for part in certificate.get("subject", ()) for key, value in part if key == "commonName"]
+        # To Kubernetes, no names means any certificate from those authorities.
+        return bool(certificate) and (not self._names or any(name in self._names for name in names))
+
+
+def external_metrics(frontend: Endpoint, aggregator: Aggregator) -> web.Application:
+    @web.middleware
+    async def only_the_aggregator(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not aggregator.sent(request):
+            return _failure(403, "Ask the Kubernetes API server for this.")
+        return await handler(request)
+
+    async def discover(_: web.Request) -> web.Response:
+        # Even an empty singularName is required: without it, discovery fails in kopf and in generated clients.
+        names = {"name": METRIC, "singularName": "", "kind": "ExternalMetricValueList"}
+        resource = names | {"namespaced": True, "verbs": ["get"]}
+        return web.json_response(
+            {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": _API, "resources": [resource]}
+        )
+
+    async def measure(request: web.Request) -> web.Response:
+        if request.match_info["metric"] != METRIC:
+            return _failure(404, f"Perdure's only metric is {METRIC}.")
+        if not (selected := _SELECTOR.fullmatch(request.query.get("labelSelector", ""))):
+            return _failure(400, "Select one task queue, with the label taskQueue and no other.")
+
+        def as_metric(demand: GetDemandResponse) -> object:
+            value = {
+                "metricName": METRIC,
+                "metricLabels": {"taskQueue": selected[1]},
+                "timestamp": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                "value": str(demand.queued + demand.running),
+            }
+            return {"kind": "ExternalMetricValueList", "apiVersion": _API, "metadata": {}, "items": [value]}
+
+        return await _answer(frontend, request.match_info["namespace"], selected[1], as_metric)
+
+    app = web.Application(middlewares=[only_the_aggregator])
+    app.router.add_get(f"/apis/{_API}", discover)
+    app.router.add_get(f"/apis/{_API}/namespaces/{{namespace}}/{{metric}}", measure)
+    return app
+
+
+def demand_route(as_caller: Callable[[str], Endpoint]) -> web.RouteDef:
+    """For KEDA's metrics-api scaler, which sends a bearer token."""
+
+    def as_json(demand: GetDemandResponse) -> object:
+        return {"demand": demand.queued + demand.running, "queued": demand.queued, "running": demand.running}
+
+    async def demand(request: web.Request) -> web.Response:
+        frontend = as_caller(request.headers.get("Authorization", "").removeprefix("Bearer "))
+        return await _answer(frontend, request.match_info["namespace"], request.match_info["queue"], as_json)
+
+    return web.get("/demand/{namespace}/{queue}", demand)
+
+
+async def _answer(
+    frontend: Endpoint, namespace: str, task_queue: str, shape: Callable[[GetDemandResponse], object]
+) -> web.Response:
+    """An error, never a zero, when the demand is not known: an autoscaler then leaves the workers as they are."""
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            demand = await frontend.call(calls.GET_DEMAND, GetDemandRequest(namespace=namespace, task_queue=task_queue))
+    except (CallError, TimeoutError) as error:
+        return _failure(_STATUSES.get(type(error), 503), str(error) or "History did not answer in time.")
+    return web.json_response(shape(demand))
+
+
+def _failure(code: int, message: str) -> web.Response:
+    status = {"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": message}
+    return web.json_response(status, status=code)

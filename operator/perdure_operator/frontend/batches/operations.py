@@ -1,0 +1,154 @@
+"""What a batch does to one run. Each operation can safely be done again."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import BatchOperationType, EventType, ResetType
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_operator.signal_chain import signal_chain
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument, Unimplemented
+from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
+from perdure_protocol.request_ids import keyed_id
+
+
+class Operation(NamedTuple):
+    kind: BatchOperationType.ValueType
+    apply: Callable[[Endpoint, BatchJob, BatchTarget], Awaitable[object]]
+    open_runs_only: bool
+
+
+def operation_of(request: api.StartBatchOperationRequest) -> Operation:
+    name = request.WhichOneof("operation")
+    if name is None:
+        raise InvalidArgument("A batch needs an operation.")
+    if name not in _OPERATIONS:
+        raise Unimplemented(f"Perdure's batches signal, cancel, terminate, delete or reset runs; {name} is not one.")
+    if name == "signal_operation" and not request.signal_operation.signal:
+        raise InvalidArgument("A batch of signals needs the signal's name.")
+    if name == "reset_operation":
+        _reset_target(request)
+    return _OPERATIONS[name]
+
+
+def _execution(run: BatchTarget) -> WorkflowExecution:
+    return WorkflowExecution(workflow_id=run.workflow_id, run_id=run.run_id)
+
+
+def _request_id(job: BatchJob, run: BatchTarget) -> str:
+    parts = (job.request.job_id, job.status.start_time.ToNanoseconds(), run.workflow_id, run.first_run_id or run.run_id)
+    return f"batch:{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
+
+
+async def _terminate(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
+    request = api.TerminateWorkflowExecutionRequest(
+        namespace=job.request.namespace,
+        workflow_execution=_execution(run),
+        reason=job.request.reason,
+        first_execution_run_id=run.first_run_id,
+        details=job.request.termination_operation.details,
+        identity=job.status.identity,
+    )
+    await frontend.call(calls.TERMINATE, request)
+
+
+async def _cancel(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
+    request = api.RequestCancelWorkflowExecutionRequest(
+        namespace=job.request.namespace,
+        workflow_execution=_execution(run),
+        reason=job.request.reason,
+        identity=job.status.identity,
+        request_id=_request_id(job, run),
+        first_execution_run_id=run.first_run_id,
+    )
+    await frontend.call(calls.CANCEL, request)
+
+
+async def _signal(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
+    signal = job.request.signal_operation
+    request = api.SignalWorkflowExecutionRequest(
+        namespace=job.request.namespace,
+        workflow_execution=_execution(run),
+        signal_name=signal.signal,
+        input=signal.input,
+        header=signal.header,
+        identity=job.status.identity,
+        request_id=keyed_id(_request_id(job, run), first_sent_at=job.status.start_time.ToNanoseconds()),
+    )
+    if run.first_run_id:
+        await signal_chain(frontend, request, run.first_run_id)
+    else:
+        await frontend.call(calls.SIGNAL, request)
+
+
+async def _delete(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
+    request = api.DeleteWorkflowExecutionRequest(namespace=job.request.namespace, workflow_execution=_execution(run))
+    await frontend.call(calls.DELETE, request)
+
+
+async def _reset(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
+    reset = job.request.reset_operation
+    target = _reset_target(job.request)
+    event_id = reset.options.workflow_task_id
+    if target != "workflow_task_id":
+        event_id = await _task_end(frontend, job, run, first=target == "first_workflow_task")
+    request = api.ResetWorkflowExecutionRequest(
+        namespace=job.request.namespace,
+        workflow_execution=_execution(run),
+        reason=job.request.reason,
+        identity=job.status.identity,
+        request_id=_request_id(job, run),
+        workflow_task_finish_event_id=event_id,
+        reset_reapply_type=reset.options.reset_reapply_type or reset.reset_reapply_type,
+        reset_reapply_exclude_types=reset.options.reset_reapply_exclude_types,
+        post_reset_operations=reset.post_reset_operations,
+    )
+    await frontend.call(calls.RESET, request)
+
+
+def _reset_target(request: api.StartBatchOperationRequest) -> str:
+    reset = request.reset_operation
+    target = reset.options.WhichOneof("target") or _OLDER_RESET_TARGETS.get(reset.reset_type)
+    if target == "build_id":
+        raise Unimplemented("Perdure cannot reset to a build id; name the first or last workflow task, or an event.")
+    if target is None:
+        raise InvalidArgument("A batch of resets needs the workflow task to reset to.")
+    return target
+
+
+async def _task_end(frontend: Endpoint, job: BatchJob, run: BatchTarget, *, first: bool) -> int:
+    request = api.GetWorkflowExecutionHistoryRequest(namespace=job.request.namespace, execution=_execution(run))
+    completed = scheduled = 0
+    while True:
+        page = await frontend.call(calls.GET_HISTORY, request)
+        for event in page.history.events:
+            if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
+                if first:
+                    return event.event_id
+                completed = event.event_id
+            elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED:
+                scheduled = scheduled or event.event_id
+        if not page.next_page_token:
+            break
+        request.next_page_token = page.next_page_token
+    if not scheduled:
+        raise FailedPrecondition("The run has no workflow task to reset to.")
+    return completed or scheduled + 1
+
+
+_OLDER_RESET_TARGETS = {
+    ResetType.RESET_TYPE_FIRST_WORKFLOW_TASK: "first_workflow_task",
+    ResetType.RESET_TYPE_LAST_WORKFLOW_TASK: "last_workflow_task",
+}
+
+_OPERATIONS = {
+    "termination_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_TERMINATE_WORKFLOW, _terminate, True),
+    "cancellation_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_CANCEL_WORKFLOW, _cancel, True),
+    "signal_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_SIGNAL_WORKFLOW, _signal, True),
+    "deletion_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_DELETE_WORKFLOW, _delete, False),
+    "reset_operation": Operation(BatchOperationType.BATCH_OPERATION_TYPE_RESET_WORKFLOW, _reset, False),
+}

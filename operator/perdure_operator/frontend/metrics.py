@@ -1,0 +1,80 @@
+"""The calls that a Frontend answers, and the backlogs of task queues."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from prometheus_client.core import Metric
+
+from perdure_cluster.registry.namespaces import NamespaceRegistry
+from perdure_model.presentation.task_queues import QueueView, describe_queues, queue_names
+from perdure_protocol.conversions import nanos
+from perdure_protocol.endpoint import Caller, Endpoint, Handlers
+from perdure_protocol.errors import CallError
+from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.metrics import metric_family
+
+Labels = tuple[str, ...]
+
+
+class MeteredApi(Handlers):
+    """Counts the calls that come over the network, those that are refused included."""
+
+    def __init__(self, api: Handlers) -> None:
+        super().__init__()
+        self._api = api
+        for call in api.calls():
+            self.add(call, partial(api.call, call))
+        self._answered = Counter[Labels]()
+        self._seconds = defaultdict[Labels, float](float)
+
+    async def answer(self, name: str, body: bytes) -> bytes:
+        began, code = time.perf_counter(), "CANCELLED"
+        try:
+            answer = await self._api.answer(name, body)
+            code = "OK"
+            return answer
+        except CallError as error:
+            code = error.code.name
+            raise
+        finally:
+            # A caller can send any name, and each would be a series.
+            call = name if name in self._by_name else "unknown"
+            self._answered[call, code] += 1
+            self._seconds[call,] += time.perf_counter() - began
+
+    async def supervise(self, who: Caller) -> None:
+        await self._api.supervise(who)
+
+    def collect(self) -> Iterator[Metric]:
+        yield metric_family("frontend_calls_total", "Calls answered, by gRPC status.", "call code", self._answered)
+        yield metric_family(
+            "frontend_call_seconds_total", "Time spent on calls, long polls included.", "call", self._seconds
+        )
+
+
+async def collect_queues(
+    frontend: Endpoint, namespaces: NamespaceRegistry, is_mine: Callable[[str], bool]
+) -> list[Metric]:
+    """One Frontend reports each namespace, since asking costs every History host a look at its runs."""
+    queues: dict[Labels, QueueView] = {}
+    for namespace in await namespaces.all():
+        if is_mine(namespace.name):
+            names = await queue_names(frontend, namespace.name)
+            queues |= {(namespace.name, it.name): it for it in await describe_queues(frontend, namespace.name, names)}
+    stats = {(*key, kind): each for key, queue in queues.items() for kind, each in queue.stats.items()}
+    backlogs = {key: each.approximate_backlog_count for key, each in stats.items()}
+    ages = {key: nanos(each.approximate_backlog_age) / SECOND for key, each in stats.items()}
+    running = {key: queue.running for key, queue in queues.items()}
+    workers = {key: len(queue.workers) for key, queue in queues.items()}
+    return [
+        metric_family("task_queue_backlog", "Tasks that wait for a worker.", "namespace task_queue kind", backlogs),
+        metric_family(
+            "task_queue_backlog_age_seconds", "How long the first has waited.", "namespace task_queue kind", ages
+        ),
+        metric_family("task_queue_running", "Tasks that workers hold.", "namespace task_queue", running),
+        metric_family(
+            "task_queue_workers", "Workers that polled in the last five minutes.", "namespace task_queue", workers
+        ),
+    ]

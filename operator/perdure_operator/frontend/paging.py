@@ -1,0 +1,15 @@
+"""What the calls that list things have in common."""
+
+from perdure_protocol.errors import InvalidArgument
+
+MAX_PAGE_SIZE = 1000
+# Well under the 4 MiB that gRPC clients accept by default.
+PAGE_BYTES = 2 << 20
+
+
+def page_size(asked: int) -> int:
+    return asked if 0 < asked < MAX_PAGE_SIZE else MAX_PAGE_SIZE
+
+
+def bad_token() -> InvalidArgument:
+    return InvalidArgument("The page token is not one that this call returned.")

@@ -1,0 +1,77 @@
+"""A Frontend host: every call that clients and workers may make. It keeps no state of its own."""
+
+from concurrent.futures import Executor
+from functools import partial
+
+from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.namespaces import NamespaceRegistry
+from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_cluster.store.interface import Store
+from perdure_operator.frontend.api import long_polls, schedules, system
+from perdure_operator.frontend.api import namespaces as namespace_calls
+from perdure_operator.frontend.api.builds import BuildRegistry
+from perdure_operator.frontend.api.definitions import DefinitionRegistry
+from perdure_operator.frontend.api.deployments import DeploymentCalls
+from perdure_operator.frontend.api.execute import execute
+from perdure_operator.frontend.api.policies import PolicyCalls
+from perdure_operator.frontend.api.runs import RunCalls
+from perdure_operator.frontend.api.task_queues import QueueCalls
+from perdure_operator.frontend.api.tombstones import Tombstones
+from perdure_operator.frontend.api.worker_sessions import WorkerSessions
+from perdure_operator.frontend.auth.workflow_types import only_readable
+from perdure_operator.frontend.batches import BatchService
+from perdure_operator.frontend.policy_enforcer import PolicyEnforcer
+from perdure_operator.frontend.visibility import QueryPool, VisibilityService
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Handlers, Routes
+from perdure_protocol.util.background import Background
+from perdure_protocol.util.clock import Clock
+
+
+class Frontend:
+    def __init__(
+        self,
+        store: Store,
+        routes: Routes,
+        namespaces: NamespaceRegistry,
+        deployments: DeploymentRegistry,
+        policies: PolicyRegistry,
+        clock: Clock,
+        executor: Executor | None,
+    ) -> None:
+        self.handlers = handlers = Handlers()
+        self._background = Background()
+        self._definitions = DefinitionRegistry(store)
+        self._worker_sessions = WorkerSessions(routes, self._background)
+        queries = QueryPool(executor)
+        self._visibility = VisibilityService(store, namespaces, queries, partial(only_readable, policies))
+        self._batches = BatchService(store, handlers, clock)
+        self._builds = BuildRegistry(store, handlers, clock)
+        tombstones = Tombstones(store)
+        for part in (
+            RunCalls(routes, namespaces, self._definitions, tombstones),
+            QueueCalls(routes, namespaces, deployments, policies),
+            DeploymentCalls(deployments, handlers, clock),
+            PolicyCalls(policies, namespaces),
+            self._worker_sessions,
+            self._visibility,
+            self._batches,
+            self._builds,
+            self._definitions,
+            tombstones,
+        ):
+            part.register(handlers)
+        long_polls.follow_temporal(handlers, routes, clock)
+        system.register(handlers)
+        namespace_calls.register(handlers, namespaces)
+        schedules.register(handlers, routes, namespaces, store, queries)
+        PolicyEnforcer(policies, namespaces).guard(handlers)
+        handlers.add(calls.EXECUTE, partial(execute, handlers))
+
+    def start(self) -> None:
+        for part in (self._definitions, self._worker_sessions, self._batches, self._builds):
+            self._background.spawn(part.run())
+
+    async def close(self) -> None:
+        await self._background.close()
+        await self._visibility.close()

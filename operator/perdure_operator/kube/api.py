@@ -1,0 +1,128 @@
+"""What the reconcilers need of the place where resources are kept."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
+
+from perdure_model.resources.common import GROUP
+from perdure_model.resources.kinds import ResourceKind
+from perdure_protocol.util.clock import SECOND
+
+Json = dict[str, Any]
+
+IDENTITY = "perdure-operator"
+FINALIZER = f"{GROUP}/engine"
+# On an execution whose run was started by a schedule: the run to show, in place of starting one.
+RUN_ID_ANNOTATION = f"{GROUP}/run-id"
+
+
+class ResourceKey(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Resource:
+    """One version of a resource, as the API server gave it."""
+
+    kind: ResourceKind
+    body: Json
+    # The spec with the nulls that `kubectl apply` dropped from its input schema, if it has one.
+    applied_spec: Json | None = None
+
+    @property
+    def metadata(self) -> Json:
+        return self._part("metadata")
+
+    @property
+    def spec(self) -> Json:
+        return self.applied_spec or self.stored_spec
+
+    @property
+    def stored_spec(self) -> Json:
+        return self._part("spec")
+
+    @property
+    def status(self) -> Json:
+        return self._part("status")
+
+    @property
+    def key(self) -> ResourceKey:
+        return ResourceKey(self.metadata["namespace"], self.metadata["name"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.metadata["uid"])
+
+    @property
+    def version(self) -> int:
+        return int(self.metadata["resourceVersion"])
+
+    @property
+    def generation(self) -> int:
+        return int(self.metadata["generation"])
+
+    @property
+    def deleting(self) -> bool:
+        return "deletionTimestamp" in self.metadata
+
+    @property
+    def has_finalizer(self) -> bool:
+        """Whether it has our finalizer."""
+        return FINALIZER in self.metadata.get("finalizers", ())
+
+    @property
+    def finished(self) -> bool:
+        return self.status.get("phase") in self.kind.final_phases
+
+    def owner(self, kind: ResourceKind) -> Json | None:
+        return next((each for each in self.metadata.get("ownerReferences", ()) if each["kind"] == kind.name), None)
+
+    def condition(self, name: str) -> Json:
+        """Empty if it has none of that type."""
+        return next((each for each in self.status.get("conditions", ()) if each["type"] == name), {})
+
+    def reference(self) -> Json:
+        return {"apiVersion": self.body["apiVersion"], "kind": self.kind.name, "name": self.key.name, "uid": self.uid}
+
+    def _part(self, name: str) -> Json:
+        part: Json = self.body.get(name, {})
+        return part
+
+
+def nanoseconds_at(time: str) -> int:
+    return int(datetime.fromisoformat(time).timestamp()) * SECOND
+
+
+class ApiError(Exception):
+    """The request failed, and may have been applied."""
+
+
+class ConflictOrNotFound(ApiError):
+    """The resource has changed or gone since that version, and nothing was written."""
+
+
+class ResourceApi(Protocol):
+    """Every write of a resource holds only if it is still at the given version."""
+
+    async def get(self, kind: ResourceKind, key: ResourceKey) -> Resource | None: ...
+
+    async def list_unfinished(self, kind: ResourceKind, namespace: str, *, only_new: bool) -> list[Resource]:
+        """A new resource has no phase yet."""
+
+    async def create(self, kind: ResourceKind, body: Json) -> Resource:
+        """Raises Stale if the name is taken."""
+
+    async def write_status(self, resource: Resource, status: Json) -> Resource: ...
+
+    async def write_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource: ...
+
+    async def delete(self, resource: Resource) -> None: ...
+
+    async def is_being_deleted(self, namespace: str) -> bool: ...
+
+    async def warn(self, resource: Resource, reason: str, message: str) -> None:
+        """Records an Event, if it can, unless the resource has just had one for that reason."""

@@ -1,0 +1,114 @@
+"""The resources in a real cluster."""
+
+import logging
+import re
+from itertools import takewhile
+
+from perdure_model.resources.common import API_VERSION
+from perdure_model.resources.kinds import ResourceKind
+from perdure_model.resources.nulls import with_applied_nulls
+from perdure_operator.kube.api import IDENTITY, ApiError, ConflictOrNotFound, Json, Resource, ResourceKey
+from perdure_operator.kube.client import KubeClient
+from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.util.clock import SECOND, Clock
+
+log = logging.getLogger(__name__)
+
+# Each Event is kept for an hour in the cluster's etcd, and a schedule can skip a run every second.
+_SAME_EVENT_PAUSE = 60 * SECOND
+
+
+def received(kind: ResourceKind, body: Json) -> Resource:
+    """Without the two parts that are large and that nothing reads later."""
+    metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
+    annotations = metadata["annotations"] = dict(metadata.get("annotations", {}))
+    last_applied = annotations.pop("kubectl.kubernetes.io/last-applied-configuration", "")
+    applied = with_applied_nulls(body, last_applied)
+    return Resource(kind, body | {"metadata": metadata}, None if applied is body else applied.get("spec"))
+
+
+class ClusterApi:
+    def __init__(self, connection: KubeClient, clock: Clock) -> None:
+        self._request = connection.request
+        self._clock = clock
+        # When each resource last had an Event with each reason, oldest first.
+        self._warned: dict[tuple[str, str], int] = {}
+
+    async def get(self, kind: ResourceKind, key: ResourceKey) -> Resource | None:
+        # References are the user's text, and a name that no resource can have must not go into a path.
+        if not re.fullmatch("[a-z0-9][-a-z0-9.]*", key.name):
+            return None
+        try:
+            return received(kind, await self._request("GET", _path(kind, *key)))
+        except ConflictOrNotFound:
+            return None
+
+    async def list_unfinished(self, kind: ResourceKind, namespace: str, *, only_new: bool) -> list[Resource]:
+        return await self._list(kind, _path(kind, namespace), {"fieldSelector": "status.phase="} if only_new else {})
+
+    async def survey_unfinished(self, kind: ResourceKind) -> list[Resource]:
+        """In all namespaces. It comes from the API server's cache, so it is cheap, and may be behind."""
+        return await self._list(kind, f"/apis/{API_VERSION}/{kind.plural}", {"resourceVersion": "0"})
+
+    async def _list(self, kind: ResourceKind, path: str, query: dict[str, str]) -> list[Resource]:
+        selector = ",".join(f"status.phase!={phase}" for phase in kind.final_phases)
+        listed = await self._request("GET", path, query={"fieldSelector": selector} | query)
+        return [received(kind, body) for body in listed["items"]]
+
+    async def create(self, kind: ResourceKind, body: Json) -> Resource:
+        return received(kind, await self._request("POST", _path(kind, body["metadata"]["namespace"]), body))
+
+    async def write_status(self, resource: Resource, status: Json) -> Resource:
+        # Not a merge patch, which could neither drop a field nor keep a null in the result.
+        metadata = {"name": resource.key.name, **_preconditions(resource)}
+        body = {"apiVersion": API_VERSION, "kind": resource.kind.name, "metadata": metadata, "status": status}
+        path = _path(resource.kind, *resource.key)
+        return received(resource.kind, await self._request("PUT", f"{path}/status", body))
+
+    async def write_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource:
+        patch = {"metadata": {"finalizers": finalizers, "resourceVersion": str(resource.version)}}
+        return received(resource.kind, await self._request("PATCH", _path(resource.kind, *resource.key), patch))
+
+    async def delete(self, resource: Resource) -> None:
+        await self._request("DELETE", _path(resource.kind, *resource.key), {"preconditions": _preconditions(resource)})
+
+    async def is_being_deleted(self, namespace: str) -> bool:
+        return "deletionTimestamp" in (await self._request("GET", f"/api/v1/namespaces/{namespace}"))["metadata"]
+
+    async def warn(self, resource: Resource, reason: str, message: str) -> None:
+        if self._is_repeat(resource, reason):
+            return
+        namespace, name = resource.key
+        now = time_text(self._clock.now())
+        event = {
+            "metadata": {"generateName": f"{name[:200].rstrip('.')}-"},
+            "involvedObject": resource.reference() | {"namespace": namespace},
+            "type": "Warning",
+            "reason": reason,
+            "message": message,
+            "source": {"component": IDENTITY},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._request("POST", f"/api/v1/namespaces/{namespace}/events", event)
+        except ApiError as error:
+            # A namespace that is being deleted takes no new Events.
+            log.log(logging.DEBUG if resource.deleting else logging.WARNING, "Could not record an Event: %s", error)
+
+    def _is_repeat(self, resource: Resource, reason: str) -> bool:
+        now = self._clock.now()
+        for old in list(takewhile(lambda each: self._warned[each] <= now - _SAME_EVENT_PAUSE, self._warned)):
+            del self._warned[old]
+        repeat = (resource.uid, reason) in self._warned
+        self._warned.setdefault((resource.uid, reason), now)
+        return repeat
+
+
+def _path(kind: ResourceKind, namespace: str, name: str = "") -> str:
+    return f"/apis/{API_VERSION}/namespaces/{namespace}/{kind.plural}/{name}".rstrip("/")
+
+
+def _preconditions(resource: Resource) -> Json:
+    return {"uid": resource.uid, "resourceVersion": str(resource.version)}

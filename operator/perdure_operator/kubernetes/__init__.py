@@ -1,1 +1,0 @@
-"""Keeps resources and the engine in step, in a cluster (`operator`) or with none (`local`)."""

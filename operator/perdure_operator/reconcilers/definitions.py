@@ -1,0 +1,61 @@
+"""Reconciles WorkflowDefinitions: checks each, and publishes it for clients that start it by name."""
+
+import json
+from dataclasses import replace
+
+from perdure_model.definition import DefinitionSpec, referenced_definitions
+from perdure_model.presentation.status import StatusSummary
+from perdure_model.resources.kinds import DEFINITION
+from perdure_model.resources.validation import InvalidResource, check_in_thread
+from perdure_operator.kube.api import Resource, ResourceKey
+from perdure_operator.kube.work_queue import WorkQueue
+from perdure_operator.reconcilers.context import ReconcilerContext
+from perdure_operator.reconcilers.start_request import descendants
+from perdure_operator.reconcilers.status import StopReconcile
+from perdure_protocol.calls.resources import PUBLISH_DEFINITION
+from perdure_protocol.proto.resources_pb2 import PublishDefinitionRequest
+
+
+class DefinitionReconciler:
+    def __init__(self, context: ReconcilerContext) -> None:
+        self._context = context
+        self._cache = context.cache
+        # Those that run others as children, and so depend on them.
+        self._parents: dict[ResourceKey, None] = {}
+        self.queue = WorkQueue(DEFINITION.name, self._reconcile, context.background)
+        self._cache.listen(DEFINITION, self._changed)
+
+    def _changed(self, resource: Resource) -> None:
+        self.queue.enqueue(resource.key)
+        for parent in self._parents:
+            if parent.namespace == resource.key.namespace:
+                self.queue.enqueue(parent)
+
+    async def _reconcile(self, key: ResourceKey) -> None:
+        self._parents.pop(key, None)
+        # Not from the cache, where a late list can put back one that was deleted.
+        resource = await self._cache.fetch(DEFINITION, key)
+        request = PublishDefinitionRequest(namespace=key.namespace, name=key.name)
+        if resource is None or resource.deleting:
+            await self._context.engine.call(PUBLISH_DEFINITION, request)
+            if resource:
+                await self._cache.remove_finalizer(resource)
+            return
+        resource = await self._cache.add_finalizer(resource)
+        # An invalid one too, so that a start is refused and does not run the steps from before the edit.
+        request.definition.spec = json.dumps(resource.spec, sort_keys=True).encode()
+        await self._context.namespaces.ensure(key.namespace)
+        await self._context.engine.call(PUBLISH_DEFINITION, request)
+        await self._context.reporter.report(resource, await self._judge(resource), {})
+
+    async def _judge(self, resource: Resource) -> StatusSummary:
+        try:
+            spec = await check_in_thread(DefinitionSpec, resource.spec)
+            if referenced_definitions(spec):
+                self._parents[resource.key] = None
+            await descendants(self._cache, resource.key.namespace, spec)
+        except InvalidResource as invalid:
+            return StatusSummary(None, "InvalidSpec", str(invalid), stalled=True)
+        except StopReconcile as halt:
+            return replace(halt.verdict, phase=None)
+        return StatusSummary(None, "Valid", "The definition can run.", ready=True)

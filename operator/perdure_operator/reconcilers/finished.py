@@ -1,0 +1,104 @@
+"""A finished execution: its finalizer, its time to live, and the tombstone that keeps it from running again."""
+
+import json
+
+from perdure_model.presentation.status import failed_status
+from perdure_model.resources.kinds import SCHEDULE
+from perdure_operator.kube.api import Json, Resource, nanoseconds_at
+from perdure_operator.kube.cache import ResourceCache
+from perdure_operator.reconcilers.run_ownership import workflow_id_of
+from perdure_operator.reconcilers.status import StopReconcile
+from perdure_protocol.calls.resources import FIND_TOMBSTONES, SET_TOMBSTONE
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.proto.resources_pb2 import FindTombstonesRequest, SetTombstoneRequest, Tombstone
+from perdure_protocol.util.clock import SECOND, Clock
+
+
+class FinishedReconciler:
+    def __init__(self, engine: Endpoint, cache: ResourceCache, clock: Clock) -> None:
+        self._engine = engine
+        self._cache = cache
+        self._clock = clock
+
+    async def restore(self, resource: Resource, spec_hash: str) -> bool:
+        """Gives a new resource the outcome of the one that it repeats, if any. Raises Halt if its id is spent."""
+        namespace, name = resource.key
+        request = FindTombstonesRequest(namespace=namespace, workflow_id=workflow_id_of(resource), name=name)
+        found = await self._engine.call(FIND_TOMBSTONES, request)
+        for tombstone in (found.reserving, found.own):
+            if (tombstone.name, tombstone.spec_hash) == (name, spec_hash) and tombstone.status:
+                if not tombstone.reserves_id:
+                    # Deleting this one by hand must take the tombstone along.
+                    resource = await self._cache.add_finalizer(resource)
+                status = _observed(json.loads(tombstone.status), resource) | {"restored": True}
+                status.pop("specNote", None)
+                await self._cache.write_status(resource, status)
+                return True
+        if found.HasField("reserving"):
+            message = (
+                f"The workflow id {request.workflow_id} was used by the WorkflowExecution {found.reserving.name}, "
+                "whose idReusePolicy allows no other run. Use another id, or purge that workflow."
+            )
+            raise StopReconcile(failed_status("WorkflowIdUsed", message))
+        if found.HasField("own"):
+            await self._set(resource, None)
+        return False
+
+    async def finalize(self, resource: Resource) -> Resource:
+        """Removes the finalizer of one that has started a run, which may still be open."""
+        policy = resource.spec.get("idReusePolicy")
+        succeeded = resource.status.get("phase") == "Complete"
+        if policy == "RejectDuplicate" or (policy == "AllowDuplicateFailedOnly" and succeeded):
+            await self._set(resource, _tombstone(resource, reserves_id=True))
+        return await self._cache.remove_finalizer(resource)
+
+    async def reconcile_finished(self, resource: Resource) -> float | None:
+        """Returns the seconds until the resource expires, if it will."""
+        restored = resource.status.get("restored", False)
+        if resource.has_finalizer and restored:
+            if resource.deleting:
+                await self._set(resource, None)
+                await self._cache.remove_finalizer(resource)
+        elif resource.has_finalizer:
+            ran = "runId" in resource.status
+            resource = await (self.finalize(resource) if ran else self._cache.remove_finalizer(resource))
+        if resource.deleting:
+            return None
+        resource = await self._cache.write_status(resource, _observed(resource.status, resource))
+
+        seconds_to_live = resource.spec.get("ttlSecondsAfterFinished")
+        if seconds_to_live is None or restored:
+            if not resource.owner(SCHEDULE):
+                self._cache.forget(resource)
+            return None
+        # The time is cut to the second, and the resource must not go early.
+        finished_at = nanoseconds_at(resource.condition(resource.status["phase"])["lastTransitionTime"]) + SECOND
+        if (left := float(seconds_to_live + (finished_at - self._clock.now()) / SECOND)) > 0:
+            return left
+        # A generated name does not come again.
+        if "generateName" not in resource.metadata:
+            await self._set(resource, _tombstone(resource))
+        await self._cache.delete(resource)
+        return None
+
+    async def _set(self, resource: Resource, tombstone: Tombstone | None) -> None:
+        namespace, name = resource.key
+        request = SetTombstoneRequest(
+            namespace=namespace, workflow_id=workflow_id_of(resource), name=name, tombstone=tombstone
+        )
+        await self._engine.call(SET_TOMBSTONE, request)
+
+
+def _tombstone(resource: Resource, reserves_id: bool = False) -> Tombstone:
+    return Tombstone(
+        name=resource.key.name,
+        spec_hash=resource.status.get("specHash", ""),
+        status=json.dumps(resource.status).encode() if resource.finished else b"",
+        reserves_id=reserves_id,
+    )
+
+
+def _observed(status: Json, resource: Resource) -> Json:
+    """`kubectl wait` and kstatus ignore conditions that describe an earlier generation."""
+    current = {"observedGeneration": resource.generation}
+    return status | current | {"conditions": [each | current for each in status["conditions"]]}

@@ -1,0 +1,43 @@
+"""The reconcilers of all kinds, over one cache."""
+
+import asyncio
+
+from perdure_model.resources.kinds import POLICIES
+from perdure_operator.kube.api import ResourceApi
+from perdure_operator.reconcilers.context import ReconcilerContext
+from perdure_operator.reconcilers.definitions import DefinitionReconciler
+from perdure_operator.reconcilers.executions import ExecutionReconciler
+from perdure_operator.reconcilers.policies import PolicyReconciler
+from perdure_operator.reconcilers.schedules import ScheduleReconciler
+from perdure_operator.reconcilers.signals import SignalReconciler
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.util.clock import Clock
+
+
+class ReconcilerManager:
+    """Tell `cache` of the resources that exist, call `run`, and go on telling it of changes."""
+
+    def __init__(self, engine: Endpoint, api: ResourceApi, clock: Clock) -> None:
+        self._context = context = ReconcilerContext(engine, api, clock)
+        self.cache = context.cache
+        self._executions = ExecutionReconciler(context)
+        policies = [PolicyReconciler(context, kind) for kind in POLICIES]
+        others: list[PolicyReconciler | DefinitionReconciler | SignalReconciler | ScheduleReconciler] = [
+            *policies,
+            DefinitionReconciler(context),
+            SignalReconciler(context),
+            ScheduleReconciler(context),
+        ]
+        self._queues = [self._executions.queue, *(each.queue for each in others)]
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        try:
+            await self._executions.recover()
+            for queue in self._queues:
+                queue.open()
+            await asyncio.Future()
+        finally:
+            for queue in self._queues:
+                queue.close()
+            await self._context.background.close()

@@ -1,0 +1,55 @@
+"""The operator: while this replica holds the Lease, it watches the cluster and reconciles."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from perdure_operator.kube.api import ApiError, ConflictOrNotFound
+from perdure_operator.kube.client import KubeClient, context_namespace
+from perdure_operator.kube.cluster_api import ClusterApi
+from perdure_operator.kube.lease import LeaderLease
+from perdure_operator.kube.watch import resync, resync_forever, watch
+from perdure_operator.reconcilers.manager import ReconcilerManager
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.util.clock import Clock
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2
+
+
+async def run_operator(engine: Endpoint, kubeconfig: Path, identity: str) -> None:
+    """Runs until cancelled. Raises InvalidArgument at once if the kubeconfig is unusable."""
+    async with AsyncExitStack() as stack:
+        connection = await KubeClient.open(kubeconfig)
+        stack.push_async_callback(connection.close)
+        lease = LeaderLease(connection, context_namespace(kubeconfig), identity)
+        stack.push_async_callback(lease.release)
+        while True:
+            await lease.acquire()
+            log.info("This replica now reconciles resources")
+            async with asyncio.TaskGroup() as tasks:
+                leading = tasks.create_task(_lead(engine, connection, kubeconfig))
+                await lease.keep()
+                leading.cancel()
+            log.warning("Another replica has taken over the resources")
+
+
+async def _lead(engine: Endpoint, connection: KubeClient, kubeconfig: Path) -> None:
+    clock = Clock()
+    api = ClusterApi(connection, clock)
+    reconcilers = ReconcilerManager(engine, api, clock)
+    while True:
+        try:
+            await resync(api, reconcilers.cache)
+            break
+        except ConflictOrNotFound:
+            log.warning("Waiting for Perdure's CustomResourceDefinitions: run `kubectl apply -f crds/`")
+        except ApiError as error:
+            log.warning("Cannot list resources: %s", error)
+        await asyncio.sleep(_RETRY_SECONDS)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(reconcilers.run())
+        tasks.create_task(resync_forever(api, reconcilers.cache))
+        tasks.create_task(watch(kubeconfig, reconcilers.cache))

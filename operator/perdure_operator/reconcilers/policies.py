@@ -1,0 +1,42 @@
+"""Reconciles WorkflowPolicies and WorkflowAccessPolicies: each is one of the engine's policies."""
+
+from perdure_model.presentation.status import StatusSummary
+from perdure_model.resources.kinds import ResourceKind
+from perdure_model.resources.policy import SPECS, policy_request
+from perdure_model.resources.validation import InvalidResource, parse
+from perdure_operator.kube.api import ResourceKey
+from perdure_operator.kube.work_queue import WorkQueue
+from perdure_operator.reconcilers.context import ReconcilerContext
+from perdure_protocol.calls.admin import SET_POLICY
+from perdure_protocol.errors import InvalidArgument
+
+
+class PolicyReconciler:
+    """A finalizer holds a deleted one until the engine has dropped it, however long the operator is away."""
+
+    def __init__(self, context: ReconcilerContext, kind: ResourceKind) -> None:
+        self._context = context
+        self._cache = context.cache
+        self._kind = kind
+        self.queue = WorkQueue(kind.name, self._reconcile, context.background)
+        self._cache.listen(kind, lambda resource: self.queue.enqueue(resource.key))
+
+    async def _reconcile(self, key: ResourceKey) -> None:
+        engine, kind = self._context.engine, self._kind.name
+        # Not from the cache, where a late list can put back one that was deleted.
+        resource = await self._cache.fetch(self._kind, key)
+        await self._context.namespaces.ensure(key.namespace)
+        if resource is None or resource.deleting:
+            await engine.call(SET_POLICY, policy_request(kind, *key, None))
+            if resource:
+                await self._cache.remove_finalizer(resource)
+            return
+        resource = await self._cache.add_finalizer(resource)
+        try:
+            await engine.call(SET_POLICY, policy_request(kind, *key, parse(SPECS[kind], resource.spec)))
+            verdict = StatusSummary(None, "Applied", "The engine applies the policy.", ready=True)
+        except (InvalidResource, InvalidArgument) as invalid:
+            verdict = StatusSummary(
+                None, "InvalidSpec", f"Its last valid form, if any, still holds. {invalid}", stalled=True
+            )
+        await self._context.reporter.report(resource, verdict, {})

@@ -1,0 +1,70 @@
+"""Turns a WorkflowSchedule into one of the engine's schedules, and that one's runs into WorkflowExecutions."""
+
+import re
+
+from temporalio.api.enums.v1 import ScheduleOverlapPolicy
+from temporalio.api.schedule.v1 import Schedule, ScheduleActionResult
+from temporalio.api.workflow.v1 import NewWorkflowExecutionInfo
+
+from perdure_model.resources.common import API_VERSION, GROUP
+from perdure_model.resources.kinds import EXECUTION
+from perdure_model.resources.schedule import ScheduleSpec
+from perdure_operator.kube.api import FINALIZER, RUN_ID_ANNOTATION, Json, Resource
+from perdure_operator.kube.cache import ResourceCache
+from perdure_operator.reconcilers.start_request import start_request
+from perdure_protocol.conversions import convert
+from perdure_protocol.util.cron import standard_fields
+
+SCHEDULE_LABEL = f"{GROUP}/schedule"
+
+
+async def engine_schedule(cache: ResourceCache, resource: Resource, spec: ScheduleSpec) -> Schedule:
+    """Raises Halt."""
+    start = await start_request(cache, resource.key, spec.template.spec, _labels(resource))
+    overlap = re.sub("(?=[A-Z])", "_", spec.overlap_policy).upper()
+    schedule = Schedule()
+    schedule.action.start_workflow.CopyFrom(convert(start, NewWorkflowExecutionInfo, workflow_id=resource.key.name))
+    schedule.policies.overlap_policy = ScheduleOverlapPolicy.Value(f"SCHEDULE_OVERLAP_POLICY{overlap}")
+    schedule.state.paused = spec.suspend
+    schedule.spec.timezone_name = spec.time_zone
+    if spec.cron:
+        schedule.spec.cron_string.extend(cron_strings(spec.cron))
+    if spec.every:
+        schedule.spec.interval.add().interval.FromTimedelta(spec.every.timedelta)
+    if spec.jitter:
+        schedule.spec.jitter.FromTimedelta(spec.jitter.timedelta)
+    if spec.catchup_window:
+        schedule.policies.catchup_window.FromTimedelta(spec.catchup_window.timedelta)
+    return schedule
+
+
+def cron_strings(cron: str) -> list[str]:
+    """A CronJob with both a day of the month and a day of the week runs on either. The engine would need both."""
+    match standard_fields(cron):
+        case [minute, hour, day, month, weekday] if "*" not in (day, weekday):
+            return [f"{minute} {hour} {day} {month} *", f"{minute} {hour} * {month} {weekday}"]
+        case fields:
+            return [" ".join(fields)]
+
+
+def execution_name(schedule: Resource, action: ScheduleActionResult) -> str:
+    return f"{schedule.key.name[:240].rstrip('.')}-{action.schedule_time.seconds}"
+
+
+def execution_for(schedule: Resource, action: ScheduleActionResult) -> Json:
+    template, run = schedule.spec["template"], action.start_workflow_result
+    metadata = {
+        "namespace": schedule.key.namespace,
+        "name": execution_name(schedule, action),
+        "labels": _labels(schedule),
+        "annotations": template.get("metadata", {}).get("annotations", {}) | {RUN_ID_ANNOTATION: run.run_id},
+        "ownerReferences": [schedule.reference() | {"controller": True}],
+        "finalizers": [FINALIZER],
+    }
+    spec = template["spec"] | {"workflowId": run.workflow_id}
+    return {"apiVersion": API_VERSION, "kind": EXECUTION.name, "metadata": metadata, "spec": spec}
+
+
+def _labels(schedule: Resource) -> dict[str, str]:
+    written: dict[str, str] = schedule.spec["template"].get("metadata", {}).get("labels", {})
+    return written | {SCHEDULE_LABEL: schedule.key.name[:63].rstrip(".-")}

@@ -1,0 +1,171 @@
+"""Reconciles WorkflowSchedules. The engine keeps the time and starts the runs; this shows them."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import replace
+
+from temporalio.api.common.v1 import Memo
+from temporalio.api.schedule.v1 import ScheduleInfo, SchedulePatch
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_model.presentation.status import StatusSummary
+from perdure_model.resources.kinds import DEFINITION, EXECUTION, SCHEDULE
+from perdure_model.resources.schedule import ScheduleSpec
+from perdure_model.resources.validation import InvalidResource, check_in_thread
+from perdure_operator.kube.api import IDENTITY, ConflictOrNotFound, Json, Resource, ResourceKey
+from perdure_operator.kube.work_queue import WorkQueue
+from perdure_operator.reconcilers.context import ReconcilerContext
+from perdure_operator.reconcilers.schedule_plan import engine_schedule, execution_for, execution_name
+from perdure_operator.reconcilers.start_request import json_payload
+from perdure_operator.reconcilers.status import StopReconcile
+from perdure_protocol.calls import schedules as calls
+from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import nanos
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.util.clock import SECOND
+
+# In the memo of a schedule that a resource made: a hash of what was asked for.
+_OWNED_MEMO = "perdure-resource"
+_HALTED_NOTE = "Its WorkflowSchedule cannot run."
+# Runs that someone triggers or backfills come unannounced.
+_POLL_SECONDS = 15
+
+
+class ScheduleReconciler:
+    def __init__(self, context: ReconcilerContext) -> None:
+        self._context = context
+        self._engine, self._cache = context.engine, context.cache
+        # Which generation of each the engine has, with the definitions as they are.
+        self._applied: dict[ResourceKey, tuple[str, int]] = {}
+        self.queue = WorkQueue(SCHEDULE.name, self._reconcile, context.background)
+        self._cache.listen(SCHEDULE, lambda resource: self.queue.enqueue(resource.key))
+        self._cache.listen(DEFINITION, self._definition_changed)
+        self._cache.listen(EXECUTION, self._execution_changed)
+
+    def _definition_changed(self, definition: Resource) -> None:
+        for resource in self._cache.all(SCHEDULE, definition.key.namespace):
+            self._applied.pop(resource.key, None)
+            self.queue.enqueue(resource.key)
+
+    def _execution_changed(self, execution: Resource) -> None:
+        if execution.finished and (owner := execution.owner(SCHEDULE)):
+            self.queue.enqueue(ResourceKey(execution.key.namespace, owner["name"]))
+
+    async def _reconcile(self, key: ResourceKey) -> float | None:
+        resource = self._cache.get(SCHEDULE, key) or await self._cache.fetch(SCHEDULE, key)
+        await self._context.namespaces.ensure(key.namespace)
+        described = await self._describe(key)
+        foreign = described is not None and _OWNED_MEMO not in described.memo.fields
+        if resource is None or resource.deleting:
+            self._applied.pop(key, None)
+            if described and not foreign:
+                await self._engine.call(calls.DELETE_SCHEDULE, api.DeleteScheduleRequest(**_addressed(key)))
+            if resource:
+                await self._cache.remove_finalizer(resource)
+            return None
+        if foreign:
+            message = f"The engine has a schedule {key.name} that a client made. Delete that, or use another name."
+            await self._context.reporter.report(
+                resource, StatusSummary(None, "ScheduleIdInUse", message, stalled=True), {}
+            )
+            return _POLL_SECONDS
+
+        resource = await self._cache.add_finalizer(resource)
+        halted = None
+        if described is None or self._applied.get(key) != (resource.uid, resource.generation):
+            halted = await self._apply(resource, described)
+            described = await self._describe(key)
+        info = described.info if described else ScheduleInfo()
+        verdict = halted or _verdict(described or api.DescribeScheduleResponse())
+        await self._show_runs(resource, info)
+        written = await self._context.reporter.report(resource, verdict, _fields(resource, info, verdict))
+        if (skipped := _skipped(info)) > resource.status.get("skippedRuns", 0):
+            message = f"Skipped a run, because the last was still open or it was too late to start: {skipped} in all."
+            await self._cache.api.warn(written, "RunSkipped", message)
+        await self._prune(resource)
+        due = [(nanos(time) - self._context.clock.now()) / SECOND for time in info.future_action_times[:1]]
+        return max(min([*due, _POLL_SECONDS]), 0.1)
+
+    async def _describe(self, key: ResourceKey) -> api.DescribeScheduleResponse | None:
+        request = api.DescribeScheduleRequest(namespace=key.namespace, schedule_id=key.name)
+        try:
+            return await self._engine.call(calls.DESCRIBE_SCHEDULE, request)
+        except NotFound:
+            return None
+
+    async def _apply(self, resource: Resource, described: api.DescribeScheduleResponse | None) -> StatusSummary | None:
+        """Gives the engine the schedule; or, if that cannot be done, pauses the engine's and says why."""
+        key = resource.key
+        # Noted first, so that a definition which changes meanwhile undoes it.
+        self._applied[key] = (resource.uid, resource.generation)
+        try:
+            try:
+                await self._send(resource, described)
+            except BaseException:
+                self._applied.pop(key, None)
+                raise
+        except (InvalidResource, InvalidArgument) as invalid:
+            verdict = StatusSummary(None, "InvalidSpec", str(invalid), stalled=True)
+        except StopReconcile as halt:
+            verdict = replace(halt.verdict, phase=None)
+        else:
+            return None
+        if described and not described.schedule.state.paused:
+            request = api.PatchScheduleRequest(**_addressed(key), patch=SchedulePatch(pause=_HALTED_NOTE))
+            await self._engine.call(calls.PATCH_SCHEDULE, request)
+        return verdict
+
+    async def _send(self, resource: Resource, described: api.DescribeScheduleResponse | None) -> None:
+        schedule = await engine_schedule(self._cache, resource, await check_in_thread(ScheduleSpec, resource.spec))
+        digest = json_payload(hashlib.sha256(schedule.SerializeToString(deterministic=True)).hexdigest())
+        fields = {**_addressed(resource.key), "schedule": schedule, "memo": Memo(fields={_OWNED_MEMO: digest})}
+        if described is None:
+            await self._engine.call(calls.CREATE_SCHEDULE, api.CreateScheduleRequest(**fields, request_id=resource.uid))
+        elif described.memo.fields[_OWNED_MEMO] != digest or described.schedule.state.notes == _HALTED_NOTE:
+            await self._engine.call(calls.UPDATE_SCHEDULE, api.UpdateScheduleRequest(**fields))
+
+    async def _show_runs(self, resource: Resource, info: ScheduleInfo) -> None:
+        unseen = info.action_count - resource.status.get("startedRuns", 0)
+        # Fewer than before: the engine's schedule was made anew.
+        for action in info.recent_actions[-unseen if unseen > 0 else 0 :] if unseen else ():
+            with suppress(ConflictOrNotFound):
+                self._cache.upsert(await self._cache.api.create(EXECUTION, execution_for(resource, action)))
+
+    async def _prune(self, resource: Resource) -> None:
+        executions = self._cache.all(EXECUTION, resource.key.namespace)
+        owned = [each for each in executions if (each.owner(SCHEDULE) or {}).get("uid") == resource.uid]
+        owned.sort(key=lambda each: each.key.name, reverse=True)
+        for phase, field in (("Complete", "successful_history_limit"), ("Failed", "failed_history_limit")):
+            declared = ScheduleSpec.model_fields[field]
+            limit = resource.spec.get(str(declared.alias), declared.default)
+            for each in [each for each in owned if each.status.get("phase") == phase][limit:]:
+                if not (each.has_finalizer or each.deleting):
+                    await self._cache.delete(each)
+
+
+def _addressed(key: ResourceKey) -> Json:
+    return {"namespace": key.namespace, "schedule_id": key.name, "identity": IDENTITY}
+
+
+def _skipped(info: ScheduleInfo) -> int:
+    return info.overlap_skipped + info.missed_catchup_window
+
+
+def _verdict(described: api.DescribeScheduleResponse) -> StatusSummary:
+    if described.schedule.state.paused:
+        return StatusSummary(None, "Suspended", "It starts no runs while it is suspended.", ready=True)
+    if error := described.info.invalid_schedule_error:
+        return StatusSummary(None, "StartRefused", error, stalled=True)
+    if not described.info.future_action_times:
+        return StatusSummary(None, "InvalidSpec", "spec.cron: no time matches it", stalled=True)
+    return StatusSummary(None, "Scheduled", "Runs start when they are due.", ready=True)
+
+
+def _fields(resource: Resource, info: ScheduleInfo, verdict: StatusSummary) -> Json:
+    fields: Json = {"startedRuns": info.action_count, "skippedRuns": _skipped(info)}
+    for last in info.recent_actions[-1:]:
+        fields["lastScheduleTime"] = time_text(nanos(last.schedule_time))
+        fields["lastExecution"] = execution_name(resource, last)
+    if info.future_action_times and verdict.reason in ("Scheduled", "StartRefused"):
+        fields["nextScheduleTime"] = time_text(nanos(info.future_action_times[0]))
+    return fields

@@ -1,0 +1,180 @@
+"""Reconciles WorkflowSignals: delivers each once, and one target's in the order of their creation."""
+
+from typing import NamedTuple
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
+
+from perdure_model.presentation.status import StatusSummary, failed_status
+from perdure_model.resources.kinds import EXECUTION, SIGNAL
+from perdure_model.resources.signal import SignalSpec
+from perdure_model.resources.validation import InvalidResource, parse
+from perdure_operator.kube.api import IDENTITY, Resource, ResourceKey, nanoseconds_at
+from perdure_operator.kube.work_queue import WorkQueue
+from perdure_operator.reconcilers.context import ReconcilerContext
+from perdure_operator.reconcilers.run_ownership import workflow_id_of
+from perdure_operator.reconcilers.run_watcher import first_run_id_of, get_run_status, has_ended, run_id_of
+from perdure_operator.reconcilers.signal_queues import SignalQueues, created_at, names_by_id, target_of
+from perdure_operator.reconcilers.start_request import json_payloads
+from perdure_operator.reconcilers.status import StopReconcile, pending
+from perdure_operator.signal_chain import signal_chain
+from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.request_ids import keyed_id
+from perdure_protocol.util.clock import SECOND
+
+# Nothing announces the start of a workflow that has no resource.
+_MIN_POLL_SECONDS = 1
+_MAX_POLL_SECONDS = 10
+
+
+class _Target(NamedTuple):
+    """What one way of naming a target has found."""
+
+    run: RunStatus | None = None
+    # With no run, the time of the search: it cannot have started any earlier.
+    started_at: int = 0
+    # Set if no signal can ever reach it.
+    failure: StatusSummary | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.run is not None and self.failure is None
+
+
+class SignalReconciler:
+    """Its queue's keys are targets."""
+
+    def __init__(self, context: ReconcilerContext) -> None:
+        self._context = context
+        self._engine, self._cache = context.engine, context.cache
+        self._lines = SignalQueues(self._cache)
+        self.queue = WorkQueue(f"{SIGNAL.name} to", self._reconcile, context.background)
+        self._cache.listen(SIGNAL, self._signal_changed)
+        self._cache.listen(EXECUTION, self._execution_changed)
+
+    def _signal_changed(self, resource: Resource) -> None:
+        if resource.finished:
+            self._cache.forget(resource)
+        else:
+            self._lines.note(resource)
+            self.queue.enqueue(target_of(resource))
+
+    def _execution_changed(self, resource: Resource) -> None:
+        for target in (resource.key, ResourceKey(resource.key.namespace, workflow_id_of(resource))):
+            if target in self._lines.by_target:
+                self.queue.enqueue(target)
+
+    async def _reconcile(self, target: ResourceKey) -> float | None:
+        if (line := self._lines.by_target.get(target)) is None:
+            return None
+        # What is found now says nothing of a signal that arrives later. Its arrival has marked the target again.
+        arrivals = self._lines.arrivals
+        found = {by_id: await self._look_up(target, by_id=by_id) for by_id in sorted(line.namings)}
+        line.note_target([(by_id, each.is_open, each.failure) for by_id, each in found.items()])
+
+        while first := line.first():
+            entry, head = first
+            if entry.arrival >= arrivals:
+                return None
+            if found[names_by_id(head)].is_open and not self._lines.knows_all_before(entry):
+                await self._lines.find_all_before(entry)
+            elif not (await self._attempt(head, found[names_by_id(head)], behind=None)).finished:
+                break
+        else:
+            del self._lines.by_target[target]
+            return None
+
+        for entry, resource in line.due(self._context.clock.now()):
+            if entry.arrival >= arrivals:
+                return None
+            named = found[names_by_id(resource)]
+            if not (await self._attempt(resource, named, behind=head)).finished and not named.is_open:
+                line.note_expiry(entry, _expiry(resource, parse(SignalSpec, resource.spec)))
+        age = (self._context.clock.now() - line.newest_created_at) / SECOND
+        return min(max(age / 10, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
+
+    async def _attempt(self, resource: Resource, target: _Target, behind: Resource | None) -> Resource:
+        try:
+            spec = parse(SignalSpec, resource.spec)
+            if not (run_id := resource.status.get("runId")):
+                run = self._open_run(resource, spec, target)
+                if behind:
+                    raise StopReconcile(
+                        pending("Queued", f"The signal {behind.key.name} goes first, as does any older one.")
+                    )
+                # Recorded first, so that after a crash the signal cannot go to a later workflow with the same id.
+                workflow_id = run.description.workflow_execution_info.execution.workflow_id
+                delivering = pending("Delivering", "The signal is being delivered.")
+                resource = await self._report(resource, delivering, workflowId=workflow_id, runId=first_run_id_of(run))
+                run_id = run_id_of(run)
+            await self._deliver(resource, spec, run_id)
+        except (InvalidResource, InvalidArgument) as invalid:
+            return await self._report(resource, failed_status("InvalidSpec", str(invalid)))
+        except StopReconcile as halt:
+            return await self._report(resource, halt.verdict)
+        message = f"The workflow {resource.status['workflowId']} has the signal."
+        delivered = StatusSummary("Delivered", "Delivered", message, ready=True)
+        return await self._report(resource, delivered, deliveryTime=time_text(self._context.clock.now()))
+
+    def _open_run(self, resource: Resource, spec: SignalSpec, target: _Target) -> RunStatus:
+        """Raises Halt."""
+        name, expiry = target_of(resource).name, _expiry(resource, spec)
+        if target.started_at > expiry:
+            raise StopReconcile(
+                failed_status("Expired", f"The workflow {name} did not start within {spec.wait_for_target}.")
+            )
+        if target.failure:
+            raise StopReconcile(target.failure)
+        if target.run is None:
+            raise StopReconcile(pending("WaitingForTarget", f"Waiting until {time_text(expiry)} for {name} to start."))
+        return target.run
+
+    async def _look_up(self, target: ResourceKey, *, by_id: bool) -> _Target:
+        absent = _Target(started_at=self._context.clock.now())
+        workflow_id, run_id, started_at = target.name, "", 0
+        if not by_id:
+            execution = await self._cache.fetch(EXECUTION, target)
+            if execution and execution.finished:
+                return _Target(failure=_too_late(target.name))
+            if execution is None or not (run_id := execution.status.get("runId", "")):
+                return absent
+            workflow_id, started_at = workflow_id_of(execution), nanoseconds_at(execution.status["startTime"])
+        try:
+            run = await get_run_status(self._engine, target.namespace, workflow_id, run_id)
+        except InvalidArgument as invalid:
+            return _Target(failure=failed_status("InvalidSpec", str(invalid)))
+        if run is None:
+            return absent
+        started_at = started_at or run.description.workflow_execution_info.start_time.ToNanoseconds()
+        return _Target(run, started_at, _too_late(target.name) if has_ended(run) else None)
+
+    async def _deliver(self, resource: Resource, spec: SignalSpec, run_id: str) -> None:
+        workflow_id = resource.status["workflowId"]
+        key = f"key:{spec.deduplication_key}" if spec.deduplication_key else resource.uid
+        request = SignalWorkflowExecutionRequest(
+            namespace=resource.key.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
+            signal_name=spec.signal_name,
+            input=json_payloads(spec.arguments),
+            request_id=keyed_id(key, resource.uid, created_at(resource)),
+            identity=IDENTITY,
+        )
+        try:
+            await signal_chain(self._engine, request, resource.status["runId"])
+        except NotFound:
+            raise StopReconcile(_too_late(workflow_id)) from None
+
+    async def _report(self, resource: Resource, verdict: StatusSummary, **fields: str) -> Resource:
+        known = {"sequence": str(resource.version), "workflowId": resource.spec.get("workflowId"), **resource.status}
+        return await self._context.reporter.report(resource, verdict, known | fields, {"Delivered": verdict.ready})
+
+
+def _expiry(resource: Resource, spec: SignalSpec) -> int:
+    # The time of creation is cut to the second.
+    return created_at(resource) + int((spec.wait_for_target.seconds + 1) * SECOND)
+
+
+def _too_late(target: str) -> StatusSummary:
+    return failed_status("TargetFinished", f"The workflow {target} ended before the signal could be delivered.")

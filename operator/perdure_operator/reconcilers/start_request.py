@@ -1,0 +1,141 @@
+"""Turns what a resource says to run into a request to start it."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from temporalio.api.common.v1 import Payload, Payloads, WorkflowType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest, StartWorkflowExecutionRequest
+
+from perdure_model.definition import DefinitionSpec, prepare_start, referenced_definitions
+from perdure_model.definition.start import definition_header
+from perdure_model.presentation.status import failed_status
+from perdure_model.resources.execution import DefinitionRef, DefinitionStatus, Rerun, RunSpec
+from perdure_model.resources.kinds import DEFINITION
+from perdure_model.resources.validation import InvalidResource, check_in_thread
+from perdure_operator.kube.api import IDENTITY, Resource, ResourceKey
+from perdure_operator.kube.cache import ResourceCache
+from perdure_operator.reconcilers.status import StopReconcile, pending
+from perdure_protocol import calls, search_attributes
+from perdure_protocol.calls.admin import RERUN
+from perdure_protocol.conversions import convert
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.proto.repair_pb2 import RerunRequest
+
+# In a run's memo: which edition of which definition it was started from.
+ORIGIN_MEMO = "perdure-origin"
+
+
+def json_payload(value: Any) -> Payload:
+    return Payload(metadata={"encoding": b"json/plain"}, data=json.dumps(value, separators=(",", ":")).encode())
+
+
+def json_payloads(values: Sequence[Any]) -> Payloads:
+    return Payloads(payloads=map(json_payload, values))
+
+
+async def start_request(
+    cache: ResourceCache, key: ResourceKey, spec: RunSpec, labels: Mapping[str, str]
+) -> StartWorkflowExecutionRequest:
+    """All but the ids and their policies. Raises Halt."""
+    request = StartWorkflowExecutionRequest(
+        namespace=key.namespace,
+        workflow_type=WorkflowType(name=spec.workflow_type or ""),
+        task_queue=TaskQueue(name=spec.task_queue or ""),
+        input=json_payloads(spec.arguments),
+        retry_policy=spec.retry.to_proto() if spec.retry else None,
+        identity=IDENTITY,
+    )
+    for field, timeout in (
+        (request.workflow_execution_timeout, spec.execution_timeout),
+        (request.workflow_run_timeout, spec.run_timeout),
+        (request.workflow_task_timeout, spec.task_timeout),
+    ):
+        if timeout:
+            field.FromTimedelta(timeout.timedelta)
+    if labels:
+        pairs = sorted(f"{name}={value}" for name, value in labels.items())
+        attribute = search_attributes.payload_of(pairs, search_attributes.KEYWORD_LIST)
+        request.search_attributes.indexed_fields[search_attributes.LABELS].CopyFrom(attribute)
+
+    name, steps = key.name, spec.definition
+    if reference := spec.definition_ref:
+        name = reference.name
+        resource, steps = await _definition(cache, key.namespace, reference)
+        origin = DefinitionStatus.model_construct(name=name, version=steps.version, generation=resource.generation)
+        request.memo.fields[ORIGIN_MEMO].CopyFrom(json_payload(origin.to_manifest()))
+    if steps:
+        try:
+            await asyncio.to_thread(prepare_start, request, name, steps, await descendants(cache, key.namespace, steps))
+        except InvalidArgument as error:
+            raise StopReconcile(failed_status("InvalidSpec", error.message)) from None
+        if not request.task_queue.name:
+            raise StopReconcile(
+                failed_status("InvalidSpec", f"Set spec.taskQueue, here or in the WorkflowDefinition {name}.")
+            )
+    return request
+
+
+async def rerun(engine: Endpoint, start: StartWorkflowExecutionRequest, source: Rerun) -> str:
+    """In place of the start. Returns the run's id."""
+    request = convert(start, RerunRequest, new_workflow_id=start.workflow_id, workflow_id=source.workflow_id)
+    request.MergeFrom(RerunRequest(run_id=source.run_id or ""))
+    request.MergeFrom(RerunRequest(step=source.step) if source.step else RerunRequest(event_id=source.event or 0))
+    if not start.input.payloads:
+        request.ClearField("input")
+    try:
+        return (await engine.call(RERUN, request)).run_id
+    except (NotFound, FailedPrecondition) as error:
+        raise StopReconcile(
+            failed_status("CannotRerun", f"Cannot rerun {source.workflow_id}: {error.message}")
+        ) from None
+
+
+async def descendants(cache: ResourceCache, namespace: str, steps: DefinitionSpec) -> dict[str, DefinitionSpec]:
+    """The definitions that these steps run as children, and theirs. Raises Halt."""
+    found: dict[str, DefinitionSpec] = {}
+    wanted = referenced_definitions(steps)
+    for name in wanted:
+        if name not in found:
+            _, found[name] = await _definition(cache, namespace, DefinitionRef(name=name))
+            wanted += referenced_definitions(found[name])
+    try:
+        definition_header(steps, found)
+    except InvalidArgument as cycle:
+        raise StopReconcile(pending("InvalidDefinition", cycle.message, stalled=True)) from None
+    return found
+
+
+async def _definition(
+    cache: ResourceCache, namespace: str, reference: DefinitionRef
+) -> tuple[Resource, DefinitionSpec]:
+    # Not from the watch, which may not yet have brought an edit that was applied a moment before the execution.
+    resource = await cache.fetch(DEFINITION, ResourceKey(namespace, reference.name))
+    named = f"WorkflowDefinition {reference.name}"
+    if resource is None or resource.deleting:
+        raise StopReconcile(pending("WaitingForDefinition", f"There is no {named} in the namespace {namespace}."))
+    if reference.version not in (None, version := resource.spec.get("version")):
+        message = f"The {named} is at version {version or '(none)'}, not {reference.version}."
+        raise StopReconcile(pending("WaitingForDefinition", message))
+    try:
+        return resource, await check_in_thread(DefinitionSpec, resource.spec)
+    except InvalidResource as invalid:
+        raise StopReconcile(pending("InvalidDefinition", f"The {named} is invalid: {invalid}", stalled=True)) from None
+
+
+class NamespaceProvisioner:
+    """Gives each Kubernetes namespace its workflow namespace, on first use."""
+
+    def __init__(self, engine: Endpoint) -> None:
+        self._engine = engine
+        self._registered: set[str] = set()
+
+    async def ensure(self, namespace: str) -> None:
+        if namespace not in self._registered:
+            with suppress(AlreadyExists):
+                await self._engine.call(calls.REGISTER_NAMESPACE, RegisterNamespaceRequest(namespace=namespace))
+            self._registered.add(namespace)

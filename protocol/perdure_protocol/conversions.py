@@ -1,0 +1,106 @@
+"""Small conversions between protobuf messages and Python values."""
+
+import json
+from functools import cache
+from typing import Any, TypeVar
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.timestamp_pb2 import Timestamp
+from temporalio.api.common.v1 import Payload, Priority
+from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.history.v1 import WorkflowTaskFailedEventAttributes
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
+
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.proto.roles_pb2 import TaskToken
+from perdure_protocol.util.clock import SECOND
+
+Target = TypeVar("Target", bound=Message)
+
+CLOSE_EVENT = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
+
+# A longer wait is as good as none, and this one leaves sums of times within 64 bits.
+MAX_WAIT = 100 * 365 * 86_400 * SECOND
+
+
+def nanos(value: Duration | Timestamp) -> int:
+    return value.seconds * SECOND + value.nanos
+
+
+def duration_ns(value: Duration) -> int:
+    wait = value.seconds * SECOND + value.nanos
+    return wait if wait < MAX_WAIT else MAX_WAIT
+
+
+def duration(nanoseconds: int) -> Duration:
+    return Duration(seconds=nanoseconds // SECOND, nanos=nanoseconds % SECOND)
+
+
+def timestamp(nanoseconds: int) -> Timestamp:
+    return Timestamp(seconds=nanoseconds // SECOND, nanos=nanoseconds % SECOND)
+
+
+def set_time(field: Duration | Timestamp, nanoseconds: int) -> None:
+    field.seconds, field.nanos = divmod(nanoseconds, SECOND)
+
+
+def optional_timestamp(nanoseconds: int) -> Timestamp | None:
+    return timestamp(nanoseconds) if nanoseconds else None
+
+
+def priority_key(priority: Priority) -> int:
+    """Lower goes first. Temporal's default is 3."""
+    return priority.priority_key or 3
+
+
+def json_string(payload: Payload) -> str | None:
+    """The payload's value, if that is a short JSON string."""
+    try:
+        value = json.loads(payload.data) if payload.data.startswith(b'"') and len(payload.data) < 10_000 else None
+    except ValueError:
+        return None
+    return value if isinstance(value, str) else None
+
+
+def convert(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
+    """A `kind` with the fields that it shares by name with the source, as a command does with its event."""
+    shared = _shared_fields(source.DESCRIPTOR, kind.DESCRIPTOR)
+    for field, value in source.ListFields():
+        if field in shared:
+            overrides.setdefault(shared[field], value)
+    return kind(**overrides)
+
+
+def close_event_request(namespace: str, workflow_id: str, run_id: str) -> GetWorkflowExecutionHistoryRequest:
+    """A long poll for the event that closes a run."""
+    request = GetWorkflowExecutionHistoryRequest(
+        namespace=namespace, wait_new_event=True, history_event_filter_type=CLOSE_EVENT
+    )
+    execution = request.execution
+    execution.workflow_id, execution.run_id = workflow_id, run_id
+    return request
+
+
+def begins_rerun(failed: WorkflowTaskFailedEventAttributes) -> bool:
+    """Whether the events before this one are another workflow's. A reset names the run that it copied."""
+    return bool(failed.new_run_id and not failed.base_run_id)
+
+
+def read_token(token: bytes) -> TaskToken:
+    found = parse_token(TaskToken, token, "task token")
+    if not found.workflow_id:
+        raise InvalidArgument("The task token is not one that this server issued.")
+    return found
+
+
+def parse_token(kind: type[Target], token: bytes, what: str) -> Target:
+    try:
+        return kind.FromString(token)
+    except DecodeError:
+        raise InvalidArgument(f"The {what} is not one that this server issued.") from None
+
+
+@cache
+def _shared_fields(source: Any, target: Any) -> dict[object, str]:
+    return {field: field.name for field in source.fields if field.name in target.fields_by_name}

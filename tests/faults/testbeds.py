@@ -1,0 +1,159 @@
+"""Real processes, and what can be done to them. A fault is a context manager that heals as it exits."""
+
+import contextlib
+import itertools
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from tests.faults.network import Node, run
+from tests.support.etcd import Etcd
+from tests.support.processes import Process
+from tests.workload.processes import Server, Worker
+
+# A member replays its log from its last snapshot, and indexes every revision, before it serves again.
+_ETCD_FLAGS = (f"--quota-backend-bytes={8 << 30}", "--snapshot-count=5000", "--auto-compaction-retention=1m")
+
+
+def _together(action, processes):
+    with ThreadPoolExecutor(len(processes)) as pool:
+        list(pool.map(action, processes))
+
+
+def _one_of(servers):
+    """An address that reaches whichever of them answers first."""
+    return "ipv4:" + ",".join(server.address for server in servers)
+
+
+@contextlib.contextmanager
+def _killed(*processes):
+    _together(Process.kill, processes)
+    yield
+    _together(Process.start, processes)
+
+
+@contextlib.contextmanager
+def _frozen(process):
+    process.freeze()
+    yield
+    process.thaw()
+
+
+@contextlib.contextmanager
+def _stopped(process):
+    process.stop(timeout=60)
+    yield
+    process.start()
+
+
+class EtcdTestbed:
+    """Three members of etcd, three servers and two workers, each in a network namespace of its own."""
+
+    def __init__(self, stack, directory, journal, random):
+        nodes = [stack.enter_context(Node(directory, number)) for number in range(1, 9)]
+        peers = [f"http://{node.host}:2380" for node in nodes[:3]]
+        self._members = members = [
+            Etcd(
+                directory / f"etcd{number}", *_ETCD_FLAGS, peer_url=url, peers=peers, host=node.host, prefix=node.prefix
+            )
+            for number, (node, url) in enumerate(zip(nodes, peers, strict=False))
+        ]
+        servers = []
+        for number, node in enumerate(nodes[3:6]):
+            urls = ",".join(member.url for member in members[number:] + members[:number])
+            flags = "--etcd", urls, "--peer-listen", f"{node.host}:7234", "--allow-unauthenticated"
+            servers.append(Server(directory, *flags, name=f"server{number}", host=node.host, prefix=node.prefix))
+        self.addresses = [_one_of(servers[number:] + servers[:number]) for number in range(3)]
+        workers = [
+            Worker(directory, self.addresses[number], journal, f"worker{number}", node.prefix)
+            for number, node in enumerate(nodes[6:])
+        ]
+        self.processes = [*members, *servers, *workers]
+        self.logs = [process.log for process in (*servers, *workers)]
+        self._nodes = dict(zip(self.processes, nodes, strict=True))
+        for process in self.processes:
+            stack.callback(process.kill)
+        for group in (members, servers, workers):
+            _together(Process.start, group)
+
+        def on(harm, group):
+            return lambda: harm(random.choice(group))
+
+        def apart(victim):
+            return self._partitioned([victim], [each for each in self.processes if each is not victim])
+
+        self.faults = {
+            "kill a server": on(_killed, servers),
+            "freeze a server": on(_frozen, servers),
+            "isolate a server": on(apart, servers),
+            "kill etcd's leader": lambda: _killed(self._leader()),
+            "isolate etcd's leader": lambda: apart(self._leader()),
+            "kill a worker": on(_killed, workers),
+            "freeze a member of etcd": on(_frozen, members),
+            "freeze a worker": on(_frozen, workers),
+            "isolate a worker": on(apart, workers),
+            "cut a server from etcd": on(lambda server: self._partitioned([server], members), servers),
+            "cut two servers apart": lambda: self._partitioned(*zip(random.sample(servers, 2), strict=True)),
+            "stop a server gracefully": on(_stopped, servers),
+            "kill all of etcd": partial(_killed, *members),
+            "kill all the servers": partial(_killed, *servers),
+        }
+
+    def _leader(self):
+        """During an election, any member."""
+        return max(self._members, key=Etcd.is_leader)
+
+    @contextlib.contextmanager
+    def _partitioned(self, some, others):
+        for one, other in itertools.product(some, others):
+            self._nodes[one].cut_from(self._nodes[other])
+            self._nodes[other].cut_from(self._nodes[one])
+        yield
+        for process in (*some, *others):
+            self._nodes[process].mend()
+
+
+class SqliteTestbed:
+    """One server, whose data is on a file system that can be shrunk to what it holds, and one worker."""
+
+    def __init__(self, stack, directory, journal, random):
+        self._disk = directory / "disk"
+        self._disk.mkdir()
+        run("mount", "-t", "tmpfs", "tmpfs", self._disk)
+        stack.callback(run, "umount", self._disk)
+        self._size = shutil.disk_usage(self._disk).total
+        self._server = server = stack.enter_context(Server(directory, "--data-dir", self._disk))
+        worker = stack.enter_context(Worker(directory, server.address, journal))
+        self.addresses = [server.address]
+        self.processes = [server, worker]
+        self.logs = [server.log, worker.log]
+        self.faults = {
+            "fill the disk": self._full,
+            "kill the server on a full disk": self._killed_while_full,
+            "kill the server": partial(_killed, server),
+            "freeze the server": partial(_frozen, server),
+            "kill the worker": partial(_killed, worker),
+        }
+
+    @contextlib.contextmanager
+    def _full(self):
+        refusals = self._refusals()
+        self._server.freeze()
+        self._resize(shutil.disk_usage(self._disk).used)
+        self._server.thaw()
+        self._server.wait_for(lambda: self._refusals() > refusals, timeout=180)
+        yield
+        self._resize(self._size)
+
+    @contextlib.contextmanager
+    def _killed_while_full(self):
+        with self._full():
+            self._server.kill()
+            yield
+        self._server.start()
+
+    def _refusals(self):
+        return self._server.output().count("disk is full")
+
+    def _resize(self, size):
+        run("mount", "-o", f"remount,size={size}", self._disk)

@@ -1,0 +1,1 @@
+from tests.integration.operator.frontend.conftest import client, worker  # noqa: F401 (fixtures)

@@ -1,0 +1,161 @@
+"""A policy that reserves workflow types for some ServiceAccounts."""
+
+import pytest
+
+import perdure
+from perdure_operator.frontend.auth.permissions import CONFIGURE, MANAGE_POLICIES, OPERATE, POLL, REQUIRED_PERMISSIONS
+from perdure_operator.frontend.auth.workflow_types import CHECKS, RUN_OPERATIONS
+from perdure_protocol import calls
+from perdure_protocol.calls import schedules
+from perdure_protocol.endpoint import Caller, caller
+from perdure_protocol.errors import PermissionDenied
+from perdure_protocol.names import DEFINITION_HEADER
+from tests.integration import workflows as w
+from tests.integration.harness import finished, start, until_counted, until_events
+
+RULES = [
+    {"serviceAccounts": ["default/payroll"], "names": ["coll*", "order"]},
+    {"serviceAccounts": ["audit/*"], "names": ["coll*"], "operations": ["read"]},
+]
+
+
+class As:
+    """Frontend as it is reached once a caller's token has been checked."""
+
+    def __init__(self, harness, namespace, account):
+        self._site = harness
+        self._caller = Caller(name=f"system:serviceaccount:{namespace}:{account}")
+
+    async def call(self, call, request):
+        before = caller.set(self._caller)
+        try:
+            return await self._site.call(call, request)
+        finally:
+            caller.reset(before)
+
+
+@pytest.fixture
+async def clients(harness, client):
+    await client.set_access_policy("reserved", {"rules": RULES})
+    accounts = (("default", "payroll"), ("audit", "reader"), ("default", "stranger"))
+    return [perdure.Client(As(harness, *account)) for account in accounts]
+
+
+def create_schedule(client, id, workflow_type):
+    request = schedules.CREATE_SCHEDULE.request(namespace="default", schedule_id=id, request_id=id)
+    request.schedule.spec.interval.add().interval.seconds = 86_400
+    action = request.schedule.action.start_workflow
+    action.workflow_id, action.workflow_type.name, action.task_queue.name = id, workflow_type, w.QUEUE
+    return client.connection.call(schedules.CREATE_SCHEDULE, request)
+
+
+def on_schedule(client, call, **fields):
+    return client.connection.call(call, call.request(namespace="default", schedule_id="reserved", **fields))
+
+
+async def test_no_way_of_using_or_reading_a_reserved_workflow_is_open_to_others(client, clients):
+    payroll, _, stranger = clients
+    secret = await start(payroll, w.collect, 1, id="secret")
+    await until_events(secret, "WORKFLOW_TASK_COMPLETED")
+    await finished(payroll, w.order, "expired", id="failed")
+    await create_schedule(payroll, "reserved", "collect")
+    before = await secret.history()
+    handle, everything = stranger.handle("secret"), stranger.matching("WorkflowId != ''")
+    execution = {"workflow_id": "secret"}
+
+    def call(call, **fields):
+        return stranger.connection.call(call, call.request(namespace="default", **fields))
+
+    own = await start(stranger, w.turn, "own", id="own")
+    first_page = calls.GET_HISTORY.request(namespace="default", execution=execution, maximum_page_size=1)
+    token = (await payroll.connection.call(calls.GET_HISTORY, first_page)).next_page_token
+    earlier = await finished(stranger, w.steps, 0, id="reused")
+    await start(payroll, w.collect, 1, id="reused")
+
+    for attempt in [
+        lambda: start(stranger, w.collect, 1),
+        lambda: stranger.execute(w.collect, 0, task_queue=w.QUEUE),
+        lambda: start(stranger, w.steps, 1, id="secret", if_running="terminate"),
+        lambda: start(stranger, w.steps, 1, id="secret", if_running="use_existing"),
+        lambda: start(stranger, w.steps, 1, id="secret", signal=(w.message, "forged")),
+        lambda: start(stranger, "inline", header={DEFINITION_HEADER: {}}),
+        lambda: handle.signal(w.message, "forged"),
+        lambda: handle.query("any"),
+        lambda: handle.update("any"),
+        lambda: handle.purge(force=True),
+        lambda: stranger.handle("secret", run_id=secret.run_id).purge(force=True),
+        lambda: own.purge(recursive=True, force=True),
+        lambda: stranger.handle("failed").rerun("again", at="pay"),
+        *(handle.cancel, handle.suspend, handle.resume, handle.describe, handle.history, handle.result, handle.verify),
+        lambda: call(calls.TERMINATE, workflow_execution=execution),
+        lambda: call(calls.DELETE, workflow_execution=execution),
+        lambda: call(calls.RESET, workflow_execution={"workflow_id": "reused", "run_id": earlier.run_id}),
+        lambda: call(calls.GET_HISTORY, execution=execution, next_page_token=token),
+        lambda: call(calls.GET_HISTORY_REVERSE, execution=execution),
+        *(everything.cancel, everything.terminate, lambda: everything.signal(w.message, "forged")),
+        lambda: create_schedule(stranger, "mine", "collect"),
+        lambda: on_schedule(stranger, schedules.DESCRIBE_SCHEDULE),
+        lambda: on_schedule(stranger, schedules.PATCH_SCHEDULE, patch={"trigger_immediately": {}}),
+        lambda: on_schedule(stranger, schedules.DELETE_SCHEDULE),
+    ]:
+        with pytest.raises(PermissionDenied, match="do not let system:serviceaccount:default:stranger"):
+            await attempt()
+
+    assert await secret.history() == before
+    assert not (await call(schedules.LIST_SCHEDULES)).schedules
+    await until_counted(client, "", 5)
+    assert sorted({run.workflow_type async for run in stranger.list()}) == ["steps", "turn"]
+    assert await stranger.count("WorkflowType = 'collect' OR WorkflowId = 'secret'") == 0
+
+
+async def test_an_account_that_may_start_a_workflow_and_not_read_it_gets_no_result(client):
+    rules = [{"serviceAccounts": ["default/starter"], "names": ["collect"], "operations": ["start"]}]
+    await client.set_access_policy("reserved", {"rules": rules})
+    starter = perdure.Client(As(client.connection.endpoint, "default", "starter"))
+    with pytest.raises(PermissionDenied, match="read this workflow"):
+        await starter.execute(w.collect, 0, id="unread", task_queue=w.QUEUE)
+    assert await client.handle("unread").result() == []
+
+
+async def test_each_account_keeps_what_its_rule_allows_and_all_that_is_not_reserved(client, clients):
+    payroll, auditor, stranger = clients
+    secret = await start(payroll, w.collect, 1, id="secret")
+    with pytest.raises(PermissionDenied):
+        await auditor.handle("secret").signal(w.message, "forged")
+    await secret.signal(w.message, "paid")
+    assert await auditor.handle("secret").result() == ["paid"]
+    await until_counted(auditor, "WorkflowType = 'collect'", 1)
+    assert await secret.purge(recursive=True) == 1
+
+    own = await start(stranger, w.turn, "own", 2, id="own")
+    await own.signal(w.message, None)
+    await own.signal(w.message, None)
+    await own.result()
+    await until_counted(stranger, "CloseTime IS NOT NULL", 2)
+    assert (await stranger.matching("WorkflowId = 'own'").purge()).done == 2
+
+    await client.set_access_policy("reserved", None)
+    await start(stranger, w.collect, 1)
+
+
+def test_every_call_of_a_client_has_been_considered():
+    """A new call must be narrowed, or be added here."""
+    filtered = "ListWorkflowExecutions ListOpenWorkflowExecutions ListClosedWorkflowExecutions CountWorkflowExecutions"
+    about_no_workflow = """
+        GetSystemInfo GetClusterInfo DescribeTaskQueue GetDemand ListTaskQueues DescribeNamespace ListNamespaces
+        DescribeWorkerDeployment DescribeWorkerDeploymentVersion ListWorkerDeployments ListSearchAttributes
+        CountSchedules
+    """
+    of_clients = {
+        name
+        for name, rights in REQUIRED_PERMISSIONS.items()
+        if not {POLL, CONFIGURE, MANAGE_POLICIES, OPERATE} & set(rights)
+    }
+    assert of_clients == {
+        *RUN_OPERATIONS,
+        *CHECKS,
+        *filtered.split(),
+        "ListSchedules",
+        "Execute",
+        *about_no_workflow.split(),
+    }

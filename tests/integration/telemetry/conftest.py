@@ -1,0 +1,1 @@
+from tests.integration.web.conftest import client, server, worker  # noqa: F401 (fixtures)

@@ -1,0 +1,294 @@
+"""Slots, the one-commit step, lost replies and graceful stops, on the engine in this process."""
+
+import asyncio
+import collections
+import inspect
+
+import pytest
+from temporalio.api.enums.v1 import EventType
+
+import perdure
+from perdure_protocol import calls
+from tests.support.processes import eventually
+
+poke = perdure.Signal[None]("poke")
+
+
+class Tap:
+    """An endpoint that counts calls, and lets a test act before or after those of one name."""
+
+    def __init__(self, endpoint):
+        self._endpoint = endpoint
+        self.counts = collections.Counter()
+        self.before = {}
+        self.after = {}
+
+    async def call(self, call, request):
+        self.counts[call.name] += 1
+        await self._run(self.before.get(call), request)
+        reply = await self._endpoint.call(call, request)
+        await self._run(self.after.get(call), reply)
+        return reply
+
+    async def _run(self, hook, message):
+        if hook and inspect.isawaitable(pending := hook(message)):
+            await pending
+
+
+@pytest.fixture
+def tap(server):
+    return Tap(server.frontend)
+
+
+@pytest.fixture
+def client(tap):
+    return perdure.Client(tap)
+
+
+class Counter:
+    def __init__(self):
+        self.calls = []
+        self.replays = 0
+
+        @perdure.activity
+        async def increment(number: int) -> int:
+            self.calls.append(number)
+            return number + 1
+
+        @perdure.workflow
+        async def count(steps: int) -> int:
+            self.replays += 1
+            number = 0
+            for _ in range(steps):
+                number = await increment(number)
+            poke.drain()
+            return number
+
+        self.increment, self.count = increment, count
+
+    def worker(self, client, **options):
+        served = {"workflows": [self.count], "activities": [self.increment]}
+        return perdure.Worker(client, task_queue="q", **served | options)
+
+
+def lose(times=1):
+    left = [times]
+
+    def hook(message):
+        if left[0]:
+            left[0] -= 1
+            raise perdure.Unavailable("The reply was lost.")
+
+    return hook
+
+
+async def test_a_step_is_one_call_and_leaves_an_ordinary_history(client, tap):
+    counter = Counter()
+
+    async def kinds(**options):
+        async with counter.worker(client, **options):
+            handle = await client.start(counter.count, 10, task_queue="q")
+            assert await handle.result() == 10
+        return [event.event_type for event in (await handle.history()).events]
+
+    fused = await kinds()
+    assert (
+        tap.counts[calls.COMPLETE_AND_CONTINUE.name],
+        tap.counts[calls.COMPLETE_ACTIVITY.name],
+        counter.replays,
+    ) == (11, 0, 1)
+    assert fused == await kinds(cached_runs=0)
+
+
+async def test_signals_queries_and_updates_cost_a_cached_run_no_replay(client):
+    replays = []
+
+    @perdure.workflow
+    async def patient() -> None:
+        replays.append(None)
+        perdure.Query("unread").handler(lambda: poke.unread())
+        perdure.Update("drain").handler(lambda: len(poke.drain()))
+        await asyncio.Event().wait()
+
+    async with perdure.Worker(client, task_queue="q", workflows=[patient]):
+        handle = await client.start(patient, task_queue="q")
+        for _ in range(3):
+            await handle.signal(poke)
+            assert [await handle.query("unread"), await handle.query("unread"), await handle.update("drain")] == [1] * 3
+            with pytest.raises(perdure.UpdateFailed):
+                await handle.update("unknown")
+    assert len(replays) == 1
+
+
+async def test_an_update_whose_reply_is_lost_as_the_run_continues_as_new_happens_once(client, tap):
+    @perdure.workflow
+    async def generations(number: int) -> None:
+        asked = asyncio.Event()
+        perdure.Update("next").handler(lambda: asked.set() or number)
+        await asked.wait()
+        perdure.continue_as_new(number + 1)
+
+    tap.after[calls.UPDATE] = lose()
+    async with perdure.Worker(client, task_queue="q", workflows=[generations]):
+        handle = await client.start(generations, 0, task_queue="q")
+        assert [await handle.update("next") for _ in range(3)] == [0, 1, 2]
+
+
+async def test_a_run_that_keeps_being_overtaken_loses_no_result_and_stops_paying_for_replays(client, tap):
+    async def overtake(request):
+        if request.HasField("activity"):
+            await client.handle("busy").signal(poke)
+
+    tap.before[calls.COMPLETE_AND_CONTINUE] = overtake
+    counter = Counter()
+    async with counter.worker(client):
+        assert await client.execute(counter.count, 30, id="busy", task_queue="q") == 30
+    assert counter.calls == list(range(30))
+    assert 1 < counter.replays <= 5
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+async def test_a_step_whose_outcome_is_unknown_is_recorded_once(client, tap, side):
+    counter = Counter()
+    losing = lose()
+    getattr(tap, side)[calls.COMPLETE_AND_CONTINUE] = lambda message: counter.calls and losing(message)
+    async with counter.worker(client):
+        assert await client.execute(counter.count, 1, task_queue="q") == 1
+    assert counter.calls == [0]
+
+
+async def test_a_start_and_a_signal_whose_replies_are_lost_happen_once(client, tap):
+    tap.after[calls.START], tap.after[calls.SIGNAL] = lose(2), lose(2)
+    handle = await client.start("anything", id="once", task_queue="q")
+    await handle.signal(poke)
+    kinds = [event.event_type for event in (await handle.history()).events]
+    assert kinds.count(EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED) == 1
+    assert (tap.counts[calls.START.name], tap.counts[calls.SIGNAL.name]) == (3, 3)
+
+
+@pytest.mark.parametrize("slots", [1, 5])
+async def test_polled_and_eager_activities_together_fill_the_slots_and_no_more(client, slots):
+    running = most = 0
+    full = asyncio.Event()
+
+    @perdure.activity
+    async def occupy() -> None:
+        nonlocal running, most
+        running += 1
+        most = max(most, running)
+        if running == slots:
+            full.set()
+        await full.wait()
+        await asyncio.sleep(0.001)
+        running -= 1
+
+    @perdure.workflow
+    async def busy() -> None:
+        for _ in range(3):
+            await asyncio.gather(occupy(), occupy())
+
+    async with perdure.Worker(client, task_queue="q", workflows=[busy], activities=[occupy], activity_slots=slots):
+        await asyncio.gather(*(client.execute(busy, task_queue="q") for _ in range(10)))
+    assert most == slots
+
+
+async def test_a_worker_waits_for_its_namespace(tap, caplog):
+    counter, client = Counter(), perdure.Client(tap, "later")
+    serving = asyncio.create_task(counter.worker(client).run())
+    await eventually(lambda: "Waiting to take tasks" in caplog.text)
+    request = calls.REGISTER_NAMESPACE.request(
+        namespace="later", workflow_execution_retention_period={"seconds": 86400}
+    )
+    await tap.call(calls.REGISTER_NAMESPACE, request)
+    assert await client.execute(counter.count, 1, task_queue="q") == 1
+    serving.cancel()
+    await asyncio.wait([serving])
+
+
+async def test_runs_beyond_the_cache_are_replayed(client):
+    counter = Counter()
+    async with counter.worker(client, cached_runs=2, workflow_slots=4):
+        assert await asyncio.gather(*(client.execute(counter.count, 5, task_queue="q") for _ in range(20))) == [5] * 20
+    assert len(counter.calls) == 100
+    assert counter.replays > 20
+
+
+async def test_one_worker_can_have_a_queues_workflows_and_another_its_activities(client):
+    counter = Counter()
+    async with counter.worker(client, activities=[]), counter.worker(client, workflows=[]):
+        handles = [await client.start(counter.count, 3, task_queue="q") for _ in range(20)]
+        assert [await handle.result() for handle in handles] == [3] * 20
+        assert [await handle.query("__stack_trace") for handle in handles] == [""] * 20
+    for handle in handles:
+        for event in (await handle.history()).events:
+            assert event.activity_task_started_event_attributes.attempt <= 1
+            # A task that is handed back ends with this event too, but with no failure.
+            assert not event.workflow_task_failed_event_attributes.HasField("failure")
+
+
+async def test_workers_that_restart_gracefully_lose_no_task_and_repeat_none(client):
+    attempts = []
+
+    @perdure.activity(timeout=3600)
+    async def work(number: int) -> None:
+        await asyncio.sleep(0.01)
+        attempts.append((number, perdure.activity_info().attempt))
+
+    @perdure.workflow
+    async def hundred() -> None:
+        await asyncio.gather(*map(work, range(100)))
+
+    handle = await client.start(hundred, task_queue="q", task_timeout=120)
+    result = asyncio.create_task(handle.result())
+    restarts = 0
+    while not result.done():
+        restarts += 1
+        async with perdure.Worker(client, task_queue="q", workflows=[hundred], activities=[work], activity_slots=8):
+            before = len(attempts)
+            await eventually(lambda before=before: len(attempts) > before or result.done())
+    assert sorted(attempts) == [(number, 1) for number in range(100)]
+    assert restarts > 3
+
+
+async def test_an_activity_that_outlasts_the_grace_is_handed_to_the_next_worker(client):
+    began = asyncio.Event()
+
+    @perdure.activity(timeout=3600)
+    async def slow() -> int:
+        if not began.is_set():
+            began.set()
+            await asyncio.Event().wait()
+        return perdure.activity_info().attempt
+
+    @perdure.workflow
+    async def flow() -> int:
+        return await slow()
+
+    worker = perdure.Worker(client, task_queue="q", workflows=[flow], activities=[slow], grace=0.05)
+    async with worker:
+        handle = await client.start(flow, task_queue="q")
+        await began.wait()
+    assert (await handle.describe()).activities[0].last_failure.type == "WorkerStopped"
+    async with worker:
+        assert await handle.result() == 2
+
+
+async def test_a_workflow_that_never_yields_is_reported_and_the_others_go_on(client):
+    tries = []
+
+    @perdure.workflow
+    async def spin() -> None:
+        tries.append(None)
+        while True:
+            pass
+
+    counter = Counter()
+    async with counter.worker(client, workflows=[spin, counter.count], stuck_after=0.5):
+        stuck = await client.start(spin, task_queue="q")
+
+        async def stall():
+            return (await stuck.describe()).stalled
+
+        assert "without waiting for anything" in str(await eventually(stall))
+        assert await client.execute(counter.count, 3, task_queue="q") == 3
+    assert len(tries) == 1

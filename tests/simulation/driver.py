@@ -1,0 +1,152 @@
+"""Two storms: one while the stories are told, and one while their runs are removed. Each ends in a healing."""
+
+import asyncio
+import random
+from collections import Counter
+
+from google.protobuf.duration_pb2 import Duration
+
+from perdure_protocol.calls import admin
+from perdure_protocol.proto.policy_pb2 import Policy
+from tests.simulation.nemesis import MAX_SKEW_SECONDS, Nemesis
+from tests.workload.audit import Audit, is_closed
+from tests.workload.scenarios import POLICY, SCENARIOS, Scenario, ask, expect, purge_run
+
+# From a healing. It is far below an activity's timeout.
+_PROGRESS_SECONDS = 240
+_CONVERGENCE_SECONDS = 30
+# Until then, a copy of a purged run's start may still be on its way.
+_LATEST_COPY_SECONDS = 8
+# After a slow read, the sweep for expired runs rests for up to a minute.
+_RETENTION_SECONDS = 90
+
+
+class Driver:
+    def __init__(self, cluster, machine):
+        self._cluster = cluster
+        self._machine = machine
+        self._inspector = cluster.inspector
+        self._random = cluster.simulator.random
+        self._nemesis = Nemesis(cluster)
+        self._audit = Audit()
+        self._clients = [cluster.client(machine) for _ in range(2)]
+        self._scenarios = []
+
+    async def drive(self):
+        client = self._clients[0]
+        await ask(client, admin.SET_POLICY, name="limit", policy=POLICY)
+        await asyncio.sleep(0.2)
+        await self._run_scenarios()
+        self._audit.check_journal(self._cluster.journal)
+        self._check_no_strays()
+        await _until_none("Runs were left open", self._left_open)
+        await self._read_model_converges()
+
+        removals = [self._purge, self._purge, self._expire, self._expire]
+        await self._storm(self._random.choice([0, 3]), {"The removal": self._random.choice(removals)()})
+        await self._purge()
+        await _until_none("A purge left keys", self._leftovers)
+        await self._read_model_converges()
+
+    async def _storm(self, seconds, work):
+        tasks = {name: self._cluster.simulator.spawn(self._machine, each) for name, each in work.items()}
+        self._nemesis.begin()
+        await asyncio.wait(tasks.values(), timeout=seconds)
+        self._nemesis.heal()
+        await asyncio.wait(tasks.values(), timeout=_PROGRESS_SECONDS)
+        expect([name for name, task in tasks.items() if not task.done()], [], "What never ended")
+
+    async def _run_scenarios(self):
+        choice = self._random.choice
+        seconds, longest = choice([3, 10, 20]), choice([1, 4, 10])
+
+        async def tell(plot, scenario):
+            await asyncio.sleep(self._random.uniform(0, seconds * 0.7))
+            await plot(scenario)
+            await self._audit.follow_scenario(scenario)
+
+        work = {}
+        for number, plot in enumerate(self._random.choices(SCENARIOS, k=self._random.randint(2, 6))):
+            id, randomness = f"{plot.__name__}{number}", random.Random(self._random.random())
+            self._scenarios.append(Scenario(choice(self._clients), id, randomness, longest, MAX_SKEW_SECONDS))
+            work[id] = tell(plot, self._scenarios[-1])
+        await self._storm(seconds, work)
+        if any(scenario.deleted for scenario in self._scenarios):
+            await asyncio.sleep(_LATEST_COPY_SECONDS)
+
+    def _check_no_strays(self):
+        """A run that no acknowledged start led to is a doubled start, unless its parent closed before hearing of it."""
+        children = Counter()
+        for name, events in self._inspector.histories.items():
+            if self._is_excused(name):
+                continue
+            if events[0].workflow_execution_started_event_attributes.HasField("parent_workflow_execution"):
+                children[name.workflow_id] += 1
+                assert children[name.workflow_id] == 1, f"The child {name.workflow_id} was started twice"
+            else:
+                assert name.run_id in self._audit.runs, f"No one asked for {name}"
+
+    async def _left_open(self):
+        """The audit cannot follow a parent to a child that it never heard of."""
+        return [
+            name
+            for name in self._stored()
+            if not (self._is_excused(name) or is_closed(self._inspector.histories[name]))
+        ]
+
+    def _is_excused(self, name):
+        """A purged id's request ids went with it, so a late copy of its start begins another run."""
+        return any(scenario.deleted and name.workflow_id.startswith(scenario.id) for scenario in self._scenarios)
+
+    async def _read_model_converges(self):
+        reader = self._cluster.client(self._machine, [self._random.choice(self._cluster.frontends)])
+
+        async def differences():
+            listed = {run.run_id: run.history_length for run in [run async for run in reader.list()] if run.close_time}
+            stored = {name.run_id: len(self._inspector.histories[name]) for name in self._stored()}
+            return sorted(listed.items() ^ stored.items()) or await reader.count() - len(stored)
+
+        for name in self._stored():
+            if self._is_excused(name) and name.run_id not in self._audit.runs:
+                await purge_run(reader, *name[1:])
+        await _until_none("The read model differs", differences)
+
+    def _stored(self):
+        return [name for name in self._inspector.histories if name not in self._inspector.purged]
+
+    async def _purge(self):
+        ids = dict.fromkeys(name.workflow_id for name in self._inspector.histories)
+        await asyncio.gather(*(purge_run(self._random.choice(self._clients), id) for id in ids))
+
+    async def _expire(self):
+        """With an archive, every history must stay readable, before, during and after its move."""
+        names = self._stored()
+
+        async def unmoved():
+            if self._cluster.has_archive:
+                await asyncio.gather(*map(self._read_again, names))
+            return self._stored()
+
+        policy = Policy(retention={"any": Duration(seconds=1)})
+        await ask(self._clients[0], admin.SET_POLICY, name="retention", policy=policy)
+        await _until_none("Runs outlived their retention", unmoved, _RETENTION_SECONDS)
+        await unmoved()
+
+    async def _read_again(self, name):
+        client = self._random.choice(self._clients)
+        history = await client.handle(name.workflow_id, run_id=name.run_id).history()
+        assert list(history.events) == self._inspector.histories[name], f"The history of {name} has changed"
+        verdict = await ask(client, admin.VERIFY, workflow_id=name.workflow_id, run_id=name.run_id)
+        expect(verdict.fault, "", f"The fault in {name}")
+
+    async def _leftovers(self):
+        ids = [scenario.id.encode() for scenario in self._scenarios]
+        return [key for key in self._inspector.stored_keys() if any(id in key for id in ids)]
+
+
+async def _until_none(complaint, find, seconds=_CONVERGENCE_SECONDS):
+    for _ in range(seconds):
+        if not (found := await find()):
+            return
+        await asyncio.sleep(1)
+    raise AssertionError(f"{complaint}: {found}")

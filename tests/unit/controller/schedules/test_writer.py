@@ -1,0 +1,19 @@
+import asyncio
+
+from perdure_cluster.store.interface import BATCH_BYTES, Put, prefix_range
+from perdure_cluster.store.sqlite import SqliteStore
+from perdure_controller.schedules.writer import ScheduleWriter
+from tests.support.hosts import Host
+
+
+async def test_changes_that_together_just_fill_a_batch_leave_room_for_the_fence():
+    store = SqliteStore(None, None)
+    async with Host(store, "a") as host:
+        await host.ownership.settled()
+        writer = ScheduleWriter(host.ownership, host.background)
+        halves = [Put(key, bytes(BATCH_BYTES // 2 - len(key))) for key in (b"k/1", b"k/2")]
+
+        await asyncio.gather(*(writer.commit([half], lambda: True) for half in halves))
+
+    assert (await store.read([prefix_range(b"k/")]))[0].total == 2
+    await store.close()

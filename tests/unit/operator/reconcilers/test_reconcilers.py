@@ -1,0 +1,260 @@
+"""The reconcilers on a real engine, with the resources in memory."""
+
+import asyncio
+import itertools
+
+import pytest
+from temporalio.api.workflowservice.v1 import DescribeScheduleRequest
+
+import perdure
+from perdure_model.resources.common import API_VERSION
+from perdure_model.resources.execution import ExecutionSpec
+from perdure_model.resources.kinds import DEFINITION, EXECUTION, POLICY, SCHEDULE, SIGNAL
+from perdure_operator.kube.api import ResourceKey
+from perdure_operator.kube.local_api import LocalApi
+from perdure_operator.reconcilers.manager import ReconcilerManager
+from perdure_operator.reconcilers.run_watcher import get_run_status
+from perdure_protocol.calls.schedules import DESCRIBE_SCHEDULE
+from perdure_protocol.errors import NotFound
+from perdure_protocol.util.background import Background
+from perdure_protocol.util.clock import Clock
+from tests.support.processes import eventually
+
+message = perdure.Signal[str]("message")
+
+
+@perdure.workflow
+async def collect(count: int) -> list[str]:
+    return [await message.receive() for _ in range(count)]
+
+
+@perdure.workflow
+async def stumble() -> None:
+    await asyncio.sleep(0.55)
+    raise perdure.ApplicationError("Stumbled")
+
+
+def collecting(count, **spec):
+    return {"workflowType": "collect", "taskQueue": "q", "input": count, **spec}
+
+
+class Cluster(LocalApi):
+    def __init__(self, engine):
+        super().__init__(Clock())
+        self.reconcilers = ReconcilerManager(engine, self, Clock())
+        self.listeners.append(self.reconcilers.cache.upsert)
+        self.events = []
+
+    async def warn(self, resource, reason, message):
+        self.events.append((resource.key.name, reason, message))
+
+    async def add(self, kind, name, spec):
+        metadata = {"namespace": "default", "name": name}
+        return await self.create(kind, {"apiVersion": API_VERSION, "metadata": metadata, "spec": spec})
+
+    def change(self, name, **spec):
+        self.edit(EXECUTION, ResourceKey("default", name), **spec)
+
+    def remove_by_force(self, resource):
+        self.reconcilers.cache.remove(self._resources.pop((resource.kind, resource.key)))
+
+    async def until(self, kind, name, reason, holds=lambda status: True):
+        """The resource, once its latest generation has that reason."""
+
+        def found():
+            resource = self._resources[kind, ResourceKey("default", name)]
+            ready = resource.condition("Ready")
+            current = (ready.get("reason"), ready.get("observedGeneration")) == (reason, resource.generation)
+            return current and holds(resource.status) and resource
+
+        return await eventually(found, what=f"{name} to be {reason}")
+
+
+@pytest.fixture
+def client(server):
+    return perdure.Client(server.frontend, "default")
+
+
+@pytest.fixture
+async def cluster(server, client, stack):
+    await stack.enter_async_context(perdure.Worker(client, task_queue="q", workflows=[collect, stumble], grace=0))
+    cluster, background = Cluster(server.frontend), Background()
+    stack.push_async_callback(background.close)
+    background.spawn(cluster.reconcilers.run())
+    return cluster
+
+
+async def test_an_execution_is_queued_behind_a_concurrency_limit(cluster, client):
+    await cluster.add(POLICY, "turns", {"concurrency": [{"name": "one", "maxRunning": 1}]})
+    await cluster.until(POLICY, "turns", "Applied")
+    first = await client.start(collect, 1, task_queue="q")
+    await cluster.add(EXECUTION, "second", collecting(0))
+
+    queued = await cluster.until(EXECUTION, "second", "Queued")
+    assert queued.condition("Running")["status"] == "True"
+    assert "WorkflowPolicy/turns:one" in queued.condition("Running")["message"]
+    assert not queued.condition("Stalled")
+    await first.signal(message, "done")
+    await cluster.until(EXECUTION, "second", "Completed")
+
+
+async def test_a_signal_is_queued_behind_an_earlier_one_that_waits(cluster, client):
+    run = await client.start(collect, 2, id="order", task_queue="q")
+    await cluster.add(SIGNAL, "first", {"executionRef": {"name": "order"}, "signalName": "message", "input": "a"})
+    await cluster.add(SIGNAL, "second", {"workflowId": "order", "signalName": "message", "input": "b"})
+
+    assert "first goes first" in (await cluster.until(SIGNAL, "second", "Queued")).condition("Ready")["message"]
+    await cluster.add(EXECUTION, "order", collecting(2, idConflictPolicy="UseExisting"))
+    assert await run.result() == ["a", "b"]
+
+
+async def test_a_signal_that_the_watch_brings_late_still_goes_first(cluster, client):
+    run = await client.start(collect, 3, id="order", task_queue="q")
+    for word in "abc":
+        cluster.listeners = [] if word == "b" else [cluster.reconcilers.cache.upsert]
+        await cluster.add(SIGNAL, word, {"workflowId": "order", "signalName": "message", "input": word})
+        if word == "a":
+            await cluster.until(SIGNAL, word, "Delivered")
+    assert await run.result() == ["a", "b", "c"]
+
+
+async def test_waiting_signals_are_not_read_again_for_each_other(cluster, monkeypatch):
+    read, list_unfinished = [], cluster.list_unfinished
+
+    async def counted(*arguments, **options):
+        read.extend(listed := await list_unfinished(*arguments, **options))
+        return listed
+
+    monkeypatch.setattr(cluster, "list_unfinished", counted)
+    for number in range(30):
+        await cluster.add(SIGNAL, f"s{number}", {"workflowId": f"absent{number}", "signalName": "message"})
+        await cluster.until(SIGNAL, f"s{number}", "WaitingForTarget")
+    assert not read
+
+
+async def test_a_waiting_signal_costs_the_same_however_many_wait_with_it(cluster, client, monkeypatch):
+    looked_at, get = [], cluster.reconcilers.cache.get
+    monkeypatch.setattr(cluster.reconcilers.cache, "get", lambda kind, key: looked_at.append(key) or get(kind, key))
+    words, costs = [str(number) for number in range(60)], []
+    for word in words:
+        await cluster.add(SIGNAL, word, {"workflowId": "late", "signalName": "message", "input": word})
+        await cluster.until(SIGNAL, word, "WaitingForTarget")
+        costs.append(len(looked_at))
+    assert costs[59] - costs[29] < 1.5 * costs[29]
+    assert await client.execute(collect, len(words), id="late", task_queue="q") == words
+
+
+async def test_a_signal_expires_behind_one_that_still_waits(cluster, client):
+    to_late = {"workflowId": "late", "signalName": "message"}
+    for word, wait in {"a": "1h", "b": "1s", "c": "1h", "d": "1h"}.items():
+        await cluster.add(SIGNAL, word, {**to_late, "input": word, "waitForTarget": wait})
+    cluster.remove_by_force(await cluster.until(SIGNAL, "c", "WaitingForTarget"))
+    await cluster.until(SIGNAL, "b", "Expired")
+    assert await client.execute(collect, 2, id="late", task_queue="q") == ["a", "d"]
+
+
+async def test_a_run_near_a_limit_makes_one_event(cluster, client):
+    await cluster.add(POLICY, "tight", {"limits": {"historyEvents": 100}})
+    await cluster.until(POLICY, "tight", "Applied")
+    await cluster.add(EXECUTION, "long", collecting(1))
+    assert "warning" not in (await cluster.until(EXECUTION, "long", "WaitingForSignal")).status
+    run = client.handle("long")
+
+    async def grow_to(events):
+        while len((await run.history()).events) < events:
+            await run.signal("unread")
+
+    await grow_to(80)
+    near = await cluster.until(EXECUTION, "long", "WaitingForSignal", lambda status: "warning" in status)
+    assert "stalls past 100" in near.status["warning"]
+    cluster.change("long", deletionPolicy="Orphan")
+    await cluster.until(EXECUTION, "long", "WaitingForSignal")
+    [(name, reason, said)] = cluster.events
+    assert (name, reason) == ("long", "NearLimit")
+    assert "events in its history" in said
+
+
+async def test_a_failure_within_a_second_costs_four_writes(cluster, server):
+    names, versions = (f"short-{index}" for index in itertools.count()), []
+    cluster.listeners.append(versions.append)
+
+    async def short_one():
+        """A busy machine can make any execution a long one."""
+        await cluster.add(EXECUTION, name := next(names), {"workflowType": "stumble", "taskQueue": "q"})
+        await eventually(lambda: (last := versions[-1]).finished and not last.has_finalizer)
+        run = await get_run_status(server.frontend, "default", name)
+        return run.description.workflow_execution_info.execution_duration.seconds < 1 and name
+
+    name = await eventually(short_one, timeout=200)
+    _, *writes = [each for each in versions if each.key.name == name]
+    assert [(each.has_finalizer, each.status.get("phase")) for each in writes] == [
+        (True, None),
+        (True, "Failed"),
+        (False, "Failed"),
+    ]
+    assert [reason for about, reason, _ in cluster.events if about == name] == ["WorkflowFailed"]
+
+
+async def test_the_spec_hash_is_of_the_input_that_ran(cluster):
+    await cluster.add(EXECUTION, "held", collecting(1, suspend=True))
+    await cluster.until(EXECUTION, "held", "Suspended")
+    cluster.change("held", input=0, suspend=False)
+    status = (await cluster.until(EXECUTION, "held", "Completed")).status
+    assert status["specHash"] == ExecutionSpec.model_validate(collecting(0)).fingerprint()
+    assert "specNote" not in status
+
+
+async def test_an_edit_of_the_input_after_the_start_is_reported(cluster, client):
+    await cluster.add(EXECUTION, "edited", collecting(1))
+    await cluster.until(EXECUTION, "edited", "WaitingForSignal")
+    cluster.change("edited", input=2, deletionPolicy="Orphan")
+    await eventually(lambda: cluster.events)
+    await client.handle("edited").signal(message, "only one")
+    status = (await cluster.until(EXECUTION, "edited", "Completed")).status
+    assert status["result"] == ["only one"]
+    assert cluster.events == [("edited", "EditIgnored", status["specNote"])]
+
+    cluster.change("edited", input=1, deletionPolicy="Cancel")
+    assert "specNote" not in (await cluster.until(EXECUTION, "edited", "Completed")).status
+    cluster.change("edited", input=3, deletionPolicy="Orphan")
+    assert "specNote" in (await cluster.until(EXECUTION, "edited", "Completed")).status
+
+
+async def test_a_schedule_that_is_removed_by_force_leaves_the_engine(cluster, server):
+    async def is_gone():
+        request = DescribeScheduleRequest(namespace="default", schedule_id="yearly")
+        try:
+            await server.frontend.call(DESCRIBE_SCHEDULE, request)
+        except NotFound:
+            return True
+
+    await cluster.add(SCHEDULE, "yearly", {"cron": "@yearly", "template": {"spec": collecting(0)}})
+    schedule = await cluster.until(SCHEDULE, "yearly", "Scheduled")
+    assert not await is_gone()
+    cluster.remove_by_force(schedule)
+    await eventually(is_gone)
+
+
+async def test_an_old_copy_does_not_bring_back_a_deleted_definition(cluster, client):
+    async def names_the_code():
+        return await client.execute("collect", 0, task_queue="q") == []
+
+    async def names_the_definition():
+        return not await names_the_code()
+
+    await cluster.add(DEFINITION, "collect", {"steps": [{"name": "nap", "sleep": "1ms"}], "output": "steps"})
+    definition = await cluster.until(DEFINITION, "collect", "Valid")
+    await eventually(names_the_definition)
+    cluster.remove_by_force(definition)
+    cluster.reconcilers.cache.upsert(definition)
+    await eventually(names_the_code)
+
+
+async def test_an_old_copy_does_not_bring_back_a_deleted_policy(cluster, client):
+    await cluster.add(POLICY, "turns", {"concurrency": [{"name": "one", "maxRunning": 1}]})
+    policy = await cluster.until(POLICY, "turns", "Applied")
+    await client.start(collect, 1, task_queue="q")
+    queued = await client.start(collect, 0, task_queue="q")
+    cluster.remove_by_force(policy)
+    cluster.reconcilers.cache.upsert(policy)
+    assert await queued.result() == []

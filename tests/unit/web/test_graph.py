@@ -1,0 +1,46 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from perdure_model.definition import DefinitionSpec, StepSummary
+from perdure_model.definition.start import definition_header
+from perdure_web import graph
+from tests.bad_input.seeded import seeded
+
+
+def drawn(after):
+    steps = [{"name": name, "dependsOn": earlier, "sleep": "1s"} for name, earlier in after.items()]
+    return graph.lay_out(definition_header(DefinitionSpec.model_validate({"steps": steps}), {}).data)
+
+
+def chain(length):
+    return drawn({f"s{index}": [f"s{index - 1}"] if index else [] for index in range(length)})
+
+
+@seeded(50)
+@given(st.lists(st.sets(st.integers(0, 11), max_size=3), min_size=1, max_size=12))
+def test_steps_follow_those_that_they_wait_for_and_nothing_overlaps(wanted):
+    drawing = drawn({f"s{index}": [f"s{it}" for it in earlier if it < index] for index, earlier in enumerate(wanted)})
+    places = {node.name: (node.x, node.y) for node in drawing.nodes}
+    width, height = drawing.node_size
+    assert len(set(places.values())) == len(wanted)
+    for node in drawing.nodes:
+        assert all(places[earlier][0] + width < node.x for earlier in node.after)
+        assert node.x + width <= drawing.width and node.y + height <= drawing.height
+    ends = {False: [], True: []}
+    for edge in drawing.edges:
+        x, y, *_, across, down = (int(part.lstrip("Mc")) for part in edge.split()[:8])
+        ends["h" in edge].append((x + across, y + down - height // 2))
+    assert sorted(ends[False]) == sorted(places[node.name] for node in drawing.nodes for _ in node.after)
+    assert not set(ends[True]) & set(places.values())
+
+
+def test_steps_that_a_long_definition_does_not_report_follow_from_their_order():
+    steps = [{"name": "s30", "state": "Skipped"}, {"name": "s31", "state": "Running"}]
+    states = graph.step_states(chain(40), StepSummary.model_validate({"finished": 31, "total": 40, "steps": steps}))
+    assert [state for state, _ in states.values()] == ["Finished"] * 30 + ["Skipped", "Running"] + ["Pending"] * 8
+
+
+def test_what_is_too_large_or_not_valid_is_not_drawn():
+    assert len(chain(graph.MAX_STEPS).nodes) == graph.MAX_STEPS
+    for drawing in (chain(graph.MAX_STEPS + 1), drawn({"a": ["b"], "b": ["a"]}), graph.lay_out(b"[" * 100_000)):
+        assert not drawing.nodes

@@ -1,0 +1,444 @@
+"""What clients do, and what each may then expect. No fault excuses a wrong outcome.
+
+Clients here never give up, so every call is acknowledged in the end, and must have taken effect exactly once.
+"""
+
+import asyncio
+import contextlib
+import random
+from dataclasses import dataclass, field
+
+from temporalio.api.common.v1 import WorkflowExecution
+
+import perdure
+from perdure_operator.reconcilers.start_request import json_payloads
+from perdure_protocol import calls
+from perdure_protocol.calls import admin
+from perdure_protocol.proto.policy_pb2 import ConcurrencyLimit, Policy
+from perdure_protocol.search_attributes import LABELS
+from tests.workload import workflows
+
+QUEUE = "work"
+PERMITS = 2
+# It must be in force before any story begins.
+POLICY = Policy(concurrency=[ConcurrencyLimit(name="per-story", key="story", max_running=PERMITS)])
+
+
+@dataclass
+class Scenario:
+    client: perdure.Client
+    id: str
+    random: random.Random
+    # The longest that a client pauses, or that a timer or an activity lasts.
+    longest: float
+    # How far a host's clock may be from the true time.
+    skew: float = 0
+    large_share: float = 0.03
+    # By run id, the workflow ids of the runs that clients started, less those that they deleted.
+    runs: dict[str, str] = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)
+
+    def seconds(self):
+        return round(self.random.choice([0.003, 0.03, 0.2, 1]) * self.random.uniform(0.1, 1) * self.longest, 3) + 0.001
+
+    def size(self):
+        return self.random.choice([300_000, 600_000, 1_900_000]) if self.random.random() < self.large_share else 0
+
+    def steps(self, most):
+        kinds = [
+            dict,
+            dict,
+            dict,
+            dict,
+            self.seconds,
+            lambda: {"seconds": self.seconds()},
+            lambda: {"failures": self.random.randint(1, 2)},
+            lambda: {"hangs": self.random.choice(["timeout", "heartbeat_timeout"])},
+            lambda: {"size": self.size()},
+        ]
+        return [self.random.choice(kinds)() for _ in range(self.random.randint(1, most))]
+
+    async def pause(self):
+        if self.random.random() < 0.5:
+            await asyncio.sleep(self.seconds())
+
+    async def start(self, workflow, *args, suffix="", **options):
+        handle = await self.client.start(workflow, *args, id=self.id + suffix, task_queue=QUEUE, **options)
+        self.runs[handle.run_id] = handle.id
+        return handle
+
+    async def recorded_results(self, handle):
+        """What the run's activities returned, in the order of their scheduling."""
+        history = await self.client.handle(handle.id, run_id=handle.run_id).history()
+        completed = [event.activity_task_completed_event_attributes for event in history.events]
+        by_id = {each.scheduled_event_id: each.result.payloads[0].data for each in completed if each.scheduled_event_id}
+        return [by_id[id].decode().strip('" ') for id in sorted(by_id)]
+
+
+async def ask(client, call, **fields):
+    return await client.connection.call(call, call.request(namespace=client.namespace, **fields))
+
+
+def expect(actual, expected, what):
+    assert actual == expected, f"{what}: {actual!r:.500} is not {expected!r:.500}"
+
+
+async def ending_of(handle):
+    try:
+        return await handle.result()
+    except perdure.WorkflowFailed as failure:
+        return type(failure.__cause__)
+
+
+async def expect_steps(scenario, handle, steps):
+    results = await handle.result()
+    expect([result is not None for result in results], [isinstance(step, dict) for step in steps], "The steps taken")
+    expect(list(filter(None, results)), await scenario.recorded_results(handle), "The results that the code saw")
+
+
+async def steps_in_turn(scenario):
+    steps, clock = scenario.steps(6), asyncio.get_running_loop().time
+    delay = scenario.random.choice([0, 0, 0, scenario.seconds()])
+    waits = [wait for wait in (delay, *steps) if wait and not isinstance(wait, dict)]
+    began = clock()
+    await expect_steps(scenario, await scenario.start(workflows.sequence, steps, delay=delay or None), steps)
+    assert clock() - began >= sum(waits) - 2 * scenario.skew * len(waits), "A timer fired early"
+
+
+async def steps_at_once(scenario):
+    steps = scenario.steps(8)
+    await expect_steps(scenario, await scenario.start(workflows.fan_out, steps), steps)
+
+
+async def signals(scenario):
+    """Several senders race a run that continues as new. Some send twice under one key."""
+    arguments = [], scenario.random.choice([1, 2, 100]), scenario.random.random() < 0.3
+    sent = [[f"{sender}{number}" for number in range(scenario.random.randint(1, 4))] for sender in "abc"]
+    handle = scenario.client.handle(scenario.id)
+
+    async def send(items):
+        for each in items:
+            await scenario.pause()
+            padded = each.ljust(scenario.size())
+            for _ in range(scenario.random.choice([1, 1, 2])):
+                await handle.signal(workflows.item, padded, key=each)
+
+    first = await scenario.start(workflows.collector, *arguments, signal=(workflows.item, "first"))
+    await asyncio.gather(*map(send, sent))
+    await handle.signal(workflows.item, "end")
+    received = await first.result()
+    expect(sorted(received), sorted(["first", *(each for items in sent for each in items)]), "The signals received")
+    for items in sent:
+        expect([each for each in received if each in items], items, "One sender's signals")
+
+
+async def signal_backlog(scenario):
+    """Signals pile up while the run is suspended, and are then read by one short run after another."""
+    handle = await scenario.start(
+        workflows.collector, [], scenario.random.choice([1, 3]), scenario.random.random() < 0.3
+    )
+    sent = [f"item{number}" for number in range(scenario.random.randint(3, 8))]
+    await handle.suspend()
+    for number, each in enumerate(sent):
+        if number == len(sent) - 2:
+            await handle.resume()
+        await handle.signal(workflows.item, each.ljust(scenario.random.choice([0, 9000, 20_000])))
+    await handle.signal(workflows.item, "end")
+    expect(await handle.result(), sent, "The signals received")
+
+
+async def late_retries(scenario):
+    """A start and its signals are sent again once several runs, and another workflow, have had the id."""
+    handle = scenario.client.handle(scenario.id)
+
+    def request(call, request_id, **fields):
+        return ask(scenario.client, call, request_id=f"{scenario.id}-{request_id}", **fields)
+
+    def start():
+        arguments = json_payloads([[], 1, False])
+        names = {"workflow_type": {"name": "collector"}, "task_queue": {"name": QUEUE}}
+        return request(calls.START, "start", workflow_id=scenario.id, input=arguments, **names)
+
+    async def send_all():
+        for each in ("a", "b", "c"):
+            await scenario.pause()
+            target = {"workflow_id": scenario.id}
+            await request(
+                calls.SIGNAL, each, workflow_execution=target, signal_name="item", input=json_payloads([each])
+            )
+
+    run_id = (await start()).run_id
+    scenario.runs[run_id] = scenario.id
+    await send_all()
+    await send_all()
+    await handle.signal(workflows.item, "end")
+    expect(await scenario.client.handle(scenario.id, run_id=run_id).result(), ["a", "b", "c"], "The signals received")
+
+    second = await scenario.start(workflows.collector, [], 100, False)
+    await send_all()
+    await handle.signal(workflows.item, "end")
+    expect(await second.result(), [], "The signals that a later workflow received")
+    expect((await start()).run_id, run_id, "The run that a repeated start names")
+
+
+async def updates_across_continue_as_new(scenario):
+    handle = await scenario.start(workflows.accumulator, 0)
+
+    async def update(name):
+        await scenario.pause()
+        return await handle.update(workflows.add, name)
+
+    async def roll():
+        for _ in range(2):
+            await scenario.pause()
+            await handle.signal(workflows.item, "roll")
+
+    *sums, _ = await asyncio.gather(*map(update, "abc"), roll())
+    await handle.signal(workflows.item, "end")
+    expect((sorted(sums), await handle.result()), ([1, 2, 3], 3), "The updates applied")
+
+
+async def updates(scenario):
+    handle = await scenario.start(
+        workflows.counter, [], scenario.random.choice([1, 100]), scenario.random.random() < 0.5
+    )
+    places = {}
+
+    async def update(sender):
+        for number in range(scenario.random.randint(1, 2)):
+            await scenario.pause()
+            name = f"{sender}{number}"
+            places[name] = await handle.update(workflows.add, name)
+            known = max(places.values())
+            assert await handle.query(workflows.total) >= known, "A query missed an acknowledged update"
+
+    async def be_rejected():
+        await scenario.pause()
+        try:
+            await handle.update(workflows.add, "")
+        except perdure.UpdateFailed:
+            return
+        raise AssertionError("An invalid update was accepted")
+
+    await asyncio.gather(update("a"), update("b"), be_rejected())
+    await handle.signal(workflows.finish)
+    added = await handle.result()
+    expect(list(enumerate(added, 1)), sorted((place, name) for name, place in places.items()), "The updates applied")
+    expect(await handle.query(workflows.total), len(added), "A closed run's answer")
+
+
+async def children(scenario):
+    names = [f"{scenario.id}/{number}" for number in range(scenario.random.randint(1, 3))]
+    handle = await scenario.start(workflows.parent, len(names), scenario.steps(2))
+    expected = {"clashed": True, "heard": names, "results": [f"for {name}" for name in names]}
+    expect(await handle.result(), expected, "What the parent learned")
+
+
+async def cancellation(scenario):
+    handle = await scenario.start(workflows.waiter, scenario.random.randint(0, 1), scenario.seconds())
+    await scenario.pause()
+    await handle.cancel()
+    expect(await ending_of(handle), perdure.Cancelled, "A cancelled run's end")
+
+
+async def termination(scenario):
+    """Its children must end too, which the audit sees."""
+    timeout = scenario.random.choice([None, scenario.seconds() + 1])
+    handle = await scenario.start(
+        workflows.waiter, scenario.random.randint(0, 2), scenario.seconds(), run_timeout=timeout
+    )
+    if not timeout:
+        await scenario.pause()
+        await handle.terminate()
+    expect(await ending_of(handle), perdure.TimedOut if timeout else perdure.Terminated, "The run's end")
+
+
+async def desertion(scenario):
+    """The children must end with their parent, though it may never have heard of them."""
+    handle = await scenario.start(
+        workflows.deserter, scenario.random.randint(1, 4), scenario.random.choice([0.001, 0.005])
+    )
+    await handle.result()
+
+
+async def timer_against_signal(scenario):
+    seconds = scenario.seconds()
+    handle = await scenario.start(workflows.racer, seconds)
+    await asyncio.sleep(seconds * scenario.random.uniform(0.9, 1.1))
+    await handle.signal(workflows.item, "only")
+    expect(await handle.result(), "only", "The signal")
+
+
+async def racing_starts(scenario):
+    async def start():
+        await scenario.pause()
+        try:
+            return await scenario.start(workflows.sequence, [{}], id_reuse="reject")
+        except perdure.AlreadyStarted:
+            return None
+
+    winners = list(filter(None, await asyncio.gather(start(), start(), start())))
+    expect(len(winners), 1, "The starts of one id that succeeded")
+    await expect_steps(scenario, winners[0], [{}])
+
+
+async def replacement(scenario):
+    old = await scenario.start(workflows.waiter, 0, scenario.seconds())
+    await scenario.pause()
+    steps = scenario.steps(2)
+    await expect_steps(scenario, await scenario.start(workflows.sequence, steps, if_running="terminate"), steps)
+    expect(await ending_of(old), perdure.Terminated, "The replaced run's end")
+
+
+async def retries(scenario):
+    failures = scenario.random.randint(1, 2)
+    handle = await scenario.start(
+        workflows.retried, failures, retry=perdure.RetryPolicy(initial_interval=scenario.seconds())
+    )
+    expect(await handle.result(), failures + 1, "The attempt that succeeded")
+
+
+async def reset(scenario):
+    """The new run must be given the signals that the old one had."""
+    old = await scenario.start(workflows.collector, [], 100, False)
+    await old.signal(workflows.item, "before", key="before")
+    new = await _reset_to_task(scenario, old, 1)
+    await old.signal(workflows.item, "before", key="before")
+    await old.signal(workflows.item, "end")
+    expect(await new.result(), ["before"], "The signals after a reset")
+
+
+async def reset_after_updates(scenario):
+    """The new run must apply them again, also if it continues as new part-way."""
+    old = await scenario.start(workflows.counter, [], scenario.random.choice([2, 100]), False)
+    names = list("abc")
+    for name in names:
+        await old.update(workflows.add, name)
+    new = await _reset_to_task(scenario, scenario.client.handle(old.id, run_id=old.run_id), 1)
+    while await old.query(workflows.total) < len(names):
+        await asyncio.sleep(scenario.longest / 10)
+    await old.signal(workflows.finish)
+    expect(await new.result(), names, "The updates after a reset")
+
+
+async def reset_of_a_parent(scenario):
+    """The new run must hear of the child that the old one asked for."""
+    new = await _reset_to_task(scenario, await scenario.start(workflows.guardian, scenario.steps(2)), 2)
+    expect(await new.result(), await scenario.client.handle(f"{scenario.id}/child").result(), "The child's result")
+
+
+async def _reset_to_task(scenario, old, number):
+    while len(points := completed_tasks(await old.history())) < number:
+        await asyncio.sleep(scenario.longest / 10)
+    await scenario.pause()
+    reply = await ask(
+        scenario.client,
+        calls.RESET,
+        workflow_execution=WorkflowExecution(workflow_id=old.id, run_id=old.run_id),
+        workflow_task_finish_event_id=points[number - 1],
+        request_id=scenario.id,
+    )
+    scenario.runs[reply.run_id] = scenario.id
+    return scenario.client.handle(scenario.id, run_id=reply.run_id)
+
+
+def completed_tasks(history):
+    return [event.event_id for event in history.events if event.HasField("workflow_task_completed_event_attributes")]
+
+
+async def rerun(scenario):
+    source = await scenario.start(workflows.sequence, [{}, {}])
+    before = await source.result()
+    events = (await source.history()).events
+    _, second = (event.event_id for event in events if event.HasField("activity_task_scheduled_event_attributes"))
+    id = f"{scenario.id}/again"
+    reply = await ask(
+        scenario.client, admin.RERUN, workflow_id=scenario.id, new_workflow_id=id, event_id=second, request_id=id
+    )
+    scenario.runs[reply.run_id] = id
+    after = await scenario.client.handle(id).result()
+    expect([old == new for old, new in zip(before, after, strict=True)], [True, False], "The results that a rerun kept")
+
+
+async def suspension(scenario):
+    handle = await scenario.start(workflows.collector, [], 100, True)
+    await handle.signal(workflows.item, "before")
+    await scenario.pause()
+    await handle.suspend()
+    await handle.signal(workflows.item, "during")
+    await scenario.pause()
+    await handle.resume()
+    await scenario.pause()
+    await handle.signal(workflows.item, "end")
+    expect(await handle.result(), ["before", "during"], "The signals around a suspension")
+
+
+async def concurrency_limit(scenario):
+    """The first places go to runs that never end. Others can begin only once those have been removed."""
+    labels = {LABELS: [f"story={scenario.id}"]}
+    holders = [
+        await scenario.start(workflows.waiter, 0, 0, suffix=f"/holder{number}", search_attributes=labels)
+        for number in range(PERMITS)
+    ]
+    plans = [scenario.steps(2) for _ in range(PERMITS + 1)]
+    queued = [
+        await scenario.start(workflows.sequence, steps, suffix=f"/{number}", search_attributes=labels)
+        for number, steps in enumerate(plans)
+    ]
+    await scenario.pause()
+    await _remove(scenario, holders[0])
+    for holder in holders[1:]:
+        await holder.terminate()
+    for handle, steps in zip(queued, plans, strict=True):
+        await expect_steps(scenario, handle, steps)
+
+
+async def purge(scenario):
+    """The run goes, open or closed, with its activities' results perhaps still to come."""
+    if scenario.random.random() < 0.5:
+        handle = await scenario.start(workflows.fan_out, scenario.steps(3))
+    else:
+        handle = await scenario.start(workflows.waiter, 2, scenario.seconds())
+    await scenario.pause()
+    await _remove(scenario, handle)
+
+
+async def _remove(scenario, handle):
+    del scenario.runs[handle.run_id]
+    scenario.deleted.append(handle.run_id)
+    await purge_run(scenario.client, handle.id, handle.run_id)
+    with contextlib.suppress(perdure.NotFound):
+        await scenario.client.handle(handle.id, run_id=handle.run_id).describe()
+        raise AssertionError("A purged run is still there")
+    # Its request id went with it, so a copy of its start that came late has begun another run.
+    await purge_run(scenario.client, handle.id)
+
+
+async def purge_run(client, id, run_id=""):
+    await ask(client, admin.PURGE, workflow_id=id, run_id=run_id, force=True, recursive=True)
+
+
+SCENARIOS = [
+    steps_in_turn,
+    steps_at_once,
+    signals,
+    signal_backlog,
+    late_retries,
+    updates,
+    updates_across_continue_as_new,
+    children,
+    cancellation,
+    termination,
+    desertion,
+    timer_against_signal,
+    racing_starts,
+    replacement,
+    retries,
+    reset,
+    reset_after_updates,
+    reset_of_a_parent,
+    rerun,
+    suspension,
+    concurrency_limit,
+    purge,
+]

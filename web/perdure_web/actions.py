@@ -1,0 +1,114 @@
+"""The forms that signal, cancel and rerun."""
+
+import functools
+import hashlib
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from aiohttp import web
+from temporalio.api.common.v1 import Payloads, WorkflowExecution
+from temporalio.api.workflowservice import v1 as api
+
+from perdure_model.presentation.payloads import json_payload
+from perdure_model.presentation.timeline import last_failed_step
+from perdure_protocol import calls
+from perdure_protocol.calls.admin import RERUN
+from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.proto.repair_pb2 import RerunRequest
+from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_web.page_request import PageRequest, href
+from perdure_web.run_pages import RunPages, heading
+
+_IDENTITY = "perdure-web"
+_CHOICES = 200
+_FIELDS = ("nonce", "name", "input", "reason", "event", "new_id")
+
+Form = Mapping[str, str]
+# Returns the address to go to next.
+FormAction = Callable[[PageRequest, WorkflowExecution, Form], Awaitable[str]]
+Choices = Callable[[PageRequest, RunStatus], Awaitable[dict[str, Any]]]
+
+
+def forms(pages: RunPages) -> dict[str, Callable[[PageRequest], Awaitable[web.Response]]]:
+    return {
+        "/signal": functools.partial(_serve, "signal.html", _signal, None),
+        "/cancel": functools.partial(_serve, "cancel.html", _cancel, None),
+        "/rerun": functools.partial(_serve, "rerun.html", _rerun, functools.partial(_rerun_choices, pages)),
+    }
+
+
+async def _serve(template: str, act: FormAction, choices: Choices | None, visit: PageRequest) -> web.Response:
+    run = await visit.run()
+    form, problem = dict.fromkeys(_FIELDS, "") | {"nonce": secrets.token_hex(16)}, ""
+    if visit.request.method == "POST":
+        posted = await visit.request.post()
+        form |= {name: value for name in _FIELDS if isinstance(value := posted.get(name), str)}
+        try:
+            raise web.HTTPSeeOther(await act(visit, run.description.workflow_execution_info.execution, form))
+        except (InvalidArgument, AlreadyExists, FailedPrecondition, NotFound) as error:
+            problem = error.message
+    more = await choices(visit, run) if choices else {}
+    return visit.render(template, 400 if problem else 200, **heading(visit, run), form=form, problem=problem, **more)
+
+
+async def _signal(visit: PageRequest, run: WorkflowExecution, form: Form) -> str:
+    request = api.SignalWorkflowExecutionRequest(
+        namespace=visit.namespace,
+        workflow_execution=run,
+        signal_name=form["name"].strip(),
+        input=_input(form),
+        identity=_IDENTITY,
+        request_id=_request_id(form),
+    )
+    await visit.engine.call(calls.SIGNAL, request)
+    return href("run", ns=visit.namespace, id=run.workflow_id, run=run.run_id, done="signal")
+
+
+async def _cancel(visit: PageRequest, run: WorkflowExecution, form: Form) -> str:
+    request = api.RequestCancelWorkflowExecutionRequest(
+        namespace=visit.namespace,
+        workflow_execution=run,
+        reason=form["reason"],
+        identity=_IDENTITY,
+        request_id=_request_id(form),
+    )
+    await visit.engine.call(calls.CANCEL, request)
+    return href("run", ns=visit.namespace, id=run.workflow_id, run=run.run_id, done="cancel")
+
+
+async def _rerun(visit: PageRequest, run: WorkflowExecution, form: Form) -> str:
+    if not form["event"].isdecimal() or len(form["event"]) > 18:
+        raise InvalidArgument("Choose the step to rerun from.")
+    request = RerunRequest(
+        namespace=visit.namespace,
+        workflow_id=run.workflow_id,
+        run_id=run.run_id,
+        new_workflow_id=form["new_id"].strip(),
+        event_id=int(form["event"]),
+        input=_input(form),
+        identity=_IDENTITY,
+        request_id=_request_id(form),
+    )
+    started = await visit.engine.call(RERUN, request)
+    return href("run", ns=visit.namespace, id=request.new_workflow_id, run=started.run_id, done="rerun")
+
+
+async def _rerun_choices(pages: RunPages, visit: PageRequest, run: RunStatus) -> dict[str, Any]:
+    steps = [span for span in await pages.spans(visit, run) if span.can_rerun]
+    asked = next((span for span in steps if span.event_id == visit.number("event")), None)
+    chosen = asked or last_failed_step(steps)
+    start = max(steps.index(chosen) - _CHOICES // 2, 0) if chosen else 0
+    return {"choices": steps[start : start + _CHOICES], "chosen": chosen.event_id if chosen else 0}
+
+
+def _input(form: Form) -> Payloads | None:
+    try:
+        return Payloads(payloads=[json_payload(form["input"])]) if form["input"].strip() else None
+    except ValueError as error:
+        raise InvalidArgument(f'The input is not JSON: {error}. Text needs quotes, as in "yes".') from None
+
+
+def _request_id(form: Form) -> str:
+    """A double click acts once. The same form, edited and sent again, acts again."""
+    return hashlib.sha256(ascii(list(form.values())).encode()).hexdigest()[:32]

@@ -1,0 +1,99 @@
+"""Lays out a definition's steps from left to right, each to the right of those that it waits for."""
+
+import graphlib
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from perdure_model.definition.plan import compile_plan
+from perdure_model.definition.start import read_header
+from perdure_model.definition.summary import StepStatus, StepSummary
+
+MAX_STEPS = 200
+_WIDTH, _HEIGHT = 168, 54
+_COLUMN, _ROW = _WIDTH + 36, _HEIGHT + 16
+
+
+@dataclass(frozen=True)
+class GraphNode:
+    name: str
+    kind: str
+    after: list[str]
+    x: int
+    y: int
+
+
+@dataclass
+class GraphLayout:
+    """It is empty if the definition is too large to draw, or cannot be read."""
+
+    # Each comes after those that it waits for.
+    nodes: list[GraphNode] = field(default_factory=list)
+    edges: list[str] = field(default_factory=list)
+    width: int = 0
+    height: int = 0
+    node_size = (_WIDTH, _HEIGHT)
+
+
+def lay_out(header: bytes) -> GraphLayout:
+    """Compiling a definition can take a second, so call this on a thread."""
+    try:
+        spec, _, revision = read_header(header)
+    except (ValueError, RecursionError):
+        return GraphLayout()
+    if len(spec.steps) > MAX_STEPS or (plan := compile_plan(spec, revision)).problems:
+        return GraphLayout()
+    awaited = {name for step in plan.steps for name in step.after}
+    last = [step.name for step in plan.steps if step.name not in awaited]
+    after = {step.name: step.after for step in plan.steps} | {
+        step.name: step.after or last for step in plan.final_steps
+    }
+    kinds = {step.name: step.action.kind for step in plan.steps}
+    kinds |= {step.name: f"finally {step.action.kind}" for step in plan.final_steps}
+
+    columns: dict[str, int] = {}
+    for name in graphlib.TopologicalSorter(after).static_order():
+        columns[name] = max((columns[earlier] + 1 for earlier in after[name]), default=0)
+    reach = {name: columns[later] for later in sorted(after, key=columns.__getitem__) for name in after[later]}
+    # A step keeps a lane in each column that its edges cross, so that no edge passes behind another step.
+    rows: dict[tuple[str, int], int] = {}
+    filled = Counter[int]()
+    for column in range(max(columns.values()) + 1):
+        here = [name for name in after if columns[name] == column or columns[name] < column < reach.get(name, 0)]
+        comes_from = {name: after[name] if columns[name] == column else [name] for name in here}
+        height = {name: min((rows[each, column - 1] for each in comes_from[name]), default=0) for name in here}
+        for name in sorted(here, key=height.__getitem__):
+            rows[name, column] = max(filled[column], height[name])
+            filled[column] = rows[name, column] + 1
+
+    drawing = GraphLayout(
+        width=len(filled) * _COLUMN - _COLUMN + _WIDTH, height=max(filled.values()) * _ROW - _ROW + _HEIGHT
+    )
+    for name, column in columns.items():
+        drawing.nodes.append(GraphNode(name, kinds[name], after[name], column * _COLUMN, rows[name, column] * _ROW))
+        lane = [rows[name, each] for each in range(column, reach.get(name, 0))]
+        for each, (row, next_row) in enumerate(itertools.pairwise(lane), column):
+            drawing.edges.append(f"{_hop(each, row, next_row)} h{_WIDTH}")
+        drawing.edges += [_hop(column - 1, rows[earlier, column - 1], rows[name, column]) for earlier in after[name]]
+    return drawing
+
+
+def _hop(column: int, row: int, next_row: int) -> str:
+    gap, fall = _COLUMN - _WIDTH, (next_row - row) * _ROW
+    return f"M{column * _COLUMN + _WIDTH} {row * _ROW + _HEIGHT // 2} c{gap // 2} 0 {gap // 2} {fall} {gap} {fall}"
+
+
+def step_states(drawing: GraphLayout, summary: StepSummary | None) -> dict[str, tuple[str, StepStatus | None]]:
+    """A long definition reports only some of its steps. The others' states follow from their order, where they can."""
+    reported = {step.name: step for step in summary.steps} if summary else {}
+    found: dict[str, str] = {name: step.state for name, step in reported.items()}
+    all_finished = summary is not None and summary.finished == summary.total
+    for node in reversed(drawing.nodes):
+        if found.get(node.name, "Pending") != "Pending" and not node.kind.startswith("finally"):
+            found = dict.fromkeys(node.after, "Finished") | found
+    # Pending steps are the last to be reported, so if one is, every step that has begun is too.
+    rest_pending = summary is None or "Pending" in found.values()
+    for node in drawing.nodes:
+        blocked = rest_pending or any(found[earlier] in ("Pending", "Running") for earlier in node.after)
+        found.setdefault(node.name, "Finished" if all_finished else "Pending" if blocked else "Unknown")
+    return {node.name: (found[node.name], reported.get(node.name)) for node in drawing.nodes}

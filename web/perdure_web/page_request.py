@@ -1,0 +1,91 @@
+"""One request for a page: who asks, for what, and how the answer is rendered."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from aiohttp import web
+
+from perdure_model.presentation.durations import format_duration, format_relative_time
+from perdure_model.presentation.outcome import read_status
+from perdure_model.presentation.payloads import shorten
+from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import nanos
+from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.names import DEFAULT_NAMESPACE
+from perdure_protocol.proto.worker_pb2 import RunStatus
+
+_ONE_LINE = 70
+
+
+def href(page: str, /, **query: object) -> str:
+    """Names go in the query, where `..` and `/` mean nothing. Links are relative, so a proxy may add a prefix."""
+    given = urlencode({name: value for name, value in query.items() if value})
+    return f"{page}?{given}" if given else page
+
+
+def _indented(text: str) -> str:
+    """Only if that changes no value, as reading a long decimal would."""
+    try:
+        value = json.loads(text)
+        exact = json.dumps(value, ensure_ascii=False, separators=(",", ":")) == text
+        return json.dumps(value, ensure_ascii=False, indent=2) if exact and len(text) > _ONE_LINE else text
+    except (ValueError, RecursionError):
+        return text
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("perdure_web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals["href"] = href
+_TEMPLATES.filters |= {
+    "nanos": nanos,
+    "utc": time_text,
+    "took": format_duration,
+    "relative": format_relative_time,
+    "indented": _indented,
+    "shorten": shorten,
+    "number": "{:,}".format,
+}
+
+
+@dataclass(frozen=True)
+class PageRequest:
+    request: web.Request
+    engine: Endpoint
+    token: str
+    now: int
+
+    @property
+    def namespace(self) -> str:
+        return self.text("ns") or DEFAULT_NAMESPACE
+
+    def text(self, name: str) -> str:
+        return self.request.query.get(name, "")
+
+    def number(self, name: str) -> int:
+        """0 if it is not given."""
+        text = self.text(name) or "0"
+        if not text.isdecimal() or len(text) > 18:
+            raise InvalidArgument(f"The address has {name}={text:.50}, which is not a number.")
+        return int(text)
+
+    async def run(self) -> RunStatus:
+        return await read_status(self.engine, self.namespace, self.text("id"), self.text("run"))
+
+    def changed(self, /, **query: object) -> str:
+        """This page's address, with some of its query replaced."""
+        return href(self.request.path[1:], **{**self.request.query, **query})
+
+    def render(self, template: str, http_status: int = 200, /, **values: Any) -> web.Response:
+        html = _TEMPLATES.get_template(template).render(values, visit=self, ns=self.namespace, now=self.now)
+        body = html.encode(errors="replace")
+        return web.Response(body=body, status=http_status, content_type="text/html", charset="utf-8")

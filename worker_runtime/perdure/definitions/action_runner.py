@@ -1,0 +1,280 @@
+"""Does one action, with its retries and timeouts."""
+
+import asyncio
+import base64
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import perdure
+from perdure.definitions import jobs
+from perdure.definitions.activities import send_request, wait_for_job
+from perdure.definitions.cancel_scope import with_cutoff, within
+from perdure.definitions.job_step import Inherited, JobAttempt, Vanished
+from perdure.definitions.lineage import Lineage
+from perdure.definitions.loading import Definition
+from perdure.definitions.report import ProgressReporter, Wait
+from perdure_model.definition.actions import CompiledAction, wake_time
+from perdure_model.definition.child_ids import child_id
+from perdure_model.definition.revision import Revision
+from perdure_model.definition.summary import TIMED_OUT, WaitingFor
+from perdure_model.resources.base import RetryPolicySpec
+from perdure_protocol import limits, names
+
+MIN_GRACE_SECONDS = 10
+MAX_GRACE_SECONDS = 600
+
+_THREE_ATTEMPTS = RetryPolicySpec()
+_ONE_ATTEMPT = RetryPolicySpec.model_validate({"maxAttempts": 1})
+_NAMES = ("name", "task_queue", "namespace", "workflow_id")
+_WAITS_FOR: dict[str, WaitingFor] = {
+    "sleep": "Timer",
+    "waitForSignal": "Signal",
+    "signal": "Delivery",
+    "workflow": "Child",
+}
+
+
+class Work(NamedTuple):
+    step: str
+    # Tells this from the step's other items, and from its compensation.
+    suffix: str
+    action: CompiledAction
+    arguments: dict[str, Any]
+    began: float
+    # When the definition times out, if its timeout covers this.
+    deadline: float | None
+
+    @property
+    def gives_up(self) -> float | None:
+        """When the step's own timeout passes."""
+        return self.began + self.action.total_seconds if self.action.total_seconds else None
+
+
+def is_resumable(action: CompiledAction) -> bool:
+    """Whether the next run of the chain can take it up from no more than when it began."""
+    return action.kind in ("sleep", "waitForSignal") and not action.retry
+
+
+def explain(error: Exception) -> tuple[str, str]:
+    """A failure's message and type, as definitions know them."""
+    while isinstance(error, perdure.ActivityError | perdure.ChildError) and isinstance(error.cause, Exception):
+        error = error.cause
+    if isinstance(error, perdure.ApplicationError):
+        return error.message, "Timeout" if error.type == TIMED_OUT else error.type
+    return str(error), "Timeout" if isinstance(error, perdure.TimedOut) else type(error).__name__
+
+
+class ActionRunner:
+    def __init__(self, definition: Definition, lineage: Lineage, reporter: ProgressReporter) -> None:
+        self._definition = definition
+        self._lineage = lineage
+        self._reporter = reporter
+        self._now = lineage.now
+        # A run of revision 1 waits without limit for a step to stop, and its history has no commands for a limit.
+        self._is_v1 = definition.plan.revision == Revision.V1
+
+    async def perform(self, work: Work) -> Any:
+        action, arguments = work.action, work.arguments
+        for field in _NAMES:
+            if (name := arguments.get(field)) is not None and not 0 < len(name.encode()) <= limits.NAME_BYTES:
+                message = f"The {field.replace('_', ' ')} must have from 1 to {limits.NAME_BYTES} bytes."
+                raise perdure.ApplicationError(message, type="InvalidName")
+        # The engine retries activities itself, at no cost in events.
+        if action.kind == "activity":
+            activity = _activity(work.step, action, arguments["name"], arguments["task_queue"], arguments["namespace"])
+            output = await self._call(work, activity, arguments["args"])
+        elif action.kind == "http":
+            output = await self._call(work, _activity(work.step, action, send_request.name, None, None), [arguments])
+        else:
+            output = await self._with_restarts(work)
+        return base64.b64encode(output).decode() if isinstance(output, bytes) else output
+
+    async def _call(self, work: Work, activity: perdure.Activity[..., Any], args: list[Any]) -> Any:
+        # The engine enforces the step's own timeouts, and waits for nothing.
+        if self._is_v1 or work.deadline is None:
+            return await activity(*args)
+        cutoff = work.deadline + _default_grace(work.deadline - self._now())
+        return await with_cutoff(lambda: activity(*args), lambda: self._seconds_until(cutoff))
+
+    async def _with_restarts(self, work: Work) -> Any:
+        while True:
+            try:
+                return await self._with_retries(work)
+            except Inherited:
+                _pass_on_cancellation()
+            except Vanished as vanished:
+                if not await self._should_retry(work, f"Step {work.step} may or may not have run. {vanished}"):
+                    return None
+            work = work._replace(began=self._now())
+
+    async def _should_retry(self, work: Work, problem: str) -> bool:
+        seconds = None
+        if not self._is_v1:
+            _pass_on_cancellation()
+            seconds = self._seconds_until(work.gives_up)
+        try:
+            return bool(await within(seconds, self._reporter.should_retry(problem)))
+        except perdure.TimedOut:
+            raise perdure.TimedOut(f"Timed out waiting for a person. {problem}") from None
+
+    async def _with_retries(self, work: Work) -> Any:
+        action = work.action
+        retry = action.retry or _ONE_ATTEMPT
+        pause = retry.initial_interval.seconds
+        longest_pause = retry.max_interval.seconds if retry.max_interval else 100 * pause
+        attempt, began = 1, work.began
+        while True:
+            attempt_ends = began + action.attempt_seconds if action.attempt_seconds else None
+            try:
+                return await self._attempt(work, began, _earliest(work.gives_up, attempt_ends))
+            except perdure.Failure as failure:
+                too_late = work.gives_up is not None and self._now() + pause >= work.gives_up
+                if too_late or attempt == retry.max_attempts or not _may_retry(failure, retry):
+                    raise
+                # Other items of the step may have Jobs running, which must be stopped if the run is terminated.
+                kind: WaitingFor = "Job" if action.kind == "job" else "Timer"
+                self._waiting_for(work, kind, f"Attempt {attempt} failed: {explain(failure)[0]}")
+            await asyncio.sleep(pause)
+            attempt, began, pause = attempt + 1, self._now(), min(pause * retry.backoff_coefficient, longest_pause)
+
+    async def _attempt(self, work: Work, began: float, ends: float | None) -> Any:
+        arguments = work.arguments
+        match work.action.kind:
+            case "fail":
+                raise perdure.ApplicationError(arguments["message"], type=arguments["type"])
+            case "job":
+                return await self._job(work, ends)
+            case "sleep":
+                try:
+                    wakes = wake_time(arguments["until"], began + self._lineage.seconds_skipped)
+                except ValueError as error:
+                    raise perdure.ApplicationError(str(error), type="InvalidDuration", non_retryable=True) from None
+                what = f"the end of a sleep ({arguments['until']})"
+                waiting = perdure.sleep(wakes - perdure.now().timestamp(), work.step)
+            case "waitForSignal":
+                what, waiting = f"the signal {arguments['name']}", perdure.Signal[Any](arguments["name"]).receive()
+            case "signal":
+                # Declared as None, a signal is sent with no argument.
+                signal = (perdure.Signal[Any] if arguments["args"] else perdure.Signal[None])(arguments["name"])
+                what = f"the delivery of a signal to {arguments['workflow_id']}"
+                payload = next(iter(arguments["args"]), None)
+                waiting = signal.send(arguments["workflow_id"], payload, namespace=arguments["namespace"] or "")
+            case _:
+                parent_id, reset_run_id = perdure.info().workflow_id, self._lineage.reset_run_id
+                id = arguments["workflow_id"] or child_id(parent_id, work.step, work.suffix, reset_run_id)
+                what, waiting = f"the child workflow {id}", self._child(id, work, ends)
+        self._waiting_for(work, _WAITS_FOR[work.action.kind], f"Waiting for {what}")
+        try:
+            return await within(self._seconds_until(ends), waiting)
+        except perdure.TimedOut:
+            raise perdure.TimedOut(f"Timed out waiting for {what}") from None
+
+    async def _job(self, work: Work, ends: float | None) -> Any:
+        job = JobAttempt(work.step, work.arguments["template"], self._lineage.author_run_id)
+        previous = self._reporter.waiting_for.get(work.step)
+        self._waiting_for(work, "Job", f"Waiting for the Job {job.name}")
+        deadline = _earliest(ends, work.deadline)
+        run = functools.partial(job.run, self._seconds_until(deadline))
+        if self._is_v1:
+            running = run()
+        else:
+            if previous is None:
+                # The summary is how workers find the Jobs of a run that was terminated, so this one cannot wait.
+                self._reporter.publish()
+            cutoff = None if deadline is None else deadline + job.grace_seconds
+            running = with_cutoff(run, lambda: self._seconds_until(cutoff))
+        try:
+            output = await within(self._seconds_until(ends), running)
+        except perdure.TimedOut:
+            raise job.timeout_failure() from None
+        except perdure.ActivityError as error:
+            if error.activity == wait_for_job.name:
+                await job.release(work.arguments["keep_seconds"])
+            raise
+        await job.release(work.arguments["keep_seconds"])
+        return output
+
+    async def _child(self, id: str, work: Work, ends: float | None) -> Any:
+        if len(id.encode()) > limits.NAME_BYTES:
+            raise perdure.ApplicationError("The child's id is too long; set workflowId.", type="InvalidName")
+        arguments = work.arguments
+        name, task_queue, header = arguments["name"], arguments["task_queue"], None
+        if definition := arguments["definition"]:
+            name, task_queue = definition, task_queue or self._definition.children[definition].task_queue
+            header = {names.DEFINITION_HEADER: self._definition.header_for(definition)}
+        # A child may never answer a cancellation. Its own timeout has the engine end it, so nothing is left running.
+        timeout = None if self._is_v1 else self._seconds_until(_earliest(ends, work.deadline))
+        if timeout is not None:
+            timeout += arguments["grace_seconds"] or _default_grace(timeout)
+        workflow = perdure.workflow_named(
+            name,
+            id=id,
+            task_queue=task_queue,
+            namespace=arguments["namespace"],
+            header=header,
+            summary=work.step,
+            timeout=timeout,
+        )
+        child = await workflow.start(*arguments["args"])
+        skipped = self._lineage.seconds_skipped
+        try:
+            return await child.result()
+        except asyncio.CancelledError:
+            child.cancel()
+            with contextlib.suppress(perdure.Failure, perdure.PayloadError):
+                await child.result()
+            raise
+        except perdure.ChildError:
+            # A rerun has begun since the child started, so it was the source's child that failed or was canceled.
+            if self._lineage.seconds_skipped != skipped:
+                raise Inherited from None
+            raise
+
+    def _seconds_until(self, moment: float | None) -> float | None:
+        return None if moment is None else max(moment - self._now(), 0.001)
+
+    def _waiting_for(self, work: Work, kind: WaitingFor, message: str) -> None:
+        self._reporter.waiting_for[work.step] = Wait(kind, message)
+        self._reporter.changed()
+
+
+@functools.lru_cache(4096)
+def _activity(
+    step: str, action: CompiledAction, name: str, task_queue: str | None, namespace: str | None
+) -> perdure.Activity[..., Any]:
+    unsafe_to_repeat = action.kind == "http" and action.arguments["method"] in ("POST", "PATCH")
+    return perdure.activity_named(
+        name,
+        task_queue=task_queue,
+        namespace=namespace,
+        timeout=action.attempt_seconds,
+        total_timeout=action.total_seconds,
+        retry=(action.retry or (_ONE_ATTEMPT if unsafe_to_repeat else _THREE_ATTEMPTS)).to_proto(),
+        # A compensation must not overtake what it undoes.
+        cancellation="wait",
+        summary=step,
+    )
+
+
+def _may_retry(failure: perdure.Failure, retry: RetryPolicySpec) -> bool:
+    cause = failure.cause if isinstance(failure, perdure.ActivityError | perdure.ChildError) else failure
+    if isinstance(cause, perdure.Cancelled | perdure.Terminated) or explain(failure)[1] in retry.non_retryable_errors:
+        return False
+    # A failed Job is final for the activity that waited for it, but another Job may do better.
+    return not isinstance(cause, perdure.ApplicationError) or not cause.non_retryable or cause.type == jobs.FAILED
+
+
+def _earliest(*moments: float | None) -> float | None:
+    return min((moment for moment in moments if moment is not None), default=None)
+
+
+def _default_grace(seconds_to_run: float) -> float:
+    """How long a step may take to clean up after a timeout."""
+    return min(max(seconds_to_run, MIN_GRACE_SECONDS), MAX_GRACE_SECONDS)
+
+
+def _pass_on_cancellation() -> None:
+    """A cancellation that came together with another exception was not raised, and does not come twice."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError

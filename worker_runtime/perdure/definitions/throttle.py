@@ -1,0 +1,90 @@
+"""Keeps a run within the engine's limits, by holding back the next step or item."""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from temporalio.api.common.v1 import RetryPolicy
+
+import perdure
+from perdure.definitions.lineage import Lineage
+from perdure_protocol import limits
+
+# Past these the run continues as new. The rest of the history is for the work that is already under way.
+LONG_HISTORY_EVENTS = 30_000
+LONG_HISTORY_BYTES = limits.HISTORY_BYTES // 2
+
+_MAX_PROGRESS_BYTES = limits.PAYLOAD_BYTES - 1024
+# A Job that is being stopped has two activities.
+_MAX_PENDING = limits.PENDING_PER_KIND // 2
+# In the expression meter's units. It bounds both the time that one workflow task takes and the size of its commands.
+_WORK_PER_TASK = 250_000
+_WORK_PER_TURN = 100
+
+
+class StepThrottle:
+    def __init__(self, lineage: Lineage) -> None:
+        # Activities, children and Jobs belong to this run, so it cannot continue as new while it has any.
+        self.tied_down = 0
+        self._lineage = lineage
+        self._info = perdure.info()
+        self._task = 0
+        self._work = 0
+        self._hold: asyncio.Event | None = None
+        self._can_continue = True
+
+    def spend(self, work: int) -> None:
+        if self._task != self._info.history_length:
+            self._task, self._work = self._info.history_length, 0
+        self._work += work
+
+    async def turn(self) -> None:
+        """Returns when more may start. It may not return: call it only where the progress tells all."""
+        info = self._info
+        while True:
+            self.spend(0)
+            if self._hold:
+                await self._hold.wait()
+            elif self._work > _WORK_PER_TASK:
+                await self._hold_others(lambda: asyncio.sleep(0.001))
+            elif self.tied_down >= _MAX_PENDING:
+                await self._hold_others(lambda: perdure.wait_until(lambda: self.tied_down < _MAX_PENDING))
+            elif self._can_continue and (
+                info.history_length > LONG_HISTORY_EVENTS or info.history_bytes > LONG_HISTORY_BYTES
+            ):
+                await self._hold_others(self._continue_as_new)
+            else:
+                self._work += _WORK_PER_TURN
+                return
+
+    async def _hold_others(self, until: Callable[[], Awaitable[Any]]) -> None:
+        self._hold = hold = asyncio.Event()
+        try:
+            await until()
+        except asyncio.CancelledError:
+            self._release(hold)
+            raise
+        self._release(hold)
+
+    def _release(self, hold: asyncio.Event) -> None:
+        self._hold = None
+        hold.set()
+
+    async def _continue_as_new(self) -> None:
+        # A condition that was false at first is tested only when nothing else can run. So no signal is read, and no
+        # cancellation handled, after the progress has been written.
+        settling = asyncio.create_task(asyncio.sleep(0))
+        await perdure.wait_until(lambda: settling.done() and not self.tied_down)
+        data = self._lineage.progress_for_next_run().to_bytes()
+        if len(data) <= _MAX_PROGRESS_BYTES:
+            perdure.continue_as_new(None, data, retry=self._attempts_left())
+        perdure.logger.warning("The input and outputs are too large to carry into a new run, so this one goes on.")
+        self._can_continue = False
+
+    def _attempts_left(self) -> RetryPolicy | None:
+        """The engine counts attempts from one again in the new run, which would otherwise be retried for ever."""
+        policy = copy.copy(self._info.retry_policy)
+        if policy and policy.maximum_attempts:
+            policy.maximum_attempts -= self._info.attempt - 1
+        return policy

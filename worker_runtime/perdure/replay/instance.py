@@ -1,0 +1,236 @@
+"""The state of one run, as its code sees it and adds to it."""
+
+import asyncio
+import contextvars
+import logging
+import math
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import CommandType
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.update.v1 import Request
+
+from perdure.payloads import ANY, Signature
+from perdure.replay.errors import Interrupt, SourceLocation
+from perdure.replay.latch import Latch
+from perdure.replay.loop import Callback, WorkflowLoop, running_loop
+from perdure.replay.mailboxes import Mailboxes
+from perdure.replay.postponing import in_update
+from perdure_protocol.conversions import MAX_WAIT, nanos
+
+PATCH_MARKER = "perdure-patch"
+
+_MAX_TIMER = MAX_WAIT / 1e9
+_MAX_WARNINGS = 1000
+_MAX_WARNING_CHARACTERS = 300
+
+log = logging.getLogger("perdure.worker")
+
+
+class PendingCommand(Latch):
+    """A command, and its outcome if it has one."""
+
+    __slots__ = ("command", "event_id", "for_update", "kind", "site", "started", "timer")
+
+    def __init__(self, loop: WorkflowLoop, command: Command) -> None:
+        super().__init__(loop)
+        self.command = command
+        self.kind = command.command_type
+        # 0 until the command is in the history.
+        self.event_id = 0
+        self.site: SourceLocation | None = None
+        # Of a child: its run id, or why it did not start.
+        self.started: Latch | None = None
+        self.timer: WorkflowTimer | None = None
+        self.for_update = False
+
+
+class WorkflowTimer(Callback):
+    __slots__ = ("run", "step", "task")
+    run: "WorkflowInstance"
+    step: PendingCommand
+    # The task that set it, if one did.
+    task: "asyncio.Task[Any] | None"
+
+    def cancel(self) -> None:
+        run, step = self.run, self.step
+        if self.function is not None and not step.done and not run.discarded and not run.withdraw(step):
+            del run.open[step.event_id]
+            command = Command(command_type=CommandType.COMMAND_TYPE_CANCEL_TIMER)
+            command.cancel_timer_command_attributes.timer_id = step.command.start_timer_command_attributes.timer_id
+            run.issue(command)
+        self.function = None
+
+
+class UpdateHandler(NamedTuple):
+    signature: Signature
+    function: Callable[..., Any]
+
+
+class WorkflowInstance:
+    def __init__(self, namespace: str, workflow_id: str, run_id: str, first_event: HistoryEvent) -> None:
+        self.namespace = namespace
+        self.workflow_id = workflow_id
+        self.run_id = run_id
+        # A copy, since part of a message keeps the whole history in memory. Upserts change it.
+        self.started = type(first_event.workflow_execution_started_event_attributes)()
+        self.started.CopyFrom(first_event.workflow_execution_started_event_attributes)
+        self.task_queue = self.started.task_queue.name
+        # The workflow's own, once its code has begun.
+        self.signature = Signature(self.started.workflow_type.name)
+        self.start_time = self.now = nanos(first_event.event_time)
+        self.history_length = 0
+        self.history_bytes = 0
+        self.should_continue_as_new = False
+
+        self.loop = WorkflowLoop(self)
+        self.replaying = False
+        self.read_only = False
+        self.discarded = False
+        self.cancel_requested = False
+        # Until the code has been told. If it continues as new first, the next run is told.
+        self.cancel_unheard = False
+        # The commands of the current task, in order. A dict, so that one can be withdrawn.
+        self.issued: dict[PendingCommand, None] = {}
+        # Recorded commands that await an outcome, by event id.
+        self.open: dict[int, PendingCommand] = {}
+        self.closing: PendingCommand | None = None
+
+        self.mailboxes = Mailboxes(self)
+        # For the status, with the next commands.
+        self.warnings: list[str] = []
+        self.queries: dict[str, Callable[[Payloads], Payloads]] = {}
+        self.updates: dict[str, UpdateHandler] = {}
+        self.validators: dict[str, Callable[..., object]] = {}
+        self.updates_running = 0
+        # How many of their handlers wait for a signal.
+        self.updates_receiving = 0
+        # The order of the task that has just called continue_as_new while an update was running, or 0.
+        self.interrupting_task = 0
+        # Updates that a reset has put back, by id. Each waits until the code has a handler for it.
+        self.reapplied: dict[str, Request] = {}
+        self.patches: dict[str, bool] = {}
+        self.recorded_patches: set[str] = set()
+        self.children = 0
+        # A reset run replays its source's history, so it must begin with its source's seed.
+        self.seed = self.started.original_execution_run_id or run_id
+        # How long reruns stood still between the source's step and their own start. Timers do not count that time.
+        self.time_skipped = 0
+        self._random: random.Random | None = None
+        self.read_only_random: random.Random | None = None
+
+    @property
+    def random(self) -> random.Random:
+        if self.read_only:
+            # Queries and validators are not replayed, so they must not move the run's sequence on.
+            self.read_only_random = self.read_only_random or random.Random(f"{self.seed}/{self.now}")
+            return self.read_only_random
+        if self._random is None:
+            self._random = random.Random(self.seed)
+        return self._random
+
+    @property
+    def continuing(self) -> bool:
+        closing = self.closing
+        return closing is not None and closing.kind == CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION
+
+    @property
+    def postponing(self) -> bool:
+        """Whether a call of continue_as_new waits for running updates. New ones are then left to the next run."""
+        return self.loop.postponer is not None and bool(self.loop.postponer.parked)
+
+    def reseed(self, seed: str) -> None:
+        self.seed = seed
+        self._random = None
+
+    def check_writable(self) -> None:
+        if self.discarded:
+            raise Interrupt
+        if self.read_only:
+            raise RuntimeError("A query handler or a validator may only read the workflow's state.")
+
+    def issue(self, command: Command) -> PendingCommand:
+        step = self._step(command)
+        self.issued[step] = None
+        return step
+
+    def close_with(self, command: Command) -> None:
+        """The first outcome wins. It is sent last, once all that is ready has run."""
+        if self.closing is None:
+            self.closing = self._step(command)
+
+    def _step(self, command: Command) -> PendingCommand:
+        if self.discarded or self.read_only:
+            self.check_writable()
+        step = PendingCommand(self.loop, command)
+        if self.updates_running and in_update.get():
+            step.for_update = True
+        if self.replaying:
+            step.site = self.loop.current_site()
+        return step
+
+    def withdraw(self, step: PendingCommand) -> bool:
+        """Takes back a command, if it was issued in this task."""
+        if step not in self.issued:
+            return False
+        del self.issued[step]
+        return True
+
+    def start_timer(
+        self,
+        delay: float,
+        function: Callable[..., object],
+        args: tuple[Any, ...],
+        context: contextvars.Context | None,
+        summary: str = "",
+    ) -> Callback:
+        if delay == math.inf or self.discarded:
+            return Callback(function, args, context)
+        command = Command(command_type=CommandType.COMMAND_TYPE_START_TIMER)
+        microseconds = max(round(min(delay, _MAX_TIMER) * 1e6), 1000)
+        command.start_timer_command_attributes.start_to_fire_timeout.FromMicroseconds(microseconds)
+        if summary:
+            ANY.encode(summary, command.user_metadata.summary)
+        timer = WorkflowTimer(function, args, context)
+        timer.run, timer.step = self, self.issue(command)
+        timer.step.timer, timer.task = timer, asyncio.current_task(self.loop)
+        return timer
+
+    def patched(self, change: str) -> bool:
+        if change not in self.patches:
+            self.check_writable()
+            self.patches[change] = not self.replaying or change in self.recorded_patches
+            # A replay skips markers rather than match them, so that the call can later be moved or removed.
+            if not self.replaying:
+                command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
+                command.record_marker_command_attributes.marker_name = PATCH_MARKER
+                ANY.encode(change, command.record_marker_command_attributes.details["id"].payloads.add())
+                self.issue(command)
+        return self.patches[change]
+
+    def warn(self, text: str, error: BaseException | None = None) -> None:
+        """Puts something that the code skipped or left undone in the run's status, and in the worker's log."""
+        if not self.replaying:
+            log.warning("In the workflow %s: %s", self.workflow_id, text, exc_info=error)
+            if len(self.warnings) < _MAX_WARNINGS:
+                self.warnings.append(text[:_MAX_WARNING_CHARACTERS])
+
+    def reapply(self, admitted: HistoryEvent) -> None:
+        request = admitted.workflow_execution_update_admitted_event_attributes.request
+        self.reapplied[request.meta.update_id] = request
+
+
+def running() -> WorkflowInstance | None:
+    loop = running_loop()
+    return loop.run if type(loop) is WorkflowLoop else None
+
+
+def current(what: str) -> WorkflowInstance:
+    loop = running_loop()
+    if type(loop) is not WorkflowLoop:
+        raise RuntimeError(f"{what} works only inside a workflow that a worker is running.")
+    return loop.run

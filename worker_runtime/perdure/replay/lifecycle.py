@@ -1,0 +1,126 @@
+"""How a run's code begins and ends, and which exceptions end it."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Header
+from temporalio.api.enums.v1 import CommandType
+from temporalio.api.history.v1 import History
+
+from perdure.failures import Cancelled, Failure, invalid_input, write_failure
+from perdure.payloads import ANY, PayloadError
+from perdure.replay.errors import Interrupt, Stalled
+from perdure.replay.instance import WorkflowInstance
+from perdure.replay.mailboxes import copied_events
+from perdure_protocol.limits import MESSAGE_BYTES, MIB
+from perdure_protocol.names import UNREAD_SIGNALS_HEADER
+
+if TYPE_CHECKING:
+    from perdure.workflows import Workflow
+
+# What is left of a message after the next run's input and memo.
+_MAX_COPIED_BYTES = MESSAGE_BYTES - 5 * MIB
+_COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
+
+
+class ContinueAsNew(BaseException):
+    def __init__(self, command: Command) -> None:
+        self.command = command
+
+
+async def main(run: WorkflowInstance, workflow: "Workflow[..., Any]") -> None:
+    run.signature = workflow.signature
+    try:
+        try:
+            args = workflow.signature.decode(run.started.input)
+        except PayloadError as error:
+            raise invalid_input(error) from None
+        assert workflow.function
+        result = await workflow.function(*args)
+        command = Command(command_type=_COMPLETE)
+        workflow.signature.result.encode(
+            result, command.complete_workflow_execution_command_attributes.result.payloads.add(), "The result"
+        )
+        run.close_with(command)
+    except BaseException as error:
+        if not run.discarded:
+            _end_with(error, run, workflow)
+
+
+def _end_with(error: BaseException, run: WorkflowInstance, workflow: "Workflow[..., Any]") -> None:
+    if isinstance(error, Cancelled) or (run.cancel_requested and isinstance(error, asyncio.CancelledError)):
+        command = Command(command_type=CommandType.COMMAND_TYPE_CANCEL_WORKFLOW_EXECUTION)
+        command.cancel_workflow_execution_command_attributes.SetInParent()
+        run.close_with(command)
+    elif (failure := failure_in(error, run, workflow)) is not None:
+        command = Command(command_type=CommandType.COMMAND_TYPE_FAIL_WORKFLOW_EXECUTION)
+        write_failure(failure, command.fail_workflow_execution_command_attributes.failure, run.started.retry_policy)
+        run.close_with(command)
+
+
+def failure_in(error: BaseException, run: WorkflowInstance, workflow: "Workflow[..., Any]") -> BaseException | None:
+    """The failure to record for an exception that nothing caught. A bug has none, and stalls the run."""
+    leaves = _leaves(error)
+    for leaf in leaves:
+        if isinstance(leaf, ContinueAsNew):
+            run.close_with(leaf.command)
+            return None
+        if isinstance(leaf, Stalled | Interrupt) or not isinstance(leaf, (Failure, TimeoutError, *workflow.fails_on)):
+            run.loop.fault = run.loop.fault or leaf
+            return None
+    return leaves[0]
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]
+
+
+def take_over_unread(run: WorkflowInstance) -> None:
+    if not run.started.HasField("header"):
+        return
+    header = run.started.header
+    run.mailboxes.take_over(header)
+    for event in copied_events(header):
+        if event.HasField("workflow_execution_update_admitted_event_attributes"):
+            run.reapply(event)
+        elif event.HasField("workflow_execution_cancel_requested_event_attributes"):
+            run.cancel_unheard = True
+        else:
+            signal = event.workflow_execution_signaled_event_attributes
+            run.mailboxes.post(signal.signal_name, signal.input)
+    header.fields.pop(UNREAD_SIGNALS_HEADER, None)
+
+
+def finish(run: WorkflowInstance, closing: Command) -> None:
+    """What the code has not taken goes to the run that it continues as, or else into the run's status."""
+    run.loop.report_unawaited_failures()
+    if run.updates_running:
+        run.warn(f"The run ended with updates unfinished, whose callers got a failure: {run.updates_running}.")
+    unread = [f"{name} ({len(mailbox)})" for name, mailbox in run.mailboxes.by_name.items() if mailbox]
+    if run.continuing:
+        if unread or run.reapplied or run.cancel_unheard:
+            _hand_over(run, closing.continue_as_new_workflow_execution_command_attributes.header)
+        return
+    if unread:
+        run.warn(f"The run ended with signals unread: {', '.join(unread)}.")
+    if run.reapplied:
+        run.warn(f"The run ended before updates that a reset had put back ran again: {len(run.reapplied)}.")
+
+
+def _hand_over(run: WorkflowInstance, header: Header) -> None:
+    copied = History()
+    run.mailboxes.hand_over(copied, header)
+    for request in run.reapplied.values():
+        copied.events.add().workflow_execution_update_admitted_event_attributes.request.CopyFrom(request)
+    if run.cancel_unheard:
+        copied.events.add().workflow_execution_cancel_requested_event_attributes.SetInParent()
+    if copied.ByteSize() > _MAX_COPIED_BYTES:
+        raise Stalled(
+            f"A reset has put back {len(run.reapplied)} updates, and at most {_MAX_COPIED_BYTES // MIB} MiB of them "
+            "can be carried over. Give them their handlers before continue_as_new()."
+        )
+    if copied.events:
+        ANY.encode(copied.SerializeToString(), header.fields[UNREAD_SIGNALS_HEADER])

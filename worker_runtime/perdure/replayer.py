@@ -1,0 +1,162 @@
+"""Checks code against histories: those of open runs, or exported ones."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import json_format
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType, VersioningBehavior
+from temporalio.api.history.v1 import History, HistoryEvent
+
+from perdure.catalog import Catalog, NotServed
+from perdure.client.client import Client
+from perdure.client.handle import read_history
+from perdure.client.status import RunSummary
+from perdure.replay.errors import Stalled
+from perdure.workflows import Workflow
+from perdure_model.presentation.listing import filter_literal
+from perdure_protocol import names
+from perdure_protocol.errors import NotFound
+
+_LISTED_PER_SAMPLED = 20
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    name: str
+    error: Exception | None = None
+    # Why it was not replayed, if it was not.
+    skipped: str = ""
+
+    def __str__(self) -> str:
+        if self.error is None:
+            return f"{self.name}: left out, as {self.skipped}" if self.skipped else f"{self.name}: replays"
+        kind = "" if isinstance(self.error, Stalled) else f"{type(self.error).__name__}: "
+        return f"{self.name}: {kind}{self.error}"
+
+
+def check_replay(history: History | str | bytes, workflows: Iterable[Workflow[..., Any]]) -> None:
+    """Raises what would stall a run with this history, which may be in Temporal's JSON."""
+    events = (history if isinstance(history, History) else parse_history(history)).events
+    replay_events(Catalog(workflows), events)
+
+
+def parse_history(text: str | bytes) -> History:
+    """Reads Temporal's JSON, with enums in either spelling: `EVENT_TYPE_TIMER_FIRED` or `TimerFired`.
+
+    Raises ValueError.
+    """
+    # Imported here, since it loads the whole of Temporal's SDK.
+    from temporalio.client import WorkflowHistory
+
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict) or not isinstance(document.setdefault("events", []), list):
+            raise ValueError('it must be an object with a list of "events"')
+        history = History(events=WorkflowHistory.from_json("", document).events)
+    except (ValueError, RecursionError, json_format.ParseError) as error:
+        raise ValueError(f"It is not a history in JSON: {error}") from None
+    events = history.events
+    if not events or events[0].event_type != EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
+        raise ValueError("It is not a whole history: its first event must be EVENT_TYPE_WORKFLOW_EXECUTION_STARTED.")
+    for id, event in enumerate(events, 1):
+        if event.event_id != id:
+            raise ValueError(f"It is not a whole history: event {id} is missing.")
+    return history
+
+
+def replay_events(
+    catalog: Catalog,
+    events: Sequence[HistoryEvent],
+    namespace: str = names.DEFAULT_NAMESPACE,
+    execution: WorkflowExecution | None = None,
+) -> None:
+    started = events[0].workflow_execution_started_event_attributes
+    execution = execution or WorkflowExecution(
+        workflow_id=started.workflow_id, run_id=started.original_execution_run_id
+    )
+    executor = catalog.executor(namespace, execution, events[0])
+    try:
+        for event in events:
+            if not event.event_type and not event.worker_may_ignore:
+                raise Stalled(f"Event {event.event_id} has an eventType that is missing or unknown.")
+        executor.replay(events)
+    finally:
+        executor.discard()
+
+
+def try_replay(name: str, catalog: Catalog, events: Sequence[HistoryEvent], **identity: Any) -> ReplayResult:
+    try:
+        replay_events(catalog, events, **identity)
+    except NotServed:
+        workflow_type = events[0].workflow_execution_started_event_attributes.workflow_type.name
+        return ReplayResult(name, skipped=f"this code has no workflow {workflow_type}")
+    except Exception as error:
+        return ReplayResult(name, error)
+    return ReplayResult(name)
+
+
+async def check_open_runs(
+    client: Client,
+    catalog: Catalog,
+    task_queue: str | None,
+    most: int | None = None,
+    seconds: float | None = None,
+    gated: tuple[str, str] | None = None,
+) -> AsyncIterator[ReplayResult]:
+    """Replays open runs of the catalog's types: all, or at most so many of each type, for at most so long.
+
+    `gated` is the deployment and build of a worker at the gate. It does not answer for runs that are stalled already,
+    or are pinned to another version.
+    """
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    for run in await _sample(client, list(catalog.workflows), task_queue, most):
+        if seconds and clock() - began > seconds:
+            return
+        try:
+            yield await _check(client, catalog, run, gated)
+        except NotFound:
+            yield ReplayResult(run.id, skipped="it has been deleted")
+
+
+async def _sample(client: Client, types: list[str], task_queue: str | None, most: int | None) -> list[RunSummary]:
+    """Takes turns among the types, and spreads over the histories' ages, so that no one kind of run fills it."""
+    scope = "ExecutionStatus IN ('Running', 'Paused')" + (
+        f" AND TaskQueue = {filter_literal(task_queue)}" if task_queue else ""
+    )
+    turns: list[tuple[float, RunSummary]] = []
+    for name in types:
+        runs = []
+        async for run in client.list(f"{scope} AND WorkflowType = {filter_literal(name)}"):
+            runs.append(run)
+            if most and len(runs) >= most * _LISTED_PER_SAMPLED:
+                break
+        runs.sort(key=lambda run: run.start_time)
+        # Multiples of the golden ratio fall evenly over a range, however few are taken.
+        spread = sorted(range(len(runs)), key=lambda index: index * 0.6180339887 % 1)
+        turns += [(turn, runs[index]) for turn, index in enumerate(spread)]
+    turns.sort(key=lambda each: each[0])
+    return [run for _, run in turns[:most]]
+
+
+async def _check(client: Client, catalog: Catalog, run: RunSummary, gated: tuple[str, str] | None) -> ReplayResult:
+    status = await client.handle(run.id, run_id=run.run_id).describe()
+    if gated and status.stalled:
+        return ReplayResult(run.id, skipped="it is stalled already")
+    if status.close_time:
+        return ReplayResult(run.id, skipped="it has closed")
+    versioning = status.raw.versioning_info
+    pinned_to = versioning.versioning_override.pinned.version
+    if not versioning.HasField("versioning_override") and (
+        versioning.behavior == VersioningBehavior.VERSIONING_BEHAVIOR_PINNED
+    ):
+        pinned_to = versioning.deployment_version
+    if gated and pinned_to.build_id and gated != (pinned_to.deployment_name, pinned_to.build_id):
+        return ReplayResult(run.id, skipped=f"it is pinned to the build {pinned_to.build_id}")
+    execution = status.raw.execution
+    events = await read_history(client.connection, execution)
+    return try_replay(run.id, catalog, events, namespace=client.namespace, execution=execution)
