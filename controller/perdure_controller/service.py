@@ -49,6 +49,7 @@ from perdure_protocol.calls import admin as admin_calls
 from perdure_protocol.endpoint import Call, Handlers, Routes
 from perdure_protocol.errors import Moved, Unavailable
 from perdure_protocol.names import SHARDS
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, run_forever
 from perdure_protocol.util.clock import Clock
 
@@ -112,6 +113,7 @@ class HistoryService:
         new_id: Callable[[], str],
         policies: PolicyRegistry,
         storage_options: StorageOptions,
+        tuning: Tuning,
     ) -> None:
         self._background = background = Background()
         self._signer = storage_options.signer

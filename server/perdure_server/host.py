@@ -24,6 +24,7 @@ from perdure_operator.frontend.service import Frontend
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.names import DEFAULT_NAMESPACE
 from perdure_protocol.stream.frames import Service
+from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 from perdure_protocol.util.background import Background, retry_forever
 from perdure_protocol.util.clock import Clock
 
@@ -39,6 +40,7 @@ class HostEnvironment:
     # Gives each role its way to the others, so that a test or the tour can stand in between.
     intercept: Callable[[str, Routes], Routes] = lambda role, routes: routes
     storage_options: StorageOptions = field(default_factory=StorageOptions)
+    tuning: Tuning = DEFAULT_TUNING
 
     def new_id(self) -> str:
         return str(uuid.UUID(int=self.randomness.getrandbits(128), version=4))
@@ -85,6 +87,7 @@ class Host:
                 environment.new_id,
                 policies,
                 environment.storage_options,
+                environment.tuning,
             )
         self.handlers.update({name: role.handlers for name, role in self._roles.items()})
 

@@ -1,6 +1,7 @@
 """The real hosts and workers, each on a machine of its own."""
 
 import asyncio
+import dataclasses
 import random
 from pathlib import Path
 
@@ -91,7 +92,7 @@ class Server(Process):
         environment = HostEnvironment(
             RemoteStore(store, machine), connect, self.clock, randomness, storage_options=storage_options
         )
-        host = Host(environment, self.roles, self.name)
+        host = Host(dataclasses.replace(environment, tuning=self._cluster.tuning), self.roles, self.name)
         self._cluster.hosts.append(host)
         self._cluster.inspector.watch(host)
         listen("history", "matching")
@@ -123,7 +124,8 @@ class Worker(Process):
 
 
 class Cluster:
-    def __init__(self, simulator, layout):
+    def __init__(self, simulator, layout, tuning):
+        self.tuning = tuning
         self.simulator = simulator
         self.network = Network(simulator)
         self.store = StoreServer(self.network)
@@ -142,6 +144,6 @@ class Cluster:
     def client(self, machine, addresses=None):
         endpoint = Connection(self.network, machine, addresses or self.frontends, "Frontend")
         randomness = random.Random(self.simulator.random.random())
-        client = perdure.Client(endpoint, patience=_PATIENCE_SECONDS, randomness=randomness)
+        client = perdure.Client(endpoint, patience=_PATIENCE_SECONDS, randomness=randomness, tuning=self.tuning)
         client.connection.identity = machine.name
         return client

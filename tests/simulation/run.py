@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from perdure_protocol.errors import Internal
+from perdure_protocol.tuning import Tuning
 from tests.simulation.cluster import Cluster
 from tests.simulation.driver import Driver
 from tests.simulation.machines import Machine, Simulator
@@ -16,24 +17,44 @@ from tests.workload import workflows
 
 # A few runs never reach the engine's thresholds, so seeds lower them. None leaves one as it is.
 _THRESHOLDS = {
-    ("perdure_protocol.names", "SHARDS"): [*[4, 8] * 20, None],
-    ("perdure_controller.shard.mutation", "_RECORDS_PER_SNAPSHOT"): [None, 1, 3],
-    ("perdure_controller.storage.values", "_INLINE_BYTES"): [None, None, 600],
-    ("perdure_controller.shard.known_ids", "_BITS"): [64, 4096],
-    ("perdure_controller.shard.known_ids", "_CAPACITY"): [None, 3],
-    ("perdure_controller.shard.start_limiter", "_START_CONCURRENCY"): [None, 1],
-    ("perdure_controller.shard.event_reader", "PAGE_BYTES"): [None, None, 500],
-    ("perdure_controller.queues.eviction", "_CAPACITY"): [None, None, 0],
-    ("perdure_controller.queues.eviction", "_RECENT_BYTES"): [None, 0],
-    ("perdure_controller.storage.values", "_BLOB_BYTES"): [None, 400],
-    ("perdure_controller.queues.retention", "PACK_AFTER"): [None, 1],
-    ("perdure_matching.partition", "WINDOW"): [None, None, 4],
-    ("perdure_controller.machine.workflow_start", "_INHERITED_REQUESTS"): [None, 0],
-    ("perdure_controller.machine.receipts", "_BATCH_SIZE"): [None, 2],
-    ("perdure_controller.shard.deduplication", "_MAX_RECENT_STARTS"): [None, 1],
-    ("perdure.replay.mailboxes", "_MAX_COPIED_BYTES"): [None, 0],
-    ("perdure.replay.mailboxes", "RECEIVE_BYTES"): [None, 1],
-    ("perdure.worker.paging", "_MAX_UNPAGED_BYTES"): [None, None, 600],
+    "shards": [*[4, 8] * 20, None],
+    "records_per_snapshot": [None, 1, 3],
+    "inline_bytes": [None, None, 600],
+    "known_id_bits": [64, 4096],
+    "known_id_capacity": [None, 3],
+    "start_concurrency": [None, 1],
+    "history_page_bytes": [None, None, 500],
+    "cached_runs": [None, None, 0],
+    "recent_event_bytes": [None, 0],
+    "blob_bytes": [None, 400],
+    "pack_after": [None, 1],
+    "matching_window": [None, None, 4],
+    "inherited_requests": [None, 0],
+    "receipt_batch_size": [None, 2],
+    "recent_starts": [None, 1],
+    "copied_signal_bytes": [None, 0],
+    "received_signal_bytes": [None, 1],
+    "unpaged_completion_bytes": [None, None, 600],
+}
+_CONSTANTS = {
+    "shards": ("perdure_protocol.names", "SHARDS"),
+    "records_per_snapshot": ("perdure_controller.shard.mutation", "_RECORDS_PER_SNAPSHOT"),
+    "inline_bytes": ("perdure_controller.storage.values", "_INLINE_BYTES"),
+    "known_id_bits": ("perdure_controller.shard.known_ids", "_BITS"),
+    "known_id_capacity": ("perdure_controller.shard.known_ids", "_CAPACITY"),
+    "start_concurrency": ("perdure_controller.shard.start_limiter", "_START_CONCURRENCY"),
+    "history_page_bytes": ("perdure_controller.shard.event_reader", "PAGE_BYTES"),
+    "cached_runs": ("perdure_controller.queues.eviction", "_CAPACITY"),
+    "recent_event_bytes": ("perdure_controller.queues.eviction", "_RECENT_BYTES"),
+    "blob_bytes": ("perdure_controller.storage.values", "_BLOB_BYTES"),
+    "pack_after": ("perdure_controller.queues.retention", "PACK_AFTER"),
+    "matching_window": ("perdure_matching.partition", "WINDOW"),
+    "inherited_requests": ("perdure_controller.machine.workflow_start", "_INHERITED_REQUESTS"),
+    "receipt_batch_size": ("perdure_controller.machine.receipts", "_BATCH_SIZE"),
+    "recent_starts": ("perdure_controller.shard.deduplication", "_MAX_RECENT_STARTS"),
+    "copied_signal_bytes": ("perdure.replay.mailboxes", "_MAX_COPIED_BYTES"),
+    "received_signal_bytes": ("perdure.replay.mailboxes", "RECEIVE_BYTES"),
+    "unpaged_completion_bytes": ("perdure.worker.paging", "_MAX_UNPAGED_BYTES"),
 }
 
 
@@ -54,14 +75,16 @@ def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS
     simulator = Simulator(seed, show)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_errors_as_violations(simulator))
-        for (module, name), values in thresholds.items():
+        lowered = {}
+        for name, values in thresholds.items():
             if (value := simulator.random.choice(values)) is not None:
                 simulator.note(name, "=", value)
-                _replace(stack, module, name, value)
+                lowered[name] = value
+                _replace(stack, *_CONSTANTS[name], value)
         # When the collector runs depends on what the process did before.
         gc.disable()
         stack.callback(gc.enable)
-        cluster = Cluster(simulator, layout)
+        cluster = Cluster(simulator, layout, Tuning(**lowered))
         stack.callback(cluster.store.database.close)
         stack.callback(simulator.end)
         stack.enter_context(mock.patch.object(workflows, "note", cluster.journal.append))
@@ -77,7 +100,9 @@ def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS
 
 def _replace(stack, module, name, value):
     """In the module that defines it, and those that have imported it."""
-    original = getattr(sys.modules[module], name)
+    original = getattr(sys.modules.get(module), name, None)
+    if original is None:
+        return
     for each, loaded in list(sys.modules.items()):
         if each.startswith("perdure") and vars(loaded).get(name) is original:
             stack.enter_context(mock.patch.object(loaded, name, value))

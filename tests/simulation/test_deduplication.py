@@ -15,7 +15,7 @@ from tests.workload.scenarios import QUEUE, ask
 from tests.workload.workflows import add, collector, counter, finish, item
 
 # Runs then pass on no request ids, as if thousands had come since.
-FORGETFUL = {("perdure_controller.machine.workflow_start", "_INHERITED_REQUESTS"): [0]}
+FORGETFUL = {"inherited_requests": [0]}
 
 
 @perdure.workflow

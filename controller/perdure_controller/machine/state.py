@@ -27,6 +27,7 @@ from perdure_protocol.proto.records_pb2 import (
     WorkflowTask,
 )
 from perdure_protocol.storage_limit import storage_limit
+from perdure_protocol.tuning import DEFAULT_TUNING
 
 _DEFAULT_LIMITS = RunLimits()
 _NEVER = Timestamp()
@@ -143,6 +144,7 @@ class Run:
         self.deadlines: list[tuple[int, int]] = []
         self.now = 0
         self.limits = _DEFAULT_LIMITS
+        self.tuning = DEFAULT_TUNING
         # The workflow id's recent requests, by digest. The host keeps them.
         self.receipts: Mapping[bytes, Receipts] = _NO_RECEIPTS
         self.event_time = _NEVER

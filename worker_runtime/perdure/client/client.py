@@ -23,6 +23,7 @@ from perdure_protocol import calls, names
 from perdure_protocol.credentials import Credentials
 from perdure_protocol.endpoint import Call, Endpoint
 from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -45,9 +46,11 @@ class Client:
         *,
         patience: float = 60,
         randomness: random.Random | None = None,
+        tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
         self.namespace = namespace
         self.connection = NamespaceConnection(endpoint, namespace, patience, randomness)
+        self.tuning = tuning
         self._owned: StreamEndpoint | None = None
 
     @classmethod
