@@ -18,8 +18,9 @@ from perdure_cluster.store.reader import BatchedReader
 from perdure_protocol import calls
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import MIB
-from perdure_protocol.names import SHARDS, shard_of
+from perdure_protocol.names import SHARDS
 from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.tuning import DEFAULT_TUNING
 from perdure_protocol.util.background import retry_forever
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, eventually
@@ -136,7 +137,7 @@ class Rig:
 
     async def until_served(self):
         """Until a run of each shard has been read."""
-        numbers = {shard_of("default", f"run-{number}"): number for number in range(FEW)}.values()
+        numbers = {DEFAULT_TUNING.shard_of("default", f"run-{number}"): number for number in range(FEW)}.values()
         await for_each(numbers, lambda number: self.call(calls.DESCRIBE, execution={"workflow_id": f"run-{number}"}))
 
     async def seconds_to_restart(self):

@@ -19,8 +19,6 @@ from perdure_protocol.util.background import Background, log_failure
 
 log = logging.getLogger(__name__)
 
-WINDOW = 2000
-_QUIET = WINDOW // 20
 _REFILL_PAUSE = 0.05
 _RETRY_PAUSE = 0.5
 
@@ -41,7 +39,9 @@ class _Window:
 
 
 class TaskPartition:
-    def __init__(self, name: Partition, target: Callable[[Task], str], routes: Routes, background: Background) -> None:
+    def __init__(
+        self, name: Partition, target: Callable[[Task], str], routes: Routes, background: Background, window_size: int
+    ) -> None:
         self.name = name
         self._loop = asyncio.get_running_loop()
         self.statistics = Statistics(self._loop.time)
@@ -50,6 +50,8 @@ class TaskPartition:
         self.used_at = self._loop.time()
         # History keeps no backlog for a sticky queue, and has no Nexus tasks.
         self._has_backlog = not name.sticky and name.kind != NEXUS
+        self._window_size = window_size
+        self._refill_below = window_size // 4
         self._target = target
         self._routes = routes
         self._background = background
@@ -74,18 +76,10 @@ class TaskPartition:
         window = self._window(pinned)
         for task in tasks:
             self.statistics.added.count()
-            # A full window still has room for what should pass the tasks that it has turned away.
-            rank = priority_key(task.priority)
-            if window.refused_from is None:
-                room = WINDOW
-            else:
-                is_quiet = (
-                    len(window.keys) >= WINDOW // 4 and window.by_fairness_key[task.priority.fairness_key] < _QUIET
-                )
-                room = 2 * WINDOW if rank < window.refused_from or is_quiet else 0
-            if task.query_id or len(window.keys) < room:
+            if task.query_id or self._has_room(window, task):
                 self._enqueue(window, task)
             else:
+                rank = priority_key(task.priority)
                 window.incomplete = True
                 window.refused_from = min(rank, window.refused_from or rank)
         self._dispatch()
@@ -147,6 +141,15 @@ class TaskPartition:
             self._windows[pinned] = _Window(partition, incomplete=self._has_backlog)
         return self._windows[pinned]
 
+    def _has_room(self, window: _Window, task: Task) -> bool:
+        """Once a task has been refused, only tasks that should overtake it are accepted, up to twice the usual size."""
+        size = len(window.keys)
+        if window.refused_from is None:
+            return size < self._window_size
+        is_more_urgent = priority_key(task.priority) < window.refused_from
+        is_rare_key = window.by_fairness_key[task.priority.fairness_key] < self._window_size / 20
+        return size < 2 * self._window_size and (is_more_urgent or (is_rare_key and size >= self._refill_below))
+
     def _enqueue(self, window: _Window, task: Task) -> None:
         offer = Offer(window.partition, task)
         key = offer.key
@@ -164,7 +167,8 @@ class TaskPartition:
                 poller.set_result(self._leave(queue.pop()))
                 self.statistics.dispatched.count()
         for window in self._windows.values():
-            if window.incomplete and not window.refilling and len(window.keys) < WINDOW // 4 and self.polled_at > -inf:
+            is_low = window.incomplete and len(window.keys) < self._refill_below
+            if is_low and not window.refilling and self.polled_at > -inf:
                 window.refilling = True
                 self._background.spawn(self._refill(window))
 
@@ -180,8 +184,8 @@ class TaskPartition:
         window.incomplete = False
         pause = _REFILL_PAUSE
         try:
-            backlog = await list_backlog(self._routes, window.partition, WINDOW)
-            if len(backlog.tasks) == WINDOW:
+            backlog = await list_backlog(self._routes, window.partition, self._window_size)
+            if len(backlog.tasks) == self._window_size:
                 window.incomplete = True
                 window.refused_from = priority_key(backlog.tasks[-1].priority)
             else:

@@ -20,6 +20,7 @@ from perdure_protocol.errors import CallError, Moved, Unavailable
 from perdure_protocol.partitions import ACTIVITY, NEXUS, WORKFLOW, PollRequest, list_backlog, polled_partition
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, run_forever
 from perdure_protocol.util.clock import Clock
 from perdure_protocol.versions import version_name, version_of
@@ -43,12 +44,14 @@ class MatchingService:
         deployments: DeploymentRegistry,
         clock: Clock,
         policies: PolicyRegistry,
+        tuning: Tuning,
     ) -> None:
         self._membership = membership
         self._routes = routes
         self._deployments = deployments
         self._clock = clock
         self._policies = policies
+        self._window_size = tuning.matching_window
         self._loop = asyncio.get_running_loop()
         self._background = Background()
         self._starter = TaskStarter(routes, self._background)
@@ -175,7 +178,8 @@ class MatchingService:
             if not self._membership.owns("matching", partition_key(name)):
                 raise Moved(f"This host does not own task queue {name.task_queue}.")
             own = roles.Partition(namespace=key[0], task_queue=key[1], kind=name.kind, sticky=name.sticky)
-            self._partitions[key] = TaskPartition(own, self._targets(key[:3]), self._routes, self._background)
+            target = self._targets(key[:3])
+            self._partitions[key] = TaskPartition(own, target, self._routes, self._background, self._window_size)
         return self._partitions[key]
 
     def _targets(self, key: tuple[str, str, int]) -> Callable[[roles.Task], str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
-from perdure_cluster.leaseless import DeletionsOnly
+from perdure_cluster.ownership.leaseless import DeletionsOnly
 from perdure_cluster.ownership.membership import Membership
 from perdure_cluster.ownership.routing import ClusterRoutes, PeerConnection
 from perdure_cluster.ownership.shards import HAND_OVER_SECONDS, ShardOwnership
@@ -48,17 +48,17 @@ class HostEnvironment:
 
 class Host:
     def __init__(self, environment: HostEnvironment, roles: Sequence[str], peer_address: str) -> None:
-        store, clock = environment.store, environment.clock
+        store, clock, tuning = environment.store, environment.clock, environment.tuning
         self.id = environment.new_id()[:8]
         self.handlers: dict[str, Handlers] = {}
         self.store = store
         self._background = Background()
         self.membership = membership = Membership(store, self.id, peer_address, roles)
-        self._routes = routes = ClusterRoutes(store, membership, self.handlers, environment.connect)
+        self._routes = routes = ClusterRoutes(store, membership, self.handlers, environment.connect, tuning)
         self.namespaces = namespaces = NamespaceRegistry(store, environment.new_id)
         self._deployments = deployments = DeploymentRegistry(store)
         self._policies = policies = PolicyRegistry(store)
-        self._ownership = ShardOwnership(store, membership)
+        self._ownership = ShardOwnership(store, membership, tuning)
         self._roles: dict[str, Frontend | HistoryService | MatchingService] = {}
         self.history: HistoryService | None = None
         self.matching: MatchingService | None = None
@@ -74,7 +74,7 @@ class Host:
             )
         if "matching" in roles:
             self._roles["matching"] = self.matching = MatchingService(
-                membership, environment.intercept("matching", routes), deployments, clock, policies
+                membership, environment.intercept("matching", routes), deployments, clock, policies, tuning
             )
         if "history" in roles:
             self._roles["history"] = self.history = HistoryService(
@@ -87,7 +87,7 @@ class Host:
                 environment.new_id,
                 policies,
                 environment.storage_options,
-                environment.tuning,
+                tuning,
             )
         self.handlers.update({name: role.handlers for name, role in self._roles.items()})
 

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from perdure_cluster.leaseless import LeaselessFallback
+from perdure_cluster.ownership.leaseless import LeaselessFallback
 from perdure_cluster.store.etcd import EtcdStore
 from perdure_cluster.store.etcd.connection import Login
 from perdure_cluster.store.etcd.quota_monitor import QuotaMonitor
@@ -23,6 +23,7 @@ from perdure_operator.frontend import visibility
 from perdure_protocol.credentials import PEER_NAME, Credentials, Tls
 from perdure_protocol.endpoint import Endpoint, Handlers, Routes, SerializingEndpoint
 from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
 from perdure_server import tls
@@ -63,6 +64,7 @@ async def serve(
     settings: Settings,
     clock: Clock | None = None,
     intercept: Callable[[str, Routes], Routes] = HostEnvironment.intercept,
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> AsyncIterator[Server]:
     # aiohttp and kopf are imported where they are needed: a server without them should not wait for them.
     clock = clock or Clock()
@@ -83,7 +85,13 @@ async def serve(
         if settings.etcd and {"frontend", "history"} <= set(settings.roles):
             metered = LeaselessFallback(metered, space)
         environment = HostEnvironment(
-            metered, connect, clock, executor=reader, intercept=intercept, storage_options=storage_options
+            metered,
+            connect,
+            clock,
+            executor=reader,
+            intercept=intercept,
+            storage_options=storage_options,
+            tuning=tuning,
         )
         host = Host(environment, settings.roles, peers.address if peers else "")
         stack.push_async_callback(host.close)

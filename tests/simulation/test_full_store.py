@@ -7,7 +7,7 @@ import pytest
 from temporalio.api.enums.v1 import ScheduleOverlapPolicy
 
 import perdure
-from perdure_cluster.leaseless import LeaselessFallback
+from perdure_cluster.ownership.leaseless import LeaselessFallback
 from perdure_protocol.calls import schedules
 from perdure_protocol.names import DEFAULT_NAMESPACE
 from tests.integration.controller import hogs

@@ -12,10 +12,11 @@ from perdure_cluster.store.interface import Store
 from perdure_cluster.store.mirror import Mirror
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
 from perdure_protocol.errors import Moved, Unavailable
-from perdure_protocol.names import SHARDS, shard_of
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.stream.frames import Service
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background
+from perdure_protocol.util.backoff import Backoff
 
 MOVE_SECONDS = 10.0
 _REMEMBERED_PARTITIONS = 4096
@@ -38,7 +39,9 @@ class ClusterRoutes:
         membership: Membership,
         local: Mapping[str, Endpoint],
         connect: Callable[[str, Service], PeerConnection],
+        tuning: Tuning,
     ) -> None:
+        self._shard_of = tuning.shard_of
         self._membership = membership
         self._local = local
         self._connect = connect
@@ -51,7 +54,7 @@ class ClusterRoutes:
         membership.subscribe(self._members_changed)
         self._shards = [
             _Route(functools.partial(self._shard_owner, claim_key(shard)), self._change, f"shard {shard}")
-            for shard in range(SHARDS)
+            for shard in range(tuning.shards)
         ]
         self._partition_route = functools.lru_cache(_REMEMBERED_PARTITIONS)(self._route_to_partition)
 
@@ -66,7 +69,7 @@ class ClusterRoutes:
         await self._background.close()
 
     def history(self, namespace: str, workflow_id: str) -> Endpoint:
-        return self._shards[shard_of(namespace, workflow_id)]
+        return self._shards[self._shard_of(namespace, workflow_id)]
 
     def matching(self, partition: Partition) -> Endpoint:
         return self._partition_route(partition_key(partition))
@@ -136,8 +139,7 @@ class _Route:
         self._found_at = 0
 
     async def call(self, call: Call[Request, Response], request: Request) -> Response:
-        give_up_at = None
-        pause = 0.005
+        backoff, give_up_at = None, 0.0
         while True:
             reason = "It has no owner."
             if self._owner is None or self._found_at != self._change.count:
@@ -148,10 +150,10 @@ class _Route:
                 except Moved as error:
                     self._owner, reason = None, error.message
             now = asyncio.get_running_loop().time()
-            if give_up_at is None:
+            if backoff is None:
+                backoff = Backoff(0.005, 0.25)
                 # From the first refusal: a long poll may have waited far longer before its partition moved.
                 give_up_at = min(now + MOVE_SECONDS, deadline.get() or float("inf"))
             if now >= give_up_at:
                 raise Unavailable(f"No host is serving {self._subject}. {reason}")
-            await self._change.wait(min(pause, max(give_up_at - now, 0.001)))
-            pause = min(pause * 2, 0.25)
+            await self._change.wait(min(backoff.step(), max(give_up_at - now, 0.001)))

@@ -22,7 +22,7 @@ from perdure_cluster.store.interface import (
 )
 from perdure_cluster.store.mirror import Mirror
 from perdure_protocol.errors import RETRYABLE, Moved
-from perdure_protocol.names import SHARDS
+from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 from perdure_protocol.util.background import Background, run_forever
 
 HAND_OVER_SECONDS = 3
@@ -45,11 +45,12 @@ class ShardOwnership:
 
     _listener: ShardListener
 
-    def __init__(self, store: Store, membership: Membership) -> None:
+    def __init__(self, store: Store, membership: Membership, tuning: Tuning = DEFAULT_TUNING) -> None:
         # Held around each batch, so that releases and epoch bumps fall between batches.
         self.lock = asyncio.Lock()
         self._store = store
         self._membership = membership
+        self._all_shards = range(tuning.shards)
         self._fence: Fence | None = None
         self._held: set[int] = set()
         self._leaving = False
@@ -157,7 +158,7 @@ class ShardOwnership:
             self._settled.set()
 
     def _share(self) -> set[int]:
-        return {shard for shard in range(SHARDS) if self._membership.owns("history", str(shard))}
+        return {shard for shard in self._all_shards if self._membership.owns("history", str(shard))}
 
     async def _claim(self, fence: Fence, shards: list[int]) -> None:
         for batch in _batches(shards):

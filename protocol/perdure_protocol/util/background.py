@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from perdure_protocol.errors import RETRYABLE
+from perdure_protocol.util.backoff import Backoff
 
 Result = TypeVar("Result")
 
@@ -46,14 +47,13 @@ def log_failure(logger: logging.Logger, error: Exception, message: str, *argumen
 
 async def retry_forever(attempt: Callable[[], Awaitable[Result]], max_pause: float = 2) -> Result:
     """Repeats an idempotent call until it is answered or refused for good."""
-    pause = 0.02
+    backoff = Backoff(0.02, max_pause)
     while True:
         try:
             return await attempt()
         except RETRYABLE as error:
             log.debug("Retrying after: %s", error)
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, max_pause)
+        await backoff.sleep()
 
 
 async def run_forever(step: Callable[[], Awaitable[object]], pause: float) -> None:

@@ -7,12 +7,16 @@ class Backoff:
     def __init__(self, initial_seconds: float, max_seconds: float) -> None:
         self._initial_seconds = initial_seconds
         self._max_seconds = max_seconds
-        # The length of the next sleep.
         self.seconds = initial_seconds
 
+    def step(self) -> float:
+        """Returns the next delay, and doubles the one after it."""
+        delay = self.seconds
+        self.seconds = min(delay * 2, self._max_seconds)
+        return delay
+
     async def sleep(self) -> None:
-        await asyncio.sleep(self.seconds)
-        self.seconds = min(self.seconds * 2, self._max_seconds)
+        await asyncio.sleep(self.step())
 
     def reset(self) -> None:
         self.seconds = self._initial_seconds

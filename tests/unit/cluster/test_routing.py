@@ -14,8 +14,9 @@ from perdure_cluster.store.sqlite import SqliteStore
 from perdure_protocol import calls
 from perdure_protocol.endpoint import deadline
 from perdure_protocol.errors import Moved, NotFound, Unavailable
-from perdure_protocol.names import SHARDS, shard_of
+from perdure_protocol.names import SHARDS
 from perdure_protocol.proto.roles_pb2 import Partition
+from perdure_protocol.tuning import DEFAULT_TUNING
 from tests.support.hosts import Host, Intercepted
 from tests.support.virtual_time import run_in_virtual_time
 
@@ -73,11 +74,11 @@ class RoutingHost(Host):
         self.name = name
         self.connections = []
         self.local = {
-            "history": Role(name, lambda workflow: self.ownership.owns(shard_of("default", workflow))),
+            "history": Role(name, lambda workflow: self.ownership.owns(DEFAULT_TUNING.shard_of("default", workflow))),
             "matching": Role(name, lambda partition: self.membership.owns("matching", partition_key(partition))),
         }
         self._hosts = cluster.hosts
-        self.routes = ClusterRoutes(cluster.store, self.membership, self.local, self._connect)
+        self.routes = ClusterRoutes(cluster.store, self.membership, self.local, self._connect, DEFAULT_TUNING)
 
     def _connect(self, address, service):
         self.connections.append(Connection(self._hosts, address, service))

@@ -16,15 +16,17 @@ from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import NotFound
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto.worker_pb2 import ReleaseTaskResponse
+from perdure_protocol.tuning import DEFAULT_TUNING
 from perdure_protocol.util.clock import SECOND, Clock
 from tests.support.virtual_time import run_in_virtual_time
 
+WINDOW = DEFAULT_TUNING.matching_window
 QUEUE = roles.Partition(namespace="default", task_queue="q", kind=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY)
 STICKY = roles.Partition(namespace="default", task_queue="s", kind=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, sticky=True)
 
 
 def with_harness(test):
-    """Runs an async test in virtual time, and gives it a Bench."""
+    """Runs an async test in virtual time, and gives it a MatchingHarness."""
 
     async def run():
         store = SqliteStore(None, None)
@@ -59,7 +61,9 @@ class MatchingHarness(Clock):
         self._history.add(calls.START_ACTIVITY_TASK, self._start)
         self._history.add(calls.RELEASE_TASK, self._release)
         self._history.add(calls.RESET_STICKY, self._unstick)
-        self.matching = MatchingService(self, self, DeploymentRegistry(store), self, PolicyRegistry(store))
+        self.matching = MatchingService(
+            self, self, DeploymentRegistry(store), self, PolicyRegistry(store), DEFAULT_TUNING
+        )
         self.matching.start()
         self.call = self.matching.handlers.call
 

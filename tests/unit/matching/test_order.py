@@ -1,7 +1,6 @@
 from collections import Counter
 
-from perdure_matching.partition import WINDOW
-from tests.unit.matching.harness import numbered, with_harness
+from tests.unit.matching.harness import WINDOW, numbered, with_harness
 
 
 @with_harness

@@ -2,10 +2,9 @@
 
 import asyncio
 
-from perdure_matching.partition import WINDOW
 from perdure_protocol import calls
 from perdure_protocol.errors import NotFound
-from tests.unit.matching.harness import QUEUE, now, numbered, with_harness
+from tests.unit.matching.harness import QUEUE, WINDOW, now, numbered, with_harness
 
 
 @with_harness
