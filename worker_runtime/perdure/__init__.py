@@ -4,7 +4,7 @@ from perdure.activities import Activity, activity, activity_named
 from perdure.activity_context import ActivityInfo, SignalFromActivity, activity_info, heartbeat
 from perdure.catalog import LoadError, load
 from perdure.client.blocking import block_on
-from perdure.client.client import Client
+from perdure.client.client import Client, StartOptions
 from perdure.client.connection import OutcomeUnknown
 from perdure.client.handle import Handle
 from perdure.client.selection import Selection, Tally
@@ -37,7 +37,7 @@ from perdure.failures import (
     WorkflowFailed,
 )
 from perdure.messages import Query, Signal, Update
-from perdure.options import ActivityOptions, ChildOptions, RetryPolicy, StartOptions
+from perdure.options import ActivityOptions, ChildOptions, RetryPolicy
 from perdure.payloads import PayloadError
 from perdure.replay.errors import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
 from perdure.replayer import check_replay

@@ -19,6 +19,7 @@ from perdure.replay.executor import Executor
 from perdure.replay.instance import WorkflowInstance
 from perdure.workflows import Workflow
 from perdure_protocol import names
+from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 
 Served = TypeVar("Served", Workflow[..., Any], Activity[..., Any])
 
@@ -113,13 +114,14 @@ def by_name(served: Iterable[Served], kind: type[Served]) -> dict[str, Served]:
 class Catalog:
     """Finds the code for a run."""
 
-    def __init__(self, workflows: Iterable[Workflow[..., Any]]) -> None:
+    def __init__(self, workflows: Iterable[Workflow[..., Any]], tuning: Tuning = DEFAULT_TUNING) -> None:
         determinism.install()
+        self._tuning = tuning
         self.workflows = by_name(workflows, Workflow)
         self.watchdog = DeadlockDetector()
 
     def executor(self, namespace: str, execution: WorkflowExecution, first_event: HistoryEvent) -> Executor:
-        run = WorkflowInstance(namespace, execution.workflow_id, execution.run_id, first_event)
+        run = WorkflowInstance(namespace, execution.workflow_id, execution.run_id, first_event, self._tuning)
         name = run.started.workflow_type.name
         if names.DEFINITION_HEADER in run.started.header.fields:
             from perdure.definitions import WORKFLOW

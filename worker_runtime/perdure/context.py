@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, MutableMapping
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from google.protobuf.internal.containers import MessageMap
 from temporalio.api.command.v1 import Command
@@ -17,14 +17,11 @@ from perdure.options import RetryPolicy, Seconds, as_timedelta, encode_search_at
 from perdure.payloads import Signature, decode_map, encode_map
 from perdure.replay.commands import CANCEL_RUN
 from perdure.replay.errors import Stalled
-from perdure.replay.instance import WorkflowInstance, current, running
+from perdure.replay.instance import WorkflowInstance, current, in_update, running
 from perdure.replay.latch import Latch
 from perdure.replay.lifecycle import ContinueAsNew
-from perdure.replay.postponing import in_update
 from perdure.send_checks import checks_values
-
-if TYPE_CHECKING:
-    from perdure.workflows import Workflow
+from perdure.workflows import Workflow
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -164,7 +161,7 @@ def stall(message: str) -> NoReturn:
 
 def continue_as_new(
     *args: Any,
-    workflow: "Workflow[..., Any] | str | None" = None,
+    workflow: Workflow[..., Any] | str | None = None,
     task_queue: str | None = None,
     header: Mapping[str, Any] | None = None,
     delay: Seconds | None = None,
@@ -212,7 +209,7 @@ def continue_as_new(
     raise leaving
 
 
-def _signature_of(workflow: "Workflow[..., Any] | str | None", run: WorkflowInstance) -> Signature:
+def _signature_of(workflow: Workflow[..., Any] | str | None, run: WorkflowInstance) -> Signature:
     if isinstance(workflow, str):
         return run.signature if workflow == run.signature.name else Signature(workflow)
     signature = workflow.signature if workflow else run.signature

@@ -13,10 +13,9 @@ from perdure.activity_context import refuse_signal_from_activity
 from perdure.functions import is_async
 from perdure.payloads import Codec, FunctionSignature, PayloadError, Signature, Unknown, codec
 from perdure.replay.commands import SIGNAL
-from perdure.replay.instance import UpdateHandler, WorkflowInstance, current
+from perdure.replay.instance import UpdateHandler, WorkflowInstance, current, in_update
 from perdure.replay.latch import Latch
-from perdure.replay.mailboxes import DRAIN_BYTES, LOST, RECEIVE_BYTES
-from perdure.replay.postponing import in_update
+from perdure.replay.mailboxes import DRAIN_BYTES, LOST
 
 Params = ParamSpec("Params")
 Value = TypeVar("Value")
@@ -47,8 +46,9 @@ class Signal(_Declared, Generic[Value]):
         """Waits for the next one. If the wait is cancelled or times out, no signal is lost."""
         run = current("Receiving a signal")
         run.check_writable()
+        budget = run.mailboxes.tuning.received_signal_bytes
         # What is read after continue_as_new() would not reach the next run.
-        while run.continuing or not (values := self._read(run, 1, RECEIVE_BYTES)):
+        while run.continuing or not (values := self._read(run, 1, budget)):
             mailbox = run.mailboxes.by_name[self.name]
             mailbox.arrival = mailbox.arrival or Latch(run.loop)
             is_update = in_update.get()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 from temporalio.api.command.v1 import Command, StartChildWorkflowExecutionCommandAttributes
 from temporalio.api.common import v1 as common
@@ -12,9 +12,6 @@ from temporalio.api.workflowservice.v1 import SignalWithStartWorkflowExecutionRe
 
 from perdure.payloads import ANY, UNKNOWN, encode_map
 from perdure_protocol.names import NAMESPACE_HEADER
-
-if TYPE_CHECKING:
-    from perdure.messages import Signal
 
 Choice = TypeVar("Choice")
 
@@ -93,14 +90,6 @@ class RunOptions(_Options, total=False):
     cron: str | None
     memo: Mapping[str, Any] | None
     search_attributes: Mapping[str, Any] | None
-
-
-class StartOptions(RunOptions, total=False):
-    # What to do if a run with the id is open.
-    if_running: Literal["fail", "use_existing", "terminate"]
-    delay: Seconds | None
-    # A signal, or its name, and its value. Alone, it has no value.
-    signal: "tuple[Any, Any] | Signal[None] | str"
 
 
 class ChildOptions(RunOptions, total=False):

@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
 from temporalio.api.workflowservice import v1 as api
@@ -15,7 +15,7 @@ from perdure.client.policies import set_policy
 from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
 from perdure.messages import Signal
-from perdure.options import Start, StartOptions, apply_run_options, choose, refuse_unknown, set_durations
+from perdure.options import RunOptions, Seconds, Start, apply_run_options, choose, refuse_unknown, set_durations
 from perdure.payloads import ANY, Signature
 from perdure.telemetry import tracing
 from perdure.workflows import Workflow
@@ -34,6 +34,14 @@ _IF_RUNNING = {
     "use_existing": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING,
     "terminate": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING,
 }
+
+
+class StartOptions(RunOptions, total=False):
+    # What to do if a run with the id is open.
+    if_running: Literal["fail", "use_existing", "terminate"]
+    delay: Seconds | None
+    # For signal-with-start: a signal or its name, either alone or in a pair with its value.
+    signal: tuple[Any, Any] | Signal[None] | str
 
 
 class Client:

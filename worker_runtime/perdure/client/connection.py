@@ -15,6 +15,7 @@ from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
 from perdure_protocol.errors import RETRYABLE, AlreadyExists, CallError, DeadlineExceeded, Moved, Unavailable
 from perdure_protocol.limits import RETRY_SECONDS
+from perdure_protocol.util.backoff import Backoff
 
 _AGAIN = (*RETRYABLE, DeadlineExceeded)
 _LATE_SECONDS = 10
@@ -61,8 +62,8 @@ class NamespaceConnection:
         token = deadline.set(ends)
         # Set once an attempt may have changed something without the client's hearing of it.
         in_doubt = False
+        backoff = Backoff(0.02, 1)
         try:
-            pause = 0.02
             while True:
                 sent_at = clock()
                 try:
@@ -72,15 +73,14 @@ class NamespaceConnection:
                         # After this, the server may have forgotten the request id, and would apply a retry again.
                         in_doubt, ends = True, min(ends or math.inf, sent_at + RETRY_SECONDS)
                         deadline.set(ends)
-                    if ends is not None and clock() + pause > ends:
+                    if ends is not None and clock() + backoff.seconds > ends:
                         if in_doubt:
                             raise OutcomeUnknown(f"The call may or may not have taken effect. {error}") from error
                         raise
-                await asyncio.sleep(pause)
+                await backoff.sleep()
                 # The process may have been suspended meanwhile.
                 if in_doubt and ends is not None and clock() > ends + _LATE_SECONDS:
                     raise OutcomeUnknown("The call may or may not have taken effect, and it is too late to retry it.")
-                pause = min(pause * 2, 1)
         finally:
             deadline.reset(token)
 

@@ -21,6 +21,7 @@ from perdure_protocol import calls
 from perdure_protocol.calls import admin
 from perdure_protocol.conversions import close_event_request
 from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.history_pages import history_events
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, RerunRequest, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.worker_pb2 import WatchRunRequest
 from perdure_protocol.request_ids import keyed_id
@@ -251,16 +252,8 @@ class Handle(Generic[Result]):
 async def read_history(
     connection: NamespaceConnection, execution: WorkflowExecution, page: bytes = b""
 ) -> list[HistoryEvent]:
-    request = api.GetWorkflowExecutionHistoryRequest(
-        namespace=connection.namespace, execution=execution, next_page_token=page
-    )
-    events: list[HistoryEvent] = []
-    while True:
-        reply = await connection.call(calls.GET_HISTORY, request)
-        events += reply.history.events
-        if not reply.next_page_token:
-            return events
-        request.next_page_token = reply.next_page_token
+    # The connection serves as the endpoint, so each page gets the client's retries.
+    return [event async for event in history_events(connection, connection.namespace, execution, page)]
 
 
 def _attributes(event: HistoryEvent) -> Any:

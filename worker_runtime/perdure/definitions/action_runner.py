@@ -6,7 +6,8 @@ import contextlib
 import functools
 from typing import Any, NamedTuple
 
-import perdure
+from perdure import context
+from perdure.activities import Activity, activity_named
 from perdure.definitions import jobs
 from perdure.definitions.activities import send_request, wait_for_job
 from perdure.definitions.cancel_scope import with_cutoff, within
@@ -14,6 +15,10 @@ from perdure.definitions.job_step import Inherited, JobAttempt, Vanished
 from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition
 from perdure.definitions.report import ProgressReporter, Wait
+from perdure.failures import ActivityError, ApplicationError, Cancelled, ChildError, Failure, Terminated, TimedOut
+from perdure.messages import Signal
+from perdure.payloads import PayloadError
+from perdure.workflows import workflow_named
 from perdure_model.definition.actions import CompiledAction, wake_time
 from perdure_model.definition.child_ids import child_id
 from perdure_model.definition.revision import Revision
@@ -58,11 +63,11 @@ def is_resumable(action: CompiledAction) -> bool:
 
 def explain(error: Exception) -> tuple[str, str]:
     """A failure's message and type, as definitions know them."""
-    while isinstance(error, perdure.ActivityError | perdure.ChildError) and isinstance(error.cause, Exception):
+    while isinstance(error, ActivityError | ChildError) and isinstance(error.cause, Exception):
         error = error.cause
-    if isinstance(error, perdure.ApplicationError):
+    if isinstance(error, ApplicationError):
         return error.message, "Timeout" if error.type == TIMED_OUT else error.type
-    return str(error), "Timeout" if isinstance(error, perdure.TimedOut) else type(error).__name__
+    return str(error), "Timeout" if isinstance(error, TimedOut) else type(error).__name__
 
 
 class ActionRunner:
@@ -79,7 +84,7 @@ class ActionRunner:
         for field in _NAMES:
             if (name := arguments.get(field)) is not None and not 0 < len(name.encode()) <= limits.NAME_BYTES:
                 message = f"The {field.replace('_', ' ')} must have from 1 to {limits.NAME_BYTES} bytes."
-                raise perdure.ApplicationError(message, type="InvalidName")
+                raise ApplicationError(message, type="InvalidName")
         # The engine retries activities itself, at no cost in events.
         if action.kind == "activity":
             activity = _activity(work.step, action, arguments["name"], arguments["task_queue"], arguments["namespace"])
@@ -90,7 +95,7 @@ class ActionRunner:
             output = await self._with_restarts(work)
         return base64.b64encode(output).decode() if isinstance(output, bytes) else output
 
-    async def _call(self, work: Work, activity: perdure.Activity[..., Any], args: list[Any]) -> Any:
+    async def _call(self, work: Work, activity: Activity[..., Any], args: list[Any]) -> Any:
         # The engine enforces the step's own timeouts, and waits for nothing.
         if self._is_v1 or work.deadline is None:
             return await activity(*args)
@@ -115,8 +120,8 @@ class ActionRunner:
             seconds = self._seconds_until(work.gives_up)
         try:
             return bool(await within(seconds, self._reporter.should_retry(problem)))
-        except perdure.TimedOut:
-            raise perdure.TimedOut(f"Timed out waiting for a person. {problem}") from None
+        except TimedOut:
+            raise TimedOut(f"Timed out waiting for a person. {problem}") from None
 
     async def _with_retries(self, work: Work) -> Any:
         action = work.action
@@ -128,7 +133,7 @@ class ActionRunner:
             attempt_ends = began + action.attempt_seconds if action.attempt_seconds else None
             try:
                 return await self._attempt(work, began, _earliest(work.gives_up, attempt_ends))
-            except perdure.Failure as failure:
+            except Failure as failure:
                 too_late = work.gives_up is not None and self._now() + pause >= work.gives_up
                 if too_late or attempt == retry.max_attempts or not _may_retry(failure, retry):
                     raise
@@ -142,33 +147,33 @@ class ActionRunner:
         arguments = work.arguments
         match work.action.kind:
             case "fail":
-                raise perdure.ApplicationError(arguments["message"], type=arguments["type"])
+                raise ApplicationError(arguments["message"], type=arguments["type"])
             case "job":
                 return await self._job(work, ends)
             case "sleep":
                 try:
                     wakes = wake_time(arguments["until"], began + self._lineage.seconds_skipped)
                 except ValueError as error:
-                    raise perdure.ApplicationError(str(error), type="InvalidDuration", non_retryable=True) from None
+                    raise ApplicationError(str(error), type="InvalidDuration", non_retryable=True) from None
                 what = f"the end of a sleep ({arguments['until']})"
-                waiting = perdure.sleep(wakes - perdure.now().timestamp(), work.step)
+                waiting = context.sleep(wakes - context.now().timestamp(), work.step)
             case "waitForSignal":
-                what, waiting = f"the signal {arguments['name']}", perdure.Signal[Any](arguments["name"]).receive()
+                what, waiting = f"the signal {arguments['name']}", Signal[Any](arguments["name"]).receive()
             case "signal":
                 # Declared as None, a signal is sent with no argument.
-                signal = (perdure.Signal[Any] if arguments["args"] else perdure.Signal[None])(arguments["name"])
+                signal = (Signal[Any] if arguments["args"] else Signal[None])(arguments["name"])
                 what = f"the delivery of a signal to {arguments['workflow_id']}"
                 payload = next(iter(arguments["args"]), None)
                 waiting = signal.send(arguments["workflow_id"], payload, namespace=arguments["namespace"] or "")
             case _:
-                parent_id, reset_run_id = perdure.info().workflow_id, self._lineage.reset_run_id
+                parent_id, reset_run_id = context.info().workflow_id, self._lineage.reset_run_id
                 id = arguments["workflow_id"] or child_id(parent_id, work.step, work.suffix, reset_run_id)
                 what, waiting = f"the child workflow {id}", self._child(id, work, ends)
         self._waiting_for(work, _WAITS_FOR[work.action.kind], f"Waiting for {what}")
         try:
             return await within(self._seconds_until(ends), waiting)
-        except perdure.TimedOut:
-            raise perdure.TimedOut(f"Timed out waiting for {what}") from None
+        except TimedOut:
+            raise TimedOut(f"Timed out waiting for {what}") from None
 
     async def _job(self, work: Work, ends: float | None) -> Any:
         job = JobAttempt(work.step, work.arguments["template"], self._lineage.author_run_id)
@@ -186,9 +191,9 @@ class ActionRunner:
             running = with_cutoff(run, lambda: self._seconds_until(cutoff))
         try:
             output = await within(self._seconds_until(ends), running)
-        except perdure.TimedOut:
+        except TimedOut:
             raise job.timeout_failure() from None
-        except perdure.ActivityError as error:
+        except ActivityError as error:
             if error.activity == wait_for_job.name:
                 await job.release(work.arguments["keep_seconds"])
             raise
@@ -197,7 +202,7 @@ class ActionRunner:
 
     async def _child(self, id: str, work: Work, ends: float | None) -> Any:
         if len(id.encode()) > limits.NAME_BYTES:
-            raise perdure.ApplicationError("The child's id is too long; set workflowId.", type="InvalidName")
+            raise ApplicationError("The child's id is too long; set workflowId.", type="InvalidName")
         arguments = work.arguments
         name, task_queue, header = arguments["name"], arguments["task_queue"], None
         if definition := arguments["definition"]:
@@ -207,7 +212,7 @@ class ActionRunner:
         timeout = None if self._is_v1 else self._seconds_until(_earliest(ends, work.deadline))
         if timeout is not None:
             timeout += arguments["grace_seconds"] or _default_grace(timeout)
-        workflow = perdure.workflow_named(
+        workflow = workflow_named(
             name,
             id=id,
             task_queue=task_queue,
@@ -222,10 +227,10 @@ class ActionRunner:
             return await child.result()
         except asyncio.CancelledError:
             child.cancel()
-            with contextlib.suppress(perdure.Failure, perdure.PayloadError):
+            with contextlib.suppress(Failure, PayloadError):
                 await child.result()
             raise
-        except perdure.ChildError:
+        except ChildError:
             # A rerun has begun since the child started, so it was the source's child that failed or was canceled.
             if self._lineage.seconds_skipped != skipped:
                 raise Inherited from None
@@ -242,9 +247,9 @@ class ActionRunner:
 @functools.lru_cache(4096)
 def _activity(
     step: str, action: CompiledAction, name: str, task_queue: str | None, namespace: str | None
-) -> perdure.Activity[..., Any]:
+) -> Activity[..., Any]:
     unsafe_to_repeat = action.kind == "http" and action.arguments["method"] in ("POST", "PATCH")
-    return perdure.activity_named(
+    return activity_named(
         name,
         task_queue=task_queue,
         namespace=namespace,
@@ -257,12 +262,12 @@ def _activity(
     )
 
 
-def _may_retry(failure: perdure.Failure, retry: RetryPolicySpec) -> bool:
-    cause = failure.cause if isinstance(failure, perdure.ActivityError | perdure.ChildError) else failure
-    if isinstance(cause, perdure.Cancelled | perdure.Terminated) or explain(failure)[1] in retry.non_retryable_errors:
+def _may_retry(failure: Failure, retry: RetryPolicySpec) -> bool:
+    cause = failure.cause if isinstance(failure, ActivityError | ChildError) else failure
+    if isinstance(cause, Cancelled | Terminated) or explain(failure)[1] in retry.non_retryable_errors:
         return False
     # A failed Job is final for the activity that waited for it, but another Job may do better.
-    return not isinstance(cause, perdure.ApplicationError) or not cause.non_retryable or cause.type == jobs.FAILED
+    return not isinstance(cause, ApplicationError) or not cause.non_retryable or cause.type == jobs.FAILED
 
 
 def _earliest(*moments: float | None) -> float | None:

@@ -6,27 +6,29 @@ import importlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-import perdure
+from perdure.activities import activity
+from perdure.activity_context import activity_info, heartbeat
 from perdure.definitions import jobs, kube
+from perdure.options import RetryPolicy
 from perdure_model.definition.summary import JOB_WAIT_ACTIVITY
 
 # The id of the run that named the Job. A reset or a rerun copies the activity with its header, into another run.
 AUTHOR_HEADER = "perdure-job-author"
 
-_UNTIL_IT_WORKS = perdure.RetryPolicy(max_interval=30)
+_UNTIL_IT_WORKS = RetryPolicy(max_interval=30)
 
 
-@perdure.activity(name="perdure.http")
+@activity(name="perdure.http")
 async def send_request(request: dict[str, Any]) -> Any:
     # Most workers never need aiohttp, which is slow to import.
     http = await asyncio.to_thread(importlib.import_module, "perdure.definitions.http")
-    attempt = perdure.activity_info()
+    attempt = activity_info()
     return await http.send(request, attempt.namespace, attempt.idempotency_key)
 
 
-@perdure.activity(name="perdure.job.create", retry=_UNTIL_IT_WORKS, cancellation="wait")
+@activity(name="perdure.job.create", retry=_UNTIL_IT_WORKS, cancellation="wait")
 async def create_job(name: str, template: dict[str, Any], seconds: int | None) -> str:
-    attempt = perdure.activity_info()
+    attempt = activity_info()
     if attempt.header.get(AUTHOR_HEADER, attempt.run_id) != attempt.run_id:
         raise jobs.inherited(name)
     annotations = {jobs.WORKFLOW_ANNOTATION: attempt.workflow_id, jobs.RUN_ANNOTATION: attempt.run_id}
@@ -34,23 +36,23 @@ async def create_job(name: str, template: dict[str, Any], seconds: int | None) -
         return await jobs.create(api, name, template, seconds, annotations)
 
 
-@perdure.activity(name=JOB_WAIT_ACTIVITY, retry=_UNTIL_IT_WORKS, timeout=365 * 86400, heartbeat_timeout=120)
+@activity(name=JOB_WAIT_ACTIVITY, retry=_UNTIL_IT_WORKS, timeout=365 * 86400, heartbeat_timeout=120)
 async def wait_for_job(name: str, uid: str) -> Any:
-    attempt = perdure.activity_info()
+    attempt = activity_info()
     async with _never_giving_up() as api:
         await jobs.refuse_inherited(api, name, attempt.header.get(AUTHOR_HEADER), attempt.workflow_id, attempt.run_id)
-        return await jobs.wait(api, name, uid, perdure.heartbeat)
+        return await jobs.wait(api, name, uid, heartbeat)
 
 
-@perdure.activity(name="perdure.job.stop", retry=_UNTIL_IT_WORKS, cancellation="abandon")
+@activity(name="perdure.job.stop", retry=_UNTIL_IT_WORKS, cancellation="abandon")
 async def stop_job(name: str) -> str:
     async with _never_giving_up() as api:
-        return await jobs.stop(api, name, perdure.activity_info().workflow_id)
+        return await jobs.stop(api, name, activity_info().workflow_id)
 
 
-@perdure.activity(name="perdure.job.release", retry=perdure.RetryPolicy(max_attempts=3))
+@activity(name="perdure.job.release", retry=RetryPolicy(max_attempts=3))
 async def release_job(name: str, keep_seconds: int) -> None:
-    async with kube.connect(perdure.activity_info().namespace) as api:
+    async with kube.connect(activity_info().namespace) as api:
         await jobs.release(api, name, keep_seconds)
 
 
@@ -58,7 +60,7 @@ async def release_job(name: str, keep_seconds: int) -> None:
 async def _never_giving_up() -> AsyncIterator[kube.NamespacedKubeClient]:
     """While a pod may be running, a worker's missing rights are something to wait out: they say nothing of the Job."""
     try:
-        async with kube.connect(perdure.activity_info().namespace) as api:
+        async with kube.connect(activity_info().namespace) as api:
             yield api
     except (kube.Refusal, kube.NoCluster) as error:
         error.non_retryable = False

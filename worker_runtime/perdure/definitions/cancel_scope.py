@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import perdure
+from perdure.failures import Failure, TimedOut
 
 
 class CancelScope:
@@ -65,7 +65,7 @@ async def within(seconds: float | None, work: Coroutine[Any, Any, Any]) -> Any:
     cancellations = caller.cancelling()
     try:
         await crew.join()
-    except perdure.Failure:
+    except Failure:
         # The caller may retry or go on after a failure, and is not cancelled a second time.
         if caller.cancelling() > cancellations:
             raise asyncio.CancelledError from None
@@ -73,7 +73,7 @@ async def within(seconds: float | None, work: Coroutine[Any, Any, Any]) -> Any:
     finally:
         timer.cancel()
     if task.cancelled():
-        raise perdure.TimedOut("It timed out")
+        raise TimedOut("It timed out")
     return task.result()
 
 

@@ -10,11 +10,11 @@ import aiohttp
 from aiohttp.http_exceptions import LineTooLong
 from yarl import URL
 
-import perdure
 from perdure.definitions import kube
 from perdure.definitions.addresses import RefusedAddress, guarded_socket
 from perdure.definitions.masking import SecretMasker
 from perdure.definitions.responses import MAX_HEADER_BYTES, read_output
+from perdure.failures import ApplicationError
 from perdure_model.definition.hosts import is_host_allowed
 from perdure_model.definition.http_template import TemplatePart, is_secret, secrets_in
 
@@ -65,11 +65,11 @@ async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: s
     except (aiohttp.ClientError, OSError) as error:
         failure = _transport_failure(error, bool(secrets))
     # Out here, the new error holds no trace of the old one.
-    raise perdure.ApplicationError(mask.text(failure.message), type=failure.type, non_retryable=failure.non_retryable)
+    raise ApplicationError(mask.text(failure.message), type=failure.type, non_retryable=failure.non_retryable)
 
 
-def _final(message: str, kind: str) -> perdure.ApplicationError:
-    return perdure.ApplicationError(message, type=kind, non_retryable=True)
+def _final(message: str, kind: str) -> ApplicationError:
+    return ApplicationError(message, type=kind, non_retryable=True)
 
 
 def _check_host(allowed: Sequence[str] | None, url: URL, host_header: str | None) -> None:
@@ -82,7 +82,7 @@ def _check_host(allowed: Sequence[str] | None, url: URL, host_header: str | None
             raise RefusedAddress(f"{target.scheme}://{target.raw_host}:{target.port} is not in allowedHosts")
 
 
-def _transport_failure(error: Exception, has_secrets: bool) -> perdure.ApplicationError:
+def _transport_failure(error: Exception, has_secrets: bool) -> ApplicationError:
     origin: BaseException = error
     while origin.__cause__:
         origin = origin.__cause__
@@ -90,7 +90,7 @@ def _transport_failure(error: Exception, has_secrets: bool) -> perdure.Applicati
         return _final(f"A header of the response is longer than {MAX_HEADER_BYTES >> 10} KiB.", "ResponseTooLarge")
     # These may quote, cut short, what the server sent or the URL. A mask cannot recognize half a Secret.
     cause = str(error) if isinstance(error, OSError) or not has_secrets else ""
-    return perdure.ApplicationError(f"{type(error).__name__}: {cause}".strip(": "), type="ConnectionError")
+    return ApplicationError(f"{type(error).__name__}: {cause}".strip(": "), type="ConnectionError")
 
 
 async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:

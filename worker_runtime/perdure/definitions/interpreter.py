@@ -3,21 +3,23 @@
 import asyncio
 from typing import Any
 
-import perdure
+from perdure import context
 from perdure.definitions.cancel_scope import shielded, within
 from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition, load
 from perdure.definitions.progress import Error, Progress, StepResult
 from perdure.definitions.report import ProgressReporter
 from perdure.definitions.steps import StepFailed, StepRunner
+from perdure.failures import ActivityError, ApplicationError, Cancelled, ChildError, TimedOut
+from perdure.workflows import workflow
 from perdure_model.definition.input_schema import BadInput, checked_input
 from perdure_model.definition.summary import TIMED_OUT
 from perdure_protocol import names
 
 
-@perdure.workflow(name="perdure.definition")
+@workflow(name="perdure.definition")
 async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
-    info = perdure.info()
+    info = context.info()
     definition = load(info.raw_header[names.DEFINITION_HEADER].data)
     progress = _progress(definition, input, handed_over)
     reporter = ProgressReporter(definition.plan, progress)
@@ -30,10 +32,10 @@ async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
         await shielded(steps.run_final())
     reporter.publish()
     if progress.outcome == "Cancelled":
-        raise perdure.Cancelled("It was cancelled")
+        raise Cancelled("It was cancelled")
     if failure := progress.failure or _final_failure(definition, progress):
         message = f"Step {failure['step']} failed: {failure['message']}" if failure["step"] else failure["message"]
-        raise perdure.ApplicationError(message, type=failure["type"]) from cause
+        raise ApplicationError(message, type=failure["type"]) from cause
     return progress.output
 
 
@@ -47,18 +49,18 @@ async def _run_steps(definition: Definition, progress: Progress, steps: StepRunn
         progress.outcome = "Succeeded"
     except asyncio.CancelledError:
         progress.outcome = "Cancelled"
-    except perdure.TimedOut:
+    except TimedOut:
         message = f"The steps took longer than {definition.plan.spec.timeout}."
         progress.outcome, progress.failure = "TimedOut", Error(message=message, type=TIMED_OUT, step=None)
     except StepFailed as failed:
         progress.outcome, progress.failure = "Failed", failed.error
-        if isinstance(failed.__cause__, perdure.ActivityError | perdure.ChildError):
+        if isinstance(failed.__cause__, ActivityError | ChildError):
             return failed.__cause__
     return None
 
 
 def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> Progress:
-    info = perdure.info()
+    info = context.info()
     if handed_over:
         earlier = Progress.from_bytes(handed_over)
         if earlier.written_by == info.continued_run_id:
@@ -70,7 +72,7 @@ def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> 
     try:
         input = checked_input(definition.plan.spec.input_schema, input, definition.plan.revision)
     except BadInput as error:
-        raise perdure.ApplicationError(str(error), type="InvalidInput", non_retryable=True) from None
+        raise ApplicationError(str(error), type="InvalidInput", non_retryable=True) from None
     started = info.start_time.isoformat()
     run = {
         "id": info.workflow_id,
@@ -81,7 +83,7 @@ def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> 
         "scheduledTime": info.search_attributes.get("TemporalScheduledStartTime", started),
     }
     steps = {name: StepResult(state="Pending", output=None, error=None) for name in definition.steps}
-    return Progress(input, run, perdure.now().timestamp(), steps)
+    return Progress(input, run, context.now().timestamp(), steps)
 
 
 def _final_failure(definition: Definition, progress: Progress) -> Error | None:

@@ -7,10 +7,11 @@ import re
 import uuid
 from typing import Any
 
-import perdure
 from perdure.definitions import jobs
 from perdure.definitions.activities import AUTHOR_HEADER, create_job, release_job, stop_job, wait_for_job
 from perdure.definitions.cancel_scope import shielded
+from perdure.failures import ActivityError, ApplicationError, Failure, TimedOut
+from perdure.options import RetryPolicy
 
 # Kubernetes stops the pod itself if no worker is there to, but the run's own timer should come first.
 _DEADLINE_MARGIN_SECONDS = 10
@@ -48,11 +49,11 @@ class JobAttempt:
             uid = await create_job.options(summary=self._step, header=self._header)(self.name, self._template, deadline)
         except asyncio.CancelledError:
             # If it exists at all it is suspended, so nothing depends on its going.
-            with contextlib.suppress(perdure.ActivityError):
-                once = perdure.RetryPolicy(max_attempts=1)
+            with contextlib.suppress(ActivityError):
+                once = RetryPolicy(max_attempts=1)
                 await stop_job.options(retry=once, total_timeout=_TIDYING_SECONDS)(self.name)
             raise
-        except perdure.ActivityError as error:
+        except ActivityError as error:
             _raise_if_inherited(error)
             raise
         self._may_be_running = True
@@ -62,28 +63,28 @@ class JobAttempt:
             self._log_tail = await stop_job(self.name)
             self._may_be_running = False
             raise
-        except perdure.ActivityError as error:
+        except ActivityError as error:
             _raise_if_inherited(error)
-            if isinstance(error.cause, perdure.ApplicationError) and error.cause.type == jobs.VANISHED:
+            if isinstance(error.cause, ApplicationError) and error.cause.type == jobs.VANISHED:
                 # Its pods may outlive it.
                 await shielded(stop_job(self.name))
                 self._may_be_running = False
                 raise Vanished(error.cause.message) from None
             raise
 
-    def timeout_failure(self) -> perdure.Failure:
+    def timeout_failure(self) -> Failure:
         if self._may_be_running:
             # A retry could run beside it.
             message = f"The Job {self.name} timed out, and its pod may not have stopped yet."
-            return perdure.ApplicationError(message, type="Timeout", non_retryable=True)
-        return perdure.TimedOut(f"The Job {self.name} timed out, and was stopped.{self._log_tail}")
+            return ApplicationError(message, type="Timeout", non_retryable=True)
+        return TimedOut(f"The Job {self.name} timed out, and was stopped.{self._log_tail}")
 
     async def release(self, keep_seconds: int) -> None:
         # Failing that, the Job is merely kept for longer.
-        with contextlib.suppress(perdure.ActivityError):
+        with contextlib.suppress(ActivityError):
             await release_job.options(total_timeout=_TIDYING_SECONDS)(self.name, keep_seconds)
 
 
-def _raise_if_inherited(error: perdure.ActivityError) -> None:
-    if isinstance(error.cause, perdure.ApplicationError) and error.cause.type == jobs.INHERITED:
+def _raise_if_inherited(error: ActivityError) -> None:
+    if isinstance(error.cause, ApplicationError) and error.cause.type == jobs.INHERITED:
         raise Inherited from None

@@ -10,11 +10,11 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import perdure
 from perdure.definitions import pods
 from perdure.definitions.kube import NamespacedKubeClient, Refusal
 from perdure.definitions.masking import SecretMasker
 from perdure.definitions.pods import Object
+from perdure.failures import ApplicationError
 from perdure_model.definition.summary import JobHeartbeat
 
 VANISHED = "JobVanished"
@@ -81,9 +81,9 @@ async def refuse_inherited(
     raise inherited(name)
 
 
-def inherited(name: str) -> perdure.ApplicationError:
+def inherited(name: str) -> ApplicationError:
     message = f"The Job {name} belongs to the run that this one was copied from. The step starts a new one."
-    return perdure.ApplicationError(message, type=INHERITED, non_retryable=True)
+    return ApplicationError(message, type=INHERITED, non_retryable=True)
 
 
 async def wait(api: NamespacedKubeClient, name: str, uid: str, heartbeat: Callable[[Object], None]) -> Any:
@@ -106,7 +106,7 @@ async def wait(api: NamespacedKubeClient, name: str, uid: str, heartbeat: Callab
     if end["type"] == "Failed":
         how = (pods.failed_container(found[0])[1] if found else "") or end.get("message", "")
         message = f"The Job {name} failed: {mask.text(how)}{await _log_tail(api, job, found, mask)}"
-        raise perdure.ApplicationError(message, type=FAILED, non_retryable=True)
+        raise ApplicationError(message, type=FAILED, non_retryable=True)
     succeeded = [pod for pod in found if pod["status"].get("phase") == "Succeeded"]
     if not succeeded:
         raise _vanished(f"The Job {name} succeeded, but its pod was deleted before its output was recorded")
@@ -157,8 +157,8 @@ async def _find(api: NamespacedKubeClient, name: str, uid: str) -> Object:
     return job
 
 
-def _vanished(message: str) -> perdure.ApplicationError:
-    return perdure.ApplicationError(message, type=VANISHED, non_retryable=True)
+def _vanished(message: str) -> ApplicationError:
+    return ApplicationError(message, type=VANISHED, non_retryable=True)
 
 
 def _end_of(job: Object) -> Object | None:

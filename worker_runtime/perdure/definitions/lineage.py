@@ -2,7 +2,7 @@
 
 import dataclasses
 
-import perdure
+from perdure import context
 from perdure.definitions.progress import Progress
 from perdure.replay.instance import current
 from perdure_model.definition.revision import Revision
@@ -38,7 +38,7 @@ class Lineage:
 
     def now(self) -> float:
         """The clock that timeouts go by. Like the run's timers, it stands still between a source and its rerun."""
-        return perdure.now().timestamp() - self.seconds_skipped
+        return context.now().timestamp() - self.seconds_skipped
 
     def progress_for_next_run(self) -> Progress:
         return dataclasses.replace(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from temporalio.api.common.v1 import Payload
 
-import perdure
+from perdure.failures import ApplicationError
 from perdure_model.definition.model import DefinitionSpec
 from perdure_model.definition.plan import compile_plan
 from perdure_model.definition.revision import Revision
@@ -17,7 +17,7 @@ class Definition:
         self.plan = plan = compile_plan(spec, revision)
         if plan.problems:
             message = f"The definition is invalid: {plan.problems[0]}"
-            raise perdure.ApplicationError(message, type="InvalidDefinition", non_retryable=True)
+            raise ApplicationError(message, type="InvalidDefinition", non_retryable=True)
         self.children = children
         self.steps = {step.name: step for step in (*plan.steps, *plan.final_steps)}
         self.followers: dict[str, list[str]] = {name: [] for name in self.steps}

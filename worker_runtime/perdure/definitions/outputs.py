@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic_core
 
-import perdure
+from perdure.failures import ApplicationError
 
 
 def parse_output(text: str, source: str) -> Any:
@@ -16,5 +16,5 @@ def parse_output(text: str, source: str) -> Any:
         json.dumps(value, allow_nan=False)
     except ValueError as error:
         message = f"{source} is not JSON: {error}"
-        raise perdure.ApplicationError(message, type="InvalidOutput", non_retryable=True) from None
+        raise ApplicationError(message, type="InvalidOutput", non_retryable=True) from None
     return value

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import perdure
 from perdure.definitions.outputs import parse_output
+from perdure.failures import ApplicationError
 
 # The kubelet keeps this much of one container's termination message, and of all of a pod's together.
 _MESSAGE_BYTES = 4096
@@ -70,7 +70,7 @@ def output(pod: Object) -> Any:
     limit = min(_MESSAGE_BYTES, _POD_MESSAGE_BYTES // len(_statuses(pod)))
     # What is left of a message that was cut can still be JSON, so only its length tells.
     if len(message.encode()) >= limit:
-        raise perdure.ApplicationError(
+        raise ApplicationError(
             f"The termination message reached Kubernetes' limit of {limit} bytes, and was truncated.",
             type="InvalidOutput",
             non_retryable=True,

@@ -8,7 +8,8 @@ from typing import Any
 
 from temporalio.api.history.v1 import HistoryEvent
 
-import perdure
+from perdure.activity_context import activity_info
+from perdure.client.client import Client
 from perdure.client.status import RunSummary
 from perdure.definitions import jobs, kube
 from perdure.definitions.activities import create_job, release_job, wait_for_job
@@ -30,7 +31,7 @@ _CHECK_SECONDS = 30
 class JobReaper:
     """The worker that waits for a Job stops it at once. A sweep finds the Jobs that no worker was waiting for."""
 
-    def __init__(self, client: perdure.Client, task_queue: str) -> None:
+    def __init__(self, client: Client, task_queue: str) -> None:
         self._client = client
         self._task_queue = task_queue
         self._since = datetime.now(UTC) - _FIRST_WINDOW
@@ -38,7 +39,7 @@ class JobReaper:
 
     async def wait_for_job(self, name: str, uid: str) -> Any:
         """The body of the activity of that name."""
-        attempt = perdure.activity_info()
+        attempt = activity_info()
         try:
             return await wait_for_job(name, uid)
         except asyncio.CancelledError:

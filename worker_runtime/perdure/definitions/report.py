@@ -5,12 +5,13 @@ import json
 import re
 from typing import Any, NamedTuple
 
-import perdure
+from perdure import context
 from perdure.definitions.progress import Progress
+from perdure.messages import Signal
 from perdure_model.definition.plan import Plan
 from perdure_model.definition.summary import MAX_STEPS_SHOWN, MAX_SUMMARY_BYTES, MEMO_KEY, RESOLVE_SIGNAL, WaitingFor
 
-_RESOLVE = perdure.Signal[Any](RESOLVE_SIGNAL)
+_RESOLVE = Signal[Any](RESOLVE_SIGNAL)
 _UNFINISHED = ("Pending", "Running")
 
 
@@ -41,7 +42,7 @@ class ProgressReporter:
             summary = self._summary(longest_message)
             if len(json.dumps(summary, ensure_ascii=False).encode()) <= MAX_SUMMARY_BYTES:
                 break
-        perdure.upsert_memo({MEMO_KEY: summary})
+        context.upsert_memo({MEMO_KEY: summary})
 
     async def should_retry(self, problem: str) -> bool:
         """Stalls until a person answers."""
@@ -55,7 +56,7 @@ class ProgressReporter:
             self.publish()
             try:
                 while (answer := await _RESOLVE.receive()) not in ("retry", "skip"):
-                    perdure.logger.warning('Ignored %s: its payload must be "retry" or "skip".', RESOLVE_SIGNAL)
+                    context.logger.warning('Ignored %s: its payload must be "retry" or "skip".', RESOLVE_SIGNAL)
             finally:
                 self._stalled = None
                 self.changed()

@@ -7,9 +7,9 @@ from typing import Any
 
 import aiohttp
 
-import perdure
 from perdure.definitions.masking import SecretMasker
 from perdure.definitions.outputs import parse_output
+from perdure.failures import ApplicationError
 from perdure_protocol.limits import MIB
 
 MAX_RESPONSE_BYTES = MIB
@@ -27,7 +27,7 @@ async def read_output(response: aiohttp.ClientResponse, mask: SecretMasker) -> d
         raise _unsuccessful(response, data.decode(_encoding(response, data), errors="replace"), mask)
     if len(data) > MAX_RESPONSE_BYTES:
         message = f"The response is larger than {MAX_RESPONSE_BYTES // MIB} MiB."
-        raise perdure.ApplicationError(message, type="ResponseTooLarge", non_retryable=True)
+        raise ApplicationError(message, type="ResponseTooLarge", non_retryable=True)
     headers = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
     return {
         "status": response.status,
@@ -44,7 +44,7 @@ def _body(response: aiohttp.ClientResponse, data: bytearray, mask: SecretMasker)
         readable = data.decode(encoding, errors="replace")
         if mask.text(readable) != readable:
             message = "The response is not text, and holds a Secret, which cannot be masked there."
-            raise perdure.ApplicationError(message, type="InvalidOutput", non_retryable=True) from None
+            raise ApplicationError(message, type="InvalidOutput", non_retryable=True) from None
         # The request has taken effect, so the step succeeds. With no `body`, an expression that needs text fails.
         return {"bodyBase64": base64.b64encode(data).decode()}
     if text and response.content_type.endswith(("/json", "+json")):
@@ -71,12 +71,12 @@ def _header_text(value: str) -> str:
     return value
 
 
-def _unsuccessful(response: aiohttp.ClientResponse, text: str, mask: SecretMasker) -> perdure.ApplicationError:
+def _unsuccessful(response: aiohttp.ClientResponse, text: str, mask: SecretMasker) -> ApplicationError:
     status = response.status
     detail = "redirects are not followed" if 300 <= status < 400 else mask.text(text).strip()[:500]
     asked = response.headers.get("Retry-After", "")
     delay = min(int(asked), _MAX_RETRY_AFTER) if re.fullmatch("[0-9]{1,9}", asked) else 0
-    return perdure.ApplicationError(
+    return ApplicationError(
         f"{response.method} to {mask.text(response.url.host or '')} answered {status}: {detail}".removesuffix(": "),
         type=f"Http{status}",
         non_retryable=status not in (408, 429) and status < 500,

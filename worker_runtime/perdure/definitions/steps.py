@@ -8,7 +8,7 @@ from typing import Any
 
 import pydantic_core
 
-import perdure
+from perdure import context
 from perdure.definitions.action_runner import ActionRunner, Work, explain, is_resumable
 from perdure.definitions.cancel_scope import CancelScope
 from perdure.definitions.lineage import Lineage
@@ -16,6 +16,8 @@ from perdure.definitions.loading import Definition
 from perdure.definitions.progress import Cursor, Error, Progress
 from perdure.definitions.report import ProgressReporter
 from perdure.definitions.throttle import StepThrottle
+from perdure.failures import ApplicationError, Failure
+from perdure.payloads import PayloadError
 from perdure_model.definition.actions import CompiledAction
 from perdure_model.definition.child_ids import COMPENSATION_SUFFIX
 from perdure_model.definition.expression.meter import CostMeter, ExpressionError
@@ -25,7 +27,7 @@ from perdure_model.definition.plan import CompiledStep
 from perdure_model.definition.template import render
 from perdure_protocol import limits
 
-STEP_ERRORS = (perdure.Failure, ExpressionError, perdure.PayloadError)
+STEP_ERRORS = (Failure, ExpressionError, PayloadError)
 
 # In the meter's units, none of which stands for more than 100 bytes of JSON.
 _SURELY_SMALL = 10_000
@@ -47,7 +49,7 @@ class StepRunner:
         self._lineage = lineage
         self._throttle = StepThrottle(lineage)
         self._action_runner = ActionRunner(definition, lineage, reporter)
-        self._info = perdure.info()
+        self._info = context.info()
         self._cancel_scope = CancelScope()
         run = progress.run | {
             name: datetime.fromisoformat(progress.run[name]) for name in ("startTime", "scheduledTime")
@@ -252,7 +254,7 @@ class StepRunner:
         value = self._render(template, scope, meter)
         if meter.spent > _SURELY_SMALL and (size := len(pydantic_core.to_json(value))) > limits.PAYLOAD_BYTES - 1024:
             message = f"The value has {size} bytes, and a payload may have {limits.PAYLOAD_BYTES // limits.MIB} MiB."
-            raise perdure.ApplicationError(message, type="PayloadTooLarge")
+            raise ApplicationError(message, type="PayloadTooLarge")
         return value
 
     def _render(self, template: Any, scope: Scope, meter: CostMeter) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from temporalio.api.common.v1 import RetryPolicy
 
-import perdure
+from perdure import context
 from perdure.definitions.lineage import Lineage
 from perdure_protocol import limits
 
@@ -28,7 +28,7 @@ class StepThrottle:
         # Activities, children and Jobs belong to this run, so it cannot continue as new while it has any.
         self.tied_down = 0
         self._lineage = lineage
-        self._info = perdure.info()
+        self._info = context.info()
         self._task = 0
         self._work = 0
         self._hold: asyncio.Event | None = None
@@ -49,7 +49,7 @@ class StepThrottle:
             elif self._work > _WORK_PER_TASK:
                 await self._hold_others(lambda: asyncio.sleep(0.001))
             elif self.tied_down >= _MAX_PENDING:
-                await self._hold_others(lambda: perdure.wait_until(lambda: self.tied_down < _MAX_PENDING))
+                await self._hold_others(lambda: context.wait_until(lambda: self.tied_down < _MAX_PENDING))
             elif self._can_continue and (
                 info.history_length > LONG_HISTORY_EVENTS or info.history_bytes > LONG_HISTORY_BYTES
             ):
@@ -75,11 +75,11 @@ class StepThrottle:
         # A condition that was false at first is tested only when nothing else can run. So no signal is read, and no
         # cancellation handled, after the progress has been written.
         settling = asyncio.create_task(asyncio.sleep(0))
-        await perdure.wait_until(lambda: settling.done() and not self.tied_down)
+        await context.wait_until(lambda: settling.done() and not self.tied_down)
         data = self._lineage.progress_for_next_run().to_bytes()
         if len(data) <= _MAX_PROGRESS_BYTES:
-            perdure.continue_as_new(None, data, retry=self._attempts_left())
-        perdure.logger.warning("The input and outputs are too large to carry into a new run, so this one goes on.")
+            context.continue_as_new(None, data, retry=self._attempts_left())
+        context.logger.warning("The input and outputs are too large to carry into a new run, so this one goes on.")
         self._can_continue = False
 
     def _attempts_left(self) -> RetryPolicy | None:

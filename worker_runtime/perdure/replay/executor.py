@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import EventType, WorkflowTaskFailedCause
@@ -18,15 +18,13 @@ from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
 from perdure.replay.deadlock_detector import DeadlockDetector
 from perdure.replay.errors import Interrupt, Stalled, describe_location, waiting_location
 from perdure.replay.instance import PATCH_MARKER, PendingCommand, WorkflowInstance
+from perdure.replay.lifecycle import WorkflowCode
 from perdure.replay.outcomes import OUTCOMES
 from perdure.replay.postponing import POSTPONE_MARKER, Postponement, Postponer, Rewind
 from perdure.replay.updates import Updates, read_only
 from perdure_protocol.conversions import begins_rerun, nanos
 from perdure_protocol.proto.worker_pb2 import Position
 from perdure_protocol.signal_backlog import SIGNALS_MARKER
-
-if TYPE_CHECKING:
-    from perdure.workflows import Workflow
 
 Result = TypeVar("Result")
 
@@ -38,11 +36,17 @@ _MARKER = EventType.EVENT_TYPE_MARKER_RECORDED
 _UPDATE_ACCEPTED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED
 _UNEVENTFUL = frozenset([_TASK_SCHEDULED, EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED])
 
+# The worker predicts the ids that the server will give to events, and so need not read those events back.
+# On the fast path, ActivityTaskStarted, ActivityTaskCompleted and WorkflowTaskScheduled precede WorkflowTaskStarted.
+_EVENTS_BEFORE_FAST_PATH_TASK = 3
+# WorkflowTaskStarted and WorkflowTaskCompleted precede the event of a task's first command.
+_EVENTS_BEFORE_COMMANDS = 2
+
 
 class Executor:
     """One run in memory. After any exception it is of no more use, and must be discarded."""
 
-    def __init__(self, workflow: "Workflow[..., Any]", run: WorkflowInstance, watchdog: DeadlockDetector) -> None:
+    def __init__(self, workflow: WorkflowCode, run: WorkflowInstance, watchdog: DeadlockDetector) -> None:
         self.workflow = workflow
         self.run = run
         self.next_event_id = 2
@@ -55,6 +59,7 @@ class Executor:
         self.updates = Updates(run, workflow)
         self._watchdog = watchdog
         self._news = self._had_news = True
+        self._postponer: Postponer | None = None
         self._numbered = 0
         self._before_task = (0, 0)
         lifecycle.take_over_unread(run)
@@ -83,9 +88,8 @@ class Executor:
     def run_step(self, scheduled_event_id: int, result: Payloads, position: Position) -> None:
         """Runs the task that will follow an activity's result, before the server has heard of either."""
         self._settle(self.run.open.pop(scheduled_event_id), result)
-        self._begin_task(
-            position.next_event_id + 3, position.time, position.history_size_bytes, position.suggest_continue_as_new
-        )
+        started_event_id = position.next_event_id + _EVENTS_BEFORE_FAST_PATH_TASK
+        self._begin_task(started_event_id, position.time, position.history_size_bytes, position.suggest_continue_as_new)
         self._enter(self._activate)
         if self.run.reapplied:
             self._enter(self.updates.offer, ())
@@ -93,7 +97,7 @@ class Executor:
 
     def confirm(self) -> None:
         """The server has recorded the pending commands."""
-        event_id = self.started_event_id + 2
+        event_id = self.started_event_id + _EVENTS_BEFORE_COMMANDS
         for step in self.pending:
             self._record(step, event_id)
             event_id += 1
@@ -116,7 +120,9 @@ class Executor:
         if run.loop.unfinished():
             with contextlib.suppress(Interrupt):
                 self._watchdog.watch(run.loop, run.loop.unwind)
-        run.loop.let_go()
+        # Breaks the reference cycles, so that the run's memory is freed without waiting for the garbage collector.
+        run.loop.detach()
+        del run.mailboxes
 
     def _enter(self, function: Callable[..., Result], *args: Any) -> Result:
         loop = self.run.loop
@@ -200,12 +206,12 @@ class Executor:
             self._postpone(Postponement.from_marker(marker))
 
     def _postpone(self, postponement: Postponement) -> None:
-        loop = self.run.loop
-        loop.postponer = loop.postponer or Postponer(self.run)
-        loop.postponer.add(postponement)
+        if self._postponer is None:
+            self._postponer = self.run.loop.postponer = Postponer(self.run)
+        self._postponer.add(postponement)
 
     def _rewind_if_updates_were_cut_off(self) -> None:
-        run, postponer = self.run, self.run.loop.postponer
+        run, postponer = self.run, self._postponer
         task, run.interrupting_task = run.interrupting_task, 0
         postponed = sorted(postponer.tasks) if postponer else []
         if not run.replaying and task not in postponed:
@@ -243,8 +249,8 @@ class Executor:
         run.history_bytes = history_bytes
         run.should_continue_as_new = should_continue_as_new
         run.mailboxes.begin_task()
-        if run.loop.postponer and not run.postponing:
-            run.loop.postponer = None
+        if self._postponer and not run.postponing:
+            self._postponer = run.loop.postponer = None
 
     def _activate(self) -> None:
         self._watchdog.progress += 1
@@ -313,8 +319,8 @@ class Executor:
     def _cancel_soon(self) -> None:
         run = self.run
         run.cancel_requested = run.cancel_unheard = True
-        if run.postponing and run.loop.postponer:
-            run.loop.postponer.give_up()
+        if self._postponer and run.postponing:
+            self._postponer.give_up()
 
         def cancel() -> None:
             run.cancel_unheard = run.continuing

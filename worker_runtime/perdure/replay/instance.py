@@ -19,8 +19,8 @@ from perdure.replay.errors import Interrupt, SourceLocation
 from perdure.replay.latch import Latch
 from perdure.replay.loop import Callback, WorkflowLoop, running_loop
 from perdure.replay.mailboxes import Mailboxes
-from perdure.replay.postponing import in_update
 from perdure_protocol.conversions import MAX_WAIT, nanos
+from perdure_protocol.tuning import Tuning
 
 PATCH_MARKER = "perdure-patch"
 
@@ -29,6 +29,9 @@ _MAX_WARNINGS = 1000
 _MAX_WARNING_CHARACTERS = 300
 
 log = logging.getLogger("perdure.worker")
+
+# True in an update's handler, and in the tasks that it creates.
+in_update = contextvars.ContextVar("in_update", default=False)
 
 
 class PendingCommand(Latch):
@@ -72,17 +75,17 @@ class UpdateHandler(NamedTuple):
 
 
 class WorkflowInstance:
-    def __init__(self, namespace: str, workflow_id: str, run_id: str, first_event: HistoryEvent) -> None:
+    def __init__(self, namespace: str, workflow_id: str, run_id: str, first: HistoryEvent, tuning: Tuning) -> None:
         self.namespace = namespace
         self.workflow_id = workflow_id
         self.run_id = run_id
         # A copy, since part of a message keeps the whole history in memory. Upserts change it.
-        self.started = type(first_event.workflow_execution_started_event_attributes)()
-        self.started.CopyFrom(first_event.workflow_execution_started_event_attributes)
+        self.started = type(first.workflow_execution_started_event_attributes)()
+        self.started.CopyFrom(first.workflow_execution_started_event_attributes)
         self.task_queue = self.started.task_queue.name
         # The workflow's own, once its code has begun.
         self.signature = Signature(self.started.workflow_type.name)
-        self.start_time = self.now = nanos(first_event.event_time)
+        self.start_time = self.now = nanos(first.event_time)
         self.history_length = 0
         self.history_bytes = 0
         self.should_continue_as_new = False
@@ -100,7 +103,7 @@ class WorkflowInstance:
         self.open: dict[int, PendingCommand] = {}
         self.closing: PendingCommand | None = None
 
-        self.mailboxes = Mailboxes(self)
+        self.mailboxes = Mailboxes(self, tuning)
         # For the status, with the next commands.
         self.warnings: list[str] = []
         self.queries: dict[str, Callable[[Payloads], Payloads]] = {}
@@ -226,11 +229,11 @@ class WorkflowInstance:
 
 def running() -> WorkflowInstance | None:
     loop = running_loop()
-    return loop.run if type(loop) is WorkflowLoop else None
+    return loop.run if type(loop) is WorkflowLoop else None  # type: ignore[return-value]
 
 
 def current(what: str) -> WorkflowInstance:
     loop = running_loop()
     if type(loop) is not WorkflowLoop:
         raise RuntimeError(f"{what} works only inside a workflow that a worker is running.")
-    return loop.run
+    return loop.run  # type: ignore[return-value]

@@ -1,7 +1,8 @@
 """How a run's code begins and ends, and which exceptions end it."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol
 
 from temporalio.api.command.v1 import Command
 from temporalio.api.common.v1 import Header
@@ -9,19 +10,26 @@ from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import History
 
 from perdure.failures import Cancelled, Failure, invalid_input, write_failure
-from perdure.payloads import ANY, PayloadError
+from perdure.options import Versioning
+from perdure.payloads import ANY, PayloadError, Signature
 from perdure.replay.errors import Interrupt, Stalled
 from perdure.replay.instance import WorkflowInstance
 from perdure.replay.mailboxes import copied_events
 from perdure_protocol.limits import MESSAGE_BYTES, MIB
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 
-if TYPE_CHECKING:
-    from perdure.workflows import Workflow
-
 # What is left of a message after the next run's input and memo.
 _MAX_COPIED_BYTES = MESSAGE_BYTES - 5 * MIB
 _COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
+
+
+class WorkflowCode(Protocol):
+    """What the replay core needs of a `perdure.Workflow`."""
+
+    signature: Signature
+    function: Callable[..., Coroutine[Any, Any, Any]] | None
+    versioning: Versioning | None
+    fails_on: Sequence[type[Exception]]
 
 
 class ContinueAsNew(BaseException):
@@ -29,7 +37,7 @@ class ContinueAsNew(BaseException):
         self.command = command
 
 
-async def main(run: WorkflowInstance, workflow: "Workflow[..., Any]") -> None:
+async def main(run: WorkflowInstance, workflow: WorkflowCode) -> None:
     run.signature = workflow.signature
     try:
         try:
@@ -48,7 +56,7 @@ async def main(run: WorkflowInstance, workflow: "Workflow[..., Any]") -> None:
             _end_with(error, run, workflow)
 
 
-def _end_with(error: BaseException, run: WorkflowInstance, workflow: "Workflow[..., Any]") -> None:
+def _end_with(error: BaseException, run: WorkflowInstance, workflow: WorkflowCode) -> None:
     if isinstance(error, Cancelled) or (run.cancel_requested and isinstance(error, asyncio.CancelledError)):
         command = Command(command_type=CommandType.COMMAND_TYPE_CANCEL_WORKFLOW_EXECUTION)
         command.cancel_workflow_execution_command_attributes.SetInParent()
@@ -59,7 +67,7 @@ def _end_with(error: BaseException, run: WorkflowInstance, workflow: "Workflow[.
         run.close_with(command)
 
 
-def failure_in(error: BaseException, run: WorkflowInstance, workflow: "Workflow[..., Any]") -> BaseException | None:
+def failure_in(error: BaseException, run: WorkflowInstance, workflow: WorkflowCode) -> BaseException | None:
     """The failure to record for an exception that nothing caught. A bug has none, and stalls the run."""
     leaves = _leaves(error)
     for leaf in leaves:

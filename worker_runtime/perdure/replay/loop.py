@@ -6,14 +6,11 @@ import contextvars
 import sys
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from perdure.failures import Failure, text_of
 from perdure.replay.errors import ForbiddenInWorkflow, Interrupt, SourceLocation, describe_location, location_of
-
-if TYPE_CHECKING:
-    from perdure.replay.instance import WorkflowInstance
-    from perdure.replay.postponing import Postponer
+from perdure.send_checks import SendingLoop, SendingRun
 
 Result = TypeVar("Result")
 
@@ -57,18 +54,39 @@ class Callback:
         return self.function is None
 
 
+class LoopOwner(SendingRun, Protocol):
+    """What the loop needs of its `WorkflowInstance`."""
+
+    workflow_id: str
+    now: int
+    start_time: int
+
+    def check_writable(self) -> None: ...
+    def start_timer(self, delay: float, function: Any, args: tuple[Any, ...], context: Any) -> Callback: ...
+    def warn(self, text: str, error: BaseException | None = None) -> None: ...
+
+
+class CallbackPostponer(Protocol):
+    """Holds callbacks back from the loop. See `postponing.py`."""
+
+    parked: list[Callback]
+
+    def park(self, callback: Callback) -> bool: ...
+    def resume(self) -> bool: ...
+
+
 # Typed as Any, since most of the interface is refused rather than implemented.
 _AbstractLoop: Any = asyncio.AbstractEventLoop
 
 
-class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
-    def __init__(self, run: "WorkflowInstance") -> None:
-        self.run = run
+class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
+    def __init__(self, run: LoopOwner) -> None:
+        self.run: LoopOwner = run
         self.ready: deque[Callback] = deque()
         self.conditions: dict[Future, Callable[[], object]] = {}
         # Once set, nothing more runs, whether or not the code catches the exception.
         self.fault: BaseException | None = None
-        self.postponer: Postponer | None = None
+        self.postponer: CallbackPostponer | None = None
         self._tasks: dict[int, Task] = {}
         self._sweep_at = 64
         self._created = 0
@@ -162,12 +180,10 @@ class WorkflowLoop(_AbstractLoop):  # type: ignore[misc]
         self.ready.clear()
         self.conditions.clear()
 
-    def let_go(self) -> None:
-        """Breaks the cycles, so that the run's memory is freed now rather than by the collector."""
+    def detach(self) -> None:
         self._tasks.clear()
         self._failed.clear()
         self.postponer = None
-        del self.run.mailboxes
         del self.run
 
     def refuse(self, what: str, remedy: str) -> NoReturn:

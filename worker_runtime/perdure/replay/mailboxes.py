@@ -7,7 +7,7 @@ replays from its own history alone.
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from temporalio.api.command.v1 import Command
 from temporalio.api.common.v1 import Header, Payload, Payloads
@@ -17,21 +17,18 @@ from temporalio.api.history.v1 import History, HistoryEvent, MarkerRecordedEvent
 from perdure.payloads import ANY
 from perdure.replay.errors import NondeterminismError
 from perdure.replay.latch import Latch
+from perdure.replay.loop import LoopOwner, WorkflowLoop
 from perdure_protocol.limits import MIB
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 from perdure_protocol.proto.backlog_pb2 import SignalRange
 from perdure_protocol.signal_backlog import BACKLOG_HEADER, SIGNALS_MARKER, read_backlog, signal_bytes, write_backlog
+from perdure_protocol.tuning import Tuning
 
-if TYPE_CHECKING:
-    from perdure.replay.instance import WorkflowInstance
-
-# How much of the backlog one workflow task reads. `drain` and `unread` cannot wait for the next, so they see more.
-RECEIVE_BYTES = 4 * MIB
+# `drain` and `unread` cannot wait for the next workflow task, so they see more of the backlog than `receive` does.
 DRAIN_BYTES = 11 * MIB
 # Stands in for a signal whose run has been purged.
 LOST = Payloads(payloads=[Payload(metadata={"encoding": b"perdure/lost"})])
 
-_MAX_COPIED_BYTES = 16 << 10
 _MAX_MARKER_BYTES = MIB
 
 # The serialized signals of one run, by name.
@@ -60,9 +57,17 @@ class Mailbox:
             arrival.settle(None)
 
 
+class _Run(LoopOwner, Protocol):
+    run_id: str
+    loop: WorkflowLoop
+
+    def issue(self, command: Command) -> object: ...
+
+
 class Mailboxes:
-    def __init__(self, run: "WorkflowInstance") -> None:
+    def __init__(self, run: _Run, tuning: Tuning) -> None:
         self._run = run
+        self.tuning = tuning
         self.by_name: dict[str, Mailbox] = defaultdict(Mailbox)
         # The worker loads these, by run id, before it runs a task.
         self.sources: dict[str, Source] = {}
@@ -110,7 +115,7 @@ class Mailboxes:
         oldest.bytes -= size
         if not oldest.count:
             mailbox.backlog.popleft()
-        if self._read_bytes < RECEIVE_BYTES <= self._read_bytes + size:
+        if self._read_bytes < self.tuning.received_signal_bytes <= self._read_bytes + size:
             # The shortest of timers, since its only purpose is to bring another workflow task.
             self._run.start_timer(0.001, self._wake_all, (), None)
         self._read_bytes += size
@@ -124,7 +129,7 @@ class Mailboxes:
     def hand_over(self, copied: History, header: Header) -> None:
         """Adds each unread signal to `copied`, or names its place in the next run's header."""
         ranges: list[SignalRange] = []
-        room = _MAX_COPIED_BYTES
+        room = self.tuning.copied_signal_bytes
         for name, mailbox in self.by_name.items():
             own, own_bytes = list(mailbox.own), sum(map(signal_bytes, mailbox.own))
             earlier_bytes = sum(each.bytes for each in mailbox.backlog)

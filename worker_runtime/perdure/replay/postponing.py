@@ -5,18 +5,15 @@ thrown away and run again, with the calling asyncio task postponed until the han
 order in which asyncio might have run the code, and a marker records it for replay.
 """
 
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from temporalio.api.command.v1 import Command
 from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import MarkerRecordedEventAttributes
 
 from perdure.payloads import ANY
+from perdure.replay.instance import WorkflowInstance
 from perdure.replay.loop import Callback, Task
-
-if TYPE_CHECKING:
-    from perdure.replay.instance import WorkflowInstance
 
 POSTPONE_MARKER = "perdure-postpone"
 _MARKER = CommandType.COMMAND_TYPE_RECORD_MARKER
@@ -26,9 +23,6 @@ _MARKER = CommandType.COMMAND_TYPE_RECORD_MARKER
 _FIRST_CHECK_SECONDS = 10
 _MAX_WAITING_INTERVAL = 40
 _MAX_WORKING_INTERVAL = 2560
-
-# True in an update's handler, and in the tasks that it creates.
-in_update: ContextVar[bool] = ContextVar("in_update", default=False)
 
 
 class Postponement(NamedTuple):
@@ -57,7 +51,7 @@ class Rewind(Exception):
 
 
 class Postponer:
-    def __init__(self, run: "WorkflowInstance") -> None:
+    def __init__(self, run: WorkflowInstance) -> None:
         self.tasks: set[int] = set()
         self.across_tasks = False
         self.parked: list[Callback] = []

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message as Body
 from temporalio.api.command.v1 import Command
@@ -16,12 +16,8 @@ from perdure.failures import ApplicationError, invalid_input, write_failure
 from perdure.payloads import PayloadError
 from perdure.replay.commands import MESSAGE
 from perdure.replay.errors import NondeterminismError
-from perdure.replay.instance import WorkflowInstance
-from perdure.replay.lifecycle import failure_in
-from perdure.replay.postponing import in_update
-
-if TYPE_CHECKING:
-    from perdure.workflows import Workflow
+from perdure.replay.instance import WorkflowInstance, in_update
+from perdure.replay.lifecycle import WorkflowCode, failure_in
 
 Result = TypeVar("Result")
 
@@ -38,7 +34,7 @@ def read_only(run: WorkflowInstance, function: Callable[..., Result], *args: Any
 
 
 class Updates:
-    def __init__(self, run: WorkflowInstance, workflow: "Workflow[..., Any]") -> None:
+    def __init__(self, run: WorkflowInstance, workflow: WorkflowCode) -> None:
         self._run = run
         self._workflow = workflow
         # To send with the current task's commands.

@@ -7,10 +7,10 @@ from datetime import datetime, timedelta
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from perdure.activities import Activity
-from perdure.client.client import Client
+from perdure.client.client import Client, StartOptions
 from perdure.client.handle import Handle
 from perdure.context import moment
-from perdure.options import Seconds, StartOptions, as_timedelta
+from perdure.options import Seconds, as_timedelta
 from perdure.testing.time_skipping import SkippingClock, TimeSkippingEndpoint
 from perdure.worker.worker import Worker
 from perdure.workflows import Workflow, workflow

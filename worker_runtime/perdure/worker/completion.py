@@ -127,7 +127,7 @@ class TaskCompleter:
         while True:
             request.workflow_task.worker_instance_key = session.awaited[id(request)] = key = session.key
             try:
-                for page in pages_of(request):
+                for page in pages_of(request, self._duty.tuning.unpaged_completion_bytes):
                     reply = await self._duty.connection.endpoint.call(calls.COMPLETE_AND_CONTINUE, page)
                 return reply
             except RETRYABLE as error:

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
-from perdure_protocol.limits import MESSAGE_BYTES, MIB
+from perdure_protocol.limits import MIB
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
 
-_MAX_UNPAGED_BYTES = MESSAGE_BYTES - MIB
 _PAGE_BYTES = 4 * MIB
 
 
-def pages_of(request: CompleteAndContinueRequest) -> Sequence[CompleteAndContinueRequest]:
+def pages_of(request: CompleteAndContinueRequest, max_unpaged_bytes: int) -> Sequence[CompleteAndContinueRequest]:
     """The last page has all but the commands, the messages and the answers to queries."""
-    if request.ByteSize() <= _MAX_UNPAGED_BYTES:
+    if request.ByteSize() <= max_unpaged_bytes:
         return (request,)
     whole = request.workflow_task
     pages: list[CompleteAndContinueRequest] = []

@@ -19,6 +19,7 @@ from perdure_protocol.endpoint import Call, Request, Response
 from perdure_protocol.errors import RETRYABLE, CallError, Moved, NotFound, ResourceExhausted
 from perdure_protocol.proto.worker_pb2 import KeepAliveRequest, ReclaimTaskRequest
 from perdure_protocol.util.background import Background
+from perdure_protocol.util.backoff import Backoff
 
 log = logging.getLogger("perdure.worker")
 
@@ -48,7 +49,7 @@ class Session:
 
     async def attend(self) -> None:
         clock = asyncio.get_running_loop().time
-        pause = _FIRST_PAUSE
+        backoff = Backoff(_FIRST_PAUSE, _MAX_BACKOFF)
         while True:
             began = clock()
             attending = self._background.spawn(self._attend_once())
@@ -56,8 +57,9 @@ class Session:
             await self._doubted.wait()
             attending.cancel()
             leaving.cancel()
-            pause = _FIRST_PAUSE if clock() - began > 1 else min(pause * 2, _MAX_BACKOFF)
-            await asyncio.sleep(pause)
+            if clock() - began > 1:
+                backoff.reset()
+            await backoff.sleep()
             self._former.append(self.key)
             self._unmoved = set(self._held)
             self.key = next(self._keys)

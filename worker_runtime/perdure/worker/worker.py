@@ -15,8 +15,8 @@ from perdure.activities import Activity
 from perdure.catalog import Catalog, by_name
 from perdure.client.client import Client
 from perdure.options import Versioning, choose
-from perdure.worker import replay_gate as gate
 from perdure.worker.activity_tasks import ActivityTasks
+from perdure.worker.replay_gate import check_replay_gate, fingerprint
 from perdure.worker.worker_context import WorkerContext
 from perdure.worker.workflow_tasks import WorkflowTasks
 from perdure.workflows import VERSIONING, Workflow
@@ -65,9 +65,9 @@ class Worker:
         choose("only", only or "workflows", dict.fromkeys(["workflows", "activities"]))
         self.task_queue = task_queue
         self._client = client
-        self._catalog = Catalog(workflows)
+        self._catalog = Catalog(workflows, client.tuning)
         self._activities = by_name(activities, Activity)
-        self.build_id = build_id or gate.fingerprint(self._catalog.workflows.values())
+        self.build_id = build_id or fingerprint(self._catalog.workflows.values())
         self._only = only
         self._workflow_slots = workflow_slots
         self._activity_slots = activity_slots
@@ -97,7 +97,7 @@ class Worker:
                 cleanup.callback(self._catalog.watchdog.stop)
             await self._reach_server()
             if self._catalog.workflows and self._only != "activities":
-                await gate.check_replay_gate(
+                await check_replay_gate(
                     self._client, self._catalog, self.task_queue, self.build_id, self._deployment, self._replay_gate
                 )
             self._start(cleanup)
@@ -141,7 +141,7 @@ class Worker:
             await asyncio.sleep(0.2)
 
     def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
-        self._duty = duty = WorkerContext(self._client.connection, self.task_queue, self._deployment)
+        self._duty = duty = WorkerContext(self._client, self.task_queue, self._deployment)
         duty.background.spawn(duty.session.attend())
         if self._only != "workflows":
             from perdure.definitions import JobReaper, built_in_activities

@@ -6,7 +6,7 @@ from typing import Any
 
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions
 
-from perdure.client.connection import NamespaceConnection
+from perdure.client.client import Client
 from perdure.telemetry import tracing
 from perdure.telemetry.counters import WorkerCounters
 from perdure.worker.session import Session
@@ -23,14 +23,15 @@ _PASSED_ON_REMEMBERED = 10_000
 
 
 class WorkerContext:
-    def __init__(self, connection: NamespaceConnection, task_queue: str, deployment: WorkerDeploymentOptions) -> None:
-        self.connection = connection
+    def __init__(self, client: Client, task_queue: str, deployment: WorkerDeploymentOptions) -> None:
+        self.connection = client.connection
+        self.tuning = client.tuning
         self.task_queue = task_queue
         self.deployment = deployment
         self.clock = asyncio.get_running_loop().time
         # Ends with the worker.
         self.background = Background()
-        self.session = Session(connection, self.background)
+        self.session = Session(client.connection, self.background)
         self.stopping = False
         self.counters = WorkerCounters()
         self.spans = tracing.active()
