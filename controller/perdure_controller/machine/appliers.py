@@ -14,7 +14,7 @@ from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes, Hist
 
 from perdure_controller.machine import activity_options, cross_namespace
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
-from perdure_controller.machine.state import ActivityState, ChildState, Run, TimerState
+from perdure_controller.machine.state import ActivityState, ChildState, Run, TimerState, close_policy_key
 from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
 from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
 from perdure_protocol.request_ids import parse_keyed_id
@@ -90,7 +90,7 @@ def _closed(run: Run, event: HistoryEvent) -> None:
             run.outbox.pop(id, None)
         else:
             # A start that may have been sent stays owed. The policy follows its answer, so it cannot overtake it.
-            run.outbox[-id] = child.initiated
+            run.outbox[close_policy_key(id)] = child.initiated
     if run.options.HasField("parent_workflow_execution") and not successor_id(event):
         run.outbox[event.event_id] = event
 

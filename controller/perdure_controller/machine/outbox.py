@@ -12,7 +12,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import children, permits, versioning, workflow_tasks
 from perdure_controller.machine.appliers import attributes_of
-from perdure_controller.machine.state import Run
+from perdure_controller.machine.state import Run, close_policy_key, is_close_policy_key
 from perdure_protocol.conversions import convert, nanos
 from perdure_protocol.errors import AlreadyExists, CallError, NotFound, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
@@ -52,7 +52,7 @@ def message(run: Run, key: int) -> Message:
     author = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.origin_run_id(event.event_id))
     sender = Parent(namespace=run.namespace, execution=author, initiated_event_id=event.event_id, depth=run.depth)
     request_id = keyed_id(f"{author.run_id}:{key}", first_sent_at=nanos(event.event_time))
-    if key < 0:
+    if is_close_policy_key(key):
         return _close_child(run, sender)
     if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
         return _start_child(run, event, sender, request_id)
@@ -86,7 +86,7 @@ def record_reply(run: Run, key: int, answer: object) -> None:
         discard(run, key)
         if refusal and key in run.children:
             # Whatever has that id is not this child.
-            discard(run, -key)
+            discard(run, close_policy_key(key))
     elif event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
         discard(run, key)
         if isinstance(answer, NotFound):

@@ -15,8 +15,6 @@ from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.util.clock import SECOND
 
 WINDOW = limits.REQUEST_ID_SECONDS * SECOND
-# A run hands its receipts over in batches of this size, so that no commit has to write all of them.
-_BATCH_SIZE = 1000
 
 
 def start_digest(request_id: str) -> bytes:
@@ -51,9 +49,10 @@ def accepted_in_chain(run: Run, request: bytes) -> str:
 
 
 def has_full_batch(run: Run) -> bool:
+    """A run exports its receipts in batches, so that no commit has to write all of them."""
     progress = run.progress
     exported = progress.exported_requests + progress.exported_updates
-    return len(run.request_digests) + len(run.updates) - exported >= _BATCH_SIZE
+    return len(run.request_digests) + len(run.updates) - exported >= run.tuning.receipt_batch_size
 
 
 def export(run: Run) -> Receipts | None:

@@ -7,8 +7,18 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
 from perdure_controller.machine import deadlines, history, history_limits, permits
-from perdure_controller.machine.state import Effects, Run
+from perdure_controller.machine.state import DURABLE_FIELDS, Effects, Run, close_policy_key
 from perdure_protocol.proto.records_pb2 import Inheritance, Record, Snapshot
+
+
+def _shared_scalars(message: type[Inheritance | Snapshot]) -> list[str]:
+    """The durable fields that the message stores unchanged, under the same name."""
+    shared = [name for name in DURABLE_FIELDS if name in message.DESCRIPTOR.fields_by_name]
+    return [name for name in shared if isinstance(getattr(message(), name), int | float | str | bytes)]
+
+
+_INHERITED_SCALARS = _shared_scalars(Inheritance)
+_SNAPSHOT_SCALARS = _shared_scalars(Snapshot)
 
 
 class MissingRecord(Exception):
@@ -53,7 +63,7 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
     ]
     by_id = {event.event_id: event for event in kept if event.event_id}
     # Applying those events puts these back in the outbox, unless they are marked.
-    once_owed = [*run.children, *(-id for id in run.children), *([run.close.event_id] if run.close else [])]
+    once_owed = [*run.children, *map(close_policy_key, run.children), *([run.close.event_id] if run.close else [])]
     if run.is_copy:
         once_owed += [child.started.event_id for child in run.children.values() if child.started]
     return Record(
@@ -65,19 +75,15 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
         activities=[activity.progress for activity in run.activities.values()],
         delivered=[id for id in once_owed if id not in run.outbox],
         inheritance=Inheritance(
-            start_request_id=run.start_request_id,
             request_digests=run.request_digests,
             update_digests=run.earlier_updates,
-            depth=run.depth,
+            **{name: getattr(run, name) for name in _INHERITED_SCALARS},
         ),
         snapshot=Snapshot(
-            next_event_id=run.next_event_id,
-            history_bytes=run.history_bytes,
+            **{name: getattr(run, name) for name in _SNAPSHOT_SCALARS},
             memo=Memo(fields=run.memo),
             search_attributes=SearchAttributes(indexed_fields=run.search_attributes),
             priority=run.priority,
-            cancel_requested=run.cancel_requested,
-            paused=run.paused,
             updates=run.updates.values(),
             index_keys=index_keys,
         ),
@@ -119,8 +125,8 @@ def _apply_record(run: Run, record: Record) -> None:
     run.version = record.version
     run.set_time(record.progress.time)
     if record.HasField("inheritance"):
-        run.depth = record.inheritance.depth
-        run.start_request_id = record.inheritance.start_request_id
+        for name in _INHERITED_SCALARS:
+            setattr(run, name, getattr(record.inheritance, name))
         run.request_digests = dict.fromkeys(record.inheritance.request_digests)
         run.earlier_updates = list(record.inheritance.update_digests)
     for event in record.events:
@@ -140,11 +146,9 @@ def _apply_record(run: Run, record: Record) -> None:
 
 
 def _apply_snapshot(run: Run, state: Snapshot) -> None:
-    run.next_event_id = state.next_event_id
-    run.history_bytes = state.history_bytes
+    for name in _SNAPSHOT_SCALARS:
+        setattr(run, name, getattr(state, name))
     run.memo = dict(state.memo.fields)
     run.search_attributes = dict(state.search_attributes.indexed_fields)
     run.priority = state.priority
-    run.cancel_requested = state.cancel_requested
-    run.paused = state.paused
     run.updates = {update.id: update for update in state.updates}

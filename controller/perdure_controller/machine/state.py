@@ -1,7 +1,7 @@
 """The state of one run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.common.v1 import Payload, Priority, WorkflowExecution
@@ -27,11 +27,10 @@ from perdure_protocol.proto.records_pb2 import (
     WorkflowTask,
 )
 from perdure_protocol.storage_limit import storage_limit
-from perdure_protocol.tuning import DEFAULT_TUNING
+from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 
 _DEFAULT_LIMITS = RunLimits()
 _NEVER = Timestamp()
-_NO_RECEIPTS: Mapping[bytes, Receipts] = {}
 
 
 @dataclass(slots=True)
@@ -78,76 +77,111 @@ class AdmittedUpdate:
     rejection: Outcome | None = None
 
 
-class Run:
-    """Fields up to `record` are durable. Pending things are keyed by the id of the event that began them."""
+def close_policy_key(initiated_event_id: int) -> int:
+    """The outbox key of a child's parent-close policy. The event id itself is the key of the child's start."""
+    return -initiated_event_id
 
-    start: HistoryEvent
-    options: WorkflowExecutionStartedEventAttributes
-    priority: Priority
-    # From `options`, for speed.
-    workflow_type: str
-    task_queue: str
-    run_timeout: int
-    task_timeout: int
 
-    def __init__(self, namespace: str, workflow_id: str, run_id: str) -> None:
-        self.namespace = namespace
-        self.workflow_id = workflow_id
-        self.run_id = run_id
-        self.version = 0
-        self.next_event_id = 1
-        self.history_bytes = 0
-        self.close: HistoryEvent | None = None
-        self.progress = Progress()
-        self.task: WorkflowTask | None = None
-        self.activities: dict[int, ActivityState] = {}
-        self.activity_ids: dict[str, int] = {}
-        self.timers: dict[int, TimerState] = {}
-        self.timer_ids: dict[str, int] = {}
-        self.children: dict[int, ChildState] = {}
-        self.updates: dict[str, UpdateProgress] = {}
-        self.buffered: list[HistoryEvent] = []
-        # What other runs must be told. A negative key asks for a child's parent-close policy.
-        self.outbox: dict[int, HistoryEvent] = {}
-        self.memo: dict[str, Payload] = {}
-        self.search_attributes: dict[str, Payload] = {}
-        self.start_request_id = ""
-        self.request_digests: dict[bytes, None] = {}
-        self.earlier_updates: list[bytes] = []
-        self.cancel_requested = False
-        self.paused = False
-        self.queued = False
-        self.depth = 0
+def is_close_policy_key(key: int) -> bool:
+    return key < 0
 
-        # What the next commit will add.
-        self.record: Record | None = None
-        self.changed_activities: dict[int, ActivityState] = {}
 
-        # Lost with the host, and then asked for again by their callers.
-        self.queries: dict[str, QueryState] = {}
-        self.admitted: dict[str, AdmittedUpdate] = {}
-        self.pages: list[RespondWorkflowTaskCompletedRequest] = []
-        self.pages_bytes = 0
+@dataclass(slots=True)
+class Effects:
+    """What a transition did, for the host to act on."""
 
-        # What counts toward the history's limit and is not in `history_bytes`. A load works these out again.
-        self.open_record_bytes = 0
-        self.buffered_bytes = 0
-        self.heartbeat_bytes: dict[int, int] = {}
+    changed: bool = False
+    # The workflow task and the activities that may have new deadlines, or be ready for a worker.
+    workflow_task: bool = False
+    activities: dict[int, ActivityState] = field(default_factory=dict)
+    # The run's visibility summary has changed.
+    summary: bool = False
+    successor: "Run | None" = None
 
-        # Why the host holds the run back for lack of space, if it does. It starts no task and fires no deadline.
-        self.held_back = ""
 
-        # Read, and cleared, by the host after a transition.
-        self.effects = Effects()
+@dataclass(eq=False, repr=False)
+class DurableState:
+    """Every field that a load must rebuild. The unit tests and the simulation compare each with a reloaded run's.
 
-        # A heap of (time, event id) for timers and activities. Entries are checked against the state when due.
-        self.deadlines: list[tuple[int, int]] = []
-        self.now = 0
-        self.limits = _DEFAULT_LIMITS
-        self.tuning = DEFAULT_TUNING
-        # The workflow id's recent requests, by digest. The host keeps them.
-        self.receipts: Mapping[bytes, Receipts] = _NO_RECEIPTS
-        self.event_time = _NEVER
+    To store a new value, add it to `Progress` in records.proto, which every record holds whole. A value that an applier
+    derives from events goes here, and also in `Snapshot`, where `records` copies a scalar of the same name both ways.
+    """
+
+    namespace: str
+    workflow_id: str
+    run_id: str
+
+    # Set by the first event. The last four are copied from `options`, for speed.
+    start: HistoryEvent = field(init=False)
+    options: WorkflowExecutionStartedEventAttributes = field(init=False)
+    priority: Priority = field(init=False)
+    workflow_type: str = field(init=False)
+    task_queue: str = field(init=False)
+    run_timeout: int = field(init=False)
+    task_timeout: int = field(init=False)
+
+    version: int = 0
+    next_event_id: int = 1
+    history_bytes: int = 0
+    close: HistoryEvent | None = None
+    progress: Progress = field(default_factory=Progress)
+    task: WorkflowTask | None = None
+    # Pending work is keyed by the id of the event that began it.
+    activities: dict[int, ActivityState] = field(default_factory=dict)
+    activity_ids: dict[str, int] = field(default_factory=dict)
+    timers: dict[int, TimerState] = field(default_factory=dict)
+    timer_ids: dict[str, int] = field(default_factory=dict)
+    children: dict[int, ChildState] = field(default_factory=dict)
+    updates: dict[str, UpdateProgress] = field(default_factory=dict)
+    buffered: list[HistoryEvent] = field(default_factory=list)
+    # The events whose messages to other runs await a reply, by event id or by `close_policy_key`.
+    outbox: dict[int, HistoryEvent] = field(default_factory=dict)
+    memo: dict[str, Payload] = field(default_factory=dict)
+    search_attributes: dict[str, Payload] = field(default_factory=dict)
+    start_request_id: str = ""
+    request_digests: dict[bytes, None] = field(default_factory=dict)
+    earlier_updates: list[bytes] = field(default_factory=list)
+    cancel_requested: bool = False
+    paused: bool = False
+    # Waiting for a permit under a concurrency limit.
+    queued: bool = False
+    depth: int = 0
+
+
+DURABLE_FIELDS = tuple(each.name for each in fields(DurableState))
+
+
+@dataclass(eq=False, repr=False)
+class Run(DurableState):
+    """A run's durable state, and the state that lives only in its host's memory."""
+
+    # The open record: what the next commit will add.
+    record: Record | None = None
+    changed_activities: dict[int, ActivityState] = field(default_factory=dict)
+
+    # Requests in flight. If the host is lost, their callers send them again.
+    queries: dict[str, QueryState] = field(default_factory=dict)
+    admitted: dict[str, AdmittedUpdate] = field(default_factory=dict)
+    pages: list[RespondWorkflowTaskCompletedRequest] = field(default_factory=list)
+    pages_bytes: int = 0
+    # Bytes that count toward the history's limit and are not in `history_bytes`. A load recomputes them.
+    open_record_bytes: int = 0
+    buffered_bytes: int = 0
+    heartbeat_bytes: dict[int, int] = field(default_factory=dict)
+    # Why the run is held back for lack of store space, if it is. Such a run starts no task and fires no deadline.
+    held_back: str = ""
+    # A heap of (time, event id) for timers and activities. Entries are checked against the state when due.
+    deadlines: list[tuple[int, int]] = field(default_factory=list)
+    # Read, and cleared, by the host after a transition.
+    effects: Effects = field(default_factory=Effects)
+
+    # Set by the host.
+    now: int = 0
+    event_time: Timestamp = field(default_factory=lambda: _NEVER)
+    limits: RunLimits = _DEFAULT_LIMITS
+    tuning: Tuning = DEFAULT_TUNING
+    # The workflow id's recent requests, by digest.
+    receipts: Mapping[bytes, Receipts] = field(default_factory=dict)
 
     @property
     def execution(self) -> WorkflowExecution:
@@ -194,14 +228,3 @@ class Run:
     def check_not_held_back(self) -> None:
         if self.held_back:
             raise storage_limit(self.held_back)
-
-
-@dataclass(slots=True)
-class Effects:
-    changed: bool = False
-    # These may have new deadlines, or be ready for a worker.
-    workflow_task: bool = False
-    activities: dict[int, ActivityState] = field(default_factory=dict)
-    # What a list of runs shows has changed.
-    summary: bool = False
-    successor: Run | None = None

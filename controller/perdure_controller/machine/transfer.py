@@ -14,10 +14,11 @@ from perdure_controller.machine import activities, outbox, updates, versioning, 
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol import limits
 from perdure_protocol.conversions import set_time, timestamp
-from perdure_protocol.partitions import ACTIVITY as ACTIVITY
-from perdure_protocol.partitions import WORKFLOW as WORKFLOW
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
+
+WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
+ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
 
 
 class QueueKey(NamedTuple):

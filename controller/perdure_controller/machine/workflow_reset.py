@@ -22,7 +22,7 @@ from perdure_controller.machine import (
     workflow_tasks,
 )
 from perdure_controller.machine.appliers import attributes_of, digest
-from perdure_controller.machine.state import Run
+from perdure_controller.machine.state import Run, close_policy_key
 from perdure_protocol.conversions import duration_ns, timestamp
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.policy_rules import PolicyRules
@@ -198,4 +198,4 @@ def _replace(base: Run, current: Run, run: Run, request: api.ResetWorkflowExecut
     for id in run.children:
         if run.origin_run_id(id) == current.origin_run_id(id):
             outbox.discard(current, id)
-            outbox.discard(current, -id)
+            outbox.discard(current, close_policy_key(id))

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from enum import Enum, auto
 
-from temporalio.api.enums.v1 import ContinueAsNewInitiator, EventType
+from temporalio.api.enums.v1 import ContinueAsNewInitiator, EventType, TaskQueueKind
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
 from temporalio.api.errordetails.v1 import WorkflowExecutionAlreadyStartedFailure
@@ -17,14 +17,12 @@ from perdure_controller.machine.cron import next_cron_time
 from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import convert, duration, duration_ns, nanos, set_time, timestamp
 from perdure_protocol.errors import AlreadyExists
-from perdure_protocol.partitions import NORMAL
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
 from perdure_protocol.util.clock import SECOND
 
+_NORMAL_QUEUE = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
 _DEFAULT_TASK_TIMEOUT = 10 * SECOND
 _MAX_TASK_TIMEOUT = 120 * SECOND
-# A signal with a key has two digests, and a workflow remembers its last 1,000 keys however old they are.
-_INHERITED_REQUESTS = 2000
 _INHERITED_UPDATES = 1000
 
 
@@ -107,8 +105,9 @@ def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: 
 def new_successor(of: Run, run_id: str) -> Run:
     """An empty run that knows which signals and updates its forerunner has had."""
     run = Run(of.namespace, of.workflow_id, run_id)
+    run.tuning = of.tuning
     run.set_time(of.now)
-    latest = list(itertools.islice(reversed(of.request_digests), _INHERITED_REQUESTS))[::-1]
+    latest = list(itertools.islice(reversed(of.request_digests), run.tuning.inherited_requests))[::-1]
     run.request_digests = dict.fromkeys(latest)
     inheritance = run.change().inheritance
     inheritance.request_digests.extend(latest)
@@ -125,7 +124,7 @@ def new_successor(of: Run, run_id: str) -> Run:
 def begin(run: Run, options: Options, delay: int) -> None:
     options.workflow_id = run.workflow_id
     options.original_execution_run_id = run.run_id
-    options.task_queue.kind = NORMAL
+    options.task_queue.kind = _NORMAL_QUEUE
     if options.HasField("retry_policy"):
         retries.fill_defaults(options.retry_policy)
     _fill_timeouts(options)

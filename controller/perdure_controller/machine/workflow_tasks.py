@@ -3,7 +3,7 @@
 import functools
 
 from google.protobuf.message import Message
-from temporalio.api.enums.v1 import EventType, TimeoutType
+from temporalio.api.enums.v1 import EventType, TaskQueueKind, TimeoutType
 from temporalio.api.enums.v1 import SuggestContinueAsNewReason as Reason
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.failure.v1 import Failure
@@ -16,7 +16,6 @@ from perdure_protocol import limits
 from perdure_protocol.conversions import duration
 from perdure_protocol.errors import NotFound
 from perdure_protocol.names import session_of
-from perdure_protocol.partitions import NORMAL, STICKY
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import Position
@@ -93,11 +92,10 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
 
 @functools.lru_cache(1024)
 def _scheduled(task_queue: str, sticky_queue: str, timeout: int, attempt: int) -> bytes:
-    queue = (
-        TaskQueue(name=sticky_queue, kind=STICKY, normal_name=task_queue)
-        if sticky_queue
-        else TaskQueue(name=task_queue, kind=NORMAL)
-    )
+    if sticky_queue:
+        queue = TaskQueue(name=sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=task_queue)
+    else:
+        queue = TaskQueue(name=task_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_NORMAL)
     attributes = events.WorkflowTaskScheduledEventAttributes(
         task_queue=queue, start_to_close_timeout=duration(timeout), attempt=attempt
     )

@@ -13,6 +13,7 @@ from perdure_controller.schedules.writer import ScheduleWriter
 from perdure_protocol.errors import CallError
 from perdure_protocol.names import shard_of
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.clock import Clock
 
 Changed = TypeVar("Changed", bound=ScheduleRecord | None)
@@ -37,14 +38,21 @@ def _prefix(shard: int, part: str) -> bytes:
 
 class StoredSchedule:
     def __init__(
-        self, namespace: str, schedule_id: str, reader: BatchedReader, writer: ScheduleWriter, clock: Clock
+        self,
+        namespace: str,
+        schedule_id: str,
+        reader: BatchedReader,
+        writer: ScheduleWriter,
+        clock: Clock,
+        tuning: Tuning | None = None,
     ) -> None:
         # What is durable, or None if that is nothing or is in doubt. It is replaced, never changed.
         self.record: ScheduleRecord | None = None
         # Cleared for good when the shard is lost: another host may then change the keys, even if it comes back.
         self.owned = True
         name = encode_segment(namespace) + b"/" + encode_segment(schedule_id)
-        self._keys = {part: _prefix(shard_of(namespace, schedule_id), part) + name for part in _PARTS}
+        shard = tuning.shard_of(namespace, schedule_id) if tuning else shard_of(namespace, schedule_id)
+        self._keys = {part: _prefix(shard, part) + name for part in _PARTS}
         self._listing_key = listing_key(namespace, schedule_id)
         self._reader = reader
         self._writer = writer

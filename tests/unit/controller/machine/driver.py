@@ -30,7 +30,7 @@ from perdure_controller.machine import (
     workflow_tasks,
 )
 from perdure_controller.machine.signals import WorkflowBusy
-from perdure_controller.machine.state import Effects, Run
+from perdure_controller.machine.state import DURABLE_FIELDS, Effects, Run
 from perdure_protocol.errors import CallError
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.policy_rules import PolicyRules
@@ -50,12 +50,6 @@ from tests.support.temporal_messages import (
 __all__ = ["NOON", "Workflow", "WorkflowBusy", "start", "started", "with_task"]
 
 NOON = int(datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()) * SECOND
-
-_DURABLE = (
-    *("start", "priority", "version", "next_event_id", "history_bytes", "close", "progress", "task", "activities"),
-    *("activity_ids", "timers", "timer_ids", "children", "updates", "buffered", "outbox", "memo", "search_attributes"),
-    *("start_request_id", "request_digests", "earlier_updates", "cancel_requested", "paused", "queued", "depth"),
-)
 
 
 def start(**fields):
@@ -320,7 +314,7 @@ class Workflow:
         snapshot = [records.snapshot(run).SerializeToString()]
         for source, bodies in (("records", self._records), ("tail", self._since_snapshot), ("snapshot", snapshot)):
             rebuilt = self._rebuilt(bodies)
-            for name in _DURABLE:
+            for name in DURABLE_FIELDS:
                 live, stored = getattr(run, name), getattr(rebuilt, name)
                 assert live == stored, f"{name} is\n{live}\nbut from the {source} it is\n{stored}"
             if due := deadlines.earliest(rebuilt):
