@@ -7,7 +7,7 @@ OWN_UV := .tools/uv/bin/uv
 export UV := $(CURDIR)/$(OWN_UV)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo cluster test compat check generate bench setup tools
+.PHONY: demo cluster quick test compat conformance check generate bench setup tools
 .NOTPARALLEL:
 
 demo: $(OWN_UV)
@@ -41,6 +41,10 @@ endif
 
 compat: setup
 	$(BIN)/python -m tests.compat $(ARGS)
+
+conformance: setup
+	$(if $(SDK),,$(error Set SDK to a checkout of temporalio/sdk-python at the tag 1.31.0))
+	$(BIN)/python -m tests.conformance "$(SDK)" $(ARGS)
 
 check: setup
 	$(BIN)/ruff check
