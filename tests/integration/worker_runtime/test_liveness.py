@@ -1,15 +1,20 @@
-"""Real processes that are killed, cut off, blocked and stopped. The cases wait out a grace, so they run at once."""
+"""Real worker processes that are killed, cut off, blocked and stopped.
+
+That a task outlasts the session's grace after a reconnection is tested in virtual time, in simulation/test_sessions.py.
+"""
 
 import asyncio
 import contextlib
 from pathlib import Path
 
+import pytest
+
 import perdure
-from perdure_protocol.names import SESSION_GRACE_SECONDS
 from tests.support.processes import Process, eventually, free_port
 from tests.support.tools import PERDURE
 
 WORKFLOWS = Path(__file__).with_name("liveness_workflows.py")
+QUEUE = "liveness"
 
 
 class Cable:
@@ -41,10 +46,10 @@ class Cable:
 
 
 class Case:
-    def __init__(self, name, tmp_path, stack):
-        self.name = name
-        self.directory = tmp_path / name
-        self.directory.mkdir()
+    """The processes of one test, and the directory through which it controls the activity."""
+
+    def __init__(self, directory, stack):
+        self.directory = directory
         self._stack = stack
         self._processes = 0
 
@@ -55,22 +60,33 @@ class Case:
         return await asyncio.to_thread(process.start)
 
     def worker(self, address, *flags):
-        return self.spawn("worker", WORKFLOWS, "--task-queue", self.name, "--address", address, *flags)
+        return self.spawn("worker", WORKFLOWS, "--task-queue", QUEUE, "--address", address, *flags)
 
     async def begin(self, address, activity="on_a_thread"):
         client = await self._stack.enter_async_context(await perdure.Client.connect(address, timeout=60))
-        handle = await client.start("run_activity", activity, self.directory, task_queue=self.name, task_timeout=60)
+        handle = await client.start("run_activity", activity, self.directory, task_queue=QUEUE, task_timeout=60)
         await self.attempt(1)
         return handle
 
     def attempt(self, number):
-        return eventually((self.directory / f"attempt-{number}").exists, what=f"attempt {number} of {self.name}")
+        return eventually((self.directory / f"attempt-{number}").exists, what=f"attempt {number}")
 
     def finish(self):
         (self.directory / "finish").touch()
 
 
-async def a_killed_workers_activity_runs_elsewhere(case, address):
+@pytest.fixture
+def case(tmp_path, stack):
+    return Case(tmp_path, stack)
+
+
+@pytest.fixture
+def address(server):
+    return server.address
+
+
+async def test_a_killed_workers_activity_runs_elsewhere(address, case, monkeypatch):
+    monkeypatch.setattr("perdure_controller.queues.sessions.SESSION_GRACE_SECONDS", 1)
     doomed = await case.worker(address)
     handle = await case.begin(address)
     doomed.kill()
@@ -79,29 +95,26 @@ async def a_killed_workers_activity_runs_elsewhere(case, address):
     assert await handle.result() == 2
 
 
-async def a_worker_that_is_briefly_cut_off_keeps_its_activity(case, address):
+async def test_a_worker_that_is_briefly_cut_off_keeps_its_activity(address, case):
     cable = Cable(address)
     await cable.plug_in()
-    await case.worker(f"127.0.0.1:{cable.port}")
+    worker = await case.worker(f"127.0.0.1:{cable.port}")
     handle = await case.begin(address)
     cable.unplug()
-    await asyncio.sleep(1)
+    await eventually(lambda: "will keep trying" in worker.output(), what="the worker to notice")
     await cable.plug_in()
-    await asyncio.sleep(SESSION_GRACE_SECONDS + 2)
     case.finish()
     assert await handle.result() == 1
     cable.unplug()
 
 
-async def a_blocked_interpreter_is_not_a_dead_worker(case, address):
+async def test_a_blocked_interpreter_is_not_a_dead_worker(address, case):
     await case.worker(address)
     handle = await case.begin(address, "blocking_the_interpreter")
-    await asyncio.sleep(1)
-    case.finish()
     assert await handle.result() == 1
 
 
-async def sigterm_lets_a_running_activity_finish(case, address):
+async def test_sigterm_lets_a_running_activity_finish(address, case):
     worker = await case.worker(address, "--grace", "120")
     handle = await case.begin(address)
     stopping = asyncio.create_task(asyncio.to_thread(worker.stop, 120))
@@ -112,36 +125,19 @@ async def sigterm_lets_a_running_activity_finish(case, address):
     assert await handle.result() == 1
 
 
-async def sigterm_does_not_wait_for_a_thread_beyond_the_grace(case, address):
+async def test_sigterm_does_not_wait_for_a_thread_beyond_the_grace(address, case):
     worker = await case.worker(address, "--grace", "0.1")
     handle = await case.begin(address)
     assert await asyncio.to_thread(worker.stop, 120) == 0
     assert (await handle.describe()).activities[0].last_failure.type == "WorkerStopped"
 
 
-async def a_worker_and_a_client_outlast_a_killed_server(case, _):
+async def test_a_worker_and_a_client_outlast_a_killed_server(case):
     address = f"127.0.0.1:{free_port()}"
     server = await case.spawn("server", "--listen", address, "--data-dir", case.directory / "data")
     await case.worker(address)
     handle = await case.begin(address)
     result = asyncio.create_task(handle.result())
     await asyncio.to_thread(server.restart)
-    await asyncio.sleep(SESSION_GRACE_SECONDS + 2)
     case.finish()
     assert await result == 1
-
-
-async def test_tasks_follow_their_workers_fate(server, tmp_path):
-    cases = [
-        a_killed_workers_activity_runs_elsewhere,
-        a_worker_that_is_briefly_cut_off_keeps_its_activity,
-        a_blocked_interpreter_is_not_a_dead_worker,
-        sigterm_lets_a_running_activity_finish,
-        sigterm_does_not_wait_for_a_thread_beyond_the_grace,
-        a_worker_and_a_client_outlast_a_killed_server,
-    ]
-    async with contextlib.AsyncExitStack() as stack:
-        runs = (case(Case(case.__name__, tmp_path, stack), server.address) for case in cases)
-        outcomes = await asyncio.gather(*runs, return_exceptions=True)
-        if failures := [outcome for outcome in outcomes if outcome]:
-            raise ExceptionGroup("Some cases failed", failures)

@@ -182,18 +182,34 @@ async def test_a_run_stays_while_the_archive_fails_and_holds_up_no_other_work(ha
     assert await client.handle(handle.id).result() == [0]
 
 
-async def test_a_run_that_is_archived_twice_at_once_keeps_its_history(harness, tmp_path):
+async def test_a_run_that_is_archived_twice_at_once_keeps_its_history(harness, tmp_path, monkeypatch):
     client = await harness.start(archive=str(tmp_path / "archive"))
     handle = await finished(client, w.steps, 40, id="twice")
     history = await handle.history()
     request = calls.APPLY_RETENTION.request(
         namespace="default", workflow_id="twice", run_id=handle.run_id, expired=True
     )
+    put, written, released = Archive.put, [], asyncio.Event()
 
-    async def retire(pause):
-        await asyncio.sleep(pause)
-        await harness.server.history.handlers.call(calls.APPLY_RETENTION, request)
+    async def held_put(archive, name, content):
+        written.append(name)
+        await released.wait()
+        await put(archive, name, content)
 
-    await asyncio.gather(*(retire(number / 2000) for number in range(40)))
+    def apply_retention():
+        return asyncio.create_task(harness.server.history.handlers.call(calls.APPLY_RETENTION, request))
+
+    monkeypatch.setattr(Archive, "put", held_put)
+    first = apply_retention()
+    await eventually(lambda: written, what="the first call to reach the archive")
+    second = apply_retention()
+    # The store answers reads in order, so this also lets the second call get as far as it can.
+    assert await handle.history() == history
+    assert await harness.keys("twice")
+    assert not first.done() and not second.done()
+
+    released.set()
+    await asyncio.gather(first, second)
+    assert written.count(written[0]) == 1
     assert not await harness.keys("twice")
     assert await handle.history() == history

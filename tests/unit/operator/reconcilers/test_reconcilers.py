@@ -1,7 +1,6 @@
 """The reconcilers on a real engine, with the resources in memory."""
 
 import asyncio
-import itertools
 
 import pytest
 from temporalio.api.workflowservice.v1 import DescribeScheduleRequest
@@ -13,11 +12,11 @@ from perdure_model.resources.kinds import DEFINITION, EXECUTION, POLICY, SCHEDUL
 from perdure_operator.kube.api import ResourceKey
 from perdure_operator.kube.local_api import LocalApi
 from perdure_operator.reconcilers.manager import ReconcilerManager
-from perdure_operator.reconcilers.run_watcher import get_run_status
 from perdure_protocol.calls.schedules import DESCRIBE_SCHEDULE
 from perdure_protocol.errors import NotFound
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
+from tests.simulation.scripted import run_script
 from tests.support.processes import eventually
 
 message = perdure.Signal[str]("message")
@@ -77,7 +76,7 @@ def client(server):
 
 @pytest.fixture
 async def cluster(server, client, stack):
-    await stack.enter_async_context(perdure.Worker(client, task_queue="q", workflows=[collect, stumble], grace=0))
+    await stack.enter_async_context(perdure.Worker(client, task_queue="q", workflows=[collect], grace=0))
     cluster, background = Cluster(server.frontend), Background()
     stack.push_async_callback(background.close)
     background.spawn(cluster.reconcilers.run())
@@ -174,25 +173,27 @@ async def test_a_run_near_a_limit_makes_one_event(cluster, client):
     assert "events in its history" in said
 
 
-async def test_a_failure_within_a_second_costs_four_writes(cluster, server):
-    names, versions = (f"short-{index}" for index in itertools.count()), []
-    cluster.listeners.append(versions.append)
+def test_a_failure_within_a_second_costs_four_writes():
+    """In virtual time, since a busy machine can make any execution a long one."""
 
-    async def short_one():
-        """A busy machine can make any execution a long one."""
-        await cluster.add(EXECUTION, name := next(names), {"workflowType": "stumble", "taskQueue": "q"})
-        await eventually(lambda: (last := versions[-1]).finished and not last.has_finalizer)
-        run = await get_run_status(server.frontend, "default", name)
-        return run.description.workflow_execution_info.execution_duration.seconds < 1 and name
+    async def script(_, client):
+        cluster, background, versions = Cluster(client.connection.endpoint), Background(), []
+        cluster.listeners.append(versions.append)
+        background.spawn(cluster.reconcilers.run())
+        async with perdure.Worker(client, task_queue="q", workflows=[stumble], build_id="only", stuck_after=None):
+            await cluster.add(EXECUTION, "short", {"workflowType": "stumble", "taskQueue": "q"})
+            await asyncio.sleep(30)
+        await background.close()
 
-    name = await eventually(short_one, timeout=200)
-    _, *writes = [each for each in versions if each.key.name == name]
-    assert [(each.has_finalizer, each.status.get("phase")) for each in writes] == [
-        (True, None),
-        (True, "Failed"),
-        (False, "Failed"),
-    ]
-    assert [reason for about, reason, _ in cluster.events if about == name] == ["WorkflowFailed"]
+        _, *writes = versions
+        assert [(each.has_finalizer, each.status.get("phase")) for each in writes] == [
+            (True, None),
+            (True, "Failed"),
+            (False, "Failed"),
+        ]
+        assert [reason for _, reason, _ in cluster.events] == ["WorkflowFailed"]
+
+    run_script(script, hosts=1, thresholds={})
 
 
 async def test_the_spec_hash_is_of_the_input_that_ran(cluster):
