@@ -9,7 +9,7 @@ import logging
 from datetime import datetime, timedelta
 
 from perdure_operator.certificates.ca_distribution import CONFIG_MAP
-from perdure_operator.kube.api import ConflictOrNotFound, Json
+from perdure_operator.kube.api import Json
 from perdure_operator.kube.client import KubeClient
 
 log = logging.getLogger(__name__)
@@ -21,12 +21,13 @@ MAX_RETRY_DELAY = timedelta(minutes=10)
 
 _SERVICES = "/apis/apiregistration.k8s.io/v1/apiservices"
 _NAME = "v1beta1.external.metrics.k8s.io"
+_PATH = f"{_SERVICES}/{_NAME}"
 _OWNER = "perdure-external-metrics"
 
 
 class MetricsRegistration:
-    def __init__(self, connection: KubeClient, namespace: str) -> None:
-        self._request = connection.request
+    def __init__(self, client: KubeClient, namespace: str) -> None:
+        self._client = client
         self._namespace = namespace
         self._service = {"namespace": namespace, "name": "perdure", "port": 8443}
         self._other_service: Json | None = None
@@ -35,7 +36,7 @@ class MetricsRegistration:
         self._retry_delay = FIRST_RETRY_DELAY
 
     async def reconcile(self, now: datetime) -> None:
-        registered = await self._find()
+        registered = await self._client.get_or_none(_PATH)
         if registered is None:
             self._unavailable_since = None
             if (self._retry_at is None or now >= self._retry_at) and await self._operator_is_ready():
@@ -47,7 +48,7 @@ class MetricsRegistration:
             log.info("%s belongs to %s/%s, and is left alone.", _NAME, other.get("namespace"), other.get("name"))
 
     async def withdraw(self) -> None:
-        if (registered := await self._find()) and self._is_ours(registered):
+        if (registered := await self._client.get_or_none(_PATH)) and self._is_ours(registered):
             await self._delete(registered)
 
     async def _check(self, registered: Json, now: datetime) -> None:
@@ -65,11 +66,11 @@ class MetricsRegistration:
             return
         if (bundle := await self._ca_bundle()) != registered["spec"].get("caBundle"):
             spec = registered["spec"] | {"caBundle": bundle}
-            await self._request("PUT", f"{_SERVICES}/{_NAME}", registered | {"spec": spec})
+            await self._client.request("PUT", _PATH, registered | {"spec": spec})
 
     async def _register(self) -> None:
         # With an owner, it goes when the component does, even if this process is killed.
-        role = await self._request("GET", f"/apis/rbac.authorization.k8s.io/v1/clusterroles/{_OWNER}")
+        role = await self._client.request("GET", f"/apis/rbac.authorization.k8s.io/v1/clusterroles/{_OWNER}")
         owner = {"apiVersion": role["apiVersion"], "kind": role["kind"], "name": _OWNER, "uid": role["metadata"]["uid"]}
         spec = {
             "group": "external.metrics.k8s.io",
@@ -79,29 +80,25 @@ class MetricsRegistration:
             "service": self._service,
             "caBundle": await self._ca_bundle(),
         }
-        await self._request("POST", _SERVICES, {"metadata": {"name": _NAME, "ownerReferences": [owner]}, "spec": spec})
+        await self._client.request(
+            "POST", _SERVICES, {"metadata": {"name": _NAME, "ownerReferences": [owner]}, "spec": spec}
+        )
         log.info("Registered %s.", _NAME)
 
     async def _delete(self, registered: Json) -> None:
         # Another server may have taken it over since it was read.
         unchanged = {"resourceVersion": registered["metadata"]["resourceVersion"]}
-        await self._request("DELETE", f"{_SERVICES}/{_NAME}", {"preconditions": unchanged})
+        await self._client.request("DELETE", _PATH, {"preconditions": unchanged})
         log.info("Withdrew %s.", _NAME)
-
-    async def _find(self) -> Json | None:
-        try:
-            return await self._request("GET", f"{_SERVICES}/{_NAME}")
-        except ConflictOrNotFound:
-            return None
 
     def _is_ours(self, registered: Json) -> bool:
         return bool(registered["spec"].get("service") == self._service)
 
     async def _operator_is_ready(self) -> bool:
         path = f"/apis/apps/v1/namespaces/{self._namespace}/deployments/perdure-operator"
-        operator = await self._request("GET", path)
+        operator = await self._client.request("GET", path)
         return bool(operator.get("status", {}).get("readyReplicas"))
 
     async def _ca_bundle(self) -> str:
-        published = await self._request("GET", f"/api/v1/namespaces/{self._namespace}/configmaps/{CONFIG_MAP}")
+        published = await self._client.request("GET", f"/api/v1/namespaces/{self._namespace}/configmaps/{CONFIG_MAP}")
         return base64.b64encode(published.get("data", {}).get("ca.crt", "").encode()).decode()

@@ -9,7 +9,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from perdure_operator.certificates.authority import CertificateAuthority, KeyPair, Subject
 from perdure_operator.certificates.ca_distribution import CONFIG_MAP
-from perdure_operator.kube.api import ConflictOrNotFound, Json
+from perdure_operator.kube.api import Json
 from perdure_operator.kube.client import KubeClient
 from perdure_protocol.credentials import PEER_NAME
 from perdure_protocol.errors import FailedPrecondition
@@ -30,8 +30,8 @@ class _Secret:
 class CertificateRenewer:
     """Three authorities, so that no kind of certificate passes for another: api, internal and clients."""
 
-    def __init__(self, connection: KubeClient, namespace: str, now: datetime, report: Callable[[str], None]) -> None:
-        self._request = connection.request
+    def __init__(self, client: KubeClient, namespace: str, now: datetime, report: Callable[[str], None]) -> None:
+        self._client = client
         self._namespace = namespace
         self._core = f"/api/v1/namespaces/{namespace}"
         self._etcd = f"/apis/apps/v1/namespaces/{namespace}/statefulsets/perdure-etcd"
@@ -57,7 +57,7 @@ class CertificateRenewer:
             {"ca.crt": api.bundle, "client-ca.crt": clients.bundle},
         )
 
-        etcd = await self._find_etcd()
+        etcd = await self._client.get_or_none(self._etcd)
         mounted = (await self._read(_ETCD)).data
         trusted = mounted.get("ca.crt", b"")
         if etcd and not _has_restarted_for(etcd, internal.generation):
@@ -69,7 +69,7 @@ class CertificateRenewer:
         if etcd and _generation_in(etcd) != internal.generation:
             # etcd reloads its own certificate, but not its authorities.
             template = {"metadata": {"annotations": {_GENERATION: str(internal.generation)}}}
-            await self._request("PATCH", self._etcd, {"spec": {"template": template}})
+            await self._client.request("PATCH", self._etcd, {"spec": {"template": template}})
             self._report("Restarting etcd, one member at a time, to trust the new authority.")
 
     async def issue(self, namespace: str, account: str, life: timedelta) -> tuple[KeyPair, bytes]:
@@ -93,27 +93,21 @@ class CertificateRenewer:
     async def _publish(self, bundle: bytes) -> bytes:
         """Returns what was published before."""
         path = f"{self._core}/configmaps/{CONFIG_MAP}"
-        before: bytes = (await self._request("GET", path)).get("data", {}).get("ca.crt", "").encode()
+        before: bytes = (await self._client.request("GET", path)).get("data", {}).get("ca.crt", "").encode()
         if before != bundle:
-            await self._request("PATCH", path, {"data": {"ca.crt": bundle.decode()}})
+            await self._client.request("PATCH", path, {"data": {"ca.crt": bundle.decode()}})
             self._report(f"Updated the ConfigMap {CONFIG_MAP}.")
         return before
 
-    async def _find_etcd(self) -> Json | None:
-        try:
-            return await self._request("GET", self._etcd)
-        except ConflictOrNotFound:
-            return None
-
     async def _read(self, name: str) -> _Secret:
-        body = await self._request("GET", f"{self._core}/secrets/{name}")
+        body = await self._client.request("GET", f"{self._core}/secrets/{name}")
         return _Secret(body, {key: base64.b64decode(value) for key, value in body.get("data", {}).items()})
 
     async def _write(self, secret: _Secret, data: dict[str, bytes]) -> None:
         if data != secret.data:
             name = secret.body["metadata"]["name"]
             encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}
-            await self._request("PUT", f"{self._core}/secrets/{name}", secret.body | {"data": encoded})
+            await self._client.request("PUT", f"{self._core}/secrets/{name}", secret.body | {"data": encoded})
             self._report(f"Updated the Secret {name}.")
 
 

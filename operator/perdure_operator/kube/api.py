@@ -1,4 +1,4 @@
-"""What the reconcilers need of the place where resources are kept."""
+"""Resources, and the interface through which reconcilers read and write them: see `ClusterApi` and `LocalApi`."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 IDENTITY = "perdure-operator"
 FINALIZER = f"{GROUP}/engine"
-# On an execution whose run was started by a schedule: the run to show, in place of starting one.
+# Set on an execution whose run a schedule has already started. The operator tracks that run and starts none.
 RUN_ID_ANNOTATION = f"{GROUP}/run-id"
 
 
@@ -26,7 +26,7 @@ class ResourceKey(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Resource:
-    """One version of a resource, as the API server gave it."""
+    """One version of a resource, as the API server returned it."""
 
     kind: ResourceKind
     body: Json
@@ -35,7 +35,7 @@ class Resource:
 
     @property
     def metadata(self) -> Json:
-        return self._part("metadata")
+        return self._section("metadata")
 
     @property
     def spec(self) -> Json:
@@ -43,11 +43,11 @@ class Resource:
 
     @property
     def stored_spec(self) -> Json:
-        return self._part("spec")
+        return self._section("spec")
 
     @property
     def status(self) -> Json:
-        return self._part("status")
+        return self._section("status")
 
     @property
     def key(self) -> ResourceKey:
@@ -71,7 +71,6 @@ class Resource:
 
     @property
     def has_finalizer(self) -> bool:
-        """Whether it has our finalizer."""
         return FINALIZER in self.metadata.get("finalizers", ())
 
     @property
@@ -82,15 +81,15 @@ class Resource:
         return next((each for each in self.metadata.get("ownerReferences", ()) if each["kind"] == kind.name), None)
 
     def condition(self, name: str) -> Json:
-        """Empty if it has none of that type."""
+        """Returns an empty dict if the resource has no condition of that type."""
         return next((each for each in self.status.get("conditions", ()) if each["type"] == name), {})
 
     def reference(self) -> Json:
         return {"apiVersion": self.body["apiVersion"], "kind": self.kind.name, "name": self.key.name, "uid": self.uid}
 
-    def _part(self, name: str) -> Json:
-        part: Json = self.body.get(name, {})
-        return part
+    def _section(self, name: str) -> Json:
+        section: Json = self.body.get(name, {})
+        return section
 
 
 def nanoseconds_at(time: str) -> int:
@@ -102,19 +101,27 @@ class ApiError(Exception):
 
 
 class ConflictOrNotFound(ApiError):
-    """The resource has changed or gone since that version, and nothing was written."""
+    """The base of the two errors below."""
+
+
+class ResourceConflict(ConflictOrNotFound):
+    """Nothing was written: the resource has changed since the given version, or a new resource's name is taken."""
+
+
+class ResourceNotFound(ConflictOrNotFound):
+    """The resource, or its kind, does not exist."""
 
 
 class ResourceApi(Protocol):
-    """Every write of a resource holds only if it is still at the given version."""
+    """Every write is conditional on the resourceVersion of the given resource."""
 
     async def get(self, kind: ResourceKind, key: ResourceKey) -> Resource | None: ...
 
     async def list_unfinished(self, kind: ResourceKind, namespace: str, *, only_new: bool) -> list[Resource]:
-        """A new resource has no phase yet."""
+        """With `only_new`, lists only the resources that have no phase yet."""
 
     async def create(self, kind: ResourceKind, body: Json) -> Resource:
-        """Raises Stale if the name is taken."""
+        """Raises ResourceConflict if the name is taken."""
 
     async def write_status(self, resource: Resource, status: Json) -> Resource: ...
 
@@ -122,7 +129,7 @@ class ResourceApi(Protocol):
 
     async def delete(self, resource: Resource) -> None: ...
 
-    async def is_being_deleted(self, namespace: str) -> bool: ...
+    async def is_namespace_terminating(self, namespace: str) -> bool: ...
 
     async def warn(self, resource: Resource, reason: str, message: str) -> None:
-        """Records an Event, if it can, unless the resource has just had one for that reason."""
+        """Records a Warning Event, best effort, unless the resource had a recent one with the same reason."""

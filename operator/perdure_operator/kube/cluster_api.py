@@ -1,4 +1,4 @@
-"""The resources in a real cluster."""
+"""`ResourceApi` on a Kubernetes API server."""
 
 import logging
 import re
@@ -7,19 +7,19 @@ from itertools import takewhile
 from perdure_model.resources.common import API_VERSION
 from perdure_model.resources.kinds import ResourceKind
 from perdure_model.resources.nulls import with_applied_nulls
-from perdure_operator.kube.api import IDENTITY, ApiError, ConflictOrNotFound, Json, Resource, ResourceKey
+from perdure_operator.kube.api import IDENTITY, ApiError, Json, Resource, ResourceKey
 from perdure_operator.kube.client import KubeClient
 from perdure_protocol.calls.schedules import time_text
 from perdure_protocol.util.clock import SECOND, Clock
 
 log = logging.getLogger(__name__)
 
-# Each Event is kept for an hour in the cluster's etcd, and a schedule can skip a run every second.
-_SAME_EVENT_PAUSE = 60 * SECOND
+# Events are rate-limited: the cluster's etcd keeps each for an hour, and a schedule can skip a run every second.
+_MIN_EVENT_INTERVAL = 60 * SECOND
 
 
-def received(kind: ResourceKind, body: Json) -> Resource:
-    """Without the two parts that are large and that nothing reads later."""
+def to_resource(kind: ResourceKind, body: Json) -> Resource:
+    """Drops managedFields and kubectl's last-applied annotation, which are large and not needed afterwards."""
     metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
     annotations = metadata["annotations"] = dict(metadata.get("annotations", {}))
     last_applied = annotations.pop("kubectl.kubernetes.io/last-applied-configuration", "")
@@ -28,52 +28,54 @@ def received(kind: ResourceKind, body: Json) -> Resource:
 
 
 class ClusterApi:
-    def __init__(self, connection: KubeClient, clock: Clock) -> None:
-        self._request = connection.request
+    def __init__(self, client: KubeClient, clock: Clock) -> None:
+        self._client = client
         self._clock = clock
         # When each resource last had an Event with each reason, oldest first.
-        self._warned: dict[tuple[str, str], int] = {}
+        self._last_event_at: dict[tuple[str, str], int] = {}
 
     async def get(self, kind: ResourceKind, key: ResourceKey) -> Resource | None:
-        # References are the user's text, and a name that no resource can have must not go into a path.
+        # The name may come from a user's spec, so an invalid one must not reach the URL path.
         if not re.fullmatch("[a-z0-9][-a-z0-9.]*", key.name):
             return None
-        try:
-            return received(kind, await self._request("GET", _path(kind, *key)))
-        except ConflictOrNotFound:
-            return None
+        body = await self._client.get_or_none(_path(kind, *key))
+        return None if body is None else to_resource(kind, body)
 
     async def list_unfinished(self, kind: ResourceKind, namespace: str, *, only_new: bool) -> list[Resource]:
         return await self._list(kind, _path(kind, namespace), {"fieldSelector": "status.phase="} if only_new else {})
 
-    async def survey_unfinished(self, kind: ResourceKind) -> list[Resource]:
-        """In all namespaces. It comes from the API server's cache, so it is cheap, and may be behind."""
+    async def list_all_unfinished(self, kind: ResourceKind) -> list[Resource]:
+        """Lists all namespaces from the API server's watch cache, which is cheap but may be stale."""
         return await self._list(kind, f"/apis/{API_VERSION}/{kind.plural}", {"resourceVersion": "0"})
 
     async def _list(self, kind: ResourceKind, path: str, query: dict[str, str]) -> list[Resource]:
         selector = ",".join(f"status.phase!={phase}" for phase in kind.final_phases)
-        listed = await self._request("GET", path, query={"fieldSelector": selector} | query)
-        return [received(kind, body) for body in listed["items"]]
+        listed = await self._client.request("GET", path, query={"fieldSelector": selector} | query)
+        return [to_resource(kind, body) for body in listed["items"]]
 
     async def create(self, kind: ResourceKind, body: Json) -> Resource:
-        return received(kind, await self._request("POST", _path(kind, body["metadata"]["namespace"]), body))
+        return to_resource(kind, await self._client.request("POST", _path(kind, body["metadata"]["namespace"]), body))
 
     async def write_status(self, resource: Resource, status: Json) -> Resource:
         # Not a merge patch, which could neither drop a field nor keep a null in the result.
         metadata = {"name": resource.key.name, **_preconditions(resource)}
         body = {"apiVersion": API_VERSION, "kind": resource.kind.name, "metadata": metadata, "status": status}
         path = _path(resource.kind, *resource.key)
-        return received(resource.kind, await self._request("PUT", f"{path}/status", body))
+        return to_resource(resource.kind, await self._client.request("PUT", f"{path}/status", body))
 
     async def write_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource:
         patch = {"metadata": {"finalizers": finalizers, "resourceVersion": str(resource.version)}}
-        return received(resource.kind, await self._request("PATCH", _path(resource.kind, *resource.key), patch))
+        return to_resource(
+            resource.kind, await self._client.request("PATCH", _path(resource.kind, *resource.key), patch)
+        )
 
     async def delete(self, resource: Resource) -> None:
-        await self._request("DELETE", _path(resource.kind, *resource.key), {"preconditions": _preconditions(resource)})
+        await self._client.request(
+            "DELETE", _path(resource.kind, *resource.key), {"preconditions": _preconditions(resource)}
+        )
 
-    async def is_being_deleted(self, namespace: str) -> bool:
-        return "deletionTimestamp" in (await self._request("GET", f"/api/v1/namespaces/{namespace}"))["metadata"]
+    async def is_namespace_terminating(self, namespace: str) -> bool:
+        return "deletionTimestamp" in (await self._client.request("GET", f"/api/v1/namespaces/{namespace}"))["metadata"]
 
     async def warn(self, resource: Resource, reason: str, message: str) -> None:
         if self._is_repeat(resource, reason):
@@ -92,17 +94,20 @@ class ClusterApi:
             "count": 1,
         }
         try:
-            await self._request("POST", f"/api/v1/namespaces/{namespace}/events", event)
+            await self._client.request("POST", f"/api/v1/namespaces/{namespace}/events", event)
         except ApiError as error:
-            # A namespace that is being deleted takes no new Events.
+            # A terminating namespace accepts no new Events.
             log.log(logging.DEBUG if resource.deleting else logging.WARNING, "Could not record an Event: %s", error)
 
     def _is_repeat(self, resource: Resource, reason: str) -> bool:
         now = self._clock.now()
-        for old in list(takewhile(lambda each: self._warned[each] <= now - _SAME_EVENT_PAUSE, self._warned)):
-            del self._warned[old]
-        repeat = (resource.uid, reason) in self._warned
-        self._warned.setdefault((resource.uid, reason), now)
+        expired = list(
+            takewhile(lambda each: self._last_event_at[each] <= now - _MIN_EVENT_INTERVAL, self._last_event_at)
+        )
+        for each in expired:
+            del self._last_event_at[each]
+        repeat = (resource.uid, reason) in self._last_event_at
+        self._last_event_at.setdefault((resource.uid, reason), now)
         return repeat
 
 

@@ -1,4 +1,4 @@
-"""Tells the cache of changes: at once through kopf's watches, and within 30 s whatever those do."""
+"""Feeds the cache from kopf's watches."""
 
 import asyncio
 import logging
@@ -13,53 +13,26 @@ import kopf
 
 from perdure_model.resources.common import GROUP, VERSION
 from perdure_model.resources.kinds import KINDS, ResourceKind
-from perdure_operator.kube.api import ApiError, Resource
+from perdure_operator.kube.api import Resource
 from perdure_operator.kube.cache import ResourceCache
-from perdure_operator.kube.client import read_kubeconfig
-from perdure_operator.kube.cluster_api import ClusterApi, received
-from perdure_protocol.util.background import run_forever
+from perdure_operator.kube.cluster_api import to_resource
+from perdure_protocol.util.kube_http import load_configuration
 
 log = logging.getLogger(__name__)
 
-RESYNC_SECONDS = 30
-_LOGIN_PAUSE_SECONDS = 1
-
-
-async def resync(api: ClusterApi, cache: ResourceCache) -> None:
-    """Lists what is unfinished, which is quick however much has finished."""
-    for kind in KINDS.values():
-        expected = [each.key for each in cache.all(kind) if not each.finished]
-        listed = {cache.upsert(each).key for each in await api.survey_unfinished(kind)}
-        for key in expected:
-            if key not in listed and (known := cache.get(kind, key)) and not known.finished:
-                await cache.fetch(kind, key)
-
-
-async def resync_forever(api: ClusterApi, cache: ResourceCache) -> None:
-    loop = asyncio.get_running_loop()
-    began = loop.time()
-
-    async def step() -> None:
-        # Often at first: kopf lists every finished resource before it watches for new ones.
-        await asyncio.sleep(min(max((loop.time() - began) / 20, 1), RESYNC_SECONDS))
-        try:
-            await resync(api, cache)
-        except ApiError as error:
-            log.warning("Cannot list resources: %s", error)
-
-    await run_forever(step, 0)
+_LOGIN_BACKOFF_SECONDS = 1
 
 
 async def watch(kubeconfig: Path, cache: ResourceCache) -> None:
-    """Runs kopf until cancelled. It gets a thread and a loop of its own, because it cancels all tasks as it stops."""
+    """Runs kopf until cancelled, on its own thread and event loop, because kopf cancels every task as it stops."""
     loop = asyncio.get_running_loop()
 
-    def tell(resource: Resource, deleted: bool) -> None:
+    def notify(resource: Resource, deleted: bool) -> None:
         loop.call_soon_threadsafe(cache.remove if deleted else cache.upsert, resource)
 
     while True:
         stop = threading.Event()
-        thread = threading.Thread(target=_run_kopf, args=(kubeconfig, tell, stop), name="kopf", daemon=True)
+        thread = threading.Thread(target=_run_kopf, args=(kubeconfig, notify, stop), name="kopf", daemon=True)
         thread.start()
         try:
             while thread.is_alive():
@@ -68,11 +41,11 @@ async def watch(kubeconfig: Path, cache: ResourceCache) -> None:
             stop.set()
 
 
-def _run_kopf(kubeconfig: Path, tell: Callable[[Resource, bool], None], stop: threading.Event) -> None:
+def _run_kopf(kubeconfig: Path, notify: Callable[[Resource, bool], None], stop: threading.Event) -> None:
     # Only `on.event`: kopf's other handlers keep their progress in the resource, at several writes each.
     async def on_event(kind: ResourceKind, event: kopf.RawEvent, **_: Any) -> None:
         if not stop.is_set():
-            tell(received(kind, dict(event["object"])), event["type"] == "DELETED")
+            notify(to_resource(kind, dict(event["object"])), event["type"] == "DELETED")
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry, id="login")(partial(_log_in, kubeconfig))
@@ -82,16 +55,16 @@ def _run_kopf(kubeconfig: Path, tell: Callable[[Resource, bool], None], stop: th
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.watching.chunk_size = 500
-    # A watch that has gone silent is opened again, from where it was.
+    # Reopens a silent watch, from its last resourceVersion.
     settings.watching.server_timeout = 50
     settings.watching.client_timeout = 60
     settings.queueing.idle_timeout = 0.1
     # Otherwise kopf kills the whole process some minutes after it has stopped.
     settings.process.ultimate_exiting_timeout = None
     logging.getLogger("kopf").setLevel(logging.WARNING)
-    # It warns that it gets no signals on this thread, which is the intent.
+    # Silences kopf's warning that it cannot handle OS signals on this thread.
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)
-    # Without one kopf looks up the user's name, and a pod's user has none.
+    # Without an identity kopf looks up the user's name, and a pod's user has none.
     identity: Any = "perdure"
     try:
         asyncio.run(
@@ -109,7 +82,7 @@ def _run_kopf(kubeconfig: Path, tell: Callable[[Resource, bool], None], stop: th
 
 
 async def _log_in(kubeconfig: Path, **_: Any) -> kopf.ConnectionInfo | kopf.AiohttpSession:
-    configuration = await read_kubeconfig(kubeconfig)
+    configuration = await load_configuration(kubeconfig)
     scheme, _space, token = (await configuration.get_api_key_with_prefix("BearerToken") or "").partition(" ")
     info = kopf.ConnectionInfo(
         server=configuration.host,
@@ -125,15 +98,17 @@ async def _log_in(kubeconfig: Path, **_: Any) -> kopf.ConnectionInfo | kopf.Aioh
     )
     if not configuration.tls_server_name:
         return info
-    # kopf takes each session for new credentials, so it would log in again without a pause while a token is refused.
-    await asyncio.sleep(_LOGIN_PAUSE_SECONDS)
+    # kopf treats each session as new credentials, so a rejected token would make it log in again in a tight loop.
+    await asyncio.sleep(_LOGIN_BACKOFF_SECONDS)
     return _session_for(info, configuration.tls_server_name)
 
 
 def _session_for(info: kopf.ConnectionInfo, tls_server_name: str) -> kopf.AiohttpSession:
     """kopf's own sessions cannot check the server's certificate against a name other than the one in its URL."""
 
-    async def name_server(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    async def set_server_name(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
         request.server_hostname = tls_server_name
         return await send(request)
 
@@ -142,6 +117,6 @@ def _session_for(info: kopf.ConnectionInfo, tls_server_name: str) -> kopf.Aiohtt
         headers=info.as_http_headers(),
         proxy=info.proxy_url,
         trust_env=info.trust_env,
-        middlewares=[name_server],
+        middlewares=[set_server_name],
     )
     return kopf.AiohttpSession(server=info.server, aiohttp_session=session)

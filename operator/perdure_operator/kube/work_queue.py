@@ -1,69 +1,69 @@
-"""Runs a reconciler for each key that is marked: never twice at once, and again after a failure."""
+"""A deduplicating work queue, as in client-go: a key is never reconciled concurrently, and failures are retried."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from perdure_operator.kube.api import ApiError, ConflictOrNotFound, ResourceKey
+from perdure_operator.kube.api import ApiError, ResourceConflict, ResourceKey, ResourceNotFound
 from perdure_protocol.errors import CallError
 from perdure_protocol.util.background import Background
+from perdure_protocol.util.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 16
-_MAX_ATTEMPT_SECONDS = 60
-_MAX_BACKOFF_SECONDS = 10
+_MAX_CONCURRENT_RECONCILES = 16
+_RECONCILE_TIMEOUT_SECONDS = 60
 
 
 class WorkQueue:
     def __init__(
         self, name: str, reconcile: Callable[[ResourceKey], Awaitable[float | None]], background: Background
     ) -> None:
-        """`reconcile` returns the seconds after which it wants to run again, if it does."""
+        """`reconcile` returns the seconds after which to requeue the key, or None."""
         self._name = name
         self._reconcile = reconcile
         self._background = background
-        self._slots = asyncio.Semaphore(_AT_ONCE)
-        # For each key that has a task: whether it was marked since that task last began to reconcile.
-        self._marked: dict[ResourceKey, bool] = {}
-        self._timers: dict[ResourceKey, asyncio.TimerHandle] = {}
-        self._open = False
+        self._workers = asyncio.Semaphore(_MAX_CONCURRENT_RECONCILES)
+        # For each key that is queued or being processed: whether it was added since its last reconcile began.
+        self._dirty: dict[ResourceKey, bool] = {}
+        self._requeue_timers: dict[ResourceKey, asyncio.TimerHandle] = {}
+        self._started = False
 
-    def enqueue(self, key: ResourceKey) -> None:
-        idle = key not in self._marked
-        self._marked[key] = True
-        if idle and self._open:
-            self._background.spawn(self._work(key))
+    def add(self, key: ResourceKey) -> None:
+        is_new = key not in self._dirty
+        self._dirty[key] = True
+        if is_new and self._started:
+            self._background.spawn(self._process(key))
 
-    def open(self) -> None:
-        self._open = True
-        for key in self._marked:
-            self._background.spawn(self._work(key))
+    def start(self) -> None:
+        self._started = True
+        for key in self._dirty:
+            self._background.spawn(self._process(key))
 
-    def close(self) -> None:
-        self._open = False
-        for timer in self._timers.values():
+    def shut_down(self) -> None:
+        self._started = False
+        for timer in self._requeue_timers.values():
             timer.cancel()
 
-    async def _work(self, key: ResourceKey) -> None:
-        if timer := self._timers.pop(key, None):
+    async def _process(self, key: ResourceKey) -> None:
+        if timer := self._requeue_timers.pop(key, None):
             timer.cancel()
-        pause, again = 0.05, None
-        while self._marked[key]:
+        backoff = Backoff(initial_seconds=0.05, max_seconds=10)
+        requeue_after = None
+        while self._dirty[key]:
             try:
-                async with self._slots, asyncio.timeout(_MAX_ATTEMPT_SECONDS):
-                    self._marked[key] = False
-                    again = await self._reconcile(key)
+                async with self._workers, asyncio.timeout(_RECONCILE_TIMEOUT_SECONDS):
+                    self._dirty[key] = False
+                    requeue_after = await self._reconcile(key)
                 continue
-            except ConflictOrNotFound:
+            except (ResourceConflict, ResourceNotFound):
                 log.debug("%s %s changed meanwhile", self._name, key)
             except (ApiError, CallError, TimeoutError) as error:
                 log.warning("%s %s will be tried again: %s", self._name, key, str(error) or "it took too long")
             except Exception:
                 log.exception("%s %s will be tried again", self._name, key)
-            self._marked[key] = True
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _MAX_BACKOFF_SECONDS)
-        del self._marked[key]
-        if again is not None:
-            self._timers[key] = asyncio.get_running_loop().call_later(max(again, 0), self.enqueue, key)
+            self._dirty[key] = True
+            await backoff.sleep()
+        del self._dirty[key]
+        if requeue_after is not None:
+            self._requeue_timers[key] = asyncio.get_running_loop().call_later(max(requeue_after, 0), self.add, key)

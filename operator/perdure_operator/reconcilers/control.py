@@ -28,7 +28,7 @@ async def apply_control(engine: Endpoint, kubernetes: ResourceApi, resource: Res
         run = await controls.now()
         if resource.deleting and spec.get("deletionPolicy") == "Terminate":
             await controls.terminate("its WorkflowExecution was deleted")
-        elif resource.deleting and await kubernetes.is_being_deleted(resource.key.namespace):
+        elif resource.deleting and await kubernetes.is_namespace_terminating(resource.key.namespace):
             await controls.terminate("its namespace was deleted")
         elif stopping:
             if not run.description.workflow_extended_info.cancel_requested:

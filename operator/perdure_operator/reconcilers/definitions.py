@@ -23,13 +23,13 @@ class DefinitionReconciler:
         # Those that run others as children, and so depend on them.
         self._parents: dict[ResourceKey, None] = {}
         self.queue = WorkQueue(DEFINITION.name, self._reconcile, context.background)
-        self._cache.listen(DEFINITION, self._changed)
+        self._cache.add_event_handler(DEFINITION, self._changed)
 
     def _changed(self, resource: Resource) -> None:
-        self.queue.enqueue(resource.key)
+        self.queue.add(resource.key)
         for parent in self._parents:
             if parent.namespace == resource.key.namespace:
-                self.queue.enqueue(parent)
+                self.queue.add(parent)
 
     async def _reconcile(self, key: ResourceKey) -> None:
         self._parents.pop(key, None)

@@ -10,7 +10,7 @@ from perdure_model.presentation.status import StatusSummary, failed_status, stal
 from perdure_model.resources.execution import ExecutionSpec
 from perdure_model.resources.kinds import DEFINITION, EXECUTION
 from perdure_model.resources.validation import InvalidResource, check_in_thread
-from perdure_operator.kube.api import ConflictOrNotFound, Json, Resource, ResourceKey
+from perdure_operator.kube.api import Json, Resource, ResourceConflict, ResourceKey
 from perdure_operator.kube.work_queue import WorkQueue
 from perdure_operator.reconcilers import run_status
 from perdure_operator.reconcilers.context import ReconcilerContext
@@ -56,14 +56,14 @@ class ExecutionReconciler:
         self._finished_reconciler = FinishedReconciler(context.engine, context.cache, context.clock)
         self._following: dict[ResourceKey, _Following] = {}
         self.queue = WorkQueue(EXECUTION.name, self._reconcile, context.background)
-        self._cache.listen(EXECUTION, lambda resource: self.queue.enqueue(resource.key))
-        self._cache.listen(DEFINITION, self._definition_changed)
+        self._cache.add_event_handler(EXECUTION, lambda resource: self.queue.add(resource.key))
+        self._cache.add_event_handler(DEFINITION, self._definition_changed)
 
     async def recover(self) -> None:
         """Finds the runs that the last operator started and did not record, before a new claim can supersede one."""
         unrecorded = [
             each
-            for each in self._cache.all(EXECUTION)
+            for each in self._cache.list(EXECUTION)
             if each.has_finalizer and not (each.finished or _known_run_id(each))
         ]
         # One that cannot be looked up now is looked up again when it is reconciled.
@@ -73,9 +73,9 @@ class ExecutionReconciler:
                 self._follow(resource, run_id_of(run))
 
     def _definition_changed(self, definition: Resource) -> None:
-        for resource in self._cache.all(EXECUTION, definition.key.namespace):
+        for resource in self._cache.list(EXECUTION, definition.key.namespace):
             if resource.status.get("phase", "Pending") == "Pending":
-                self.queue.enqueue(resource.key)
+                self.queue.add(resource.key)
 
     async def _reconcile(self, key: ResourceKey) -> float | None:
         resource = self._cache.get(EXECUTION, key)
@@ -108,7 +108,7 @@ class ExecutionReconciler:
             resource.status,
         ):
             return latest
-        raise ConflictOrNotFound
+        raise ResourceConflict
 
     async def _start(self, resource: Resource) -> None:
         if resource.has_finalizer:
@@ -168,7 +168,7 @@ class ExecutionReconciler:
             message = f"The workflow id {workflow_id} has run before, and idReusePolicy is {spec.id_reuse_policy}."
             raise StopReconcile(failed_status("WorkflowIdUsed", message))
         rivals = [
-            each for each in self._cache.all(EXECUTION, namespace) if winner and each.uid == winner.start_request_id
+            each for each in self._cache.list(EXECUTION, namespace) if winner and each.uid == winner.start_request_id
         ]
         holder = f"the WorkflowExecution {rivals[0].key.name}" if rivals else "another run"
         raise StopReconcile(
@@ -180,7 +180,7 @@ class ExecutionReconciler:
     def _follow(self, resource: Resource, run_id: str) -> None:
         key = resource.key
         follower = RunWatcher(self._engine, key.namespace, workflow_id_of(resource), run_id)
-        task = self._context.background.spawn(follower.run(lambda: self.queue.enqueue(key)))
+        task = self._context.background.spawn(follower.run(lambda: self.queue.add(key)))
         self._following[key] = _Following(resource.uid, follower, task)
 
     async def _show(self, resource: Resource, follower: RunWatcher) -> float | None:

@@ -69,7 +69,7 @@ class FinishedReconciler:
         seconds_to_live = resource.spec.get("ttlSecondsAfterFinished")
         if seconds_to_live is None or restored:
             if not resource.owner(SCHEDULE):
-                self._cache.forget(resource)
+                self._cache.evict(resource)
             return None
         # The time is cut to the second, and the resource must not go early.
         finished_at = nanoseconds_at(resource.condition(resource.status["phase"])["lastTransitionTime"]) + SECOND

@@ -35,9 +35,9 @@ class ReconcilerManager:
         try:
             await self._executions.recover()
             for queue in self._queues:
-                queue.open()
+                queue.start()
             await asyncio.Future()
         finally:
             for queue in self._queues:
-                queue.close()
+                queue.shut_down()
             await self._context.background.close()

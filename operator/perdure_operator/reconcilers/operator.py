@@ -5,11 +5,12 @@ import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from perdure_operator.kube.api import ApiError, ConflictOrNotFound
+from perdure_operator.kube.api import ApiError, ResourceNotFound
 from perdure_operator.kube.client import KubeClient, context_namespace
 from perdure_operator.kube.cluster_api import ClusterApi
 from perdure_operator.kube.lease import LeaderLease
-from perdure_operator.kube.watch import resync, resync_forever, watch
+from perdure_operator.kube.resync import resync, resync_forever
+from perdure_operator.kube.watch import watch
 from perdure_operator.reconcilers.manager import ReconcilerManager
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.util.clock import Clock
@@ -31,7 +32,7 @@ async def run_operator(engine: Endpoint, kubeconfig: Path, identity: str) -> Non
             log.info("This replica now reconciles resources")
             async with asyncio.TaskGroup() as tasks:
                 leading = tasks.create_task(_lead(engine, connection, kubeconfig))
-                await lease.keep()
+                await lease.renew_until_lost()
                 leading.cancel()
             log.warning("Another replica has taken over the resources")
 
@@ -44,7 +45,7 @@ async def _lead(engine: Endpoint, connection: KubeClient, kubeconfig: Path) -> N
         try:
             await resync(api, reconcilers.cache)
             break
-        except ConflictOrNotFound:
+        except ResourceNotFound:
             log.warning("Waiting for Perdure's CustomResourceDefinitions: run `kubectl apply -f crds/`")
         except ApiError as error:
             log.warning("Cannot list resources: %s", error)

@@ -19,7 +19,7 @@ class PolicyReconciler:
         self._cache = context.cache
         self._kind = kind
         self.queue = WorkQueue(kind.name, self._reconcile, context.background)
-        self._cache.listen(kind, lambda resource: self.queue.enqueue(resource.key))
+        self._cache.add_event_handler(kind, lambda resource: self.queue.add(resource.key))
 
     async def _reconcile(self, key: ResourceKey) -> None:
         engine, kind = self._context.engine, self._kind.name

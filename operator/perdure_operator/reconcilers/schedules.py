@@ -12,7 +12,7 @@ from perdure_model.presentation.status import StatusSummary
 from perdure_model.resources.kinds import DEFINITION, EXECUTION, SCHEDULE
 from perdure_model.resources.schedule import ScheduleSpec
 from perdure_model.resources.validation import InvalidResource, check_in_thread
-from perdure_operator.kube.api import IDENTITY, ConflictOrNotFound, Json, Resource, ResourceKey
+from perdure_operator.kube.api import IDENTITY, Json, Resource, ResourceConflict, ResourceKey
 from perdure_operator.kube.work_queue import WorkQueue
 from perdure_operator.reconcilers.context import ReconcilerContext
 from perdure_operator.reconcilers.schedule_plan import engine_schedule, execution_for, execution_name
@@ -38,18 +38,18 @@ class ScheduleReconciler:
         # Which generation of each the engine has, with the definitions as they are.
         self._applied: dict[ResourceKey, tuple[str, int]] = {}
         self.queue = WorkQueue(SCHEDULE.name, self._reconcile, context.background)
-        self._cache.listen(SCHEDULE, lambda resource: self.queue.enqueue(resource.key))
-        self._cache.listen(DEFINITION, self._definition_changed)
-        self._cache.listen(EXECUTION, self._execution_changed)
+        self._cache.add_event_handler(SCHEDULE, lambda resource: self.queue.add(resource.key))
+        self._cache.add_event_handler(DEFINITION, self._definition_changed)
+        self._cache.add_event_handler(EXECUTION, self._execution_changed)
 
     def _definition_changed(self, definition: Resource) -> None:
-        for resource in self._cache.all(SCHEDULE, definition.key.namespace):
+        for resource in self._cache.list(SCHEDULE, definition.key.namespace):
             self._applied.pop(resource.key, None)
-            self.queue.enqueue(resource.key)
+            self.queue.add(resource.key)
 
     def _execution_changed(self, execution: Resource) -> None:
         if execution.finished and (owner := execution.owner(SCHEDULE)):
-            self.queue.enqueue(ResourceKey(execution.key.namespace, owner["name"]))
+            self.queue.add(ResourceKey(execution.key.namespace, owner["name"]))
 
     async def _reconcile(self, key: ResourceKey) -> float | None:
         resource = self._cache.get(SCHEDULE, key) or await self._cache.fetch(SCHEDULE, key)
@@ -128,11 +128,11 @@ class ScheduleReconciler:
         unseen = info.action_count - resource.status.get("startedRuns", 0)
         # Fewer than before: the engine's schedule was made anew.
         for action in info.recent_actions[-unseen if unseen > 0 else 0 :] if unseen else ():
-            with suppress(ConflictOrNotFound):
+            with suppress(ResourceConflict):
                 self._cache.upsert(await self._cache.api.create(EXECUTION, execution_for(resource, action)))
 
     async def _prune(self, resource: Resource) -> None:
-        executions = self._cache.all(EXECUTION, resource.key.namespace)
+        executions = self._cache.list(EXECUTION, resource.key.namespace)
         owned = [each for each in executions if (each.owner(SCHEDULE) or {}).get("uid") == resource.uid]
         owned.sort(key=lambda each: each.key.name, reverse=True)
         for phase, field in (("Complete", "successful_history_limit"), ("Failed", "failed_history_limit")):

@@ -51,20 +51,20 @@ class SignalReconciler:
         self._engine, self._cache = context.engine, context.cache
         self._lines = SignalQueues(self._cache)
         self.queue = WorkQueue(f"{SIGNAL.name} to", self._reconcile, context.background)
-        self._cache.listen(SIGNAL, self._signal_changed)
-        self._cache.listen(EXECUTION, self._execution_changed)
+        self._cache.add_event_handler(SIGNAL, self._signal_changed)
+        self._cache.add_event_handler(EXECUTION, self._execution_changed)
 
     def _signal_changed(self, resource: Resource) -> None:
         if resource.finished:
-            self._cache.forget(resource)
+            self._cache.evict(resource)
         else:
             self._lines.note(resource)
-            self.queue.enqueue(target_of(resource))
+            self.queue.add(target_of(resource))
 
     def _execution_changed(self, resource: Resource) -> None:
         for target in (resource.key, ResourceKey(resource.key.namespace, workflow_id_of(resource))):
             if target in self._lines.by_target:
-                self.queue.enqueue(target)
+                self.queue.add(target)
 
     async def _reconcile(self, target: ResourceKey) -> float | None:
         if (line := self._lines.by_target.get(target)) is None:

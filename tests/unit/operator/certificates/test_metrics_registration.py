@@ -5,10 +5,11 @@ import itertools
 from datetime import UTC, datetime, timedelta
 
 from perdure_operator.certificates.api_service import MetricsRegistration
-from perdure_operator.kube.api import ConflictOrNotFound
+from perdure_operator.kube.api import ResourceNotFound
+from perdure_operator.kube.client import KubeClient
 
 
-class Cluster:
+class Cluster(KubeClient):
     def __init__(self):
         self.ready, self.reachable, self.ca, self.registered = True, True, "first", None
         self._registration = MetricsRegistration(self, "perdure-system")
@@ -22,7 +23,7 @@ class Cluster:
             self.registered = None if method == "DELETE" else body
             return {}
         if not self.registered:
-            raise ConflictOrNotFound(path)
+            raise ResourceNotFound(path)
         condition = {"type": "Available", "status": str(self.ready and self.reachable)}
         return self.registered | {"metadata": {"resourceVersion": "1"}, "status": {"conditions": [condition]}}
 

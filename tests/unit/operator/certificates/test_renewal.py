@@ -8,13 +8,14 @@ import pytest
 from cryptography import x509
 
 from perdure_operator.certificates.renewal import CertificateRenewer
-from perdure_operator.kube.api import ApiError, ConflictOrNotFound
+from perdure_operator.kube.api import ApiError, ResourceNotFound
+from perdure_operator.kube.client import KubeClient
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 LEAVES = ("perdure-api-tls", "perdure-peer-tls", "perdure-etcd-tls")
 
 
-class Installation:
+class Installation(KubeClient):
     def __init__(self):
         self.objects = {name: {"metadata": {"name": name}} for name in (*LEAVES, "perdure-authorities", "perdure-ca")}
         self.etcd = {"metadata": {"generation": 1}, "spec": {"template": {"metadata": {}}}}
@@ -26,7 +27,7 @@ class Installation:
     async def request(self, method, path, body=None):
         name = path.rpartition("/")[2]
         if name not in self.objects:
-            raise ConflictOrNotFound(path)
+            raise ResourceNotFound(path)
         if method != "GET":
             self.writes += 1
             if self.writes == self.fail_at:

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from perdure_model.resources.common import API_VERSION
 from perdure_model.resources.kinds import SCHEDULE
-from perdure_operator.kube.api import ApiError, ConflictOrNotFound, Resource
+from perdure_operator.kube.api import ApiError, Resource, ResourceConflict, ResourceNotFound
 from perdure_operator.kube.client import KubeClient
 from perdure_operator.kube.cluster_api import ClusterApi
 from perdure_operator.kube.lease import LeaderLease
@@ -65,15 +65,16 @@ async def test_a_request_survives_the_replacement_of_its_token(api):
 @pytest.mark.parametrize(
     ("method", "status", "reason", "raised"),
     [
-        ("GET", 404, "NotFound", ConflictOrNotFound),
-        ("PUT", 409, "Conflict", ConflictOrNotFound),
-        ("POST", 409, "AlreadyExists", ConflictOrNotFound),
+        ("GET", 404, "NotFound", ResourceNotFound),
+        ("PUT", 404, "NotFound", ResourceNotFound),
+        ("PUT", 409, "Conflict", ResourceConflict),
+        ("POST", 409, "AlreadyExists", ResourceConflict),
         ("POST", 409, "Conflict", ApiError),
         ("POST", 404, "NotFound", ApiError),
         ("PUT", 500, "InternalError", ApiError),
     ],
 )
-async def test_only_a_change_of_the_object_itself_is_stale(api, method, status, reason, raised):
+async def test_conflict_and_not_found_are_raised_only_for_the_object_itself(api, method, status, reason, raised):
     api.answers = [refusal(status, reason)]
     with pytest.raises(ApiError) as error:
         await api.connection.request(method, "/things")
