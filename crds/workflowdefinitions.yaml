@@ -101,20 +101,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -156,20 +157,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -231,20 +233,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -301,20 +304,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -352,20 +356,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -395,20 +400,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -454,20 +460,21 @@ spec:
                       type: object
                       properties:
                         maxAttempts:
-                          description: The most attempts, the first included. 0 means no limit. The default is 3.
+                          description: The maximum number of attempts, including the first. 0 means no limit. The default
+                            is 3.
                           type: integer
                           minimum: 0
                           maximum: 2147483647
                         initialInterval:
-                          description: The wait before the second attempt. The default is 1s.
+                          description: The backoff before the second attempt. The default is 1s.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         backoffCoefficient:
-                          description: What each wait is multiplied by to give the next. The default is 2.
+                          description: The factor by which the backoff grows after each attempt. The default is 2.
                           type: number
                           minimum: 1
                         maxInterval:
-                          description: The longest wait. By default, 100 times the first.
+                          description: The maximum backoff. By default, 100 times initialInterval.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         nonRetryableErrors:
@@ -526,20 +533,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -582,20 +590,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -658,20 +667,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -728,20 +738,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -779,20 +790,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -822,20 +834,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -882,20 +895,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -930,20 +944,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -985,20 +1000,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -1060,20 +1076,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -1130,20 +1147,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -1181,20 +1199,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -1224,20 +1243,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:
@@ -1283,20 +1303,21 @@ spec:
                       type: object
                       properties:
                         maxAttempts:
-                          description: The most attempts, the first included. 0 means no limit. The default is 3.
+                          description: The maximum number of attempts, including the first. 0 means no limit. The default
+                            is 3.
                           type: integer
                           minimum: 0
                           maximum: 2147483647
                         initialInterval:
-                          description: The wait before the second attempt. The default is 1s.
+                          description: The backoff before the second attempt. The default is 1s.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         backoffCoefficient:
-                          description: What each wait is multiplied by to give the next. The default is 2.
+                          description: The factor by which the backoff grows after each attempt. The default is 2.
                           type: number
                           minimum: 1
                         maxInterval:
-                          description: The longest wait. By default, 100 times the first.
+                          description: The maximum backoff. By default, 100 times initialInterval.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         nonRetryableErrors:
@@ -1355,20 +1376,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -1411,20 +1433,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -1487,20 +1510,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -1557,20 +1581,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -1608,20 +1633,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -1651,20 +1677,21 @@ spec:
                               type: object
                               properties:
                                 maxAttempts:
-                                  description: The most attempts, the first included. 0 means no limit. The default is 3.
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
                                   type: integer
                                   minimum: 0
                                   maximum: 2147483647
                                 initialInterval:
-                                  description: The wait before the second attempt. The default is 1s.
+                                  description: The backoff before the second attempt. The default is 1s.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 backoffCoefficient:
-                                  description: What each wait is multiplied by to give the next. The default is 2.
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
                                   type: number
                                   minimum: 1
                                 maxInterval:
-                                  description: The longest wait. By default, 100 times the first.
+                                  description: The maximum backoff. By default, 100 times initialInterval.
                                   type: string
                                   pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                                 nonRetryableErrors:
@@ -1711,20 +1738,21 @@ spec:
                           type: object
                           properties:
                             maxAttempts:
-                              description: The most attempts, the first included. 0 means no limit. The default is 3.
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
                             initialInterval:
-                              description: The wait before the second attempt. The default is 1s.
+                              description: The backoff before the second attempt. The default is 1s.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             backoffCoefficient:
-                              description: What each wait is multiplied by to give the next. The default is 2.
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
                               type: number
                               minimum: 1
                             maxInterval:
-                              description: The longest wait. By default, 100 times the first.
+                              description: The maximum backoff. By default, 100 times initialInterval.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             nonRetryableErrors:

@@ -122,20 +122,20 @@ spec:
                 type: object
                 properties:
                   maxAttempts:
-                    description: The most attempts, the first included. 0 means no limit. The default is 3.
+                    description: The maximum number of attempts, including the first. 0 means no limit. The default is 3.
                     type: integer
                     minimum: 0
                     maximum: 2147483647
                   initialInterval:
-                    description: The wait before the second attempt. The default is 1s.
+                    description: The backoff before the second attempt. The default is 1s.
                     type: string
                     pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                   backoffCoefficient:
-                    description: What each wait is multiplied by to give the next. The default is 2.
+                    description: The factor by which the backoff grows after each attempt. The default is 2.
                     type: number
                     minimum: 1
                   maxInterval:
-                    description: The longest wait. By default, 100 times the first.
+                    description: The maximum backoff. By default, 100 times initialInterval.
                     type: string
                     pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                   nonRetryableErrors:

@@ -73,16 +73,6 @@ def connected(function: Callable[..., None]) -> Callable[..., None]:
     return with_target
 
 
-def _open_ids(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
-    from perdure_cli.session import ids_starting
-
-    return ids_starting(Target(*(ctx.params.get(name) for name in Target._fields[:-1]), 2), incomplete)  # type: ignore[arg-type,call-arg]
-
-
-def workflow_id(required: bool = True) -> Callable[[Function], Function]:
-    return click.argument("workflow_id", required=required, shell_complete=_open_ids)
-
-
 def output(*forms: str) -> Callable[[Function], Function]:
     """The first form is the default."""
     return click.option("-o", "--output", type=click.Choice(forms), default=forms[0], show_default=True)

@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 def ending(verb: Literal["cancel", "terminate"], help: str) -> click.Command:
     @click.command(help=help)
-    @options.workflow_id(required=False)
+    @arguments.workflow_id(required=False)
     @options.run_id
     @options.reason
     @options.in_bulk
@@ -24,7 +24,7 @@ def ending(verb: Literal["cancel", "terminate"], help: str) -> click.Command:
 
 def holding(verb: Literal["suspend", "resume"], help: str) -> click.Command:
     @click.command(help=help)
-    @options.workflow_id()
+    @arguments.workflow_id()
     @options.run_id
     @options.reason
     @options.connected

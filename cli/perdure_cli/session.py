@@ -70,7 +70,7 @@ async def find_run(client: perdure.Client, workflow_id: str, run_id: str = "") -
     return await read_status(client.connection, client.namespace, workflow_id, run_id)
 
 
-def ids_starting(target: Target, start: str) -> list[str]:
+def ids_with_prefix(target: Target, start: str) -> list[str]:
     """For the shell's completion, where an error would only be noise."""
 
     async def latest(client: perdure.Client) -> list[str]:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 @click.command()
-@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True))
+@arguments.manifest_paths
 @click.option("--delete", is_flag=True, help="Remove these policies instead.")
 @options.connected
 def command(target: options.Target, paths: tuple[Path, ...], delete: bool) -> None:

@@ -2,11 +2,11 @@
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 @click.command()
-@options.workflow_id()
+@arguments.workflow_id()
 @options.run_id
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until the workflow ends.")
 @click.option("--depth", type=click.IntRange(0), default=3, show_default=True, help="Levels of children in the tree.")

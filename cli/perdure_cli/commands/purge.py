@@ -4,11 +4,11 @@ from functools import partial
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 @click.command()
-@options.workflow_id(required=False)
+@arguments.workflow_id(required=False)
 @click.option("--run-id", default="", metavar="ID", help="Only this run, not every run of the workflow.")
 @click.option("-r", "--recursive", is_flag=True, help="Also their children, and theirs, in any namespace.")
 @click.option("--force", is_flag=True, help="Also open runs, which are terminated first.")

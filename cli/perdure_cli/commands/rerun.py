@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 @click.command()
-@options.workflow_id()
+@arguments.workflow_id()
 @options.run_id
 @click.option("--from-event", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="As `perdure history` numbers it.")
 @click.option("--from-step", metavar="NAME", help="A definition's step, or an activity or a child.")

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import click
 
+from perdure_cli import arguments
+
 
 @click.command()
-@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True))
+@arguments.manifest_paths
 @click.option("--worker", metavar="FILE_OR_MODULE", help="The Python workflows and activities that the manifests use.")
 def command(paths: tuple[Path, ...], worker: str | None) -> None:
     """Run manifests on an embedded engine, with no cluster.

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 @click.command()
-@options.workflow_id(required=False)
+@arguments.workflow_id(required=False)
 @click.argument("name", required=False, metavar="NAME")
 @options.one_input
 @click.option("--key", help="Of signals with the same name and key, the workflow gets only the first.")

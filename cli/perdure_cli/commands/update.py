@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 @click.command()
-@options.workflow_id()
+@arguments.workflow_id()
 @click.argument("name")
 @options.inputs
 @options.run_id

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import click
 
+from perdure_cli import arguments
+
 
 @click.command()
-@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True))
+@arguments.manifest_paths
 def command(paths: tuple[Path, ...]) -> None:
     """Check manifests, with no cluster.
 

@@ -2,11 +2,11 @@
 
 import click
 
-from perdure_cli import options
+from perdure_cli import arguments, options
 
 
 @click.command()
-@options.workflow_id()
+@arguments.workflow_id()
 @options.run_id
 @options.output("text", "json")
 @options.connected

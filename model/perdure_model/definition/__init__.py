@@ -1,4 +1,13 @@
-"""Workflows written as steps: their model, their checks, and how a run is started from one."""
+"""Workflows written as steps: their schema, their checks and compiler, and how a run is started from one.
+
+To add a step kind:
+- Schema: a model, and a field of `ActionSpec`, in `model.py`. Then `make generate` updates the CRDs and the reference.
+- Checks: an entry in `_KINDS` and a case in `_arguments`, in `actions.py`. They also compile its templates.
+- Execution: a case, and what the step waits for, in the worker's `perdure.definitions.action_runner`.
+- Presentation: the worker writes the step's `StepStatus` (`summary.py`), and `presentation/status.py` shows it.
+
+A change to an existing kind may need a new revision: see `revision.py`.
+"""
 
 from perdure_model.definition.model import DefinitionSpec
 from perdure_model.definition.plan import find_problems, referenced_definitions

@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
+from perdure_model.base import Duration, RetryPolicySpec
 from perdure_model.definition import model
 from perdure_model.definition.expression.meter import CHARACTERS_PER_UNIT
 from perdure_model.definition.http_template import request_template
 from perdure_model.definition.pod_template import pod_template
 from perdure_model.definition.template import TemplateCompiler
-from perdure_model.resources.base import Duration, RetryPolicySpec
 
 _KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail")
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from perdure_model.resources.base import Duration, Model, RetryPolicySpec
+from perdure_model.base import Duration, Model, RetryPolicySpec
 
 MAX_PARALLEL = 1000
 STEP_NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,62}$"

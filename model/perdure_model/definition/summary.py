@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, Field, ValidationError
 from temporalio.api.common.v1 import Memo
 from temporalio.api.workflow.v1 import PendingActivityInfo
 
-from perdure_model.resources.base import Model
+from perdure_model.base import Model
 
 MEMO_KEY = "perdure-steps"
 # The signal that answers a stall. Its payload is "retry" or "skip".

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, model_validator
 
-from perdure_model.resources.base import Model
+from perdure_model.base import Model
 from perdure_protocol.limits import NAME_BYTES
 from perdure_protocol.names import DEFAULT_NAMESPACE
 

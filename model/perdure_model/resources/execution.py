@@ -6,9 +6,9 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from perdure_model.base import Duration, Model, RetryPolicySpec
 from perdure_model.definition import DefinitionSpec
 from perdure_model.definition.summary import StepStatus
-from perdure_model.resources.base import Duration, Model, RetryPolicySpec
 from perdure_model.resources.common import Name, Status, Time, ValidationRule, exactly_one
 
 

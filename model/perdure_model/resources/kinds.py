@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from perdure_model.base import Model
 from perdure_model.definition import DefinitionSpec
-from perdure_model.resources.base import Model
 from perdure_model.resources.common import Status
 from perdure_model.resources.execution import ExecutionSpec, ExecutionStatus
 from perdure_model.resources.policy import AccessPolicySpec, PolicySpec, PolicyStatus

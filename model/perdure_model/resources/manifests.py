@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perdure_model.resources.base import Model
+from perdure_model.base import Model
 from perdure_model.resources.common import API_VERSION, GROUP, Metadata
 from perdure_model.resources.documents import Document, UnreadableError, read_documents
 from perdure_model.resources.kinds import KINDS, ResourceKind

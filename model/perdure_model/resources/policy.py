@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from perdure_model.resources.base import Duration, Model
+from perdure_model.base import Duration, Model
 from perdure_model.resources.common import Name, Status, ValidationRule
 from perdure_protocol.proto import policy_pb2 as messages
 

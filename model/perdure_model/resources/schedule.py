@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from pydantic import Field, field_validator, model_validator
 
-from perdure_model.resources.base import Duration, Model
+from perdure_model.base import Duration, Model
 from perdure_model.resources.common import Name, Status, Tags, Time, ValidationRule, exactly_one
 from perdure_model.resources.execution import RunSpec
 

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from perdure_model.resources.base import Duration, Model
+from perdure_model.base import Duration, Model
 from perdure_model.resources.common import Name, Status, Time, ValidationRule, exactly_one
 from perdure_model.resources.execution import Arguments
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from perdure_model import definition
-from perdure_model.resources.base import Model
+from perdure_model.base import Model
 from perdure_model.resources.execution import RunSpec
 from perdure_model.resources.schedule import ScheduleSpec
 from perdure_model.resources.schema import structural_schema

@@ -1,0 +1,25 @@
+"""The positional arguments that subcommands share. `--help` imports this module, so it must import nothing heavy."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from perdure_cli.options import Function, Target
+
+
+def _complete_workflow_id(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    from perdure_cli.session import ids_with_prefix
+
+    given = ctx.params.get
+    target = Target(given("namespace"), given("address"), given("context"), given("kubeconfig"), request_timeout=2)
+    return ids_with_prefix(target, incomplete)
+
+
+def workflow_id(required: bool = True) -> Callable[[Function], Function]:
+    return click.argument("workflow_id", required=required, shell_complete=_complete_workflow_id)
+
+
+manifest_paths = click.argument(
+    "paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True)
+)
