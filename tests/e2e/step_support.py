@@ -9,7 +9,7 @@ from tests.e2e.stack import account_kubeconfig
 
 
 def worker_kubeconfig(namespace, path, secrets):
-    """For a ServiceAccount with the rights that docs/definitions.md lists, and only these Secrets."""
+    """For a ServiceAccount with the permissions that docs/definitions.md lists, and only these Secrets."""
     rules = [
         {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "patch", "delete"]},
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]},

@@ -1,4 +1,4 @@
-"""The operator when it is killed, misled or kept in the dark; and what it costs the API server."""
+"""The operator when it is killed or its watches are stale or silent, and its load on the API server."""
 
 import itertools
 import time
@@ -86,7 +86,7 @@ def test_stale_copies_of_a_finished_resource_change_nothing(proxy, stack, namesp
     running = namespace.wait_for("stale", "Running")
     stack.signal(namespace, "stale", "done")
     finished = settled(namespace, "stale")
-    # With the run purged, only the operator's own care stands between a stale copy and a second run.
+    # With the run purged, only the operator's own check keeps a stale copy from starting a second run.
     stack.call("DeleteWorkflowExecution", namespace, workflow_execution={"workflow_id": "stale"})
 
     started = new | {"metadata": new["metadata"] | {"finalizers": running["metadata"]["finalizers"]}}

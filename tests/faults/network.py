@@ -53,10 +53,10 @@ class Node(Process):
         return self
 
     def cut_from(self, other):
-        """Its packets to the other are lost in silence."""
+        """Silently drops this node's packets to the other."""
         self._ip("neighbour", "replace", other.host, "lladdr", _NOBODY, "dev", "eth0", "nud", "permanent")
 
-    def mend(self):
+    def heal(self):
         self._ip("neighbour", "flush", "dev", "eth0", "nud", "permanent")
 
     def _ip(self, *words):

@@ -14,10 +14,10 @@ from tests.faults.network import UNSHARE
 def test_nothing_is_lost(store, faults):
     if not shutil.which(UNSHARE[0]) or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
         pytest.skip("This user may not make Linux namespaces.")
-    flags = f"--store={store} --faults={faults} --workflows=200 --longest-fault=6 --at-once=40".split()
+    flags = f"--store={store} --faults={faults} --workflows=200 --max-fault-seconds=6 --concurrency=40".split()
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.faults", *flags], cwd=Path(__file__).parents[2], text=True
     )
-    workflows, struck = re.search(r"Nothing was lost: (\d+) workflows.* (\d+) faults", printed).groups()
+    workflows, injected = re.search(r"Nothing was lost: (\d+) workflows.* (\d+) faults", printed).groups()
     assert int(workflows) >= 200
-    assert int(struck) == faults
+    assert int(injected) == faults

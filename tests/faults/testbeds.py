@@ -1,4 +1,4 @@
-"""Real processes, and what can be done to them. A fault is a context manager that heals as it exits."""
+"""Testbeds of real processes, and their faults. A fault is a context manager that heals as it exits."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from tests.workload.processes import Server, Worker
 _ETCD_FLAGS = (f"--quota-backend-bytes={8 << 30}", "--snapshot-count=5000", "--auto-compaction-retention=1m")
 
 
-def _together(action, processes):
+def _in_parallel(action, processes):
     with ThreadPoolExecutor(len(processes)) as pool:
         list(pool.map(action, processes))
 
@@ -27,9 +27,9 @@ def _one_of(servers):
 
 @contextlib.contextmanager
 def _killed(*processes):
-    _together(Process.kill, processes)
+    _in_parallel(Process.kill, processes)
     yield
-    _together(Process.start, processes)
+    _in_parallel(Process.start, processes)
 
 
 @contextlib.contextmanager
@@ -74,27 +74,27 @@ class EtcdTestbed:
         for process in self.processes:
             stack.callback(process.kill)
         for group in (members, servers, workers):
-            _together(Process.start, group)
+            _in_parallel(Process.start, group)
 
-        def on(harm, group):
-            return lambda: harm(random.choice(group))
+        def on_any(fault, group):
+            return lambda: fault(random.choice(group))
 
-        def apart(victim):
+        def isolated(victim):
             return self._partitioned([victim], [each for each in self.processes if each is not victim])
 
         self.faults = {
-            "kill a server": on(_killed, servers),
-            "freeze a server": on(_frozen, servers),
-            "isolate a server": on(apart, servers),
+            "kill a server": on_any(_killed, servers),
+            "freeze a server": on_any(_frozen, servers),
+            "isolate a server": on_any(isolated, servers),
             "kill etcd's leader": lambda: _killed(self._leader()),
-            "isolate etcd's leader": lambda: apart(self._leader()),
-            "kill a worker": on(_killed, workers),
-            "freeze a member of etcd": on(_frozen, members),
-            "freeze a worker": on(_frozen, workers),
-            "isolate a worker": on(apart, workers),
-            "cut a server from etcd": on(lambda server: self._partitioned([server], members), servers),
+            "isolate etcd's leader": lambda: isolated(self._leader()),
+            "kill a worker": on_any(_killed, workers),
+            "freeze a member of etcd": on_any(_frozen, members),
+            "freeze a worker": on_any(_frozen, workers),
+            "isolate a worker": on_any(isolated, workers),
+            "cut a server from etcd": on_any(lambda server: self._partitioned([server], members), servers),
             "cut two servers apart": lambda: self._partitioned(*zip(random.sample(servers, 2), strict=True)),
-            "stop a server gracefully": on(_stopped, servers),
+            "stop a server gracefully": on_any(_stopped, servers),
             "kill all of etcd": partial(_killed, *members),
             "kill all the servers": partial(_killed, *servers),
         }
@@ -110,7 +110,7 @@ class EtcdTestbed:
             self._nodes[other].cut_from(self._nodes[one])
         yield
         for process in (*some, *others):
-            self._nodes[process].mend()
+            self._nodes[process].heal()
 
 
 class SqliteTestbed:

@@ -25,8 +25,8 @@ def _timed(seed, **options):
 @click.option("--bad-input", is_flag=True, help="In place of faults, send a wrong request of every kind.")
 @click.option("--jobs", default=1, show_default=True, help="Processes to use.")
 @click.option("--trace", is_flag=True, help="Print every message, commit and fault.")
-@click.option("--most-failures", default=10, show_default=True, help="Stop after this many.")
-def main(seeds, bad_input, jobs, trace, most_failures):
+@click.option("--max-failures", default=10, show_default=True, help="Stop after this many.")
+def main(seeds, bad_input, jobs, trace, max_failures):
     """Simulate a cluster under faults. The same seed, on the same code, does exactly the same."""
     first, _, last = seeds.partition("-")
     wanted = range(int(first), int(last or first) + 1)
@@ -42,11 +42,11 @@ def main(seeds, bad_input, jobs, trace, most_failures):
                 print(f"Seed {seed} failed at {outcome.seconds:.3f} s: {outcome.violation}", flush=True)
             if totals["seeds"] % 500 == 0:
                 print(f"{totals['seeds']} seeds so far, {len(failed)} failed", flush=True)
-            if len(failed) == most_failures:
+            if len(failed) == max_failures:
                 pool.shutdown(cancel_futures=True)
                 break
     print("{seeds} seeds, {runs} runs, {simulated:.0f} simulated s, {cpu:.1f} CPU s".format_map(totals))
-    print("Tally:", ", ".join(f"{count} {kind}" for kind, count in sorted(counters.items())))
+    print("Counters:", ", ".join(f"{count} {kind}" for kind, count in sorted(counters.items())))
     print("Failed:", ", ".join(map(str, failed)) or "none")
     sys.exit(bool(failed))
 

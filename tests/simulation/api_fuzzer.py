@@ -1,4 +1,4 @@
-"""A careless client in a simulated cluster with no faults, beside careful ones whose stories must not notice."""
+"""Sends wrong requests to a simulated cluster with no faults. Scenarios run meanwhile, and must not be affected."""
 
 import asyncio
 import random
@@ -18,7 +18,7 @@ from tests.workload.scenarios import POLICY, SCENARIOS, Scenario, ask
 
 _CALLS_PER_NAMESPACE = 6
 _WAIT_SECONDS = 0.2
-# They carry commands, of which there are many kinds.
+# These calls carry commands, of which there are many kinds.
 _FAVOURED = [calls.COMPLETE_WORKFLOW_TASK] * 12 + [calls.COMPLETE_AND_CONTINUE] * 4 + [calls.START] * 4
 _FAILURES = {
     (calls.POLL_ACTIVITY_TASK, calls.FAIL_ACTIVITY): {"failure": {"application_failure_info": {}}},
@@ -32,7 +32,7 @@ _FAILURES = {
     },
 }
 
-# Each is usually set. Where no values are listed, any will do.
+# Fields that are usually set, with plausible values. Where none are listed, any will do.
 _USUAL = {
     **{name: [] for name in ("execution", "workflow_execution", "workflow_type", "activity_type")},
     **{name: [] for name in ("commands", "workflow_task", "start_to_close_timeout", "start_to_fire_timeout")},
@@ -96,20 +96,20 @@ class ApiFuzzer:
         self._calls = {call.name: call for call in frontend.calls()}
         plan = [call for call in frontend.calls() if call is not calls.KEEP_ALIVE] + _FAVOURED
         self._random.shuffle(plan)
-        bystanders = [self._cluster.simulator.spawn(self._machine, self._stand_by(number)) for number in range(3)]
+        scenarios = [self._cluster.simulator.spawn(self._machine, self._run_scenario(number)) for number in range(3)]
         while plan:
-            known = await self._furnish()
+            known = await self._prepare_namespace()
             for call in plan[:_CALLS_PER_NAMESPACE]:
                 await self._send_wrong(call, known)
             del plan[:_CALLS_PER_NAMESPACE]
-        await asyncio.wait_for(asyncio.gather(*bystanders), 60)
+        await asyncio.wait_for(asyncio.gather(*scenarios), 60)
         await self._read_everything()
         for server in self._cluster.servers:
             server.kill()
             server.start()
         await asyncio.sleep(12)
         await self._read_everything()
-        await asyncio.wait_for(self._stand_by(3), 60)
+        await asyncio.wait_for(self._run_scenario(3), 60)
 
     async def _send_wrong(self, call, known):
         kind = "activity" if "Activity" in call.name else "workflow"
@@ -123,8 +123,8 @@ class ApiFuzzer:
                 if task and task.task_token:
                     await self._try(fail, fail.request(task_token=task.task_token, **_FAILURES[poll, fail]))
 
-    async def _stand_by(self, number):
-        scenario = Scenario(self._client, f"bystander{number}", random.Random(self._random.random()), 1)
+    async def _run_scenario(self, number):
+        scenario = Scenario(self._client, f"scenario{number}", random.Random(self._random.random()), 1)
         await self._random.choice(SCENARIOS)(scenario)
         await Audit().follow_scenario(scenario)
 
@@ -146,9 +146,9 @@ class ApiFuzzer:
         self._counters[f"{call.name} accepted"] += 1
         return reply
 
-    async def _furnish(self):
+    async def _prepare_namespace(self):
         """A new namespace, with a schedule, and a run whose workflow task and activity are both held."""
-        namespace = f"careless{len(self._namespaces)}"
+        namespace = f"fuzzed{len(self._namespaces)}"
         self._namespaces.append(namespace)
 
         async def send(call, **fields):

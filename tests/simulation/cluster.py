@@ -1,7 +1,6 @@
 """The real hosts and workers, each on a machine of its own."""
 
 import asyncio
-import dataclasses
 import random
 from pathlib import Path
 
@@ -53,10 +52,10 @@ class Process:
         self.machine = Machine(self._simulator, self.name)
         self._stopping = asyncio.Event()
         self._simulator.note(self.name, "starts")
-        self.machine.create_task(self._live(self.machine))
+        self.machine.create_task(self._run(self.machine))
 
     def kill(self, silently=False):
-        """If the whole machine goes, its peers are not told."""
+        """`silently` is the loss of the whole machine: no connection is reset, so peers must time out."""
         self.machine.dead = True
         if not silently:
             self._cluster.network.hang_up(self.machine)
@@ -64,7 +63,7 @@ class Process:
     def stop(self):
         self.machine.call_soon(self._stopping.set)
 
-    async def _live(self, machine):
+    async def _run(self, machine):
         await self._serve(machine, random.Random(self._simulator.random.random()))
         self.kill()
 
@@ -90,9 +89,14 @@ class Server(Process):
         archive = RemoteArchive(self._cluster.archived, store, machine) if self._cluster.has_archive else None
         storage_options = StorageOptions(archive, self._cluster.signer, store.space)
         environment = HostEnvironment(
-            RemoteStore(store, machine), connect, self.clock, randomness, storage_options=storage_options
+            RemoteStore(store, machine),
+            connect,
+            self.clock,
+            randomness,
+            storage_options=storage_options,
+            tuning=self._cluster.tuning,
         )
-        host = Host(dataclasses.replace(environment, tuning=self._cluster.tuning), self.roles, self.name)
+        host = Host(environment, self.roles, self.name)
         self._cluster.hosts.append(host)
         self._cluster.inspector.watch(host)
         listen("history", "matching")

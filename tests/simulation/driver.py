@@ -1,4 +1,7 @@
-"""Two storms: one while the stories are told, and one while their runs are removed. Each ends in a healing."""
+"""Drives one seed. Faults are injected while the scenarios run, and again while their runs are removed.
+
+After each fault phase the cluster is healed, and must then make progress.
+"""
 
 import asyncio
 import random
@@ -12,12 +15,12 @@ from tests.simulation.nemesis import MAX_SKEW_SECONDS, Nemesis
 from tests.workload.audit import Audit, is_closed
 from tests.workload.scenarios import POLICY, SCENARIOS, Scenario, ask, expect, purge_run
 
-# From a healing. It is far below an activity's timeout.
+# Counted from the end of a fault phase, and far below an activity's timeout.
 _PROGRESS_SECONDS = 240
 _CONVERGENCE_SECONDS = 30
-# Until then, a copy of a purged run's start may still be on its way.
-_LATEST_COPY_SECONDS = 8
-# After a slow read, the sweep for expired runs rests for up to a minute.
+# How long a duplicate of a purged run's start may still be in flight.
+_DUPLICATE_DELAY_SECONDS = 8
+# After a slow read, the sweep for expired runs pauses for up to a minute.
 _RETENTION_SECONDS = 90
 
 
@@ -38,17 +41,17 @@ class Driver:
         await asyncio.sleep(0.2)
         await self._run_scenarios()
         self._audit.check_journal(self._cluster.journal)
-        self._check_no_strays()
+        self._check_no_duplicate_starts()
         await _until_none("Runs were left open", self._left_open)
         await self._read_model_converges()
 
         removals = [self._purge, self._purge, self._expire, self._expire]
-        await self._storm(self._random.choice([0, 3]), {"The removal": self._random.choice(removals)()})
+        await self._under_faults(self._random.choice([0, 3]), {"The removal": self._random.choice(removals)()})
         await self._purge()
         await _until_none("A purge left keys", self._leftovers)
         await self._read_model_converges()
 
-    async def _storm(self, seconds, work):
+    async def _under_faults(self, seconds, work):
         tasks = {name: self._cluster.simulator.spawn(self._machine, each) for name, each in work.items()}
         self._nemesis.begin()
         await asyncio.wait(tasks.values(), timeout=seconds)
@@ -58,27 +61,27 @@ class Driver:
 
     async def _run_scenarios(self):
         choice = self._random.choice
-        seconds, longest = choice([3, 10, 20]), choice([1, 4, 10])
+        seconds, max_seconds = choice([3, 10, 20]), choice([1, 4, 10])
 
-        async def tell(plot, scenario):
+        async def run_and_audit(run_scenario, scenario):
             await asyncio.sleep(self._random.uniform(0, seconds * 0.7))
-            await plot(scenario)
+            await run_scenario(scenario)
             await self._audit.follow_scenario(scenario)
 
         work = {}
-        for number, plot in enumerate(self._random.choices(SCENARIOS, k=self._random.randint(2, 6))):
-            id, randomness = f"{plot.__name__}{number}", random.Random(self._random.random())
-            self._scenarios.append(Scenario(choice(self._clients), id, randomness, longest, MAX_SKEW_SECONDS))
-            work[id] = tell(plot, self._scenarios[-1])
-        await self._storm(seconds, work)
+        for number, run_scenario in enumerate(self._random.choices(SCENARIOS, k=self._random.randint(2, 6))):
+            id, randomness = f"{run_scenario.__name__}{number}", random.Random(self._random.random())
+            self._scenarios.append(Scenario(choice(self._clients), id, randomness, max_seconds, MAX_SKEW_SECONDS))
+            work[id] = run_and_audit(run_scenario, self._scenarios[-1])
+        await self._under_faults(seconds, work)
         if any(scenario.deleted for scenario in self._scenarios):
-            await asyncio.sleep(_LATEST_COPY_SECONDS)
+            await asyncio.sleep(_DUPLICATE_DELAY_SECONDS)
 
-    def _check_no_strays(self):
-        """A run that no acknowledged start led to is a doubled start, unless its parent closed before hearing of it."""
+    def _check_no_duplicate_starts(self):
+        """A run that no acknowledged start led to is a duplicate, unless its parent closed before recording it."""
         children = Counter()
         for name, events in self._inspector.histories.items():
-            if self._is_excused(name):
+            if self._may_be_late_duplicate(name):
                 continue
             if events[0].workflow_execution_started_event_attributes.HasField("parent_workflow_execution"):
                 children[name.workflow_id] += 1
@@ -87,15 +90,15 @@ class Driver:
                 assert name.run_id in self._audit.runs, f"No one asked for {name}"
 
     async def _left_open(self):
-        """The audit cannot follow a parent to a child that it never heard of."""
+        """The audit cannot follow a parent to a child whose start it never recorded."""
         return [
             name
             for name in self._stored()
-            if not (self._is_excused(name) or is_closed(self._inspector.histories[name]))
+            if not (self._may_be_late_duplicate(name) or is_closed(self._inspector.histories[name]))
         ]
 
-    def _is_excused(self, name):
-        """A purged id's request ids went with it, so a late copy of its start begins another run."""
+    def _may_be_late_duplicate(self, name):
+        """A purge removes the workflow's request ids, so a late duplicate of its start begins another run."""
         return any(scenario.deleted and name.workflow_id.startswith(scenario.id) for scenario in self._scenarios)
 
     async def _read_model_converges(self):
@@ -107,7 +110,7 @@ class Driver:
             return sorted(listed.items() ^ stored.items()) or await reader.count() - len(stored)
 
         for name in self._stored():
-            if self._is_excused(name) and name.run_id not in self._audit.runs:
+            if self._may_be_late_duplicate(name) and name.run_id not in self._audit.runs:
                 await purge_run(reader, *name[1:])
         await _until_none("The read model differs", differences)
 
@@ -136,17 +139,17 @@ class Driver:
         client = self._random.choice(self._clients)
         history = await client.handle(name.workflow_id, run_id=name.run_id).history()
         assert list(history.events) == self._inspector.histories[name], f"The history of {name} has changed"
-        verdict = await ask(client, admin.VERIFY, workflow_id=name.workflow_id, run_id=name.run_id)
-        expect(verdict.fault, "", f"The fault in {name}")
+        verification = await ask(client, admin.VERIFY, workflow_id=name.workflow_id, run_id=name.run_id)
+        expect(verification.fault, "", f"The corruption in {name}")
 
     async def _leftovers(self):
         ids = [scenario.id.encode() for scenario in self._scenarios]
         return [key for key in self._inspector.stored_keys() if any(id in key for id in ids)]
 
 
-async def _until_none(complaint, find, seconds=_CONVERGENCE_SECONDS):
+async def _until_none(message, find, seconds=_CONVERGENCE_SECONDS):
     for _ in range(seconds):
         if not (found := await find()):
             return
         await asyncio.sleep(1)
-    raise AssertionError(f"{complaint}: {found}")
+    raise AssertionError(f"{message}: {found}")

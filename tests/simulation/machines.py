@@ -149,7 +149,7 @@ class Machine(asyncio.AbstractEventLoop):
 
     def call_at(self, when, callback, *args, context=None):
         handle = asyncio.TimerHandle(when, callback, args, self, context)
-        self._simulator.after(when - self._simulator.now, self._ring, handle)
+        self._simulator.after(when - self._simulator.now, self._fire_timer, handle)
         return handle
 
     def create_future(self):
@@ -176,7 +176,7 @@ class Machine(asyncio.AbstractEventLoop):
     def _timer_handle_cancelled(self, handle):
         pass
 
-    def _ring(self, handle):
+    def _fire_timer(self, handle):
         if not handle.cancelled():
             self._ready.append(handle)
             self._queue()

@@ -31,7 +31,7 @@ class Nemesis:
         self._mean_pause = random.choice([0.7, 2, 5])
         self._active = False
         self._simulator.every(1, self._restart_the_dead)
-        self._plan()
+        self._schedule_next()
 
     def begin(self):
         choice = self._random.choice
@@ -39,26 +39,26 @@ class Nemesis:
         self._network.breaks = choice([0, 0, 0.002, 0.02])
         self._network.delays = choice([0, 0.005, 0.05])
         self._network.repeats = choice([0, 0.05])
-        self._store.doubts = choice([0, 0.01, 0.08])
+        self._store.ambiguous_calls = choice([0, 0.01, 0.08])
 
     def heal(self):
         """Clocks stay wrong: nothing should need them right."""
         self._simulator.note("HEAL")
         self._active = False
-        self._network.breaks = self._network.delays = self._network.repeats = self._store.doubts = 0
+        self._network.breaks = self._network.delays = self._network.repeats = self._store.ambiguous_calls = 0
         self._network.cuts.clear()
         self._store.down = self._store.full = False
         for process in self._cluster.processes:
             process.machine.interrupt_after(0, None)
             process.machine.thaw()
 
-    def _plan(self):
-        self._simulator.after(self._random.expovariate(1 / self._mean_pause), self._strike)
+    def _schedule_next(self):
+        self._simulator.after(self._random.expovariate(1 / self._mean_pause), self._inject)
 
-    def _strike(self):
+    def _inject(self):
         if self._active:
             self._random.choice(self._kinds)()
-        self._plan()
+        self._schedule_next()
 
     def _duration(self):
         """Around the times that matter: a lease's 3 s, a stream's 4 s, a session's 10 s."""
@@ -69,7 +69,7 @@ class Nemesis:
             if process.machine.dead and (not self._active or self._simulator.chance(0.35)):
                 process.start()
 
-    def _at_work(self, interruption):
+    def _interrupt_mid_work(self, interruption):
         process = self._random.choice(self._cluster.processes)
         process.machine.interrupt_after(self._random.randint(1, 120), lambda: interruption(process))
 
@@ -78,7 +78,7 @@ class Nemesis:
             self._simulator.fault("crash", process.name)
             process.kill(silently=self._simulator.chance(0.3))
 
-        self._at_work(crash)
+        self._interrupt_mid_work(crash)
 
     def _freeze(self):
         def freeze(process):
@@ -86,7 +86,7 @@ class Nemesis:
             process.machine.frozen = True
             self._simulator.after(self._duration(), process.machine.thaw)
 
-        self._at_work(freeze)
+        self._interrupt_mid_work(freeze)
 
     def _stop(self):
         process = self._random.choice(self._cluster.processes)

@@ -10,7 +10,7 @@ from perdure_protocol.errors import CallError, Moved, Unavailable, from_status
 
 _KEEPALIVE_SECONDS = 4
 _TICK_SECONDS = 0.5
-# Their callers never send them twice. A second copy would start a task that no one hears of.
+# Callers never send these twice. A duplicate would start a task that no worker receives.
 _NEVER_REPEATED = ("Poll", "StartWorkflowTask", "StartActivityTask")
 
 
@@ -26,7 +26,7 @@ class Network:
         self.streams = {}
         simulator.every(_TICK_SECONDS, self._ping)
 
-    def joins(self, one, other):
+    def connects(self, one, other):
         return not self.cuts or {str(one), str(other)} not in self.cuts
 
     def latency(self):
@@ -39,14 +39,14 @@ class Network:
     def hang_up(self, machine):
         for stream in list(self.streams):
             if machine in (stream.caller, stream.callee):
-                stream.snap()
+                stream.sever()
 
     def _ping(self):
         for stream in list(self.streams):
-            answered = stream.caller.running and stream.callee.running and self.joins(stream.caller, stream.callee)
+            answered = stream.caller.running and stream.callee.running and self.connects(stream.caller, stream.callee)
             stream.silence = 0 if answered else stream.silence + _TICK_SECONDS
             if stream.silence >= _KEEPALIVE_SECONDS:
-                stream.snap()
+                stream.sever()
 
 
 class Pipe:
@@ -69,7 +69,7 @@ class Pipe:
     def _deliver(self):
         simulator = self._network.simulator
         while self.open and self._in_flight and self._in_flight[0][0] <= simulator.now:
-            if not self._network.joins(self._sender, self._receiver):
+            if not self._network.connects(self._sender, self._receiver):
                 simulator.after(_TICK_SECONDS, self._deliver)
                 return
             _, callback, args = self._in_flight.popleft()
@@ -97,23 +97,23 @@ class _Stream:
         id, ends = next(self._ids), deadline.get()
         self._waiting[id] = reply = self.caller.create_future()
         self._requests.send(self._receive, id, name, body, ends and ends - self._simulator.now)
-        self._risk()
+        self._maybe_break()
         try:
             return await reply
         except asyncio.CancelledError:
-            self._requests.send(self._withdraw, id)
+            self._requests.send(self._cancel, id)
             raise
         finally:
             del self._waiting[id]
 
-    def snap(self):
-        """The ends learn of it at different times, so a request may be applied after its caller was told it failed."""
+    def sever(self):
+        """The ends notice at different times, so a request may be applied after its caller has seen it fail."""
         if self._network.streams.pop(self, True) is None:
             self._replies.open = False
-            self._requests.open = self._simulator.chance(0.5) and self._network.joins(self.caller, self.callee)
+            self._requests.open = self._simulator.chance(0.5) and self._network.connects(self.caller, self.callee)
             self._simulator.after(self._network.latency(), self.caller.call_soon, self.fail_calls)
-            lingers = self._simulator.random.choice([0.001, 0.02, _KEEPALIVE_SECONDS])
-            self._simulator.after(lingers, self.callee.call_soon, self._hang_up)
+            delay = self._simulator.random.choice([0.001, 0.02, _KEEPALIVE_SECONDS])
+            self._simulator.after(delay, self.callee.call_soon, self._hang_up)
 
     def fail_calls(self):
         self.broken = True
@@ -121,10 +121,10 @@ class _Stream:
             if not reply.done():
                 reply.set_exception(Unavailable(f"Lost the connection to {self.callee}"))
 
-    def _risk(self):
+    def _maybe_break(self):
         if self._simulator.chance(self._network.breaks):
             self._simulator.fault("broken stream", self.caller, self.callee)
-            self.snap()
+            self.sever()
 
     def _receive(self, id, name, body, timeout):
         if not self._hung_up:
@@ -145,16 +145,16 @@ class _Stream:
                 late = self._simulator.random.choice([0.01, 1]) * self._simulator.random.random()
                 self._requests.send(self.callee.call_later, late, self._receive, next(self._ids), name, body, timeout)
         del self._serving[id]
-        self._replies.send(self._settle, id, name, outcome)
-        self._risk()
+        self._replies.send(self._resolve, id, name, outcome)
+        self._maybe_break()
 
-    def _settle(self, id, name, outcome):
+    def _resolve(self, id, name, outcome):
         failed = isinstance(outcome, CallError)
         self._simulator.note(self.caller, "<-", self.callee, name, id, repr(outcome) if failed else len(outcome))
         if (reply := self._waiting.get(id)) and not reply.done():
             (reply.set_exception if failed else reply.set_result)(outcome)
 
-    def _withdraw(self, id):
+    def _cancel(self, id):
         if task := self._serving.get(id):
             task.cancel()
 
@@ -165,7 +165,7 @@ class _Stream:
 
 
 class Connection:
-    """Stands in for StreamEndpoint. With several addresses, it is a load balancer's."""
+    """Stands in for StreamEndpoint. With several addresses, it acts as a load balancer."""
 
     def __init__(self, network, machine, addresses, service):
         self._network = network
@@ -181,7 +181,7 @@ class Connection:
         if self._stream is None or self._stream.broken:
             address = self._network.simulator.random.choice(self._addresses)
             callee, handlers = self._network.listeners.get((address, self._service), (None, None))
-            if not (callee and callee.running and self._network.joins(self._machine, callee)):
+            if not (callee and callee.running and self._network.connects(self._machine, callee)):
                 await asyncio.sleep(0.001 if not callee or callee.dead else 1)
                 raise Moved(f"Cannot reach {address}")
             self._stream = _Stream(self._network, self._machine, callee, handlers)
@@ -190,5 +190,5 @@ class Connection:
     async def close(self):
         self._closed = True
         if self._stream:
-            self._stream.snap()
+            self._stream.sever()
             self._stream.fail_calls()

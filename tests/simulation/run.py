@@ -1,4 +1,4 @@
-"""One seed: a cluster, some stories and some faults. Then all is healed, and every story must end well."""
+"""Simulates one seed: builds a cluster with its tuning, runs a driver on it, and reports the first violation."""
 
 import contextlib
 import gc
@@ -71,7 +71,7 @@ class Outcome(NamedTuple):
 
 
 def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS):
-    """The director's `direct` runs on the clients' machine. A layout has the roles of each host."""
+    """The driver's `drive` runs on the clients' machine. `layout` lists the roles of each host."""
     simulator = Simulator(seed, show)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_errors_as_violations(simulator))
@@ -109,7 +109,7 @@ def _replace(stack, module, name, value):
 
 
 def _is_planted(error):
-    """Another host hears of it as an internal error that names it."""
+    """Other hosts see a planted bug as an internal error that names it."""
     return isinstance(error, PlantedBug) or (isinstance(error, Internal) and PlantedBug.__name__ in error.message)
 
 

@@ -1,4 +1,4 @@
-"""For tests that place one fault exactly, on the simulation's cluster."""
+"""Helpers for scripted tests, which inject one fault at an exact point on the simulation's cluster."""
 
 import asyncio
 
@@ -15,7 +15,7 @@ from tests.workload import scenarios, workflows
 
 
 def run_script(script, hosts=2, seconds=200, **options):
-    """Runs `scene(cluster, client)` on hosts that have settled."""
+    """Runs `script(cluster, client)` once the hosts have divided the shards."""
 
     class Driver:
         def __init__(self, cluster, machine):

@@ -47,7 +47,7 @@ class StoreServer:
         self.simulator = network.simulator
         self.database = Database(None)
         # The chance that a call's outcome is hidden from its caller.
-        self.doubts = 0
+        self.ambiguous_calls = 0
         self.down = False
         self.full = False
         self.space = Quota()
@@ -60,7 +60,7 @@ class StoreServer:
         self.simulator.every(_RENEWAL_SECONDS, self._renew)
 
     def reaches(self, machine):
-        return not self.down and self.network.joins(machine, NAME)
+        return not self.down and self.network.connects(machine, NAME)
 
     def commit(self, machine, writes, guards):
         has_puts = any(len(write) == 3 for write in writes)
@@ -118,12 +118,12 @@ class StoreServer:
 
     def _renew(self):
         for lease in list(self.leases.values()):
-            heard = lease.renewing and lease.machine.running and self.reaches(lease.machine)
+            renewed = lease.renewing and lease.machine.running and self.reaches(lease.machine)
             # An election gives every lease its whole time again.
-            lease.silence = 0 if heard or self.down else lease.silence + _RENEWAL_SECONDS
+            lease.silence = 0 if renewed or self.down else lease.silence + _RENEWAL_SECONDS
             if lease.alive and lease.silence >= lease.seconds:
                 self.revoke(lease)
-            if not lease.alive and (heard or lease.machine.dead):
+            if not lease.alive and (renewed or lease.machine.dead):
                 lease.machine.call_soon(lease.gone.set)
                 del self.leases[lease.id]
 
@@ -158,8 +158,8 @@ class _Watch:
         if wanted := [change for change in changes if change.key.startswith(self._prefix)]:
             self.send(wanted)
 
-    def send(self, news):
-        self._pipe.send(self.unread.put_nowait, news)
+    def send(self, update):
+        self._pipe.send(self.unread.put_nowait, update)
 
 
 class RemoteStore:
@@ -187,9 +187,9 @@ class RemoteStore:
         watch = _Watch(self._server.network, self._machine, prefix)
         try:
             await self.call(partial(self._server.add_watch, watch, after_revision))
-            while not isinstance(news := await watch.unread.get(), CallError):
-                yield news
-            raise news
+            while not isinstance(update := await watch.unread.get(), CallError):
+                yield update
+            raise update
         finally:
             self._server.watches.pop(watch, None)
 
@@ -198,14 +198,14 @@ class RemoteStore:
 
     async def call(self, operation):
         simulator, reply = self._simulator, self._machine.create_future()
-        if simulator.chance(self._server.doubts):
-            fate = simulator.random.choice(["never applied", "applied", "applied late"])
-            simulator.fault(f"store call {fate}", self._machine)
+        if simulator.chance(self._server.ambiguous_calls):
+            result = simulator.random.choice(["never applied", "applied", "applied late"])
+            simulator.fault(f"store call {result}", self._machine)
             fails_after = simulator.random.choice([0.003, 0.003, 0.1, _CALL_SECONDS])
             self._answer(fails_after, reply, StoreUnavailable("No answer came"))
-            if fate != "never applied":
+            if result != "never applied":
                 lateness = fails_after + simulator.random.choice([0.002, 0.02, 2]) * simulator.random.random()
-                simulator.after(0.001 if fate == "applied" else lateness, self._perform, operation, None)
+                simulator.after(0.001 if result == "applied" else lateness, self._perform, operation, None)
         else:
             simulator.after(self._latency(), self._perform, operation, reply)
         return await reply

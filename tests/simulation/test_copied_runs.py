@@ -144,7 +144,7 @@ def test_a_reset_does_not_wait_in_the_place_of_a_stranger_that_has_taken_the_id(
         await settled(ask(client, admin.SET_POLICY, name="limit", policy=POLICY))
         unlimited = await settled(client.start(workflows.sequence, [0.1], id="shared", task_queue=QUEUE))
         for id in (*map(str, range(PERMITS)), "shared"):
-            limited = {"id": id, "search_attributes": {LABELS: ["story=full"]}}
+            limited = {"id": id, "search_attributes": {LABELS: ["scenario=full"]}}
             await settled(client.start(workflows.waiter, 0, 0, task_queue=QUEUE, **limited))
         assert await (await reset(client, unlimited, 1)).result() == [None]
 

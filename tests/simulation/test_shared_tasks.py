@@ -7,7 +7,7 @@ import pytest
 
 import perdure
 from tests.simulation.scripted import run_script, serving, settled, start_definition
-from tests.workload.scenarios import QUEUE, ending_of
+from tests.workload.scenarios import QUEUE, outcome_of
 from tests.workload.workflows import finish, item, work
 
 
@@ -83,7 +83,7 @@ def test_a_cancellation_behind_a_signal_that_leads_to_continue_as_new_goes_to_th
         async with in_one_task(cluster):
             await run.signal(finish)
             await run.cancel()
-        assert await ending_of(run) is perdure.Cancelled
+        assert await outcome_of(run) is perdure.Cancelled
         assert len(cluster.journal) == 1
 
     run_script(script)
@@ -108,7 +108,7 @@ def test_a_cancellation_behind_the_failure_of_a_step_ends_a_definition(leniency)
         await asyncio.sleep(8)
         await run.cancel()
         await run.resume()
-        assert await ending_of(run) is perdure.Cancelled
+        assert await outcome_of(run) is perdure.Cancelled
         assert len(cluster.journal) == 1
 
     run_script(script)

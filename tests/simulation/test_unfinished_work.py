@@ -8,7 +8,7 @@ import pytest
 
 import perdure
 from tests.simulation.scripted import run_script, serving, settled
-from tests.workload.scenarios import QUEUE, ending_of
+from tests.workload.scenarios import QUEUE, outcome_of
 from tests.workload.workflows import accumulator, add, finish, item, total, work
 
 approve = perdure.Signal[None]("approve")
@@ -244,7 +244,7 @@ def test_a_cancellation_ends_the_wait_for_updates():
         update = await begin_update(run, "activity")
         await settled(run.signal(item, "roll"))
         await run.cancel()
-        assert await asyncio.wait_for(ending_of(run), 5) is perdure.Cancelled
+        assert await asyncio.wait_for(outcome_of(run), 5) is perdure.Cancelled
         with pytest.raises(perdure.UpdateFailed):
             await update
 

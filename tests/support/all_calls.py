@@ -9,12 +9,12 @@ from perdure_protocol.credentials import Credentials, Tls
 from perdure_protocol.errors import CallError
 from perdure_protocol.stream.client import StreamEndpoint
 
-# They tell any authenticated caller the server's version, and nothing of any namespace.
+# These calls tell any authenticated caller the server's version, and nothing of any namespace.
 ABOUT_THE_SERVER = ("GetSystemInfo", "GetClusterInfo")
 
 
 async def try_all_calls(address, ca_file, token, namespace, calls):
-    """The status of each method of Temporal's services, and of each of `calls` on the stream, by (way, name)."""
+    """The status of each method of Temporal's services, and of each of `calls` on the stream, by (transport, name)."""
     by_name = {call.name: call for call in calls}
     stream = StreamEndpoint(address, credentials=Credentials(Tls(ca_file), token))
     channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca_file.read_bytes()))
@@ -44,9 +44,9 @@ async def try_all_calls(address, ca_file, token, namespace, calls):
 
 
 def refusals_of_an_outsider(statuses, calls):
-    """What `walk` should find for a caller who is known, but has no rights in the namespace."""
+    """What `try_all_calls` should find for a caller who is known, but has no permissions in the namespace."""
     expected = {call.name: "OK" if call.name in ABOUT_THE_SERVER else "PERMISSION_DENIED" for call in calls}
-    return {(way, name): expected.get(name, "UNIMPLEMENTED") for way, name in statuses}
+    return {(transport, name): expected.get(name, "UNIMPLEMENTED") for transport, name in statuses}
 
 
 def _request(call, namespace):

@@ -22,7 +22,7 @@ class Etcd(Process):
     def __init__(self, directory, *flags, fsync=True, tls=None, peer_url=None, peers=None, host="127.0.0.1", prefix=()):
         """`tls` is a folder with the files of a TLS Secret, for the server and for its clients."""
         program = find_program("etcd")
-        assert program, "etcd is not on PATH. `make test` installs it; so does `apt install etcd-server`."
+        assert program, "etcd is not on PATH. `make tools` installs it; so does `apt install etcd-server`."
         self.port = free_port()
         self.host = host
         self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"

@@ -58,10 +58,10 @@ class FakeKubernetes:
         self.users[token] = user
         return token
 
-    def account(self, namespace, rights=None):
-        """The name of a new ServiceAccount, with those rights in its own namespace."""
+    def account(self, namespace, permissions=None):
+        """The name of a new ServiceAccount, with those permissions in its own namespace."""
         user = f"system:serviceaccount:{namespace}:{secrets.token_hex(4)}"
-        self.roles[user, namespace] = rights
+        self.roles[user, namespace] = permissions
         return user
 
     def application(self):
@@ -93,8 +93,8 @@ class FakeKubernetes:
             status = {"authenticated": True, "user": {"username": user}, "audiences": ["perdure"]} if user else {}
         else:
             wanted = spec["resourceAttributes"]
-            rights = self.roles.get((spec["user"], wanted["namespace"]), ())
-            status = {"allowed": rights is None or (wanted["verb"], wanted["resource"]) in rights}
+            permissions = self.roles.get((spec["user"], wanted["namespace"]), ())
+            status = {"allowed": permissions is None or (wanted["verb"], wanted["resource"]) in permissions}
         return web.json_response({"status": status})
 
     async def _configuration(self, request):

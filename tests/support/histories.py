@@ -1,4 +1,4 @@
-"""Runs a workflow with no server, and writes down the history that one would."""
+"""Runs a workflow with no server, and builds the history that a server would write."""
 
 from google.protobuf import json_format
 from temporalio.api.common.v1 import Payloads, WorkflowExecution

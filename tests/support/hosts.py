@@ -1,4 +1,4 @@
-"""Hosts that hold shards and do nothing else, and a store that can be made to misbehave."""
+"""Hosts that own shards and do nothing else, and a store that can be made to misbehave."""
 
 import asyncio
 

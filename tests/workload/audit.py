@@ -1,4 +1,4 @@
-"""What must be true of every history, whatever its story. All of it is seen through the API."""
+"""The invariants of every history, whatever its scenario, checked through the API alone."""
 
 import asyncio
 from collections import Counter
@@ -7,7 +7,7 @@ from temporalio.api.enums.v1 import EventType
 
 from tests.workload.scenarios import expect
 
-_ENDINGS = {
+_CLOSE_STATUSES = {
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED: "completed",
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_FAILED: "failed",
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCELED: "canceled",
@@ -28,7 +28,7 @@ _OUTCOMES = {
 
 
 def is_closed(events):
-    return events[-1].event_type in _ENDINGS
+    return events[-1].event_type in _CLOSE_STATUSES
 
 
 def _unpack(event):
@@ -58,7 +58,7 @@ class Audit:
         handle = client.handle(id, run_id=run_id)
         while not is_closed(events := (await handle.history()).events):
             await asyncio.sleep(0.5)
-        self.runs[run_id] = (id, _ENDINGS[events[-1].event_type], len(events))
+        self.runs[run_id] = (id, _CLOSE_STATUSES[events[-1].event_type], len(events))
         self.workflows.add(id)
         self._check(run_id, events)
         for kind, attributes in map(_unpack, events):
@@ -70,15 +70,15 @@ class Audit:
 
     def _check(self, run_id, events):
         expect([event.event_id for event in events], list(range(1, len(events) + 1)), "The event ids")
-        assert not any(event.event_type in _ENDINGS for event in events[:-1]), "Events follow the close"
-        settled = set()
+        assert not any(event.event_type in _CLOSE_STATUSES for event in events[:-1]), "Events follow the close"
+        resolved = set()
         for event in events:
             kind, attributes = _unpack(event)
             if kind not in _OUTCOMES:
                 continue
             cause = events[_cause(attributes) - 1]
-            assert cause.event_id not in settled, f"Event {cause.event_id} of {run_id} has two outcomes"
-            settled.add(cause.event_id)
+            assert cause.event_id not in resolved, f"Event {cause.event_id} of {run_id} has two outcomes"
+            resolved.add(cause.event_id)
             _, asked = _unpack(cause)
             if kind == "timer_fired":
                 waited = event.event_time.ToNanoseconds() - cause.event_time.ToNanoseconds()

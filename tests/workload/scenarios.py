@@ -1,4 +1,4 @@
-"""What clients do, and what each may then expect. No fault excuses a wrong outcome.
+"""The scenarios: each is what a client does, and the outcome that it must see under any fault.
 
 Clients here never give up, so every call is acknowledged in the end, and must have taken effect exactly once.
 """
@@ -20,17 +20,19 @@ from tests.workload import workflows
 
 QUEUE = "work"
 PERMITS = 2
-# It must be in force before any story begins.
-POLICY = Policy(concurrency=[ConcurrencyLimit(name="per-story", key="story", max_running=PERMITS)])
+# This policy must be in force before any scenario begins.
+POLICY = Policy(concurrency=[ConcurrencyLimit(name="per-scenario", key="scenario", max_running=PERMITS)])
 
 
 @dataclass
 class Scenario:
+    """The state of one execution of a scenario, which each function in SCENARIOS takes."""
+
     client: perdure.Client
     id: str
     random: random.Random
     # The longest that a client pauses, or that a timer or an activity lasts.
-    longest: float
+    max_seconds: float
     # How far a host's clock may be from the true time.
     skew: float = 0
     large_share: float = 0.03
@@ -39,12 +41,14 @@ class Scenario:
     deleted: list[str] = field(default_factory=list)
 
     def seconds(self):
-        return round(self.random.choice([0.003, 0.03, 0.2, 1]) * self.random.uniform(0.1, 1) * self.longest, 3) + 0.001
+        return (
+            round(self.random.choice([0.003, 0.03, 0.2, 1]) * self.random.uniform(0.1, 1) * self.max_seconds, 3) + 0.001
+        )
 
     def size(self):
         return self.random.choice([300_000, 600_000, 1_900_000]) if self.random.random() < self.large_share else 0
 
-    def steps(self, most):
+    def steps(self, max_count):
         kinds = [
             dict,
             dict,
@@ -56,7 +60,7 @@ class Scenario:
             lambda: {"hangs": self.random.choice(["timeout", "heartbeat_timeout"])},
             lambda: {"size": self.size()},
         ]
-        return [self.random.choice(kinds)() for _ in range(self.random.randint(1, most))]
+        return [self.random.choice(kinds)() for _ in range(self.random.randint(1, max_count))]
 
     async def pause(self):
         if self.random.random() < 0.5:
@@ -83,7 +87,7 @@ def expect(actual, expected, what):
     assert actual == expected, f"{what}: {actual!r:.500} is not {expected!r:.500}"
 
 
-async def ending_of(handle):
+async def outcome_of(handle):
     try:
         return await handle.result()
     except perdure.WorkflowFailed as failure:
@@ -96,7 +100,7 @@ async def expect_steps(scenario, handle, steps):
     expect(list(filter(None, results)), await scenario.recorded_results(handle), "The results that the code saw")
 
 
-async def steps_in_turn(scenario):
+async def sequential_steps(scenario):
     steps, clock = scenario.steps(6), asyncio.get_running_loop().time
     delay = scenario.random.choice([0, 0, 0, scenario.seconds()])
     waits = [wait for wait in (delay, *steps) if wait and not isinstance(wait, dict)]
@@ -105,7 +109,7 @@ async def steps_in_turn(scenario):
     assert clock() - began >= sum(waits) - 2 * scenario.skew * len(waits), "A timer fired early"
 
 
-async def steps_at_once(scenario):
+async def parallel_steps(scenario):
     steps = scenario.steps(8)
     await expect_steps(scenario, await scenario.start(workflows.fan_out, steps), steps)
 
@@ -202,14 +206,14 @@ async def updates(scenario):
     handle = await scenario.start(
         workflows.counter, [], scenario.random.choice([1, 100]), scenario.random.random() < 0.5
     )
-    places = {}
+    positions = {}
 
     async def update(sender):
         for number in range(scenario.random.randint(1, 2)):
             await scenario.pause()
             name = f"{sender}{number}"
-            places[name] = await handle.update(workflows.add, name)
-            known = max(places.values())
+            positions[name] = await handle.update(workflows.add, name)
+            known = max(positions.values())
             assert await handle.query(workflows.total) >= known, "A query missed an acknowledged update"
 
     async def be_rejected():
@@ -223,7 +227,11 @@ async def updates(scenario):
     await asyncio.gather(update("a"), update("b"), be_rejected())
     await handle.signal(workflows.finish)
     added = await handle.result()
-    expect(list(enumerate(added, 1)), sorted((place, name) for name, place in places.items()), "The updates applied")
+    expect(
+        list(enumerate(added, 1)),
+        sorted((position, name) for name, position in positions.items()),
+        "The updates applied",
+    )
     expect(await handle.query(workflows.total), len(added), "A closed run's answer")
 
 
@@ -238,11 +246,11 @@ async def cancellation(scenario):
     handle = await scenario.start(workflows.waiter, scenario.random.randint(0, 1), scenario.seconds())
     await scenario.pause()
     await handle.cancel()
-    expect(await ending_of(handle), perdure.Cancelled, "A cancelled run's end")
+    expect(await outcome_of(handle), perdure.Cancelled, "A cancelled run's end")
 
 
 async def termination(scenario):
-    """Its children must end too, which the audit sees."""
+    """The run's children must end too, which the audit checks."""
     timeout = scenario.random.choice([None, scenario.seconds() + 1])
     handle = await scenario.start(
         workflows.waiter, scenario.random.randint(0, 2), scenario.seconds(), run_timeout=timeout
@@ -250,13 +258,13 @@ async def termination(scenario):
     if not timeout:
         await scenario.pause()
         await handle.terminate()
-    expect(await ending_of(handle), perdure.TimedOut if timeout else perdure.Terminated, "The run's end")
+    expect(await outcome_of(handle), perdure.TimedOut if timeout else perdure.Terminated, "The run's end")
 
 
-async def desertion(scenario):
-    """The children must end with their parent, though it may never have heard of them."""
+async def early_parent_close(scenario):
+    """The children must end with their parent, even if it has not recorded their starts."""
     handle = await scenario.start(
-        workflows.deserter, scenario.random.randint(1, 4), scenario.random.choice([0.001, 0.005])
+        workflows.early_closing_parent, scenario.random.randint(1, 4), scenario.random.choice([0.001, 0.005])
     )
     await handle.result()
 
@@ -287,7 +295,7 @@ async def replacement(scenario):
     await scenario.pause()
     steps = scenario.steps(2)
     await expect_steps(scenario, await scenario.start(workflows.sequence, steps, if_running="terminate"), steps)
-    expect(await ending_of(old), perdure.Terminated, "The replaced run's end")
+    expect(await outcome_of(old), perdure.Terminated, "The replaced run's end")
 
 
 async def retries(scenario):
@@ -309,27 +317,27 @@ async def reset(scenario):
 
 
 async def reset_after_updates(scenario):
-    """The new run must apply them again, also if it continues as new part-way."""
+    """The new run must reapply the updates, also if it continues as new part-way."""
     old = await scenario.start(workflows.counter, [], scenario.random.choice([2, 100]), False)
     names = list("abc")
     for name in names:
         await old.update(workflows.add, name)
     new = await _reset_to_task(scenario, scenario.client.handle(old.id, run_id=old.run_id), 1)
     while await old.query(workflows.total) < len(names):
-        await asyncio.sleep(scenario.longest / 10)
+        await asyncio.sleep(scenario.max_seconds / 10)
     await old.signal(workflows.finish)
     expect(await new.result(), names, "The updates after a reset")
 
 
 async def reset_of_a_parent(scenario):
-    """The new run must hear of the child that the old one asked for."""
-    new = await _reset_to_task(scenario, await scenario.start(workflows.guardian, scenario.steps(2)), 2)
+    """The new run must get the result of the child that the old run started."""
+    new = await _reset_to_task(scenario, await scenario.start(workflows.single_child_parent, scenario.steps(2)), 2)
     expect(await new.result(), await scenario.client.handle(f"{scenario.id}/child").result(), "The child's result")
 
 
 async def _reset_to_task(scenario, old, number):
     while len(points := completed_tasks(await old.history())) < number:
-        await asyncio.sleep(scenario.longest / 10)
+        await asyncio.sleep(scenario.max_seconds / 10)
     await scenario.pause()
     reply = await ask(
         scenario.client,
@@ -374,8 +382,8 @@ async def suspension(scenario):
 
 
 async def concurrency_limit(scenario):
-    """The first places go to runs that never end. Others can begin only once those have been removed."""
-    labels = {LABELS: [f"story={scenario.id}"]}
+    """Runs that never end take every permit. The queued runs can begin only once those have been removed."""
+    labels = {LABELS: [f"scenario={scenario.id}"]}
     holders = [
         await scenario.start(workflows.waiter, 0, 0, suffix=f"/holder{number}", search_attributes=labels)
         for number in range(PERMITS)
@@ -394,7 +402,7 @@ async def concurrency_limit(scenario):
 
 
 async def purge(scenario):
-    """The run goes, open or closed, with its activities' results perhaps still to come."""
+    """The run is purged, open or closed, perhaps with activities still running."""
     if scenario.random.random() < 0.5:
         handle = await scenario.start(workflows.fan_out, scenario.steps(3))
     else:
@@ -410,7 +418,7 @@ async def _remove(scenario, handle):
     with contextlib.suppress(perdure.NotFound):
         await scenario.client.handle(handle.id, run_id=handle.run_id).describe()
         raise AssertionError("A purged run is still there")
-    # Its request id went with it, so a copy of its start that came late has begun another run.
+    # The purge removed the start's request id too, so a late duplicate of the start may have begun another run.
     await purge_run(scenario.client, handle.id)
 
 
@@ -419,8 +427,8 @@ async def purge_run(client, id, run_id=""):
 
 
 SCENARIOS = [
-    steps_in_turn,
-    steps_at_once,
+    sequential_steps,
+    parallel_steps,
     signals,
     signal_backlog,
     late_retries,
@@ -429,7 +437,7 @@ SCENARIOS = [
     children,
     cancellation,
     termination,
-    desertion,
+    early_parent_close,
     timer_against_signal,
     racing_starts,
     replacement,

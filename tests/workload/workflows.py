@@ -22,7 +22,7 @@ def note(line):
 # The timeout is longer than any test, so a task that gets lost is not rescued by it.
 @perdure.activity(timeout=86_400, retry=perdure.RetryPolicy(initial_interval=0.2, max_interval=1))
 async def work(seconds: float = 0, failures: int = 0, size: int = 0, hangs: str = "") -> str:
-    """Its result names the attempt that made it. `hangs` is the timeout that its first attempt outlasts."""
+    """The result names the attempt that made it. `hangs` is the timeout that its first attempt outlasts."""
     info = perdure.activity_info()
     attempt = f"{info.run_id} {info.activity_id} {info.attempt}"
     note(attempt)
@@ -30,7 +30,7 @@ async def work(seconds: float = 0, failures: int = 0, size: int = 0, hangs: str 
         perdure.heartbeat(info.attempt)
         await asyncio.sleep(seconds)
     if hangs and info.attempt == 1:
-        # It ignores the order to stop, so its result comes after its time is up.
+        # The attempt ignores its cancellation, so its result arrives after the timeout.
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.sleep(3)
     if info.attempt <= failures:
@@ -38,7 +38,7 @@ async def work(seconds: float = 0, failures: int = 0, size: int = 0, hangs: str 
     return attempt.ljust(size)
 
 
-async def _take(step):
+async def _run_step(step):
     if isinstance(step, dict):
         limits = {step["hangs"]: 1} if "hangs" in step else {}
         return (await work.options(**limits)(**step)).rstrip()
@@ -49,12 +49,12 @@ async def _take(step):
 @perdure.workflow
 async def sequence(steps: list) -> list:
     """A step is an activity's arguments, or the seconds to sleep."""
-    return [await _take(step) for step in steps]
+    return [await _run_step(step) for step in steps]
 
 
 @perdure.workflow
 async def fan_out(steps: list) -> list:
-    return list(await asyncio.gather(*map(_take, steps)))
+    return list(await asyncio.gather(*map(_run_step, steps)))
 
 
 @perdure.workflow
@@ -113,7 +113,7 @@ async def reporter(parent: str, name: str, steps: list) -> str:
 
 @perdure.workflow
 async def parent(count: int, steps: list) -> dict:
-    """Each child signals, is signalled, and returns what it was told."""
+    """Each child signals, is signalled, and returns the signal that it received."""
     id = perdure.info().workflow_id
     names = [f"{id}/{number}" for number in range(count)]
     children = await asyncio.gather(*(reporter.options(id=name).start(id, name, steps) for name in names))
@@ -131,7 +131,7 @@ async def parent(count: int, steps: list) -> dict:
 
 @perdure.workflow
 async def waiter(children: int, seconds: float) -> None:
-    """Never ends by itself. It cleans up if it is cancelled."""
+    """Never ends by itself, and runs an activity to clean up if it is cancelled."""
     try:
         for number in range(children):
             await waiter.options(id=f"{perdure.info().workflow_id}/{number}").start(0, seconds)
@@ -143,16 +143,16 @@ async def waiter(children: int, seconds: float) -> None:
 
 
 @perdure.workflow
-async def deserter(children: int, seconds: float) -> None:
-    """Ends without waiting to hear that its children have started."""
+async def early_closing_parent(children: int, seconds: float) -> None:
+    """Ends without waiting for its children's starts to be recorded."""
     id = perdure.info().workflow_id
     starts = asyncio.gather(*(waiter.options(id=f"{id}/{number}").start(0, seconds) for number in range(children)))
     await asyncio.wait([starts], timeout=seconds)
 
 
 @perdure.workflow
-async def guardian(steps: list) -> list:
-    """Its second task may come before it has heard that its child has started."""
+async def single_child_parent(steps: list) -> list:
+    """The timer lets the second workflow task run before the child's start is recorded."""
     child = sequence.options(id=f"{perdure.info().workflow_id}/child")
     results, _ = await asyncio.gather(child(steps), asyncio.sleep(0.001))
     return results
@@ -184,8 +184,8 @@ WORKFLOWS = [
     reporter,
     parent,
     waiter,
-    deserter,
-    guardian,
+    early_closing_parent,
+    single_child_parent,
     racer,
     retried,
 ]

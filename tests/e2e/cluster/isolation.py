@@ -1,6 +1,6 @@
-"""Namespaces and cgroups of the lab's own, so that a kubelet changes nothing on the host and has no route out.
+"""Namespaces and cgroups for a local cluster, so that a kubelet changes nothing on the host and has no route out.
 
-All but the cgroups go when the first process inside ends, and none has a name that a second lab could want.
+All but the cgroups go when the first process inside ends, and none has a name that a second cluster could want.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ def enter(directory, command):
         for setting in ("cpuset.cpus", "cpuset.mems"):
             if (group / setting).exists():
                 (group / setting).write_text((group.parent / setting).read_text())
-        # By default all of the lab's processes together would weigh as one, and starve on a busy machine.
+        # By default all of the cluster's processes together would weigh as one, and starve on a busy machine.
         if (group / "cpu.shares").exists():
             (group / "cpu.shares").write_text(str(10 * 1024))
         (group / "cgroup.procs").write_text(str(os.getpid()))
@@ -89,7 +89,9 @@ def remove_cgroups(directory):
     """Returns once every process that was inside has ended."""
     record = directory / _CGROUPS_FILE
     if record.exists():
-        wait_until(lambda: all(map(_remove_cgroup, record.read_text().splitlines())), what="the lab's processes to end")
+        wait_until(
+            lambda: all(map(_remove_cgroup, record.read_text().splitlines())), what="the cluster's processes to end"
+        )
         record.unlink()
 
 

@@ -1,4 +1,4 @@
-"""Starts and stops the lab: a process group that holds Kubernetes' own programs."""
+"""Starts and stops a local cluster: a process group that holds Kubernetes' own programs."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from tests.e2e.cluster.handle import Cluster
 from tests.support.processes import wait_until
 from tests.support.tools import REPOSITORY, SEARCH_PATH, find_program
 
-_PID_FILE = "lab.pid"
+_PID_FILE = "supervisor.pid"
 _children = {}
 
 
@@ -23,11 +23,17 @@ def available():
 
 
 def up(directory, outlive_caller):
-    log = directory / "lab.log"
+    log = directory / "supervisor.log"
     with log.open("wb") as output:
-        lab = _children[directory] = subprocess.Popen(
-            [sys.executable, "-m", "tests.e2e.cluster.lab", directory, *([] if outlive_caller else ["--tethered"])],
-            # A tethered lab ends when this pipe closes, even if the tests are killed.
+        supervisor = _children[directory] = subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "tests.e2e.cluster.supervisor",
+                directory,
+                *([] if outlive_caller else ["--tethered"]),
+            ],
+            # A tethered supervisor ends when this pipe closes, even if the tests are killed.
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -35,8 +41,8 @@ def up(directory, outlive_caller):
             env={**os.environ, "PATH": SEARCH_PATH},
             start_new_session=True,
         )
-    (directory / _PID_FILE).write_text(str(lab.pid))
-    wait_until(lambda: Cluster.is_ready(directory) or lab.poll() is not None, 280, f"the cluster in {directory}")
+    (directory / _PID_FILE).write_text(str(supervisor.pid))
+    wait_until(lambda: Cluster.is_ready(directory) or supervisor.poll() is not None, 280, f"the cluster in {directory}")
     assert Cluster.is_ready(directory), f"The cluster did not start:\n{log.read_text()[-6000:]}"
 
 
@@ -68,12 +74,12 @@ def _inside(cluster, program, *args, input=None):
 
 
 def down(directory):
-    lab = _children.pop(directory, None)
+    supervisor = _children.pop(directory, None)
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         pid = int((directory / _PID_FILE).read_text())
         # The id may have passed to another process since.
-        if lab or bytes(directory) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+        if supervisor or bytes(directory) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
             os.killpg(pid, signal.SIGKILL)
-    if lab:
-        lab.communicate()
+    if supervisor:
+        supervisor.communicate()
     isolation.remove_cgroups(directory)

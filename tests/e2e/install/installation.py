@@ -26,7 +26,7 @@ SLOW = 400
 
 
 def until(holds, what):
-    """It looks seldom, since every look is work for the API server."""
+    """Polls slowly, since every poll is work for the API server."""
     ends = time.monotonic() + SLOW
     while not (value := holds()):
         assert time.monotonic() < ends, f"Timed out waiting for {what}."

@@ -1,4 +1,4 @@
-"""The manifests, unchanged, on a cluster of their own: an operator serves a whole cluster, and so does the others'."""
+"""The manifests, unchanged, on a cluster of their own, where their operator cannot compete with the other tests'."""
 
 import json
 import os
@@ -230,7 +230,7 @@ def test_no_workflow_fails_through_a_rotation_the_loss_of_each_pod_and_a_restart
         assert all(issuer(secret) != old for secret, old in before.items())
         progress()
 
-        # Each replacement has a certificate from the new authority, which the older processes must have loaded.
+        # Each replacement has a certificate from the new CA, which the older processes must have loaded.
         for name in (*ROLES, "perdure-etcd", "perdure-worker"):
             namespace = team.name if name == "perdure-worker" else SYSTEM
             victim = team.settled(name, namespace)[0].metadata
