@@ -1,6 +1,6 @@
 """How long runs pause when one of three hosts, or etcd's leader, is lost: python -m benchmarks.failover
 
-Runs step without end while a fault happens. A run's pause is the longest that it went without a step. Each must then
+Runs execute steps continuously during a fault. A run's pause is its longest gap between steps. Each run must then
 finish with all its steps in order.
 """
 

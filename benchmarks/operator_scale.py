@@ -46,8 +46,8 @@ def seconds_until_complete(namespace, name, finish=lambda created: None):
 def same_writes_by_hand(namespace, status):
     def finish(created):
         name = created["metadata"]["name"]
-        held = namespace.patch(EXECUTION, name, metadata={"finalizers": [FINALIZER]})
-        namespace.call("replace", EXECUTION, name, held | {"status": status}, part="_status")
+        with_finalizer = namespace.patch(EXECUTION, name, metadata={"finalizers": [FINALIZER]})
+        namespace.call("replace", EXECUTION, name, with_finalizer | {"status": status}, part="_status")
 
     return finish
 

@@ -11,12 +11,12 @@ import perdure
 from benchmarks.capacity.many_runs import memory
 from benchmarks.compare.drivers.perdure_workflows import count_to
 from benchmarks.compare.load import CASES, WARM_UP_SECONDS, measure
-from benchmarks.compare.setups import Stage, perdure_server, perdure_worker
+from benchmarks.compare.setups import ProcessGroup, perdure_server, perdure_worker
 from perdure_cli.long_running import run
 from perdure_protocol.errors import ResourceExhausted
 
 FACTOR = 4
-PEAK_SECONDS, STRETCH_SECONDS, STRETCHES = 5, 5, 3
+PEAK_SECONDS, INTERVAL_SECONDS, INTERVALS = 5, 5, 3
 TICK_SECONDS = 0.01
 
 
@@ -34,10 +34,10 @@ async def flood(client, steps, rate, server):
             outcomes["finished"] += 1
 
     async with asyncio.TaskGroup() as group:
-        for _ in range(STRETCHES):
+        for _ in range(INTERVALS):
             outcomes.clear()
             began, offered = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - began) < STRETCH_SECONDS:
+            while (elapsed := time.perf_counter() - began) < INTERVAL_SECONDS:
                 while offered < elapsed * rate:
                     offered += 1
                     group.create_task(execute())
@@ -64,7 +64,7 @@ async def compare(address, case, server):
 
 for name in ("one-step", "ten-steps"):
     with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder, contextlib.ExitStack() as stack:
-        stage = Stage(stack, Path(folder))
-        address = perdure_server(stage)
-        perdure_worker(stage, address)
-        run(compare(address, CASES[name], stage.processes["server"]))
+        processes = ProcessGroup(stack, Path(folder))
+        address = perdure_server(processes)
+        perdure_worker(processes, address)
+        run(compare(address, CASES[name], processes.by_role["server"]))

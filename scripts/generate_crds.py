@@ -61,12 +61,12 @@ def unchanged(field: str | None) -> str:
 def execution_transition_rules(spec: Schema) -> list[ValidationRule]:
     mutable = [ExecutionSpec.model_fields[name].alias for name in ExecutionSpec.MUTABLE]
     fixed = [name for name in spec["properties"] if name not in (*mutable, "input", "args")]
-    steered = " || ".join(f"!{unchanged(name)}" for name in mutable)
+    mutable_changed = " || ".join(f"!{unchanged(name)}" for name in mutable)
     return [
         # CEL cannot name the free-form input and args, but comparing whole objects looks inside them.
         # It is one rule, which ends early, because every write of status runs it too.
         ValidationRule(
-            f"self == oldSelf || ({steered}) && {' && '.join(map(unchanged, fixed))}",
+            f"self == oldSelf || ({mutable_changed}) && {' && '.join(map(unchanged, fixed))}",
             f"only {', '.join(map(str, mutable))} can be changed; for a new run, use a new name or delete this one",
         ),
         ValidationRule(

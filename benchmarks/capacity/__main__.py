@@ -59,9 +59,9 @@ def soak(quota_mib):
 
     async def measure(directory):
         for scenario in (soaking.with_short_retention, soaking.with_long_retention):
-            place = directory / scenario.__name__
-            with Etcd(place, f"--quota-backend-bytes={quota_mib * MIB}") as etcd:
-                print(scenario.__name__, await scenario(etcd, place), flush=True)
+            folder = directory / scenario.__name__
+            with Etcd(folder, f"--quota-backend-bytes={quota_mib * MIB}") as etcd:
+                print(scenario.__name__, await scenario(etcd, folder), flush=True)
 
     run(measure)
 

@@ -1,4 +1,4 @@
-"""Very many runs, on a controller in a process of its own. They are driven by bare calls, which cost least."""
+"""Measures a History process with very many runs. They are driven by raw API calls, which cost the least."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ from tests.workload.processes import Server
 
 DAY = 86_400
 FEW = 1000
-AT_ONCE = 256
+CONCURRENCY = 256
 TRIALS = 3
 QUEUE = {"name": "capacity"}
 
@@ -54,10 +54,10 @@ async def for_each(numbers, act):
             await act(number)
 
     shared = iter(numbers)
-    await asyncio.gather(*(work(shared) for _ in range(AT_ONCE)))
+    await asyncio.gather(*(work(shared) for _ in range(CONCURRENCY)))
 
 
-class Rig:
+class Testbed:
     def __init__(self, directory, stack):
         self._directory = directory
         self._stack = stack
@@ -120,23 +120,23 @@ class Rig:
             return page.total == count
 
         async with asyncio.TaskGroup() as group:
-            pollers = [group.create_task(work()) for _ in range(AT_ONCE)]
+            pollers = [group.create_task(work()) for _ in range(CONCURRENCY)]
             await all_done.wait()
             await eventually(all_closed, 300)
             for poller in pollers:
                 poller.cancel()
         return sum(woken.values())
 
-    async def until_all_rest(self):
-        async def resting():
+    async def until_all_passivated(self):
+        async def all_passivated():
             ranges = [prefix_range(shard_prefix(shard) + b"active/", 1) for shard in range(SHARDS)]
             await asyncio.sleep(0.5)
             return not any(page.total for page in await BatchedReader(self._store).read(*ranges))
 
-        await eventually(resting, 300)
+        await eventually(all_passivated, 300)
 
     async def until_served(self):
-        """Until a run of each shard has been read."""
+        """Waits until a run of each shard has been read."""
         numbers = {DEFAULT_TUNING.shard_of("default", f"run-{number}"): number for number in range(FEW)}.values()
         await for_each(numbers, lambda number: self.call(calls.DESCRIBE, execution={"workflow_id": f"run-{number}"}))
 
@@ -170,20 +170,20 @@ class Rig:
 
 
 async def asleep(directory, stack, runs):
-    testbed, began = Rig(directory, stack), time.monotonic()
+    testbed, began = Testbed(directory, stack), time.monotonic()
     await for_each(range(runs), testbed.put_to_sleep)
-    await testbed.until_all_rest()
+    await testbed.until_all_passivated()
     testbed.report(f"{runs:,} asleep after {time.monotonic() - began:.0f} s")
     return testbed
 
 
 async def restart(directory, runs):
-    """The two stores take turns, so that whatever else the machine does falls on both alike."""
+    """The trials alternate between the two stores, so that other load on the machine affects both alike."""
     async with contextlib.AsyncExitStack() as stack:
-        rigs = {count: await asleep(directory / str(count), stack, count) for count in (runs, FEW)}
-        for what, trial in (("restart", Rig.seconds_to_restart), ("takeover", Rig.seconds_to_take_over)):
-            rounds = [[await trial(testbed) for testbed in rigs.values()] for _ in range(TRIALS)]
-            for count, times in zip(rigs, zip(*rounds, strict=True), strict=True):
+        testbeds = {count: await asleep(directory / str(count), stack, count) for count in (runs, FEW)}
+        for what, trial in (("restart", Testbed.seconds_to_restart), ("takeover", Testbed.seconds_to_take_over)):
+            rounds = [[await trial(testbed) for testbed in testbeds.values()] for _ in range(TRIALS)]
+            for count, times in zip(testbeds, zip(*rounds, strict=True), strict=True):
                 each = ", ".join(f"{seconds:.2f}" for seconds in times)
                 print(f"{what} with {count:,}: median {statistics.median(times):.2f} s ({each})", flush=True)
 
@@ -201,10 +201,10 @@ async def sleeping(directory, runs):
 
 async def backlog(directory, runs):
     async with contextlib.AsyncExitStack() as stack:
-        testbed = Rig(directory, stack)
+        testbed = Testbed(directory, stack)
         began = time.monotonic()
         await for_each(range(runs), testbed.start)
-        await testbed.until_all_rest()
+        await testbed.until_all_passivated()
         queued = (await testbed.call(calls.GET_DEMAND, task_queue=QUEUE["name"])).queued
         testbed.report(f"{queued:,} tasks waiting after {time.monotonic() - began:.0f} s")
         began = time.monotonic()

@@ -1,4 +1,4 @@
-"""What a run takes in etcd: the bytes of its keys and values, and its share of the defragmented file."""
+"""The space that a run takes in etcd: the bytes of its keys and values, and its share of the defragmented file."""
 
 import asyncio
 import random
@@ -34,7 +34,7 @@ def payload():
     return random.randbytes(PAYLOAD_BYTES // 2).hex()
 
 
-async def weigh(harness):
+async def store_size(harness):
     store = harness.server.store
     kept = await harness.keys()
     await store.call("compact", rpc.CompactionRequest(revision=await store.commit([]), physical=True), 600)
@@ -53,7 +53,7 @@ async def measure(directory, runs):
 
 async def _measure(harness, client, runs, steps):
     await eventually(lambda: has_reserve(harness.server.store))
-    empty = await weigh(harness)
+    empty = await store_size(harness)
 
     async def begin(number):
         await start(client, pipeline, payload(), steps, id=f"order-{number:08}")
@@ -64,7 +64,9 @@ async def _measure(harness, client, runs, steps):
             return len(await harness.keys(containing)) == count and not await harness.keys("/active/")
 
         await eventually(reached, 600)
-        keys, content, file = ((now - before) / runs for now, before in zip(await weigh(harness), empty, strict=True))
+        keys, content, file = (
+            (now - before) / runs for now, before in zip(await store_size(harness), empty, strict=True)
+        )
         print(
             f"{steps:3} steps, {state:8}: {keys:4.0f} keys, {content:6.0f} bytes, {file:6.0f} in the file", flush=True
         )

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.compare.load import CASES
-from benchmarks.compare.setups import ROOT, SETUPS, Stage
+from benchmarks.compare.setups import ROOT, SETUPS, ProcessGroup
 
 # Each pair is ours and what it is measured against.
 COMPARISONS = (
@@ -24,9 +24,9 @@ COMPARISONS = (
 
 def run(name, cases, seconds):
     with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder, contextlib.ExitStack() as stack:
-        stage = Stage(stack, Path(folder))
-        driver = SETUPS[name](stage)
-        pids = {role: process.pid for role, process in stage.processes.items()}
+        group = ProcessGroup(stack, Path(folder))
+        driver = SETUPS[name](group)
+        pids = {role: process.pid for role, process in group.by_role.items()}
         plan = json.dumps({"cases": cases, "seconds": seconds, "pids": pids})
         environment = {**os.environ, "BENCHMARK": plan}
         done = subprocess.run(driver, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)

@@ -23,13 +23,13 @@ PEERS = ROOT / ".tools" / "peers"
 DRIVERS = "benchmarks.compare.drivers"
 
 
-class Stage:
+class ProcessGroup:
     """One engine's processes, in a folder of their own."""
 
     def __init__(self, stack, folder):
         self.stack = stack
         self.folder = folder
-        self.processes = {}
+        self.by_role = {}
 
     def start(self, role, command, *, ports=(), **options):
         process = self.add(role, Process(command, self.folder / f"{role}.log", cwd=options.pop("cwd", ROOT), **options))
@@ -40,51 +40,51 @@ class Stage:
         self.stack.enter_context(process)
         # Asked to stop rather than killed, so that it takes its own children with it.
         self.stack.callback(process.stop)
-        self.processes[role] = process
+        self.by_role[role] = process
         return process
 
 
-def perdure_server(stage):
-    etcd, address = stage.add("etcd", Etcd(stage.folder)), f"127.0.0.1:{free_port()}"
-    stage.start("server", [*PERDURE, "server", "--etcd", etcd.url, "--listen", address], ready="Serving on")
+def perdure_server(group):
+    etcd, address = group.add("etcd", Etcd(group.folder)), f"127.0.0.1:{free_port()}"
+    group.start("server", [*PERDURE, "server", "--etcd", etcd.url, "--listen", address], ready="Serving on")
     return address
 
 
-def perdure_worker(stage, address, module=f"{DRIVERS}.perdure_workflows", queue="benchmark", prefix=()):
+def perdure_worker(group, address, module=f"{DRIVERS}.perdure_workflows", queue="benchmark", prefix=()):
     command = [*prefix, *PERDURE, "worker", module, "--task-queue", queue, "--address", address]
-    stage.start("worker", command, ready="Serving")
+    group.start("worker", command, ready="Serving")
     return [*prefix, sys.executable, "-m", f"{DRIVERS}.with_perdure", address]
 
 
-def perdure(stage):
-    return perdure_worker(stage, perdure_server(stage))
+def perdure(group):
+    return perdure_worker(group, perdure_server(group))
 
 
-def perdure_definition(stage):
-    return [*perdure(stage), "definition"]
+def perdure_definition(group):
+    return [*perdure(group), "definition"]
 
 
-def perdure_roles(stage):
-    """With TLS on every connection, and tokens checked. A stand-in gives the verdicts, which Frontend caches."""
-    authority, kubernetes = new_authority(), FakeKubernetes()
-    local = write_certificate(stage.folder / "local", authority)
-    peer = write_certificate(stage.folder / "peer", authority, Subject(PEER_NAME, (PEER_NAME,)))
-    etcd, address = stage.add("etcd", Etcd(stage.folder, tls=local)), f"127.0.0.1:{free_port()}"
-    kubeconfig = kubernetes.write_kubeconfig(stage.folder / "kubeconfig", _serve_in_thread(kubernetes.application()))
+def perdure_roles(group):
+    """With TLS on every connection, and tokens checked. A fake API server answers the reviews, which Frontend caches."""
+    ca, kubernetes = new_authority(), FakeKubernetes()
+    local = write_certificate(group.folder / "local", ca)
+    peer = write_certificate(group.folder / "peer", ca, Subject(PEER_NAME, (PEER_NAME,)))
+    etcd, address = group.add("etcd", Etcd(group.folder, tls=local)), f"127.0.0.1:{free_port()}"
+    kubeconfig = kubernetes.write_kubeconfig(group.folder / "kubeconfig", _serve_in_thread(kubernetes.application()))
     server = [*PERDURE, "server", "--etcd", etcd.url, "--etcd-tls", local, "--peer-tls", peer]
     for role in ("history", "matching"):
-        stage.start(role, [*server, "--role", role], ready="Serving on")
-    guards = ["--tls", local, "--authenticate", "--kubeconfig", kubeconfig]
-    stage.start("frontend", [*server, "--role", "frontend", "--listen", address, *guards], ready="Serving on")
+        group.start(role, [*server, "--role", role], ready="Serving on")
+    auth_flags = ["--tls", local, "--authenticate", "--kubeconfig", kubeconfig]
+    group.start("frontend", [*server, "--role", "frontend", "--listen", address, *auth_flags], ready="Serving on")
     token = kubernetes.token(kubernetes.account("default"))
-    return perdure_worker(stage, address, prefix=["env", f"PERDURE_CA_FILE={local}/ca.crt", f"PERDURE_TOKEN={token}"])
+    return perdure_worker(group, address, prefix=["env", f"PERDURE_CA_FILE={local}/ca.crt", f"PERDURE_TOKEN={token}"])
 
 
-def perdure_temporal_sdk(stage):
-    return [_peer("python"), "-m", f"{DRIVERS}.with_temporal_sdk", perdure_server(stage)]
+def perdure_temporal_sdk(group):
+    return [_peer("python"), "-m", f"{DRIVERS}.with_temporal_sdk", perdure_server(group)]
 
 
-def temporal(stage):
+def temporal(group):
     """The development server, in memory, with its rate limits lifted. It is not Temporal's production set-up."""
     port = free_port()
     lifted = (
@@ -101,21 +101,21 @@ def temporal(stage):
     ]
     command = [_peer("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port]
     command += ["--log-level", "error", *(part for setting in settings for part in ("--dynamic-config-value", setting))]
-    stage.start("server", command, ready="Server:")
+    group.start("server", command, ready="Server:")
     return [_peer("python"), "-m", f"{DRIVERS}.with_temporal_sdk", f"127.0.0.1:{port}"]
 
 
-def restate(stage):
+def restate(group):
     """With one partition, which is its fastest on a small machine."""
     ingress, admin, service = free_port(), free_port(), free_port()
     programs = "node_modules/@restatedev/restate-server-linux-*/bin/restate-server"
     if not any(PEERS.glob(programs)):
         subprocess.run(["npm", "install", "--silent", "--prefix", PEERS, "@restatedev/restate-server"], check=True)
-    stage.start(
+    group.start(
         "server",
         [
             *(next(PEERS.glob(programs)), "--bind-ip", "127.0.0.1", "--advertised-host", "127.0.0.1"),
-            *("--default-num-partitions", "1", "--base-dir", stage.folder / "restate", "--log-filter", "error"),
+            *("--default-num-partitions", "1", "--base-dir", group.folder / "restate", "--log-filter", "error"),
         ],
         ports=(ingress, admin),
         env={
@@ -125,26 +125,26 @@ def restate(stage):
         },
     )
     serve = [_peer("granian"), "--interface", "asgi", "--http", "2", "--host", "127.0.0.1", "--port", service]
-    stage.start("worker", [*serve, "--log-level", "error", f"{DRIVERS}.with_restate:app"], ports=(service,))
+    group.start("worker", [*serve, "--log-level", "error", f"{DRIVERS}.with_restate:app"], ports=(service,))
     urls = [f"http://127.0.0.1:{port}" for port in (ingress, admin, service)]
     return [_peer("python"), "-m", f"{DRIVERS}.with_restate", *urls]
 
 
-def dbos(stage):
+def dbos(group):
     programs = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
     if programs is None:
         sys.exit("DBOS needs PostgreSQL: apt install postgresql")
-    port, data, as_user = free_port(), stage.folder / "postgres", []
+    port, data, as_user = free_port(), group.folder / "postgres", []
     data.mkdir()
     # PostgreSQL will not run as root.
     if os.geteuid() == 0:
-        stage.folder.chmod(0o755)
+        group.folder.chmod(0o755)
         shutil.chown(data, "postgres")
         as_user = ["setpriv", "--reuid", "postgres", "--regid", "postgres", "--clear-groups"]
     initialise = [*as_user, programs / "initdb", "-A", "trust", "-U", "postgres", "-D", data]
-    subprocess.run(initialise, check=True, capture_output=True, cwd=stage.folder)
+    subprocess.run(initialise, check=True, capture_output=True, cwd=group.folder)
     command = [*as_user, programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", data]
-    stage.start("postgres", command, ready="ready to accept connections", cwd=stage.folder)
+    group.start("postgres", command, ready="ready to accept connections", cwd=group.folder)
     return [_peer("python"), "-m", f"{DRIVERS}.with_dbos", f"postgresql://postgres@127.0.0.1:{port}/benchmark"]
 
 

@@ -13,12 +13,12 @@ import temporalio.worker
 from temporalio.runtime import Runtime, TelemetryConfig
 
 import perdure
-from benchmarks.compare.setups import Stage, perdure_server, perdure_worker
+from benchmarks.compare.setups import ProcessGroup, perdure_server, perdure_worker
 from benchmarks.wide import interfaces, temporal_workflows
 from perdure_cli.long_running import run
 from tests.support.tools import PERDURE
 
-# The smaller size of each. The last three count events.
+# The smaller size of each feature. The last three count events.
 SIZES = {
     "signals": 100,
     "queries": 100,
@@ -40,29 +40,29 @@ async def milliseconds(work):
 
 
 async def time_features(address, features):
-    # It would warn of every large payload.
+    # Temporal's SDK would log a warning for every large payload.
     quiet = Runtime(telemetry=TelemetryConfig(logging=None))
     client = await perdure.Client.connect(address)
-    theirs = await temporalio.client.Client.connect(address, runtime=quiet)
-    ways = {
+    temporal_client = await temporalio.client.Client.connect(address, runtime=quiet)
+    by_name = {
         "runtime": interfaces.Runtime(client),
-        "Temporal's SDK": interfaces.Temporal(theirs),
+        "Temporal's SDK": interfaces.Temporal(temporal_client),
         "definition": interfaces.Definition(client),
         "command line": interfaces.CommandLine(address),
     }
     worker = temporalio.worker.Worker(
-        theirs,
+        temporal_client,
         task_queue=interfaces.TEMPORAL_QUEUE,
         workflows=temporal_workflows.WORKFLOWS,
         activities=temporal_workflows.ACTIVITIES,
         workflow_runner=temporalio.worker.UnsandboxedWorkflowRunner(),
     )
     async with client, worker:
-        for way in ways.values():
-            await way.fan_out(2)
+        for interface in by_name.values():
+            await interface.fan_out(2)
         for feature in features:
-            for name, way in ways.items():
-                if measure := getattr(way, feature, None):
+            for name, interface in by_name.items():
+                if measure := getattr(interface, feature, None):
                     size = SIZES[feature]
                     small, large = [await milliseconds(measure(each)) for each in (size, 10 * size)]
                     print(
@@ -71,11 +71,11 @@ async def time_features(address, features):
 
 
 async def time_commands(address):
-    line = interfaces.CommandLine(address)
+    cli = interfaces.CommandLine(address)
     commands = {
         "--help": lambda: asyncio.to_thread(subprocess.run, [*PERDURE, "--help"], capture_output=True, check=True),
-        "start --wait": lambda: line.fan_out(1),
-        "list": lambda: line.run("list"),
+        "start --wait": lambda: cli.fan_out(1),
+        "list": lambda: cli.run("list"),
     }
     for name, command in commands.items():
         print(f"perdure {name}: {min([await milliseconds(command()) for _ in range(3)]):.0f} ms")
@@ -83,9 +83,9 @@ async def time_commands(address):
 
 def main(*features):
     with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder, contextlib.ExitStack() as stack:
-        stage = Stage(stack, Path(folder))
-        address, began = perdure_server(stage), time.perf_counter()
-        perdure_worker(stage, address, "benchmarks.wide.workflows", interfaces.QUEUE)
+        group = ProcessGroup(stack, Path(folder))
+        address, began = perdure_server(group), time.perf_counter()
+        perdure_worker(group, address, "benchmarks.wide.workflows", interfaces.QUEUE)
         print(f"perdure worker, until it serves: {1000 * (time.perf_counter() - began):.0f} ms")
         run(time_features(address, features or SIZES))
         if not features:

@@ -13,13 +13,13 @@ QUEUE, TEMPORAL_QUEUE = "wide", "wide-temporal"
 EVENTS_PER_STEP = 6
 
 
-class Wrong(Exception):
+class WrongResult(Exception):
     pass
 
 
 def expect(found, wanted):
     if found != wanted:
-        raise Wrong(f"Expected {wanted}, and got {found!r}")
+        raise WrongResult(f"Expected {wanted}, and got {found!r}")
 
 
 def history_id(events):
@@ -36,7 +36,7 @@ class Runtime:
     def update(self, handle):
         return handle.update("add", 1)
 
-    async def to_the_end(self, name, size, id=None):
+    async def run_to_completion(self, name, size, id=None):
         expect(await (await self.start(name, size, id)).result(), size)
 
     async def signals(self, size):
@@ -56,19 +56,19 @@ class Runtime:
             expect(await self.update(handle), number + 1)
 
     def timers(self, size):
-        return self.to_the_end("timers", size)
+        return self.run_to_completion("timers", size)
 
     def children(self, size):
-        return self.to_the_end("children", size)
+        return self.run_to_completion("children", size)
 
     def fan_out(self, size):
-        return self.to_the_end("fan_out", size)
+        return self.run_to_completion("fan_out", size)
 
     def payloads(self, size):
-        return self.to_the_end("payloads", size)
+        return self.run_to_completion("payloads", size)
 
     def write_history(self, events):
-        return self.to_the_end("steps", events // EVENTS_PER_STEP, history_id(events))
+        return self.run_to_completion("steps", events // EVENTS_PER_STEP, history_id(events))
 
     async def read_history(self, events):
         expect(len((await self.client.handle(history_id(events)).history()).events) >= events, True)
@@ -109,17 +109,17 @@ class Definition:
             await handle.signal("item", 1)
         expect(await handle.result(), size)
 
-    async def _at_once(self, size, step):
+    async def _in_parallel(self, size, step):
         expect(await (await self._for_each(size, step, min(size, 1000))).result(), size)
 
     def timers(self, size):
-        return self._at_once(size, {"sleep": "1ms"})
+        return self._in_parallel(size, {"sleep": "1ms"})
 
     def children(self, size):
-        return self._at_once(size, {"workflow": {"name": "leaf", "input": "${item}"}})
+        return self._in_parallel(size, {"workflow": {"name": "leaf", "input": "${item}"}})
 
     def fan_out(self, size):
-        return self._at_once(size, {"activity": {"name": "echo", "input": "${item}"}})
+        return self._in_parallel(size, {"activity": {"name": "echo", "input": "${item}"}})
 
 
 class CommandLine:
@@ -129,7 +129,8 @@ class CommandLine:
     async def run(self, *arguments):
         command = [*PERDURE, *arguments, "--address", self._address]
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True)
-        expect(done.returncode and done.stderr, 0)
+        if done.returncode:
+            raise WrongResult(done.stderr)
         return done.stdout
 
     async def fan_out(self, size):

@@ -1,1 +1,1 @@
-"""The store, who is alive, who owns what, and how to reach them."""
+"""What the server roles share: the store, membership and shard ownership, and the registries."""

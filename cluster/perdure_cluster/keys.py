@@ -1,23 +1,23 @@
-"""Keys that more than one role reads, and how users' names go into any key."""
+"""Store keys that more than one role reads, and the escaping of user-supplied names in keys."""
 
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
 ROOT = b"/perdure/"
 
-# Under it, <namespace>/<workflow id>/<run id> holds the run's WorkflowExecutionInfo. History writes it.
+# summaries/<namespace>/<workflow id>/<run id> holds the run's WorkflowExecutionInfo. History writes it.
 SUMMARIES = ROOT + b"summaries/"
 
-# Under it, <shard> holds the id of the member that owns the shard, on that member's lease.
+# claims/<shard> holds the id of the member that owns the shard, and is attached to that member's lease.
 CLAIMS = ROOT + b"claims/"
 
-# Written with every claim, and on no lease, so its revision says whether any shard has been claimed since.
+# Rewritten with every claim and attached to no lease, so its revision shows when a shard was last claimed.
 LAST_CLAIM = ROOT + b"last-claim"
 
 
 @lru_cache(maxsize=1024)
 def encode_segment(name: str) -> bytes:
-    """A name with its slashes escaped, so that no name's keys lie under another's prefix."""
+    """Escapes slashes, so that one name's keys never fall under another name's prefix."""
     return quote(name, safe="").encode()
 
 

@@ -1,1 +1,1 @@
-"""Matching: hands waiting tasks to polling workers. It keeps nothing that History cannot give it again."""
+"""Matching: hands waiting tasks to polling workers. It keeps nothing durable, and refills its queues from History."""

@@ -1,4 +1,4 @@
-"""Tasks and pollers that may be matched with each other."""
+"""A priority queue of tasks with weighted fairness between keys, and the pollers that wait on it."""
 
 import asyncio
 import heapq
@@ -25,18 +25,18 @@ Poller = asyncio.Future[Offer | None]
 
 
 class FairQueue:
-    """Tasks go by priority, then by turns among fairness keys, then in order of arrival."""
+    """Orders tasks by priority, then by weighted fair queueing among fairness keys, then by arrival."""
 
     def __init__(self) -> None:
-        # Each with its worker's key.
+        # Each waiting poll, with its worker's instance key.
         self.pollers: dict[Poller, str] = {}
-        # Workers take turns, however many polls each has open. Within one, the longest waiting is first.
+        # Workers are served round-robin, however many polls each has open. A worker's oldest poll goes first.
         self._by_worker: dict[str, dict[Poller, None]] = {}
         self._heap: list[tuple[int, float, int, Offer]] = []
         self._arrivals = itertools.count()
-        # Each key's tasks are spaced out in virtual time, more closely the heavier the key.
-        self._turn = 0.0
-        self._last_turns: dict[str, float] = {}
+        # A fairness key's tasks are spaced 1 / weight apart in virtual time.
+        self._virtual_time = 0.0
+        self._last_due: dict[str, float] = {}
 
     def __len__(self) -> int:
         return len(self._heap)
@@ -44,16 +44,17 @@ class FairQueue:
     def push(self, offer: Offer) -> None:
         priority = offer.task.priority
         key = priority.fairness_key
-        turn = max(self._last_turns.get(key, 0), self._turn) + 1 / max(priority.fairness_weight or 1, 0.001)
-        self._last_turns[key] = turn
+        weight = max(priority.fairness_weight or 1, 0.001)
+        due = max(self._last_due.get(key, 0), self._virtual_time) + 1 / weight
+        self._last_due[key] = due
         rank = 0 if offer.task.query_id else priority_key(priority)
-        heapq.heappush(self._heap, (rank, turn, next(self._arrivals), offer))
+        heapq.heappush(self._heap, (rank, due, next(self._arrivals), offer))
 
     def pop(self) -> Offer:
-        _, turn, _, offer = heapq.heappop(self._heap)
-        self._turn = max(self._turn, turn)
+        _, due, _, offer = heapq.heappop(self._heap)
+        self._virtual_time = max(self._virtual_time, due)
         if not self._heap:
-            self._last_turns.clear()
+            self._last_due.clear()
         return offer
 
     def take_all(self) -> list[Offer]:
@@ -72,6 +73,7 @@ class FairQueue:
     def next_poller(self) -> Poller | None:
         while self._by_worker:
             worker_key = next(iter(self._by_worker))
+            # Reinserting the worker moves it to the back of the round.
             waiting = self._by_worker[worker_key] = self._by_worker.pop(worker_key)
             poller = next(iter(waiting))
             self.remove_poller(poller)

@@ -1,4 +1,4 @@
-"""What passes through the partitions that a Matching host owns."""
+"""Prometheus metrics of the partitions that a Matching host owns."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ _KIND_NAMES = {number: name for name, number in TASK_QUEUE_TYPES.items()}
 
 def collect(matching: MatchingService) -> Iterator[Metric]:
     partitions = matching.partitions()
-    # Each worker has a sticky queue with a new name, which would be a new series.
+    # Sticky queues are left out: each worker's has a new name, which would be a new series.
     named = {
         (each.name.namespace, each.name.task_queue, _KIND_NAMES[each.name.kind]): each
         for each in partitions

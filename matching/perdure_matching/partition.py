@@ -28,12 +28,12 @@ class _Window:
     """The tasks that are pinned to one deployment version, or to none."""
 
     partition: Partition
-    # Of the tasks that wait here, so that a second offer of one is dropped.
+    # The keys of the queued tasks, so that a duplicate offer is dropped.
     keys: set[OfferKey] = field(default_factory=set)
     by_fairness_key: Counter[str] = field(default_factory=Counter)
     # History may have tasks that are not here.
     incomplete: bool = True
-    # The highest priority that has been turned away. Later tasks of it must not pass those.
+    # The most urgent priority key that was refused for lack of room. Later tasks with it must not overtake those.
     refused_from: int | None = None
     refilling: bool = False
 
@@ -55,7 +55,7 @@ class TaskPartition:
         self._target = target
         self._routes = routes
         self._background = background
-        # Both by deployment version: windows by the pin, lines by the workers that may take the task.
+        # Keyed by deployment version: a window by its tasks' pinned version, a queue by its pollers' version.
         self._windows: dict[str, _Window] = {}
         self._queues: dict[str, FairQueue] = defaultdict(FairQueue)
 
@@ -94,7 +94,7 @@ class TaskPartition:
         self._dispatch()
         if poller.done():
             return poller.result()
-        timer = self._loop.call_later(seconds, _dismiss, poller)
+        timer = self._loop.call_later(seconds, _end_poll, poller)
         try:
             return await poller
         except asyncio.CancelledError:
@@ -111,13 +111,13 @@ class TaskPartition:
         self._dispatch()
 
     def request_refill(self) -> None:
-        """An offer may have been lost, or History's hosts have changed."""
+        """Called when an offer may have been lost, or History's hosts have changed."""
         for window in self._windows.values():
             window.incomplete = self._has_backlog
         self._dispatch()
 
     def reroute(self) -> None:
-        """A deployment's current or ramping version has changed."""
+        """Called when a deployment's current or ramping version has changed."""
         for offer in [offer for queue in self._queues.values() for offer in queue.take_all()]:
             self._queue_for(offer).push(offer)
         self._dispatch()
@@ -128,10 +128,10 @@ class TaskPartition:
             for poller, key in list(queue.pollers.items()):
                 if worker_key in (None, key):
                     queue.remove_poller(poller)
-                    _dismiss(poller, error)
+                    _end_poll(poller, error)
 
     def take_all(self) -> list[Task]:
-        return [self._leave(offer).task for queue in self._queues.values() for offer in queue.take_all()]
+        return [self._remove_from_window(offer).task for queue in self._queues.values() for offer in queue.take_all()]
 
     def _window(self, pinned: str) -> _Window:
         if pinned not in self._windows:
@@ -159,12 +159,17 @@ class TaskPartition:
             self._queue_for(offer).push(offer)
 
     def _queue_for(self, offer: Offer) -> FairQueue:
-        return self._queues["" if self.name.sticky else offer.partition.pinned_version or self._target(offer.task)]
+        if self.name.sticky:
+            return self._queues[""]
+        return self._queues[offer.partition.pinned_version or self._target(offer.task)]
 
     def _dispatch(self) -> None:
         for queue in self._queues.values():
-            while queue.pollers and queue and self.rate_limiter.allows() and (poller := queue.next_poller()):
-                poller.set_result(self._leave(queue.pop()))
+            while queue.pollers and queue and self.rate_limiter.allows():
+                poller = queue.next_poller()
+                if poller is None:
+                    break
+                poller.set_result(self._remove_from_window(queue.pop()))
                 self.statistics.dispatched.count()
         for window in self._windows.values():
             is_low = window.incomplete and len(window.keys) < self._refill_below
@@ -172,7 +177,7 @@ class TaskPartition:
                 window.refilling = True
                 self._background.spawn(self._refill(window))
 
-    def _leave(self, offer: Offer) -> Offer:
+    def _remove_from_window(self, offer: Offer) -> Offer:
         window, fairness_key = self._windows[offer.partition.pinned_version], offer.task.priority.fairness_key
         window.keys.discard(offer.key)
         window.by_fairness_key[fairness_key] -= 1
@@ -201,7 +206,7 @@ class TaskPartition:
         self._dispatch()
 
 
-def _dismiss(poller: Poller, error: CallError | None = None) -> None:
+def _end_poll(poller: Poller, error: CallError | None = None) -> None:
     if poller.done():
         return
     if error:

@@ -1,9 +1,9 @@
-"""A limit on how many tasks a second leave a partition."""
+"""Limits how many tasks a partition dispatches per second."""
 
 import asyncio
 from collections.abc import Callable
 
-# After a pause, this many seconds' worth may go at once.
+# After an idle period, this many seconds' worth of tasks may be dispatched at once.
 _BURST_SECONDS = 0.1
 
 
@@ -11,7 +11,8 @@ class DispatchRateLimiter:
     def __init__(self, resume: Callable[[], None]) -> None:
         # None for no limit.
         self.rate: float | None = None
-        self.asked: float | None = None
+        # The rate that workers last asked for, which a policy may override.
+        self.requested_rate: float | None = None
         self._resume = resume
         self._loop = asyncio.get_running_loop()
         self._last_at = float("-inf")
@@ -23,7 +24,7 @@ class DispatchRateLimiter:
             self._wake()
 
     def allows(self) -> bool:
-        """Counts a task if it may go now. If not, `resume` is called when one may."""
+        """Takes a token if a task may be dispatched now. Otherwise `resume` is called when one may."""
         if self.rate is None:
             return True
         if not self.rate > 0:

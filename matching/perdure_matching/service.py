@@ -1,8 +1,8 @@
-"""A Matching host: the partitions that it owns, and the calls that it serves."""
+"""The Matching service: serves polls and task offers for the partitions that this host owns."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import functools
 
 from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueueStats
 from temporalio.api.workflowservice import v1 as api
@@ -56,7 +56,7 @@ class MatchingService:
         self._background = Background()
         self._starter = TaskStarter(routes, self._background)
         self._partitions: dict[_PartitionKey, TaskPartition] = {}
-        # Workers that have stopped polling a partition, and when: a poll of theirs may still be on its way.
+        # When each worker shut down on a partition. A poll that it sent earlier may still arrive, and must not wait.
         self._stopped: dict[tuple[str, _PartitionKey], float] = {}
         self.handlers = Handlers()
         self.handlers.add(calls.OFFER_TASKS, self._offer)
@@ -96,15 +96,16 @@ class MatchingService:
             await self._deployments.record_poller(
                 name.namespace, name.task_queue, name.kind, version, self._clock.now()
             )
-        ends = self._loop.time() + long_poll_timeout(_POLL_SECONDS)
+        ends_at = self._loop.time() + long_poll_timeout(_POLL_SECONDS)
         poller = (worker_key, _key_of(name))
-        while poller not in self._stopped and (left := ends - self._loop.time()) > 0:
+        while poller not in self._stopped and (left := ends_at - self._loop.time()) > 0:
             partition = self._partition(name)
-            self._note_poller(partition, request)
+            self._record_poller(partition, request)
             offer = await partition.take("" if name.sticky else version_name(version), worker_key, left)
             if offer is None:
                 break
-            if (started := await self._starter.start(start, partition, offer, request)) is not None:
+            started = await self._starter.start(start, partition, offer, request)
+            if started is not None:
                 return started
         return start.response()
 
@@ -115,11 +116,11 @@ class MatchingService:
             await self._partition(name).take("", worker_key, long_poll_timeout(_POLL_SECONDS))
         return api.PollNexusTaskQueueResponse()
 
-    def _note_poller(self, partition: TaskPartition, request: PollRequest) -> None:
+    def _record_poller(self, partition: TaskPartition, request: PollRequest) -> None:
         if isinstance(request, api.PollActivityTaskQueueRequest):
             metadata = request.task_queue_metadata
-            asked = metadata.max_tasks_per_second.value if metadata.HasField("max_tasks_per_second") else None
-            partition.rate_limiter.asked = asked
+            is_set = metadata.HasField("max_tasks_per_second")
+            partition.rate_limiter.requested_rate = metadata.max_tasks_per_second.value if is_set else None
             self._set_rate(partition)
         partition.statistics.observe_poller(
             request.identity,
@@ -132,7 +133,7 @@ class MatchingService:
         )
 
     async def _shut_down_worker(self, request: api.ShutdownWorkerRequest) -> api.ShutdownWorkerResponse:
-        """Only for the queues that it names: some SDKs stop an internal worker under the key of one that goes on."""
+        """Affects only the named queues: some SDKs stop an internal worker under the key of one that keeps running."""
         namespace, worker_key = request.namespace, request.worker_instance_key
         sticky_key = (namespace, request.sticky_task_queue, WORKFLOW, True)
         if worker_key:
@@ -157,10 +158,10 @@ class MatchingService:
     async def _describe(self, name: roles.Partition) -> api.DescribeTaskQueueResponse:
         statistics = self._partition(name).statistics
         backlog = await list_backlog(self._routes, name, 1)
-        oldest = backlog.tasks[0].scheduled_at if backlog.tasks else self._clock.now()
+        age = max(self._clock.now() - backlog.tasks[0].scheduled_at, 0) if backlog.tasks else 0
         stats = TaskQueueStats(
             approximate_backlog_count=backlog.total,
-            approximate_backlog_age=duration(max(self._clock.now() - oldest, 0) if backlog.tasks else 0),
+            approximate_backlog_age=duration(age),
             tasks_add_rate=statistics.added.per_second(),
             tasks_dispatch_rate=statistics.dispatched.per_second(),
         )
@@ -177,13 +178,13 @@ class MatchingService:
         if key not in self._partitions:
             if not self._membership.owns("matching", partition_key(name)):
                 raise Moved(f"This host does not own task queue {name.task_queue}.")
-            own = roles.Partition(namespace=key[0], task_queue=key[1], kind=name.kind, sticky=name.sticky)
-            target = self._targets(key[:3])
-            self._partitions[key] = TaskPartition(own, target, self._routes, self._background, self._window_size)
+            unpinned = roles.Partition(namespace=key[0], task_queue=key[1], kind=name.kind, sticky=name.sticky)
+            target = functools.partial(self._target_version, key)
+            self._partitions[key] = TaskPartition(unpinned, target, self._routes, self._background, self._window_size)
         return self._partitions[key]
 
-    def _targets(self, key: tuple[str, str, int]) -> Callable[[roles.Task], str]:
-        return lambda task: self._deployments.target(*key, task.workflow_id, task.prefer_ramping)
+    def _target_version(self, key: _PartitionKey, task: roles.Task) -> str:
+        return self._deployments.target(*key[:3], task.workflow_id, task.prefer_ramping)
 
     def _members_changed(self) -> None:
         for key, partition in list(self._partitions.items()):
@@ -194,8 +195,8 @@ class MatchingService:
 
     def _set_rate(self, partition: TaskPartition) -> None:
         """A policy's rate overrides the one that workers ask for."""
-        name, rate_limiter = partition.name, partition.rate_limiter
-        rate_limiter.set(self._policies.rules(name.namespace).task_queue_rates.get(name.task_queue, rate_limiter.asked))
+        policy_rates = self._policies.rules(partition.name.namespace).task_queue_rates
+        partition.rate_limiter.set(policy_rates.get(partition.name.task_queue, partition.rate_limiter.requested_rate))
 
     def _policies_changed(self) -> None:
         for partition in self._partitions.values():

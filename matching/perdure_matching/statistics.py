@@ -1,4 +1,4 @@
-"""What a partition has seen lately, for DescribeTaskQueue."""
+"""A partition's recent task rates and pollers, for DescribeTaskQueue."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ _MAX_POLLERS = 1000
 
 
 class Rate:
-    """Events a second, over the last half minute."""
+    """Events per second over the last `_RATE_SECONDS`."""
 
     def __init__(self, time: Callable[[], float]) -> None:
         self._time = time

@@ -1,4 +1,4 @@
-"""Has History record a task as started, on behalf of a poller who may leave at any moment."""
+"""Asks History to record a task as started for a poller, and releases the task if the poll is cancelled meanwhile."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ class TaskStarter:
     async def start(
         self, call: Call[StartTaskRequest, Started], partition: TaskPartition, offer: Offer, poll: PollRequest
     ) -> Started | None:
-        """None if the task is no longer there to start."""
+        """Returns None if History no longer has the task."""
         request = StartTaskRequest(
             partition=offer.partition,
             task=offer.task,
@@ -42,15 +42,15 @@ class TaskStarter:
             deployment_options=poll.deployment_options,
         )
         delivery: asyncio.Future[Started | None] = asyncio.get_running_loop().create_future()
-        self._background.spawn(self._see_through(call, request, delivery, partition, offer))
+        self._background.spawn(self._start_and_deliver(call, request, delivery, partition, offer))
         try:
             return await delivery
         except asyncio.CancelledError:
             if not delivery.cancelled() and not delivery.exception() and (started := delivery.result()):
-                self._background.spawn(self._hand_back(offer, started.task_token))
+                self._background.spawn(self._release(offer, started.task_token))
             raise
 
-    async def _see_through(
+    async def _start_and_deliver(
         self,
         call: Call[StartTaskRequest, Started],
         request: StartTaskRequest,
@@ -64,7 +64,7 @@ class TaskStarter:
         except NotFound:
             pass
         except RETRYABLE as error:
-            # It may have started after all. The poller is told, so that our own worker gives up what it never got.
+            # The start may have been applied. Failing the poll makes Perdure's worker give up tasks that it never got.
             if not delivery.done():
                 delivery.set_exception(error)
             await asyncio.sleep(_RETRY_SECONDS)
@@ -75,9 +75,9 @@ class TaskStarter:
         if not delivery.done():
             delivery.set_result(started)
         elif started is not None:
-            await self._hand_back(offer, started.task_token)
+            await self._release(offer, started.task_token)
 
-    async def _hand_back(self, offer: Offer, token: bytes) -> None:
+    async def _release(self, offer: Offer, token: bytes) -> None:
         with contextlib.suppress(CallError):
             await self._owner(offer).call(calls.RELEASE_TASK, ReleaseTaskRequest(task_token=token))
 

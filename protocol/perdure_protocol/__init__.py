@@ -1,1 +1,1 @@
-"""What the roles, the worker and the client agree on: calls, errors, limits and resource models."""
+"""What the roles, the worker and the client agree on: messages, calls, errors, limits and the batched stream."""

@@ -20,7 +20,7 @@ Target = TypeVar("Target", bound=Message)
 
 CLOSE_EVENT = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
 
-# A longer wait is as good as none, and this one leaves sums of times within 64 bits.
+# 100 years. Capping durations here keeps sums of times within 64 bits.
 MAX_WAIT = 100 * 365 * 86_400 * SECOND
 
 
@@ -29,8 +29,8 @@ def nanos(value: Duration | Timestamp) -> int:
 
 
 def duration_ns(value: Duration) -> int:
-    wait = value.seconds * SECOND + value.nanos
-    return wait if wait < MAX_WAIT else MAX_WAIT
+    total = value.seconds * SECOND + value.nanos
+    return total if total < MAX_WAIT else MAX_WAIT
 
 
 def duration(nanoseconds: int) -> Duration:
@@ -64,7 +64,7 @@ def json_string(payload: Payload) -> str | None:
 
 
 def convert(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
-    """A `kind` with the fields that it shares by name with the source, as a command does with its event."""
+    """Builds a `kind` from the source's fields of the same names, for example an event from its command."""
     shared = _shared_fields(source.DESCRIPTOR, kind.DESCRIPTOR)
     for field, value in source.ListFields():
         if field in shared:
@@ -83,7 +83,7 @@ def close_event_request(namespace: str, workflow_id: str, run_id: str) -> GetWor
 
 
 def begins_rerun(failed: WorkflowTaskFailedEventAttributes) -> bool:
-    """Whether the events before this one are another workflow's. A reset names the run that it copied."""
+    """Whether this event marks the start of a rerun. A reset writes the same event, but also sets `base_run_id`."""
     return bool(failed.new_run_id and not failed.base_run_id)
 
 

@@ -1,4 +1,4 @@
-"""Certificates and tokens. They stay in their files, which Kubernetes replaces while the process runs."""
+"""TLS certificates and bearer tokens. They are reread from their files, which Kubernetes replaces on renewal."""
 
 import os
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Pem(NamedTuple):
 
 @dataclass(frozen=True)
 class Tls:
-    # Whom to trust. For a client, None means the public authorities.
+    # The CAs to trust. For a client, None means the public CAs.
     ca_file: Path | None = None
     certificate_file: Path | None = None
     key_file: Path | None = None
@@ -41,9 +41,8 @@ class Tls:
         return cls(folder / "ca.crt", folder / "tls.crt", folder / "tls.key", server_name)
 
     def read(self) -> Pem:
-        return Pem(
-            *(read_secret(file) if file else None for file in (self.ca_file, self.key_file, self.certificate_file))
-        )
+        files = (self.ca_file, self.key_file, self.certificate_file)
+        return Pem(*(read_secret(file) if file else None for file in files))
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Credentials:
 
 
 class Dialer:
-    """Makes channels. One never reloads its certificates, so its owner asks for another when they have changed."""
+    """Creates gRPC channels. A channel never reloads its certificates, so replace it when `reload` returns True."""
 
     def __init__(self, tls: Tls | None, options: ChannelOptions) -> None:
         self._tls = tls
@@ -81,9 +80,10 @@ class Dialer:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
 
     def reload(self) -> bool:
-        """Whether the certificates have changed. If they cannot be read, the last ones stay in use."""
+        """Rereads the certificates, and returns whether they changed. If that fails, the old ones stay in use."""
+        before = self._pem
         try:
-            before, self._pem = self._pem, self._tls.read() if self._tls else None
+            self._pem = self._tls.read() if self._tls else None
         except InvalidArgument:
             return False
         return self._pem != before

@@ -1,4 +1,4 @@
-"""Refusals that cross a process boundary, as gRPC statuses with Temporal's typed details."""
+"""Errors that cross a process boundary, as gRPC statuses with Temporal's typed details."""
 
 from typing import ClassVar, TypeVar
 
@@ -81,7 +81,7 @@ class Unavailable(CallError):
 
 
 class Moved(Unavailable):
-    """This host does not own what was asked for, and applied nothing."""
+    """This host does not own the shard or partition, and applied nothing. The call may go to the new owner."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, MovedFailure())

@@ -1,11 +1,11 @@
-"""Names with a meaning to more than one part."""
+"""Well-known names, headers and constants that more than one package uses."""
 
 import zlib
 
 DEFAULT_ADDRESS = "127.0.0.1:7233"
 DEFAULT_NAMESPACE = "default"
 
-# A worker_instance_key with this prefix is a session: tasks started under it last while it is attended.
+# A worker_instance_key with this prefix names a session. Tasks started under it fail if it is not kept alive.
 SESSION_PREFIX = "perdure-session:"
 SESSION_GRACE_SECONDS = 10
 SESSION_REPORT_SECONDS = 0.5
@@ -14,7 +14,7 @@ MAX_SESSIONS_LEFT = 32
 # A run whose start carries this header is interpreted from the definition in it, whatever its type.
 DEFINITION_HEADER = "perdure-definition"
 
-# On a command for an activity or a child, it names another namespace to run that in, as a JSON string.
+# On a command for an activity or a child, this header names the namespace to run it in, as a JSON string.
 NAMESPACE_HEADER = "perdure-namespace"
 
 # Perdure's runtime carries a run's unread signals to the next run in this header.
@@ -34,5 +34,5 @@ def session_of(worker_instance_key: str) -> str:
 
 
 def time_in_run_id(run_id: str) -> int:
-    """When the id was made, cut to the millisecond: it is a version 7 UUID."""
+    """The creation time in a run id, which is a version 7 UUID: in nanoseconds, truncated to the millisecond."""
     return int(run_id[:8] + run_id[9:13], 16) * 1_000_000

@@ -1,4 +1,4 @@
-"""Which partition a poll is for, and what waits on one."""
+"""Task queue partitions: which one a poll is for, and how to list its backlog."""
 
 import asyncio
 
@@ -15,7 +15,7 @@ from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Partition
 
-# Reading a name from a protobuf enum takes a microsecond, so busy code reads it once.
+# Looking up a protobuf enum value takes a microsecond, so hot paths use these constants.
 WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
 ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
 NEXUS = TaskQueueType.TASK_QUEUE_TYPE_NEXUS
@@ -42,12 +42,12 @@ def polled_partition(request: PollRequest) -> Partition:
 
 
 async def list_backlog(routes: Routes, partition: Partition, limit: int) -> ListBacklogResponse:
-    """What all the History hosts together have for a partition."""
-    asked = (
+    """Merges the backlogs that all the History hosts have for a partition, most urgent first."""
+    requests = (
         host.call(calls.LIST_BACKLOG, ListBacklogRequest(partition=partition, limit=limit, include_stored=number == 0))
         for number, host in enumerate(routes.history_hosts())
     )
-    answers = await asyncio.gather(*asked)
+    answers = await asyncio.gather(*requests)
     if not answers:
         raise Unavailable("No History host is up.")
     tasks = sorted(

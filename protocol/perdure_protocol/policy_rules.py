@@ -14,7 +14,7 @@ from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.policy_pb2 import AccessRule, ConcurrencyLimit, Policy
 from perdure_protocol.validation import check_name
 
-# A status takes the first of its names that has a retention.
+# For each close status, the keys of `Policy.retention` to try, in order.
 RETENTION_NAMES: dict[int, tuple[str, ...]] = {
     Status.WORKFLOW_EXECUTION_STATUS_COMPLETED: ("completed", "any"),
     Status.WORKFLOW_EXECUTION_STATUS_FAILED: ("failed", "any"),
@@ -25,10 +25,10 @@ RETENTION_NAMES: dict[int, tuple[str, ...]] = {
 }
 OPERATIONS = ("start", "signal", "query", "update", "cancel", "terminate", "read", "activity")
 
-# Every worker has these activities, which would lend a caller its Secrets and its rights.
-_BUILT_IN = "perdure."
+# The prefix of the built-in activities, which would give another namespace the worker's Secrets and permissions.
+_BUILT_IN_PREFIX = "perdure."
 _MAX_CONCURRENCY_LIMITS = 100
-_POLICY_BYTES = 64 << 10
+_MAX_POLICY_BYTES = 64 << 10
 
 
 class PolicyRules:
@@ -44,13 +44,9 @@ class PolicyRules:
             for name, rate in policy.task_queue_rates.items():
                 self.task_queue_rates[name] = min(rate, self.task_queue_rates.get(name, rate))
         self.limits = RunLimits(**limits)
-        # In one order everywhere, so that runs that need several cannot deadlock.
-        self.concurrency: dict[str, ConcurrencyLimit] = dict(
-            sorted(
-                ((f"{policy.name}:{limit.name}", limit) for policy in policies for limit in policy.concurrency),
-                key=lambda named: named[0],
-            )
-        )
+        by_name = {f"{policy.name}:{limit.name}": limit for policy in policies for limit in policy.concurrency}
+        # Sorted, so that runs that need several permits request them in one order and cannot deadlock.
+        self.concurrency: dict[str, ConcurrencyLimit] = {name: by_name[name] for name in sorted(by_name)}
         self._access = [rule for policy in policies for rule in policy.access]
         # Patterns for the workflow types that only some ServiceAccounts may use.
         self.reserved_types = [name for rule in self._access if rule.service_accounts for name in rule.names]
@@ -60,24 +56,23 @@ class PolicyRules:
         return next((self._retention[name] for name in RETENTION_NAMES[status] if name in self._retention), default)
 
     def allows_namespace(self, caller: str, operation: str, name: str) -> bool:
-        return not name.startswith(_BUILT_IN) and any(
-            matches_any(rule.namespaces, caller) and _covers(rule, name) and _allows(rule, operation)
+        return not name.startswith(_BUILT_IN_PREFIX) and any(
+            matches_any(rule.namespaces, caller) and matches_any(rule.names, name) and _allows(rule, operation)
             for rule in self._access
         )
 
     def allows_service_account(self, account: str, operation: str, workflow_type: str) -> bool:
-        return not matches_any(self.reserved_types, workflow_type) or matches_any(
-            self.allowed_types(account, operation), workflow_type
-        )
+        is_reserved = matches_any(self.reserved_types, workflow_type)
+        return not is_reserved or matches_any(self.allowed_types(account, operation), workflow_type)
 
     def allowed_types(self, account: str, operation: str) -> list[str]:
-        """Patterns, among the reserved ones."""
+        """The patterns of reserved workflow types on which the account may perform the operation."""
         granting = (rule for rule in self._access if matches_any(rule.service_accounts, account))
         return [name for rule in granting if _allows(rule, operation) for name in rule.names]
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Only `*` is special."""
+    """Glob matching in which only `*` is special."""
     if "*" not in pattern:
         return pattern == name
     return _compiled(pattern).fullmatch(name) is not None
@@ -93,17 +88,15 @@ def as_glob(pattern: str) -> str:
 
 def check_policy(policy: Policy) -> None:
     check_name("The policy's name", policy.name)
-    if policy.ByteSize() > _POLICY_BYTES:
-        raise InvalidArgument(f"A policy must fit in {_POLICY_BYTES} bytes.")
-    _check_choices(
-        "retention", policy.retention, sorted({name for names in RETENTION_NAMES.values() for name in names})
-    )
+    if policy.ByteSize() > _MAX_POLICY_BYTES:
+        raise InvalidArgument(f"A policy must fit in {_MAX_POLICY_BYTES} bytes.")
+    retention_names = {name for names in RETENTION_NAMES.values() for name in names}
+    _check_choices("retention", policy.retention, sorted(retention_names))
     _check_choices("limits", policy.limits, [field.name for field in dataclasses.fields(RunLimits)])
     if any(duration_ns(period) < 0 for period in policy.retention.values()):
         raise InvalidArgument("A retention cannot be negative.")
-    if any(limit < 1 for limit in policy.limits.values()) or not all(
-        rate >= 0 for rate in policy.task_queue_rates.values()
-    ):
+    rates_are_valid = all(rate >= 0 for rate in policy.task_queue_rates.values())
+    if any(limit < 1 for limit in policy.limits.values()) or not rates_are_valid:
         raise InvalidArgument("A limit must be at least 1, and a rate at least 0.")
     names = {limit.name for limit in policy.concurrency}
     if len(names) != len(policy.concurrency) or len(names) > _MAX_CONCURRENCY_LIMITS:
@@ -123,10 +116,6 @@ def check_policy(policy: Policy) -> None:
 def _check_choices(what: str, given: Iterable[str], choices: Sequence[str]) -> None:
     if unknown := sorted(set(given) - set(choices)):
         raise InvalidArgument(f"{what} cannot have {unknown[0]!r}; the choices are {', '.join(choices)}.")
-
-
-def _covers(rule: AccessRule, name: str) -> bool:
-    return matches_any(rule.names, name)
 
 
 def _allows(rule: AccessRule, operation: str) -> bool:

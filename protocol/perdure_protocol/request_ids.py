@@ -1,4 +1,4 @@
-"""Request ids that say more than "this request": the sender's deduplication key, and when it first sent it."""
+"""Structured request ids, which carry the sender's deduplication key and the time of the first attempt."""
 
 import re
 from typing import NamedTuple
@@ -7,14 +7,14 @@ _SUFFIX = re.compile(r"#(\d{1,19})\.[0-9a-f-]*\Z")
 
 
 class KeyedId(NamedTuple):
-    # Requests with one key are duplicates within one workflow. A later workflow with the same id gets its own.
+    # Requests with the same key are duplicates within one workflow, but not in a later workflow with the same id.
     key: str
-    # In nanoseconds since the epoch, from senders that retry without end. Else 0.
+    # In nanoseconds since the epoch, from senders that retry forever. Otherwise 0.
     first_sent_at: int
 
 
 def keyed_id(key: str, call_id: str = "", first_sent_at: int = 0) -> str:
-    """`call_id`, a UUID or hex, tells a retry of one call from another call with the same key."""
+    """`call_id`, a UUID or hex string, distinguishes a retry of one call from another call with the same key."""
     return f"{key}#{first_sent_at}.{call_id}"
 
 

@@ -131,23 +131,23 @@ def payload_of(value: object, kind: int) -> Payload:
 
 
 def values_of(payload: Payload, kind: int) -> list[Value]:
-    """What a payload holds, with times as microseconds since the epoch. Raises ValueError."""
+    """Decodes a payload's values, with times as microseconds since the epoch. Raises ValueError."""
     if is_removal(payload):
         return []
     if payload.metadata.get("encoding") != b"json/plain":
         raise ValueError("its encoding must be json/plain")
-    held = json.loads(payload.data)
-    if kind == KEYWORD_LIST and not isinstance(held, list):
+    decoded = json.loads(payload.data)
+    if kind == KEYWORD_LIST and not isinstance(decoded, list):
         raise ValueError("it must be a list")
     # The SDKs' untyped APIs wrap every value in a list.
-    values = held if isinstance(held, list) else [held]
+    values = decoded if isinstance(decoded, list) else [decoded]
     if kind != KEYWORD_LIST and len(values) > 1:
         raise ValueError("it must be one value")
     return [typed(value, kind) for value in values]
 
 
 def typed(value: object, kind: int) -> Value:
-    """A JSON value in the form in which its type is compared. Raises ValueError."""
+    """Converts a JSON value to the form in which values of that type are compared. Raises ValueError."""
     if isinstance(value, bool):
         if kind == BOOL:
             return value

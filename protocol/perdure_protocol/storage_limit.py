@@ -1,4 +1,4 @@
-"""The refusal of a request for which the store has no room. Clients retry it."""
+"""The error for a request that the store has no room for. Clients retry it."""
 
 from temporalio.api.enums.v1 import ResourceExhaustedCause, ResourceExhaustedScope
 from temporalio.api.errordetails.v1 import ResourceExhaustedFailure

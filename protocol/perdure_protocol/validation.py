@@ -23,6 +23,7 @@ _MAX_PAYLOAD_BYTES = limits.PAYLOAD_BYTES + limits.PAYLOAD_FRAMING_BYTES
 def check_name(what: str, name: str, *, required: bool = True) -> None:
     if required and not name:
         raise InvalidArgument(f"{what} is not set.")
+    # A character takes at most four bytes, so a short name need not be encoded.
     if len(name) * 4 > limits.NAME_BYTES and len(name.encode()) > limits.NAME_BYTES:
         raise InvalidArgument(f"{what} is longer than the limit of {limits.NAME_BYTES} bytes.")
 
@@ -40,7 +41,7 @@ def check_size(what: str, message: Message) -> int:
 
 
 def trim_causes(failure: Failure) -> None:
-    """Cuts off the deepest causes, since a record that is nested too deep could be written but not read."""
+    """Drops the deepest causes, since a record that is nested too deeply could be written but not parsed."""
     for _ in range(limits.FAILURE_DEPTH):
         if not failure.HasField("cause"):
             return
@@ -59,7 +60,7 @@ def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) ->
 
 @functools.cache
 def _checks_for(kind: Any, unsupported: frozenset[str], is_large: bool) -> dict[object, Callable[[Any], object]]:
-    """No part of a small message can be too long or too large."""
+    """The check for each field of a message type. Size checks are skipped for a message that is too small to fail."""
     checks: dict[object, Callable[[Any], object]] = {}
     for field in kind.fields:
         type_name = field.message_type.name if field.message_type else ""

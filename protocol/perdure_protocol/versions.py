@@ -13,5 +13,5 @@ def version_of(options: WorkerDeploymentOptions) -> WorkerDeploymentVersion | No
 
 
 def version_name(version: WorkerDeploymentVersion | None) -> str:
-    """As search attributes show it. Empty for unversioned workers."""
+    """`deployment:build id`, as search attributes show it. Empty for unversioned workers."""
     return f"{version.deployment_name}:{version.build_id}" if version and version.build_id else ""

@@ -1,4 +1,4 @@
-"""Some or all of the roles, wired together. Everything that touches the world is passed in."""
+"""A host: some or all of the roles, wired together. Its store, transport, clock and randomness are passed in."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ class HostEnvironment:
     randomness: random.Random = field(default_factory=random.Random)
     # For the read model's queries; None runs them on the event loop.
     executor: Executor | None = None
-    # Gives each role its way to the others, so that a test or the tour can stand in between.
+    # Wraps each role's routes to the other roles, so that a test or the tour can observe or alter the calls.
     intercept: Callable[[str, Routes], Routes] = lambda role, routes: routes
     storage_options: StorageOptions = field(default_factory=StorageOptions)
     tuning: Tuning = DEFAULT_TUNING
@@ -97,15 +97,10 @@ class Host:
         return identity is not None and identity.id in self.membership.hosts
 
     async def start(self) -> None:
-        """Returns once the host is a member. Calls for shards that it has yet to claim wait for them."""
+        """Returns once the host is a member. Calls for shards that it has not claimed yet wait for the claim."""
         await retry_forever(self._check_format)
-        for follow in (
-            self.namespaces.run,
-            self._deployments.documents.run,
-            self._policies.documents.run,
-            self._routes.run,
-        ):
-            self._background.spawn(follow())
+        for cache in (self.namespaces, self._deployments.documents, self._policies.documents, self._routes):
+            self._background.spawn(cache.run())
         await retry_forever(lambda: self.namespaces.ensure(DEFAULT_NAMESPACE))
         await self._deployments.documents.synced()
         await self._policies.documents.synced()
@@ -117,7 +112,7 @@ class Host:
         await self.membership.joined()
 
     async def hand_over(self) -> None:
-        """Passes this host's work to the others. If the store does not answer, it passes when the lease ends."""
+        """Moves this host's work to the other hosts. If the store is unavailable, it moves when the lease expires."""
         leaving = self._background.spawn(self._leave())
         await asyncio.wait([leaving], timeout=HAND_OVER_SECONDS)
 
@@ -128,7 +123,7 @@ class Host:
         await self._background.close()
 
     async def _check_format(self) -> None:
-        # The store that raises this marks the format later, before it grants a lease.
+        # LeaselessFallback raises this, and writes the format version later, before it takes a real lease.
         with contextlib.suppress(DeletionsOnly):
             await check_format(self.store)
 

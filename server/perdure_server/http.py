@@ -17,7 +17,7 @@ from perdure_server.host import Host
 from perdure_server.settings import BadSettings, split_address
 from perdure_web import application
 
-_STORE_SECONDS = 3
+_STORE_TIMEOUT_SECONDS = 3
 
 
 async def listen(stack: AsyncExitStack, app: web.Application, address: str, tls: ssl.SSLContext | None = None) -> str:
@@ -47,18 +47,18 @@ def pages(api: Endpoint, clock: Clock, hosts: Iterable[str]) -> web.Application:
 
 
 def probes(host: Host, started: asyncio.Event) -> web.Application:
-    """Both are answered on the event loop, so a process that is stuck fails them."""
+    """The liveness and readiness probes. Both are answered on the event loop, so a stuck process fails them."""
 
     async def store_answers() -> bool:
         try:
-            async with asyncio.timeout(_STORE_SECONDS):
+            async with asyncio.timeout(_STORE_TIMEOUT_SECONDS):
                 await host.store.commit([])
         except (CallError, TimeoutError):
             return False
         return True
 
     async def live(_: web.Request) -> web.Response:
-        # A restart does not bring the store back, so its absence is no fault of this process.
+        # A restart would not bring the store back, so a store outage does not fail the probe.
         if not host.is_member and await store_answers():
             raise web.HTTPServiceUnavailable(text="The store answers, but this host holds no lease in it.\n")
         return web.Response(text="ok\n")

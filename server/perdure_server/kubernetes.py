@@ -16,19 +16,19 @@ from perdure_server import http, tls
 from perdure_server.host import Host
 from perdure_server.settings import Settings
 
-_SHARE_SECONDS = 3
+_CA_DISTRIBUTION_SECONDS = 3
 
 
 async def attach(stack: AsyncExitStack, settings: Settings, kubeconfig: Path, host: Host, clock: Clock) -> Handlers:
-    """Starts what the settings ask for, and returns Frontend as callers from outside are to reach it."""
+    """Starts the Kubernetes features that the settings enable, and returns the handlers for external callers."""
     frontend = host.handlers["frontend"]
     connection = await KubeClient.open(kubeconfig)
     stack.push_async_callback(connection.close)
     background = Background()
     stack.push_async_callback(background.close)
     if settings.share_ca:
-        home = context_namespace(kubeconfig)
-        background.spawn(run_forever(lambda: distribute_ca(connection, home), _SHARE_SECONDS))
+        namespace = context_namespace(kubeconfig)
+        background.spawn(run_forever(lambda: distribute_ca(connection, namespace), _CA_DISTRIBUTION_SECONDS))
     if settings.external_metrics and settings.tls:
         aggregator = autoscaling.Aggregator(connection)
         background.spawn(aggregator.follow())

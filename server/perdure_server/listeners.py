@@ -14,16 +14,16 @@ from perdure_protocol.util.addresses import join_address
 from perdure_server.settings import BadSettings, split_address
 from perdure_server.tls import grpc_credentials
 
-_WAITING_CALLS = 50_000
+_MAX_PENDING_CALLS = 50_000
 _OPTIONS = (
     ("grpc.keepalive_permit_without_calls", 1),
-    # Well above our own limit, so that the refusal can be one of ours that names it.
+    # Well above Perdure's own limit, so that a large message gets Perdure's error, which names the limit.
     ("grpc.max_receive_message_length", 4 * limits.MESSAGE_BYTES),
     ("grpc.max_send_message_length", -1),
     # Past 1,000 calls that wait for the event loop, gRPC would answer CANCELLED, which clients do not retry.
-    ("grpc.server.max_pending_requests", _WAITING_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", _WAITING_CALLS),
-    # Else a second server would share the port in silence.
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+    # Otherwise a second server would silently share the port.
     ("grpc.so_reuseport", 0),
 )
 

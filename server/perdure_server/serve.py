@@ -34,17 +34,17 @@ from perdure_server.settings import Settings
 
 @dataclass(frozen=True)
 class Server:
-    # Of the API or, without the frontend role, of the listener for other hosts.
+    # The API's address or, without the frontend role, the peer listener's.
     address: str
     host: Host
     store: Store
-    # Done only if the server cannot go on, with the reason.
+    # Completes only if the server cannot continue, and holds the reason.
     broken: asyncio.Future[None]
     # Frontend as callers from outside reach it: behind authentication, if that is on.
     api: Handlers
     # How full the store is.
     space: SpaceMonitor
-    # Of the web page and of the probes and metrics, where those are served.
+    # The addresses of the web page and of the probes and metrics. Empty if they are not served.
     http_address: str = ""
     health_address: str = ""
 
@@ -66,11 +66,11 @@ async def serve(
     intercept: Callable[[str, Routes], Routes] = HostEnvironment.intercept,
     tuning: Tuning = DEFAULT_TUNING,
 ) -> AsyncIterator[Server]:
-    # aiohttp and kopf are imported where they are needed: a server without them should not wait for them.
+    # aiohttp and kopf are slow to import, so they are imported only by a server that uses them.
     clock = clock or Clock()
     async with AsyncExitStack() as stack:
         peer_tls = Tls.in_folder(settings.peer_tls, PEER_NAME) if settings.peer_tls else None
-        front = _listen_for_clients(stack, settings) if "frontend" in settings.roles else None
+        clients = _listen_for_clients(stack, settings) if "frontend" in settings.roles else None
         peers = _listen(stack, settings.peer_listen, peer_tls, for_peers=True) if settings.etcd else None
         background = Background()
         store, space = _open_store(stack, settings)
@@ -79,24 +79,20 @@ async def serve(
             from perdure_server.metrics import Metrics
 
             metrics = Metrics(store, space if isinstance(space, QuotaMonitor) else None)
-        reader = stack.enter_context(ThreadPoolExecutor(visibility.THREADS, "perdure-visibility"))
+        executor = stack.enter_context(ThreadPoolExecutor(visibility.THREADS, "perdure-visibility"))
         connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
-        metered, storage_options = metrics.store if metrics else store, _storage_options(settings, space)
+        host_store = metrics.store if metrics else store
         if settings.etcd and {"frontend", "history"} <= set(settings.roles):
-            metered = LeaselessFallback(metered, space)
+            host_store = LeaselessFallback(host_store, space)
+        options = _storage_options(settings, space)
         environment = HostEnvironment(
-            metered,
-            connect,
-            clock,
-            executor=reader,
-            intercept=intercept,
-            storage_options=storage_options,
-            tuning=tuning,
+            host_store, connect, clock, executor=executor, intercept=intercept, storage_options=options, tuning=tuning
         )
-        host = Host(environment, settings.roles, peers.address if peers else "")
+        peer_address = peers.address if peers else ""
+        host = Host(environment, settings.roles, peer_address)
         stack.push_async_callback(host.close)
-        # Stopping runs upwards: hand over while still listening, then stop listening, then stop the roles.
-        for listener in filter(None, (front, peers)):
+        # The stack unwinds in reverse: hand over while still listening, then stop listening, then stop the roles.
+        for listener in filter(None, (clients, peers)):
             stack.push_async_callback(listener.close)
         stack.push_async_callback(background.close)
         background.spawn(space.run())
@@ -119,13 +115,13 @@ async def serve(
             await peers.serve_peers(host.handlers)
         await host.start()
         stack.push_async_callback(host.hand_over)
-        if front:
-            await front.serve_api(metrics.of_api(api) if metrics else api, settings.authenticate)
+        if clients:
+            await clients.serve_api(metrics.instrument_api(api) if metrics else api, settings.authenticate)
         if settings.http:
             from perdure_server import http
 
-            secured = tls.https_context(tls.serving(settings.tls)) if settings.tls else None
-            page = await http.listen(stack, http.pages(api, clock, settings.http_hosts), settings.http, secured)
+            ssl_context = tls.https_context(tls.serving(settings.tls)) if settings.tls else None
+            page = await http.listen(stack, http.pages(api, clock, settings.http_hosts), settings.http, ssl_context)
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if settings.kubeconfig:
             engine = SerializingEndpoint(host.handlers["frontend"])
@@ -134,8 +130,7 @@ async def serve(
             stack.callback(broken.cancel)
         started.set()
         stack.callback(started.clear)
-        address = front.address if front else peers.address if peers else ""
-        yield Server(address, host, store, broken, api, space, page, health)
+        yield Server(clients.address if clients else peer_address, host, store, broken, api, space, page, health)
 
 
 def _listen(stack: AsyncExitStack, address: str, certificates: Tls | None, *, for_peers: bool = False) -> Listener:

@@ -1,4 +1,4 @@
-"""How one server process is set up."""
+"""The settings of one server process, and their validation."""
 
 import ipaddress
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from perdure_protocol.names import DEFAULT_ADDRESS
 
 ROLES = ("frontend", "history", "matching")
 
-# Each of these options is of no use without those.
-_NEEDS = {
+# Each option on the left requires all the options on the right.
+_REQUIRED_OPTIONS = {
     "authenticate": ("kubeconfig", "tls"),
     "certificate_listen": ("authenticate", "client_ca"),
     "external_metrics": ("kubeconfig", "tls"),
@@ -30,7 +30,7 @@ class BadSettings(Exception):
 class Settings:
     """The options of `perdure server`. With neither `data_dir` nor `etcd`, the store is in memory.
 
-    Port 0 picks a free one. The TLS options are folders, with the files of a Kubernetes TLS Secret.
+    Port 0 picks a free port. The TLS options are folders that hold the files of a Kubernetes TLS Secret.
     """
 
     listen: str = DEFAULT_ADDRESS
@@ -69,23 +69,24 @@ class Settings:
         for option in ("kubeconfig", "http"):
             if getattr(self, option) and "frontend" not in self.roles:
                 raise BadSettings(f"{_flag(option)} is for the frontend role, which this server does not have.")
-        for option, needs in _NEEDS.items():
-            if getattr(self, option) and (missing := [_flag(each) for each in needs if not getattr(self, each)]):
+        for option, needs in _REQUIRED_OPTIONS.items():
+            missing = [_flag(each) for each in needs if not getattr(self, each)]
+            if getattr(self, option) and missing:
                 raise BadSettings(f"{_flag(option)} needs {' and '.join(missing)}.")
         for address in filter(None, (self.health, self.external_metrics, self.certificate_listen)):
             split_address(address)
-        self._check_closed(self.listen, "authenticate")
-        self._check_closed(self.http or self.listen, "authenticate")
-        self._check_closed(self.peer_listen, "peer_tls")
+        self._check_protected(self.listen, "authenticate")
+        self._check_protected(self.http or self.listen, "authenticate")
+        self._check_protected(self.peer_listen, "peer_tls")
         if split_address(self.peer_listen)[0] in ("0.0.0.0", "::"):
             raise BadSettings("Other hosts dial --peer-listen, so it must be this machine's own address.")
 
-    def _check_closed(self, address: str, guard: str) -> None:
+    def _check_protected(self, address: str, protection: str) -> None:
         host, _ = split_address(address)
-        if not (_is_loopback(host) or getattr(self, guard) or self.allow_unauthenticated):
+        if not (_is_loopback(host) or getattr(self, protection) or self.allow_unauthenticated):
             raise BadSettings(
                 f"{address} is not a loopback address, and anyone who can reach it could run and read workflows. "
-                f"Give {_flag(guard)} or, if the network is trusted, --allow-unauthenticated."
+                f"Give {_flag(protection)} or, if the network is trusted, --allow-unauthenticated."
             )
 
 

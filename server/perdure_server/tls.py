@@ -1,4 +1,4 @@
-"""The listeners' certificates. Each handshake takes them from their files, so a renewal needs no restart."""
+"""The listeners' TLS certificates. Each handshake reads their files, so a renewal needs no restart."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ def serving(folder: Path, client_ca: Path | None = None) -> Tls:
 
 def grpc_credentials(tls: Tls) -> grpc.ServerCredentials:
     """With a CA, every client must show a certificate from it. gRPC has no way to make that optional."""
-    current = _checked(tls)
+    current = _read_validated(tls)
 
     def configure(pem: Pem) -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([(pem.key or b"", pem.certificate or b"")], pem.ca)
@@ -38,11 +38,11 @@ def grpc_credentials(tls: Tls) -> grpc.ServerCredentials:
 
 
 def https_context(tls: Tls, client_ca: Callable[[], str] | None = None) -> ssl.SSLContext:
-    """With `client_ca`, every client must show a certificate from the authorities that it returns."""
+    """With `client_ca`, every client must show a certificate from one of the CAs that it returns."""
 
     @functools.lru_cache(maxsize=1)
-    def build(_: Pem, authorities: str | None) -> ssl.SSLContext:
-        return _context(tls, authorities)
+    def build(_: Pem, ca_bundle: str | None) -> ssl.SSLContext:
+        return _context(tls, ca_bundle)
 
     def choose(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
         try:
@@ -50,24 +50,24 @@ def https_context(tls: Tls, client_ca: Callable[[], str] | None = None) -> ssl.S
         except (InvalidArgument, OSError) as error:
             log.warning("Cannot load the new certificate, so the first one is in use: %s", error)
 
-    _checked(tls)
+    _read_validated(tls)
     first = _context(tls, "" if client_ca else None)
     first.sni_callback = choose
     return first
 
 
-def _context(tls: Tls, authorities: str | None) -> ssl.SSLContext:
+def _context(tls: Tls, ca_bundle: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tls.certificate_file or "", tls.key_file)
-    if authorities is not None:
+    if ca_bundle is not None:
         context.verify_mode = ssl.CERT_REQUIRED
-    if authorities:
-        context.load_verify_locations(cadata=authorities)
+    if ca_bundle:
+        context.load_verify_locations(cadata=ca_bundle)
     return context
 
 
-def _checked(tls: Tls) -> Pem:
-    """gRPC would say only that it cannot listen."""
+def _read_validated(tls: Tls) -> Pem:
+    """Reads the files and validates them, because gRPC would report only that it cannot listen."""
     pem = tls.read()
     try:
         context = _context(tls, None)
@@ -75,5 +75,5 @@ def _checked(tls: Tls) -> Pem:
             context.load_verify_locations(tls.ca_file)
     except ssl.SSLError as error:
         files = ", ".join(str(file) for file in (tls.certificate_file, tls.key_file, tls.ca_file) if file)
-        raise BadSettings(f"{files} are not a PEM certificate with its key and authority: {error}") from None
+        raise BadSettings(f"{files} are not a PEM certificate with its key and CA: {error}") from None
     return pem

@@ -1,7 +1,7 @@
-"""Lets a host join a store that takes nothing but deletions, so that runs can still be read and purged.
+"""Lets a host join a store that is full and accepts only deletions, so that runs can still be read and purged.
 
-Such a store grants no lease. So the host keeps its membership, its epoch and its claims in memory, and takes itself for
-the only host. That is safe because it may only delete, and only for as long as no host claims a shard in the store.
+A full store grants no lease, so the host keeps its membership, epoch and claims in memory and acts as the only host.
+This is safe because the host may only delete, and only until some host claims a shard in the real store.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ from perdure_cluster.store.sqlite import SqliteStore
 
 log = logging.getLogger(__name__)
 
-_OWNERSHIP = (MEMBERS, EPOCHS, CLAIMS, LAST_CLAIM)
+_OWNERSHIP_PREFIXES = (MEMBERS, EPOCHS, CLAIMS, LAST_CLAIM)
 _POLL_SECONDS = 0.1
 
 
@@ -42,7 +42,7 @@ class DeletionsOnly(StoreFull):
 
 @dataclass(eq=False)
 class _LocalLease:
-    """Ends when the store has room for a real one."""
+    """An in-memory lease, which expires when the store has room for a real one."""
 
     space: SpaceMonitor
     # Fails once any host has claimed a shard in the store.
@@ -60,48 +60,51 @@ class _LocalLease:
 
 
 class LeaselessFallback:
-    """A store as it is, until its space is exhausted. Only for a host that serves both Frontend and History."""
+    """Wraps a store, and passes calls through until it is full. Only for a host with both Frontend and History."""
 
     def __init__(self, store: Store, space: SpaceMonitor) -> None:
         self._store = store
         self._space = space
-        self._real: Lease | None = None
+        self._real_lease: Lease | None = None
         self._local: _LocalLease | None = None
         self._switched = asyncio.Event()
 
     async def commit(self, writes: Sequence[Write], guards: Sequence[Guard] = ()) -> int:
-        if self._local and any(each.key.startswith(_OWNERSHIP) for each in (*guards, *writes)):
+        if self._local and any(each.key.startswith(_OWNERSHIP_PREFIXES) for each in (*guards, *writes)):
             return await self._commit_fenced(self._local, writes, guards)
         try:
             return await self._store.commit(writes, guards)
         except StoreFull:
             if not self._space.exhausted:
                 raise
-        if self._real and all(write.key.startswith(_OWNERSHIP) for write in writes):
-            # With no new epoch or claim, the lease is only in the way.
-            await self._real.revoke()
+        if self._real_lease and all(write.key.startswith(_OWNERSHIP_PREFIXES) for write in writes):
+            # The host can no longer write an epoch or a claim, so it gives up its lease and rejoins with a local one.
+            await self._real_lease.revoke()
             raise GuardFailed("The lease was given up, since the store is full.")
         raise self._refusal()
 
     async def read(self, ranges: Sequence[Range]) -> list[Page]:
-        is_local = self._local and all(each.key.startswith(_OWNERSHIP) for each in ranges)
-        return await (self._local.keys if self._local and is_local else self._store).read(ranges)
+        if self._local and all(each.key.startswith(_OWNERSHIP_PREFIXES) for each in ranges):
+            return await self._local.keys.read(ranges)
+        return await self._store.read(ranges)
 
     async def lease(self, seconds: int) -> Lease:
-        self._real = None
+        self._real_lease = None
         await self._switch(None)
         try:
-            # A host that started on a full store could not mark it with its format.
+            # A host that started on a full store has not written the format version yet.
             await check_format(self._store)
-            self._real = await self._store.lease(seconds)
+            self._real_lease = await self._store.lease(seconds)
         except StoreFull:
             if self._space.exhausted and (local := await self._join_alone(seconds)):
                 return local
             raise
-        return self._real
+        return self._real_lease
 
     def watch(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
-        return (self._watch_ownership if prefix.startswith(_OWNERSHIP) else self._store.watch)(prefix, after_revision)
+        if prefix.startswith(_OWNERSHIP_PREFIXES):
+            return self._watch_ownership(prefix, after_revision)
+        return self._store.watch(prefix, after_revision)
 
     async def close(self) -> None:
         await self._switch(None)
@@ -126,8 +129,8 @@ class LeaselessFallback:
                 await before.keys.close()
 
     async def _commit_fenced(self, local: _LocalLease, writes: Sequence[Write], guards: Sequence[Guard]) -> int:
-        in_memory = [write for write in writes if write.key.startswith(_OWNERSHIP)]
-        stored = [write for write in writes if not write.key.startswith(_OWNERSHIP)]
+        in_memory = [write for write in writes if write.key.startswith(_OWNERSHIP_PREFIXES)]
+        stored = [write for write in writes if not write.key.startswith(_OWNERSHIP_PREFIXES)]
         if any(isinstance(write, Put) for write in stored):
             raise self._refusal()
         if local.revoked:
@@ -138,18 +141,20 @@ class LeaselessFallback:
         return revision
 
     async def _watch_ownership(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
-        """Ends when these keys move between the store and memory, so that the follower lists them again."""
+        """Raises Compacted when the ownership keys move between the store and memory, so that the watcher relists."""
         changes = (self._local.keys if self._local else self._store).watch(prefix, after_revision)
         switched = asyncio.ensure_future(self._switched.wait())
-        following = asyncio.ensure_future(anext(changes))
+        next_changes = asyncio.ensure_future(anext(changes))
         try:
-            while following in (await asyncio.wait([following, switched], return_when=asyncio.FIRST_COMPLETED))[0]:
-                yield following.result()
-                following = asyncio.ensure_future(anext(changes))
+            while True:
+                done, _ = await asyncio.wait([next_changes, switched], return_when=asyncio.FIRST_COMPLETED)
+                if next_changes not in done:
+                    raise Compacted("The host has joined again.")
+                yield next_changes.result()
+                next_changes = asyncio.ensure_future(anext(changes))
         finally:
             switched.cancel()
-            following.cancel()
-        raise Compacted("The host has joined again.")
+            next_changes.cancel()
 
     def _refusal(self) -> DeletionsOnly:
         return DeletionsOnly(self._space.explain(self._space.used(), "and takes nothing but purges"))

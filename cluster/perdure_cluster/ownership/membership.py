@@ -1,4 +1,4 @@
-"""Which hosts are alive, and which of them a key belongs to."""
+"""Cluster membership: each live host has a key on its lease, and rendezvous hashing assigns work to the members."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ class Membership:
         self._joined = asyncio.Event()
         self._subscribers = Subscribers()
         self._announcing = asyncio.Lock()
-        self._owner = functools.lru_cache(maxsize=16384)(self._highest_bidder)
+        self._owner = functools.lru_cache(maxsize=16384)(self._compute_owner)
         self._mirror = Mirror(store, MEMBERS, json.loads)
         self._mirror.subscribers.add(self._refresh)
 
@@ -64,11 +64,11 @@ class Membership:
             await background.close()
 
     async def joined(self) -> None:
-        """Returns once this host is among the members that it sees."""
+        """Returns once this host appears in its own view of the members."""
         await self._joined.wait()
 
     async def withdraw(self, role: str) -> None:
-        """Stays a member, but asks for no more of that role's work."""
+        """Stops advertising a role, so that its work moves to other hosts. The host stays a member."""
         self._roles = [each for each in self._roles if each != role]
         if self.identity:
             with contextlib.suppress(GuardFailed):
@@ -88,8 +88,8 @@ class Membership:
         owner = self._owner(role, key)
         return owner is not None and self.identity is not None and owner.id == self.identity.id
 
-    def _highest_bidder(self, role: str, key: str) -> Member | None:
-        """Rendezvous hashing: a host that joins or leaves moves only the keys that it takes or had."""
+    def _compute_owner(self, role: str, key: str) -> Member | None:
+        """Rendezvous hashing: when a host joins or leaves, only the keys that it gains or owned change owner."""
         return max(
             self.members(role),
             key=lambda member: hashlib.blake2b(f"{member.id}/{key}".encode(), digest_size=8).digest(),
@@ -98,7 +98,7 @@ class Membership:
 
     async def _hold_one_lease(self) -> None:
         lease = await self._store.lease(LEASE_SECONDS)
-        # The lease's id tells this host from an earlier process of the same name.
+        # The lease id distinguishes this identity from earlier ones with the same host id.
         identity = HostIdentity(f"{self._host_id}-{lease.id:x}", lease)
         expiry = asyncio.create_task(lease.expired())
         expiry.add_done_callback(lambda _: identity.ended.set())
@@ -113,7 +113,7 @@ class Membership:
             self.identity = None
             self._former_ids.add(identity.id)
             self._refresh()
-            # Unrevoked, it runs out by itself.
+            # If the revocation fails, the lease expires anyway.
             with contextlib.suppress(StoreUnavailable):
                 await lease.revoke()
 
@@ -130,7 +130,7 @@ class Membership:
         self.hosts = {}
         self._by_role = {}
         for _, record in sorted(self._mirror.values.items()):
-            # Its lease may linger, but this host knows that no one is behind it.
+            # A former identity of this host: its lease may not have expired yet, but it serves nothing.
             if record["id"] in self._former_ids:
                 continue
             member = self.hosts[record["id"]] = Member(record["id"], record["address"])

@@ -1,4 +1,4 @@
-"""Sends each call to the host that owns its shard or partition, and waits out a move."""
+"""Routes each call to the host that owns its shard or partition, and retries while ownership moves."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from perdure_protocol.util.background import Background
 from perdure_protocol.util.backoff import Backoff
 
 MOVE_SECONDS = 10.0
-_REMEMBERED_PARTITIONS = 4096
+_MAX_CACHED_ROUTES = 4096
 _SERVICES: dict[str, Service] = {"history": "History", "matching": "Matching"}
 
 
@@ -50,20 +50,20 @@ class ClusterRoutes:
         self._background = Background()
         self._change = _ChangeSignal()
         self._claims = Mirror(store, CLAIMS, bytes.decode)
-        self._claims.subscribers.add(self._change.announce)
+        self._claims.subscribers.add(self._change.notify)
         membership.subscribe(self._members_changed)
         self._shards = [
             _Route(functools.partial(self._shard_owner, claim_key(shard)), self._change, f"shard {shard}")
             for shard in range(tuning.shards)
         ]
-        self._partition_route = functools.lru_cache(_REMEMBERED_PARTITIONS)(self._route_to_partition)
+        self._partition_route = functools.lru_cache(_MAX_CACHED_ROUTES)(self._route_to_partition)
 
     async def run(self) -> None:
         await self._claims.run()
 
     async def close(self) -> None:
         self._closed = True
-        self._change.announce()
+        self._change.notify()
         connections, self._connections = self._connections, {}
         await asyncio.gather(*(connection.close() for connection in connections.values()))
         await self._background.close()
@@ -75,23 +75,23 @@ class ClusterRoutes:
         return self._partition_route(partition_key(partition))
 
     def history_hosts(self) -> Sequence[Endpoint]:
-        return [self._reach(member, "history") for member in self._membership.members("history")]
+        return [self._endpoint(member, "history") for member in self._membership.members("history")]
 
     def matching_hosts(self) -> Sequence[Endpoint]:
-        return [self._reach(member, "matching") for member in self._membership.members("matching")]
+        return [self._endpoint(member, "matching") for member in self._membership.members("matching")]
 
     def _route_to_partition(self, key: str) -> Endpoint:
         return _Route(functools.partial(self._partition_owner, key), self._change, "the task queue")
 
     def _shard_owner(self, claim: bytes) -> Endpoint | None:
         member = self._membership.hosts.get(self._claims.values.get(claim, ""))
-        return self._reach(member, "history") if member else None
+        return self._endpoint(member, "history") if member else None
 
     def _partition_owner(self, key: str) -> Endpoint | None:
         member = self._membership.owner("matching", key)
-        return self._reach(member, "matching") if member else None
+        return self._endpoint(member, "matching") if member else None
 
-    def _reach(self, member: Member, role: str) -> Endpoint:
+    def _endpoint(self, member: Member, role: str) -> Endpoint:
         identity = self._membership.identity
         if identity and member.id == identity.id:
             return self._local[role]
@@ -102,22 +102,22 @@ class ClusterRoutes:
         return self._connections[member, role]
 
     def _members_changed(self) -> None:
-        # A frozen host's connection stays open, and its calls would never end.
+        # A frozen host's connection stays open, so its calls would hang unless the connection is closed here.
         for member, role in list(self._connections):
             if member.id not in self._membership.hosts:
                 self._background.spawn(self._connections.pop((member, role)).close())
-        self._change.announce()
+        self._change.notify()
 
 
 class _ChangeSignal:
     """Wakes the calls that wait for an owner."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.generation = 0
         self._event = asyncio.Event()
 
-    def announce(self) -> None:
-        self.count += 1
+    def notify(self) -> None:
+        self.generation += 1
         self._event.set()
         self._event.clear()
 
@@ -128,22 +128,22 @@ class _ChangeSignal:
 
 
 class _Route:
-    __slots__ = ("_change", "_find_owner", "_found_at", "_owner", "_subject")
+    __slots__ = ("_change", "_find_owner", "_owner", "_owner_generation", "_subject")
 
     def __init__(self, find_owner: Callable[[], Endpoint | None], change: _ChangeSignal, subject: str) -> None:
         self._find_owner = find_owner
         self._change = change
         self._subject = subject
-        # Kept until it refuses a call, or anything in the cluster changes.
+        # Cached until the owner answers Moved, or the members or claims change.
         self._owner: Endpoint | None = None
-        self._found_at = 0
+        self._owner_generation = 0
 
     async def call(self, call: Call[Request, Response], request: Request) -> Response:
         backoff, give_up_at = None, 0.0
         while True:
             reason = "It has no owner."
-            if self._owner is None or self._found_at != self._change.count:
-                self._owner, self._found_at = self._find_owner(), self._change.count
+            if self._owner is None or self._owner_generation != self._change.generation:
+                self._owner, self._owner_generation = self._find_owner(), self._change.generation
             if self._owner is not None:
                 try:
                     return await self._owner.call(call, request)
@@ -152,7 +152,7 @@ class _Route:
             now = asyncio.get_running_loop().time()
             if backoff is None:
                 backoff = Backoff(0.005, 0.25)
-                # From the first refusal: a long poll may have waited far longer before its partition moved.
+                # Counted from the first refusal: a long poll may have waited far longer before its partition moved.
                 give_up_at = min(now + MOVE_SECONDS, deadline.get() or float("inf"))
             if now >= give_up_at:
                 raise Unavailable(f"No host is serving {self._subject}. {reason}")

@@ -1,4 +1,4 @@
-"""Which shards this host holds, and the fenced writes that holding them allows."""
+"""Shard ownership: claims and releases this host's shards as membership changes, and fences their writes."""
 
 import asyncio
 import contextlib
@@ -27,13 +27,13 @@ from perdure_protocol.util.background import Background, run_forever
 
 HAND_OVER_SECONDS = 3
 _RECHECK_SECONDS = 5
-# What a fenced batch has room for, beside the epoch key.
+# The limits of a fenced batch, which leave room for the epoch key.
 FENCED_OPERATIONS = BATCH_OPERATIONS - 1
 FENCED_BYTES = BATCH_BYTES - 1000
 
 
 class ShardListener(Protocol):
-    """Both are called with the tenure's lock held."""
+    """Both methods are called with `ShardOwnership.lock` held."""
 
     def gained(self, shards: list[int]) -> None: ...
 
@@ -41,7 +41,7 @@ class ShardListener(Protocol):
 
 
 class ShardOwnership:
-    """A claim is on its owner's lease, with the epoch key: a shard is free only once its last owner cannot write."""
+    """Claims share a lease with their owner's epoch key, so a shard is free only once its last owner cannot write."""
 
     _listener: ShardListener
 
@@ -52,12 +52,12 @@ class ShardOwnership:
         self._membership = membership
         self._all_shards = range(tuning.shards)
         self._fence: Fence | None = None
-        self._held: set[int] = set()
+        self._owned: set[int] = set()
         self._leaving = False
-        self._stale = asyncio.Event()
+        self._needs_rebalance = asyncio.Event()
         self._settled = asyncio.Event()
         self._claims = Mirror(store, CLAIMS, bytes)
-        self._claims.subscribers.add(self._stale.set)
+        self._claims.subscribers.add(self._needs_rebalance.set)
         membership.subscribe(self._members_changed)
 
     @property
@@ -66,7 +66,7 @@ class ShardOwnership:
         return self._fence.epoch if self._fence else ""
 
     def owns(self, shard: int) -> bool:
-        return shard in self._held
+        return shard in self._owned
 
     async def run(self, listener: ShardListener) -> None:
         self._listener = listener
@@ -78,17 +78,17 @@ class ShardOwnership:
             await background.close()
 
     async def settled(self) -> None:
-        """Returns once this host holds its share, and no more."""
+        """Returns once this host owns exactly the shards that are assigned to it."""
         await self._settled.wait()
 
     async def commit(self, writes: Sequence[Write]) -> int:
         """One fenced transaction, or with no writes an epoch check. The caller holds the lock.
 
         After StoreUnavailable or StoreFull the writes may have been applied, but cannot be later: it is safe to reload.
-        Moved means that they were not, and that all shards are lost.
+        After Moved they were not applied, and this host has lost all its shards.
         """
         if self._fence is None:
-            raise Moved("This host holds no shards.")
+            raise Moved("This host owns no shards.")
         try:
             return await self._fence.commit(writes)
         except GuardFailed:
@@ -100,27 +100,27 @@ class ShardOwnership:
             raise
 
     async def hand_over(self) -> None:
-        """Gives up every shard for good. If the store does not answer, they pass on when the lease ends."""
+        """Releases every shard for shutdown. If the store is unavailable, they are freed when the lease expires."""
         self._leaving = True
         with contextlib.suppress(TimeoutError, *RETRYABLE):
             async with asyncio.timeout(HAND_OVER_SECONDS):
-                # In this order, so that the next owners are already waiting when the shards come free.
+                # Withdraw first, so that the next owners are already waiting when the shards are released.
                 with contextlib.suppress(*RETRYABLE):
                     await self._membership.withdraw("history")
                 async with self.lock:
                     if self._fence:
-                        await self._release(self._fence, sorted(self._held))
+                        await self._release(self._fence, sorted(self._owned))
 
     def _members_changed(self) -> None:
         self._settled.clear()
-        self._stale.set()
+        self._needs_rebalance.set()
 
     async def _step(self) -> None:
-        self._stale.clear()
+        self._needs_rebalance.clear()
         await self._rebalance()
         try:
             async with asyncio.timeout(_RECHECK_SECONDS):
-                await self._stale.wait()
+                await self._needs_rebalance.wait()
         except TimeoutError:
             if self._fence:
                 await self._fence.check_not_restored()
@@ -135,13 +135,13 @@ class ShardOwnership:
         (page,) = await self._store.read([prefix_range(CLAIMS)])
         owners = {int(item.key[len(CLAIMS) :]): item.value.decode() for item in page.items}
         claimed = {shard for shard, owner in owners.items() if owner == identity.id}
-        share = self._share()
-        free = share - owners.keys()
-        if free or claimed != self._held or claimed - share:
+        assigned = self._assigned_shards()
+        free = assigned - owners.keys()
+        if free or claimed != self._owned or claimed - assigned:
             async with self.lock:
                 if self._leaving:
                     return
-                if identity.ended.is_set() or self._held - claimed:
+                if identity.ended.is_set() or self._owned - claimed:
                     self._lose_all()
                     return
                 fence = self._fence = self._fence or Fence(self._store, identity)
@@ -150,14 +150,14 @@ class ShardOwnership:
                 except GuardFailed:
                     self._lose_all()
                     return
-                await self._release(fence, sorted(claimed - share))
-                # Claims whose outcome was unknown at the time.
-                self._gain(sorted((claimed & share) - self._held))
+                await self._release(fence, sorted(claimed - assigned))
+                # Earlier claims that were applied although their commit reported an unknown outcome.
+                self._gain(sorted((claimed & assigned) - self._owned))
                 await self._claim(fence, sorted(free))
-        if identity is self._membership.identity and self._held == self._share():
+        if identity is self._membership.identity and self._owned == self._assigned_shards():
             self._settled.set()
 
-    def _share(self) -> set[int]:
+    def _assigned_shards(self) -> set[int]:
         return {shard for shard in self._all_shards if self._membership.owns("history", str(shard))}
 
     async def _claim(self, fence: Fence, shards: list[int]) -> None:
@@ -166,13 +166,13 @@ class ShardOwnership:
             try:
                 await fence.commit([*puts, Put(LAST_CLAIM, b"")], [Guard(put.key, 0) for put in puts])
             except GuardFailed:
-                # Another host came first, unless it is the fence that failed.
+                # Either another host claimed a shard first, or the fence failed. An empty commit detects the latter.
                 await self.commit([])
                 raise
             self._gain(batch)
 
     async def _release(self, fence: Fence, shards: list[int]) -> None:
-        self._lose([shard for shard in shards if shard in self._held])
+        self._lose([shard for shard in shards if shard in self._owned])
         try:
             for batch in _batches(shards):
                 await fence.commit([Delete(claim_key(shard)) for shard in batch], bump=True)
@@ -182,21 +182,21 @@ class ShardOwnership:
 
     def _gain(self, shards: list[int]) -> None:
         if shards:
-            self._held.update(shards)
+            self._owned.update(shards)
             self._listener.gained(shards)
 
     def _lose(self, shards: list[int]) -> None:
         if shards:
             self._settled.clear()
-            self._held.difference_update(shards)
+            self._owned.difference_update(shards)
             self._listener.lost(shards)
 
     def _lose_all(self) -> None:
         if self._fence:
-            # Its lease goes, and with it any claims that are left.
+            # Giving up the lease also deletes any remaining claims.
             self._fence.identity.ended.set()
             self._fence = None
-        self._lose(sorted(self._held))
+        self._lose(sorted(self._owned))
 
 
 def _batches(shards: list[int]) -> Iterator[list[int]]:

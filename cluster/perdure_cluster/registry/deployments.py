@@ -1,4 +1,4 @@
-"""Worker deployments, and which version of one a task should go to."""
+"""The registry of worker deployments, which decides the deployment version that a task is routed to."""
 
 import zlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _QueueKey = tuple[str, str, int]
 
 
 class DeploymentRegistry:
-    """Versions are given by name, which is empty for unversioned workers."""
+    """Versions are identified by `version_name`, which is empty for unversioned workers."""
 
     def __init__(self, store: Store) -> None:
         self.documents = DocumentStore(store, ROOT + b"deployments/", Deployment)
@@ -40,15 +40,14 @@ class DeploymentRegistry:
         return self._routed_by.get((namespace, queue, kind))
 
     def target(self, namespace: str, queue: str, kind: int, workflow_id: str, prefer_ramping: bool = False) -> str:
-        """Where a task of a run that is not pinned goes. A workflow id stays on its side of a ramp as that grows."""
+        """The version for a task of an unpinned run. A workflow id on the ramp stays on it as the ramp grows."""
         deployment = self._routed_by.get((namespace, queue, kind))
         if deployment is None:
             return ""
         routing = deployment.routing
         ramping = version_name(routing.ramping_deployment_version)
-        ramps = (prefer_ramping and ramping) or (
-            zlib.crc32(workflow_id.encode()) % 10_000 < routing.ramping_version_percentage * 100
-        )
+        is_in_ramp = zlib.crc32(workflow_id.encode()) % 10_000 < routing.ramping_version_percentage * 100
+        ramps = is_in_ramp or (prefer_ramping and ramping != "")
         if ramps and (not ramping or self.polls(namespace, queue, kind, ramping)):
             return ramping
         current = version_name(routing.current_deployment_version)
@@ -74,15 +73,12 @@ class DeploymentRegistry:
         # Of two deployments that poll one queue, the one whose routing changed last decides.
         for deployment in sorted(self.documents.cached_all(), key=_routing_changed_at):
             routing = deployment.routing
+            routed_versions = (routing.current_deployment_version, routing.ramping_deployment_version)
             for version in deployment.versions:
-                routed = version.deployment_version in (
-                    routing.current_deployment_version,
-                    routing.ramping_deployment_version,
-                )
                 for queue in version.task_queue_infos:
                     key = (deployment.namespace, queue.name, queue.type)
                     self._polled.add((key, version_name(version.deployment_version)))
-                    if routed:
+                    if version.deployment_version in routed_versions:
                         self._routed_by[key] = deployment
         self.in_use = bool(self._routed_by)
 

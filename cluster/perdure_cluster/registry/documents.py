@@ -1,4 +1,4 @@
-"""Small protobuf documents that any host may change, such as namespaces."""
+"""Small protobuf documents, such as namespaces, that any host may update by compare-and-swap and every host caches."""
 
 import builtins
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ Document = TypeVar("Document", bound=Message)
 
 
 class DocumentStore(Generic[Document]):
-    """Each is named by one or more strings. Those from the cache are shared: do not change them."""
+    """A document is identified by one or more names. Cached documents are shared: do not modify them."""
 
     def __init__(self, store: Store, prefix: bytes, message_type: type[Document]) -> None:
         self._store = store
@@ -40,7 +40,7 @@ class DocumentStore(Generic[Document]):
         return self._decode(item.value) if item else None
 
     async def update(self, *names: str, change: Callable[[Document | None], Document | None]) -> Document | None:
-        """Stores and returns what `change` makes of the document; None deletes it.
+        """Stores and returns the result of `change`. A result of None deletes the document.
 
         `change` may edit its argument, and is called again if another writer came first.
         """
@@ -60,7 +60,7 @@ class DocumentStore(Generic[Document]):
             return document
 
     async def list(self, *leading_names: str) -> builtins.list[Document]:
-        """From the store, in the order of their keys."""
+        """Reads from the store, not the cache, in key order."""
         scan = self._reader.scan(prefix_range(self._key((*leading_names, ""))))
         return [self._decode(item.value) async for items in scan for item in items]
 

@@ -1,4 +1,4 @@
-"""The namespaces, kept in the store and followed into each process's memory."""
+"""The registry of namespaces, which are stored as documents and cached in each process."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _NAME = re.compile(r"[^\x00-\x1f]{1,255}")
 
 
 class NamespaceRegistry:
-    """The messages that it returns are shared: do not change them."""
+    """The returned messages are shared: do not modify them."""
 
     def __init__(self, store: Store, new_id: Callable[[], str]) -> None:
         self._documents = DocumentStore(store, ROOT + b"namespaces/", Namespace)
@@ -38,58 +38,61 @@ class NamespaceRegistry:
         return self._by_name.get(name) or await self.refresh(name)
 
     async def refresh(self, name: str) -> Namespace:
-        return _found(name, await self._documents.get(_checked(name)))
+        return _require(name, await self._documents.get(_valid_name(name)))
 
     async def all(self) -> list[Namespace]:
-        """In the order of their names."""
+        """Reads from the store, sorted by name."""
         return sorted(await self._documents.list(), key=lambda namespace: namespace.name)
 
     async def ensure(self, name: str) -> Namespace:
         """Creates the namespace, with defaults, unless it exists."""
-        return self.cached(name) or await self._store(name, lambda held: held or self._completed(Namespace(name=name)))
+        if cached := self.cached(name):
+            return cached
+        return await self._write(name, lambda stored: stored or self._with_defaults(Namespace(name=name)))
 
     async def create(self, wanted: Namespace) -> Namespace:
-        def add(held: Namespace | None) -> Namespace:
-            if held:
+        def add(stored: Namespace | None) -> Namespace:
+            if stored:
                 raise AlreadyExists(f"Namespace {wanted.name} already exists.", NamespaceAlreadyExistsFailure())
-            return self._completed(wanted)
+            return self._with_defaults(wanted)
 
-        return await self._store(wanted.name, add)
+        return await self._write(wanted.name, add)
 
     async def update(self, name: str, change: Callable[[Namespace], None]) -> Namespace:
-        """Applies the change to the latest version, again if another writer comes between."""
+        """Applies `change` to the stored namespace, and again if another writer came first."""
 
-        def edit(held: Namespace | None) -> Namespace:
-            change(namespace := _found(name, held))
+        def edit(stored: Namespace | None) -> Namespace:
+            namespace = _require(name, stored)
+            change(namespace)
             return namespace
 
-        return await self._store(name, edit)
+        return await self._write(name, edit)
 
     def _index(self) -> None:
         self._by_name = {namespace.name: namespace for namespace in self._documents.cached_all()}
 
-    def _completed(self, wanted: Namespace) -> Namespace:
+    def _with_defaults(self, wanted: Namespace) -> Namespace:
         namespace = Namespace(id=self._new_id(), retention=DEFAULT_RETENTION)
         namespace.MergeFrom(wanted)
         return namespace
 
-    async def _store(self, name: str, change: Callable[[Namespace | None], Namespace]) -> Namespace:
-        def bounded(held: Namespace | None) -> Namespace:
-            namespace = change(held)
+    async def _write(self, name: str, change: Callable[[Namespace | None], Namespace]) -> Namespace:
+        def bounded(stored: Namespace | None) -> Namespace:
+            namespace = change(stored)
             if namespace.ByteSize() > RECORD_BYTES:
                 raise InvalidArgument(f"A namespace's description and data must fit in {RECORD_BYTES} bytes.")
             return namespace
 
-        return _found(name, await self._documents.update(_checked(name), change=bounded))
+        return _require(name, await self._documents.update(_valid_name(name), change=bounded))
 
 
-def _found(name: str, namespace: Namespace | None) -> Namespace:
+def _require(name: str, namespace: Namespace | None) -> Namespace:
     if namespace is None:
         raise NotFound(f"Namespace {name} is not found.", NamespaceNotFoundFailure(namespace=name))
     return namespace
 
 
-def _checked(name: str) -> str:
+def _valid_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise InvalidArgument("A namespace's name must have 1 to 255 printable characters.")
     return name

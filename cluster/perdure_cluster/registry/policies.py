@@ -1,4 +1,4 @@
-"""The namespaces' policies, kept in the store and followed into each process's memory."""
+"""The registry of namespace policies, which are stored as documents and cached in each process as merged rules."""
 
 from collections import defaultdict
 

@@ -11,7 +11,7 @@ FORMAT_KEY = ROOT + b"format"
 
 
 async def check_format(store: Store) -> None:
-    """Refuses a store of a later version, and marks any other with this one. Safe to repeat.
+    """Refuses a store with a newer format, and otherwise writes the current format version. Idempotent.
 
     Every earlier format is a subset of this one, so there is nothing to convert.
     """

@@ -1,11 +1,11 @@
-"""What the engine needs of a store: guarded batches, range reads, leases and watches."""
+"""The interface that every store implements: guarded batches, range reads, leases and watches."""
 
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, Protocol
 
 from perdure_protocol.errors import Aborted, InvalidArgument, ResourceExhausted, Unavailable
 
-# etcd's defaults, less some room for framing. Every store enforces them, so that tests on one hold on all.
+# etcd's default limits, less room for framing. Every store enforces them, so that a test on one store holds for all.
 BATCH_OPERATIONS = 128
 BATCH_BYTES = 1_400_000
 
@@ -17,7 +17,7 @@ class Put(NamedTuple):
 
 
 class Delete(NamedTuple):
-    """One key, or with `end` all from `key` up to it. It may not cover a key that its batch puts."""
+    """Deletes one key, or the range [key, end). The range must not include a key that the same batch puts."""
 
     key: bytes
     end: bytes = b""
@@ -27,14 +27,14 @@ Write = Put | Delete
 
 
 class Guard(NamedTuple):
-    """Holds if the key was last written at this revision; 0 means that it is absent."""
+    """A condition: the key was last written at this revision. Revision 0 means that the key is absent."""
 
     key: bytes
     revision: int
 
 
 class Range(NamedTuple):
-    """One key, or with `end` all from `key` up to it, in order. A limit of 0 is none."""
+    """One key, or the range [key, end) in key order. A limit of 0 means no limit."""
 
     key: bytes
     end: bytes = b""
@@ -67,7 +67,7 @@ class GuardFailed(Aborted):
 
 
 class StoreUnavailable(Unavailable):
-    """No answer came. A batch may have been applied, or may yet be."""
+    """The store did not answer. A batch may have been applied, or may still be."""
 
 
 class StoreFull(ResourceExhausted):
@@ -75,11 +75,11 @@ class StoreFull(ResourceExhausted):
 
 
 class Compacted(Aborted):
-    """The changes that a watch asked for are gone: read again."""
+    """The revisions that a watch asked for have been compacted. List the keys again."""
 
 
 class Lease(Protocol):
-    """Renewed for as long as the event loop makes progress. Its keys go with it."""
+    """Renewed for as long as the event loop makes progress. Keys attached to a lease are deleted when it ends."""
 
     id: int
 
@@ -105,7 +105,7 @@ class Store(Protocol):
 
 
 def prefix_end(prefix: bytes) -> bytes:
-    """The first key after all that begin with the prefix."""
+    """The smallest key that sorts after every key with this prefix."""
     stem = prefix.rstrip(b"\xff")
     return stem[:-1] + bytes([stem[-1] + 1])
 
@@ -115,9 +115,11 @@ def prefix_range(prefix: bytes, limit: int = 0) -> Range:
 
 
 def check_size(writes: Sequence[Write], guards: Sequence[Guard]) -> int:
-    """Returns the batch's bytes."""
-    if (operations := max(len(writes), len(guards))) > BATCH_OPERATIONS:
+    """Refuses a batch that is over the limits, and returns its size in bytes."""
+    operations = max(len(writes), len(guards))
+    if operations > BATCH_OPERATIONS:
         raise InvalidArgument(f"A batch has {operations} operations; the limit is {BATCH_OPERATIONS}.")
-    if (size := sum([len(write[0]) + len(write[1]) for write in writes])) > BATCH_BYTES:
+    size = sum([len(write[0]) + len(write[1]) for write in writes])
+    if size > BATCH_BYTES:
         raise InvalidArgument(f"A batch has {size} bytes; the limit is {BATCH_BYTES}.")
     return size

@@ -1,4 +1,4 @@
-"""A store that times its calls."""
+"""A wrapper around a store that records Prometheus metrics of its calls."""
 
 import time
 from collections import Counter

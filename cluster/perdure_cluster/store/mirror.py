@@ -1,4 +1,4 @@
-"""A copy in memory of a few keys, which is always whole and never goes back in time."""
+"""An in-memory cache of the keys under a prefix. It never shows a partial listing, and never an older value again."""
 
 import asyncio
 import logging
@@ -36,20 +36,20 @@ class Mirror(Generic[Value]):
         self._store = store
         self._prefix = prefix
         self._decode = decode
-        # The latest that is known of each key. Deletions stay until a listing has passed them.
+        # The latest known state of each key. A deletion is remembered until a listing at a later revision.
         self._known: dict[bytes, Change] = {}
         self._listing: dict[bytes, Change] | None = None
-        self._followed_to = 0
+        self._watched_revision = 0
 
     async def run(self) -> None:
         await list_and_watch(self._store, self._prefix, self)
 
-    def learn(self, fact: Change) -> None:
-        """Takes what a key held at a revision, from a read or write that may be ahead of the watch."""
+    def learn(self, change: Change) -> None:
+        """Records a key's value at a revision, from a read or write that may be ahead of the watch."""
         # Reads of names that never existed must not fill memory.
-        if fact.value is None and fact.key not in self._known:
+        if change.value is None and change.key not in self._known:
             return
-        if fact.revision > self._followed_to and self._apply(fact):
+        if change.revision > self._watched_revision and self._apply(change):
             self.subscribers.notify()
 
     def reset(self) -> None:
@@ -59,33 +59,37 @@ class Mirror(Generic[Value]):
         if self._listing is not None:
             self._listing.update((change.key, change) for change in changes)
             return
-        self._followed_to = changes[-1].revision
-        if sum(map(self._apply, changes)):
+        self._watched_revision = changes[-1].revision
+        if self._apply_all(changes):
             self.subscribers.notify()
 
     def synced(self, revision: int) -> None:
         listing, self._listing = self._listing or {}, None
-        if revision < self._followed_to:
+        if revision < self._watched_revision:
             # The store was restored from a backup, so its revisions begin again.
-            self._known = {key: fact._replace(revision=0) for key, fact in self._known.items()}
-        self._followed_to = revision
-        facts = [Change(key, None, revision) for key in self._known if key not in listing]
-        facts += [Change(key, value, max(written, revision)) for key, value, written in listing.values()]
-        differences = sum(map(self._apply, facts))
-        self._known = {key: fact for key, fact in self._known.items() if key in self.values or fact.revision > revision}
-        if differences or not self.listed.is_set():
+            self._known = {key: change._replace(revision=0) for key, change in self._known.items()}
+        self._watched_revision = revision
+        changes = [Change(key, None, revision) for key in self._known if key not in listing]
+        changes += [Change(key, value, max(written, revision)) for key, value, written in listing.values()]
+        has_changed = self._apply_all(changes)
+        self._known = {key: last for key, last in self._known.items() if key in self.values or last.revision > revision}
+        if has_changed or not self.listed.is_set():
             self.listed.set()
             self.subscribers.notify()
 
-    def _apply(self, fact: Change) -> bool:
-        """Whether the key's value changed."""
-        _, before, as_of = self._known.get(fact.key) or (fact.key, None, 0)
-        if fact.revision <= as_of:
+    def _apply_all(self, changes: list[Change]) -> bool:
+        results = [self._apply(change) for change in changes]
+        return any(results)
+
+    def _apply(self, change: Change) -> bool:
+        """Returns whether the key's value changed."""
+        _, before, as_of = self._known.get(change.key) or (change.key, None, 0)
+        if change.revision <= as_of:
             return False
-        if fact.value != before:
-            if fact.value is None:
-                del self.values[fact.key]
+        if change.value != before:
+            if change.value is None:
+                del self.values[change.key]
             else:
-                self.values[fact.key] = self._decode(fact.value)
-        self._known[fact.key] = fact
-        return fact.value != before
+                self.values[change.key] = self._decode(change.value)
+        self._known[change.key] = change
+        return change.value != before

@@ -1,4 +1,4 @@
-"""Many small reads as few requests, and one large read as many."""
+"""Batches concurrent small reads into few store requests, and splits a large read into pages."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ _PAGE_BYTES = 4 << 20
 class _Request:
     def __init__(self) -> None:
         self.ranges: list[Range] = []
-        # Each caller, and where its ranges begin and end.
+        # Each caller's future, and its slice of `ranges`.
         self.callers: list[tuple[asyncio.Future[list[Page]], int, int]] = []
 
 
@@ -45,7 +45,7 @@ class BatchedReader:
         return await answer
 
     async def scan(self, range_: Range) -> AsyncIterator[list[Item]]:
-        """The range's items in order, up to its limit. Each list is read at a revision of its own."""
+        """Yields the range's items in key order, up to its limit. Each page is read at its own revision."""
         async for page in read_pages(self._store, range_):
             if page.items:
                 yield page.items
@@ -78,7 +78,7 @@ class BatchedReader:
 
 
 async def read_pages(store: Store, range_: Range) -> AsyncIterator[Page]:
-    """At least one page. They grow while their items are small, since the store counts the whole rest for each."""
+    """Yields at least one page. Pages grow while items are small, since each read counts all the remaining keys."""
     key, end, limit = range_
     size = _FIRST_PAGE_ITEMS
     taken = 0
@@ -90,6 +90,6 @@ async def read_pages(store: Store, range_: Range) -> AsyncIterator[Page]:
             yield page
             return
         key = page.items[-1].key + b"\0"
-        weight = sum([len(item.key) + len(item.value) for item in page.items])
-        size = max(1, min(size * 8, _MAX_PAGE_ITEMS, _PAGE_BYTES * count // weight))
+        page_bytes = sum([len(item.key) + len(item.value) for item in page.items])
+        size = max(1, min(size * 8, _MAX_PAGE_ITEMS, _PAGE_BYTES * count // page_bytes))
         yield page

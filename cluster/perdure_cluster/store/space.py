@@ -1,21 +1,21 @@
-"""How full a store is, and what may still be written to it."""
+"""Tracks how full a store is, and how much may still be written to it."""
 
 import sys
 
 from perdure_protocol.limits import MIB
 
-# Shares of the capacity. New workflows are refused above the first, and open ones stop above the second.
+# Fractions of the capacity. New workflows are refused above the first, and open ones are held back above the second.
 START_LIMIT = 0.7
 WRITE_LIMIT = 0.9
 
-# A workflow may hold a multiple of the room that is left, so the largest stop first, and always leave some.
-# Alone, one stops at 56% of the capacity. Any number of large ones stop before new workflows are refused.
+# A workflow's allowance is a multiple of the remaining room, so the largest are held back first and leave some room.
+# A single workflow stops at 56% of the capacity. Any number of large ones stop before new workflows are refused.
 _SHARE_OF_ROOM_TO_START_LIMIT = 4
 _SHARE_OF_ROOM_TO_WRITE_LIMIT = 1 / 16
 
 
 class SpaceMonitor:
-    """As it is, a store with no limit. Subclasses measure a real one."""
+    """The base class describes a store with no limit. Subclasses measure a real one."""
 
     name = "The store"
     how_to_grow = "give the store more space"
@@ -23,16 +23,16 @@ class SpaceMonitor:
     def __init__(self) -> None:
         # The bytes that runs may fill, without the store's reserve.
         self.capacity = sys.maxsize
-        # The store takes nothing but deletions.
+        # The store accepts only deletions.
         self.alarmed = False
-        # And that will last: it has no reserve left, and nothing that was deleted is still to be freed.
+        # The alarm will not clear by itself: the reserve is spent, and no deleted data is left to free.
         self.exhausted = False
 
     def used(self) -> int:
         return 0
 
     def reclaim(self) -> None:
-        """Says that work waits for room, so what has been deleted should be freed soon."""
+        """Signals that work is waiting for room, so the space of deleted data should be freed soon."""
 
     async def run(self) -> None:
         """Measures the store and maintains it, until cancelled."""
@@ -45,11 +45,11 @@ class SpaceMonitor:
         return self.alarmed or used >= self.capacity * START_LIMIT
 
     def room(self, used: int) -> float:
-        """What open runs may still add. The rest is for terminating and purging them, and for hosts to join."""
+        """The bytes that open runs may still add. The rest is kept for terminations, purges and joining hosts."""
         return 0 if self.alarmed else self.capacity * WRITE_LIMIT - used
 
     def allowance(self, used: int) -> float:
-        """The bytes that one workflow, with its children, may hold and still go on."""
+        """The bytes that one workflow and its children may use before they are held back."""
         if self.alarmed:
             return 0
         return max(
@@ -58,7 +58,9 @@ class SpaceMonitor:
         )
 
     def explain(self, used: int, consequence: str) -> str:
-        state = "is full" if self.alarmed else "is nearly full" if self.refuses_starts(used) else "is filling up"
+        state = "is nearly full" if self.refuses_starts(used) else "is filling up"
+        if self.alarmed:
+            state = "is full"
         return (
             f"{self.name} {state} ({used // MIB} of {self.capacity // MIB} MiB), {consequence}. "
             f"Purge runs, shorten their retention, or {self.how_to_grow}."

@@ -27,7 +27,7 @@ class SignalBacklog(_message.Message):
     RANGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___SignalRange]:
-        """Those of one name are in order."""
+        """The ranges of one signal name are in order."""
 
     def __init__(
         self,

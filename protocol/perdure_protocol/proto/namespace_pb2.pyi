@@ -81,7 +81,7 @@ class Namespace(_message.Message):
 
     @_builtins.property
     def search_attributes(self) -> _containers.ScalarMap[_builtins.str, _common_pb2.IndexedValueType.ValueType]:
-        """The custom ones; every namespace also has the built-in ones."""
+        """The custom attributes. Every namespace also has the built-in ones."""
 
     @_builtins.property
     def data(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...

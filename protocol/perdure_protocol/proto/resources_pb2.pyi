@@ -18,7 +18,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Tombstone(_message.Message):
-    """What is left of a WorkflowExecution that must not run again if it is applied again."""
+    """The record of a deleted WorkflowExecution, which stops it from running again if it is applied again."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,9 +29,9 @@ class Tombstone(_message.Message):
     name: _builtins.str
     spec_hash: _builtins.str
     status: _builtins.bytes
-    """Its last status, as JSON. Empty if it was deleted before the run ended."""
+    """The resource's last status, as JSON. Empty if it was deleted before the run ended."""
     reserves_id: _builtins.bool
-    """Its id policy lets the workflow id run no more, under any name or spec."""
+    """The resource's id policy forbids the workflow id to run again, under any name or spec."""
     def __init__(
         self,
         *,
@@ -81,11 +81,11 @@ class FindTombstonesResponse(_message.Message):
     RESERVING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def own(self) -> Global___Tombstone:
-        """The one that the resource of this name left."""
+        """The tombstone that the resource of this name left."""
 
     @_builtins.property
     def reserving(self) -> Global___Tombstone:
-        """The one that reserves the workflow id."""
+        """The tombstone that reserves the workflow id."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class SetTombstoneRequest(_message.Message):
     name: _builtins.str
     @_builtins.property
     def tombstone(self) -> Global___Tombstone:
-        """Absent to remove it. A reservation of the id is removed only by a purge."""
+        """Absent to remove the tombstone. A reservation of the id is removed only by a purge."""
 
     def __init__(
         self,

@@ -145,13 +145,13 @@ class ScheduleProgress(_message.Message):
     version: _builtins.int
     """The conflict token."""
     handled_until: _builtins.int
-    """Every time in the spec up to this one has been dealt with."""
+    """Every time in the spec up to this one has been processed."""
     last_action_number: _builtins.int
     @_builtins.property
     def state(self) -> _message_pb2.ScheduleState: ...
     @_builtins.property
     def info(self) -> _message_pb2.ScheduleInfo:
-        """Its counters, times and recent actions. The rest is worked out when it is asked for."""
+        """Only the counters, times and recent actions. The other fields are computed on a read."""
 
     @_builtins.property
     def recent_request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -201,7 +201,7 @@ class ScheduleRequest(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     SECOND_FIELD_NUMBER: _builtins.int
     digest: _builtins.bytes
-    """Of its request id."""
+    """A digest of the request id."""
     second: _builtins.int
     """When it was applied, in seconds since the epoch."""
     def __init__(
@@ -220,7 +220,7 @@ Global___ScheduleRequest: _TypeAlias = ScheduleRequest  # noqa: Y015
 
 @_typing.final
 class ScheduleOutcome(_message.Message):
-    """What the next run is told of those before it."""
+    """The last result and failure, which are passed to the next run."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -231,7 +231,7 @@ class ScheduleOutcome(_message.Message):
     def result(self) -> _message_pb2_1.Payloads: ...
     @_builtins.property
     def result_in(self) -> _message_pb2_1.WorkflowExecution:
-        """In place of a result that is too large to copy: the run that has it."""
+        """Set instead of a result that is too large to copy: the run that has the result."""
 
     @_builtins.property
     def failure(self) -> _message_pb2_2.Failure: ...
@@ -287,14 +287,14 @@ class ScheduledAction(_message.Message):
     WORKFLOW_ID_FIELD_NUMBER: _builtins.int
     FIRST_RUN_ID_FIELD_NUMBER: _builtins.int
     number: _builtins.int
-    """With the schedule's creation time, it makes the start's request id."""
+    """The start's request id is made of this number and the schedule's creation time."""
     nominal: _builtins.int
     """The time in the spec, and that time with jitter."""
     due: _builtins.int
     overlap: _schedule_pb2.ScheduleOverlapPolicy.ValueType
     """While the action waits, unspecified means whatever the schedule's policy is by then."""
     manual: _builtins.bool
-    """From a trigger or a backfill, which neither a pause nor the limit on actions holds back."""
+    """The action comes from a trigger or a backfill, so it ignores a pause and the limit on actions."""
     workflow_id: _builtins.str
     """Fixed before the first attempt to start, so that an update cannot send a second attempt elsewhere."""
     first_run_id: _builtins.str

@@ -24,8 +24,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class CompleteAndContinueRequest(_message.Message):
-    """Completes a workflow task. With `activity`, it is a whole step in one commit: the worker has run an activity
-    for a run that it holds, has given the result to the workflow, and sends the result with the next commands.
+    """Completes a workflow task. With `activity`, this is the fast path: the worker has run an activity of a cached run,
+    has given the result to the workflow, and sends the result and the next commands for one commit.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -45,7 +45,7 @@ class CompleteAndContinueRequest(_message.Message):
     def activity(self) -> _request_response_pb2.RespondActivityTaskCompletedRequest: ...
     @_builtins.property
     def position(self) -> Global___Position:
-        """With `activity`: the position from the last reply, its time moved on by what has elapsed since."""
+        """With `activity`: the position from the last reply, with its time advanced by what has elapsed since."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -70,7 +70,7 @@ Global___CompleteAndContinueRequest: _TypeAlias = CompleteAndContinueRequest  # 
 
 @_typing.final
 class Position(_message.Message):
-    """Where a run stands between workflow tasks, and what its next task would see."""
+    """A run's state between workflow tasks, as its next task would see it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -79,7 +79,7 @@ class Position(_message.Message):
     HISTORY_SIZE_BYTES_FIELD_NUMBER: _builtins.int
     SUGGEST_CONTINUE_AS_NEW_FIELD_NUMBER: _builtins.int
     next_event_id: _builtins.int
-    """A step writes ActivityTaskStarted here, and WorkflowTaskStarted three events later."""
+    """The fast path writes ActivityTaskStarted here, and WorkflowTaskStarted three events later."""
     time: _builtins.int
     """Nanoseconds since the epoch, on History's clock."""
     history_size_bytes: _builtins.int
@@ -109,9 +109,9 @@ class CompleteAndContinueResponse(_message.Message):
     STARTED_EVENT_ID_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
     conflict: _builtins.bool
-    """The run had moved on. The activity's result counts, the commands do not, and the worker must replay."""
+    """The run has changed since `position`. The activity's result counts, the commands do not, and the worker must replay."""
     started_event_id: _builtins.int
-    """Of the task just completed. Its commands' events have the ids from started_event_id + 2, in order."""
+    """The WorkflowTaskStarted event of the completed task. Its commands' events have ids from started_event_id + 2."""
     @_builtins.property
     def completed(self) -> _request_response_pb2.RespondWorkflowTaskCompletedResponse: ...
     @_builtins.property
@@ -163,7 +163,7 @@ Global___ExecuteResponse: _TypeAlias = ExecuteResponse  # noqa: Y015
 
 @_typing.final
 class KeepAliveRequest(_message.Message):
-    """Lasts as long as its stream, and keeps the tasks that were started under this session."""
+    """Keeps a session, and the tasks that were started under it, alive for as long as the stream lasts."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -174,7 +174,7 @@ class KeepAliveRequest(_message.Message):
     session: _builtins.str
     @_builtins.property
     def left(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Earlier sessions, from which the worker has moved all that it has. What they still hold, it never heard of."""
+        """Earlier sessions whose tasks the worker has reclaimed. Any task that remains under them never reached the worker."""
 
     def __init__(
         self,
@@ -252,7 +252,7 @@ Global___ReclaimTaskResponse: _TypeAlias = ReclaimTaskResponse  # noqa: Y015
 
 @_typing.final
 class ReleaseTaskRequest(_message.Message):
-    """Hands back a task that the worker has not begun. It costs the task no attempt."""
+    """Releases a task that the worker has not begun. This does not count as an attempt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -307,7 +307,7 @@ class WatchRunRequest(_message.Message):
     after_version: _builtins.int
     """The version last seen, or 0 for an answer at once. A closed run always answers at once."""
     quiet_seconds: _builtins.float
-    """Changes other than the close are held back for this many seconds."""
+    """Changes other than the close are delayed by this many seconds."""
     def __init__(
         self,
         *,
@@ -345,7 +345,7 @@ class RunStatus(_message.Message):
     next_timer: _builtins.int
     """When the earliest timer fires or a delayed start begins, in nanoseconds since the epoch; else 0."""
     queued_by: _builtins.str
-    """The concurrency limit under which the run waits for its turn, if it does."""
+    """The concurrency limit for which the run awaits a permit, if any."""
     warning: _builtins.str
     """Set once the run has used 80% of a limit, or a worker has skipped something such as a signal of the wrong type."""
     held: _builtins.str

@@ -1,1 +1,1 @@
-"""Utilities that every package uses and that are no part of the protocol: tasks, time, logs and metrics."""
+"""General utilities that are not part of the protocol: background tasks, time, logs and metrics."""

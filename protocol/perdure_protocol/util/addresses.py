@@ -8,7 +8,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def listening_socket(host: str, port: int) -> socket.socket:
-    """As for gRPC's listeners, `::` is every address of both families, or of IPv4 on a machine without IPv6."""
+    """Like gRPC, treats `::` as every address of both families, or of IPv4 on a machine without IPv6."""
     if host != "::":
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     if socket.has_dualstack_ipv6():

@@ -1,4 +1,4 @@
-"""Work that goes on apart from the call that began it."""
+"""Background tasks, and loops that retry forever."""
 
 import asyncio
 import contextvars
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 
 class Background:
-    """A set of tasks that are cancelled together. One's failure is logged, and spares the rest."""
+    """A set of tasks that are cancelled together. If one fails, the error is logged and the others continue."""
 
     def __init__(self) -> None:
-        # A dict, so that cancellation follows creation order and a seeded simulation repeats.
+        # A dict, so that cancellation follows creation order and a seeded simulation is deterministic.
         self._tasks: dict[asyncio.Task[Any], None] = {}
 
     def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-        # An empty context: the work must not inherit the deadline of whichever call set it off.
+        # An empty context: the task must not inherit the deadline of the call that spawned it.
         task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
         self._tasks[task] = None
         task.add_done_callback(self._finished)
@@ -41,12 +41,12 @@ class Background:
 
 
 def log_failure(logger: logging.Logger, error: Exception, message: str, *arguments: object) -> None:
-    """For work that will be tried again. An outage is expected, and anything else is a fault."""
+    """Logs a failure that will be retried: an outage at debug level, and anything else as an error."""
     logger.log(logging.DEBUG if isinstance(error, RETRYABLE) else logging.ERROR, message, *arguments, exc_info=error)
 
 
 async def retry_forever(attempt: Callable[[], Awaitable[Result]], max_pause: float = 2) -> Result:
-    """Repeats an idempotent call until it is answered or refused for good."""
+    """Retries an idempotent call with backoff, until it succeeds or fails with an error that is not retryable."""
     backoff = Backoff(0.02, max_pause)
     while True:
         try:
@@ -57,7 +57,7 @@ async def retry_forever(attempt: Callable[[], Awaitable[Result]], max_pause: flo
 
 
 async def run_forever(step: Callable[[], Awaitable[object]], pause: float) -> None:
-    """Runs a step for ever. A step that raises is logged and tried again, so that no queue stops for good."""
+    """Runs a step repeatedly. An error is logged and the step is retried, so that no loop stops permanently."""
     while True:
         try:
             await step()

@@ -1,4 +1,4 @@
-"""Wall time, passed in so that tests can skip it and simulations can fix it."""
+"""The wall clock, which is passed in so that tests can skip time and the simulation can control it."""
 
 import asyncio
 import contextvars
@@ -20,7 +20,7 @@ class Clock:
         return time.time_ns()
 
     def call_at(self, when: int, callback: Callable[[], object]) -> Alarm:
-        """Calls back at about that time. It may be early, since wall time can step: read the clock again."""
+        """Calls back at about that time. The call may be early, since wall time can jump: check the clock again."""
         delay = min(max(when - self.now(), 0) / SECOND, 60)
         return asyncio.get_running_loop().call_later(delay, callback, context=contextvars.Context())
 

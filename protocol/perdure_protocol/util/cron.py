@@ -4,14 +4,14 @@ import re
 
 
 def standard_fields(expression: str) -> list[str]:
-    """The fields, rewritten so that cronsim and a schedule's calendar take them to mean the same.
+    """Splits an expression into fields, normalised so that cronsim and a schedule's calendar interpret them alike.
 
-    Either day field suffices unless one is a plain star, so a day field comes back as `*` exactly if it counts as one.
+    A day matches either day field, unless one is a plain star. A day field is returned as `*` only if it counts as one.
     """
     fields = expression.replace("?", "*").split()
     if len(fields) == 5:
         fields[2] = _day_field(fields[2], 1, 31)
-        # Other readers count Sunday as 7 too, and so would run a step on to it.
+        # The range ends at 6, because other parsers also count Sunday as 7 and would extend a step to it.
         fields[4] = _day_field(fields[4], 0, 6)
     return fields
 
@@ -24,7 +24,7 @@ def _day_field(field: str, first: int, last: int) -> str:
 
 
 def _with_end(term: str, first: int, last: int) -> str:
-    """Gives a step such as `*/2` or `1/2` its range."""
+    """Gives a step such as `*/2` or `1/2` an explicit range."""
     start, slash, step = term.partition("/")
     if not slash or "-" in start or (start.isdecimal() and int(start) > last):
         return term

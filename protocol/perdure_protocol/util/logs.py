@@ -1,4 +1,4 @@
-"""Log lines for people, or for collectors. Either way they carry the fields that were given as `extra`."""
+"""Text and JSON log formatters. Both include the fields that a log call gave as `extra`."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ _STANDARD = frozenset([*vars(logging.makeLogRecord({})), "message", "asctime"])
 
 
 def log_fields(workflow_id: str, run_id: str = "", **more: object) -> dict[str, object]:
-    """For a log call's `extra`. Ids only: a payload may be anyone's secret."""
+    """Fields for a log call's `extra`. Pass ids only, since a payload may contain secrets."""
     return {name: value for name, value in {"workflow_id": workflow_id, "run_id": run_id, **more}.items() if value}
 
 
@@ -32,6 +32,7 @@ class JsonFormatter(logging.Formatter):
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
+        # The standard keys come first, and an extra field cannot override them.
         return json.dumps(line | _fields(record) | line, default=str)
 
 

@@ -1,4 +1,4 @@
-"""Metrics are read from plain counters and state when they are scraped, so that no task pays for them."""
+"""Prometheus helpers. Metrics are built from plain counters at scrape time, so that the hot path pays nothing."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How to reach etcd, and what its refusals mean."""
+"""Channel options and endpoints for etcd, and the translation of its errors."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,7 @@ CHANNEL_OPTIONS = (
 
 Metadata = tuple[tuple[str, str], ...]
 
-# A member that is cut off from its leader then refuses at once, and ends its watches.
+# With this metadata, a member that has lost its leader fails calls at once and ends its watches.
 REQUIRE_LEADER: Metadata = (("hasleader", "true"),)
 
 
@@ -52,7 +52,7 @@ def parse_endpoint(url: str, tls: Tls | None) -> str:
 
 
 def is_auth_error(error: grpc.aio.AioRpcError) -> bool:
-    """Whether etcd refused the request, unapplied, for want of a current token."""
+    """Whether etcd refused the request, without applying it, because the auth token is missing or stale."""
     reasons = ("invalid auth token", "user name is empty", "revision of auth store is old")
     return any(reason in (error.details() or "") for reason in reasons)
 

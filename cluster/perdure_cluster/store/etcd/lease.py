@@ -1,4 +1,4 @@
-"""A lease that a thread renews, so that a busy event loop does not lose it and a stuck one does."""
+"""An etcd lease that a thread renews, so that a busy event loop keeps its lease and a stuck one loses it."""
 
 import asyncio
 import contextlib
@@ -51,14 +51,14 @@ class EtcdLease:
     def stop_renewing(self) -> None:
         self._stopping.set()
 
-    def _note_progress(self) -> None:
+    def _record_progress(self) -> None:
         self._progressed_at = time.monotonic()
 
     def _keep_alive(self) -> None:
         with contextlib.ExitStack() as stack:
             channels = self._dial(stack)
             pause = interval = self._seconds / 6
-            while not self._stopping.wait(pause) and self._tell_loop(self._note_progress):
+            while not self._stopping.wait(pause) and self._call_on_loop(self._record_progress):
                 if time.monotonic() - self._progressed_at > MAX_STALL_SECONDS:
                     continue
                 alive = self._renew(channels[0])
@@ -67,7 +67,7 @@ class EtcdLease:
                 elif alive is None:
                     channels.append(channels.pop(0))
                 elif not alive:
-                    self._tell_loop(self._gone.set)
+                    self._call_on_loop(self._gone.set)
                     return
                 pause = interval if alive else interval / 5
 
@@ -76,7 +76,7 @@ class EtcdLease:
         return [open_channels.enter_context(self._dialer.blocking_channel(each)) for each in self._addresses]
 
     def _renew(self, channel: grpc.Channel) -> bool | None:
-        """Whether the lease still exists; None if this member did not say."""
+        """Returns whether the lease still exists, or None if this member did not answer."""
         replies = rpc.LeaseStub(channel).LeaseKeepAlive(
             iter([rpc.LeaseKeepAliveRequest(ID=self.id)]), timeout=self._seconds / 3, metadata=self._metadata()
         )
@@ -87,8 +87,8 @@ class EtcdLease:
         finally:
             replies.cancel()
 
-    def _tell_loop(self, callback: Callable[[], None]) -> bool:
-        """False once the loop is closed."""
+    def _call_on_loop(self, callback: Callable[[], None]) -> bool:
+        """Returns False if the loop is closed."""
         try:
             self._loop.call_soon_threadsafe(callback)
         except RuntimeError:

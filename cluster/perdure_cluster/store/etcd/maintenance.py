@@ -20,7 +20,7 @@ _ELECTION_SECONDS = 10
 
 
 async def member_statuses(store: EtcdStore) -> dict[str, rpc.StatusResponse]:
-    """Of the members that answer, by address. Raises StoreUnavailable if none does."""
+    """The status of each member that answers, by address. Raises StoreUnavailable if none does."""
     answers, failures = {}, []
 
     async def ask(address: str) -> None:
@@ -41,15 +41,15 @@ async def compact(store: EtcdStore, revision: int) -> None:
 
 
 async def count_freed_pages(store: EtcdStore) -> None:
-    """etcd counts those that a compaction has freed only after a later write."""
+    """Makes a dummy write, because etcd's size in use reflects a compaction only after a later write."""
     await store.commit([Put(_COMPACTED, b"")])
 
 
 @contextlib.asynccontextmanager
 async def defragment_lock(store: EtcdStore) -> AsyncIterator[None]:
-    """Raises GuardFailed if another host has it."""
+    """Raises GuardFailed if another host holds the lock."""
     unlocked = [Guard(_DEFRAGMENTING, 0)]
-    # A look first, which costs no lease.
+    # Check first, to avoid granting a lease while another host holds the lock.
     await store.commit([], unlocked)
     lease = await store.lease(_LOCK_SECONDS)
     try:
@@ -61,10 +61,10 @@ async def defragment_lock(store: EtcdStore) -> AsyncIterator[None]:
 
 
 async def defragment(store: EtcdStore, *, keep_serving: bool) -> None:
-    """One member at a time, since it serves nothing meanwhile, and the leader last."""
+    """Defragments one member at a time, since a member serves nothing meanwhile. The leader goes last."""
     members = await member_statuses(store)
     for address in sorted(members, key=lambda it: (_is_leader(members[it]), it)):
-        # With one member away already, a second would cost the quorum.
+        # If one member is already down, blocking a second would lose the quorum.
         if keep_serving and len(await member_statuses(store)) < len(store.addresses):
             return
         if keep_serving and _is_leader(members[address]):
@@ -80,9 +80,10 @@ async def clear_space_alarms(store: EtcdStore) -> None:
 
 
 async def _move_leader(store: EtcdStore, address: str) -> None:
-    """Leases go on running out while the leader is defragmented, and it renews none."""
+    """Moves leadership away, because a leader renews no leases while it is defragmented and they would expire."""
     others = await member_statuses(store)
-    if (leader := others.pop(address, None)) and _is_leader(leader) and others:
+    leader = others.pop(address, None)
+    if leader and _is_leader(leader) and others:
         successor = max(others.values(), key=lambda member: member.raftAppliedIndex)
         request = rpc.MoveLeaderRequest(targetID=successor.header.member_id)
         await store.call_member(address, "move_leader", request, _ELECTION_SECONDS)

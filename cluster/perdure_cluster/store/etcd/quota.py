@@ -1,4 +1,4 @@
-"""etcd's quota, which before version 3.6 only its metrics give."""
+"""Reads etcd's quota from its /metrics page, the only place that shows it before etcd 3.6."""
 
 import asyncio
 import contextlib
@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from perdure_protocol.credentials import Tls
 
 _QUOTA = re.compile(rb"(?m)^etcd_server_quota_backend_bytes ([0-9.e+]+)$")
-_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 
 
 async def read_quota(addresses: Sequence[str], tls: Tls | None) -> int | None:
-    """The least of those members' that answer."""
-    quotas = await asyncio.gather(*(asyncio.to_thread(_ask, address, tls) for address in addresses))
+    """The smallest quota among the members that answer."""
+    quotas = await asyncio.gather(*(asyncio.to_thread(_read_member_quota, address, tls) for address in addresses))
     return min(filter(None, quotas), default=None)
 
 
-def _ask(address: str, tls: Tls | None) -> int | None:
+def _read_member_quota(address: str, tls: Tls | None) -> int | None:
     with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(_connect(address, tls)) as member:
         member.request("GET", "/metrics")
         if found := _QUOTA.search(member.getresponse().read()):
@@ -29,8 +29,8 @@ def _ask(address: str, tls: Tls | None) -> int | None:
 
 def _connect(address: str, tls: Tls | None) -> http.client.HTTPConnection:
     if tls is None:
-        return http.client.HTTPConnection(address, timeout=_SECONDS)
+        return http.client.HTTPConnection(address, timeout=_TIMEOUT_SECONDS)
     context = ssl.create_default_context(cafile=tls.ca_file)
     if tls.certificate_file:
         context.load_cert_chain(tls.certificate_file, tls.key_file)
-    return http.client.HTTPSConnection(address, timeout=_SECONDS, context=context)
+    return http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=context)

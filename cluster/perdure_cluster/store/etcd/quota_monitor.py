@@ -1,7 +1,7 @@
-"""Keeps etcd from filling: watches how full it is, and decides when to do upkeep and when to spend the reserve.
+"""Keeps etcd from filling: measures its size, and decides when to compact, defragment and release the reserve.
 
-etcd holds its quota against the size of a member's file. A file past the quota raises an alarm, and then every put
-fails until that is cleared.
+etcd's quota applies to the size of a member's file. A file past the quota raises an alarm, and then every put
+fails until the alarm is cleared.
 """
 
 import asyncio
@@ -22,25 +22,25 @@ from perdure_protocol.util.background import run_forever
 
 log = logging.getLogger(__name__)
 
-# Shares of the quota.
+# Fractions of the quota.
 _MIN_GROWTH = 0.02
 _REFILL_RESERVE_BELOW = 0.92
-# Of the reserve: the room that is enough to clear the alarm.
+# The free space that is enough to clear the alarm, as a fraction of the reserve.
 _WORKING_ROOM = 0.25
-# With no reserve left, room for a host to join is better than none.
+# With no reserve left, the alarm is cleared as soon as there is room for a host to join.
 _MIN_ROOM_BYTES = MIB // 2
 _STORED_PER_WRITTEN = 1.5
 
 _ETCD_DEFAULT_QUOTA = 2 << 30
 _MAX_BYTES_PER_SECOND = 200 * MIB
 _MIN_PAUSE = 0.1
-# Well within a lease. On an idle host, measuring is what replaces a lapsed login, which recent etcd asks of a renewal.
+# Well within a lease: on an idle host, measuring is what refreshes the auth token that recent etcd needs for renewals.
 _MAX_PAUSE = 1
 _QUOTA_SECONDS = 5
 _COMPACTIONS_PER_WINDOW = 5
-# Upkeep that may free nothing is followed by a rest of this many times its own length.
-_REST_FACTOR = 20
-_MIN_REST = 2
+# Maintenance may free nothing, so it is followed by a cooldown of this many times its own duration.
+_COOLDOWN_FACTOR = 20
+_MIN_COOLDOWN = 2
 
 
 class _Sample(NamedTuple):
@@ -61,19 +61,19 @@ class QuotaMonitor(SpaceMonitor):
         self._set_quota(quota_bytes or _ETCD_DEFAULT_QUOTA)
         self._quota_known = asyncio.Event()
         self._store = store
-        self._asks_quota = not quota_bytes
+        self._discovers_quota = not quota_bytes
         self._keep_seconds = keep_seconds
         self._now = asyncio.get_running_loop().time
         self._was_refusing = self._room_wanted = False
         self._revision = 0
-        # The store's count of bytes at the last two measurements: etcd's own figure lags its writes.
+        # The store's `written_bytes` at the last two measurements, because etcd's own figure lags its writes.
         self._written = deque([store.written_bytes], maxlen=2)
         self._samples: deque[_Sample] = deque()
-        # The least in use since old revisions were last dropped.
+        # The lowest `used_bytes` since the last full compaction.
         self._low_water = 0
-        self._resting_until = 0.0
+        self._cooldown_until = 0.0
         self._measured = asyncio.Event()
-        # Under the alarm: the revision that was last defragmented, and how many writes had been refused by then.
+        # During an alarm: the revision that was last defragmented, and how many writes had been refused by then.
         self._defragmented_revision = self._earlier_refusals = 0
 
     def used(self) -> int:
@@ -85,14 +85,14 @@ class QuotaMonitor(SpaceMonitor):
         self._room_wanted = True
 
     async def run(self) -> None:
-        # Apart, so that measuring goes on through a slow compaction or defragmentation.
+        # Separate tasks, so that measuring continues during a slow compaction or defragmentation.
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_run_logging_outages("reach etcd", self._watch))
+            tasks.create_task(_run_logging_outages("reach etcd", self._poll_size))
             tasks.create_task(_run_logging_outages("compact etcd", self._compact))
-            tasks.create_task(_run_logging_outages("defragment etcd", self._shrink, _MIN_REST / 4))
+            tasks.create_task(_run_logging_outages("defragment etcd", self._shrink, _MIN_COOLDOWN / 4))
             tasks.create_task(_run_logging_outages("keep a reserve in etcd", self._refill_reserve, _MAX_PAUSE))
-            if self._asks_quota:
-                tasks.create_task(self._follow_quota())
+            if self._discovers_quota:
+                tasks.create_task(self._poll_quota())
             else:
                 self._quota_known.set()
 
@@ -105,7 +105,7 @@ class QuotaMonitor(SpaceMonitor):
     def _start_limit_bytes(self) -> float:
         return self.capacity * START_LIMIT + self._reserve.held_bytes
 
-    async def _follow_quota(self) -> None:
+    async def _poll_quota(self) -> None:
         while True:
             if quota := await read_quota(self._store.addresses, self._store.tls):
                 self._set_quota(quota)
@@ -124,7 +124,7 @@ class QuotaMonitor(SpaceMonitor):
                 with contextlib.suppress(GuardFailed, StoreFull):
                     await self._reserve.refill(min(missing, self.quota_bytes * _REFILL_RESERVE_BELOW - self.file_bytes))
 
-    async def _watch(self) -> None:
+    async def _poll_size(self) -> None:
         written = self._store.written_bytes
         await self._measure()
         self._written.append(written)
@@ -133,7 +133,7 @@ class QuotaMonitor(SpaceMonitor):
             self._was_refusing = self.refusing
             state = "refused" if self.refusing else "taken again"
             log.warning("etcd uses %d of %d bytes: new workflows are %s", self.used_bytes, self.quota_bytes, state)
-        # In short naps, since the quota may turn out to be smaller than was thought.
+        # Sleep in short steps, since the quota may turn out to be smaller than was assumed.
         began = self._now()
         await asyncio.sleep(_MIN_PAUSE)
         while self._now() - began < min(self._seconds_to_fill() / 4, _MAX_PAUSE):
@@ -147,7 +147,7 @@ class QuotaMonitor(SpaceMonitor):
         self.file_bytes = max(each.dbSize for each in answers)
         self.used_bytes = max(each.dbSizeInUse for each in answers)
         self.alarmed = any("NOSPACE" in error for each in answers for error in each.errors)
-        self.exhausted &= self.alarmed
+        self.exhausted = self.exhausted and self.alarmed
         self._revision = min(each.header.revision for each in answers)
         self._low_water = min(self._low_water or self.used_bytes, self.used_bytes)
 
@@ -157,7 +157,7 @@ class QuotaMonitor(SpaceMonitor):
         self._measured.clear()
         now, samples = self._now(), self._samples
         room = max((self._start_limit_bytes - self._low_water) / 4, self.quota_bytes * _MIN_GROWTH)
-        is_wanted = (self.refusing or self._room_wanted) and now >= self._resting_until
+        is_wanted = (self.refusing or self._room_wanted) and now >= self._cooldown_until
         if self.alarmed:
             await self._recover()
         elif self.used_bytes - self._low_water > room or is_wanted:
@@ -165,7 +165,7 @@ class QuotaMonitor(SpaceMonitor):
             await maintenance.compact(self._store, self._revision)
             await maintenance.count_freed_pages(self._store)
             self._low_water = self.used_bytes
-            self._resting_until = self._now() + max((self._now() - now) * _REST_FACTOR, _MIN_REST / 2)
+            self._cooldown_until = self._now() + max((self._now() - now) * _COOLDOWN_FACTOR, _MIN_COOLDOWN / 2)
             samples.clear()
         elif not samples or now - samples[-1].at >= self._keep_seconds / _COMPACTIONS_PER_WINDOW:
             samples.append(_Sample(now, self._revision))
@@ -173,7 +173,7 @@ class QuotaMonitor(SpaceMonitor):
                 await maintenance.compact(self._store, samples.popleft().revision)
 
     async def _shrink(self) -> None:
-        """The lock is kept through the rest, so that the other hosts rest too."""
+        """Defragments a large file. The lock is held through the cooldown, so that the other hosts wait too."""
         if self.alarmed or self.file_bytes < self._start_limit_bytes:
             return
         with contextlib.suppress(GuardFailed, StoreFull):
@@ -181,7 +181,7 @@ class QuotaMonitor(SpaceMonitor):
                 await asyncio.sleep(await self._defragment(keep_serving=True))
 
     async def _recover(self) -> None:
-        """No lock can be taken under the alarm. Hosts that do this at once go through the members in one order."""
+        """Clears the alarm. No lock can be taken during one, so all hosts defragment the members in the same order."""
         await self._quota_known.wait()
         if self._revision != self._defragmented_revision:
             await self._free_deleted()
@@ -196,7 +196,7 @@ class QuotaMonitor(SpaceMonitor):
         elif not self._reserve.held_bytes:
             self.exhausted = self.alarmed
         elif self._store.refusals_for_space > self._earlier_refusals:
-            # Only for a write that is still being retried, since whatever has filled etcd may still be writing.
+            # Only if a write was refused since: released too early, the reserve would go to the burst that filled etcd.
             await self._reserve.release(2 * wanted - room)
             await self._measure()
             log.warning("etcd is full, so part of its reserve is spent. Purge runs, or raise its quota.")
@@ -210,15 +210,15 @@ class QuotaMonitor(SpaceMonitor):
             log.error("etcd is full of data that is still in use. Purge runs, or raise its quota.")
 
     async def _defragment(self, *, keep_serving: bool) -> float:
-        """Returns how long to rest."""
+        """Returns the cooldown in seconds."""
         began = self._now()
         await maintenance.defragment(self._store, keep_serving=keep_serving)
         await self._measure()
-        return max((self._now() - began) * _REST_FACTOR, _MIN_REST)
+        return max((self._now() - began) * _COOLDOWN_FACTOR, _MIN_COOLDOWN)
 
 
 async def _run_logging_outages(purpose: str, step: Callable[[], Awaitable[None]], pause: float = 0) -> None:
-    """Says once for each outage why the step fails. A wrong address or a missing right would else go unseen."""
+    """Runs a step forever, and logs each outage once, so that a wrong address or a missing permission is noticed."""
     failing = False
 
     async def attempt() -> None:

@@ -1,7 +1,7 @@
-"""Keys that only take up space, to be deleted when etcd is full.
+"""The reserve: ballast keys that only take up space, and are deleted when etcd is full.
 
-A full etcd takes no put and grants no lease, and clearing its alarm helps only once its file is under the quota.
-It does take deletions. So deleting these makes the room in which hosts join, and runs are terminated and purged.
+A full etcd accepts no put and grants no lease, and clearing its alarm helps only once its file is under the quota.
+It does accept deletions, so deleting the reserve makes room for hosts to join and for runs to be terminated and purged.
 """
 
 import math
@@ -15,14 +15,14 @@ from perdure_protocol.limits import MIB
 # Outside the root, so that a dump of Perdure's keys leaves it out.
 RESERVE = b"/perdure-reserve/"
 
-# etcd compares its quota with a size that lags by 100 ms, so the reserve must also make up for that much of a burst.
+# etcd checks its quota against a size that lags by 100 ms, so the reserve must also cover 100 ms of a write burst.
 _MAX_BYTES = 32 * MIB
 _SHARE_OF_QUOTA = 1 / 8
 PARTS = 32
 
 
 class Reserve:
-    """Its parts are numbered from 0 with no gap, so their count says which exist."""
+    """The parts are numbered from 0 with no gaps, so their count determines which exist."""
 
     def __init__(self, store: EtcdStore) -> None:
         self.full_bytes = self.held_bytes = 0
@@ -32,12 +32,12 @@ class Reserve:
     def fit(self, quota_bytes: int) -> None:
         self._part_bytes = math.ceil(min(quota_bytes * _SHARE_OF_QUOTA, _MAX_BYTES) / PARTS)
         self.full_bytes = self._part_bytes * PARTS
-        self._note(self._parts)
+        self._set_parts(self._parts)
 
     async def count(self) -> None:
         request = rpc.TxnRequest()
         request.success.add(request_range=rpc.RangeRequest(key=RESERVE, range_end=prefix_end(RESERVE), count_only=True))
-        self._note((await self._store.call("txn", request)).responses[0].response_range.count)
+        self._set_parts((await self._store.call("txn", request)).responses[0].response_range.count)
 
     async def refill(self, max_bytes: float) -> None:
         """Stops if another host adds or deletes a part meanwhile."""
@@ -50,14 +50,14 @@ class Reserve:
             request.success.add(request_put=rpc.PutRequest(key=key, value=bytes(self._part_bytes)))
             if not (await self._store.call("txn", request)).succeeded:
                 return
-            self._note(self._parts + 1)
+            self._set_parts(self._parts + 1)
 
     async def release(self, min_bytes: float) -> None:
         kept = max(self._parts - math.ceil(min_bytes / self._part_bytes), 0)
         await self._store.commit([Delete(_key(kept), prefix_end(RESERVE))])
-        self._note(kept)
+        self._set_parts(kept)
 
-    def _note(self, parts: int) -> None:
+    def _set_parts(self, parts: int) -> None:
         self._parts, self.held_bytes = parts, parts * self._part_bytes
 
 

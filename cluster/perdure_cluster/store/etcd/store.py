@@ -1,4 +1,4 @@
-"""The store's operations as etcd calls, on whichever member answers."""
+"""The Store interface on etcd's gRPC API, with failover between members."""
 
 import asyncio
 import contextlib
@@ -48,11 +48,10 @@ class _Member:
     def __init__(self, address: str, dialer: Dialer) -> None:
         self.address = address
         self.channel = dialer.channel(address)
-        kv, leases = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel)
+        kv, leases, admin = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel), rpc.MaintenanceStub(self.channel)
         self.methods = {"txn": kv.Txn, "compact": kv.Compact, "grant": leases.LeaseGrant, "revoke": leases.LeaseRevoke}
-        upkeep = rpc.MaintenanceStub(self.channel)
-        self.methods |= {"status": upkeep.Status, "defragment": upkeep.Defragment, "alarm": upkeep.Alarm}
-        self.methods["move_leader"] = upkeep.MoveLeader
+        self.methods |= {"status": admin.Status, "defragment": admin.Defragment, "alarm": admin.Alarm}
+        self.methods["move_leader"] = admin.MoveLeader
         self.watch = rpc.WatchStub(self.channel).Watch
         self.authenticate = rpc.AuthStub(self.channel).Authenticate
 
@@ -64,9 +63,9 @@ class EtcdStore:
         if not addresses:
             raise InvalidArgument("No etcd endpoint was given.")
         self._dialer = Dialer(tls, CHANNEL_OPTIONS)
-        # The first is in use. One that fails goes to the back.
+        # Calls go to the first member. A member that fails is moved to the back.
         self._members = deque(_Member(address, self._dialer) for address in addresses)
-        # With old certificates. They stay open, for the calls that are still on them.
+        # Members whose channels use old certificates. They stay open for the calls that are still in flight.
         self._replaced: list[_Member] = []
         self._login = login
         self._logging_in = asyncio.Lock()
@@ -126,8 +125,8 @@ class EtcdStore:
         member = self._members[0]
         # One revision early: older etcd lets a watch begin at its compacted revision, but leaves out its deletions.
         create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=max(after_revision, 1))
-        with self._failures_of(member), contextlib.ExitStack() as stack:
-            # etcd goes on sending after the last request.
+        with self._handling_errors(member), contextlib.ExitStack() as stack:
+            # The watch stays open after the request stream ends.
             stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=self._metadata)
             stack.callback(stream.cancel)
             async for response in stream:
@@ -156,7 +155,7 @@ class EtcdStore:
         await self._call_any("revoke", rpc.LeaseRevokeRequest(ID=lease))
 
     async def _call_on(self, member: _Member, method: str, request: Any, seconds: float) -> Any:
-        with self._failures_of(member):
+        with self._handling_errors(member):
             if self._login and self._metadata is REQUIRE_LEADER:
                 await self._log_in(member, self._login, REQUIRE_LEADER)
             metadata = self._metadata
@@ -166,17 +165,17 @@ class EtcdStore:
                 if not (self._login and is_auth_error(error)):
                     raise
         try:
-            with self._failures_of(member):
+            with self._handling_errors(member):
                 await self._log_in(member, self._login, metadata)
         except InvalidArgument as error:
-            # A password that is being changed is no fault of the request, whose sender would take this as final.
+            # The password may be in rotation. InvalidArgument would make the caller give up on a valid request.
             raise StoreUnavailable(error.message) from None
-        with self._failures_of(member):
+        with self._handling_errors(member):
             return await member.methods[method](request, timeout=seconds, metadata=self._metadata)
 
-    async def _log_in(self, member: _Member, login: Login, refused: object) -> None:
+    async def _log_in(self, member: _Member, login: Login, stale_metadata: object) -> None:
         async with self._logging_in:
-            if self._metadata is refused:
+            if self._metadata is stale_metadata:
                 password = read_secret(login.password_file).decode().rstrip("\r\n")
                 request = rpc.AuthenticateRequest(name=login.user, password=password)
                 reply = await member.authenticate(request, timeout=CALL_SECONDS, metadata=REQUIRE_LEADER)
@@ -190,14 +189,15 @@ class EtcdStore:
         return await self.call(method, request)
 
     @contextlib.contextmanager
-    def _failures_of(self, member: _Member) -> Iterator[None]:
+    def _handling_errors(self, member: _Member) -> Iterator[None]:
         if self._closed:
             raise StoreUnavailable("The store is closed.")
         try:
             yield
         except grpc.aio.AioRpcError as error:
             failure = translate_error(error, member.address)
-            self.refusals_for_space += isinstance(failure, StoreFull)
+            if isinstance(failure, StoreFull):
+                self.refusals_for_space += 1
             if isinstance(failure, StoreUnavailable) and self._members[0] is member:
                 self._members.rotate(-1)
                 if self._dialer.reload():
@@ -206,7 +206,8 @@ class EtcdStore:
             raise failure from None
         except asyncio.CancelledError:
             # gRPC ends the calls of a closed channel as if their callers had been cancelled.
-            if self._closed and (task := asyncio.current_task()) and not task.cancelling():
+            task = asyncio.current_task()
+            if self._closed and task and not task.cancelling():
                 raise StoreUnavailable("The store is closed.") from None
             raise
 

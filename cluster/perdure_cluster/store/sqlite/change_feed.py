@@ -34,7 +34,7 @@ class ChangeFeed:
         self._closed = False
 
     def publish(self, changes: list[Change]) -> None:
-        """Takes the changes of one commit."""
+        """Publishes the changes of one commit."""
         size = sum([_BYTES_PER_CHANGE + len(key) + len(value or b"") for key, value, _ in changes])
         self._recent.append((changes, size))
         self._bytes += size

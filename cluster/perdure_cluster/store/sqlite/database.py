@@ -1,4 +1,4 @@
-"""Keys with revisions in one table. Every method blocks, and takes one caller at a time."""
+"""Keys with revisions in one SQLite table. Every method blocks, and none is thread-safe."""
 
 import sqlite3
 from bisect import bisect_left
@@ -37,7 +37,7 @@ class Database:
         self._connection = _connect(path)
         self._execute = self._connection.execute
         self.revision: int = self._execute("SELECT revision FROM head").fetchone()[0]
-        # The changes of each commit, oldest first, until someone takes them.
+        # The changes of each commit, oldest first, until the store publishes them to the change feed.
         self.committed: deque[list[Change]] = deque()
         self._leases: set[int] = set()
 
@@ -51,11 +51,11 @@ class Database:
                 raise GuardFailed("A guarded key has changed.")
         if any(put.lease and put.lease not in self._leases for put in puts):
             raise GuardFailed("The lease is gone.")
-        doomed = {
+        deleted = {
             key: None for each in deletes for (key,) in self._execute(f"SELECT key {_WITHIN}", _bounds(each)).fetchall()
         }
-        if puts or doomed:
-            self._apply(puts, list(doomed))
+        if puts or deleted:
+            self._apply(puts, list(deleted))
         return self.revision
 
     def read(self, ranges: Sequence[Range]) -> list[Page]:
@@ -79,28 +79,28 @@ class Database:
         return (pages - free) * page_bytes, pages * page_bytes
 
     def grant(self) -> int:
-        # A revision of its own, so that no later process is given the same id.
+        # The lease id is a new revision, so that no later process is given the same id.
         self._apply([], [])
         self._leases.add(self.revision)
         return self.revision
 
     def revoke(self, lease: int) -> None:
         rows = self._execute("SELECT key FROM items WHERE lease != 0 AND lease = ?", (lease,))
-        if doomed := [key for (key,) in rows]:
-            self._apply([], doomed)
+        if deleted := [key for (key,) in rows]:
+            self._apply([], deleted)
         self._leases.discard(lease)
 
     def close(self) -> None:
         self._connection.close()
 
-    def _apply(self, puts: list[Put], doomed: list[bytes]) -> None:
+    def _apply(self, puts: list[Put], deleted: list[bytes]) -> None:
         revision = self.revision + 1
         with self._connection:
             self._execute("UPDATE head SET revision = ?", (revision,))
             self._connection.executemany(_PUT, [(*put, revision) for put in puts])
-            self._connection.executemany("DELETE FROM items WHERE key = ?", zip(doomed))
+            self._connection.executemany("DELETE FROM items WHERE key = ?", zip(deleted))
         self.revision = revision
-        changes = [Change(key, None, revision) for key in doomed]
+        changes = [Change(key, None, revision) for key in deleted]
         changes += [Change(key, value, revision) for key, value, _ in puts]
         if changes:
             self.committed.append(changes)
@@ -130,7 +130,7 @@ def _bounds(span: Range | Delete) -> tuple[bytes, bytes]:
 
 
 def _refuse_overlap(puts: list[Put], deletes: list[Delete]) -> None:
-    """etcd refuses such a batch, and what passes here must pass there."""
+    """etcd refuses a batch that writes a key twice, so this store must too."""
     keys = sorted({put.key for put in puts})
     if len(keys) < len(puts) or any(
         bisect_left(keys, first) < bisect_left(keys, end) for first, end in map(_bounds, deletes)

@@ -1,4 +1,4 @@
-"""How much of its disk the embedded store may still fill, and a file that keeps room for when the disk is full."""
+"""Measures the disk space that the SQLite store may still use, and keeps a reserve file for when the disk is full."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _MEASURE_SECONDS = 0.5
 
 
 class DiskMonitor(SpaceMonitor):
-    """The capacity is the database's file and what is free on its disk, so it moves as other files come and go."""
+    """The capacity is the database file plus the disk's free space, so it changes as other files come and go."""
 
     name = "The space for the embedded store"
     how_to_grow = "free space on the disk of the data directory"
@@ -35,17 +35,17 @@ class DiskMonitor(SpaceMonitor):
 
     async def _measure(self) -> None:
         written = self._store.written_bytes
-        free = await asyncio.to_thread(self._free_beside_reserve)
+        free = await asyncio.to_thread(self._free_bytes)
         self._used_bytes, file_bytes = await self._store.sizes()
         self._written_bytes, self.capacity = written, file_bytes + free
 
-    def _free_beside_reserve(self) -> int:
-        """Makes the reserve again, once that leaves as much room for other things."""
+    def _free_bytes(self) -> int:
+        """Returns the free bytes, less the reserve. Recreates a spent reserve once twice its size is free."""
         reserve, free = reserve_path(self._path), shutil.disk_usage(self._path).free
         if reserve.exists():
             return free
         if free >= 2 * _RESERVE_BYTES:
-            # If the disk fills meanwhile, a part is better than none. Random bytes, since some file systems compress.
+            # A partial reserve is better than none. The bytes are random, since some file systems compress.
             with contextlib.suppress(OSError):
                 reserve.write_bytes(os.urandom(_RESERVE_BYTES))
         return max(free - _RESERVE_BYTES, 0)
