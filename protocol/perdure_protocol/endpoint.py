@@ -1,4 +1,4 @@
-"""How one part calls another: directly in one process, over a stream between processes."""
+"""How one role calls another: directly in one process, over a stream between processes."""
 
 import asyncio
 import logging
@@ -6,12 +6,14 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from types import ModuleType
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
 from perdure_protocol.errors import CallError, Internal, InvalidArgument, Unimplemented
 from perdure_protocol.proto.roles_pb2 import Partition
+from perdure_protocol.rbac import OPERATE, Permission
 
 Request = TypeVar("Request", bound=Message)
 Response = TypeVar("Response", bound=Message)
@@ -31,24 +33,55 @@ class Caller:
     certified: tuple[str, ...] = ()
     # The Kubernetes user, such as system:serviceaccount:NAMESPACE:NAME. Empty if the server does not authenticate.
     name: str = ""
-    # What it has been allowed, in which namespace, so that a stream can be checked again.
-    allowed: dict[tuple[str, Any], None] = field(default_factory=dict)
+    # The namespaces and permissions that its calls have used, so that a stream can be authorized again.
+    allowed: dict[tuple[str, Permission], None] = field(default_factory=dict)
 
 
 # None when the call is the server's own, such as the operator's or a batch operation's.
 caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
+class Acl(NamedTuple):
+    """What a call counts as under an access policy that reserves workflow types."""
+
+    # Whose type is checked: the routed run's, the started workflow's, the schedule's action's, or every reserved one.
+    target: Literal["run", "start", "schedule", "batch"]
+    # The policy's operations, separated by spaces. For a start, those that it does besides starting.
+    operations: str = ""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Call(Generic[Request, Response]):
+    """The description of one RPC. They are all in `perdure_protocol.calls`."""
+
     name: str
     request: type[Request]
     response: type[Response]
+    # The caller needs all of them, in the request's namespace. The default refuses all but a cluster's administrator.
+    permissions: Sequence[Permission] = (OPERATE,)
+    # The path of the request's field that picks the History shard: a workflow id, a schedule id or a task token.
+    route: str = ""
+    acl: Acl | None = None
+    # The reply may carry a started task, which would wait out its timeout if the reply were lost.
+    starts_task: bool = False
 
 
-def define(request: type[Request], response: type[Response]) -> Call[Request, Response]:
-    """The call that is named, as in Temporal's API, after its request."""
-    return Call(request.__name__.removesuffix("Request"), request, response)
+def define(
+    request: type[Request],
+    response: type[Response],
+    permissions: Sequence[Permission] = (OPERATE,),
+    route: str = "",
+    acl: Acl | None = None,
+    *,
+    starts_task: bool = False,
+) -> Call[Request, Response]:
+    """Names the call after its request, as Temporal's API does."""
+    return Call(request.__name__.removesuffix("Request"), request, response, permissions, route, acl, starts_task)
+
+
+def routed_calls(*modules: ModuleType) -> list[Call[Any, Any]]:
+    """The calls in these modules that have a routing field."""
+    return [each for module in modules for each in vars(module).values() if isinstance(each, Call) and each.route]
 
 
 class Endpoint(Protocol):
@@ -57,7 +90,7 @@ class Endpoint(Protocol):
 
 
 class Routes(Protocol):
-    """Finds the host that owns a thing. The endpoints wait out a move, for a while."""
+    """Finds the host that owns a shard or a partition. Its endpoints retry for a while if the owner changes."""
 
     def history(self, namespace: str, workflow_id: str) -> Endpoint: ...
 
@@ -103,7 +136,7 @@ class Handlers:
         return [call for call, _ in self._by_name.values()]
 
     async def supervise(self, who: Caller) -> None:
-        """Runs beside a stream, and raises CallError if the stream must end."""
+        """Runs for as long as a stream is open, and raises CallError if the stream must end."""
         await asyncio.get_running_loop().create_future()
 
     def _find(self, name: str) -> tuple[Call[Any, Any], Callable[[Any], Awaitable[Any]]]:
@@ -114,7 +147,7 @@ class Handlers:
 
 
 class BearerEndpoint:
-    """Calls the API in process, with only the rights of a bearer token."""
+    """Calls the API in process, with only the permissions of a bearer token."""
 
     def __init__(self, api: Endpoint, token: str) -> None:
         self._api = api
@@ -129,7 +162,7 @@ class BearerEndpoint:
 
 
 class SerializingEndpoint:
-    """Handlers in this process, whose caller shares no message with them and sees no error but CallError."""
+    """Calls handlers in this process as if over the network: messages are copied, and every error is a CallError."""
 
     def __init__(self, handlers: Handlers) -> None:
         self._handlers = handlers
@@ -138,13 +171,13 @@ class SerializingEndpoint:
         return call.response.FromString(await self._handlers.answer(call.name, request.SerializeToString()))
 
 
-def time_left(most: float) -> float:
-    """The seconds until the caller gives up."""
+def time_left(max_seconds: float) -> float:
+    """The seconds until the caller's deadline, up to `max_seconds`."""
     ends = deadline.get()
-    return most if ends is None else min(most, ends - asyncio.get_running_loop().time())
+    return max_seconds if ends is None else min(max_seconds, ends - asyncio.get_running_loop().time())
 
 
-def long_poll_timeout(most: float) -> float:
-    """The seconds that a long poll may wait and still answer before its caller gives up."""
+def long_poll_timeout(max_seconds: float) -> float:
+    """The seconds that a long poll may wait and still answer before its caller's deadline."""
     left = time_left(math.inf)
-    return min(most, max(left - 1, left / 2))
+    return min(max_seconds, max(left - 1, left / 2))

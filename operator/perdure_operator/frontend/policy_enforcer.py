@@ -9,10 +9,10 @@ from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
 
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
-from perdure_operator.frontend.auth.permissions import MANAGE_POLICIES, POLL, REQUIRED_PERMISSIONS
 from perdure_operator.frontend.auth.workflow_types import WorkflowTypeAuthorizer
 from perdure_protocol.endpoint import Call, Handlers, caller
 from perdure_protocol.errors import ResourceExhausted
+from perdure_protocol.rbac import MANAGE_POLICIES, POLL
 
 
 class PolicyEnforcer:
@@ -31,12 +31,8 @@ class PolicyEnforcer:
         for call in handlers.calls():
             unguarded.add(call, handlers.handler(call))
         for call in handlers.calls():
-            rights = REQUIRED_PERMISSIONS.get(call.name, ())
-            if (
-                "namespace" in call.request.DESCRIPTOR.fields_by_name
-                and POLL not in rights
-                and MANAGE_POLICIES not in rights
-            ):
+            is_exempt = POLL in call.permissions or MANAGE_POLICIES in call.permissions
+            if "namespace" in call.request.DESCRIPTOR.fields_by_name and not is_exempt:
                 handlers.add(call, self._guarded(call, unguarded))
 
     def _guarded(self, call: Call[Any, Any], unguarded: Handlers) -> Callable[[Any], Awaitable[Any]]:

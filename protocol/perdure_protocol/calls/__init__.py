@@ -1,80 +1,234 @@
-"""The calls on runs and task queues. Frontend serves most by passing them to History or Matching."""
+"""Every call that a role serves. Those on schedules, batches and a few other subjects are in the submodules.
 
+To add an API call, `define` it here with its permissions, its routing field and its `Acl` (see `endpoint.Call`).
+Frontend forwards a call that has a routing field to History, so bind its handler in `perdure_controller/service.py`.
+For any other call, register a handler in `perdure_operator/frontend/api/`.
+"""
+
+from temporalio.api.operatorservice import v1 as operator
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_protocol.endpoint import Call, define
+from perdure_protocol import rbac
+from perdure_protocol.endpoint import Acl, Call, define
 from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto import worker_pb2 as worker
 
+_BY_EXECUTION = "execution.workflow_id"
+_BY_WORKFLOW_EXECUTION = "workflow_execution.workflow_id"
+
 # Temporal's API, for clients
-GET_SYSTEM_INFO = define(api.GetSystemInfoRequest, api.GetSystemInfoResponse)
-DESCRIBE_NAMESPACE = define(api.DescribeNamespaceRequest, api.DescribeNamespaceResponse)
-REGISTER_NAMESPACE = define(api.RegisterNamespaceRequest, api.RegisterNamespaceResponse)
-START = define(api.StartWorkflowExecutionRequest, api.StartWorkflowExecutionResponse)
-SIGNAL = define(api.SignalWorkflowExecutionRequest, api.SignalWorkflowExecutionResponse)
-SIGNAL_WITH_START = define(api.SignalWithStartWorkflowExecutionRequest, api.SignalWithStartWorkflowExecutionResponse)
-QUERY = define(api.QueryWorkflowRequest, api.QueryWorkflowResponse)
-UPDATE = define(api.UpdateWorkflowExecutionRequest, api.UpdateWorkflowExecutionResponse)
-POLL_UPDATE = define(api.PollWorkflowExecutionUpdateRequest, api.PollWorkflowExecutionUpdateResponse)
-UPDATE_WITH_START = define(api.ExecuteMultiOperationRequest, api.ExecuteMultiOperationResponse)
-CANCEL = define(api.RequestCancelWorkflowExecutionRequest, api.RequestCancelWorkflowExecutionResponse)
-TERMINATE = define(api.TerminateWorkflowExecutionRequest, api.TerminateWorkflowExecutionResponse)
-PAUSE = define(api.PauseWorkflowExecutionRequest, api.PauseWorkflowExecutionResponse)
-UNPAUSE = define(api.UnpauseWorkflowExecutionRequest, api.UnpauseWorkflowExecutionResponse)
-RESET = define(api.ResetWorkflowExecutionRequest, api.ResetWorkflowExecutionResponse)
-UPDATE_OPTIONS = define(api.UpdateWorkflowExecutionOptionsRequest, api.UpdateWorkflowExecutionOptionsResponse)
-DELETE = define(api.DeleteWorkflowExecutionRequest, api.DeleteWorkflowExecutionResponse)
-DESCRIBE = define(api.DescribeWorkflowExecutionRequest, api.DescribeWorkflowExecutionResponse)
-GET_HISTORY = define(api.GetWorkflowExecutionHistoryRequest, api.GetWorkflowExecutionHistoryResponse)
-GET_HISTORY_REVERSE = define(
-    api.GetWorkflowExecutionHistoryReverseRequest, api.GetWorkflowExecutionHistoryReverseResponse
+GET_SYSTEM_INFO = define(api.GetSystemInfoRequest, api.GetSystemInfoResponse, [])
+GET_CLUSTER_INFO = define(api.GetClusterInfoRequest, api.GetClusterInfoResponse, [])
+DESCRIBE_NAMESPACE = define(api.DescribeNamespaceRequest, api.DescribeNamespaceResponse, [rbac.READ])
+REGISTER_NAMESPACE = define(api.RegisterNamespaceRequest, api.RegisterNamespaceResponse, [rbac.CONFIGURE])
+UPDATE_NAMESPACE = define(api.UpdateNamespaceRequest, api.UpdateNamespaceResponse, [rbac.CONFIGURE])
+ADD_SEARCH_ATTRIBUTES = define(
+    operator.AddSearchAttributesRequest, operator.AddSearchAttributesResponse, [rbac.CONFIGURE]
 )
-LIST_NAMESPACES = define(api.ListNamespacesRequest, api.ListNamespacesResponse)
-LIST = define(api.ListWorkflowExecutionsRequest, api.ListWorkflowExecutionsResponse)
-COUNT = define(api.CountWorkflowExecutionsRequest, api.CountWorkflowExecutionsResponse)
-DESCRIBE_TASK_QUEUE = define(api.DescribeTaskQueueRequest, api.DescribeTaskQueueResponse)
-DESCRIBE_DEPLOYMENT = define(api.DescribeWorkerDeploymentRequest, api.DescribeWorkerDeploymentResponse)
+REMOVE_SEARCH_ATTRIBUTES = define(
+    operator.RemoveSearchAttributesRequest, operator.RemoveSearchAttributesResponse, [rbac.CONFIGURE]
+)
+LIST_SEARCH_ATTRIBUTES = define(
+    operator.ListSearchAttributesRequest, operator.ListSearchAttributesResponse, [rbac.READ]
+)
+START = define(
+    api.StartWorkflowExecutionRequest, api.StartWorkflowExecutionResponse, [rbac.START], "workflow_id", Acl("start")
+)
+SIGNAL = define(
+    api.SignalWorkflowExecutionRequest,
+    api.SignalWorkflowExecutionResponse,
+    [rbac.SIGNAL],
+    _BY_WORKFLOW_EXECUTION,
+    Acl("run", "signal"),
+)
+SIGNAL_WITH_START = define(
+    api.SignalWithStartWorkflowExecutionRequest,
+    api.SignalWithStartWorkflowExecutionResponse,
+    [rbac.START, rbac.SIGNAL],
+    "workflow_id",
+    Acl("start", "signal"),
+)
+QUERY = define(api.QueryWorkflowRequest, api.QueryWorkflowResponse, [rbac.READ], _BY_EXECUTION, Acl("run", "query"))
+UPDATE = define(
+    api.UpdateWorkflowExecutionRequest,
+    api.UpdateWorkflowExecutionResponse,
+    [rbac.SIGNAL],
+    _BY_WORKFLOW_EXECUTION,
+    Acl("run", "update"),
+)
+POLL_UPDATE = define(
+    api.PollWorkflowExecutionUpdateRequest,
+    api.PollWorkflowExecutionUpdateResponse,
+    [rbac.READ],
+    "update_ref.workflow_execution.workflow_id",
+    Acl("run", "update"),
+)
+UPDATE_WITH_START = define(
+    api.ExecuteMultiOperationRequest,
+    api.ExecuteMultiOperationResponse,
+    [rbac.START, rbac.SIGNAL],
+    acl=Acl("start", "update"),
+)
+CANCEL = define(
+    api.RequestCancelWorkflowExecutionRequest,
+    api.RequestCancelWorkflowExecutionResponse,
+    [rbac.CONTROL],
+    _BY_WORKFLOW_EXECUTION,
+    Acl("run", "cancel"),
+)
+TERMINATE = define(
+    api.TerminateWorkflowExecutionRequest,
+    api.TerminateWorkflowExecutionResponse,
+    [rbac.CONTROL],
+    _BY_WORKFLOW_EXECUTION,
+    Acl("run", "terminate"),
+)
+PAUSE = define(
+    api.PauseWorkflowExecutionRequest,
+    api.PauseWorkflowExecutionResponse,
+    [rbac.CONTROL],
+    "workflow_id",
+    Acl("run", "update"),
+)
+UNPAUSE = define(
+    api.UnpauseWorkflowExecutionRequest,
+    api.UnpauseWorkflowExecutionResponse,
+    [rbac.CONTROL],
+    "workflow_id",
+    Acl("run", "update"),
+)
+RESET = define(
+    api.ResetWorkflowExecutionRequest,
+    api.ResetWorkflowExecutionResponse,
+    [rbac.CONTROL],
+    _BY_WORKFLOW_EXECUTION,
+    Acl("run", "terminate start"),
+)
+UPDATE_OPTIONS = define(
+    api.UpdateWorkflowExecutionOptionsRequest,
+    api.UpdateWorkflowExecutionOptionsResponse,
+    [rbac.CONTROL],
+    _BY_WORKFLOW_EXECUTION,
+    Acl("run", "update"),
+)
+DELETE = define(
+    api.DeleteWorkflowExecutionRequest,
+    api.DeleteWorkflowExecutionResponse,
+    [rbac.DELETE],
+    _BY_WORKFLOW_EXECUTION,
+    Acl("run", "terminate"),
+)
+DESCRIBE = define(
+    api.DescribeWorkflowExecutionRequest,
+    api.DescribeWorkflowExecutionResponse,
+    [rbac.READ],
+    _BY_EXECUTION,
+    Acl("run", "read"),
+)
+GET_HISTORY = define(
+    api.GetWorkflowExecutionHistoryRequest,
+    api.GetWorkflowExecutionHistoryResponse,
+    [rbac.READ],
+    _BY_EXECUTION,
+    Acl("run", "read"),
+)
+GET_HISTORY_REVERSE = define(
+    api.GetWorkflowExecutionHistoryReverseRequest,
+    api.GetWorkflowExecutionHistoryReverseResponse,
+    [rbac.READ],
+    _BY_EXECUTION,
+    Acl("run", "read"),
+)
+LIST_NAMESPACES = define(api.ListNamespacesRequest, api.ListNamespacesResponse, [rbac.READ])
+LIST = define(api.ListWorkflowExecutionsRequest, api.ListWorkflowExecutionsResponse, [rbac.READ])
+LIST_OPEN = define(api.ListOpenWorkflowExecutionsRequest, api.ListOpenWorkflowExecutionsResponse, [rbac.READ])
+LIST_CLOSED = define(api.ListClosedWorkflowExecutionsRequest, api.ListClosedWorkflowExecutionsResponse, [rbac.READ])
+COUNT = define(api.CountWorkflowExecutionsRequest, api.CountWorkflowExecutionsResponse, [rbac.READ])
+DESCRIBE_TASK_QUEUE = define(api.DescribeTaskQueueRequest, api.DescribeTaskQueueResponse, [rbac.READ])
+UPDATE_TASK_QUEUE_CONFIG = define(api.UpdateTaskQueueConfigRequest, api.UpdateTaskQueueConfigResponse, [rbac.CONFIGURE])
+LIST_DEPLOYMENTS = define(api.ListWorkerDeploymentsRequest, api.ListWorkerDeploymentsResponse, [rbac.READ])
+DELETE_DEPLOYMENT = define(api.DeleteWorkerDeploymentRequest, api.DeleteWorkerDeploymentResponse, [rbac.CONFIGURE])
+DELETE_DEPLOYMENT_VERSION = define(
+    api.DeleteWorkerDeploymentVersionRequest, api.DeleteWorkerDeploymentVersionResponse, [rbac.CONFIGURE]
+)
+DESCRIBE_DEPLOYMENT = define(api.DescribeWorkerDeploymentRequest, api.DescribeWorkerDeploymentResponse, [rbac.READ])
 DESCRIBE_DEPLOYMENT_VERSION = define(
-    api.DescribeWorkerDeploymentVersionRequest, api.DescribeWorkerDeploymentVersionResponse
+    api.DescribeWorkerDeploymentVersionRequest, api.DescribeWorkerDeploymentVersionResponse, [rbac.READ]
 )
 SET_CURRENT_VERSION = define(
-    api.SetWorkerDeploymentCurrentVersionRequest, api.SetWorkerDeploymentCurrentVersionResponse
+    api.SetWorkerDeploymentCurrentVersionRequest, api.SetWorkerDeploymentCurrentVersionResponse, [rbac.CONFIGURE]
 )
 SET_RAMPING_VERSION = define(
-    api.SetWorkerDeploymentRampingVersionRequest, api.SetWorkerDeploymentRampingVersionResponse
+    api.SetWorkerDeploymentRampingVersionRequest, api.SetWorkerDeploymentRampingVersionResponse, [rbac.CONFIGURE]
 )
 
 # Temporal's API, for workers
-POLL_WORKFLOW_TASK = define(api.PollWorkflowTaskQueueRequest, api.PollWorkflowTaskQueueResponse)
-COMPLETE_WORKFLOW_TASK = define(api.RespondWorkflowTaskCompletedRequest, api.RespondWorkflowTaskCompletedResponse)
-FAIL_WORKFLOW_TASK = define(api.RespondWorkflowTaskFailedRequest, api.RespondWorkflowTaskFailedResponse)
-ANSWER_QUERY = define(api.RespondQueryTaskCompletedRequest, api.RespondQueryTaskCompletedResponse)
-RESET_STICKY = define(api.ResetStickyTaskQueueRequest, api.ResetStickyTaskQueueResponse)
-POLL_ACTIVITY_TASK = define(api.PollActivityTaskQueueRequest, api.PollActivityTaskQueueResponse)
-HEARTBEAT = define(api.RecordActivityTaskHeartbeatRequest, api.RecordActivityTaskHeartbeatResponse)
-COMPLETE_ACTIVITY = define(api.RespondActivityTaskCompletedRequest, api.RespondActivityTaskCompletedResponse)
-FAIL_ACTIVITY = define(api.RespondActivityTaskFailedRequest, api.RespondActivityTaskFailedResponse)
-CONFIRM_ACTIVITY_CANCELED = define(api.RespondActivityTaskCanceledRequest, api.RespondActivityTaskCanceledResponse)
-POLL_NEXUS_TASK = define(api.PollNexusTaskQueueRequest, api.PollNexusTaskQueueResponse)
-SHUTDOWN_WORKER = define(api.ShutdownWorkerRequest, api.ShutdownWorkerResponse)
+POLL_WORKFLOW_TASK = define(api.PollWorkflowTaskQueueRequest, api.PollWorkflowTaskQueueResponse, [rbac.POLL])
+COMPLETE_WORKFLOW_TASK = define(
+    api.RespondWorkflowTaskCompletedRequest,
+    api.RespondWorkflowTaskCompletedResponse,
+    [rbac.POLL],
+    "task_token",
+    starts_task=True,
+)
+FAIL_WORKFLOW_TASK = define(
+    api.RespondWorkflowTaskFailedRequest, api.RespondWorkflowTaskFailedResponse, [rbac.POLL], "task_token"
+)
+ANSWER_QUERY = define(
+    api.RespondQueryTaskCompletedRequest, api.RespondQueryTaskCompletedResponse, [rbac.POLL], "task_token"
+)
+RESET_STICKY = define(api.ResetStickyTaskQueueRequest, api.ResetStickyTaskQueueResponse, [rbac.POLL], _BY_EXECUTION)
+POLL_ACTIVITY_TASK = define(api.PollActivityTaskQueueRequest, api.PollActivityTaskQueueResponse, [rbac.POLL])
+HEARTBEAT = define(
+    api.RecordActivityTaskHeartbeatRequest, api.RecordActivityTaskHeartbeatResponse, [rbac.POLL], "task_token"
+)
+COMPLETE_ACTIVITY = define(
+    api.RespondActivityTaskCompletedRequest, api.RespondActivityTaskCompletedResponse, [rbac.POLL], "task_token"
+)
+FAIL_ACTIVITY = define(
+    api.RespondActivityTaskFailedRequest, api.RespondActivityTaskFailedResponse, [rbac.POLL], "task_token"
+)
+CONFIRM_ACTIVITY_CANCELED = define(
+    api.RespondActivityTaskCanceledRequest, api.RespondActivityTaskCanceledResponse, [rbac.POLL], "task_token"
+)
+HEARTBEAT_BY_ID = define(
+    api.RecordActivityTaskHeartbeatByIdRequest, api.RecordActivityTaskHeartbeatByIdResponse, [rbac.POLL]
+)
+COMPLETE_ACTIVITY_BY_ID = define(
+    api.RespondActivityTaskCompletedByIdRequest, api.RespondActivityTaskCompletedByIdResponse, [rbac.POLL]
+)
+FAIL_ACTIVITY_BY_ID = define(
+    api.RespondActivityTaskFailedByIdRequest, api.RespondActivityTaskFailedByIdResponse, [rbac.POLL]
+)
+CONFIRM_ACTIVITY_CANCELED_BY_ID = define(
+    api.RespondActivityTaskCanceledByIdRequest, api.RespondActivityTaskCanceledByIdResponse, [rbac.POLL]
+)
+POLL_NEXUS_TASK = define(api.PollNexusTaskQueueRequest, api.PollNexusTaskQueueResponse, [rbac.POLL])
+SHUTDOWN_WORKER = define(api.ShutdownWorkerRequest, api.ShutdownWorkerResponse, [rbac.POLL])
 
 # Perdure's own, on the stream only
-COMPLETE_AND_CONTINUE = Call("Advance", worker.CompleteAndContinueRequest, worker.CompleteAndContinueResponse)
-EXECUTE = Call("Execute", api.StartWorkflowExecutionRequest, worker.ExecuteResponse)
-KEEP_ALIVE = Call("Attend", worker.KeepAliveRequest, worker.KeepAliveResponse)
-RECLAIM_TASK = define(worker.ReclaimTaskRequest, worker.ReclaimTaskResponse)
-RELEASE_TASK = define(worker.ReleaseTaskRequest, worker.ReleaseTaskResponse)
-WATCH_RUN = define(worker.WatchRunRequest, worker.RunStatus)
-GET_DEMAND = define(repair.GetDemandRequest, repair.GetDemandResponse)
-LIST_TASK_QUEUES = define(repair.ListTaskQueuesRequest, repair.ListTaskQueuesResponse)
+COMPLETE_AND_CONTINUE = Call(
+    "Advance", worker.CompleteAndContinueRequest, worker.CompleteAndContinueResponse, [rbac.POLL], starts_task=True
+)
+EXECUTE = Call("Execute", api.StartWorkflowExecutionRequest, worker.ExecuteResponse, [rbac.READ, rbac.START])
+KEEP_ALIVE = Call("Attend", worker.KeepAliveRequest, worker.KeepAliveResponse, [rbac.POLL])
+RECLAIM_TASK = define(worker.ReclaimTaskRequest, worker.ReclaimTaskResponse, [rbac.POLL], "task_token")
+RELEASE_TASK = define(worker.ReleaseTaskRequest, worker.ReleaseTaskResponse, [rbac.POLL], "task_token")
+WATCH_RUN = define(worker.WatchRunRequest, worker.RunStatus, [rbac.READ], "workflow_id", Acl("run", "read"))
+GET_DEMAND = define(repair.GetDemandRequest, repair.GetDemandResponse, [rbac.READ])
+LIST_TASK_QUEUES = define(repair.ListTaskQueuesRequest, repair.ListTaskQueuesResponse, [rbac.READ])
 
 # Between roles only
 GRANT_PERMIT = Call("Admit", roles.GrantPermitRequest, roles.GrantPermitResponse)
 APPLY_RETENTION = Call("RetireRun", roles.ApplyRetentionRequest, roles.ApplyRetentionResponse)
 OFFER_TASKS = define(roles.OfferTasksRequest, roles.OfferTasksResponse)
-START_WORKFLOW_TASK = Call("StartWorkflowTask", roles.StartTaskRequest, api.PollWorkflowTaskQueueResponse)
-START_ACTIVITY_TASK = Call("StartActivityTask", roles.StartTaskRequest, api.PollActivityTaskQueueResponse)
+START_WORKFLOW_TASK = Call(
+    "StartWorkflowTask", roles.StartTaskRequest, api.PollWorkflowTaskQueueResponse, starts_task=True
+)
+START_ACTIVITY_TASK = Call(
+    "StartActivityTask", roles.StartTaskRequest, api.PollActivityTaskQueueResponse, starts_task=True
+)
 LIST_BACKLOG = define(roles.ListBacklogRequest, roles.ListBacklogResponse)
 REPORT_SESSIONS = define(roles.ReportSessionsRequest, roles.ReportSessionsResponse)
 START_CHILD = define(roles.StartChildRequest, api.StartWorkflowExecutionResponse)

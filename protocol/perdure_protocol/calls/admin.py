@@ -1,14 +1,17 @@
-"""The calls that mend, remove and govern runs."""
+"""The calls that purge, rerun and verify runs, and those on a namespace's policies."""
 
-from perdure_protocol.endpoint import define
+from perdure_protocol import rbac
+from perdure_protocol.endpoint import Acl, define
 from perdure_protocol.proto import policy_pb2 as policy
 from perdure_protocol.proto import repair_pb2 as repair
 
-PURGE = define(repair.PurgeRequest, repair.PurgeResponse)
-RERUN = define(repair.RerunRequest, repair.RerunResponse)
-VERIFY = define(repair.VerifyRequest, repair.VerifyResponse)
-SET_POLICY = define(policy.SetPolicyRequest, policy.SetPolicyResponse)
-LIST_POLICIES = define(policy.ListPoliciesRequest, policy.ListPoliciesResponse)
+PURGE = define(repair.PurgeRequest, repair.PurgeResponse, [rbac.DELETE], "workflow_id", Acl("run", "terminate"))
+RERUN = define(
+    repair.RerunRequest, repair.RerunResponse, [rbac.READ, rbac.START], "new_workflow_id", Acl("run", "read start")
+)
+VERIFY = define(repair.VerifyRequest, repair.VerifyResponse, [rbac.READ], "workflow_id", Acl("run", "read"))
+SET_POLICY = define(policy.SetPolicyRequest, policy.SetPolicyResponse, [rbac.MANAGE_POLICIES])
+LIST_POLICIES = define(policy.ListPoliciesRequest, policy.ListPoliciesResponse, [rbac.MANAGE_POLICIES])
 
 _MAX_STEPS_IN_HINT = 20
 

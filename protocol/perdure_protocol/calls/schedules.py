@@ -1,32 +1,69 @@
-"""The calls on schedules, and the start that a schedule's action stands for."""
+"""The calls on schedules, and the start request that a schedule's action makes."""
 
 from datetime import UTC, datetime
 
 from temporalio.api.workflow.v1 import NewWorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
+from perdure_protocol import rbac
 from perdure_protocol.conversions import convert
-from perdure_protocol.endpoint import define
+from perdure_protocol.endpoint import Acl, define
 from perdure_protocol.search_attributes import DATETIME, KEYWORD, SCHEDULED_BY, SCHEDULED_START, payload_of
 from perdure_protocol.util.clock import SECOND
 
 IDENTITY = "perdure-scheduler"
 
 # Frontend passes these to the History host that owns the shard of the schedule's id.
-CREATE_SCHEDULE = define(api.CreateScheduleRequest, api.CreateScheduleResponse)
-DESCRIBE_SCHEDULE = define(api.DescribeScheduleRequest, api.DescribeScheduleResponse)
-UPDATE_SCHEDULE = define(api.UpdateScheduleRequest, api.UpdateScheduleResponse)
-PATCH_SCHEDULE = define(api.PatchScheduleRequest, api.PatchScheduleResponse)
-DELETE_SCHEDULE = define(api.DeleteScheduleRequest, api.DeleteScheduleResponse)
-LIST_MATCHING_TIMES = define(api.ListScheduleMatchingTimesRequest, api.ListScheduleMatchingTimesResponse)
+CREATE_SCHEDULE = define(
+    api.CreateScheduleRequest,
+    api.CreateScheduleResponse,
+    [rbac.CREATE_SCHEDULES],
+    "schedule_id",
+    Acl("schedule", "start"),
+)
+DESCRIBE_SCHEDULE = define(
+    api.DescribeScheduleRequest,
+    api.DescribeScheduleResponse,
+    [rbac.READ_SCHEDULES],
+    "schedule_id",
+    Acl("schedule", "read"),
+)
+UPDATE_SCHEDULE = define(
+    api.UpdateScheduleRequest,
+    api.UpdateScheduleResponse,
+    [rbac.UPDATE_SCHEDULES],
+    "schedule_id",
+    Acl("schedule", "start"),
+)
+PATCH_SCHEDULE = define(
+    api.PatchScheduleRequest,
+    api.PatchScheduleResponse,
+    [rbac.UPDATE_SCHEDULES],
+    "schedule_id",
+    Acl("schedule", "start"),
+)
+DELETE_SCHEDULE = define(
+    api.DeleteScheduleRequest,
+    api.DeleteScheduleResponse,
+    [rbac.DELETE_SCHEDULES],
+    "schedule_id",
+    Acl("schedule", "start"),
+)
+LIST_MATCHING_TIMES = define(
+    api.ListScheduleMatchingTimesRequest,
+    api.ListScheduleMatchingTimesResponse,
+    [rbac.READ_SCHEDULES],
+    "schedule_id",
+    Acl("schedule", "read"),
+)
 
 # Frontend answers these itself.
-LIST_SCHEDULES = define(api.ListSchedulesRequest, api.ListSchedulesResponse)
-COUNT_SCHEDULES = define(api.CountSchedulesRequest, api.CountSchedulesResponse)
+LIST_SCHEDULES = define(api.ListSchedulesRequest, api.ListSchedulesResponse, [rbac.READ_SCHEDULES])
+COUNT_SCHEDULES = define(api.CountSchedulesRequest, api.CountSchedulesResponse, [rbac.READ_SCHEDULES])
 
 
 def time_text(nanoseconds: int) -> str:
-    """To the second, as it ends the id of a scheduled workflow."""
+    """RFC 3339, to the second: the suffix of a scheduled workflow's id."""
     return f"{datetime.fromtimestamp(nanoseconds // SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 

@@ -9,23 +9,13 @@ from functools import partial
 import grpc
 from google.protobuf.message import DecodeError
 
-from perdure_protocol import calls, limits
+from perdure_protocol import limits
 from perdure_protocol.endpoint import Caller, Handlers, caller, deadline
 from perdure_protocol.errors import CallError, Moved, ResourceExhausted
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
 from perdure_protocol.stream.frames import PRESENT_TOKEN, Service, WriteBuffer
 from perdure_protocol.stream.keepalive import announce_and_write, send_heartbeats
 
-# If the reply to one of these is lost, a task has started that no worker knows of, and its run waits out a timeout.
-_STARTS_TASKS = {
-    call.name
-    for call in (
-        calls.COMPLETE_AND_CONTINUE,
-        calls.COMPLETE_WORKFLOW_TASK,
-        calls.START_WORKFLOW_TASK,
-        calls.START_ACTIVITY_TASK,
-    )
-}
 _DRAIN_SECONDS = 2
 
 
@@ -102,9 +92,9 @@ class _Stream:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def owes_replies(self) -> bool:
-        return not self._write_buffer.is_written or any(
-            task.get_name() in _STARTS_TASKS for task in self._running.values()
-        )
+        starts_task = {call.name for call in self._handlers.calls() if call.starts_task}
+        running = {task.get_name() for task in self._running.values()}
+        return not self._write_buffer.is_written or bool(running & starts_task)
 
     async def _send_heartbeats(self) -> None:
         # A caller that sends no valid batch gets only its refusal.

@@ -3,13 +3,12 @@
 import pytest
 
 import perdure
-from perdure_operator.frontend.auth.permissions import CONFIGURE, MANAGE_POLICIES, OPERATE, POLL, REQUIRED_PERMISSIONS
-from perdure_operator.frontend.auth.workflow_types import CHECKS, RUN_OPERATIONS
 from perdure_protocol import calls
 from perdure_protocol.calls import schedules
 from perdure_protocol.endpoint import Caller, caller
 from perdure_protocol.errors import PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
+from perdure_protocol.rbac import CONFIGURE, MANAGE_POLICIES, OPERATE, POLL
 from tests.integration import workflows as w
 from tests.integration.harness import finished, start, until_counted, until_events
 
@@ -138,24 +137,17 @@ async def test_each_account_keeps_what_its_rule_allows_and_all_that_is_not_reser
     await start(stranger, w.collect, 1)
 
 
-def test_every_call_of_a_client_has_been_considered():
-    """A new call must be narrowed, or be added here."""
+async def test_every_call_of_a_client_has_been_considered(harness, client):
+    """A new call must have an `acl`, or be added here."""
     filtered = "ListWorkflowExecutions ListOpenWorkflowExecutions ListClosedWorkflowExecutions CountWorkflowExecutions"
     about_no_workflow = """
         GetSystemInfo GetClusterInfo DescribeTaskQueue GetDemand ListTaskQueues DescribeNamespace ListNamespaces
         DescribeWorkerDeployment DescribeWorkerDeploymentVersion ListWorkerDeployments ListSearchAttributes
         CountSchedules
     """
-    of_clients = {
-        name
-        for name, rights in REQUIRED_PERMISSIONS.items()
-        if not {POLL, CONFIGURE, MANAGE_POLICIES, OPERATE} & set(rights)
+    unchecked = {
+        call.name
+        for call in harness.server.frontend.calls()
+        if call.acl is None and not {POLL, CONFIGURE, MANAGE_POLICIES, OPERATE} & set(call.permissions)
     }
-    assert of_clients == {
-        *RUN_OPERATIONS,
-        *CHECKS,
-        *filtered.split(),
-        "ListSchedules",
-        "Execute",
-        *about_no_workflow.split(),
-    }
+    assert unchecked == {*filtered.split(), "ListSchedules", "Execute", *about_no_workflow.split()}

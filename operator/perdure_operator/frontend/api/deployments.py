@@ -13,7 +13,7 @@ from perdure_model.presentation.listing import filter_literal
 from perdure_operator.frontend.paging import page_size
 from perdure_protocol import calls
 from perdure_protocol.conversions import convert, nanos, timestamp
-from perdure_protocol.endpoint import Handlers, define
+from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.proto.deployment_pb2 import Deployment
 from perdure_protocol.util.clock import SECOND, Clock
@@ -39,12 +39,9 @@ class DeploymentCalls:
         handlers.add(calls.DESCRIBE_DEPLOYMENT_VERSION, self._describe_version)
         handlers.add(calls.SET_CURRENT_VERSION, self._set_current)
         handlers.add(calls.SET_RAMPING_VERSION, self._set_ramping)
-        handlers.add(define(api.ListWorkerDeploymentsRequest, api.ListWorkerDeploymentsResponse), self._list)
-        handlers.add(define(api.DeleteWorkerDeploymentRequest, api.DeleteWorkerDeploymentResponse), self._delete)
-        handlers.add(
-            define(api.DeleteWorkerDeploymentVersionRequest, api.DeleteWorkerDeploymentVersionResponse),
-            self._delete_version,
-        )
+        handlers.add(calls.LIST_DEPLOYMENTS, self._list)
+        handlers.add(calls.DELETE_DEPLOYMENT, self._delete)
+        handlers.add(calls.DELETE_DEPLOYMENT_VERSION, self._delete_version)
 
     async def _describe(self, request: api.DescribeWorkerDeploymentRequest) -> api.DescribeWorkerDeploymentResponse:
         deployment = _found(

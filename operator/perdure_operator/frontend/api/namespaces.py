@@ -14,15 +14,9 @@ from perdure_cluster.registry.namespaces import Namespace, NamespaceRegistry
 from perdure_operator.frontend.paging import PAGE_BYTES, page_size
 from perdure_operator.frontend.sdks import calling_sdk
 from perdure_protocol import calls, limits
-from perdure_protocol.calls import LIST_NAMESPACES
-from perdure_protocol.endpoint import Handlers, define
+from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound, Unimplemented
 from perdure_protocol.search_attributes import MAX_ATTRIBUTES, PREDEFINED, SYSTEM, TYPE_NAMES
-
-UPDATE_NAMESPACE = define(api.UpdateNamespaceRequest, api.UpdateNamespaceResponse)
-ADD_SEARCH_ATTRIBUTES = define(operator.AddSearchAttributesRequest, operator.AddSearchAttributesResponse)
-REMOVE_SEARCH_ATTRIBUTES = define(operator.RemoveSearchAttributesRequest, operator.RemoveSearchAttributesResponse)
-LIST_SEARCH_ATTRIBUTES = define(operator.ListSearchAttributesRequest, operator.ListSearchAttributesResponse)
 
 MAX_RETENTION_DAYS = 36_500
 
@@ -30,11 +24,11 @@ MAX_RETENTION_DAYS = 36_500
 def register(handlers: Handlers, namespaces: NamespaceRegistry) -> None:
     handlers.add(calls.REGISTER_NAMESPACE, partial(_create, namespaces))
     handlers.add(calls.DESCRIBE_NAMESPACE, partial(_describe, namespaces))
-    handlers.add(LIST_NAMESPACES, partial(_list, namespaces))
-    handlers.add(UPDATE_NAMESPACE, partial(_update, namespaces))
-    handlers.add(ADD_SEARCH_ATTRIBUTES, partial(_add_attributes, namespaces))
-    handlers.add(REMOVE_SEARCH_ATTRIBUTES, partial(_remove_attributes, namespaces))
-    handlers.add(LIST_SEARCH_ATTRIBUTES, partial(_list_attributes, namespaces))
+    handlers.add(calls.LIST_NAMESPACES, partial(_list, namespaces))
+    handlers.add(calls.UPDATE_NAMESPACE, partial(_update, namespaces))
+    handlers.add(calls.ADD_SEARCH_ATTRIBUTES, partial(_add_attributes, namespaces))
+    handlers.add(calls.REMOVE_SEARCH_ATTRIBUTES, partial(_remove_attributes, namespaces))
+    handlers.add(calls.LIST_SEARCH_ATTRIBUTES, partial(_list_attributes, namespaces))
 
 
 async def _create(

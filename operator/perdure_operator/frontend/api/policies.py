@@ -6,8 +6,9 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_protocol import calls
 from perdure_protocol.calls import admin
-from perdure_protocol.endpoint import Handlers, define
+from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import Unimplemented
 from perdure_protocol.policy_rules import check_policy
 from perdure_protocol.proto import policy_pb2 as messages
@@ -25,7 +26,7 @@ class PolicyCalls:
     def register(self, handlers: Handlers) -> None:
         handlers.add(admin.SET_POLICY, self._set)
         handlers.add(admin.LIST_POLICIES, self._list)
-        handlers.add(define(api.UpdateTaskQueueConfigRequest, api.UpdateTaskQueueConfigResponse), self._set_rate)
+        handlers.add(calls.UPDATE_TASK_QUEUE_CONFIG, self._set_rate)
 
     async def _set(self, request: messages.SetPolicyRequest) -> messages.SetPolicyResponse:
         check_name("The policy's name", request.name)

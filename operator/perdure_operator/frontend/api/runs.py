@@ -1,7 +1,7 @@
-"""Calls that Frontend passes to the History host that owns the workflow."""
+"""Calls that Frontend forwards to the History host that owns the workflow."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from operator import attrgetter
 from typing import Any
 
@@ -14,57 +14,19 @@ from perdure_operator.frontend.api.tombstones import Tombstones
 from perdure_protocol import calls
 from perdure_protocol.calls import admin
 from perdure_protocol.conversions import convert, read_token
-from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, define
+from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, routed_calls
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 from perdure_protocol.validation import check_name
 
-# Where each request keeps its workflow id.
-_BY_WORKFLOW_ID: dict[str, tuple[Call[Any, Any], ...]] = {
-    "workflow_id": (calls.PAUSE, calls.UNPAUSE, calls.WATCH_RUN, admin.VERIFY),
-    "new_workflow_id": (admin.RERUN,),
-    "workflow_execution.workflow_id": (
-        calls.SIGNAL,
-        calls.CANCEL,
-        calls.TERMINATE,
-        calls.RESET,
-        calls.UPDATE,
-        calls.UPDATE_OPTIONS,
-    ),
-    "execution.workflow_id": (
-        calls.DESCRIBE,
-        calls.QUERY,
-        calls.GET_HISTORY,
-        calls.GET_HISTORY_REVERSE,
-        calls.RESET_STICKY,
-    ),
-    "update_ref.workflow_execution.workflow_id": (calls.POLL_UPDATE,),
-}
-
-_BY_TASK_TOKEN: tuple[Call[Any, Any], ...] = (
-    calls.COMPLETE_WORKFLOW_TASK,
-    calls.FAIL_WORKFLOW_TASK,
-    calls.ANSWER_QUERY,
-    calls.HEARTBEAT,
-    calls.COMPLETE_ACTIVITY,
-    calls.FAIL_ACTIVITY,
-    calls.CONFIRM_ACTIVITY_CANCELED,
-    calls.RECLAIM_TASK,
-    calls.RELEASE_TASK,
-)
-
-# Each is the call that it maps to, with a token made from the activity's id.
+# Each is forwarded as the call that it maps to, with a task token made from the activity's id.
 _BY_ACTIVITY_ID: dict[Call[Any, Any], Call[Any, Any]] = {
-    define(api.RecordActivityTaskHeartbeatByIdRequest, api.RecordActivityTaskHeartbeatByIdResponse): calls.HEARTBEAT,
-    define(api.RespondActivityTaskCompletedByIdRequest, api.RespondActivityTaskCompletedByIdResponse): (
-        calls.COMPLETE_ACTIVITY
-    ),
-    define(api.RespondActivityTaskFailedByIdRequest, api.RespondActivityTaskFailedByIdResponse): calls.FAIL_ACTIVITY,
-    define(api.RespondActivityTaskCanceledByIdRequest, api.RespondActivityTaskCanceledByIdResponse): (
-        calls.CONFIRM_ACTIVITY_CANCELED
-    ),
+    calls.HEARTBEAT_BY_ID: calls.HEARTBEAT,
+    calls.COMPLETE_ACTIVITY_BY_ID: calls.COMPLETE_ACTIVITY,
+    calls.FAIL_ACTIVITY_BY_ID: calls.FAIL_ACTIVITY,
+    calls.CONFIRM_ACTIVITY_CANCELED_BY_ID: calls.CONFIRM_ACTIVITY_CANCELED,
 }
 
 
@@ -78,57 +40,54 @@ class RunCalls:
         self._tombstones = tombstones
 
     def register(self, handlers: Handlers) -> None:
-        for path, group in _BY_WORKFLOW_ID.items():
-            for call in group:
-                handlers.add(call, functools.partial(self._by_workflow_id, call, attrgetter(path)))
-        for call in _BY_TASK_TOKEN:
-            handlers.add(call, functools.partial(self._by_task_token, call))
+        for call in routed_calls(calls, admin):
+            forward = self._by_task_token if call.route == "task_token" else self._by_workflow_id
+            handlers.add(call, functools.partial(forward, call))
         for outer, inner in _BY_ACTIVITY_ID.items():
             handlers.add(outer, functools.partial(self._by_activity_id, outer, inner))
+        # These do more than forward.
         handlers.add(calls.START, self._start)
         handlers.add(calls.SIGNAL_WITH_START, self._signal_with_start)
         handlers.add(calls.UPDATE_WITH_START, self._update_with_start)
-        handlers.add(calls.COMPLETE_AND_CONTINUE, self._advance)
+        handlers.add(calls.COMPLETE_AND_CONTINUE, self._complete_and_continue)
         handlers.add(calls.DELETE, self._delete)
         handlers.add(admin.PURGE, self._purge)
 
-    async def _pass_on(
+    async def _forward(
         self, call: Call[Request, Response], request: Request, namespace: str, workflow_id: str
     ) -> Response:
         check_name("workflow_id", workflow_id)
         await self._namespaces.get(namespace)
         return await self._routes.history(namespace, workflow_id).call(call, request)
 
-    def _by_workflow_id(
-        self, call: Call[Any, Response], workflow_id: Callable[[Any], str], request: Any
-    ) -> Awaitable[Response]:
-        return self._pass_on(call, request, request.namespace, workflow_id(request))
+    def _by_workflow_id(self, call: Call[Any, Response], request: Any) -> Awaitable[Response]:
+        return self._forward(call, request, request.namespace, attrgetter(call.route)(request))
 
     def _by_task_token(self, call: Call[Any, Response], request: Any) -> Awaitable[Response]:
-        return self._to_holder(call, request, request)
+        return self._to_task_owner(call, request, request)
 
-    def _to_holder(self, call: Call[Request, Response], request: Request, answer: Any) -> Awaitable[Response]:
-        token = read_token(answer.task_token)
+    def _to_task_owner(self, call: Call[Request, Response], request: Request, completion: Any) -> Awaitable[Response]:
+        token = read_token(completion.task_token)
         namespace = token.namespace
-        if answer.namespace not in ("", token.worker_namespace or namespace):
+        if completion.namespace not in ("", token.worker_namespace or namespace):
             raise InvalidArgument("The task token is from another namespace.")
-        return self._pass_on(call, request, namespace, token.workflow_id)
+        return self._forward(call, request, namespace, token.workflow_id)
 
     async def _by_activity_id(self, outer: Call[Any, Response], inner: Call[Any, Message], request: Any) -> Response:
         check_name("activity_id", request.activity_id)
         token = convert(request, TaskToken).SerializeToString()
-        response = await self._pass_on(
+        response = await self._forward(
             inner, convert(request, inner.request, task_token=token), request.namespace, request.workflow_id
         )
         return convert(response, outer.response)
 
-    def _advance(self, request: CompleteAndContinueRequest) -> Awaitable[CompleteAndContinueResponse]:
-        answer = request.activity if request.HasField("activity") else request.workflow_task
-        return self._to_holder(calls.COMPLETE_AND_CONTINUE, request, answer)
+    def _complete_and_continue(self, request: CompleteAndContinueRequest) -> Awaitable[CompleteAndContinueResponse]:
+        completion = request.activity if request.HasField("activity") else request.workflow_task
+        return self._to_task_owner(calls.COMPLETE_AND_CONTINUE, request, completion)
 
     async def _start(self, request: api.StartWorkflowExecutionRequest) -> api.StartWorkflowExecutionResponse:
         await self._definitions.resolve(request)
-        return await self._pass_on(calls.START, request, request.namespace, request.workflow_id)
+        return await self._by_workflow_id(calls.START, request)
 
     async def _signal_with_start(
         self, request: api.SignalWithStartWorkflowExecutionRequest
@@ -138,7 +97,7 @@ class RunCalls:
         for field, value in convert(start, type(request)).ListFields():
             if field.message_type and not field.is_repeated:
                 getattr(request, field.name).CopyFrom(value)
-        return await self._pass_on(calls.SIGNAL_WITH_START, request, request.namespace, request.workflow_id)
+        return await self._by_workflow_id(calls.SIGNAL_WITH_START, request)
 
     async def _update_with_start(self, request: api.ExecuteMultiOperationRequest) -> api.ExecuteMultiOperationResponse:
         if [each.WhichOneof("operation") for each in request.operations] != ["start_workflow", "update_workflow"]:
@@ -146,12 +105,12 @@ class RunCalls:
         start = request.operations[0].start_workflow
         start.namespace = request.namespace
         await self._definitions.resolve(start)
-        return await self._pass_on(calls.UPDATE_WITH_START, request, request.namespace, start.workflow_id)
+        return await self._forward(calls.UPDATE_WITH_START, request, request.namespace, start.workflow_id)
 
     async def _delete(self, request: api.DeleteWorkflowExecutionRequest) -> api.DeleteWorkflowExecutionResponse:
         namespace, workflow_id = request.namespace, request.workflow_execution.workflow_id
         try:
-            response = await self._pass_on(calls.DELETE, request, namespace, workflow_id)
+            response = await self._by_workflow_id(calls.DELETE, request)
         except NotFound:
             # A tombstone outlives its run.
             await self._tombstones.clear(namespace, workflow_id)
@@ -161,9 +120,8 @@ class RunCalls:
 
     async def _purge(self, request: PurgeRequest) -> PurgeResponse:
         """The dry run counts, and finds any open run, before anything is removed."""
-        namespace, workflow_id = request.namespace, request.workflow_id
-        found = await self._pass_on(admin.PURGE, convert(request, PurgeRequest, dry_run=True), namespace, workflow_id)
+        found = await self._by_workflow_id(admin.PURGE, convert(request, PurgeRequest, dry_run=True))
         if not request.dry_run:
-            await self._pass_on(admin.PURGE, request, namespace, workflow_id)
-            await self._tombstones.clear(namespace, workflow_id)
+            await self._by_workflow_id(admin.PURGE, request)
+            await self._tombstones.clear(request.namespace, request.workflow_id)
         return found

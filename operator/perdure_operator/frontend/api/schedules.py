@@ -20,7 +20,7 @@ from perdure_operator.frontend.visibility.index import VisibilityIndex
 from perdure_operator.frontend.visibility.query_pool import QueryPool
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol.calls import schedules as calls
-from perdure_protocol.endpoint import Call, Handlers, Routes
+from perdure_protocol.endpoint import Call, Handlers, Routes, routed_calls
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.search_attributes import BOOL, SCHEDULE_PAUSED, is_removal, payload_of, validate_and_type
 from perdure_protocol.validation import check_name, check_start
@@ -34,22 +34,15 @@ def register(
     handlers: Handlers, routes: Routes, namespaces: NamespaceRegistry, store: Store, queries: QueryPool
 ) -> None:
     async def route(call: Call[Any, Any], request: Any) -> Any:
-        check_name("schedule_id", request.schedule_id)
+        schedule_id = getattr(request, call.route)
+        check_name(call.route, schedule_id)
         if call in (calls.CREATE_SCHEDULE, calls.UPDATE_SCHEDULE):
             request = await _checked(request, namespaces)
         else:
             await namespaces.get(request.namespace)
-        return await routes.history(request.namespace, request.schedule_id).call(call, request)
+        return await routes.history(request.namespace, schedule_id).call(call, request)
 
-    routed: list[Call[Any, Any]] = [
-        calls.CREATE_SCHEDULE,
-        calls.DESCRIBE_SCHEDULE,
-        calls.UPDATE_SCHEDULE,
-        calls.PATCH_SCHEDULE,
-        calls.DELETE_SCHEDULE,
-        calls.LIST_MATCHING_TIMES,
-    ]
-    for call in routed:
+    for call in routed_calls(calls):
         handlers.add(call, partial(route, call))
     handlers.add(calls.LIST_SCHEDULES, partial(_list, namespaces, store, queries))
     handlers.add(calls.COUNT_SCHEDULES, partial(_count, namespaces, store, queries))

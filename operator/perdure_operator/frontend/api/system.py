@@ -3,7 +3,7 @@
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol import calls
-from perdure_protocol.endpoint import Handlers, define
+from perdure_protocol.endpoint import Handlers
 from perdure_protocol.names import SHARDS
 
 # The Temporal server whose behaviour Perdure follows. SDKs and the CLI compare it with what they need.
@@ -12,7 +12,7 @@ _COMPATIBLE_VERSION = "1.32.0"
 
 def register(handlers: Handlers) -> None:
     handlers.add(calls.GET_SYSTEM_INFO, _system_info)
-    handlers.add(define(api.GetClusterInfoRequest, api.GetClusterInfoResponse), _cluster_info)
+    handlers.add(calls.GET_CLUSTER_INFO, _cluster_info)
 
 
 async def _system_info(request: api.GetSystemInfoRequest) -> api.GetSystemInfoResponse:

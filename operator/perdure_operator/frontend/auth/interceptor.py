@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from perdure_cluster.registry.namespaces import NamespaceRegistry
-from perdure_operator.frontend.auth.permissions import CONFIGURE, OPERATE, REQUIRED_PERMISSIONS, Permission
 from perdure_operator.frontend.auth.review_cache import ReviewCache
 from perdure_operator.frontend.auth.reviews import Reviewer, User, user_from_certificate
 from perdure_operator.frontend.auth.task_tokens import TaskTokenSigner, token_fields
@@ -14,6 +13,7 @@ from perdure_protocol import calls, limits
 from perdure_protocol.conversions import read_token
 from perdure_protocol.endpoint import Call, Caller, Handlers, caller
 from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied, Unauthenticated
+from perdure_protocol.rbac import CONFIGURE, OPERATE, Permission
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import SECOND, Clock
 
@@ -56,7 +56,7 @@ class AuthInterceptor(Handlers):
                 await self._require(user, namespace, right)
 
     def _guard(self, call: Call[Any, Any], handler: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:
-        rights = REQUIRED_PERMISSIONS.get(call.name, (OPERATE,))
+        rights = call.permissions
         namespace_of = _namespace_reader(call) if OPERATE not in rights else lambda request: ""
         arriving, leaving = token_fields(call.request.DESCRIPTOR), token_fields(call.response.DESCRIPTOR)
 

@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from perdure_model.resources.common import GROUP
-from perdure_operator.frontend.auth.permissions import Permission
 from perdure_operator.kube.api import ApiError, ConflictOrNotFound, Json
 from perdure_protocol.errors import Unavailable
+from perdure_protocol.rbac import Permission
 
 log = logging.getLogger(__name__)
 

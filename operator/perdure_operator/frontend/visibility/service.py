@@ -18,13 +18,10 @@ from perdure_operator.frontend.visibility.read_model import ReadModel
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol import calls
 from perdure_protocol.conversions import nanos
-from perdure_protocol.endpoint import Handlers, define
+from perdure_protocol.endpoint import Handlers
 from perdure_protocol.search_attributes import KEYWORD, payload_of
 
 Result = TypeVar("Result")
-
-LIST_OPEN = define(api.ListOpenWorkflowExecutionsRequest, api.ListOpenWorkflowExecutionsResponse)
-LIST_CLOSED = define(api.ListClosedWorkflowExecutionsRequest, api.ListClosedWorkflowExecutionsResponse)
 
 
 class VisibilityService:
@@ -44,8 +41,8 @@ class VisibilityService:
     def register(self, handlers: Handlers) -> None:
         handlers.add(calls.LIST, self._list)
         handlers.add(calls.COUNT, self._count)
-        handlers.add(LIST_OPEN, self._list_open)
-        handlers.add(LIST_CLOSED, self._list_closed)
+        handlers.add(calls.LIST_OPEN, self._list_open)
+        handlers.add(calls.LIST_CLOSED, self._list_closed)
 
     async def close(self) -> None:
         if self._model:

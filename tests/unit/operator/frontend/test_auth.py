@@ -6,10 +6,10 @@ from temporalio.api.workflowservice import v1 as api
 
 import perdure
 from perdure_operator.certificates.authority import Subject
-from perdure_operator.frontend.auth import interceptor, permissions
+from perdure_operator.frontend.auth import interceptor
 from perdure_operator.frontend.auth.reviews import Reviewer
 from perdure_operator.frontend.auth.task_tokens import TaskTokenSigner
-from perdure_protocol import calls
+from perdure_protocol import calls, rbac
 from perdure_protocol.credentials import Tls
 from perdure_protocol.endpoint import BearerEndpoint, Call, Handlers, caller
 from perdure_protocol.errors import NotFound, PermissionDenied, Unauthenticated, Unavailable
@@ -22,7 +22,7 @@ from tests.support.fake_kubernetes import greet, hello, new_authority, write_cer
 from tests.support.processes import eventually
 from tests.unit.operator.frontend.conftest import Guarded
 
-WORKER = {permissions.POLL, permissions.READ}
+WORKER = {rbac.POLL, rbac.READ}
 INFO = (calls.GET_SYSTEM_INFO, api.GetSystemInfoRequest())
 
 
@@ -36,9 +36,9 @@ def worker(client):
     return perdure.Worker(client, task_queue="q", workflows=[hello], activities=[greet], grace=0)
 
 
-async def test_every_call_names_the_rights_that_it_needs(server):
-    unlisted = [call.name for call in server.frontend.calls() if call.name not in permissions.REQUIRED_PERMISSIONS]
-    assert not unlisted, "Add these to perdure_operator/access/rights.py."
+async def test_only_the_operators_own_calls_need_the_default_permission(server):
+    closed = {call.name for call in server.frontend.calls() if rbac.OPERATE in call.permissions}
+    assert closed == {"PublishDefinition", "FindTombstones", "SetTombstone"}, "Declare its permissions on the call."
 
 
 @pytest.mark.parametrize("kind", ["none", "expired", "unknown", "garbage"])
@@ -98,7 +98,7 @@ async def test_a_call_that_is_added_later_is_closed_and_its_handler_knows_the_ca
 
 
 async def test_each_role_can_do_its_own_work_in_a_namespace_that_no_one_registered(guarded):
-    starter, viewer = guarded.client("team-a", {permissions.START}), guarded.client("team-a", {permissions.READ})
+    starter, viewer = guarded.client("team-a", {rbac.START}), guarded.client("team-a", {rbac.READ})
     async with worker(guarded.client("team-a", WORKER)):
         await starter.start(hello, "Ada", task_queue="q", id="hello")
         assert await viewer.handle("hello").result() == "Hello, Hello, Ada"
