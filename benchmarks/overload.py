@@ -1,11 +1,8 @@
 """Offers four times what the engine can sustain: `python -m benchmarks.overload`."""
 
 import asyncio
-import contextlib
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import perdure
 from benchmarks.capacity.many_runs import memory
@@ -63,8 +60,7 @@ async def compare(address, case, server):
 
 
 for name in ("one-step", "ten-steps"):
-    with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder, contextlib.ExitStack() as stack:
-        processes = ProcessGroup(stack, Path(folder))
+    with ProcessGroup() as processes:
         address = perdure_server(processes)
         perdure_worker(processes, address)
         run(compare(address, CASES[name], processes.by_role["server"]))

@@ -1,12 +1,10 @@
 """Runs Perdure and its peers on the same work, one at a time, and prints the ratios."""
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
 import subprocess
-import tempfile
 from pathlib import Path
 
 from benchmarks.compare.load import CASES
@@ -23,8 +21,7 @@ COMPARISONS = (
 
 
 def run(name, cases, seconds):
-    with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder, contextlib.ExitStack() as stack:
-        group = ProcessGroup(stack, Path(folder))
+    with ProcessGroup() as group:
         driver = SETUPS[name](group)
         pids = {role: process.pid for role, process in group.by_role.items()}
         plan = json.dumps({"cases": cases, "seconds": seconds, "pids": pids})

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -23,12 +24,12 @@ PEERS = ROOT / ".tools" / "peers"
 DRIVERS = "benchmarks.compare.drivers"
 
 
-class ProcessGroup:
-    """One engine's processes, in a folder of their own."""
+class ProcessGroup(contextlib.ExitStack):
+    """One engine's processes, in a temporary folder. Leaving the context stops them."""
 
-    def __init__(self, stack, folder):
-        self.stack = stack
-        self.folder = folder
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="perdure-benchmark-")))
         self.by_role = {}
 
     def start(self, role, command, *, ports=(), **options):
@@ -37,9 +38,9 @@ class ProcessGroup:
             process.wait_for(lambda port=port: _is_open(port))
 
     def add(self, role, process):
-        self.stack.enter_context(process)
+        self.enter_context(process)
         # Asked to stop rather than killed, so that it takes its own children with it.
-        self.stack.callback(process.stop)
+        self.callback(process.stop)
         self.by_role[role] = process
         return process
 
@@ -65,7 +66,7 @@ def perdure_definition(group):
 
 
 def perdure_roles(group):
-    """With TLS on every connection, and tokens checked. A fake API server answers the reviews, which Frontend caches."""
+    """With TLS on every connection, and tokens checked by a fake API server whose answers Frontend caches."""
     ca, kubernetes = new_authority(), FakeKubernetes()
     local = write_certificate(group.folder / "local", ca)
     peer = write_certificate(group.folder / "peer", ca, Subject(PEER_NAME, (PEER_NAME,)))

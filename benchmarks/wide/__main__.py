@@ -1,12 +1,9 @@
 """Times each feature through each interface, small and ten times larger: `python -m benchmarks.wide [FEATURE]...`."""
 
 import asyncio
-import contextlib
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import temporalio.client
 import temporalio.worker
@@ -82,8 +79,7 @@ async def time_commands(address):
 
 
 def main(*features):
-    with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder, contextlib.ExitStack() as stack:
-        group = ProcessGroup(stack, Path(folder))
+    with ProcessGroup() as group:
         address, began = perdure_server(group), time.perf_counter()
         perdure_worker(group, address, "benchmarks.wide.workflows", interfaces.QUEUE)
         print(f"perdure worker, until it serves: {1000 * (time.perf_counter() - began):.0f} ms")

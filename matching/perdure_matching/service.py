@@ -67,7 +67,7 @@ class MatchingService:
         self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
         self.handlers.add(calls.LIST_TASK_QUEUES, self._list)
         membership.subscribe(self._members_changed)
-        deployments.subscribe(self._routing_changed)
+        deployments.documents.subscribe(self._routing_changed)
         policies.documents.subscribe(self._policies_changed)
 
     def start(self) -> None:

@@ -19,7 +19,6 @@ from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResp
 WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
 ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
 NEXUS = TaskQueueType.TASK_QUEUE_TYPE_NEXUS
-NORMAL = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
 STICKY = TaskQueueKind.TASK_QUEUE_KIND_STICKY
 
 PollRequest = PollWorkflowTaskQueueRequest | PollActivityTaskQueueRequest | PollNexusTaskQueueRequest

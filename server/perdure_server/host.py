@@ -91,11 +91,6 @@ class Host:
             )
         self.handlers.update({name: role.handlers for name, role in self._roles.items()})
 
-    @property
-    def is_member(self) -> bool:
-        identity = self.membership.identity
-        return identity is not None and identity.id in self.membership.hosts
-
     async def start(self) -> None:
         """Returns once the host is a member. Calls for shards that it has not claimed yet wait for the claim."""
         await retry_forever(self._check_format)

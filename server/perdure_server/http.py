@@ -59,12 +59,12 @@ def probes(host: Host, started: asyncio.Event) -> web.Application:
 
     async def live(_: web.Request) -> web.Response:
         # A restart would not bring the store back, so a store outage does not fail the probe.
-        if not host.is_member and await store_answers():
+        if not host.membership.is_member and await store_answers():
             raise web.HTTPServiceUnavailable(text="The store answers, but this host holds no lease in it.\n")
         return web.Response(text="ok\n")
 
     async def ready(_: web.Request) -> web.Response:
-        if not (started.is_set() and host.is_member):
+        if not (started.is_set() and host.membership.is_member):
             raise web.HTTPServiceUnavailable(text="This host is joining or leaving.\n")
         if not await store_answers():
             raise web.HTTPServiceUnavailable(text="The store does not answer.\n")

@@ -42,7 +42,7 @@ class Metrics:
 
     def route_for(self, host: Host) -> web.RouteDef:
         help = "1 while this host holds its lease."
-        self._local_collectors.append(lambda: [single_metric("member", help, host.is_member)])
+        self._local_collectors.append(lambda: [single_metric("member", help, host.membership.is_member)])
         if host.history:
             history = HistoryMetrics(host.history.runs, host.store)
             self._local_collectors.append(history.collect)

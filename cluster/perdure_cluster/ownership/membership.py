@@ -54,6 +54,11 @@ class Membership:
         self._mirror = Mirror(store, MEMBERS, json.loads)
         self._mirror.subscribers.add(self._refresh)
 
+    @property
+    def is_member(self) -> bool:
+        """Whether this host has a lease, and appears in its own view of the members."""
+        return self.identity is not None and self.identity.id in self.hosts
+
     async def run(self) -> None:
         """Keeps this host a member until cancelled, and then leaves."""
         background = Background()
@@ -64,7 +69,6 @@ class Membership:
             await background.close()
 
     async def joined(self) -> None:
-        """Returns once this host appears in its own view of the members."""
         await self._joined.wait()
 
     async def withdraw(self, role: str) -> None:
@@ -137,7 +141,7 @@ class Membership:
             for role in record["roles"]:
                 self._by_role.setdefault(role, []).append(member)
         self._owner.cache_clear()
-        if self.identity and self.identity.id in self.hosts:
+        if self.is_member:
             self._joined.set()
         else:
             self._joined.clear()

@@ -1,7 +1,6 @@
 """The registry of worker deployments, which decides the deployment version that a task is routed to."""
 
 import zlib
-from collections.abc import Callable
 
 from temporalio.api.deployment.v1 import WorkerDeploymentVersion, WorkerDeploymentVersionInfo
 from temporalio.api.enums.v1 import TaskQueueType
@@ -29,9 +28,6 @@ class DeploymentRegistry:
         self._polled: set[tuple[_QueueKey, str]] = set()
         self._routed_by: dict[_QueueKey, Deployment] = {}
         self.documents.subscribe(self._index)
-
-    def subscribe(self, callback: Callable[[], object]) -> None:
-        self.documents.subscribe(callback)
 
     def polls(self, namespace: str, queue: str, kind: int, version: str) -> bool:
         return ((namespace, queue, kind), version) in self._polled

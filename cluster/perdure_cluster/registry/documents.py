@@ -7,18 +7,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 
 from perdure_cluster.keys import encode_segment
-from perdure_cluster.store.interface import (
-    Change,
-    Delete,
-    Guard,
-    GuardFailed,
-    Item,
-    Put,
-    Range,
-    Store,
-    Write,
-    prefix_range,
-)
+from perdure_cluster.store.interface import Change, Delete, Guard, GuardFailed, Item, Put, Range, Store, prefix_range
 from perdure_cluster.store.mirror import Mirror
 from perdure_cluster.store.reader import BatchedReader
 
@@ -51,7 +40,7 @@ class DocumentStore(Generic[Document]):
             value = None if document is None else document.SerializeToString(deterministic=True)
             if value == (item.value if item else None):
                 return document
-            write: Write = Delete(key) if value is None else Put(key, value)
+            write = Delete(key) if value is None else Put(key, value)
             try:
                 revision = await self._store.commit([write], [Guard(key, item.revision if item else 0)])
             except GuardFailed:

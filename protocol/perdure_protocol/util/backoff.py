@@ -7,6 +7,7 @@ class Backoff:
     def __init__(self, initial_seconds: float, max_seconds: float) -> None:
         self._initial_seconds = initial_seconds
         self._max_seconds = max_seconds
+        # The next delay.
         self.seconds = initial_seconds
 
     def step(self) -> float:
