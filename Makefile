@@ -3,9 +3,13 @@ UV_VERSION := 0.14.0
 BIN := .venv/bin
 IMAGE := perdure:0.1.0
 OWN_UV := .tools/uv/bin/uv
+# Most tests spend their time waiting, so three run at once. A process that runs out takes tests from the others.
+PYTEST_PARALLEL := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 export UV := $(CURDIR)/$(OWN_UV)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
+# Tests start hundreds of Python processes. Without cached bytecode, each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo cluster quick test compat conformance check generate bench setup tools
 .NOTPARALLEL:
@@ -30,12 +34,19 @@ cluster:
 	kubectl get workflowexecution/hello-ada -o jsonpath='{.status.result}{"\n"}'
 	@echo "To use it: export KUBECONFIG=$(KUBECONFIG). To remove it: kind delete cluster --name perdure"
 
-# Most tests spend their time waiting, so three run at once. Those on a cluster keep two cores busy by themselves.
+# It needs no cluster, no etcd and no `make tools`.
+quick: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(PYTEST_PARALLEL) --quiet -m "not etcd" tests/unit
+	$(BIN)/python -m tests.simulation --seeds 0-19 --jobs 2
+
+# The tests on a cluster run by themselves, since they keep two cores busy.
 test: tools check
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest --numprocesses 3 --ignore tests/e2e
+	$(PYTEST_PARALLEL) --ignore tests/e2e
 	$(BIN)/pytest tests/e2e
 endif
 

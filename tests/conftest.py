@@ -10,6 +10,10 @@ from perdure_server.settings import Settings
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "etcd: a test in tests/unit that starts etcd, which `make quick` leaves out")
+
+
 @pytest.fixture
 async def server():
     """All roles in this process, on a store in memory."""

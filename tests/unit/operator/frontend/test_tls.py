@@ -29,6 +29,7 @@ from tests.support.processes import eventually, free_port
 PEER = Subject(PEER_NAME, (PEER_NAME,))
 
 
+@pytest.mark.etcd
 async def test_work_goes_on_while_every_certificate_and_its_authority_are_replaced(tmp_path, stack):
     def install(authority, generation):
         for name in ("etcd", "api"):
@@ -75,6 +76,7 @@ async def test_a_client_reconnects_to_a_server_with_a_new_authority(tmp_path, st
         write_certificate(folder, new_authority())
 
 
+@pytest.mark.etcd
 async def test_the_other_roles_and_etcd_refuse_anyone_without_the_internal_certificate(tmp_path, stack):
     authority = new_authority()
     peer = write_certificate(tmp_path / "peer", authority, PEER)
@@ -101,6 +103,7 @@ async def test_the_other_roles_and_etcd_refuse_anyone_without_the_internal_certi
                 await reach(peer / "ca.crt", *files)
 
 
+@pytest.mark.etcd
 async def test_the_store_logs_in_to_etcd_and_again_when_etcd_forgets(tmp_path, stack):
     etcd = stack.enter_context(Etcd(tmp_path, "--bcrypt-cost=4"))
     with grpc.insecure_channel(f"127.0.0.1:{etcd.port}") as channel:
@@ -130,6 +133,7 @@ async def test_the_store_logs_in_to_etcd_and_again_when_etcd_forgets(tmp_path, s
     assert (await store.read([Range(b"/perdure/a")]))[0].total == 1
 
 
+@pytest.mark.etcd
 async def test_readiness_follows_the_store_and_liveness_does_not(tmp_path, stack):
     etcd = stack.enter_context(Etcd(tmp_path))
     server = await stack.enter_async_context(serve(Settings("127.0.0.1:0", etcd=(etcd.url,), health="127.0.0.1:0")))
