@@ -96,7 +96,8 @@ class LeaselessFallback:
             await check_format(self._store)
             self._real_lease = await self._store.lease(seconds)
         except StoreFull:
-            if self._space.exhausted and (local := await self._join_alone(seconds)):
+            local = await self._join_alone(seconds) if self._space.exhausted else None
+            if local:
                 return local
             raise
         return self._real_lease

@@ -58,17 +58,17 @@ async def test_names_stay_distinct_whatever_is_in_them(store):
 
 
 async def test_the_cache_follows_other_hosts(store, spawn):
-    writer, follower = counters(store), counters(store)
+    writer, watcher = counters(store), counters(store)
     await writer.update("early", change=increment)
     seen = []
-    follower.subscribe(lambda: seen.append([each.value for each in follower.cached_all()]))
-    spawn(follower.run())
-    await follower.synced()
+    watcher.subscribe(lambda: seen.append([each.value for each in watcher.cached_all()]))
+    spawn(watcher.run())
+    await watcher.synced()
 
     await writer.update("early", change=increment)
-    await eventually(lambda: follower.cached("early").value == 2)
+    await eventually(lambda: watcher.cached("early").value == 2)
     await writer.update("early", change=lambda old: None)
-    await eventually(lambda: follower.cached("early") is None)
+    await eventually(lambda: watcher.cached("early") is None)
 
     assert seen == [[1], [2], []]
 

@@ -164,13 +164,13 @@ from tests.support.hosts import Host
 async def main():
     store = EtcdStore([sys.argv[1]])
     async with Host(store, "pod") as host:
-        await host.tenure.settled()
+        await host.ownership.settled()
         # In the middle of a batch, so that nothing can tell it of the loss before it writes.
-        async with host.tenure.lock:
+        async with host.ownership.lock:
             print("holding", flush=True)
             await anext(store.watch(b"run", 0))
             try:
-                await host.tenure.commit([Put(b"run", b"from the old owner")])
+                await host.ownership.commit([Put(b"run", b"from the old owner")])
             except Moved:
                 print("moved, with", len(host.shards), "shards", flush=True)
         await asyncio.Event().wait()

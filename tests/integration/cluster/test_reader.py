@@ -121,7 +121,7 @@ async def test_writes_between_the_pages_of_a_listing_are_seen_once_and_in_order(
     assert [change.value for change in copy.history if change.key == keys[99]] == [b"2"]
 
 
-async def test_a_follower_sets_the_pace_of_a_listing(store, spawn):
+async def test_a_watch_handler_sets_the_pace_of_a_listing(store, spawn):
     await fill(store, 100)
     copy, held_at = Copy(), []
 

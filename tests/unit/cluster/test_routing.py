@@ -1,4 +1,4 @@
-"""Routing and tenure on the inline store, in virtual time."""
+"""Routing and shard ownership on the inline store, in virtual time."""
 
 import asyncio
 import contextlib
