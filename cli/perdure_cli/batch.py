@@ -1,4 +1,4 @@
-"""Acting on all runs that match a filter."""
+"""The --filter form of signal, cancel, terminate and purge: confirms, runs the batch and reports."""
 
 import contextlib
 import signal
@@ -16,54 +16,56 @@ from perdure_cli.output import progress, say
 from perdure_cli.run_output import print_runs
 from perdure_protocol import calls
 
-_SAMPLE = 20
+_MAX_SHOWN = 20
 _DONE = {"cancel": "Sent a cancellation to", "terminate": "Terminated", "signal": "Signaled", "purge": "Purged"}
 
 
 def runs_text(count: int) -> str:
-    return f"{count:,} run{'s' * (count != 1)}"
+    return "1 run" if count == 1 else f"{count:,} runs"
 
 
 async def for_matching(
     client: perdure.Client,
-    verb: str,
+    action: str,
     filter: str,
     among: str,
     dry_run: bool,
     yes: bool,
     act: Callable[[Selection], Awaitable[Tally]],
 ) -> None:
-    """`among` is a condition for the runs that the verb applies to, so that the person is told the right number."""
-    if not await _agreed(client, verb, await Selection(client.connection, filter).narrowed(among), dry_run, yes):
+    """`among` is a condition for the runs that the action applies to, so that the user is shown the right count."""
+    if not await _confirm(client, action, await Selection(client.connection, filter).narrowed(among), dry_run, yes):
         return
     with progress() as show:
-        tally = await act(Selection(client.connection, filter, lambda now: show(_share_done(now))))
-    say(f"{_DONE[verb]} {runs_text(tally.done)}.")
+        tally = await act(Selection(client.connection, filter, lambda now: show(_progress_text(now))))
+    say(f"{_DONE[action]} {runs_text(tally.done)}.")
     if tally.refused or tally.reasons:
-        reasons = "\n".join(tally.reasons[:_SAMPLE]) or "The server's log says why."
+        reasons = "\n".join(tally.reasons[:_MAX_SHOWN]) or "The server's log says why."
         raise CommandExit(ExitCode.REFUSED, f"Not all were done; {runs_text(tally.refused)} refused.\n{reasons}")
 
 
-def _share_done(tally: Tally) -> str:
+def _progress_text(tally: Tally) -> str:
     return f"{min(100 * tally.done // max(tally.matched, 1), 100)}% of {runs_text(tally.matched)} done"
 
 
-async def _agreed(client: perdure.Client, verb: str, filter: str, dry_run: bool, yes: bool) -> bool:
-    """False for a dry run, or if nothing matches. If the person declines, the command is aborted."""
+async def _confirm(client: perdure.Client, action: str, filter: str, dry_run: bool, yes: bool) -> bool:
+    """False for a dry run, or if nothing matches. If the user declines, the command is aborted."""
     count = await client.count(filter)
     if count and not yes and not dry_run and not sys.stdin.isatty():
-        raise click.UsageError(f"This would {verb} {runs_text(count)}. Give --yes to do it, or --dry-run to see them.")
+        raise click.UsageError(
+            f"This would {action} {runs_text(count)}. Give --yes to do it, or --dry-run to see them."
+        )
     if count and (dry_run or not yes):
-        request = api.ListWorkflowExecutionsRequest(namespace=client.namespace, query=filter, page_size=_SAMPLE)
+        request = api.ListWorkflowExecutionsRequest(namespace=client.namespace, query=filter, page_size=_MAX_SHOWN)
         print_runs(list((await client.connection.call(calls.LIST, request)).executions), time.time_ns())
-        if count > _SAMPLE:
-            say(f"and {count - _SAMPLE:,} more")
+        if count > _MAX_SHOWN:
+            say(f"and {count - _MAX_SHOWN:,} more")
     if dry_run or not count:
-        say(f"Would {verb} {runs_text(count)}." if dry_run else f"There is no run to {verb}.")
+        say(f"Would {action} {runs_text(count)}." if dry_run else f"There is no run to {action}.")
         return False
     if not yes:
         with _interruptible():
-            click.confirm(f"{verb.title()} {runs_text(count)} in the namespace {client.namespace}?", abort=True)
+            click.confirm(f"{action.title()} {runs_text(count)} in the namespace {client.namespace}?", abort=True)
     return True
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from temporalio.api.workflowservice.v1 import request_response_pb2 as temporal_dot_api_dot_workflowservice_dot_v1_dot_request__response__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/batch.proto\x12\nperdure.v1\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"H\n\x0b\x42\x61tchTarget\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\"\xa2\x02\n\x08\x42\x61tchJob\x12L\n\x07request\x18\x01 \x01(\x0b\x32;.temporal.api.workflowservice.v1.StartBatchOperationRequest\x12O\n\x06status\x18\x02 \x01(\x0b\x32?.temporal.api.workflowservice.v1.DescribeBatchOperationResponse\x12(\n\x07targets\x18\x03 \x03(\x0b\x32\x17.perdure.v1.BatchTarget\x12\x12\n\npage_token\x18\x04 \x01(\x0c\x12\x0c\n\x04turn\x18\x05 \x01(\x03\x12\x15\n\rclaimed_until\x18\x06 \x01(\x03\x12\x14\n\x0cnewest_start\x18\x07 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/batch.proto\x12\nperdure.v1\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"Z\n\x0b\x42\x61tchTarget\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\x12\x10\n\x08\x64\x65\x66\x65rred\x18\x04 \x01(\x08\"\x87\x01\n\x11PurgeBatchRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\r\n\x05query\x18\x03 \x01(\t\x12\x10\n\x08identity\x18\x04 \x01(\t\x12\x11\n\trecursive\x18\x05 \x01(\x08\x12\r\n\x05\x66orce\x18\x06 \x01(\x08\x12\x0c\n\x04stop\x18\x07 \x01(\x08\"\x8c\x01\n\x12PurgeBatchResponse\x12O\n\x06status\x18\x01 \x01(\x0b\x32?.temporal.api.workflowservice.v1.DescribeBatchOperationResponse\x12\x13\n\x0bpurged_runs\x18\x02 \x01(\x03\x12\x10\n\x08refusals\x18\x03 \x03(\t\"\x8a\x03\n\x08\x42\x61tchJob\x12L\n\x07request\x18\x01 \x01(\x0b\x32;.temporal.api.workflowservice.v1.StartBatchOperationRequest\x12O\n\x06status\x18\x02 \x01(\x0b\x32?.temporal.api.workflowservice.v1.DescribeBatchOperationResponse\x12(\n\x07targets\x18\x03 \x03(\x0b\x32\x17.perdure.v1.BatchTarget\x12\x12\n\npage_token\x18\x04 \x01(\x0c\x12\x0f\n\x07version\x18\x05 \x01(\x03\x12\x15\n\rclaimed_until\x18\x06 \x01(\x03\x12\x14\n\x0cnewest_start\x18\x07 \x01(\x03\x12,\n\x05purge\x18\x08 \x01(\x0b\x32\x1d.perdure.v1.PurgeBatchRequest\x12\x0e\n\x06\x63\x61ller\x18\t \x01(\t\x12\x13\n\x0bpurged_runs\x18\n \x01(\x03\x12\x10\n\x08refusals\x18\x0b \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure_protocol.proto.batc
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_BATCHTARGET']._serialized_start=106
-  _globals['_BATCHTARGET']._serialized_end=178
-  _globals['_BATCHJOB']._serialized_start=181
-  _globals['_BATCHJOB']._serialized_end=471
+  _globals['_BATCHTARGET']._serialized_end=196
+  _globals['_PURGEBATCHREQUEST']._serialized_start=199
+  _globals['_PURGEBATCHREQUEST']._serialized_end=334
+  _globals['_PURGEBATCHRESPONSE']._serialized_start=337
+  _globals['_PURGEBATCHRESPONSE']._serialized_end=477
+  _globals['_BATCHJOB']._serialized_start=480
+  _globals['_BATCHJOB']._serialized_end=874
 # @@protoc_insertion_point(module_scope)

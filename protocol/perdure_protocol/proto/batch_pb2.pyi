@@ -26,24 +26,99 @@ class BatchTarget(_message.Message):
     WORKFLOW_ID_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
     FIRST_RUN_ID_FIELD_NUMBER: _builtins.int
+    DEFERRED_FIELD_NUMBER: _builtins.int
     workflow_id: _builtins.str
     run_id: _builtins.str
     first_run_id: _builtins.str
     """If set, the operation is for whichever run of that chain is current."""
+    deferred: _builtins.bool
+    """A child in a recursive purge. It goes after the others, since its parent's purge may count it too."""
     def __init__(
         self,
         *,
         workflow_id: _builtins.str = ...,
         run_id: _builtins.str = ...,
         first_run_id: _builtins.str = ...,
+        deferred: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_run_id", b"first_run_id", "run_id", b"run_id", "workflow_id", b"workflow_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deferred", b"deferred", "first_run_id", b"first_run_id", "run_id", b"run_id", "workflow_id", b"workflow_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BatchTarget: _TypeAlias = BatchTarget  # noqa: Y015
+
+@_typing.final
+class PurgeBatchRequest(_message.Message):
+    """Starts a batch of purges unless the job exists, and reports its progress. Only its starter may repeat the request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    RECURSIVE_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    job_id: _builtins.str
+    query: _builtins.str
+    identity: _builtins.str
+    recursive: _builtins.bool
+    """As in PurgeRequest."""
+    force: _builtins.bool
+    stop: _builtins.bool
+    """Stops the job instead."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        job_id: _builtins.str = ...,
+        query: _builtins.str = ...,
+        identity: _builtins.str = ...,
+        recursive: _builtins.bool = ...,
+        force: _builtins.bool = ...,
+        stop: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "identity", b"identity", "job_id", b"job_id", "namespace", b"namespace", "query", b"query", "recursive", b"recursive", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PurgeBatchRequest: _TypeAlias = PurgeBatchRequest  # noqa: Y015
+
+@_typing.final
+class PurgeBatchResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    PURGED_RUNS_FIELD_NUMBER: _builtins.int
+    REFUSALS_FIELD_NUMBER: _builtins.int
+    purged_runs: _builtins.int
+    """Includes the children that a recursive purge took."""
+    @_builtins.property
+    def status(self) -> _request_response_pb2.DescribeBatchOperationResponse: ...
+    @_builtins.property
+    def refusals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The reasons for the first refusals."""
+
+    def __init__(
+        self,
+        *,
+        status: _request_response_pb2.DescribeBatchOperationResponse | None = ...,
+        purged_runs: _builtins.int = ...,
+        refusals: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["purged_runs", b"purged_runs", "refusals", b"refusals", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PurgeBatchResponse: _TypeAlias = PurgeBatchResponse  # noqa: Y015
 
 @_typing.final
 class BatchJob(_message.Message):
@@ -53,27 +128,40 @@ class BatchJob(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    TURN_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     CLAIMED_UNTIL_FIELD_NUMBER: _builtins.int
     NEWEST_START_FIELD_NUMBER: _builtins.int
+    PURGE_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
+    PURGED_RUNS_FIELD_NUMBER: _builtins.int
+    REFUSALS_FIELD_NUMBER: _builtins.int
     page_token: _builtins.bytes
-    """Where the listing goes on after those; empty at its end. With `newest_start`, it is the last workflow id listed."""
-    turn: _builtins.int
-    """Moves with every claim and every step, so that only the last Frontend to claim the job can record progress."""
+    """Where the listing resumes after those; empty at its end. With `newest_start`, it is the last workflow id listed."""
+    version: _builtins.int
+    """Incremented by every save, so that only the last Frontend to claim the job can record progress."""
     claimed_until: _builtins.int
     """Until then, in nanoseconds since the epoch, other Frontends leave the job alone."""
     newest_start: _builtins.int
     """Set if the batch is for open workflows, not for runs: the start of the newest run that matched when it began.
     Workflows that began later are left alone.
     """
+    caller: _builtins.str
+    """The user who started the purge. Each of its calls is checked against the access policies as that user's."""
+    purged_runs: _builtins.int
     @_builtins.property
     def request(self) -> _request_response_pb2.StartBatchOperationRequest: ...
     @_builtins.property
     def status(self) -> _request_response_pb2.DescribeBatchOperationResponse: ...
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchTarget]:
-        """The runs to act on next. They are stored first, so that a second attempt picks no others."""
+        """The runs to act on next. They are stored first, so that a retry picks the same ones."""
 
+    @_builtins.property
+    def purge(self) -> Global___PurgeBatchRequest:
+        """Set for a batch of purges. Its `request` has no operation, so an older Frontend cannot run it as something else."""
+
+    @_builtins.property
+    def refusals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -81,13 +169,17 @@ class BatchJob(_message.Message):
         status: _request_response_pb2.DescribeBatchOperationResponse | None = ...,
         targets: _abc.Iterable[Global___BatchTarget] | None = ...,
         page_token: _builtins.bytes = ...,
-        turn: _builtins.int = ...,
+        version: _builtins.int = ...,
         claimed_until: _builtins.int = ...,
         newest_start: _builtins.int = ...,
+        purge: Global___PurgeBatchRequest | None = ...,
+        caller: _builtins.str = ...,
+        purged_runs: _builtins.int = ...,
+        refusals: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "request", b"request", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_until", b"claimed_until", "newest_start", b"newest_start", "page_token", b"page_token", "request", b"request", "status", b"status", "targets", b"targets", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "claimed_until", b"claimed_until", "newest_start", b"newest_start", "page_token", b"page_token", "purge", b"purge", "purged_runs", b"purged_runs", "refusals", b"refusals", "request", b"request", "status", b"status", "targets", b"targets", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

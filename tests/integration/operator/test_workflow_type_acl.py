@@ -5,8 +5,9 @@ import pytest
 import perdure
 from perdure_protocol import calls
 from perdure_protocol.calls import schedules
+from perdure_protocol.calls.batches import PURGE_BATCH
 from perdure_protocol.endpoint import Caller, caller
-from perdure_protocol.errors import PermissionDenied
+from perdure_protocol.errors import AlreadyExists, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.rbac import CONFIGURE, MANAGE_POLICIES, OPERATE, POLL
 from tests.integration import workflows as w
@@ -137,6 +138,24 @@ async def test_each_account_keeps_what_its_rule_allows_and_all_that_is_not_reser
     await start(stranger, w.collect, 1)
 
 
+async def test_a_purge_by_filter_reaches_only_what_its_caller_may_purge(client, clients):
+    payroll, auditor, stranger = clients
+    secret = await start(payroll, w.collect, 1, id="secret")
+    await finished(stranger, w.tree, 0, 0, id="own")
+    await until_counted(client, "", 2)
+
+    assert await stranger.matching("WorkflowId != ''").purge(force=True) == perdure.Tally(matched=1, done=1)
+    seen = await auditor.matching("WorkflowId = 'secret'").purge(force=True)
+    assert (seen.matched, seen.done, seen.refused) == (1, 0, 1)
+    assert seen.reasons[0].startswith("secret: The policies of namespace default do not let")
+    assert (await secret.describe()).status == "running"
+
+    request = PURGE_BATCH.request(namespace="default", job_id="job", query="WorkflowId = 'none'")
+    await payroll.connection.call(PURGE_BATCH, request)
+    with pytest.raises(AlreadyExists):
+        await stranger.connection.call(PURGE_BATCH, request)
+
+
 async def test_every_call_of_a_client_has_been_considered(harness, client):
     """A new call must have an `acl`, or be added here."""
     filtered = "ListWorkflowExecutions ListOpenWorkflowExecutions ListClosedWorkflowExecutions CountWorkflowExecutions"
@@ -150,4 +169,4 @@ async def test_every_call_of_a_client_has_been_considered(harness, client):
         for call in harness.server.frontend.calls()
         if call.acl is None and not {POLL, CONFIGURE, MANAGE_POLICIES, OPERATE} & set(call.permissions)
     }
-    assert unchecked == {*filtered.split(), "ListSchedules", "Execute", *about_no_workflow.split()}
+    assert unchecked == {*filtered.split(), "ListSchedules", "Execute", "PurgeBatch", *about_no_workflow.split()}

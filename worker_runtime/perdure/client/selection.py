@@ -1,12 +1,11 @@
-"""Acting on all the runs that match a filter."""
+"""Acts on all the runs that match a filter, through a batch on the server."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import BatchOperationState
 from temporalio.api.workflowservice import v1 as api
 
@@ -14,16 +13,15 @@ from perdure.activity_context import refuse_signal_from_activity
 from perdure.client.connection import NamespaceConnection
 from perdure.messages import Signal
 from perdure_protocol import calls
-from perdure_protocol.calls.admin import PURGE
-from perdure_protocol.calls.batches import DESCRIBE_BATCH, START_BATCH, STOP_BATCH
-from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
-from perdure_protocol.proto.repair_pb2 import PurgeRequest
+from perdure_protocol.calls.batches import DESCRIBE_BATCH, PURGE_BATCH, START_BATCH, STOP_BATCH
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.batch_pb2 import PurgeBatchRequest
 
 OPEN = "CloseTime IS NULL"
 CLOSED = "CloseTime IS NOT NULL"
 
-_PURGE_CONCURRENCY = 128
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+_Status = api.DescribeBatchOperationResponse
 
 
 @dataclass
@@ -33,12 +31,12 @@ class Tally:
     # For a recursive purge, children count too.
     done: int = 0
     refused: int = 0
-    # Why, as far as that is known.
+    # The reasons for refusals, as far as they are known.
     reasons: list[str] = field(default_factory=list)
 
 
 class Selection:
-    """`on_progress` is called now and then while the work goes on."""
+    """`on_progress` is called periodically while a batch runs."""
 
     def __init__(
         self, connection: NamespaceConnection, filter: str, on_progress: Callable[[Tally], object] = lambda tally: None
@@ -68,69 +66,60 @@ class Selection:
         return await self._batch(request, dry_run)
 
     async def purge(self, *, recursive: bool = False, force: bool = False, dry_run: bool = False) -> Tally:
-        """Of the finished runs or, with `force`, of all. If it is interrupted, call it again."""
-        connection, query = self._connection, self._filter if force else await self.narrowed(CLOSED)
-        tally = Tally(await count_runs(self._connection, query))
+        """Purges the finished runs or, with `force`, all of them."""
+        connection = self._connection
+        query = self._filter if force else await self.narrowed(CLOSED)
+        if dry_run:
+            return Tally(await count_runs(connection, query))
+        job: dict[str, Any] = {"namespace": connection.namespace, "job_id": connection.new_id(), "query": query}
 
-        async def purge(run: WorkflowExecution) -> None:
-            request = PurgeRequest(namespace=connection.namespace, recursive=recursive, force=force)
-            request.workflow_id, request.run_id = run.workflow_id, run.run_id
-            try:
-                count = (await connection.call(PURGE, request)).runs
-                tally.done += count
-            except (FailedPrecondition, PermissionDenied) as error:
-                tally.refused += 1
-                tally.reasons.append(f"{run.workflow_id}: {error}")
+        async def report(stop: bool = False) -> tuple[_Status, Tally]:
+            request = PurgeBatchRequest(
+                **job, identity=connection.identity, recursive=recursive, force=force, stop=stop
+            )
+            now = await connection.call(PURGE_BATCH, request)
+            refused = now.status.failure_operation_count
+            return now.status, Tally(now.status.total_operation_count, now.purged_runs, refused, list(now.refusals))
 
-        listing = calls.LIST.request(namespace=connection.namespace, query=query, page_size=_PURGE_CONCURRENCY)
-        while not dry_run:
-            page = await connection.call(calls.LIST, listing)
-            runs = [info.execution for info in page.executions]
-            if recursive:
-                # Side by side, a child that matches too could be counted twice.
-                children = [info.execution for info in page.executions if info.HasField("parent_execution")]
-                await asyncio.gather(*(purge(run) for run in runs if run not in children))
-                for run in children:
-                    await purge(run)
-            else:
-                await asyncio.gather(*map(purge, runs))
-            self._on_progress(tally)
-            if not page.next_page_token:
-                break
-            listing.next_page_token = page.next_page_token
-        return tally
+        return await self._wait(report, stop=lambda: report(stop=True))
 
     async def narrowed(self, condition: str) -> str:
         """The filter, for only the runs that also meet the condition."""
-        # Checked alone first: inside the parentheses, "a) OR (b" would pass, and escape the condition.
+        # Check the filter alone first: inside the parentheses, "a) OR (b" would pass, and escape the condition.
         await count_runs(self._connection, self._filter)
         return f"({self._filter}) AND {condition}"
-
-    async def _run_batch(self, request: api.StartBatchOperationRequest) -> Tally:
-        """The engine does the work, and carries on if this process dies. Cancelling the wait stops it."""
-        call = self._connection.call
-        job: dict[str, Any] = {"namespace": self._connection.namespace, "job_id": self._connection.new_id()}
-        request.MergeFrom(api.StartBatchOperationRequest(**job, visibility_query=self._filter))
-        await call(START_BATCH, request)
-        try:
-            while True:
-                now = await call(DESCRIBE_BATCH, api.DescribeBatchOperationRequest(**job))
-                tally = Tally(now.total_operation_count, now.complete_operation_count, now.failure_operation_count)
-                if now.state == BatchOperationState.BATCH_OPERATION_STATE_FAILED:
-                    tally.reasons.append(now.reason)
-                if now.state != BatchOperationState.BATCH_OPERATION_STATE_RUNNING:
-                    return tally
-                self._on_progress(tally)
-                await asyncio.sleep(_LOOK_SECONDS)
-        except asyncio.CancelledError:
-            with contextlib.suppress(NotFound):
-                await call(STOP_BATCH, api.StopBatchOperationRequest(**job, reason="Interrupted"))
-            raise
 
     async def _batch(self, request: api.StartBatchOperationRequest, dry_run: bool) -> Tally:
         if dry_run:
             return Tally(await count_runs(self._connection, await self.narrowed(OPEN)))
-        return await self._run_batch(request)
+        call = self._connection.call
+        job: dict[str, Any] = {"namespace": self._connection.namespace, "job_id": self._connection.new_id()}
+        request.MergeFrom(api.StartBatchOperationRequest(**job, visibility_query=self._filter))
+        await call(START_BATCH, request)
+
+        async def report() -> tuple[_Status, Tally]:
+            now = await call(DESCRIBE_BATCH, api.DescribeBatchOperationRequest(**job))
+            return now, Tally(now.total_operation_count, now.complete_operation_count, now.failure_operation_count)
+
+        return await self._wait(report, stop=lambda: call(STOP_BATCH, STOP_BATCH.request(**job, reason="Interrupted")))
+
+    async def _wait(
+        self, report: Callable[[], Awaitable[tuple[_Status, Tally]]], stop: Callable[[], Awaitable[object]]
+    ) -> Tally:
+        """The server does the work, and continues if this process dies. Cancelling the wait stops the batch."""
+        try:
+            while True:
+                status, tally = await report()
+                if status.state == BatchOperationState.BATCH_OPERATION_STATE_FAILED:
+                    tally.reasons.append(status.reason)
+                if status.state != BatchOperationState.BATCH_OPERATION_STATE_RUNNING:
+                    return tally
+                self._on_progress(tally)
+                await asyncio.sleep(_POLL_SECONDS)
+        except asyncio.CancelledError:
+            with contextlib.suppress(NotFound):
+                await stop()
+            raise
 
 
 async def count_runs(connection: NamespaceConnection, filter: str) -> int:

@@ -1,4 +1,4 @@
-"""Batch operations: one signal, cancellation, termination, deletion or reset for each run that a filter finds."""
+"""Batch operations: one signal, cancellation, termination, deletion, purge or reset for each run that matches."""
 
 from perdure_operator.frontend.batches.service import BatchService
 

@@ -1,4 +1,4 @@
-"""Works through a batch a page at a time, so that any Frontend can take it up where another stopped."""
+"""Runs a batch job a page at a time, and saves its progress so that any Frontend can resume it."""
 
 import asyncio
 import logging
@@ -6,10 +6,10 @@ import logging
 from temporalio.api.enums.v1 import BatchOperationState
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_cluster.registry.documents import DocumentStore
+from perdure_operator.frontend.batches.job_store import JobStore
 from perdure_operator.frontend.batches.operations import operation_of
 from perdure_operator.frontend.batches.targets import RUN_CONCURRENCY, list_targets, needs_targets
-from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.endpoint import Caller, Endpoint, caller
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
 from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
 from perdure_protocol.util.background import retry_forever
@@ -22,6 +22,13 @@ COMPLETED = BatchOperationState.BATCH_OPERATION_STATE_COMPLETED
 FAILED = BatchOperationState.BATCH_OPERATION_STATE_FAILED
 
 CLAIM = 10 * SECOND
+_MAX_REFUSALS_KEPT = 100
+# A full store refuses some purges for as long as it is full, and they must not block the rest.
+_FULL_STORE_RETRY_SECONDS = 30
+
+
+def key_of(job: BatchJob) -> tuple[str, str]:
+    return job.request.namespace, job.request.job_id
 
 
 def close(job: BatchJob, state: BatchOperationState.ValueType, now: int) -> None:
@@ -33,7 +40,7 @@ def close(job: BatchJob, state: BatchOperationState.ValueType, now: int) -> None
 
 
 class JobRunner:
-    def __init__(self, jobs: DocumentStore[BatchJob], frontend: Endpoint, clock: Clock) -> None:
+    def __init__(self, jobs: JobStore, frontend: Endpoint, clock: Clock) -> None:
         self._jobs = jobs
         self._frontend = frontend
         self._clock = clock
@@ -41,21 +48,36 @@ class JobRunner:
     async def run(self, seen: BatchJob) -> None:
         """Claims the job as it was seen. Returns when it has closed, or another Frontend has claimed it."""
         job = BatchJob.FromString(seen.SerializeToString())
-        rate = job.request.max_operations_per_second
-        at_once = int(min(max(rate, 1), RUN_CONCURRENCY)) if rate else RUN_CONCURRENCY
-        step = int(at_once / rate * SECOND) if rate else 0
-        while await self._save(job, claim=step + CLAIM) and job.status.state == RUNNING:
-            next_step = self._clock.now() + step
-            await self._act(job, at_once)
+        if job.caller:
+            caller.set(Caller(name=job.caller))
+        step_size, step_interval = RUN_CONCURRENCY, 0
+        if rate := job.request.max_operations_per_second:
+            step_size = int(min(max(rate, 1), RUN_CONCURRENCY))
+            step_interval = int(step_size / rate * SECOND)
+        while await self._save(job, claim=step_interval + CLAIM) and job.status.state == RUNNING:
+            next_step = self._clock.now() + step_interval
+            step = asyncio.create_task(self._step(job, step_size))
+            try:
+                # Renew the claim during a slow step: a Frontend that took over would not count the runs already purged.
+                while not (await asyncio.wait([step], timeout=CLAIM / SECOND / 2))[0]:
+                    if not await self._save(job, claim=step_interval + CLAIM):
+                        return
+                step.result()
+            finally:
+                step.cancel()
             while job.status.state == RUNNING and self._clock.now() < next_step:
                 await self._clock.wait(asyncio.Event(), next_step)
 
-    async def _act(self, job: BatchJob, at_once: int) -> None:
-        status = job.status
-        outcomes = await asyncio.gather(*(self._apply(job, run) for run in job.targets[:at_once]))
-        del job.targets[:at_once]
-        status.complete_operation_count += outcomes.count(True)
-        status.failure_operation_count += outcomes.count(False)
+    async def _step(self, job: BatchJob, size: int) -> None:
+        status, targets = job.status, job.targets[:size]
+        outcomes = await asyncio.gather(*(self._apply(job, run) for run in targets if not run.deferred))
+        outcomes += [await self._apply(job, run) for run in targets if run.deferred]
+        refusals = [outcome for outcome in outcomes if outcome]
+        del job.targets[:size]
+        status.complete_operation_count += len(outcomes) - len(refusals)
+        status.failure_operation_count += len(refusals)
+        if job.HasField("purge"):
+            job.refusals.extend(refusals[: _MAX_REFUSALS_KEPT - len(job.refusals)])
         if needs_targets(job):
             try:
                 await retry_forever(lambda: list_targets(self._frontend, job))
@@ -65,30 +87,36 @@ class JobRunner:
                 close(job, FAILED, self._clock.now())
                 return
         if not job.targets:
-            status.total_operation_count = status.complete_operation_count + status.failure_operation_count
+            # A purge reports what its filter matched, which includes children that went with their parents.
+            if not job.HasField("purge"):
+                status.total_operation_count = status.complete_operation_count + status.failure_operation_count
             close(job, COMPLETED, self._clock.now())
 
-    async def _apply(self, job: BatchJob, run: BatchTarget) -> bool:
+    async def _apply(self, job: BatchJob, run: BatchTarget) -> str | None:
+        """Returns the reason if the operation is refused."""
         try:
-            await retry_forever(lambda: operation_of(job.request).apply(self._frontend, job, run))
+            async with asyncio.timeout(_FULL_STORE_RETRY_SECONDS if key_of(job) in self._jobs.in_memory else None):
+                await retry_forever(lambda: operation_of(job).apply(self._frontend, job, run))
+        except TimeoutError:
+            return f"{run.workflow_id}: The store is too full to purge this run."
         except NotFound:
             # The run has closed or gone, perhaps by an earlier attempt at this.
             pass
         except CallError as error:
             log.warning("Batch %r failed on workflow %r: %s", job.request.job_id, run.workflow_id, error)
-            return False
-        return True
+            return f"{run.workflow_id}: {error}"
+        return None
 
     async def _save(self, job: BatchJob, claim: int) -> bool:
-        """False if the stored job has moved on since this copy of it was last saved."""
-        expected, saved = job.turn, False
-        job.turn += 1
+        """False if the stored job has been claimed or stopped since this copy was last saved."""
+        expected, saved = job.version, False
+        job.version += 1
         job.claimed_until = self._clock.now() + claim
 
-        def replace(held: BatchJob | None) -> BatchJob | None:
+        def replace(stored: BatchJob | None) -> BatchJob | None:
             nonlocal saved
-            saved = held is not None and held.turn == expected and held.status.state == RUNNING
-            return job if saved else held
+            saved = stored is not None and stored.version == expected and stored.status.state == RUNNING
+            return job if saved else stored
 
-        await self._jobs.update(job.request.namespace, job.request.job_id, change=replace)
+        await self._jobs.update(*key_of(job), change=replace)
         return saved

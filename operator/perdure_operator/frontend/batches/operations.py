@@ -1,4 +1,4 @@
-"""What a batch does to one run. Each operation can safely be done again."""
+"""What a batch does to one run. Every operation is idempotent."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -10,8 +10,11 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_operator.signal_chain import signal_chain
 from perdure_protocol import calls
+from perdure_protocol.calls.admin import PURGE
+from perdure_protocol.conversions import convert
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, Unimplemented
+from perdure_protocol.history_pages import history_events
 from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
 from perdure_protocol.request_ids import keyed_id
 
@@ -22,7 +25,10 @@ class Operation(NamedTuple):
     open_runs_only: bool
 
 
-def operation_of(request: api.StartBatchOperationRequest) -> Operation:
+def operation_of(job: BatchJob) -> Operation:
+    if job.HasField("purge"):
+        return Operation(BatchOperationType.BATCH_OPERATION_TYPE_DELETE_WORKFLOW, _purge, False)
+    request = job.request
     name = request.WhichOneof("operation")
     if name is None:
         raise InvalidArgument("A batch needs an operation.")
@@ -90,12 +96,18 @@ async def _delete(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     await frontend.call(calls.DELETE, request)
 
 
+async def _purge(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
+    request = convert(job.purge, PURGE.request, workflow_id=run.workflow_id, run_id=run.run_id)
+    response = await frontend.call(PURGE, request)
+    job.purged_runs += response.runs
+
+
 async def _reset(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     reset = job.request.reset_operation
     target = _reset_target(job.request)
     event_id = reset.options.workflow_task_id
     if target != "workflow_task_id":
-        event_id = await _task_end(frontend, job, run, first=target == "first_workflow_task")
+        event_id = await _reset_event_id(frontend, job, run, first=target == "first_workflow_task")
     request = api.ResetWorkflowExecutionRequest(
         namespace=job.request.namespace,
         workflow_execution=_execution(run),
@@ -112,7 +124,7 @@ async def _reset(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
 
 def _reset_target(request: api.StartBatchOperationRequest) -> str:
     reset = request.reset_operation
-    target = reset.options.WhichOneof("target") or _OLDER_RESET_TARGETS.get(reset.reset_type)
+    target = reset.options.WhichOneof("target") or _DEPRECATED_RESET_TARGETS.get(reset.reset_type)
     if target == "build_id":
         raise Unimplemented("Perdure cannot reset to a build id; name the first or last workflow task, or an event.")
     if target is None:
@@ -120,27 +132,21 @@ def _reset_target(request: api.StartBatchOperationRequest) -> str:
     return target
 
 
-async def _task_end(frontend: Endpoint, job: BatchJob, run: BatchTarget, *, first: bool) -> int:
-    request = api.GetWorkflowExecutionHistoryRequest(namespace=job.request.namespace, execution=_execution(run))
+async def _reset_event_id(frontend: Endpoint, job: BatchJob, run: BatchTarget, *, first: bool) -> int:
     completed = scheduled = 0
-    while True:
-        page = await frontend.call(calls.GET_HISTORY, request)
-        for event in page.history.events:
-            if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
-                if first:
-                    return event.event_id
-                completed = event.event_id
-            elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED:
-                scheduled = scheduled or event.event_id
-        if not page.next_page_token:
-            break
-        request.next_page_token = page.next_page_token
+    async for event in history_events(frontend, job.request.namespace, _execution(run)):
+        if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
+            if first:
+                return event.event_id
+            completed = event.event_id
+        elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED and not scheduled:
+            scheduled = event.event_id
     if not scheduled:
         raise FailedPrecondition("The run has no workflow task to reset to.")
     return completed or scheduled + 1
 
 
-_OLDER_RESET_TARGETS = {
+_DEPRECATED_RESET_TARGETS = {
     ResetType.RESET_TYPE_FIRST_WORKFLOW_TASK: "first_workflow_task",
     ResetType.RESET_TYPE_LAST_WORKFLOW_TASK: "last_workflow_task",
 }

@@ -1,4 +1,4 @@
-"""Lists the runs that a batch's filter chooses, a little ahead of the work."""
+"""Lists the runs that a batch's filter matches, a page ahead of the work."""
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
@@ -14,14 +14,14 @@ from perdure_protocol.proto.batch_pb2 import BatchJob
 RUN_CONCURRENCY = 100
 
 
-def query_of(request: api.StartBatchOperationRequest) -> str:
-    still_open = " AND ExecutionStatus IN ('Running', 'Paused')" if operation_of(request).open_runs_only else ""
-    return f"({request.visibility_query}){still_open}"
+def query_of(job: BatchJob) -> str:
+    still_open = " AND ExecutionStatus IN ('Running', 'Paused')" if operation_of(job).open_runs_only else ""
+    return f"({job.request.visibility_query}){still_open}"
 
 
 async def list_first_targets(frontend: Endpoint, job: BatchJob) -> None:
-    if operation_of(job.request).open_runs_only:
-        newest = await _list(frontend, job, query_of(job.request), page_size=1)
+    if operation_of(job).open_runs_only:
+        newest = await _list(frontend, job, query_of(job), page_size=1)
         if not newest.executions:
             return
         job.newest_start = nanos(newest.executions[0].start_time)
@@ -41,16 +41,17 @@ def needs_targets(job: BatchJob) -> bool:
 
 
 async def _list_runs(frontend: Endpoint, job: BatchJob) -> None:
-    page = await _list(frontend, job, query_of(job.request), RUN_CONCURRENCY, job.page_token)
+    page = await _list(frontend, job, query_of(job), RUN_CONCURRENCY, job.page_token)
     for info in page.executions:
-        job.targets.add(workflow_id=info.execution.workflow_id, run_id=info.execution.run_id)
+        deferred = job.purge.recursive and info.HasField("parent_execution")
+        job.targets.add(workflow_id=info.execution.workflow_id, run_id=info.execution.run_id, deferred=deferred)
     job.page_token = page.next_page_token
 
 
 async def _list_workflows(frontend: Endpoint, job: BatchJob) -> None:
-    """In the order of their ids, since one that continues as new keeps its place in that order and in no other."""
+    """Lists by workflow id, the only order in which a workflow that continues as new keeps its position."""
     after = filter_literal(job.page_token.decode())
-    query = f"{query_of(job.request)} AND WorkflowId > {after} ORDER BY WorkflowId"
+    query = f"{query_of(job)} AND WorkflowId > {after} ORDER BY WorkflowId"
     page = await _list(frontend, job, query, RUN_CONCURRENCY)
     for info in page.executions:
         if _began_before_batch(info, job):
