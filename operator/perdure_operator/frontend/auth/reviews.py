@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from perdure_model.resources.common import GROUP
-from perdure_operator.kube.api import ApiError, ConflictOrNotFound, Json
+from perdure_operator.kube.api import ApiError, Json, ResourceNotFound
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.rbac import Permission
 
@@ -73,7 +73,7 @@ class Reviewer:
             return False
         try:
             await self._request("GET", f"/api/v1/namespaces/{name}", None)
-        except ConflictOrNotFound:
+        except ResourceNotFound:
             return False
         except ApiError as error:
             raise _unavailable(error) from None
