@@ -48,13 +48,7 @@ _CONSTANTS = {
     "recent_event_bytes": ("perdure_controller.queues.eviction", "_RECENT_BYTES"),
     "blob_bytes": ("perdure_controller.storage.values", "_BLOB_BYTES"),
     "pack_after": ("perdure_controller.queues.retention", "PACK_AFTER"),
-    "matching_window": ("perdure_matching.partition", "WINDOW"),
-    "inherited_requests": ("perdure_controller.machine.workflow_start", "_INHERITED_REQUESTS"),
-    "receipt_batch_size": ("perdure_controller.machine.receipts", "_BATCH_SIZE"),
     "recent_starts": ("perdure_controller.shard.deduplication", "_MAX_RECENT_STARTS"),
-    "copied_signal_bytes": ("perdure.replay.mailboxes", "_MAX_COPIED_BYTES"),
-    "received_signal_bytes": ("perdure.replay.mailboxes", "RECEIVE_BYTES"),
-    "unpaged_completion_bytes": ("perdure.worker.paging", "_MAX_UNPAGED_BYTES"),
 }
 
 
@@ -70,16 +64,19 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS):
-    """The driver's `drive` runs on the clients' machine. `layout` lists the roles of each host."""
+def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS, **fixed_tuning):
+    """The driver's `drive` runs on the clients' machine. `layout` lists the roles of each host.
+
+    The seed picks a value for each of `thresholds`. `fixed_tuning` has fields of `Tuning` that override its picks.
+    """
     simulator = Simulator(seed, show)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_errors_as_violations(simulator))
-        lowered = {}
-        for name, values in thresholds.items():
-            if (value := simulator.random.choice(values)) is not None:
-                simulator.note(name, "=", value)
-                lowered[name] = value
+        picked = {name: simulator.random.choice(values) for name, values in thresholds.items()}
+        lowered = {name: value for name, value in picked.items() if value is not None} | fixed_tuning
+        for name, value in lowered.items():
+            simulator.note(name, "=", value)
+            if name in _CONSTANTS:
                 _replace(stack, *_CONSTANTS[name], value)
         # When the collector runs depends on what the process did before.
         gc.disable()
