@@ -1,7 +1,6 @@
 """A store with a quota, under faults: no workflow takes it from the others, and a full one can be emptied."""
 
 import asyncio
-from unittest import mock
 
 import pytest
 from temporalio.api.enums.v1 import ScheduleOverlapPolicy
@@ -37,14 +36,10 @@ def drive(seed, script, layout=None):
             self._arguments = cluster, cluster.client(machine)
 
         async def drive(self):
-            # Seeds lower these. The store would then not fill, or would fill with a snapshot for every record.
-            with (
-                mock.patch("perdure_controller.storage.values._BLOB_BYTES", CAPACITY),
-                mock.patch("perdure_controller.shard.mutation._RECORDS_PER_SNAPSHOT", 500),
-            ):
-                await asyncio.wait_for(script(*self._arguments), 600)
+            await asyncio.wait_for(script(*self._arguments), 600)
 
-    violation = simulate(seed, driver=Driver, layout=layout).violation
+    # Seeds lower these two. The store would then not fill, or would fill with a snapshot for every record.
+    violation = simulate(seed, driver=Driver, layout=layout, blob_bytes=CAPACITY, records_per_snapshot=500).violation
     assert not violation, violation
 
 
