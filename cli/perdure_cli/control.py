@@ -1,12 +1,13 @@
-"""Ending, suspending and resuming runs."""
+"""Cancels, terminates, suspends and resumes runs."""
 
+from operator import methodcaller
 from typing import Literal
 
 import perdure
 from perdure.client.selection import OPEN
 from perdure_cli.batch import for_matching
 from perdure_cli.exit_codes import CommandExit, ExitCode
-from perdure_cli.options import Target, check_choice
+from perdure_cli.options import Target, check_selection
 from perdure_cli.output import note, say
 from perdure_cli.session import find_run, run_with_client
 from perdure_model.presentation.listing import status_of
@@ -17,7 +18,7 @@ from perdure_protocol.proto.worker_pb2 import RunStatus
 
 def end_runs(
     target: Target,
-    verb: Literal["cancel", "terminate"],
+    action: Literal["cancel", "terminate"],
     workflow_id: str | None,
     run_id: str,
     reason: str,
@@ -25,25 +26,25 @@ def end_runs(
     dry_run: bool,
     yes: bool,
 ) -> None:
-    """A run that has ended already is no error."""
-    check_choice(workflow_id, run_id, filter)
+    """Cancels or terminates one run, or all that match the filter. A run that has already ended is not an error."""
+    check_selection(workflow_id, run_id, filter)
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
-            await for_matching(client, verb, filter or "", OPEN, dry_run, yes, lambda runs: getattr(runs, verb)(reason))
+            await for_matching(client, action, filter or "", OPEN, dry_run, yes, methodcaller(action, reason))
             return
         run, handle = await find_run(client, workflow_id, run_id), client.handle(workflow_id, run_id=run_id)
         status = status_of(run.description.workflow_execution_info)
         if run.HasField("close_event"):
             note(f"{workflow_id} has already ended: {status}.")
         elif dry_run:
-            say(f"Would {verb} {workflow_id}.")
-        elif verb == "terminate":
+            say(f"Would {action} {workflow_id}.")
+        elif action == "terminate":
             await handle.terminate(reason)
             say(f"Terminated {workflow_id}.")
         else:
             await handle.cancel(reason)
-            say(f"Asked {workflow_id} to cancel.{' It will once it is resumed.' * (status == 'Suspended')}")
+            say(f"Asked {workflow_id} to cancel.{' It will once it is resumed.' if status == 'Suspended' else ''}")
 
     run_with_client(target, main, changes=not dry_run)
 
@@ -64,7 +65,6 @@ async def set_suspended(client: perdure.Client, suspend: bool, workflow_id: str,
 async def open_run(client: perdure.Client, workflow_id: str, run_id: str) -> RunStatus:
     run = await find_run(client, workflow_id, run_id)
     if run.HasField("close_event"):
-        raise CommandExit(
-            ExitCode.REFUSED, f"{workflow_id} has ended: {status_of(run.description.workflow_execution_info)}."
-        )
+        status = status_of(run.description.workflow_execution_info)
+        raise CommandExit(ExitCode.REFUSED, f"{workflow_id} has ended: {status}.")
     return run

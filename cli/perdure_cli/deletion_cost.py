@@ -1,4 +1,4 @@
-"""Tells Kubernetes how busy this worker's pod is, so that scaling in takes the idle ones."""
+"""Sets the worker pod's deletion cost from its load, so that scaling in removes idle pods first."""
 
 import asyncio
 import logging
@@ -13,22 +13,21 @@ _RETRY_SECONDS = 30
 
 
 async def publish(namespace: str, pod: str, busy: Callable[[], int]) -> None:
-    """Runs until cancelled. The cost is a logarithm of the tasks in hand, so that it seldom needs a write."""
+    """Runs until cancelled. The cost is logarithmic in the number of running tasks, so it seldom changes."""
     from perdure.definitions.kube import connect
 
     published = None
     while True:
-        most = 0
+        peak = 0
         for _ in range(_SAMPLES):
             await asyncio.sleep(_SAMPLE_SECONDS)
-            most = max(most, busy())
-        cost = (most.bit_length() + 1) // 2
+            peak = max(peak, busy())
+        cost = (peak.bit_length() + 1) // 2
         if cost != published:
+            patch = {"metadata": {"annotations": {_ANNOTATION: str(cost)}}}
             try:
                 async with connect(namespace) as cluster:
-                    await cluster.send(
-                        "PATCH", "pods", pod, body={"metadata": {"annotations": {_ANNOTATION: str(cost)}}}
-                    )
+                    await cluster.send("PATCH", "pods", pod, body=patch)
                 published = cost
             except Exception as error:
                 log.warning("Cannot set the pod's deletion cost, so scaling in may take a busy pod: %s", error)

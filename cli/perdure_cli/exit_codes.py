@@ -8,7 +8,7 @@ from perdure_cli.output import plain
 
 
 class ExitCode(IntEnum):
-    # The command worked, and the news is bad: the workflow did not complete, or a handler or a check failed.
+    # The command itself worked, but the workflow did not complete, or a handler or a check failed.
     FAILED = 1
     BAD_INPUT = 2
     NOT_FOUND = 3

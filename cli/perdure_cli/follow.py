@@ -1,4 +1,4 @@
-"""Following a run as it goes, and printing how it ends."""
+"""Watches a run, and prints its result or its answer to a query or an update."""
 
 import asyncio
 import base64
@@ -23,13 +23,13 @@ _QUIET_SECONDS = 0.25
 _SLOW_ANSWER_SECONDS = 2
 
 
-async def changes(client: perdure.Client, run: RunStatus) -> AsyncIterator[RunStatus]:
-    """This status and each later one, through retries and continue-as-new, until the workflow ends."""
+async def watch_run(client: perdure.Client, run: RunStatus) -> AsyncIterator[RunStatus]:
+    """Yields the given status and each later one, through retries and continue-as-new, until the workflow ends."""
     while True:
         yield run
         execution = run.description.workflow_execution_info.execution
-        if following := next_run_id(run):
-            run = await find_run(client, execution.workflow_id, following)
+        if successor := next_run_id(run):
+            run = await find_run(client, execution.workflow_id, successor)
         elif run.HasField("close_event"):
             return
         else:
@@ -45,19 +45,17 @@ async def changes(client: perdure.Client, run: RunStatus) -> AsyncIterator[RunSt
 
 async def print_result(client: perdure.Client, workflow_id: str, run_id: str) -> None:
     with progress() as show:
-        async for run in changes(client, await find_run(client, workflow_id, run_id)):
+        async for run in watch_run(client, await find_run(client, workflow_id, run_id)):
             if not run.HasField("close_event"):
                 show(summarize_status(run, time.time_ns()).message)
     if (result := result_payloads(run)) is None:
-        verdict = summarize_status(run, time.time_ns())
-        raise CommandExit(
-            ExitCode.FAILED, f"{workflow_id} did not complete. {verdict.message}\n{run_traceback(run)}".rstrip()
-        )
+        cause = summarize_status(run, time.time_ns()).message
+        raise CommandExit(ExitCode.FAILED, f"{workflow_id} did not complete. {cause}\n{run_traceback(run)}".rstrip())
     print_json(value_of(result))
 
 
 def value_of(payloads: Payloads) -> object:
-    """What is not JSON is shown as it is stored, in base64 with its encoding."""
+    """Payloads that are not JSON are shown as stored: in base64, with their encoding."""
     try:
         return decode_payloads(payloads)
     except (ValueError, RecursionError):
@@ -67,7 +65,7 @@ def value_of(payloads: Payloads) -> object:
 async def print_answer(
     client: perdure.Client, workflow_id: str, run_id: str, ask: Callable[[perdure.Handle[Any]], Awaitable[object]]
 ) -> None:
-    """Of a query or an update."""
+    """Sends a query or an update through `ask`, and prints the answer."""
     queue = (await find_run(client, workflow_id, run_id)).description.workflow_execution_info.task_queue
     with progress() as show:
         message = f"Waiting for a worker on the task queue {queue} to answer."

@@ -1,4 +1,4 @@
-"""The forms in which `history` prints a run."""
+"""The output formats of `perdure history`: tree, followed steps, events and JSON."""
 
 import time
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from google.protobuf import json_format
 from temporalio.api.history.v1 import HistoryEvent
 
 import perdure
-from perdure_cli.follow import changes
+from perdure_cli.follow import watch_run
 from perdure_cli.output import coloured, json_text, note, plain, say
 from perdure_cli.session import find_run
 from perdure_model.presentation.durations import format_duration, format_relative_time
@@ -23,36 +23,36 @@ from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import NotFound, PermissionDenied
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
-_MAX_CHILDREN_OPENED = 50
-_PAYLOAD = 60
+_MAX_CHILDREN_EXPANDED = 50
+_MAX_PAYLOAD_LENGTH = 60
 
 
 async def print_tree(client: perdure.Client, run: RunStatus, depth: int) -> None:
     timeline = Timeline()
     await timeline.catch_up(client.connection, client.namespace, run)
     click.echo(_heading(run, timeline))
-    await _Branches(client).print(timeline.spans(run), client.namespace, "", depth)
-    say(_ending(run))
+    await _TreePrinter(client).print(timeline.spans(run), client.namespace, "", depth)
+    say(_outcome_line(run))
 
 
-class _Branches:
+class _TreePrinter:
     def __init__(self, client: perdure.Client) -> None:
         self._client = client
-        self._opened = 0
+        self._expanded = 0
 
     async def print(self, spans: list[Span], namespace: str, indent: str, depth: int) -> None:
         width = len(str(spans[-1].event_id)) if spans else 0
         for span in spans:
             branch, trunk = ("└─ ", "   ") if span is spans[-1] else ("├─ ", "│  ")
-            click.echo(f"{indent}{branch}{span.event_id:>{width}} {_line(span)}")
+            click.echo(f"{indent}{branch}{span.event_id:>{width}} {_span_line(span)}")
             if span.kind == "child" and span.run_id and depth:
-                await self._open(span, span.namespace or namespace, indent + trunk, depth - 1)
+                await self._expand(span, span.namespace or namespace, indent + trunk, depth - 1)
 
-    async def _open(self, child: Span, namespace: str, indent: str, depth: int) -> None:
-        self._opened += 1
-        if self._opened == _MAX_CHILDREN_OPENED + 1:
-            note(f"Only the first {_MAX_CHILDREN_OPENED} children's own steps are shown.")
-        if self._opened > _MAX_CHILDREN_OPENED:
+    async def _expand(self, child: Span, namespace: str, indent: str, depth: int) -> None:
+        self._expanded += 1
+        if self._expanded == _MAX_CHILDREN_EXPANDED + 1:
+            note(f"Only the first {_MAX_CHILDREN_EXPANDED} children's own steps are shown.")
+        if self._expanded > _MAX_CHILDREN_EXPANDED:
             return
         client, timeline = perdure.Client(self._client.connection.endpoint, namespace), Timeline()
         try:
@@ -65,37 +65,42 @@ class _Branches:
 
 
 async def follow_steps(client: perdure.Client, first: RunStatus) -> None:
-    """A line whenever a step's state or attempt changes."""
-    timeline, run_id, said = Timeline(), "", ""
-    # The steps that are open, and how each was last shown.
-    shown: dict[int, tuple[Span, str, int]] = {}
-    async for run in changes(client, first):
-        is_new = run_id != (run_id := run.description.workflow_execution_info.execution.run_id)
-        if is_new:
-            timeline, shown = Timeline(), {}
+    """Prints a line whenever a step's state or attempt changes."""
+    timeline, run_id, last_outcome = Timeline(), "", ""
+    # By event id: the open steps, and the state and attempt with which each was last printed.
+    open_spans: dict[int, Span] = {}
+    printed: dict[int, tuple[str, int]] = {}
+    async for run in watch_run(client, first):
+        previous_run_id, run_id = run_id, run.description.workflow_execution_info.execution.run_id
+        if run_id != previous_run_id:
+            timeline, open_spans, printed = Timeline(), {}, {}
         changed = await timeline.catch_up(client.connection, client.namespace, run)
-        if is_new:
+        if run_id != previous_run_id:
             click.echo(_heading(run, timeline))
-        spans = {id: each[0] for id, each in shown.items()} | {span.event_id: span for span in changed}
-        for span in timeline.as_of(run, spans.values()):
-            if shown.pop(span.event_id, (span,))[1:] != (span.state, span.attempt):
-                click.echo(f"{time_text(span.ended or span.started or span.began)} {span.event_id:>5} {_line(span)}")
-            if not span.ended:
-                shown[span.event_id] = (spans[span.event_id], span.state, span.attempt)
-        if (ending := _ending(run)) != said and (not shown or run.HasField("task_failure") or run.awaited_workers):
-            say(said := ending)
+        open_spans |= {span.event_id: span for span in changed}
+        for span in timeline.as_of(run, open_spans.values()):
+            if printed.pop(span.event_id, None) != (span.state, span.attempt):
+                click.echo(
+                    f"{time_text(span.ended or span.started or span.began)} {span.event_id:>5} {_span_line(span)}"
+                )
+            if span.ended:
+                del open_spans[span.event_id]
+            else:
+                printed[span.event_id] = (span.state, span.attempt)
+        outcome = _outcome_line(run)
+        if outcome != last_outcome and (not open_spans or run.HasField("task_failure") or run.awaited_workers):
+            say(outcome)
+            last_outcome = outcome
 
 
 async def print_events(client: perdure.Client, run: RunStatus, follow: bool) -> None:
     async for event in _events(client, run, follow):
-        line = (
-            f"{event.event_id:>5}  {time_text(nanos(event.event_time))}  {event_name(event):40} {event_summary(event)}"
-        )
-        click.echo(plain(line).rstrip())
+        when = time_text(nanos(event.event_time))
+        click.echo(plain(f"{event.event_id:>5}  {when}  {event_name(event):40} {event_summary(event)}").rstrip())
 
 
 async def print_json(client: perdure.Client, run: RunStatus, follow: bool) -> None:
-    """As Temporal's tools export and replay it. When following, one event to a line, with nothing around them."""
+    """Prints the format that Temporal's tools export and replay or, when following, one bare event per line."""
     opening = '{"events": [\n'
     async for event in _events(client, run, follow):
         text = json_text(json_format.MessageToDict(event))
@@ -107,7 +112,7 @@ async def print_json(client: perdure.Client, run: RunStatus, follow: bool) -> No
 
 async def _events(client: perdure.Client, first: RunStatus, follow: bool) -> AsyncIterator[HistoryEvent]:
     run_id, next_id = "", 1
-    async for run in changes(client, first):
+    async for run in watch_run(client, first):
         info = run.description.workflow_execution_info
         if info.execution.run_id != run_id:
             run_id, next_id = info.execution.run_id, 1
@@ -120,31 +125,31 @@ async def _events(client: perdure.Client, first: RunStatus, follow: bool) -> Asy
 
 def _heading(run: RunStatus, timeline: Timeline) -> str:
     info = run.description.workflow_execution_info
-    call = plain(f"{info.execution.workflow_id}: {info.type.name}({shorten(timeline.input, _PAYLOAD)})")
+    call = plain(f"{info.execution.workflow_id}: {info.type.name}({shorten(timeline.input, _MAX_PAYLOAD_LENGTH)})")
     return f"{call}  {coloured(status_of(info))} {format_duration(run_duration(info, time.time_ns()))}"
 
 
-def _ending(run: RunStatus) -> str:
-    result = result_payloads(run)
-    return (
-        summarize_status(run, time.time_ns()).message if result is None else f"Result: {format_payloads(result, 200)}"
-    )
+def _outcome_line(run: RunStatus) -> str:
+    if (result := result_payloads(run)) is not None:
+        return f"Result: {format_payloads(result, 200)}"
+    return summarize_status(run, time.time_ns()).message
 
 
-def _line(span: Span) -> str:
+def _span_line(span: Span) -> str:
     now = time.time_ns()
     what = span.name if span.kind == "task" else f"{span.kind} {span.name}"
     if span.kind in ("activity", "child", "update") or span.input:
-        what += f"({shorten(span.input, _PAYLOAD)})"
+        what += f"({shorten(span.input, _MAX_PAYLOAD_LENGTH)})"
     if about := span.workflow_id or (span.summary if span.summary != span.name else ""):
         what += f" [{about}]"
-    details = [format_duration(taken)] if (taken := (span.ended or now) - span.began) > 0 else []
+    elapsed = (span.ended or now) - span.began
+    details = [format_duration(elapsed)] if elapsed > 0 else []
     if span.attempt > 1:
         details.append(f"attempt {span.attempt}")
     if span.due:
         details.append(f"due {format_relative_time(span.due, now)}")
-    outcome = (
-        f"→ {shorten(span.result, _PAYLOAD)}" if span.result else span.failure and f"✗ {shorten(span.failure, 200)}"
-    )
+    outcome = f"✗ {shorten(span.failure, 200)}" if span.failure else ""
+    if span.result:
+        outcome = f"→ {shorten(span.result, _MAX_PAYLOAD_LENGTH)}"
     state = f"{coloured(span.state)} {', '.join(details)}".rstrip()
     return f"{plain(what)}  {state}  {plain(outcome)}".rstrip()

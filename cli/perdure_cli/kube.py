@@ -1,4 +1,4 @@
-"""Reaches a cluster's engine through kubectl, which knows every way there is to log in to a cluster."""
+"""Reaches a cluster's engine through `kubectl port-forward`, since kubectl supports every way to log in."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from perdure_protocol.util.background import Background
 
 _SERVICE, _PORT, _CA = "service/perdure", 7233, "configmap/perdure-ca"
 _AUDIENCE = "perdure"
-# A token lasts ten minutes, the least that Kubernetes allows.
+# A token lasts ten minutes, the minimum that Kubernetes allows.
 _TOKEN_LIFE, _RENEWAL_SECONDS = "10m", 240
 
 
@@ -31,27 +31,28 @@ def current_context() -> str:
 
 @contextlib.asynccontextmanager
 async def tunnel(target: Target) -> AsyncIterator[tuple[str, str, Credentials]]:
-    """Gives a local address, the namespace, and the credentials to use there."""
+    """Yields a local address, the namespace, and the credentials to use there."""
     if not shutil.which("kubectl"):
         raise CommandExit(
             ExitCode.UNREACHABLE, "A kube context needs kubectl, which is not on PATH. Install it, or give --address."
         )
     kubectl = _Kubectl(target)
     async with contextlib.AsyncExitStack() as stack:
-        # Ending as on Ctrl-C leaves no kubectl running, and no token on disk.
-        before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        stack.callback(signal.signal, signal.SIGTERM, before)
+        # Treat SIGTERM as Ctrl-C, so that no kubectl is left running and no token is left on disk.
+        previous_handler = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        stack.callback(signal.signal, signal.SIGTERM, previous_handler)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-")))
         background = Background()
         stack.push_async_callback(background.close)
         forwarding: asyncio.Future[int | CommandExit] = asyncio.Future()
         background.spawn(kubectl.forward(forwarding))
         namespace = target.namespace or await kubectl.context_namespace()
-        (folder / "ca.crt").write_text(await kubectl.certificate_authority())
+        (folder / "ca.crt").write_text(await kubectl.ca_certificate())
         given = Credentials.from_environment()
         token_file = given.token_file
         if not given.token and not token_file:
-            await kubectl.write_token(namespace, token_file := folder / "token")
+            token_file = folder / "token"
+            await kubectl.write_token(namespace, token_file)
             background.spawn(kubectl.renew_token(namespace, token_file))
         if isinstance(port := await forwarding, CommandExit):
             raise port
@@ -63,27 +64,28 @@ class _Kubectl:
         flags = {"context": target.context, "kubeconfig": target.kubeconfig}
         self._command = ["kubectl", *(f"--{name}={value}" for name, value in flags.items() if value)]
         self._timeout = target.request_timeout
-        self._home = os.environ.get("PERDURE_SYSTEM_NAMESPACE", "perdure-system")
+        self._namespace = os.environ.get("PERDURE_SYSTEM_NAMESPACE", "perdure-system")
         self._account = os.environ.get("PERDURE_SERVICE_ACCOUNT", "perdure-cli")
 
     async def context_namespace(self) -> str:
-        wanted = "--output=jsonpath={.contexts[0].context.namespace}"
-        return (
-            await self._run("Cannot read the kube context.", "config", "view", "--minify", wanted) or DEFAULT_NAMESPACE
+        output = "--output=jsonpath={.contexts[0].context.namespace}"
+        namespace = await self._run("Cannot read the kube context.", "config", "view", "--minify", output)
+        return namespace or DEFAULT_NAMESPACE
+
+    async def ca_certificate(self) -> str:
+        problem = f"Cannot find Perdure in the namespace {self._namespace} of that cluster."
+        return await self._run(
+            problem, "get", _CA, f"--namespace={self._namespace}", r"--output=jsonpath={.data.ca\.crt}"
         )
 
-    async def certificate_authority(self) -> str:
-        problem = f"Cannot find Perdure in the namespace {self._home} of that cluster."
-        return await self._run(problem, "get", _CA, f"--namespace={self._home}", r"--output=jsonpath={.data.ca\.crt}")
-
     async def write_token(self, namespace: str, file: Path) -> None:
-        """One that opens only Perdure, so that the engine never holds the user's own key to the cluster."""
+        """The token's audience is Perdure alone, so the engine never holds the user's own cluster credentials."""
         problem = (
             f"Cannot act as the ServiceAccount {self._account} of the namespace {namespace}. "
             "Name another in PERDURE_SERVICE_ACCOUNT, or put a token in PERDURE_TOKEN."
         )
         flags = (f"--namespace={namespace}", f"--audience={_AUDIENCE}", f"--duration={_TOKEN_LIFE}")
-        # Replaced whole, since an open stream reads it.
+        # Replace the file atomically, since an open stream reads it.
         new = file.with_suffix(".new")
         new.write_text(await self._run(problem, "create", "token", *flags, self._account, status=ExitCode.DENIED))
         new.replace(file)
@@ -95,29 +97,32 @@ class _Kubectl:
                 await self.write_token(namespace, file)
 
     async def forward(self, started: "asyncio.Future[int | CommandExit]") -> None:
-        """kubectl ends with the pod that it chose, so it is started again on the same port."""
+        """kubectl exits when the pod that it chose ends, so restart it on the same local port."""
         port = ""
         while True:
-            where = (f"--namespace={self._home}", "--address=127.0.0.1", _SERVICE, f"{port}:{_PORT}")
+            where = (f"--namespace={self._namespace}", "--address=127.0.0.1", _SERVICE, f"{port}:{_PORT}")
             async with self._process("port-forward", *where, stderr=subprocess.STDOUT) as process:
                 assert process.stdout
-                said = ""
+                last_line = ""
                 async for line in process.stdout:
-                    said = line.decode(errors="replace")
-                    if not started.done() and (found := re.match(r"Forwarding from 127.0.0.1:(\d+)", said)):
-                        started.set_result(int(port := found[1]))
+                    last_line = line.decode(errors="replace")
+                    if not started.done() and (found := re.match(r"Forwarding from 127.0.0.1:(\d+)", last_line)):
+                        port = found[1]
+                        started.set_result(int(port))
             if not port:
                 if not started.done():
-                    started.set_result(_failure(f"Cannot forward a port to {_SERVICE} in {self._home}.", said))
+                    started.set_result(
+                        _failure(f"Cannot forward a port to {_SERVICE} in {self._namespace}.", last_line)
+                    )
                 return
             await asyncio.sleep(0.5)
 
     async def _run(self, problem: str, *arguments: str, status: ExitCode = ExitCode.UNREACHABLE) -> str:
         timeout = f"--request-timeout={self._timeout}s"
         async with self._process(timeout, *arguments, stderr=subprocess.PIPE) as process:
-            output, complaint = await process.communicate()
+            output, errors = await process.communicate()
         if process.returncode:
-            raise _failure(problem, complaint.decode(errors="replace"), status)
+            raise _failure(problem, errors.decode(errors="replace"), status)
         return output.decode()
 
     @contextlib.asynccontextmanager
@@ -133,7 +138,7 @@ class _Kubectl:
             await process.wait()
 
 
-def _failure(problem: str, complaint: str, status: ExitCode = ExitCode.UNREACHABLE) -> CommandExit:
-    # Retries are logged before the error, and advice follows it.
-    said = (re.findall(r"(?im)^error.*", complaint) or [complaint.strip()])[-1]
-    return CommandExit(ExitCode.DENIED if "forbidden" in said else status, f"{problem}\nkubectl said: {said}")
+def _failure(problem: str, errors: str, status: ExitCode = ExitCode.UNREACHABLE) -> CommandExit:
+    # kubectl logs its retries before the error, and advice after it. Keep only the last error line.
+    cause = (re.findall(r"(?im)^error.*", errors) or [errors.strip()])[-1]
+    return CommandExit(ExitCode.DENIED if "forbidden" in cause else status, f"{problem}\nkubectl said: {cause}")

@@ -33,19 +33,19 @@ class LocalRun:
         self._clock = Clock()
         self._api = LocalApi(self._clock)
         self._executions: dict[ResourceKey, Resource] = {}
-        self._said: dict[tuple[ResourceKind, ResourceKey], str] = {}
+        self._last_lines: dict[tuple[ResourceKind, ResourceKey], str] = {}
         self._changed = asyncio.Event()
         self._interruptions = 0
-        # Of the executions that succeeded, by name.
+        # The result of each execution that succeeded, by name.
         self.results: dict[str, Any] = {}
 
-    def unserved(self) -> list[str]:
-        """A fault for each execution whose workflow is not in the code."""
+    def missing_workflows(self) -> list[str]:
+        """An error message for each execution whose workflow is not in the code."""
         known = [each.name for each in self._code.workflows]
         known += [str(each.metadata.name) for each in self._manifests.of(DEFINITION)]
         advice = f"there are only {', '.join(known)}" if known else "give its code with --worker"
         return [
-            manifest.place.report(FieldError(("spec", "workflowType"), f"there is no workflow {name}; {advice}"))
+            manifest.location.report(FieldError(("spec", "workflowType"), f"there is no workflow {name}; {advice}"))
             for manifest in self._manifests.of(EXECUTION)
             if (run := find_run_spec(manifest.spec)[1]) and (name := run.workflow_type) and name not in known
         ]
@@ -63,17 +63,18 @@ class LocalRun:
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
 
-            # These are in force before an execution needs them.
+            # Policies and definitions must be reconciled before an execution needs them.
             first = (*POLICIES, DEFINITION)
-            for applied in [await self._api.apply(each) for each in self._manifests.resources if each.kind in first]:
-                while (applied.kind, applied.key) not in self._said:
+            prerequisites = [await self._api.apply(each) for each in self._manifests.resources if each.kind in first]
+            for applied in prerequisites:
+                while (applied.kind, applied.key) not in self._last_lines:
                     await self._next_change()
             for manifest in self._manifests.resources:
                 if manifest.kind is SCHEDULE:
-                    note(f"Note: {manifest.place.title} is valid, and runs only in a cluster.")
+                    note(f"Note: {manifest.location.title} is valid, and runs only in a cluster.")
                 elif manifest.kind not in first:
                     await self._api.apply(manifest)
-            while self._interruptions < 2 and not all(map(_will_not_move, self._executions.values())):
+            while self._interruptions < 2 and not all(map(_is_finished_or_stuck, self._executions.values())):
                 await self._next_change()
             await self._collect_results(server.frontend)
 
@@ -121,24 +122,24 @@ class LocalRun:
             line += f" The engine is at {self._address}."
         if trace := status.get("failure", {}).get("stackTrace"):
             line += f"\n{trace.rstrip()}"
-        if self._said.get((resource.kind, resource.key)) != line and resource.kind is not DEFINITION:
+        if self._last_lines.get((resource.kind, resource.key)) != line and resource.kind is not DEFINITION:
             note(line)
-        self._said[resource.kind, resource.key] = line
+        self._last_lines[resource.kind, resource.key] = line
 
     async def _collect_results(self, engine: Endpoint) -> None:
         one_namespace = len({key.namespace for key in self._executions}) == 1
         for key, execution in self._executions.items():
             if execution.status.get("phase") == "Complete":
-                # From the engine, because status leaves a large result out.
+                # Ask the engine, because the resource's status omits a large result.
                 run = await get_run_status(engine, key.namespace, workflow_id_of(execution), execution.status["runId"])
                 try:
-                    self.results[key.name if one_namespace else str(key)] = run and result_of(run)
+                    self.results[key.name if one_namespace else str(key)] = result_of(run) if run else None
                 except ValueError as error:
                     note(f"The result of {key.name} cannot be printed, because {error}.")
 
 
-def _will_not_move(execution: Resource) -> bool:
-    """Nobody here can mend a stall, or resume what is suspended."""
+def _is_finished_or_stuck(execution: Resource) -> bool:
+    """In a local run, nobody can fix a stalled execution or resume a suspended one."""
     return (
         execution.finished
         or bool(execution.condition("Stalled"))
@@ -147,8 +148,12 @@ def _will_not_move(execution: Resource) -> bool:
 
 
 def _queues_in(value: Any) -> Iterator[str]:
-    for key, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        if key == "taskQueue" and isinstance(each, str) and each:
-            yield each
-        elif key not in ("input", "args", "body", "output", "items", "inputSchema"):
+    if isinstance(value, list):
+        for each in value:
             yield from _queues_in(each)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            if key == "taskQueue" and isinstance(each, str) and each:
+                yield each
+            elif key not in ("input", "args", "body", "output", "items", "inputSchema"):
+                yield from _queues_in(each)

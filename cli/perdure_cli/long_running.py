@@ -1,4 +1,4 @@
-"""Running a long-lived command: its event loop, its log, and a graceful stop."""
+"""The event loop, logging and graceful shutdown of a subcommand."""
 
 import asyncio
 import gc
@@ -23,24 +23,24 @@ def run(main: Coroutine[Any, Any, Result], log_level: str = "WARNING", *log_filt
     except click.UsageError:
         main.close()
         raise
-    # What is imported lives for ever, and the hot paths make few cycles: collect seldom, and only what is new.
+    # Imported objects never die and the hot paths make few cycles, so exempt the former and collect garbage seldom.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     return uvloop.run(main)
 
 
 def _log_handler(filters: Iterable[LogFilter]) -> logging.Handler:
-    form = os.environ.get("PERDURE_LOG_FORMAT") or "text"
-    if form not in FORMATTERS:
-        raise click.UsageError(f"PERDURE_LOG_FORMAT is {form!r}, and must be {' or '.join(FORMATTERS)}.")
+    log_format = os.environ.get("PERDURE_LOG_FORMAT") or "text"
+    if log_format not in FORMATTERS:
+        raise click.UsageError(f"PERDURE_LOG_FORMAT is {log_format!r}, and must be {' or '.join(FORMATTERS)}.")
     handler = logging.StreamHandler()
-    handler.setFormatter(FORMATTERS[form]())
+    handler.setFormatter(FORMATTERS[log_format]())
     handler.filters += filters
     return handler
 
 
 async def until_stopped(work: asyncio.Future[None]) -> None:
-    """Returns on the first SIGINT or SIGTERM, or as the work does. A second signal is not caught."""
+    """Returns on the first SIGINT or SIGTERM, or when `work` ends. A second signal is not caught."""
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[None] = loop.create_future()
     signals = (signal.SIGINT, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Loads manifests for `perdure run` and `perdure validate`, which find the same faults."""
+"""Loads manifests for `perdure run` and `perdure validate`, so that both report the same errors."""
 
 import asyncio
 import sys
@@ -16,11 +16,11 @@ def load_or_exit(paths: Sequence[Path], standalone: bool) -> Manifests:
     loaded = load_manifests(paths)
     errors = loaded.errors
     if not errors:
-        for manifest, fault, missing in asyncio.run(dry_run(loaded.resources)):
+        for manifest, error, missing in asyncio.run(dry_run(loaded.resources)):
             if missing and not standalone:
-                click.echo(f"Note: {manifest.place.report(fault)}", err=True)
+                click.echo(f"Note: {manifest.location.report(error)}", err=True)
             else:
-                errors.append(manifest.place.report(fault))
+                errors.append(manifest.location.report(error))
     if not (errors or loaded.resources):
         found = f", only {', '.join(map(repr, loaded.others[:3]))}" if loaded.others else ""
         errors.append(f"{', '.join(map(str, paths))}: there is no resource of perdure.io in it{found}")

@@ -1,4 +1,4 @@
-"""The options that the verbs share. `--help` imports this, so it must stay light."""
+"""The options that subcommands share. `--help` imports this module, so it must import nothing heavy."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Target(NamedTuple):
-    """Where the user said to connect. None is for what they left unsaid."""
+    """The connection options. A field is None if its option was not given."""
 
     namespace: str | None
     address: str | None
@@ -32,7 +32,9 @@ class _Duration(click.ParamType[float]):
             seconds = parse_go_duration(value) / 1e9
         except ValueError as error:
             self.fail(f"{error}.", param, ctx)
-        return seconds or self.fail("It must be more than zero.", param, ctx)
+        if not seconds:
+            self.fail("It must be more than zero.", param, ctx)
+        return seconds
 
 
 class _Json(click.ParamType[Any]):
@@ -61,8 +63,8 @@ JSON = _Json()
 def connected(function: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that say where to connect, and passes them as `target`."""
 
-    @click.option("-n", "--namespace", metavar="NAME", envvar="PERDURE_NAMESPACE", help="Else the kube context's.")
-    @click.option("--address", metavar="HOST:PORT", envvar="PERDURE_ADDRESS", help=f"Else {DEFAULT_ADDRESS}.")
+    @click.option("-n", "--namespace", metavar="NAME", envvar="PERDURE_NAMESPACE", help="Default: the context's.")
+    @click.option("--address", metavar="HOST:PORT", envvar="PERDURE_ADDRESS", help=f"Default: {DEFAULT_ADDRESS}.")
     @click.option("--context", metavar="NAME", help="Reach the engine in this kube context's cluster.")
     @click.option("--kubeconfig", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="As in kubectl.")
     @click.option("--request-timeout", type=DURATION, default="30s", show_default=True, help="For each call.")
@@ -73,19 +75,19 @@ def connected(function: Callable[..., None]) -> Callable[..., None]:
     return with_target
 
 
-def output(*forms: str) -> Callable[[Function], Function]:
-    """The first form is the default."""
-    return click.option("-o", "--output", type=click.Choice(forms), default=forms[0], show_default=True)
+def output(*formats: str) -> Callable[[Function], Function]:
+    """The first format is the default."""
+    return click.option("-o", "--output", type=click.Choice(formats), default=formats[0], show_default=True)
 
 
-def in_bulk(function: Function) -> Function:
+def batch(function: Function) -> Function:
     help = "Act on all runs that match, such as \"WorkflowType = 'order'\"."
     function = click.option("-y", "--yes", is_flag=True, help="With --filter, do not ask first.")(function)
     function = click.option("--dry-run", is_flag=True, help="Only say what would be done.")(function)
     return click.option("--filter", metavar="FILTER", help=help)(function)
 
 
-def check_choice(workflow_id: str | None, run_id: str, filter: str | None) -> None:
+def check_selection(workflow_id: str | None, run_id: str, filter: str | None) -> None:
     if (workflow_id is None) == (filter is None):
         raise click.UsageError("Give either a WORKFLOW_ID or --filter.")
     if filter is not None and run_id:
@@ -96,9 +98,9 @@ def check_choice(workflow_id: str | None, run_id: str, filter: str | None) -> No
 
 
 run_id = click.option("--run-id", default="", metavar="ID", help="A run other than the workflow's latest.")
-reason = click.option("--reason", default="", help="Kept in the history.")
+reason = click.option("--reason", default="", help="Recorded in the history.")
 inputs = click.option(
     "-i", "--input", "inputs", type=JSON, multiple=True, help="An argument, or @FILE, or @- for stdin. May be repeated."
 )
 one_input = click.option("-i", "--input", type=JSON, help="The value, or @FILE, or @- for stdin.")
-wait_limit = click.option("--timeout", type=DURATION, help="Stop waiting after this long, as in 30s or 5m.")
+wait_timeout = click.option("--timeout", type=DURATION, help="Stop waiting after this long, as in 30s or 5m.")

@@ -1,6 +1,7 @@
-"""Results go to stdout, and all else to stderr. What users wrote is never let loose on a terminal."""
+"""Terminal output. Results go to stdout and all else to stderr, with control characters in users' text escaped."""
 
 import contextlib
+import functools
 import json
 import re
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import click
 
-# Control codes could move the cursor or retitle the window, and those that set direction could disguise a name.
+# Control codes could move the cursor or retitle the window, and bidirectional overrides could disguise a name.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
     "blue": ("Running", "Waiting"),
@@ -20,6 +21,7 @@ _COLOUR_OF = {state: colour for colour, states in _COLOURS.items() for state in 
 
 
 def plain(text: object, lines: bool = False) -> str:
+    """Escapes control characters. With `lines`, newlines and tabs are kept."""
     return _UNSAFE.sub(lambda found: found[0] if lines and found[0] in "\n\t" else ascii(found[0])[1:-1], str(text))
 
 
@@ -61,14 +63,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], inden
 def progress() -> Iterator[Callable[[str], None]]:
     """On a terminal, a spinner with the latest message. Elsewhere, a line for each new message."""
     if not sys.stderr.isatty():
-        said = ""
-
-        def say_once(message: str) -> None:
-            nonlocal said
-            if message != said:
-                note(said := message)
-
-        yield say_once
+        # A cache of one entry drops a message that repeats the previous one.
+        yield functools.lru_cache(maxsize=1)(note)
         return
     from rich.console import Console
     from rich.text import Text

@@ -1,4 +1,4 @@
-"""The verbs that come in pairs, with the same options. `--help` imports this, so it must stay light."""
+"""Builds cancel and terminate, and suspend and resume. `--help` imports this, so it must import nothing heavy."""
 
 from typing import Any, Literal
 
@@ -7,31 +7,31 @@ import click
 from perdure_cli import arguments, options
 
 
-def ending(verb: Literal["cancel", "terminate"], help: str) -> click.Command:
+def cancel_or_terminate(action: Literal["cancel", "terminate"], help: str) -> click.Command:
     @click.command(help=help)
     @arguments.workflow_id(required=False)
     @options.run_id
     @options.reason
-    @options.in_bulk
+    @options.batch
     @options.connected
-    def command(target: options.Target, **asked: Any) -> None:
+    def command(target: options.Target, **values: Any) -> None:
         from perdure_cli.control import end_runs
 
-        end_runs(target, verb, **asked)
+        end_runs(target, action, **values)
 
     return command
 
 
-def holding(verb: Literal["suspend", "resume"], help: str) -> click.Command:
+def suspend_or_resume(action: Literal["suspend", "resume"], help: str) -> click.Command:
     @click.command(help=help)
     @arguments.workflow_id()
     @options.run_id
     @options.reason
     @options.connected
-    def command(target: options.Target, **asked: str) -> None:
+    def command(target: options.Target, **values: str) -> None:
         from perdure_cli.control import set_suspended
         from perdure_cli.session import run_with_client
 
-        run_with_client(target, lambda client: set_suspended(client, verb == "suspend", **asked), changes=True)
+        run_with_client(target, lambda client: set_suspended(client, action == "suspend", **values), changes=True)
 
     return command

@@ -15,7 +15,7 @@ from perdure_protocol.util.metrics import CONTENT_TYPE, exposition
 
 @contextlib.contextmanager
 def serve_probes(address: str, ready: threading.Event, worker: perdure.Worker) -> Iterator[None]:
-    """On a thread, since a busy event loop is not a dead worker."""
+    """Serves on a thread, so that a busy event loop does not fail the liveness probe."""
 
     class Probe(BaseHTTPRequestHandler):
         timeout = 5

@@ -45,28 +45,25 @@ def summary_json(info: WorkflowExecutionInfo) -> dict[str, Any]:
 
 
 def print_runs(runs: list[WorkflowExecutionInfo], now: int, wide: bool = False) -> None:
-    headings = ["WORKFLOW ID", "STATUS", "TYPE", "AGE", "DURATION", "TASK QUEUE", "RUN ID"][: None if wide else 5]
-    rows = (
-        (
-            *(info.execution.workflow_id, status_of(info), info.type.name),
-            *(format_duration(now - nanos(info.start_time)), format_duration(run_duration(info, now))),
-            *(info.task_queue, info.execution.run_id),
-        )[: len(headings)]
-        for info in runs
-    )
-    print_table(headings, rows)
+    def row(info: WorkflowExecutionInfo) -> list[str]:
+        age, duration = format_duration(now - nanos(info.start_time)), format_duration(run_duration(info, now))
+        cells = [info.execution.workflow_id, status_of(info), info.type.name, age, duration]
+        return [*cells, info.task_queue, info.execution.run_id] if wide else cells
+
+    headings = ["WORKFLOW ID", "STATUS", "TYPE", "AGE", "DURATION"]
+    print_table([*headings, "TASK QUEUE", "RUN ID"] if wide else headings, map(row, runs))
 
 
 async def description_json(client: perdure.Client, run: RunStatus, now: int) -> dict[str, Any]:
-    description, verdict, result = run.description, summarize_status(run, now), result_payloads(run)
+    description, summary, result = run.description, summarize_status(run, now), result_payloads(run)
     info = description.workflow_execution_info
     steps = step_summary(info.memo)
     return summary_json(info) | {
         "namespace": client.namespace,
-        "status": status_of(info, verdict.stalled),
-        "reason": verdict.reason,
-        "message": verdict.message,
-        "advice": await _advice(client, run, verdict, now),
+        "status": status_of(info, summary.stalled),
+        "reason": summary.reason,
+        "message": summary.message,
+        "advice": await _advice(client, run, summary, now),
         "traceback": run_traceback(run) or None,
         "result": None if result is None else value_of(result),
         "nextRunId": next_run_id(run) or None,
@@ -78,12 +75,12 @@ async def description_json(client: perdure.Client, run: RunStatus, now: int) -> 
 
 
 async def print_description(client: perdure.Client, run: RunStatus, now: int) -> None:
-    description, verdict, result = run.description, summarize_status(run, now), result_payloads(run)
+    description, summary, result = run.description, summarize_status(run, now), result_payloads(run)
     info = description.workflow_execution_info
     started = nanos(info.start_time)
     facts = {
         "Workflow id": info.execution.workflow_id,
-        "Status": status_of(info, verdict.stalled),
+        "Status": status_of(info, summary.stalled),
         "Type": info.type.name,
         "Namespace": client.namespace,
         "Task queue": info.task_queue,
@@ -99,30 +96,31 @@ async def print_description(client: perdure.Client, run: RunStatus, now: int) ->
     for name, value in facts.items():
         if value:
             click.echo(f"{name + ':':13}{coloured(plain(value))}")
-    say(f"\n{verdict.message}")
+    say(f"\n{summary.message}")
     if trace := run_traceback(run):
         say(f"\n{textwrap.indent(trace.rstrip(), '  ')}")
     if steps := step_summary(info.memo):
         rows = [(step.name, step.state, step.items or "", step.message or "") for step in steps.steps]
         _section(f"Steps ({steps.finished} of {steps.total} finished)", ["NAME", "STATE", "ITEMS", "MESSAGE"], rows, 25)
-    # Those in trouble come first, since a fan-out is cut short.
+    # Activities with the most attempts come first, since a long list is truncated.
     activities = sorted(description.pending_activities, key=lambda each: -each.attempt)
     headings = ["NAME", "STATE", "ATTEMPT", "WHEN", "WORKER", "LAST FAILURE"]
     _section("Activities", headings, [_activity_row(each, now) for each in activities])
     children = [(each.workflow_id, each.workflow_type_name) for each in description.pending_children]
     _section("Children", ["WORKFLOW ID", "TYPE"], children)
-    for line in await _advice(client, run, verdict, now):
+    for line in await _advice(client, run, summary, now):
         say(f"\n{line}")
 
 
-async def _advice(client: perdure.Client, run: RunStatus, verdict: StatusSummary, now: int) -> list[str]:
-    """Why the run waits, as far as that lies outside it, and what a person can do."""
+async def _advice(client: perdure.Client, run: RunStatus, summary: StatusSummary, now: int) -> list[str]:
+    """Explains the external causes of the run's wait, and what the user can do."""
     info = run.description.workflow_execution_info
-    # An id may begin with a dash.
-    id = f"{'-- ' * info.execution.workflow_id.startswith('-')}{shlex.quote(info.execution.workflow_id)}"
+    id = shlex.quote(info.execution.workflow_id)
+    if info.execution.workflow_id.startswith("-"):
+        id = f"-- {id}"
     scope = "" if client.namespace == "default" else f"-n {shlex.quote(client.namespace)} "
     lines = []
-    match verdict.reason:
+    match summary.reason:
         case "WaitingForWorker":
             names = list(dict.fromkeys(each.task_queue for each in run.awaited_workers))
             for queue in await describe_queues(client.connection, client.namespace, names[:_MAX_ROWS]):
@@ -137,24 +135,24 @@ async def _advice(client: perdure.Client, run: RunStatus, verdict: StatusSummary
                     )
         case "WorkflowTaskFailed":
             lines.append(
-                "Nothing is lost. The run goes on by itself once a worker has mended code.\n"
+                "Nothing is lost. The run continues by itself once a worker has the fixed code.\n"
                 "To check that new code can replay it:\n"
                 f"  perdure history -o json {scope}{id} > run.json && perdure replay FILE run.json"
             )
         case "WaitingForSignal" | "WaitingForTimer":
-            if not step_summary(info.memo) and (place := await _where_code_waits(client, info)):
-                lines.append(f"The code waits at:\n{textwrap.indent(shorten(place, 4000), '  ')}")
-            if verdict.reason == "WaitingForSignal":
+            if not step_summary(info.memo) and (stack := await _query_stack_trace(client, info)):
+                lines.append(f"The code waits at:\n{textwrap.indent(shorten(stack, 4000), '  ')}")
+            if summary.reason == "WaitingForSignal":
                 lines.append(f"To send one: perdure signal {scope}{id} NAME [--input JSON]")
         case "Suspended":
-            lines.append(f"To go on: perdure resume {scope}{id}")
+            lines.append(f"To continue: perdure resume {scope}{id}")
         case "WorkflowFailed":
             lines.append(f"To see its steps: perdure history {scope}{id}\nTo try again: perdure rerun {scope}{id}")
     return lines
 
 
-async def _where_code_waits(client: perdure.Client, info: WorkflowExecutionInfo) -> str:
-    """Only a worker knows, and there may be none."""
+async def _query_stack_trace(client: perdure.Client, info: WorkflowExecutionInfo) -> str:
+    """Returns an empty string if no worker answers in time."""
     with contextlib.suppress(perdure.CallError, perdure.QueryFailed, perdure.PayloadError, TimeoutError):
         async with asyncio.timeout(_QUERY_SECONDS):
             handle = client.handle(info.execution.workflow_id, run_id=info.execution.run_id)
@@ -162,12 +160,12 @@ async def _where_code_waits(client: perdure.Client, info: WorkflowExecutionInfo)
     return ""
 
 
-def _section(title: str, headings: list[str], rows: list[Any], most: int = _MAX_ROWS) -> None:
+def _section(title: str, headings: list[str], rows: list[Any], limit: int = _MAX_ROWS) -> None:
     if rows:
         say(f"\n{title}:")
-        print_table(headings, rows[:most], indent="  ")
-    if len(rows) > most:
-        say(f"  and {len(rows) - most:,} more")
+        print_table(headings, rows[:limit], indent="  ")
+    if len(rows) > limit:
+        say(f"  and {len(rows) - limit:,} more")
 
 
 def _activity_json(activity: PendingActivityInfo) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Connects to the engine that the user means, runs a verb, and turns what goes wrong into a message and a status."""
+"""Connects to the engine that the options select, runs a subcommand, and maps errors to messages and exit codes."""
 
 import asyncio
 import contextlib
@@ -27,8 +27,8 @@ from perdure_protocol.stream.client import StreamEndpoint
 Result = TypeVar("Result")
 
 _CONNECT_SECONDS = 2
-_COMPLETIONS = 50
-_STATUSES = {
+_MAX_COMPLETIONS = 50
+_EXIT_CODES = {
     errors.InvalidArgument: ExitCode.BAD_INPUT,
     errors.NotFound: ExitCode.NOT_FOUND,
     errors.Unauthenticated: ExitCode.DENIED,
@@ -41,19 +41,19 @@ _STATUSES = {
 
 def run_with_client(
     target: Target,
-    verb: Callable[[perdure.Client], Awaitable[Result]],
+    subcommand: Callable[[perdure.Client], Awaitable[Result]],
     *,
     changes: bool = False,
     timeout: float | None = None,
 ) -> Result:
     async def main() -> Result:
         async with _connect(target, changes) as client, asyncio.timeout(timeout):
-            return await verb(client)
+            return await subcommand(client)
 
     try:
         return run(main())
     except errors.CallError as error:
-        raise CommandExit(_STATUSES.get(type(error), ExitCode.REFUSED), error.message) from None
+        raise CommandExit(_EXIT_CODES.get(type(error), ExitCode.REFUSED), error.message) from None
     except perdure.AlreadyStarted as error:
         raise CommandExit(ExitCode.REFUSED, str(error)) from None
     except (perdure.Failure, perdure.PayloadError) as error:
@@ -70,11 +70,13 @@ async def find_run(client: perdure.Client, workflow_id: str, run_id: str = "") -
     return await read_status(client.connection, client.namespace, workflow_id, run_id)
 
 
-def ids_with_prefix(target: Target, start: str) -> list[str]:
-    """For the shell's completion, where an error would only be noise."""
+def ids_with_prefix(target: Target, prefix: str) -> list[str]:
+    """Workflow ids for shell completion. Errors are suppressed, since there they would only be noise."""
 
     async def latest(client: perdure.Client) -> list[str]:
-        request = calls.LIST.request(namespace=client.namespace, query=run_filter(id=start), page_size=_COMPLETIONS)
+        request = calls.LIST.request(
+            namespace=client.namespace, query=run_filter(id=prefix), page_size=_MAX_COMPLETIONS
+        )
         found = await client.connection.call(calls.LIST, request)
         return list(dict.fromkeys(info.execution.workflow_id for info in found.executions))
 
@@ -87,7 +89,7 @@ def ids_with_prefix(target: Target, start: str) -> list[str]:
 async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Client]:
     async with contextlib.AsyncExitStack() as stack:
         address, namespace = target.address or DEFAULT_ADDRESS, target.namespace or DEFAULT_NAMESPACE
-        if _means_cluster(target, changes):
+        if _should_use_cluster(target, changes):
             address, namespace, credentials = await stack.enter_async_context(kube.tunnel(target))
         else:
             credentials = Credentials.from_environment()
@@ -99,13 +101,12 @@ async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Clien
                 await client.connection.call(calls.GET_SYSTEM_INFO, calls.GET_SYSTEM_INFO.request(), _CONNECT_SECONDS)
         except (errors.Unavailable, TimeoutError) as error:
             advice = "Start one with `perdure server`, or give --address or --context."
-            raise CommandExit(
-                ExitCode.UNREACHABLE, f"No engine answers at {address}. {advice}\n{error}".strip()
-            ) from None
+            message = f"No engine answers at {address}. {advice}\n{error}".strip()
+            raise CommandExit(ExitCode.UNREACHABLE, message) from None
         yield client
 
 
-def _means_cluster(target: Target, changes: bool) -> bool:
+def _should_use_cluster(target: Target, changes: bool) -> bool:
     if target.context or target.kubeconfig:
         if target.address and target.address != os.environ.get("PERDURE_ADDRESS"):
             raise click.UsageError("Give --address or a kube context, not both.")
@@ -116,7 +117,7 @@ def _means_cluster(target: Target, changes: bool) -> bool:
         return True
     if _is_listening(DEFAULT_ADDRESS) or not (context := kube.current_context()):
         return False
-    # A local server that has stopped must not send a terminate to production.
+    # Never fall back for a write: a terminate meant for a local server that has stopped must not reach production.
     if changes:
         advice = f"To act on the cluster, give --context {context}, or use `kubectl perdure`."
         raise CommandExit(ExitCode.UNREACHABLE, f"No engine answers at {DEFAULT_ADDRESS}. {advice}")

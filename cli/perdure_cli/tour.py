@@ -1,4 +1,4 @@
-"""One workflow through the real roles, told as it happens."""
+"""`perdure tour`: runs one workflow through the real roles, and explains each event of its history."""
 
 import json
 import tempfile
@@ -22,7 +22,7 @@ Say = Callable[[str], None]
 
 _QUEUE = "greetings"
 
-# History writes every event. This is the role whose call brought each about, and why.
+# History writes every event. For each, this gives the role whose call caused it, and why.
 _CAUSES = {
     "WorkflowExecutionStarted": ("Frontend", "passed the client's start to the host that owns the shard"),
     "WorkflowTaskScheduled": ("History", "added a transfer task to the same commit"),
@@ -54,7 +54,7 @@ async def tour(say: Say, *, wire: bool) -> None:
         stream = StreamEndpoint(server.address)
         stack.push_async_callback(stream.close)
         tap.listening = wire
-        # Two workers, so that the activity goes through Matching and takes no short cut.
+        # Two workers, so that the activity goes through Matching and not by the fast path.
         client = perdure.Client(tap.endpoint("Worker", "Frontend", stream))
         for worker in (
             perdure.Worker(

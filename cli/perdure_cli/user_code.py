@@ -28,7 +28,7 @@ def _load(source: str) -> LoadedCode:
     except perdure.LoadError as error:
         raise click.ClickException(str(error)) from None
     except Exception as error:
-        # The frames that lead to the user's code tell its author nothing.
+        # Drop the loader's own frames, so that the traceback starts in the user's code.
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _LOADERS:
             frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""A worker as a process, from its start to its exit."""
+"""Runs a worker as a process, with its probes, its deletion cost and its shutdown."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from perdure_protocol.stream.client import StreamEndpoint
 
 log = logging.getLogger("perdure.worker")
 
-_GATE_RETRY_SECONDS = 30
+_REPLAY_GATE_RETRY_SECONDS = 30
 
 
 async def run_worker(address: str, namespace: str, health: str | None, options: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ async def run_worker(address: str, namespace: str, health: str | None, options: 
             await until_stopped(serving)
         except perdure.CallError as error:
             raise click.ClickException(str(error)) from None
-        log.info("Stopping, with %d tasks in hand.", worker.busy)
+        log.info("Stopping, with %d tasks running.", worker.busy)
         serving.cancel()
         await asyncio.wait([serving])
 
@@ -53,13 +53,13 @@ async def _serve(worker: perdure.Worker, ready: threading.Event) -> None:
         try:
             await worker.run(on_ready=announce)
         except perdure.ReplayGateClosed as closed:
-            # The runs may end, or be reset, and then the rollout can go on.
+            # Keep trying: once the runs that do not replay end or are reset, the rollout can continue.
             log.error("%s", closed)
-            await asyncio.sleep(_GATE_RETRY_SECONDS)
+            await asyncio.sleep(_REPLAY_GATE_RETRY_SECONDS)
 
 
-def leave() -> None:
-    """Python waits at exit for every pool thread, and an activity that outlived its grace may never end."""
+def exit_if_activities_hang() -> None:
+    """Python waits at exit for every pool thread, and an activity that outlived the grace period may never end."""
     threads = [thread for thread in threading.enumerate() if thread.name.startswith("perdure-activity")]
     for thread in threads:
         thread.join(0.1)

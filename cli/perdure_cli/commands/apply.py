@@ -28,13 +28,15 @@ def command(target: options.Target, paths: tuple[Path, ...], delete: bool) -> No
     policies = []
     for manifest in load_or_exit(paths, standalone=False).resources:
         if not (isinstance(manifest.spec, PolicySpec | AccessPolicySpec) and manifest.metadata.name):
-            raise CommandExit(ExitCode.BAD_INPUT, f"{manifest.place.title} is not a named policy. Nothing was applied.")
+            raise CommandExit(
+                ExitCode.BAD_INPUT, f"{manifest.location.title} is not a named policy. Nothing was applied."
+            )
         policies.append((manifest, manifest.metadata.name, None if delete else manifest.spec))
 
     async def main(client: perdure.Client) -> None:
         for manifest, name, spec in policies:
-            named = "namespace" in manifest.metadata.model_fields_set
-            namespace = manifest.metadata.namespace if named else client.namespace
+            has_namespace = "namespace" in manifest.metadata.model_fields_set
+            namespace = manifest.metadata.namespace if has_namespace else client.namespace
             request = policy_request(manifest.kind.name, namespace, name, spec)
             try:
                 await client.connection.call(SET_POLICY, request)

@@ -1,5 +1,5 @@
 """`perdure cancel`"""
 
-from perdure_cli.paired_commands import ending
+from perdure_cli.paired_commands import cancel_or_terminate
 
-command = ending("cancel", "Ask a run to stop. Its code can clean up first.")
+command = cancel_or_terminate("cancel", "Ask a run to stop. Its code can clean up first.")

@@ -31,8 +31,8 @@ def command() -> None:
 @_KUBECONFIG
 @_NAMESPACE
 @_NAMES
-@click.option("--rotate", is_flag=True, help="Begin a new generation of each authority now.")
-@click.option("--overlap-days", type=click.IntRange(0, 365), default=90, help="How long a new one waits to sign.")
+@click.option("--rotate", is_flag=True, help="Begin a new generation of each CA now.")
+@click.option("--overlap-days", type=click.IntRange(0, 365), default=90, help="Days before a new CA signs.")
 def renew(kubeconfig: Path, namespace: str, names: tuple[str, ...], rotate: bool, overlap_days: int) -> None:
     """Create whatever is missing, and renew whatever is due."""
     _run(kubeconfig, namespace, lambda _, certificates: certificates.renew(names, rotate, timedelta(overlap_days)))
@@ -65,21 +65,21 @@ def maintain(kubeconfig: Path, namespace: str, names: tuple[str, ...], metrics_a
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @_KUBECONFIG
 @_NAMESPACE
-@click.option("--days", type=click.IntRange(1, 3650), default=365, help="It never outlasts its authority.")
+@click.option("--days", type=click.IntRange(1, 3650), default=365, help="Validity, capped at its CA's.")
 def issue(account: str, folder: Path, kubeconfig: Path, namespace: str, days: int) -> None:
-    """Write a client certificate that stands for a ServiceAccount: tls.crt, tls.key, and the server's ca.crt."""
+    """Write a client certificate that identifies a ServiceAccount: tls.crt, tls.key, and the server's ca.crt."""
     from perdure_operator.frontend.auth.reviews import KUBERNETES_NAME
 
     if not (named := re.fullmatch(f"({KUBERNETES_NAME})/({KUBERNETES_NAME})", account)):
         raise click.BadParameter(f"{account!r} is not NAMESPACE/SERVICEACCOUNT.")
 
     async def work(_: "KubeClient", certificates: "CertificateRenewer") -> None:
-        pair, authorities = await certificates.issue(named[1], named[2], timedelta(days))
+        pair, ca_bundle = await certificates.issue(named[1], named[2], timedelta(days))
         folder.mkdir(parents=True, exist_ok=True)
-        for name, pem in {"tls.key": pair.key_pem, "tls.crt": pair.certificate_pem, "ca.crt": authorities}.items():
+        for name, pem in {"tls.key": pair.key_pem, "tls.crt": pair.certificate_pem, "ca.crt": ca_bundle}.items():
             (folder / name).touch(0o600)
             (folder / name).write_bytes(pem)
-        click.echo(f"Wrote a certificate to {folder}, good until {pair.certificate.not_valid_after_utc:%Y-%m-%d}.")
+        click.echo(f"Wrote a certificate to {folder}, valid until {pair.certificate.not_valid_after_utc:%Y-%m-%d}.")
 
     _run(kubeconfig, namespace, work)
 

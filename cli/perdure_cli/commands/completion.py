@@ -7,7 +7,7 @@ import click
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def command(ctx: click.Context, shell: str) -> None:
-    """Print a script that completes verbs, options and workflow ids.
+    """Print a script that completes subcommands, options and workflow ids.
 
     \b
     bash, zsh:  source <(perdure completion bash)

@@ -10,7 +10,7 @@ from perdure_model.presentation import STATUSES
 
 @click.command()
 @click.option("--status", type=click.Choice(STATUSES, case_sensitive=False), help="Running includes Stalled.")
-@click.option("--stalled", is_flag=True, help="Only runs that need a person: the same as --status stalled.")
+@click.option("--stalled", is_flag=True, help="Only runs that need attention: the same as --status stalled.")
 @click.option("--type", "workflow_type", default="", metavar="NAME")
 @click.option("--task-queue", default="", metavar="NAME")
 @click.option("--filter", default="", metavar="FILTER", help="Such as \"ExecutionDuration > '1h'\".")
@@ -47,7 +47,7 @@ def command(
         runs: list[WorkflowExecutionInfo] = []
         with progress() as show:
             async for run in client.list(query):
-                if len(runs) == limit > 0:
+                if limit and len(runs) == limit:
                     note(f"These are the first {limit:,}. For all, give --limit 0.")
                     break
                 runs.append(run.raw)
@@ -56,7 +56,7 @@ def command(
         if output == "json":
             print_json([summary_json(info) for info in runs])
         elif not runs:
-            note(f"No runs {'match ' * bool(query)}in the namespace {client.namespace}.")
+            note(f"No runs {'match ' if query else ''}in the namespace {client.namespace}.")
         elif output == "name":
             click.echo("\n".join(plain(info.execution.workflow_id) for info in runs))
         else:

@@ -10,9 +10,9 @@ from perdure_cli import arguments, options
 @click.command()
 @arguments.workflow_id(required=False)
 @click.option("--run-id", default="", metavar="ID", help="Only this run, not every run of the workflow.")
-@click.option("-r", "--recursive", is_flag=True, help="Also their children, and theirs, in any namespace.")
+@click.option("-r", "--recursive", is_flag=True, help="Also all their descendants, in any namespace.")
 @click.option("--force", is_flag=True, help="Also open runs, which are terminated first.")
-@options.in_bulk
+@options.batch
 @options.connected
 def command(
     target: options.Target,
@@ -24,11 +24,11 @@ def command(
     dry_run: bool,
     yes: bool,
 ) -> None:
-    """Delete finished runs and their histories, for good.
+    """Delete finished runs and their histories, permanently.
 
     With --filter, the number shown beforehand leaves out the children that --recursive adds.
     """
-    options.check_choice(workflow_id, run_id, filter)
+    options.check_selection(workflow_id, run_id, filter)
     import perdure
     from perdure.client.selection import CLOSED, Selection
     from perdure_cli.batch import for_matching, runs_text

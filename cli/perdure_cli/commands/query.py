@@ -14,7 +14,7 @@ from perdure_cli import arguments, options
 @options.run_id
 @options.connected
 def command(target: options.Target, workflow_id: str, name: str, inputs: tuple[Any, ...], run_id: str) -> None:
-    """Ask a run a question, and print the answer as JSON.
+    """Query a run, and print the answer as JSON.
 
     A worker must answer it. The query __stack_trace tells where the code waits.
     """

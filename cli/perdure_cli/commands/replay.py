@@ -32,16 +32,16 @@ def command(
     if not catalog.workflows:
         raise click.ClickException(f"{source} has no @perdure.workflow.")
     catalog.watchdog.start(10)
-    verdicts: list[ReplayResult] = []
+    results: list[ReplayResult] = []
 
-    def show(verdict: ReplayResult) -> None:
-        verdicts.append(verdict)
-        if verdict.error or verdict.skipped:
-            say(str(verdict))
+    def show(result: ReplayResult) -> None:
+        results.append(result)
+        if result.error or result.skipped:
+            say(str(result))
 
     async def check_server(client: perdure.Client) -> None:
-        async for verdict in check_open_runs(client, catalog, task_queue, limit):
-            show(verdict)
+        async for result in check_open_runs(client, catalog, task_queue, limit):
+            show(result)
 
     for file in (file for path in histories for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])):
         try:
@@ -50,8 +50,8 @@ def command(
             raise click.ClickException(f"{file}: {error}") from None
     if not histories:
         run_with_client(target, check_server)
-    diverged = sum(verdict.error is not None for verdict in verdicts)
-    left_out = sum(bool(verdict.skipped) for verdict in verdicts)
-    say(f"{len(verdicts) - diverged - left_out} replayed, {diverged} diverged, {left_out} left out")
-    if diverged or (histories and left_out == len(verdicts)):
+    diverged = sum(result.error is not None for result in results)
+    skipped = sum(bool(result.skipped) for result in results)
+    say(f"{len(results) - diverged - skipped} replayed, {diverged} diverged, {skipped} left out")
+    if diverged or (histories and skipped == len(results)):
         raise SystemExit(1)

@@ -42,14 +42,14 @@ def command(
     async def main(client: perdure.Client) -> None:
         run = await find_run(client, workflow_id, run_id)
         at = from_step or from_event
-        place = f"the step {from_step}" if from_step else f"event {from_event}"
+        origin = f"the step {from_step}" if from_step else f"event {from_event}"
         if not at:
             step = await failed_step(client, run)
-            at, place = step.event_id, f"event {step.event_id}, the {step.kind} {step.name}"
+            at, origin = step.event_id, f"event {step.event_id}, the {step.kind} {step.name}"
         source = client.handle(workflow_id, run_id=run.description.workflow_execution_info.execution.run_id)
         id = new_id or f"{workflow_id}-rerun-{client.connection.new_id()[:6]}"
         started = await source.rerun(id, at=at, args=None if input is None else [input])
-        note(f"Started {id} from {place}.")
+        note(f"Started {id} from {origin}.")
         if wait:
             await print_result(client, id, started.run_id)
         else:

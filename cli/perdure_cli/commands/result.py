@@ -8,7 +8,7 @@ from perdure_cli import arguments, options
 @click.command()
 @arguments.workflow_id()
 @options.run_id
-@options.wait_limit
+@options.wait_timeout
 @options.connected
 def command(target: options.Target, workflow_id: str, run_id: str, timeout: float | None) -> None:
     """Wait for a workflow, and print its result as JSON.

@@ -1,5 +1,5 @@
 """`perdure resume`"""
 
-from perdure_cli.paired_commands import holding
+from perdure_cli.paired_commands import suspend_or_resume
 
-command = holding("resume", "Let a suspended run go on.")
+command = suspend_or_resume("resume", "Let a suspended run continue.")

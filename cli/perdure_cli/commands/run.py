@@ -32,8 +32,8 @@ def command(paths: tuple[Path, ...], worker: str | None) -> None:
     # What the user's code prints must not mix with the result.
     with contextlib.redirect_stdout(sys.stderr):
         local = LocalRun(manifests, load_code([worker] if worker else []))
-        if unserved := local.unserved():
-            click.echo("\n".join(unserved), err=True)
+        if errors := local.missing_workflows():
+            click.echo("\n".join(errors), err=True)
             sys.exit(1)
         run(local.run())
     if len(executions) > 1:

@@ -37,16 +37,16 @@ _ADDRESS = "HOST:PORT"
     multiple=True,
     metavar="NAME",
     envvar="PERDURE_SERVER_HTTP_HOST",
-    help="A DNS name that the page may go by.",
+    help="A DNS name that the web page accepts.",
 )
-@click.option("--health", metavar=_ADDRESS, help="Answer /readyz, /livez and /metrics here.")
+@click.option("--health", metavar=_ADDRESS, help="Serve /readyz, /livez and /metrics here.")
 @click.option("--external-metrics", metavar=_ADDRESS, help="Serve each queue's demand here, for the HPA.")
 @click.option("--tls", type=_FOLDER, help="Serve clients over TLS, with the tls.crt and tls.key in this folder.")
-@click.option("--authenticate", is_flag=True, help="Have Kubernetes check each caller's token and rights.")
+@click.option("--authenticate", is_flag=True, help="Have Kubernetes check callers' tokens and permissions.")
 @click.option("--allow-unauthenticated", is_flag=True, help="Listen beyond loopback, open to anyone who can connect.")
 @click.option("--certificate-listen", metavar=_ADDRESS, help="For clients with a certificate in place of a token.")
-@click.option("--client-ca", type=_FILE, help="The authorities of those certificates.")
-@click.option("--share-ca", is_flag=True, help="Copy the ConfigMap perdure-ca to its namesakes in other namespaces.")
+@click.option("--client-ca", type=_FILE, help="The CAs that sign those certificates.")
+@click.option("--share-ca", is_flag=True, help="Fill the ConfigMaps named perdure-ca in other namespaces.")
 @click.option("--peer-tls", type=_FOLDER, help="Mutual TLS between servers, with ca.crt, tls.crt and tls.key.")
 @click.option("--etcd-tls", type=_FOLDER, help="TLS to etcd, with ca.crt and, if it is there, tls.crt with tls.key.")
 @click.option("--etcd-user", metavar="NAME", help="Log in to etcd as this user.")
@@ -76,7 +76,8 @@ def command(data_dir: Path | None, etcd: str | None, roles: tuple[str, ...], log
         )
         async with serve(settings) as server:
             if server.http_address:
-                click.echo(f"The web page is at http{'s' * bool(settings.tls)}://{server.http_address}", err=True)
+                scheme = "https" if settings.tls else "http"
+                click.echo(f"The web page is at {scheme}://{server.http_address}", err=True)
             click.echo(f"Serving on {server.address}", err=True)
             await until_stopped(server.broken)
 

@@ -13,7 +13,7 @@ from perdure_cli import arguments, options
 @options.one_input
 @click.option("--key", help="Of signals with the same name and key, the workflow gets only the first.")
 @options.run_id
-@options.in_bulk
+@options.batch
 @options.connected
 def command(
     target: options.Target,
@@ -31,7 +31,7 @@ def command(
         workflow_id, name = None, workflow_id
     if not name:
         raise click.UsageError("Give a WORKFLOW_ID or --filter, and the signal's NAME.")
-    options.check_choice(workflow_id, run_id, filter)
+    options.check_selection(workflow_id, run_id, filter)
     if key and filter:
         raise click.UsageError("--key goes with a WORKFLOW_ID, not with --filter.")
 

@@ -7,17 +7,18 @@ import click
 from perdure_cli import options
 
 
-def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+def _parse_pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
     if any("=" not in pair for pair in given):
         raise click.BadParameter("Each must be NAME=JSON.")
-    return {name: options.JSON.convert(text, param, ctx) for name, text in (it.split("=", 1) for it in given)} or None
+    pairs = (pair.split("=", 1) for pair in given)
+    return {name: options.JSON.convert(text, param, ctx) for name, text in pairs} or None
 
 
 @click.command()
 @click.argument("workflow_type")
 @options.inputs
-@click.option("--task-queue", default="", metavar="NAME", envvar="PERDURE_TASK_QUEUE", help="Else the definition's.")
-@click.option("--id", metavar="ID", help="The workflow id. By default, one is made up.")
+@click.option("--task-queue", default="", metavar="NAME", envvar="PERDURE_TASK_QUEUE", help="Default: a definition's.")
+@click.option("--id", metavar="ID", help="The workflow id. By default, one is generated.")
 @click.option("-w", "--wait", is_flag=True, help="Wait, and print the result instead of the id.")
 @click.option(
     "--if-running",
@@ -26,10 +27,10 @@ def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
     show_default=True,
     help="What to do if a run with the id is open.",
 )
-@click.option("--delay", type=options.DURATION, help="Begin after this long.")
+@click.option("--delay", type=options.DURATION, help="Delay the start by this long.")
 @click.option("--execution-timeout", type=options.DURATION, help="End the workflow if it takes longer.")
-@click.option("--memo", multiple=True, metavar="NAME=JSON", callback=_pairs)
-@click.option("--search-attribute", "search_attributes", multiple=True, metavar="NAME=JSON", callback=_pairs)
+@click.option("--memo", multiple=True, metavar="NAME=JSON", callback=_parse_pairs)
+@click.option("--search-attribute", "search_attributes", multiple=True, metavar="NAME=JSON", callback=_parse_pairs)
 @options.output("name", "json")
 @options.connected
 def command(

@@ -1,5 +1,5 @@
 """`perdure suspend`"""
 
-from perdure_cli.paired_commands import holding
+from perdure_cli.paired_commands import suspend_or_resume
 
-command = holding("suspend", "Hold a run still. Signals and results that arrive are kept.")
+command = suspend_or_resume("suspend", "Pause a run. Signals and results that arrive are kept.")

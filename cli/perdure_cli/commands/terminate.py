@@ -1,5 +1,5 @@
 """`perdure terminate`"""
 
-from perdure_cli.paired_commands import ending
+from perdure_cli.paired_commands import cancel_or_terminate
 
-command = ending("terminate", "End a run at once. None of its code runs.")
+command = cancel_or_terminate("terminate", "End a run at once. None of its code runs.")

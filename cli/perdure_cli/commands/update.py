@@ -12,14 +12,14 @@ from perdure_cli import arguments, options
 @click.argument("name")
 @options.inputs
 @options.run_id
-@options.wait_limit
+@options.wait_timeout
 @options.connected
 def command(
     target: options.Target, workflow_id: str, name: str, inputs: tuple[Any, ...], run_id: str, timeout: float | None
 ) -> None:
     """Send a run an update, and print the answer as JSON.
 
-    The exit status is 1 if the update is rejected or fails. One that is given up on may still take effect.
+    The exit status is 1 if the update is rejected or fails. An update that times out may still take effect.
     """
     from perdure_cli.follow import print_answer
     from perdure_cli.session import run_with_client

@@ -17,4 +17,4 @@ def command(paths: tuple[Path, ...]) -> None:
     from perdure_cli.manifests import load_or_exit
 
     for manifest in load_or_exit(paths, standalone=False).resources:
-        click.echo(f"{manifest.place.title} is valid")
+        click.echo(f"{manifest.location.title} is valid")

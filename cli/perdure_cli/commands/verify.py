@@ -22,11 +22,11 @@ def command(target: options.Target, workflow_id: str, run_id: str, output: str) 
 
     async def main(client: perdure.Client) -> None:
         found = await client.handle(workflow_id, run_id=run_id).verify()
-        signed, unsigned, fault = found.signed_records, found.unsigned_records, found.fault
+        signed, unsigned, corruption = found.signed_records, found.unsigned_records, found.fault
         if output == "json":
-            print_json({"runId": found.run_id, "signed": signed, "unsigned": unsigned, "fault": fault or None})
-        if fault:
-            raise CommandExit(ExitCode.FAILED, f"The history of {workflow_id} is not intact: {fault}")
+            print_json({"runId": found.run_id, "signed": signed, "unsigned": unsigned, "fault": corruption or None})
+        if corruption:
+            raise CommandExit(ExitCode.FAILED, f"The history of {workflow_id} is not intact: {corruption}")
         if unsigned:
             message = f"{unsigned:,} of the {signed + unsigned:,} records of {workflow_id} are not signed"
             raise CommandExit(ExitCode.FAILED, f"{message}: the server had no signing key when it wrote them.")

@@ -9,7 +9,7 @@ from perdure_cli import options
 @click.option("--port", type=click.IntRange(0, 65_535), default=8233, show_default=True, help="0 picks a free one.")
 @options.connected
 def command(target: options.Target, port: int) -> None:
-    """Serve the web page on this machine, with your rights.
+    """Serve the web page on this machine, with your permissions.
 
     It listens on loopback only. As with `kubectl proxy`, any user of this machine can reach it while it runs.
     """

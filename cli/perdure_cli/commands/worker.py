@@ -13,8 +13,8 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 @click.option("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", envvar="PERDURE_ADDRESS")
 @click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, envvar="PERDURE_NAMESPACE")
 @click.option("--only", type=click.Choice(["workflows", "activities"]), help="Take no tasks of the other kind.")
-@click.option("--workflow-slots", type=click.IntRange(2), default=200, help="The most workflow tasks at once.")
-@click.option("--activity-slots", type=click.IntRange(1), default=200, help="The most activities at once.")
+@click.option("--workflow-slots", type=click.IntRange(2), default=200, help="Maximum concurrent workflow tasks.")
+@click.option("--activity-slots", type=click.IntRange(1), default=200, help="Maximum concurrent activities.")
 @click.option("--cached-runs", type=click.IntRange(0), default=2000, help="Runs kept in memory between tasks.")
 @click.option("--grace", type=click.FloatRange(0), default=25, help="Seconds for running activities, after SIGTERM.")
 @click.option("--build-id", envvar="PERDURE_BUILD_ID", help="Names this code.  [default: a hash of its files]")
@@ -23,7 +23,7 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
     "--versioning",
     type=click.Choice(["pinned", "auto_upgrade"]),
     default="pinned",
-    help="With --deployment: for workflows that do not say.",
+    help="With --deployment: for workflows that set none.",
 )
 @click.option(
     "--skip-replay-gate",
@@ -31,12 +31,7 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
     envvar="PERDURE_SKIP_REPLAY_GATE",
     help="Take tasks even if this code cannot replay the queue's open runs.",
 )
-@click.option(
-    "--health",
-    metavar="HOST:PORT",
-    envvar="PERDURE_HEALTH",
-    help="Answer /readyz, /livez and /metrics here.",
-)
+@click.option("--health", metavar="HOST:PORT", envvar="PERDURE_HEALTH", help="Serve /readyz, /livez and /metrics here.")
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 def command(
     sources: tuple[str, ...],
@@ -51,9 +46,9 @@ def command(
     from perdure import add_run_fields
     from perdure_cli.long_running import run
     from perdure_cli.user_code import load_code
-    from perdure_cli.worker_process import leave, run_worker
+    from perdure_cli.worker_process import exit_if_activities_hang, run_worker
 
     found = load_code(sources)
     options |= {"workflows": found.workflows, "activities": found.activities, "replay_gate": not skip_replay_gate}
     run(run_worker(address, namespace, health, options), log_level, add_run_fields)
-    leave()
+    exit_if_activities_hang()

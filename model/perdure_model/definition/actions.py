@@ -1,4 +1,4 @@
-"""What a step or a compensation does, compiled."""
+"""Checks and compiles the action of a step or a compensation. Each step kind has a case in `_arguments`."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,7 +19,7 @@ _KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "si
 @dataclass(frozen=True, slots=True, eq=False)
 class CompiledAction:
     kind: str
-    # A template of what the kind needs, and the cost of the definition's own text in it.
+    # The template of the action's arguments, and the meter's charge for the definition's literal text in it.
     arguments: dict[str, Any]
     cost: int
     retry: RetryPolicySpec | None
@@ -34,10 +34,10 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
         compiler.report(path, f"{found}needs exactly one of {', '.join(map(to_camel, _KINDS))}")
         return CompiledAction("", {}, 0, None, None, None)
     kind, detail = to_camel(kinds[0]), getattr(action, kinds[0])
-    attempted = detail if isinstance(detail, model.Attempted) else model.Attempted()
-    if action.retry and attempted.retry:
+    attempt_options = detail if isinstance(detail, model.AttemptOptions) else model.AttemptOptions()
+    if action.retry and attempt_options.retry:
         compiler.report(f"{path}.retry", f"is also set in {kind}; keep one")
-    retry = action.retry or attempted.retry
+    retry = action.retry or attempt_options.retry
     if retry and retry.max_interval and retry.max_interval.seconds < retry.initial_interval.seconds:
         compiler.report(path, "retry.maxInterval is shorter than retry.initialInterval")
     if retry and not retry.initial_interval.seconds:
@@ -49,7 +49,7 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
         arguments,
         (compiler.size - size_before) // CHARACTERS_PER_UNIT,
         retry,
-        timeout_seconds(attempted.timeout, f"{path}.{kind}.timeout", compiler),
+        timeout_seconds(attempt_options.timeout, f"{path}.{kind}.timeout", compiler),
         timeout_seconds(action.timeout, f"{path}.timeout", compiler),
     )
 
@@ -65,8 +65,9 @@ def wake_time(text: str, now: float) -> float:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
-        # A difference between two times may be negative, and is then over already.
-        return now + Duration.parse(text.removeprefix("-")).seconds * (not text.startswith("-"))
+        # The difference of two times may be negative. Such a sleep ends at once.
+        seconds = Duration.parse(text.removeprefix("-")).seconds
+        return now if text.startswith("-") else now + seconds
     if moment.tzinfo is None:
         raise ValueError(f"{text} needs a time zone, as in 2030-01-01T09:00:00Z")
     return moment.timestamp()
@@ -91,7 +92,7 @@ def _arguments(detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, 
             fields = texts("name", "task_queue", "namespace", "workflow_id")
             return {
                 **fields,
-                "definition": child and child.name,
+                "definition": child.name if child else None,
                 "args": _args(detail, path, compiler),
                 "grace_seconds": timeout_seconds(detail.grace_period, f"{path}.gracePeriod", compiler),
             }
@@ -116,7 +117,7 @@ def _arguments(detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, 
     return {"until": until}
 
 
-def _args(call: model.Called, path: str, compiler: TemplateCompiler) -> Any:
+def _args(call: model.CallOptions, path: str, compiler: TemplateCompiler) -> Any:
     if call.input is None:
         return compiler.value(call.args or [], f"{path}.args")
     if call.args is not None:

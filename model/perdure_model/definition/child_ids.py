@@ -1,4 +1,4 @@
-"""The workflow ids of a definition's children, where a step sets none."""
+"""The default workflow ids of a definition's children."""
 
 import re
 
@@ -13,12 +13,12 @@ def child_id(parent_id: str, step: str, suffix: str, reset_run_id: str = "") -> 
 
 
 def child_id_in_rerun(spec: DefinitionSpec, step: str, old_id: str, parent_id: str) -> str:
-    """The id under a new parent of the child that a step once started as `old_id`. One that the step sets is kept."""
+    """Maps the id of a step's child to the rerun's new parent. An id that the step sets explicitly is kept."""
     parts = re.fullmatch(rf".+-{re.escape(step)}((-[0-9]+)?({COMPENSATION_SUFFIX})?)(-reset-\w+)?", old_id, re.DOTALL)
-    written = next((each for each in (*spec.steps, *(spec.finally_ or ())) if each.name == step), None)
-    if not parts or not written:
+    step_spec = next((each for each in (*spec.steps, *(spec.finally_ or ())) if each.name == step), None)
+    if not parts or not step_spec:
         return old_id
-    action = written.compensate if parts[3] else written
+    action = step_spec.compensate if parts[3] else step_spec
     if not action or not action.workflow or action.workflow.workflow_id:
         return old_id
     return child_id(parent_id, step, parts[1])

@@ -39,12 +39,17 @@ def has_value(pieces: Sequence[Any]) -> bool:
 def value_chooses_host(url: Sequence[Any]) -> bool:
     """Whether an expression can change the URL's scheme, host or port.
 
-    One that begins the URL is taken whole. Any other is percent-encoded, so it stays in the part where it is written.
+    An expression that begins the URL is inserted as is. Any other is percent-encoded, so it stays in the part where it is written.
     """
     if has_value(url[:1]):
         return True
     # A Secret is trusted, as the definition's own text is.
-    text = "".join(piece if isinstance(piece, str) else _VALUE if "value" in piece else "secret" for piece in url)
+    text = ""
+    for piece in url:
+        if isinstance(piece, str):
+            text += piece
+        else:
+            text += _VALUE if "value" in piece else "secret"
     parts = re.match(r"(?P<scheme>[^/?#]*//+)?(?P<authority>[^/?#]*)", text)
     assert parts
     host_and_port = parts["authority"].rpartition("@")[2]

@@ -1,4 +1,4 @@
-"""The template of an http step. Text, values and Secrets stay apart until the activity joins them."""
+"""Compiles an http step's request. Text, values and Secrets stay apart until the activity joins them."""
 
 import re
 from typing import Any
@@ -28,7 +28,7 @@ def request_template(http: HttpAction, path: str, compiler: TemplateCompiler) ->
         if isinstance(value, str) and "secrets" in value:
             parts = TemplateCompiler(CompileContext(revision=compiler.revision), lambda read: None).parts(value, where)
             if any(isinstance(part, Value) and secret_in(part.expression) for part in parts):
-                secret_places.append({"at": keys, "pieces": pieces(value, where)})
+                secret_locations.append({"at": keys, "pieces": pieces(value, where)})
                 return None
         return value
 
@@ -37,13 +37,13 @@ def request_template(http: HttpAction, path: str, compiler: TemplateCompiler) ->
     for name in http.headers or {}:
         if not _HEADER_NAME.fullmatch(name):
             compiler.report(f"{path}.headers", f"{name!r:.80} is not a header name")
-    secret_places: list[dict[str, Any]] = []
+    secret_locations: list[dict[str, Any]] = []
     request = {
         "method": http.method,
         "url": pieces(http.url, f"{path}.url"),
         "headers": {name: pieces(text, f"{path}.headers.{name}") for name, text in (http.headers or {}).items()},
         "body": compiler.value(without_secrets(http.body, ["body"], f"{path}.body"), f"{path}.body"),
-        "secretPlaces": secret_places,
+        "secretPlaces": secret_locations,
         "allowedHosts": http.allowed_hosts,
     }
     if compiler.revision >= Revision.V2:
@@ -53,7 +53,11 @@ def request_template(http: HttpAction, path: str, compiler: TemplateCompiler) ->
 
 def secrets_in(request: dict[str, Any]) -> list[tuple[str, str]]:
     """The name and key of each Secret that the request uses."""
-    texts = [request["url"], *request["headers"].values(), *(place["pieces"] for place in request["secretPlaces"])]
+    texts = [
+        request["url"],
+        *request["headers"].values(),
+        *(location["pieces"] for location in request["secretPlaces"]),
+    ]
     return [(piece["secret"], piece["key"]) for pieces in texts for piece in pieces if is_secret(piece)]
 
 

@@ -10,25 +10,25 @@ MAX_PARALLEL = 1000
 STEP_NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,62}$"
 
 
-class Attempted(Model):
+class AttemptOptions(Model):
     timeout: Duration | None = None
-    """The longest that one attempt may take. By default, 5m for activity and http, and no limit for the rest."""
+    """The time limit for one attempt. By default, 5m for activity and http, and no limit for the rest."""
     retry: RetryPolicySpec | None = None
     """When to try again. By default, activity and http have three attempts, and the rest have one."""
 
 
-class Called(Attempted):
+class CallOptions(AttemptOptions):
     input: JsonValue = None
     """The one argument. Any JSON value, with expressions."""
     args: list[JsonValue] | None = None
-    """Several arguments, in place of input."""
+    """Several arguments, instead of input."""
     task_queue: str | None = None
     """The queue whose workers run it. By default, this run's, or a child definition's own."""
     namespace: str | None = None
     """Another namespace to run it in, whose WorkflowAccessPolicy must allow that."""
 
 
-class ActivityAction(Called):
+class ActivityAction(CallOptions):
     """A call of an activity, in any language."""
 
     name: str = Field(min_length=1)
@@ -42,13 +42,13 @@ class ChildDefinition(Model):
     """Its name."""
 
 
-class WorkflowAction(Called):
+class WorkflowAction(CallOptions):
     """A child workflow."""
 
     name: str | None = None
     """The type of a workflow that is written in code."""
     definition_ref: ChildDefinition | None = None
-    """A definition to run, in place of name. It is read when the parent starts."""
+    """A definition to run, instead of name. It is read when the parent starts."""
     workflow_id: str | None = None
     """The child's id. By default it is made of the parent's id, the step's name and the item's index."""
     grace_period: Duration | None = None
@@ -56,7 +56,7 @@ class WorkflowAction(Called):
     it had to run, but at least 10s and at most 10m."""
 
 
-class HttpAction(Attempted):
+class HttpAction(AttemptOptions):
     """An HTTP request. Its output has status, headers and body. ${secrets.NAME.KEY} puts a Secret's value in."""
 
     url: str = Field(min_length=1)
@@ -72,7 +72,7 @@ class HttpAction(Attempted):
     unless one is given. Required if the step uses a Secret and an expression chooses the host."""
 
 
-class JobAction(Attempted):
+class JobAction(AttemptOptions):
     """A Kubernetes Job. Its output is the JSON that the first container writes to /dev/termination-log."""
 
     template: dict[str, JsonValue]
@@ -81,14 +81,14 @@ class JobAction(Attempted):
     """How long the Job and its logs are kept once the run has recorded its outcome."""
 
 
-class WaitForSignalAction(Attempted):
+class WaitForSignalAction(AttemptOptions):
     """A wait for a signal. Its output is the signal's payload."""
 
     name: str = Field(min_length=1)
     """The signal's name."""
 
 
-class SignalAction(Attempted):
+class SignalAction(AttemptOptions):
     """A signal to another workflow."""
 
     workflow_id: str = Field(min_length=1)
@@ -102,7 +102,7 @@ class SignalAction(Attempted):
 
 
 class FailAction(Model):
-    """A failure on purpose."""
+    """A deliberate failure."""
 
     message: str = Field(min_length=1)
     """What went wrong."""
@@ -130,7 +130,7 @@ class ActionSpec(Model):
     fail: FailAction | None = None
     """Fails."""
     timeout: Duration | None = None
-    """The longest that it may take in all, with retries and any wait for a worker. With forEach, for each item."""
+    """The total time limit, including retries and any wait for a worker. With forEach, for each item."""
     retry: RetryPolicySpec | None = None
     """When to try again. By default, activity and http have three attempts, and the rest have one."""
 
@@ -156,7 +156,7 @@ class StepSpec(ActionSpec):
     for_each: ForEach | None = None
     """Runs the step for each item of a list. The output is a list, in the items' order."""
     continue_on_error: bool = False
-    """Lets the run go on if this step, or one of its items, fails."""
+    """Lets the run continue if this step, or one of its items, fails."""
     compensate: ActionSpec | None = None
     """Undoes the step if the run fails, times out or is cancelled. It runs even if the step only started."""
 
@@ -165,13 +165,13 @@ class DefinitionSpec(Model):
     """A workflow as steps. In its strings, ${...} is a CEL expression and $${ is a plain ${."""
 
     version: str | None = Field(default=None, max_length=253)
-    """A label for this edition of the steps. An execution can wait for it."""
+    """A label for this version of the steps. An execution can wait for it."""
     task_queue: str | None = None
     """The queue whose workers run it, unless the execution names another."""
     input_schema: dict[str, JsonValue] | None = None
-    """A JSON Schema that the input must meet. Its defaults fill in what is missing."""
+    """A JSON Schema that the input must match. Its defaults fill in what is missing."""
     timeout: Duration | None = None
-    """The longest that the steps may take. Past it they are stopped and compensated, and finally runs."""
+    """The time limit for the steps. After it they are stopped and compensated, and finally runs."""
     steps: list[StepSpec] = Field(min_length=1, max_length=5000)
     """The steps. They run in order, unless they have dependsOn."""
     finally_: list[StepSpec] | None = Field(default=None, alias="finally", max_length=100)

@@ -1,6 +1,5 @@
-"""A definition, checked and compiled: the order of its steps, and what each may read."""
+"""Checks a definition and compiles it into a plan: the order of its steps, and what each may read."""
 
-import difflib
 import graphlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,7 @@ from perdure_model.definition.input_schema import schema_problems
 from perdure_model.definition.pod_fields import pod_field_problems
 from perdure_model.definition.revision import LATEST_REVISION, Revision
 from perdure_model.definition.summary import StepOutcome, StepState
-from perdure_model.definition.template import CompileContext, Problem, TemplateCompiler, Value
+from perdure_model.definition.template import CompileContext, Problem, TemplateCompiler, Value, spelling_hint
 
 MAX_DEFINITION_BYTES = 512 << 10
 
@@ -52,7 +51,7 @@ class Plan:
 
 
 def find_problems(spec: model.DefinitionSpec) -> list[Problem]:
-    """What keeps a new run of it from starting."""
+    """The problems that prevent a new run of the definition from starting."""
     found = compile_plan(spec).problems
     reported = {problem.path for problem in found}
     in_pods = (
@@ -87,18 +86,17 @@ def compile_plan(spec: model.DefinitionSpec, revision: Revision = LATEST_REVISIO
     except ValueError as error:
         return Plan(spec, revision, problems=[Problem("", f"the definition has no JSON form: {error}")])
     if size > MAX_DEFINITION_BYTES:
-        return Plan(
-            spec, revision, problems=[Problem("", f"the definition is larger than {MAX_DEFINITION_BYTES >> 10} KiB")]
-        )
+        message = f"the definition is larger than {MAX_DEFINITION_BYTES >> 10} KiB"
+        return Plan(spec, revision, problems=[Problem("", message)])
     return _Planner(spec, revision).plan
 
 
 class _Planner:
-    """Sets of steps are bits in an int, so that a long chain of them stays cheap."""
+    """Sets of steps are bit masks (`_bits` has each step's bit), so that long dependency chains stay cheap."""
 
     def __init__(self, spec: model.DefinitionSpec, revision: Revision) -> None:
         self.plan = plan = Plan(spec, revision)
-        self._findings = CompileContext(plan.problems, revision)
+        self._context = CompileContext(plan.problems, revision)
         self._bits: dict[str, int] = {}
         for section, steps in (("steps", spec.steps), ("finally", spec.finally_ or [])):
             for index, step in enumerate(steps):
@@ -107,12 +105,12 @@ class _Planner:
                 self._bits.setdefault(step.name, 1 << len(self._bits))
         if plan.problems:
             return
-        self._main = (1 << len(spec.steps)) - 1
+        self._main_steps = (1 << len(spec.steps)) - 1
         if spec.input_schema is not None:
             plan.problems += schema_problems(spec.input_schema, "inputSchema", revision)
         plan.steps = self._section("steps", spec.steps)
         plan.final_steps = self._section("finally", spec.finally_ or [])
-        compiler = self._compiler(self._main)
+        compiler = self._compiler(self._main_steps)
         plan.output = compiler.value(spec.output, "output")
         plan.timeout_seconds = timeout_seconds(spec.timeout, "timeout", compiler)
 
@@ -120,31 +118,30 @@ class _Planner:
         self.plan.problems.append(Problem(path, message))
 
     def _hint(self, name: str, known: Iterable[str]) -> str:
-        if len(self.plan.problems) > _MAX_HINTS:
-            return ""
-        close = difflib.get_close_matches(name[:64], list(known)[:200], n=1)
-        return f"; did you mean {close[0]}?" if close else ""
+        return "" if len(self.plan.problems) > _MAX_HINTS else spelling_hint(name, list(known)[:200])
 
     def _section(self, section: str, steps: list[model.StepSpec]) -> list[CompiledStep]:
-        places = {step.name: index for index, step in enumerate(steps)}
+        indexes = {step.name: index for index, step in enumerate(steps)}
         after: dict[str, list[str]] = {}
         for index, step in enumerate(steps):
-            wanted = [each.name for each in steps[index - 1 : index]] if step.depends_on is None else step.depends_on
-            after[step.name] = [name for name in dict.fromkeys(wanted) if name in places]
-            for position, name in enumerate(wanted):
-                if name not in places:
-                    message = f"there is no step {name!r:.80} in {section}{self._hint(name, places)}"
+            previous = [steps[index - 1].name] if index else []
+            dependencies = previous if step.depends_on is None else step.depends_on
+            after[step.name] = [name for name in dict.fromkeys(dependencies) if name in indexes]
+            for position, name in enumerate(dependencies):
+                if name not in indexes:
+                    message = f"there is no step {name!r:.80} in {section}{self._hint(name, indexes)}"
                     self._report(f"{section}[{index}].dependsOn[{position}]", message)
-        finished_before = dict.fromkeys(places, self._main if section == "finally" else 0)
+        finished_before = dict.fromkeys(indexes, self._main_steps if section == "finally" else 0)
         try:
             for name in graphlib.TopologicalSorter(after).static_order():
                 for earlier in after[name]:
                     finished_before[name] |= finished_before[earlier] | self._bits[earlier]
         except graphlib.CycleError as error:
             cycle = error.args[1][::-1]
-            culprit = next(name for name in cycle if steps[places[name]].depends_on)
-            self._report(f"{section}[{places[culprit]}].dependsOn", f"makes a cycle: {' -> '.join(cycle):.500}")
-            finished_before = dict.fromkeys(places, -1)
+            culprit = next(name for name in cycle if steps[indexes[name]].depends_on)
+            self._report(f"{section}[{indexes[culprit]}].dependsOn", f"makes a cycle: {' -> '.join(cycle):.500}")
+            # Every bit is set, so that the cycle causes no further problems.
+            finished_before = dict.fromkeys(indexes, -1)
         return [
             self._step(step, f"{section}[{index}]", after[step.name], finished_before[step.name], section == "finally")
             for index, step in enumerate(steps)
@@ -165,8 +162,8 @@ class _Planner:
         if step.compensate and final:
             self._report(f"{path}.compensate", "steps in finally are never compensated")
         elif step.compensate:
-            undoing = self._compiler(visible | self._bits[step.name], looping=bool(step.for_each))
-            compensation = compile_action(step.compensate, f"{path}.compensate", undoing)
+            compensation_compiler = self._compiler(visible | self._bits[step.name], looping=bool(step.for_each))
+            compensation = compile_action(step.compensate, f"{path}.compensate", compensation_compiler)
         return CompiledStep(
             name=step.name,
             after=after,
@@ -201,9 +198,8 @@ class _Planner:
                     )
             return f"there is no variable {read[0]:.80}; there are input, steps and run, and $${{ is a plain ${{"
 
-        return TemplateCompiler(
-            self._findings, check, self._check_comparison if self.plan.revision >= Revision.V2 else None
-        )
+        check_comparison = self._check_comparison if self.plan.revision >= Revision.V2 else None
+        return TemplateCompiler(self._context, check, check_comparison)
 
     def _check_comparison(self, read: list[str], literal: Any) -> str | None:
         """A comparison with a value that the variable cannot have would give the same answer in every run."""
@@ -225,10 +221,10 @@ class _Planner:
 
     def _check_step(self, name: str, below: list[str], visible: int) -> str | None:
         if name not in self._bits:
-            if len(self.plan.problems) <= _MAX_HINTS and (
-                hyphened := next((known for known in self._bits if known.startswith(f"{name}-")), None)
-            ):
-                return f"there is no step {name}; a name with a hyphen is written steps['{hyphened}']"
+            if len(self.plan.problems) <= _MAX_HINTS:
+                for known in self._bits:
+                    if known.startswith(f"{name}-"):
+                        return f"there is no step {name}; a name with a hyphen is written steps['{known}']"
             return f"there is no step {name!r:.80}{self._hint(name, self._bits)}"
         if not self._bits[name] & visible:
             return f"step {name} may not have finished by then; move it earlier, or add it to dependsOn"

@@ -3,24 +3,19 @@
 Only a new definition is checked, never a run's: the models change with the client's version, and a replay must not.
 """
 
-import difflib
 import functools
 import importlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from perdure_model.definition.template import MAX_PATH_LENGTH, Problem
+from perdure_model.definition.template import MAX_PATH_LENGTH, Problem, spelling_hint
 
 # How the client writes the type of a list's items, or of a mapping's values.
 _COLLECTION = re.compile(r"List\[(?P<item>.+)\]|Dict\[str, (?P<value>.+)\]")
 
 
-def pod_field_problems(template: Any, path: str) -> Iterator[Problem]:
-    return _problems(template, "V1PodTemplateSpec", path)
-
-
-def _problems(value: Any, type_name: str, path: str) -> Iterator[Problem]:
+def pod_field_problems(value: Any, path: str, type_name: str = "V1PodTemplateSpec") -> Iterator[Problem]:
     path = path[:MAX_PATH_LENGTH]
     # The API server checks what an expression gives.
     if value is None or (isinstance(value, str) and "${" in value):
@@ -31,7 +26,7 @@ def _problems(value: Any, type_name: str, path: str) -> Iterator[Problem]:
             yield Problem(path, "must be a list")
             return
         for index, item in enumerate(value):
-            yield from _problems(item, collection["item"], f"{path}[{index}]")
+            yield from pod_field_problems(item, f"{path}[{index}]", collection["item"])
     elif collection or "V1" in type_name:
         if not isinstance(value, dict):
             yield Problem(path, "must be a mapping")
@@ -39,11 +34,9 @@ def _problems(value: Any, type_name: str, path: str) -> Iterator[Problem]:
         fields = dict.fromkeys(value, collection["value"]) if collection else _fields(type_name)
         for name, each in value.items():
             if name in fields:
-                yield from _problems(each, fields[name], f"{path}.{name}")
+                yield from pod_field_problems(each, f"{path}.{name}", fields[name])
             else:
-                close = difflib.get_close_matches(name[:64], fields, n=1)
-                hint = f"; did you mean {close[0]}?" if close else ""
-                yield Problem(f"{path}.{name}"[:MAX_PATH_LENGTH], f"unknown field{hint}")
+                yield Problem(f"{path}.{name}"[:MAX_PATH_LENGTH], f"unknown field{spelling_hint(name, fields)}")
     elif type_name != "object" and isinstance(value, list | dict):
         yield Problem(path, "must be a single value")
 

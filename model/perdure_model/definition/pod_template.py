@@ -1,4 +1,4 @@
-"""The template of a job step's pod. Values stay values: neither Kubernetes nor a shell reads them as code."""
+"""Compiles a job step's pod template, so that neither Kubernetes nor a shell reads an expression's value as code."""
 
 import re
 from typing import Any
@@ -39,7 +39,7 @@ def _container(container: dict[str, Any], path: str, compiler: TemplateCompiler)
     }
     for key in ("command", "args", "env"):
         if isinstance(compiled.get(key), Value):
-            compiled[key] = Converted(compiled[key], _unexpandable)
+            compiled[key] = Converted(compiled[key], _escape_dollars)
     env = container.get("env", [])
     if isinstance(env, list):
         compiled["env"] = [_variable(each, f"{path}.env[{index}]", compiler) for index, each in enumerate(env)]
@@ -71,15 +71,15 @@ def _variable(entry: Any, path: str, compiler: TemplateCompiler) -> Any:
 
 
 def _word(parts: list[str | Value]) -> Text:
-    return Text([part if isinstance(part, str) else Converted(Text([part]), _unexpandable) for part in parts])
+    return Text([part if isinstance(part, str) else Converted(Text([part]), _escape_dollars) for part in parts])
 
 
-def _unexpandable(value: Any) -> Any:
+def _escape_dollars(value: Any) -> Any:
     """Kubernetes expands $(NAME) in commands and variables, and turns $$ into $."""
     if isinstance(value, list):
-        return [_unexpandable(each) for each in value]
+        return [_escape_dollars(each) for each in value]
     if isinstance(value, dict):
-        return {key: _unexpandable(each) if key == "value" else each for key, each in value.items()}
+        return {key: _escape_dollars(each) if key == "value" else each for key, each in value.items()}
     return value.replace("$", "$$") if isinstance(value, str) else value
 
 
@@ -102,35 +102,36 @@ def _may_be_program(earlier: list[str]) -> bool:
 
 
 def _script(parts: list[str | Value], env: Any, compiler: TemplateCompiler) -> list[str | Value]:
-    """Moves each value to a variable, and quotes that to suit its place. A shell never parses a variable's value."""
+    """Moves each value to a variable, and quotes the reference for its context. Shells do not parse variables."""
     script = ""
-    inside: list[str] = []
+    stack: list[str] = []
     for part in parts:
         if isinstance(part, str):
             script += part
-            _follow_quotes(part, inside)
-        elif len(inside) > 32 or "<<" in inside or "$((" in inside or not isinstance(env, list):
+            _track_quotes(part, stack)
+        elif len(stack) > 32 or "<<" in stack or "$((" in stack or not isinstance(env, list):
             compiler.report(part.path, f"pass ${{{part.expression.source:.80}}} to this script in env")
         else:
             name = f"PERDURE_VALUE_{len(env)}"
             env.append({"name": name, "value": _word([part])})
-            before, after = {'"': ("", ""), "'": ("'\"", "\"'")}.get(inside[-1] if inside else "", ('"', '"'))
+            before, after = {'"': ("", ""), "'": ("'\"", "\"'")}.get(stack[-1] if stack else "", ('"', '"'))
             script += f"{before}${{{name}}}{after}"
     return [script]
 
 
-def _follow_quotes(text: str, inside: list[str]) -> None:
+def _track_quotes(text: str, stack: list[str]) -> None:
+    """Updates the stack of quotes, substitutions and here-documents that are open after this part of a script."""
     at = 0
     while found := _SHELL_SYNTAX.search(text, at):
-        token, innermost = found[0], inside[-1] if inside else ""
+        token, innermost = found[0], stack[-1] if stack else ""
         at = found.end()
         if (innermost == "'" and token != "'") or (innermost == '"' and token[0] == "#"):
             at = found.start() + 1
         elif token == innermost and token in "'\"":
-            inside.pop()
+            stack.pop()
         elif token == "$((":
-            inside += [token, "("]
+            stack += [token, "("]
         elif token == "$(" or (innermost != '"' and token in ("'", '"', "(", "<<")):
-            inside.append(token)
+            stack.append(token)
         elif token == ")" and innermost in ("(", "$(", "$(("):
-            inside.pop()
+            stack.pop()

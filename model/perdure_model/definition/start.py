@@ -1,4 +1,4 @@
-"""How a run comes to hold its definition: in a header of its start, so that later edits cannot reach it."""
+"""Puts a definition in a header of the start request, so that later edits of the definition do not affect the run."""
 
 import functools
 import graphlib
@@ -21,7 +21,7 @@ from perdure_protocol.errors import InvalidArgument
 
 class Header(NamedTuple):
     spec: DefinitionSpec
-    # The definitions that it runs as children, and theirs.
+    # All the definitions that it runs as descendants, by name.
     children: dict[str, DefinitionSpec]
     revision: Revision
 
@@ -50,9 +50,9 @@ def prepare_start(
 def definition_header(
     spec: DefinitionSpec, others: Mapping[str, DefinitionSpec], revision: Revision = LATEST_REVISION
 ) -> Payload:
-    children = {name: _written(child) for name, child in _descendants(spec, others).items()}
+    children = {name: _as_json(child) for name, child in _descendants(spec, others).items()}
     text = json.dumps(
-        {"format": revision, "spec": _written(spec), "children": children}, separators=(",", ":"), ensure_ascii=False
+        {"format": revision, "spec": _as_json(spec), "children": children}, separators=(",", ":"), ensure_ascii=False
     )
     return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
 
@@ -70,14 +70,15 @@ def read_header(data: bytes) -> Header:
 
 @functools.lru_cache(64)
 def _first_problem(header: bytes) -> tuple[str, Problem] | None:
-    """With the name of the child that has it, if it is a child's."""
+    """The first problem, with the name of the child definition that has it (empty for the parent)."""
     spec, children, _ = read_header(header)
-    return next(
-        ((name, found) for name, each in [("", spec), *children.items()] for found in find_problems(each)), None
-    )
+    for name, each in [("", spec), *children.items()]:
+        if problems := find_problems(each):
+            return name, problems[0]
+    return None
 
 
-def _written(spec: DefinitionSpec) -> dict[str, Any]:
+def _as_json(spec: DefinitionSpec) -> dict[str, Any]:
     return spec.model_dump(mode="json", exclude_defaults=True)
 
 

@@ -1,4 +1,4 @@
-"""What the interpreter says about a run's steps, in the run's memo and in heartbeats."""
+"""The status of a run's steps, which the interpreter publishes in the run's memo and in heartbeats."""
 
 from datetime import datetime
 from typing import Literal
@@ -10,7 +10,7 @@ from temporalio.api.workflow.v1 import PendingActivityInfo
 from perdure_model.base import Model
 
 MEMO_KEY = "perdure-steps"
-# The signal that answers a stall. Its payload is "retry" or "skip".
+# The signal that resolves a stalled step. Its payload is "retry" or "skip".
 RESOLVE_SIGNAL = "perdure-resolve"
 # The type of the failure that a definition's own timeout causes.
 TIMED_OUT = "DefinitionTimedOut"
@@ -25,7 +25,7 @@ WaitingFor = Literal["Signal", "Timer", "Child", "Job", "Delivery"]
 
 
 class StepStatus(Model):
-    """How one step stands."""
+    """The status of one step."""
 
     name: str
     """The step's name."""
@@ -40,7 +40,7 @@ class StepStatus(Model):
 
 
 class StepSummary(Model):
-    """How a definition's steps stand. While the run is open, it may be up to ten seconds behind."""
+    """The status of a definition's steps. While the run is open, it may be up to ten seconds behind."""
 
     finished: int
     """How many steps have finished."""
@@ -49,7 +49,7 @@ class StepSummary(Model):
     steps: list[StepStatus] = Field(max_length=MAX_STEPS_SHOWN)
     """The steps, in order. Of a long definition: those that are running or failed, and the latest to finish."""
     stalled: str | None = None
-    """Why the run needs a person, and what to do."""
+    """Why the run is stalled, and what to do."""
 
 
 class JobHeartbeat(Model):
@@ -59,7 +59,7 @@ class JobHeartbeat(Model):
 
 
 def step_summary(memo: Memo) -> StepSummary | None:
-    """None if the run has published none. Anyone who starts a run can write its memo, so nothing is taken on trust."""
+    """None if the run has published none. Anyone who starts a run can write its memo, so the payload is validated."""
     payload = memo.fields.get(MEMO_KEY)
     if payload is None or len(payload.data) > MAX_SUMMARY_BYTES:
         return None

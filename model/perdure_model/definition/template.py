@@ -1,7 +1,8 @@
 """JSON with `${...}` in its strings. Only a definition's own text is parsed, so data that contains `${` stays data."""
 
+import difflib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,13 +21,18 @@ _OPENING = re.compile(r"\$?\$\{")
 
 
 class Problem(NamedTuple):
-    """A fault in a definition. The path starts inside the spec: steps[0].activity.input."""
+    """An error in a definition. The path starts inside the spec: steps[0].activity.input."""
 
     path: str
     message: str
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}" if self.path else self.message
+
+
+def spelling_hint(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name[:64], known, n=1)
+    return f"; did you mean {close[0]}?" if close else ""
 
 
 @dataclass(slots=True)
@@ -87,7 +93,7 @@ def render(template: Any, scope: Scope, meter: CostMeter) -> Any:
 
 @dataclass(slots=True)
 class CompileContext:
-    """What the compilers of one definition have come across."""
+    """The state that all the template compilers of one definition share."""
 
     problems: list[Problem] = field(default_factory=list)
     revision: Revision = LATEST_REVISION
@@ -95,7 +101,7 @@ class CompileContext:
 
 
 class TemplateCompiler:
-    """Makes templates, and notes what is wrong with them.
+    """Compiles templates, and records their problems.
 
     `check_read` is given each variable that an expression reads, with the keys below it, and says what is wrong with
     reading it here. `check_comparison` does the same for each such read that is compared with a literal.
@@ -103,19 +109,19 @@ class TemplateCompiler:
 
     def __init__(
         self,
-        findings: CompileContext,
+        context: CompileContext,
         check_read: Callable[[list[str]], str | None],
         check_comparison: Callable[[list[str], Any], str | None] | None = None,
     ) -> None:
-        self.revision = findings.revision
-        self._findings = findings
+        self.revision = context.revision
+        self._context = context
         self._check_read = check_read
         self._check_comparison = check_comparison
         # The definition's own text that goes into each rendering, in characters.
         self.size = 0
 
     def report(self, path: str, message: str) -> None:
-        self._findings.problems.append(Problem(path[:MAX_PATH_LENGTH], message))
+        self._context.problems.append(Problem(path[:MAX_PATH_LENGTH], message))
 
     def value(self, value: Any, path: str, depth: int = 0) -> Any:
         """A string that is one expression keeps the value's type."""
@@ -152,12 +158,12 @@ class TemplateCompiler:
                 plain += "${"
                 continue
             try:
-                if self._findings.tokens > MAX_TOTAL_TOKENS:
+                if self._context.tokens > MAX_TOTAL_TOKENS:
                     raise ExpressionError(f"a definition's expressions may have {MAX_TOTAL_TOKENS} tokens in all")
                 expression, at = parse(text, at, self.revision)
-                self._findings.tokens += expression.tokens
+                self._context.tokens += expression.tokens
             except ExpressionError as error:
-                self._findings.tokens += MAX_TOKENS
+                self._context.tokens += MAX_TOKENS
                 self.report(path, f"{text[opening.start() :][:80]!r}: {error}")
                 return [Value(parse("null}", 0)[0], path)]
             if not (secrets and secret_in(expression)):

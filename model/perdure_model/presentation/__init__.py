@@ -1,4 +1,4 @@
-"""Runs and queues as people see them. `kubectl get`, the CLI and the web page share these words."""
+"""Describes runs and task queues for users. Resource statuses, the CLI and the web page share this code."""
 
 STATUSES = (
     "Running",

@@ -1,4 +1,4 @@
-"""Lengths of time, as short as kubectl prints them."""
+"""Formats durations and relative times compactly, as kubectl does."""
 
 from perdure_protocol.util.clock import SECOND
 

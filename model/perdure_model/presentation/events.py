@@ -1,4 +1,4 @@
-"""Single events, for those who want more than the timeline."""
+"""The name, one-line summary and payloads of a history event."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from perdure_model.presentation.durations import format_duration
 from perdure_model.presentation.payloads import format_payload, shorten
 from perdure_protocol.conversions import nanos
 
-_TELLING = (
+_SUMMARY_FIELDS = (
     *("workflow_type.name", "activity_type.name", "signal_name", "marker_name", "accepted_request.input.name"),
     *("workflow_id", "workflow_execution.workflow_id", "start_to_fire_timeout", "reason", "failure.message"),
     *("input.payloads", "result.payloads", "identity"),
@@ -25,12 +25,12 @@ def event_name(event: HistoryEvent) -> str:
 
 
 def event_summary(event: HistoryEvent) -> str:
-    """The fields that tell one such event from another, on one line."""
+    """The fields that distinguish the event from others of its type, on one line."""
     found: dict[str, str] = {}
     for path, value in _attributes(event):
-        if path in _TELLING and path not in found:
+        if path in _SUMMARY_FIELDS and path not in found:
             found[path] = format_payload(value, 80) if isinstance(value, Payload) else shorten(_text(value), 120)
-    return "  ".join(found[path] for path in _TELLING if path in found)
+    return "  ".join(found[path] for path in _SUMMARY_FIELDS if path in found)
 
 
 def payloads_in(event: HistoryEvent) -> list[tuple[str, Payload]]:
@@ -50,10 +50,10 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(value, Message) or isinstance(value, Payload | Duration):
         yield path[1:], value
         return
-    for field, held in value.ListFields():
+    for field, content in value.ListFields():
         if field.message_type and field.message_type.GetOptions().map_entry:
-            for key in sorted(held):
-                yield from _leaves(f"{path}.{field.name}.{key}", held[key])
+            for key in sorted(content):
+                yield from _leaves(f"{path}.{field.name}.{key}", content[key])
         else:
-            for each in held if field.is_repeated else [held]:
+            for each in content if field.is_repeated else [content]:
                 yield from _leaves(f"{path}.{field.name}", each)

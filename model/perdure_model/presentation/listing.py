@@ -1,4 +1,4 @@
-"""The names of runs' statuses, and the filters that people ask for most."""
+"""The status, duration and labels that lists show for a run, and a builder of common filters."""
 
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
@@ -28,13 +28,13 @@ def run_duration(info: WorkflowExecutionInfo, now: int) -> int:
 
 
 def labels_of(info: WorkflowExecutionInfo) -> dict[str, Payload]:
-    """The memo and the search attributes, less what Perdure keeps there for itself."""
+    """The memo and the search attributes, without Perdure's internal entries."""
     fields = {**info.memo.fields, **info.search_attributes.indexed_fields}
     return {name: fields[name] for name in sorted(fields) if name != _PROBLEMS and not name.startswith("perdure-")}
 
 
 def run_filter(status: str = "", workflow_type: str = "", task_queue: str = "", id: str = "", more: str = "") -> str:
-    """`id` is how the workflow id begins, and `more` is a filter. Running includes the runs that are stalled."""
+    """`id` is a prefix of the workflow id, and `more` is a further filter. Running includes stalled runs."""
     conditions = [f"WorkflowId STARTS_WITH {filter_literal(id)}"] if id else []
     stored_status = "Running" if status == "Stalled" else status
     fields = {"ExecutionStatus": stored_status, "WorkflowType": workflow_type, "TaskQueue": task_queue}
@@ -47,5 +47,5 @@ def run_filter(status: str = "", workflow_type: str = "", task_queue: str = "", 
 
 
 def filter_literal(text: str) -> str:
-    """The literal that stands for this text in a filter."""
+    """Quotes text as a string literal of the filter language."""
     return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

@@ -1,4 +1,4 @@
-"""A run's status, and the parts of it that depend on how the run ended."""
+"""Reads a run's status, and extracts its result, successor and traceback."""
 
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.errordetails.v1 import NotFoundFailure
@@ -29,7 +29,7 @@ def result_payloads(run: RunStatus) -> Payloads | None:
 
 
 def next_run_id(run: RunStatus) -> str:
-    """Of the run that follows this one, by a retry, a cron schedule or continue-as-new; else empty."""
+    """The id of the successor that a retry, a cron schedule or continue-as-new started, or an empty string."""
     field = run.close_event.WhichOneof("attributes")
     return getattr(getattr(run.close_event, field), "new_execution_run_id", "") if field else ""
 
@@ -40,5 +40,5 @@ def run_traceback(run: RunStatus) -> str:
     if not run.HasField("close_event"):
         failures = [run.task_failure, *(each.last_failure for each in run.description.pending_activities)]
     failure = next((each for each in failures if each.ByteSize()), Failure())
-    interpreted = run.HasField("close_event") and step_summary(run.description.workflow_execution_info.memo)
-    return stack_trace(failure, of_definition=bool(interpreted))
+    is_definition = step_summary(run.description.workflow_execution_info.memo) is not None
+    return stack_trace(failure, of_definition=is_definition and run.HasField("close_event"))

@@ -1,4 +1,4 @@
-"""Payloads and failures as values and as text."""
+"""Decodes payloads, and formats payloads and failures as text."""
 
 import json
 from collections.abc import Iterator
@@ -35,26 +35,27 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"JSON has no {constant}")
 
 
-def format_payloads(payloads: Payloads, most: int) -> str:
-    """At most about that many characters, at a cost that does not grow with the payloads."""
-    return shorten(", ".join(format_payload(payload, most) for payload in payloads.payloads[:most]), most)
+def format_payloads(payloads: Payloads, limit: int) -> str:
+    """Truncates to `limit` characters, at a cost that does not grow with the payloads."""
+    return shorten(", ".join(format_payload(payload, limit) for payload in payloads.payloads[:limit]), limit)
 
 
-def format_payload(payload: Payload, most: int) -> str:
+def format_payload(payload: Payload, limit: int) -> str:
     encoding, data = payload.metadata.get("encoding", b""), payload.data
     if encoding in _JSON:
-        return shorten(data[: 4 * most + 4].decode(errors="replace"), most)
+        return shorten(data[: 4 * limit + 4].decode(errors="replace"), limit)
     return "null" if encoding == b"binary/null" else f"<{len(data)} bytes of {encoding[:50].decode(errors='replace')}>"
 
 
-def shorten(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
 def failure_chain(failure: Failure) -> Iterator[Failure]:
     yield failure
     while failure.HasField("cause"):
-        yield (failure := failure.cause)
+        failure = failure.cause
+        yield failure
 
 
 def failure_message(failure: Failure) -> str:
@@ -67,6 +68,6 @@ def failure_message(failure: Failure) -> str:
 
 
 def stack_trace(failure: Failure, of_definition: bool = False) -> str:
-    """The innermost. A definition's own failure is raised by the interpreter, whose traceback tells nothing."""
+    """The innermost stack trace. A definition's outermost failure is skipped: its trace is only the interpreter's."""
     traced = list(failure_chain(failure))[1 if of_definition else 0 :]
     return next((each.stack_trace for each in reversed(traced) if each.stack_trace), "")

@@ -1,4 +1,4 @@
-"""How a run stands, in words: what it waits for, or how it ended."""
+"""Summarizes a run's status as a phase, a reason and a message: what it waits for, or how it ended."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ STALL_SECONDS = 300
 
 @dataclass(frozen=True)
 class StatusSummary:
-    # None for the kinds that have no phase.
+    # None for the resource kinds that have no phase.
     phase: str | None
     reason: str
     message: str
@@ -30,23 +30,23 @@ def failed_status(reason: str, message: str) -> StatusSummary:
     return StatusSummary("Failed", reason, message, stalled=True)
 
 
-class _Obstacle(NamedTuple):
+class _Blocker(NamedTuple):
     stalls_at: int
     reason: str
     message: str
 
 
 def summarize_status(run: RunStatus, now: int) -> StatusSummary:
-    verdict = _outcome(run) if run.HasField("close_event") else _wait(run, now)
-    return replace(verdict, message=f"{verdict.message} {run.warning}") if run.warning else verdict
+    status = _closed_status(run) if run.HasField("close_event") else _open_status(run, now)
+    return replace(status, message=f"{status.message} {run.warning}") if run.warning else status
 
 
 def stalls_at(run: RunStatus) -> int | None:
     """When the run will have waited too long for a worker or a pod, if it is waiting for one."""
-    return min((obstacle.stalls_at for obstacle in _obstacles(run)), default=None)
+    return min((blocker.stalls_at for blocker in _blockers(run)), default=None)
 
 
-def _outcome(run: RunStatus) -> StatusSummary:
+def _closed_status(run: RunStatus) -> StatusSummary:
     event = run.close_event
     match event.WhichOneof("attributes"):
         case "workflow_execution_completed_event_attributes":
@@ -62,12 +62,11 @@ def _outcome(run: RunStatus) -> StatusSummary:
         case "workflow_execution_continued_as_new_event_attributes":
             return StatusSummary("Complete", "ContinuedAsNew", "The workflow goes on in a new run.", ready=True)
     reason = event.workflow_execution_terminated_event_attributes.reason
-    return failed_status(
-        "Terminated", f"The workflow was terminated: {reason}" if reason else "The workflow was terminated."
-    )
+    message = f"The workflow was terminated: {reason}" if reason else "The workflow was terminated."
+    return failed_status("Terminated", message)
 
 
-def _wait(run: RunStatus, now: int) -> StatusSummary:
+def _open_status(run: RunStatus, now: int) -> StatusSummary:
     description = run.description
     summary = step_summary(description.workflow_execution_info.memo)
     if description.workflow_execution_info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED:
@@ -75,59 +74,56 @@ def _wait(run: RunStatus, now: int) -> StatusSummary:
     if run.held:
         return _running("HeldBack", run.held, stalled=True)
     if run.HasField("task_failure"):
-        message = (
-            f"The workflow's code failed, and is tried again until it is fixed: {failure_message(run.task_failure)}"
-        )
+        cause = failure_message(run.task_failure)
+        message = f"The workflow's code failed, and is tried again until it is fixed: {cause}"
         return _running("WorkflowTaskFailed", message, stalled=True)
     if summary and summary.stalled:
         return _running("StepStalled", summary.stalled, stalled=True)
     if run.queued_by:
         return _running("Queued", f"Waiting for its turn under the concurrency limit {run.queued_by}.")
-    if oldest := min(_obstacles(run), default=None):
+    if oldest := min(_blockers(run), default=None):
         return _running(oldest.reason, oldest.message, stalled=now >= oldest.stalls_at)
-    verdict = _work(run, summary)
+    status = _progress_status(run, summary)
     if description.workflow_extended_info.cancel_requested:
-        return replace(verdict, reason="Canceling", message=f"Cleaning up after a cancellation. {verdict.message}")
-    return verdict
+        return replace(status, reason="Canceling", message=f"Cleaning up after a cancellation. {status.message}")
+    return status
 
 
-def _obstacles(run: RunStatus) -> Iterator[_Obstacle]:
-    patience = STALL_SECONDS * SECOND
+def _blockers(run: RunStatus) -> Iterator[_Blocker]:
+    stall_after = STALL_SECONDS * SECOND
     for awaited in run.awaited_workers:
         task = "an activity" if awaited.kind == TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY else "the workflow"
         message = f'Waiting for a worker on the task queue "{awaited.task_queue}" to run {task}.'
-        yield _Obstacle(awaited.since + patience, "WaitingForWorker", message)
+        yield _Blocker(awaited.since + stall_after, "WaitingForWorker", message)
     for message, since in filter(None, map(pod_waiting_reason, run.description.pending_activities)):
-        yield _Obstacle(int(since.timestamp()) * SECOND + patience, "PodCannotStart", message)
+        yield _Blocker(int(since.timestamp()) * SECOND + stall_after, "PodCannotStart", message)
 
 
-def _work(run: RunStatus, summary: StepSummary | None) -> StatusSummary:
+def _progress_status(run: RunStatus, summary: StepSummary | None) -> StatusSummary:
     description = run.description
     for activity in description.pending_activities:
         if activity.HasField("last_failure"):
             name, cause = activity.activity_type.name, failure_message(activity.last_failure)
             return _running("RetryingActivity", f"The activity {name} is on attempt {activity.attempt}, after: {cause}")
+    steps = _steps_message(summary)
     if activities := description.pending_activities:
-        return _running(
-            "RunningActivity", _steps(summary) or f"Running the activity {activities[0].activity_type.name}."
-        )
+        return _running("RunningActivity", steps or f"Running the activity {activities[0].activity_type.name}.")
     if children := description.pending_children:
         return _running("WaitingForChild", f"Waiting for the child workflow {children[0].workflow_id}.")
     if description.HasField("pending_workflow_task"):
         return _running("Working", "A worker is running the workflow.")
-    steps = _steps(summary)
     # A wait for a signal may have a timer too, for its timeout.
-    if run.next_timer and not any(step.waiting_for == "Signal" for step in _active(summary)):
+    if run.next_timer and not any(step.waiting_for == "Signal" for step in _active_steps(summary)):
         return _running("WaitingForTimer", steps or f"Waiting for a timer, due at {time_text(run.next_timer)}.")
     return _running("WaitingForSignal", steps or "Waiting for a signal.")
 
 
-def _active(summary: StepSummary | None) -> list[StepStatus]:
+def _active_steps(summary: StepSummary | None) -> list[StepStatus]:
     return [step for step in summary.steps if step.state in ("Running", "Compensating")] if summary else []
 
 
-def _steps(summary: StepSummary | None) -> str:
-    return " ".join(f"Step {step.name}: {(step.message or step.state).rstrip('.')}." for step in _active(summary))
+def _steps_message(summary: StepSummary | None) -> str:
+    return " ".join(f"Step {step.name}: {(step.message or step.state).rstrip('.')}." for step in _active_steps(summary))
 
 
 def _running(reason: str, message: str, stalled: bool = False) -> StatusSummary:

@@ -23,7 +23,7 @@ _DESCRIBE_CONCURRENCY = 10
 @dataclass
 class QueueWorker:
     identity: str
-    # The kinds of task that it asks for.
+    # The kinds of task that the worker polls for.
     kinds: list[str]
     build: str
     last_seen: int = 0
@@ -35,7 +35,7 @@ class QueueView:
     # By the kind of task.
     stats: dict[str, TaskQueueStats]
     running: int
-    # Those that have polled in the last five minutes, and have not said that they stopped.
+    # The workers that have polled in the last five minutes and have not shut down.
     workers: list[QueueWorker]
 
     @property
@@ -44,12 +44,12 @@ class QueueView:
 
     @property
     def oldest(self) -> int:
-        """How long the first task in line has waited."""
+        """The age of the oldest task in the backlog, in nanoseconds."""
         return max(nanos(each.approximate_backlog_age) for each in self.stats.values())
 
     @property
     def unserved(self) -> bool:
-        """Tasks of some kind wait, and no worker takes that kind."""
+        """Whether some kind of task has a backlog that no worker polls for."""
         served = {kind for worker in self.workers for kind in worker.kinds}
         return any(stats.approximate_backlog_count and kind not in served for kind, stats in self.stats.items())
 
@@ -61,9 +61,8 @@ async def queue_names(engine: Endpoint, namespace: str) -> list[str]:
 async def describe_queues(engine: Endpoint, namespace: str, names: Sequence[str]) -> list[QueueView]:
     views: list[QueueView] = []
     for start in range(0, len(names), _DESCRIBE_CONCURRENCY):
-        views += await asyncio.gather(
-            *(_describe(engine, namespace, name) for name in names[start : start + _DESCRIBE_CONCURRENCY])
-        )
+        batch = names[start : start + _DESCRIBE_CONCURRENCY]
+        views += await asyncio.gather(*(_describe(engine, namespace, name) for name in batch))
     return views
 
 

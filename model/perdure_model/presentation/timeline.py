@@ -1,4 +1,4 @@
-"""A history folded into what the run did: one span for each activity, timer, child and message."""
+"""Folds a run's history into a timeline: one span for each activity, timer, child and message."""
 
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
@@ -16,15 +16,16 @@ from perdure_model.presentation.payloads import failure_message, format_payload,
 from perdure_protocol import calls, names
 from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
 from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.history_pages import history_events
 from perdure_protocol.proto.records_pb2 import HistoryCursor
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.util.clock import SECOND
 
 MAX_TEXT_LENGTH = 2000
-# A definition's interpreter gathers its reports with timers no longer than this. Unlike a sleep, they name no step.
-_REPORT_TIMER = 10 * SECOND
+# A definition's interpreter batches status reports with timers of at most this. Unlike sleeps, they have no summary.
+_MAX_REPORT_TIMER = 10 * SECOND
 
-# For each event that ends a span: the field that names the span's first event, and the state that it leaves.
+# For each event that ends a span: the field that names the span's first event, and the span's final state.
 _ENDINGS = {
     **{
         f"{subject}_{how}": (field, how.title().replace("_", ""))
@@ -52,14 +53,14 @@ _REQUESTS = {
 
 @dataclass(slots=True)
 class Span:
-    """It holds only text, so that a timeline does not keep its history in memory."""
+    """One row of a timeline. Payloads are held as truncated text, so that the history is not kept in memory."""
 
     event_id: int
     kind: str
     name: str
     state: str
     began: int
-    # When a worker took its last attempt, when it ended, and when a timer or a retry is due; else 0.
+    # When the last attempt started, when the span ended, and when a timer or a retry is due. 0 means not set.
     started: int = 0
     ended: int = 0
     due: int = 0
@@ -73,7 +74,7 @@ class Span:
     failure: str = ""
     trace: str = ""
     activity_id: str = ""
-    # The other workflow, of a child or of a message that was sent.
+    # The child workflow, or the target of a sent message.
     namespace: str = ""
     workflow_id: str = ""
     run_id: str = ""
@@ -86,7 +87,7 @@ class Span:
     def can_rerun(self) -> bool:
         return self.kind in ("activity", "timer", "child")
 
-    def note_failure(self, failure: Failure) -> None:
+    def set_failure(self, failure: Failure) -> None:
         self.failure = shorten(failure_message(failure), MAX_TEXT_LENGTH)
         self.trace = stack_trace(failure)[-2 * MAX_TEXT_LENGTH :]
 
@@ -104,7 +105,7 @@ class Timeline:
         """Reads only the events that are new. Returns the spans that they changed."""
         changed: dict[int, Span] = {}
         async for event in events_from(engine, namespace, run, self.next_event_id):
-            # Another reader may have added it meanwhile.
+            # A concurrent call may already have added this event.
             if event.event_id == self.next_event_id and (span := self.add(event)):
                 changed[span.event_id] = span
         return list(changed.values())
@@ -128,34 +129,35 @@ class Timeline:
         field = event.WhichOneof("attributes")
         if field is None:
             return None
-        what, details, time = field.removesuffix("_event_attributes"), getattr(event, field), nanos(event.event_time)
-        if what in _ENDINGS:
-            first_event, state = _ENDINGS[what]
+        event_type = field.removesuffix("_event_attributes")
+        details, time = getattr(event, field), nanos(event.event_time)
+        if event_type in _ENDINGS:
+            first_event, state = _ENDINGS[event_type]
             if span := self._spans.get(getattr(details, first_event)):
                 span.state, span.ended, span.due, span.last_event_id = state, time, 0, event.event_id
-                _note_outcome(span, details)
-        elif what == "activity_task_started":
+                _set_outcome(span, details)
+        elif event_type == "activity_task_started":
             if span := self._spans.get(details.scheduled_event_id):
                 span.started, span.attempt, span.identity = time, details.attempt, details.identity
                 if details.HasField("last_failure"):
-                    span.note_failure(details.last_failure)
-        elif what == "child_workflow_execution_started":
+                    span.set_failure(details.last_failure)
+        elif event_type == "child_workflow_execution_started":
             if span := self._spans.get(details.initiated_event_id):
                 span.state, span.started, span.run_id = "Running", time, details.workflow_execution.run_id
-        elif what == "timer_started" and self._is_for_a_report(event):
+        elif event_type == "timer_started" and self._is_report_timer(event):
             return None
-        elif span := self._begin(event.event_id, what, details, time):
+        elif span := self._begin(event.event_id, event_type, details, time):
             self._spans[event.event_id] = span
             if event.user_metadata.HasField("summary"):
                 span.summary = format_payload(event.user_metadata.summary, 200).strip('"')
         return span
 
-    def _is_for_a_report(self, timer: HistoryEvent) -> bool:
-        brief = duration_ns(timer.timer_started_event_attributes.start_to_fire_timeout) <= _REPORT_TIMER
-        return bool(self.definition) and brief and not timer.user_metadata.HasField("summary")
+    def _is_report_timer(self, timer: HistoryEvent) -> bool:
+        is_short = duration_ns(timer.timer_started_event_attributes.start_to_fire_timeout) <= _MAX_REPORT_TIMER
+        return bool(self.definition) and is_short and not timer.user_metadata.HasField("summary")
 
-    def _begin(self, id: int, what: str, details: Any, time: int) -> Span | None:
-        match what:
+    def _begin(self, id: int, event_type: str, details: Any, time: int) -> Span | None:
+        match event_type:
             case "workflow_execution_started":
                 self.input = format_payloads(details.input, MAX_TEXT_LENGTH)
                 self.previous_run_id = details.continued_execution_run_id
@@ -173,14 +175,13 @@ class Timeline:
             case "workflow_execution_signaled":
                 span = Span(id, "signal", details.signal_name, "Received", time, ended=time, identity=details.identity)
             case "workflow_execution_update_accepted":
-                asked = details.accepted_request.input
-                return Span(
-                    id, "update", asked.name, "Running", time, input=format_payloads(asked.args, MAX_TEXT_LENGTH)
-                )
+                update = details.accepted_request.input
+                args = format_payloads(update.args, MAX_TEXT_LENGTH)
+                return Span(id, "update", update.name, "Running", time, input=args)
             case "signal_external_workflow_execution_initiated":
-                span = _message(id, details.signal_name, details, time)
+                span = _sent_message(id, details.signal_name, details, time)
             case "request_cancel_external_workflow_execution_initiated":
-                return _message(id, "cancel", details, time)
+                return _sent_message(id, "cancel", details, time)
             case "marker_recorded":
                 shown = ", ".join(format_payloads(details.details[name], 200) for name in sorted(details.details)[:10])
                 return Span(id, "marker", details.marker_name, "Recorded", time, ended=time, input=shown)
@@ -190,9 +191,9 @@ class Timeline:
                 return _task_failure(id, details, time)
             case "workflow_task_timed_out":
                 return Span(id, "task", "workflow task", "TimedOut", time, ended=time)
-            case _ if what in _REQUESTS:
+            case _ if event_type in _REQUESTS:
                 reason = shorten(details.cause if hasattr(details, "cause") else details.reason, 200)
-                span = Span(id, "request", _REQUESTS[what], "Received", time, ended=time, summary=reason)
+                span = Span(id, "request", _REQUESTS[event_type], "Received", time, ended=time, summary=reason)
                 span.identity = details.identity
                 return span
             case _:
@@ -202,19 +203,17 @@ class Timeline:
 
 
 def last_failed_step(spans: list[Span]) -> Span | None:
-    """Where a rerun begins, unless it is told."""
+    """The default starting point of a rerun."""
     return next((span for span in reversed(spans) if span.can_rerun and span.failed), None)
 
 
 async def events_from(engine: Endpoint, namespace: str, run: RunStatus, first: int) -> AsyncIterator[HistoryEvent]:
-    """From `first`, to the last that the run had when its status was read."""
+    """The events from the id `first` to the last that the run had when its status was read."""
     info = run.description.workflow_execution_info
-    while first <= info.history_length:
-        if not (events := await read_events(engine, namespace, info.execution, first, info.history_length)):
-            return
-        for event in events:
-            yield event
-        first += len(events)
+    if first <= info.history_length:
+        async for event in history_events(engine, namespace, info.execution, _page_token(info.execution, first)):
+            if event.event_id <= info.history_length:
+                yield event
 
 
 async def read_events(
@@ -225,35 +224,40 @@ async def read_events(
         namespace=namespace,
         execution=execution,
         maximum_page_size=max(min(last - first + 1, 1000), 1),
-        next_page_token=HistoryCursor(run_id=execution.run_id, next_event_id=first).SerializeToString(),
+        next_page_token=_page_token(execution, first),
     )
     return [event for event in (await engine.call(calls.GET_HISTORY, request)).history.events if event.event_id <= last]
 
 
-def _message(id: int, name: str, details: Any, time: int) -> Span:
+def _page_token(execution: WorkflowExecution, first: int) -> bytes:
+    """Builds History's own page token, because Temporal's request has no field for the first event to read."""
+    return HistoryCursor(run_id=execution.run_id, next_event_id=first).SerializeToString()
+
+
+def _sent_message(id: int, name: str, details: Any, time: int) -> Span:
     target = details.workflow_execution
     return Span(id, "send", name, "Sending", time, namespace=details.namespace, workflow_id=target.workflow_id)
 
 
 def _task_failure(id: int, details: Any, time: int) -> Span | None:
     if details.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND:
-        # News came as the run was closing, and the next task took it in.
+        # An event arrived while the run was closing, and the next workflow task handled it. Users need not see that.
         return None
     if details.cause == WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW:
         name = "rerun" if begins_rerun(details) else "reset"
         return Span(id, "request", name, "Received", time, ended=time, summary=details.failure.message[:200])
     span = Span(id, "task", "workflow task", "Failed", time, ended=time, identity=details.identity)
-    _note_outcome(span, details)
+    _set_outcome(span, details)
     return span
 
 
-def _note_outcome(span: Span, details: Any) -> None:
+def _set_outcome(span: Span, details: Any) -> None:
     if hasattr(details, "outcome"):
         details = details.outcome
         if details.HasField("failure"):
             span.state = "Failed"
     if hasattr(details, "failure") and details.HasField("failure"):
-        span.note_failure(details.failure)
+        span.set_failure(details.failure)
     elif hasattr(details, "cause"):
         cause = details.DESCRIPTOR.fields_by_name["cause"].enum_type.values_by_number.get(details.cause)
         span.failure = cause.name.partition("_CAUSE_")[2].replace("_", " ").capitalize() if cause else ""
@@ -274,5 +278,5 @@ def _in_progress(span: Span, pending: PendingActivityInfo) -> Span:
     span.started, span.due = nanos(pending.last_started_time), nanos(pending.next_attempt_schedule_time)
     span.heartbeat = format_payloads(pending.heartbeat_details, MAX_TEXT_LENGTH)
     if pending.HasField("last_failure"):
-        span.note_failure(pending.last_failure)
+        span.set_failure(pending.last_failure)
     return span

@@ -1,4 +1,4 @@
-"""The parts that all kinds have: metadata and conditions."""
+"""The parts that all resource kinds share: metadata and conditions."""
 
 import re
 from typing import Annotated, Literal, NamedTuple
@@ -22,31 +22,31 @@ _LABEL_PART = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 
 
 class ValidationRule(NamedTuple):
-    """A check in CEL that the API server makes on apply. A model lists its own in `RULES`."""
+    """A CEL rule that the API server checks on apply. A model lists its own in `RULES`."""
 
     rule: str
     message: str
 
 
-def _shaped(pattern: str, longest: int, what: str) -> AfterValidator:
+def _matching(pattern: str, max_length: int, what: str) -> AfterValidator:
     def check(text: str) -> str:
-        if len(text) > longest or not re.fullmatch(pattern, text):
+        if len(text) > max_length or not re.fullmatch(pattern, text):
             raise ValueError(f"{text!r:.80} must be {what}")
         return text
 
     return AfterValidator(check)
 
 
-_ResourceName = Annotated[str, _shaped(_SUBDOMAIN, 253, "up to 253 lowercase letters, digits, '-' and '.'")]
-_NamePrefix = Annotated[str, _shaped(f"{_SUBDOMAIN}-*", 253, "lowercase letters, digits, '-' and '.'")]
-_Namespace = Annotated[str, _shaped(_DNS_LABEL, 63, "up to 63 lowercase letters, digits and '-'")]
+_ResourceName = Annotated[str, _matching(_SUBDOMAIN, 253, "up to 253 lowercase letters, digits, '-' and '.'")]
+_NamePrefix = Annotated[str, _matching(f"{_SUBDOMAIN}-*", 253, "lowercase letters, digits, '-' and '.'")]
+_Namespace = Annotated[str, _matching(_DNS_LABEL, 63, "up to 63 lowercase letters, digits and '-'")]
 _LabelKey = Annotated[
-    str, _shaped(f"({_SUBDOMAIN}/)?{_LABEL_PART}", 317, "a label key such as team or example.com/team")
+    str, _matching(f"({_SUBDOMAIN}/)?{_LABEL_PART}", 317, "a label key such as team or example.com/team")
 ]
 _AnnotationKey = Annotated[
-    str, _shaped(f"(?i:{_SUBDOMAIN}/)?{_LABEL_PART}", 317, "an annotation key such as note or example.com/note")
+    str, _matching(f"(?i:{_SUBDOMAIN}/)?{_LABEL_PART}", 317, "an annotation key such as note or example.com/note")
 ]
-_LabelValue = Annotated[str, _shaped(f"({_LABEL_PART})?", 63, "up to 63 letters, digits, '-', '_' and '.'")]
+_LabelValue = Annotated[str, _matching(f"({_LABEL_PART})?", 63, "up to 63 letters, digits, '-', '_' and '.'")]
 
 
 class Tags(Model):
@@ -59,7 +59,7 @@ class Tags(Model):
 
 
 class Metadata(Tags):
-    """What a person writes of a resource's metadata."""
+    """The metadata fields that users set."""
 
     name: _ResourceName | None = None
     generate_name: _NamePrefix | None = None
@@ -76,13 +76,13 @@ class StatusCondition(Model):
     """One aspect of the resource's state."""
 
     type: str
-    """Which aspect."""
+    """The type of the condition."""
     status: Literal["True", "False"]
-    """Whether it holds."""
+    """Whether the condition is true."""
     reason: str
-    """Why, in one word that programs can rely on."""
+    """The cause, in one word that programs can rely on."""
     message: str = ""
-    """Why, for people."""
+    """The cause, as a human-readable message."""
     last_transition_time: Time
     """When `status` last changed."""
     observed_generation: int

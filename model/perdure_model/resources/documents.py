@@ -18,10 +18,10 @@ from perdure_model.resources.nulls import as_applied
 
 # Aliases let a small file stand for a huge value. The API server takes 3 MiB at most for one resource.
 MAX_ALIASED_MIB = 16
-# What each value counts for, beside its text.
+# The size that each value counts for, in addition to its text.
 _VALUE_BYTES = 16
 
-# kubectl reads YAML 1.1 through go-yaml. Unlike PyYAML's, its dates and times such as 12:30 are text.
+# kubectl reads YAML 1.1 through go-yaml. Unlike in PyYAML, dates and times such as 12:30 are text.
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["y", "Y", "yes", "Yes", "YES", "true", "True", "TRUE", "on", "On", "ON"], True),
     **dict.fromkeys(["n", "N", "no", "No", "NO", "false", "False", "FALSE", "off", "Off", "OFF"], False),
@@ -119,14 +119,14 @@ def _add(mapping: dict[str, Any], key: str, value: Any, line: int | None) -> Non
 
 
 class _Composer(Composer, CParser, BaseResolver):
-    """Parses with libyaml, of which kubectl's go-yaml is a port. PyYAML's own parser refuses tabs that they take."""
+    """Parses with libyaml, of which kubectl's go-yaml is a port. PyYAML's own parser refuses tabs that both accept."""
 
     def __init__(self, text: str) -> None:
         CParser.__init__(self, text)
         Composer.__init__(self)
         BaseResolver.__init__(self)
         self._text = text
-        # With the aliases written out.
+        # The size so far, with aliases expanded.
         self._size = 0
         self._anchor_sizes: dict[yaml.Node, int] = {}
         self._aliased_size = 0
@@ -161,7 +161,7 @@ class _Composer(Composer, CParser, BaseResolver):
             raise UnreadableError(f"through its aliases the file expands to more than {MAX_ALIASED_MIB} MiB", line)
 
     def _check_scalar(self, node: yaml.ScalarNode, in_flow: bool) -> None:
-        """Refuses what libyaml has learnt to take since go-yaml was ported."""
+        """Refuses the syntax that libyaml has come to accept since go-yaml was ported."""
         if in_flow and not node.style and "?" in node.value:
             raise UnreadableError("inside [] or {}, kubectl takes a value with ? only in quotes", _line(node))
         written = self._text[node.start_mark.index : node.end_mark.index]
@@ -235,7 +235,7 @@ def _number(text: str, line: int | None) -> int | float | None:
 
 
 def _unrounded_double(whole: int, line: int | None) -> float:
-    """An integer this long is usually an id, and with other digits it would name something else."""
+    """Refuses an integer that a double would round: one this long is usually an id, which rounding would change."""
     double = float(whole)
     if whole not in (double, Decimal(repr(double))):
         raise UnreadableError(f"Kubernetes would round {whole!s:.40} to {double}; quote it", line)

@@ -16,7 +16,7 @@ class Arguments(Model):
     input: JsonValue = None
     """The one argument: any JSON value."""
     args: list[JsonValue] | None = None
-    """Several arguments, in place of `input`."""
+    """Several arguments, instead of `input`."""
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -58,11 +58,11 @@ class RunSpec(Arguments):
     task_queue: Name | None = None
     """The queue whose workers run the workflow. A definition's own is the default."""
     execution_timeout: Duration | None = None
-    """The longest that the whole may take, retries included. Past it the run ends at once, with no clean-up."""
+    """The time limit for the whole workflow, including retries. After it the run ends at once, with no clean-up."""
     run_timeout: Duration | None = None
-    """The longest that one attempt, or one stretch between continue-as-news, may take."""
+    """The time limit for one run. Each retry and each continue-as-new starts a new run."""
     task_timeout: Duration | None = None
-    """The longest that a worker may spend on one workflow task. The default is 10s."""
+    """The time limit for a worker to complete one workflow task. The default is 10s."""
     retry: RetryPolicySpec | None = None
     """Run the whole workflow again if it fails. By default it is not retried."""
 
@@ -96,13 +96,13 @@ class Rerun(Model):
     """The id of the event that begins it, as `perdure history` shows."""
 
     @model_validator(mode="after")
-    def _names_one_place(self) -> Self:
+    def _has_one_start_point(self) -> Self:
         exactly_one(self, "step", "event")
         return self
 
 
 class ExecutionSpec(RunSpec):
-    """What to run, and how to steer it. Only suspend, cancel, deletionPolicy and ttlSecondsAfterFinished can change."""
+    """What to run, and its controls. Only suspend, cancel, deletionPolicy and ttlSecondsAfterFinished can change."""
 
     MUTABLE: ClassVar[tuple[str, ...]] = ("suspend", "cancel", "deletion_policy", "ttl_seconds_after_finished")
     RULES: ClassVar[list[ValidationRule]] = [
@@ -115,15 +115,15 @@ class ExecutionSpec(RunSpec):
     ]
 
     rerun: Rerun | None = None
-    """Go on from a step of an earlier run, keeping the results before it. `input` or `args` replaces that step's."""
+    """Rerun from a step of an earlier run, keeping the results before it. `input` or `args` replaces that step's."""
     workflow_id: Name | None = None
     """The id of the workflow, which only one open run can have. The default is the resource's name."""
     id_reuse_policy: Literal["AllowDuplicate", "AllowDuplicateFailedOnly", "RejectDuplicate"] = "AllowDuplicate"
     """Whether to run if a run with this id has ended before. With RejectDuplicate it runs once, until purged."""
     id_conflict_policy: Literal["Fail", "UseExisting", "TerminateExisting"] = "Fail"
-    """What to do if a run with this id is open. UseExisting shows that run's status, and never steers it."""
+    """What to do if a run with this id is open. UseExisting shows that run's status, and never controls it."""
     suspend: bool = False
-    """Hold the run, or its start. Signals and results that arrive meanwhile are kept."""
+    """Pause the run, or delay its start. Signals and results that arrive meanwhile are kept."""
     cancel: bool = False
     """Ask the run to stop. It compensates and cleans up first. This cannot be undone."""
     deletion_policy: Literal["Cancel", "Terminate", "Orphan"] = "Cancel"
@@ -158,7 +158,7 @@ class FailureStatus(Model):
     message: str
     """What went wrong, from the outermost error to its cause."""
     type: str | None = None
-    """The type of the error that began it."""
+    """The type of the root cause."""
     stack_trace: str | None = None
     """The end of that error's traceback."""
 
@@ -175,7 +175,7 @@ class DefinitionStatus(Model):
 
 
 class ExecutionStatus(Status):
-    """How the run stands. The conditions are Running, Complete, Failed, Ready and Stalled."""
+    """The state of the run. The conditions are Running, Complete, Failed, Ready and Stalled."""
 
     phase: Literal["Pending", "Running", "Complete", "Failed"] | None = None
     """The state in one word."""
@@ -202,10 +202,10 @@ class ExecutionStatus(Status):
     result: JsonValue = None
     """What the workflow returned."""
     result_note: str | None = None
-    """Why the result is left out, and how to get it."""
+    """Why the result is omitted, and how to get it."""
     failure: FailureStatus | None = None
     """Why the run did not succeed."""
     warning: str | None = None
-    """Which of its limits the open run is near."""
+    """The limit that the open run is approaching."""
     restored: bool | None = None
     """The outcome is that of an earlier resource with this name and spec. Nothing ran again."""

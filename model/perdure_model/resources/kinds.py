@@ -1,4 +1,4 @@
-"""The kinds of resource."""
+"""The custom resource kinds, each with its spec and status models."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Loads the files that `kubectl apply -f` takes, and says what is wrong with them."""
+"""Loads the files that `kubectl apply -f` takes, and reports their errors."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from perdure_model.resources.validation import FieldError, FieldPath, InvalidRes
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
-# What `kubectl get -o yaml` prints of a resource's life in a cluster. A new run has none of it.
+# The metadata that the API server manages. It is ignored, so that the output of `kubectl get -o yaml` can be loaded.
 _SERVER_METADATA = (
     *("uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
     *("managedFields", "finalizers", "ownerReferences", "selfLink"),
@@ -23,17 +23,17 @@ _SERVER_METADATA = (
 
 @dataclass(frozen=True)
 class ManifestLocation:
-    """Where a resource is written."""
+    """The file, document and path at which a resource is written."""
 
     file: str
     document: Document
     path: FieldPath = ()
     title: str = ""
 
-    def report(self, fault: FieldError) -> str:
-        line = self.document.line_of((*self.path, *fault.path))
-        text = ": ".join(filter(None, [f"{self.file}:{line}" if line else self.file, self.title, str(fault)]))
-        # A name or a key can hold a newline, or a code for the terminal.
+    def report(self, error: FieldError) -> str:
+        line = self.document.line_of((*self.path, *error.path))
+        text = ": ".join(filter(None, [f"{self.file}:{line}" if line else self.file, self.title, str(error)]))
+        # A name or a key can hold a newline, or a terminal escape code.
         return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -43,12 +43,12 @@ class Manifest:
     metadata: Metadata
     spec: Model
     raw_spec: dict[str, Any]
-    place: ManifestLocation
+    location: ManifestLocation
 
 
 @dataclass
 class Manifests:
-    """What some files hold. Nothing may run unless `errors` is empty."""
+    """The contents of a set of files. Nothing may run unless `errors` is empty."""
 
     resources: list[Manifest] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -66,13 +66,12 @@ def load_manifests(paths: Sequence[Path]) -> Manifests:
         inside = sorted(each for each in path.iterdir() if each.suffix in _SUFFIXES) if path.is_dir() else [path]
         for file in inside:
             _load_file(file, loaded)
-    first_places: dict[tuple[ResourceKind, str, str | None], ManifestLocation] = {}
+    first_locations: dict[tuple[ResourceKind, str, str | None], ManifestLocation] = {}
     for each in loaded.resources:
-        first = first_places.setdefault((each.kind, each.metadata.namespace, each.metadata.name), each.place)
-        if first is not each.place and each.metadata.name:
-            loaded.errors.append(
-                each.place.report(FieldError(("metadata", "name"), f"it is already used in {first.file}"))
-            )
+        first = first_locations.setdefault((each.kind, each.metadata.namespace, each.metadata.name), each.location)
+        if first is not each.location and each.metadata.name:
+            duplicate = FieldError(("metadata", "name"), f"it is already used in {first.file}")
+            loaded.errors.append(each.location.report(duplicate))
     return loaded
 
 
@@ -88,11 +87,11 @@ def _load_file(file: Path, loaded: Manifests) -> None:
     else:
         for document in documents:
             for path, value in _items((), document.value):
-                place = ManifestLocation(name, document, path, _title(value))
+                location = ManifestLocation(name, document, path, _title(value))
                 try:
-                    _load_resource(value, place, loaded)
+                    _load_resource(value, location, loaded)
                 except InvalidResource as invalid:
-                    loaded.errors += map(place.report, invalid.faults)
+                    loaded.errors += map(location.report, invalid.errors)
 
 
 def _items(path: FieldPath, value: Any) -> Iterator[tuple[FieldPath, Any]]:
@@ -110,11 +109,11 @@ def _title(value: Any) -> str:
     return ""
 
 
-def _load_resource(value: Any, place: ManifestLocation, loaded: Manifests) -> None:
+def _load_resource(value: Any, location: ManifestLocation, loaded: Manifests) -> None:
     if (kind := _kind_of(value)) is None:
-        loaded.others.append(place.title or value["kind"])
+        loaded.others.append(location.title or value["kind"])
         return
-    faults = [
+    errors = [
         FieldError((key,), "unknown field" + suggestion(key, _TOP_FIELDS)) for key in value if key not in _TOP_FIELDS
     ]
 
@@ -122,15 +121,15 @@ def _load_resource(value: Any, place: ManifestLocation, loaded: Manifests) -> No
         try:
             return check(model, content, name)
         except InvalidResource as invalid:
-            faults.extend([FieldError((name,), "this field is required")] if content is None else invalid.faults)
+            errors.extend([FieldError((name,), "this field is required")] if content is None else invalid.errors)
 
     written = value.get("metadata")
     if isinstance(written, dict):
         written = {key: content for key, content in written.items() if key not in _SERVER_METADATA}
     metadata, spec = part("metadata", Metadata, written), part("spec", kind.spec, value.get("spec"))
-    if faults:
-        raise InvalidResource(faults)
-    loaded.resources.append(Manifest(kind, metadata, spec, value["spec"], place))
+    if errors:
+        raise InvalidResource(errors)
+    loaded.resources.append(Manifest(kind, metadata, spec, value["spec"], location))
 
 
 def _kind_of(value: Any) -> ResourceKind | None:

@@ -1,9 +1,9 @@
-"""`kubectl apply` drops each key whose value is null. In an input schema, `default: null` has a meaning."""
+"""Restores the nulls that `kubectl apply` drops from an input schema, where `default: null` has a meaning."""
 
 import json
 from typing import Any
 
-# These lead from a resource, or a list of them, to its input schema.
+# The keys that lead from a resource, or a list of them, to its input schema.
 _KEYS_TO_SCHEMA = ("items", "spec", "template", "definition")
 # The keywords whose values are data.
 _DATA_KEYWORDS = ("default", "const", "enum")
@@ -26,7 +26,7 @@ def with_applied_nulls(stored: dict[str, Any], last_applied: str) -> Any:
 
 
 def _as_stored(value: Any) -> Any:
-    """The API server also sorts the keys."""
+    """Drops nulls as kubectl does, and sorts keys as the API server does."""
     if isinstance(value, dict):
         return {key: _as_stored(value[key]) for key in sorted(value) if value[key] is not None}
     return [_as_stored(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""WorkflowPolicy and WorkflowAccessPolicy: what a namespace's owners have decided about its runs."""
+"""WorkflowPolicy and WorkflowAccessPolicy: the retention, limits and access rules of a namespace."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,10 +12,10 @@ _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
 class RetentionSpec(Model):
-    """How long finished runs stay in the store, by how they ended. Of several policies, the longest holds."""
+    """How long finished runs stay in the store, by how they ended. Of several policies, the longest applies."""
 
     any: Duration | None = None
-    """For the endings that have no setting of their own. Without it, 7d."""
+    """For the outcomes that have no setting of their own. By default, 7d."""
     completed: Duration | None = None
     """For runs that succeeded."""
     failed: Duration | None = None
@@ -31,51 +31,51 @@ class RetentionSpec(Model):
 
 
 class Limits(Model):
-    """A run that would pass one stalls until it is raised. Of several policies, the lowest holds."""
+    """A run that would exceed a limit stalls until the limit is raised. Of several policies, the lowest applies."""
 
     history_events: _Count | None = None
-    """Events in one run's history. Without it, 51200."""
+    """Events in one run's history. By default, 51200."""
     history_bytes: _Count | None = None
-    """Bytes in one run's history. Without it, 50 MiB."""
+    """Bytes in one run's history. By default, 50 MiB."""
     pending: _Count | None = None
-    """A run's pending activities, children, and messages to other workflows, each. Without it, 2000."""
+    """A run's pending activities, children, and messages to other workflows, each. By default, 2000."""
     child_depth: _Count | None = None
-    """How deep children may be nested. Without it, 100."""
+    """How deep children may be nested. By default, 100."""
     requests_per_second: _Count | None = None
-    """Clients' requests in this namespace, on each Frontend. Those past it are refused. Without it, 20000."""
+    """Clients' requests in this namespace, on each Frontend. Excess requests are refused. By default, 20000."""
 
 
 class ConcurrencyLimit(Model):
-    """At most so many matching workflows are under way. Later ones wait, in the order of their starts."""
+    """A limit on how many matching workflows run at once. Later ones wait for a slot, in the order of their starts."""
 
     name: Name
     """What waiting runs show as their reason."""
     workflow_type: Name | None = None
-    """The type that it holds for, in which * stands for any text. By default, all types together."""
+    """The workflow type that the limit applies to. * matches any text. By default, all types together."""
     key: Name | None = None
-    """A label or a search attribute. The limit then holds for each of its values, and not for runs that lack it."""
+    """A label or a search attribute. The limit then applies to each of its values, and not to runs that lack it."""
     max_running: _Count
-    """How many may be under way."""
+    """The maximum number that may run at once."""
 
 
 class TaskQueueRate(Model):
-    """How fast a task queue hands out activities, to all its workers together."""
+    """How fast a task queue dispatches activities, to all its workers together."""
 
     name: Name
     """The task queue."""
     activities_per_second: float = Field(ge=0)
-    """The rate. 0 holds them all back."""
+    """The rate. 0 stops all dispatch."""
 
 
 class PolicySpec(Model):
     """Retention and limits for the runs of this namespace."""
 
     retention: RetentionSpec | None = None
-    """How long finished runs stay in the store, by how they ended. Of several policies, the longest holds."""
+    """How long finished runs stay in the store, by how they ended. Of several policies, the longest applies."""
     limits: Limits | None = None
-    """Limits on each run, and on the rate of requests. Of several policies, the lowest holds."""
+    """Limits on each run, and on the rate of requests. Of several policies, the lowest applies."""
     concurrency: list[ConcurrencyLimit] = Field(default_factory=list, max_length=100)
-    """Limits on how many workflows are under way. They hold for workflows that start after they are set."""
+    """Limits on how many workflows run at once. They apply to workflows that start after they are set."""
     task_queues: list[TaskQueueRate] = Field(default_factory=list, max_length=1000)
     """Limits on the rates of task queues."""
 
@@ -88,12 +88,13 @@ class PolicySpec(Model):
 
     def to_proto(self) -> messages.Policy:
         policy = messages.Policy(
-            limits=_given(self.limits) if self.limits else None,
-            concurrency=[messages.ConcurrencyLimit(**_given(limit)) for limit in self.concurrency],
+            limits=_set_fields(self.limits) if self.limits else None,
+            concurrency=[messages.ConcurrencyLimit(**_set_fields(limit)) for limit in self.concurrency],
             task_queue_rates={queue.name: queue.activities_per_second for queue in self.task_queues},
         )
-        for ending, period in self.retention.to_manifest().items() if self.retention else ():
-            policy.retention[ending].FromTimedelta(Duration(period).timedelta)
+        if self.retention:
+            for outcome, period in self.retention.to_manifest().items():
+                policy.retention[outcome].FromTimedelta(Duration(period).timedelta)
         return policy
 
 
@@ -101,18 +102,18 @@ Operation = Literal["start", "signal", "query", "update", "cancel", "terminate",
 
 
 class AccessRule(Model):
-    """Lets some callers do some things with some workflows or activities."""
+    """Allows the listed callers to perform the listed operations on the listed workflows or activities."""
 
     RULES: ClassVar[list[ValidationRule]] = [
         ValidationRule("has(self.namespaces) || has(self.serviceAccounts)", "set namespaces or serviceAccounts"),
     ]
 
     namespaces: list[Name] | None = Field(default=None, min_length=1)
-    """Workflows in these namespaces may reach in. Without a rule, none may. * stands for any text."""
+    """Workflows in these namespaces may call into this one. Without a rule, none may. * matches any text."""
     service_accounts: list[Annotated[str, Field(pattern="^[^/]+/[^/]+$")]] | None = Field(default=None, min_length=1)
     """Clients, each as NAMESPACE/NAME. Once a rule lists any for a workflow type, no other client may use that type."""
     names: list[Name] = Field(min_length=1)
-    """Workflow types and, for the operation activity, activity types. * stands for any text."""
+    """Workflow types and, for the operation activity, activity types. * matches any text."""
     operations: list[Operation] | None = Field(default=None, min_length=1)
     """What the callers may do. By default, everything."""
 
@@ -130,7 +131,7 @@ class AccessPolicySpec(Model):
     """What is allowed."""
 
     def to_proto(self) -> messages.Policy:
-        return messages.Policy(access=[messages.AccessRule(**_given(rule)) for rule in self.rules])
+        return messages.Policy(access=[messages.AccessRule(**_set_fields(rule)) for rule in self.rules])
 
 
 class PolicyStatus(Status):
@@ -151,5 +152,5 @@ def policy_request(
     return messages.SetPolicyRequest(namespace=namespace, name=f"{kind}/{name}", policy=policy)
 
 
-def _given(model: Model) -> dict[str, Any]:
+def _set_fields(model: Model) -> dict[str, Any]:
     return model.model_dump(by_alias=False, exclude_none=True)

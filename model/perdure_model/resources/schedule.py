@@ -16,7 +16,7 @@ _NAMED_TIMES = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midni
 
 
 class Template(Model):
-    """The WorkflowExecution to make each time."""
+    """The WorkflowExecution to create each time."""
 
     metadata: Tags = Field(default_factory=Tags)
     """Its labels and annotations."""
@@ -36,7 +36,7 @@ class ScheduleSpec(Model):
     every: Duration | None = None
     """Run at each multiple of this time, which is a whole number of seconds."""
     time_zone: Name = "UTC"
-    """The zone whose clock `cron` reads, such as Europe/Paris."""
+    """The time zone of `cron`, such as Europe/Paris."""
     jitter: Duration | None = None
     """Delay each run by a random time, up to this."""
     overlap_policy: Literal["Skip", "BufferOne", "BufferAll", "CancelOther", "TerminateOther", "AllowAll"] = "Skip"
@@ -44,13 +44,13 @@ class ScheduleSpec(Model):
     catchup_window: Duration | None = None
     """Skip a run that an outage has made later than this. The default is a year."""
     suspend: bool = False
-    """Start no more runs. Open ones go on."""
+    """Start no more runs. Open ones continue."""
     successful_history_limit: int = Field(default=3, ge=0)
     """How many WorkflowExecutions that succeeded to keep."""
     failed_history_limit: int = Field(default=1, ge=0)
     """How many WorkflowExecutions that failed to keep."""
     template: Template
-    """The WorkflowExecution to make each time."""
+    """The WorkflowExecution to create each time."""
 
     @field_validator("cron")
     @classmethod

@@ -55,7 +55,7 @@ def _convert(schema: Schema, definitions: dict[str, Schema]) -> Schema:
 
 
 def _flatten(schema: Schema, definitions: dict[str, Schema]) -> Schema:
-    """Without its reference, and without the null that makes a field optional."""
+    """Inlines a `$ref`, and drops the null alternative that makes a field optional."""
     rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf")}
     if "$ref" in schema:
         return _flatten(definitions[schema["$ref"].rpartition("/")[2]], definitions) | rest

@@ -48,7 +48,7 @@ class SignalStatus(Status):
     phase: Literal["Pending", "Delivered", "Failed"] | None = None
     """The state in one word."""
     workflow_id: str | None = None
-    """The id of the workflow that it is for."""
+    """The id of the target workflow."""
     run_id: str | None = None
     """The first run of that workflow. The signal never goes to a later workflow with the same id."""
     sequence: str | None = None

@@ -1,4 +1,4 @@
-"""Turns raw values into models, or into faults that name the field and the cause."""
+"""Validates raw values into models. Each error names its field and its cause."""
 
 import asyncio
 import difflib
@@ -39,22 +39,22 @@ class FieldError(NamedTuple):
 
 
 class InvalidResource(Exception):
-    def __init__(self, faults: Sequence[FieldError]) -> None:
-        super().__init__("; ".join(map(str, faults)))
-        self.faults = faults
+    def __init__(self, errors: Sequence[FieldError]) -> None:
+        super().__init__("; ".join(map(str, errors)))
+        self.errors = errors
 
 
 def parse(model: type[Checked], value: Any, field: str = "spec") -> Checked:
-    """Checks the shape alone. Raises InvalidResource."""
+    """Checks the schema alone. Raises InvalidResource."""
     try:
         return model.model_validate(value)
     except ValidationError as invalid:
-        faults = [FieldError((field, *error["loc"]), _explain(error, model)) for error in invalid.errors()]
-        raise InvalidResource(faults) from None
+        errors = [FieldError((field, *error["loc"]), _explain(error, model)) for error in invalid.errors()]
+        raise InvalidResource(errors) from None
 
 
 def check(model: type[Checked], value: Any, field: str = "spec") -> Checked:
-    """Checks the shape, and the steps of any definition in it. Raises InvalidResource."""
+    """Checks the schema, and the steps of any definition in it. Raises InvalidResource."""
     checked = parse(model, value, field)
     path, steps = find_definition(checked)
     if steps and (problems := definition.find_problems(steps)):
@@ -70,7 +70,7 @@ async def check_in_thread(model: type[Checked], value: Any) -> Checked:
 
 
 def find_run_spec(spec: Model) -> tuple[FieldPath, RunSpec | None]:
-    """What an execution's or a schedule's spec runs, and where it says so."""
+    """The run spec inside an execution's or a schedule's spec, with its path."""
     if isinstance(spec, ScheduleSpec):
         return ("template", "spec"), spec.template.spec
     return (), spec if isinstance(spec, RunSpec) else None

@@ -1,4 +1,4 @@
-"""The cost of evaluating. It counts work, never time, so that a replay stops exactly where the run did."""
+"""Meters the cost of evaluation in units of work, never time, so that a replay stops exactly where the run did."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ class ExpressionError(Exception):
 
 
 class TooCostly(ExpressionError):
-    """Unlike other errors, no `||` or `exists` absorbs it."""
+    """The cost budget is spent. Unlike other errors, this one is never absorbed by `||` or `exists`."""
 
 
 class CostMeter:

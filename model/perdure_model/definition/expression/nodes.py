@@ -116,7 +116,7 @@ class FunctionCall(Node):
         try:
             return self.function(meter, *args)
         except (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, RecursionError):
-            # Python's own words differ between its versions, and a later step can read this message.
+            # Python's own messages differ between its versions, and a later step can read this message.
             raise ExpressionError(f"{self.name}() cannot take {', '.join(map(_shown, args))}") from None
 
 
@@ -153,10 +153,10 @@ class Macro(Node):
         return len(kept) == 1 if self.name == "exists_one" else kept
 
     def _passes(self, scope: Scope, meter: CostMeter) -> bool:
-        verdict = self.test.evaluate(scope, meter) if self.test else True
-        if not isinstance(verdict, bool):
-            raise ExpressionError(f"{self.name}() needs a bool from its test, not {kind_of(verdict)}")
-        return verdict
+        result = self.test.evaluate(scope, meter) if self.test else True
+        if not isinstance(result, bool):
+            raise ExpressionError(f"{self.name}() needs a bool from its test, not {kind_of(result)}")
+        return result
 
 
 @dataclass(slots=True)
@@ -241,7 +241,7 @@ class Conditional(Node):
 
 
 def _decide(operands: Sequence[Any], holds: Callable[[Any], bool], meter: CostMeter, decisive: bool) -> bool:
-    """An operand that settles the answer outweighs an error in another."""
+    """CEL's `&&` and `||`: an operand that gives `decisive` is the result, even if another operand raised an error."""
     first_error = None
     for operand in operands:
         try:

@@ -30,7 +30,7 @@ _TIME_RESULTS: dict[tuple[type, str, type], type] = {
 
 
 def equal(left: Any, right: Any) -> bool:
-    """Weigh the values first. Unlike Python's `==`, true is not 1, and NaN differs from itself inside a list too."""
+    """Does not charge the meter. Unlike Python's `==`, true is not 1, and NaN differs from itself inside a list too."""
     if type(left) is not type(right):
         return _are_comparable_numbers(left, right) and left == right
     if isinstance(left, list):

@@ -47,7 +47,7 @@ class Parser:
     def __init__(self, tokens: list[str], source: str) -> None:
         self._tokens = tokens
         self._source = source
-        self._at = 0
+        self._position = 0
         self._depth = 0
         # The variables of the enclosing macros.
         self._bound: list[str] = []
@@ -72,7 +72,7 @@ class Parser:
         while (precedence := _PRECEDENCE.get(self._peek(), 0)) >= min_precedence:
             symbol = self._take()
             right = self._binary(precedence + 1)
-            self._note_comparison(symbol, left, right)
+            self._record_comparison(symbol, left, right)
             left = (nodes.Logical if symbol in ("&&", "||") else nodes.Binary)(symbol, left, right)
         return left
 
@@ -87,12 +87,12 @@ class Parser:
 
     def _member(self) -> Node:
         outer_depth = self._depth
-        self._deeper()
+        self._increase_depth()
         node, read = self._primary()
         while self._peek() in (".", "["):
             if self._peek() == "." and self._peek(2) == "(":
                 self._take()
-                self._deeper()
+                self._increase_depth()
                 node, read = self._call(self._name(), node), None
             else:
                 node, read = self._lookup(node, read)
@@ -155,8 +155,8 @@ class Parser:
             return nodes.Constant(text)
         # The names of the two time types have five tokens, as in google.protobuf.Duration.
         length = 5 if self._peek() == "google" else 1
-        if (name := "".join(self._tokens[self._at : self._at + length])) in _CONSTANTS:
-            self._at += length
+        if (name := "".join(self._tokens[self._position : self._position + length])) in _CONSTANTS:
+            self._position += length
             return nodes.Constant(_CONSTANTS[name])
         return None
 
@@ -202,7 +202,7 @@ class Parser:
         self._expect(closer)
         return items
 
-    def _note_comparison(self, symbol: str, left: Node, right: Node) -> None:
+    def _record_comparison(self, symbol: str, left: Node, right: Node) -> None:
         pairs = []
         if symbol in ("==", "!="):
             pairs = [(left, right), (right, left)]
@@ -223,12 +223,12 @@ class Parser:
         return self._peek() == "-" and bool(_NUMBER.match(self._peek(1)))
 
     def _peek(self, ahead: int = 0) -> str:
-        position = self._at + ahead
+        position = self._position + ahead
         return self._tokens[position] if position < len(self._tokens) else ""
 
     def _take(self) -> str:
         token = self._peek()
-        self._at += 1
+        self._position += 1
         return token
 
     def _accept(self, wanted: str) -> bool:
@@ -243,7 +243,7 @@ class Parser:
             raise ExpressionError(f"syntax error: expected a name, not {token!r:.40}")
         return token
 
-    def _deeper(self) -> None:
+    def _increase_depth(self) -> None:
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise ExpressionError(f"an expression may nest brackets and calls at most {MAX_NESTING} deep")

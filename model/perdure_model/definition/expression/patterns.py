@@ -17,7 +17,7 @@ _TOKEN = re.compile(
       | \\[pPx]\{[^}]*\} | \\[pP]?.
       | \[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*+\]
       | (?P<flags>\(\?[a-zA-Z-]*\))
-      | \{(?P<least>[0-9]+)(?:,(?P<most>[0-9]*))?\}
+      | \{(?P<min>[0-9]+)(?:,(?P<max>[0-9]*))?\}
       | .""",
     re.VERBOSE | re.DOTALL,
 )
@@ -26,7 +26,7 @@ _TOKEN = re.compile(
 def matches(meter: CostMeter, text: str, pattern: str) -> bool:
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise ExpressionError(f"a regular expression may have at most {MAX_PATTERN_LENGTH} characters")
-    states, compile_cost = _price(pattern)
+    states, compile_cost = _estimate_cost(pattern)
     if pattern not in meter.patterns:
         meter.charge(compile_cost)
     compiled = _compile(pattern)
@@ -38,8 +38,8 @@ def matches(meter: CostMeter, text: str, pattern: str) -> bool:
 
 
 @functools.lru_cache(256)
-def _price(pattern: str) -> tuple[int, int]:
-    """Estimates from above the states of the pattern's automaton, and the cost of building it."""
+def _estimate_cost(pattern: str) -> tuple[int, int]:
+    """Upper bounds on the states of the pattern's automaton, and on the cost of building it."""
     states = _expanded_size(pattern, unicode_class=1)
     # RE2 takes quadratic time over a long optional repetition.
     return states, 500 + 20 * len(pattern) + _expanded_size(pattern, _UNICODE_CLASS_COST) + states**2 // 128
@@ -50,8 +50,8 @@ def _expanded_size(pattern: str, unicode_class: int) -> int:
     size = last = 0
     group_starts: list[int] = []
     for token in _TOKEN.finditer(pattern):
-        if token["least"]:
-            count = max(int(token["most"] or token["least"]), 1)
+        if token["min"]:
+            count = max(int(token["max"] or token["min"]), 1)
             size += last * (count - 1)
             last *= count
         elif token[0] == "(":

@@ -32,5 +32,5 @@ def tokenize(text: str, start: int) -> tuple[list[str], int]:
             raise ExpressionError(f"syntax error: a stray {found[1]}")
         tokens.append(found[1])
         end = found.end()
-        open_braces += (found[1] == "{") - (found[1] == "}")
+        open_braces += {"{": 1, "}": -1}.get(found[1], 0)
     return tokens, end

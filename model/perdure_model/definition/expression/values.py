@@ -76,7 +76,7 @@ def checked_uint(value: int) -> UInt:
 
 
 def exact_double(number: int | float) -> float:
-    """Converts an integer that meets a double. Only `double()` may round."""
+    """Converts an integer that is combined with a double. Only `double()` may round."""
     if isinstance(number, float):
         return number
     if number.bit_length() > 1023 or float(number) != number:
@@ -89,7 +89,7 @@ def sorted_keys(mapping: dict[Any, Any]) -> list[Any]:
 
 
 def as_json(value: Any) -> Any:
-    """Weigh the value first: this copies it."""
+    """Copies the value without charging the meter, so the caller must weigh it first."""
     match value:
         case UInt():
             return int(value)

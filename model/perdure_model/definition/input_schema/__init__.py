@@ -1,4 +1,4 @@
-"""A definition's input schema: JSON Schema, checked on a meter. References outside the schema are never fetched."""
+"""A definition's input schema: JSON Schema, with a cost limit. References outside the schema are never fetched."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from perdure_model.definition.template import Problem
 
 
 class BadInput(ValueError):
-    """The input does not meet the schema."""
+    """The input does not match the schema."""
 
 
 def schema_problems(schema: dict[str, Any], path: str, revision: Revision = LATEST_REVISION) -> list[Problem]:
@@ -19,7 +19,7 @@ def schema_problems(schema: dict[str, Any], path: str, revision: Revision = LATE
     try:
         compile_schema(schema, revision)
     except InvalidSchema as invalid:
-        return [Problem(path + problem.path, _brief(problem.message)) for problem in invalid.problems]
+        return [Problem(path + problem.path, _truncate(problem.message)) for problem in invalid.problems]
     return []
 
 
@@ -37,12 +37,12 @@ def checked_input(schema: dict[str, Any] | None, value: Any, revision: Revision 
         meter.weigh(value)
         value = with_defaults(compiled, value, meter)
         error = first_error(compiled, value, meter)
-    except ExpressionError as refusal:
-        raise BadInput(f"input could not be checked: {refusal}") from None
+    except ExpressionError as cause:
+        raise BadInput(f"input could not be checked: {cause}") from None
     if error:
-        raise BadInput(f"input{error.json_path[1:200]}: {_brief(error.message)}")
+        raise BadInput(f"input{error.json_path[1:200]}: {_truncate(error.message)}")
     return value
 
 
-def _brief(message: str) -> str:
+def _truncate(message: str) -> str:
     return message if len(message) <= 300 else f"{message[:150]} ... {message[-150:]}"

@@ -65,11 +65,11 @@ class Schema:
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
+class _Subschema:
     schema: dict[str, Any]
     path: str
     depth: int
-    parent: "_Part | None"
+    parent: "_Subschema | None"
 
 
 def compile_schema(schema: dict[str, Any], revision: Revision) -> Schema:
@@ -86,12 +86,12 @@ def _compile(text: str, revision: Revision) -> Schema:
     if problems := [problem for part in parts for problem in _part_problems(schema, part, meter)]:
         raise InvalidSchema(*problems)
     try:
-        # With no formats, or it would hold patterns to Python's syntax.
+        # Check no formats, or the library would require patterns to have Python's syntax.
         schema.draft.check_schema(root, format_checker=jsonschema.FormatChecker(()))
     except jsonschema.SchemaError as error:
         raise InvalidSchema(Problem(error.json_path[1:], error.message)) from None
     for part in parts:
-        # On seeing it, the library would switch to its own validator, which has no meter.
+        # On seeing `$schema`, the library would switch to its own validator, which has no meter.
         part.schema.pop("$schema", None)
     _resolve_references(schema, parts)
     _check_for_cycles(schema, parts)
@@ -113,9 +113,9 @@ def _draft_of(schema: dict[str, Any], path: str) -> Any:
     return _DRAFTS[address]
 
 
-def _parts(root: dict[str, Any]) -> list[_Part]:
+def _parts(root: dict[str, Any]) -> list[_Subschema]:
     """Parents come before their children."""
-    parts = [_Part(root, "", 0, None)]
+    parts = [_Subschema(root, "", 0, None)]
     count = 1
     for part in parts:
         for _, step, child in _children(part.schema):
@@ -124,7 +124,7 @@ def _parts(root: dict[str, Any]) -> list[_Part]:
                 message = f"a schema may have {MAX_SUBSCHEMAS} parts, nested {MAX_DEPTH} deep"
                 raise InvalidSchema(Problem(part.path, message))
             if isinstance(child, dict):
-                parts.append(_Part(child, f"{part.path}.{step:.80}", part.depth + 1, part))
+                parts.append(_Subschema(child, f"{part.path}.{step:.80}", part.depth + 1, part))
     return parts
 
 
@@ -132,8 +132,8 @@ def _children(schema: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """Each subschema, with its keyword and its path."""
     for keyword, value in schema.items():
         if keyword in _NAMED_SUBSCHEMAS:
-            for name, child in value.items() if isinstance(value, dict) else ():
-                yield keyword, f"{keyword}.{name}", child
+            if isinstance(value, dict):
+                yield from ((keyword, f"{keyword}.{name}", child) for name, child in value.items())
         elif keyword in _SUBSCHEMAS and isinstance(value, list):
             for index, child in enumerate(value):
                 yield keyword, f"{keyword}[{index}]", child
@@ -149,7 +149,7 @@ def _keywords(draft: Any) -> set[str]:
     return {*draft.VALIDATORS, *others, *_ANNOTATIONS} - _DYNAMIC_REFERENCES
 
 
-def _part_problems(schema: Schema, part: _Part, meter: CostMeter) -> Iterator[Problem]:
+def _part_problems(schema: Schema, part: _Subschema, meter: CostMeter) -> Iterator[Problem]:
     if "$schema" in part.schema and _draft_of(part.schema, part.path) is not schema.draft:
         yield Problem(f"{part.path}.$schema", "must be the same draft as at the top")
     for keyword, value in part.schema.items():
@@ -184,11 +184,12 @@ def _check_keyword(schema: Schema, keyword: str, value: Any, meter: CostMeter) -
             for names in value.values():
                 _check_keyword(schema, "required", names, meter)
         case "enum", list() if "enum" in schema.draft.META_SCHEMA["properties"]:
-            for _ in value if not all(isinstance(item, str) for item in value) else ():
-                meter.weigh(value)
+            if not all(isinstance(item, str) for item in value):
+                for _ in value:
+                    meter.weigh(value)
 
 
-def _resolve_references(schema: Schema, parts: list[_Part]) -> None:
+def _resolve_references(schema: Schema, parts: list[_Subschema]) -> None:
     specification = referencing.jsonschema.specification_with(schema.draft.META_SCHEMA["$schema"])
     known = {id(part.schema) for part in parts}
     resolvers: dict[int, Any] = {}
@@ -216,8 +217,8 @@ def _resolve_references(schema: Schema, parts: list[_Part]) -> None:
         schema.targets[id(part.schema)] = target
 
 
-def _check_for_cycles(schema: Schema, parts: list[_Part]) -> None:
-    """A schema may refer to itself for a part of the value, which ends with the value, but not for the whole."""
+def _check_for_cycles(schema: Schema, parts: list[_Subschema]) -> None:
+    """A schema may recurse into a part of the value, which is finite, but not apply itself to the same value again."""
     applied = {}
     for part in parts:
         children = [child for keyword, _, child in _children(part.schema) if keyword in _IN_PLACE]

@@ -1,4 +1,4 @@
-"""Validates a value on a meter.
+"""Validates a value against an input schema, charging the work to a cost meter.
 
 The library's keywords are replaced where they backtrack, take quadratic time, fetch references, divide doubles, or
 follow the order of a set, which differs between processes.
@@ -18,7 +18,7 @@ from jsonschema import ValidationError
 from perdure_model.definition.expression.meter import CHARACTERS_PER_UNIT, CostMeter, ExpressionError
 from perdure_model.definition.input_schema.compiling import Schema
 
-# References can nest keywords deeper than Python's stack allows, and where that ends differs between processes.
+# References can nest keywords deeper than Python's stack allows, and the stack's limit differs between processes.
 MAX_NESTED_KEYWORDS = 130
 
 _KEYWORD_COST = 10

@@ -60,7 +60,7 @@ class Computed(Node):
         except Exception as error:
             meter.charge(CALL_COST)
             raise (failed[-1] if failed and "Function '_'" in str(error) else _reworded(error)) from None
-        # The library takes any exception for an error that `||` may absorb. These are not.
+        # The library lets `||` absorb any exception, but a spent budget or an internal error must propagate.
         for absorbed in failed:
             if isinstance(absorbed, TooCostly) or not isinstance(absorbed, ExpressionError):
                 raise absorbed
