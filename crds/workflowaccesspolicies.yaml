@@ -58,14 +58,14 @@ spec:
                 minItems: 1
                 maxItems: 200
                 items:
-                  description: Lets some callers do some things with some workflows or activities.
+                  description: Allows the listed callers to perform the listed operations on the listed workflows or activities.
                   type: object
                   required:
                   - names
                   properties:
                     namespaces:
-                      description: Workflows in these namespaces may reach in. Without a rule, none may. * stands for any
-                        text.
+                      description: Workflows in these namespaces may call into this one. Without a rule, none may. * matches
+                        any text.
                       type: array
                       minItems: 1
                       items:
@@ -81,7 +81,7 @@ spec:
                         type: string
                         pattern: ^[^/]+/[^/]+$
                     names:
-                      description: Workflow types and, for the operation activity, activity types. * stands for any text.
+                      description: Workflow types and, for the operation activity, activity types. * matches any text.
                       type: array
                       minItems: 1
                       items:
@@ -127,19 +127,19 @@ spec:
                   - observedGeneration
                   properties:
                     type:
-                      description: Which aspect.
+                      description: The type of the condition.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       type: string
                       enum:
                       - 'True'
                       - 'False'
                     reason:
-                      description: Why, in one word that programs can rely on.
+                      description: The cause, in one word that programs can rely on.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: The cause, as a human-readable message.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.

@@ -59,18 +59,18 @@ spec:
             - steps
             properties:
               version:
-                description: A label for this edition of the steps. An execution can wait for it.
+                description: A label for this version of the steps. An execution can wait for it.
                 type: string
                 maxLength: 253
               taskQueue:
                 description: The queue whose workers run it, unless the execution names another.
                 type: string
               inputSchema:
-                description: A JSON Schema that the input must meet. Its defaults fill in what is missing.
+                description: A JSON Schema that the input must match. Its defaults fill in what is missing.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               timeout:
-                description: The longest that the steps may take. Past it they are stopped and compensated, and finally runs.
+                description: The time limit for the steps. After it they are stopped and compensated, and finally runs.
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               steps:
@@ -91,8 +91,8 @@ spec:
                       - name
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -127,7 +127,7 @@ spec:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
                         args:
-                          description: Several arguments, in place of input.
+                          description: Several arguments, instead of input.
                           type: array
                           items:
                             x-kubernetes-preserve-unknown-fields: true
@@ -147,8 +147,8 @@ spec:
                       type: object
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -183,7 +183,7 @@ spec:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
                         args:
-                          description: Several arguments, in place of input.
+                          description: Several arguments, instead of input.
                           type: array
                           items:
                             x-kubernetes-preserve-unknown-fields: true
@@ -198,7 +198,7 @@ spec:
                           description: The type of a workflow that is written in code.
                           type: string
                         definitionRef:
-                          description: A definition to run, in place of name. It is read when the parent starts.
+                          description: A definition to run, instead of name. It is read when the parent starts.
                           type: object
                           required:
                           - name
@@ -223,8 +223,8 @@ spec:
                       - url
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -294,8 +294,8 @@ spec:
                       - template
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -346,8 +346,8 @@ spec:
                       - name
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -390,8 +390,8 @@ spec:
                       - name
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -450,8 +450,8 @@ spec:
                           description: The error's type, for callers to tell failures apart. The default is Failed.
                           type: string
                     timeout:
-                      description: The longest that it may take in all, with retries and any wait for a worker. With forEach,
-                        for each item.
+                      description: The total time limit, including retries and any wait for a worker. With forEach, for each
+                        item.
                       type: string
                       pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     retry:
@@ -509,7 +509,7 @@ spec:
                           minimum: 1
                           maximum: 1000
                     continueOnError:
-                      description: Lets the run go on if this step, or one of its items, fails.
+                      description: Lets the run continue if this step, or one of its items, fails.
                       type: boolean
                     compensate:
                       description: Undoes the step if the run fails, times out or is cancelled. It runs even if the step only
@@ -523,8 +523,8 @@ spec:
                           - name
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -559,7 +559,7 @@ spec:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
                             args:
-                              description: Several arguments, in place of input.
+                              description: Several arguments, instead of input.
                               type: array
                               items:
                                 x-kubernetes-preserve-unknown-fields: true
@@ -580,8 +580,8 @@ spec:
                           type: object
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -616,7 +616,7 @@ spec:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
                             args:
-                              description: Several arguments, in place of input.
+                              description: Several arguments, instead of input.
                               type: array
                               items:
                                 x-kubernetes-preserve-unknown-fields: true
@@ -632,7 +632,7 @@ spec:
                               description: The type of a workflow that is written in code.
                               type: string
                             definitionRef:
-                              description: A definition to run, in place of name. It is read when the parent starts.
+                              description: A definition to run, instead of name. It is read when the parent starts.
                               type: object
                               required:
                               - name
@@ -657,8 +657,8 @@ spec:
                           - url
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -728,8 +728,8 @@ spec:
                           - template
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -780,8 +780,8 @@ spec:
                           - name
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -824,8 +824,8 @@ spec:
                           - name
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -885,8 +885,8 @@ spec:
                               description: The error's type, for callers to tell failures apart. The default is Failed.
                               type: string
                         timeout:
-                          description: The longest that it may take in all, with retries and any wait for a worker. With forEach,
-                            for each item.
+                          description: The total time limit, including retries and any wait for a worker. With forEach, for
+                            each item.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -934,8 +934,8 @@ spec:
                       - name
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -970,7 +970,7 @@ spec:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
                         args:
-                          description: Several arguments, in place of input.
+                          description: Several arguments, instead of input.
                           type: array
                           items:
                             x-kubernetes-preserve-unknown-fields: true
@@ -990,8 +990,8 @@ spec:
                       type: object
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -1026,7 +1026,7 @@ spec:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
                         args:
-                          description: Several arguments, in place of input.
+                          description: Several arguments, instead of input.
                           type: array
                           items:
                             x-kubernetes-preserve-unknown-fields: true
@@ -1041,7 +1041,7 @@ spec:
                           description: The type of a workflow that is written in code.
                           type: string
                         definitionRef:
-                          description: A definition to run, in place of name. It is read when the parent starts.
+                          description: A definition to run, instead of name. It is read when the parent starts.
                           type: object
                           required:
                           - name
@@ -1066,8 +1066,8 @@ spec:
                       - url
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -1137,8 +1137,8 @@ spec:
                       - template
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -1189,8 +1189,8 @@ spec:
                       - name
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -1233,8 +1233,8 @@ spec:
                       - name
                       properties:
                         timeout:
-                          description: The longest that one attempt may take. By default, 5m for activity and http, and no
-                            limit for the rest.
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -1293,8 +1293,8 @@ spec:
                           description: The error's type, for callers to tell failures apart. The default is Failed.
                           type: string
                     timeout:
-                      description: The longest that it may take in all, with retries and any wait for a worker. With forEach,
-                        for each item.
+                      description: The total time limit, including retries and any wait for a worker. With forEach, for each
+                        item.
                       type: string
                       pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     retry:
@@ -1352,7 +1352,7 @@ spec:
                           minimum: 1
                           maximum: 1000
                     continueOnError:
-                      description: Lets the run go on if this step, or one of its items, fails.
+                      description: Lets the run continue if this step, or one of its items, fails.
                       type: boolean
                     compensate:
                       description: Undoes the step if the run fails, times out or is cancelled. It runs even if the step only
@@ -1366,8 +1366,8 @@ spec:
                           - name
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -1402,7 +1402,7 @@ spec:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
                             args:
-                              description: Several arguments, in place of input.
+                              description: Several arguments, instead of input.
                               type: array
                               items:
                                 x-kubernetes-preserve-unknown-fields: true
@@ -1423,8 +1423,8 @@ spec:
                           type: object
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -1459,7 +1459,7 @@ spec:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
                             args:
-                              description: Several arguments, in place of input.
+                              description: Several arguments, instead of input.
                               type: array
                               items:
                                 x-kubernetes-preserve-unknown-fields: true
@@ -1475,7 +1475,7 @@ spec:
                               description: The type of a workflow that is written in code.
                               type: string
                             definitionRef:
-                              description: A definition to run, in place of name. It is read when the parent starts.
+                              description: A definition to run, instead of name. It is read when the parent starts.
                               type: object
                               required:
                               - name
@@ -1500,8 +1500,8 @@ spec:
                           - url
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -1571,8 +1571,8 @@ spec:
                           - template
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -1623,8 +1623,8 @@ spec:
                           - name
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -1667,8 +1667,8 @@ spec:
                           - name
                           properties:
                             timeout:
-                              description: The longest that one attempt may take. By default, 5m for activity and http, and
-                                no limit for the rest.
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
                               type: string
                               pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                             retry:
@@ -1728,8 +1728,8 @@ spec:
                               description: The error's type, for callers to tell failures apart. The default is Failed.
                               type: string
                         timeout:
-                          description: The longest that it may take in all, with retries and any wait for a worker. With forEach,
-                            for each item.
+                          description: The total time limit, including retries and any wait for a worker. With forEach, for
+                            each item.
                           type: string
                           pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                         retry:
@@ -1784,19 +1784,19 @@ spec:
                   - observedGeneration
                   properties:
                     type:
-                      description: Which aspect.
+                      description: The type of the condition.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       type: string
                       enum:
                       - 'True'
                       - 'False'
                     reason:
-                      description: Why, in one word that programs can rely on.
+                      description: The cause, in one word that programs can rely on.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: The cause, as a human-readable message.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.

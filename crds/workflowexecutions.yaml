@@ -62,15 +62,15 @@ spec:
           metadata:
             type: object
           spec:
-            description: What to run, and how to steer it. Only suspend, cancel, deletionPolicy and ttlSecondsAfterFinished
-              can change.
+            description: What to run, and its controls. Only suspend, cancel, deletionPolicy and ttlSecondsAfterFinished can
+              change.
             type: object
             properties:
               input:
                 description: 'The one argument: any JSON value.'
                 x-kubernetes-preserve-unknown-fields: true
               args:
-                description: Several arguments, in place of `input`.
+                description: Several arguments, instead of `input`.
                 type: array
                 items:
                   x-kubernetes-preserve-unknown-fields: true
@@ -105,16 +105,16 @@ spec:
                 minLength: 1
                 maxLength: 1000
               executionTimeout:
-                description: The longest that the whole may take, retries included. Past it the run ends at once, with no
-                  clean-up.
+                description: The time limit for the whole workflow, including retries. After it the run ends at once, with
+                  no clean-up.
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               runTimeout:
-                description: The longest that one attempt, or one stretch between continue-as-news, may take.
+                description: The time limit for one run. Each retry and each continue-as-new starts a new run.
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               taskTimeout:
-                description: The longest that a worker may spend on one workflow task. The default is 10s.
+                description: The time limit for a worker to complete one workflow task. The default is 10s.
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               retry:
@@ -144,7 +144,7 @@ spec:
                     items:
                       type: string
               rerun:
-                description: Go on from a step of an earlier run, keeping the results before it. `input` or `args` replaces
+                description: Rerun from a step of an earlier run, keeping the results before it. `input` or `args` replaces
                   that step's.
                 type: object
                 required:
@@ -188,7 +188,7 @@ spec:
                 - AllowDuplicateFailedOnly
                 - RejectDuplicate
               idConflictPolicy:
-                description: What to do if a run with this id is open. UseExisting shows that run's status, and never steers
+                description: What to do if a run with this id is open. UseExisting shows that run's status, and never controls
                   it. The default is Fail.
                 type: string
                 enum:
@@ -196,7 +196,7 @@ spec:
                 - UseExisting
                 - TerminateExisting
               suspend:
-                description: Hold the run, or its start. Signals and results that arrive meanwhile are kept.
+                description: Pause the run, or delay its start. Signals and results that arrive meanwhile are kept.
                 type: boolean
               cancel:
                 description: Ask the run to stop. It compensates and cleans up first. This cannot be undone.
@@ -244,7 +244,7 @@ spec:
             - rule: '!(has(oldSelf.cancel) && oldSelf.cancel) || has(self.cancel) && self.cancel'
               message: cancel cannot be undone
           status:
-            description: How the run stands. The conditions are Running, Complete, Failed, Ready and Stalled.
+            description: The state of the run. The conditions are Running, Complete, Failed, Ready and Stalled.
             type: object
             properties:
               observedGeneration:
@@ -264,19 +264,19 @@ spec:
                   - observedGeneration
                   properties:
                     type:
-                      description: Which aspect.
+                      description: The type of the condition.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       type: string
                       enum:
                       - 'True'
                       - 'False'
                     reason:
-                      description: Why, in one word that programs can rely on.
+                      description: The cause, in one word that programs can rely on.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: The cause, as a human-readable message.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -342,7 +342,7 @@ spec:
                 description: The steps of a definition.
                 type: array
                 items:
-                  description: How one step stands.
+                  description: The status of one step.
                   type: object
                   required:
                   - name
@@ -383,7 +383,7 @@ spec:
                 description: What the workflow returned.
                 x-kubernetes-preserve-unknown-fields: true
               resultNote:
-                description: Why the result is left out, and how to get it.
+                description: Why the result is omitted, and how to get it.
                 type: string
               failure:
                 description: Why the run did not succeed.
@@ -395,13 +395,13 @@ spec:
                     description: What went wrong, from the outermost error to its cause.
                     type: string
                   type:
-                    description: The type of the error that began it.
+                    description: The type of the root cause.
                     type: string
                   stackTrace:
                     description: The end of that error's traceback.
                     type: string
               warning:
-                description: Which of its limits the open run is near.
+                description: The limit that the open run is approaching.
                 type: string
               restored:
                 description: The outcome is that of an earlier resource with this name and spec. Nothing ran again.

@@ -52,11 +52,11 @@ spec:
             properties:
               retention:
                 description: How long finished runs stay in the store, by how they ended. Of several policies, the longest
-                  holds.
+                  applies.
                 type: object
                 properties:
                   any:
-                    description: For the endings that have no setting of their own. Without it, 7d.
+                    description: For the outcomes that have no setting of their own. By default, 7d.
                     type: string
                     pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                   completed:
@@ -84,43 +84,43 @@ spec:
                     type: string
                     pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               limits:
-                description: Limits on each run, and on the rate of requests. Of several policies, the lowest holds.
+                description: Limits on each run, and on the rate of requests. Of several policies, the lowest applies.
                 type: object
                 properties:
                   historyEvents:
-                    description: Events in one run's history. Without it, 51200.
+                    description: Events in one run's history. By default, 51200.
                     type: integer
                     minimum: 1
                     maximum: 2147483647
                   historyBytes:
-                    description: Bytes in one run's history. Without it, 50 MiB.
+                    description: Bytes in one run's history. By default, 50 MiB.
                     type: integer
                     minimum: 1
                     maximum: 2147483647
                   pending:
-                    description: A run's pending activities, children, and messages to other workflows, each. Without it,
+                    description: A run's pending activities, children, and messages to other workflows, each. By default,
                       2000.
                     type: integer
                     minimum: 1
                     maximum: 2147483647
                   childDepth:
-                    description: How deep children may be nested. Without it, 100.
+                    description: How deep children may be nested. By default, 100.
                     type: integer
                     minimum: 1
                     maximum: 2147483647
                   requestsPerSecond:
-                    description: Clients' requests in this namespace, on each Frontend. Those past it are refused. Without
-                      it, 20000.
+                    description: Clients' requests in this namespace, on each Frontend. Excess requests are refused. By default,
+                      20000.
                     type: integer
                     minimum: 1
                     maximum: 2147483647
               concurrency:
-                description: Limits on how many workflows are under way. They hold for workflows that start after they are
-                  set.
+                description: Limits on how many workflows run at once. They apply to workflows that start after they are set.
                 type: array
                 maxItems: 100
                 items:
-                  description: At most so many matching workflows are under way. Later ones wait, in the order of their starts.
+                  description: A limit on how many matching workflows run at once. Later ones wait for a slot, in the order
+                    of their starts.
                   type: object
                   required:
                   - name
@@ -132,18 +132,19 @@ spec:
                       minLength: 1
                       maxLength: 1000
                     workflowType:
-                      description: The type that it holds for, in which * stands for any text. By default, all types together.
+                      description: The workflow type that the limit applies to. * matches any text. By default, all types
+                        together.
                       type: string
                       minLength: 1
                       maxLength: 1000
                     key:
-                      description: A label or a search attribute. The limit then holds for each of its values, and not for
+                      description: A label or a search attribute. The limit then applies to each of its values, and not to
                         runs that lack it.
                       type: string
                       minLength: 1
                       maxLength: 1000
                     maxRunning:
-                      description: How many may be under way.
+                      description: The maximum number that may run at once.
                       type: integer
                       minimum: 1
                       maximum: 2147483647
@@ -152,7 +153,7 @@ spec:
                 type: array
                 maxItems: 1000
                 items:
-                  description: How fast a task queue hands out activities, to all its workers together.
+                  description: How fast a task queue dispatches activities, to all its workers together.
                   type: object
                   required:
                   - name
@@ -164,7 +165,7 @@ spec:
                       minLength: 1
                       maxLength: 1000
                     activitiesPerSecond:
-                      description: The rate. 0 holds them all back.
+                      description: The rate. 0 stops all dispatch.
                       type: number
                       minimum: 0
           status:
@@ -188,19 +189,19 @@ spec:
                   - observedGeneration
                   properties:
                     type:
-                      description: Which aspect.
+                      description: The type of the condition.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       type: string
                       enum:
                       - 'True'
                       - 'False'
                     reason:
-                      description: Why, in one word that programs can rely on.
+                      description: The cause, in one word that programs can rely on.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: The cause, as a human-readable message.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.

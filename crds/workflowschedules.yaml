@@ -74,7 +74,7 @@ spec:
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               timeZone:
-                description: The zone whose clock `cron` reads, such as Europe/Paris. The default is UTC.
+                description: The time zone of `cron`, such as Europe/Paris. The default is UTC.
                 type: string
                 minLength: 1
                 maxLength: 1000
@@ -97,7 +97,7 @@ spec:
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               suspend:
-                description: Start no more runs. Open ones go on.
+                description: Start no more runs. Open ones continue.
                 type: boolean
               successfulHistoryLimit:
                 description: How many WorkflowExecutions that succeeded to keep. The default is 3.
@@ -108,7 +108,7 @@ spec:
                 type: integer
                 minimum: 0
               template:
-                description: The WorkflowExecution to make each time.
+                description: The WorkflowExecution to create each time.
                 type: object
                 required:
                 - spec
@@ -135,7 +135,7 @@ spec:
                         description: 'The one argument: any JSON value.'
                         x-kubernetes-preserve-unknown-fields: true
                       args:
-                        description: Several arguments, in place of `input`.
+                        description: Several arguments, instead of `input`.
                         type: array
                         items:
                           x-kubernetes-preserve-unknown-fields: true
@@ -171,16 +171,16 @@ spec:
                         minLength: 1
                         maxLength: 1000
                       executionTimeout:
-                        description: The longest that the whole may take, retries included. Past it the run ends at once,
+                        description: The time limit for the whole workflow, including retries. After it the run ends at once,
                           with no clean-up.
                         type: string
                         pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                       runTimeout:
-                        description: The longest that one attempt, or one stretch between continue-as-news, may take.
+                        description: The time limit for one run. Each retry and each continue-as-new starts a new run.
                         type: string
                         pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                       taskTimeout:
-                        description: The longest that a worker may spend on one workflow task. The default is 10s.
+                        description: The time limit for a worker to complete one workflow task. The default is 10s.
                         type: string
                         pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                       retry:
@@ -239,19 +239,19 @@ spec:
                   - observedGeneration
                   properties:
                     type:
-                      description: Which aspect.
+                      description: The type of the condition.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       type: string
                       enum:
                       - 'True'
                       - 'False'
                     reason:
-                      description: Why, in one word that programs can rely on.
+                      description: The cause, in one word that programs can rely on.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: The cause, as a human-readable message.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.

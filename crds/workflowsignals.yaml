@@ -67,7 +67,7 @@ spec:
                 description: 'The one argument: any JSON value.'
                 x-kubernetes-preserve-unknown-fields: true
               args:
-                description: Several arguments, in place of `input`.
+                description: Several arguments, instead of `input`.
                 type: array
                 items:
                   x-kubernetes-preserve-unknown-fields: true
@@ -129,19 +129,19 @@ spec:
                   - observedGeneration
                   properties:
                     type:
-                      description: Which aspect.
+                      description: The type of the condition.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       type: string
                       enum:
                       - 'True'
                       - 'False'
                     reason:
-                      description: Why, in one word that programs can rely on.
+                      description: The cause, in one word that programs can rely on.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: The cause, as a human-readable message.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -161,7 +161,7 @@ spec:
                 - Delivered
                 - Failed
               workflowId:
-                description: The id of the workflow that it is for.
+                description: The id of the target workflow.
                 type: string
               runId:
                 description: The first run of that workflow. The signal never goes to a later workflow with the same id.

@@ -16,8 +16,11 @@ def _complete_workflow_id(ctx: click.Context, param: click.Parameter, incomplete
     return ids_with_prefix(target, incomplete)
 
 
-def workflow_id(required: bool = True) -> Callable[[Function], Function]:
-    return click.argument("workflow_id", required=required, shell_complete=_complete_workflow_id)
+def workflow_run(required: bool = True, help: str = "A run other than the latest.") -> Callable[[Function], Function]:
+    """Adds the argument WORKFLOW_ID, and the option --run-id with this help."""
+    workflow_id = click.argument("workflow_id", required=required, shell_complete=_complete_workflow_id)
+    run_id = click.option("--run-id", default="", metavar="ID", help=help)
+    return lambda function: workflow_id(run_id(function))
 
 
 manifest_paths = click.argument(

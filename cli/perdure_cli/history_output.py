@@ -80,9 +80,8 @@ async def follow_steps(client: perdure.Client, first: RunStatus) -> None:
         open_spans |= {span.event_id: span for span in changed}
         for span in timeline.as_of(run, open_spans.values()):
             if printed.pop(span.event_id, None) != (span.state, span.attempt):
-                click.echo(
-                    f"{time_text(span.ended or span.started or span.began)} {span.event_id:>5} {_span_line(span)}"
-                )
+                when = time_text(span.ended or span.started or span.began)
+                click.echo(f"{when} {span.event_id:>5} {_span_line(span)}")
             if span.ended:
                 del open_spans[span.event_id]
             else:

@@ -33,9 +33,8 @@ def current_context() -> str:
 async def tunnel(target: Target) -> AsyncIterator[tuple[str, str, Credentials]]:
     """Yields a local address, the namespace, and the credentials to use there."""
     if not shutil.which("kubectl"):
-        raise CommandExit(
-            ExitCode.UNREACHABLE, "A kube context needs kubectl, which is not on PATH. Install it, or give --address."
-        )
+        message = "A kube context needs kubectl, which is not on PATH. Install it, or give --address."
+        raise CommandExit(ExitCode.UNREACHABLE, message)
     kubectl = _Kubectl(target)
     async with contextlib.AsyncExitStack() as stack:
         # Treat SIGTERM as Ctrl-C, so that no kubectl is left running and no token is left on disk.
@@ -64,7 +63,7 @@ class _Kubectl:
         flags = {"context": target.context, "kubeconfig": target.kubeconfig}
         self._command = ["kubectl", *(f"--{name}={value}" for name, value in flags.items() if value)]
         self._timeout = target.request_timeout
-        self._namespace = os.environ.get("PERDURE_SYSTEM_NAMESPACE", "perdure-system")
+        self._system_namespace = os.environ.get("PERDURE_SYSTEM_NAMESPACE", "perdure-system")
         self._account = os.environ.get("PERDURE_SERVICE_ACCOUNT", "perdure-cli")
 
     async def context_namespace(self) -> str:
@@ -73,10 +72,9 @@ class _Kubectl:
         return namespace or DEFAULT_NAMESPACE
 
     async def ca_certificate(self) -> str:
-        problem = f"Cannot find Perdure in the namespace {self._namespace} of that cluster."
-        return await self._run(
-            problem, "get", _CA, f"--namespace={self._namespace}", r"--output=jsonpath={.data.ca\.crt}"
-        )
+        problem = f"Cannot find Perdure in the namespace {self._system_namespace} of that cluster."
+        flags = (f"--namespace={self._system_namespace}", r"--output=jsonpath={.data.ca\.crt}")
+        return await self._run(problem, "get", _CA, *flags)
 
     async def write_token(self, namespace: str, file: Path) -> None:
         """The token's audience is Perdure alone, so the engine never holds the user's own cluster credentials."""
@@ -100,7 +98,7 @@ class _Kubectl:
         """kubectl exits when the pod that it chose ends, so restart it on the same local port."""
         port = ""
         while True:
-            where = (f"--namespace={self._namespace}", "--address=127.0.0.1", _SERVICE, f"{port}:{_PORT}")
+            where = (f"--namespace={self._system_namespace}", "--address=127.0.0.1", _SERVICE, f"{port}:{_PORT}")
             async with self._process("port-forward", *where, stderr=subprocess.STDOUT) as process:
                 assert process.stdout
                 last_line = ""
@@ -111,9 +109,8 @@ class _Kubectl:
                         started.set_result(int(port))
             if not port:
                 if not started.done():
-                    started.set_result(
-                        _failure(f"Cannot forward a port to {_SERVICE} in {self._namespace}.", last_line)
-                    )
+                    problem = f"Cannot forward a port to {_SERVICE} in {self._system_namespace}."
+                    started.set_result(_failure(problem, last_line))
                 return
             await asyncio.sleep(0.5)
 
@@ -127,9 +124,8 @@ class _Kubectl:
 
     @contextlib.asynccontextmanager
     async def _process(self, *arguments: str, stderr: int) -> AsyncIterator[asyncio.subprocess.Process]:
-        process = await asyncio.create_subprocess_exec(
-            *self._command, *arguments, stdout=subprocess.PIPE, stderr=stderr
-        )
+        command = [*self._command, *arguments]
+        process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE, stderr=stderr)
         try:
             yield process
         finally:

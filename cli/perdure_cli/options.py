@@ -97,7 +97,6 @@ def check_selection(workflow_id: str | None, run_id: str, filter: str | None) ->
         raise click.UsageError("The filter is empty. For every run, give \"WorkflowId != ''\".")
 
 
-run_id = click.option("--run-id", default="", metavar="ID", help="A run other than the workflow's latest.")
 reason = click.option("--reason", default="", help="Recorded in the history.")
 inputs = click.option(
     "-i", "--input", "inputs", type=JSON, multiple=True, help="An argument, or @FILE, or @- for stdin. May be repeated."

@@ -9,8 +9,7 @@ from perdure_cli import arguments, options
 
 def cancel_or_terminate(action: Literal["cancel", "terminate"], help: str) -> click.Command:
     @click.command(help=help)
-    @arguments.workflow_id(required=False)
-    @options.run_id
+    @arguments.workflow_run(required=False)
     @options.reason
     @options.batch
     @options.connected
@@ -24,8 +23,7 @@ def cancel_or_terminate(action: Literal["cancel", "terminate"], help: str) -> cl
 
 def suspend_or_resume(action: Literal["suspend", "resume"], help: str) -> click.Command:
     @click.command(help=help)
-    @arguments.workflow_id()
-    @options.run_id
+    @arguments.workflow_run()
     @options.reason
     @options.connected
     def command(target: options.Target, **values: str) -> None:

@@ -135,7 +135,7 @@ async def _advice(client: perdure.Client, run: RunStatus, summary: StatusSummary
                     )
         case "WorkflowTaskFailed":
             lines.append(
-                "Nothing is lost. The run continues by itself once a worker has the fixed code.\n"
+                "Nothing is lost. The run goes on by itself once a worker has the fixed code.\n"
                 "To check that new code can replay it:\n"
                 f"  perdure history -o json {scope}{id} > run.json && perdure replay FILE run.json"
             )

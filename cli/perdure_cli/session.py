@@ -71,12 +71,11 @@ async def find_run(client: perdure.Client, workflow_id: str, run_id: str = "") -
 
 
 def ids_with_prefix(target: Target, prefix: str) -> list[str]:
-    """Workflow ids for shell completion. Errors are suppressed, since there they would only be noise."""
+    """Workflow ids for shell completion, where an error would only be noise."""
 
     async def latest(client: perdure.Client) -> list[str]:
-        request = calls.LIST.request(
-            namespace=client.namespace, query=run_filter(id=prefix), page_size=_MAX_COMPLETIONS
-        )
+        query = run_filter(id=prefix)
+        request = calls.LIST.request(namespace=client.namespace, query=query, page_size=_MAX_COMPLETIONS)
         found = await client.connection.call(calls.LIST, request)
         return list(dict.fromkeys(info.execution.workflow_id for info in found.executions))
 

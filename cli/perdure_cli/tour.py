@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict
@@ -49,13 +50,13 @@ async def tour(say: Say, *, wire: bool) -> None:
     tap = _Tap(say)
     async with AsyncExitStack() as stack:
         settings = Settings(listen="127.0.0.1:0", data_dir=Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        server = await stack.enter_async_context(serve(settings, intercept=tap.routes))
+        server = await stack.enter_async_context(serve(settings, intercept=partial(_TappedRoutes, tap)))
         say(f"Frontend, History and Matching are serving on {server.address}, with the embedded store.\n")
         stream = StreamEndpoint(server.address)
         stack.push_async_callback(stream.close)
         tap.listening = wire
         # Two workers, so that the activity goes through Matching and not by the fast path.
-        client = perdure.Client(tap.endpoint("Worker", "Frontend", stream))
+        client = perdure.Client(_TappedEndpoint(tap, "Worker", "Frontend", stream))
         for worker in (
             perdure.Worker(
                 client, task_queue=_QUEUE, workflows=[hello], only="workflows", workflow_slots=2, replay_gate=False
@@ -63,7 +64,7 @@ async def tour(say: Say, *, wire: bool) -> None:
             perdure.Worker(client, task_queue=_QUEUE, activities=[greet], only="activities", activity_slots=1),
         ):
             await stack.enter_async_context(worker)
-        caller = perdure.Client(tap.endpoint("Client", "Frontend", stream))
+        caller = perdure.Client(_TappedEndpoint(tap, "Client", "Frontend", stream))
         handle = await caller.start(hello, "Ada", id="hello-ada", task_queue=_QUEUE)
         result = await handle.result()
         tap.listening = False
@@ -82,12 +83,6 @@ class _Tap:
     def __init__(self, say: Say) -> None:
         self.listening = False
         self._say = say
-
-    def routes(self, role: str, routes: Routes) -> Routes:
-        return _TappedRoutes(self, role.title(), routes)
-
-    def endpoint(self, caller: str, callee: str, endpoint: Endpoint) -> Endpoint:
-        return _TappedEndpoint(self, caller, callee, endpoint)
 
     def show(self, heading: str, message: Message) -> None:
         if self.listening:
@@ -115,17 +110,17 @@ class _TappedEndpoint:
 class _TappedRoutes:
     def __init__(self, tap: _Tap, role: str, routes: Routes) -> None:
         self._tap = tap
-        self._role = role
+        self._role = role.title()
         self._routes = routes
 
     def history(self, namespace: str, workflow_id: str) -> Endpoint:
-        return self._tap.endpoint(self._role, "History", self._routes.history(namespace, workflow_id))
+        return _TappedEndpoint(self._tap, self._role, "History", self._routes.history(namespace, workflow_id))
 
     def matching(self, partition: Partition) -> Endpoint:
-        return self._tap.endpoint(self._role, "Matching", self._routes.matching(partition))
+        return _TappedEndpoint(self._tap, self._role, "Matching", self._routes.matching(partition))
 
     def history_hosts(self) -> Sequence[Endpoint]:
-        return [self._tap.endpoint(self._role, "History", host) for host in self._routes.history_hosts()]
+        return [_TappedEndpoint(self._tap, self._role, "History", host) for host in self._routes.history_hosts()]
 
     def matching_hosts(self) -> Sequence[Endpoint]:
-        return [self._tap.endpoint(self._role, "Matching", host) for host in self._routes.matching_hosts()]
+        return [_TappedEndpoint(self._tap, self._role, "Matching", host) for host in self._routes.matching_hosts()]

@@ -63,7 +63,7 @@ def check(file, content):
     with within_caps():
         loaded = load_manifests([file])
         findings = [] if loaded.errors else asyncio.run(dry_run(loaded.resources))
-    for report in [*loaded.errors, *(manifest.place.report(fault) for manifest, fault, _ in findings)]:
+    for report in [*loaded.errors, *(manifest.location.report(error) for manifest, error, _ in findings)]:
         assert report.startswith(str(file))
 
 

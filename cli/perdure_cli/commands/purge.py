@@ -8,8 +8,7 @@ from perdure_cli import arguments, options
 
 
 @click.command()
-@arguments.workflow_id(required=False)
-@click.option("--run-id", default="", metavar="ID", help="Only this run, not every run of the workflow.")
+@arguments.workflow_run(required=False, help="Only this run, not every run of the workflow.")
 @click.option("-r", "--recursive", is_flag=True, help="Also all their descendants, in any namespace.")
 @click.option("--force", is_flag=True, help="Also open runs, which are terminated first.")
 @options.batch

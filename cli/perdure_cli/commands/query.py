@@ -8,10 +8,9 @@ from perdure_cli import arguments, options
 
 
 @click.command()
-@arguments.workflow_id()
+@arguments.workflow_run()
 @click.argument("name")
 @options.inputs
-@options.run_id
 @options.connected
 def command(target: options.Target, workflow_id: str, name: str, inputs: tuple[Any, ...], run_id: str) -> None:
     """Query a run, and print the answer as JSON.

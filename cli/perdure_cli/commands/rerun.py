@@ -8,8 +8,7 @@ from perdure_cli import arguments, options
 
 
 @click.command()
-@arguments.workflow_id()
-@options.run_id
+@arguments.workflow_run()
 @click.option("--from-event", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="As `perdure history` numbers it.")
 @click.option("--from-step", metavar="NAME", help="A definition's step, or an activity or a child.")
 @click.option("--id", "new_id", metavar="ID", help="The new workflow id. By default, one is made from the old.")
@@ -34,17 +33,24 @@ def command(
     if from_event and from_step:
         raise click.UsageError("Give --from-event or --from-step, not both.")
     import perdure
+    from perdure_cli.exit_codes import CommandExit, ExitCode
     from perdure_cli.follow import print_result
     from perdure_cli.output import note, say
-    from perdure_cli.rerun_point import failed_step
     from perdure_cli.session import find_run, run_with_client
+    from perdure_model.presentation.timeline import Timeline, last_failed_step
+    from perdure_protocol.calls.admin import steps_hint
 
     async def main(client: perdure.Client) -> None:
         run = await find_run(client, workflow_id, run_id)
         at = from_step or from_event
         origin = f"the step {from_step}" if from_step else f"event {from_event}"
         if not at:
-            step = await failed_step(client, run)
+            timeline = Timeline()
+            await timeline.catch_up(client.connection, client.namespace, run)
+            steps = [span for span in timeline.spans(run) if span.can_rerun]
+            if not (step := last_failed_step(steps)):
+                hint = steps_hint([(each.event_id, each.summary or each.name) for each in steps])
+                raise CommandExit(ExitCode.BAD_INPUT, f"No step failed: give --from-step or --from-event. {hint}")
             at, origin = step.event_id, f"event {step.event_id}, the {step.kind} {step.name}"
         source = client.handle(workflow_id, run_id=run.description.workflow_execution_info.execution.run_id)
         id = new_id or f"{workflow_id}-rerun-{client.connection.new_id()[:6]}"

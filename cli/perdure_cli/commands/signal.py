@@ -8,11 +8,10 @@ from perdure_cli import arguments, options
 
 
 @click.command()
-@arguments.workflow_id(required=False)
+@arguments.workflow_run(required=False)
 @click.argument("name", required=False, metavar="NAME")
 @options.one_input
 @click.option("--key", help="Of signals with the same name and key, the workflow gets only the first.")
-@options.run_id
 @options.batch
 @options.connected
 def command(

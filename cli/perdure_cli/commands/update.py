@@ -1,5 +1,6 @@
 """`perdure update`"""
 
+from functools import partial
 from typing import Any
 
 import click
@@ -8,10 +9,9 @@ from perdure_cli import arguments, options
 
 
 @click.command()
-@arguments.workflow_id()
+@arguments.workflow_run()
 @click.argument("name")
 @options.inputs
-@options.run_id
 @options.wait_timeout
 @options.connected
 def command(
@@ -24,9 +24,5 @@ def command(
     from perdure_cli.follow import print_answer
     from perdure_cli.session import run_with_client
 
-    run_with_client(
-        target,
-        lambda client: print_answer(client, workflow_id, run_id, lambda it: it.update(name, *inputs)),
-        changes=True,
-        timeout=timeout,
-    )
+    update = partial(print_answer, workflow_id=workflow_id, run_id=run_id, ask=lambda it: it.update(name, *inputs))
+    run_with_client(target, update, changes=True, timeout=timeout)

@@ -6,8 +6,7 @@ from perdure_cli import arguments, options
 
 
 @click.command()
-@arguments.workflow_id()
-@options.run_id
+@arguments.workflow_run()
 @options.output("text", "json")
 @options.connected
 def command(target: options.Target, workflow_id: str, run_id: str, output: str) -> None:

@@ -39,7 +39,7 @@ def has_value(pieces: Sequence[Any]) -> bool:
 def value_chooses_host(url: Sequence[Any]) -> bool:
     """Whether an expression can change the URL's scheme, host or port.
 
-    An expression that begins the URL is inserted as is. Any other is percent-encoded, so it stays in the part where it is written.
+    An expression that begins the URL is inserted as is. Any other is percent-encoded, so it stays in its own part.
     """
     if has_value(url[:1]):
         return True

@@ -53,11 +53,7 @@ def request_template(http: HttpAction, path: str, compiler: TemplateCompiler) ->
 
 def secrets_in(request: dict[str, Any]) -> list[tuple[str, str]]:
     """The name and key of each Secret that the request uses."""
-    texts = [
-        request["url"],
-        *request["headers"].values(),
-        *(location["pieces"] for location in request["secretPlaces"]),
-    ]
+    texts = [request["url"], *request["headers"].values(), *(each["pieces"] for each in request["secretPlaces"])]
     return [(piece["secret"], piece["key"]) for pieces in texts for piece in pieces if is_secret(piece)]
 
 

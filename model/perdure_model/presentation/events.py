@@ -26,11 +26,10 @@ def event_name(event: HistoryEvent) -> str:
 
 def event_summary(event: HistoryEvent) -> str:
     """The fields that distinguish the event from others of its type, on one line."""
-    found: dict[str, str] = {}
+    first_values: dict[str, Any] = {}
     for path, value in _attributes(event):
-        if path in _SUMMARY_FIELDS and path not in found:
-            found[path] = format_payload(value, 80) if isinstance(value, Payload) else shorten(_text(value), 120)
-    return "  ".join(found[path] for path in _SUMMARY_FIELDS if path in found)
+        first_values.setdefault(path, value)
+    return "  ".join(_text(first_values[path]) for path in _SUMMARY_FIELDS if path in first_values)
 
 
 def payloads_in(event: HistoryEvent) -> list[tuple[str, Payload]]:
@@ -38,7 +37,9 @@ def payloads_in(event: HistoryEvent) -> list[tuple[str, Payload]]:
 
 
 def _text(value: object) -> str:
-    return format_duration(nanos(value)) if isinstance(value, Duration) else str(value)
+    if isinstance(value, Payload):
+        return format_payload(value, 80)
+    return format_duration(nanos(value)) if isinstance(value, Duration) else shorten(str(value), 120)
 
 
 def _attributes(event: HistoryEvent) -> Iterator[tuple[str, Any]]:

@@ -139,12 +139,12 @@ class ExecutionSpec(RunSpec):
 
     def _check_workflow(self) -> None:
         if self.rerun is None:
-            return super()._check_workflow()
+            super()._check_workflow()
+            return
         fields = ExecutionSpec.model_fields
         for name in (*RunSpec.model_fields, "id_reuse_policy", "id_conflict_policy"):
             if name not in Arguments.model_fields and getattr(self, name) != fields[name].default:
                 raise ValueError(f"{fields[name].alias} cannot be set with rerun")
-        return None
 
     def fingerprint(self) -> str:
         """Identifies what runs. Defaults are left out, so that a new field does not change it."""

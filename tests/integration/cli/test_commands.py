@@ -1,4 +1,4 @@
-"""The verbs, against a server and a worker in processes of their own."""
+"""The subcommands, against a server and a worker in processes of their own."""
 
 import asyncio
 import gc
@@ -16,7 +16,7 @@ from temporalio.client import WorkflowHistory
 
 import perdure
 from perdure_cli import session
-from perdure_cli.commands import server as server_verb
+from perdure_cli.commands import server as server_command
 from perdure_cli.main import main
 from tests.integration import sample_app
 from tests.support.processes import Process, free_port, wait_until
@@ -46,7 +46,7 @@ def address(tmp_path_factory):
 
 @pytest.fixture
 def cli(address, monkeypatch):
-    """Runs a verb in this process, checks its exit status, and returns what it printed."""
+    """Runs a subcommand in this process, checks its exit status, and returns what it printed."""
     monkeypatch.setenv("PERDURE_ADDRESS", address)
 
     def invoke(*arguments, status=0, input=None):
@@ -129,7 +129,7 @@ def test_replay_tells_an_engine_that_is_away_from_code_that_diverges():
 def test_a_servers_options_that_may_be_repeated_are_read_from_the_environment(monkeypatch):
     monkeypatch.setenv("PERDURE_SERVER_ROLE", "history matching")
     monkeypatch.setenv("PERDURE_SERVER_HTTP_HOST", "perdure.example")
-    given = server_verb.command.make_context("server", []).params
+    given = server_command.command.make_context("server", []).params
     assert (given["roles"], given["http_hosts"]) == (("history", "matching"), ("perdure.example",))
 
 
@@ -195,15 +195,15 @@ def test_query_update_suspend_resume_and_signal(cli):
     assert "has ended" in cli("signal", "steered", "decision", status=4).stderr
 
 
-@pytest.mark.parametrize(("verb", "status"), [("cancel", "Canceled"), ("terminate", "Terminated")])
-def test_ending_one_run(cli, verb, status):
-    start(cli, "refund", verb, 1)
-    cli(verb, verb, "--dry-run")
-    assert described(cli, verb)["status"] == "Running"
-    cli(verb, verb, "--reason", "Sent twice")
-    cli("result", verb, status=1)
-    assert described(cli, verb)["status"] == status and "Sent twice" in cli("history", verb).stdout
-    assert f"already ended: {status}" in cli(verb, verb).stderr
+@pytest.mark.parametrize(("subcommand", "status"), [("cancel", "Canceled"), ("terminate", "Terminated")])
+def test_ending_one_run(cli, subcommand, status):
+    start(cli, "refund", subcommand, 1)
+    cli(subcommand, subcommand, "--dry-run")
+    assert described(cli, subcommand)["status"] == "Running"
+    cli(subcommand, subcommand, "--reason", "Sent twice")
+    cli("result", subcommand, status=1)
+    assert described(cli, subcommand)["status"] == status and "Sent twice" in cli("history", subcommand).stdout
+    assert f"already ended: {status}" in cli(subcommand, subcommand).stderr
 
 
 def test_acting_by_filter(cli):
@@ -263,8 +263,14 @@ def test_what_users_wrote_cannot_command_the_terminal(cli):
     odd = "odd\x1b]0;title\x07\x9b2J\u202e"
     start(cli, odd, odd, odd, queue=odd)
     wait_for_count(cli, 1, "--type", odd)
-    for verb in [("list",), ("list", "-o", "name"), ("queues",), ("describe", odd), ("describe", odd, "-o", "json")]:
-        assert not re.search("[\x1b\x07\x9b\u202e]", cli(*verb).output), verb
+    for subcommand in [
+        ("list",),
+        ("list", "-o", "name"),
+        ("queues",),
+        ("describe", odd),
+        ("describe", odd, "-o", "json"),
+    ]:
+        assert not re.search("[\x1b\x07\x9b\u202e]", cli(*subcommand).output), subcommand
     for form in ("tree", "events", "json"):
         assert not re.search("[\x1b\x07\x9b\u202e]", cli("history", odd, "-o", form).output)
     assert described(cli, odd)["workflowId"] == odd

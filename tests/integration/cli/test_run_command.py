@@ -46,10 +46,10 @@ def touch(name, **options):
 
 @pytest.fixture
 def command(tmp_path):
-    def command(verb, *resources):
+    def command(subcommand, *resources):
         (tmp_path / "code.py").write_text(CODE)
         (tmp_path / "run.yaml").write_text(yaml.safe_dump_all(resources))
-        return [*PERDURE, verb, "run.yaml", *(["--worker", "code.py"] if verb == "run" else [])]
+        return [*PERDURE, subcommand, "run.yaml", *(["--worker", "code.py"] if subcommand == "run" else [])]
 
     return command
 
@@ -130,7 +130,7 @@ def test_what_a_run_says_cannot_command_the_terminal(perdure):
 
 
 @pytest.mark.parametrize(
-    ("verb", "code", "said"),
+    ("subcommand", "code", "said"),
     [
         ("run", "@perdure.activity\ndef hinted(order: 'Ordr'): ...", "cannot be served: name 'Ordr' is not defined"),
         ("replay", "@perdure.workflow(name='large')\nasync def twin(): ...", "more than one workflow named large"),
@@ -138,7 +138,7 @@ def test_what_a_run_says_cannot_command_the_terminal(perdure):
         ("worker", "", "Cannot read absent.crt"),
     ],
 )
-def test_code_that_cannot_be_served_is_explained_with_none_of_our_own_frames(command, tmp_path, verb, code, said):
+def test_code_that_cannot_be_served_is_explained_with_none_of_our_own_frames(command, tmp_path, subcommand, code, said):
     arguments = {
         "run": command("run", resource("Execution", "it", workflowType="large", taskQueue="local")),
         "replay": [*PERDURE, "replay", "code.py", "."],
@@ -146,7 +146,7 @@ def test_code_that_cannot_be_served_is_explained_with_none_of_our_own_frames(com
     }
     (tmp_path / "code.py").write_text(CODE + code)
     environment = os.environ | {"PERDURE_CA_FILE": "absent.crt"}
-    done = subprocess.run(arguments[verb], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(arguments[subcommand], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("Error: ") and said in done.stderr
     assert "perdure_cli" not in done.stderr
 

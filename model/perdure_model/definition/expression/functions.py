@@ -14,7 +14,7 @@ from perdure_model.definition.expression.times import Duration, Timestamp
 from perdure_model.definition.expression.values import NUMBERS, TYPES, UInt
 from perdure_protocol.util.clock import SECOND
 
-# A function is called with the meter and then the arguments, which have been weighed. Raises TypeError for the wrong types.
+# A function takes the meter and then the arguments, which have been weighed. Raises TypeError for the wrong types.
 Function = Callable[..., Any]
 
 _ANY = tuple(TYPES)

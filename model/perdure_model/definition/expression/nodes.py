@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from perdure_model.definition.expression.meter import CostMeter, ExpressionError
-from perdure_model.definition.expression.operators import BINARY, UNARY, has_key
+from perdure_model.definition.expression.operators import BINARY, UNARY, bool_operand, has_key
 from perdure_model.definition.expression.times import Timestamp
 from perdure_model.definition.expression.values import as_text, kind_of, sorted_keys
 
@@ -223,7 +223,7 @@ class Logical(Node):
         meter.charge(_OPERATOR_COST)
 
         def holds(operand: Node) -> bool:
-            return _condition(operand.evaluate(scope, meter), self.symbol)
+            return bool_operand(operand.evaluate(scope, meter), self.symbol)
 
         return _decide((self.left, self.right), holds, meter, decisive=self.symbol == "||")
 
@@ -236,7 +236,7 @@ class Conditional(Node):
 
     def evaluate(self, scope: Scope, meter: CostMeter) -> Any:
         meter.charge(_OPERATOR_COST)
-        chosen = self.if_true if _condition(self.test.evaluate(scope, meter), "?:") else self.if_false
+        chosen = self.if_true if bool_operand(self.test.evaluate(scope, meter), "?:") else self.if_false
         return chosen.evaluate(scope, meter)
 
 
@@ -254,12 +254,6 @@ def _decide(operands: Sequence[Any], holds: Callable[[Any], bool], meter: CostMe
     if first_error:
         raise first_error
     return not decisive
-
-
-def _condition(value: Any, symbol: str) -> bool:
-    if not isinstance(value, bool):
-        raise ExpressionError(f"the operator {symbol} needs a bool, not {kind_of(value)}")
-    return value
 
 
 def _shown(value: Any) -> str:

@@ -174,13 +174,13 @@ def _negate(value: Any) -> Any:
     raise ExpressionError(f"the operator - cannot take {kind_of(value)}")
 
 
-def _not(value: Any) -> bool:
+def bool_operand(value: Any, symbol: str) -> bool:
     if not isinstance(value, bool):
-        raise ExpressionError(f"the operator ! needs a bool, not {kind_of(value)}")
-    return not value
+        raise ExpressionError(f"the operator {symbol} needs a bool, not {kind_of(value)}")
+    return value
 
 
-UNARY: dict[str, Callable[[Any], Any]] = {"-": _negate, "!": _not}
+UNARY: dict[str, Callable[[Any], Any]] = {"-": _negate, "!": lambda value: not bool_operand(value, "!")}
 BINARY: dict[str, Callable[[CostMeter, Any, Any], Any]] = {
     **{symbol: functools.partial(arithmetic, symbol) for symbol in _ON_INTEGERS},
     "==": _equal,

@@ -23,44 +23,30 @@ class Type:
     """What `type()` gives."""
 
     name: str
+    # How an error message refers to a value of the type.
+    noun: str
 
 
 TYPES = {
-    type(None): Type("null_type"),
-    bool: Type("bool"),
-    int: Type("int"),
-    UInt: Type("uint"),
-    float: Type("double"),
-    str: Type("string"),
-    bytes: Type("bytes"),
-    list: Type("list"),
-    dict: Type("map"),
-    Timestamp: Type("google.protobuf.Timestamp"),
-    Duration: Type("google.protobuf.Duration"),
-    Type: Type("type"),
+    type(None): Type("null_type", "null"),
+    bool: Type("bool", "a bool"),
+    int: Type("int", "an int"),
+    UInt: Type("uint", "a uint"),
+    float: Type("double", "a double"),
+    str: Type("string", "a string"),
+    bytes: Type("bytes", "bytes"),
+    list: Type("list", "a list"),
+    dict: Type("map", "a map"),
+    Timestamp: Type("google.protobuf.Timestamp", "a timestamp"),
+    Duration: Type("google.protobuf.Duration", "a duration"),
+    Type: Type("type", "a type"),
 }
 NUMBERS = (int, UInt, float)
 
-_KINDS = {
-    type(None): "null",
-    bool: "a bool",
-    int: "an int",
-    UInt: "a uint",
-    float: "a double",
-    str: "a string",
-    bytes: "bytes",
-    list: "a list",
-    dict: "a map",
-    Timestamp: "a timestamp",
-    Duration: "a duration",
-    Type: "a type",
-    datetime: "a timestamp",
-    timedelta: "a duration",
-}
-
 
 def kind_of(value: Any) -> str:
-    return _KINDS.get(type(value), "a value")
+    python_type = {datetime: Timestamp, timedelta: Duration}.get(type(value), type(value))
+    return TYPES[python_type].noun if python_type in TYPES else "a value"
 
 
 def checked_int(value: int) -> int:
