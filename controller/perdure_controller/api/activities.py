@@ -1,4 +1,4 @@
-"""Activity tasks: started for Matching, then heard from and answered by workers."""
+"""Activity task calls: Matching starts a task, and its worker heartbeats, completes, fails or cancels it."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,11 +17,11 @@ from perdure_protocol.proto import worker_pb2 as worker
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
 from perdure_protocol.validation import check_name, check_size, trim_causes
 
-# Snapshots replace the records of heartbeats, so small ones cannot add up to much.
-_HELD_DETAILS_BYTES = 1024
+# A held-back run still accepts heartbeat details this small: snapshots replace their records, so they do not add up.
+_MAX_HELD_BACK_DETAILS_BYTES = 1024
 
 Result = TypeVar("Result")
-Answer = (
+ActivityReport = (
     api.RecordActivityTaskHeartbeatRequest
     | api.RespondActivityTaskCompletedRequest
     | api.RespondActivityTaskFailedRequest
@@ -50,7 +50,7 @@ async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollA
 
 
 def check_allowed(context: HandlerContext, run: Run, activity: ActivityState) -> bool:
-    """Fails an activity that its namespace does not allow. It is asked at every attempt, since policies change."""
+    """Fails an activity that its target namespace does not allow. Checked at every attempt, since policies change."""
     allowed = context.allows_cross_namespace(
         run.namespace, activity.namespace, "activity", activity.options.activity_type.name
     )
@@ -62,18 +62,19 @@ def check_allowed(context: HandlerContext, run: Run, activity: ActivityState) ->
 async def heartbeat(
     context: HandlerContext, request: api.RecordActivityTaskHeartbeatRequest
 ) -> api.RecordActivityTaskHeartbeatResponse:
-    def beat(run: Run, activity: ActivityState) -> bool:
-        if run.held_back and request.details.ByteSize() > _HELD_DETAILS_BYTES:
+    def record(run: Run, activity: ActivityState) -> bool:
+        if run.held_back and request.details.ByteSize() > _MAX_HELD_BACK_DETAILS_BYTES:
             if activity.progress.cancel_requested_event_id:
                 return True
-            # The details are refused, but the attempt is alive, and must not time out when the run goes on.
+            # The details are refused, but the attempt is alive, and must not time out when the run resumes.
             activity.progress.heartbeat_at = run.now
             run.check_not_held_back()
         activities.heartbeat(run, activity, request.details)
         return bool(activity.progress.cancel_requested_event_id)
 
-    cancel = await _answer(context, request, request.details, beat)
-    return api.RecordActivityTaskHeartbeatResponse(cancel_requested=cancel is not False)
+    cancel = await _apply_report(context, request, request.details, record)
+    # None means that oversized details have failed the activity, so its worker must stop too.
+    return api.RecordActivityTaskHeartbeatResponse(cancel_requested=cancel is None or cancel)
 
 
 async def complete(
@@ -82,7 +83,7 @@ async def complete(
     def record(run: Run, activity: ActivityState) -> None:
         activities.complete(run, activity, request.result, request.identity)
 
-    await _answer(context, request, request.result, record, allow_unstarted=True)
+    await _apply_report(context, request, request.result, record, allow_unstarted=True)
     return api.RespondActivityTaskCompletedResponse()
 
 
@@ -95,7 +96,7 @@ async def fail(
         activities.fail(run, activity, request.failure, request.identity)
 
     trim_causes(request.failure)
-    await _answer(context, request, request, record)
+    await _apply_report(context, request, request, record)
     return api.RespondActivityTaskFailedResponse()
 
 
@@ -105,7 +106,7 @@ async def confirm_canceled(
     def record(run: Run, activity: ActivityState) -> None:
         activities.confirm_canceled(run, activity, request.details, request.identity)
 
-    await _answer(context, request, request.details, record)
+    await _apply_report(context, request, request.details, record)
     return api.RespondActivityTaskCanceledResponse()
 
 
@@ -126,30 +127,30 @@ async def release(context: HandlerContext, request: worker.ReleaseTaskRequest) -
     return worker.ReleaseTaskResponse()
 
 
-async def _answer(
+async def _apply_report(
     context: HandlerContext,
-    request: Answer,
+    request: ActivityReport,
     payload: Message,
     transition: Callable[[Run, ActivityState], Result],
     *,
     allow_unstarted: bool = False,
 ) -> Result | None:
-    token = check_answer(request)
+    token = check_report(request)
 
-    def answer(run: Run) -> Result | None:
+    def apply(run: Run) -> Result | None:
         activity = activities.from_token(run, token, allow_unstarted=allow_unstarted)
         return transition(run, activity) if accept_payload(run, activity, request, payload) else None
 
-    return await context.runs.update(token.namespace, token.workflow_id, token.run_id, answer)
+    return await context.runs.update(token.namespace, token.workflow_id, token.run_id, apply)
 
 
-def check_answer(request: Answer) -> TaskToken:
+def check_report(request: ActivityReport) -> TaskToken:
     check_name("identity", request.identity, required=False)
     return read_token(request.task_token)
 
 
-def accept_payload(run: Run, activity: ActivityState, request: Answer, payload: Message) -> bool:
-    """A payload past the size limit fails the activity for good, since another attempt would only send it again."""
+def accept_payload(run: Run, activity: ActivityState, request: ActivityReport, payload: Message) -> bool:
+    """A payload past the size limit fails the activity with no retry, since another attempt would send it again."""
     try:
         size = check_size("What the activity sent", payload)
     except InvalidArgument as error:

@@ -1,4 +1,4 @@
-"""How a child's end reaches its parent."""
+"""The calls between History hosts that tell a parent that its child has closed."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ from perdure_protocol.proto import roles_pb2 as roles
 async def report_closed(
     context: HandlerContext, request: roles.ReportChildClosedRequest
 ) -> roles.ReportChildClosedResponse:
-    """It goes to the current run, which after a reset is not the one that started the child."""
+    """The report goes to the parent's current run, which after a reset is not the one that started the child."""
     parent = request.parent
     with contextlib.suppress(NotFound):
         await context.runs.update(
@@ -27,7 +27,7 @@ async def verify_completion(
     context: HandlerContext, request: roles.VerifyChildCompletionRequest
 ) -> roles.VerifyChildCompletionResponse:
     def answer(run: Run) -> roles.VerifyChildCompletionResponse:
-        return roles.VerifyChildCompletionResponse(report=run.close and outbox.report(run, run.close))
+        return roles.VerifyChildCompletionResponse(report=outbox.close_report(run, run.close) if run.close else None)
 
     return await context.runs.commit(await _last_of_chain(context, request), answer)
 
@@ -35,7 +35,7 @@ async def verify_completion(
 async def _last_of_chain(context: HandlerContext, request: roles.VerifyChildCompletionRequest) -> CachedRun:
     with contextlib.suppress(NotFound):
         return await context.runs.find(request.namespace, request.workflow_id, "", request.first_run_id)
-    # The id has been used again since.
+    # Another chain has reused the workflow id, so follow this one from its first run.
     run_id = request.first_run_id
     while run_id:
         cached = await context.runs.find(request.namespace, request.workflow_id, run_id)

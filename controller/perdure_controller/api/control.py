@@ -1,4 +1,4 @@
-"""What callers and other runs do to a run from outside: signal, cancel, terminate, pause, delete."""
+"""The calls that control a run, from clients and from other runs: signal, cancel, terminate, pause, update options."""
 
 from collections.abc import Callable
 
@@ -29,18 +29,18 @@ async def signal(
 async def cancel(
     context: HandlerContext, request: api.RequestCancelWorkflowExecutionRequest
 ) -> api.RequestCancelWorkflowExecutionResponse:
-    await _end_chain(context, request, lambda run: signals.request_cancel(run, request))
+    await _update_chain(context, request, lambda run: signals.request_cancel(run, request))
     return api.RequestCancelWorkflowExecutionResponse()
 
 
 async def terminate(
     context: HandlerContext, request: api.TerminateWorkflowExecutionRequest
 ) -> api.TerminateWorkflowExecutionResponse:
-    await _end_chain(context, request, lambda run: workflow_close.terminate(run, request))
+    await _update_chain(context, request, lambda run: workflow_close.terminate(run, request))
     return api.TerminateWorkflowExecutionResponse()
 
 
-async def _end_chain(
+async def _update_chain(
     context: HandlerContext,
     request: api.RequestCancelWorkflowExecutionRequest | api.TerminateWorkflowExecutionRequest,
     transition: Callable[[Run], None],
@@ -74,17 +74,17 @@ async def unpause(
 async def update_options(
     context: HandlerContext, request: api.UpdateWorkflowExecutionOptionsRequest
 ) -> api.UpdateWorkflowExecutionOptionsResponse:
-    asked = request.workflow_execution_options
+    requested = request.workflow_execution_options
     change = WorkflowExecutionOptionsUpdatedEventAttributes(identity=request.identity)
     for path in request.update_mask.paths:
         if path == "priority":
-            check_priority(asked.priority)
-            change.priority.CopyFrom(asked.priority)
+            check_priority(requested.priority)
+            change.priority.CopyFrom(requested.priority)
         elif path != "versioning_override":
             raise Unimplemented(f"Perdure can update the options priority and versioning_override, not {path}.")
-        elif asked.HasField("versioning_override"):
-            check_versioning_override(asked.versioning_override)
-            change.versioning_override.CopyFrom(asked.versioning_override)
+        elif requested.HasField("versioning_override"):
+            check_versioning_override(requested.versioning_override)
+            change.versioning_override.CopyFrom(requested.versioning_override)
         else:
             change.unset_versioning_override = True
 
@@ -93,7 +93,8 @@ async def update_options(
             signals.update_options(run, change)
         response = api.UpdateWorkflowExecutionOptionsResponse()
         response.workflow_execution_options.priority.CopyFrom(run.priority)
-        if (versioning := run.progress.versioning).HasField("versioning_override"):
+        versioning = run.progress.versioning
+        if versioning.HasField("versioning_override"):
             response.workflow_execution_options.versioning_override.CopyFrom(versioning.versioning_override)
         return response
 
@@ -109,10 +110,10 @@ async def deliver(context: HandlerContext, request: roles.DeliverRequest) -> rol
         # With a run id, the chain has been checked; a parent that was reset has a new run id of its own.
         if request.child_only and not (parent == sender.execution or target.run_id):
             raise NotFound(f"Workflow {run.workflow_id} is not the sender's child.")
-        # A parent may always end its own child.
         operation = request.WhichOneof("message") or ""
-        if not (request.child_only and operation != "signal") and not context.allows_cross_namespace(
-            sender.namespace, run.namespace, operation, run.options.workflow_type.name
+        ends_own_child = request.child_only and operation != "signal"
+        if not ends_own_child and not context.allows_cross_namespace(
+            sender.namespace, run.namespace, operation, run.workflow_type
         ):
             raise _denied(request)
         if request.HasField("signal"):

@@ -1,4 +1,4 @@
-"""Asking a workflow's code a question, and taking the worker's answer."""
+"""Query calls: a client queries a workflow, and a worker answers."""
 
 import asyncio
 
@@ -29,13 +29,13 @@ async def query(context: HandlerContext, request: api.QueryWorkflowRequest) -> a
     if rejected := queries.rejection(cached.run, request.query_reject_condition):
         await runs.wait_durable(cached.workflow)
         return api.QueryWorkflowResponse(query_rejected=rejected)
-    patience = int(time_left(_MAX_SECONDS) * SECOND)
+    timeout = int(time_left(_MAX_SECONDS) * SECOND)
     try:
-        asked = await runs.commit(cached, lambda run: queries.add(run, id, request.query, patience))
-        result = await _await_result(context, cached, asked)
+        pending = await runs.commit(cached, lambda run: queries.add(run, id, request.query, timeout))
+        result = await _await_result(context, cached, pending)
     finally:
         cached.run.queries.pop(id, None)
-    # The answer may have come with commands, and shows what they did.
+    # The answer may reflect commands that came with it, and those must be durable first.
     await runs.wait_if_dirty(cached.workflow)
     if result.result_type != QueryResultType.QUERY_RESULT_TYPE_ANSWERED:
         detail = QueryFailedFailure(failure=result.failure if result.HasField("failure") else None)
@@ -59,25 +59,26 @@ async def answer(
     return api.RespondQueryTaskCompletedResponse()
 
 
-async def _await_result(context: HandlerContext, cached: CachedRun, asked: QueryState) -> WorkflowQueryResult:
+async def _await_result(context: HandlerContext, cached: CachedRun, pending: QueryState) -> WorkflowQueryResult:
     runs, loop = context.runs, asyncio.get_running_loop()
-    ends = loop.time() + time_left(_MAX_SECONDS)
+    deadline = loop.time() + time_left(_MAX_SECONDS)
 
-    def decided(now: CachedRun) -> bool:
-        return asked.result is not None or bool(queries.unanswerable_reason(now.run))
+    def decided(latest: CachedRun) -> bool:
+        return pending.result is not None or bool(queries.unanswerable_reason(latest.run))
 
     def try_any_worker(run: Run) -> None:
         if run.task is None:
             workflow_tasks.clear_sticky(run)
-            asked.offered = False
+            pending.offered = False
 
-    while asked.result is None:
+    while pending.result is None:
         if not cached.is_current_copy:
             raise Unavailable("The workflow was reloaded while the query waited.")
         queries.check_can_answer(cached.run)
-        if (left := ends - loop.time()) <= 0:
+        left = deadline - loop.time()
+        if left <= 0:
             raise DeadlineExceeded(f"No worker on task queue {cached.run.options.task_queue.name} answered the query.")
         in_time = await runs.wait(cached.workflow, cached.run.run_id, decided, min(left, _STICKY_SECONDS))
         if not in_time and cached.is_current_copy:
             runs.apply(cached, try_any_worker)
-    return asked.result
+    return pending.result

@@ -66,7 +66,7 @@ async def _start(
         )
     eager: list[transfer.DispatchedTask] = []
 
-    def first_steps(run: Run) -> None:
+    def initialize(run: Run) -> None:
         workflow_tasks.ensure_scheduled(run)
         if (
             request.request_eager_execution
@@ -79,10 +79,10 @@ async def _start(
             eager.append(transfer.workflow_task(run, run.task, partial=False))
 
     async with CommitBarrier(runs, workflow):
-        begun = begin(context, workflow, current, request, first_steps, child)
-        response = respond(begun)
+        result = begin(context, workflow, current, request, initialize, child)
+        response = respond(result)
     if eager:
-        response.eager_workflow_task.CopyFrom(await context.events.attach(begun.cached, eager[0]))
+        response.eager_workflow_task.CopyFrom(await context.events.attach(result.cached, eager[0]))
     return response
 
 
@@ -109,12 +109,11 @@ async def signal_with_start(
     check_fields(request, UNSUPPORTED_AT_START)
     if request.workflow_id_conflict_policy == Conflict.WORKFLOW_ID_CONFLICT_POLICY_FAIL:
         raise InvalidArgument("Signal-with-start cannot have the id conflict policy FAIL.")
-    asked = convert(request, api.StartWorkflowExecutionRequest)
-    if asked.workflow_id_reuse_policy != Reuse.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING:
-        asked.workflow_id_conflict_policy = (
-            asked.workflow_id_conflict_policy or Conflict.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING
-        )
-    await prepare(context, asked)
+    start_request = convert(request, api.StartWorkflowExecutionRequest)
+    terminates = start_request.workflow_id_reuse_policy == Reuse.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING
+    if not terminates and not start_request.workflow_id_conflict_policy:
+        start_request.workflow_id_conflict_policy = Conflict.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING
+    await prepare(context, start_request)
     signal = convert(request, api.SignalWorkflowExecutionRequest, input=request.signal_input)
 
     def deliver(run: Run) -> None:
@@ -131,30 +130,28 @@ async def signal_with_start(
         try:
             async with CommitBarrier(runs, workflow):
                 if current and receipts.is_duplicate(current.run, request.request_id):
-                    begun = StartResult(current, started=False)
+                    result = StartResult(current, started=False)
                 else:
-                    begun = begin(context, workflow, current, asked, deliver)
-                    if not begun.started:
-                        runs.apply(begun.cached, deliver)
-                        runs.apply(begun.cached, workflow_tasks.skip_start_delay)
-                return convert(respond(begun), api.SignalWithStartWorkflowExecutionResponse)
+                    result = begin(context, workflow, current, start_request, deliver)
+                    if not result.started:
+                        runs.apply(result.cached, deliver)
+                        runs.apply(result.cached, workflow_tasks.skip_start_delay)
+                return convert(respond(result), api.SignalWithStartWorkflowExecutionResponse)
         except signals.WorkflowBusy:
-            await runs.wait_for_task_end(begun.cached)
+            await runs.wait_for_task_end(result.cached)
 
 
 async def prepare(context: HandlerContext, request: api.StartWorkflowExecutionRequest) -> None:
     check_start(request)
     if request.HasField("header") and BACKLOG_HEADER in request.header.fields:
-        # A worker would read the signals of whichever workflow it names.
+        # With a forged header, a worker would read another workflow's signals.
         raise InvalidArgument(f"The header {BACKLOG_HEADER} is reserved for continue-as-new.")
     if request.cron_schedule:
         next_cron_time(request.cron_schedule, context.runs.clock.now())
     namespace = await context.namespaces.get(request.namespace)
     if request.HasField("search_attributes"):
-        if (
-            not request.search_attributes.indexed_fields.keys()
-            <= namespace.search_attributes.keys() | search_attributes.PREDEFINED.keys()
-        ):
+        known = namespace.search_attributes.keys() | search_attributes.PREDEFINED.keys()
+        if not known.issuperset(request.search_attributes.indexed_fields):
             namespace = await context.namespaces.refresh(request.namespace)
         search_attributes.validate_and_type(request.search_attributes, namespace.search_attributes)
 
@@ -164,20 +161,20 @@ def begin(
     workflow: WorkflowEntry,
     current: CachedRun | None,
     request: api.StartWorkflowExecutionRequest,
-    first_steps: Callable[[Run], None],
+    initialize: Callable[[Run], None],
     child: StartChildRequest | None = None,
 ) -> StartResult:
-    """Applies the id policies. A new run takes its first steps in the same transition; the caller commits."""
+    """Applies the id policies. A new run is passed to `initialize` in the same transition. The caller commits."""
     runs = context.runs
     try:
         if child and deduplication.was_refused(workflow, request.request_id):
             raise AlreadyExists(f"The workflow id {workflow.id} was taken when this child was first asked for.")
-        admission = workflow_start.apply_id_policies(current.run if current else None, request)
+        decision = workflow_start.apply_id_policies(current.run if current else None, request)
     except AlreadyExists:
         if child:
             deduplication.remember_refusal(workflow, request.request_id, runs.clock.now())
         raise
-    if current and admission is StartDecision.USE_EXISTING:
+    if current and decision is StartDecision.USE_EXISTING:
         if request.on_conflict_options.attach_request_id:
             attached = WorkflowExecutionOptionsUpdatedEventAttributes(attached_request_id=request.request_id)
             runs.apply(current, lambda run: signals.update_options(run, attached))
@@ -186,20 +183,20 @@ def begin(
     context.check_space(workflow.namespace, workflow.id, child.parent.root.workflow_id if child else "")
     run = workflow_start.start(request, context.new_run_id(), runs.clock.now(), child)
     permits.request_permits(run, context.policies.rules(run.namespace))
-    first_steps(run)
-    if current and admission is StartDecision.REPLACE:
-        ending = api.TerminateWorkflowExecutionRequest(
+    initialize(run)
+    if current and decision is StartDecision.REPLACE:
+        termination = api.TerminateWorkflowExecutionRequest(
             reason=f"terminated by the start of run {run.run_id}", identity="history-service"
         )
-        runs.apply(current, lambda old: workflow_close.terminate(old, ending))
+        runs.apply(current, lambda old: workflow_close.terminate(old, termination))
     return StartResult(runs.add_current_run(workflow, run, request.request_id), started=True)
 
 
-def respond(begun: StartResult) -> api.StartWorkflowExecutionResponse:
-    run = begun.cached.run
+def respond(result: StartResult) -> api.StartWorkflowExecutionResponse:
+    run = result.cached.run
     return api.StartWorkflowExecutionResponse(
         run_id=run.run_id,
         first_execution_run_id=run.options.first_execution_run_id,
-        started=begun.started,
+        started=result.started,
         status=views.status(run),
     )

@@ -47,8 +47,9 @@ async def update(
     wanted = _prepare(context, request)
     runs, target = context.runs, request.workflow_execution
     cached = await runs.find(request.namespace, target.workflow_id, target.run_id, request.first_execution_run_id)
-    if not target.run_id and (earlier := _accepted_earlier(cached.run, request.request.meta.update_id)):
-        cached = await _find_acceptor(context, cached, earlier)
+    earlier = "" if target.run_id else _accepted_earlier(cached.run, request.request.meta.update_id)
+    if earlier:
+        cached = await _find_accepting_run(context, cached, earlier)
     admitted = await runs.commit(cached, lambda run: updates.admit(run, request.request))
     return await _await_stage(context, cached.name, request.request.meta.update_id, admitted, wanted)
 
@@ -72,17 +73,18 @@ async def poll(
 async def update_with_start(
     context: HandlerContext, request: api.ExecuteMultiOperationRequest
 ) -> api.ExecuteMultiOperationResponse:
-    start, asked = request.operations[0].start_workflow, request.operations[1].update_workflow
-    with _blaming(_START):
+    start, update_request = request.operations[0].start_workflow, request.operations[1].update_workflow
+    with _as_operation_error(_START):
         if start.cron_schedule or start.request_eager_execution or start.HasField("workflow_start_delay"):
             raise InvalidArgument("Update-with-start cannot have a cron schedule, a start delay or an eager start.")
         await starts.prepare(context, start)
-    with _blaming(_UPDATE):
-        wanted = _prepare(context, asked)
-        if asked.workflow_execution.workflow_id != start.workflow_id or asked.workflow_execution.run_id:
+    with _as_operation_error(_UPDATE):
+        wanted = _prepare(context, update_request)
+        target = update_request.workflow_execution
+        if target.workflow_id != start.workflow_id or target.run_id:
             raise InvalidArgument("The update must name the workflow id that is started, and no run id.")
     for _ in range(2):
-        if response := await _start_and_update(context, start, asked, wanted):
+        if response := await _start_and_update(context, start, update_request, wanted):
             return response
     raise Aborted("The workflow closed twice before it accepted the update.")
 
@@ -90,31 +92,32 @@ async def update_with_start(
 async def _start_and_update(
     context: HandlerContext,
     start: api.StartWorkflowExecutionRequest,
-    asked: api.UpdateWorkflowExecutionRequest,
+    update_request: api.UpdateWorkflowExecutionRequest,
     wanted: Stage.ValueType,
 ) -> api.ExecuteMultiOperationResponse | None:
-    """None if it found a run open, which then closed without the update."""
-    runs, id = context.runs, asked.request.meta.update_id
+    """Returns None if an existing run closed before it accepted the update."""
+    runs, id = context.runs, update_request.request.meta.update_id
     workflow, current = await runs.open(start.namespace, start.workflow_id)
-    if current and (earlier := _accepted_earlier(current.run, id, find_duplicate_start(workflow, start.request_id))):
-        current = await _find_acceptor(context, current, earlier)
+    earlier = _accepted_earlier(current.run, id, find_duplicate_start(workflow, start.request_id)) if current else ""
+    if current and earlier:
+        current = await _find_accepting_run(context, current, earlier)
         workflow = current.workflow
     async with CommitBarrier(runs, workflow):
-        with _blaming(_START):
+        with _as_operation_error(_START):
             repeated = find_duplicate_start(workflow, start.request_id)
-            if current and (repeated or earlier or _attaches(current.run, id)):
-                begun = starts.StartResult(current, started=repeated == current.run.run_id)
+            if current and (repeated or earlier or _is_repeated_update(current.run, id)):
+                result = starts.StartResult(current, started=repeated == current.run.run_id)
             else:
-                begun = starts.begin(context, workflow, current, start, workflow_tasks.ensure_scheduled)
-        with _blaming(_UPDATE):
-            admitted = runs.apply(begun.cached, lambda run: updates.admit(run, asked.request))
+                result = starts.begin(context, workflow, current, start, workflow_tasks.ensure_scheduled)
+        with _as_operation_error(_UPDATE):
+            admitted = runs.apply(result.cached, lambda run: updates.admit(run, update_request.request))
         response = api.ExecuteMultiOperationResponse()
-        response.responses.add(start_workflow=starts.respond(begun))
-    with _blaming(_UPDATE):
+        response.responses.add(start_workflow=starts.respond(result))
+    with _as_operation_error(_UPDATE):
         try:
-            reached = await _await_stage(context, begun.cached.name, id, admitted, wanted)
+            reached = await _await_stage(context, result.cached.name, id, admitted, wanted)
         except NotFound:
-            if begun.started:
+            if result.started:
                 raise
             return None
     response.responses.add(update_workflow=reached)
@@ -128,15 +131,15 @@ def _accepted_earlier(current: Run, id: str, first_run_id: str = "") -> str:
     return found.run_id if found and found.first_run_id in chains else ""
 
 
-async def _find_acceptor(context: HandlerContext, current: CachedRun, run_id: str) -> CachedRun:
+async def _find_accepting_run(context: HandlerContext, current: CachedRun, run_id: str) -> CachedRun:
     try:
         return await context.runs.find(current.run.namespace, current.run.workflow_id, run_id)
     except NotFound:
         raise FailedPrecondition(f"The update was accepted by run {run_id}, which has since been removed.") from None
 
 
-def _attaches(run: Run, id: str) -> bool:
-    """Whatever the id policies say, a repeat of an update finds the first."""
+def _is_repeated_update(run: Run, id: str) -> bool:
+    """A repeated update goes to the run that has the original, whatever the id policies say."""
     progress = run.updates.get(id)
     if run.close is not None:
         return progress is not None and bool(progress.completed_event_id)
@@ -144,11 +147,11 @@ def _attaches(run: Run, id: str) -> bool:
 
 
 def _prepare(context: HandlerContext, request: api.UpdateWorkflowExecutionRequest) -> Stage.ValueType:
-    asked = request.request
-    asked.meta.update_id = asked.meta.update_id or context.new_id()
-    check_name("update_id", asked.meta.update_id)
-    check_name("The update's name", asked.input.name)
-    check_fields(asked, UNSUPPORTED_AT_START)
+    meta = request.request.meta
+    meta.update_id = meta.update_id or context.new_id()
+    check_name("update_id", meta.update_id)
+    check_name("The update's name", request.request.input.name)
+    check_fields(request.request, UNSUPPORTED_AT_START)
     if request.wait_policy.lifecycle_stage == _ADMITTED:
         raise InvalidArgument("An update is not durable until it is accepted, so wait for that stage at least.")
     return request.wait_policy.lifecycle_stage or _COMPLETED
@@ -157,9 +160,9 @@ def _prepare(context: HandlerContext, request: api.UpdateWorkflowExecutionReques
 async def _await_stage(
     context: HandlerContext, name: RunName, id: str, admitted: AdmittedUpdate | None, wanted: Stage.ValueType
 ) -> api.UpdateWorkflowExecutionResponse:
-    """When time is up, the answer is the stage reached so far."""
+    """If the long poll times out, returns the stage reached so far."""
     runs, loop = context.runs, asyncio.get_running_loop()
-    ends = loop.time() + long_poll_timeout(_WAIT_SECONDS)
+    deadline = loop.time() + long_poll_timeout(_WAIT_SECONDS)
 
     def decided(cached: CachedRun) -> bool:
         run = cached.run
@@ -167,13 +170,14 @@ async def _await_stage(
         return run.close is not None or lost or _stage(run, id) >= wanted
 
     cached = await runs.find(*name)
-    while not decided(cached) and (left := ends - loop.time()) > 0:
+    while not decided(cached) and (left := deadline - loop.time()) > 0:
         await runs.wait(cached.workflow, name.run_id, decided, left)
         cached = await runs.find(*name)
 
     run = cached.run
     stage, progress, close = _stage(run, id), run.updates.get(id), run.close
-    completed_id, still_admitted = progress.completed_event_id if progress else 0, id in run.admitted
+    completed_id = progress.completed_event_id if progress else 0
+    still_admitted = id in run.admitted
     await runs.wait_if_dirty(cached.workflow)
     outcome: Outcome | None = None
     if completed_id:
@@ -203,8 +207,8 @@ def _stage(run: Run, id: str) -> Stage.ValueType:
 
 
 @contextlib.contextmanager
-def _blaming(operation: int) -> Iterator[None]:
-    """Reports a refusal as that of one of the two operations, in the form that Temporal's SDKs unwrap."""
+def _as_operation_error(operation: int) -> Iterator[None]:
+    """Attributes an error to the start or to the update, in the form that Temporal's SDKs unwrap."""
     try:
         yield
     except RETRYABLE:

@@ -1,4 +1,4 @@
-"""Workflow tasks: started for Matching, and completed or failed by workers."""
+"""Workflow task calls: Matching starts a task, and its worker completes or fails it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from perdure_protocol.proto.roles_pb2 import StartTaskRequest
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 from perdure_protocol.validation import check_name, is_too_large, trim_causes
 
-# Eager activities share a reply, which must fit in what gRPC clients take by default.
+# Eager activities share a reply, which must fit in gRPC's default message limit.
 _EAGER_BYTES = 1 << 20
 # Temporal's SDKs send none of the fields that Perdure's worker adds to a completion.
 _NO_EXTRAS = CompleteAndContinueRequest()
@@ -59,7 +59,7 @@ async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollW
         ):
             if not partition.sticky:
                 workflow_tasks.clear_sticky(run)
-            return _hand_over(context, run, task, request.identity, request.worker_instance_key, partition.sticky)
+            return _dispatch(context, run, task, request.identity, request.worker_instance_key, partition.sticky)
         raise NotFound("Workflow task not found.")
 
     cached = await context.runs.find(partition.namespace, offer.workflow_id, offer.run_id)
@@ -75,29 +75,29 @@ async def complete(
 async def complete_and_continue(
     context: HandlerContext, request: CompleteAndContinueRequest
 ) -> CompleteAndContinueResponse:
-    answer = request.workflow_task
+    completed = request.workflow_task
     if not request.HasField("activity"):
-        return await _complete(context, answer, request)
-    _check(answer)
-    token = activity_calls.check_answer(request.activity)
+        return await _complete(context, completed, request)
+    _check(completed)
+    token = activity_calls.check_report(request.activity)
     if token.worker_namespace:
         raise PermissionDenied("A worker in another namespace may answer for an activity, not for its workflow.")
-    if answer.intermediate_page or answer.page_number:
+    if completed.intermediate_page or completed.page_number:
         raise InvalidArgument("Commands that come with an activity's result cannot be in pages.")
     registered = (await context.namespaces.get(token.namespace)).search_attributes
 
-    def step(run: Run) -> _Finished:
+    def apply(run: Run) -> _Finished:
         activity, version_router = activities.from_token(run, token), context.version_router
         if activity_calls.accept_payload(run, activity, request.activity, request.activity.result):
-            stay = version_router.worker_matches(run, answer.deployment_options)
-            if task := fast_path.try_fast_path(
-                run, activity, request, stay=stay, target_changed=version_router.target_version_changed(run)
-            ):
-                return _finish(context, run, task, answer, registered, request)
+            matches = version_router.worker_matches(run, completed.deployment_options)
+            changed = version_router.target_version_changed(run)
+            task = fast_path.try_fast_path(run, activity, request, worker_matches=matches, target_changed=changed)
+            if task:
+                return _finish(context, run, task, completed, registered, request)
         return _Finished(CompleteAndContinueResponse(conflict=True))
 
     cached = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
-    return await _reply(context, cached, await context.runs.commit(cached, step))
+    return await _reply(context, cached, await context.runs.commit(cached, apply))
 
 
 async def fail(
@@ -164,7 +164,7 @@ def _finish(
         task,
         request,
         registered,
-        stays=lambda: context.version_router.worker_matches(run, request.deployment_options),
+        worker_matches=lambda: context.version_router.worker_matches(run, request.deployment_options),
         new_warnings=extras.warnings,
         defers_updates=extras.defers_updates,
     )
@@ -173,36 +173,33 @@ def _finish(
     for changed in list(run.effects.activities.values()):
         if changed.namespace != run.namespace and activities.is_waiting(run, changed):
             activity_calls.check_allowed(context, run, changed)
-    # A heartbeating task is owed its next one, wherever the run is headed.
-    if run.close is not None or not (outcome.stays or request.force_create_new_workflow_task):
+    # A worker that heartbeats its task gets the next one, even if the run is moving to another version.
+    if run.close is not None or not (outcome.worker_matches or request.force_create_new_workflow_task):
         return _Finished(response)
-    room, throttled = _EAGER_BYTES, context.policies.rules(run.namespace).task_queue_rates
+    room, rate_limited = _EAGER_BYTES, context.policies.rules(run.namespace).task_queue_rates
     for id in outcome.eager:
         activity = run.activities.get(id)
-        if (
-            activity
-            and activities.is_waiting(run, activity)
-            and activity.namespace == run.namespace
-            and not (throttled and activity.resolved_options.task_queue in throttled)
-            and (room := room - activity.scheduled.ByteSize()) >= 0
-        ):
+        if activity is None or not activities.is_waiting(run, activity) or activity.namespace != run.namespace:
+            continue
+        if rate_limited and activity.resolved_options.task_queue in rate_limited:
+            continue
+        room -= activity.scheduled.ByteSize()
+        if room >= 0:
             activities.start(run, activity, request.identity, request.worker_instance_key)
             transfer.activity_task(run, activity, reply.activity_tasks.add())
     if run.task is None:
         workflow_tasks.fill_position(run, response.position)
     elif request.return_new_workflow_task and workflow_tasks.is_waiting(run):
-        return _Finished(
-            response, _hand_over(context, run, run.task, request.identity, request.worker_instance_key, True)
-        )
+        next_task = _dispatch(context, run, run.task, request.identity, request.worker_instance_key, partial=True)
+        return _Finished(response, next_task)
     return _Finished(response)
 
 
-def _hand_over(
+def _dispatch(
     context: HandlerContext, run: Run, task: WorkflowTask, identity: str, worker_key: str, partial: bool
 ) -> transfer.DispatchedTask:
-    workflow_tasks.start(
-        run, task, identity, worker_key, target_changed=context.version_router.target_version_changed(run)
-    )
+    target_changed = context.version_router.target_version_changed(run)
+    workflow_tasks.start(run, task, identity, worker_key, target_changed=target_changed)
     return transfer.workflow_task(run, task, partial=partial)
 
 

@@ -1,4 +1,4 @@
-"""An activity's life: scheduled, started, retried, and closed. Only its first and last moments are events."""
+"""Activity transitions: schedule, start, retry and close. Attempts add no events until the activity closes."""
 
 from typing import Any
 
@@ -24,8 +24,8 @@ _HEARTBEAT = TimeoutType.TIMEOUT_TYPE_HEARTBEAT
 _SCHEDULED = EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED
 _STARTED = EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED
 _COMPLETED = history.kind_of(events.ActivityTaskCompletedEventAttributes())
-# An attempt's time includes the task's way to the worker and back, which would use up a very short one.
-_MIN_ATTEMPT = SECOND // 2
+# Start-to-close includes the round trip to the worker, which would use up a very short timeout.
+_MIN_START_TO_CLOSE = SECOND // 2
 _NO_TIMEOUT = TimeoutType.TIMEOUT_TYPE_UNSPECIFIED
 
 
@@ -66,8 +66,8 @@ def start(run: Run, activity: ActivityState, identity: str, worker_key: str) -> 
 
 
 def release(run: Run, activity: ActivityState) -> None:
-    """Takes back a start, as if it had not been."""
-    # The next start must get another token, even while the run's time waits for a host whose clock is behind.
+    """Undoes a start, without counting an attempt."""
+    # A token holds its start time, so the next start must be later, even if this host's clock is behind the run's.
     run.set_time(run.now + 1)
     activity.progress.started_at = 0
     activity.progress.session = ""
@@ -115,19 +115,17 @@ def fail(run: Run, activity: ActivityState, failure: Failure, identity: str) -> 
 
 
 def deny(run: Run, activity: ActivityState) -> None:
-    """The message is the same whether the namespace, the activity or the permission is lacking."""
+    """The message is the same whether the namespace, the activity or the permission is missing."""
     message = f"Namespace {activity.namespace} does not allow the activity {activity.options.activity_type.name}."
     info = ApplicationFailureInfo(type="PermissionDenied", non_retryable=True)
     fail(run, activity, Failure(message=message, source="Server", application_failure_info=info), "")
 
 
 def request_cancel(run: Run, scheduled_event_id: int, completed_id: int) -> events.HistoryEvent:
-    event = history.append(
-        run,
-        events.ActivityTaskCancelRequestedEventAttributes(
-            scheduled_event_id=scheduled_event_id, workflow_task_completed_event_id=completed_id
-        ),
+    requested = events.ActivityTaskCancelRequestedEventAttributes(
+        scheduled_event_id=scheduled_event_id, workflow_task_completed_event_id=completed_id
     )
+    event = history.append(run, requested)
     if activity := run.activities.get(scheduled_event_id):
         run.change_activity(activity)
         if not activity.progress.started_at:
@@ -146,13 +144,13 @@ def confirm_canceled(run: Run, activity: ActivityState, details: Payloads | None
 
 
 def deadline(activity: ActivityState) -> tuple[int, TimeoutType.ValueType] | None:
-    """The next timeout, or with no type the end of a backoff. Of two at one time, the lower type wins."""
+    """The next timeout, or the end of a backoff with the type `_NO_TIMEOUT`. In a tie, the lower type wins."""
     resolved_options, progress = activity.resolved_options, activity.progress
     found: list[tuple[int, TimeoutType.ValueType]] = []
     if limit := resolved_options.schedule_to_close:
         found.append((progress.first_scheduled_at + limit, _SCHEDULE_TO_CLOSE))
     if started_at := progress.started_at:
-        found.append((started_at + max(resolved_options.start_to_close, _MIN_ATTEMPT), _START_TO_CLOSE))
+        found.append((started_at + max(resolved_options.start_to_close, _MIN_START_TO_CLOSE), _START_TO_CLOSE))
         if limit := resolved_options.heartbeat:
             found.append((max(started_at, progress.heartbeat_at) + limit, _HEARTBEAT))
     elif progress.backing_off:
@@ -175,11 +173,13 @@ def time_out(run: Run, activity: ActivityState, kind: TimeoutType.ValueType, mes
     failure = Failure(message=message, source="Server", timeout_failure_info=TimeoutFailureInfo(timeout_type=kind))
     if kind in (_SCHEDULE_TO_START, _SCHEDULE_TO_CLOSE):
         state = RetryState.RETRY_STATE_TIMEOUT
-    elif (state := _retry(run, activity, failure)) == RetryState.RETRY_STATE_IN_PROGRESS:
-        return
-    elif state == RetryState.RETRY_STATE_TIMEOUT:
-        failure.message = "Not enough time to schedule next retry before activity ScheduleToClose timeout"
-        failure.timeout_failure_info.timeout_type = _SCHEDULE_TO_CLOSE
+    else:
+        state = _retry(run, activity, failure)
+        if state == RetryState.RETRY_STATE_IN_PROGRESS:
+            return
+        if state == RetryState.RETRY_STATE_TIMEOUT:
+            failure.message = "Not enough time to schedule next retry before activity ScheduleToClose timeout"
+            failure.timeout_failure_info.timeout_type = _SCHEDULE_TO_CLOSE
     if progress.HasField("heartbeat_details"):
         failure.timeout_failure_info.last_heartbeat_details.CopyFrom(progress.heartbeat_details)
     if progress.HasField("last_failure"):
@@ -208,7 +208,7 @@ def _retry(run: Run, activity: ActivityState, failure: Failure) -> RetryState.Va
 
 
 def _close(run: Run, activity: ActivityState, kind: tuple[EventType.ValueType, str]) -> Any:
-    """Returns the attributes of the outcome's event, for the caller to complete."""
+    """Returns the attributes of the outcome's event, for the caller to fill in."""
     progress, started_id = activity.progress, 0
     if started_at := progress.started_at:
         event = workflow_tasks.add_external_event(run, _STARTED)

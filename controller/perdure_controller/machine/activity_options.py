@@ -1,6 +1,6 @@
 """An activity's options, checked and completed with their defaults.
 
-A workflow uses the same few sets of options over and over, so each set is worked out once.
+A workflow uses the same few sets of options over and over, so each set is resolved once and cached.
 """
 
 import functools
@@ -16,19 +16,19 @@ from perdure_protocol.conversions import convert, duration, duration_ns
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name
 
-_REMEMBERED = 2048
-_MAX_REMEMBERED_BYTES = 2048
+_CACHE_SIZE = 2048
+_MAX_CACHED_BYTES = 2048
 
 
 class ResolvedActivityOptions(NamedTuple):
-    """All that an activity is given but its id, its input and its header."""
+    """Everything that an activity is scheduled with, except its id, input and header."""
 
     task_queue: str
     schedule_to_close: int
     schedule_to_start: int
     start_to_close: int
     heartbeat: int
-    # As fields of its scheduled event, and of its task.
+    # The options, serialized as fields of the scheduled event and of the poll response.
     event_fields: bytes
     task_fields: bytes
 
@@ -36,8 +36,8 @@ class ResolvedActivityOptions(NamedTuple):
 def from_command(command: Command, workflow_queue: str, run_timeout: int) -> ResolvedActivityOptions:
     """Raises InvalidArgument or Unimplemented."""
     options = _shared_part(command, Command())
-    work_out = _from_command if len(options) <= _MAX_REMEMBERED_BYTES else _from_command.__wrapped__
-    return work_out(options, workflow_queue, run_timeout)
+    resolve = _from_command if len(options) <= _MAX_CACHED_BYTES else _from_command.__wrapped__
+    return resolve(options, workflow_queue, run_timeout)
 
 
 def from_event(scheduled: Scheduled) -> ResolvedActivityOptions:
@@ -45,7 +45,8 @@ def from_event(scheduled: Scheduled) -> ResolvedActivityOptions:
     bare.CopyFrom(scheduled)
     bare.workflow_task_completed_event_id = 0
     options = _shared_part(bare, Scheduled())
-    return (_from_event if len(options) <= _MAX_REMEMBERED_BYTES else _from_event.__wrapped__)(options)
+    resolve = _from_event if len(options) <= _MAX_CACHED_BYTES else _from_event.__wrapped__
+    return resolve(options)
 
 
 def _shared_part(given: Command | Scheduled, bare: Command | Scheduled) -> bytes:
@@ -56,7 +57,7 @@ def _shared_part(given: Command | Scheduled, bare: Command | Scheduled) -> bytes
     return bare.SerializeToString()
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(_CACHE_SIZE)
 def _from_command(options: bytes, workflow_queue: str, run_timeout: int) -> ResolvedActivityOptions:
     command = Command.FromString(options)
     check_fields(command, UNSUPPORTED_AT_START)
@@ -68,18 +69,15 @@ def _from_command(options: bytes, workflow_queue: str, run_timeout: int) -> Reso
     scheduled.task_queue.name = command.task_queue.name or workflow_queue
     scheduled.task_queue.kind = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
     # Temporal's TypeScript SDK needs every timeout to be present, even as zero.
-    for timeout in (
-        scheduled.schedule_to_close_timeout,
-        scheduled.schedule_to_start_timeout,
-        scheduled.heartbeat_timeout,
-    ):
-        timeout.SetInParent()
+    scheduled.schedule_to_close_timeout.SetInParent()
+    scheduled.schedule_to_start_timeout.SetInParent()
+    scheduled.heartbeat_timeout.SetInParent()
     retries.fill_defaults(scheduled.retry_policy)
     _fill_timeouts(scheduled, run_timeout)
     return _from_event.__wrapped__(scheduled.SerializeToString())
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(_CACHE_SIZE)
 def _from_event(options: bytes) -> ResolvedActivityOptions:
     scheduled = Scheduled.FromString(options)
     return ResolvedActivityOptions(
@@ -94,14 +92,14 @@ def _from_event(options: bytes) -> ResolvedActivityOptions:
 
 
 def _fill_timeouts(options: Scheduled, run_timeout: int) -> None:
-    """Each timeout is bounded by the one around it, and all but the heartbeat's default to it."""
-    whole = duration_ns(options.schedule_to_close_timeout)
-    if run_timeout and not 0 < whole <= run_timeout:
-        whole = run_timeout
-        options.schedule_to_close_timeout.CopyFrom(duration(whole))
-    if whole:
+    """Each timeout is capped by the one that encloses it, which is also its default, except for the heartbeat's."""
+    total = duration_ns(options.schedule_to_close_timeout)
+    if run_timeout and not 0 < total <= run_timeout:
+        total = run_timeout
+        options.schedule_to_close_timeout.CopyFrom(duration(total))
+    if total:
         for part in (options.schedule_to_start_timeout, options.start_to_close_timeout):
-            if not 0 < duration_ns(part) <= whole:
-                part.CopyFrom(duration(whole))
+            if not 0 < duration_ns(part) <= total:
+                part.CopyFrom(duration(total))
     if duration_ns(options.heartbeat_timeout) > duration_ns(options.start_to_close_timeout):
         options.heartbeat_timeout.CopyFrom(options.start_to_close_timeout)

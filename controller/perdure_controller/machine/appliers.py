@@ -1,6 +1,7 @@
 """What each event does to a run's state, when it is written and again when the run is loaded.
 
-A buffered event is applied as it arrives, and once more when it gets its id.
+A buffered event is applied as it arrives, and once more when it gets its id. For speed, a live run schedules and closes
+activities with `add_activity` and `remove_activity` directly.
 """
 
 import hashlib
@@ -36,7 +37,7 @@ def digest(request_id: str) -> bytes:
 
 
 def successor_id(close: HistoryEvent) -> str:
-    """The run that goes on from a closed one, if any."""
+    """The id of the run that continues a closed one, or an empty string."""
     return getattr(attributes_of(close), "new_execution_run_id", "")
 
 
@@ -81,15 +82,13 @@ def _closed(run: Run, event: HistoryEvent) -> None:
     run.timer_ids.clear()
     run.effects.summary = True
     for id, child in run.children.items():
-        asked = child.initiated.start_child_workflow_execution_initiated_event_attributes
-        if asked.parent_close_policy == ParentClosePolicy.PARENT_CLOSE_POLICY_ABANDON:
+        if child.options.parent_close_policy == ParentClosePolicy.PARENT_CLOSE_POLICY_ABANDON:
             continue
-        if asked.workflow_task_completed_event_id == getattr(
-            attributes_of(event), "workflow_task_completed_event_id", 0
-        ):
+        closing_task = getattr(attributes_of(event), "workflow_task_completed_event_id", 0)
+        if child.options.workflow_task_completed_event_id == closing_task:
             run.outbox.pop(id, None)
         else:
-            # A start that may have been sent stays owed. The policy follows its answer, so it cannot overtake it.
+            # The start may have been sent, so it stays in the outbox. The policy is sent only after its reply.
             run.outbox[close_policy_key(id)] = child.initiated
     if run.options.HasField("parent_workflow_execution") and not successor_id(event):
         run.outbox[event.event_id] = event
@@ -109,7 +108,8 @@ def add_activity(
 ) -> ActivityState:
     id = event.event_id
     progress = ActivityProgress(scheduled_event_id=id, attempt=1, first_scheduled_at=run.now, scheduled_at=run.now)
-    namespace = (options.HasField("header") and cross_namespace.target_namespace(options.header)) or run.namespace
+    target = cross_namespace.target_namespace(options.header) if options.HasField("header") else ""
+    namespace = target or run.namespace
     run.activities[id] = activity = ActivityState(id, event, options, resolved_options, progress, namespace)
     run.activity_ids[options.activity_id] = id
     return activity
@@ -128,11 +128,11 @@ def _activity_closed(run: Run, event: HistoryEvent) -> None:
 
 def remove_activity(run: Run, id: int) -> None:
     if activity := run.activities.pop(id, None):
-        _free(run.activity_ids, activity.options.activity_id, id)
+        _free_id(run.activity_ids, activity.options.activity_id, id)
         run.heartbeat_bytes.pop(id, None)
 
 
-def _free(ids: dict[str, int], name: str, event_id: int) -> None:
+def _free_id(ids: dict[str, int], name: str, event_id: int) -> None:
     """When a run is loaded, a command that reuses the name may come before the buffered event that freed it."""
     if ids.get(name) == event_id:
         del ids[name]
@@ -151,7 +151,7 @@ def _timer_started(run: Run, event: HistoryEvent) -> None:
 def _timer_ended(run: Run, event: HistoryEvent) -> None:
     ending = attributes_of(event)
     if run.timers.pop(ending.started_event_id, None):
-        _free(run.timer_ids, ending.timer_id, ending.started_event_id)
+        _free_id(run.timer_ids, ending.timer_id, ending.started_event_id)
 
 
 @_on("WORKFLOW_EXECUTION_SIGNALED")
@@ -212,7 +212,7 @@ def _child_started(run: Run, event: HistoryEvent) -> None:
     if child := run.children.get(id):
         child.started = event
         if event.event_id and run.is_copy:
-            # The child may have reported to another run, so this one asks after it.
+            # The child may have reported to another run, so this one verifies whether it has completed.
             run.outbox[event.event_id] = event
 
 
@@ -221,7 +221,8 @@ def _child_started(run: Run, event: HistoryEvent) -> None:
 def _child_closed(run: Run, event: HistoryEvent) -> None:
     id = attributes_of(event).initiated_event_id
     run.outbox.pop(id, None)
-    if (child := run.children.pop(id, None)) and child.started:
+    child = run.children.pop(id, None)
+    if child and child.started:
         run.outbox.pop(child.started.event_id, None)
 
 
@@ -232,7 +233,7 @@ def _message_initiated(run: Run, event: HistoryEvent) -> None:
 
 @_on("EXTERNAL_WORKFLOW_EXECUTION_SIGNALED", "SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED")
 @_on("EXTERNAL_WORKFLOW_EXECUTION_CANCEL_REQUESTED", "REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_FAILED")
-def _message_settled(run: Run, event: HistoryEvent) -> None:
+def _message_answered(run: Run, event: HistoryEvent) -> None:
     run.outbox.pop(attributes_of(event).initiated_event_id, None)
 
 

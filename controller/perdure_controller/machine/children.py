@@ -1,4 +1,4 @@
-"""What a run records of its children."""
+"""A parent's events for its child workflows: initiated, started, failed to start and closed."""
 
 from google.protobuf.message import Message
 from temporalio.api.command.v1 import StartChildWorkflowExecutionCommandAttributes
@@ -33,10 +33,6 @@ def initiate(run: Run, command: StartChildWorkflowExecutionCommandAttributes, co
     return history.append(run, options)
 
 
-def options_of(child: ChildState) -> events.StartChildWorkflowExecutionInitiatedEventAttributes:
-    return child.initiated.start_child_workflow_execution_initiated_event_attributes
-
-
 def first_run_id(child: ChildState) -> str:
     if child.started is None:
         return ""
@@ -44,7 +40,7 @@ def first_run_id(child: ChildState) -> str:
 
 
 def record_started(run: Run, child: ChildState, run_id: str) -> None:
-    options = options_of(child)
+    options = child.options
     started = convert(
         options, events.ChildWorkflowExecutionStartedEventAttributes, initiated_event_id=child.initiated.event_id
     )
@@ -55,31 +51,29 @@ def record_started(run: Run, child: ChildState, run_id: str) -> None:
 
 def record_refused(run: Run, child: ChildState, cause: StartChildWorkflowExecutionFailedCause.ValueType) -> None:
     kind = events.StartChildWorkflowExecutionFailedEventAttributes
-    workflow_tasks.notify(
-        run, convert(options_of(child), kind, cause=cause, initiated_event_id=child.initiated.event_id)
-    )
+    workflow_tasks.notify(run, convert(child.options, kind, cause=cause, initiated_event_id=child.initiated.event_id))
 
 
 def record_closed(run: Run, report: ReportChildClosedRequest) -> None:
-    """Does nothing with a report that is repeated, or that the run no longer waits for."""
+    """Ignores a duplicate report, and one that the run no longer waits for."""
     child = run.children.get(report.parent.initiated_event_id)
-    if run.close is not None or child is None or options_of(child).workflow_id != report.child.workflow_id:
+    if run.close is not None or child is None or child.options.workflow_id != report.child.workflow_id:
         return
     size = report.close_event.ByteSize()
     history_limits.check_result(run, size)
     history_limits.count_event(run, size)
     if child.started is None and report.parent.execution.run_id == run.run_id:
-        # A quick child can finish before its parent has heard that it started.
+        # A quick child can finish before its parent has the reply to its start.
         record_started(run, child, report.first_run_id)
     if child.started is not None and first_run_id(child) == report.first_run_id:
         _record_outcome(run, child, report.child, report.close_event)
 
 
 def record_gone(run: Run, child: ChildState) -> None:
-    """The child has been purged or has expired, and its report went to another run."""
+    """Records as terminated a child that reported to another run, and has since been purged or has expired."""
     close = events.HistoryEvent(event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED)
     close.workflow_execution_terminated_event_attributes.SetInParent()
-    execution = WorkflowExecution(workflow_id=options_of(child).workflow_id, run_id=first_run_id(child))
+    execution = WorkflowExecution(workflow_id=child.options.workflow_id, run_id=first_run_id(child))
     _record_outcome(run, child, execution, close)
 
 
@@ -87,9 +81,9 @@ def _record_outcome(run: Run, child: ChildState, last_run: WorkflowExecution, cl
     outcome: Message = convert(
         attributes_of(close),
         _OUTCOMES[close.event_type],
-        namespace=options_of(child).namespace,
+        namespace=child.options.namespace,
         workflow_execution=last_run,
-        workflow_type=options_of(child).workflow_type,
+        workflow_type=child.options.workflow_type,
         initiated_event_id=child.initiated.event_id,
         started_event_id=child.started.event_id if child.started else 0,
     )

@@ -29,11 +29,11 @@ CLOSING = frozenset(
 
 
 class CheckedCommands(NamedTuple):
-    # Each with the name of its attributes' field, and those.
+    # Each command, the name of its attributes field, and the attributes.
     commands: list[tuple[commands.Command, str, Any]]
-    # The task's messages, by id.
-    answers: dict[str, updates.UpdateMessage]
-    # Of the activities, in order.
+    # The task's update messages, by message id.
+    messages: dict[str, updates.UpdateMessage]
+    # One for each activity that is scheduled, in order.
     resolved_options: deque[ResolvedActivityOptions]
 
 
@@ -48,14 +48,15 @@ class BadCommand(Exception):
 def check(
     run: Run, task: WorkflowTask, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
 ) -> CheckedCommands:
-    """Raises BadCommand. Search attributes are stamped with their types."""
+    """Raises BadCommand. Also adds the types of search attributes to their payloads."""
+    # The first command's event follows the task's started and completed events.
     checker = _Checker(run, registered, task.started_event_id + 2)
     cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
     try:
         checked = CheckedCommands([], {}, checker.resolved_options)
-        if messages := request.messages:
-            checked.answers.update((message.id, updates.read(message)) for message in messages)
-            checker.unreferenced = dict(checked.answers)
+        if request.messages:
+            checked.messages.update((message.id, updates.read(message)) for message in request.messages)
+            checker.unreferenced = dict(checked.messages)
         closes = False
         for command in request.commands[:]:
             name = command.WhichOneof("attributes") or "an empty command"
@@ -72,8 +73,8 @@ def check(
             checker.event_id += 1
             closes = name in CLOSING
         cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
-        for answer in checker.unreferenced.values():
-            updates.check(run, answer, checker.update_stages)
+        for message in checker.unreferenced.values():
+            updates.check(run, message, checker.update_stages)
         if closes:
             checker.check_nothing_unhandled()
         else:
@@ -85,7 +86,7 @@ def check(
 
 
 def _without_carried_signals(command: Message) -> Message:
-    """Each was within the size limit when it came, and together they must not keep the run from going on."""
+    """Each carried signal passed the size limit on arrival, so their total must not block continue-as-new."""
     kind = commands.ContinueAsNewWorkflowExecutionCommandAttributes
     if not isinstance(command, kind) or UNREAD_SIGNALS_HEADER not in command.header.fields:
         return command
@@ -95,11 +96,11 @@ def _without_carried_signals(command: Message) -> Message:
 
 
 class _Checker:
-    """Follows what the commands so far would do."""
+    """Tracks the effect that the commands checked so far would have."""
 
     def __init__(self, run: Run, registered: Mapping[str, int], event_id: int) -> None:
         self.run = run
-        # The id that the present command's event will have. Some SDKs predict it.
+        # The id that the current command's event will have. Some SDKs predict it.
         self.event_id = event_id
         self.registered = registered
         self.new_activities: dict[int, str] = {}
@@ -169,7 +170,7 @@ class _Checker:
         check_name("task_queue", command.task_queue.name, required=False)
         if command.cron_schedule:
             next_cron_time(command.cron_schedule, self.run.now)
-        self.stamp(command)
+        self.type_search_attributes(command)
 
     def start_child(self, command: commands.StartChildWorkflowExecutionCommandAttributes) -> None:
         check_name("workflow_id", command.workflow_id)
@@ -188,7 +189,7 @@ class _Checker:
     def cancel_external(self, command: commands.RequestCancelExternalWorkflowExecutionCommandAttributes) -> None:
         self._send("PENDING_REQUEST_CANCEL", command.workflow_id)
 
-    def stamp(self, command: Any) -> None:
+    def type_search_attributes(self, command: Any) -> None:
         if command.HasField("search_attributes"):
             try:
                 search_attributes.validate_and_type(command.search_attributes, self.registered)
@@ -196,14 +197,14 @@ class _Checker:
                 raise BadCommand("BAD_SEARCH_ATTRIBUTES", error.message) from None
 
     def protocol_message(self, command: commands.ProtocolMessageCommandAttributes) -> None:
-        answer = self.unreferenced.pop(command.message_id, None)
-        if answer is None:
+        message = self.unreferenced.pop(command.message_id, None)
+        if message is None:
             raise InvalidArgument(f"The task has no message with id {command.message_id}.")
-        updates.check(self.run, answer, self.update_stages)
-        if isinstance(answer.body, Rejection):
+        updates.check(self.run, message, self.update_stages)
+        if isinstance(message.body, Rejection):
             self.event_id -= 1
 
-    def nothing_more(self, command: object) -> None:
+    def no_check(self, command: object) -> None:
         pass
 
     def check_nothing_unhandled(self) -> None:
@@ -228,9 +229,9 @@ _CHECKS: dict[str, tuple[str, Callable[[_Checker, Any], None] | None]] = {
         ("start_timer", "START_TIMER_ATTRIBUTES", _Checker.start_timer),
         ("cancel_timer", "CANCEL_TIMER_ATTRIBUTES", _Checker.cancel_timer),
         ("record_marker", "RECORD_MARKER_ATTRIBUTES", _Checker.record_marker),
-        ("complete_workflow_execution", "COMPLETE_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.nothing_more),
+        ("complete_workflow_execution", "COMPLETE_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.no_check),
         ("fail_workflow_execution", "FAIL_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.fail_workflow),
-        ("cancel_workflow_execution", "CANCEL_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.nothing_more),
+        ("cancel_workflow_execution", "CANCEL_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.no_check),
         ("continue_as_new_workflow_execution", "CONTINUE_AS_NEW_ATTRIBUTES", _Checker.new_run),
         ("start_child_workflow_execution", "START_CHILD_EXECUTION_ATTRIBUTES", _Checker.start_child),
         ("signal_external_workflow_execution", "SIGNAL_WORKFLOW_EXECUTION_ATTRIBUTES", _Checker.signal_external),
@@ -239,8 +240,8 @@ _CHECKS: dict[str, tuple[str, Callable[[_Checker, Any], None] | None]] = {
             "REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_ATTRIBUTES",
             _Checker.cancel_external,
         ),
-        ("upsert_workflow_search_attributes", "SEARCH_ATTRIBUTES", _Checker.stamp),
-        ("modify_workflow_properties", "MODIFY_WORKFLOW_PROPERTIES_ATTRIBUTES", _Checker.nothing_more),
+        ("upsert_workflow_search_attributes", "SEARCH_ATTRIBUTES", _Checker.type_search_attributes),
+        ("modify_workflow_properties", "MODIFY_WORKFLOW_PROPERTIES_ATTRIBUTES", _Checker.no_check),
         ("protocol_message", "UPDATE_WORKFLOW_EXECUTION_MESSAGE", _Checker.protocol_message),
     )
 }

@@ -9,7 +9,7 @@ from perdure_controller.machine import activities, children, history, timers, wo
 from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import convert
 
-# These events only repeat their command.
+# These events are plain copies of their commands.
 _PLAIN = {
     "start_timer_command_attributes": events.TimerStartedEventAttributes,
     "record_marker_command_attributes": events.MarkerRecordedEventAttributes,
@@ -19,29 +19,28 @@ _PLAIN = {
 }
 
 
-def record(run: Run, name: str, given: Any, completed_id: int, identity: str) -> events.HistoryEvent:
+def record(run: Run, name: str, attributes: Any, completed_id: int, identity: str) -> events.HistoryEvent:
     match name:
         case "complete_workflow_execution_command_attributes":
-            return workflow_close.complete(run, given.result if given.HasField("result") else None, completed_id)
+            result = attributes.result if attributes.HasField("result") else None
+            return workflow_close.complete(run, result, completed_id)
         case "fail_workflow_execution_command_attributes":
-            return workflow_close.fail(run, given.failure, completed_id)
+            return workflow_close.fail(run, attributes.failure, completed_id)
         case "continue_as_new_workflow_execution_command_attributes":
-            return workflow_close.continue_as_new(run, given, completed_id)
+            return workflow_close.continue_as_new(run, attributes, completed_id)
         case "request_cancel_activity_task_command_attributes":
-            return activities.request_cancel(run, given.scheduled_event_id, completed_id)
+            return activities.request_cancel(run, attributes.scheduled_event_id, completed_id)
         case "cancel_timer_command_attributes":
-            return timers.cancel(run, given.timer_id, completed_id, identity)
+            return timers.cancel(run, attributes.timer_id, completed_id, identity)
         case "start_child_workflow_execution_command_attributes":
-            return children.initiate(run, given, completed_id)
+            return children.initiate(run, attributes, completed_id)
         case "signal_external_workflow_execution_command_attributes":
             kind: type = events.SignalExternalWorkflowExecutionInitiatedEventAttributes
-            more = {"namespace": given.namespace or run.namespace, "workflow_execution": given.execution}
+            overrides = {"namespace": attributes.namespace or run.namespace, "workflow_execution": attributes.execution}
         case "request_cancel_external_workflow_execution_command_attributes":
             kind = events.RequestCancelExternalWorkflowExecutionInitiatedEventAttributes
-            more = {
-                "namespace": given.namespace or run.namespace,
-                "workflow_execution": convert(given, WorkflowExecution),
-            }
+            execution = convert(attributes, WorkflowExecution)
+            overrides = {"namespace": attributes.namespace or run.namespace, "workflow_execution": execution}
         case _:
-            kind, more = _PLAIN[name], {}
-    return history.append(run, convert(given, kind, workflow_task_completed_event_id=completed_id, **more))
+            kind, overrides = _PLAIN[name], {}
+    return history.append(run, convert(attributes, kind, workflow_task_completed_event_id=completed_id, **overrides))

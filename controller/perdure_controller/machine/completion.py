@@ -1,4 +1,4 @@
-"""A worker's answer to a workflow task: its commands become events, all of them or none."""
+"""Successful completion of a workflow task: either all of its commands become events, or none do."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -30,14 +30,14 @@ from perdure_protocol.util.clock import SECOND
 _COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
 _MAX_HEARTBEAT_DURATION = 30 * 60 * SECOND
 _DEFAULT_STICKY_TIMEOUT = 5 * SECOND
-_EVENTS_A_WORKER_CAN_FORGET = 10
+_MAX_DISCARDED_EVENTS = 10
 
 
 class CompletionResult(NamedTuple):
     # The scheduled event ids of the activities that the worker asked to run itself.
     eager: list[int]
-    stays: bool
-    # The task left no trace, and the worker must forget it.
+    worker_matches: bool
+    # The task was speculative and wrote no events, so the worker must roll it back.
     discarded: bool = False
 
 
@@ -47,11 +47,11 @@ def complete(
     request: Request,
     registered: Mapping[str, int],
     *,
-    stays: Callable[[], bool],
+    worker_matches: Callable[[], bool],
     new_warnings: Sequence[str] = (),
     defers_updates: bool = False,
 ) -> CompletionResult:
-    """`stays` says, once the worker's version is recorded, whether the run's next task may go to it too."""
+    """`worker_matches` is called once the worker's version is recorded, and says if it may have the next task too."""
     forced = request.force_create_new_workflow_task
     is_heartbeat = forced and not request.commands and not request.messages
     if is_heartbeat and run.now - task.first_scheduled_at > _MAX_HEARTBEAT_DURATION:
@@ -64,12 +64,12 @@ def complete(
         for id, result in request.query_results.items():
             queries.answer(run, id, result)
 
-    if task.transient_events and _came_to_nothing(run, task, request, checked.answers):
-        _record_remaining(run, checked.answers)
-        outcome = CompletionResult([], stays(), discarded=True)
+    if task.transient_events and _can_discard(run, task, request, checked.messages):
+        _record_update_messages(run, checked.messages)
+        outcome = CompletionResult([], worker_matches(), discarded=True)
     else:
-        outcome = CompletionResult(_record(run, task, request, checked), stays())
-    _set_stickiness(run, request, outcome.stays)
+        outcome = CompletionResult(_record(run, task, request, checked), worker_matches())
+    _set_stickiness(run, request, outcome.worker_matches)
 
     run.task = None
     run.pages = []
@@ -99,26 +99,27 @@ def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[s
         raise InvalidArgument(str(bad)) from None
 
 
-def _set_stickiness(run: Run, request: Request, stay: bool) -> None:
+def _set_stickiness(run: Run, request: Request, sticks: bool) -> None:
     run.change()
     sticky, progress = request.sticky_attributes, run.progress
-    progress.sticky_queue = sticky.worker_task_queue.name if stay else ""
+    progress.sticky_queue = sticky.worker_task_queue.name if sticks else ""
     progress.sticky_timeout = max(duration_ns(sticky.schedule_to_start_timeout), 0) or _DEFAULT_STICKY_TIMEOUT
 
 
-def _came_to_nothing(run: Run, task: WorkflowTask, request: Request, answers: dict[str, updates.UpdateMessage]) -> bool:
+def _can_discard(run: Run, task: WorkflowTask, request: Request, messages: dict[str, updates.UpdateMessage]) -> bool:
+    # The events between the previous task's completed event and this task's scheduled event.
     carried = task.scheduled_event_id - run.progress.previous_started_event_id - 2
-    may_carry = _EVENTS_A_WORKER_CAN_FORGET if request.capabilities.discard_speculative_workflow_task_with_events else 0
+    may_carry = _MAX_DISCARDED_EVENTS if request.capabilities.discard_speculative_workflow_task_with_events else 0
     return (
         task.attempt == 1
         and carried <= may_carry
         and not (request.commands or request.force_create_new_workflow_task or run.buffered)
-        and all(isinstance(answer.body, Rejection) for answer in answers.values())
+        and all(isinstance(message.body, Rejection) for message in messages.values())
     )
 
 
 def _record(run: Run, task: WorkflowTask, request: Request, checked: CheckedCommands) -> list[int]:
-    identity, answers = request.identity, checked.answers
+    identity, messages = request.identity, checked.messages
     workflow_tasks.persist_transient(run, task)
     completed_id = run.next_event_id
     completed = history.add(run, _COMPLETED).workflow_task_completed_event_attributes
@@ -139,30 +140,30 @@ def _record(run: Run, task: WorkflowTask, request: Request, checked: CheckedComm
         progress.ClearField("task_failure")
         run.effects.summary = True
 
-    # The task stays open meanwhile, so that what a command sets off is buffered behind the other commands.
+    # The task is still open here, so any event that a command triggers is buffered until after all the commands.
     eager = []
-    for command, name, given in checked.commands:
+    for command, name, attributes in checked.commands:
         if name == SCHEDULE_ACTIVITY:
-            if given.request_eager_execution:
+            if attributes.request_eager_execution:
                 eager.append(run.next_event_id)
-            event = activities.schedule(run, given, checked.resolved_options.popleft(), completed_id)
+            event = activities.schedule(run, attributes, checked.resolved_options.popleft(), completed_id)
         elif name == "protocol_message_command_attributes":
-            updates.record(run, answers.pop(given.message_id))
+            updates.record(run, messages.pop(attributes.message_id))
             continue
         else:
             if name in command_checks.CLOSING:
-                _record_remaining(run, answers)
+                _record_update_messages(run, messages)
                 history.discard_buffer(run)
-            event = commands.record(run, name, given, completed_id, identity)
+            event = commands.record(run, name, attributes, completed_id, identity)
         if command.HasField("user_metadata"):
             event.user_metadata.CopyFrom(command.user_metadata)
         if command.event_group_markers:
             event.event_group_markers.extend(command.event_group_markers)
-    _record_remaining(run, answers)
+    _record_update_messages(run, messages)
     return eager
 
 
-def _record_remaining(run: Run, answers: dict[str, updates.UpdateMessage]) -> None:
-    for answer in answers.values():
-        updates.record(run, answer)
-    answers.clear()
+def _record_update_messages(run: Run, messages: dict[str, updates.UpdateMessage]) -> None:
+    for message in messages.values():
+        updates.record(run, message)
+    messages.clear()

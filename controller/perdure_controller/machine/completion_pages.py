@@ -1,4 +1,4 @@
-"""A workflow task's completion that is too large for one request comes in pages, which memory holds until the last."""
+"""Joins the pages of a workflow task's completion that is too large for one request. They are kept only in memory."""
 
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest as Request
 

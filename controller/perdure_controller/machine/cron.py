@@ -27,10 +27,9 @@ NAMED = {
 def next_cron_time(expression: str, after: int) -> int:
     """The first time later than `after` in a workflow's cron schedule, in nanoseconds since the epoch."""
     try:
-        found = _next_second(expression, after // SECOND)
+        return _next_second(expression, after // SECOND) * SECOND
     except (CronSimError, ValueError) as error:
         raise InvalidArgument(f"invalid CronSchedule {expression[:100]!r}: {error}.") from None
-    return found * SECOND
 
 
 def _next_second(expression: str, after: int) -> int:
@@ -73,14 +72,15 @@ def next_match(fields: str, zone: tzinfo, after: int) -> int | None:
     local = datetime.fromtimestamp(after, zone)
     wall = local.replace(tzinfo=None, fold=0)
     starts = [wall]
-    if (repeat := local.replace(fold=1).timestamp()) > after:
+    repeat = local.replace(fold=1).timestamp()
+    if repeat > after:
         # The clock is about to go back, so times that it has just shown are still to come.
         starts.append(wall - (datetime.fromtimestamp(repeat, UTC) - local))
-    found = [second for start in starts if (second := _first_shown(fields, zone, start, after)) is not None]
-    return min(found, default=None)
+    found = [_first_occurrence(fields, zone, start, after) for start in starts]
+    return min((second for second in found if second is not None), default=None)
 
 
-def _first_shown(fields: str, zone: tzinfo, start: datetime, after: int) -> int | None:
+def _first_occurrence(fields: str, zone: tzinfo, start: datetime, after: int) -> int | None:
     for wall in CronSim(fields, start):
         for fold in (0, 1):
             second = int(wall.replace(tzinfo=zone, fold=fold).timestamp())

@@ -1,4 +1,4 @@
-"""Work that a run asks for in another namespace."""
+"""Checks on activities and child workflows that run in another namespace."""
 
 from temporalio.api.common.v1 import Header
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy
@@ -10,7 +10,7 @@ from perdure_protocol.names import DEFINITION_HEADER, NAMESPACE_HEADER
 
 
 def target_namespace(header: Header) -> str:
-    """Where an activity or a child is to run, if not here. Temporal's command for activities has no field for it."""
+    """The namespace that the header names, if any. Temporal's command for activities has no field for one."""
     fields = header.fields
     if NAMESPACE_HEADER not in fields:
         return ""
@@ -21,7 +21,7 @@ def target_namespace(header: Header) -> str:
 
 
 def is_privileged_start(caller: str, child: StartWorkflowExecutionRequest) -> bool:
-    """Whether it would do more in another namespace than start its type: run the caller's steps, or end another run."""
+    """Whether the start would run the caller's own definition, or terminate a run, in another namespace."""
     return caller != child.namespace and (
         DEFINITION_HEADER in child.header.fields
         or child.workflow_id_reuse_policy == WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING

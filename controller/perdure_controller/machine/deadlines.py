@@ -1,4 +1,4 @@
-"""When a run next needs attention with no request to prompt it, and what happens then."""
+"""A run's deadlines (timers, timeouts and backoffs): finding the next one, and firing those that are due."""
 
 import heapq
 from collections.abc import Iterable
@@ -9,10 +9,10 @@ from perdure_controller.machine.state import ActivityState, Run
 
 def arm(run: Run, changed: Iterable[ActivityState]) -> None:
     for activity in changed:
-        id = activity.id
-        if id in run.activities and (due := activities.deadline(activity)) and not 0 < activity.armed <= due[0]:
+        due = activities.deadline(activity) if activity.id in run.activities else None
+        if due and (not activity.armed or due[0] < activity.armed):
             activity.armed = due[0]
-            heapq.heappush(run.deadlines, (due[0], id))
+            heapq.heappush(run.deadlines, (due[0], activity.id))
 
 
 def earliest(run: Run, *, even_if_held_back: bool = False) -> int:
@@ -26,13 +26,13 @@ def earliest(run: Run, *, even_if_held_back: bool = False) -> int:
     found = heap[0][0] if heap else 0
     task = 0 if run.task is None else workflow_tasks.deadline(run, run.task)
     for when in (task, progress.first_task_at, progress.times_out_at):
-        if when and not 0 < found < when:
+        if when and (not found or when < found):
             found = when
     return found
 
 
 def fire(run: Run) -> None:
-    """Does all that is due. What was due first happens first, however late the host is."""
+    """Fires every deadline that is due, in order of time, however late the host is."""
     while 0 < (when := earliest(run)) <= run.now:
         if when == run.progress.times_out_at:
             workflow_close.time_out(run)
@@ -52,6 +52,7 @@ def _fire_first(run: Run) -> None:
     activity = run.activities[id]
     if activity.armed == when:
         activity.armed = 0
-        if (due := activities.deadline(activity)) and due[0] <= when:
+        due = activities.deadline(activity)
+        if due and due[0] <= when:
             activities.on_deadline(run, activity, due[1])
         arm(run, [activity])

@@ -1,4 +1,4 @@
-"""One commit a step: an activity's result, the workflow task that it causes, and that task's commands."""
+"""The fast path: one commit holds an activity's result, the workflow task that it causes, and that task's commands."""
 
 from perdure_controller.machine import activities, workflow_tasks
 from perdure_controller.machine.state import ActivityState, Run
@@ -10,17 +10,23 @@ _MAX_WORKFLOW_TIME_LAG = 5 * SECOND
 
 
 def try_fast_path(
-    run: Run, activity: ActivityState, request: CompleteAndContinueRequest, *, stay: bool, target_changed: bool = False
+    run: Run,
+    activity: ActivityState,
+    request: CompleteAndContinueRequest,
+    *,
+    worker_matches: bool,
+    target_changed: bool = False,
 ) -> WorkflowTask | None:
-    """Completes the activity. If the worker saw all that there is to see, also starts the task that it has run."""
+    """Completes the activity. If the worker has seen the whole history, also starts the task that it ran early."""
     now, seen = run.now, request.position
-    # Whatever a workflow must see adds an event or leaves a task pending.
+    # Any change that the workflow must see adds an event or leaves a task pending.
     unchanged = run.task is None and run.next_event_id == seen.next_event_id and not (run.paused or run.held_back)
-    in_step = stay and unchanged and max(activity.progress.started_at, now - _MAX_WORKFLOW_TIME_LAG) <= seen.time <= now
-    if in_step:
+    earliest_time = max(activity.progress.started_at, now - _MAX_WORKFLOW_TIME_LAG)
+    in_sync = worker_matches and unchanged and earliest_time <= seen.time <= now
+    if in_sync:
         run.set_time(seen.time)
     activities.complete(run, activity, request.activity.result, request.activity.identity)
-    task = run.task if in_step else None
+    task = run.task if in_sync else None
     if task is not None:
         workflow_tasks.start(run, task, request.workflow_task.identity, "", seen=seen, target_changed=target_changed)
     run.set_time(now)

@@ -31,8 +31,11 @@ _STARTS = {
 
 
 def add(run: Run, type_: EventType.ValueType) -> HistoryEvent:
-    """The next event, for the caller to fill in and to apply. It spares the busiest kinds a copy."""
-    event = (run.record if run.effects.changed and run.record is not None else run.change()).events.add()
+    """Adds an empty event, for the caller to fill in and apply. Unlike `append`, this copies no attributes."""
+    record = run.record
+    if record is None or not run.effects.changed:
+        record = run.change()
+    event = record.events.add()
     event.event_id = run.next_event_id
     event.event_type = type_
     event.event_time.CopyFrom(run.event_time)
@@ -82,21 +85,21 @@ def flush(run: Run) -> bool:
             started_ids[getattr(attributes, origin)] = event.event_id
         elif (origin := _OUTCOMES.get(event.event_type)) and not attributes.started_event_id:
             attributes.started_event_id = started_ids.get(getattr(attributes, origin), 0)
-    _forget_buffer(run)
+    _mark_buffer_flushed(run)
     return True
 
 
 def withdraw(run: Run, event: HistoryEvent) -> None:
     """Takes an event out of the buffer. A flush must follow in the same transition."""
     run.buffered.remove(event)
-    _forget_buffer(run)
+    _mark_buffer_flushed(run)
 
 
 def discard_buffer(run: Run) -> None:
-    """For a closing run, whose buffer holds only what its own last commands set off."""
+    """For a closing run, whose buffer holds only events that its last commands triggered."""
     if run.buffered:
         run.buffered = []
-        _forget_buffer(run)
+        _mark_buffer_flushed(run)
 
 
 def apply(run: Run, event: HistoryEvent) -> None:
@@ -104,7 +107,7 @@ def apply(run: Run, event: HistoryEvent) -> None:
         applier(run, event)
 
 
-def _forget_buffer(run: Run) -> None:
+def _mark_buffer_flushed(run: Run) -> None:
     record = run.change()
     record.ClearField("buffered")
     record.buffer_flushed = True

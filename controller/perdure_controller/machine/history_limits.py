@@ -1,4 +1,4 @@
-"""Checks that what a run is about to take fits in its limits, counting all that it holds and has not yet recorded."""
+"""Checks new events against a run's history limits, counting buffered and uncommitted bytes too."""
 
 import math
 
@@ -7,7 +7,7 @@ from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
 
 # Signals and updates may fill this share of a history. The rest is for the run to act on them, or to continue as new.
 _MESSAGE_SHARE = 0.9
-# Smaller results and heartbeats are always taken, since the limit on pending work bounds what they add up to.
+# Smaller results and heartbeats are always accepted, since the limit on pending work bounds what they add up to.
 _SMALL_BYTES = 1024
 
 
@@ -18,7 +18,7 @@ def used_bytes(run: Run) -> int:
 def check_commands(run: Run, size: int) -> None:
     limits = run.limits
     if _used_events(run) > limits.history_events or used_bytes(run) + size > limits.history_bytes:
-        raise FailedPrecondition(_explain(run))
+        raise FailedPrecondition(_limit_message(run))
 
 
 def check_message(run: Run, size: int) -> None:
@@ -27,7 +27,7 @@ def check_message(run: Run, size: int) -> None:
     max_bytes = run.limits.history_bytes * _MESSAGE_SHARE
     events, needed = _used_events(run), used_bytes(run) + run.progress.backlog_bytes + size
     if events > max_events or needed > max_bytes:
-        raise FailedPrecondition(_explain(run))
+        raise FailedPrecondition(_limit_message(run))
     if run.admitted and needed + sum(update.size for update in run.admitted.values()) > max_bytes:
         raise ResourceExhausted("The run has too many bytes of updates waiting for a worker. Try again.")
 
@@ -35,11 +35,11 @@ def check_message(run: Run, size: int) -> None:
 def check_result(run: Run, size: int) -> None:
     """For an activity's or a child's result. Its sender keeps it and tries again, so a raised limit loses nothing."""
     if size > _SMALL_BYTES and used_bytes(run) > run.limits.history_bytes:
-        raise ResourceExhausted(_explain(run))
+        raise ResourceExhausted(_limit_message(run))
 
 
 def count_event(run: Run, size: int) -> None:
-    """Counts an event from outside the workflow until a sealed record does."""
+    """Counts an event from outside the workflow until `history_bytes` includes it."""
     if run.task is not None and run.task.started_event_id:
         run.buffered_bytes += size
     else:
@@ -62,7 +62,7 @@ def _used_events(run: Run) -> int:
     return run.next_event_id + len(run.buffered)
 
 
-def _explain(run: Run) -> str:
+def _limit_message(run: Run) -> str:
     return (
         f"The run's history has reached the limit of {run.limits.history_events} events or "
         f"{run.limits.history_bytes} bytes. Have it continue as new, or raise the namespace's limit."

@@ -1,4 +1,4 @@
-"""The messages that a run owes to other runs, and what it records of their answers.
+"""The outbox: the messages that a run must send to other runs, and the events that record their replies.
 
 Each derives from an event, so it is durable with its transition. It is sent until it is answered, and carries a
 request id by which the receiver drops repeats.
@@ -44,14 +44,14 @@ def target(run: Run, event: events.HistoryEvent) -> tuple[str, str]:
 def message(run: Run, key: int) -> Message:
     event = run.outbox[key]
     if event is run.close:
-        return report(run, event)
+        return close_report(run, event)
     if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
         namespace, id = target(run, event)
         first_run_id = attributes_of(event).workflow_execution.run_id
         return VerifyChildCompletionRequest(namespace=namespace, workflow_id=id, first_run_id=first_run_id)
-    author = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.origin_run_id(event.event_id))
-    sender = Parent(namespace=run.namespace, execution=author, initiated_event_id=event.event_id, depth=run.depth)
-    request_id = keyed_id(f"{author.run_id}:{key}", first_sent_at=nanos(event.event_time))
+    origin = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.origin_run_id(event.event_id))
+    sender = Parent(namespace=run.namespace, execution=origin, initiated_event_id=event.event_id, depth=run.depth)
+    request_id = keyed_id(f"{origin.run_id}:{key}", first_sent_at=nanos(event.event_time))
     if is_close_policy_key(key):
         return _close_child(run, sender)
     if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
@@ -66,9 +66,8 @@ def message(run: Run, key: int) -> Message:
     if delivery.child_only and not delivery.target.run_id:
         delivery.target.run_id = _child_run_id(run, delivery.target.workflow_id)
     if event.event_type == EventType.EVENT_TYPE_SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED:
-        delivery.signal.CopyFrom(
-            convert(options, api.SignalWorkflowExecutionRequest, identity=_IDENTITY, request_id=request_id)
-        )
+        signal = convert(options, api.SignalWorkflowExecutionRequest, identity=_IDENTITY, request_id=request_id)
+        delivery.signal.CopyFrom(signal)
     else:
         delivery.cancel.CopyFrom(api.RequestCancelWorkflowExecutionRequest(reason=options.reason, identity=_IDENTITY))
         # A definition waits for the children that it cancels, and one that no worker takes would never answer.
@@ -76,44 +75,37 @@ def message(run: Run, key: int) -> Message:
     return delivery
 
 
-def record_reply(run: Run, key: int, answer: object) -> None:
-    """The answer is the receiver's response, or its refusal."""
+def record_reply(run: Run, key: int, reply: object) -> None:
+    """The reply is the receiver's response, or the CallError with which it refused."""
     event = run.outbox.get(key)
     if event is None:
         return
-    refusal = answer if isinstance(answer, CallError) else None
+    refusal = reply if isinstance(reply, CallError) else None
     if run.close is not None:
         discard(run, key)
         if refusal and key in run.children:
-            # Whatever has that id is not this child.
+            # The start was refused, so any workflow with that id is not this child.
             discard(run, close_policy_key(key))
     elif event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
         discard(run, key)
-        if isinstance(answer, NotFound):
+        if isinstance(reply, NotFound):
             children.record_gone(run, run.children[attributes_of(event).initiated_event_id])
-        elif isinstance(answer, VerifyChildCompletionResponse) and answer.HasField("report"):
-            children.record_closed(run, answer.report)
+        elif isinstance(reply, VerifyChildCompletionResponse) and reply.HasField("report"):
+            children.record_closed(run, reply.report)
     elif child := run.children.get(key):
-        if isinstance(answer, api.StartWorkflowExecutionResponse):
-            children.record_started(run, child, answer.run_id)
+        if isinstance(reply, api.StartWorkflowExecutionResponse):
+            children.record_started(run, child, reply.run_id)
         else:
             cause = "WORKFLOW_ALREADY_EXISTS" if isinstance(refusal, AlreadyExists) else "NAMESPACE_NOT_FOUND"
             name = f"START_CHILD_WORKFLOW_EXECUTION_FAILED_CAUSE_{cause}"
             children.record_refused(run, child, enums.StartChildWorkflowExecutionFailedCause.Value(name))
     else:
-        delivered, refused = _ANSWERS[event.event_type]
-        options = attributes_of(event)
-        workflow_tasks.notify(
-            run,
-            convert(
-                options,
-                refused,
-                initiated_event_id=key,
-                cause=_DENIED if isinstance(refusal, PermissionDenied) else _NOT_FOUND,
-            )
-            if refusal
-            else convert(options, delivered, initiated_event_id=key),
-        )
+        delivered, refused = _REPLY_EVENTS[event.event_type]
+        if refusal:
+            why = _DENIED if isinstance(refusal, PermissionDenied) else _NOT_FOUND
+            workflow_tasks.notify(run, convert(attributes_of(event), refused, initiated_event_id=key, cause=why))
+        else:
+            workflow_tasks.notify(run, convert(attributes_of(event), delivered, initiated_event_id=key))
 
 
 def discard(run: Run, key: int) -> None:
@@ -129,13 +121,10 @@ def inherit_priority(own: Priority, parents: Priority) -> Priority:
 
 
 # The causes have the same numbers for signals and for cancel requests.
-_DENIED = enums.SignalExternalWorkflowExecutionFailedCause.Value(
-    "SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED_CAUSE_NAMESPACE_NOT_FOUND"
-)
-_NOT_FOUND = enums.SignalExternalWorkflowExecutionFailedCause.Value(
-    "SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED_CAUSE_EXTERNAL_WORKFLOW_EXECUTION_NOT_FOUND"
-)
-_ANSWERS = {
+_Cause = enums.SignalExternalWorkflowExecutionFailedCause
+_DENIED = _Cause.SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED_CAUSE_NAMESPACE_NOT_FOUND
+_NOT_FOUND = _Cause.SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_FAILED_CAUSE_EXTERNAL_WORKFLOW_EXECUTION_NOT_FOUND
+_REPLY_EVENTS = {
     EventType.EVENT_TYPE_SIGNAL_EXTERNAL_WORKFLOW_EXECUTION_INITIATED: (
         events.ExternalWorkflowExecutionSignaledEventAttributes,
         events.SignalExternalWorkflowExecutionFailedEventAttributes,
@@ -162,7 +151,7 @@ def _start_child(run: Run, event: events.HistoryEvent, sender: Parent, request_i
 
 def _close_child(run: Run, sender: Parent) -> DeliverRequest:
     child = run.children[sender.initiated_event_id]
-    options = children.options_of(child)
+    options = child.options
     delivery = DeliverRequest(
         namespace=options.namespace,
         target=WorkflowExecution(workflow_id=options.workflow_id, run_id=children.first_run_id(child)),
@@ -175,7 +164,7 @@ def _close_child(run: Run, sender: Parent) -> DeliverRequest:
     return delivery
 
 
-def report(run: Run, close: events.HistoryEvent) -> ReportChildClosedRequest:
+def close_report(run: Run, close: events.HistoryEvent) -> ReportChildClosedRequest:
     options = run.options
     return ReportChildClosedRequest(
         parent=Parent(
@@ -190,8 +179,8 @@ def report(run: Run, close: events.HistoryEvent) -> ReportChildClosedRequest:
 
 
 def _child_run_id(run: Run, workflow_id: str) -> str:
-    """A reset gives the parent a new run id, so its children are then known by their own."""
+    """A reset gives the parent a new run id, so a copy addresses its children by their run ids."""
     if not run.is_copy:
         return ""
-    named = (child for child in run.children.values() if children.options_of(child).workflow_id == workflow_id)
+    named = (child for child in run.children.values() if child.options.workflow_id == workflow_id)
     return next(map(children.first_run_id, named), "")

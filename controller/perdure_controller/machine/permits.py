@@ -1,7 +1,7 @@
-"""A run's places under concurrency limits. It takes them one by one, and starts no task until it has all.
+"""A run's permits under concurrency limits. The run acquires them one by one, and starts no task until it has all.
 
-A workflow that holds a place lends it to one descendant at a time. Otherwise it could wait for ever for a child that
-waits for that very place. The borrower counts as a holder too, so the limit holds again as soon as either has ended.
+A workflow that holds a permit lends it to one descendant at a time. Otherwise it could wait for ever for a child that
+needs that same permit. The borrower counts as a holder too, so the limit holds again as soon as either has ended.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ def request_permits(run: Run, rules: PolicyRules) -> None:
 
 
 def inherit(run: Run, predecessor: Run) -> None:
-    """A run that goes on from an open one keeps its places."""
+    """A run that continues an open one keeps its permits."""
     run.progress.permits.extend(predecessor.progress.permits)
     run.queued = predecessor.queued
 
@@ -54,8 +54,7 @@ def acquire(run: Run, permit: Permit, *, borrowed: bool) -> None:
     run.change()
     permit.held, permit.borrowed = True, borrowed
     run.queued = next_awaited(run) is not None
-    run.effects.workflow_task = True
-    run.effects.activities.update(run.activities)
+    run.offer_tasks_again()
 
 
 def _value_of(run: Run, key: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Queries ride on the pending workflow task, so that they see earlier signals, or else go as tasks of their own."""
+"""Queries: sent with the pending workflow task, so that they see earlier signals, or else as tasks of their own."""
 
 from temporalio.api.enums.v1 import QueryRejectCondition as Reject
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
@@ -13,21 +13,17 @@ from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
 
 def rejection(run: Run, condition: Reject.ValueType) -> QueryRejected | None:
     status = views.status(run)
-    rejected = status == Status.WORKFLOW_EXECUTION_STATUS_PAUSED or (
-        run.close is not None
-        and (
-            condition == Reject.QUERY_REJECT_CONDITION_NOT_OPEN
-            or (
-                condition == Reject.QUERY_REJECT_CONDITION_NOT_COMPLETED_CLEANLY
-                and status != Status.WORKFLOW_EXECUTION_STATUS_COMPLETED
-            )
-        )
-    )
+    if run.close is None:
+        rejected = run.paused
+    elif condition == Reject.QUERY_REJECT_CONDITION_NOT_COMPLETED_CLEANLY:
+        rejected = status != Status.WORKFLOW_EXECUTION_STATUS_COMPLETED
+    else:
+        rejected = condition == Reject.QUERY_REJECT_CONDITION_NOT_OPEN
     return QueryRejected(status=status) if rejected else None
 
 
-def add(run: Run, id: str, request: WorkflowQuery, patience: int) -> QueryState:
-    if run.queued or run.progress.first_task_at > run.now + patience:
+def add(run: Run, id: str, request: WorkflowQuery, timeout: int) -> QueryState:
+    if run.queued or run.progress.first_task_at > run.now + timeout:
         raise FailedPrecondition(
             "Workflow execution has not started yet: it is queued, or waits out a start delay or backoff.",
             WorkflowNotReadyFailure(),

@@ -43,7 +43,7 @@ def is_duplicate(run: Run, request_id: str) -> bool:
 
 
 def accepted_in_chain(run: Run, request: bytes) -> str:
-    """The id of the run that accepted the request, if that run goes back to the same start as this one."""
+    """The id of the run that accepted the request, if that run is in this one's chain."""
     found = run.receipts.get(request)
     return found.run_id if found and found.first_run_id == run.options.first_execution_run_id else ""
 
@@ -56,7 +56,7 @@ def has_full_batch(run: Run) -> bool:
 
 
 def export(run: Run) -> Receipts | None:
-    """The receipts that the run has not handed over yet, if there are any."""
+    """The receipts that the run has not exported yet, if there are any."""
     progress = run.progress
     digests = [
         *_newest(reversed(run.request_digests), len(run.request_digests) - progress.exported_requests),
@@ -73,7 +73,7 @@ def mark_exported(run: Run) -> None:
 
 
 def _newest(newest_first: Iterable[bytes], count: int) -> Iterable[bytes]:
-    # A run in format 1 has exported nothing, and all that it has may not fit in a transaction.
+    # A run in format 1 has exported nothing, and may have more than fits in a transaction.
     return itertools.islice(newest_first, min(max(count, 0), limits.HISTORY_EVENTS // 2))
 
 
@@ -98,7 +98,7 @@ class ReceiptCache:
 
     def remember(self, receipts: Receipts, time: int) -> None:
         # Most workflow ids never have a receipt, and an empty deque is large.
-        by_age = self._by_age = self._by_age or deque()
+        self._by_age = by_age = self._by_age or deque()
         while by_age and by_age[0][0] < time - WINDOW:
             _, expired = by_age.popleft()
             for each in digests_in(expired):

@@ -31,7 +31,7 @@ def finish_record(
     """Ends the open record, and returns it with its bytes."""
     record, run.record = run.record or Record(), None
     run.version = record.version = run.version + 1
-    # The state takes the record's copy: a protobuf message that is changed for ever never frees its memory.
+    # The run switches to the record's copy, because a long-lived protobuf message leaks arena memory as it changes.
     progress = record.progress
     progress.CopyFrom(run.progress)
     run.progress = progress
@@ -52,7 +52,7 @@ def finish_record(
 
 
 def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
-    """One record that stands for all those sealed so far."""
+    """One record that replaces all those finished so far."""
     kept = [
         run.start,
         *(activity.scheduled for activity in run.activities.values()),
@@ -62,10 +62,10 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
         *([run.close] if run.close else []),
     ]
     by_id = {event.event_id: event for event in kept if event.event_id}
-    # Applying those events puts these back in the outbox, unless they are marked.
-    once_owed = [*run.children, *map(close_policy_key, run.children), *([run.close.event_id] if run.close else [])]
+    # Applying the kept events puts these keys back in the outbox, so those already answered go in `delivered`.
+    outbox_keys = [*run.children, *map(close_policy_key, run.children), *([run.close.event_id] if run.close else [])]
     if run.is_copy:
-        once_owed += [child.started.event_id for child in run.children.values() if child.started]
+        outbox_keys += [child.started.event_id for child in run.children.values() if child.started]
     return Record(
         version=run.version,
         events=[by_id[id] for id in sorted(by_id)],
@@ -73,7 +73,7 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
         progress=run.progress,
         workflow_task=run.task,
         activities=[activity.progress for activity in run.activities.values()],
-        delivered=[id for id in once_owed if id not in run.outbox],
+        delivered=[id for id in outbox_keys if id not in run.outbox],
         inheritance=Inheritance(
             request_digests=run.request_digests,
             update_digests=run.earlier_updates,
@@ -117,7 +117,7 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
 
 
 def init_placeholder(run: Run) -> None:
-    """Makes a new `Run` whole enough to be described, for one whose records are past reading."""
+    """Gives a new `Run` enough state to be described, in place of a run whose records cannot be read."""
     history.apply(run, HistoryEvent(event_id=1, event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED))
 
 

@@ -59,11 +59,11 @@ def truncate_failure(failure: Failure) -> Failure:
 
 
 def _backoff(policy: RetryPolicy, attempt: int) -> int:
-    longest = duration_ns(policy.maximum_interval)
+    maximum = duration_ns(policy.maximum_interval)
     try:
-        return int(min(duration_ns(policy.initial_interval) * policy.backoff_coefficient ** (attempt - 1), longest))
+        return int(min(duration_ns(policy.initial_interval) * policy.backoff_coefficient ** (attempt - 1), maximum))
     except OverflowError:
-        return longest
+        return maximum
 
 
 def _is_retryable(policy: RetryPolicy, failure: Failure) -> bool:
@@ -73,10 +73,8 @@ def _is_retryable(policy: RetryPolicy, failure: Failure) -> bool:
             return not info.non_retryable and info.type not in policy.non_retryable_error_types
         case "timeout_failure_info":
             name = TIMEOUT_NAMES.get(failure.timeout_failure_info.timeout_type)
-            return (
-                name in ("StartToClose", "Heartbeat")
-                and f"TemporalTimeout:{name}" not in policy.non_retryable_error_types
-            )
+            is_excluded = f"TemporalTimeout:{name}" in policy.non_retryable_error_types
+            return name in ("StartToClose", "Heartbeat") and not is_excluded
         case "server_failure_info":
             return not failure.server_failure_info.non_retryable
         case "canceled_failure_info" | "terminated_failure_info":

@@ -1,4 +1,4 @@
-"""The tasks that one of Perdure's own workers holds last only as long as its session."""
+"""Worker sessions: a task started by one of Perdure's own workers times out when that worker's session expires."""
 
 from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
@@ -14,7 +14,7 @@ def holders(run: Run) -> list[str]:
 
 
 def reclaim(run: Run, token: TaskToken, session: str) -> None:
-    """A worker's sessions sort in their order, so a request that comes late does not take a task back to an old one."""
+    """A worker's session ids sort by age, so `max` keeps a late request from moving a task to an older session."""
     if token.scheduled_event_id in run.activities:
         activity = activities.from_token(run, token)
         activity.progress.session = max(activity.progress.session, session)
@@ -36,7 +36,7 @@ def release(run: Run, token: TaskToken) -> None:
 
 
 def release_all(run: Run, session: str) -> None:
-    """Their worker never heard of them, so they cost no attempt."""
+    """Releases the tasks that the session's worker never received, without counting an attempt."""
     if run.task and run.task.session == session:
         workflow_tasks.fail(run, run.task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_STICKY_TASK_QUEUE, None)
     for activity in [activity for activity in run.activities.values() if activity.progress.session == session]:

@@ -1,4 +1,4 @@
-"""What callers tell an open run: signals, a request to cancel, pause and resume, new options."""
+"""Requests to an open run: signal, cancel, pause, unpause and update options."""
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history import v1 as events
@@ -13,7 +13,7 @@ from perdure_protocol.proto.roles_pb2 import Parent
 
 
 class WorkflowBusy(Exception):
-    """The run cannot take this during its present workflow task. Nothing was changed."""
+    """The run cannot accept the request until its current workflow task ends. Nothing was changed."""
 
 
 def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: WorkflowExecution | None = None) -> None:
@@ -24,12 +24,12 @@ def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: Workfl
     history_limits.check_message(run, size)
     run.check_not_held_back()
     task = run.task
-    # Without this wait, a stream of signals would void every try at closing or continuing as new.
+    # Without this wait, a stream of signals would fail every attempt to close or to continue as new.
     if task and task.started_event_id and (run.progress.close_attempted or len(run.buffered) >= limits.BUFFERED_EVENTS):
         raise WorkflowBusy
     signaled = convert(request, events.WorkflowExecutionSignaledEventAttributes, external_workflow_execution=sender)
     if not signaled.request_id:
-        # A reset tells signals from their copies by it.
+        # A reset deduplicates the signals that it reapplies by request id.
         signaled.request_id = f"{run.run_id}/{run.progress.transitions}"
     history_limits.count_event(run, size)
     workflow_tasks.notify(run, signaled).links.extend(request.links)
@@ -51,7 +51,7 @@ def request_cancel(
     workflow_tasks.receive(run, attributes).links.extend(request.links)
     need_not_wait = run.queued or (close_if_not_begun and not run.options.continued_execution_run_id)
     if need_not_wait and not run.progress.previous_started_event_id:
-        # None of its code has run, so it has nothing to clean up, and needs neither its turn nor a worker.
+        # None of its code has run, so it has nothing to clean up, and needs neither a permit nor a worker.
         workflow_tasks.force_fail(run)
         history.append(run, events.WorkflowExecutionCanceledEventAttributes())
     else:
@@ -59,7 +59,7 @@ def request_cancel(
 
 
 def pause(run: Run, request: api.PauseWorkflowExecutionRequest) -> None:
-    """Tasks that are running go on, and their results are kept. No other starts."""
+    """Running tasks continue, and their results are kept. No new task starts."""
     run.check_open()
     if not run.paused and not is_duplicate(run, request.request_id):
         history_limits.check_commands(run, 0)
@@ -72,7 +72,7 @@ def unpause(run: Run, request: api.UnpauseWorkflowExecutionRequest) -> None:
     if run.paused and not is_duplicate(run, request.request_id):
         event = workflow_tasks.receive(run, convert(request, events.WorkflowExecutionUnpausedEventAttributes))
         event.worker_may_ignore = True
-        _offer_again(run)
+        run.offer_tasks_again()
 
 
 def update_options(run: Run, options: events.WorkflowExecutionOptionsUpdatedEventAttributes) -> None:
@@ -81,9 +81,4 @@ def update_options(run: Run, options: events.WorkflowExecutionOptionsUpdatedEven
     workflow_tasks.receive(run, options).worker_may_ignore = True
     if not options.attached_request_id:
         workflow_tasks.clear_sticky(run)
-        _offer_again(run)
-
-
-def _offer_again(run: Run) -> None:
-    run.effects.workflow_task = True
-    run.effects.activities.update(run.activities)
+        run.offer_tasks_again()

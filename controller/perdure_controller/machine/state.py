@@ -5,11 +5,8 @@ from dataclasses import dataclass, field, fields
 
 from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.common.v1 import Payload, Priority, WorkflowExecution
-from temporalio.api.history.v1 import (
-    ActivityTaskScheduledEventAttributes,
-    HistoryEvent,
-    WorkflowExecutionStartedEventAttributes,
-)
+from temporalio.api.history import v1 as events
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
 from temporalio.api.update.v1 import Outcome, Request
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
@@ -35,15 +32,15 @@ _NEVER = Timestamp()
 
 @dataclass(slots=True)
 class ActivityState:
-    # Of its scheduled event.
+    # The id of the scheduled event.
     id: int
     scheduled: HistoryEvent
-    options: ActivityTaskScheduledEventAttributes
+    options: events.ActivityTaskScheduledEventAttributes
     resolved_options: ResolvedActivityOptions
     progress: ActivityProgress
-    # Of the workers that may run it.
+    # The namespace whose workers may run the activity.
     namespace: str
-    # The time of its entry in the run's deadlines.
+    # The time of the activity's entry in `Run.deadlines`, or 0.
     armed: int = field(default=0, compare=False)
 
 
@@ -57,6 +54,10 @@ class TimerState:
 class ChildState:
     initiated: HistoryEvent
     started: HistoryEvent | None = None
+
+    @property
+    def options(self) -> events.StartChildWorkflowExecutionInitiatedEventAttributes:
+        return self.initiated.start_child_workflow_execution_initiated_event_attributes
 
 
 @dataclass(slots=True, eq=False)
@@ -113,7 +114,7 @@ class DurableState:
 
     # Set by the first event. The last four are copied from `options`, for speed.
     start: HistoryEvent = field(init=False)
-    options: WorkflowExecutionStartedEventAttributes = field(init=False)
+    options: events.WorkflowExecutionStartedEventAttributes = field(init=False)
     priority: Priority = field(init=False)
     workflow_type: str = field(init=False)
     task_queue: str = field(init=False)
@@ -189,18 +190,17 @@ class Run(DurableState):
 
     @property
     def is_copy(self) -> bool:
-        """A reset or a rerun made it."""
+        """Whether a reset or a rerun made this run."""
         return self.options.original_execution_run_id not in ("", self.run_id)
 
     def is_related_to(self, other: "Run") -> bool:
-        """Whether both go back to one start. Otherwise they have only the workflow id in common."""
+        """Whether both runs are in one chain. Otherwise they share only the workflow id."""
         return self.options.first_execution_run_id == other.options.first_execution_run_id
 
     def origin_run_id(self, event_id: int) -> str:
-        """The run that first wrote the event. Other runs know what it asks of them by that run's id."""
-        return next(
-            (each.run_id for each in self.progress.branch_ancestors if event_id <= each.last_event_id), self.run_id
-        )
+        """The run that first wrote the event. Messages use that run's id, so a copy's are recognised as duplicates."""
+        ancestors = self.progress.branch_ancestors
+        return next((each.run_id for each in ancestors if event_id <= each.last_event_id), self.run_id)
 
     def advance_to(self, now: int) -> None:
         """A run's time never goes back, though hosts' clocks differ."""
@@ -220,6 +220,10 @@ class Run(DurableState):
     def change_activity(self, activity: ActivityState) -> None:
         self.change()
         self.changed_activities[activity.id] = self.effects.activities[activity.id] = activity
+
+    def offer_tasks_again(self) -> None:
+        self.effects.workflow_task = True
+        self.effects.activities.update(self.activities)
 
     def check_open(self) -> None:
         if self.close is not None:

@@ -13,7 +13,7 @@ def fire(run: Run, timer: TimerState) -> None:
 
 
 def buffered_firings(run: Run) -> dict[str, events.HistoryEvent]:
-    """Timers that have fired without the workflow knowing. It may still cancel them."""
+    """Timers that fired during the current workflow task. The workflow has not seen that, and may still cancel them."""
     return {
         event.timer_fired_event_attributes.timer_id: event
         for event in run.buffered
@@ -27,12 +27,7 @@ def cancel(run: Run, timer_id: str, completed_id: int, identity: str) -> events.
         firing = buffered_firings(run)[timer_id]
         started_id = firing.timer_fired_event_attributes.started_event_id
         history.withdraw(run, firing)
-    return history.append(
-        run,
-        events.TimerCanceledEventAttributes(
-            timer_id=timer_id,
-            started_event_id=started_id,
-            workflow_task_completed_event_id=completed_id,
-            identity=identity,
-        ),
+    canceled = events.TimerCanceledEventAttributes(
+        timer_id=timer_id, started_event_id=started_id, workflow_task_completed_event_id=completed_id, identity=identity
     )
+    return history.append(run, canceled)

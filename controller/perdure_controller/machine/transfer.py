@@ -1,6 +1,6 @@
-"""Transfer tasks: what Matching is told of the work that waits, and what a worker gets when it starts.
+"""Transfer tasks: the offers that tell Matching of waiting work, and the poll responses that workers receive.
 
-They are read off the state, so a task is durable until its start commits, and can be offered any number of times.
+Both are derived from the state, so a task is durable until its start commits, and can be offered any number of times.
 """
 
 from collections.abc import Iterable, Iterator
@@ -37,17 +37,11 @@ class QueueKey(NamedTuple):
         )
 
     def partition(self) -> Partition:
-        return Partition(
-            namespace=self.namespace,
-            task_queue=self.task_queue,
-            kind=self.kind,
-            sticky=self.sticky,
-            pinned_version=self.pinned_version,
-        )
+        return Partition(**self._asdict())
 
 
 class DispatchedTask(NamedTuple):
-    """A workflow task that still lacks its events: those from `first` up to `end`, and then the unwritten ones."""
+    """A workflow task that still lacks its events: those from `first` up to `end`, and then the transient ones."""
 
     response: PollWorkflowTaskQueueResponse
     first: int
@@ -60,7 +54,7 @@ def waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
 
 
 def running(run: Run) -> Iterator[QueueKey]:
-    """The queue of each task that a worker holds."""
+    """The queue of each task that a worker is running."""
     if run.task is not None and run.task.started_event_id:
         yield _workflow_queue(run, "")
     for activity in run.activities.values():
@@ -81,7 +75,7 @@ def has_new_tasks(run: Run) -> bool:
 
 
 def newly_waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
-    """What the last transition made ready."""
+    """The tasks that the last transition made ready."""
     yield from _waiting(run, run.effects.workflow_task, run.effects.activities.values())
     if run.queries and run.task is None and run.progress.previous_started_event_id:
         for id, query in run.queries.items():
@@ -152,10 +146,8 @@ def activity_task(run: Run, activity: ActivityState, into: PollActivityTaskQueue
 def _waiting(run: Run, with_workflow_task: bool, among: Iterable[ActivityState]) -> Iterator[tuple[QueueKey, Task]]:
     task = run.task
     if with_workflow_task and task is not None and workflow_tasks.is_waiting(run):
-        yield (
-            _workflow_queue(run, task.sticky_queue),
-            _task(run, task.scheduled_event_id, task.attempt, task.scheduled_at),
-        )
+        offer = _task(run, task.scheduled_event_id, task.attempt, task.scheduled_at)
+        yield _workflow_queue(run, task.sticky_queue), offer
     for activity in among:
         progress = activity.progress
         if activities.is_waiting(run, activity) and activity.id in run.activities:

@@ -1,4 +1,4 @@
-"""Updates: requests that ride on a workflow task, and become events only if the workflow accepts them."""
+"""Updates: requests that are sent with a workflow task, and become events only if the workflow accepts them."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ def admit(run: Run, request: Request) -> AdmittedUpdate | None:
 
 
 def send(run: Run, task: WorkflowTask) -> list[Message]:
-    """As many as a task has room for, in order. The rest wait for the next."""
+    """The admitted updates that fit in the task, in order. The rest wait for the next task."""
     messages, room = [], limits.TASK_MESSAGE_BYTES
     for id, update in run.admitted.items():
         if update.sent:
@@ -54,9 +54,8 @@ def send(run: Run, task: WorkflowTask) -> list[Message]:
         update.sent = True
         body = Packed()
         body.Pack(update.request)
-        messages.append(
-            Message(id=f"{id}/request", protocol_instance_id=id, event_id=task.started_event_id - 1, body=body)
-        )
+        message = Message(id=f"{id}/request", protocol_instance_id=id, event_id=task.started_event_id - 1, body=body)
+        messages.append(message)
     return messages
 
 
@@ -73,36 +72,35 @@ def read(message: Message) -> UpdateMessage:
     raise InvalidArgument(f"Message {message.id} is not an update's acceptance, rejection or response.")
 
 
-def check(run: Run, answer: UpdateMessage, stages: dict[str, type]) -> None:
-    """`stages` holds what this task has already said of each update."""
-    id, body = answer
+def check(run: Run, message: UpdateMessage, stages: dict[str, type]) -> None:
+    """`stages` holds the type of this task's previous message for each update."""
+    id, body = message
     progress = run.updates.get(id)
     last = stages.get(id)
     if last is None and progress and progress.accepted_event_id:
         last = Response if progress.completed_event_id else Acceptance
-    if last is not (Acceptance if isinstance(body, Response) else None):
+    expected = Acceptance if isinstance(body, Response) else None
+    if last is not expected:
         raise InvalidArgument(f"A {type(body).__name__} of update {id} is out of order.")
     if isinstance(body, Acceptance) and not (progress or id in run.admitted or body.HasField("accepted_request")):
         raise InvalidArgument(f"Update {id} was not sent to this workflow.")
     stages[id] = type(body)
 
 
-def record(run: Run, answer: UpdateMessage) -> events.HistoryEvent | None:
-    id, body = answer
+def record(run: Run, message: UpdateMessage) -> events.HistoryEvent | None:
+    id, body = message
     admitted = run.admitted.pop(id, None)
     if isinstance(body, Rejection):
         if admitted:
             admitted.rejection = Outcome(failure=body.failure)
         return None
     if isinstance(body, Response):
-        return history.append(
-            run,
-            events.WorkflowExecutionUpdateCompletedEventAttributes(
-                meta=Meta(update_id=id, identity=body.meta.identity),
-                accepted_event_id=run.updates[id].accepted_event_id,
-                outcome=body.outcome,
-            ),
+        completed = events.WorkflowExecutionUpdateCompletedEventAttributes(
+            meta=Meta(update_id=id, identity=body.meta.identity),
+            accepted_event_id=run.updates[id].accepted_event_id,
+            outcome=body.outcome,
         )
+        return history.append(run, completed)
     accepted = events.WorkflowExecutionUpdateAcceptedEventAttributes(
         protocol_instance_id=id,
         accepted_request_message_id=body.accepted_request_message_id,

@@ -1,7 +1,7 @@
 """Which deployment version of the workflow's code a run belongs to."""
 
 from temporalio.api.deployment.v1 import WorkerDeploymentVersion
-from temporalio.api.enums.v1 import ContinueAsNewVersioningBehavior as Continuing
+from temporalio.api.enums.v1 import ContinueAsNewVersioningBehavior as InitialBehavior
 from temporalio.api.enums.v1 import VersioningBehavior
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
@@ -29,7 +29,7 @@ def prefers_ramping(run: Run) -> bool:
     return (
         run.progress.HasField("versioning")
         and run.progress.versioning.continue_as_new_initial_versioning_behavior
-        == Continuing.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_USE_RAMPING_VERSION
+        == InitialBehavior.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_USE_RAMPING_VERSION
         and not run.progress.previous_started_event_id
     )
 
@@ -61,8 +61,9 @@ def record_worker_version(
 def inherit_pinned_version(
     run: Run,
     options: events.WorkflowExecutionStartedEventAttributes,
-    behavior: Continuing.ValueType = Continuing.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_UNSPECIFIED,
+    behavior: InitialBehavior.ValueType = InitialBehavior.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_UNSPECIFIED,
 ) -> None:
-    """A pinned run's successor starts on the same version, unless it asks to move on or changes queue."""
-    if not behavior and options.task_queue.name == run.options.task_queue.name and (version := pinned_version(run)):
+    """A pinned run's successor starts on the same version, unless it asks to upgrade or changes task queue."""
+    version = pinned_version(run)
+    if version and not behavior and options.task_queue.name == run.task_queue:
         options.inherited_pinned_version.CopyFrom(version)

@@ -1,4 +1,4 @@
-"""A run as callers see it."""
+"""The read-only views of a run: its visibility summary, its description and its status."""
 
 from temporalio.api.activity.v1 import ActivityOptions
 from temporalio.api.common.v1 import Memo, SearchAttributes
@@ -55,8 +55,8 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
     if options.HasField("parent_workflow_execution"):
         found.parent_execution.CopyFrom(options.parent_workflow_execution)
     if run.close is not None:
-        found.close_time.CopyFrom(closed := run.close.event_time)
-        set_time(found.execution_duration, max(nanos(closed) - nanos(started) - delay, 0))
+        found.close_time.CopyFrom(run.close.event_time)
+        set_time(found.execution_duration, max(nanos(run.close.event_time) - nanos(started) - delay, 0))
     if run.progress.HasField("versioning"):
         _add_version(run, found)
     if problem := _problem(run):
@@ -65,7 +65,7 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
 
 
 def is_stalled(run: Run) -> bool:
-    """Whether the run needs a person."""
+    """Whether the run cannot make progress until someone fixes it."""
     return bool(_problem(run))
 
 
@@ -109,26 +109,25 @@ def describe(run: Run) -> DescribeWorkflowExecutionResponse:
         ),
         pending_activities=map(_pending_activity, run.activities.values()),
     )
-    for id, child in run.children.items() if run.close is None else ():
-        asked = children.options_of(child)
+    pending_children = run.children if run.close is None else {}
+    for id, child in pending_children.items():
         response.pending_children.add(
-            workflow_id=asked.workflow_id,
+            workflow_id=child.options.workflow_id,
             run_id=children.first_run_id(child),
-            workflow_type_name=asked.workflow_type.name,
+            workflow_type_name=child.options.workflow_type.name,
             initiated_id=id,
-            parent_close_policy=asked.parent_close_policy,
+            parent_close_policy=child.options.parent_close_policy,
         )
     if task := run.task:
         state = "STARTED" if task.started_event_id else "SCHEDULED"
-        response.pending_workflow_task.CopyFrom(
-            info.PendingWorkflowTaskInfo(
-                state=PendingWorkflowTaskState.Value(f"PENDING_WORKFLOW_TASK_STATE_{state}"),
-                scheduled_time=timestamp(task.scheduled_at),
-                original_scheduled_time=timestamp(task.first_scheduled_at),
-                started_time=optional_timestamp(task.started_at),
-                attempt=task.attempt,
-            )
+        pending = info.PendingWorkflowTaskInfo(
+            state=PendingWorkflowTaskState.Value(f"PENDING_WORKFLOW_TASK_STATE_{state}"),
+            scheduled_time=timestamp(task.scheduled_at),
+            original_scheduled_time=timestamp(task.first_scheduled_at),
+            started_time=optional_timestamp(task.started_at),
+            attempt=task.attempt,
         )
+        response.pending_workflow_task.CopyFrom(pending)
     return response
 
 
@@ -140,13 +139,14 @@ def run_status(run: Run) -> RunStatus:
         entry = awaited.setdefault((name, queue.kind), entry)
         entry.since = min(entry.since, task.scheduled_at)
     stalled = run.close is None and run.progress.HasField("task_failure")
+    permit = permits.next_awaited(run) if run.close is None else None
     return RunStatus(
         version=run.progress.transitions,
         description=describe(run),
         close_event=run.close,
         start_request_id=run.start_request_id,
         task_failure=run.progress.task_failure if stalled else None,
-        queued_by=permit.limit if run.close is None and (permit := permits.next_awaited(run)) else "",
+        queued_by=permit.limit if permit else "",
         warning=" ".join(filter(None, [_limit_warning(run), *warnings.describe(run)])),
         held=run.held_back if run.close is None else "",
         awaited_workers=awaited.values(),
@@ -156,9 +156,9 @@ def run_status(run: Run) -> RunStatus:
 
 def _pending_activity(activity: ActivityState) -> info.PendingActivityInfo:
     options, progress = activity.options, activity.progress
-    state = (
-        "CANCEL_REQUESTED" if progress.cancel_requested_event_id else "STARTED" if progress.started_at else "SCHEDULED"
-    )
+    state = "STARTED" if progress.started_at else "SCHEDULED"
+    if progress.cancel_requested_event_id:
+        state = "CANCEL_REQUESTED"
     limit = duration_ns(options.schedule_to_close_timeout)
     return info.PendingActivityInfo(
         activity_id=options.activity_id,
@@ -168,7 +168,7 @@ def _pending_activity(activity: ActivityState) -> info.PendingActivityInfo:
         attempt=progress.attempt,
         maximum_attempts=options.retry_policy.maximum_attempts,
         scheduled_time=timestamp(progress.scheduled_at),
-        expiration_time=optional_timestamp(limit and progress.first_scheduled_at + limit),
+        expiration_time=optional_timestamp(progress.first_scheduled_at + limit if limit else 0),
         last_started_time=optional_timestamp(progress.started_at),
         last_worker_identity=progress.identity,
         last_heartbeat_time=optional_timestamp(progress.heartbeat_at),

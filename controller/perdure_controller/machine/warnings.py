@@ -1,4 +1,4 @@
-"""What a worker skipped or could not finish for a run, kept so that the run's status shows it."""
+"""Warnings from workers about work that they skipped or could not finish, which the run's status shows."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from perdure_controller.machine.state import Run
 from perdure_protocol.calls.schedules import time_text
 from perdure_protocol.util.clock import SECOND
 
-# They are in every record of the run, so they must stay small.
+# Warnings are in every record of the run, so they must stay small.
 _MAX_WARNINGS = 3
 _MAX_CHARACTERS = 300
 _INHERITED_AGE = 86_400 * SECOND

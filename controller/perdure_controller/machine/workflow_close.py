@@ -15,46 +15,44 @@ from perdure_protocol.conversions import convert, duration_ns, nanos
 
 Options = events.WorkflowExecutionStartedEventAttributes
 
-# What one run of a chain tells only the next.
+# Start options that apply to one run only, so its successor does not copy them.
 _NOT_INHERITED = ("continued_failure", "first_workflow_task_backoff", "inherited_pinned_version", "versioning_override")
 
 
 def complete(run: Run, result: Payloads | None, completed_id: int) -> events.HistoryEvent:
-    following = ""
+    successor_id = ""
     if run.options.cron_schedule and not run.cancel_requested:
-        options = _inherited(run)
+        options = _inherited_options(run)
         options.last_completion_result.CopyFrom(result or Payloads())
-        following = _follow_by_cron(run, options)
-    return history.append(
-        run,
-        events.WorkflowExecutionCompletedEventAttributes(
-            result=result, workflow_task_completed_event_id=completed_id, new_execution_run_id=following
-        ),
+        successor_id = _start_cron_successor(run, options)
+    completed = events.WorkflowExecutionCompletedEventAttributes(
+        result=result, workflow_task_completed_event_id=completed_id, new_execution_run_id=successor_id
     )
+    return history.append(run, completed)
 
 
 def fail(run: Run, failure: Failure, completed_id: int) -> events.HistoryEvent:
-    state, following = _retry(run, failure)
-    return history.append(
-        run,
-        events.WorkflowExecutionFailedEventAttributes(
-            failure=failure,
-            retry_state=state,
-            workflow_task_completed_event_id=completed_id,
-            new_execution_run_id=following,
-        ),
+    state, successor_id = _retry(run, failure)
+    failed = events.WorkflowExecutionFailedEventAttributes(
+        failure=failure,
+        retry_state=state,
+        workflow_task_completed_event_id=completed_id,
+        new_execution_run_id=successor_id,
     )
+    return history.append(run, failed)
 
 
 def time_out(run: Run) -> None:
     workflow_tasks.force_fail(run)
-    state, following = RetryState.RETRY_STATE_TIMEOUT, ""
-    if (time_left := _time_left(run)) is None or time_left > 0:
+    state, successor_id = RetryState.RETRY_STATE_TIMEOUT, ""
+    time_left = _time_left(run)
+    if time_left is None or time_left > 0:
         info = TimeoutFailureInfo(timeout_type=TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE)
-        state, following = _retry(run, Failure(message="workflow timeout", source="Server", timeout_failure_info=info))
-    history.append(
-        run, events.WorkflowExecutionTimedOutEventAttributes(retry_state=state, new_execution_run_id=following)
-    )
+        state, successor_id = _retry(
+            run, Failure(message="workflow timeout", source="Server", timeout_failure_info=info)
+        )
+    timed_out = events.WorkflowExecutionTimedOutEventAttributes(retry_state=state, new_execution_run_id=successor_id)
+    history.append(run, timed_out)
 
 
 def terminate(run: Run, request: TerminateWorkflowExecutionRequest) -> None:
@@ -65,9 +63,8 @@ def terminate(run: Run, request: TerminateWorkflowExecutionRequest) -> None:
 
 def mark_for_purge(run: Run, *, recursive: bool) -> None:
     if run.close is None:
-        terminate(
-            run, TerminateWorkflowExecutionRequest(reason="Delete workflow execution", identity="history-service")
-        )
+        request = TerminateWorkflowExecutionRequest(reason="Delete workflow execution", identity="history-service")
+        terminate(run, request)
     run.change()
     run.progress.purge.recursive |= recursive
 
@@ -75,8 +72,8 @@ def mark_for_purge(run: Run, *, recursive: bool) -> None:
 def continue_as_new(
     run: Run, command: commands.ContinueAsNewWorkflowExecutionCommandAttributes, completed_id: int
 ) -> events.HistoryEvent:
-    options = _inherited(run)
-    # The SDK decides what of these goes on; the rest stays unless the command replaces it.
+    options = _inherited_options(run)
+    # These options come only from the command. The others are inherited, unless the command replaces them.
     for name in ("input", "header", "memo", "search_attributes", "retry_policy", "cron_schedule"):
         options.ClearField(name)
     for field, value in convert(command, Options).ListFields():
@@ -86,21 +83,19 @@ def continue_as_new(
     options.cron_schedule = command.cron_schedule
     options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_WORKFLOW
     versioning.inherit_pinned_version(run, options, command.initial_versioning_behavior)
-    following = _follow(run, options, duration_ns(command.backoff_start_interval))
+    successor_id = _start_successor(run, options, duration_ns(command.backoff_start_interval))
     if run.effects.successor and command.initial_versioning_behavior:
         info = run.effects.successor.progress.versioning
         info.continue_as_new_initial_versioning_behavior = command.initial_versioning_behavior
-    return history.append(
-        run,
-        convert(
-            options,
-            events.WorkflowExecutionContinuedAsNewEventAttributes,
-            new_execution_run_id=following,
-            workflow_task_completed_event_id=completed_id,
-            backoff_start_interval=command.backoff_start_interval,
-            initial_versioning_behavior=command.initial_versioning_behavior,
-        ),
+    continued = convert(
+        options,
+        events.WorkflowExecutionContinuedAsNewEventAttributes,
+        new_execution_run_id=successor_id,
+        workflow_task_completed_event_id=completed_id,
+        backoff_start_interval=command.backoff_start_interval,
+        initial_versioning_behavior=command.initial_versioning_behavior,
     )
+    return history.append(run, continued)
 
 
 def _retry(run: Run, failure: Failure) -> tuple[RetryState.ValueType, str]:
@@ -111,15 +106,15 @@ def _retry(run: Run, failure: Failure) -> tuple[RetryState.ValueType, str]:
         decision = retries.decide(run.options.retry_policy, run.options.attempt, failure, _time_left(run))
     if not (decision.retries or run.options.cron_schedule):
         return decision.state, ""
-    options = _inherited(run)
+    options = _inherited_options(run)
     options.continued_failure.CopyFrom(failure)
     if not decision.retries:
-        return decision.state, _follow_by_cron(run, options)
+        return decision.state, _start_cron_successor(run, options)
     options.attempt = run.options.attempt + 1
     options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_RETRY
     if run.options.HasField("inherited_pinned_version"):
         versioning.inherit_pinned_version(run, options)
-    return decision.state, _follow(run, options, decision.delay)
+    return decision.state, _start_successor(run, options, decision.delay)
 
 
 def _time_left(run: Run) -> int | None:
@@ -127,7 +122,7 @@ def _time_left(run: Run) -> int | None:
     return ends_at - run.now if ends_at else None
 
 
-def _inherited(run: Run) -> Options:
+def _inherited_options(run: Run) -> Options:
     options = convert(
         run.options, Options, attempt=1, continued_execution_run_id=run.run_id, **dict.fromkeys(_NOT_INHERITED)
     )
@@ -139,12 +134,12 @@ def _inherited(run: Run) -> Options:
     return options
 
 
-def _follow_by_cron(run: Run, options: Options) -> str:
+def _start_cron_successor(run: Run, options: Options) -> str:
     options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_CRON_SCHEDULE
-    return _follow(run, options, next_cron_time(options.cron_schedule, run.now) - run.now)
+    return _start_successor(run, options, next_cron_time(options.cron_schedule, run.now) - run.now)
 
 
-def _follow(run: Run, options: Options, delay: int) -> str:
+def _start_successor(run: Run, options: Options, delay: int) -> str:
     # Derived from this run's random id, so that the state machine needs no randomness.
     successor = workflow_start.new_successor(run, workflow_start.new_run_id(run.now, run.run_id))
     workflow_start.begin(successor, options, delay)

@@ -30,21 +30,21 @@ _SUCCESSES = (
     EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_SIGNALED,
     EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_CANCEL_REQUESTED,
 )
-_BEGINNINGS = (EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED, EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED)
+_STARTS = (EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED, EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED)
 _UPDATE_ANSWERS = (
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED,
     EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_COMPLETED,
 )
 _TIMER_ENDINGS = (EventType.EVENT_TYPE_TIMER_FIRED, EventType.EVENT_TYPE_TIMER_CANCELED)
-# The run that the source continued is kept, as the code may have gone by it.
-_TIES_TO_SOURCE = (
+# Start options that a rerun clears. `continued_execution_run_id` is kept, because workflow code may have read it.
+_NOT_COPIED = (
     *("parent_workflow_namespace", "parent_workflow_execution", "parent_initiated_event_id", "root_workflow_execution"),
     "cron_schedule",
 )
 
 
 def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str, now: int) -> Run:
-    """The source's events are the caller's own copies, and are changed."""
+    """Changes the events in `source`, so the caller must pass copies."""
     step = _find_step(request, source)
     cut = _end_of_commands(source, step)
     if request.HasField("input"):
@@ -58,7 +58,7 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
     run = Run(request.namespace, request.new_workflow_id, run_id)
     run.set_time(now)
     run.start_request_id = run.change().inheritance.start_request_id = request.request_id
-    options = convert(attributes_of(source[0]), type(attributes_of(source[0])), **dict.fromkeys(_TIES_TO_SOURCE))
+    options = convert(attributes_of(source[0]), type(attributes_of(source[0])), **dict.fromkeys(_NOT_COPIED))
     options.workflow_id, options.first_execution_run_id = run.workflow_id, run_id
     if request.HasField("search_attributes"):
         options.search_attributes.MergeFrom(request.search_attributes)
@@ -70,13 +70,14 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
 
     workflow_reset.copy_events(run, source[:cut])
     workflow_reset.fork_history(run, workflow_tasks.schedule(run), f"From {request.workflow_id}", request.identity)
-    parted = run.next_event_id
+    after_fork = run.next_event_id
     _keep_earlier_results(run, source[cut:], step.event_id)
-    if still := [child for child in run.children.values() if child.started is not None]:
-        id = attributes_of(still[0].initiated).workflow_id
-        raise FailedPrecondition(f"The source's child {id} began before that step and has not finished.")
+    for child in run.children.values():
+        if child.started is not None:
+            id = child.options.workflow_id
+            raise FailedPrecondition(f"The source's child {id} began before that step and has not finished.")
     workflow_reset.resume(run)
-    if run.next_event_id > parted:
+    if run.next_event_id > after_fork:
         workflow_tasks.ensure_scheduled(run)
     return run
 
@@ -109,7 +110,7 @@ def _type_name(step: events.HistoryEvent) -> str:
 
 
 def _end_of_commands(source: Sequence[events.HistoryEvent], step: events.HistoryEvent) -> int:
-    """A task's commands are kept together, since replay gives them all."""
+    """A task's commands are kept together, since replay produces all of them."""
     task = attributes_of(step).workflow_task_completed_event_id
     cut = step.event_id
     while cut < len(source) and (
@@ -170,17 +171,17 @@ def _lengthen_timers(earlier: Sequence[events.HistoryEvent], since_step: int) ->
 
 
 def _keep_earlier_results(run: Run, later: Sequence[events.HistoryEvent], step_id: int) -> None:
-    """Of what began before the step and ended after it, successes are kept, and the rest is tried again."""
-    beginnings: dict[int, events.HistoryEvent] = {}
+    """For work that began before the step and ended after it, keeps the successes. The rest runs again."""
+    starts: dict[int, events.HistoryEvent] = {}
     for event in later:
         attributes = attributes_of(event)
         origin = getattr(attributes, "initiated_event_id", 0) or getattr(attributes, "scheduled_event_id", 0)
         child = run.children.get(origin)
         if not (origin < step_id and (origin in run.activities or origin in run.outbox or child)):
             continue
-        if event.event_type in _BEGINNINGS:
-            beginnings[origin] = event
+        if event.event_type in _STARTS:
+            starts[origin] = event
         elif event.event_type in _SUCCESSES or (child and child.started):
-            if origin in beginnings:
-                attributes.started_event_id = history.append(run, attributes_of(beginnings[origin])).event_id
+            if origin in starts:
+                attributes.started_event_id = history.append(run, attributes_of(starts[origin])).event_id
             history.append(run, attributes)

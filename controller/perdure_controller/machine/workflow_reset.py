@@ -35,7 +35,7 @@ _DELIVERIES = (
     EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_SIGNALED,
     EventType.EVENT_TYPE_EXTERNAL_WORKFLOW_EXECUTION_CANCEL_REQUESTED,
 )
-_CHILD_NEWS = frozenset(
+_CHILD_EVENTS = frozenset(
     number for name, number in EventType.items() if name.startswith("EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_")
 )
 
@@ -51,7 +51,7 @@ def reset(
 ) -> Run:
     """`later_events` are those of the runs that came after the base. The current run is terminated."""
     cut = request.workflow_task_finish_event_id - 1
-    last = len(base_events) - (base.close is not None)
+    last = len(base_events) if base.close is None else len(base_events) - 1
     if not 1 <= cut <= last:
         raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {last + 1}.")
     related = current.is_related_to(base)
@@ -59,14 +59,14 @@ def reset(
     run.progress.branch_ancestors.extend(_branch_ancestors(base, cut))
     task = copy_events(run, base_events[:cut])
     if task is None:
-        raise InvalidArgument(f"Event {cut + 1} does not start or end a workflow task, so it is no place for a reset.")
+        raise InvalidArgument(f"Event {cut + 1} does not start or end a workflow task, so it is not a reset point.")
     fork_history(run, task, request.reason, request.identity, base.run_id)
 
     excluded = _excluded(request)
     for event in (*base_events[cut:], *base.buffered):
-        _reapply_answer(run, event)
+        _reapply_reply(run, event)
         _reapply(run, event, excluded)
-    for event in _unseen(base, later_events):
+    for event in _without_duplicates(base, later_events):
         _reapply(run, event, excluded)
     resume(run)
     if related and current.close is None:
@@ -90,7 +90,7 @@ def fork_history(run: Run, task: WorkflowTask, reason: str, identity: str, base_
 
 
 def resume(run: Run) -> None:
-    """Sets a copied history going again, with its timeouts counted afresh."""
+    """Makes a run with a copied history runnable, and restarts its timeouts."""
     if run.close is not None:
         raise InvalidArgument("The workflow closed in the same task, so it cannot go on from there.")
     # The requests in the copied events were accepted by other runs.
@@ -101,9 +101,11 @@ def resume(run: Run) -> None:
         run.change_activity(activity)
         if activity.progress.cancel_requested_event_id:
             activities.confirm_canceled(run, activity, None, "")
-    if whole := duration_ns(run.options.workflow_execution_timeout):
-        run.options.workflow_execution_expiration_time.CopyFrom(timestamp(run.now + whole))
-    workflow_start.set_timeout(run, run.now, whole and run.now + whole)
+    chain_ends_at = 0
+    if execution_timeout := duration_ns(run.options.workflow_execution_timeout):
+        chain_ends_at = run.now + execution_timeout
+        run.options.workflow_execution_expiration_time.CopyFrom(timestamp(chain_ends_at))
+    workflow_start.set_timeout(run, run.now, chain_ends_at)
 
 
 def copy_events(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask | None:
@@ -127,15 +129,16 @@ def copy_events(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask |
 
 
 def _branch_ancestors(base: Run, cut: int) -> list[BranchAncestor]:
-    earlier = [author for author in base.progress.branch_ancestors if author.last_event_id < cut]
+    earlier = [ancestor for ancestor in base.progress.branch_ancestors if ancestor.last_event_id < cut]
     return [*earlier, BranchAncestor(run_id=base.origin_run_id(cut), last_event_id=cut)]
 
 
-def _unseen(base: Run, later_events: Sequence[events.HistoryEvent]) -> Iterator[events.HistoryEvent]:
+def _without_duplicates(base: Run, later_events: Sequence[events.HistoryEvent]) -> Iterator[events.HistoryEvent]:
     """A run that an earlier reset made has copies of other runs' signals and updates."""
     seen, earlier_updates = set(base.request_digests), set(base.earlier_updates)
     for event in later_events:
-        if (update := _update_in(event)) and digest(update.meta.update_id) in earlier_updates:
+        update = _update_in(event)
+        if update and digest(update.meta.update_id) in earlier_updates:
             continue
         if request_id := event.workflow_execution_signaled_event_attributes.request_id:
             if digest(request_id) in seen:
@@ -160,24 +163,22 @@ def _excluded(request: api.ResetWorkflowExecutionRequest) -> set[int]:
 
 
 def _reapply(run: Run, event: events.HistoryEvent, excluded: set[int]) -> None:
-    """What callers were told had been received is not lost to a reset."""
+    """Reapplies a signal or an update, so that a reset loses nothing that was acknowledged."""
     if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
         if Exclude.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL not in excluded:
             history.append(run, event.workflow_execution_signaled_event_attributes)
-    elif (
-        (request := _update_in(event))
-        and request.meta.update_id not in run.updates
-        and Exclude.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE not in excluded
-    ):
-        origin = UpdateAdmittedEventOrigin.UPDATE_ADMITTED_EVENT_ORIGIN_REAPPLY
-        history.append(run, events.WorkflowExecutionUpdateAdmittedEventAttributes(request=request, origin=origin))
+    elif Exclude.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE not in excluded:
+        request = _update_in(event)
+        if request and request.meta.update_id not in run.updates:
+            origin = UpdateAdmittedEventOrigin.UPDATE_ADMITTED_EVENT_ORIGIN_REAPPLY
+            history.append(run, events.WorkflowExecutionUpdateAdmittedEventAttributes(request=request, origin=origin))
 
 
-def _reapply_answer(run: Run, event: events.HistoryEvent) -> None:
-    """Children and messages from before the cut are not begun again, so the new run must hear what became of them."""
+def _reapply_reply(run: Run, event: events.HistoryEvent) -> None:
+    """Children and messages from before the cut are not sent again, so the new run needs their outcomes."""
     if event.event_type in _DELIVERIES and attributes_of(event).initiated_event_id in run.outbox:
         history.append(run, attributes_of(event))
-    elif event.event_type in _CHILD_NEWS and (child := run.children.get(attributes_of(event).initiated_event_id)):
+    elif event.event_type in _CHILD_EVENTS and (child := run.children.get(attributes_of(event).initiated_event_id)):
         started = child.started
         copy = history.append(run, attributes_of(event))
         if started is not None:
@@ -189,10 +190,9 @@ def _replace(base: Run, current: Run, run: Run, request: api.ResetWorkflowExecut
     base.progress.reset_run_id = run.run_id
     if current.close is not None:
         return
-    workflow_close.terminate(
-        current, api.TerminateWorkflowExecutionRequest(reason=request.reason, identity=request.identity)
-    )
-    # The parent goes on waiting, for the new run, and so do the children that the new run keeps.
+    termination = api.TerminateWorkflowExecutionRequest(reason=request.reason, identity=request.identity)
+    workflow_close.terminate(current, termination)
+    # The parent now waits for the new run, so it gets no report. Children that the new run keeps are left open.
     if current.is_related_to(run):
         outbox.discard(current, current.next_event_id - 1)
     for id in run.children:

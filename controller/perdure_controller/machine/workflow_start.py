@@ -36,7 +36,8 @@ def new_run_id(now: int, unique: str) -> str:
     """A version 7 UUID, as Temporal's are, with its random bits taken from any unique string."""
     bits = hashlib.blake2b(unique.encode(), digest_size=10).hexdigest()
     millisecond = f"{now // 1_000_000:012x}"
-    return f"{millisecond[:8]}-{millisecond[8:]}-7{bits[:3]}-{'89ab'[int(bits[3], 16) % 4]}{bits[4:7]}-{bits[7:19]}"
+    variant = "89ab"[int(bits[3], 16) % 4]
+    return f"{millisecond[:8]}-{millisecond[8:]}-7{bits[:3]}-{variant}{bits[4:7]}-{bits[7:19]}"
 
 
 def apply_id_policies(current: Run | None, request: StartWorkflowExecutionRequest) -> StartDecision:
@@ -73,7 +74,7 @@ def apply_id_policies(current: Run | None, request: StartWorkflowExecutionReques
 
 
 def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: StartChildRequest | None = None) -> Run:
-    """The first run of a chain. It has no workflow task until it is woken."""
+    """The first run of a chain. The caller schedules its first workflow task."""
     options = convert(request, Options, first_execution_run_id=run_id, attempt=1)
     delay = duration_ns(request.workflow_start_delay) if request.HasField("workflow_start_delay") else 0
     if request.cron_schedule:
@@ -102,21 +103,22 @@ def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: 
     return run
 
 
-def new_successor(of: Run, run_id: str) -> Run:
-    """An empty run that knows which signals and updates its forerunner has had."""
-    run = Run(of.namespace, of.workflow_id, run_id)
-    run.tuning = of.tuning
-    run.set_time(of.now)
-    latest = list(itertools.islice(reversed(of.request_digests), run.tuning.inherited_requests))[::-1]
+def new_successor(predecessor: Run, run_id: str) -> Run:
+    """An empty run that knows which signals and updates its predecessor has accepted."""
+    run = Run(predecessor.namespace, predecessor.workflow_id, run_id)
+    run.tuning = predecessor.tuning
+    run.set_time(predecessor.now)
+    latest = list(itertools.islice(reversed(predecessor.request_digests), run.tuning.inherited_requests))
+    latest.reverse()
     run.request_digests = dict.fromkeys(latest)
     inheritance = run.change().inheritance
     inheritance.request_digests.extend(latest)
-    update_ids = list(of.updates)[-_INHERITED_UPDATES:]
-    run.earlier_updates = [*of.earlier_updates, *map(digest, update_ids)][-_INHERITED_UPDATES:]
+    update_ids = list(predecessor.updates)[-_INHERITED_UPDATES:]
+    run.earlier_updates = [*predecessor.earlier_updates, *map(digest, update_ids)][-_INHERITED_UPDATES:]
     inheritance.update_digests.extend(run.earlier_updates)
-    run.start_request_id = inheritance.start_request_id = of.start_request_id
-    run.depth = inheritance.depth = of.depth
-    run.progress.lenders.extend(of.progress.lenders)
+    run.start_request_id = inheritance.start_request_id = predecessor.start_request_id
+    run.depth = inheritance.depth = predecessor.depth
+    run.progress.lenders.extend(predecessor.progress.lenders)
     receipts.mark_exported(run)
     return run
 

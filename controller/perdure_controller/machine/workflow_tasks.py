@@ -1,4 +1,4 @@
-"""Scheduling, starting and giving up on a run's one workflow task. `completion` has its happy end."""
+"""Scheduling, starting, failing and timing out a run's workflow task. Successful completion is in `completion.py`."""
 
 import functools
 
@@ -22,6 +22,8 @@ from perdure_protocol.proto.worker_pb2 import Position
 from perdure_protocol.util.clock import SECOND
 
 _STALLED_ATTEMPT = 3
+_BASE_RETRY_DELAY = SECOND // 4
+_MAX_RETRY_DELAY = 10 * SECOND
 
 _SCHEDULED = EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED
 _STARTED = EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED
@@ -30,13 +32,13 @@ _SUGGESTED_BYTES = 4 * limits.MIB
 
 
 def add_external_event(run: Run, type_: EventType.ValueType) -> events.HistoryEvent:
-    """An event from outside the workflow, for the caller to fill in and to apply. `wake` must follow."""
+    """An event from outside the workflow, for the caller to fill in and to apply. `ensure_scheduled` must follow."""
     task = run.task
     if task is not None:
         if task.started_event_id:
             return history.add_buffered(run, type_)
         if task.transient_events:
-            # Its made-up events held the next ids, so an ordinary task takes its place.
+            # The transient task had reserved the next event ids, so an ordinary task replaces it.
             run.task = None
             event = history.add(run, type_)
             schedule(run)
@@ -45,7 +47,7 @@ def add_external_event(run: Run, type_: EventType.ValueType) -> events.HistoryEv
 
 
 def receive(run: Run, attributes: Message) -> events.HistoryEvent:
-    """Adds an event from outside the workflow. `wake` must follow, unless the workflow need not see it."""
+    """Adds an event from outside the workflow. `ensure_scheduled` must follow, unless the workflow need not see it."""
     type_, field = history.kind_of(attributes)
     event = add_external_event(run, type_)
     getattr(event, field).CopyFrom(attributes)
@@ -72,7 +74,7 @@ def skip_start_delay(run: Run) -> None:
 
 
 def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> WorkflowTask:
-    """Retries and speculative tasks are not written, so that failures and rejected updates do not grow history."""
+    """Retries and speculative tasks are transient, so that failures and rejected updates do not grow history."""
     sticky_queue, now = run.progress.sticky_queue, run.now
     run.task = task = WorkflowTask(
         scheduled_event_id=run.next_event_id,
@@ -85,7 +87,8 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
     event.MergeFromString(_scheduled(run.task_queue, sticky_queue, run.task_timeout, attempt))
     if attempt > _STALLED_ATTEMPT:
         task.backing_off = True
-        task.scheduled_at += min(SECOND // 4 << min(attempt - _STALLED_ATTEMPT, 8), 10 * SECOND)
+        doublings = min(attempt - _STALLED_ATTEMPT, 8)
+        task.scheduled_at += min(_BASE_RETRY_DELAY * 2**doublings, _MAX_RETRY_DELAY)
     run.effects.workflow_task = True
     return task
 
@@ -117,12 +120,12 @@ def is_waiting(run: Run) -> bool:
 
 
 def keeps_failing(run: Run) -> bool:
-    """Callers who need the code to run are then told so. Attempts that only timed out may have lost a worker."""
+    """Whether queries and updates should fail fast. Timeouts alone do not count, since a worker may have been lost."""
     return run.task is not None and run.task.attempt >= _STALLED_ATTEMPT and run.progress.HasField("task_failure")
 
 
 def fill_position(run: Run, position: Position) -> Position:
-    # The open record is left out, unless it is all that there is: measuring it would cost as much as sealing it.
+    # The open record is left out, unless it is all that there is: measuring it would cost as much as serializing it.
     size = run.history_bytes or run.change().ByteSize()
     position.next_event_id = run.next_event_id
     position.time = run.now
@@ -165,12 +168,8 @@ def start(
 
 def from_token(run: Run, token: TaskToken) -> WorkflowTask:
     task = run.task
-    if (
-        task is None
-        or not task.started_event_id
-        or (task.scheduled_event_id, task.attempt, task.started_at)
-        != (token.scheduled_event_id, token.attempt, token.started_at)
-    ):
+    named = (token.scheduled_event_id, token.attempt, token.started_at)
+    if task is None or not task.started_event_id or (task.scheduled_event_id, task.attempt, task.started_at) != named:
         raise NotFound("Workflow task not found.")
     return task
 
@@ -181,7 +180,7 @@ def persist_transient(run: Run, task: WorkflowTask) -> None:
 
 
 def fail(run: Run, task: WorkflowTask, cause: Cause.ValueType, failure: Failure | None, identity: str = "") -> None:
-    """Only a failure counts as an attempt: without one, the task was handed back or overtaken by events."""
+    """Only a failure counts as an attempt: without one, the task was released or met unhandled events."""
     _end(run, task, failed_event(task, cause, failure, identity))
     if failure is not None:
         run.effects.summary |= not run.progress.HasField("task_failure")
@@ -203,7 +202,7 @@ def time_out(run: Run, task: WorkflowTask) -> None:
 
 
 def force_fail(run: Run) -> None:
-    """Ends a running task, and lets in the buffered events, before the run is closed from outside."""
+    """Ends a running task, and flushes the buffered events, before the run is closed from outside."""
     task = run.task
     if task is not None and task.started_event_id:
         _end(run, task, failed_event(task, Cause.WORKFLOW_TASK_FAILED_CAUSE_FORCE_CLOSE_COMMAND))
@@ -274,6 +273,7 @@ def _end(run: Run, task: WorkflowTask, ending: Message) -> None:
 
 def _schedule_again(run: Run, task: WorkflowTask, *, counted: bool) -> None:
     # A sticky worker may only have had a stale cache, so its failure does not count.
-    counted = counted and not run.progress.sticky_queue
+    attempt = task.attempt + 1 if counted and not run.progress.sticky_queue else task.attempt
     clear_sticky(run)
-    schedule(run, 1 if history.flush(run) else task.attempt + counted)
+    has_new_events = history.flush(run)
+    schedule(run, 1 if has_new_events else attempt)

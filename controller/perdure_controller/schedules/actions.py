@@ -1,4 +1,4 @@
-"""How a schedule's times become actions, and what their runs' outcomes do to it. No I/O and no clock."""
+"""A schedule's state machine: turns due times into actions, and records their outcomes. No I/O and no clock."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -89,11 +89,11 @@ def enqueue_due(record: ScheduleRecord, now: int) -> None:
     if not may_act(progress):
         return
     window = nanos(record.definition.policies.catchup_window)
-    for nominal, due, rest in islice(unhandled(record), _TIMES_PER_STEP):
+    for nominal, due, is_checkpoint in islice(unhandled(record), _TIMES_PER_STEP):
         if due > now or len(progress.waiting) >= MAX_WAITING_ACTIONS:
             return
         progress.handled_until = nominal
-        if rest:
+        if is_checkpoint:
             return
         if now - due > window:
             progress.info.missed_catchup_window += 1
@@ -102,11 +102,11 @@ def enqueue_due(record: ScheduleRecord, now: int) -> None:
 
 
 def skip_until(record: ScheduleRecord, now: int) -> None:
-    """Passes over the times due by now, but not over one that only its jitter still holds back."""
+    """Skips the times that are due by now, but not one that is still delayed by its jitter."""
     progress = record.progress
     progress.handled_until = max(progress.handled_until, now - record.definition.spec.jitter.ToNanoseconds())
-    for nominal, due, rest in islice(unhandled(record), _TIMES_PER_STEP):
-        if rest:
+    for nominal, due, is_checkpoint in islice(unhandled(record), _TIMES_PER_STEP):
+        if is_checkpoint:
             break
         if due > now:
             return
@@ -124,34 +124,33 @@ def plan(record: ScheduleRecord, now: int) -> None:
 
 def _enqueue_backfill(record: ScheduleRecord) -> None:
     progress = record.progress
-    # Half the room, so that the spec's own times are not kept out.
+    # A backfill may fill only half of the buffer, so that the spec's own times still fit.
     if not progress.backfills or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
         return
     backfill = progress.backfills[0]
-    for nominal, due, rest in occurrences(record, backfill.after):
+    for nominal, due, is_checkpoint in occurrences(record, backfill.after):
         if nominal > backfill.until:
             break
         backfill.after = nominal
-        if not rest:
+        if not is_checkpoint:
             enqueue(progress, ScheduledAction(nominal=nominal, due=due, overlap=backfill.overlap, manual=True))
-        if rest or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
+        if is_checkpoint or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
             return
     del progress.backfills[0]
 
 
 def _apply_overlap_policies(record: ScheduleRecord) -> None:
-    """Applies the overlap policies to the waiting actions."""
     progress = record.progress
     busy = bool(running(record))
     chosen: ScheduledAction | None = None
-    unhindered: list[ScheduledAction] = []
+    concurrent: list[ScheduledAction] = []
     behind: list[ScheduledAction] = []
     for action in progress.waiting:
         policy = policy_of(record, action)
         if not busy and not action.manual and not may_act(progress):
             continue
         if policy == ALLOW_ALL:
-            unhindered.append(action)
+            concurrent.append(action)
         elif not busy and chosen is None:
             chosen = action
         elif not busy and policy in (CANCEL_OTHER, TERMINATE_OTHER):
@@ -161,7 +160,8 @@ def _apply_overlap_policies(record: ScheduleRecord) -> None:
             progress.info.overlap_skipped += 1
         else:
             behind.append(action)
-    later = [action for action in ([chosen] if chosen else []) + unhindered if not _begin(record, action)]
+    ready = [chosen, *concurrent] if chosen else concurrent
+    later = [action for action in ready if not _begin(record, action)]
     del progress.waiting[:]
     progress.waiting.extend(sorted(behind + later, key=lambda action: action.number))
 
@@ -174,9 +174,8 @@ def _begin(record: ScheduleRecord, action: ScheduledAction) -> bool:
     if policy == ALLOW_ALL or not definition.policies.keep_original_workflow_id:
         workflow_id += f"-{time_text(action.nominal)}"
     # A repeated start is recognised only while its run is the id's latest, so an id has one start in doubt at most.
-    if len(progress.starting) == _START_CONCURRENCY or any(
-        each.workflow_id == workflow_id for each in progress.starting
-    ):
+    id_is_starting = any(each.workflow_id == workflow_id for each in progress.starting)
+    if id_is_starting or len(progress.starting) == _START_CONCURRENCY:
         return False
     if not action.manual:
         if not may_act(progress):
@@ -207,32 +206,32 @@ def build_start_request(record: ScheduleRecord, action: ScheduledAction) -> Star
     return request
 
 
-def record_start(record: ScheduleRecord, action: ScheduledAction, answer: str | CallError, now: int) -> None:
-    """The answer is the run's id, or why there will be no run."""
+def record_start(record: ScheduleRecord, action: ScheduledAction, reply: str | CallError, now: int) -> None:
+    """The reply is the run's id, or the error with which the start was refused."""
     progress, info = record.progress, record.progress.info
     progress.starting.remove(action)
-    if isinstance(answer, CallError) and progress.state.limited_actions and not action.manual:
+    if isinstance(reply, CallError) and progress.state.limited_actions and not action.manual:
         # No run began, so the action that was counted for it is given back.
         progress.state.remaining_actions += 1
         progress.version += 1
-    if isinstance(answer, AlreadyExists):
+    if isinstance(reply, AlreadyExists):
         info.overlap_skipped += 1
-    elif isinstance(answer, CallError):
+    elif isinstance(reply, CallError):
         info.buffer_dropped += 1
-        info.invalid_schedule_error = f"The action of {time_text(action.nominal)} was refused: {answer.message[:1000]}"
+        info.invalid_schedule_error = f"The action of {time_text(action.nominal)} was refused: {reply.message[:1000]}"
     else:
         info.invalid_schedule_error = ""
         info.action_count += 1
         info.recent_actions.add(
             schedule_time=timestamp(action.due),
             actual_time=timestamp(now),
-            start_workflow_result=WorkflowExecution(workflow_id=action.workflow_id, run_id=answer),
+            start_workflow_result=WorkflowExecution(workflow_id=action.workflow_id, run_id=reply),
             start_workflow_status=WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING,
         )
         del info.recent_actions[:-RECENT_ACTIONS]
         progress.open.append(action)
-        progress.open[-1].first_run_id = answer
-        # A run that hinders no other is followed only for as long as its outcome would be shown.
+        progress.open[-1].first_run_id = reply
+        # An ALLOW_ALL run blocks no other, so it is tracked only while it is among the recent actions.
         shown = {each.start_workflow_result.run_id for each in info.recent_actions}
         for each in [each for each in progress.open if each.overlap == ALLOW_ALL and each.first_run_id not in shown]:
             progress.open.remove(each)

@@ -24,7 +24,7 @@ from perdure_protocol.proto.schedule_pb2 import ReplacedSpec, ScheduledAction, S
 from perdure_protocol.util.clock import SECOND
 from perdure_protocol.validation import check_name
 
-# These fit one transaction of the store, together with the replaced specs and the listing's copy of all but the action.
+# These limits keep a schedule within one transaction, with its replaced specs and its list entry.
 ACTION_BYTES = MIB
 SPEC_AND_MEMO_BYTES = 48 << 10
 NOTE_BYTES = 8 << 10
@@ -47,28 +47,28 @@ def conflict_token(record: ScheduleRecord) -> bytes:
     return record.progress.version.to_bytes(8)
 
 
-def create(held: ScheduleRecord | None, request: api.CreateScheduleRequest, now: int) -> ScheduleRecord:
+def create(current: ScheduleRecord | None, request: api.CreateScheduleRequest, now: int) -> ScheduleRecord:
     check_name("request_id", request.request_id, required=False)
-    if held:
-        if request.request_id and request.request_id == held.definition.create_request_id:
-            return held
+    if current:
+        if request.request_id and request.request_id == current.definition.create_request_id:
+            return current
         # The SDKs know a duplicate schedule by this detail.
         raise AlreadyExists(
             f"The schedule {request.schedule_id} already exists.", WorkflowExecutionAlreadyStartedFailure()
         )
-    # Starting from the time keeps a deleted schedule's tokens from fitting the next of its name.
+    # The version starts at the time, so a deleted schedule's conflict tokens do not match a new one of the same id.
     record = ScheduleRecord(progress=ScheduleProgress(version=now, handled_until=now))
     record.progress.info.create_time.FromNanoseconds(now)
     definition = record.definition
     definition.namespace, definition.schedule_id = request.namespace, request.schedule_id
     definition.create_request_id = request.request_id
     _define(record, request)
-    _apply(record, request.initial_patch, now)
+    _apply_patch(record, request.initial_patch, now)
     return record
 
 
-def update(held: ScheduleRecord | None, request: api.UpdateScheduleRequest, now: int) -> ScheduleRecord:
-    record = existing(held)
+def update(current: ScheduleRecord | None, request: api.UpdateScheduleRequest, now: int) -> ScheduleRecord:
+    record = existing(current)
     if _is_new(record, request.request_id, now):
         if request.conflict_token not in (b"", conflict_token(record)):
             raise FailedPrecondition("mismatched conflict token: the schedule has changed since it was described.")
@@ -98,15 +98,15 @@ def _keep_overdue_times(record: ScheduleRecord, replaced: ReplacedSpec) -> None:
         )
 
 
-def patch(held: ScheduleRecord | None, request: api.PatchScheduleRequest, now: int) -> ScheduleRecord:
-    record = existing(held)
+def patch(current: ScheduleRecord | None, request: api.PatchScheduleRequest, now: int) -> ScheduleRecord:
+    record = existing(current)
     if _is_new(record, request.request_id, now):
-        _apply(record, request.patch, now)
+        _apply_patch(record, request.patch, now)
     return record
 
 
-def delete(held: ScheduleRecord | None) -> None:
-    existing(held)
+def delete(current: ScheduleRecord | None) -> None:
+    existing(current)
 
 
 def _define(record: ScheduleRecord, request: api.CreateScheduleRequest | api.UpdateScheduleRequest) -> None:
@@ -123,7 +123,7 @@ def _define(record: ScheduleRecord, request: api.CreateScheduleRequest | api.Upd
 
     policies = definition.policies
     policies.CopyFrom(schedule.policies)
-    policies.overlap_policy = _known(policies.overlap_policy) or actions.SKIP
+    policies.overlap_policy = _checked_policy(policies.overlap_policy) or actions.SKIP
     window = policies.catchup_window
     if nanos(window) < 0:
         raise InvalidArgument("A schedule's catch-up window cannot be negative.")
@@ -136,7 +136,7 @@ def _define(record: ScheduleRecord, request: api.CreateScheduleRequest | api.Upd
     record.progress.state.CopyFrom(schedule.state)
 
 
-def _apply(record: ScheduleRecord, patch: SchedulePatch, now: int) -> None:
+def _apply_patch(record: ScheduleRecord, patch: SchedulePatch, now: int) -> None:
     progress = record.progress
     if patch.HasField("time_skipping_config"):
         raise Unimplemented("Perdure's schedules do not skip time.")
@@ -146,16 +146,16 @@ def _apply(record: ScheduleRecord, patch: SchedulePatch, now: int) -> None:
         trigger = patch.trigger_immediately
         if len(progress.waiting) >= 2 * actions.MAX_WAITING_ACTIONS:
             raise FailedPrecondition(f"The schedule already has {len(progress.waiting)} actions waiting.")
-        time = _bounded(trigger.scheduled_time) or now
-        overlap = _known(trigger.overlap_policy)
+        time = _clamped_time(trigger.scheduled_time) or now
+        overlap = _checked_policy(trigger.overlap_policy)
         actions.enqueue(progress, ScheduledAction(nominal=time, due=time, overlap=overlap, manual=True))
     if len(progress.backfills) + len(patch.backfill_request) > MAX_BACKFILLS:
         raise FailedPrecondition(f"A schedule can have at most {MAX_BACKFILLS} backfills under way.")
     for backfill in patch.backfill_request:
-        start, end = _bounded(backfill.start_time), _bounded(backfill.end_time)
+        start, end = _clamped_time(backfill.start_time), _clamped_time(backfill.end_time)
         if not backfill.HasField("start_time") or end < start:
             raise InvalidArgument("A backfill needs a start time, and an end time that is no earlier.")
-        progress.backfills.add(after=start - 1, until=end, overlap=_known(backfill.overlap_policy))
+        progress.backfills.add(after=start - 1, until=end, overlap=_checked_policy(backfill.overlap_policy))
     if note := patch.pause or patch.unpause:
         _check_size("note", len(note.encode()), NOTE_BYTES)
         if progress.state.paused:
@@ -172,8 +172,8 @@ def _is_new(record: ScheduleRecord, request_id: str, now: int) -> bool:
     recent, key, second = record.progress.recent_requests, digest(request_id), now // SECOND
     if any(each.digest == key for each in recent) or request_id in record.progress.recent_request_ids:
         return False
-    expired = sum(each.second < second - REQUEST_ID_SECONDS for each in recent[:-_MIN_REMEMBERED_REQUESTS])
-    del recent[:expired]
+    expired = [each for each in recent[:-_MIN_REMEMBERED_REQUESTS] if each.second < second - REQUEST_ID_SECONDS]
+    del recent[: len(expired)]
     if len(recent) >= MAX_REMEMBERED_REQUESTS:
         raise ResourceExhausted(
             f"A schedule takes at most {MAX_REMEMBERED_REQUESTS} changes in {REQUEST_ID_SECONDS} seconds."
@@ -187,11 +187,11 @@ def _check_size(what: str, size: int, limit: int) -> None:
         raise InvalidArgument(f"The schedule's {what} would take {size} bytes; the limit is {limit}.")
 
 
-def _known(policy: ScheduleOverlapPolicy.ValueType) -> ScheduleOverlapPolicy.ValueType:
+def _checked_policy(policy: ScheduleOverlapPolicy.ValueType) -> ScheduleOverlapPolicy.ValueType:
     if policy not in ScheduleOverlapPolicy.values():
         raise InvalidArgument(f"The overlap policy {policy} is unknown.")
     return policy
 
 
-def _bounded(time: Timestamp) -> int:
+def _clamped_time(time: Timestamp) -> int:
     return min(max(nanos(time), 0), END_OF_TIME)

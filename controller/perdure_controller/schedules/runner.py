@@ -19,29 +19,27 @@ from perdure_protocol.util.clock import Clock
 Result = TypeVar("Result")
 
 _CATCH_UP_SECONDS = 2
-_WAITING_FOR_ROOM = "Its next run waits for room in the store."
+_WAITING_FOR_SPACE = "Its next run waits for room in the store."
 
 
 class ScheduleRunner:
-    def __init__(
-        self, stored: StoredSchedule, runs: WorkflowClient, clock: Clock, turnstile: asyncio.Semaphore
-    ) -> None:
+    def __init__(self, stored: StoredSchedule, runs: WorkflowClient, clock: Clock, limiter: asyncio.Semaphore) -> None:
         self.stored = stored
         self.wake = asyncio.Event()
         self._runs = runs
         self._clock = clock
-        self._turnstile = turnstile
+        self._limiter = limiter
         self._next_turn_done = asyncio.Event()
 
     async def turn(self, on_absent: Callable[[], object]) -> None:
         """Does all that is due, then waits until there may be more."""
-        # Thousands can be due in the same second. A few go on at each pass of the event loop, which so stays alive.
-        async with self._turnstile:
+        # Thousands can be due in the same second. Only a few proceed at each pass, so the event loop is not starved.
+        async with self._limiter:
             await asyncio.sleep(0)
         done, self._next_turn_done = self._next_turn_done, asyncio.Event()
         self.wake.clear()
         try:
-            record, open_runs = await self._settle()
+            record, open_runs = await self._run_due_actions()
         finally:
             done.set()
         if record is None:
@@ -61,49 +59,51 @@ class ScheduleRunner:
             async with asyncio.timeout(long_poll_timeout(_CATCH_UP_SECONDS)):
                 await self._next_turn_done.wait()
 
-    async def _settle(self) -> tuple[ScheduleRecord | None, list[RunStatus]]:
+    async def _run_due_actions(self) -> tuple[ScheduleRecord | None, list[RunStatus]]:
         while record := await self.stored.read():
             if record.progress.starting:
                 await self._start(record)
-            elif (open_runs := await self._plan(record)) is not None:
-                await self._make_way(record)
+                continue
+            open_runs = await self._plan(record)
+            if open_runs is not None:
+                await self._stop_overlapping_runs(record)
                 return record, open_runs
         return None, []
 
     async def _start(self, seen: ScheduleRecord) -> None:
         starting = seen.progress.starting
         try:
-            answers = await _all(self._runs.start(seen, action) for action in starting)
+            replies = await _gather_all(self._runs.start(seen, action) for action in starting)
         except ResourceExhausted as refusal:
             if is_storage_limit(refusal):
-                await self._show_wait(refusal)
+                await self._report_storage_wait(refusal)
             raise
 
-        def note(record: ScheduleRecord | None) -> ScheduleRecord | None:
-            # It may have been deleted, and even made again, meanwhile.
+        def update(record: ScheduleRecord | None) -> ScheduleRecord | None:
+            # The schedule may have been deleted, and even created again, meanwhile.
             if record and record.progress.info.create_time == seen.progress.info.create_time:
-                for action, answer in zip(starting, answers, strict=True):
+                for action, reply in zip(starting, replies, strict=True):
                     if action in record.progress.starting:
-                        actions.record_start(record, action, answer, self._clock.now())
+                        actions.record_start(record, action, reply, self._clock.now())
             return record
 
-        await self.stored.change(note, check_ownership=False)
+        await self.stored.change(update, check_ownership=False)
 
-    async def _show_wait(self, refusal: CallError) -> None:
-        """The actions stay pending, and the first that starts clears this. It is written once, since room is short."""
+    async def _report_storage_wait(self, refusal: CallError) -> None:
+        """Sets the schedule's error, only once since space is short. The first pending action that starts clears it."""
 
-        def note(record: ScheduleRecord | None) -> ScheduleRecord | None:
-            if record and not record.progress.info.invalid_schedule_error.startswith(_WAITING_FOR_ROOM):
-                record.progress.info.invalid_schedule_error = f"{_WAITING_FOR_ROOM} {refusal.message}"
+        def update(record: ScheduleRecord | None) -> ScheduleRecord | None:
+            if record and not record.progress.info.invalid_schedule_error.startswith(_WAITING_FOR_SPACE):
+                record.progress.info.invalid_schedule_error = f"{_WAITING_FOR_SPACE} {refusal.message}"
             return record
 
-        await self.stored.change(note, check_ownership=False)
+        await self.stored.change(update, check_ownership=False)
 
     async def _plan(self, seen: ScheduleRecord) -> list[RunStatus] | None:
         """Takes one step. If there was none to take, returns the runs that are open."""
         # The runs are looked at after this time, so no action is skipped for a run that closed before it was due.
         now = self._clock.now()
-        runs = await _all(map(self._runs.latest, seen.progress.open))
+        runs = await _gather_all(map(self._runs.latest, seen.progress.open))
         ended = [
             (action, run)
             for action, run in zip(seen.progress.open, runs, strict=True)
@@ -120,7 +120,7 @@ class ScheduleRunner:
         await self.stored.change(step, check_ownership=False)
         return [run for run in runs if run] if self.stored.record is seen else None
 
-    async def _make_way(self, record: ScheduleRecord) -> None:
+    async def _stop_overlapping_runs(self, record: ScheduleRecord) -> None:
         policies = {actions.policy_of(record, action) for action in record.progress.waiting}
         if policies & {actions.CANCEL_OTHER, actions.TERMINATE_OTHER}:
             for action in actions.running(record):
@@ -130,12 +130,12 @@ class ScheduleRunner:
         try:
             await retry_forever(lambda: self._runs.changed(run))
         except CallError:
-            # The turn will learn what became of the run. The pause keeps a lasting refusal from spinning it.
+            # The next turn reads the run's status. The pause keeps a persistent error from causing a busy loop.
             await asyncio.sleep(0.1)
         self.wake.set()
 
 
-async def _all(calls: Iterable[Awaitable[Result]]) -> list[Result]:
+async def _gather_all(calls: Iterable[Awaitable[Result]]) -> list[Result]:
     """Lets every call end before raising one's error, so that no attempt overlaps the next."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     await asyncio.gather(*tasks, return_exceptions=True)

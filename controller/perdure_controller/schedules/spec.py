@@ -20,8 +20,8 @@ MAX_EXCLUSIONS = 1000
 
 
 class _Field(NamedTuple):
-    least: int
-    most: int
+    minimum: int
+    maximum: int
     default: str
     names: str = ""
 
@@ -60,12 +60,12 @@ def zone_of(spec: ScheduleSpec) -> tzinfo:
     if not spec.timezone_data:
         return zone_named(spec.timezone_name)
     try:
-        return ZoneInfo.from_file(_Finite(spec.timezone_data))
+        return ZoneInfo.from_file(_StrictReader(spec.timezone_data))
     except (ValueError, IndexError, AssertionError, OverflowError, struct.error):
         raise ValueError("timezone_data is not a whole TZif file") from None
 
 
-class _Finite(io.BytesIO):
+class _StrictReader(io.BytesIO):
     """zoneinfo would read for ever if the newline that ends the data were missing."""
 
     def read(self, size: int | None = -1) -> bytes:
@@ -104,7 +104,7 @@ def _structured(calendar: CalendarSpec) -> StructuredCalendarSpec:
     structured = StructuredCalendarSpec(comment=calendar.comment)
     for name, field in FIELDS.items():
         text = getattr(calendar, name).strip() or field.default
-        # No ranges at all stand for every year.
+        # An empty list of ranges means every year.
         if (name, text) != ("year", "*"):
             for term in text.split(","):
                 getattr(structured, name).extend(_ranges(name, term.strip()))
@@ -118,40 +118,42 @@ def _ranges(name: str, term: str) -> list[Range]:
     first, last, step = parts[1], parts[2], int(parts[3] or 1)
     field = FIELDS[name]
     # Sunday is 7 as well as 0.
-    most = 7 if name == "day_of_week" else field.most
-    start = _number(name, first, most) if first else field.least
-    end = _number(name, last, most) if last else start if first and not parts[3] else most
+    maximum = 7 if name == "day_of_week" else field.maximum
+    start = _number(name, first, maximum) if first else field.minimum
+    is_single_value = first and not parts[3]
+    default_end = start if is_single_value else maximum
+    end = _number(name, last, maximum) if last else default_end
     if end < start:
         raise ValueError(f"{term[:100]!r} in {name} ends before it starts")
     ranges = []
-    if end > field.most:
+    if end > field.maximum:
         if start and end in range(start, end + 1, step):
             ranges.append(Range(start=0))
-        end = field.most
+        end = field.maximum
     if start <= end:
         ranges.append(Range(start=start, end=end, step=step))
     return ranges
 
 
-def _number(name: str, word: str, most: int) -> int:
+def _number(name: str, word: str, maximum: int) -> int:
     field = FIELDS[name]
     if word.isdecimal():
-        if len(word) < 10 and field.least <= int(word) <= most:
+        if len(word) < 10 and field.minimum <= int(word) <= maximum:
             return int(word)
     elif len(word) >= (3 if name == "month" else 2):
-        for number, spelled in enumerate(field.names.split(), field.least):
+        for number, spelled in enumerate(field.names.split(), field.minimum):
             if spelled.startswith(word.lower()):
                 return number
-    raise ValueError(f"{word[:100]!r} in {name} is not in the range {field.least}-{most}")
+    raise ValueError(f"{word[:100]!r} in {name} is not in the range {field.minimum}-{maximum}")
 
 
 def _complete_ranges(spec: ScheduleSpec) -> None:
     for calendar in (*spec.structured_calendar, *spec.exclude_structured_calendar):
-        for name, (least, most, *_) in FIELDS.items():
+        for name, (minimum, maximum, *_) in FIELDS.items():
             for each in getattr(calendar, name):
                 each.end, each.step = each.end or each.start, each.step or 1
-                if not least <= each.start <= each.end <= most or each.step < 0:
-                    raise ValueError(f"{name} needs a rising range within {least}-{most}, and no negative step")
+                if not minimum <= each.start <= each.end <= maximum or each.step < 0:
+                    raise ValueError(f"{name} needs a rising range within {minimum}-{maximum}, and no negative step")
 
 
 def _check(spec: ScheduleSpec) -> None:

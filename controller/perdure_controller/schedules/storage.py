@@ -46,9 +46,9 @@ class StoredSchedule:
         clock: Clock,
         tuning: Tuning | None = None,
     ) -> None:
-        # What is durable, or None if that is nothing or is in doubt. It is replaced, never changed.
+        # The durable record, or None if there is none or a write's outcome is unknown. Replaced, never mutated.
         self.record: ScheduleRecord | None = None
-        # Cleared for good when the shard is lost: another host may then change the keys, even if it comes back.
+        # False from when the shard is lost, even if it is regained: another host may have changed the keys.
         self.owned = True
         name = encode_segment(namespace) + b"/" + encode_segment(schedule_id)
         shard = tuning.shard_of(namespace, schedule_id) if tuning else shard_of(namespace, schedule_id)
@@ -67,14 +67,14 @@ class StoredSchedule:
     async def change(
         self, transition: Callable[[ScheduleRecord | None], Changed], *, check_ownership: bool = True
     ) -> Changed:
-        """Commits what the transition makes of a copy of the record.
+        """Applies the transition to a copy of the record, and commits the result.
 
-        With `confirm`, even a refusal or a change of nothing waits to learn that this host is still the owner.
+        An error waits for proof that this host still owns the shard. With `check_ownership`, so does a no-op.
         """
         async with self._lock:
             before = await self._loaded()
             try:
-                after = transition(before and ScheduleRecord.FromString(before.SerializeToString()))
+                after = transition(ScheduleRecord.FromString(before.SerializeToString()) if before else None)
             except CallError:
                 await self._commit([])
                 raise
@@ -88,7 +88,7 @@ class StoredSchedule:
 
     async def _loaded(self) -> ScheduleRecord | None:
         if self._in_doubt:
-            # Behind any write that a cancelled caller left in flight.
+            # An empty commit waits for any write that a cancelled caller left in flight.
             await self._commit([])
             pages = await self._reader.read(*map(Range, self._keys.values()))
             if pages[0].items:

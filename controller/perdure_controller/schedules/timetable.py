@@ -1,4 +1,4 @@
-"""The times that a schedule's spec stands for."""
+"""Computes the times that match a schedule's spec."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from perdure_protocol.util.clock import SECOND
 _NEVER = int(datetime(LAST_YEAR + 1, 1, 1, tzinfo=UTC).timestamp())
 END_OF_TIME = _NEVER * SECOND
 
-_EFFORT_BETWEEN_RESTS = 50_000
+_EFFORT_BETWEEN_CHECKPOINTS = 50_000
 _EFFORT_OF_A_RULE = 25
 
 
@@ -27,8 +27,8 @@ class Occurrence(NamedTuple):
     nominal: int
     # With jitter.
     due: int
-    # No action: the search has passed many excluded times to get here, and lets its caller stop.
-    rest: bool = False
+    # Not a time to act: the search has skipped many excluded times, and gives its caller a chance to stop.
+    is_checkpoint: bool = False
 
 
 class Timetable:
@@ -46,7 +46,7 @@ class Timetable:
         self._seed = seed
 
     def after(self, nanoseconds: int) -> Iterator[Occurrence]:
-        """Those whose nominal time is later, in order."""
+        """The occurrences whose nominal time is later, in order."""
         upcoming = [-1] * len(self._rules)
         effort = 0
 
@@ -63,16 +63,16 @@ class Timetable:
             if excluded_until := self._excluded_until(nominal):
                 position = excluded_until - 1
                 effort += len(self._exclusions)
-                if effort >= _EFFORT_BETWEEN_RESTS:
+                if effort >= _EFFORT_BETWEEN_CHECKPOINTS:
                     effort = 0
-                    yield Occurrence(position * SECOND, position * SECOND, rest=True)
+                    yield Occurrence(position * SECOND, position * SECOND, is_checkpoint=True)
             else:
                 position, effort = nominal, 0
                 jitter = self._jitter(nominal, following(nominal)) if self._jitter_ms else 0
                 yield Occurrence(nominal * SECOND, nominal * SECOND + jitter)
 
     def _excluded_until(self, second: int) -> int:
-        """0 if the second is not excluded, else a later one before which all are."""
+        """The end of a span of excluded seconds that begins at this one, or 0 if this one is not excluded."""
         if not self._exclusions:
             return 0
         local = datetime.fromtimestamp(second, self._zone)
@@ -80,9 +80,9 @@ class Timetable:
 
     def _jitter(self, nominal: int, following: int) -> int:
         # Less than the gap, so that actions keep their order.
-        most_ms = min(self._jitter_ms, (following - nominal) * 1000)
+        max_ms = min(self._jitter_ms, (following - nominal) * 1000)
         digest = hashlib.sha256(f"{self._seed}/{nominal}".encode()).digest()
-        return int.from_bytes(digest[:8]) % most_ms * 1_000_000
+        return int.from_bytes(digest[:8]) % max_ms * 1_000_000
 
 
 def _next_of_interval(interval: IntervalSpec, after: int) -> int:
@@ -111,7 +111,7 @@ class _Calendar:
         )
 
     def matches_until(self, local: datetime) -> int:
-        """Of a time that matches: the end of its day, hour or minute if all of that matches too."""
+        """For a time that matches: the end of its day, hour or minute if all of that matches too."""
         second = int(local.timestamp())
         if len(self._seconds) < 60:
             return second + 1
@@ -153,7 +153,7 @@ class _Calendar:
                 return _NEVER
 
     def _is_skipped_repeat(self, local: datetime) -> bool:
-        """Of a time that the clock shows twice, whether Temporal's schedules leave this occurrence out.
+        """For a time that the clock shows twice, whether Temporal's schedules leave this occurrence out.
 
         West of UTC they run both, and elsewhere one. That is the second, but for the first match in an hour whose
         previous hour is in the calendar too.

@@ -1,4 +1,4 @@
-"""A schedule as clients see it."""
+"""The read-only views of a schedule: its description, its list entry and its matching times."""
 
 from itertools import islice, takewhile
 
@@ -57,24 +57,24 @@ def list_entry(record: ScheduleRecord, now: int) -> ScheduleListEntry:
 
 
 def matching_times(record: ScheduleRecord, request: api.ListScheduleMatchingTimesRequest) -> list[Timestamp]:
-    """After the start, and up to the end."""
+    """The times after the request's start time, up to and including its end time."""
     if not (request.HasField("start_time") and request.HasField("end_time")):
         raise InvalidArgument("Listing a schedule's times needs a start time and an end time.")
     end = nanos(request.end_time)
     times = []
-    for _, due, rest in islice(occurrences(record, nanos(request.start_time)), MAX_MATCHING_TIMES):
+    for _, due, is_checkpoint in islice(occurrences(record, nanos(request.start_time)), MAX_MATCHING_TIMES):
         if due > end:
             break
-        if rest:
+        if is_checkpoint:
             raise InvalidArgument("The schedule excludes too many of its times in that range; ask for a shorter one.")
         times.append(timestamp(due))
     return times
 
 
-def _future_times(record: ScheduleRecord, now: int, most: int) -> list[Timestamp]:
+def _future_times(record: ScheduleRecord, now: int, limit: int) -> list[Timestamp]:
     progress = record.progress
     if progress.state.limited_actions:
-        most = min(most, progress.state.remaining_actions)
+        limit = min(limit, progress.state.remaining_actions)
     times = unhandled(record) if may_act(progress) else occurrences(record, max(progress.handled_until, now))
-    found = takewhile(lambda each: not each.rest, times)
-    return [timestamp(each.due) for each in islice(found, most)]
+    found = takewhile(lambda each: not each.is_checkpoint, times)
+    return [timestamp(each.due) for each in islice(found, limit)]

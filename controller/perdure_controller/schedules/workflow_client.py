@@ -1,4 +1,4 @@
-"""The calls that a schedule makes on the workflows that it starts. Each can safely be made again."""
+"""The calls that a schedule makes on the workflows that it starts. Each is idempotent."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ import logging
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice import v1 as api
 
+from perdure_controller.machine.appliers import successor_id
 from perdure_controller.schedules import actions
 from perdure_protocol import calls
 from perdure_protocol.calls.schedules import IDENTITY
@@ -23,7 +24,8 @@ from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
 
 log = logging.getLogger(__name__)
 
-_ONLY_THE_CLOSE_SECONDS = 600
+# Long enough that a watch returns for the run's close, and not for its other changes.
+_QUIET_SECONDS = 600
 
 
 class WorkflowClient:
@@ -32,7 +34,7 @@ class WorkflowClient:
         self._namespace = namespace
 
     async def start(self, record: ScheduleRecord, action: ScheduledAction) -> str | CallError:
-        """The run's id, or a refusal that is for good."""
+        """The run's id, or a non-retryable error."""
         request = actions.build_start_request(record, action)
         holder = record.outcome.result_in
         if holder.run_id and action.overlap != actions.ALLOW_ALL:
@@ -68,7 +70,8 @@ class WorkflowClient:
 
     async def stop(self, action: ScheduledAction, *, terminate: bool) -> None:
         history = self._routes.history(self._namespace, action.workflow_id)
-        request = (api.TerminateWorkflowExecutionRequest if terminate else api.RequestCancelWorkflowExecutionRequest)(
+        kind = api.TerminateWorkflowExecutionRequest if terminate else api.RequestCancelWorkflowExecutionRequest
+        request = kind(
             namespace=self._namespace,
             workflow_execution=WorkflowExecution(workflow_id=action.workflow_id),
             first_execution_run_id=action.first_run_id,
@@ -87,7 +90,7 @@ class WorkflowClient:
             workflow_id=workflow_id,
             run_id=run_id,
             after_version=after_version,
-            quiet_seconds=_ONLY_THE_CLOSE_SECONDS if after_version else 0,
+            quiet_seconds=_QUIET_SECONDS if after_version else 0,
         )
         return await self._routes.history(self._namespace, workflow_id).call(calls.WATCH_RUN, request)
 
@@ -95,5 +98,4 @@ class WorkflowClient:
 def _successor(run: RunStatus) -> str:
     if reset_run_id := run.description.workflow_extended_info.reset_run_id:
         return reset_run_id
-    kind = run.close_event.WhichOneof("attributes")
-    return getattr(getattr(run.close_event, kind), "new_execution_run_id", "") if kind else ""
+    return successor_id(run.close_event) if run.close_event.WhichOneof("attributes") else ""

@@ -1,1 +1,1 @@
-"""How runs lie in the store."""
+"""How runs are stored: the key layout, value encodings, signatures, the archive, and reading runs back."""

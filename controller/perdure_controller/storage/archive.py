@@ -30,23 +30,23 @@ class Archive:
             raise FailedPrecondition(f"Cannot use the archive {location}: it would be lost when the server stops.")
 
     async def put(self, name: str, content: bytes) -> None:
-        with _reaching():
+        with _as_unavailable():
             await obstore.put_async(self._store, name, content)
             if self._directory:
-                await asyncio.to_thread(_flush, self._directory, Path(name))
+                await asyncio.to_thread(_fsync, self._directory, Path(name))
 
     async def get(self, name: str) -> bytes | None:
-        with _reaching(), contextlib.suppress(FileNotFoundError):
+        with _as_unavailable(), contextlib.suppress(FileNotFoundError):
             return bytes(await (await obstore.get_async(self._store, name)).bytes_async())
         return None
 
     async def names(self, folder: str) -> list[str]:
-        with _reaching():
+        with _as_unavailable():
             return sorted(found["path"] for found in await obstore.list(self._store, folder).collect_async())
 
     async def delete(self, names: list[str]) -> None:
         for name in names:
-            with _reaching(), contextlib.suppress(FileNotFoundError):
+            with _as_unavailable(), contextlib.suppress(FileNotFoundError):
                 await obstore.delete_async(self._store, name)
 
 
@@ -57,8 +57,8 @@ def _directory_of(location: str) -> Path | None:
     return Path(unquote(url.path)) if url.scheme == "file" and url.netloc in ("", "localhost") else None
 
 
-def _flush(directory: Path, name: Path) -> None:
-    """obstore does not, and etcd is about to hold only this name."""
+def _fsync(directory: Path, name: Path) -> None:
+    """obstore does not fsync, and etcd is about to keep only a reference to this file."""
     for each in (name, *name.parents):
         descriptor = os.open(directory / each, os.O_RDONLY)
         try:
@@ -68,7 +68,7 @@ def _flush(directory: Path, name: Path) -> None:
 
 
 @contextlib.contextmanager
-def _reaching() -> Iterator[None]:
+def _as_unavailable() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:

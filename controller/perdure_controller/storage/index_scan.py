@@ -1,4 +1,4 @@
-"""Walking an index by its groups, at one read for each."""
+"""Skip-scans an index: finds the first key of each group, with one read for each."""
 
 from collections.abc import AsyncIterator
 
@@ -7,7 +7,7 @@ from perdure_cluster.store.reader import BatchedReader
 
 
 def group_of(key: bytes, prefix: bytes, depth: int) -> bytes:
-    """The key up to the end of that many names after the prefix."""
+    """The prefix and the next `depth` segments of the key."""
     return prefix + b"".join(name + b"/" for name in key[len(prefix) :].split(b"/", depth)[:depth])
 
 

@@ -79,7 +79,7 @@ class RunKeys:
 
     @property
     def folder(self) -> str:
-        """In the archive."""
+        """The run's folder in the archive."""
         namespace, workflow_id, run_id = parse_run_name(b"/" + self.path)
         return f"{workflow_folder(namespace, workflow_id)}/{run_id}"
 
@@ -94,9 +94,8 @@ class RunKeys:
         return b"%b%b/%d/%b%b" % (CLOSED, self.path.partition(b"/")[0], status, time_key(when), self.path)
 
     def backlog(self, queue: QueueKey, first: Task) -> bytes:
-        return (
-            backlog_prefix(queue) + b"%010d/" % priority_key(first.priority) + time_key(first.scheduled_at) + self.path
-        )
+        priority = b"%010d/" % priority_key(first.priority)
+        return backlog_prefix(queue) + priority + time_key(first.scheduled_at) + self.path
 
 
 def current_executions_prefix(shard: int) -> bytes:
@@ -104,7 +103,7 @@ def current_executions_prefix(shard: int) -> bytes:
 
 
 def _segment(id: str) -> bytes:
-    """Ids seldom repeat, and seldom need escaping."""
+    """Skips `encode_segment` for the usual id, which needs no escaping."""
     return id.encode() if id.isascii() and id.replace("-", "").isalnum() else encode_segment(id)
 
 
@@ -132,12 +131,12 @@ def backlog_prefix(queue: QueueKey) -> bytes:
 
 
 def permit_name(run: Run, permit: Permit) -> bytes:
-    """Its key, less the prefix that says whether it is awaited, granted or held."""
+    """The permit's key, without the prefix that says whether it is awaited, granted or held."""
     return _permit_name(run.namespace, run.workflow_id, permit, permit.key)
 
 
 def loan_name(run: Run, permit: Permit) -> bytes | None:
-    """As `place_name`, in the queue for its lender's place. None if it has no lender."""
+    """Like `permit_name`, but in the queue to borrow the lender's permit. None if there is no lender."""
     lender = permits.lender_of(run, permit)
     if lender is None:
         return None
@@ -146,17 +145,14 @@ def loan_name(run: Run, permit: Permit) -> bytes | None:
 
 
 def lent_permit(key: str) -> bytes | None:
-    """The name of the lender's place, if this is the key of a queue for a loan."""
+    """The name of the lender's permit, if this is the key of a queue for a loan."""
     return key.removeprefix(_LOAN).encode() if key.startswith(_LOAN) else None
 
 
 def _permit_name(namespace: str, workflow_id: str, permit: Permit | Lender, key: str) -> bytes:
     limit_key = b"/".join(map(encode_segment, (namespace, permit.limit, key)))
-    return b"%b/%b%b" % (
-        limit_key,
-        time_key(permit.since),
-        b"/".join(map(encode_segment, (namespace, workflow_id, permit.run_id))),
-    )
+    run_path = b"/".join(map(encode_segment, (namespace, workflow_id, permit.run_id)))
+    return limit_key + b"/" + time_key(permit.since) + run_path
 
 
 def limit_key_of(permit: bytes) -> bytes:
@@ -164,12 +160,12 @@ def limit_key_of(permit: bytes) -> bytes:
 
 
 def workflow_folder(namespace: str, workflow_id: str) -> str:
-    """In the archive. Hashed, since ids may be longer than file names, or be `..`."""
+    """The workflow's folder in the archive. Hashed, since ids may be longer than file names, or be `..`."""
     return "/".join(hashlib.sha256(name.encode()).hexdigest()[:32] for name in (namespace, workflow_id))
 
 
 def latest_archived(namespace: str, workflow_id: str) -> str:
-    """Holds the id of the workflow's last run."""
+    """The archive object that holds the id of the workflow's last run."""
     return f"{workflow_folder(namespace, workflow_id)}/latest"
 
 

@@ -1,4 +1,4 @@
-"""What an operator may add to a History host's keeping of runs."""
+"""Optional storage features of a History host: the archive, signing, and the store's space monitor."""
 
 from dataclasses import dataclass, field
 

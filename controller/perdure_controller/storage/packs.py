@@ -1,4 +1,4 @@
-"""Replaces a closed run's many small records with a few compressed ones. Each step leaves the run whole."""
+"""Replaces a closed run's many small records with a few compressed ones. The run is loadable after each batch."""
 
 from collections.abc import AsyncIterator
 
@@ -14,21 +14,21 @@ _PACK_BYTES = MIB // 4
 
 async def pack_batches(store: RunReader, keys: RunKeys, snapshot_version: int) -> AsyncIterator[list[Write]]:
     group: list[Item] = []
-    size, is_whole = 0, True
+    size, is_one_pack = 0, True
     async for item in store.event_items(keys, 1):
         is_plain = item.value.startswith(values.RECORD)
         if not is_plain or (group and size + len(item.value) > _PACK_BYTES):
             if group:
                 yield _pack(group)
-            group, size, is_whole = [], 0, False
+            group, size, is_one_pack = [], 0, False
         if is_plain:
             group.append(item)
             size += len(item.value)
     if group:
         writes = _pack(group)
-        # A short history loads as quickly as its snapshot. What was noted before the close no longer matters.
+        # A single pack loads as quickly as a snapshot, so the state records from before the close are deleted.
         closing = Record.FromString(group[-1].value[1:]).version
-        if is_whole and snapshot_version < closing:
+        if is_one_pack and snapshot_version < closing:
             writes += [Delete(base + STATE, base + state_name(closing)) for base in (keys.prefix, keys.prefix + CHUNKS)]
         yield writes
 

@@ -41,13 +41,13 @@ class StoredRecord(NamedTuple):
 class LoadedRun(NamedTuple):
     run: Run
     chain: SignatureChain
-    # The last one, or an empty record.
+    # The latest snapshot, or an empty record.
     snapshot: Record
     records: list[StoredRecord]
     active: bool = False
     archived: bool = False
     has_state_blobs: bool = False
-    # If set, the state is only the best that could be made of what is stored.
+    # If set, the state is only what could be salvaged from the store.
     corruption: CorruptHistory | None = None
 
 
@@ -82,21 +82,13 @@ class RunReader:
             chain.check_tip(tip.items[0].value if tip.items else None, run.version)
         except CorruptHistory as error:
             if (await self.reader.read(Range(keys.prefix + HALF_PURGED)))[0].items:
-                return LoadedRun(_remains(name), chain, Record(), records=[], active=True)
-            run, corruption = _salvage(name, found), error
+                return LoadedRun(_purge_placeholder(name), chain, Record(), records=[], active=True)
+            run, found, corruption = _salvage(name, found), [], error
         blobs = any(item.value.startswith(values.BLOB) for item in state.items)
-        return LoadedRun(
-            run,
-            chain,
-            snapshot,
-            [] if corruption else found,
-            bool(active.items),
-            has_state_blobs=blobs,
-            corruption=corruption,
-        )
+        return LoadedRun(run, chain, snapshot, found, bool(active.items), has_state_blobs=blobs, corruption=corruption)
 
     async def records_between(self, keys: RunKeys, first: int, end: int) -> list[StoredRecord]:
-        """Those that hold these events, and any that are packed with them, checked. Fewer if the history ends first."""
+        """The verified records that hold these events, and any packed with them. Fewer if the history ends first."""
         last_key = keys.prefix + events_name(end - 1)
         before, last = await self.reader.read(
             Range(keys.prefix + events_name(first), last_key), Range(last_key, prefix_end(keys.prefix + EVENTS), 1)
@@ -114,7 +106,7 @@ class RunReader:
         return found
 
     async def event_records(self, keys: RunKeys, first: int) -> AsyncGenerator[StoredRecord]:
-        """From the one that holds this event on."""
+        """The records with events, starting at the one that holds the event `first`."""
         async with aclosing(self.event_items(keys, first)) as items:
             async for item in items:
                 decoded = await self._decode_events(item.value)
@@ -141,7 +133,7 @@ class RunReader:
         return await self._decode(value) if value else []
 
     async def run_ids(self, workflow: WorkflowKeys, namespace: str, workflow_id: str) -> list[str]:
-        """Of the workflow's runs that have a summary, or are in the archive."""
+        """The ids of the workflow's runs that have a summary, or are in the archive."""
         prefix = SUMMARIES + workflow.path + b"/"
         found = [
             decode_segment(item.key[len(prefix) :])
@@ -154,13 +146,14 @@ class RunReader:
         return found
 
     async def latest_archived(self, namespace: str, workflow_id: str) -> str:
-        found = self.archive and await self.archive.get(latest_archived(namespace, workflow_id))
+        found = await self.archive.get(latest_archived(namespace, workflow_id)) if self.archive else None
         return found.decode(errors="replace") if found else ""
 
     async def _load_archived(self, keys: RunKeys, name: RunName) -> LoadedRun | None:
         run, chain, found = Run(*name), self.chain(keys), []
         try:
-            if not (found := await self.archived_records(keys)):
+            found = await self.archived_records(keys)
+            if not found:
                 return None
             _restore(run, chain, found)
         except CorruptHistory as error:
@@ -212,7 +205,7 @@ def _restore(run: Run, chain: SignatureChain, found: Iterable[StoredRecord]) -> 
         raise CorruptHistory(str(gap)) from None
 
 
-def _remains(name: RunName) -> Run:
+def _purge_placeholder(name: RunName) -> Run:
     """Just enough of a run for its purge to finish."""
     run = Run(*name)
     records.init_placeholder(run)
@@ -222,7 +215,7 @@ def _remains(name: RunName) -> Run:
 
 
 def _salvage(name: RunName, found: list[StoredRecord]) -> Run:
-    """Enough of a damaged run to describe it and to purge it."""
+    """Enough of a corrupt run to describe it and to purge it."""
     run = Run(*name)
     try:
         records.restore(run, [(record, len(body)) for record, body in found])

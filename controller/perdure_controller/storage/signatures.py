@@ -15,7 +15,7 @@ _ID_BYTES = 8
 
 
 class CorruptHistory(FailedPrecondition):
-    """Nothing more is written to such a run, so the evidence stays."""
+    """A run's records are missing, unreadable or forged. Nothing more is written to the run, to keep the evidence."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"The run is stopped, because its stored history cannot be trusted: {reason}")
@@ -23,7 +23,7 @@ class CorruptHistory(FailedPrecondition):
 
 
 class Signer:
-    """HMAC-SHA256. Of the files in the directory, the last by name signs, and any may have signed."""
+    """HMAC-SHA256. Each file in the directory is a key. The last by name signs, and all of them verify."""
 
     def __init__(self, directory: Path, *, accept_unsigned: bool = False) -> None:
         self.accept_unsigned = accept_unsigned
@@ -64,7 +64,7 @@ class Signer:
 
 
 class SignatureChain:
-    """One run's place in its chain. Records with events are the links; the others hang from the last link."""
+    """Signs and verifies one run's records. Each signature covers that of the last record with events, a link."""
 
     __slots__ = ("_link", "_path", "_signer", "signed", "unsigned")
 
@@ -84,7 +84,7 @@ class SignatureChain:
         return body + _field(signature)
 
     def tip(self, version: int) -> bytes | None:
-        """Names the last record, whose loss the chain alone would not show."""
+        """The last record's version, signed. The chain alone would not show that records were cut from its end."""
         if self._signer is None:
             return None
         body = Record(version=version).SerializeToString()

@@ -1,4 +1,4 @@
-"""About how many bytes each large workflow holds in the store, over all hosts."""
+"""Estimates of the bytes that each large workflow uses in the store, summed over all hosts."""
 
 import hashlib
 import heapq
@@ -40,7 +40,7 @@ class Account(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """Names its shared count, which so says nothing of a workflow that has been purged."""
+        """The key of the shared count. Hashed, so that the id of a purged workflow is not left in the store."""
         return hashlib.sha256(f"{self.namespace}\0{self.workflow_id}".encode()).hexdigest()[:32]
 
 
@@ -51,7 +51,7 @@ def stored_bytes(run: Run) -> int:
 class UsageTracker:
     """Each host counts what it writes and deletes. Large counts are added up in the store, and so outlast the host.
 
-    They are estimates, which only decide who waits, so they are written without a fence and never twice.
+    The counts only decide which runs are held back, so their writes are neither fenced nor retried.
     """
 
     def __init__(self, store: Store) -> None:
@@ -74,7 +74,7 @@ class UsageTracker:
             if size >= min_bytes or self.shared.cached(account.digest):
                 await self._share(account, size, min_bytes)
             elif size <= 0:
-                self._take(account, size)
+                self._subtract(account, size)
         if len(self._local) > _MAX_LOCAL_ACCOUNTS:
             largest = heapq.nlargest(_MAX_LOCAL_ACCOUNTS // 4, self._local.items(), key=lambda entry: entry[1])
             self._local = dict(largest)
@@ -92,9 +92,9 @@ class UsageTracker:
             await self.shared.update(account.digest, change=add)
         finally:
             if may_be_written:
-                self._take(account, size)
+                self._subtract(account, size)
 
-    def _take(self, account: Account, size: int) -> None:
+    def _subtract(self, account: Account, size: int) -> None:
         self.add(account, -size)
         if not self._local[account]:
             del self._local[account]

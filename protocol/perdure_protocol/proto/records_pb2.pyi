@@ -61,17 +61,17 @@ class Record(_message.Message):
     def activities(self) -> _containers.RepeatedCompositeFieldContainer[Global___ActivityProgress]: ...
     @_builtins.property
     def delivered(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Outbox entries that need no more sending."""
+        """The keys of outbox entries that need no more sending: an event id, negated for a child's parent-close policy."""
 
     @_builtins.property
     def inheritance(self) -> Global___Inheritance: ...
     @_builtins.property
     def snapshot(self) -> Global___Snapshot:
-        """Makes the record stand for all before it. `events` then holds only those that still matter."""
+        """If set, this record replaces all earlier ones, and `events` holds only those that the state still needs."""
 
     @_builtins.property
     def signature(self) -> Global___Signature:
-        """Always the last field, and over all the bytes before it."""
+        """Always the last field. It covers all the bytes before it."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ Global___Signature: _TypeAlias = Signature  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """What a run's events do not say."""
+    """The state of a run that cannot be derived from its events."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -158,7 +158,7 @@ class Progress(_message.Message):
     """The end of a start delay, or of the wait for a retry or a cron time."""
     times_out_at: _builtins.int
     close_attempted: _builtins.bool
-    """The workflow tried to close and met new events; signals wait for its next try."""
+    """The workflow tried to close and met new events; signals wait for its next attempt."""
     reset_run_id: _builtins.str
     exported_requests: _builtins.int
     """How many of its request ids, and of its update ids, are among the workflow id's receipts."""
@@ -182,11 +182,11 @@ class Progress(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Warning]:
-        """The latest that its workers gave, and how many came before those."""
+        """The latest warnings from workers, and the number of earlier ones."""
 
     @_builtins.property
     def lenders(self) -> _containers.RepeatedCompositeFieldContainer[_roles_pb2.Lender]:
-        """For each limit and key, the nearest ancestor that held a place under it when this workflow began."""
+        """For each limit and key, the nearest ancestor that held a permit under it when this workflow began."""
 
     def __init__(
         self,
@@ -285,7 +285,7 @@ Global___Purge: _TypeAlias = Purge  # noqa: Y015
 
 @_typing.final
 class Permit(_message.Message):
-    """A place under a concurrency limit, held or awaited."""
+    """A permit under a concurrency limit, held or awaited."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -303,7 +303,7 @@ class Permit(_message.Message):
     run_id: _builtins.str
     held: _builtins.bool
     borrowed: _builtins.bool
-    """It holds the place as a loan from its lender."""
+    """The permit is held as a loan from the run's lender."""
     def __init__(
         self,
         *,
@@ -348,7 +348,7 @@ class WorkflowTask(_message.Message):
     session: _builtins.str
     @_builtins.property
     def transient_events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]:
-        """The events of a retry, or of a task that only carries updates. They join the history if it comes to something."""
+        """The events of a retry, or of a task that only carries updates. They join the history unless it is discarded."""
 
     def __init__(
         self,
@@ -431,7 +431,7 @@ Global___ActivityProgress: _TypeAlias = ActivityProgress  # noqa: Y015
 
 @_typing.final
 class Inheritance(_message.Message):
-    """What a run takes over from the request or the run before it."""
+    """What a run inherits from its start request or its predecessor."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -441,12 +441,12 @@ class Inheritance(_message.Message):
     UPDATE_DIGESTS_FIELD_NUMBER: _builtins.int
     start_request_id: _builtins.str
     depth: _builtins.int
-    """How many ancestors it has."""
+    """The number of workflows above this one: its parent, grandparent and so on."""
     @_builtins.property
     def request_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def update_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Of the ids of the latest updates that its forerunners had, so that a reset does not apply them again."""
+        """Digests of the latest update ids that its predecessors accepted, so that a reset does not apply them again."""
 
     def __init__(
         self,
@@ -646,7 +646,7 @@ Global___Receipts: _TypeAlias = Receipts  # noqa: Y015
 
 @_typing.final
 class Chunked(_message.Message):
-    """Stands in for a value too large for one transaction."""
+    """Points to the chunks of a value too large for one transaction."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -211,7 +211,7 @@ class Workflow:
         request = api.RespondWorkflowTaskCompletedRequest(commands=commands, identity="worker", **fields)
         request.sticky_attributes.worker_task_queue.name = sticky
         outcome = self._step(
-            lambda run: completion.complete(run, self._task(run, token), request, {}, stays=lambda: True)
+            lambda run: completion.complete(run, self._task(run, token), request, {}, worker_matches=lambda: True)
         )
         return not outcome.discarded
 

@@ -22,8 +22,8 @@ def schedule_of(overlap="SKIP", every=60, jitter=0, state=None, workflow_id="w",
     }
 
 
-class Story:
-    """Made at minute 0. Times are in minutes."""
+class Driver:
+    """Drives a schedule that is created at minute 0. Times are in minutes."""
 
     def __init__(self, *args, **options):
         request = api.CreateScheduleRequest(schedule_id="s", schedule=schedule_of(*args, **options))
@@ -67,138 +67,141 @@ class Story:
     ],
 )
 def test_overlap_policies(overlap, while_running, after_its_end, skipped):
-    story = Story(overlap)
-    assert story.at(0.9) == []
-    assert story.at(1) == [1]
-    assert story.at(2) + story.at(3) + story.at(4) == while_running
-    story.end()
-    assert story.at(4.5) == after_its_end
-    assert story.info.overlap_skipped == skipped
-    assert actions.next_wake(story.record) == 5 * MINUTE
+    driver = Driver(overlap)
+    assert driver.at(0.9) == []
+    assert driver.at(1) == [1]
+    assert driver.at(2) + driver.at(3) + driver.at(4) == while_running
+    driver.end()
+    assert driver.at(4.5) == after_its_end
+    assert driver.info.overlap_skipped == skipped
+    assert actions.next_wake(driver.record) == 5 * MINUTE
 
 
 def test_after_an_outage_only_times_within_the_catchup_window_run():
-    story = Story("ALLOW_ALL", catchup_window={"seconds": 150})
-    assert story.at(2000) == [1998, 1999, 2000]
-    assert story.info.missed_catchup_window == 1997
+    driver = Driver("ALLOW_ALL", catchup_window={"seconds": 150})
+    assert driver.at(2000) == [1998, 1999, 2000]
+    assert driver.info.missed_catchup_window == 1997
 
 
 def test_a_backlog_larger_than_the_waiting_room_loses_nothing():
-    story = Story("BUFFER_ALL")
+    driver = Driver("BUFFER_ALL")
     total = actions.MAX_WAITING_ACTIONS + 50
-    started = story.at(total)
-    assert len(story.progress.waiting) == actions.MAX_WAITING_ACTIONS
-    assert actions.next_wake(story.record) is None
-    while story.progress.waiting:
-        story.end()
-        started += story.at(total)
+    started = driver.at(total)
+    assert len(driver.progress.waiting) == actions.MAX_WAITING_ACTIONS
+    assert actions.next_wake(driver.record) is None
+    while driver.progress.waiting:
+        driver.end()
+        started += driver.at(total)
     assert started == list(range(1, total + 1))
 
 
 def test_times_during_a_pause_never_run_but_triggers_do():
-    story = Story("ALLOW_ALL")
-    story.patch(0.5, pause="why")
-    assert (story.at(3), actions.next_wake(story.record)) == ([], None)
-    story.patch(3.5, trigger_immediately={})
-    assert story.at(3.5) == [3.5]
-    story.patch(5.5, unpause="go")
-    assert story.at(6) == [6]
+    driver = Driver("ALLOW_ALL")
+    driver.patch(0.5, pause="why")
+    assert (driver.at(3), actions.next_wake(driver.record)) == ([], None)
+    driver.patch(3.5, trigger_immediately={})
+    assert driver.at(3.5) == [3.5]
+    driver.patch(5.5, unpause="go")
+    assert driver.at(6) == [6]
 
 
 def test_the_limit_counts_only_scheduled_actions_that_start():
-    story = Story(state={"limited_actions": True, "remaining_actions": 2})
-    assert story.at(1) + story.at(2) == [1]
-    story.patch(2.5, trigger_immediately={"overlap_policy": "SCHEDULE_OVERLAP_POLICY_ALLOW_ALL"})
-    assert story.at(2.5) == [2.5]
-    assert len(views.description(story.record, 0).info.future_action_times) == 1
-    story.end()
-    assert story.at(3) == [3]
-    story.end()
-    story.end()
-    assert (story.at(9), actions.next_wake(story.record)) == ([], None)
+    driver = Driver(state={"limited_actions": True, "remaining_actions": 2})
+    assert driver.at(1) + driver.at(2) == [1]
+    driver.patch(2.5, trigger_immediately={"overlap_policy": "SCHEDULE_OVERLAP_POLICY_ALLOW_ALL"})
+    assert driver.at(2.5) == [2.5]
+    assert len(views.description(driver.record, 0).info.future_action_times) == 1
+    driver.end()
+    assert driver.at(3) == [3]
+    driver.end()
+    driver.end()
+    assert (driver.at(9), actions.next_wake(driver.record)) == ([], None)
 
 
 def test_a_backfill_includes_both_ends_and_may_be_long():
-    story = Story("ALLOW_ALL", state={"paused": True})
-    story.patch(0, backfill_request=[{"start_time": {"seconds": 600}, "end_time": {"seconds": 72_000}}])
-    assert story.at(0) == list(range(10, 1201))
-    assert len({request.request_id for request in story.requests}) == story.info.action_count == 1191
-    assert len(story.progress.open) == len(story.info.recent_actions) == actions.RECENT_ACTIONS
+    driver = Driver("ALLOW_ALL", state={"paused": True})
+    driver.patch(0, backfill_request=[{"start_time": {"seconds": 600}, "end_time": {"seconds": 72_000}}])
+    assert driver.at(0) == list(range(10, 1201))
+    assert len({request.request_id for request in driver.requests}) == driver.info.action_count == 1191
+    assert len(driver.progress.open) == len(driver.info.recent_actions) == actions.RECENT_ACTIONS
 
 
 def test_two_starts_of_one_workflow_id_are_never_in_doubt_together():
-    story = Story("ALLOW_ALL")
-    story.patch(0.5, trigger_immediately={})
-    story.patch(0.5, trigger_immediately={})
-    actions.plan(story.record, MINUTE // 2)
-    assert (len(story.progress.starting), len(story.progress.waiting)) == (1, 1)
+    driver = Driver("ALLOW_ALL")
+    driver.patch(0.5, trigger_immediately={})
+    driver.patch(0.5, trigger_immediately={})
+    actions.plan(driver.record, MINUTE // 2)
+    assert (len(driver.progress.starting), len(driver.progress.waiting)) == (1, 1)
 
 
 def test_an_update_does_not_redirect_a_start_that_is_in_doubt():
-    story = Story()
-    actions.plan(story.record, MINUTE)
-    first = actions.build_start_request(story.record, story.progress.starting[0])
-    story.update(1.1, workflow_id="other")
-    assert story.at(1.1) == [1]
-    assert (story.requests[0].workflow_id, story.requests[0].request_id) == ("w-1970-01-01T00:01:00Z", first.request_id)
+    driver = Driver()
+    actions.plan(driver.record, MINUTE)
+    first = actions.build_start_request(driver.record, driver.progress.starting[0])
+    driver.update(1.1, workflow_id="other")
+    assert driver.at(1.1) == [1]
+    assert (driver.requests[0].workflow_id, driver.requests[0].request_id) == (
+        "w-1970-01-01T00:01:00Z",
+        first.request_id,
+    )
 
 
 def test_an_update_runs_what_was_due_and_none_of_the_new_specs_past():
-    story = Story("ALLOW_ALL", every=600)
-    story.update(12.5, overlap="ALLOW_ALL", every=60)
-    assert story.at(13) == [10, 13]
+    driver = Driver("ALLOW_ALL", every=600)
+    driver.update(12.5, overlap="ALLOW_ALL", every=60)
+    assert driver.at(13) == [10, 13]
 
 
 @pytest.mark.parametrize("every", [60, 120])
 def test_an_update_keeps_overdue_times_that_the_waiting_room_cannot_hold(every):
-    story = Story("BUFFER_ALL")
+    driver = Driver("BUFFER_ALL")
     total = actions.MAX_WAITING_ACTIONS + 50
-    started = story.at(total)
-    story.update(total + 0.5, overlap="BUFFER_ALL", every=every, workflow_id="other")
-    story.update(total + 4.5, overlap="ALLOW_ALL", every=600)
-    started += story.at(total + 10)
+    started = driver.at(total)
+    driver.update(total + 0.5, overlap="BUFFER_ALL", every=every, workflow_id="other")
+    driver.update(total + 4.5, overlap="ALLOW_ALL", every=600)
+    started += driver.at(total + 10)
     assert started == [*range(1, total + 1), *range(total + every // 60, total + 5, every // 60), total + 10]
 
 
 def test_an_update_after_an_outage_keeps_the_times_within_the_catchup_window():
     window = {"overlap": "ALLOW_ALL", "catchup_window": {"seconds": 150}}
-    story = Story(**window)
-    story.update(2000, every=3600, **window)
-    assert story.at(2000) == [1998, 1999, 2000]
-    assert story.info.missed_catchup_window == 1997
-    assert actions.next_wake(story.record) == 2040 * MINUTE
+    driver = Driver(**window)
+    driver.update(2000, every=3600, **window)
+    assert driver.at(2000) == [1998, 1999, 2000]
+    assert driver.info.missed_catchup_window == 1997
+    assert actions.next_wake(driver.record) == 2040 * MINUTE
 
 
 def test_replaced_specs_are_bounded_and_a_pause_drops_their_times():
-    story = Story("BUFFER_ALL")
-    story.at(1000)
+    driver = Driver("BUFFER_ALL")
+    driver.at(1000)
     for number in range(commands.MAX_REPLACED_SPECS):
-        story.update(1000 + number, overlap="BUFFER_ALL", every=61 + number)
+        driver.update(1000 + number, overlap="BUFFER_ALL", every=61 + number)
     with pytest.raises(FailedPrecondition, match="still catching up"):
-        story.update(2000, overlap="BUFFER_ALL")
-    story.patch(2000, pause="why")
-    story.update(2000.5, overlap="BUFFER_ALL")
-    assert not story.record.definition.replaced_specs
-    assert next(actions.unhandled(story.record)).nominal == 2001 * MINUTE
+        driver.update(2000, overlap="BUFFER_ALL")
+    driver.patch(2000, pause="why")
+    driver.update(2000.5, overlap="BUFFER_ALL")
+    assert not driver.record.definition.replaced_specs
+    assert next(actions.unhandled(driver.record)).nominal == 2001 * MINUTE
 
 
 def test_an_update_keeps_an_action_that_only_jitter_holds_back():
-    story = Story(every=3600, jitter=3000)
-    assert actions.next_wake(story.record) > 60.1 * MINUTE
-    story.update(60.1, every=3600, jitter=3000)
-    assert story.at(119) == [60]
+    driver = Driver(every=3600, jitter=3000)
+    assert actions.next_wake(driver.record) > 60.1 * MINUTE
+    driver.update(60.1, every=3600, jitter=3000)
+    assert driver.at(119) == [60]
 
 
 def test_the_next_run_gets_the_last_result_and_any_failure_since():
-    story = Story()
-    story.at(1)
-    story.end(result={"payloads": [{"data": b"1"}]})
-    story.at(2)
-    story.end("FAILED", failure={"message": "no"})
-    story.at(3)
-    story.end(result={"payloads": [{"data": b"3"}]})
-    story.at(4)
-    told = [([p.data for p in r.last_completion_result.payloads], r.continued_failure.message) for r in story.requests]
+    driver = Driver()
+    driver.at(1)
+    driver.end(result={"payloads": [{"data": b"1"}]})
+    driver.at(2)
+    driver.end("FAILED", failure={"message": "no"})
+    driver.at(3)
+    driver.end(result={"payloads": [{"data": b"3"}]})
+    driver.at(4)
+    told = [([p.data for p in r.last_completion_result.payloads], r.continued_failure.message) for r in driver.requests]
     assert told == [([], ""), ([b"1"], ""), ([b"1"], "no"), ([b"3"], "")]
 
 
@@ -206,39 +209,39 @@ def test_the_next_run_gets_the_last_result_and_any_failure_since():
     ("status", "pauses"), [("FAILED", True), ("TIMED_OUT", True), ("CANCELED", False), ("TERMINATED", False)]
 )
 def test_pause_on_failure(status, pauses):
-    story = Story("BUFFER_ALL", pause_on_failure=True)
-    story.at(2)
-    story.end(status)
-    assert story.at(2) == ([] if pauses else [2])
-    assert ("w-1970-01-01T00:01:00Z" in story.progress.state.notes) == story.progress.state.paused == pauses
-    assert WorkflowExecutionStatus.Name(story.info.recent_actions[0].start_workflow_status).endswith(status)
+    driver = Driver("BUFFER_ALL", pause_on_failure=True)
+    driver.at(2)
+    driver.end(status)
+    assert driver.at(2) == ([] if pauses else [2])
+    assert ("w-1970-01-01T00:01:00Z" in driver.progress.state.notes) == driver.progress.state.paused == pauses
+    assert WorkflowExecutionStatus.Name(driver.info.recent_actions[0].start_workflow_status).endswith(status)
 
 
 def test_a_refused_start_is_counted_and_explained():
-    story = Story()
-    actions.plan(story.record, MINUTE)
-    actions.record_start(story.record, story.progress.starting[0], InvalidArgument("no such attribute"), MINUTE)
-    assert (story.info.buffer_dropped, story.info.action_count) == (1, 0)
-    assert "no such attribute" in story.info.invalid_schedule_error
-    assert story.at(2) == [2]
-    assert story.info.invalid_schedule_error == ""
+    driver = Driver()
+    actions.plan(driver.record, MINUTE)
+    actions.record_start(driver.record, driver.progress.starting[0], InvalidArgument("no such attribute"), MINUTE)
+    assert (driver.info.buffer_dropped, driver.info.action_count) == (1, 0)
+    assert "no such attribute" in driver.info.invalid_schedule_error
+    assert driver.at(2) == [2]
+    assert driver.info.invalid_schedule_error == ""
 
 
 @pytest.mark.parametrize("refusal", [InvalidArgument("no such attribute"), AlreadyExists("the id is taken")])
 def test_a_start_that_begins_no_run_does_not_count_against_the_limit(refusal):
-    story = Story("ALLOW_ALL", state={"limited_actions": True, "remaining_actions": 1})
-    story.patch(0.5, trigger_immediately={})
-    actions.plan(story.record, MINUTE)
-    for action in list(story.progress.starting):
-        actions.record_start(story.record, action, refusal, MINUTE)
-    assert story.at(2) + story.at(3) == [2]
+    driver = Driver("ALLOW_ALL", state={"limited_actions": True, "remaining_actions": 1})
+    driver.patch(0.5, trigger_immediately={})
+    actions.plan(driver.record, MINUTE)
+    for action in list(driver.progress.starting):
+        actions.record_start(driver.record, action, refusal, MINUTE)
+    assert driver.at(2) + driver.at(3) == [2]
 
 
 def test_a_request_that_is_sent_again_applies_once():
-    story = Story("ALLOW_ALL")
-    story.patch(0.1, "id", trigger_immediately={})
-    story.patch(0.2, "id", trigger_immediately={})
-    assert story.at(0.3) == [0.1]
+    driver = Driver("ALLOW_ALL")
+    driver.patch(0.1, "id", trigger_immediately={})
+    driver.patch(0.2, "id", trigger_immediately={})
+    assert driver.at(0.3) == [0.1]
     request = api.CreateScheduleRequest(schedule=schedule_of(), request_id="first")
     record = commands.create(None, request, 0)
     assert commands.create(record, request, MINUTE) is record
@@ -248,35 +251,35 @@ def test_a_request_that_is_sent_again_applies_once():
 
 
 def test_requests_are_remembered_for_as_long_as_they_may_be_retried_however_many_come():
-    story = Story("ALLOW_ALL", every=86_400)
-    story.patch(1, "first", trigger_immediately={})
+    driver = Driver("ALLOW_ALL", every=86_400)
+    driver.patch(1, "first", trigger_immediately={})
     for number in range(commands.MAX_REMEMBERED_REQUESTS - 1):
-        story.patch(2, f"other-{number}", unpause="go")
+        driver.patch(2, f"other-{number}", unpause="go")
     window = REQUEST_ID_SECONDS / 60
     with pytest.raises(ResourceExhausted, match="at most 2000 changes"):
-        story.patch(1 + window, "one too many", unpause="go")
-    story.patch(1 + window, "first", trigger_immediately={})
-    assert story.at(1 + window) == [1]
-    story.patch(3 + window, "one too many", trigger_immediately={})
-    assert story.at(3 + window) == [3 + window]
-    assert len(story.progress.recent_requests) < 20
+        driver.patch(1 + window, "one too many", unpause="go")
+    driver.patch(1 + window, "first", trigger_immediately={})
+    assert driver.at(1 + window) == [1]
+    driver.patch(3 + window, "one too many", trigger_immediately={})
+    assert driver.at(3 + window) == [3 + window]
+    assert len(driver.progress.recent_requests) < 20
 
 
 def test_a_request_that_format_1_remembered_applies_once():
-    story = Story("ALLOW_ALL")
-    story.progress.recent_request_ids.append("id")
-    story.patch(0.1, "id", trigger_immediately={})
-    assert story.at(0.2) == []
+    driver = Driver("ALLOW_ALL")
+    driver.progress.recent_request_ids.append("id")
+    driver.patch(0.1, "id", trigger_immediately={})
+    assert driver.at(0.2) == []
 
 
 def test_a_stale_conflict_token_is_refused():
-    story = Story()
-    stale = commands.conflict_token(story.record)
-    story.patch(0, pause="why")
+    driver = Driver()
+    stale = commands.conflict_token(driver.record)
+    driver.patch(0, pause="why")
     with pytest.raises(FailedPrecondition):
-        story.update(0, stale)
-    story.update(0, commands.conflict_token(story.record))
-    assert not story.progress.state.paused
+        driver.update(0, stale)
+    driver.update(0, commands.conflict_token(driver.record))
+    assert not driver.progress.state.paused
 
 
 @pytest.mark.parametrize(
@@ -292,4 +295,4 @@ def test_a_stale_conflict_token_is_refused():
 )
 def test_a_bad_patch_is_refused(patch, error):
     with pytest.raises(error):
-        Story().patch(0, **patch)
+        Driver().patch(0, **patch)

@@ -129,7 +129,7 @@ def test_jitter_repeats_differs_between_schedules_and_keeps_the_order():
 
 def test_a_search_in_which_every_time_is_excluded_comes_up_for_air():
     first = next(occurrences({"cron_string": ["@every 2s"], "exclude_calendar": [{**ALL_DAY, "second": "*/2"}]}))
-    assert first.rest
+    assert first.is_checkpoint
     assert NEW_YEAR < first.nominal < NEW_YEAR + 86_400 * SECOND
 
 
