@@ -17,12 +17,12 @@ from perdure.replay.instance import PendingCommand, WorkflowInstance, running
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
-# Set while a workflow function is called directly, as in a unit test: it awaits even its plain `def` activities.
+# Set while a workflow function is called directly, as in a unit test. Plain `def` activities must then be awaitable.
 in_direct_call = contextvars.ContextVar("in_direct_call", default=False)
 
 
 class Activity(Generic[Params, Result]):
-    """In a workflow, calling it schedules it. Anywhere else, it is a plain call."""
+    """An activity. In a workflow, a call schedules it. Anywhere else, a call runs its function directly."""
 
     def __init__(self, signature: Signature, function: Callable[..., Any] | None, options: ActivityOptions) -> None:
         self.name = signature.name
@@ -39,7 +39,7 @@ class Activity(Generic[Params, Result]):
     def implemented_by(
         self, function: Callable[Params, Coroutine[Any, Any, Result]] | Callable[Params, Result]
     ) -> "Activity[Params, Result]":
-        """The same activity with another body, to give to a worker: a bound method, or a stand-in for a test."""
+        """The same activity with another implementation, to give to a worker: a bound method, or a fake for a test."""
         signature = self.signature if self.function else FunctionSignature(self.name, function)
         return Activity(signature, function, self._options)
 
@@ -66,26 +66,26 @@ class Activity(Generic[Params, Result]):
         return self.function(*args, **kwargs)
 
     async def _execute(self, run: WorkflowInstance, command: Command) -> Result:
-        step = run.issue(command)
+        pending = run.issue(command)
         try:
-            await step.wait()
+            await pending.wait()
         except asyncio.CancelledError:
-            await self._cancel(run, step)
+            await self._cancel(run, pending)
             raise
-        if isinstance(step.value, Exception):
-            raise step.value
-        result: Result = self.signature.result.decode_first(step.value)
+        if isinstance(pending.value, Exception):
+            raise pending.value
+        result: Result = self.signature.result.decode_first(pending.value)
         return result
 
-    async def _cancel(self, run: WorkflowInstance, step: PendingCommand) -> None:
+    async def _cancel(self, run: WorkflowInstance, pending: PendingCommand) -> None:
         cancellation = self._options.get("cancellation", "request")
-        if step.done or run.withdraw(step) or cancellation == "abandon":
+        if pending.done or run.withdraw(pending) or cancellation == "abandon":
             return
         command = Command(command_type=CANCEL_ACTIVITY)
-        command.request_cancel_activity_task_command_attributes.scheduled_event_id = step.event_id
+        command.request_cancel_activity_task_command_attributes.scheduled_event_id = pending.event_id
         run.issue(command)
         if cancellation == "wait":
-            await step.wait()
+            await pending.wait()
 
 
 async def _call_on_a_thread(call: Callable[[], Any]) -> Any:

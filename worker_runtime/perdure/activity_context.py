@@ -1,4 +1,4 @@
-"""What an activity can learn and say about the attempt that is running it."""
+"""The API for activity code: information about the current attempt, and heartbeats."""
 
 import asyncio
 import contextvars
@@ -43,7 +43,7 @@ class ActivityInfo:
 
     @property
     def attempt(self) -> int:
-        """From 1."""
+        """The attempt's number, starting at 1."""
         return self._task.attempt
 
     @property

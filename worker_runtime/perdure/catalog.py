@@ -1,4 +1,4 @@
-"""The workflows and activities that a worker serves."""
+"""Loads the user's workflows and activities, and finds the workflow for a run."""
 
 import importlib
 import importlib.util
@@ -39,7 +39,7 @@ class NotServed(Stalled):
 
 def load(source: str | Path) -> LoadedCode:
     """Imports a .py file or a module, and finds the workflows and activities that it defines or imports."""
-    # First, so that the module's `from time import time` gets what replays correctly.
+    # Before the import, so that the module's `from time import time` gets the patched function.
     determinism.install()
     source = str(source)
     module = _import_file(Path(source)) if source.endswith(".py") or "/" in source else _import_module(source)
@@ -58,7 +58,7 @@ def _implemented(values: list[object], kind: type[Served]) -> list[Served]:
 def _import_module(name: str) -> ModuleType:
     if not name or name.startswith("."):
         raise LoadError(f"{name!r} is not a Python file or a module.")
-    _search(Path.cwd())
+    _add_to_sys_path(Path.cwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -74,7 +74,7 @@ def _import_file(path: Path) -> ModuleType:
     root, parts = file.parent, [file.stem]
     while (root / "__init__.py").exists():
         root, parts = root.parent, [root.name, *parts]
-    _search(root)
+    _add_to_sys_path(root)
     if len(parts) > 1:
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))
     # Under its own name if that is free, so that its neighbours import this copy rather than a second.
@@ -94,7 +94,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _search(directory: Path) -> None:
+def _add_to_sys_path(directory: Path) -> None:
     if str(directory) not in sys.path:
         sys.path.insert(0, str(directory))
 
@@ -112,7 +112,7 @@ def by_name(served: Iterable[Served], kind: type[Served]) -> dict[str, Served]:
 
 
 class Catalog:
-    """Finds the code for a run."""
+    """The workflows that a worker serves. Creates the executor for a run."""
 
     def __init__(self, workflows: Iterable[Workflow[..., Any]], tuning: Tuning = DEFAULT_TUNING) -> None:
         determinism.install()
@@ -124,9 +124,10 @@ class Catalog:
         run = WorkflowInstance(namespace, execution.workflow_id, execution.run_id, first_event, self._tuning)
         name = run.started.workflow_type.name
         if names.DEFINITION_HEADER in run.started.header.fields:
-            from perdure.definitions import WORKFLOW
+            # The definition compiler is slow to import, and most clients never need it.
+            from perdure.definitions import interpret
 
-            return Executor(WORKFLOW, run, self.watchdog)
+            return Executor(interpret, run, self.watchdog)
         if name not in self.workflows:
             raise NotServed(
                 f"The worker on the queue {run.task_queue} has no workflow {name}. "

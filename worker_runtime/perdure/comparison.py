@@ -24,13 +24,13 @@ _MAKE_IT_READABLE = "Its aliases, serializers and validators must read back what
 
 
 class Mismatch(NamedTuple):
-    """Its text never quotes a value, since it is stored in the history."""
+    """A difference, and the path to it. The text never quotes a value, since it is stored in the history."""
 
     text: str
     path: str = ""
 
-    def inside(self, step: str) -> "Mismatch":
-        return Mismatch(self.text, step + self.path)
+    def inside(self, segment: str) -> "Mismatch":
+        return Mismatch(self.text, segment + self.path)
 
     def __str__(self) -> str:
         return f"{self.path.removeprefix('.') or 'it'} {self.text}"
@@ -41,11 +41,11 @@ def is_record(value: object) -> bool:
 
 
 def parts(value: object) -> Iterator[tuple[str, object]]:
-    """The fields or items of a value, each with its step in a path."""
+    """The fields or items of a value, each with its segment in a path."""
     if is_record(value):
         yield from ((f".{name}", field) for name, field in _fields(value).items())
     elif isinstance(value, Mapping):
-        yield from ((_step(key), item) for key, item in value.items())
+        yield from ((_segment(key), item) for key, item in value.items())
     elif isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | bytearray):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
 
@@ -61,9 +61,9 @@ def never_sent(value: object) -> Mismatch | None:
 
 
 def never_sent_within(value: object) -> Mismatch | None:
-    for step, part in parts(value):
+    for segment, part in parts(value):
         if problem := never_sent_within(part):
-            return problem.inside(step)
+            return problem.inside(segment)
     return never_sent(value)
 
 
@@ -93,18 +93,18 @@ def lost_in_conversion(given: object, converted: object) -> Mismatch | None:
     if isinstance(given, Mapping) and is_record(converted):
         kept = _fields(converted)
         kept |= {alias: kept[name] for alias, name in _aliases(type(converted)).items()}
-        pairs = ((_step(key), item, kept.get(key, _MISSING)) for key, item in given.items())
+        pairs = ((_segment(key), item, kept.get(key, _MISSING)) for key, item in given.items())
     elif isinstance(given, Mapping) and isinstance(converted, Mapping):
         if len(given) > len(converted):
-            return _changed().inside(next((_step(key) for key in given if key not in converted), ""))
-        pairs = ((_step(key), item, converted[key]) for key, item in given.items() if key in converted)
+            return _changed().inside(next((_segment(key) for key in given if key not in converted), ""))
+        pairs = ((_segment(key), item, converted[key]) for key, item in given.items() if key in converted)
     elif isinstance(given, list | tuple) and isinstance(converted, list | tuple):
         pairs = ((f"[{index}]", *pair) for index, pair in enumerate(zip(given, converted, strict=False)))
     elif converted is _MISSING or _was_rounded(given, converted):
         return _other_type(given, converted)
-    for step, item, result in pairs:
+    for segment, item, result in pairs:
         if problem := lost_in_conversion(item, result):
-            return problem.inside(step)
+            return problem.inside(segment)
     return never_sent(given)
 
 
@@ -128,12 +128,12 @@ def _in_record(sent: object, arrived: object, any_sequence: bool) -> Mismatch | 
 def _in_mapping(sent: dict[Any, Any], arrived: dict[Any, Any], any_sequence: bool) -> Mismatch | None:
     for key, item in sent.items():
         if type(key) not in _SCALARS and (problem := never_sent(key)):
-            return problem.inside(_step(key))
+            return problem.inside(_segment(key))
         if key not in arrived:
             text = f"has a key of type {type(key).__name__}, which would not arrive as it is. {_CHANGE_THE_HINT}"
-            return Mismatch(text, _step(key))
+            return Mismatch(text, _segment(key))
         if problem := difference(item, arrived[key], any_sequence):
-            return problem.inside(_step(key))
+            return problem.inside(_segment(key))
     return None if len(sent) == len(arrived) else _changed()
 
 
@@ -209,7 +209,7 @@ def _class_of(value: object) -> type:
     return (kind.__pydantic_generic_metadata__["origin"] or kind) if issubclass(kind, BaseModel) else kind
 
 
-def _step(key: object) -> str:
+def _segment(key: object) -> str:
     return f"[{reprlib.repr(key)}]"
 
 

@@ -1,4 +1,4 @@
-"""What workflow code can learn about its run, and do to it."""
+"""The API for workflow code: run information, time, patches, continue-as-new, memos and search attributes."""
 
 import asyncio
 import logging
@@ -24,14 +24,15 @@ from perdure.send_checks import checks_values
 from perdure.workflows import Workflow
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_INHERITED = ("header", "memo", "search_attributes", "retry_policy", "workflow_run_timeout", "workflow_task_timeout")
 
 
-def moment(nanoseconds: int) -> datetime:
+def datetime_from_nanos(nanoseconds: int) -> datetime:
     return _EPOCH + timedelta(microseconds=nanoseconds // 1000)
 
 
 class WorkflowInfo:
-    """A view of the run, which stays current."""
+    """A live view of the current run."""
 
     def __init__(self, run: WorkflowInstance) -> None:
         self._run = run
@@ -50,7 +51,7 @@ class WorkflowInfo:
 
     @property
     def first_run_id(self) -> str:
-        """Of the chain that retries and continue-as-new make."""
+        """The first run of the chain of retries and continue-as-new."""
         return self._run.started.first_execution_run_id
 
     @property
@@ -67,7 +68,7 @@ class WorkflowInfo:
 
     @property
     def start_time(self) -> datetime:
-        return moment(self._run.start_time)
+        return datetime_from_nanos(self._run.start_time)
 
     @property
     def header(self) -> dict[str, Any]:
@@ -95,7 +96,7 @@ class WorkflowInfo:
 
     @property
     def should_continue_as_new(self) -> bool:
-        """Whether the server finds the history long."""
+        """Whether the server suggests continue-as-new, because the history is long."""
         return self._run.should_continue_as_new
 
     @property
@@ -114,19 +115,19 @@ def info() -> WorkflowInfo:
 def now() -> datetime:
     """The time, in UTC. In a workflow it stands still between waits, and is the same on replay."""
     run = running()
-    return moment(run.now) if run else datetime.now(UTC)
+    return datetime_from_nanos(run.now) if run else datetime.now(UTC)
 
 
 async def sleep(duration: Seconds, summary: str | None = None) -> None:
-    """As `asyncio.sleep`, with a line for people that the history shows on the timer."""
+    """Like `asyncio.sleep`. The history shows `summary` on the timer."""
     seconds, run = as_timedelta(duration).total_seconds(), running()
     if run is None or not summary or seconds <= 0:
         await asyncio.sleep(seconds)
         return
-    rung = Latch(run.loop)
-    timer = run.start_timer(seconds, rung.settle, (None,), None, summary)
+    fired = Latch(run.loop)
+    timer = run.start_timer(seconds, fired.resolve, (None,), None, summary)
     try:
-        await rung.wait()
+        await fired.wait()
     finally:
         timer.cancel()
 
@@ -153,7 +154,7 @@ def patched(change: str) -> bool:
 
 
 def stall(message: str) -> NoReturn:
-    """Stops the run until a person acts, with this as the reason. What it did since its last wait is not recorded."""
+    """Stalls the run, with this message as the reason. Nothing since its last wait is recorded."""
     loop = current("stall()").loop
     loop.fault = loop.fault or Stalled(message)
     raise loop.fault
@@ -179,15 +180,8 @@ def continue_as_new(
     attributes = command.continue_as_new_workflow_execution_command_attributes
     attributes.workflow_type.name = workflow if isinstance(workflow, str) else (workflow or started.workflow_type).name
     attributes.task_queue.name = task_queue or run.task_queue
-    for field in (
-        "header",
-        "memo",
-        "search_attributes",
-        "retry_policy",
-        "workflow_run_timeout",
-        "workflow_task_timeout",
-    ):
-        if started.HasField(field):
+    for field in _INHERITED:
+        if started.HasField(field):  # type: ignore[arg-type]
             getattr(attributes, field).CopyFrom(getattr(started, field))
     if header:
         encode_map(header, attributes.header.fields)
@@ -195,10 +189,10 @@ def continue_as_new(
     if delay:
         attributes.backoff_start_interval.FromTimedelta(as_timedelta(delay))
     _signature_of(workflow, run).encode(args, attributes.input)
-    leaving = ContinueAsNew(command)
+    exception = ContinueAsNew(command)
 
     def close(task: asyncio.Task[Any]) -> None:
-        if not task.cancelled() and task.exception() is leaving:
+        if not task.cancelled() and task.exception() is exception:
             run.close_with(command)
 
     # The run ends even if nothing awaits the task that asked.
@@ -206,7 +200,7 @@ def continue_as_new(
         task.add_done_callback(close)
         if run.updates_running and not in_update.get():
             run.interrupting_task = run.interrupting_task or getattr(task, "order", 0)
-    raise leaving
+    raise exception
 
 
 def _signature_of(workflow: Workflow[..., Any] | str | None, run: WorkflowInstance) -> Signature:
@@ -221,10 +215,10 @@ async def cancel_workflow(workflow_id: str) -> None:
     """Asks another workflow to stop. Raises ApplicationError if there is none with that id."""
     command = Command(command_type=CANCEL_RUN)
     command.request_cancel_external_workflow_execution_command_attributes.workflow_id = workflow_id
-    step = current("cancel_workflow()").issue(command)
-    await step.wait()
-    if step.value is not None:
-        raise step.value
+    pending = current("cancel_workflow()").issue(command)
+    await pending.wait()
+    if pending.value is not None:
+        raise pending.value
 
 
 def upsert_search_attributes(values: Mapping[str, Any]) -> None:
@@ -268,5 +262,5 @@ class _Logger(logging.LoggerAdapter[logging.Logger]):
         return msg, kwargs
 
 
-# Quiet on replay. Its records have `workflow_id` and `run_id`, in workflows and in activities.
+# Silent during replay. Its records have `workflow_id` and `run_id`, in workflows and in activities.
 logger = _Logger(logging.getLogger("perdure.workflow"))

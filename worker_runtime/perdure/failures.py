@@ -23,10 +23,10 @@ _MAX_RETRY_DELAY = timedelta(microseconds=MAX_WAIT // 1000)
 
 
 class Failure(Exception):
-    """An outcome rather than a bug: one that a workflow does not catch ends its run."""
+    """An expected outcome, not a bug. If a workflow does not catch one, its run fails instead of stalling."""
 
     remote_traceback = ""
-    # What this was read from, so that passing it on loses nothing.
+    # The message that this error was decoded from, so that re-raising it loses nothing.
     _recorded: FailureMessage | None = None
 
     def __init__(self, message: str) -> None:
@@ -132,10 +132,10 @@ def invalid_input(error: PayloadError) -> ApplicationError:
 
 
 def write_failure(error: BaseException, into: FailureMessage, policy: RetryPolicy | None = None) -> None:
-    """Whatever the error holds, the result is one that the server accepts. `policy` is that of what failed."""
+    """Encodes any error as a failure that the server accepts. `policy` is the failed activity's or run's."""
     _write_chain(error, into, 0)
     trim_causes(into)
-    _fit(into)
+    _shrink_to_limit(into)
     if policy is not None and _is_subclass_of_non_retryable(error, into, policy):
         into.application_failure_info.non_retryable = True
 
@@ -163,8 +163,8 @@ def _write_chain(error: BaseException, into: FailureMessage, depth: int) -> None
     into.source = "perdure"
     # A subclass may never have called Failure.__init__.
     message = getattr(error, "message", error) if isinstance(error, Failure) else text_of(error) or type(error).__name__
-    into.message = _bounded(text_of(message))
-    into.stack_trace = _bounded("".join(traceback.format_tb(_past_the_runtime(error.__traceback__))))
+    into.message = _truncated(text_of(message))
+    into.stack_trace = _truncated("".join(traceback.format_tb(_skip_runtime_frames(error.__traceback__))))
     if isinstance(error, Cancelled | asyncio.CancelledError):
         into.canceled_failure_info.SetInParent()
     elif isinstance(error, ApplicationError):
@@ -185,7 +185,7 @@ def _cause_of(error: BaseException) -> BaseException | None:
     return error.__context__
 
 
-def _fit(failure: FailureMessage) -> None:
+def _shrink_to_limit(failure: FailureMessage) -> None:
     """Leaves out details, and then causes, from the innermost outwards, until it is within the size limit."""
     if not is_too_large(failure):
         return
@@ -202,11 +202,11 @@ def _fit(failure: FailureMessage) -> None:
 
 def _leave_out_details(failure: FailureMessage, reason: str) -> None:
     failure.application_failure_info.ClearField("details")
-    failure.message = _bounded(f"{failure.message} (Its details were left out. {reason})")
+    failure.message = _truncated(f"{failure.message} (Its details were left out. {reason})")
 
 
-def _past_the_runtime(frames: TracebackType | None) -> TracebackType | None:
-    """The worker's own frames, which lead to the user's code, tell its author nothing."""
+def _skip_runtime_frames(frames: TracebackType | None) -> TracebackType | None:
+    """Drops the worker's leading frames, so that a traceback starts in the user's code."""
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("perdure.worker.", "perdure.replay.")):
         frames = frames.tb_next
     return frames
@@ -215,7 +215,7 @@ def _past_the_runtime(frames: TracebackType | None) -> TracebackType | None:
 def _write_application_error(error: ApplicationError, into: FailureMessage) -> None:
     info = into.application_failure_info
     kind = error.type or type(error)
-    info.type = _bounded(kind.__name__ if isinstance(kind, type) else text_of(kind))
+    info.type = _truncated(kind.__name__ if isinstance(kind, type) else text_of(kind))
     info.non_retryable = bool(error.non_retryable)
     if error.retry_after is not None:
         try:
@@ -230,7 +230,7 @@ def _write_application_error(error: ApplicationError, into: FailureMessage) -> N
 
 
 def _write_details(details: Sequence[Any], into: FailureMessage) -> None:
-    """A failure cannot be refused. A detail such as a dataclass goes in its JSON form, and the traceback says so."""
+    """Never refuses a detail that has a JSON form. If one loses its type, as a dataclass does, the trace says so."""
     for number, detail in enumerate(details, 1):
         payload = into.application_failure_info.details.payloads.add()
         try:
@@ -238,7 +238,7 @@ def _write_details(details: Sequence[Any], into: FailureMessage) -> None:
         except PayloadError:
             UNKNOWN.encode(detail, payload, f"Detail {number}")
             note = f"Detail {number} is the JSON form of a {type(detail).__name__}."
-            into.stack_trace = _bounded(f"{into.stack_trace}{note}\n")
+            into.stack_trace = _truncated(f"{into.stack_trace}{note}\n")
 
 
 def read_failure(recorded: FailureMessage) -> Failure:
@@ -279,7 +279,7 @@ def _error_for(recorded: FailureMessage) -> Failure:
     return Failure(message)
 
 
-def _bounded(text: str) -> str:
+def _truncated(text: str) -> str:
     # A file name or a message can hold half a surrogate pair, which protobuf refuses.
     text = text.encode(errors="backslashreplace").decode()
     half = _MAX_TEXT_LENGTH // 2

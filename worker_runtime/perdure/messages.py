@@ -31,7 +31,7 @@ class _Declared:
 
     @property
     def _types(self) -> tuple[Any, ...]:
-        """What stood in the brackets, as in Signal[int]("name")."""
+        """The type arguments, as in Signal[int]("name")."""
         return typing.get_args(getattr(self, "__orig_class__", None))
 
 
@@ -47,16 +47,16 @@ class Signal(_Declared, Generic[Value]):
         run = current("Receiving a signal")
         run.check_writable()
         budget = run.mailboxes.tuning.received_signal_bytes
-        # What is read after continue_as_new() would not reach the next run.
+        # A signal that is read after continue_as_new() would not reach the next run.
         while run.continuing or not (values := self._read(run, 1, budget)):
             mailbox = run.mailboxes.by_name[self.name]
             mailbox.arrival = mailbox.arrival or Latch(run.loop)
-            is_update = in_update.get()
-            run.updates_receiving += is_update
+            receivers = 1 if in_update.get() else 0
+            run.updates_receiving += receivers
             try:
                 await mailbox.arrival.wait()
             finally:
-                run.updates_receiving -= is_update
+                run.updates_receiving -= receivers
         return values[0]
 
     def drain(self) -> list[Value]:
@@ -85,10 +85,10 @@ class Signal(_Declared, Generic[Value]):
         attributes.namespace = namespace
         attributes.signal_name = self.name
         self.encode(value, attributes.input)
-        step = run.issue(command)
-        await step.wait()
-        if step.value is not None:
-            raise step.value
+        pending = run.issue(command)
+        await pending.wait()
+        if pending.value is not None:
+            raise pending.value
 
     @staticmethod
     def coerce(signal: "Signal[Any] | str", value: object) -> "Signal[Any]":
@@ -103,7 +103,10 @@ class Signal(_Declared, Generic[Value]):
 
     def _read(self, run: WorkflowInstance, count: int, budget: int) -> list[Value]:
         values: list[Value] = []
-        while len(values) < count and (payloads := run.mailboxes.take(self.name, budget)) is not None:
+        while len(values) < count:
+            payloads = run.mailboxes.take(self.name, budget)
+            if payloads is None:
+                break
             try:
                 values.append(self.codec.decode_first(payloads))
             except PayloadError as error:

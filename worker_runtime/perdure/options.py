@@ -1,4 +1,4 @@
-"""What can be chosen about an activity or a run, and where each choice goes in Temporal's messages."""
+"""The options of activities and runs, and their mapping to Temporal's messages."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ class _Options(TypedDict, total=False):
     retry: RetryPolicy | common.RetryPolicy | None
     # From 1, which goes first, to 5.
     priority: int | None
-    # A line for people, shown in the history.
+    # A one-line description, shown in the history.
     summary: str | None
     header: Mapping[str, Any] | None
 
@@ -142,7 +142,6 @@ def activity_command(name: str, options: ActivityOptions) -> Command:
         heartbeat_timeout=options.get("heartbeat_timeout"),
     )
     _apply(options, attributes, command)
-    _direct(options.get("namespace"), attributes.header)
     return command
 
 
@@ -157,13 +156,7 @@ def child_command(name: str, options: ChildOptions) -> Command:
     policy = options.get("on_parent_close", "terminate")
     attributes.parent_close_policy = choose("on_parent_close", policy, _ON_PARENT_CLOSE)
     apply_run_options(options, attributes, command)
-    _direct(options.get("namespace"), attributes.header)
     return command
-
-
-def _direct(namespace: str | None, header: common.Header) -> None:
-    if namespace:
-        ANY.encode(namespace, header.fields[NAMESPACE_HEADER])
 
 
 Start = StartWorkflowExecutionRequest | SignalWithStartWorkflowExecutionRequest
@@ -205,5 +198,7 @@ def _apply(options: _Options, attributes: Any, summarized: Start | Command) -> N
         attributes.priority.priority_key = priority
     if header := options.get("header"):
         encode_map(header, attributes.header.fields)
+    if namespace := options.get("namespace"):
+        ANY.encode(namespace, attributes.header.fields[NAMESPACE_HEADER])
     if summary := options.get("summary"):
         ANY.encode(summary, summarized.user_metadata.summary)

@@ -1,4 +1,4 @@
-"""Values to and from the payloads that Temporal's SDKs read, by type hint."""
+"""Converts values to and from Temporal's payloads, guided by type hints."""
 
 import inspect
 import typing
@@ -30,7 +30,7 @@ _SCALARS = (str, int, float, bool, bytes, NoneType)
 _PLAIN_SCHEMAS = frozenset(["any", "none", "bool", "int", "float", "str", "list", "dict", "tuple", "nullable", "union"])
 # pydantic writes a longer integer, but does not read it.
 _MAX_INTEGER_DIGITS = 4300
-_MAX_PATH_STEPS = 20
+_MAX_PATH_DEPTH = 20
 
 
 class PayloadError(TypeError):
@@ -68,7 +68,7 @@ class Codec:
         )
 
     def encode(self, value: object, into: Payload, what: str = "The value") -> None:
-        """Reads the payload back, and raises PayloadError unless that gives the value."""
+        """Writes the payload, and raises PayloadError unless reading it back gives the same value."""
         if type(value) in self._scalars and self._write_scalar(value, into):
             return
         if isinstance(value, Payload):
@@ -89,12 +89,12 @@ class Codec:
         try:
             return self._read(payload)
         except ValidationError as error:
-            raise self._misfit(error, "The value") from None
+            raise self._invalid(error, "The value") from None
 
     def decode_first(self, payloads: Payloads) -> Any:
-        """A result. Other languages' SDKs send no payload for none."""
-        held = payloads.payloads
-        return self.decode(held[0] if held else _NULL)
+        """Decodes a result. Other languages' SDKs send no payload for None."""
+        items = payloads.payloads
+        return self.decode(items[0] if items else _NULL)
 
     def _read(self, payload: Payload) -> Any:
         encoding = payload.metadata.get("encoding", b"")
@@ -139,7 +139,7 @@ class Codec:
             converted = self._validator.validate_python(value)
             into.data = self._to_json(converted)
         except ValidationError as error:
-            raise self._misfit(error, what) from None
+            raise self._invalid(error, what) from None
         except PydanticSerializationError as error:
             raise PayloadError(f"{what} cannot be sent as JSON: {_without_json_form(value) or error}") from None
         return converted
@@ -156,13 +156,13 @@ class Codec:
         try:
             problem = self._problem_in_any_form(given, payload)
             if problem and written is not given:
-                # It was converted to the hinted type, so that is what must arrive.
+                # The value was converted to the hinted type, so the converted value is what must arrive.
                 problem = lost_in_conversion(given, written) or self._problem_in_any_form(written, payload)
         except Exception as error:
-            # pydantic passes on whatever a validator raises, but for ValueError.
+            # pydantic propagates whatever a validator raises, except ValueError.
             raise PayloadError(f"{what} cannot be read back: {type(error).__name__}: {error}") from error
         if isinstance(problem, ValidationError):
-            raise self._misfit(problem, what)
+            raise self._invalid(problem, what)
         if problem:
             raise PayloadError(f"{what} cannot be sent: {problem}")
 
@@ -184,7 +184,7 @@ class Codec:
         try:
             arrived = self._read(payload)
         except ValidationError as error:
-            # A masked secret may not even be valid, and that it is a secret is the cause to name.
+            # A masked secret may fail validation. The useful error is then that it is a secret.
             return never_sent_within(value) or _unreadable_key(error) or error
         if self._plain and (arrived == value) is True:
             return None
@@ -192,7 +192,7 @@ class Codec:
             return _problem_for_unknown_receiver(value, to_json)
         return difference(value, arrived, self._any_sequence)
 
-    def _misfit(self, error: ValidationError, what: str) -> PayloadError:
+    def _invalid(self, error: ValidationError, what: str) -> PayloadError:
         return PayloadError(f"{what} is not a valid {self._name}: {_summary(error)}")
 
 
@@ -207,7 +207,7 @@ def _summary(error: ValidationError) -> str:
 
 
 def _unreadable_key(error: ValidationError) -> Mismatch | None:
-    """pydantic would say that the key 1 should be 1, as it does not show that JSON made a string of it."""
+    """Explains an unreadable dict key. pydantic's own message hides that JSON turned the key into a string."""
     first = error.errors()[0]
     if first["loc"][-1:] != ("[key]",):
         return None
@@ -230,17 +230,17 @@ def _problem_for_unknown_receiver(value: object, to_json: _ToJson) -> Mismatch |
     if is_record(value) and (own := _codec_of_class(type(value))):
         payload = Payload(metadata=_JSON.metadata, data=to_json(ANY, value))
         problem = own._problem(value, payload, to_json)
-        return (
-            Mismatch(f"cannot be read back: {_summary(problem)}") if isinstance(problem, ValidationError) else problem
-        )
+        if isinstance(problem, ValidationError):
+            return Mismatch(f"cannot be read back: {_summary(problem)}")
+        return problem
     if isinstance(value, Mapping) and not all(type(key) is str for key in value):
         if problem := next(filter(None, map(never_sent, value)), None):
             return problem
         if len(pydantic_core.from_json(ANY._to_json(dict.fromkeys(value)))) < len(value):
             return Mismatch("has two keys that are the same in JSON.")
-    for step, part in parts(value):
+    for segment, part in parts(value):
         if problem := _problem_for_unknown_receiver(part, to_json):
-            return problem.inside(step)
+            return problem.inside(segment)
     return never_sent(value)
 
 
@@ -263,7 +263,7 @@ def _without_json_form(value: object) -> Mismatch | None:
             return Mismatch("contains itself.", path)
         seen.add(id(value))
         inner = next((each for each in parts(value) if _serialization_error(each[1])), None)
-        if inner is None or len(seen) > _MAX_PATH_STEPS:
+        if inner is None or len(seen) > _MAX_PATH_DEPTH:
             return Mismatch(f"is of type {type(value).__name__}: {reason}", path)
         path, value = path + inner[0], inner[1]
     return None
@@ -355,8 +355,8 @@ class Signature:
         return f"Argument {index + 1} of {self.name}"
 
     def decode(self, payloads: Payloads) -> list[Any]:
-        held = payloads.payloads
-        return [each.decode(payload) for each, payload in zip(self._codecs(len(held)), held, strict=False)]
+        items = payloads.payloads
+        return [each.decode(payload) for each, payload in zip(self._codecs(len(items)), items, strict=False)]
 
     def _codecs(self, count: int) -> list[Codec]:
         named, required, rest = self._arguments
@@ -395,7 +395,8 @@ class FunctionSignature(Signature):
             each = codec(self._hints.get(parameter.name, Any))
             if parameter.kind in _POSITIONAL:
                 named.append(each)
-                required += parameter.default is parameter.empty
+                if parameter.default is parameter.empty:
+                    required += 1
             else:
                 rest = each
         return named, required, rest

@@ -28,7 +28,7 @@ _LISTED_PER_SAMPLED = 20
 class ReplayResult:
     name: str
     error: Exception | None = None
-    # Why it was not replayed, if it was not.
+    # Why the run was not replayed, or empty.
     skipped: str = ""
 
     def __str__(self) -> str:
@@ -103,59 +103,58 @@ async def check_open_runs(
     client: Client,
     catalog: Catalog,
     task_queue: str | None,
-    most: int | None = None,
+    limit: int | None = None,
     seconds: float | None = None,
-    gated: tuple[str, str] | None = None,
+    version: tuple[str, str] | None = None,
 ) -> AsyncIterator[ReplayResult]:
-    """Replays open runs of the catalog's types: all, or at most so many of each type, for at most so long.
+    """Replays open runs of the catalog's types: all, or at most `limit` in total, for at most `seconds`.
 
-    `gated` is the deployment and build of a worker at the gate. It does not answer for runs that are stalled already,
+    `version` is the deployment and build of a worker at the replay gate, which skips runs that are already stalled
     or are pinned to another version.
     """
     clock = asyncio.get_running_loop().time
     began = clock()
-    for run in await _sample(client, list(catalog.workflows), task_queue, most):
+    for run in await _sample(client, list(catalog.workflows), task_queue, limit):
         if seconds and clock() - began > seconds:
             return
         try:
-            yield await _check(client, catalog, run, gated)
+            yield await _check(client, catalog, run, version)
         except NotFound:
             yield ReplayResult(run.id, skipped="it has been deleted")
 
 
-async def _sample(client: Client, types: list[str], task_queue: str | None, most: int | None) -> list[RunSummary]:
-    """Takes turns among the types, and spreads over the histories' ages, so that no one kind of run fills it."""
-    scope = "ExecutionStatus IN ('Running', 'Paused')" + (
-        f" AND TaskQueue = {filter_literal(task_queue)}" if task_queue else ""
-    )
-    turns: list[tuple[float, RunSummary]] = []
+async def _sample(client: Client, types: list[str], task_queue: str | None, limit: int | None) -> list[RunSummary]:
+    """Samples the types round-robin, and each type evenly by age, so that no one kind of run fills the sample."""
+    scope = "ExecutionStatus IN ('Running', 'Paused')"
+    if task_queue:
+        scope += f" AND TaskQueue = {filter_literal(task_queue)}"
+    ranked: list[tuple[float, RunSummary]] = []
     for name in types:
         runs = []
         async for run in client.list(f"{scope} AND WorkflowType = {filter_literal(name)}"):
             runs.append(run)
-            if most and len(runs) >= most * _LISTED_PER_SAMPLED:
+            if limit and len(runs) >= limit * _LISTED_PER_SAMPLED:
                 break
         runs.sort(key=lambda run: run.start_time)
         # Multiples of the golden ratio fall evenly over a range, however few are taken.
         spread = sorted(range(len(runs)), key=lambda index: index * 0.6180339887 % 1)
-        turns += [(turn, runs[index]) for turn, index in enumerate(spread)]
-    turns.sort(key=lambda each: each[0])
-    return [run for _, run in turns[:most]]
+        ranked += [(rank, runs[index]) for rank, index in enumerate(spread)]
+    ranked.sort(key=lambda each: each[0])
+    return [run for _, run in ranked[:limit]]
 
 
-async def _check(client: Client, catalog: Catalog, run: RunSummary, gated: tuple[str, str] | None) -> ReplayResult:
+async def _check(client: Client, catalog: Catalog, run: RunSummary, version: tuple[str, str] | None) -> ReplayResult:
     status = await client.handle(run.id, run_id=run.run_id).describe()
-    if gated and status.stalled:
+    if version and status.stalled:
         return ReplayResult(run.id, skipped="it is stalled already")
     if status.close_time:
         return ReplayResult(run.id, skipped="it has closed")
     versioning = status.raw.versioning_info
     pinned_to = versioning.versioning_override.pinned.version
-    if not versioning.HasField("versioning_override") and (
-        versioning.behavior == VersioningBehavior.VERSIONING_BEHAVIOR_PINNED
-    ):
+    is_pinned = versioning.behavior == VersioningBehavior.VERSIONING_BEHAVIOR_PINNED
+    if is_pinned and not versioning.HasField("versioning_override"):
         pinned_to = versioning.deployment_version
-    if gated and pinned_to.build_id and gated != (pinned_to.deployment_name, pinned_to.build_id):
+    if version and pinned_to.build_id and version != (pinned_to.deployment_name, pinned_to.build_id):
         return ReplayResult(run.id, skipped=f"it is pinned to the build {pinned_to.build_id}")
     execution = status.raw.execution
     events = await read_history(client.connection, execution)

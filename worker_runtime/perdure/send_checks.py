@@ -1,4 +1,4 @@
-"""When the values that workflow code sends are checked, so that a replay refuses exactly what the run refused.
+"""Decides when to check the values that workflow code sends, so that a replay refuses exactly what the run refused.
 
 A history may come from a worker that checked nothing. So a run records a marker with its first refusal, and a replay
 checks values only from that marker on.

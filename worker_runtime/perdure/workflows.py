@@ -1,4 +1,4 @@
-"""Workflows: async functions whose progress survives any crash. One that another calls is its child."""
+"""Workflows: async functions whose progress survives any crash. A workflow that another calls runs as its child."""
 
 import asyncio
 import functools
@@ -30,12 +30,12 @@ VERSIONING = {
 class Child(Generic[Result]):
     """A child workflow that has started."""
 
-    def __init__(self, run: WorkflowInstance, step: PendingCommand, result: Codec, namespace: str) -> None:
+    def __init__(self, run: WorkflowInstance, pending: PendingCommand, result: Codec, namespace: str) -> None:
         self._namespace = namespace
         self._run = run
-        self._step = step
+        self._pending = pending
         self._result = result
-        self._started = step.started = Latch(run.loop)
+        self._started = pending.started = Latch(run.loop)
         self._cancelling = False
 
     @property
@@ -50,15 +50,15 @@ class Child(Generic[Result]):
 
     async def result(self) -> Result:
         """Raises ChildError. Cancelling this wait leaves the child running."""
-        await self._step.wait()
-        if isinstance(self._step.value, Exception):
-            raise self._step.value
-        result: Result = self._result.decode_first(self._step.value)
+        await self._pending.wait()
+        if isinstance(self._pending.value, Exception):
+            raise self._pending.value
+        result: Result = self._result.decode_first(self._pending.value)
         return result
 
     def cancel(self) -> None:
         """Asks the child to stop. Its result says whether it did."""
-        if self._step.done or self._cancelling:
+        if self._pending.done or self._cancelling:
             return
         if not self._started.done:
             self._started.wait().add_done_callback(lambda _: self.cancel())
@@ -73,7 +73,7 @@ class Child(Generic[Result]):
 
 
 class Workflow(Generic[Params, Result]):
-    """In a workflow, calling it runs it as a child. Anywhere else, it is a plain call that records nothing."""
+    """A workflow. In another workflow, a call runs it as a child. Anywhere else, a call records nothing."""
 
     def __init__(
         self,
@@ -127,15 +127,15 @@ class Workflow(Generic[Params, Result]):
         return command
 
     async def _start(self, run: WorkflowInstance, command: Command) -> Child[Result]:
-        step = run.issue(command)
+        pending = run.issue(command)
         run.children += 1
         attributes = command.start_child_workflow_execution_command_attributes
         attributes.workflow_id = attributes.workflow_id or f"{self.name}-{run.run_id}-{run.children}"
-        child: Child[Result] = Child(run, step, self.signature.result, self._options.get("namespace") or "")
+        child: Child[Result] = Child(run, pending, self.signature.result, self._options.get("namespace") or "")
         try:
             await child._started.wait()
         except asyncio.CancelledError:
-            if not run.withdraw(step):
+            if not run.withdraw(pending):
                 await self._cancel(child)
             raise
         if isinstance(child._started.value, Exception):
@@ -155,7 +155,7 @@ class Workflow(Generic[Params, Result]):
         if cancellation != "abandon":
             child.cancel()
         if cancellation == "wait":
-            await child._step.wait()
+            await child._pending.wait()
 
 
 class _Decorator(Protocol):

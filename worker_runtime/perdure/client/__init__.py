@@ -1,1 +1,1 @@
-"""Starts workflows and talks to them, from outside."""
+"""The client: starts, signals, queries and inspects workflows from outside them."""

@@ -1,4 +1,4 @@
-"""The way in to a namespace."""
+"""Client: starts and lists the workflows of one namespace."""
 
 import os
 import random
@@ -45,7 +45,7 @@ class StartOptions(RunOptions, total=False):
 
 
 class Client:
-    """A call is repeated for `patience` seconds while the server is away, and takes effect once."""
+    """While the server is unavailable, a call is retried for `patience` seconds. It takes effect at most once."""
 
     def __init__(
         self,
@@ -137,13 +137,13 @@ class Client:
         self, workflow: Any, *args: Any, task_queue: str, id: str | None = None, **options: Unpack[StartOptions]
     ) -> Any:
         """Starts a workflow and waits for its result. Raises WorkflowFailed."""
-        # A start's span would take in the wait.
+        # With tracing on, the start is a call of its own, so that its span does not include the wait.
         if options.get("signal") or tracing.active():
             return await (await self.start(workflow, *args, task_queue=task_queue, id=id, **options)).result()
         signature = _signature_of(workflow)
         request = self._fill(api.StartWorkflowExecutionRequest(), signature, args, task_queue, id, options)
-        reply = await self.connection.start(calls.EXECUTE, request, id := request.workflow_id)
-        handle: Handle[Any] = Handle(self.connection, id, signature.result, reply.run_id)
+        reply = await self.connection.start(calls.EXECUTE, request, request.workflow_id)
+        handle: Handle[Any] = Handle(self.connection, request.workflow_id, signature.result, reply.run_id)
         return await (handle._result_after(reply.close_event) if reply.HasField("close_event") else handle.result())
 
     def _fill(

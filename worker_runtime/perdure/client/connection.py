@@ -1,4 +1,4 @@
-"""Calls to one namespace, repeated while the server is away."""
+"""Makes calls to one namespace, and retries them while the server is unavailable."""
 
 import asyncio
 import math
@@ -17,8 +17,8 @@ from perdure_protocol.errors import RETRYABLE, AlreadyExists, CallError, Deadlin
 from perdure_protocol.limits import RETRY_SECONDS
 from perdure_protocol.util.backoff import Backoff
 
-_AGAIN = (*RETRYABLE, DeadlineExceeded)
-_LATE_SECONDS = 10
+_RETRIED_ERRORS = (*RETRYABLE, DeadlineExceeded)
+_MAX_LATENESS_SECONDS = 10
 
 
 class OutcomeUnknown(Unavailable, DeadlineExceeded):
@@ -44,8 +44,8 @@ class NamespaceConnection:
             run.loop.refuse("use a Client", USE_AN_ACTIVITY)
         if spans := tracing.active():
             with spans.of_call(call, request):
-                return await self._persist(call, request, within)
-        return await self._persist(call, request, within)
+                return await self._call_with_retries(call, request, within)
+        return await self._call_with_retries(call, request, within)
 
     async def start(self, call: Call[Request, Response], request: Request, id: str) -> Response:
         """For a call that starts a workflow with this id. Raises AlreadyStarted."""
@@ -54,32 +54,32 @@ class NamespaceConnection:
         except AlreadyExists as error:
             raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
 
-    async def _persist(
+    async def _call_with_retries(
         self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
     ) -> Response:
         clock = asyncio.get_running_loop().time
         ends = None if within == "forever" else clock() + (within or self.patience)
         token = deadline.set(ends)
-        # Set once an attempt may have changed something without the client's hearing of it.
-        in_doubt = False
+        # Set once an attempt may have taken effect without the client receiving its reply.
+        uncertain = False
         backoff = Backoff(0.02, 1)
         try:
             while True:
                 sent_at = clock()
                 try:
                     return await self.endpoint.call(call, request)
-                except _AGAIN as error:
-                    if not in_doubt and _may_have_applied(call, request, error):
+                except _RETRIED_ERRORS as error:
+                    if not uncertain and _may_have_applied(call, request, error):
                         # After this, the server may have forgotten the request id, and would apply a retry again.
-                        in_doubt, ends = True, min(ends or math.inf, sent_at + RETRY_SECONDS)
+                        uncertain, ends = True, min(ends or math.inf, sent_at + RETRY_SECONDS)
                         deadline.set(ends)
                     if ends is not None and clock() + backoff.seconds > ends:
-                        if in_doubt:
+                        if uncertain:
                             raise OutcomeUnknown(f"The call may or may not have taken effect. {error}") from error
                         raise
                 await backoff.sleep()
                 # The process may have been suspended meanwhile.
-                if in_doubt and ends is not None and clock() > ends + _LATE_SECONDS:
+                if uncertain and ends is not None and clock() > ends + _MAX_LATENESS_SECONDS:
                     raise OutcomeUnknown("The call may or may not have taken effect, and it is too late to retry it.")
         finally:
             deadline.reset(token)

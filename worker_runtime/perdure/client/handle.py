@@ -1,5 +1,6 @@
-"""One workflow, by id."""
+"""Handle: the client's operations on one workflow, identified by its id."""
 
+import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 from urllib.parse import quote
@@ -16,7 +17,7 @@ from perdure.client.status import Description, describe
 from perdure.failures import QueryFailed, UpdateFailed, WorkflowFailed, read_failure
 from perdure.messages import Query, Signal, Update
 from perdure.payloads import Codec, Signature
-from perdure.replay.outcomes import ending
+from perdure.replay.outcomes import failure_of
 from perdure_protocol import calls
 from perdure_protocol.calls import admin
 from perdure_protocol.conversions import close_event_request
@@ -35,13 +36,13 @@ _UPDATE_COMPLETED = UpdateWorkflowExecutionLifecycleStage.UPDATE_WORKFLOW_EXECUT
 
 
 class Handle(Generic[Result]):
-    """Messages go to the current run with its id, unless it was made for one run."""
+    """Calls go to the workflow's current run, unless the handle was made for one particular run."""
 
     def __init__(
         self, connection: NamespaceConnection, id: str, result: Codec, run_id: str = "", pinned: bool = False
     ) -> None:
         self.id = id
-        # Of the run that was started or named; empty if there was none.
+        # The run that was started or named, or empty.
         self.run_id = run_id
         self._connection = connection
         self._namespace = connection.namespace
@@ -62,10 +63,11 @@ class Handle(Generic[Result]):
 
     async def _result_after(self, event: HistoryEvent) -> Result:
         attributes = _attributes(event)
-        while following := getattr(attributes, "new_execution_run_id", ""):
-            attributes = _attributes(event := await self._close_event(following))
+        while next_run_id := getattr(attributes, "new_execution_run_id", ""):
+            event = await self._close_event(next_run_id)
+            attributes = _attributes(event)
         if event.event_type != _COMPLETED:
-            raise WorkflowFailed(self.id) from read_failure(ending(event.event_type, attributes))
+            raise WorkflowFailed(self.id) from read_failure(failure_of(event.event_type, attributes))
         result: Result = self._result.decode_first(attributes.result)
         return result
 
@@ -172,19 +174,17 @@ class Handle(Generic[Result]):
             identity=self._connection.identity,
             reason=reason,
         )
-        try:
+        with contextlib.suppress(NotFound):
             await self._connection.call(calls.TERMINATE, request)
-        except NotFound:
-            return
 
     async def suspend(self, reason: str = "") -> None:
-        """Holds the run still. Signals and results that arrive meanwhile are kept."""
-        await self._connection.call(calls.PAUSE, api.PauseWorkflowExecutionRequest(**self._pausing(reason)))
+        """Pauses the run. Signals and results that arrive meanwhile are kept."""
+        await self._connection.call(calls.PAUSE, api.PauseWorkflowExecutionRequest(**self._pause_fields(reason)))
 
     async def resume(self, reason: str = "") -> None:
-        await self._connection.call(calls.UNPAUSE, api.UnpauseWorkflowExecutionRequest(**self._pausing(reason)))
+        await self._connection.call(calls.UNPAUSE, api.UnpauseWorkflowExecutionRequest(**self._pause_fields(reason)))
 
-    def _pausing(self, reason: str) -> dict[str, Any]:
+    def _pause_fields(self, reason: str) -> dict[str, Any]:
         return {
             "namespace": self._namespace,
             "workflow_id": self.id,

@@ -1,4 +1,4 @@
-"""Setting a namespace's policies where there is no Kubernetes to hold them."""
+"""Sets a namespace's policies through the API, for installs without Kubernetes."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""How a run stands, in Python's types."""
+"""A run's status, converted from protobuf messages to Python's types."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime

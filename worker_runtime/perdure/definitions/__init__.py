@@ -13,10 +13,10 @@ from typing import Any
 
 from perdure.activities import Activity
 from perdure.definitions.activities import create_job, release_job, send_request, stop_job, wait_for_job
-from perdure.definitions.interpreter import WORKFLOW
+from perdure.definitions.interpreter import interpret
 from perdure.definitions.reaper import JobReaper
 
-__all__ = ["WORKFLOW", "JobReaper", "built_in_activities"]
+__all__ = ["JobReaper", "built_in_activities", "interpret"]
 
 
 def built_in_activities(reaper: JobReaper) -> list[Activity[..., Any]]:

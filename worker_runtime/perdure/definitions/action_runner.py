@@ -1,4 +1,4 @@
-"""Does one action, with its retries and timeouts."""
+"""Performs one step's action, with its retries and timeouts. Each step kind has its case here."""
 
 import asyncio
 import base64
@@ -42,7 +42,7 @@ _WAITS_FOR: dict[str, WaitingFor] = {
 
 class Work(NamedTuple):
     step: str
-    # Tells this from the step's other items, and from its compensation.
+    # Distinguishes this work from the step's other items, and from its compensation.
     suffix: str
     action: CompiledAction
     arguments: dict[str, Any]
@@ -51,13 +51,13 @@ class Work(NamedTuple):
     deadline: float | None
 
     @property
-    def gives_up(self) -> float | None:
+    def timeout_at(self) -> float | None:
         """When the step's own timeout passes."""
         return self.began + self.action.total_seconds if self.action.total_seconds else None
 
 
 def is_resumable(action: CompiledAction) -> bool:
-    """Whether the next run of the chain can take it up from no more than when it began."""
+    """Whether the next run of the chain can resume the action, knowing only when it began."""
     return action.kind in ("sleep", "waitForSignal") and not action.retry
 
 
@@ -107,7 +107,7 @@ class ActionRunner:
             try:
                 return await self._with_retries(work)
             except Inherited:
-                _pass_on_cancellation()
+                _raise_if_cancelled()
             except Vanished as vanished:
                 if not await self._should_retry(work, f"Step {work.step} may or may not have run. {vanished}"):
                     return None
@@ -116,8 +116,8 @@ class ActionRunner:
     async def _should_retry(self, work: Work, problem: str) -> bool:
         seconds = None
         if not self._is_v1:
-            _pass_on_cancellation()
-            seconds = self._seconds_until(work.gives_up)
+            _raise_if_cancelled()
+            seconds = self._seconds_until(work.timeout_at)
         try:
             return bool(await within(seconds, self._reporter.should_retry(problem)))
         except TimedOut:
@@ -126,22 +126,23 @@ class ActionRunner:
     async def _with_retries(self, work: Work) -> Any:
         action = work.action
         retry = action.retry or _ONE_ATTEMPT
-        pause = retry.initial_interval.seconds
-        longest_pause = retry.max_interval.seconds if retry.max_interval else 100 * pause
+        backoff = retry.initial_interval.seconds
+        max_backoff = retry.max_interval.seconds if retry.max_interval else 100 * backoff
         attempt, began = 1, work.began
         while True:
             attempt_ends = began + action.attempt_seconds if action.attempt_seconds else None
             try:
-                return await self._attempt(work, began, _earliest(work.gives_up, attempt_ends))
+                return await self._attempt(work, began, _earliest(work.timeout_at, attempt_ends))
             except Failure as failure:
-                too_late = work.gives_up is not None and self._now() + pause >= work.gives_up
+                too_late = work.timeout_at is not None and self._now() + backoff >= work.timeout_at
                 if too_late or attempt == retry.max_attempts or not _may_retry(failure, retry):
                     raise
                 # Other items of the step may have Jobs running, which must be stopped if the run is terminated.
                 kind: WaitingFor = "Job" if action.kind == "job" else "Timer"
                 self._waiting_for(work, kind, f"Attempt {attempt} failed: {explain(failure)[0]}")
-            await asyncio.sleep(pause)
-            attempt, began, pause = attempt + 1, self._now(), min(pause * retry.backoff_coefficient, longest_pause)
+            await asyncio.sleep(backoff)
+            attempt, began = attempt + 1, self._now()
+            backoff = min(backoff * retry.backoff_coefficient, max_backoff)
 
     async def _attempt(self, work: Work, began: float, ends: float | None) -> Any:
         arguments = work.arguments
@@ -176,7 +177,7 @@ class ActionRunner:
             raise TimedOut(f"Timed out waiting for {what}") from None
 
     async def _job(self, work: Work, ends: float | None) -> Any:
-        job = JobAttempt(work.step, work.arguments["template"], self._lineage.author_run_id)
+        job = JobAttempt(work.step, work.arguments["template"], self._lineage.origin_run_id)
         previous = self._reporter.waiting_for.get(work.step)
         self._waiting_for(work, "Job", f"Waiting for the Job {job.name}")
         deadline = _earliest(ends, work.deadline)
@@ -185,7 +186,7 @@ class ActionRunner:
             running = run()
         else:
             if previous is None:
-                # The summary is how workers find the Jobs of a run that was terminated, so this one cannot wait.
+                # Published at once, since the reaper finds a terminated run's Jobs through the summary.
                 self._reporter.publish()
             cutoff = None if deadline is None else deadline + job.grace_seconds
             running = with_cutoff(run, lambda: self._seconds_until(cutoff))
@@ -266,7 +267,7 @@ def _may_retry(failure: Failure, retry: RetryPolicySpec) -> bool:
     cause = failure.cause if isinstance(failure, ActivityError | ChildError) else failure
     if isinstance(cause, Cancelled | Terminated) or explain(failure)[1] in retry.non_retryable_errors:
         return False
-    # A failed Job is final for the activity that waited for it, but another Job may do better.
+    # A failed Job is non-retryable for the activity that waited for it, but a new Job may succeed.
     return not isinstance(cause, ApplicationError) or not cause.non_retryable or cause.type == jobs.FAILED
 
 
@@ -279,7 +280,7 @@ def _default_grace(seconds_to_run: float) -> float:
     return min(max(seconds_to_run, MIN_GRACE_SECONDS), MAX_GRACE_SECONDS)
 
 
-def _pass_on_cancellation() -> None:
-    """A cancellation that came together with another exception was not raised, and does not come twice."""
+def _raise_if_cancelled() -> None:
+    """Raises a cancellation that another exception has masked, since asyncio does not deliver it twice."""
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError

@@ -13,9 +13,9 @@ from perdure.options import RetryPolicy
 from perdure_model.definition.summary import JOB_WAIT_ACTIVITY
 
 # The id of the run that named the Job. A reset or a rerun copies the activity with its header, into another run.
-AUTHOR_HEADER = "perdure-job-author"
+ORIGIN_HEADER = "perdure-job-author"
 
-_UNTIL_IT_WORKS = RetryPolicy(max_interval=30)
+_RETRY_FOREVER = RetryPolicy(max_interval=30)
 
 
 @activity(name="perdure.http")
@@ -23,30 +23,31 @@ async def send_request(request: dict[str, Any]) -> Any:
     # Most workers never need aiohttp, which is slow to import.
     http = await asyncio.to_thread(importlib.import_module, "perdure.definitions.http")
     attempt = activity_info()
-    return await http.send(request, attempt.namespace, attempt.idempotency_key)
+    secrets = await http.read_secrets(request, attempt.namespace)
+    return await http.exchange(request, secrets, attempt.idempotency_key)
 
 
-@activity(name="perdure.job.create", retry=_UNTIL_IT_WORKS, cancellation="wait")
+@activity(name="perdure.job.create", retry=_RETRY_FOREVER, cancellation="wait")
 async def create_job(name: str, template: dict[str, Any], seconds: int | None) -> str:
     attempt = activity_info()
-    if attempt.header.get(AUTHOR_HEADER, attempt.run_id) != attempt.run_id:
+    if attempt.header.get(ORIGIN_HEADER, attempt.run_id) != attempt.run_id:
         raise jobs.inherited(name)
     annotations = {jobs.WORKFLOW_ANNOTATION: attempt.workflow_id, jobs.RUN_ANNOTATION: attempt.run_id}
     async with kube.connect(attempt.namespace) as api:
         return await jobs.create(api, name, template, seconds, annotations)
 
 
-@activity(name=JOB_WAIT_ACTIVITY, retry=_UNTIL_IT_WORKS, timeout=365 * 86400, heartbeat_timeout=120)
+@activity(name=JOB_WAIT_ACTIVITY, retry=_RETRY_FOREVER, timeout=365 * 86400, heartbeat_timeout=120)
 async def wait_for_job(name: str, uid: str) -> Any:
     attempt = activity_info()
-    async with _never_giving_up() as api:
-        await jobs.refuse_inherited(api, name, attempt.header.get(AUTHOR_HEADER), attempt.workflow_id, attempt.run_id)
+    async with _connect_retrying_refusals() as api:
+        await jobs.refuse_inherited(api, name, attempt.header.get(ORIGIN_HEADER), attempt.workflow_id, attempt.run_id)
         return await jobs.wait(api, name, uid, heartbeat)
 
 
-@activity(name="perdure.job.stop", retry=_UNTIL_IT_WORKS, cancellation="abandon")
+@activity(name="perdure.job.stop", retry=_RETRY_FOREVER, cancellation="abandon")
 async def stop_job(name: str) -> str:
-    async with _never_giving_up() as api:
+    async with _connect_retrying_refusals() as api:
         return await jobs.stop(api, name, activity_info().workflow_id)
 
 
@@ -57,8 +58,8 @@ async def release_job(name: str, keep_seconds: int) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _never_giving_up() -> AsyncIterator[kube.NamespacedKubeClient]:
-    """While a pod may be running, a worker's missing rights are something to wait out: they say nothing of the Job."""
+async def _connect_retrying_refusals() -> AsyncIterator[kube.NamespacedKubeClient]:
+    """Makes every refusal retryable. A pod may be running, and the worker's missing permissions say nothing of it."""
     try:
         async with kube.connect(activity_info().namespace) as api:
             yield api

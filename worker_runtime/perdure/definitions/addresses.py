@@ -19,7 +19,7 @@ _NAT64 = ip_network("64:ff9b::/96")
 
 
 class RefusedAddress(Exception):
-    """Not an OSError, so that the connector does not take it for a passing fault."""
+    """Not an OSError, so that the connector does not take it for a transient fault."""
 
 
 def is_refused(host: str) -> bool:

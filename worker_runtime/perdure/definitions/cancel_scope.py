@@ -1,4 +1,4 @@
-"""Tasks that stop together."""
+"""Cancellation helpers for the interpreter: a scope of tasks that stop together, timeouts and shielding."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -8,7 +8,7 @@ from perdure.failures import Failure, TimedOut
 
 
 class CancelScope:
-    """Each task is cancelled at most once and always waited for, so nothing cuts its cleaning up short."""
+    """Each task is cancelled at most once and always waited for, so its cleanup is never interrupted."""
 
     def __init__(self) -> None:
         self._tasks: dict[asyncio.Task[Any], None] = {}
@@ -57,14 +57,14 @@ async def within(seconds: float | None, work: Coroutine[Any, Any, Any]) -> Any:
     """Stops the work when its time is up, waits for it to end, and raises TimedOut."""
     if seconds is None:
         return await work
-    crew = CancelScope()
-    task = crew.spawn(work)
-    timer = asyncio.get_running_loop().call_later(seconds, crew.stop)
+    tasks = CancelScope()
+    task = tasks.spawn(work)
+    timer = asyncio.get_running_loop().call_later(seconds, tasks.stop)
     caller = asyncio.current_task()
     assert caller
     cancellations = caller.cancelling()
     try:
-        await crew.join()
+        await tasks.join()
     except Failure:
         # The caller may retry or go on after a failure, and is not cancelled a second time.
         if caller.cancelling() > cancellations:
@@ -93,8 +93,8 @@ async def with_cutoff(start: Callable[[], Coroutine[Any, Any, Any]], seconds_lef
 
 
 async def shielded(work: Coroutine[Any, Any, Any]) -> Any:
-    """Runs the work whatever cancellation comes."""
-    crew = CancelScope()
-    task = crew.spawn(work)
-    await crew.join(cancellable=False)
+    """Runs the work to completion, ignoring any cancellation."""
+    tasks = CancelScope()
+    task = tasks.spawn(work)
+    await tasks.join(cancellable=False)
     return task.result()

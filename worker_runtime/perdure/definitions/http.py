@@ -1,4 +1,4 @@
-"""The activity behind an http step."""
+"""Reads the Secrets of an http step, and sends its request."""
 
 import json
 import re
@@ -21,11 +21,6 @@ from perdure_model.definition.http_template import TemplatePart, is_secret, secr
 _URL_SYNTAX = "%/:?#[]@!$&'()*+,;="
 
 Secrets = Mapping[tuple[str, str], str]
-
-
-async def send(request: dict[str, Any], namespace: str, idempotency_key: str) -> dict[str, Any]:
-    secrets = await _read_secrets(request, namespace)
-    return await exchange(request, secrets, idempotency_key)
 
 
 async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: str) -> dict[str, Any]:
@@ -59,16 +54,16 @@ async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: s
         ):
             return await read_output(response, mask)
     except RefusedAddress as error:
-        failure = _final(f"The request was not sent: {error}.", "RefusedAddress")
+        failure = _non_retryable(f"The request was not sent: {error}.", "RefusedAddress")
     except ValueError as error:
-        failure = _final(f"The request cannot be sent: {error}", "InvalidRequest")
+        failure = _non_retryable(f"The request cannot be sent: {error}", "InvalidRequest")
     except (aiohttp.ClientError, OSError) as error:
         failure = _transport_failure(error, bool(secrets))
-    # Out here, the new error holds no trace of the old one.
+    # Raised outside the except blocks, so that the unmasked error is not chained to it.
     raise ApplicationError(mask.text(failure.message), type=failure.type, non_retryable=failure.non_retryable)
 
 
-def _final(message: str, kind: str) -> ApplicationError:
+def _non_retryable(message: str, kind: str) -> ApplicationError:
     return ApplicationError(message, type=kind, non_retryable=True)
 
 
@@ -87,13 +82,15 @@ def _transport_failure(error: Exception, has_secrets: bool) -> ApplicationError:
     while origin.__cause__:
         origin = origin.__cause__
     if isinstance(origin, LineTooLong):
-        return _final(f"A header of the response is longer than {MAX_HEADER_BYTES >> 10} KiB.", "ResponseTooLarge")
+        return _non_retryable(
+            f"A header of the response is longer than {MAX_HEADER_BYTES >> 10} KiB.", "ResponseTooLarge"
+        )
     # These may quote, cut short, what the server sent or the URL. A mask cannot recognize half a Secret.
     cause = str(error) if isinstance(error, OSError) or not has_secrets else ""
     return ApplicationError(f"{type(error).__name__}: {cause}".strip(": "), type="ConnectionError")
 
 
-async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
+async def read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
     wanted = secrets_in(request)
     if not wanted:
         return {}
@@ -102,11 +99,11 @@ async def _read_secrets(request: dict[str, Any], namespace: str) -> Secrets:
     secrets = {}
     for name, key in wanted:
         if key not in found[name]:
-            raise _final(f"There is no Secret {name} with the key {key} in {namespace}.", "SecretNotFound")
+            raise _non_retryable(f"There is no Secret {name} with the key {key} in {namespace}.", "SecretNotFound")
         try:
             secrets[name, key] = found[name][key].decode()
         except UnicodeDecodeError:
-            raise _final(f"The key {key} of the Secret {name} is not UTF-8 text.", "InvalidRequest") from None
+            raise _non_retryable(f"The key {key} of the Secret {name} is not UTF-8 text.", "InvalidRequest") from None
     return secrets
 
 
@@ -138,10 +135,10 @@ def _header(name: str, pieces: Sequence[TemplatePart], secrets: Secrets) -> str:
 
 
 def _body(request: dict[str, Any], secrets: Secrets) -> Any:
-    for place in request["secretPlaces"]:
-        *above, last = place["at"]
+    for location in request["secretPlaces"]:
+        *above, last = location["at"]
         holder = request
         for key in above:
             holder = holder[key]
-        holder[last] = "".join(_text(piece, secrets) for piece in place["pieces"])
+        holder[last] = "".join(_text(piece, secrets) for piece in location["pieces"])
     return request["body"]

@@ -1,4 +1,4 @@
-"""A run of a definition, from its input to its end: steps, then compensation if they did not succeed, then finally."""
+"""The workflow that runs a definition: its steps, then compensation if they did not succeed, then `finally`."""
 
 import asyncio
 from typing import Any
@@ -18,10 +18,10 @@ from perdure_protocol import names
 
 
 @workflow(name="perdure.definition")
-async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
+async def interpret(input: Any = None, carried_over: bytes | None = None) -> Any:
     info = context.info()
     definition = load(info.raw_header[names.DEFINITION_HEADER].data)
-    progress = _progress(definition, input, handed_over)
+    progress = _progress(definition, input, carried_over)
     reporter = ProgressReporter(definition.plan, progress)
     lineage = Lineage(progress, definition.plan.revision)
     steps = StepRunner(definition, progress, lineage, reporter)
@@ -40,7 +40,7 @@ async def interpret(input: Any = None, handed_over: bytes | None = None) -> Any:
 
 
 async def _run_steps(definition: Definition, progress: Progress, steps: StepRunner, now: float) -> BaseException | None:
-    """Settles the outcome. Returns what caused a failure, for its traceback."""
+    """Runs the main steps and sets the outcome. Returns the cause of a failure, for its traceback."""
     seconds = definition.plan.timeout_seconds
     if seconds is not None:
         seconds = max(progress.began + seconds - now, 0)
@@ -59,10 +59,10 @@ async def _run_steps(definition: Definition, progress: Progress, steps: StepRunn
     return None
 
 
-def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> Progress:
+def _progress(definition: Definition, input: Any, carried_over: bytes | None) -> Progress:
     info = context.info()
-    if handed_over:
-        earlier = Progress.from_bytes(handed_over)
+    if carried_over:
+        earlier = Progress.from_bytes(carried_over)
         if earlier.written_by == info.continued_run_id:
             # A rerun has an id of its own.
             earlier.run["id"] = info.workflow_id
@@ -89,6 +89,3 @@ def _progress(definition: Definition, input: Any, handed_over: bytes | None) -> 
 def _final_failure(definition: Definition, progress: Progress) -> Error | None:
     errors = (progress.steps[step.name]["error"] for step in definition.plan.final_steps if not step.continue_on_error)
     return next(filter(None, errors), None)
-
-
-WORKFLOW = interpret

@@ -8,7 +8,7 @@ import uuid
 from typing import Any
 
 from perdure.definitions import jobs
-from perdure.definitions.activities import AUTHOR_HEADER, create_job, release_job, stop_job, wait_for_job
+from perdure.definitions.activities import ORIGIN_HEADER, create_job, release_job, stop_job, wait_for_job
 from perdure.definitions.cancel_scope import shielded
 from perdure.failures import ActivityError, ApplicationError, Failure, TimedOut
 from perdure.options import RetryPolicy
@@ -16,12 +16,12 @@ from perdure.options import RetryPolicy
 # Kubernetes stops the pod itself if no worker is there to, but the run's own timer should come first.
 _DEADLINE_MARGIN_SECONDS = 10
 _DEFAULT_POD_GRACE_SECONDS = 30
-# For an activity that only tidies up, with any wait for a worker; and for the calls around a pod's own stop.
-_TIDYING_SECONDS = 30
+# The limit for a cleanup activity, including its wait for a worker. Also added to a pod's grace period.
+_CLEANUP_SECONDS = 30
 
 
 class Vanished(Exception):
-    """Nobody knows how the Job ended."""
+    """The Job or its pod was deleted, so its outcome is unknown."""
 
 
 class Inherited(Exception):
@@ -29,11 +29,11 @@ class Inherited(Exception):
 
 
 class JobAttempt:
-    def __init__(self, step: str, template: dict[str, Any], author_run_id: str) -> None:
+    def __init__(self, step: str, template: dict[str, Any], origin_run_id: str) -> None:
         self.name = f"{re.sub('[^a-z0-9]+', '-', step.lower())[:40].strip('-')}-{uuid.uuid4().hex[:12]}"
         self._step = step
         self._template = template
-        self._header = {AUTHOR_HEADER: author_run_id}
+        self._header = {ORIGIN_HEADER: origin_run_id}
         self._may_be_running = False
         self._log_tail = ""
 
@@ -41,17 +41,17 @@ class JobAttempt:
     def grace_seconds(self) -> float:
         """How long a stop may take."""
         asked = self._template["spec"].get("terminationGracePeriodSeconds")
-        return (asked if isinstance(asked, int) else _DEFAULT_POD_GRACE_SECONDS) + _TIDYING_SECONDS
+        return (asked if isinstance(asked, int) else _DEFAULT_POD_GRACE_SECONDS) + _CLEANUP_SECONDS
 
     async def run(self, seconds: float | None) -> Any:
         deadline = None if seconds is None else math.ceil(seconds) + _DEADLINE_MARGIN_SECONDS
         try:
             uid = await create_job.options(summary=self._step, header=self._header)(self.name, self._template, deadline)
         except asyncio.CancelledError:
-            # If it exists at all it is suspended, so nothing depends on its going.
+            # If the Job exists, it is still suspended, so a failure to delete it is harmless.
             with contextlib.suppress(ActivityError):
                 once = RetryPolicy(max_attempts=1)
-                await stop_job.options(retry=once, total_timeout=_TIDYING_SECONDS)(self.name)
+                await stop_job.options(retry=once, total_timeout=_CLEANUP_SECONDS)(self.name)
             raise
         except ActivityError as error:
             _raise_if_inherited(error)
@@ -66,7 +66,7 @@ class JobAttempt:
         except ActivityError as error:
             _raise_if_inherited(error)
             if isinstance(error.cause, ApplicationError) and error.cause.type == jobs.VANISHED:
-                # Its pods may outlive it.
+                # The Job's pods may outlive it.
                 await shielded(stop_job(self.name))
                 self._may_be_running = False
                 raise Vanished(error.cause.message) from None
@@ -74,15 +74,15 @@ class JobAttempt:
 
     def timeout_failure(self) -> Failure:
         if self._may_be_running:
-            # A retry could run beside it.
+            # Not retryable, since a retry could run beside the old pod.
             message = f"The Job {self.name} timed out, and its pod may not have stopped yet."
             return ApplicationError(message, type="Timeout", non_retryable=True)
         return TimedOut(f"The Job {self.name} timed out, and was stopped.{self._log_tail}")
 
     async def release(self, keep_seconds: int) -> None:
-        # Failing that, the Job is merely kept for longer.
+        # If this fails, the Job is merely kept for longer.
         with contextlib.suppress(ActivityError):
-            await release_job.options(total_timeout=_TIDYING_SECONDS)(self.name, keep_seconds)
+            await release_job.options(total_timeout=_CLEANUP_SECONDS)(self.name, keep_seconds)
 
 
 def _raise_if_inherited(error: ActivityError) -> None:

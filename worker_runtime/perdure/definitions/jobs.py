@@ -24,7 +24,7 @@ INHERITED = "JobOfAnotherRun"
 WORKFLOW_ANNOTATION = "perdure.io/workflow-id"
 RUN_ANNOTATION = "perdure.io/run-id"
 
-# Clears away a finished Job whose outcome no run has recorded. A run with no worker for longer stalls.
+# The TTL of a finished Job whose outcome no run has recorded. A run that has no worker for longer stalls.
 _UNRECORDED_TTL_SECONDS = 7 * 86400
 _TAIL_LINES = 20
 _TAIL_CHARACTERS = 2000
@@ -34,9 +34,9 @@ _LOG_BYTES = 256 << 10
 async def create(
     api: NamespacedKubeClient, name: str, template: Object, seconds: int | None, annotations: dict[str, str]
 ) -> str:
-    """Returns the uid."""
-    # A pod may mount any Secret of its namespace. Reading each first keeps a step within the worker's rights.
-    await _learn_secrets(api, template, SecretMasker())
+    """Creates the Job, suspended, and returns its uid."""
+    # A pod may mount any Secret of its namespace. Reading each first keeps a step within the worker's permissions.
+    await _mask_secrets(api, template, SecretMasker())
     # A worker that may not see pods should fail now, and not once the Job is running.
     await _pods(api, name)
     job = {
@@ -64,18 +64,20 @@ async def create(
 
 
 async def refuse_inherited(
-    api: NamespacedKubeClient, name: str, author_run_id: str | None, workflow_id: str, run_id: str
+    api: NamespacedKubeClient, name: str, origin_run_id: str | None, workflow_id: str, run_id: str
 ) -> None:
     """Raises if the Job is that of a run which this one was copied from, unless its result is one to keep."""
     job = await api.get("jobs", name)
-    # A history that revision 1's worker wrote does not name the author.
-    if (author_run_id or (job and _annotation(job, RUN_ANNOTATION)) or run_id) == run_id:
+    # A history that revision 1's worker wrote does not name the origin run.
+    if job and not origin_run_id:
+        origin_run_id = _annotation(job, RUN_ANNOTATION)
+    if not origin_run_id or origin_run_id == run_id:
         return
     if job and _annotation(job, WORKFLOW_ANNOTATION) != workflow_id:
         # A rerun keeps the results of earlier steps that went on to succeed.
-        if (end := _end_of(job)) and end["type"] == "Complete":
+        if (end := _terminal_condition(job)) and end["type"] == "Complete":
             return
-    elif job and not _end_of(job):
+    elif job and not _terminal_condition(job):
         # After a reset, the new Job must not run beside the old one.
         await stop(api, name, workflow_id)
     raise inherited(name)
@@ -87,20 +89,20 @@ def inherited(name: str) -> ApplicationError:
 
 
 async def wait(api: NamespacedKubeClient, name: str, uid: str, heartbeat: Callable[[Object], None]) -> Any:
-    """Any worker can take this over at any time: all that it knows is in the cluster."""
+    """Resumes the Job and waits for its output. All state is in the cluster, so any worker can take over."""
     job = await _find(api, name, uid)
     mask = SecretMasker()
-    await _learn_secrets(api, job["spec"]["template"], mask)
+    await _mask_secrets(api, job["spec"]["template"], mask)
     if job["spec"].get("suspend"):
         await api.send("PATCH", "jobs", name, body={"metadata": {"uid": uid}, "spec": {"suspend": False}})
-    pauses = _pauses()
-    while not (end := _end_of(job)):
+    intervals = _poll_intervals()
+    while not (end := _terminal_condition(job)):
         found = await _pods(api, name)
         since = (found[0] if found else job)["metadata"]["creationTimestamp"]
-        trouble = pods.cannot_start(found)
-        beat = JobHeartbeat.model_validate({"job": name, "cannotStart": trouble and trouble[:500], "since": since})
+        reason = pods.cannot_start(found)
+        beat = JobHeartbeat.model_validate({"job": name, "cannotStart": reason and reason[:500], "since": since})
         heartbeat(beat.to_manifest())
-        await asyncio.sleep(next(pauses))
+        await asyncio.sleep(next(intervals))
         job = await _find(api, name, uid)
     found = await _pods(api, name)
     if end["type"] == "Failed":
@@ -110,7 +112,7 @@ async def wait(api: NamespacedKubeClient, name: str, uid: str, heartbeat: Callab
     succeeded = [pod for pod in found if pod["status"].get("phase") == "Succeeded"]
     if not succeeded:
         raise _vanished(f"The Job {name} succeeded, but its pod was deleted before its output was recorded")
-    await _learn_secrets(api, job["spec"]["template"], mask)
+    await _mask_secrets(api, job["spec"]["template"], mask)
     return mask.json(pods.output(succeeded[0]))
 
 
@@ -123,15 +125,15 @@ async def stop(api: NamespacedKubeClient, name: str, workflow_id: str) -> str:
             return ""
         tail = await _log_tail(api, job, await _pods(api, name), SecretMasker())
         await _delete(api, name)
-    pauses = _pauses()
+    intervals = _poll_intervals()
     while await api.get("jobs", name) or not all(map(pods.has_stopped, await _pods(api, name))):
-        await asyncio.sleep(next(pauses))
+        await asyncio.sleep(next(intervals))
     return tail
 
 
 async def delete_if_running(api: NamespacedKubeClient, name: str, workflow_id: str) -> None:
     job = await api.get("jobs", name)
-    if job and not _end_of(job) and _annotation(job, WORKFLOW_ANNOTATION) == workflow_id:
+    if job and not _terminal_condition(job) and _annotation(job, WORKFLOW_ANNOTATION) == workflow_id:
         await _delete(api, name)
 
 
@@ -152,7 +154,11 @@ def _annotation(job: Object, name: str) -> str | None:
 
 async def _find(api: NamespacedKubeClient, name: str, uid: str) -> Object:
     job: Object | None = await api.get("jobs", name)
-    if not job or job["metadata"]["uid"] != uid or ("deletionTimestamp" in job["metadata"] and not _end_of(job)):
+    if (
+        not job
+        or job["metadata"]["uid"] != uid
+        or ("deletionTimestamp" in job["metadata"] and not _terminal_condition(job))
+    ):
         raise _vanished(f"The Job {name} was deleted before its outcome was recorded")
     return job
 
@@ -161,7 +167,7 @@ def _vanished(message: str) -> ApplicationError:
     return ApplicationError(message, type=VANISHED, non_retryable=True)
 
 
-def _end_of(job: Object) -> Object | None:
+def _terminal_condition(job: Object) -> Object | None:
     conditions = job["status"].get("conditions", [])
     return next((c for c in conditions if c["type"] in ("Complete", "Failed") and c["status"] == "True"), None)
 
@@ -171,8 +177,8 @@ async def _pods(api: NamespacedKubeClient, name: str) -> list[Object]:
     return list(listed["items"])
 
 
-async def _learn_secrets(api: NamespacedKubeClient, template: Object, mask: SecretMasker) -> bool:
-    """Whether all of them exist."""
+async def _mask_secrets(api: NamespacedKubeClient, template: Object, mask: SecretMasker) -> bool:
+    """Adds the Secrets that the template uses to the mask. Returns whether all of them exist."""
     used = list(pods.secrets_used(template.get("spec")))
     found = {name: await api.secret(name) for name in dict(used)}
     for name, wanted in used:
@@ -186,7 +192,7 @@ async def _log_tail(api: NamespacedKubeClient, job: Object, found: list[Object],
     if not found:
         return ""
     try:
-        if not await _learn_secrets(api, job["spec"]["template"], mask):
+        if not await _mask_secrets(api, job["spec"]["template"], mask):
             return "\nIts log is left out: a Secret that it names is missing, so its value cannot be masked."
         pod, container = found[0]["metadata"]["name"], pods.failed_container(found[0])[0]
         log = await api.send(
@@ -201,12 +207,12 @@ async def _log_tail(api: NamespacedKubeClient, job: Object, found: list[Object],
     return f"\nThe end of its log:\n{tail}" if tail else ""
 
 
-def _pauses() -> Iterator[float]:
+def _poll_intervals() -> Iterator[float]:
     """Quick for a short Job, and light on the API server for a long one."""
-    pause = 0.1
+    interval = 0.1
     while True:
-        yield pause
-        pause = min(pause * 1.1, 5)
+        yield interval
+        interval = min(interval * 1.1, 5)
 
 
 @contextlib.contextmanager

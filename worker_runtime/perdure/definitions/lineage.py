@@ -1,4 +1,4 @@
-"""What a run has to know about the resets and reruns in its past. All of it is the same on replay."""
+"""A run's view of the resets and reruns that it descends from. Every value here is the same on replay."""
 
 import dataclasses
 
@@ -16,7 +16,7 @@ class Lineage:
         self._revision = revision
 
     @property
-    def author_run_id(self) -> str:
+    def origin_run_id(self) -> str:
         """The run that first did the current workflow task. In a copied part of the history, that is another run."""
         return self._run.seed
 
@@ -25,9 +25,9 @@ class Lineage:
         """The run that the last reset made, or empty. Use it only in names: a later rerun changes it."""
         started = self._run.started
         # A rerun is the first run of its workflow.
-        if self.author_run_id in (started.original_execution_run_id, started.first_execution_run_id):
+        if self.origin_run_id in (started.original_execution_run_id, started.first_execution_run_id):
             return self._progress.reset_run_id
-        return self.author_run_id
+        return self.origin_run_id
 
     @property
     def seconds_skipped(self) -> float:

@@ -1,4 +1,4 @@
-"""Keeping the values of Secrets out of what is recorded."""
+"""Masks the values of Secrets in outputs, logs and errors, before they are recorded."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""JSON from outside, as a step's output."""
+"""Parses the JSON of an HTTP response or a termination message into a step's output."""
 
 import json
 from typing import Any

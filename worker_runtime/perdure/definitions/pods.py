@@ -33,7 +33,7 @@ def has_stopped(pod: Object) -> bool:
 
 
 def cannot_start(pods: list[Object]) -> str | None:
-    """None once a container is running. A pod that is only slow to start has a reason too: the time tells which."""
+    """Why the pod has not started, or None once a container runs. A pod that is merely slow has a reason too."""
     if not pods:
         return "no pod has been created; see the Job's events"
     status = pods[0]["status"]

@@ -1,4 +1,4 @@
-"""All that a run has done so far, in a form that the next run of its chain can take over."""
+"""The state of a definition's run, which continue-as-new passes to the next run."""
 
 import json
 import zlib
@@ -36,7 +36,7 @@ class Progress:
     input: Any
     # What expressions see as `run`, with its times in RFC 3339 form.
     run: dict[str, Any]
-    # When a worker first took it up, in seconds since the epoch.
+    # When a worker first ran the workflow, in seconds since the epoch.
     began: float
     steps: dict[str, StepResult] = field(default_factory=dict)
     cursors: dict[str, Cursor] = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """Stops the Jobs of runs that were terminated or timed out, since no code of such a run is left to do it."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -13,12 +12,11 @@ from perdure.client.client import Client
 from perdure.client.status import RunSummary
 from perdure.definitions import jobs, kube
 from perdure.definitions.activities import create_job, release_job, wait_for_job
+from perdure.logs import log
 from perdure.payloads import ANY
 from perdure_model.definition import step_summary
 from perdure_model.presentation.listing import filter_literal
 from perdure_protocol.errors import NotFound
-
-log = logging.getLogger("perdure.worker")
 
 _SWEEP_SECONDS = 30
 # How far back a worker looks when it starts.
@@ -38,7 +36,7 @@ class JobReaper:
         self._swept: set[str] = set()
 
     async def wait_for_job(self, name: str, uid: str) -> Any:
-        """The body of the activity of that name."""
+        """The implementation of the `wait_for_job` activity, which also stops the Job if its run has closed."""
         attempt = activity_info()
         try:
             return await wait_for_job(name, uid)
@@ -54,18 +52,19 @@ class JobReaper:
             raise
 
     async def run(self) -> None:
-        complaint = ""
+        last_error = ""
         while kube.is_configured():
             try:
                 await self._sweep()
-                complaint = ""
+                last_error = ""
             except Exception as error:
-                if complaint != (complaint := repr(error)):
-                    log.warning("Cannot stop the Jobs of runs that have ended, and will keep trying: %s", complaint)
+                if repr(error) != last_error:
+                    last_error = repr(error)
+                    log.warning("Cannot stop the Jobs of runs that have ended, and will keep trying: %s", last_error)
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _sweep(self) -> None:
-        """It asks the engine and not the cluster, so a worker whose runs have no Jobs needs no Kubernetes client."""
+        """Queries the engine, not Kubernetes, so a worker whose runs have no Jobs needs no Kubernetes client."""
         began, swept = datetime.now(UTC), set()
         async for run in self._client.list(
             f"TaskQueue = {filter_literal(self._task_queue)} AND ExecutionStatus IN ('Terminated', 'TimedOut') "

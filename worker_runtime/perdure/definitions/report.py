@@ -1,4 +1,4 @@
-"""Tells people how the steps stand, through the run's memo."""
+"""Publishes a summary of the steps' states in the run's memo."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ class Wait(NamedTuple):
 
 
 class ProgressReporter:
-    """Each report costs events, so changes are gathered: for a second in a young run, and for ten in an old one."""
+    """Each report adds events, so changes are batched: for 1 s in a new run, growing to 10 s in an old one."""
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self.waiting_for: dict[str, Wait] = {}
@@ -38,14 +38,14 @@ class ProgressReporter:
             loop.call_later(min(max(loop.time() / 10, 1), 10), self._on_timer)
 
     def publish(self) -> None:
-        for longest_message in (200, 40, 0):
-            summary = self._summary(longest_message)
+        for max_message_bytes in (200, 40, 0):
+            summary = self._summary(max_message_bytes)
             if len(json.dumps(summary, ensure_ascii=False).encode()) <= MAX_SUMMARY_BYTES:
                 break
         context.upsert_memo({MEMO_KEY: summary})
 
     async def should_retry(self, problem: str) -> bool:
-        """Stalls until a person answers."""
+        """Stalls until the resolve signal says "retry" (True) or "skip" (False)."""
         async with self._one_stall_at_a_time:
             # An answer that was sent early, or twice, was not meant for this.
             _RESOLVE.drain()
@@ -67,7 +67,7 @@ class ProgressReporter:
         self._due = False
         self.publish()
 
-    def _summary(self, longest_message: int) -> dict[str, Any]:
+    def _summary(self, max_message_bytes: int) -> dict[str, Any]:
         steps = self._progress.steps
         shown = list(steps)
         if len(shown) > MAX_STEPS_SHOWN:
@@ -79,11 +79,11 @@ class ProgressReporter:
         return {
             "finished": sum(result["state"] not in _UNFINISHED for result in steps.values()),
             "total": len(steps),
-            "steps": [self._status(name, longest_message) for name in shown],
+            "steps": [self._status(name, max_message_bytes) for name in shown],
             "stalled": self._stalled,
         }
 
-    def _status(self, name: str, longest_message: int) -> dict[str, str]:
+    def _status(self, name: str, max_message_bytes: int) -> dict[str, str]:
         result = self._progress.steps[name]
         status = {"name": name, "state": result["state"]}
         if name in self._loops and (cursor := self._progress.cursors.get(name)):
@@ -91,10 +91,10 @@ class ProgressReporter:
         message = result["error"]["message"] if result["error"] else ""
         if result["state"] in ("Running", "Compensating") and (wait := self.waiting_for.get(name)):
             status["waitingFor"], message = wait
-        if message and longest_message:
-            status["message"] = _clip(message, longest_message)
+        if message and max_message_bytes:
+            status["message"] = _clip(message, max_message_bytes)
         return status
 
 
-def _clip(text: str, most_bytes: int) -> str:
-    return re.sub(r"[\x00-\x20]+", " ", text[:most_bytes]).encode(errors="replace")[:most_bytes].decode(errors="ignore")
+def _clip(text: str, max_bytes: int) -> str:
+    return re.sub(r"[\x00-\x20]+", " ", text[:max_bytes]).encode(errors="replace")[:max_bytes].decode(errors="ignore")

@@ -1,7 +1,8 @@
-"""Runs steps in the order of their dependencies, item by item, and undoes them."""
+"""Runs a definition's steps in dependency order, item by item, and their compensations in reverse."""
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
@@ -29,8 +30,8 @@ from perdure_protocol import limits
 
 STEP_ERRORS = (Failure, ExpressionError, PayloadError)
 
-# In the meter's units, none of which stands for more than 100 bytes of JSON.
-_SURELY_SMALL = 10_000
+# A value that cost no more to render fits in a payload, since one cost unit is at most 100 bytes of JSON.
+_MAX_UNMEASURED_COST = 10_000
 _MAX_MESSAGE_LENGTH = 4000
 
 
@@ -66,16 +67,14 @@ class StepRunner:
 
     async def compensate(self) -> None:
         to_undo, items = self._progress.to_undo, {}
-        left = dict.fromkeys(self._definition.steps, 0)
-        for name, _ in to_undo:
-            left[name] += 1
+        left = Counter(name for name, _ in to_undo)
         while to_undo:
-            await self._throttle.turn()
+            await self._throttle.acquire()
             name, index = to_undo[-1]
             step, result = self._definition.steps[name], self._progress.steps[name]
             if name not in items:
                 items[name] = self._items(step, self._scope)
-            # A step that failed goes on saying so.
+            # A failed step keeps the state Failed.
             shown = not result["error"]
             if shown:
                 result["state"] = "Compensating"
@@ -86,15 +85,13 @@ class StepRunner:
             left[name] -= 1
             if not undone:
                 message = "A compensation failed, and was skipped."
-                result["state"], result["error"] = (
-                    "Failed",
-                    result["error"] or Error(message=message, type="NotCompensated", step=name),
-                )
+                result["state"] = "Failed"
+                result["error"] = result["error"] or Error(message=message, type="NotCompensated", step=name)
             elif shown and not left[name]:
                 result["state"] = "Compensated"
 
     async def run_final(self) -> None:
-        """Every one of them runs, even after another has failed."""
+        """Runs the `finally` steps. Each one runs, even after another has failed."""
         progress = self._progress
         ending = {"outcome": progress.outcome, "failure": progress.failure}
         self._scope = self._scope | {"run": self._scope["run"] | ending}
@@ -102,7 +99,7 @@ class StepRunner:
         await self._run_all(self._definition.plan.final_steps)
 
     async def _run_all(self, steps: list[CompiledStep]) -> None:
-        results, crew = self._progress.steps, self._cancel_scope
+        results, tasks = self._progress.steps, self._cancel_scope
         unmet = {step.name: len(step.after) for step in steps}
 
         async def run_from(step: CompiledStep | None) -> None:
@@ -116,21 +113,21 @@ class StepRunner:
                     if not unmet[follower]:
                         ready.append(self._definition.steps[follower])
                 for other in ready[1:]:
-                    crew.spawn(run_from(other))
+                    tasks.spawn(run_from(other))
                 step = ready[0] if ready else None
 
         for step in steps:
             if not step.after:
-                crew.spawn(run_from(step))
-        await crew.join()
+                tasks.spawn(run_from(step))
+        await tasks.join()
 
     async def _run_step(self, step: CompiledStep) -> None:
-        await self._turn()
+        await self._wait_to_start()
         result = self._progress.steps[step.name]
         result["state"] = "Running"
         self._reporter.changed()
         try:
-            if step.when is not None and not step.when_reads_item and not self._holds(step, self._scope):
+            if step.when is not None and not step.when_reads_item and not self._evaluate_when(step, self._scope):
                 result["state"] = "Skipped"
                 return
             await self._run_items(step, self._items(step, self._scope))
@@ -157,14 +154,14 @@ class StepRunner:
         if step.items is None:
             await self._run_item(step, items, 0)
             return
-        crew = CancelScope()
+        tasks = CancelScope()
         for _ in range(min(step.parallelism, len(items))):
-            crew.spawn(self._run_lane(step, items, indexes))
-        await crew.join()
+            tasks.spawn(self._run_lane(step, items, indexes))
+        await tasks.join()
 
     async def _run_lane(self, step: CompiledStep, items: list[Any], indexes: Iterator[int]) -> None:
         while True:
-            await self._turn()
+            await self._wait_to_start()
             if (index := next(indexes, None)) is None:
                 return
             await self._run_item(step, items, index)
@@ -177,39 +174,40 @@ class StepRunner:
         cursor["next"] = max(cursor["next"], index + 1)
         began = cursor["open"].setdefault(key, self._lineage.now())
         try:
-            if not step.when_reads_item or self._holds(step, scope):
+            if not step.when_reads_item or self._evaluate_when(step, scope):
                 work = self._work(step, index, step.action, scope, began)
                 if step.compensation and not resumed:
                     progress.to_undo.append((step.name, index))
-                self._keep(step, index, await self._perform(work))
+                self._store_output(step, index, await self._perform(work))
         except STEP_ERRORS as error:
             self._note_failure(step, index, error)
         del cursor["open"][key]
 
     async def _undo(self, step: CompiledStep, index: int, scope: Scope) -> bool:
         assert step.compensation
+        label = step.name if step.items is None else f"{step.name}, item {index},"
         while True:
             try:
                 await self._perform(self._work(step, index, step.compensation, scope, self._lineage.now()))
                 return True
             except STEP_ERRORS as error:
-                problem = f"The compensation of step {_label(step, index)} failed: {explain(error)[0]}"
+                problem = f"The compensation of step {label} failed: {explain(error)[0]}"
             if not await self._reporter.should_retry(problem):
                 return False
 
-    async def _turn(self) -> None:
-        await self._throttle.turn()
+    async def _wait_to_start(self) -> None:
+        await self._throttle.acquire()
         if not self._progress.outcome and (self._cancel_scope.stopping or self._info.cancel_requested):
-            # The cancellation is on its way. What started now would be compensated without ever having run.
+            # Blocks until the pending cancellation arrives. A step started now would be compensated without having run.
             await asyncio.get_running_loop().create_future()
 
     async def _perform(self, work: Work) -> Any:
-        ties_down = not is_resumable(work.action)
-        self._throttle.tied_down += ties_down
+        pending = 0 if is_resumable(work.action) else 1
+        self._throttle.pending += pending
         try:
             return await self._action_runner.perform(work)
         finally:
-            self._throttle.tied_down -= ties_down
+            self._throttle.pending -= pending
 
     def _work(self, step: CompiledStep, index: int, action: CompiledAction, scope: Scope, began: float) -> Work:
         suffix = ("" if step.items is None else f"-{index}") + ("" if action is step.action else COMPENSATION_SUFFIX)
@@ -219,7 +217,7 @@ class StepRunner:
         deadline = None if timeout is None or self._progress.outcome else self._progress.began + timeout
         return Work(step.name, suffix, action, self._payload(action.arguments, scope), began, deadline)
 
-    def _keep(self, step: CompiledStep, index: int, output: Any) -> None:
+    def _store_output(self, step: CompiledStep, index: int, output: Any) -> None:
         if step.name not in self._definition.plan.outputs_read:
             return
         if step.items is None:
@@ -235,24 +233,27 @@ class StepRunner:
             self._cancel_scope.stop()
             raise StepFailed(error) from cause
 
-    def _holds(self, step: CompiledStep, scope: Scope) -> bool:
-        verdict = self._render(step.when, scope, CostMeter())
-        if not isinstance(verdict, bool):
-            raise ExpressionError(f"{step.when.path}: gave {kind_of(verdict)}, not true or false")
-        return verdict
+    def _evaluate_when(self, step: CompiledStep, scope: Scope) -> bool:
+        value = self._render(step.when, scope, CostMeter())
+        if not isinstance(value, bool):
+            raise ExpressionError(f"{step.when.path}: gave {kind_of(value)}, not true or false")
+        return value
 
     def _items(self, step: CompiledStep, scope: Scope) -> list[Any]:
-        """The same whenever it is asked, since it reads only what has finished. So it need not be stored."""
+        """The step's forEach items. They depend only on finished steps, so they are recomputed and never stored."""
         items = [None] if step.items is None else self._render(step.items, scope, CostMeter())
         if not isinstance(items, list):
             raise ExpressionError(f"{step.items.path}: gave {kind_of(items)}, not a list")
         return items
 
     def _payload(self, template: Any, scope: Scope) -> Any:
-        """The engine would refuse one that is too large by stalling the run. Failing lets it compensate."""
+        """Fails the step if the value is too large, so the run can compensate. The engine would stall it."""
         meter = CostMeter()
         value = self._render(template, scope, meter)
-        if meter.spent > _SURELY_SMALL and (size := len(pydantic_core.to_json(value))) > limits.PAYLOAD_BYTES - 1024:
+        if (
+            meter.spent > _MAX_UNMEASURED_COST
+            and (size := len(pydantic_core.to_json(value))) > limits.PAYLOAD_BYTES - 1024
+        ):
             message = f"The value has {size} bytes, and a payload may have {limits.PAYLOAD_BYTES // limits.MIB} MiB."
             raise ApplicationError(message, type="PayloadTooLarge")
         return value
@@ -266,10 +267,6 @@ class StepRunner:
 
 def _with_item(scope: Scope, step: CompiledStep, items: list[Any], index: int) -> Scope:
     return scope if step.items is None else {**scope, "item": items[index], "index": index}
-
-
-def _label(step: CompiledStep, index: int) -> str:
-    return step.name if step.items is None else f"{step.name}, item {index},"
 
 
 def _error(cause: Exception, step: str | None, prefix: str = "") -> Error:

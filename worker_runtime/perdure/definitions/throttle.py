@@ -20,18 +20,18 @@ _MAX_PROGRESS_BYTES = limits.PAYLOAD_BYTES - 1024
 _MAX_PENDING = limits.PENDING_PER_KIND // 2
 # In the expression meter's units. It bounds both the time that one workflow task takes and the size of its commands.
 _WORK_PER_TASK = 250_000
-_WORK_PER_TURN = 100
+_WORK_PER_STEP = 100
 
 
 class StepThrottle:
     def __init__(self, lineage: Lineage) -> None:
-        # Activities, children and Jobs belong to this run, so it cannot continue as new while it has any.
-        self.tied_down = 0
+        # How many activities, children and Jobs are open. The run cannot continue as new while it has any.
+        self.pending = 0
         self._lineage = lineage
         self._info = context.info()
         self._task = 0
         self._work = 0
-        self._hold: asyncio.Event | None = None
+        self._blocked: asyncio.Event | None = None
         self._can_continue = True
 
     def spend(self, work: int) -> None:
@@ -39,43 +39,43 @@ class StepThrottle:
             self._task, self._work = self._info.history_length, 0
         self._work += work
 
-    async def turn(self) -> None:
-        """Returns when more may start. It may not return: call it only where the progress tells all."""
+    async def acquire(self) -> None:
+        """Waits until another step or item may start. May continue as new, so `Progress` must be up to date."""
         info = self._info
         while True:
             self.spend(0)
-            if self._hold:
-                await self._hold.wait()
+            if self._blocked:
+                await self._blocked.wait()
             elif self._work > _WORK_PER_TASK:
-                await self._hold_others(lambda: asyncio.sleep(0.001))
-            elif self.tied_down >= _MAX_PENDING:
-                await self._hold_others(lambda: context.wait_until(lambda: self.tied_down < _MAX_PENDING))
+                await self._block_others(lambda: asyncio.sleep(0.001))
+            elif self.pending >= _MAX_PENDING:
+                await self._block_others(lambda: context.wait_until(lambda: self.pending < _MAX_PENDING))
             elif self._can_continue and (
                 info.history_length > LONG_HISTORY_EVENTS or info.history_bytes > LONG_HISTORY_BYTES
             ):
-                await self._hold_others(self._continue_as_new)
+                await self._block_others(self._continue_as_new)
             else:
-                self._work += _WORK_PER_TURN
+                self._work += _WORK_PER_STEP
                 return
 
-    async def _hold_others(self, until: Callable[[], Awaitable[Any]]) -> None:
-        self._hold = hold = asyncio.Event()
+    async def _block_others(self, until: Callable[[], Awaitable[Any]]) -> None:
+        self._blocked = blocked = asyncio.Event()
         try:
             await until()
         except asyncio.CancelledError:
-            self._release(hold)
+            self._unblock(blocked)
             raise
-        self._release(hold)
+        self._unblock(blocked)
 
-    def _release(self, hold: asyncio.Event) -> None:
-        self._hold = None
-        hold.set()
+    def _unblock(self, blocked: asyncio.Event) -> None:
+        self._blocked = None
+        blocked.set()
 
     async def _continue_as_new(self) -> None:
         # A condition that was false at first is tested only when nothing else can run. So no signal is read, and no
         # cancellation handled, after the progress has been written.
-        settling = asyncio.create_task(asyncio.sleep(0))
-        await context.wait_until(lambda: settling.done() and not self.tied_down)
+        yielded = asyncio.create_task(asyncio.sleep(0))
+        await context.wait_until(lambda: yielded.done() and not self.pending)
         data = self._lineage.progress_for_next_run().to_bytes()
         if len(data) <= _MAX_PROGRESS_BYTES:
             context.continue_as_new(None, data, retry=self._attempts_left())

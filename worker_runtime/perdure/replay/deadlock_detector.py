@@ -1,12 +1,12 @@
 """Interrupts workflow code that never yields, so that the worker's other runs go on."""
 
 import ctypes
-import logging
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from perdure.logs import log
 from perdure.replay.errors import (
     Interrupt,
     WorkflowStuck,
@@ -19,13 +19,11 @@ from perdure.replay.loop import WorkflowLoop
 
 Result = TypeVar("Result")
 
-log = logging.getLogger("perdure.worker")
-
-_LOOKS = 10
+_CHECKS_PER_TIMEOUT = 10
 
 
 class DeadlockDetector:
-    """Watches the code that one thread runs, from a thread of its own. It does nothing until it is started."""
+    """Monitors workflow code from a separate thread. Does nothing until `start` is called."""
 
     def __init__(self) -> None:
         self.progress = 0
@@ -39,7 +37,7 @@ class DeadlockDetector:
         self._thread_id = threading.get_ident()
         self._stopped = threading.Event()
         threading.Thread(
-            target=self._patrol, args=[seconds, self._stopped], name="perdure-watchdog", daemon=True
+            target=self._monitor, args=[seconds, self._stopped], name="perdure-watchdog", daemon=True
         ).start()
 
     def stop(self) -> None:
@@ -55,28 +53,29 @@ class DeadlockDetector:
             self._watched = loop
             return function(*args)
         finally:
-            # First, so that it happens even if an interrupt lands on the next line.
+            # Cleared first, in case an interrupt lands on the next line.
             self._watched = None
             with self._lock:
                 if self._interrupted:
                     self._interrupted = False
                     self._raise_in_thread(None)
 
-    def _patrol(self, seconds: float, stopped: threading.Event) -> None:
-        # Looks are counted, rather than time measured, so that a frozen or starved process blames no workflow.
-        seen, looks = -1, 0
-        while not stopped.wait(seconds / _LOOKS):
+    def _monitor(self, seconds: float, stopped: threading.Event) -> None:
+        # Counts checks instead of measuring time, so that a frozen or starved process blames no workflow.
+        seen, checks = -1, 0
+        while not stopped.wait(seconds / _CHECKS_PER_TIMEOUT):
             loop = self._watched
             frame = sys._current_frames().get(self._thread_id) if loop else None
             if loop is None or self.progress != seen or is_passthrough(frame):
-                seen, looks = self.progress, 0
-            elif (looks := looks + 1) >= _LOOKS:
-                site = location_of(frame) or next(
-                    filter(None, map(waiting_location, reversed(loop.unfinished()))), None
-                )
+                seen, checks = self.progress, 0
+                continue
+            checks += 1
+            if checks >= _CHECKS_PER_TIMEOUT:
+                waiting_at = (waiting_location(task) for task in reversed(loop.unfinished()))
+                location = location_of(frame) or next(filter(None, waiting_at), None)
                 message = (
                     f"The workflow ran for {seconds:g} s without waiting for anything, and was stopped at "
-                    f"{describe_location(site)}. Await something in that loop, or move the work into an activity."
+                    f"{describe_location(location)}. Await something in that loop, or move the work into an activity."
                 )
                 self._interrupt(loop, seen, message)
 

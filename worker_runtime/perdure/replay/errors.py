@@ -1,4 +1,4 @@
-"""What stalls a run, and how the line of workflow code behind it is found."""
+"""The errors that stall a run, and helpers that find the line of workflow code at fault."""
 
 import asyncio
 import linecache
@@ -11,7 +11,7 @@ _RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LOOP = os.path.join(os.path.dirname(__file__), "loop.py")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
-# These do I/O and read clocks on a workflow's behalf, and nothing that they see reaches it.
+# These modules may do I/O and read clocks inside a workflow, because the results never reach its code.
 _PASSTHROUGH_MODULES = {
     *("importlib", "zoneinfo", "logging", "warnings", "linecache", "traceback", "inspect"),
     *("bdb", "pdb", "coverage", "_pytest", "_pydevd_bundle"),
@@ -21,7 +21,7 @@ SourceLocation = tuple[str, int]
 
 
 class Stalled(Exception):
-    """The run cannot go on with this code. Its task fails, and is tried again until it can."""
+    """The run cannot continue with this code. Its workflow task fails, and is retried until it succeeds."""
 
 
 class NondeterminismError(Stalled):
@@ -37,7 +37,7 @@ class WorkflowStuck(Stalled):
 
 
 class Interrupt(BaseException):
-    """Unwinds workflow code whose run is being put away. Nothing that the code does from then on has any effect."""
+    """Unwinds workflow code that is evicted or stuck. Nothing that the code does afterwards has any effect."""
 
 
 def location_of(frame: FrameType | None) -> SourceLocation | None:
@@ -54,18 +54,18 @@ def location_of(frame: FrameType | None) -> SourceLocation | None:
 
 
 def waiting_location(task: asyncio.Task[Any]) -> SourceLocation | None:
-    site = None
+    location = None
     awaited: Any = task.get_coro()
     while frame := getattr(awaited, "cr_frame", None):
-        site = location_of(frame) or site
+        location = location_of(frame) or location
         awaited = getattr(awaited, "cr_await", None)
-    return site
+    return location
 
 
-def describe_location(site: SourceLocation | None) -> str:
-    if site is None:
+def describe_location(location: SourceLocation | None) -> str:
+    if location is None:
         return "an unknown line"
-    file, line = site
+    file, line = location
     source = linecache.getline(file, line).strip()
     return f"{file}:{line} (`{source}`)" if source else f"{file}:{line}"
 

@@ -16,7 +16,7 @@ from perdure.payloads import ANY
 from perdure.replay import commands, lifecycle
 from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
 from perdure.replay.deadlock_detector import DeadlockDetector
-from perdure.replay.errors import Interrupt, Stalled, describe_location, waiting_location
+from perdure.replay.errors import Interrupt, SourceLocation, Stalled, describe_location, waiting_location
 from perdure.replay.instance import PATCH_MARKER, PendingCommand, WorkflowInstance
 from perdure.replay.lifecycle import WorkflowCode
 from perdure.replay.outcomes import OUTCOMES
@@ -34,7 +34,7 @@ _TASK_COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
 _SIGNALED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED
 _MARKER = EventType.EVENT_TYPE_MARKER_RECORDED
 _UPDATE_ACCEPTED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED
-_UNEVENTFUL = frozenset([_TASK_SCHEDULED, EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED])
+_IGNORED_EVENTS = frozenset([_TASK_SCHEDULED, EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED])
 
 # The worker predicts the ids that the server will give to events, and so need not read those events back.
 # On the fast path, ActivityTaskStarted, ActivityTaskCompleted and WorkflowTaskScheduled precede WorkflowTaskStarted.
@@ -44,36 +44,36 @@ _EVENTS_BEFORE_COMMANDS = 2
 
 
 class Executor:
-    """One run in memory. After any exception it is of no more use, and must be discarded."""
+    """Runs one workflow instance. After any exception, it must be discarded."""
 
-    def __init__(self, workflow: WorkflowCode, run: WorkflowInstance, watchdog: DeadlockDetector) -> None:
+    def __init__(self, workflow: WorkflowCode, run: WorkflowInstance, detector: DeadlockDetector) -> None:
         self.workflow = workflow
         self.run = run
         self.next_event_id = 2
-        # Of the last workflow task that the code has run in.
+        # The WorkflowTaskStarted event of the last task that the code ran in.
         self.started_event_id = 0
-        # The activities and children that have no outcome yet.
+        # How many activities and children have no outcome yet.
         self.outstanding = 0
         # The commands of the current task, until they are confirmed.
         self.pending: list[PendingCommand] = []
         self.updates = Updates(run, workflow)
-        self._watchdog = watchdog
-        self._news = self._had_news = True
+        self._detector = detector
+        self._has_new_events = self._task_had_new_events = True
         self._postponer: Postponer | None = None
-        self._numbered = 0
+        self._last_command_id = 0
         self._before_task = (0, 0)
-        lifecycle.take_over_unread(run)
+        lifecycle.inherit_unread(run)
         self._main = run.loop.create_task(lifecycle.main(run, workflow), context=contextvars.Context())
-        if run.cancel_unheard:
+        if run.cancel_undelivered:
             self._cancel_soon()
 
     def replay(self, events: Sequence[HistoryEvent]) -> None:
         """Runs the code through every completed task. Events that it has seen already are skipped."""
         end = len(events)
-        # A task that has not ended may be one that the server shows but never stores.
+        # A trailing unfinished task may be transient or speculative, and so never be stored.
         while end and events[end - 1].event_type in (_TASK_SCHEDULED, _TASK_STARTED):
             end -= 1
-        self._enter(self._feed, events, end)
+        self._enter(self._apply_events, events, end)
 
     def run_task(
         self, events: Sequence[HistoryEvent], messages: Sequence[Message] = (), postponement: Postponement | None = None
@@ -85,31 +85,31 @@ class Executor:
         self._before_task = (self.next_event_id, self.started_event_id)
         self._enter(self._run_task, events, messages, postponement)
 
-    def run_step(self, scheduled_event_id: int, result: Payloads, position: Position) -> None:
-        """Runs the task that will follow an activity's result, before the server has heard of either."""
-        self._settle(self.run.open.pop(scheduled_event_id), result)
+    def run_fast_path_task(self, scheduled_event_id: int, result: Payloads, position: Position) -> None:
+        """Runs the task that will follow an activity's result, before the server has recorded either."""
+        self._resolve(self.run.open.pop(scheduled_event_id), result)
         started_event_id = position.next_event_id + _EVENTS_BEFORE_FAST_PATH_TASK
         self._begin_task(started_event_id, position.time, position.history_size_bytes, position.suggest_continue_as_new)
         self._enter(self._activate)
         if self.run.reapplied:
             self._enter(self.updates.offer, ())
-        self._collect()
+        self._collect_commands()
 
     def confirm(self) -> None:
-        """The server has recorded the pending commands."""
+        """Notes that the server has recorded the pending commands."""
         event_id = self.started_event_id + _EVENTS_BEFORE_COMMANDS
-        for step in self.pending:
-            self._record(step, event_id)
+        for each in self.pending:
+            self._record(each, event_id)
             event_id += 1
         self.next_event_id = event_id
         self.pending = []
         self.updates.messages = []
 
     def forget_task(self) -> bool:
-        """The server has not recorded the task, as it only rejected updates. False if the code cannot forget it."""
+        """Rolls back a speculative task that the server dropped. Returns False if workflow code ran in it."""
         self.next_event_id, self.started_event_id = self._before_task
         self.updates.messages = []
-        return not self._had_news
+        return not self._task_had_new_events
 
     def query(self, query: WorkflowQuery) -> Payloads:
         return self._enter(lambda: read_only(self.run, self._answer, query))
@@ -119,7 +119,7 @@ class Executor:
         run.discarded = run.replaying = True
         if run.loop.unfinished():
             with contextlib.suppress(Interrupt):
-                self._watchdog.watch(run.loop, run.loop.unwind)
+                self._detector.watch(run.loop, run.loop.unwind)
         # Breaks the reference cycles, so that the run's memory is freed without waiting for the garbage collector.
         run.loop.detach()
         del run.mailboxes
@@ -127,11 +127,11 @@ class Executor:
     def _enter(self, function: Callable[..., Result], *args: Any) -> Result:
         loop = self.run.loop
         try:
-            return self._watchdog.watch(loop, function, *args)
+            return self._detector.watch(loop, function, *args)
         except (Exception, KeyboardInterrupt):
             raise
         except BaseException as error:
-            # Such as a stray CancelledError, which the worker would take for its own.
+            # A stray CancelledError, for example, must not look like the worker's own cancellation.
             if isinstance(error, Interrupt) and isinstance(loop.fault, Exception):
                 raise loop.fault from None
             raise Stalled(f"The workflow raised {type(error).__name__}.") from error
@@ -139,18 +139,18 @@ class Executor:
     def _run_task(
         self, events: Sequence[HistoryEvent], messages: Sequence[Message], postponement: Postponement | None
     ) -> None:
-        self._feed(events, len(events) - 1)
+        self._apply_events(events, len(events) - 1)
         self._begin_recorded_task(events[-1])
         if postponement:
             self._postpone(postponement)
             self.run.issue(postponement.command())
-        self._had_news = self._news
+        self._task_had_new_events = self._has_new_events
         self._activate()
         if messages or self.run.reapplied:
             self.updates.offer(messages)
-        self._collect()
+        self._collect_commands()
 
-    def _feed(self, events: Sequence[HistoryEvent], end: int) -> None:
+    def _apply_events(self, events: Sequence[HistoryEvent], end: int) -> None:
         if not end:
             return
         index = self.next_event_id - events[0].event_id
@@ -160,21 +160,21 @@ class Executor:
             event = events[index]
             kind = event.event_type
             index += 1
-            if kind in _UNEVENTFUL:
+            if kind in _IGNORED_EVENTS:
                 continue
             if kind == _TASK_STARTED:
                 if index < end and events[index].event_type == _TASK_COMPLETED:
                     index = self._replay_task(event, events, index + 1, end)
             elif outcome := OUTCOMES.get(kind):
                 attributes = getattr(event, outcome.attributes)
-                if step := self.run.open.pop(getattr(attributes, outcome.step_id), None):
-                    self._settle(step, outcome.value(attributes, step))
+                if pending := self.run.open.pop(getattr(attributes, outcome.command_id), None):
+                    self._resolve(pending, outcome.value(attributes, pending))
             elif kind == _SIGNALED:
                 signal = event.workflow_execution_signaled_event_attributes
                 self.run.mailboxes.post(signal.signal_name, signal.input)
-                self._news = True
+                self._has_new_events = True
             else:
-                self._take_news(event)
+                self._apply_other_event(event)
         self.next_event_id = events[0].event_id + index
 
     def _replay_task(self, started: HistoryEvent, events: Sequence[HistoryEvent], index: int, end: int) -> int:
@@ -182,17 +182,20 @@ class Executor:
         recorded = []
         run.replaying = True
         self._begin_recorded_task(started)
-        while index < end and ((kind := (event := events[index]).event_type) in BY_EVENT or kind == _MARKER):
-            index += 1
-            if kind != _MARKER:
+        while index < end:
+            event = events[index]
+            if event.event_type in BY_EVENT:
                 recorded.append(event)
-            else:
+            elif event.event_type == _MARKER:
                 self._replay_marker(event.marker_recorded_event_attributes)
+            else:
+                break
+            index += 1
         self._activate()
         accepted = [event for event in recorded if event.event_type == _UPDATE_ACCEPTED]
         if accepted or run.reapplied:
             self.updates.replay(accepted)
-        self._collect()
+        self._collect_commands()
         self._match(recorded, events[index - 1].event_id + 1)
         run.replaying = False
         return index
@@ -218,29 +221,24 @@ class Executor:
             raise Rewind(Postponement([*postponed, task], across_tasks=run.updates_running > 0))
 
     def _match(self, recorded: list[HistoryEvent], next_event_id: int) -> None:
-        steps, self.pending = self.pending, []
-        for step, event in zip(steps, recorded, strict=False):
-            if not commands.matches(step, event):
-                raise commands.divergence(event.event_id, event, step, self._last_site())
-            self._record(step, event.event_id)
-        if len(steps) > len(recorded):
-            raise commands.divergence(next_event_id, None, steps[len(recorded)], self._last_site())
-        if len(recorded) > len(steps):
-            event = recorded[len(steps)]
-            raise commands.divergence(event.event_id, event, None, self._last_site())
+        issued, self.pending = self.pending, []
+        for pending, event in zip(issued, recorded, strict=False):
+            if not commands.matches(pending, event):
+                raise commands.divergence(event.event_id, event, pending, self._last_location())
+            self._record(pending, event.event_id)
+        if len(issued) > len(recorded):
+            raise commands.divergence(next_event_id, None, issued[len(recorded)], self._last_location())
+        if len(recorded) > len(issued):
+            event = recorded[len(issued)]
+            raise commands.divergence(event.event_id, event, None, self._last_location())
 
-    def _last_site(self) -> tuple[str, int] | None:
+    def _last_location(self) -> SourceLocation | None:
         code = getattr(self.workflow.function, "__code__", None)
-        return waiting_location(self._main) or (code and (code.co_filename, code.co_firstlineno))
+        return waiting_location(self._main) or ((code.co_filename, code.co_firstlineno) if code else None)
 
     def _begin_recorded_task(self, event: HistoryEvent) -> None:
-        attributes = event.workflow_task_started_event_attributes
-        self._begin_task(
-            event.event_id,
-            nanos(event.event_time),
-            attributes.history_size_bytes,
-            attributes.suggest_continue_as_new,
-        )
+        task = event.workflow_task_started_event_attributes
+        self._begin_task(event.event_id, nanos(event.event_time), task.history_size_bytes, task.suggest_continue_as_new)
 
     def _begin_task(self, event_id: int, time: int, history_bytes: int, should_continue_as_new: bool) -> None:
         run = self.run
@@ -253,54 +251,55 @@ class Executor:
             self._postponer = run.loop.postponer = None
 
     def _activate(self) -> None:
-        self._watchdog.progress += 1
-        # A task with no news may go unrecorded, so it must not even look at the conditions.
-        if self._news:
-            self._news = False
+        self._detector.progress += 1
+        # A task with no new events may be speculative and go unrecorded, so it must not even test the conditions.
+        if self._has_new_events:
+            self._has_new_events = False
             self.run.loop.drain()
 
-    def _collect(self) -> None:
+    def _collect_commands(self) -> None:
         run = self.run
         if run.interrupting_task:
             self._rewind_if_updates_were_cut_off()
-        self.pending = steps = list(run.issued)
+        self.pending = issued = list(run.issued)
         run.issued.clear()
-        for step in steps:
+        for pending in issued:
             # Numbered only now, so that a command that was withdrawn leaves no trace.
-            if step.kind == ACTIVITY:
-                self._numbered += 1
-                step.command.schedule_activity_task_command_attributes.activity_id = str(self._numbered)
-            elif step.kind == TIMER:
-                self._numbered += 1
-                step.command.start_timer_command_attributes.timer_id = str(self._numbered)
+            if pending.kind == ACTIVITY:
+                self._last_command_id += 1
+                pending.command.schedule_activity_task_command_attributes.activity_id = str(self._last_command_id)
+            elif pending.kind == TIMER:
+                self._last_command_id += 1
+                pending.command.start_timer_command_attributes.timer_id = str(self._last_command_id)
         if run.closing:
             if not run.replaying:
                 lifecycle.finish(run, run.closing.command)
-            steps.append(run.closing)
+            issued.append(run.closing)
 
-    def _record(self, step: PendingCommand, event_id: int) -> None:
-        step.event_id = event_id
-        if step.kind in WITH_OUTCOME:
-            self.run.open[event_id] = step
-            self.outstanding += step.kind != TIMER
+    def _record(self, pending: PendingCommand, event_id: int) -> None:
+        pending.event_id = event_id
+        if pending.kind in WITH_OUTCOME:
+            self.run.open[event_id] = pending
+            if pending.kind != TIMER:
+                self.outstanding += 1
 
-    def _settle(self, step: PendingCommand, value: object) -> None:
-        self._news = True
-        if step.started and not step.started.done:
-            step.started.settle(value)
-        step.settle(value)
-        if step.timer:
-            self.run.loop.ready.append(step.timer)
+    def _resolve(self, pending: PendingCommand, value: object) -> None:
+        self._has_new_events = True
+        if pending.started and not pending.started.done:
+            pending.started.resolve(value)
+        pending.resolve(value)
+        if pending.timer:
+            self.run.loop.ready.append(pending.timer)
         else:
             self.outstanding -= 1
 
-    def _take_news(self, event: HistoryEvent) -> None:
+    def _apply_other_event(self, event: HistoryEvent) -> None:
         run = self.run
         match event.event_type:
             case EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
                 child = event.child_workflow_execution_started_event_attributes
                 if started := run.open[child.initiated_event_id].started:
-                    started.settle(child.workflow_execution)
+                    started.resolve(child.workflow_execution)
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CANCEL_REQUESTED:
                 self._cancel_soon()
             case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ADMITTED:
@@ -314,16 +313,16 @@ class Executor:
                 return
             case _:
                 return
-        self._news = True
+        self._has_new_events = True
 
     def _cancel_soon(self) -> None:
         run = self.run
-        run.cancel_requested = run.cancel_unheard = True
+        run.cancel_requested = run.cancel_undelivered = True
         if self._postponer and run.postponing:
             self._postponer.give_up()
 
         def cancel() -> None:
-            run.cancel_unheard = run.continuing
+            run.cancel_undelivered = run.continuing
             self._main.cancel()
 
         run.loop.call_soon(cancel)
@@ -335,6 +334,6 @@ class Executor:
         if name != "__stack_trace":
             raise QueryFailed(f"The workflow has no query {name}. It has: {', '.join(run.queries) or 'none'}.")
         answer = Payloads()
-        sites = (waiting_location(task) for task in run.loop.unfinished())
-        ANY.encode("\n".join(describe_location(site) for site in sites if site), answer.payloads.add())
+        locations = (waiting_location(task) for task in run.loop.unfinished())
+        ANY.encode("\n".join(describe_location(location) for location in locations if location), answer.payloads.add())
         return answer

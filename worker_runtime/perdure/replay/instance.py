@@ -1,8 +1,7 @@
-"""The state of one run, as its code sees it and adds to it."""
+"""WorkflowInstance: the in-memory state of one run, through which workflow code issues commands."""
 
 import asyncio
 import contextvars
-import logging
 import math
 import random
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.update.v1 import Request
 
+from perdure.logs import log
 from perdure.payloads import ANY, Signature
 from perdure.replay.errors import Interrupt, SourceLocation
 from perdure.replay.latch import Latch
@@ -28,8 +28,6 @@ _MAX_TIMER = MAX_WAIT / 1e9
 _MAX_WARNINGS = 1000
 _MAX_WARNING_CHARACTERS = 300
 
-log = logging.getLogger("perdure.worker")
-
 # True in an update's handler, and in the tasks that it creates.
 in_update = contextvars.ContextVar("in_update", default=False)
 
@@ -37,7 +35,7 @@ in_update = contextvars.ContextVar("in_update", default=False)
 class PendingCommand(Latch):
     """A command, and its outcome if it has one."""
 
-    __slots__ = ("command", "event_id", "for_update", "kind", "site", "started", "timer")
+    __slots__ = ("command", "event_id", "for_update", "kind", "location", "started", "timer")
 
     def __init__(self, loop: WorkflowLoop, command: Command) -> None:
         super().__init__(loop)
@@ -45,26 +43,27 @@ class PendingCommand(Latch):
         self.kind = command.command_type
         # 0 until the command is in the history.
         self.event_id = 0
-        self.site: SourceLocation | None = None
-        # Of a child: its run id, or why it did not start.
+        self.location: SourceLocation | None = None
+        # For a child workflow: resolves to its execution, or to the reason that it did not start.
         self.started: Latch | None = None
         self.timer: WorkflowTimer | None = None
         self.for_update = False
 
 
 class WorkflowTimer(Callback):
-    __slots__ = ("run", "step", "task")
+    __slots__ = ("pending", "run", "task")
     run: "WorkflowInstance"
-    step: PendingCommand
+    pending: PendingCommand
     # The task that set it, if one did.
     task: "asyncio.Task[Any] | None"
 
     def cancel(self) -> None:
-        run, step = self.run, self.step
-        if self.function is not None and not step.done and not run.discarded and not run.withdraw(step):
-            del run.open[step.event_id]
+        run, pending = self.run, self.pending
+        is_active = self.function is not None and not pending.done and not run.discarded
+        if is_active and not run.withdraw(pending):
+            del run.open[pending.event_id]
             command = Command(command_type=CommandType.COMMAND_TYPE_CANCEL_TIMER)
-            command.cancel_timer_command_attributes.timer_id = step.command.start_timer_command_attributes.timer_id
+            command.cancel_timer_command_attributes.timer_id = pending.command.start_timer_command_attributes.timer_id
             run.issue(command)
         self.function = None
 
@@ -79,11 +78,11 @@ class WorkflowInstance:
         self.namespace = namespace
         self.workflow_id = workflow_id
         self.run_id = run_id
-        # A copy, since part of a message keeps the whole history in memory. Upserts change it.
+        # Copied, since a submessage keeps the whole history in memory. Upserts modify the copy.
         self.started = type(first.workflow_execution_started_event_attributes)()
         self.started.CopyFrom(first.workflow_execution_started_event_attributes)
         self.task_queue = self.started.task_queue.name
-        # The workflow's own, once its code has begun.
+        # Replaced by the workflow function's signature when that function starts.
         self.signature = Signature(self.started.workflow_type.name)
         self.start_time = self.now = nanos(first.event_time)
         self.history_length = 0
@@ -95,8 +94,8 @@ class WorkflowInstance:
         self.read_only = False
         self.discarded = False
         self.cancel_requested = False
-        # Until the code has been told. If it continues as new first, the next run is told.
-        self.cancel_unheard = False
+        # True until the code receives the cancellation. If it continues as new first, the next run receives it.
+        self.cancel_undelivered = False
         # The commands of the current task, in order. A dict, so that one can be withdrawn.
         self.issued: dict[PendingCommand, None] = {}
         # Recorded commands that await an outcome, by event id.
@@ -104,24 +103,24 @@ class WorkflowInstance:
         self.closing: PendingCommand | None = None
 
         self.mailboxes = Mailboxes(self, tuning)
-        # For the status, with the next commands.
+        # Sent with the next commands, and shown in the run's status.
         self.warnings: list[str] = []
         self.queries: dict[str, Callable[[Payloads], Payloads]] = {}
         self.updates: dict[str, UpdateHandler] = {}
         self.validators: dict[str, Callable[..., object]] = {}
         self.updates_running = 0
-        # How many of their handlers wait for a signal.
+        # How many update handlers are waiting for a signal.
         self.updates_receiving = 0
-        # The order of the task that has just called continue_as_new while an update was running, or 0.
+        # The `order` of the asyncio task that has just called continue_as_new while an update was running, or 0.
         self.interrupting_task = 0
-        # Updates that a reset has put back, by id. Each waits until the code has a handler for it.
+        # Updates that a reset has reapplied, by id. Each waits until the code has a handler for it.
         self.reapplied: dict[str, Request] = {}
         self.patches: dict[str, bool] = {}
         self.recorded_patches: set[str] = set()
         self.children = 0
         # A reset run replays its source's history, so it must begin with its source's seed.
         self.seed = self.started.original_execution_run_id or run_id
-        # How long reruns stood still between the source's step and their own start. Timers do not count that time.
+        # Nanoseconds between each rerun's fork point and its start, in total. Timers do not count that time.
         self.time_skipped = 0
         self._random: random.Random | None = None
         self.read_only_random: random.Random | None = None
@@ -129,7 +128,7 @@ class WorkflowInstance:
     @property
     def random(self) -> random.Random:
         if self.read_only:
-            # Queries and validators are not replayed, so they must not move the run's sequence on.
+            # Queries and validators are not replayed, so they must not advance the run's generator.
             self.read_only_random = self.read_only_random or random.Random(f"{self.seed}/{self.now}")
             return self.read_only_random
         if self._random is None:
@@ -157,30 +156,30 @@ class WorkflowInstance:
             raise RuntimeError("A query handler or a validator may only read the workflow's state.")
 
     def issue(self, command: Command) -> PendingCommand:
-        step = self._step(command)
-        self.issued[step] = None
-        return step
+        pending = self._new_pending(command)
+        self.issued[pending] = None
+        return pending
 
     def close_with(self, command: Command) -> None:
-        """The first outcome wins. It is sent last, once all that is ready has run."""
+        """Sets the closing command, unless there is one. It is sent last, after all ready callbacks have run."""
         if self.closing is None:
-            self.closing = self._step(command)
+            self.closing = self._new_pending(command)
 
-    def _step(self, command: Command) -> PendingCommand:
+    def _new_pending(self, command: Command) -> PendingCommand:
         if self.discarded or self.read_only:
             self.check_writable()
-        step = PendingCommand(self.loop, command)
+        pending = PendingCommand(self.loop, command)
         if self.updates_running and in_update.get():
-            step.for_update = True
+            pending.for_update = True
         if self.replaying:
-            step.site = self.loop.current_site()
-        return step
+            pending.location = self.loop.current_location()
+        return pending
 
-    def withdraw(self, step: PendingCommand) -> bool:
-        """Takes back a command, if it was issued in this task."""
-        if step not in self.issued:
+    def withdraw(self, pending: PendingCommand) -> bool:
+        """Cancels a command that has not been sent yet. Returns False if it has been."""
+        if pending not in self.issued:
             return False
-        del self.issued[step]
+        del self.issued[pending]
         return True
 
     def start_timer(
@@ -199,8 +198,8 @@ class WorkflowInstance:
         if summary:
             ANY.encode(summary, command.user_metadata.summary)
         timer = WorkflowTimer(function, args, context)
-        timer.run, timer.step = self, self.issue(command)
-        timer.step.timer, timer.task = timer, asyncio.current_task(self.loop)
+        timer.run, timer.pending = self, self.issue(command)
+        timer.pending.timer, timer.task = timer, asyncio.current_task(self.loop)
         return timer
 
     def patched(self, change: str) -> bool:
@@ -216,7 +215,7 @@ class WorkflowInstance:
         return self.patches[change]
 
     def warn(self, text: str, error: BaseException | None = None) -> None:
-        """Puts something that the code skipped or left undone in the run's status, and in the worker's log."""
+        """Adds a warning to the run's status and to the worker's log, unless replaying."""
         if not self.replaying:
             log.warning("In the workflow %s: %s", self.workflow_id, text, exc_info=error)
             if len(self.warnings) < _MAX_WARNINGS:

@@ -6,7 +6,7 @@ from perdure.replay.loop import Future, WorkflowLoop
 
 
 class Latch:
-    """A value that comes once. A waiter's cancellation leaves it untouched."""
+    """A value that is set once. Unlike a future, it is not cancelled along with a waiter."""
 
     __slots__ = ("_loop", "_waiters", "done", "value")
 
@@ -24,7 +24,7 @@ class Latch:
             self._waiters.append(waiter)
         return waiter
 
-    def settle(self, value: object) -> None:
+    def resolve(self, value: object) -> None:
         self.done = True
         self.value = value
         for waiter in self._waiters:

@@ -1,4 +1,4 @@
-"""How a run's code begins and ends, and which exceptions end it."""
+"""Starts a run's workflow function, and turns its result or exception into the closing command."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
@@ -18,9 +18,8 @@ from perdure.replay.mailboxes import copied_events
 from perdure_protocol.limits import MESSAGE_BYTES, MIB
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 
-# What is left of a message after the next run's input and memo.
+# The space that is left in a message after the next run's input and memo.
 _MAX_COPIED_BYTES = MESSAGE_BYTES - 5 * MIB
-_COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
 
 
 class WorkflowCode(Protocol):
@@ -46,7 +45,7 @@ async def main(run: WorkflowInstance, workflow: WorkflowCode) -> None:
             raise invalid_input(error) from None
         assert workflow.function
         result = await workflow.function(*args)
-        command = Command(command_type=_COMPLETE)
+        command = Command(command_type=CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION)
         workflow.signature.result.encode(
             result, command.complete_workflow_execution_command_attributes.result.payloads.add(), "The result"
         )
@@ -86,16 +85,16 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
-def take_over_unread(run: WorkflowInstance) -> None:
+def inherit_unread(run: WorkflowInstance) -> None:
     if not run.started.HasField("header"):
         return
     header = run.started.header
-    run.mailboxes.take_over(header)
+    run.mailboxes.inherit(header)
     for event in copied_events(header):
         if event.HasField("workflow_execution_update_admitted_event_attributes"):
             run.reapply(event)
         elif event.HasField("workflow_execution_cancel_requested_event_attributes"):
-            run.cancel_unheard = True
+            run.cancel_undelivered = True
         else:
             signal = event.workflow_execution_signaled_event_attributes
             run.mailboxes.post(signal.signal_name, signal.input)
@@ -103,14 +102,14 @@ def take_over_unread(run: WorkflowInstance) -> None:
 
 
 def finish(run: WorkflowInstance, closing: Command) -> None:
-    """What the code has not taken goes to the run that it continues as, or else into the run's status."""
+    """Carries unread signals and updates over to the next run, or warns of them if there is no next run."""
     run.loop.report_unawaited_failures()
     if run.updates_running:
         run.warn(f"The run ended with updates unfinished, whose callers got a failure: {run.updates_running}.")
     unread = [f"{name} ({len(mailbox)})" for name, mailbox in run.mailboxes.by_name.items() if mailbox]
     if run.continuing:
-        if unread or run.reapplied or run.cancel_unheard:
-            _hand_over(run, closing.continue_as_new_workflow_execution_command_attributes.header)
+        if unread or run.reapplied or run.cancel_undelivered:
+            _carry_over(run, closing.continue_as_new_workflow_execution_command_attributes.header)
         return
     if unread:
         run.warn(f"The run ended with signals unread: {', '.join(unread)}.")
@@ -118,12 +117,12 @@ def finish(run: WorkflowInstance, closing: Command) -> None:
         run.warn(f"The run ended before updates that a reset had put back ran again: {len(run.reapplied)}.")
 
 
-def _hand_over(run: WorkflowInstance, header: Header) -> None:
+def _carry_over(run: WorkflowInstance, header: Header) -> None:
     copied = History()
-    run.mailboxes.hand_over(copied, header)
+    run.mailboxes.carry_over(copied, header)
     for request in run.reapplied.values():
         copied.events.add().workflow_execution_update_admitted_event_attributes.request.CopyFrom(request)
-    if run.cancel_unheard:
+    if run.cancel_undelivered:
         copied.events.add().workflow_execution_cancel_requested_event_attributes.SetInParent()
     if copied.ByteSize() > _MAX_COPIED_BYTES:
         raise Stalled(

@@ -13,11 +13,12 @@ from perdure.replay.errors import ForbiddenInWorkflow, Interrupt, SourceLocation
 from perdure.send_checks import SendingLoop, SendingRun
 
 Result = TypeVar("Result")
+AnyFuture = asyncio.Future[Any]
 
 running_loop: Callable[[], Any] = asyncio._get_running_loop
 
 _INTERRUPTS_PER_TASK = 100
-# Code that caught every interrupt. If it were collected, it would run once more, outside its workflow.
+# Coroutines that caught every interrupt. Garbage collection would run them once more, outside their workflow.
 _unkillable: list[object] = []
 
 
@@ -32,10 +33,10 @@ class Future(asyncio.Future[Any]):
 
 class Task(asyncio.Task[Any]):
     order = 0
-    site: SourceLocation | None = None
+    location: SourceLocation | None = None
 
     def __hash__(self) -> int:
-        # asyncio files each new task of the process in one weak set, where every run's orders would collide.
+        # asyncio adds every new task to one process-wide weak set, where the orders of different runs would collide.
         return self.order or object.__hash__(self)
 
 
@@ -90,7 +91,7 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
         self._tasks: dict[int, Task] = {}
         self._sweep_at = 64
         self._created = 0
-        self._ended_badly: list[Task] = []
+        self._raised: list[Task] = []
         # Tasks that ended in a Failure. The code may yet await them, so only the end of the run can tell.
         self._failed: dict[int, Task] = {}
 
@@ -113,7 +114,7 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
                 asyncio._enter_task(outer, task)
 
     def drain(self) -> None:
-        """Runs until everything waits. Raises the fault, if there is one."""
+        """Runs callbacks until every task is blocked. Raises `fault` if it is set."""
         ready, postponer = self.ready, self.postponer
         while True:
             while ready and self.fault is None:
@@ -127,16 +128,16 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
                 continue
             if not (postponer and postponer.resume()):
                 break
-        if self._ended_badly:
-            self._report_unnoticed()
+        if self._raised:
+            self._report_raised()
 
-    def _note_ending(self, task: Any) -> None:
+    def _on_task_done(self, task: Any) -> None:
         if task._log_traceback:
-            self._ended_badly.append(task)
+            self._raised.append(task)
 
-    def _report_unnoticed(self) -> None:
-        """asyncio would wait until the task is collected, and a run can hold it for months."""
-        tasks, self._ended_badly = self._ended_badly, []
+    def _report_raised(self) -> None:
+        """Reports unawaited exceptions now. asyncio would wait for garbage collection, which can take months."""
+        tasks, self._raised = self._raised, []
         for task in tasks:
             if task._log_traceback and isinstance(task._exception, Failure):
                 self._failed[task.order] = task
@@ -161,11 +162,11 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
         return False
 
     def unfinished(self) -> list[Task]:
-        # A copy first, since the watchdog asks from its own thread.
+        # Copied first, since the deadlock detector calls this from its own thread.
         return [task for task in list(self._tasks.values()) if not task.done()]
 
     def unwind(self) -> None:
-        """Ends every coroutine now, while what its `finally` blocks ask for can still be ignored."""
+        """Ends every coroutine now, while commands from its `finally` blocks can still be ignored."""
         while tasks := self.unfinished():
             self._tasks.clear()
             for task in tasks:
@@ -222,9 +223,9 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
         task = Task(coro, loop=self, name=name or f"Task-{order}", context=context)
         task.order = order
         if self.run.replaying:
-            task.site = self.current_site()
+            task.location = self.current_location()
         if order > 1:
-            task.add_done_callback(self._note_ending)
+            task.add_done_callback(self._on_task_done)
         if len(self._tasks) >= self._sweep_at:
             self._tasks = {each.order: each for each in self.unfinished()}
             self._failed = {order: each for order, each in self._failed.items() if each._log_traceback}
@@ -232,10 +233,10 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
         self._tasks[order] = task
         return task
 
-    def current_site(self) -> SourceLocation | None:
+    def current_location(self) -> SourceLocation | None:
         """The line that is running, or else the one that made the running task."""
         task = asyncio.current_task(self)
-        return (location_of(sys._getframe()) or getattr(task, "site", None)) if task else None
+        return (location_of(sys._getframe()) or getattr(task, "location", None)) if task else None
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         error = context.get("exception")
@@ -269,4 +270,4 @@ USE_AN_ACTIVITY = "Move that into a @perdure.activity, whose result is recorded.
 
 
 def _abandon(generator: object) -> None:
-    """When the collector finds a generator differs from one process to the next, so nothing may follow from it."""
+    """Does nothing: garbage collection is not deterministic, so finalizing a generator must have no effect."""

@@ -26,7 +26,7 @@ from perdure_protocol.tuning import Tuning
 
 # `drain` and `unread` cannot wait for the next workflow task, so they see more of the backlog than `receive` does.
 DRAIN_BYTES = 11 * MIB
-# Stands in for a signal whose run has been purged.
+# The placeholder for a signal whose run has been purged.
 LOST = Payloads(payloads=[Payload(metadata={"encoding": b"perdure/lost"})])
 
 _MAX_MARKER_BYTES = MIB
@@ -54,7 +54,7 @@ class Mailbox:
     def wake(self) -> None:
         if arrival := self.arrival:
             self.arrival = None
-            arrival.settle(None)
+            arrival.resolve(None)
 
 
 class _Run(LoopOwner, Protocol):
@@ -75,7 +75,7 @@ class Mailboxes:
         # This task's open marker for each name, with its size.
         self._markers: dict[str, tuple[Command, int]] = {}
 
-    def take_over(self, header: Header) -> None:
+    def inherit(self, header: Header) -> None:
         for each in read_backlog(header):
             if each.count > 0:
                 self.by_name[each.signal_name].backlog.append(each)
@@ -96,7 +96,8 @@ class Mailboxes:
 
     def count(self, name: str) -> int:
         mailbox = self.by_name.get(name)
-        if mailbox is None or (mailbox.backlog and self._read_bytes >= DRAIN_BYTES and not self._run.read_only):
+        is_over_budget = self._read_bytes >= DRAIN_BYTES and not self._run.read_only
+        if mailbox is None or (mailbox.backlog and is_over_budget):
             return 0
         return len(mailbox)
 
@@ -116,7 +117,7 @@ class Mailboxes:
         if not oldest.count:
             mailbox.backlog.popleft()
         if self._read_bytes < self.tuning.received_signal_bytes <= self._read_bytes + size:
-            # The shortest of timers, since its only purpose is to bring another workflow task.
+            # A minimal timer, whose only purpose is to cause another workflow task.
             self._run.start_timer(0.001, self._wake_all, (), None)
         self._read_bytes += size
         return payloads
@@ -126,8 +127,8 @@ class Mailboxes:
         mailbox = self.by_name[ANY.decode_first(details["name"])]
         mailbox.recorded.extend(details[str(number)] for number in range(len(details) - 1))
 
-    def hand_over(self, copied: History, header: Header) -> None:
-        """Adds each unread signal to `copied`, or names its place in the next run's header."""
+    def carry_over(self, copied: History, header: Header) -> None:
+        """Copies each unread signal into `copied`, or refers to it by a range in the next run's header."""
         ranges: list[SignalRange] = []
         room = self.tuning.copied_signal_bytes
         for name, mailbox in self.by_name.items():
@@ -137,7 +138,7 @@ class Mailboxes:
                 room -= own_bytes + earlier_bytes
                 own[:0] = [self._fetch(each, each.first + at) for each in mailbox.backlog for at in range(each.count)]
             elif own_bytes <= room:
-                # A range for every few signals would keep as many runs from expiring.
+                # Copies the few new signals, since each extra range keeps one more run from expiring.
                 room -= own_bytes
                 ranges += mailbox.backlog
             else:
@@ -188,7 +189,7 @@ class Mailboxes:
 
 
 def copied_events(header: Header) -> Sequence[HistoryEvent]:
-    """What the run before this one copied into its header."""
+    """The events that the previous run copied into this run's header."""
     fields = header.fields
     return History.FromString(fields[UNREAD_SIGNALS_HEADER].data).events if UNREAD_SIGNALS_HEADER in fields else ()
 

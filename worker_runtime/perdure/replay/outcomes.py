@@ -1,4 +1,4 @@
-"""The events that end a step: which step each is for, and its result or failure."""
+"""The events that resolve a pending command: which command each refers to, and its result or failure."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ from perdure.replay.instance import PendingCommand
 
 class Outcome(NamedTuple):
     attributes: str
-    step_id: str
+    command_id: str
     value: Callable[[Any, PendingCommand], object]
 
 
-def ending(event_type: int, attributes: Any) -> FailureMessage:
+def failure_of(event_type: int, attributes: Any) -> FailureMessage:
     """Why a run or an activity ended, from an event that says that it did not complete."""
     name = EventType.Name(EventType.ValueType(event_type))
     if hasattr(attributes, "failure"):
@@ -35,20 +35,20 @@ def ending(event_type: int, attributes: Any) -> FailureMessage:
     return failure
 
 
-def _activity_error(event_type: int, attributes: Any, step: PendingCommand) -> Failure:
-    scheduled = step.command.schedule_activity_task_command_attributes
+def _activity_error(event_type: int, attributes: Any, pending: PendingCommand) -> Failure:
+    scheduled = pending.command.schedule_activity_task_command_attributes
     failure = FailureMessage(
-        message=f"The activity {scheduled.activity_type.name} failed", cause=ending(event_type, attributes)
+        message=f"The activity {scheduled.activity_type.name} failed", cause=failure_of(event_type, attributes)
     )
     info = failure.activity_failure_info
     info.activity_type.name, info.activity_id = scheduled.activity_type.name, scheduled.activity_id
     return _wrapped(failure, info, attributes, "scheduled_event_id")
 
 
-def _child_error(event_type: int, attributes: Any, step: PendingCommand) -> Failure:
+def _child_error(event_type: int, attributes: Any, pending: PendingCommand) -> Failure:
     failure = FailureMessage(
         message=f"The child workflow {attributes.workflow_execution.workflow_id} failed",
-        cause=ending(event_type, attributes),
+        cause=failure_of(event_type, attributes),
     )
     info = failure.child_workflow_execution_failure_info
     info.workflow_execution.CopyFrom(attributes.workflow_execution)
@@ -56,13 +56,13 @@ def _child_error(event_type: int, attributes: Any, step: PendingCommand) -> Fail
     return _wrapped(failure, info, attributes, "initiated_event_id")
 
 
-def _wrapped(failure: FailureMessage, info: Any, attributes: Any, step_id: str) -> Failure:
-    for field in (step_id, "started_event_id", "retry_state"):
+def _wrapped(failure: FailureMessage, info: Any, attributes: Any, command_id: str) -> Failure:
+    for field in (command_id, "started_event_id", "retry_state"):
         setattr(info, field, getattr(attributes, field, 0))
     return read_failure(failure)
 
 
-def _refusal(attributes: Any, workflow_id: str) -> Failure:
+def _external_failure(attributes: Any, workflow_id: str) -> Failure:
     """Why another workflow could not be started, signalled or cancelled."""
     cause = attributes.DESCRIPTOR.fields_by_name["cause"].enum_type.values_by_number[attributes.cause].name
     if cause.endswith("WORKFLOW_ALREADY_EXISTS"):
@@ -76,28 +76,28 @@ def _refusal(attributes: Any, workflow_id: str) -> Failure:
     return ApplicationError(f"The call to {workflow_id} was refused: {cause}", non_retryable=True)
 
 
-def _not_started(attributes: Any, step: PendingCommand) -> Failure:
-    return _refusal(attributes, attributes.workflow_id)
+def _not_started(attributes: Any, pending: PendingCommand) -> Failure:
+    return _external_failure(attributes, attributes.workflow_id)
 
 
-def _not_delivered(attributes: Any, step: PendingCommand) -> Failure:
-    return _refusal(attributes, attributes.workflow_execution.workflow_id)
+def _not_delivered(attributes: Any, pending: PendingCommand) -> Failure:
+    return _external_failure(attributes, attributes.workflow_execution.workflow_id)
 
 
-def _entry(name: str, step_id: str, value: Callable[[Any, PendingCommand], object]) -> dict[int, Outcome]:
-    return {EventType.Value(f"EVENT_TYPE_{name.upper()}"): Outcome(f"{name}_event_attributes", step_id, value)}
+def _entry(name: str, command_id: str, value: Callable[[Any, PendingCommand], object]) -> dict[int, Outcome]:
+    return {EventType.Value(f"EVENT_TYPE_{name.upper()}"): Outcome(f"{name}_event_attributes", command_id, value)}
 
 
-def _failing(name: str, step_id: str, error: Callable[[int, Any, PendingCommand], Failure]) -> dict[int, Outcome]:
+def _failing(name: str, command_id: str, error: Callable[[int, Any, PendingCommand], Failure]) -> dict[int, Outcome]:
     event_type = EventType.Value(f"EVENT_TYPE_{name.upper()}")
-    return _entry(name, step_id, lambda attributes, step: error(event_type, attributes, step))
+    return _entry(name, command_id, lambda attributes, pending: error(event_type, attributes, pending))
 
 
-def _result(attributes: Any, step: PendingCommand) -> object:
+def _result(attributes: Any, pending: PendingCommand) -> object:
     return attributes.result
 
 
-def _nothing(attributes: Any, step: PendingCommand) -> None:
+def _nothing(attributes: Any, pending: PendingCommand) -> None:
     return None
 
 

@@ -26,7 +26,7 @@ _MAX_WORKING_INTERVAL = 2560
 
 
 class Postponement(NamedTuple):
-    # By their order of creation.
+    # The asyncio tasks to postpone, identified by their order of creation.
     tasks: list[int]
     # False if the handlers need no later workflow task to finish.
     across_tasks: bool
@@ -58,14 +58,14 @@ class Postponer:
         self._run = run
         self._given_up = False
         self._timer: Callback | None = None
-        self._interval_over = 0.0
+        self._elapsed_interval = 0.0
 
     def add(self, postponement: Postponement) -> None:
         self.tasks.update(postponement.tasks)
         self.across_tasks |= postponement.across_tasks
 
     def park(self, callback: Callback) -> bool:
-        """Takes a callback that would resume a postponed task, or fire its timer, such as a timeout that it met."""
+        """Holds back a callback that would resume a postponed task or fire its timer. Returns whether it did."""
         task = getattr(callback, "task", None) or getattr(callback.function, "__self__", None)
         if self._run.updates_running and not self._given_up and isinstance(task, Task) and task.order in self.tasks:
             self.parked.append(callback)
@@ -73,16 +73,16 @@ class Postponer:
         return False
 
     def resume(self) -> bool:
-        """For when everything else waits. Says whether there is more to run."""
+        """Called when all other tasks are blocked. Returns whether it released the parked callbacks."""
         if not self.parked:
             return False
         run = self._run
         if run.updates_running and self.across_tasks and not self._given_up:
             if self._timer is None:
-                self._watch(_FIRST_CHECK_SECONDS)
-            if not self._interval_over or self._keeps_waiting():
+                self._schedule_check(_FIRST_CHECK_SECONDS)
+            if not self._elapsed_interval or self._keeps_waiting():
                 return False
-        self._given_up, self._interval_over = run.updates_running > 0, 0
+        self._given_up, self._elapsed_interval = run.updates_running > 0, 0
         if timer := self._timer:
             self._timer = None
             timer.cancel()
@@ -93,25 +93,27 @@ class Postponer:
     def give_up(self) -> None:
         self._given_up = True
 
-    def _watch(self, seconds: float) -> None:
+    def _schedule_check(self, seconds: float) -> None:
         self._timer = self._run.start_timer(seconds, self._end_interval, (seconds,), None)
 
     def _end_interval(self, seconds: float) -> None:
-        # The handlers are checked only once they have run, as one may be between two steps just now.
-        self._interval_over = seconds
+        # `resume` checks the handlers only after they have run, as one may be between two commands now.
+        self._elapsed_interval = seconds
 
     def _keeps_waiting(self) -> bool:
         run = self._run
-        seconds, self._interval_over = self._interval_over, 0
+        seconds, self._elapsed_interval = self._elapsed_interval, 0
         # Markers are not issued in a replay, so they must not count.
-        steps = [step for step in (*run.open.values(), *run.issued) if step.for_update and step.kind != _MARKER]
-        if any(step.timer is None for step in steps):
+        issued = [
+            pending for pending in (*run.open.values(), *run.issued) if pending.for_update and pending.kind != _MARKER
+        ]
+        if any(pending.timer is None for pending in issued):
             limit = _MAX_WORKING_INTERVAL
         else:
-            limit = _MAX_WAITING_INTERVAL if steps or run.updates_receiving else 0
+            limit = _MAX_WAITING_INTERVAL if issued or run.updates_receiving else 0
         if seconds >= limit:
             return False
         if seconds == _MAX_WAITING_INTERVAL:
             run.warn(f"continue_as_new() has waited over a minute for running updates: {run.updates_running}.")
-        self._watch(seconds * 2)
+        self._schedule_check(seconds * 2)
         return True

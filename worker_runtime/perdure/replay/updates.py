@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 
 def read_only(run: WorkflowInstance, function: Callable[..., Result], *args: Any) -> Result:
-    """Runs code that is not replayed. Whatever it raises is its caller's business, and does not stall the run."""
+    """Runs a query handler or a validator. Its exceptions go to the caller, and do not stall the run."""
     run.read_only = True
     try:
         return function(*args)
@@ -41,7 +41,7 @@ class Updates:
         self.messages: list[Message] = []
 
     def offer(self, messages: Sequence[Message]) -> None:
-        """Accepts or rejects each new update, and before it those that a reset has put back."""
+        """Accepts or rejects each new update, after those that a reset has reapplied."""
         run = self._run
         new = [message for message in messages if message.protocol_instance_id not in run.reapplied]
         self._offer_reapplied()
@@ -49,7 +49,7 @@ class Updates:
             if run.closing is None and not run.postponing:
                 request = Request()
                 message.body.Unpack(request)
-                self._decide(message, request)
+                self._accept_or_reject(message, request)
                 self._offer_reapplied()
 
     def replay(self, accepted: Sequence[HistoryEvent]) -> None:
@@ -58,22 +58,22 @@ class Updates:
             each = event.workflow_execution_update_accepted_event_attributes
             id = each.protocol_instance_id
             self._begin(id, run.reapplied.pop(id, each.accepted_request), Acceptance())
-        # Those that had a handler in this task, and were not accepted, were rejected.
-        for id in self._handled():
+        # A reapplied update that had a handler in this task, and was not accepted, was rejected.
+        for id in self._reapplied_with_handler():
             del run.reapplied[id]
 
-    def _handled(self) -> list[str]:
+    def _reapplied_with_handler(self) -> list[str]:
         return [id for id, request in self._run.reapplied.items() if request.input.name in self._run.updates]
 
     def _offer_reapplied(self) -> None:
         run = self._run
-        while ids := self._handled():
+        while ids := self._reapplied_with_handler():
             for id in ids:
                 if run.closing:
                     return
-                self._decide(Message(id=f"{id}/request", protocol_instance_id=id), run.reapplied.pop(id))
+                self._accept_or_reject(Message(id=f"{id}/request", protocol_instance_id=id), run.reapplied.pop(id))
 
-    def _decide(self, message: Message, request: Request) -> None:
+    def _accept_or_reject(self, message: Message, request: Request) -> None:
         id = message.protocol_instance_id
         try:
             read_only(self._run, self._validate, request)
@@ -113,8 +113,10 @@ class Updates:
             args = run.updates[name].signature.decode(request.input.args)
         except PayloadError as error:
             raise invalid_input(error) from None
-        if (validator := run.validators.get(name)) and inspect.iscoroutine(unawaited := validator(*args)):
-            unawaited.close()
+        validator = run.validators.get(name)
+        returned = validator(*args) if validator else None
+        if inspect.iscoroutine(returned):
+            returned.close()
             raise TypeError("A validator cannot wait, so it must be a plain `def`.")
 
     async def _handle(self, id: str, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Says, on any logger's records, which run they come from."""
+"""A logging filter that adds the current run's ids to any logger's records."""
 
 import logging
 
@@ -14,7 +14,8 @@ def add_run_fields(record: logging.LogRecord) -> bool:
     if run := running():
         fields = log_fields(run.workflow_id, run.run_id)
     elif attempt := current_attempt.get():
-        trace_id = (spans := tracing.active()) and spans.trace_id()
+        spans = tracing.active()
+        trace_id = spans.trace_id() if spans else None
         fields = log_fields(attempt.workflow_id, attempt.run_id, activity=attempt.name, trace_id=trace_id)
         fields["attempt"] = attempt.attempt
     for name, value in fields.items():

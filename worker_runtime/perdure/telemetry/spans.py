@@ -28,11 +28,11 @@ from perdure_protocol.endpoint import Call
 HEADER = "_tracer-data"
 
 _PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
-_STARTING = attrgetter("workflow_type.name", "workflow_id", "header")
+_START_FIELDS = attrgetter("workflow_type.name", "workflow_id", "header")
 # A span's name, and where the request keeps its subject, its workflow id and its header.
 _CALLS: dict[Call[Any, Any], tuple[str, Any]] = {
-    calls.START: ("StartWorkflow", _STARTING),
-    calls.SIGNAL_WITH_START: ("SignalWithStartWorkflow", _STARTING),
+    calls.START: ("StartWorkflow", _START_FIELDS),
+    calls.SIGNAL_WITH_START: ("SignalWithStartWorkflow", _START_FIELDS),
     calls.SIGNAL: ("SignalWorkflow", attrgetter("signal_name", "workflow_execution.workflow_id", "header")),
     calls.QUERY: ("QueryWorkflow", attrgetter("query.query_type", "execution.workflow_id", "query.header")),
     calls.UPDATE: (
@@ -40,7 +40,7 @@ _CALLS: dict[Call[Any, Any], tuple[str, Any]] = {
         attrgetter("request.input.name", "workflow_execution.workflow_id", "request.input.header"),
     ),
 }
-_CARRY_ON = (
+_PROPAGATING_COMMANDS = (
     "schedule_activity_task_command_attributes",
     "start_child_workflow_execution_command_attributes",
     "signal_external_workflow_execution_command_attributes",
@@ -57,28 +57,28 @@ class Spans:
         if call not in _CALLS:
             yield
             return
-        verb, parts = _CALLS[call]
+        operation, parts = _CALLS[call]
         subject, workflow_id, header = parts(request)
         ids = {"temporalWorkflowID": workflow_id}
-        with self._tracer.start_as_current_span(f"{verb}:{subject}", kind=SpanKind.CLIENT, attributes=ids):
+        with self._tracer.start_as_current_span(f"{operation}:{subject}", kind=SpanKind.CLIENT, attributes=ids):
             _write(header, None)
             yield
 
     def of_workflow_task(
-        self, run: WorkflowInstance, steps: list[PendingCommand], error: BaseException | None = None
+        self, run: WorkflowInstance, issued: list[PendingCommand], error: BaseException | None = None
     ) -> None:
-        """What the task starts is given its span as a parent."""
+        """Records a workflow task's span, and makes it the parent of the activities, children and signals sent."""
         name = f"RunWorkflow:{run.started.workflow_type.name}"
         parent = _read(run.started.header) or self._root_of(run, name)
         ids = {"temporalWorkflowID": run.workflow_id, "temporalRunID": run.run_id}
         span = self._tracer.start_span(name, parent, SpanKind.SERVER, ids)
         context = trace.set_span_in_context(span, parent)
-        for step in steps:
-            kind = step.command.WhichOneof("attributes")
-            if kind in _CARRY_ON:
-                _write(getattr(step.command, kind).header, context)
+        for pending in issued:
+            kind = pending.command.WhichOneof("attributes")
+            if kind in _PROPAGATING_COMMANDS:
+                _write(getattr(pending.command, kind).header, context)
             elif kind == "fail_workflow_execution_command_attributes":
-                span.set_status(StatusCode.ERROR, getattr(step.command, kind).failure.message)
+                span.set_status(StatusCode.ERROR, getattr(pending.command, kind).failure.message)
         _end(span, error)
 
     async def of_activity(
@@ -120,7 +120,7 @@ def spans_if_provided() -> Spans | None:
 
 def _end(span: Span, error: BaseException | None) -> None:
     if error is not None:
-        # It calls the error's __str__, and a broken one must not keep the failure from being reported.
+        # record_exception calls the error's __str__, and a broken one must not keep the failure from being reported.
         with contextlib.suppress(Exception):
             span.record_exception(error)
         span.set_status(StatusCode.ERROR, f"{type(error).__name__}: {text_of(error)}")

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 from perdure.activities import Activity
 from perdure.client.client import Client, StartOptions
 from perdure.client.handle import Handle
-from perdure.context import moment
+from perdure.context import datetime_from_nanos
 from perdure.options import Seconds, as_timedelta
 from perdure.testing.time_skipping import SkippingClock, TimeSkippingEndpoint
 from perdure.worker.worker import Worker
@@ -65,19 +65,14 @@ class Environment:
 
     def worker(self, *served: Workflow[..., Any] | Activity[..., Any], **options: Any) -> Worker:
         """A worker to use in `async with`. Of two activities with one name, the later replaces the earlier."""
-        defaults: dict[str, Any] = {
-            "task_queue": self.task_queue,
-            "grace": 0,
-            "workflow_slots": 16,
-            "replay_gate": False,
-        }
+        options = {"task_queue": self.task_queue, "grace": 0, "workflow_slots": 16, "replay_gate": False, **options}
         if self.replay_every_step:
             options["cached_runs"] = 0
         return Worker(
             self.client,
             workflows=[each for each in served if not isinstance(each, Activity)],
             activities={each.name: each for each in served if isinstance(each, Activity)}.values(),
-            **defaults | options,
+            **options,
         )
 
     async def serve(self, *served: Workflow[..., Any] | Activity[..., Any], **options: Any) -> Worker:
@@ -127,4 +122,4 @@ class Environment:
         await self.client.execute(_sleep, as_timedelta(duration) / timedelta(seconds=1), task_queue=_SLEEP_QUEUE)
 
     def now(self) -> datetime:
-        return moment(self._clock.now())
+        return datetime_from_nanos(self._clock.now())

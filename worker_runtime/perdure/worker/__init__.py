@@ -1,1 +1,1 @@
-"""Takes tasks from a queue, runs them, and reports what came of them."""
+"""The worker: polls a task queue, runs its tasks, and reports their outcomes."""

@@ -1,10 +1,9 @@
-"""One attempt at an activity: runs its function, and says how that ended."""
+"""One attempt at an activity: runs its function, and returns the result or the error."""
 
 import asyncio
 import concurrent.futures
 import contextvars
 import inspect
-import logging
 from typing import Any
 
 from temporalio.api.common.v1 import Payloads
@@ -15,8 +14,6 @@ from perdure.activity_context import ActivityInfo, SignalFromActivity, current_a
 from perdure.failures import ApplicationError, invalid_input, text_of
 from perdure.payloads import PayloadError
 
-log = logging.getLogger("perdure.worker")
-
 
 class Attempt(ActivityInfo):
     def __init__(self, task: PollActivityTaskQueueResponse, activity: Activity[..., Any], began: float) -> None:
@@ -24,14 +21,14 @@ class Attempt(ActivityInfo):
         self.task = task
         self.activity = activity
         self.began = began
-        self.last_contact = began
+        self.last_heartbeat_at = began
         self.heartbeats_sent = 0
-        self.contacting = False
+        self.heartbeat_in_flight = False
         # Set while the function runs.
         self._runner: asyncio.Task[Any] | None = None
 
     @property
-    def has_news(self) -> bool:
+    def has_unsent_heartbeat(self) -> bool:
         return self._heartbeats != self.heartbeats_sent
 
     def take_details(self) -> Payloads:
@@ -39,7 +36,8 @@ class Attempt(ActivityInfo):
         return self.task.heartbeat_details if self._details is None else self._details
 
     def stop(self, reason: str, *, abandon_thread: bool = False) -> None:
-        first, self.stop_reason = self.stop_reason is None, self.stop_reason or reason
+        first = self.stop_reason is None
+        self.stop_reason = self.stop_reason or reason
         # A thread cannot be interrupted. It keeps its slot until it notices, or ends.
         if self._runner and (abandon_thread or (first and not self._threaded)):
             self._runner.cancel()
@@ -62,9 +60,8 @@ class Attempt(ActivityInfo):
                 raise asyncio.CancelledError
             value = await (self._run_on_a_thread(threads, function, args) if self._threaded else function(*args))
         except SignalFromActivity as error:
-            return ApplicationError(str(error), type=type(error).__name__, non_retryable=True).with_traceback(
-                error.__traceback__
-            )
+            failure = ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+            return failure.with_traceback(error.__traceback__)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -98,5 +95,5 @@ def _call(function: Any, args: list[Any]) -> Any:
     try:
         return function(*args)
     except StopIteration as error:
-        # A future cannot hold one, and would never be done.
+        # A future cannot hold StopIteration, and would never complete.
         raise RuntimeError("The activity raised StopIteration.") from error

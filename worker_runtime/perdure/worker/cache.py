@@ -1,4 +1,4 @@
-"""The runs that a worker keeps in memory, so that it need not replay them for each task."""
+"""The sticky cache: the runs that a worker keeps in memory, so that it need not replay them for each task."""
 
 import asyncio
 from collections import OrderedDict
@@ -7,20 +7,20 @@ from perdure.replay.executor import Executor
 from perdure_protocol.proto.worker_pb2 import Position
 
 # With no cache, entries still remember which runs were stuck.
-_FAULTS_REMEMBERED = 100
+_MAX_ENTRIES_WITHOUT_CACHE = 100
 
 
 class CachedWorkflow:
-    __slots__ = ("executor", "lock", "overtaken", "position", "position_at", "stuck", "stuck_until", "users")
+    __slots__ = ("conflicts", "executor", "lock", "position", "position_at", "stuck", "stuck_until", "users")
 
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
         self.users = 0
         self.executor: Executor | None = None
-        # From the server's last reply, while nothing has happened to the run since.
+        # The end of the run's history, from the server's last reply. None once it may be out of date.
         self.position: Position | None = None
         self.position_at = 0.0
-        self.overtaken = 0
+        self.conflicts = 0
         self.stuck: Exception | None = None
         self.stuck_until = 0.0
 
@@ -45,7 +45,7 @@ class WorkflowCache:
     def peek(self, run_id: str) -> CachedWorkflow | None:
         return self._entries.get(run_id)
 
-    def borrow(self, run_id: str) -> CachedWorkflow:
+    def acquire(self, run_id: str) -> CachedWorkflow:
         entry = self._entries.get(run_id)
         if entry is None:
             entry = self._entries[run_id] = CachedWorkflow()
@@ -54,12 +54,12 @@ class WorkflowCache:
         entry.users += 1
         return entry
 
-    def give_back(self, run_id: str, entry: CachedWorkflow) -> None:
+    def release(self, run_id: str, entry: CachedWorkflow) -> None:
         entry.users -= 1
         if entry.executor and (entry.executor.run.closing or not self._size) and not entry.users:
             entry.evict()
             del self._entries[run_id]
-        while len(self._entries) > (self._size or _FAULTS_REMEMBERED):
+        while len(self._entries) > (self._size or _MAX_ENTRIES_WITHOUT_CACHE):
             oldest = next((id for id, each in self._entries.items() if not each.users), None)
             if oldest is None:
                 break

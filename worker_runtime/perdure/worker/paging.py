@@ -11,7 +11,7 @@ _PAGE_BYTES = 4 * MIB
 
 
 def pages_of(request: CompleteAndContinueRequest, max_unpaged_bytes: int) -> Sequence[CompleteAndContinueRequest]:
-    """The last page has all but the commands, the messages and the answers to queries."""
+    """The last page carries everything except the commands, the messages and the query results."""
     if request.ByteSize() <= max_unpaged_bytes:
         return (request,)
     whole = request.workflow_task

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import logging
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,15 +16,13 @@ from perdure.workflows import Workflow
 from perdure_protocol.calls import builds
 from perdure_protocol.proto.builds_pb2 import FindBuildRequest, RecordBuildRequest
 
-log = logging.getLogger("perdure.worker")
-
 _SAMPLE_RUNS = 100
 _SAMPLE_SECONDS = 20
 
 
 class ReplayGateClosed(Exception):
     def __init__(self, build_id: str, task_queue: str, diverged: list[ReplayResult]) -> None:
-        runs = "".join(f"\n  {verdict}" for verdict in diverged[:5])
+        runs = "".join(f"\n  {result}" for result in diverged[:5])
         super().__init__(
             f"The build {build_id} takes no tasks from the queue {task_queue}, because it cannot replay "
             f"{len(diverged)} of the open runs that it tried:{runs}\n"
@@ -44,8 +41,8 @@ async def check_replay_gate(
         return
     if check:
         version = (deployment.deployment_name, deployment.build_id)
-        verdicts = check_open_runs(client, catalog, task_queue, _SAMPLE_RUNS, _SAMPLE_SECONDS, version)
-        if diverged := [verdict async for verdict in verdicts if verdict.error]:
+        results = check_open_runs(client, catalog, task_queue, _SAMPLE_RUNS, _SAMPLE_SECONDS, version)
+        if diverged := [result async for result in results if result.error]:
             raise ReplayGateClosed(build_id, task_queue, diverged)
     await connection.call(builds.RECORD_BUILD, RecordBuildRequest(**build), "forever")
 

@@ -23,7 +23,7 @@ class Slots:
             self._waiters.append(waiter)
             await waiter
 
-    def give_back(self, count: int = 1) -> None:
+    def release(self, count: int = 1) -> None:
         self._free += count
         while self._free and self._waiters:
             if not (waiter := self._waiters.popleft()).done():

@@ -1,9 +1,8 @@
-"""The worker's life: the gate, serving, and a stop that loses nothing."""
+"""Worker: passes the replay gate, serves a task queue, and shuts down gracefully."""
 
 import asyncio
 import concurrent.futures
 import contextlib
-import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -25,11 +24,10 @@ from perdure_protocol.errors import RETRYABLE, CallError, DeadlineExceeded, NotF
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
+from perdure.logs import log
 
-log = logging.getLogger("perdure.worker")
-
-# For polls to come back, and at the end for the last outcomes to be sent.
-_COURTESY_SECONDS = 2
+# How long a stopping worker waits for its polls to return, and again for its last outcomes to be sent.
+_SHUTDOWN_WAIT_SECONDS = 2
 
 
 class Worker:
@@ -86,7 +84,7 @@ class Worker:
 
     @property
     def busy(self) -> int:
-        """How many activities and workflow tasks it has in hand."""
+        """How many activities and workflow tasks are in progress."""
         activities, workflows = self._activity_tasks, self._workflow_tasks
         return (len(activities.unfinished) if activities else 0) + (workflows.cache.in_use if workflows else 0)
 
@@ -124,26 +122,27 @@ class Worker:
             return []
         cached = len(workflows.cache) if workflows else 0
         running, slots = (len(activities.heartbeats.running), self._activity_slots) if activities else (0, 0)
-        return list(self._duty.counters.collect(self._client.namespace, self.task_queue, cached, running, slots))
+        return list(self._context.counters.collect(self._client.namespace, self.task_queue, cached, running, slots))
 
     async def _reach_server(self) -> None:
         """In a cluster, a worker can come up before the engine does, or before its namespace is registered."""
         request = DescribeNamespaceRequest(namespace=self._client.namespace)
-        complaint = None
+        last_warning = None
         while True:
             try:
                 await self._client.connection.call(calls.DESCRIBE_NAMESPACE, request, 1)
                 return
             except (*RETRYABLE, DeadlineExceeded, NotFound) as error:
-                if complaint is not type(error):
-                    complaint = type(error)
+                if last_warning is not type(error):
+                    last_warning = type(error)
                     log.warning("Waiting to take tasks: %s", error)
             await asyncio.sleep(0.2)
 
     def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
-        self._duty = duty = WorkerContext(self._client, self.task_queue, self._deployment)
-        duty.background.spawn(duty.session.attend())
+        self._context = context = WorkerContext(self._client, self.task_queue, self._deployment)
+        context.background.spawn(context.session.keep_alive())
         if self._only != "workflows":
+            # The definition compiler is slow to import, and a process with only a client never needs it.
             from perdure.definitions import JobReaper, built_in_activities
 
             threads = self._threads
@@ -151,61 +150,66 @@ class Worker:
                 threads = concurrent.futures.ThreadPoolExecutor(self._activity_slots, "perdure-activity")
                 cleanup.callback(threads.shutdown, wait=False)
             reaper = JobReaper(self._client, self.task_queue)
-            duty.background.spawn(reaper.run())
+            context.background.spawn(reaper.run())
             built_in = by_name(built_in_activities(reaper), Activity)
-            self._activity_tasks = ActivityTasks(duty, self._activities, built_in, self._activity_slots, threads)
+            self._activity_tasks = ActivityTasks(context, self._activities, built_in, self._activity_slots, threads)
             self._activity_tasks.start()
             cleanup.callback(self._activity_tasks.heartbeats.close)
         if self._only != "activities":
             self._workflow_tasks = WorkflowTasks(
-                duty, self._catalog, self._activity_tasks, self._workflow_slots, self._cached_runs, self._versioning
+                context, self._catalog, self._activity_tasks, self._workflow_slots, self._cached_runs, self._versioning
             )
             self._workflow_tasks.start()
             cleanup.callback(self._workflow_tasks.cache.clear)
             if self._activity_tasks:
-                self._activity_tasks.fuse = self._workflow_tasks.fuse
-        cleanup.push_async_callback(duty.background.close)
+                self._activity_tasks.fast_path = self._workflow_tasks.try_fast_path
+        cleanup.push_async_callback(context.background.close)
 
     async def _stop(self, grace: float) -> None:
-        duty, workflows, activities = self._duty, self._workflow_tasks, self._activity_tasks
-        duty.stopping = True
-        ends = duty.clock() + grace
+        context, workflows, activities = self._context, self._workflow_tasks, self._activity_tasks
+        context.stopping = True
+        ends = context.clock() + grace
         pollers = [*(workflows.pollers if workflows else ()), *(activities.pollers if activities else ())]
         if activities:
             # Wakes the polls that wait for a slot.
-            activities.slots.give_back(len(activities.pollers))
+            activities.slots.release(len(activities.pollers))
         # A cancelled poll could lose a task that was just started, so the server is asked to answer them instead.
-        for _ in range(_COURTESY_SECONDS * 4):
-            if not await self._end_polls() or not (await asyncio.wait(pollers, timeout=0.25))[1]:
+        for _ in range(_SHUTDOWN_WAIT_SECONDS * 4):
+            if not await self._end_polls():
                 break
-        duty.session.drop_polls()
+            _, still_polling = await asyncio.wait(pollers, timeout=0.25)
+            if not still_polling:
+                break
+        context.session.drop_polls()
         if activities:
-            await _outlast(activities.unfinished, ends - duty.clock())
+            await _wait_for_all(activities.unfinished, ends - context.clock())
             for attempt in activities.heartbeats.running:
                 attempt.stop("worker_stopping", abandon_thread=True)
-            await _outlast(activities.unfinished, _COURTESY_SECONDS)
+            await _wait_for_all(activities.unfinished, _SHUTDOWN_WAIT_SECONDS)
             for attempt in activities.heartbeats.running:
-                # It is cancelled again as the worker closes, and must not then wait to report.
+                # The attempt is cancelled again as the worker closes, and must not then wait to report.
                 attempt.stop_reason = "lost"
-        await _outlast(dict.fromkeys(pollers), min(ends - duty.clock(), _COURTESY_SECONDS))
+        await _wait_for_all(dict.fromkeys(pollers), min(ends - context.clock(), _SHUTDOWN_WAIT_SECONDS))
 
     async def _end_polls(self) -> bool:
         request = ShutdownWorkerRequest(
             sticky_task_queue=self._workflow_tasks.sticky_queue if self._workflow_tasks else "",
-            worker_instance_key=self._duty.session.key,
+            worker_instance_key=self._context.session.key,
             task_queue=self.task_queue,
             task_queue_types=[TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY],
         )
         try:
-            async with asyncio.timeout(_COURTESY_SECONDS):
-                await self._duty.connection.endpoint.call(calls.SHUTDOWN_WORKER, self._duty.with_identity(request))
+            async with asyncio.timeout(_SHUTDOWN_WAIT_SECONDS):
+                await self._context.connection.endpoint.call(
+                    calls.SHUTDOWN_WORKER, self._context.with_identity(request)
+                )
         except (CallError, TimeoutError) as error:
             log.debug("Could not tell the server of the stop: %r", error)
             return False
         return True
 
 
-async def _outlast(tasks: dict[asyncio.Task[None], None], seconds: float) -> None:
+async def _wait_for_all(tasks: dict[asyncio.Task[None], None], seconds: float) -> None:
     """Waits for tasks, those that are added meanwhile included."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):

@@ -1,12 +1,12 @@
-"""What a worker's two halves share: its queue, its session, and whether it is stopping."""
+"""The state that workflow tasks and activity tasks share: the connection, the task queue and the session."""
 
 import asyncio
-import logging
 from typing import Any
 
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions
 
 from perdure.client.client import Client
+from perdure.logs import log
 from perdure.telemetry import tracing
 from perdure.telemetry.counters import WorkerCounters
 from perdure.worker.session import Session
@@ -16,10 +16,8 @@ from perdure_protocol.errors import CallError, NotFound
 from perdure_protocol.proto.worker_pb2 import ReleaseTaskRequest
 from perdure_protocol.util.background import Background
 
-log = logging.getLogger("perdure.worker")
-
-_PASS_ON_SECONDS = 10
-_PASSED_ON_REMEMBERED = 10_000
+_MAX_REQUEUE_SECONDS = 10
+_MAX_REQUEUED_KEYS = 10_000
 
 
 class WorkerContext:
@@ -29,16 +27,16 @@ class WorkerContext:
         self.task_queue = task_queue
         self.deployment = deployment
         self.clock = asyncio.get_running_loop().time
-        # Ends with the worker.
+        # Its tasks are cancelled when the worker stops.
         self.background = Background()
         self.session = Session(client.connection, self.background)
         self.stopping = False
         self.counters = WorkerCounters()
         self.spans = tracing.active()
-        self._passed_on: dict[str, float] = {}
+        self._first_requeued: dict[str, float] = {}
 
     def with_identity(self, request: Request) -> Request:
-        """Says who sends the request. Stamp once and copy, where speed matters."""
+        """Fills in the namespace, identity and deployment. On hot paths, fill in a template once and copy it."""
         message: Any = request
         message.namespace = self.connection.namespace
         message.identity = self.connection.identity
@@ -47,7 +45,7 @@ class WorkerContext:
         return request
 
     async def report(self, call: Call[Request, Any], request: Request) -> None:
-        """Sends an outcome, for as long as that takes. It is no error that the server no longer wants it."""
+        """Sends an outcome, retrying for as long as it takes. NotFound only means that the task is obsolete."""
         try:
             await self.connection.call(call, request, "forever")
         except NotFound as error:
@@ -62,13 +60,13 @@ class WorkerContext:
             log.warning("Could not hand a task back: %s", error)
 
     async def requeue(self, token: bytes, key: str) -> bool:
-        """Leaves a task to the queue's other workers, unless they have had their chance.
+        """Returns a task to the queue for other workers. Returns False if none has taken it for too long.
 
         A worker with no code of a kind still polls for that kind, to serve definitions.
         """
-        if len(self._passed_on) >= _PASSED_ON_REMEMBERED:
-            self._passed_on.clear()
-        if self.clock() - self._passed_on.setdefault(key, self.clock()) > _PASS_ON_SECONDS:
+        if len(self._first_requeued) >= _MAX_REQUEUED_KEYS:
+            self._first_requeued.clear()
+        if self.clock() - self._first_requeued.setdefault(key, self.clock()) > _MAX_REQUEUE_SECONDS:
             return False
         await self.release(token)
         await asyncio.sleep(0.5)

@@ -13,6 +13,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure.catalog import Catalog, NotServed
 from perdure.client.handle import read_history
 from perdure.failures import write_failure
+from perdure.logs import log
 from perdure.options import Versioning
 from perdure.replay.errors import NondeterminismError, Stalled, WorkflowStuck
 from perdure.replay.executor import Executor
@@ -27,11 +28,9 @@ from perdure_protocol.errors import CallError, InvalidArgument, NotFound
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
 from perdure_protocol.util.logs import log_fields
 
-log = logging.getLogger("perdure.worker")
-
 Task = api.PollWorkflowTaskQueueResponse
 
-# Each costs a replay, so there must be few in a run's life.
+# Each fast-path conflict costs a replay, so after this many a run takes the ordinary path.
 _MAX_CONFLICTS = 3
 _STUCK_SECONDS = 60
 
@@ -39,26 +38,26 @@ _STUCK_SECONDS = 60
 class WorkflowTasks:
     def __init__(
         self,
-        duty: WorkerContext,
+        context: WorkerContext,
         catalog: Catalog,
         activities: ActivityTasks | None,
         slots: int,
         cache_size: int,
         versioning: Versioning | None,
     ) -> None:
-        self._duty = duty
+        self._context = context
         self._catalog = catalog
         self.cache = WorkflowCache(cache_size)
         self.pollers: list[asyncio.Task[None]] = []
-        self.sticky_queue = f"{duty.task_queue[:200]}-{duty.connection.new_id()}" if cache_size else ""
-        self._queue = TaskQueue(name=duty.task_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_NORMAL)
+        self.sticky_queue = f"{context.task_queue[:200]}-{context.connection.new_id()}" if cache_size else ""
+        self._queue = TaskQueue(name=context.task_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_NORMAL)
         self._sticky = TaskQueue(
-            name=self.sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=duty.task_queue
+            name=self.sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=context.task_queue
         )
         self._sticky_slots = max(slots // 4, 1) if cache_size else 0
         self._slots = slots
-        self._backlogs = BacklogLoader(duty.connection)
-        self._completer = TaskCompleter(duty, activities, self._sticky if cache_size else None, versioning)
+        self._backlogs = BacklogLoader(context.connection)
+        self._completer = TaskCompleter(context, activities, self._sticky if cache_size else None, versioning)
 
     def start(self) -> None:
         # Each slot is one task, which polls, runs what it gets, and polls again.
@@ -66,68 +65,65 @@ class WorkflowTasks:
         if self._catalog.workflows:
             self._open_polls(self._sticky, self._sticky_slots)
 
-    def _open_all_polls(self) -> None:
-        self._open_polls(self._sticky, self._sticky_slots)
-        self._open_polls(self._queue, self._slots - len(self.pollers))
-
     def _open_polls(self, queue: TaskQueue, count: int) -> None:
-        self.pollers += [self._duty.background.spawn(self._poll(queue)) for _ in range(count)]
+        self.pollers += [self._context.background.spawn(self._poll(queue)) for _ in range(count)]
 
     async def _poll(self, queue: TaskQueue) -> None:
-        duty = self._duty
-        request = duty.with_identity(api.PollWorkflowTaskQueueRequest(task_queue=queue))
-        while not duty.stopping:
-            if task := await duty.session.poll(calls.POLL_WORKFLOW_TASK, request):
+        context = self._context
+        request = context.with_identity(api.PollWorkflowTaskQueueRequest(task_queue=queue))
+        while not context.stopping:
+            if task := await context.session.poll(calls.POLL_WORKFLOW_TASK, request):
                 run_id = task.workflow_execution.run_id
-                entry = self.cache.borrow(run_id)
+                entry = self.cache.acquire(run_id)
                 try:
                     async with entry.lock:
                         await self._run_tasks(entry, task)
                 finally:
-                    self.cache.give_back(run_id, entry)
+                    self.cache.release(run_id, entry)
 
-    async def fuse(
+    async def try_fast_path(
         self, task: api.PollActivityTaskQueueResponse, scheduled_id: int, request: CompleteAndContinueRequest
     ) -> bool:
-        """One commit for a whole step, if this activity is all that its run waits for."""
+        """Sends an activity's result and the next workflow task's commands together, if the run awaits nothing else."""
         run_id = task.workflow_execution.run_id
         entry = self.cache.peek(run_id)
-        if not entry or entry.users or not (executor := entry.executor) or (position := entry.position) is None:
+        if entry is None or entry.users or entry.executor is None or entry.position is None:
             return False
-        if executor.outstanding != 1 or entry.overtaken >= _MAX_CONFLICTS or scheduled_id not in executor.run.open:
+        executor = entry.executor
+        if executor.outstanding != 1 or entry.conflicts >= _MAX_CONFLICTS or scheduled_id not in executor.run.open:
             return False
-        request.position.CopyFrom(position)
-        request.position.time += int((self._duty.clock() - entry.position_at) * 1e9)
-        self.cache.borrow(run_id)
+        request.position.CopyFrom(entry.position)
+        request.position.time += int((self._context.clock() - entry.position_at) * 1e9)
+        self.cache.acquire(run_id)
         try:
             async with entry.lock:
                 try:
-                    executor.run_step(scheduled_id, request.activity.result, request.position)
-                    following = await self._completer.advance(entry, executor, request)
+                    executor.run_fast_path_task(scheduled_id, request.activity.result, request.position)
+                    next_task = await self._completer.complete(entry, executor, request)
                 except Exception as error:
                     # The ordinary path will meet the same fault, if it is the code's, and report it.
                     log.debug("Could not send a result with its commands: %r", error)
                     entry.evict()
                     return False
-                if following:
-                    await self._run_tasks(entry, following)
+                if next_task:
+                    await self._run_tasks(entry, next_task)
                 return True
         finally:
-            self.cache.give_back(run_id, entry)
+            self.cache.release(run_id, entry)
 
-    async def _run_tasks(self, entry: CachedWorkflow, following: Task | None) -> None:
-        while task := following:
+    async def _run_tasks(self, entry: CachedWorkflow, next_task: Task | None) -> None:
+        while task := next_task:
             try:
-                following = await self._run_task(entry, task)
+                next_task = await self._run_task(entry, task)
             except CallError as error:
-                # The run has moved on or gone, or the server is away and will offer the task again.
+                # The task is obsolete, or the server is unavailable and will offer it again.
                 level = logging.DEBUG if isinstance(error, NotFound) else logging.WARNING
-                log.log(level, "A task of %s came to nothing: %s", task.workflow_execution.workflow_id, error)
+                log.log(level, "A workflow task of %s was dropped: %s", task.workflow_execution.workflow_id, error)
                 entry.evict()
                 return
             except Exception as error:
-                if self._duty.spans and entry.executor and task.attempt == 1 and not task.HasField("query"):
-                    self._duty.spans.of_workflow_task(entry.executor.run, [], error)
+                if self._context.spans and entry.executor and task.attempt == 1 and not task.HasField("query"):
+                    self._context.spans.of_workflow_task(entry.executor.run, [], error)
                 entry.evict()
                 try:
                     await self._report(entry, task, error)
@@ -138,19 +134,21 @@ class WorkflowTasks:
     async def _run_task(
         self, entry: CachedWorkflow, task: Task, postponement: Postponement | None = None
     ) -> Task | None:
-        duty = self._duty
+        context = self._context
         is_query = task.HasField("query")
-        if duty.stopping and not is_query:
-            await duty.release(task.task_token)
+        if context.stopping and not is_query:
+            await context.release(task.task_token)
             return None
-        if entry.stuck and duty.clock() < entry.stuck_until:
+        if entry.stuck and context.clock() < entry.stuck_until:
             raise entry.stuck.with_traceback(None)
         events = await self._events_for(entry, task, is_query)
         if entry.executor is None:
-            entry.executor = self._catalog.executor(duty.connection.namespace, task.workflow_execution, events[0])
-            duty.counters.replays += task.previous_started_event_id > 0
+            entry.executor = self._catalog.executor(context.connection.namespace, task.workflow_execution, events[0])
+            if task.previous_started_event_id > 0:
+                context.counters.replays += 1
             if len(self.pollers) < self._slots:
-                self._open_all_polls()
+                self._open_polls(self._sticky, self._sticky_slots)
+                self._open_polls(self._queue, self._slots - len(self.pollers))
         executor = entry.executor
         if is_query:
             executor.replay(events)
@@ -168,9 +166,9 @@ class WorkflowTasks:
         for id in sorted(task.queries):
             request.workflow_task.query_results[id].CopyFrom(_answer(executor, task.queries[id]))
         try:
-            return await self._completer.advance(entry, executor, request)
+            return await self._completer.complete(entry, executor, request)
         except InvalidArgument as error:
-            # News arrived as the run was about to close. The server has failed the task, and another follows.
+            # New events arrived as the run was about to close. The server has failed the task, and another follows.
             if error.message != "UnhandledCommand":
                 raise Stalled(f"The server refused the workflow's commands: {error}") from None
         entry.evict()
@@ -178,7 +176,7 @@ class WorkflowTasks:
 
     async def _events_for(self, entry: CachedWorkflow, task: Task, is_query: bool) -> Sequence[HistoryEvent]:
         """Evicts the cached run unless the events follow on from it."""
-        connection = self._duty.connection
+        connection = self._context.connection
         events: Sequence[HistoryEvent] = task.history.events
         if task.next_page_token:
             events = [*events, *await read_history(connection, task.workflow_execution, task.next_page_token)]
@@ -195,29 +193,28 @@ class WorkflowTasks:
         return events
 
     async def _report(self, entry: CachedWorkflow, task: Task, error: Exception) -> None:
-        duty, execution = self._duty, task.workflow_execution
+        context, execution = self._context, task.workflow_execution
         if isinstance(error, NotServed) and not self._catalog.workflows:
             # A workflow task's token changes with each start, and a query's does not.
             which = task.task_token.hex() if task.HasField("query") else task.previous_started_event_id
-            if await duty.requeue(task.task_token, f"{execution.run_id}/{which}"):
+            if await context.requeue(task.task_token, f"{execution.run_id}/{which}"):
                 return
         if task.HasField("query"):
-            await self._answer(task, _refusal(error))
+            await self._answer(task, _query_failure(error))
             return
         if isinstance(error, WorkflowStuck) and error is not entry.stuck:
-            # Every try would hold up the worker's other runs again.
-            entry.stuck, entry.stuck_until = error, duty.clock() + _STUCK_SECONDS
-        duty.counters.failed_workflow_tasks += 1
+            # Remembered, since every retry would block the worker's other runs again.
+            entry.stuck, entry.stuck_until = error, context.clock() + _STUCK_SECONDS
+        context.counters.failed_workflow_tasks += 1
         if task.attempt <= 1:
-            explained = isinstance(error, Stalled)
             log.error(
                 "The workflow %s is stalled: %s",
                 execution.workflow_id,
                 error,
-                exc_info=not explained and error,
+                exc_info=None if isinstance(error, Stalled) else error,
                 extra=log_fields(execution.workflow_id, execution.run_id),
             )
-        request = duty.with_identity(api.RespondWorkflowTaskFailedRequest(task_token=task.task_token))
+        request = context.with_identity(api.RespondWorkflowTaskFailedRequest(task_token=task.task_token))
         request.cause = (
             WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR
             if isinstance(error, NondeterminismError)
@@ -226,28 +223,28 @@ class WorkflowTasks:
         write_failure(error, request.failure)
         if not isinstance(error, Stalled):
             request.failure.message = f"{type(error).__name__}: {request.failure.message}"
-        await duty.report(calls.FAIL_WORKFLOW_TASK, request)
+        await context.report(calls.FAIL_WORKFLOW_TASK, request)
 
     async def _answer(self, task: Task, result: WorkflowQueryResult) -> None:
         request = api.RespondQueryTaskCompletedRequest(
-            namespace=self._duty.connection.namespace,
+            namespace=self._context.connection.namespace,
             task_token=task.task_token,
             completed_type=result.result_type,
             query_result=result.answer,
             error_message=result.error_message,
         )
-        await self._duty.report(calls.ANSWER_QUERY, request)
+        await self._context.report(calls.ANSWER_QUERY, request)
 
 
 def _answer(executor: Executor, query: WorkflowQuery) -> WorkflowQueryResult:
     try:
         answer = executor.query(query)
     except Exception as error:
-        return _refusal(error)
+        return _query_failure(error)
     return WorkflowQueryResult(result_type=QueryResultType.QUERY_RESULT_TYPE_ANSWERED, answer=answer)
 
 
-def _refusal(error: Exception) -> WorkflowQueryResult:
+def _query_failure(error: Exception) -> WorkflowQueryResult:
     result = WorkflowQueryResult(result_type=QueryResultType.QUERY_RESULT_TYPE_FAILED)
     write_failure(error, result.failure)
     result.error_message = result.failure.message

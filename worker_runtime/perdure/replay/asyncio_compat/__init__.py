@@ -1,4 +1,4 @@
-"""asyncio's helpers, as workflows get them.
+"""Deterministic replacements for asyncio's helpers, used inside workflows.
 
 The standard ones follow set order, and take more or fewer turns of the loop from one Python version to the next.
 Either would change the order of a workflow's commands. Histories depend on every turn here: change none.

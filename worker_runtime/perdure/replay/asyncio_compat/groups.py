@@ -1,13 +1,11 @@
-"""TaskGroup."""
+"""A deterministic asyncio.TaskGroup."""
 
 import asyncio
 from types import TracebackType
 from typing import Any, Self
 
 from perdure.replay.errors import Interrupt
-from perdure.replay.loop import running_loop
-
-AnyFuture = asyncio.Future[Any]
+from perdure.replay.loop import AnyFuture, running_loop
 
 
 class TaskGroup(asyncio.TaskGroup):
@@ -68,7 +66,7 @@ class TaskGroup(asyncio.TaskGroup):
         return task
 
     def _renew_cancellation(self, parent: asyncio.Task[Any]) -> None:
-        # Not at once: an enclosing timeout may be about to withdraw it, which only Python 3.13 would honour.
+        # Deferred, since an enclosing timeout may be about to withdraw the cancellation. Only Python 3.13 honours that.
         if parent.cancelling() > self._earlier_cancellations and not parent.done():
             parent.uncancel()
             parent.cancel()

@@ -1,12 +1,10 @@
-"""The locks whose order of waking has changed between Python versions."""
+"""Deterministic versions of the locks whose wake-up order differs between Python versions."""
 
 import asyncio
 from collections import deque
 from typing import Any
 
-from perdure.replay.loop import running_loop
-
-AnyFuture = asyncio.Future[Any]
+from perdure.replay.loop import AnyFuture, running_loop
 
 
 class Semaphore(asyncio.Semaphore):

@@ -1,12 +1,10 @@
-"""The functions that wait for several things, or for a time."""
+"""Deterministic versions of gather, wait, wait_for and as_completed."""
 
 import asyncio
 from collections.abc import Awaitable, Coroutine, Iterable, Iterator
 from typing import Any, Self
 
-from perdure.replay.loop import Future, WorkflowLoop, running_loop
-
-AnyFuture = asyncio.Future[Any]
+from perdure.replay.loop import AnyFuture, Future, WorkflowLoop, running_loop
 
 
 class _Gathering(Future):
@@ -98,7 +96,7 @@ async def wait(
 
 
 class as_completed:
-    """Iterates either way, as in Python 3.13."""
+    """Supports both `for` and `async for`, as in Python 3.13."""
 
     def __init__(self, fs: Iterable[Awaitable[Any]], *, timeout: float | None = None) -> None:
         self._unfinished = dict.fromkeys(asyncio.ensure_future(each) for each in dict.fromkeys(fs))

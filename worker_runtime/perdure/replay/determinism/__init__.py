@@ -1,4 +1,4 @@
-"""Makes the standard library safe in workflows: each source of chance either replays or is refused."""
+"""Makes the standard library safe in workflows: each source of nondeterminism either replays or is refused."""
 
 import asyncio
 import functools
@@ -54,43 +54,43 @@ def _is_zone_file(path: object) -> bool:
 _refuse_files = refused("use files")
 
 
-def _look_at_file(outside: Function, path: object, *args: Any, **kwargs: Any) -> Any:
+def _stat_file(original: Function, path: object, *args: Any, **kwargs: Any) -> Any:
     if _is_zone_file(path):
-        return outside(path, *args, **kwargs)
-    return _refuse_files(outside, path, *args, **kwargs)
+        return original(path, *args, **kwargs)
+    return _refuse_files(original, path, *args, **kwargs)
 
 
-def _instead(function: Function) -> Function:
-    return lambda outside, *args, **kwargs: function(*args, **kwargs)
+def _replace_with(function: Function) -> Function:
+    return lambda original, *args, **kwargs: function(*args, **kwargs)
 
 
-def _becoming(standard: type, replacement: Any) -> Function:
-    """A body for `__init__`, which turns an instance of the standard class into one of its subclass."""
+def _init_as(standard: type, replacement: Any) -> Function:
+    """A wrapper for `__init__`, which turns an instance of the standard class into one of its subclass."""
 
-    def init(outside: Function, instance: object, *args: Any, **kwargs: Any) -> None:
+    def init(original: Function, instance: object, *args: Any, **kwargs: Any) -> None:
         if type(instance) is standard:
             instance.__class__ = replacement
             replacement.__init__(instance, *args, **kwargs)
         else:
-            outside(instance, *args, **kwargs)
+            original(instance, *args, **kwargs)
 
     return init
 
 
 @functools.cache
 def install() -> None:
-    """Once for the process, before it runs any workflow. A process that only has a Client is left as it is."""
-    diversions: Patches = {
-        **{(asyncio.tasks, function.__name__): _instead(function) for function in asyncio_compat.FUNCTIONS},
-        **{(kind, "__init__"): _becoming(kind, replacement) for kind, replacement in asyncio_compat.CLASSES.items()},
+    """Patches the process once, before it runs any workflow. A process that only has a Client is not patched."""
+    patches: Patches = {
+        **{(asyncio.tasks, function.__name__): _replace_with(function) for function in asyncio_compat.FUNCTIONS},
+        **{(kind, "__init__"): _init_as(kind, replacement) for kind, replacement in asyncio_compat.CLASSES.items()},
         (threading.Condition, "wait"): refused("wait for a thread", "Use asyncio's locks, queues and events."),
-        # These raise no audit event.
-        **{(posix, name): _look_at_file for name in ("stat", "lstat", "access", "readlink")},
+        # These functions raise no audit event.
+        **{(posix, name): _stat_file for name in ("stat", "lstat", "access", "readlink")},
         **clocks.PATCHES,
         **local_time.PATCHES,
         **randomness.PATCHES,
     }
     randomness.pin_shared_methods()
-    patch(diversions)
+    patch(patches)
     gc.callbacks.append(note_collection)
     sys.addaudithook(_audit)

@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from perdure.replay.determinism.clocks import builtin_type, class_of, or_now
+from perdure.replay.determinism.clocks import DATE, DATETIME, class_of, or_now
 from perdure.replay.determinism.patching import Function, Patches
-from perdure.replay.determinism.wrappers import current_run, recorded
+from perdure.replay.determinism.wrappers import current_run, deterministic
 from perdure.replay.determinism.zones import zone_of
 from perdure.replay.instance import WorkflowInstance
 
@@ -21,39 +21,39 @@ def _zone() -> datetime.tzinfo | None:
     return zone_of(run) if run else None
 
 
-def _datetime_from_timestamp(outside: Function, timestamp: float, tz: datetime.tzinfo | None = None) -> Any:
+def _datetime_from_timestamp(original: Function, timestamp: float, tz: datetime.tzinfo | None = None) -> Any:
     if tz is None and (zone := _zone()):
-        return outside(timestamp, zone).replace(tzinfo=None)
-    return outside(timestamp, tz)
+        return original(timestamp, zone).replace(tzinfo=None)
+    return original(timestamp, tz)
 
 
-def _date_from_timestamp(outside: Function, timestamp: float) -> Any:
+def _date_from_timestamp(original: Function, timestamp: float) -> Any:
     if zone := _zone():
         local = datetime.datetime.fromtimestamp(math.floor(timestamp), zone)
-        return class_of(outside)(local.year, local.month, local.day)
-    return outside(timestamp)
+        return class_of(original)(local.year, local.month, local.day)
+    return original(timestamp)
 
 
-def _timestamp(outside: Function, moment: datetime.datetime) -> Any:
+def _timestamp(original: Function, moment: datetime.datetime) -> Any:
     if moment.tzinfo is None and (zone := _zone()):
         moment = moment.replace(tzinfo=zone)
-    return outside(moment)
+    return original(moment)
 
 
-def _astimezone(outside: Function, moment: datetime.datetime, tz: datetime.tzinfo | None = None) -> Any:
+def _astimezone(original: Function, moment: datetime.datetime, tz: datetime.tzinfo | None = None) -> Any:
     if moment.tzinfo is None and (zone := _zone()):
         moment = moment.replace(tzinfo=zone)
     if tz is None and (zone := _zone()):
         # As outside a workflow, the result has the fixed offset that the zone has at that moment.
-        local = outside(outside(moment, datetime.UTC), zone)
+        local = original(original(moment, datetime.UTC), zone)
         tz = datetime.timezone(local.utcoffset(), local.tzname())
-    return outside(moment, tz)
+    return original(moment, tz)
 
 
-def _localtime(run: WorkflowInstance, outside: Function, seconds: float | None = None) -> Any:
+def _localtime(run: WorkflowInstance, original: Function, seconds: float | None = None) -> Any:
     seconds = or_now(run, seconds)
     if (zone := zone_of(run)) is None:
-        return outside(seconds)
+        return original(seconds)
     local = datetime.datetime.fromtimestamp(math.floor(seconds), zone)
     offset = local.utcoffset() or datetime.timedelta()
     return time.struct_time(
@@ -61,9 +61,9 @@ def _localtime(run: WorkflowInstance, outside: Function, seconds: float | None =
     )
 
 
-def _mktime(run: WorkflowInstance, outside: Function, fields: Sequence[int]) -> Any:
+def _mktime(run: WorkflowInstance, original: Function, fields: Sequence[int]) -> Any:
     if (zone := zone_of(run)) is None:
-        return outside(fields)
+        return original(fields)
     year, month, day, hour, minute, second, _, _, is_dst = fields
     # A field that is out of range carries into the next.
     years, month_index = divmod(month - 1, 12)
@@ -76,23 +76,21 @@ def _mktime(run: WorkflowInstance, outside: Function, fields: Sequence[int]) -> 
     return local.timestamp() + (local.dst() or -_HOUR).total_seconds()
 
 
-def _strftime(run: WorkflowInstance, outside: Function, pattern: str, moment: Any = None) -> Any:
+def _strftime(run: WorkflowInstance, original: Function, pattern: str, moment: Any = None) -> Any:
     moment = moment or time.localtime()
     # The C library would work out %s, the seconds since the epoch, in the process's zone.
     pattern = re.sub("%.", lambda code: str(int(time.mktime(moment))) if code[0] == "%s" else code[0], pattern)
-    return outside(pattern, moment)
+    return original(pattern, moment)
 
-
-_DATE, _DATETIME = builtin_type(datetime.date), builtin_type(datetime.datetime)
 
 PATCHES: Patches = {
-    (_DATE, "fromtimestamp"): _date_from_timestamp,
-    (_DATETIME, "fromtimestamp"): _datetime_from_timestamp,
-    (_DATETIME, "timestamp"): _timestamp,
-    (_DATETIME, "astimezone"): _astimezone,
-    (time, "localtime"): recorded(_localtime),
-    (time, "mktime"): recorded(_mktime),
-    (time, "strftime"): recorded(_strftime),
-    (time, "asctime"): recorded(lambda run, outside, moment=None: outside(moment or time.localtime())),
-    (time, "ctime"): recorded(lambda run, outside, seconds=None: time.asctime(time.localtime(seconds))),
+    (DATE, "fromtimestamp"): _date_from_timestamp,
+    (DATETIME, "fromtimestamp"): _datetime_from_timestamp,
+    (DATETIME, "timestamp"): _timestamp,
+    (DATETIME, "astimezone"): _astimezone,
+    (time, "localtime"): deterministic(_localtime),
+    (time, "mktime"): deterministic(_mktime),
+    (time, "strftime"): deterministic(_strftime),
+    (time, "asctime"): deterministic(lambda run, original, moment=None: original(moment or time.localtime())),
+    (time, "ctime"): deterministic(lambda run, original, seconds=None: time.asctime(time.localtime(seconds))),
 }

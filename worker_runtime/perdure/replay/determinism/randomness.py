@@ -6,7 +6,7 @@ import uuid
 from typing import Any
 
 from perdure.replay.determinism.patching import Function, Patches
-from perdure.replay.determinism.wrappers import recorded, refused
+from perdure.replay.determinism.wrappers import deterministic, refused
 from perdure.replay.instance import WorkflowInstance
 from perdure.replay.loop import USE_AN_ACTIVITY
 
@@ -14,21 +14,23 @@ from perdure.replay.loop import USE_AN_ACTIVITY
 _SHARED: random.Random = vars(random)["_inst"]
 
 
-def _seed(run: WorkflowInstance, outside: Function, generator: random.Random, a: Any = None, version: int = 2) -> None:
-    outside(run.random if generator is _SHARED else generator, run.random.getrandbits(128) if a is None else a, version)
+def _seed(run: WorkflowInstance, original: Function, generator: random.Random, a: Any = None, version: int = 2) -> None:
+    original(
+        run.random if generator is _SHARED else generator, run.random.getrandbits(128) if a is None else a, version
+    )
 
 
-def _gauss(run: WorkflowInstance, outside: Function, generator: random.Random, *args: Any, **kwargs: Any) -> Any:
-    """It makes values in pairs, and keeps the second in the generator."""
-    return outside(run.random if generator is _SHARED else generator, *args, **kwargs)
+def _gauss(run: WorkflowInstance, original: Function, generator: random.Random, *args: Any, **kwargs: Any) -> Any:
+    """`gauss` makes values in pairs, and caches the second in the generator."""
+    return original(run.random if generator is _SHARED else generator, *args, **kwargs)
 
 
 PATCHES: Patches = {
-    (_SHARED, "random"): recorded(lambda run, _: run.random.random()),
-    (_SHARED, "getrandbits"): recorded(lambda run, _, k: run.random.getrandbits(k)),
-    (random.Random, "seed"): recorded(_seed),
-    (random.Random, "gauss"): recorded(_gauss),
-    (uuid, "uuid4"): recorded(lambda run, _: uuid.UUID(int=run.random.getrandbits(128), version=4)),
+    (_SHARED, "random"): deterministic(lambda run, _: run.random.random()),
+    (_SHARED, "getrandbits"): deterministic(lambda run, _, k: run.random.getrandbits(k)),
+    (random.Random, "seed"): deterministic(_seed),
+    (random.Random, "gauss"): deterministic(_gauss),
+    (uuid, "uuid4"): deterministic(lambda run, _: uuid.UUID(int=run.random.getrandbits(128), version=4)),
     (uuid, "uuid1"): refused("call uuid1", "Use uuid.uuid4(), which replays."),
     (posix, "urandom"): refused(
         "ask for secure random bytes", f"`random` and `uuid4` replay, but are not secret. {USE_AN_ACTIVITY}"
@@ -37,5 +39,5 @@ PATCHES: Patches = {
 
 
 def pin_shared_methods() -> None:
-    """The generator's other methods draw through these two. Each lookup would bind a new one, which is not diverted."""
+    """The generator's other methods draw through these two. Each lookup would bind a new one, which is not patched."""
     vars(_SHARED).update(random=_SHARED.random, getrandbits=_SHARED.getrandbits)

@@ -1,4 +1,4 @@
-"""The two bodies that a standard function can have in a workflow: one that replays, and one that refuses."""
+"""The two kinds of wrapper for a standard function in a workflow: one is deterministic, and one refuses the call."""
 
 import sys
 import threading
@@ -22,20 +22,20 @@ def current_run() -> WorkflowInstance | None:
 
 
 def note_collection(phase: str, info: object) -> None:
-    """The collector runs other code's finalizers on whichever stack it interrupts."""
+    """Tracks garbage collection, which runs unrelated finalizers on whichever stack it interrupts."""
     if phase == "start":
         _collecting.add(threading.get_ident())
     else:
         _collecting.clear()
 
 
-def recorded(value: Callable[..., Any]) -> Function:
-    def inside(outside: Function, *args: Any, **kwargs: Any) -> Any:
+def deterministic(value: Callable[..., Any]) -> Function:
+    def inside(original: Function, *args: Any, **kwargs: Any) -> Any:
         run = current_run()
-        return value(run, outside, *args, **kwargs) if run else outside(*args, **kwargs)
+        return value(run, original, *args, **kwargs) if run else original(*args, **kwargs)
 
     return inside
 
 
 def refused(what: str, remedy: str = USE_AN_ACTIVITY) -> Function:
-    return recorded(lambda run, *args, **kwargs: run.loop.refuse(what, remedy))
+    return deterministic(lambda run, *args, **kwargs: run.loop.refuse(what, remedy))
