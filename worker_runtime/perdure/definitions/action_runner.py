@@ -19,11 +19,11 @@ from perdure.failures import ActivityError, ApplicationError, Cancelled, ChildEr
 from perdure.messages import Signal
 from perdure.payloads import PayloadError
 from perdure.workflows import workflow_named
+from perdure_model.base import RetryPolicySpec
 from perdure_model.definition.actions import CompiledAction, wake_time
 from perdure_model.definition.child_ids import child_id
 from perdure_model.definition.revision import Revision
 from perdure_model.definition.summary import TIMED_OUT, WaitingFor
-from perdure_model.resources.base import RetryPolicySpec
 from perdure_protocol import limits, names
 
 MIN_GRACE_SECONDS = 10
