@@ -21,7 +21,7 @@ def worker_named(name, client, steps):
 
 
 async def test_runs_that_never_pause_spread_to_a_new_worker(server, monkeypatch):
-    monkeypatch.setattr(completion, "SHARE_SECONDS", 0.5)
+    monkeypatch.setattr(completion, "REBALANCE_SECONDS", 0.5)
     client, steps = perdure.Client(server.frontend), Counter()
     async with worker_named("old", client, steps):
         handles = [await client.start("stepping", 100_000, task_queue="q") for _ in range(8)]

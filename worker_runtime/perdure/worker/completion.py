@@ -24,7 +24,7 @@ _MAX_EAGER = 3
 _STICKY_SECONDS = 2
 # A run on the fast paths would never leave its worker, and a new worker would have nothing to do. So a worker sends
 # its busy runs back through the queue, each about this often, and less often the longer its history is.
-SHARE_SECONDS = 20.0
+REBALANCE_SECONDS = 20.0
 _REBALANCE_SECONDS_PER_EVENT = 0.002
 
 
@@ -39,7 +39,7 @@ class TaskCompleter:
         self._context = context
         self._activities = activities
         self._versioning = versioning
-        self._rebalanced_at = context.clock() + SHARE_SECONDS
+        self._rebalanced_at = context.clock() + REBALANCE_SECONDS
         self._template = context.with_identity(api.RespondWorkflowTaskCompletedRequest())
         self._template.capabilities.discard_speculative_workflow_task_with_events = True
         if sticky:
@@ -116,7 +116,7 @@ class TaskCompleter:
         if busy < 2:
             return False
         now = self._context.clock()
-        interval = SHARE_SECONDS / busy + _REBALANCE_SECONDS_PER_EVENT * executor.next_event_id
+        interval = REBALANCE_SECONDS / busy + _REBALANCE_SECONDS_PER_EVENT * executor.next_event_id
         if now - self._rebalanced_at > interval and any(each.kind == ACTIVITY for each in executor.pending):
             self._rebalanced_at = now
             return True
