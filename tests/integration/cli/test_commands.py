@@ -318,7 +318,7 @@ def test_ctrl_c_ends_a_wait_quietly(address, tmp_path):
         assert waiting.wait() == 130 and "Traceback" not in waiting.output()
 
 
-def test_completion_of_verbs_and_ids(cli, monkeypatch):
+def test_completion_of_subcommands_and_ids(cli, monkeypatch):
     assert "_PERDURE_COMPLETE=bash_complete" in cli("completion", "bash").stdout
     monkeypatch.setenv("_PERDURE_COMPLETE", "bash_complete")
     for typed, expected in [("susp", ["suspend"]), ("describe order-10", ["order-1042", "order-1041"])]:
