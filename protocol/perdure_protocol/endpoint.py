@@ -20,7 +20,7 @@ Response = TypeVar("Response", bound=Message)
 
 log = logging.getLogger(__name__)
 
-# When the caller stops waiting, in the event loop's time. It follows a call from role to role.
+# When the caller stops waiting, in the event loop's time. It is propagated from role to role.
 deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 
@@ -35,6 +35,11 @@ class Caller:
     name: str = ""
     # The namespaces and permissions that its calls have used, so that a stream can be authorized again.
     allowed: dict[tuple[str, Permission], None] = field(default_factory=dict)
+
+    @property
+    def account(self) -> str:
+        """NAMESPACE/NAME, as access policies write a ServiceAccount."""
+        return self.name.removeprefix("system:serviceaccount:").replace(":", "/", 1)
 
 
 # None when the call is the server's own, such as the operator's or a batch operation's.
@@ -86,7 +91,7 @@ def routed_calls(*modules: ModuleType) -> list[Call[Any, Any]]:
 
 class Endpoint(Protocol):
     def call(self, call: Call[Request, Response], request: Request) -> Awaitable[Response]:
-        """Raises CallError. Cancelling withdraws the call, which may have been applied already."""
+        """Raises CallError. A cancelled call may have been applied already."""
 
 
 class Routes(Protocol):

@@ -22,40 +22,40 @@ log = logging.getLogger(__name__)
 METRIC = "perdure_demand"
 _API = "external.metrics.k8s.io/v1beta1"
 _SELECTOR = re.compile(r"taskQueue==?([^,]+)")
-_AUTHENTICATION = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
-_ANSWER_SECONDS = 10
+_AUTHENTICATION_CONFIG_MAP = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
+_TIMEOUT_SECONDS = 10
 _STATUSES: dict[type[Exception], int] = {InvalidArgument: 400, Unauthenticated: 401, PermissionDenied: 403}
 
 
 class Aggregator:
-    """How the API server proves itself when it passes a request on. It has authorized the user by then."""
+    """Authenticates the API server's aggregation layer, which proxies a request once it has authorized the user."""
 
     def __init__(self, connection: KubeClient) -> None:
         self._connection = connection
         self.authorities = ""
-        self._names: list[str] = []
+        self._allowed_names: list[str] = []
 
     async def follow(self) -> None:
         while True:
             try:
-                settings = (await self._connection.request("GET", _AUTHENTICATION)).get("data", {})
-                self._names = json.loads(settings.get("requestheader-allowed-names") or "[]") or []
+                settings = (await self._connection.request("GET", _AUTHENTICATION_CONFIG_MAP)).get("data", {})
+                self._allowed_names = json.loads(settings.get("requestheader-allowed-names") or "[]") or []
                 self.authorities = settings.get("requestheader-client-ca-file", "")
             except ApiError as error:
-                log.warning("Cannot learn the API server's certificate, for the metrics API: %s", error)
+                log.warning("Cannot read the API server's certificate, for the metrics API: %s", error)
             await asyncio.sleep(30 if self.authorities else 2)
 
-    def sent(self, request: web.Request) -> bool:
+    def is_sender(self, request: web.Request) -> bool:
         certificate = request.get_extra_info("peercert") or {}
         names = [value for part in certificate.get("subject", ()) for key, value in part if key == "commonName"]
-        # To Kubernetes, no names means any certificate from those authorities.
-        return bool(certificate) and (not self._names or any(name in self._names for name in names))
+        # To Kubernetes, no names means any certificate from those CAs.
+        return bool(certificate) and (not self._allowed_names or any(name in self._allowed_names for name in names))
 
 
 def external_metrics(frontend: Endpoint, aggregator: Aggregator) -> web.Application:
     @web.middleware
     async def only_the_aggregator(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not aggregator.sent(request):
+        if not aggregator.is_sender(request):
             return _failure(403, "Ask the Kubernetes API server for this.")
         return await handler(request)
 
@@ -70,7 +70,8 @@ def external_metrics(frontend: Endpoint, aggregator: Aggregator) -> web.Applicat
     async def measure(request: web.Request) -> web.Response:
         if request.match_info["metric"] != METRIC:
             return _failure(404, f"Perdure's only metric is {METRIC}.")
-        if not (selected := _SELECTOR.fullmatch(request.query.get("labelSelector", ""))):
+        selected = _SELECTOR.fullmatch(request.query.get("labelSelector", ""))
+        if not selected:
             return _failure(400, "Select one task queue, with the label taskQueue and no other.")
 
         def as_metric(demand: GetDemandResponse) -> object:
@@ -106,9 +107,9 @@ def demand_route(as_caller: Callable[[str], Endpoint]) -> web.RouteDef:
 async def _answer(
     frontend: Endpoint, namespace: str, task_queue: str, shape: Callable[[GetDemandResponse], object]
 ) -> web.Response:
-    """An error, never a zero, when the demand is not known: an autoscaler then leaves the workers as they are."""
+    """Answers an unknown demand with an error, never with zero, so that an autoscaler leaves the workers alone."""
     try:
-        async with asyncio.timeout(_ANSWER_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             demand = await frontend.call(calls.GET_DEMAND, GetDemandRequest(namespace=namespace, task_queue=task_queue))
     except (CallError, TimeoutError) as error:
         return _failure(_STATUSES.get(type(error), 503), str(error) or "History did not answer in time.")

@@ -1,4 +1,4 @@
-"""Temporal's gRPC services, one unary call at a time, on the same handlers as the stream."""
+"""Serves Temporal's unary gRPC services, with the same handlers as the stream."""
 
 import asyncio
 from urllib.parse import quote

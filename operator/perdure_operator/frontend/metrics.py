@@ -1,4 +1,4 @@
-"""The calls that a Frontend answers, and the backlogs of task queues."""
+"""Frontend's Prometheus metrics: the calls that it answers, and the backlogs of task queues."""
 
 import time
 from collections import Counter, defaultdict
@@ -57,7 +57,7 @@ class MeteredApi(Handlers):
 async def collect_queues(
     frontend: Endpoint, namespaces: NamespaceRegistry, is_mine: Callable[[str], bool]
 ) -> list[Metric]:
-    """One Frontend reports each namespace, since asking costs every History host a look at its runs."""
+    """One Frontend reports each namespace, since each report makes every History host scan its runs."""
     queues: dict[Labels, QueueView] = {}
     for namespace in await namespaces.all():
         if is_mine(namespace.name):

@@ -1,4 +1,4 @@
-"""What the calls that list things have in common."""
+"""Page sizes and errors that the list calls share."""
 
 from perdure_protocol.errors import InvalidArgument
 
@@ -7,8 +7,8 @@ MAX_PAGE_SIZE = 1000
 PAGE_BYTES = 2 << 20
 
 
-def page_size(asked: int) -> int:
-    return asked if 0 < asked < MAX_PAGE_SIZE else MAX_PAGE_SIZE
+def page_size(requested: int) -> int:
+    return requested if 0 < requested < MAX_PAGE_SIZE else MAX_PAGE_SIZE
 
 
 def bad_token() -> InvalidArgument:

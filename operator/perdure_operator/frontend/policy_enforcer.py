@@ -1,4 +1,4 @@
-"""What a namespace's policies make of a client's call: its rate limit, and who may use which workflows."""
+"""Enforces a namespace's policies on clients' calls: its rate limit, and its reserved workflow types."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,21 +16,20 @@ from perdure_protocol.rbac import MANAGE_POLICIES, POLL
 
 
 class PolicyEnforcer:
-    """Workers' calls pass, so that open runs go on, and so do the server's own, and those that change a policy."""
+    """Exempts workers' calls, so that open runs continue, the server's own calls, and the calls on policies."""
 
     def __init__(self, policies: PolicyRegistry, namespaces: NamespaceRegistry) -> None:
         self._policies = policies
         self._namespaces = namespaces
         self._now = asyncio.get_running_loop().time
-        # For each namespace: when the requests taken so far would have ended, had they come at the limit's rate.
+        # A leaky bucket for each namespace: the time at which the requests accepted so far will have drained.
         self._busy_until: dict[str, float] = {}
 
-    def guard(self, handlers: Handlers) -> None:
-        """Call it once every handler has been added."""
+    def wrap_handlers(self, handlers: Handlers) -> None:
+        """Call this after every handler has been added."""
         unguarded = Handlers()
         for call in handlers.calls():
             unguarded.add(call, handlers.handler(call))
-        for call in handlers.calls():
             is_exempt = POLL in call.permissions or MANAGE_POLICIES in call.permissions
             if "namespace" in call.request.DESCRIPTOR.fields_by_name and not is_exempt:
                 handlers.add(call, self._guarded(call, unguarded))
@@ -42,23 +41,23 @@ class PolicyEnforcer:
             if (who := caller.get()) is None:
                 return handler(request)
             rules = self._policies.rules(request.namespace)
-            self._count(request.namespace, rules.limits.requests_per_second)
+            self._check_rate(request.namespace, rules.limits.requests_per_second)
             if rules.has_type_acl and who.name:
                 return WorkflowTypeAuthorizer(unguarded, request.namespace, rules, who).call(call, request)
             return handler(request)
 
         return guarded
 
-    def _count(self, namespace: str, rate: int) -> None:
-        """A second's worth may come at once."""
+    def _check_rate(self, namespace: str, rate: int) -> None:
+        """Allows a burst of one second's requests."""
         now, busy_until = self._now(), self._busy_until.get(namespace)
         if busy_until is None:
-            # Made-up names must not fill memory.
+            # Names of namespaces that do not exist must not fill memory.
             if self._namespaces.cached(namespace):
                 self._busy_until[namespace] = now + 1 / rate
-        elif (busy_until := max(busy_until, now) + 1 / rate) <= now + 1:
-            self._busy_until[namespace] = busy_until
-        else:
+            return
+        busy_until = max(busy_until, now) + 1 / rate
+        if busy_until > now + 1:
             raise ResourceExhausted(
                 f"The namespace {namespace} has reached its limit of {rate} requests a second.",
                 ResourceExhaustedFailure(
@@ -66,3 +65,4 @@ class PolicyEnforcer:
                     scope=ResourceExhaustedScope.RESOURCE_EXHAUSTED_SCOPE_NAMESPACE,
                 ),
             )
+        self._busy_until[namespace] = busy_until

@@ -1,4 +1,4 @@
-"""Which of Temporal's SDKs is calling."""
+"""Identifies the Temporal SDK that is calling, where releases need different answers."""
 
 import re
 from contextvars import ContextVar
@@ -18,12 +18,12 @@ class Sdk(NamedTuple):
     def ends_its_polls(self) -> bool:
         """Whether its worker can be told to wait for its polls when it stops, rather than cancel them.
 
-        That loses no task to a dying poll. But some releases then wait a minute, for polls that they have not asked
-        the server to end. An SDK that is not known to be free of that fault cancels, as it does on Temporal.
+        Waiting loses no task to a cancelled poll. But some releases then wait a minute, for polls that they have not
+        asked the server to end. An SDK that is not known to be free of that bug cancels, as it does on Temporal.
         """
         since = _ENDS_POLLS_SINCE.get(self.name)
         release = re.match(r"([0-9]{1,9})\.([0-9]{1,9})", self.version)
-        return bool(since and release and (int(release[1]), int(release[2])) >= since)
+        return since is not None and release is not None and (int(release[1]), int(release[2])) >= since
 
 
 # None unless the call came through Temporal's gRPC services.

@@ -1,4 +1,4 @@
-"""A Frontend host: every call that clients and workers may make. It keeps no state of its own."""
+"""A Frontend host: every call that clients and workers may make. It keeps no durable state."""
 
 from concurrent.futures import Executor
 from functools import partial
@@ -15,13 +15,13 @@ from perdure_operator.frontend.api.deployments import DeploymentCalls
 from perdure_operator.frontend.api.execute import execute
 from perdure_operator.frontend.api.policies import PolicyCalls
 from perdure_operator.frontend.api.runs import RunCalls
-from perdure_operator.frontend.api.task_queues import QueueCalls
+from perdure_operator.frontend.api.task_queues import TaskQueueCalls
 from perdure_operator.frontend.api.tombstones import Tombstones
 from perdure_operator.frontend.api.worker_sessions import WorkerSessions
-from perdure_operator.frontend.auth.workflow_types import only_readable
 from perdure_operator.frontend.batches import BatchService
 from perdure_operator.frontend.policy_enforcer import PolicyEnforcer
 from perdure_operator.frontend.visibility import QueryPool, VisibilityService
+from perdure_operator.frontend.visibility.schedules import ScheduleListing
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.util.background import Background
@@ -44,14 +44,15 @@ class Frontend:
         self._definitions = DefinitionRegistry(store)
         self._worker_sessions = WorkerSessions(routes, self._background)
         queries = QueryPool(executor)
-        self._visibility = VisibilityService(store, namespaces, queries, partial(only_readable, policies))
+        self._visibility = VisibilityService(store, namespaces, queries, policies)
         self._batches = BatchService(store, handlers, clock)
         self._builds = BuildRegistry(store, handlers, clock)
         tombstones = Tombstones(store)
         for part in (
             RunCalls(routes, namespaces, self._definitions, tombstones),
-            QueueCalls(routes, namespaces, deployments, policies),
+            TaskQueueCalls(routes, namespaces, deployments, policies),
             DeploymentCalls(deployments, handlers, clock),
+            ScheduleListing(store, namespaces, queries),
             PolicyCalls(policies, namespaces),
             self._worker_sessions,
             self._visibility,
@@ -61,11 +62,11 @@ class Frontend:
             tombstones,
         ):
             part.register(handlers)
-        long_polls.follow_temporal(handlers, routes, clock)
+        long_polls.wrap_handlers(handlers, routes, clock)
         system.register(handlers)
         namespace_calls.register(handlers, namespaces)
-        schedules.register(handlers, routes, namespaces, store, queries)
-        PolicyEnforcer(policies, namespaces).guard(handlers)
+        schedules.register(handlers, routes, namespaces)
+        PolicyEnforcer(policies, namespaces).wrap_handlers(handlers)
         handlers.add(calls.EXECUTE, partial(execute, handlers))
 
     def start(self) -> None:

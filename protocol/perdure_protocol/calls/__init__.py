@@ -9,13 +9,20 @@ from temporalio.api.operatorservice import v1 as operator
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol import rbac
-from perdure_protocol.endpoint import Acl, Call, define
+from perdure_protocol.endpoint import Acl, Call, Request, Response, define
 from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto import worker_pb2 as worker
 
-_BY_EXECUTION = "execution.workflow_id"
-_BY_WORKFLOW_EXECUTION = "workflow_execution.workflow_id"
+
+def _on_run(
+    request: type[Request], response: type[Response], permission: rbac.Permission, operations: str
+) -> Call[Request, Response]:
+    """Defines a call on one existing run, which the request names in one of Temporal's three usual ways."""
+    fields = request.DESCRIPTOR.fields_by_name
+    routes = [f"{name}.workflow_id" for name in ("workflow_execution", "execution") if name in fields]
+    return define(request, response, [permission], routes[0] if routes else "workflow_id", Acl("run", operations))
+
 
 # Temporal's API, for clients
 GET_SYSTEM_INFO = define(api.GetSystemInfoRequest, api.GetSystemInfoResponse, [])
@@ -35,13 +42,7 @@ LIST_SEARCH_ATTRIBUTES = define(
 START = define(
     api.StartWorkflowExecutionRequest, api.StartWorkflowExecutionResponse, [rbac.START], "workflow_id", Acl("start")
 )
-SIGNAL = define(
-    api.SignalWorkflowExecutionRequest,
-    api.SignalWorkflowExecutionResponse,
-    [rbac.SIGNAL],
-    _BY_WORKFLOW_EXECUTION,
-    Acl("run", "signal"),
-)
+SIGNAL = _on_run(api.SignalWorkflowExecutionRequest, api.SignalWorkflowExecutionResponse, rbac.SIGNAL, "signal")
 SIGNAL_WITH_START = define(
     api.SignalWithStartWorkflowExecutionRequest,
     api.SignalWithStartWorkflowExecutionResponse,
@@ -49,14 +50,8 @@ SIGNAL_WITH_START = define(
     "workflow_id",
     Acl("start", "signal"),
 )
-QUERY = define(api.QueryWorkflowRequest, api.QueryWorkflowResponse, [rbac.READ], _BY_EXECUTION, Acl("run", "query"))
-UPDATE = define(
-    api.UpdateWorkflowExecutionRequest,
-    api.UpdateWorkflowExecutionResponse,
-    [rbac.SIGNAL],
-    _BY_WORKFLOW_EXECUTION,
-    Acl("run", "update"),
-)
+QUERY = _on_run(api.QueryWorkflowRequest, api.QueryWorkflowResponse, rbac.READ, "query")
+UPDATE = _on_run(api.UpdateWorkflowExecutionRequest, api.UpdateWorkflowExecutionResponse, rbac.SIGNAL, "update")
 POLL_UPDATE = define(
     api.PollWorkflowExecutionUpdateRequest,
     api.PollWorkflowExecutionUpdateResponse,
@@ -70,75 +65,25 @@ UPDATE_WITH_START = define(
     [rbac.START, rbac.SIGNAL],
     acl=Acl("start", "update"),
 )
-CANCEL = define(
-    api.RequestCancelWorkflowExecutionRequest,
-    api.RequestCancelWorkflowExecutionResponse,
-    [rbac.CONTROL],
-    _BY_WORKFLOW_EXECUTION,
-    Acl("run", "cancel"),
+CANCEL = _on_run(
+    api.RequestCancelWorkflowExecutionRequest, api.RequestCancelWorkflowExecutionResponse, rbac.CONTROL, "cancel"
 )
-TERMINATE = define(
-    api.TerminateWorkflowExecutionRequest,
-    api.TerminateWorkflowExecutionResponse,
-    [rbac.CONTROL],
-    _BY_WORKFLOW_EXECUTION,
-    Acl("run", "terminate"),
+TERMINATE = _on_run(
+    api.TerminateWorkflowExecutionRequest, api.TerminateWorkflowExecutionResponse, rbac.CONTROL, "terminate"
 )
-PAUSE = define(
-    api.PauseWorkflowExecutionRequest,
-    api.PauseWorkflowExecutionResponse,
-    [rbac.CONTROL],
-    "workflow_id",
-    Acl("run", "update"),
+PAUSE = _on_run(api.PauseWorkflowExecutionRequest, api.PauseWorkflowExecutionResponse, rbac.CONTROL, "update")
+UNPAUSE = _on_run(api.UnpauseWorkflowExecutionRequest, api.UnpauseWorkflowExecutionResponse, rbac.CONTROL, "update")
+RESET = _on_run(api.ResetWorkflowExecutionRequest, api.ResetWorkflowExecutionResponse, rbac.CONTROL, "terminate start")
+UPDATE_OPTIONS = _on_run(
+    api.UpdateWorkflowExecutionOptionsRequest, api.UpdateWorkflowExecutionOptionsResponse, rbac.CONTROL, "update"
 )
-UNPAUSE = define(
-    api.UnpauseWorkflowExecutionRequest,
-    api.UnpauseWorkflowExecutionResponse,
-    [rbac.CONTROL],
-    "workflow_id",
-    Acl("run", "update"),
+DELETE = _on_run(api.DeleteWorkflowExecutionRequest, api.DeleteWorkflowExecutionResponse, rbac.DELETE, "terminate")
+DESCRIBE = _on_run(api.DescribeWorkflowExecutionRequest, api.DescribeWorkflowExecutionResponse, rbac.READ, "read")
+GET_HISTORY = _on_run(
+    api.GetWorkflowExecutionHistoryRequest, api.GetWorkflowExecutionHistoryResponse, rbac.READ, "read"
 )
-RESET = define(
-    api.ResetWorkflowExecutionRequest,
-    api.ResetWorkflowExecutionResponse,
-    [rbac.CONTROL],
-    _BY_WORKFLOW_EXECUTION,
-    Acl("run", "terminate start"),
-)
-UPDATE_OPTIONS = define(
-    api.UpdateWorkflowExecutionOptionsRequest,
-    api.UpdateWorkflowExecutionOptionsResponse,
-    [rbac.CONTROL],
-    _BY_WORKFLOW_EXECUTION,
-    Acl("run", "update"),
-)
-DELETE = define(
-    api.DeleteWorkflowExecutionRequest,
-    api.DeleteWorkflowExecutionResponse,
-    [rbac.DELETE],
-    _BY_WORKFLOW_EXECUTION,
-    Acl("run", "terminate"),
-)
-DESCRIBE = define(
-    api.DescribeWorkflowExecutionRequest,
-    api.DescribeWorkflowExecutionResponse,
-    [rbac.READ],
-    _BY_EXECUTION,
-    Acl("run", "read"),
-)
-GET_HISTORY = define(
-    api.GetWorkflowExecutionHistoryRequest,
-    api.GetWorkflowExecutionHistoryResponse,
-    [rbac.READ],
-    _BY_EXECUTION,
-    Acl("run", "read"),
-)
-GET_HISTORY_REVERSE = define(
-    api.GetWorkflowExecutionHistoryReverseRequest,
-    api.GetWorkflowExecutionHistoryReverseResponse,
-    [rbac.READ],
-    _BY_EXECUTION,
-    Acl("run", "read"),
+GET_HISTORY_REVERSE = _on_run(
+    api.GetWorkflowExecutionHistoryReverseRequest, api.GetWorkflowExecutionHistoryReverseResponse, rbac.READ, "read"
 )
 LIST_NAMESPACES = define(api.ListNamespacesRequest, api.ListNamespacesResponse, [rbac.READ])
 LIST = define(api.ListWorkflowExecutionsRequest, api.ListWorkflowExecutionsResponse, [rbac.READ])
@@ -178,7 +123,9 @@ FAIL_WORKFLOW_TASK = define(
 ANSWER_QUERY = define(
     api.RespondQueryTaskCompletedRequest, api.RespondQueryTaskCompletedResponse, [rbac.POLL], "task_token"
 )
-RESET_STICKY = define(api.ResetStickyTaskQueueRequest, api.ResetStickyTaskQueueResponse, [rbac.POLL], _BY_EXECUTION)
+RESET_STICKY = define(
+    api.ResetStickyTaskQueueRequest, api.ResetStickyTaskQueueResponse, [rbac.POLL], "execution.workflow_id"
+)
 POLL_ACTIVITY_TASK = define(api.PollActivityTaskQueueRequest, api.PollActivityTaskQueueResponse, [rbac.POLL])
 HEARTBEAT = define(
     api.RecordActivityTaskHeartbeatRequest, api.RecordActivityTaskHeartbeatResponse, [rbac.POLL], "task_token"
@@ -215,7 +162,7 @@ EXECUTE = Call("Execute", api.StartWorkflowExecutionRequest, worker.ExecuteRespo
 KEEP_ALIVE = Call("Attend", worker.KeepAliveRequest, worker.KeepAliveResponse, [rbac.POLL])
 RECLAIM_TASK = define(worker.ReclaimTaskRequest, worker.ReclaimTaskResponse, [rbac.POLL], "task_token")
 RELEASE_TASK = define(worker.ReleaseTaskRequest, worker.ReleaseTaskResponse, [rbac.POLL], "task_token")
-WATCH_RUN = define(worker.WatchRunRequest, worker.RunStatus, [rbac.READ], "workflow_id", Acl("run", "read"))
+WATCH_RUN = _on_run(worker.WatchRunRequest, worker.RunStatus, rbac.READ, "read")
 GET_DEMAND = define(repair.GetDemandRequest, repair.GetDemandResponse, [rbac.READ])
 LIST_TASK_QUEUES = define(repair.ListTaskQueuesRequest, repair.ListTaskQueuesResponse, [rbac.READ])
 

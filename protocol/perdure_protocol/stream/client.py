@@ -1,4 +1,4 @@
-"""The calling end of a stream."""
+"""The client end of a batched stream."""
 
 import asyncio
 import contextlib
@@ -60,13 +60,15 @@ class StreamEndpoint:
         id, token = next(self._ids), self._token
         frame = write_buffer.add(id, body)
         frame.call = call.name
-        if (ends := deadline.get()) is not None:
+        ends = deadline.get()
+        if ends is not None:
             frame.timeout = max(ends - self._loop.time(), 0.001)
         self._replies[id] = pending = self._loop.create_future()
         try:
             reply = await pending
         except asyncio.CancelledError:
             if self._replies.pop(id, None):
+                # A frame with no call cancels the one with its id.
                 write_buffer.add(id)
             raise
         if reply.failed:
@@ -100,9 +102,9 @@ class StreamEndpoint:
     async def _run(self, write_buffer: WriteBuffer) -> None:
         stream: grpc.aio.StreamStreamCall[bytes, Batch]
         stream = self._channel.stream_stream(self._method, response_deserializer=Batch.FromString)()
-        follower = self._background.spawn(self._follow_token())
+        token_watcher = self._background.spawn(self._watch_token())
         watchdog = HeartbeatWatchdog()
-        watcher = self._background.spawn(self._give_up_on_silence(watchdog, stream))
+        silence_watcher = self._background.spawn(self._cancel_on_silence(watchdog, stream))
         writer = None
         reason = "the server ended the stream"
         try:
@@ -111,14 +113,15 @@ class StreamEndpoint:
             async for batch in stream:
                 watchdog.received(batch)
                 for frame in batch.frames:
-                    if (pending := self._replies.pop(frame.id, None)) and not pending.done():
+                    pending = self._replies.pop(frame.id, None)
+                    if pending and not pending.done():
                         pending.set_result(frame)
         except grpc.aio.AioRpcError as error:
             reason = error.details() or error.code().name
         finally:
             stream.cancel()
-            follower.cancel()
-            watcher.cancel()
+            token_watcher.cancel()
+            silence_watcher.cancel()
             if self._went_silent:
                 reason = "the server went silent"
             if writer:
@@ -127,22 +130,23 @@ class StreamEndpoint:
             else:
                 self._fail_calls(Moved(f"Cannot reach {self.address}: {reason}"))
 
-    async def _give_up_on_silence(
+    async def _cancel_on_silence(
         self, watchdog: HeartbeatWatchdog, stream: "grpc.aio.StreamStreamCall[bytes, Batch]"
     ) -> None:
         await watchdog.until_expired()
         self._went_silent = True
         stream.cancel()
 
-    async def _follow_token(self) -> None:
+    async def _watch_token(self) -> None:
         while self._credentials.token_file:
             await asyncio.sleep(_TOKEN_CHECK_SECONDS)
             self._renew_token()
 
     def _renew_token(self) -> bytes:
-        """Tells the open stream if the token has changed. While its file is missing or empty, the last one stands."""
+        """Sends a changed token on the open stream. Keeps the last token while its file is missing or empty."""
         with contextlib.suppress(InvalidArgument):
-            if (token := self._credentials.read_token()) and token != self._token:
+            token = self._credentials.read_token()
+            if token and token != self._token:
                 self._token = token
                 if self._write_buffer:
                     self._write_buffer.add(0, token).call = PRESENT_TOKEN
@@ -150,7 +154,7 @@ class StreamEndpoint:
 
     @staticmethod
     async def _write(write_buffer: WriteBuffer, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:
-        # The reader meets the same failure, and reports it.
+        # The reader gets the same error, and reports it.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await write_buffer.drain_into(stream.write)
 

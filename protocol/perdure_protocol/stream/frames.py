@@ -1,4 +1,4 @@
-"""What both ends of a stream share."""
+"""The write buffer that packs frames into batches, which both ends of a stream use."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,7 @@ Service = Literal["Frontend", "History", "Matching"]
 PRESENT_TOKEN = "PresentToken"
 
 _FULL_BATCH_BYTES = limits.MIB
-# With no bound, all that is in flight comes to travel as one batch, and each process idles while another has it.
+# With no bound, all calls in flight converge into one batch, and each process idles while another handles it.
 _FULL_BATCH_FRAMES = 24
 _FRAMING_BYTES = 64
 _MAX_WAITING_BATCHES = 64
@@ -27,7 +27,8 @@ class WriteBuffer:
     def __init__(self) -> None:
         self._batches: deque[Batch] = deque()
         self._add_frame = Batch().frames.add
-        self._room = 0
+        # What the last batch can still take.
+        self._bytes_left = self._frames_left = 0
         self._filled = asyncio.Event()
         self._taken = asyncio.Event()
 
@@ -36,17 +37,21 @@ class WriteBuffer:
         return not self._filled.is_set()
 
     def add(self, id: int, body: bytes = b"", *, refusal: bool = False) -> Frame:
-        if self._room <= 0 or not self._batches:
-            self._batches.append(batch := Batch())
-            self._add_frame, self._room = batch.frames.add, _FULL_BATCH_BYTES
+        if self._bytes_left <= 0 or self._frames_left <= 0 or not self._batches:
+            batch = Batch()
+            self._batches.append(batch)
+            self._add_frame = batch.frames.add
+            self._bytes_left, self._frames_left = _FULL_BATCH_BYTES, _FULL_BATCH_FRAMES
             self._filled.set()
+        self._bytes_left -= len(body) + _FRAMING_BYTES
         # A refusal makes no work for the other end, and under overload most replies are refusals.
-        self._room -= len(body) + (_FRAMING_BYTES if refusal else _FULL_BATCH_BYTES // _FULL_BATCH_FRAMES)
+        if not refusal:
+            self._frames_left -= 1
         return self._add_frame(id=id, body=body, failed=refusal)
 
     def add_heartbeat(self, next_within: float) -> None:
         self._batches.append(Batch(next_within=next_within))
-        self._room = 0
+        self._frames_left = 0
         self._filled.set()
 
     async def wait_for_room(self) -> None:

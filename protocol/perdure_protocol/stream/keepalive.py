@@ -40,7 +40,7 @@ API_SERVER_OPTIONS = _ping_options(ping_timeout_ms=20_000, tcp_timeout_ms=5000)
 
 
 async def send_heartbeats(write_buffer: WriteBuffer) -> None:
-    # The first goes out even behind replies, since it starts the client's watchdog.
+    # The first goes out even if replies are queued, since it starts the client's watchdog.
     write_buffer.add_heartbeat(MAX_SILENCE_SECONDS)
     while True:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
@@ -49,7 +49,7 @@ async def send_heartbeats(write_buffer: WriteBuffer) -> None:
 
 
 async def announce_and_write(write: Callable[[bytes], Awaitable[None]], batch: bytes) -> None:
-    """No heartbeat can overtake a large batch, so one before it tells the client how long it may take."""
+    """No heartbeat can overtake a large batch, so a heartbeat sent first tells the client how long it may take."""
     if len(batch) > _LARGE_BATCH_BYTES:
         seconds = MAX_SILENCE_SECONDS + len(batch) / _MIN_BYTES_PER_SECOND
         await write(Batch(next_within=seconds).SerializeToString())

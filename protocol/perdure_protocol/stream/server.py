@@ -1,4 +1,4 @@
-"""The answering end of a stream."""
+"""The server end of a batched stream."""
 
 import asyncio
 import contextlib
@@ -20,14 +20,14 @@ _DRAIN_SECONDS = 2
 
 
 class Streams:
-    """Those that one listener has open."""
+    """The streams that one listener has open."""
 
     def __init__(self) -> None:
         self.draining = False
         self.open: dict[_Stream, None] = {}
 
     async def drain(self) -> None:
-        """Turns new calls away, unapplied, and waits until the replies that must not be lost are written."""
+        """Refuses new calls, and waits until the replies that may carry a started task are written."""
         self.draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
@@ -79,14 +79,16 @@ class _Stream:
     ) -> None:
         write = partial(announce_and_write, context.write) if heartbeats else context.write
         writer = self._loop.create_task(self._write_buffer.drain_into(write))
-        ends = [self._loop.create_task(work) for work in (self._read(batches), self._handlers.supervise(self._caller))]
+        watched = [
+            self._loop.create_task(work) for work in (self._read(batches), self._handlers.supervise(self._caller))
+        ]
         if heartbeats:
-            ends.append(self._loop.create_task(self._send_heartbeats()))
+            watched.append(self._loop.create_task(self._send_heartbeats()))
         try:
-            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            tasks = [writer, *ends, *self._running.values()]
+            tasks = [writer, *watched, *self._running.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -106,13 +108,13 @@ class _Stream:
             for frame in Batch.FromString(batch).frames:
                 self._receive(frame)
             self._called.set()
-            # Else a caller that never reads its replies could fill memory with them.
+            # Otherwise a caller that never reads its replies could fill memory with them.
             await self._write_buffer.wait_for_room()
 
     def _receive(self, frame: Frame) -> None:
         id, call = frame.id, frame.call
-        if withdrawn := self._running.pop(id, None):
-            withdrawn.cancel()
+        if superseded := self._running.pop(id, None):
+            superseded.cancel()
         if not call:
             return
         if call == PRESENT_TOKEN:

@@ -20,7 +20,7 @@ from perdure_protocol.util.background import run_forever
 from perdure_protocol.util.clock import SECOND, Clock
 
 _PREFIX = ROOT + b"builds/"
-_REMEMBERED_PER_QUEUE = 500
+_MAX_BUILDS_PER_QUEUE = 500
 _DAY = 86_400 * SECOND
 MAX_UNUSED = 7 * _DAY
 _SWEEP_SECONDS = 3600
@@ -44,20 +44,20 @@ class BuildRegistry:
         await run_forever(self.forget_unused, _SWEEP_SECONDS)
 
     async def forget_unused(self) -> None:
-        """Forgets each queue that no worker has lately joined, unless it has a run or a worker."""
+        """Deletes the record of each queue that no worker has recently started on, unless it has a run or a poller."""
         async for page in read_pages(self._store, prefix_range(_PREFIX)):
             for item in page.items:
                 served = api.ServedBuilds.FromString(item.value)
                 if served.used_at < self._clock.now() - MAX_UNUSED:
                     namespace, task_queue = map(decode_segment, item.key.removeprefix(_PREFIX).split(b"/"))
-                    await self._review(namespace, task_queue, served)
+                    await self._expire_or_touch(namespace, task_queue, served)
 
-    async def _review(self, namespace: str, task_queue: str, seen: api.ServedBuilds) -> None:
-        # One that was stored with no time has its full period from now.
+    async def _expire_or_touch(self, namespace: str, task_queue: str, seen: api.ServedBuilds) -> None:
+        # A record that was stored without `used_at` gets a full period from now.
         if not seen.used_at or await self._is_in_use(namespace, task_queue):
-            await self._note_use(namespace, task_queue)
+            await self._touch(namespace, task_queue)
         else:
-            await self._queues.update(namespace, task_queue, change=lambda held: None if held == seen else held)
+            await self._queues.update(namespace, task_queue, change=lambda stored: None if stored == seen else stored)
 
     async def _is_in_use(self, namespace: str, task_queue: str) -> bool:
         describe = DescribeTaskQueueRequest(namespace=namespace, task_queue=TaskQueue(name=task_queue))
@@ -70,7 +70,7 @@ class BuildRegistry:
             # No namespace or queue has such a name.
             return False
 
-    async def _note_use(self, namespace: str, task_queue: str) -> None:
+    async def _touch(self, namespace: str, task_queue: str) -> None:
         def stamp(served: api.ServedBuilds | None) -> api.ServedBuilds | None:
             if served:
                 served.used_at = self._clock.now()
@@ -83,13 +83,13 @@ class BuildRegistry:
         if served and served.used_at < self._clock.now() - _DAY:
             # A worker must be able to start even when the store takes no writes.
             with contextlib.suppress(CallError):
-                await self._note_use(*_names(request))
+                await self._touch(*_names(request))
         return api.FindBuildResponse(has_served=served is not None and request.build_id in served.build_ids)
 
     async def _record(self, request: api.RecordBuildRequest) -> api.RecordBuildResponse:
         def add(served: api.ServedBuilds | None) -> api.ServedBuilds:
             ids = dict.fromkeys([*(served.build_ids if served else ()), request.build_id])
-            return api.ServedBuilds(build_ids=list(ids)[-_REMEMBERED_PER_QUEUE:], used_at=self._clock.now())
+            return api.ServedBuilds(build_ids=list(ids)[-_MAX_BUILDS_PER_QUEUE:], used_at=self._clock.now())
 
         await self._queues.update(*_names(request), change=add)
         return api.RecordBuildResponse()

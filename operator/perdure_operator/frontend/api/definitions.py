@@ -32,10 +32,10 @@ class DefinitionRegistry:
         handlers.add(PUBLISH_DEFINITION, self._publish)
 
     async def resolve(self, request: StartWorkflowExecutionRequest) -> None:
-        """If the request's type names a definition, makes it a start of that. Raises InvalidArgument."""
+        """If the request's type names a definition, rewrites it to start that definition. Raises InvalidArgument."""
         await self._published.synced()
         name = request.workflow_type.name
-        # Before they are made into a key, which is remembered.
+        # Check the lengths first, since the encoding of keys is cached.
         check_name("namespace", request.namespace, required=False)
         check_name("workflow_type", name, required=False)
         if self._published.cached(request.namespace, name) is None or DEFINITION_HEADER in request.header.fields:
@@ -43,7 +43,8 @@ class DefinitionRegistry:
         specs: dict[str, DefinitionSpec] = {}
         wanted = [name]
         for each in wanted:
-            if each not in specs and (published := self._published.cached(request.namespace, each)):
+            published = self._published.cached(request.namespace, each)
+            if published and each not in specs:
                 specs[each] = _parsed(each, published.spec)
                 wanted += referenced_definitions(specs[each])
         await asyncio.to_thread(prepare_start, request, name, specs[name], specs)

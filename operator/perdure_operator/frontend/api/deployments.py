@@ -20,12 +20,12 @@ from perdure_protocol.util.clock import SECOND, Clock
 from perdure_protocol.validation import check_name
 from perdure_protocol.versions import version_name
 
-Routing = api.SetWorkerDeploymentCurrentVersionRequest | api.SetWorkerDeploymentRampingVersionRequest
-Naming = api.DescribeWorkerDeploymentVersionRequest | api.DeleteWorkerDeploymentVersionRequest
+RoutingRequest = api.SetWorkerDeploymentCurrentVersionRequest | api.SetWorkerDeploymentRampingVersionRequest
+VersionRequest = api.DescribeWorkerDeploymentVersionRequest | api.DeleteWorkerDeploymentVersionRequest
 
 _UNVERSIONED = "__unversioned__"
 # Runs that began just before a version was replaced reach the read model well within this.
-_SETTLING = 3 * SECOND
+_READ_MODEL_LAG = 3 * SECOND
 
 
 class DeploymentCalls:
@@ -44,9 +44,7 @@ class DeploymentCalls:
         handlers.add(calls.DELETE_DEPLOYMENT_VERSION, self._delete_version)
 
     async def _describe(self, request: api.DescribeWorkerDeploymentRequest) -> api.DescribeWorkerDeploymentResponse:
-        deployment = _found(
-            request.deployment_name, await self._documents.get(request.namespace, request.deployment_name)
-        )
+        deployment = await self._get(request.namespace, request.deployment_name)
         info = WorkerDeploymentInfo(
             name=deployment.name,
             create_time=timestamp(deployment.created_at),
@@ -58,7 +56,9 @@ class DeploymentCalls:
             full = await self._with_status(deployment, version)
             summary = WorkerDeploymentInfo.WorkerDeploymentVersionSummary
             info.version_summaries.append(convert(full, summary, drainage_status=full.drainage_info.status))
-        return api.DescribeWorkerDeploymentResponse(conflict_token=_token(deployment), worker_deployment_info=info)
+        return api.DescribeWorkerDeploymentResponse(
+            conflict_token=_conflict_token(deployment), worker_deployment_info=info
+        )
 
     async def _describe_version(
         self, request: api.DescribeWorkerDeploymentVersionRequest
@@ -68,11 +68,11 @@ class DeploymentCalls:
         for queue in version.task_queue_infos:
             described = response.version_task_queues.add(name=queue.name, type=queue.type)
             if request.report_task_queue_stats:
-                asked = api.DescribeTaskQueueRequest(
+                describe = api.DescribeTaskQueueRequest(
                     namespace=request.namespace, task_queue_type=queue.type, report_stats=True
                 )
-                asked.task_queue.name = queue.name
-                described.stats.CopyFrom((await self._frontend.call(calls.DESCRIBE_TASK_QUEUE, asked)).stats)
+                describe.task_queue.name = queue.name
+                described.stats.CopyFrom((await self._frontend.call(calls.DESCRIBE_TASK_QUEUE, describe)).stats)
         return response
 
     async def _list(self, request: api.ListWorkerDeploymentsRequest) -> api.ListWorkerDeploymentsResponse:
@@ -105,7 +105,7 @@ class DeploymentCalls:
             if routing.ramping_version == routing.current_version:
                 _ramp(deployment, None, 0, now)
 
-        response.conflict_token = await self._route(request, change)
+        response.conflict_token = await self._update_routing(request, change)
         return response
 
     async def _set_ramping(
@@ -123,11 +123,11 @@ class DeploymentCalls:
             response.previous_percentage = routing.ramping_version_percentage
             _ramp(deployment, version, request.percentage, now)
 
-        response.conflict_token = await self._route(request, change)
+        response.conflict_token = await self._update_routing(request, change)
         return response
 
-    async def _route(
-        self, request: Routing, change: Callable[[Deployment, WorkerDeploymentVersion | None, int], None]
+    async def _update_routing(
+        self, request: RoutingRequest, change: Callable[[Deployment, WorkerDeploymentVersion | None, int], None]
     ) -> bytes:
         name, now = request.deployment_name, self._clock.now()
         check_name("deployment_name", name)
@@ -136,41 +136,41 @@ class DeploymentCalls:
         def apply(deployment: Deployment | None) -> Deployment:
             if deployment is None and request.allow_no_pollers:
                 deployment = Deployment(namespace=request.namespace, name=name, created_at=now)
-            deployment = _found(name, deployment)
-            if request.conflict_token not in (b"", _token(deployment)):
+            deployment = _require_found(name, deployment)
+            if request.conflict_token not in (b"", _conflict_token(deployment)):
                 raise FailedPrecondition("The conflict token does not match: the deployment's routing has changed.")
             if build_id and not request.allow_no_pollers and not find_version(deployment, build_id):
                 raise NotFound(f"No worker with build id {build_id} has polled in deployment {name}.")
             chosen = ensure_version(deployment, build_id, now) if build_id else None
             if chosen and not request.ignore_missing_task_queues:
                 _check_queues(deployment, chosen)
-            before = _routed(deployment)
+            before = _routed_versions(deployment)
             change(deployment, chosen.deployment_version if chosen else None, now)
             for version in deployment.versions:
-                _note_activation(version, version.deployment_version in before, _routed(deployment), now)
+                _record_activation(version, version.deployment_version in before, _routed_versions(deployment), now)
             deployment.routing.revision_number += 1
             deployment.last_modifier = request.identity
             return deployment
 
         await self._check_namespace(request.namespace)
-        return _token(_found(name, await self._documents.update(request.namespace, name, change=apply)))
+        return _conflict_token(
+            _require_found(name, await self._documents.update(request.namespace, name, change=apply))
+        )
 
     async def _delete_version(
         self, request: api.DeleteWorkerDeploymentVersionRequest
     ) -> api.DeleteWorkerDeploymentVersionResponse:
         deployment, version = await self._version(request)
-        draining = (
-            await self._with_status(deployment, version)
-        ).status == Status.WORKER_DEPLOYMENT_VERSION_STATUS_DRAINING
-        if draining and not request.skip_drainage:
+        status = (await self._with_status(deployment, version)).status
+        if status == Status.WORKER_DEPLOYMENT_VERSION_STATUS_DRAINING and not request.skip_drainage:
             raise FailedPrecondition("The version is still draining: runs may be pinned to it.")
 
         def remove(latest: Deployment | None) -> Deployment:
-            latest = _found(deployment.name, latest)
-            if version.deployment_version in _routed(latest):
+            latest = _require_found(deployment.name, latest)
+            if version.deployment_version in _routed_versions(latest):
                 raise FailedPrecondition("The current or ramping version cannot be deleted.")
-            if doomed := find_version(latest, version.deployment_version.build_id):
-                latest.versions.remove(doomed)
+            if stored := find_version(latest, version.deployment_version.build_id):
+                latest.versions.remove(stored)
             return latest
 
         await self._documents.update(request.namespace, deployment.name, change=remove)
@@ -189,13 +189,14 @@ class DeploymentCalls:
     async def _check_namespace(self, namespace: str) -> None:
         await self._frontend.call(calls.DESCRIBE_NAMESPACE, api.DescribeNamespaceRequest(namespace=namespace))
 
-    async def _version(self, request: Naming) -> tuple[Deployment, WorkerDeploymentVersionInfo]:
+    async def _get(self, namespace: str, name: str) -> Deployment:
+        return _require_found(name, await self._documents.get(namespace, name))
+
+    async def _version(self, request: VersionRequest) -> tuple[Deployment, WorkerDeploymentVersionInfo]:
         name, _, build_id = request.version.partition(".")
-        name, build_id = (
-            request.deployment_version.deployment_name or name,
-            request.deployment_version.build_id or build_id,
-        )
-        deployment = _found(name, await self._documents.get(request.namespace, name))
+        name = request.deployment_version.deployment_name or name
+        build_id = request.deployment_version.build_id or build_id
+        deployment = await self._get(request.namespace, name)
         version = find_version(deployment, build_id)
         if version is None:
             raise NotFound(f"Deployment {name} has no version with build id {build_id}.")
@@ -217,8 +218,8 @@ class DeploymentCalls:
             info.status = Status.WORKER_DEPLOYMENT_VERSION_STATUS_INACTIVE
         else:
             now = self._clock.now()
-            settled = now - nanos(stored.last_deactivation_time) > _SETTLING
-            state = "DRAINED" if settled and not await self._pinned_runs(deployment, stored) else "DRAINING"
+            is_indexed = now - nanos(stored.last_deactivation_time) > _READ_MODEL_LAG
+            state = "DRAINED" if is_indexed and not await self._pinned_runs(deployment, stored) else "DRAINING"
             info.status = Status.Value(f"WORKER_DEPLOYMENT_VERSION_STATUS_{state}")
             info.drainage_info.status = VersionDrainageStatus.Value(f"VERSION_DRAINAGE_STATUS_{state}")
             info.drainage_info.last_checked_time.CopyFrom(timestamp(now))
@@ -234,13 +235,13 @@ class DeploymentCalls:
         return (await self._frontend.call(calls.COUNT, request)).count
 
 
-def _found(name: str, deployment: Deployment | None) -> Deployment:
+def _require_found(name: str, deployment: Deployment | None) -> Deployment:
     if deployment is None:
         raise NotFound(f"No worker of deployment {name} has polled.")
     return deployment
 
 
-def _token(deployment: Deployment) -> bytes:
+def _conflict_token(deployment: Deployment) -> bytes:
     return hashlib.blake2b(deployment.routing.SerializeToString(deterministic=True), digest_size=8).digest()
 
 
@@ -248,7 +249,7 @@ def _dotted(version: WorkerDeploymentVersion | None) -> str:
     return f"{version.deployment_name}.{version.build_id}" if version else _UNVERSIONED
 
 
-def _routed(deployment: Deployment) -> list[WorkerDeploymentVersion]:
+def _routed_versions(deployment: Deployment) -> list[WorkerDeploymentVersion]:
     routing = deployment.routing
     both = (routing.current_deployment_version, routing.ramping_deployment_version)
     return [convert(version, WorkerDeploymentVersion) for version in both]
@@ -266,7 +267,7 @@ def _ramp(deployment: Deployment, version: WorkerDeploymentVersion | None, perce
     routing.ramping_version_percentage_changed_time.CopyFrom(timestamp(now))
 
 
-def _note_activation(
+def _record_activation(
     version: WorkerDeploymentVersionInfo, was_routed: bool, routed: list[WorkerDeploymentVersion], now: int
 ) -> None:
     if version.deployment_version in routed:
@@ -279,8 +280,10 @@ def _note_activation(
 def _check_queues(deployment: Deployment, chosen: WorkerDeploymentVersionInfo) -> None:
     current = find_version(deployment, deployment.routing.current_deployment_version.build_id)
     polled = {queue.name for queue in chosen.task_queue_infos}
-    if current and polled and (missing := sorted({queue.name for queue in current.task_queue_infos} - polled)):
+    required = {queue.name for queue in current.task_queue_infos} if current else set()
+    missing = sorted(required - polled)
+    if polled and missing:
         raise FailedPrecondition(
             f"The version does not poll {', '.join(missing)}, which the current one does. "
-            "Set ignore_missing_task_queues to go on."
+            "Set ignore_missing_task_queues to proceed."
         )

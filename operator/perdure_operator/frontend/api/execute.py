@@ -10,20 +10,20 @@ from perdure_protocol.endpoint import Endpoint, deadline, time_left
 from perdure_protocol.errors import CallError
 from perdure_protocol.proto.worker_pb2 import ExecuteResponse
 
-# A long poll takes half of so short a time. Until it ends, the caller cannot know that the start is durable.
-_SECONDS = 1
+# The long poll waits half of this. It is short because the caller learns that the start is durable only afterwards.
+_RESULT_DEADLINE_SECONDS = 1
 
 
 async def execute(frontend: Endpoint, request: StartWorkflowExecutionRequest) -> ExecuteResponse:
-    """Made of the two ordinary calls, so that each meets the namespace's policies."""
+    """Makes the two ordinary calls, so that the namespace's policies apply to each."""
     run_id = (await frontend.call(calls.START, request)).run_id
-    before = deadline.set(asyncio.get_running_loop().time() + time_left(_SECONDS))
+    before = deadline.set(asyncio.get_running_loop().time() + time_left(_RESULT_DEADLINE_SECONDS))
     try:
         reply = await frontend.call(
             calls.GET_HISTORY, close_event_request(request.namespace, request.workflow_id, run_id)
         )
     except CallError:
-        # The start stands, and the caller meets this refusal again when it asks for the result.
+        # The start has succeeded, and the caller gets this error again when it asks for the result.
         return ExecuteResponse(run_id=run_id)
     finally:
         deadline.reset(before)

@@ -1,6 +1,6 @@
-"""How a wait for an update or a query ends on Temporal's gRPC services.
+"""Makes waits for updates and queries end as Temporal's SDKs expect, on Temporal's gRPC services.
 
-Every other wait, and these on Perdure's own stream, is answered before its caller's deadline; see `patience`.
+Other waits, and all on Perdure's own stream, are answered before the caller's deadline; see `long_poll_timeout`.
 """
 
 import asyncio
@@ -8,13 +8,14 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_operator.frontend.sdks import calling_sdk
 from perdure_protocol import calls
 from perdure_protocol.conversions import convert, nanos
-from perdure_protocol.endpoint import Handlers, Request, Response, Routes, deadline, long_poll_timeout
+from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, deadline, long_poll_timeout
 from perdure_protocol.errors import CallError, FailedPrecondition
 from perdure_protocol.partitions import WORKFLOW
 from perdure_protocol.proto.roles_pb2 import Partition
@@ -24,16 +25,16 @@ from perdure_protocol.util.clock import SECOND, Clock
 _WORKER_ABSENCE = 80 * SECOND
 
 
-def follow_temporal(handlers: Handlers, routes: Routes, clock: Clock) -> None:
-    """Call it once the handlers of updates and queries have been added."""
-    handlers.add(calls.UPDATE, partial(_until_deadline, handlers.handler(calls.UPDATE)))
-    handlers.add(calls.POLL_UPDATE, partial(_until_deadline, handlers.handler(calls.POLL_UPDATE)))
-    handlers.add(calls.UPDATE_WITH_START, partial(_until_deadline, handlers.handler(calls.UPDATE_WITH_START)))
+def wrap_handlers(handlers: Handlers, routes: Routes, clock: Clock) -> None:
+    """Call this after the handlers of updates and queries have been added."""
+    updates: list[Call[Any, Any]] = [calls.UPDATE, calls.POLL_UPDATE, calls.UPDATE_WITH_START]
+    for call in updates:
+        handlers.add(call, partial(_until_deadline, handlers.handler(call)))
     handlers.add(calls.QUERY, partial(_query, handlers.handler(calls.QUERY), routes, clock))
 
 
 async def _until_deadline(handler: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
-    """An SDK asks again after an early answer, for ever. So the deadline is left to gRPC, which cancels the call."""
+    """An SDK retries indefinitely after an early answer, so let gRPC cancel the call at its deadline instead."""
     before = deadline.set(None if calling_sdk.get() else deadline.get())
     try:
         return await handler(request)
@@ -47,7 +48,7 @@ async def _query(
     clock: Clock,
     request: api.QueryWorkflowRequest,
 ) -> api.QueryWorkflowResponse:
-    """Just before the deadline, it tells the caller if the reason for the wait is that no worker is there."""
+    """Fails just before the deadline, with Temporal's message, if the query is waiting because no worker polls."""
     if calling_sdk.get() is None or deadline.get() is None:
         return await handler(request)
     answer = asyncio.ensure_future(handler(request))

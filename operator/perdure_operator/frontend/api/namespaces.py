@@ -42,7 +42,7 @@ async def _create(
             description=request.description,
             owner_email=request.owner_email,
             data=request.data,
-            retention=_checked(request.workflow_execution_retention_period),
+            retention=_valid_retention(request.workflow_execution_retention_period),
         )
     )
     return api.RegisterNamespaceResponse()
@@ -61,12 +61,12 @@ async def _describe(
 
 async def _list(namespaces: NamespaceRegistry, request: api.ListNamespacesRequest) -> api.ListNamespacesResponse:
     response = api.ListNamespacesResponse()
-    size, room = page_size(request.page_size), PAGE_BYTES
+    size, bytes_left = page_size(request.page_size), PAGE_BYTES
     for namespace in await namespaces.all():
         if namespace.name.encode() <= request.next_page_token:
             continue
-        room -= namespace.ByteSize()
-        if len(response.namespaces) == size or room < 0:
+        bytes_left -= namespace.ByteSize()
+        if len(response.namespaces) == size or bytes_left < 0:
             response.next_page_token = response.namespaces[-1].namespace_info.name.encode()
             break
         response.namespaces.append(_description(namespace))
@@ -83,7 +83,7 @@ async def _update(namespaces: NamespaceRegistry, request: api.UpdateNamespaceReq
         raise Unimplemented("Search attributes have no aliases in Perdure: register them by name.")
     if info.state not in (NamespaceState.NAMESPACE_STATE_UNSPECIFIED, NamespaceState.NAMESPACE_STATE_REGISTERED):
         raise Unimplemented("Perdure cannot deprecate or delete a namespace.")
-    retention = _checked(config.workflow_execution_retention_ttl)
+    retention = _valid_retention(config.workflow_execution_retention_ttl)
 
     def change(namespace: Namespace) -> None:
         namespace.MergeFrom(Namespace(description=info.description, owner_email=info.owner_email, data=info.data))
@@ -126,8 +126,8 @@ def _description(namespace: Namespace) -> api.DescribeNamespaceResponse:
     return description
 
 
-def _checked(retention: Duration) -> Duration | None:
-    """None if it is unset."""
+def _valid_retention(retention: Duration) -> Duration | None:
+    """Returns None if the retention is unset."""
     if not retention.ByteSize():
         return None
     if not 1 <= retention.seconds <= MAX_RETENTION_DAYS * 86_400:
@@ -135,14 +135,18 @@ def _checked(retention: Duration) -> Duration | None:
     return retention
 
 
-def _refuse_replication(asked: object) -> None:
-    if asked:
+def _refuse_replication(requested: object) -> None:
+    if requested:
         raise Unimplemented("Perdure does not replicate namespaces between clusters.")
 
 
-def _refuse_archival(asked: api.RegisterNamespaceRequest | NamespaceConfig) -> None:
-    states = (asked.history_archival_state, asked.visibility_archival_state)
-    if ArchivalState.ARCHIVAL_STATE_ENABLED in states or asked.history_archival_uri or asked.visibility_archival_uri:
+def _refuse_archival(requested: api.RegisterNamespaceRequest | NamespaceConfig) -> None:
+    states = (requested.history_archival_state, requested.visibility_archival_state)
+    if (
+        ArchivalState.ARCHIVAL_STATE_ENABLED in states
+        or requested.history_archival_uri
+        or requested.visibility_archival_uri
+    ):
         raise Unimplemented("Archiving is not set for a namespace. Start the server with --archive.")
 
 
@@ -160,8 +164,9 @@ async def _add_attributes(
                 raise InvalidArgument("A search attribute's name has 1 to 255 printable characters, and no backtick.")
             if kind not in TYPE_NAMES:
                 raise InvalidArgument(f"The search attribute {name} needs a type: {', '.join(TYPE_NAMES.values())}.")
-            if (held := namespace.search_attributes.get(name, kind)) != kind:
-                raise AlreadyExists(f"The search attribute {name} already exists, with type {TYPE_NAMES[held]}.")
+            known = namespace.search_attributes.get(name, kind)
+            if known != kind:
+                raise AlreadyExists(f"The search attribute {name} already exists, with type {TYPE_NAMES[known]}.")
             namespace.search_attributes[name] = kind
         if len(namespace.search_attributes) > MAX_ATTRIBUTES:
             raise InvalidArgument(f"A namespace can have at most {MAX_ATTRIBUTES} custom search attributes.")

@@ -1,4 +1,4 @@
-"""Setting and listing a namespace's policies."""
+"""The calls that set and list a namespace's policies, including the rate limits of its task queues."""
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueueConfig
@@ -16,6 +16,7 @@ from perdure_protocol.validation import check_name
 
 # Holds the rates that are set through Temporal's API.
 _TASK_QUEUE_POLICY = "task-queue-config"
+_IDENTIFYING_FIELDS = {"namespace", "identity", "task_queue", "task_queue_type"}
 
 
 class PolicyCalls:
@@ -44,13 +45,8 @@ class PolicyCalls:
 
     async def _set_rate(self, request: api.UpdateTaskQueueConfigRequest) -> api.UpdateTaskQueueConfigResponse:
         check_name("task_queue", request.task_queue)
-        asked = {field.name for field, _ in request.ListFields()} - {
-            "namespace",
-            "identity",
-            "task_queue",
-            "task_queue_type",
-        }
-        if asked != {"update_queue_rate_limit"} or request.task_queue_type != TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY:
+        settings = {field.name for field, _ in request.ListFields()} - _IDENTIFYING_FIELDS
+        if settings != {"update_queue_rate_limit"} or request.task_queue_type != TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY:
             raise Unimplemented("Of a task queue's configuration, Perdure has only the rate limit on activities.")
         await self._namespaces.get(request.namespace)
         update, config = request.update_queue_rate_limit, TaskQueueConfig()

@@ -1,4 +1,4 @@
-"""What the server says of itself. Each capability is a promise that SDKs act on."""
+"""The calls that report the server's version and capabilities. SDKs change their behaviour for each capability."""
 
 from temporalio.api.workflowservice import v1 as api
 

@@ -1,4 +1,4 @@
-"""Calls that Frontend passes to the Matching host that owns the task queue partition."""
+"""Calls that Frontend forwards to the Matching host that owns the task queue partition."""
 
 import asyncio
 import functools
@@ -23,7 +23,7 @@ from perdure_protocol.versions import version_of
 _KINDS = (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY)
 
 
-class QueueCalls:
+class TaskQueueCalls:
     def __init__(
         self, routes: Routes, namespaces: NamespaceRegistry, deployments: DeploymentRegistry, policies: PolicyRegistry
     ) -> None:

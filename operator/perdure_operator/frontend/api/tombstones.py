@@ -1,4 +1,4 @@
-"""Outcomes that outlive both a resource and its run, so that applying the resource again runs nothing."""
+"""Tombstones record an outcome after its resource and run are gone, so that reapplying the resource runs nothing."""
 
 import asyncio
 
@@ -10,7 +10,7 @@ from perdure_protocol.endpoint import Handlers
 from perdure_protocol.proto import resources_pb2 as resources
 
 PREFIX = ROOT + b"tombstones/"
-# In the place of a resource's name, which never has capitals.
+# Used instead of a resource's name. It cannot collide with one, since those have no capitals.
 _RESERVATION = "RESERVED"
 
 
@@ -42,5 +42,5 @@ class Tombstones:
         return resources.SetTombstoneResponse()
 
     def _documents(self) -> DocumentStore[resources.Tombstone]:
-        # A new one each time: it remembers what it reads, and tombstones are without number.
+        # A new DocumentStore each time, since it caches what it reads and the number of tombstones is unbounded.
         return DocumentStore(self._store, PREFIX, resources.Tombstone)

@@ -13,7 +13,7 @@ from perdure_protocol.proto.worker_pb2 import KeepAliveRequest, KeepAliveRespons
 from perdure_protocol.util.background import Background, run_forever
 from perdure_protocol.validation import check_name
 
-_REPORT_TIMEOUT = 2
+_REPORT_TIMEOUT_SECONDS = 2
 
 
 class WorkerSessions:
@@ -24,12 +24,12 @@ class WorkerSessions:
         self._left: Counter[str] = Counter()
 
     def register(self, handlers: Handlers) -> None:
-        handlers.add(calls.KEEP_ALIVE, self._attend)
+        handlers.add(calls.KEEP_ALIVE, self._keep_alive)
 
     async def run(self) -> None:
         await run_forever(self._report, SESSION_REPORT_SECONDS)
 
-    async def _attend(self, request: KeepAliveRequest) -> KeepAliveResponse:
+    async def _keep_alive(self, request: KeepAliveRequest) -> KeepAliveResponse:
         check_name("session", request.session)
         if len(request.left) > MAX_SESSIONS_LEFT:
             raise InvalidArgument(f"A worker can leave {MAX_SESSIONS_LEFT} sessions at once.")
@@ -51,13 +51,13 @@ class WorkerSessions:
             self._send(ReportSessionsRequest(sessions=self._sessions, left=self._left))
 
     def _send(self, report: ReportSessionsRequest) -> None:
-        # Each on its own, so that a frozen host does not cost the others their reports.
+        # A task for each host, so that a frozen one does not delay the others' reports.
         with contextlib.suppress(CallError):
             for host in self._routes.history_hosts():
-                self._background.spawn(_tell(host, report))
+                self._background.spawn(_send_to_host(host, report))
 
 
-async def _tell(host: Endpoint, report: ReportSessionsRequest) -> None:
+async def _send_to_host(host: Endpoint, report: ReportSessionsRequest) -> None:
     with contextlib.suppress(CallError, TimeoutError):
-        async with asyncio.timeout(_REPORT_TIMEOUT):
+        async with asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
             await host.call(calls.REPORT_SESSIONS, report)

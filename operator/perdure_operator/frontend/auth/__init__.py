@@ -1,1 +1,1 @@
-"""Who may call the API: Kubernetes' own users and roles, checked in one place."""
+"""Authentication and authorization: Kubernetes users, RBAC, signed task tokens and reserved workflow types."""

@@ -1,4 +1,4 @@
-"""The one way in: unary calls, the stream and the web page all reach Frontend's handlers through it."""
+"""Authenticates and authorizes each call. With --authenticate, unary calls, streams and the web page all pass here."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,7 +19,7 @@ from perdure_protocol.util.clock import SECOND, Clock
 
 # With a stream's next check and the API server's own 10 s cache of tokens, a revocation takes at most 60 s.
 REVIEW_TTL_SECONDS = 45.0
-_CHECKS_PER_MEMORY = 9
+_STREAM_CHECKS_PER_TTL = 9
 
 
 class AuthInterceptor(Handlers):
@@ -38,41 +38,40 @@ class AuthInterceptor(Handlers):
         self._namespaces = namespaces
         self._clock = clock
         self._users = ReviewCache(reviews.identify, REVIEW_TTL_SECONDS, background)
-        self._grants = ReviewCache(self._decide, REVIEW_TTL_SECONDS, background)
+        self._grants = ReviewCache(self._review_access, REVIEW_TTL_SECONDS, background)
         for call in frontend.calls():
             self.add(call, self._guard(call, partial(frontend.call, call)))
 
     async def answer(self, name: str, body: bytes) -> bytes:
-        # First, so that a stranger's request is not even parsed.
+        # Authenticate first, so that an unknown caller's request is never parsed.
         await self._identify(caller.get() or Caller())
         return await super().answer(name, body)
 
     async def supervise(self, who: Caller) -> None:
-        """A call on a stream can stay open for ever, so what let it in is checked again."""
+        """A call on a stream can stay open indefinitely, so its token and permissions are checked periodically."""
         while True:
-            await asyncio.sleep(REVIEW_TTL_SECONDS / _CHECKS_PER_MEMORY)
+            await asyncio.sleep(REVIEW_TTL_SECONDS / _STREAM_CHECKS_PER_TTL)
             user = await self._identify(who)
-            for namespace, right in list(who.allowed):
-                await self._require(user, namespace, right)
+            for namespace, permission in list(who.allowed):
+                await self._require(user, namespace, permission)
 
     def _guard(self, call: Call[Any, Any], handler: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:
-        rights = call.permissions
-        namespace_of = _namespace_reader(call) if OPERATE not in rights else lambda request: ""
-        arriving, leaving = token_fields(call.request.DESCRIPTOR), token_fields(call.response.DESCRIPTOR)
+        namespace_of = _namespace_reader(call) if OPERATE not in call.permissions else lambda request: ""
+        request_tokens, response_tokens = token_fields(call.request.DESCRIPTOR), token_fields(call.response.DESCRIPTOR)
 
         async def guarded(request: Any) -> Any:
             who = caller.get() or Caller()
             user = await self._identify(who)
             namespace = namespace_of(request)
-            for right in rights:
-                await self._require(user, namespace, right)
-                who.allowed[namespace, right] = None
-            if arriving:
-                for holder in arriving.holders(request):
+            for permission in call.permissions:
+                await self._require(user, namespace, permission)
+                who.allowed[namespace, permission] = None
+            if request_tokens:
+                for holder in request_tokens.holders(request):
                     self._task_tokens.verify(namespace, holder.task_token)
             response = await handler(request)
-            if leaving:
-                for holder in leaving.holders(response):
+            if response_tokens:
+                for holder in response_tokens.holders(response):
                     holder.task_token = self._task_tokens.sign(namespace, holder.task_token)
             return response
 
@@ -85,33 +84,35 @@ class AuthInterceptor(Handlers):
                 raise Unauthenticated("Kubernetes does not accept this token. It may have expired or been revoked.")
             if user.expires_at * SECOND <= self._clock.now():
                 raise Unauthenticated("The token has expired.")
-        elif (user := user_from_certificate(who.certified)) is None:
+        elif who.certified:
+            user = user_from_certificate(who.certified)
+            if user is None:
+                raise Unauthenticated("The client certificate names no ServiceAccount.")
+        else:
             raise Unauthenticated(
-                "The client certificate names no ServiceAccount."
-                if who.certified
-                else "Present a ServiceAccount token: set PERDURE_TOKEN_FILE, or a Temporal client's API key."
+                "Present a ServiceAccount token: set PERDURE_TOKEN_FILE, or a Temporal client's API key."
             )
         who.name = user.name
         return user
 
-    async def _require(self, user: User, namespace: str, right: Permission) -> None:
+    async def _require(self, user: User, namespace: str, permission: Permission) -> None:
         if len(namespace) > limits.NAME_BYTES:
             raise InvalidArgument(f"The namespace is longer than {limits.NAME_BYTES} bytes.")
-        if not await self._grants.get((user, namespace, right)):
+        if not await self._grants.get((user, namespace, permission)):
             where = f"in the namespace {namespace}" if namespace else "in all namespaces"
-            raise PermissionDenied(f"{user.name} may not {right} {where}.")
+            raise PermissionDenied(f"{user.name} may not {permission} {where}.")
 
-    async def _decide(self, question: tuple[User, str, Permission]) -> bool | None:
-        _, namespace, right = question
-        if not await self._reviews.allows(*question):
+    async def _review_access(self, key: tuple[User, str, Permission]) -> bool | None:
+        _, namespace, permission = key
+        if not await self._reviews.allows(*key):
             return None
-        # Not ahead of RegisterNamespace, which would find its work done.
-        if namespace and right != CONFIGURE:
-            await self._adopt(namespace)
+        # Not before RegisterNamespace, which would then fail because the namespace exists.
+        if namespace and permission != CONFIGURE:
+            await self._ensure_namespace(namespace)
         return True
 
-    async def _adopt(self, namespace: str) -> None:
-        """A Kubernetes namespace is a workflow namespace, with no step to register it."""
+    async def _ensure_namespace(self, namespace: str) -> None:
+        """Registers a Kubernetes namespace as a workflow namespace on its first use."""
         try:
             await self._namespaces.get(namespace)
         except NotFound:
@@ -120,16 +121,16 @@ class AuthInterceptor(Handlers):
 
 
 def _namespace_reader(call: Call[Any, Any]) -> Callable[[Any], str]:
-    """An empty namespace needs the right in all of them."""
+    """Returns a function that finds a request's namespace. An empty one requires the permission in all namespaces."""
     fields = call.request.DESCRIPTOR.fields_by_name
     if call is calls.COMPLETE_AND_CONTINUE:
-        return lambda request: _of_answer(request.activity if request.HasField("activity") else request.workflow_task)
+        return lambda request: _of_task(request.activity if request.HasField("activity") else request.workflow_task)
     if "namespace" not in fields:
         return lambda request: ""
-    return _of_answer if "task_token" in fields else lambda request: str(request.namespace)
+    return _of_task if "task_token" in fields else lambda request: str(request.namespace)
 
 
-def _of_answer(request: Any) -> str:
+def _of_task(request: Any) -> str:
     if request.namespace:
         return str(request.namespace)
     token = read_token(request.task_token)

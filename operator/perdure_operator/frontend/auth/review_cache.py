@@ -1,4 +1,4 @@
-"""Kubernetes' answers, remembered briefly and asked for again before they lapse."""
+"""Caches the results of TokenReviews and SubjectAccessReviews, and renews them before they expire."""
 
 import asyncio
 import logging
@@ -9,74 +9,75 @@ from typing import Generic, TypeVar
 from perdure_protocol.errors import CallError, ResourceExhausted
 from perdure_protocol.util.background import Background
 
-Question = TypeVar("Question", bound=Hashable)
-Answer = TypeVar("Answer")
+Key = TypeVar("Key", bound=Hashable)
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
 _REFUSAL_SECONDS = 1
 _RETRY_SECONDS = 1
 _MAX_ENTRIES = 20_000
-# Bounds the load that made-up tokens can put on the API server. Renewals do not count against it.
+# Bounds the load that forged tokens can put on the API server. Renewals do not count against it.
 _MAX_IN_FLIGHT = 200
 
 
 @dataclass(slots=True)
-class _CachedReview(Generic[Answer]):
-    answer: Answer | None
+class _CachedReview(Generic[Result]):
+    result: Result | None
     renew_at: float
-    lapses_at: float
+    expires_at: float
 
 
-class ReviewCache(Generic[Question, Answer]):
-    """None is a refusal. Callers with the same question share one request."""
+class ReviewCache(Generic[Key, Result]):
+    """A result of None is a refusal. Concurrent callers with the same key share one request."""
 
-    def __init__(self, ask: Callable[[Question], Awaitable[Answer | None]], seconds: float, background: Background):
-        self._ask = ask
-        self._seconds = seconds
+    def __init__(self, review: Callable[[Key], Awaitable[Result | None]], ttl: float, background: Background):
+        self._review = review
+        self._ttl = ttl
         self._background = background
         self._time = asyncio.get_running_loop().time
-        self._granted: dict[Question, _CachedReview[Answer]] = {}
-        # Apart, so that a flood of refusals cannot push the grants out.
-        self._refused: dict[Question, _CachedReview[Answer]] = {}
-        self._open: dict[Question, asyncio.Task[Answer | CallError | None]] = {}
+        self._granted: dict[Key, _CachedReview[Result]] = {}
+        # Separate, so that a flood of refusals cannot evict the grants.
+        self._refused: dict[Key, _CachedReview[Result]] = {}
+        self._in_flight: dict[Key, asyncio.Task[Result | CallError | None]] = {}
 
-    async def get(self, question: Question) -> Answer | None:
-        kept, now = self._granted.get(question) or self._refused.get(question), self._time()
-        if kept and now < kept.lapses_at:
-            if now > kept.renew_at:
-                kept.renew_at = now + _RETRY_SECONDS
-                self._request(question)
-            return kept.answer
-        if len(self._open) >= _MAX_IN_FLIGHT and question not in self._open and question not in self._granted:
+    async def get(self, key: Key) -> Result | None:
+        cached = self._granted.get(key) or self._refused.get(key)
+        now = self._time()
+        if cached and now < cached.expires_at:
+            if now > cached.renew_at:
+                cached.renew_at = now + _RETRY_SECONDS
+                self._request(key)
+            return cached.result
+        if len(self._in_flight) >= _MAX_IN_FLIGHT and key not in self._in_flight and key not in self._granted:
             raise ResourceExhausted("Too many callers are waiting to be checked. Try again.")
-        answer = await asyncio.shield(self._request(question))
-        if isinstance(answer, CallError):
-            raise type(answer)(answer.message)
-        return answer
+        result = await asyncio.shield(self._request(key))
+        if isinstance(result, CallError):
+            raise type(result)(result.message)
+        return result
 
-    def _request(self, question: Question) -> asyncio.Task[Answer | CallError | None]:
-        if question not in self._open:
-            self._open[question] = self._background.spawn(self._learn(question))
-        return self._open[question]
+    def _request(self, key: Key) -> asyncio.Task[Result | CallError | None]:
+        if key not in self._in_flight:
+            self._in_flight[key] = self._background.spawn(self._refresh(key))
+        return self._in_flight[key]
 
-    async def _learn(self, question: Question) -> Answer | CallError | None:
-        asked_at = self._time()
+    async def _refresh(self, key: Key) -> Result | CallError | None:
+        requested_at = self._time()
         try:
-            answer = await self._ask(question)
+            result = await self._review(key)
         except CallError as error:
             log.warning("%s", error)
             return error
         finally:
-            del self._open[question]
-        self._granted.pop(question, None)
-        self._refused.pop(question, None)
-        if answer is None:
-            shelf, lapses_at = self._refused, self._time() + _REFUSAL_SECONDS
-            shelf[question] = _CachedReview(None, lapses_at, lapses_at)
+            del self._in_flight[key]
+        self._granted.pop(key, None)
+        self._refused.pop(key, None)
+        if result is None:
+            entries, expires_at = self._refused, self._time() + _REFUSAL_SECONDS
+            entries[key] = _CachedReview(None, expires_at, expires_at)
         else:
-            shelf = self._granted
-            shelf[question] = _CachedReview(answer, asked_at + self._seconds / 3, asked_at + self._seconds)
-        while shelf and (len(shelf) > _MAX_ENTRIES or shelf[next(iter(shelf))].lapses_at < asked_at):
-            del shelf[next(iter(shelf))]
-        return answer
+            entries = self._granted
+            entries[key] = _CachedReview(result, requested_at + self._ttl / 3, requested_at + self._ttl)
+        while entries and (len(entries) > _MAX_ENTRIES or entries[next(iter(entries))].expires_at < requested_at):
+            del entries[next(iter(entries))]
+        return result

@@ -16,13 +16,13 @@ from perdure_protocol.rbac import Permission
 
 log = logging.getLogger(__name__)
 
-# A token for this audience opens nothing else, so it is the one to prefer. The API server's own is accepted too.
+# The preferred audience, since such a token is useless elsewhere. The API server's own audience is accepted too.
 AUDIENCE = "perdure"
 KUBERNETES_NAME = "[a-z0-9][-a-z0-9.]{0,252}"
 
 _TIMEOUT_SECONDS = 10
 _TOKEN = re.compile(rb"[!-~]{1,16384}")
-_CERTIFIED = (
+_CERTIFICATE_NAMES = (
     re.compile(f"system:serviceaccount:({KUBERNETES_NAME}):({KUBERNETES_NAME})"),
     re.compile(f"spiffe://[^/]+/ns/({KUBERNETES_NAME})/sa/({KUBERNETES_NAME})"),
 )
@@ -37,8 +37,8 @@ class User(NamedTuple):
 
 
 def user_from_certificate(names: tuple[str, ...]) -> User | None:
-    """The ServiceAccount that a verified certificate names. It can name no other kind of user, and no group."""
-    for found in filter(None, (form.fullmatch(name) for name in names for form in _CERTIFIED)):
+    """The ServiceAccount that a verified certificate names. No other kind of user, and no group, is accepted."""
+    for found in filter(None, (form.fullmatch(name) for name in names for form in _CERTIFICATE_NAMES)):
         name = f"system:serviceaccount:{found[1]}:{found[2]}"
         groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{found[1]}"]
         return User(name, json.dumps({"user": name, "groups": groups}))
@@ -53,7 +53,9 @@ class Reviewer:
         if not _TOKEN.fullmatch(token):
             return None
         audiences, expires_at = _claims(token)
-        spec: Json = {"token": token.decode()} | ({"audiences": [AUDIENCE]} if AUDIENCE in audiences else {})
+        spec: Json = {"token": token.decode()}
+        if AUDIENCE in audiences:
+            spec["audiences"] = [AUDIENCE]
         status = await self._review("authentication", "tokenreviews", spec)
         # An authenticator that ignores audiences answers with the API server's.
         if not status.get("authenticated") or not set(spec.get("audiences", ())) <= set(status.get("audiences", ())):
@@ -62,9 +64,9 @@ class Reviewer:
         fields = {"user": user["username"]} | {key: user[key] for key in ("uid", "groups", "extra") if key in user}
         return User(user["username"], json.dumps(fields), expires_at)
 
-    async def allows(self, user: User, namespace: str, right: Permission) -> bool:
+    async def allows(self, user: User, namespace: str, permission: Permission) -> bool:
         """An empty namespace asks about all of them."""
-        attributes = {"group": GROUP, "namespace": namespace, "verb": right.verb, "resource": right.resource}
+        attributes = {"group": GROUP, "namespace": namespace, "verb": permission.verb, "resource": permission.resource}
         spec = json.loads(user.review) | {"resourceAttributes": attributes}
         return bool((await self._review("authorization", "subjectaccessreviews", spec)).get("allowed"))
 
@@ -94,7 +96,7 @@ def _unavailable(error: Exception) -> Unavailable:
 
 
 def _claims(token: bytes) -> tuple[list[Any], float]:
-    """A JWT's audiences and expiry, unverified. They only choose the question, and cut a yes short."""
+    """A JWT's audiences and expiry, unverified. They only pick the audience to review, and end a cached grant early."""
     try:
         claims = json.loads(base64.urlsafe_b64decode(token.split(b".")[1] + b"=="))
         audiences = claims.get("aud", [])

@@ -1,4 +1,4 @@
-"""Signs task tokens as they leave, for one namespace, and checks them as they come back."""
+"""Signs the task tokens in responses, for one namespace, and verifies those in requests."""
 
 import hashlib
 import hmac
@@ -15,37 +15,38 @@ from perdure_cluster.store.interface import Store
 from perdure_protocol.errors import PermissionDenied
 
 _MAC_BYTES = 16
-# Field 127 of 16 bytes: a signed token is still a TaskToken, so History reads it as it is.
+# The tag of protobuf field 127, with length 16. A signed token therefore still parses as a TaskToken in History.
 _FIELD = b"\xfa\x07\x10"
 _TRAILER_BYTES = len(_FIELD) + _MAC_BYTES
 
 
 class TokenFields(NamedTuple):
-    """Where a type of message holds task tokens. It is read from the schema, so a new call is covered as it is."""
+    """Where a message type holds task tokens. Derived from the schema, so a new call needs no change here."""
 
-    here: bool
-    inside: tuple[tuple[str, bool, "TokenFields"], ...]
+    has_token: bool
+    # Each field's name, whether it is repeated, and the token fields of its type.
+    nested: tuple[tuple[str, bool, "TokenFields"], ...]
 
     def holders(self, message: Any) -> Iterator[Any]:
-        if self.here and message.task_token:
+        if self.has_token and message.task_token:
             yield message
-        for name, repeated, places in self.inside:
+        for name, repeated, inner in self.nested:
             if repeated:
                 for each in getattr(message, name):
-                    yield from places.holders(each)
+                    yield from inner.holders(each)
             elif message.HasField(name):
-                yield from places.holders(getattr(message, name))
+                yield from inner.holders(getattr(message, name))
 
 
 @cache
 def token_fields(descriptor: Any, depth: int = 4) -> TokenFields | None:
-    inside = tuple(
-        (field.name, field.is_repeated, places)
-        for field in descriptor.fields
-        if depth and field.message_type and (places := token_fields(field.message_type, depth - 1))
-    )
-    here = "task_token" in descriptor.fields_by_name
-    return TokenFields(here, inside) if here or inside else None
+    nested = []
+    for field in descriptor.fields:
+        inner = token_fields(field.message_type, depth - 1) if depth and field.message_type else None
+        if inner:
+            nested.append((field.name, field.is_repeated, inner))
+    has_token = "task_token" in descriptor.fields_by_name
+    return TokenFields(has_token, tuple(nested)) if has_token or nested else None
 
 
 class TaskTokenSigner:
@@ -54,7 +55,7 @@ class TaskTokenSigner:
 
     @classmethod
     async def load(cls, store: Store) -> "TaskTokenSigner":
-        """The key is in the store, so that any Frontend takes any worker's answer."""
+        """The key is in the store, so that any Frontend accepts a token that another signed."""
         new = BytesValue(value=secrets.token_bytes(32))
         key = await DocumentStore(store, ROOT + b"keys/", BytesValue).update(
             "task-tokens", change=lambda old: old or new

@@ -1,8 +1,6 @@
 """Authorizes calls by workflow type, where an access policy reserves some types for some ServiceAccounts."""
 
 import contextlib
-import dataclasses
-import json
 from operator import attrgetter
 from typing import Any
 
@@ -11,15 +9,13 @@ from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_cluster.registry.policies import PolicyRegistry
-from perdure_operator.frontend.visibility.filters import Filter
 from perdure_protocol import calls
 from perdure_protocol.calls import admin, batches, schedules
 from perdure_protocol.conversions import parse_token
-from perdure_protocol.endpoint import Call, Caller, Endpoint, caller
+from perdure_protocol.endpoint import Call, Caller, Endpoint
 from perdure_protocol.errors import NotFound, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
-from perdure_protocol.policy_rules import PolicyRules, as_glob
+from perdure_protocol.policy_rules import PolicyRules
 from perdure_protocol.proto.records_pb2 import HistoryCursor
 from perdure_protocol.proto.worker_pb2 import WatchRunRequest
 
@@ -31,24 +27,6 @@ _BATCH_OPERATIONS = {
 }
 
 
-def account_of(who: Caller) -> str:
-    return who.name.removeprefix("system:serviceaccount:").replace(":", "/", 1)
-
-
-def only_readable(policies: PolicyRegistry, namespace: str, filter: Filter) -> Filter:
-    """For lists and counts, which leave out the runs that the caller may not read."""
-    rules, who = policies.rules(namespace), caller.get()
-    if not (rules.has_type_acl and who and who.name):
-        return filter
-    matches = "EXISTS (SELECT 1 FROM json_each(?) AS pattern WHERE WorkflowType GLOB pattern.value)"
-    patterns = (rules.reserved_types, rules.allowed_types(account_of(who), "read"))
-    return dataclasses.replace(
-        filter,
-        condition=f"({filter.condition}) AND (NOT {matches} OR {matches})",
-        parameters=[*filter.parameters, *(json.dumps(list(map(as_glob, each))) for each in patterns)],
-    )
-
-
 class WorkflowTypeAuthorizer:
     """Checks one call against its `Call.acl`, and passes it on."""
 
@@ -57,7 +35,6 @@ class WorkflowTypeAuthorizer:
         self._namespace = namespace
         self._rules = rules
         self._who = who
-        self._account = account_of(who)
 
     async def call(self, call: Call[Any, Any], request: Any) -> Any:
         match call.acl:
@@ -152,8 +129,8 @@ class WorkflowTypeAuthorizer:
             raise self._denied(f"{' and '.join(operations.split())} this workflow")
 
     def _allows(self, operations: str, workflow_type: str) -> bool:
-        allows = self._rules.allows_service_account
-        return all(allows(self._account, operation, workflow_type) for operation in operations.split())
+        allows, account = self._rules.allows_service_account, self._who.account
+        return all(allows(account, operation, workflow_type) for operation in operations.split())
 
     def _allows_for_all(self, operations: str) -> bool:
         # A pattern that matches another's text matches all that the other does.

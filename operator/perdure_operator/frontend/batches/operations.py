@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import BatchOperationType, EventType, ResetType
@@ -12,7 +12,7 @@ from perdure_operator.signal_chain import signal_chain
 from perdure_protocol import calls
 from perdure_protocol.calls.admin import PURGE
 from perdure_protocol.conversions import convert
-from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.endpoint import Call, Endpoint, Request
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, Unimplemented
 from perdure_protocol.history_pages import history_events
 from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
@@ -50,41 +50,33 @@ def _request_id(job: BatchJob, run: BatchTarget) -> str:
     return f"batch:{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
 
 
+def _request(call: Call[Request, Any], job: BatchJob, run: BatchTarget, **fields: Any) -> Request:
+    """Builds a request with the job's namespace, reason and identity, and the run's ids, where it has such fields."""
+    common = {
+        "namespace": job.request.namespace,
+        "reason": job.request.reason,
+        "identity": job.status.identity,
+        "request_id": _request_id(job, run),
+        "workflow_execution": _execution(run),
+        "first_execution_run_id": run.first_run_id,
+    }
+    known = call.request.DESCRIPTOR.fields_by_name
+    return call.request(**{name: value for name, value in common.items() if name in known} | fields)
+
+
 async def _terminate(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
-    request = api.TerminateWorkflowExecutionRequest(
-        namespace=job.request.namespace,
-        workflow_execution=_execution(run),
-        reason=job.request.reason,
-        first_execution_run_id=run.first_run_id,
-        details=job.request.termination_operation.details,
-        identity=job.status.identity,
-    )
-    await frontend.call(calls.TERMINATE, request)
+    details = job.request.termination_operation.details
+    await frontend.call(calls.TERMINATE, _request(calls.TERMINATE, job, run, details=details))
 
 
 async def _cancel(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
-    request = api.RequestCancelWorkflowExecutionRequest(
-        namespace=job.request.namespace,
-        workflow_execution=_execution(run),
-        reason=job.request.reason,
-        identity=job.status.identity,
-        request_id=_request_id(job, run),
-        first_execution_run_id=run.first_run_id,
-    )
-    await frontend.call(calls.CANCEL, request)
+    await frontend.call(calls.CANCEL, _request(calls.CANCEL, job, run))
 
 
 async def _signal(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     signal = job.request.signal_operation
-    request = api.SignalWorkflowExecutionRequest(
-        namespace=job.request.namespace,
-        workflow_execution=_execution(run),
-        signal_name=signal.signal,
-        input=signal.input,
-        header=signal.header,
-        identity=job.status.identity,
-        request_id=keyed_id(_request_id(job, run), first_sent_at=job.status.start_time.ToNanoseconds()),
-    )
+    request = _request(calls.SIGNAL, job, run, signal_name=signal.signal, input=signal.input, header=signal.header)
+    request.request_id = keyed_id(request.request_id, first_sent_at=job.status.start_time.ToNanoseconds())
     if run.first_run_id:
         await signal_chain(frontend, request, run.first_run_id)
     else:
@@ -92,8 +84,7 @@ async def _signal(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
 
 
 async def _delete(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
-    request = api.DeleteWorkflowExecutionRequest(namespace=job.request.namespace, workflow_execution=_execution(run))
-    await frontend.call(calls.DELETE, request)
+    await frontend.call(calls.DELETE, _request(calls.DELETE, job, run))
 
 
 async def _purge(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
@@ -108,12 +99,10 @@ async def _reset(frontend: Endpoint, job: BatchJob, run: BatchTarget) -> None:
     event_id = reset.options.workflow_task_id
     if target != "workflow_task_id":
         event_id = await _reset_event_id(frontend, job, run, first=target == "first_workflow_task")
-    request = api.ResetWorkflowExecutionRequest(
-        namespace=job.request.namespace,
-        workflow_execution=_execution(run),
-        reason=job.request.reason,
-        identity=job.status.identity,
-        request_id=_request_id(job, run),
+    request = _request(
+        calls.RESET,
+        job,
+        run,
         workflow_task_finish_event_id=event_id,
         reset_reapply_type=reset.options.reset_reapply_type or reset.reset_reapply_type,
         reset_reapply_exclude_types=reset.options.reset_reapply_exclude_types,
@@ -143,6 +132,7 @@ async def _reset_event_id(frontend: Endpoint, job: BatchJob, run: BatchTarget, *
             scheduled = event.event_id
     if not scheduled:
         raise FailedPrecondition("The run has no workflow task to reset to.")
+    # With no completed task, reset to just after the first was scheduled.
     return completed or scheduled + 1
 
 

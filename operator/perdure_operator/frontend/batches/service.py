@@ -150,7 +150,7 @@ class BatchService:
         try:
             await self._runner.run(job)
         except Exception:
-            # So that a store which is down is not asked again at once.
+            # The job is resumed at once, so pause in case the store is down.
             await asyncio.sleep(1)
             raise
         finally:

@@ -38,16 +38,16 @@ STATUS_NAMES = {
     number: name.removeprefix("WORKFLOW_EXECUTION_STATUS_").title().replace("_", "")
     for name, number in WorkflowExecutionStatus.items()
 }
-# With the names that Perdure prints, which has Suspended for Paused.
+# Includes the names that Perdure prints, such as Suspended for Paused.
 _STATUS_SPELLINGS: dict[object, str] = {
     spelling: name
     for number, name in STATUS_NAMES.items()
     for spelling in (number, name, WorkflowExecutionStatus.Name(number), status_name(number))
 }
 
-_SIGNS = {"=": "=", "!=": "=", "<>": "=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
+_COMPARATORS = {"=": "=", "!=": "=", "<>": "=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 _OPERATORS = {"member": "IN", "between": "BETWEEN", "starts_with": "STARTS_WITH", "is_null": "IS NULL"}
-_ALLOWED: Mapping[int, tuple[str, ...]] = {KEYWORD_LIST: ("=", "IN", "IS NULL"), TEXT: ("=", "IS NULL")}
+_ALLOWED_OPERATORS: Mapping[int, tuple[str, ...]] = {KEYWORD_LIST: ("=", "IN", "IS NULL"), TEXT: ("=", "IS NULL")}
 
 
 @dataclass(frozen=True)
@@ -116,52 +116,53 @@ class _Compiler:
         if node.data == "negation":
             return self.condition(children[0], not negated, depth + 1)
         if node.data in ("any", "all"):
-            joint = " OR " if (node.data == "any") != negated else " AND "
-            return f"({joint.join(self.condition(child, negated, depth + 1) for child in children)})"
+            connective = " OR " if (node.data == "any") != negated else " AND "
+            return f"({connective.join(self.condition(child, negated, depth + 1) for child in children)})"
         name, modifier, *values = children
         if node.data == "compare":
-            operator, opposite = _SIGNS[modifier], modifier in ("!=", "<>")
+            operator, opposite = _COMPARATORS[modifier], modifier in ("!=", "<>")
         else:
             operator, opposite = _OPERATORS[node.data], modifier is not None
         return self._comparison(self.field(name), operator, values, negated != opposite)
 
     def _comparison(self, field: _Field, operator: str, tokens: list["Token"], negated: bool) -> str:
-        allowed = _ALLOWED.get(field.kind)
+        allowed = _ALLOWED_OPERATORS.get(field.kind)
         if (allowed and operator not in allowed) or (operator == "STARTS_WITH" and field.kind != KEYWORD):
             raise invalid(f"{operator} does not apply to {field.name}, which is of type {TYPE_NAMES[field.kind]}")
         values = [_value(field, token) for token in tokens]
+        maybe_not = "NOT " if negated else ""
         if field.name in SYSTEM:
-            return f"{'NOT ' * negated}({self._test(field, field.name, operator, values)})"
+            return f"{maybe_not}({self._predicate(field, field.name, operator, values)})"
         self.parameters.append(attribute_key(*field))
-        having = "SELECT run FROM attributes WHERE name = ?"
+        runs_with_it = "SELECT run FROM attributes WHERE name = ?"
         if operator == "IS NULL":
             self._count(1)
-            return f"id {'NOT ' * (not negated)}IN ({having})"
-        test = self._test(field, "value", operator, values)
-        if allowed:
-            # Of a list or a text, != asks that no part matches.
-            return f"id {'NOT ' * negated}IN ({having} AND ({test}))"
-        return f"id IN ({having} AND {'NOT ' * negated}({test}))"
+            return f"id IN ({runs_with_it})" if negated else f"id NOT IN ({runs_with_it})"
+        predicate = self._predicate(field, "value", operator, values)
+        if field.kind in (KEYWORD_LIST, TEXT):
+            # For a list or a text, != means that no element or word matches.
+            return f"id {maybe_not}IN ({runs_with_it} AND ({predicate}))"
+        return f"id IN ({runs_with_it} AND {maybe_not}({predicate}))"
 
-    def _test(self, field: _Field, column: str, operator: str, values: list[Value]) -> str:
+    def _predicate(self, field: _Field, column: str, operator: str, values: list[Value]) -> str:
         conditions = 1
         if field.kind == TEXT:
-            values = [words for term in str(values[0]).split() if (words := words_in(term)).strip()]
+            values = [words for words in map(words_in, str(values[0]).split()) if words.strip()]
             if not values:
                 raise invalid(f"the text to find in {field.name} has no words")
             conditions = len(values)
-            test = " OR ".join([f"instr({column}, ?)"] * conditions)
+            predicate = " OR ".join([f"instr({column}, ?)"] * conditions)
         elif operator == "STARTS_WITH":
             # A range, so that an index serves it. No UTF-8 text has the byte FF.
             values = values * 2
-            test = f"{column} >= ? AND {column} < ? || x'ff'"
+            predicate = f"{column} >= ? AND {column} < ? || x'ff'"
         elif operator == "IN":
-            test = f"{column} IN ({', '.join('?' * len(values))})"
+            predicate = f"{column} IN ({', '.join('?' * len(values))})"
         else:
-            test = f"{column} {operator} {' AND '.join('?' * len(values))}"
+            predicate = f"{column} {operator} {' AND '.join('?' * len(values))}"
         self.parameters += values
         self._count(conditions)
-        return test
+        return predicate
 
     def _count(self, conditions: int) -> None:
         self._conditions += conditions

@@ -1,4 +1,4 @@
-"""The read model: an SQLite database of runs' summaries."""
+"""The read model's storage: an SQLite database of runs' summaries, and the queries on it."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from perdure_protocol.search_attributes import DOUBLE, KEYWORD, SYSTEM, TEXT, TY
 Row = tuple[Value | bytes | None, ...]
 
 MAX_LOG_BYTES = 256 * MIB
-# Of SQLite's virtual machine. Each check has to take the interpreter's lock.
+# Instructions of SQLite's virtual machine between checks for an interrupt. Each check has to take the GIL.
 _STEPS_BETWEEN_CHECKS = 200_000
 _KINDS = {name.encode(): kind for kind, name in TYPE_NAMES.items()}
 _MAX_PARAMETERS = 30_000
@@ -52,31 +52,31 @@ class IndexReader:
         self._db.set_progress_handler(should_stop, _STEPS_BETWEEN_CHECKS)
 
     def page(self, namespace: str, wanted: Filter, size: int, token: bytes) -> tuple[list[bytes], bytes]:
-        """A token names the last run of its page, not a position, so that runs which come and go shift nothing."""
+        """A token names the last run of its page, not a position, so that added or deleted runs do not shift pages."""
         order, descending = wanted.order or ("StartTime", True)
         if order not in _ALWAYS_SET:
             # An open run will close later than any closed one, and run for longer.
             order = f"""ifnull({order}, {"''" if SYSTEM[order] == KEYWORD else 2**63 - 1})"""
-        beyond, direction = ("<", "DESC") if descending else (">", "ASC")
+        comparator, direction = ("<", "DESC") if descending else (">", "ASC")
         rows = self._db.execute(
             f"SELECT summary, {order}, RunId FROM runs WHERE namespace = ? AND {wanted.condition}"
-            + (f" AND ({order}, RunId) {beyond} (?, ?)" if token else "")
+            + (f" AND ({order}, RunId) {comparator} (?, ?)" if token else "")
             + f" ORDER BY {order} {direction}, RunId {direction} LIMIT ?",
             [namespace, *wanted.parameters, *_position(token), size + 1],
         )
         summaries: list[bytes] = []
-        room, last = PAGE_BYTES, None
+        bytes_left, last = PAGE_BYTES, None
         with contextlib.closing(rows):
             for summary, *position in rows:
-                room -= len(summary)
-                if len(summaries) == size or (summaries and room < 0):
+                bytes_left -= len(summary)
+                if len(summaries) == size or (summaries and bytes_left < 0):
                     return summaries, json.dumps(last).encode()
                 summaries.append(summary)
                 last = position
         return summaries, b""
 
     def count(self, namespace: str, wanted: Filter) -> list[tuple[str, int]]:
-        """By status if the filter groups, else one count with no name."""
+        """Returns a count for each status if the filter groups, and otherwise one count with an empty name."""
         group, clause = ("ExecutionStatus", "GROUP BY 1 ORDER BY 1") if wanted.by_status else ("''", "")
         sql = f"SELECT {group}, count(*) FROM runs WHERE namespace = ? AND {wanted.condition} {clause}"
         return self._db.execute(sql, [namespace, *wanted.parameters]).fetchall()
@@ -86,14 +86,14 @@ class IndexReader:
 
 
 class VisibilityIndex(IndexReader):
-    """For one thread at a time, but for `reader`."""
+    """Not thread-safe, except for `reader`."""
 
     def __init__(self, in_memory: bool) -> None:
         self._cleanup = contextlib.ExitStack()
-        self._uri, self._log = ":memory:", None
+        self._uri, self._wal = ":memory:", None
         if not in_memory:
             folder = self._cleanup.enter_context(index_temp_dir())
-            self._uri, self._log = (folder / "runs.db").as_uri(), folder / "runs.db-wal"
+            self._uri, self._wal = (folder / "runs.db").as_uri(), folder / "runs.db-wal"
         super().__init__(sqlite3.connect(self._uri, uri=True, check_same_thread=False))
         self._cleanup.callback(self._db.close)
         self._compacting = False
@@ -106,12 +106,12 @@ class VisibilityIndex(IndexReader):
         self._cleanup.close()
 
     def apply(self, summaries: Mapping[bytes, tuple[str, bytes] | None]) -> None:
-        """Takes each key's namespace and serialized summary, or None to forget it."""
+        """Takes each key's namespace and serialized summary, or None to delete it."""
         runs: list[Row] = []
         attributes: list[Row] = []
-        for key, held in summaries.items():
-            if held:
-                namespace, summary = held
+        for key, entry in summaries.items():
+            if entry:
+                namespace, summary = entry
                 info = WorkflowExecutionInfo.FromString(summary)
                 runs.append((self._next_id, key, namespace, *_system_fields(info), summary))
                 attributes += [(name, value, self._next_id) for name, value in _attributes(info)]
@@ -125,31 +125,31 @@ class VisibilityIndex(IndexReader):
             self._insert("attributes", attributes)
         if self._next_id > 1000 + 4 * self._analyzed_at:
             self._analyze()
-        self._limit_log()
+        self._limit_wal()
 
     def begin_listing(self) -> None:
         self._listing_from = self._next_id
 
     def end_listing(self) -> None:
-        """Forgets the runs that the listing did not have."""
+        """Deletes the runs that were not in the listing."""
         with self._db:
             self._db.execute("DELETE FROM runs WHERE id < ?", [self._listing_from])
         self._analyze()
 
     @contextlib.contextmanager
     def reader(self, should_stop: Callable[[], bool]) -> Iterator[IndexReader]:
-        """For any thread, beside the writer and other readers. Not for an index in memory.
+        """Usable on any thread, concurrently with the writer and other readers. Not for an index in memory.
 
-        It has a new connection, since an old one would go on planning its queries from old statistics.
+        Each reader has a new connection, since an old one would keep planning its queries from old statistics.
         """
         with contextlib.closing(sqlite3.connect(f"{self._uri}?mode=ro", uri=True)) as db:
             reader = IndexReader(db)
             reader.interrupt_when(lambda: self._compacting or should_stop())
             yield reader
 
-    def _limit_log(self) -> None:
-        """SQLite reuses its log only at a moment when nobody reads it, and slow queries that overlap leave none."""
-        if self._log is not None and self._log.stat().st_size > MAX_LOG_BYTES:
+    def _limit_wal(self) -> None:
+        """SQLite reuses its WAL only when no query is reading it, which never happens while slow queries overlap."""
+        if self._wal is not None and self._wal.stat().st_size > MAX_LOG_BYTES:
             self._compacting = True
             try:
                 self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -157,14 +157,14 @@ class VisibilityIndex(IndexReader):
                 self._compacting = False
 
     def _insert(self, table: str, rows: Sequence[Row]) -> None:
-        # Many rows to a statement: each statement has to win the interpreter's lock back from a busy event loop.
+        # Many rows to a statement: each statement has to take the GIL back from a busy event loop.
         if not rows:
             return
-        blanks = f"({','.join('?' * len(rows[0]))})"
-        most = _MAX_PARAMETERS // len(rows[0])
-        for start in range(0, len(rows), most):
-            part = rows[start : start + most]
-            sql = f"INSERT OR IGNORE INTO {table} VALUES {','.join([blanks] * len(part))}"
+        placeholders = f"({','.join('?' * len(rows[0]))})"
+        max_rows = _MAX_PARAMETERS // len(rows[0])
+        for start in range(0, len(rows), max_rows):
+            part = rows[start : start + max_rows]
+            sql = f"INSERT OR IGNORE INTO {table} VALUES {','.join([placeholders] * len(part))}"
             self._db.execute(sql, list(itertools.chain.from_iterable(part)))
 
     def _analyze(self) -> None:
@@ -176,16 +176,16 @@ class VisibilityIndex(IndexReader):
 def _system_fields(info: WorkflowExecutionInfo) -> Row:
     """In the order of SYSTEM."""
     started = nanos(info.start_time) // 1000
-    begun = nanos(info.execution_time) // 1000 or started
-    ending: Row = (None,) * 5
+    executed = nanos(info.execution_time) // 1000 or started
+    close_fields: Row = (None,) * 5
     if info.HasField("close_time"):
         closed = nanos(info.close_time) // 1000
-        duration = nanos(info.execution_duration) or (closed - begun) * 1000
-        ending = (closed, duration, info.history_length, info.history_size_bytes, info.state_transition_count)
+        duration = nanos(info.execution_duration) or (closed - executed) * 1000
+        close_fields = (closed, duration, info.history_length, info.history_size_bytes, info.state_transition_count)
     run, parent, root = info.execution, info.parent_execution, info.root_execution
     return (
-        *(run.workflow_id, run.run_id, info.type.name, info.task_queue, STATUS_NAMES[info.status], started, begun),
-        *ending,
+        *(run.workflow_id, run.run_id, info.type.name, info.task_queue, STATUS_NAMES[info.status], started, executed),
+        *close_fields,
         *(parent.workflow_id or None, parent.run_id or None),
         *(root.workflow_id or run.workflow_id, root.run_id or run.run_id),
     )

@@ -1,4 +1,4 @@
-"""Runs queries side by side, each with a thread and a time limit of its own."""
+"""Runs index queries concurrently, each on its own thread and with a limit on its CPU time."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol.errors import Unavailable
 
 Result = TypeVar("Result")
-# It is given a function that says when SQLite should interrupt it, and may be run twice.
+# A query takes a function that says when SQLite should interrupt it. It may be run twice.
 Query = Callable[[Callable[[], bool]], Result]
 
 # Both are CPU time, so that whether a query is refused does not depend on what else the machine is doing.
@@ -21,7 +21,7 @@ MAX_QUERY_SECONDS = 10
 _QUICK_SECONDS = 0.1
 MAX_SLOW_QUERIES = 4
 _MAX_QUICK_QUERIES = 4
-# One more keeps the index current.
+# The extra thread keeps the index current.
 THREADS = MAX_SLOW_QUERIES + _MAX_QUICK_QUERIES + 1
 
 

@@ -1,4 +1,4 @@
-"""Keeps the index up with the store, and keeps its work off the event loop."""
+"""Keeps the index current with the summaries in the store, and runs its work off the event loop."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ _GATHERING_SECONDS = 1
 
 
 class ReadModel:
-    """Follows the runs' summaries from the moment that it is made."""
+    """Lists and watches the runs' summaries. Each queued step is a batch of changes, or a relist's start or end."""
 
     def __init__(self, store: Store, queries: QueryPool) -> None:
         self._queries = queries
@@ -33,21 +33,21 @@ class ReadModel:
         self._steps: deque[_Batch | Callable[[VisibilityIndex], None]] = deque()
         self._has_steps = asyncio.Event()
         self._idle = asyncio.Event()
-        self._hurry = asyncio.Event()
-        self._stepped = asyncio.Event()
-        self._taken = 0
-        self._under_way: object = None
-        # Set once the index is whole, or has failed.
-        self._answerable = asyncio.Event()
+        self._flush = asyncio.Event()
+        self._step_ended = asyncio.Event()
+        self._applied = 0
+        self._current_step: object = None
+        # Set once the index is complete, or has failed.
+        self._ready = asyncio.Event()
         self._built = False
         self._failure: Exception | None = None
         self._background = Background()
         self._background.spawn(list_and_watch(store, keys.SUMMARIES, self, pace=self._caught_up))
-        self._background.spawn(run_forever(self._take_step, 0))
+        self._background.spawn(run_forever(self._apply_step, 0))
 
     async def query(self, read: Callable[[IndexReader], Result]) -> Result:
-        await self._answerable.wait()
-        await self._take_gathered()
+        await self._ready.wait()
+        await self._apply_queued()
         if self._failure:
             raise Unavailable(f"The index of runs cannot be kept current: {self._failure}.")
 
@@ -59,18 +59,19 @@ class ReadModel:
 
     async def close(self) -> None:
         await self._background.close()
-        await self._perform(VisibilityIndex.close)
+        await self._on_index(VisibilityIndex.close)
 
     def reset(self) -> None:
         self._add(VisibilityIndex.begin_listing)
 
     def changed(self, changes: list[Change]) -> None:
-        batch = self._steps[-1] if self._steps and self._steps[-1] is not self._under_way else None
+        batch = self._steps[-1] if self._steps and self._steps[-1] is not self._current_step else None
         previous = 0
         for key, summary, revision in changes:
             # A commit stays whole, so that no query finds a run that has continued as new without its successor.
             if not isinstance(batch, dict) or (len(batch) >= _BATCH_RUNS and revision != previous):
-                self._add(batch := {})
+                batch = {}
+                self._add(batch)
             previous = revision
             namespace = keys.decode_segment(key[len(keys.SUMMARIES) :].partition(b"/")[0])
             batch[key] = None if summary is None else (namespace, summary)
@@ -81,55 +82,56 @@ class ReadModel:
     async def _caught_up(self) -> None:
         await self._idle.wait()
 
-    async def _take_gathered(self) -> None:
-        """Waits for the steps that have come so far, and not for those that keep coming."""
-        wanted = self._taken + len(self._steps)
-        while self._taken < wanted and not self._failure:
-            self._hurry.set()
-            await self._stepped.wait()
+    async def _apply_queued(self) -> None:
+        """Waits until the steps that are queued now are applied, but not for later ones."""
+        wanted = self._applied + len(self._steps)
+        while self._applied < wanted and not self._failure:
+            self._flush.set()
+            await self._step_ended.wait()
 
     def _add(self, step: _Batch | Callable[[VisibilityIndex], None]) -> None:
         self._steps.append(step)
         if len(self._steps) > 1 or not self._built:
-            self._hurry.set()
+            self._flush.set()
         self._has_steps.set()
         self._idle.clear()
 
-    async def _take_step(self) -> None:
+    async def _apply_step(self) -> None:
         await self._has_steps.wait()
-        # A run costs far less in a large batch, and until someone asks there is no haste.
+        # A large batch costs far less for each run, so gather changes unless a query is waiting.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GATHERING_SECONDS):
-                await self._hurry.wait()
-        step = self._under_way = self._steps[0]
+                await self._flush.wait()
+        step = self._current_step = self._steps[0]
         try:
-            await self._perform(lambda index: index.apply(step) if isinstance(step, dict) else step(index))
+            await self._on_index(lambda index: index.apply(step) if isinstance(step, dict) else step(index))
         except Exception as error:
-            # A full disk, most likely. The step is tried again; until then, refusing beats a stale answer.
+            # A full disk, most likely. The step is retried. Until then, queries fail instead of reading stale data.
             self._failure = error
-            self._answerable.set()
+            self._ready.set()
             raise
         finally:
-            self._stepped.set()
-            self._stepped.clear()
+            self._step_ended.set()
+            self._step_ended.clear()
         self._steps.popleft()
-        self._taken += 1
+        self._applied += 1
         self._failure = None
-        self._built |= step is VisibilityIndex.end_listing
+        if step is VisibilityIndex.end_listing:
+            self._built = True
         if self._built:
-            self._answerable.set()
+            self._ready.set()
         else:
-            self._answerable.clear()
+            self._ready.clear()
         if not self._steps:
             self._has_steps.clear()
-            self._hurry.clear()
+            self._flush.clear()
             self._idle.set()
 
-    async def _perform(self, work: Callable[[VisibilityIndex], Result]) -> Result:
-        def alone() -> Result:
+    async def _on_index(self, work: Callable[[VisibilityIndex], Result]) -> Result:
+        def locked() -> Result:
             with self._index_lock:
                 return work(self._index)
 
         if self._executor is None:
-            return alone()
-        return await asyncio.get_running_loop().run_in_executor(self._executor, alone)
+            return locked()
+        return await asyncio.get_running_loop().run_in_executor(self._executor, locked)

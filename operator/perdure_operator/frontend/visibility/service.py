@@ -1,6 +1,7 @@
 """The calls that list and count runs."""
 
-import contextvars
+import dataclasses
+import json
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.registry.namespaces import NamespaceRegistry
+from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Store
 from perdure_model.presentation.listing import filter_literal
 from perdure_operator.frontend.paging import page_size
@@ -17,8 +19,9 @@ from perdure_operator.frontend.visibility.query_pool import QueryPool
 from perdure_operator.frontend.visibility.read_model import ReadModel
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol import calls
-from perdure_protocol.conversions import nanos
-from perdure_protocol.endpoint import Handlers
+from perdure_protocol.conversions import convert, nanos
+from perdure_protocol.endpoint import Caller, Handlers, caller
+from perdure_protocol.policy_rules import PolicyRules, as_glob
 from perdure_protocol.search_attributes import KEYWORD, payload_of
 
 Result = TypeVar("Result")
@@ -26,16 +29,12 @@ Result = TypeVar("Result")
 
 class VisibilityService:
     def __init__(
-        self,
-        store: Store,
-        namespaces: NamespaceRegistry,
-        queries: QueryPool,
-        narrow: Callable[[str, Filter], Filter] = lambda namespace, wanted: wanted,
+        self, store: Store, namespaces: NamespaceRegistry, queries: QueryPool, policies: PolicyRegistry | None = None
     ) -> None:
         self._store = store
         self._namespaces = namespaces
         self._queries = queries
-        self._narrow = narrow
+        self._policies = policies
         self._model: ReadModel | None = None
 
     def register(self, handlers: Handlers) -> None:
@@ -73,10 +72,8 @@ class VisibilityService:
     async def _list_open(
         self, request: api.ListOpenWorkflowExecutionsRequest
     ) -> api.ListOpenWorkflowExecutionsResponse:
-        found = await self._list(_as_filtered(request, "StartTime", ["CloseTime IS NULL"]))
-        return api.ListOpenWorkflowExecutionsResponse(
-            executions=found.executions, next_page_token=found.next_page_token
-        )
+        found = await self._list(_as_list_request(request, "StartTime", ["CloseTime IS NULL"]))
+        return convert(found, api.ListOpenWorkflowExecutionsResponse)
 
     async def _list_closed(
         self, request: api.ListClosedWorkflowExecutionsRequest
@@ -85,23 +82,38 @@ class VisibilityService:
         if request.HasField("status_filter"):
             conditions.append(f"ExecutionStatus = {request.status_filter.status}")
         # Despite its name, Temporal applies start_time_filter to the close time here.
-        found = await self._list(_as_filtered(request, "CloseTime", conditions))
-        return api.ListClosedWorkflowExecutionsResponse(
-            executions=found.executions, next_page_token=found.next_page_token
-        )
+        found = await self._list(_as_list_request(request, "CloseTime", conditions))
+        return convert(found, api.ListClosedWorkflowExecutionsResponse)
 
     async def _query(self, namespace: str, text: str, read: Callable[[IndexReader, Filter], Result]) -> Result:
-        # From the store, so that an attribute can be used as soon as any Frontend has registered it.
+        # Bypass the cache, so that an attribute can be used as soon as any Frontend has registered it.
         registered = dict((await self._namespaces.refresh(namespace)).search_attributes)
         self._model = self._model or ReadModel(self._store, self._queries)
-        # The query runs on another thread, where the caller is not known.
-        as_caller = contextvars.copy_context().run
-        return await self._model.query(
-            lambda index: read(index, as_caller(self._narrow, namespace, compile_filter(text, registered)))
-        )
+        who = caller.get()
+
+        def compile_and_read(index: IndexReader) -> Result:
+            wanted = compile_filter(text, registered)
+            if self._policies and who and who.name:
+                wanted = _only_readable(wanted, self._policies.rules(namespace), who)
+            return read(index, wanted)
+
+        return await self._model.query(compile_and_read)
 
 
-def _as_filtered(
+def _only_readable(wanted: Filter, rules: PolicyRules, who: Caller) -> Filter:
+    """Leaves out the runs of reserved workflow types that the caller may not read."""
+    if not rules.has_type_acl:
+        return wanted
+    matches = "EXISTS (SELECT 1 FROM json_each(?) AS pattern WHERE WorkflowType GLOB pattern.value)"
+    patterns = (rules.reserved_types, rules.allowed_types(who.account, "read"))
+    return dataclasses.replace(
+        wanted,
+        condition=f"({wanted.condition}) AND (NOT {matches} OR {matches})",
+        parameters=[*wanted.parameters, *(json.dumps(list(map(as_glob, each))) for each in patterns)],
+    )
+
+
+def _as_list_request(
     request: api.ListOpenWorkflowExecutionsRequest | api.ListClosedWorkflowExecutionsRequest,
     time_field: str,
     conditions: list[str],
