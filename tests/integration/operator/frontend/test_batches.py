@@ -204,7 +204,7 @@ async def test_an_interrupted_batch_is_finished_by_another_frontend_and_signals_
     handles = await start_runs(client, 320)
     store, background, handlers = SqliteStore(None, None), Background(), Handlers()
 
-    class Dying:
+    class Crashing:
         """Stalls in the second page, with some of its signals delivered."""
 
         sent = 0
@@ -216,11 +216,11 @@ async def test_an_interrupted_batch_is_finished_by_another_frontend_and_signals_
                 self.sent += 1
             return await server.frontend.call(call, request)
 
-    first = BatchService(store, dying := Dying(), Clock())
+    first = BatchService(store, crashing := Crashing(), Clock())
     first.register(handlers)
     background.spawn(first.run())
     await handlers.call(START_BATCH, batch(signal_operation={"signal": "order"}))
-    await eventually(lambda: dying.sent == 110)
+    await eventually(lambda: crashing.sent == 110)
     await background.close()
 
     background.spawn(BatchService(store, server.frontend, LaterClock(CLAIM)).run())
