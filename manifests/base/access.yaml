@@ -82,7 +82,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: perdure-read-ca
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
 ---
-# Bind it to people who use the command line from outside the cluster. Every port still asks who is calling.
+# Bind it to people who use the command line from outside the cluster. Every port still authenticates its callers.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -1,4 +1,4 @@
-# The Deployment below fills these. They are here so that it needs no permission to create Secrets.
+# The Deployment below fills these in. They are created here so that it needs no permission to create Secrets.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -42,7 +42,7 @@ rules:
     resources: [configmaps]
     resourceNames: [perdure-ca]
     verbs: [get, patch]
-  # To restart etcd when there is a new authority.
+  # To restart etcd when there is a new CA.
   - apiGroups: [apps]
     resources: [statefulsets]
     resourceNames: [perdure-etcd]
@@ -56,7 +56,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: perdure-certifi
 subjects:
   - {kind: ServiceAccount, name: perdure-certificates, namespace: perdure-system}
 ---
-# Not a Job, which cannot be changed by a later apply, and which Argo CD misses once it has been cleaned up.
+# A Deployment, because a later apply cannot change a Job, and Argo CD reports a cleaned-up Job as missing.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-# A worker sets its pod's deletion cost. RBAC can only let it patch every pod of its namespace, so this narrows that.
+# A worker sets its pod's deletion cost. RBAC can only let it patch every pod of its namespace, so this policy restricts the patch.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -44,12 +44,12 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 150
-          # Holds a lease, and etcd answers.
+          # Ready while the process holds its etcd lease and etcd answers.
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
-          # The event loop turns, and it has not been without a lease while etcd answers.
+          # Fails if the event loop is blocked, or if the process stays without a lease although etcd answers.
           livenessProbe:
             httpGet: {path: /livez, port: metrics}
             periodSeconds: 10
@@ -63,7 +63,7 @@ spec:
             - {name: peer-tls, mountPath: /etc/perdure/peer, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        # Naming the keys holds the pod back until perdure-certificates has written them.
+        # Listing the keys keeps the pod from starting until perdure-certificates has written them.
         - name: peer-tls
           secret:
             secretName: perdure-peer-tls

@@ -1,4 +1,4 @@
-# A CRD's rules cannot name a free-form field, so they miss a change of input in an edit that also steers the run.
+# A CRD's rules cannot name a free-form field, so they miss a change of input in an edit that also suspends or cancels the run.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -16,7 +16,7 @@ rules:
   - apiGroups: [perdure.io]
     resources: [workflowaccesspolicies/status, workflowpolicies/status]
     verbs: [update]
-  # For schedules, history limits and times to live.
+  # For schedules, history limits and TTLs.
   - apiGroups: [perdure.io]
     resources: [workflowexecutions]
     verbs: [create, delete]
@@ -27,7 +27,7 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
-  # kopf follows these, to notice kinds that are installed after it starts.
+  # kopf watches these, to notice kinds that are installed after it starts.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list, watch]

@@ -35,7 +35,7 @@ spec:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 2Gi}
           lifecycle:
-            # Serves on while the Service stops sending it new connections.
+            # Keeps serving while the Service stops sending it new connections.
             preStop:
               sleep: {seconds: 3}
           volumeMounts:

@@ -33,7 +33,7 @@ metadata:
   labels:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
-  # These decide who may reach into a namespace and what it keeps, so editors cannot change them.
+  # Policies control access to a namespace and what it retains, so editors cannot change them.
   - apiGroups: [perdure.io]
     resources: [workflowaccesspolicies, workflowpolicies]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]

@@ -1,4 +1,4 @@
-"""Signals whichever run of a workflow is current. A signal's request, unlike a cancel's, cannot ask for that."""
+"""Signals the current run of a workflow's chain. A signal request, unlike a cancel request, cannot name a chain."""
 
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionRequest, SignalWorkflowExecutionRequest
 
@@ -8,7 +8,7 @@ from perdure_protocol.errors import NotFound
 
 
 async def signal_chain(engine: Endpoint, request: SignalWorkflowExecutionRequest, first_run_id: str) -> None:
-    """Begins with the run that the request names, since even a closed run accepts a signal that it already has.
+    """Tries the request's own run first, because even a closed run acknowledges a duplicate signal.
 
     Raises NotFound if the chain has ended. A later workflow with the same id never gets the signal.
     """

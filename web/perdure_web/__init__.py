@@ -1,4 +1,4 @@
-"""The web page. It is rendered here, and reaches the engine only through Frontend's calls, as whoever is looking."""
+"""The web page: rendered on the server, from Frontend calls that are made with the viewer's own credentials."""
 
 from perdure_web.app import application
 

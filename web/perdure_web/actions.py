@@ -1,4 +1,4 @@
-"""The forms that signal, cancel and rerun."""
+"""The forms that signal, cancel and rerun a workflow."""
 
 import functools
 import hashlib
@@ -21,11 +21,11 @@ from perdure_web.page_request import PageRequest, href
 from perdure_web.run_pages import RunPages, heading
 
 _IDENTITY = "perdure-web"
-_CHOICES = 200
+_MAX_CHOICES = 200
 _FIELDS = ("nonce", "name", "input", "reason", "event", "new_id")
 
 Form = Mapping[str, str]
-# Returns the address to go to next.
+# Returns the URL to redirect to.
 FormAction = Callable[[PageRequest, WorkflowExecution, Form], Awaitable[str]]
 Choices = Callable[[PageRequest, RunStatus], Awaitable[dict[str, Any]]]
 
@@ -38,50 +38,53 @@ def forms(pages: RunPages) -> dict[str, Callable[[PageRequest], Awaitable[web.Re
     }
 
 
-async def _serve(template: str, act: FormAction, choices: Choices | None, visit: PageRequest) -> web.Response:
-    run = await visit.run()
+async def _serve(template: str, act: FormAction, choices: Choices | None, req: PageRequest) -> web.Response:
+    run = await req.run()
     form, problem = dict.fromkeys(_FIELDS, "") | {"nonce": secrets.token_hex(16)}, ""
-    if visit.request.method == "POST":
-        posted = await visit.request.post()
-        form |= {name: value for name in _FIELDS if isinstance(value := posted.get(name), str)}
+    if req.request.method == "POST":
+        posted = await req.request.post()
+        for name in _FIELDS:
+            value = posted.get(name)
+            if isinstance(value, str):
+                form[name] = value
         try:
-            raise web.HTTPSeeOther(await act(visit, run.description.workflow_execution_info.execution, form))
+            raise web.HTTPSeeOther(await act(req, run.description.workflow_execution_info.execution, form))
         except (InvalidArgument, AlreadyExists, FailedPrecondition, NotFound) as error:
             problem = error.message
-    more = await choices(visit, run) if choices else {}
-    return visit.render(template, 400 if problem else 200, **heading(visit, run), form=form, problem=problem, **more)
+    extra = await choices(req, run) if choices else {}
+    return req.render(template, 400 if problem else 200, **heading(req, run), form=form, problem=problem, **extra)
 
 
-async def _signal(visit: PageRequest, run: WorkflowExecution, form: Form) -> str:
+async def _signal(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
     request = api.SignalWorkflowExecutionRequest(
-        namespace=visit.namespace,
+        namespace=req.namespace,
         workflow_execution=run,
         signal_name=form["name"].strip(),
         input=_input(form),
         identity=_IDENTITY,
         request_id=_request_id(form),
     )
-    await visit.engine.call(calls.SIGNAL, request)
-    return href("run", ns=visit.namespace, id=run.workflow_id, run=run.run_id, done="signal")
+    await req.engine.call(calls.SIGNAL, request)
+    return href("run", ns=req.namespace, id=run.workflow_id, run=run.run_id, done="signal")
 
 
-async def _cancel(visit: PageRequest, run: WorkflowExecution, form: Form) -> str:
+async def _cancel(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
     request = api.RequestCancelWorkflowExecutionRequest(
-        namespace=visit.namespace,
+        namespace=req.namespace,
         workflow_execution=run,
         reason=form["reason"],
         identity=_IDENTITY,
         request_id=_request_id(form),
     )
-    await visit.engine.call(calls.CANCEL, request)
-    return href("run", ns=visit.namespace, id=run.workflow_id, run=run.run_id, done="cancel")
+    await req.engine.call(calls.CANCEL, request)
+    return href("run", ns=req.namespace, id=run.workflow_id, run=run.run_id, done="cancel")
 
 
-async def _rerun(visit: PageRequest, run: WorkflowExecution, form: Form) -> str:
+async def _rerun(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
     if not form["event"].isdecimal() or len(form["event"]) > 18:
         raise InvalidArgument("Choose the step to rerun from.")
     request = RerunRequest(
-        namespace=visit.namespace,
+        namespace=req.namespace,
         workflow_id=run.workflow_id,
         run_id=run.run_id,
         new_workflow_id=form["new_id"].strip(),
@@ -90,16 +93,16 @@ async def _rerun(visit: PageRequest, run: WorkflowExecution, form: Form) -> str:
         identity=_IDENTITY,
         request_id=_request_id(form),
     )
-    started = await visit.engine.call(RERUN, request)
-    return href("run", ns=visit.namespace, id=request.new_workflow_id, run=started.run_id, done="rerun")
+    started = await req.engine.call(RERUN, request)
+    return href("run", ns=req.namespace, id=request.new_workflow_id, run=started.run_id, done="rerun")
 
 
-async def _rerun_choices(pages: RunPages, visit: PageRequest, run: RunStatus) -> dict[str, Any]:
-    steps = [span for span in await pages.spans(visit, run) if span.can_rerun]
-    asked = next((span for span in steps if span.event_id == visit.number("event")), None)
-    chosen = asked or last_failed_step(steps)
-    start = max(steps.index(chosen) - _CHOICES // 2, 0) if chosen else 0
-    return {"choices": steps[start : start + _CHOICES], "chosen": chosen.event_id if chosen else 0}
+async def _rerun_choices(pages: RunPages, req: PageRequest, run: RunStatus) -> dict[str, Any]:
+    steps = [span for span in await pages.spans(req, run) if span.can_rerun]
+    requested = next((span for span in steps if span.event_id == req.number("event")), None)
+    chosen = requested or last_failed_step(steps)
+    start = max(steps.index(chosen) - _MAX_CHOICES // 2, 0) if chosen else 0
+    return {"choices": steps[start : start + _MAX_CHOICES], "chosen": chosen.event_id if chosen else 0}
 
 
 def _input(form: Form) -> Payloads | None:
@@ -110,5 +113,5 @@ def _input(form: Form) -> Payloads | None:
 
 
 def _request_id(form: Form) -> str:
-    """A double click acts once. The same form, edited and sent again, acts again."""
+    """Hashes the form and its nonce, so that a double click is deduplicated and an edited form is not."""
     return hashlib.sha256(ascii(list(form.values())).encode()).hexdigest()[:32]

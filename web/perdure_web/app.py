@@ -1,4 +1,4 @@
-"""The page's routes, and what happens around every one."""
+"""The aiohttp application: the routes, and the deadline and error page that they share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,7 +16,7 @@ from perdure_web.page_request import PageRequest, href
 from perdure_web.run_pages import RunPages
 
 # The first list of a million runs waits for the read model to be built.
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _MAX_FORM_BYTES = 8 << 20
 
 _HTTP_STATUSES = {
@@ -30,17 +30,17 @@ _HTTP_STATUSES = {
 
 
 def application(as_caller: Callable[[str], Endpoint], clock: Clock, hosts: Iterable[str] = ()) -> web.Application:
-    """`as_caller` gives Frontend as a bearer token sees it. `hosts` are the page's names, besides localhost."""
+    """`as_caller` returns Frontend for a bearer token. `hosts` are the allowed host names, besides localhost."""
 
-    def served(page: Callable[[PageRequest], Awaitable[web.Response]]) -> Handler:
+    def handler_for(page: Callable[[PageRequest], Awaitable[web.Response]]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             token = security.token_in(request)
-            visit = PageRequest(request, as_caller(token), token, clock.now())
-            outer = deadline.set(asyncio.get_running_loop().time() + _PATIENCE_SECONDS)
+            req = PageRequest(request, as_caller(token), token, clock.now())
+            outer = deadline.set(asyncio.get_running_loop().time() + _TIMEOUT_SECONDS)
             try:
-                return await page(visit)
+                return await page(req)
             except CallError as error:
-                response = visit.render("error.html", _HTTP_STATUSES.get(error.code, 503), message=error.message)
+                response = req.render("error.html", _HTTP_STATUSES.get(error.code, 503), message=error.message)
                 if response.status == 401:
                     response.headers["WWW-Authenticate"] = security.CHALLENGE
                 return response
@@ -60,9 +60,9 @@ def application(as_caller: Callable[[str], Endpoint], clock: Clock, hosts: Itera
         "/events": run.events,
         "/event": run.event,
     }
-    app.add_routes(web.get(path, served(page)) for path, page in pages.items())
+    app.add_routes(web.get(path, handler_for(page)) for path, page in pages.items())
     for path, form in actions.forms(run).items():
-        app.add_routes([web.get(path, served(form)), web.post(path, served(form))])
+        app.add_routes([web.get(path, handler_for(form)), web.post(path, handler_for(form))])
     app.add_routes([web.get("/", _home), web.static("/static", Path(__file__).parent / "static")])
     return app
 

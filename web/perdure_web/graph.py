@@ -25,9 +25,9 @@ class GraphNode:
 
 @dataclass
 class GraphLayout:
-    """It is empty if the definition is too large to draw, or cannot be read."""
+    """Empty if the definition is too large to draw, or cannot be read."""
 
-    # Each comes after those that it waits for.
+    # In topological order.
     nodes: list[GraphNode] = field(default_factory=list)
     edges: list[str] = field(default_factory=list)
     width: int = 0
@@ -45,15 +45,15 @@ def lay_out(header: bytes) -> GraphLayout:
         return GraphLayout()
     awaited = {name for step in plan.steps for name in step.after}
     last = [step.name for step in plan.steps if step.name not in awaited]
-    after = {step.name: step.after for step in plan.steps} | {
-        step.name: step.after or last for step in plan.final_steps
-    }
+    after = {step.name: step.after for step in plan.steps}
+    after |= {step.name: step.after or last for step in plan.final_steps}
     kinds = {step.name: step.action.kind for step in plan.steps}
     kinds |= {step.name: f"finally {step.action.kind}" for step in plan.final_steps}
 
     columns: dict[str, int] = {}
     for name in graphlib.TopologicalSorter(after).static_order():
         columns[name] = max((columns[earlier] + 1 for earlier in after[name]), default=0)
+    # For each step, the column of the last step that waits for it.
     reach = {name: columns[later] for later in sorted(after, key=columns.__getitem__) for name in after[later]}
     # A step keeps a lane in each column that its edges cross, so that no edge passes behind another step.
     rows: dict[tuple[str, int], int] = {}
@@ -66,34 +66,36 @@ def lay_out(header: bytes) -> GraphLayout:
             rows[name, column] = max(filled[column], height[name])
             filled[column] = rows[name, column] + 1
 
-    drawing = GraphLayout(
-        width=len(filled) * _COLUMN - _COLUMN + _WIDTH, height=max(filled.values()) * _ROW - _ROW + _HEIGHT
-    )
+    last_column, last_row = len(filled) - 1, max(filled.values()) - 1
+    layout = GraphLayout(width=last_column * _COLUMN + _WIDTH, height=last_row * _ROW + _HEIGHT)
     for name, column in columns.items():
-        drawing.nodes.append(GraphNode(name, kinds[name], after[name], column * _COLUMN, rows[name, column] * _ROW))
+        layout.nodes.append(GraphNode(name, kinds[name], after[name], column * _COLUMN, rows[name, column] * _ROW))
         lane = [rows[name, each] for each in range(column, reach.get(name, 0))]
         for each, (row, next_row) in enumerate(itertools.pairwise(lane), column):
-            drawing.edges.append(f"{_hop(each, row, next_row)} h{_WIDTH}")
-        drawing.edges += [_hop(column - 1, rows[earlier, column - 1], rows[name, column]) for earlier in after[name]]
-    return drawing
+            layout.edges.append(f"{_edge_path(each, row, next_row)} h{_WIDTH}")
+        layout.edges += [
+            _edge_path(column - 1, rows[earlier, column - 1], rows[name, column]) for earlier in after[name]
+        ]
+    return layout
 
 
-def _hop(column: int, row: int, next_row: int) -> str:
-    gap, fall = _COLUMN - _WIDTH, (next_row - row) * _ROW
-    return f"M{column * _COLUMN + _WIDTH} {row * _ROW + _HEIGHT // 2} c{gap // 2} 0 {gap // 2} {fall} {gap} {fall}"
+def _edge_path(column: int, row: int, next_row: int) -> str:
+    gap, drop = _COLUMN - _WIDTH, (next_row - row) * _ROW
+    return f"M{column * _COLUMN + _WIDTH} {row * _ROW + _HEIGHT // 2} c{gap // 2} 0 {gap // 2} {drop} {gap} {drop}"
 
 
-def step_states(drawing: GraphLayout, summary: StepSummary | None) -> dict[str, tuple[str, StepStatus | None]]:
+def step_states(layout: GraphLayout, summary: StepSummary | None) -> dict[str, tuple[str, StepStatus | None]]:
     """A long definition reports only some of its steps. The others' states follow from their order, where they can."""
     reported = {step.name: step for step in summary.steps} if summary else {}
-    found: dict[str, str] = {name: step.state for name, step in reported.items()}
+    states: dict[str, str] = {name: step.state for name, step in reported.items()}
     all_finished = summary is not None and summary.finished == summary.total
-    for node in reversed(drawing.nodes):
-        if found.get(node.name, "Pending") != "Pending" and not node.kind.startswith("finally"):
-            found = dict.fromkeys(node.after, "Finished") | found
+    for node in reversed(layout.nodes):
+        if states.get(node.name, "Pending") != "Pending" and not node.kind.startswith("finally"):
+            states = dict.fromkeys(node.after, "Finished") | states
     # Pending steps are the last to be reported, so if one is, every step that has begun is too.
-    rest_pending = summary is None or "Pending" in found.values()
-    for node in drawing.nodes:
-        blocked = rest_pending or any(found[earlier] in ("Pending", "Running") for earlier in node.after)
-        found.setdefault(node.name, "Finished" if all_finished else "Pending" if blocked else "Unknown")
-    return {node.name: (found[node.name], reported.get(node.name)) for node in drawing.nodes}
+    rest_pending = summary is None or "Pending" in states.values()
+    for node in layout.nodes:
+        blocked = rest_pending or any(states[earlier] in ("Pending", "Running") for earlier in node.after)
+        unfinished_state = "Pending" if blocked else "Unknown"
+        states.setdefault(node.name, "Finished" if all_finished else unfinished_state)
+    return {node.name: (states[node.name], reported.get(node.name)) for node in layout.nodes}

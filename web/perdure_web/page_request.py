@@ -1,4 +1,4 @@
-"""One request for a page: who asks, for what, and how the answer is rendered."""
+"""One HTTP request for a page: its caller, its query parameters, and the rendering of its template."""
 
 import json
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.names import DEFAULT_NAMESPACE
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
-_ONE_LINE = 70
+_MAX_ONE_LINE_LENGTH = 70
 
 
 def href(page: str, /, **query: object) -> str:
@@ -28,11 +28,11 @@ def href(page: str, /, **query: object) -> str:
 
 
 def _indented(text: str) -> str:
-    """Only if that changes no value, as reading a long decimal would."""
+    """Pretty-prints JSON, unless parsing it would change a value, such as a long decimal."""
     try:
         value = json.loads(text)
         exact = json.dumps(value, ensure_ascii=False, separators=(",", ":")) == text
-        return json.dumps(value, ensure_ascii=False, indent=2) if exact and len(text) > _ONE_LINE else text
+        return json.dumps(value, ensure_ascii=False, indent=2) if exact and len(text) > _MAX_ONE_LINE_LENGTH else text
     except (ValueError, RecursionError):
         return text
 
@@ -49,7 +49,7 @@ _TEMPLATES.globals["href"] = href
 _TEMPLATES.filters |= {
     "nanos": nanos,
     "utc": time_text,
-    "took": format_duration,
+    "duration": format_duration,
     "relative": format_relative_time,
     "indented": _indented,
     "shorten": shorten,
@@ -72,7 +72,7 @@ class PageRequest:
         return self.request.query.get(name, "")
 
     def number(self, name: str) -> int:
-        """0 if it is not given."""
+        """Returns 0 if the parameter is absent."""
         text = self.text(name) or "0"
         if not text.isdecimal() or len(text) > 18:
             raise InvalidArgument(f"The address has {name}={text:.50}, which is not a number.")
@@ -81,11 +81,11 @@ class PageRequest:
     async def run(self) -> RunStatus:
         return await read_status(self.engine, self.namespace, self.text("id"), self.text("run"))
 
-    def changed(self, /, **query: object) -> str:
-        """This page's address, with some of its query replaced."""
+    def url_with(self, /, **query: object) -> str:
+        """This page's URL, with the given query parameters replaced."""
         return href(self.request.path[1:], **{**self.request.query, **query})
 
     def render(self, template: str, http_status: int = 200, /, **values: Any) -> web.Response:
-        html = _TEMPLATES.get_template(template).render(values, visit=self, ns=self.namespace, now=self.now)
+        html = _TEMPLATES.get_template(template).render(values, req=self, ns=self.namespace, now=self.now)
         body = html.encode(errors="replace")
         return web.Response(body=body, status=http_status, content_type="text/html", charset="utf-8")

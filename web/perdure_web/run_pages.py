@@ -24,10 +24,10 @@ from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_web import graph
 from perdure_web.page_request import PageRequest
 
-_ROWS = 100
-_TIMELINES_KEPT = 8
+_PAGE_SIZE = 100
+_MAX_CACHED_TIMELINES = 8
 
-_SHOWN: dict[str, Callable[[Span], bool]] = {
+_SPAN_FILTERS: dict[str, Callable[[Span], bool]] = {
     "": lambda span: True,
     "open": lambda span: not span.ended,
     "errors": lambda span: span.failed or bool(span.failure),
@@ -35,48 +35,49 @@ _SHOWN: dict[str, Callable[[Span], bool]] = {
 
 
 @dataclass
-class _Reading:
+class _CachedTimeline:
     timeline: Timeline = field(default_factory=Timeline)
-    drawing: graph.GraphLayout | None = None
+    layout: graph.GraphLayout | None = None
 
 
 class RunPages:
-    """An open page asks again every second, so the latest timelines are kept, and only new events are read."""
+    """An open page refreshes every second, so recent timelines are cached, and only new events are read."""
 
     def __init__(self) -> None:
-        self._readings: dict[tuple[str, ...], _Reading] = {}
+        self._cache: dict[tuple[str, ...], _CachedTimeline] = {}
 
-    async def spans(self, visit: PageRequest, run: RunStatus) -> list[Span]:
-        return (await self._read(visit, run)).timeline.spans(run)
+    async def spans(self, req: PageRequest, run: RunStatus) -> list[Span]:
+        return (await self._load_timeline(req, run)).timeline.spans(run)
 
-    async def timeline(self, visit: PageRequest) -> web.Response:
-        run = await visit.run()
-        reading = await self._read(visit, run)
-        timeline, info = reading.timeline, run.description.workflow_execution_info
-        if timeline.definition and reading.drawing is None:
-            reading.drawing = await asyncio.to_thread(graph.lay_out, timeline.definition)
+    async def timeline(self, req: PageRequest) -> web.Response:
+        run = await req.run()
+        cached = await self._load_timeline(req, run)
+        timeline, info = cached.timeline, run.description.workflow_execution_info
+        if timeline.definition and cached.layout is None:
+            cached.layout = await asyncio.to_thread(graph.lay_out, timeline.definition)
         spans = timeline.spans(run)
-        by_view = {name: list(filter(test, spans)) for name, test in _SHOWN.items()}
-        chosen = by_view.get(visit.text("show"), spans)
-        # The last page comes first, since that is where a run is stuck. It is always a full one.
-        page = min(visit.number("page"), pages := math.ceil(len(chosen) / _ROWS)) or pages
-        first = max(min((page - 1) * _ROWS, len(chosen) - _ROWS), 0)
-        rows = chosen[first : first + _ROWS]
+        by_view = {name: list(filter(test, spans)) for name, test in _SPAN_FILTERS.items()}
+        chosen = by_view.get(req.text("show"), spans)
+        # The last page comes first, since that is where a run is stuck. That page is always full.
+        pages = math.ceil(len(chosen) / _PAGE_SIZE)
+        page = min(req.number("page") or pages, pages)
+        first = max(min((page - 1) * _PAGE_SIZE, len(chosen) - _PAGE_SIZE), 0)
+        rows = chosen[first : first + _PAGE_SIZE]
         began = rows[0].began if rows else 0
         summary, result = step_summary(info.memo), result_payloads(run)
-        return visit.render(
+        return req.render(
             "timeline.html",
-            **heading(visit, run),
+            **heading(req, run),
             trace=run_traceback(run),
             input=timeline.input,
             result=None if result is None else format_payloads(result, MAX_TEXT_LENGTH),
-            labels=[(name, format_payload(value, 200)) for name, value in labels_of(info).items()][:_ROWS],
+            labels=[(name, format_payload(value, 200)) for name, value in labels_of(info).items()][:_PAGE_SIZE],
             parent_namespace=timeline.parent_namespace,
             previous_run=timeline.previous_run_id,
             next_run=next_run_id(run),
             summary=summary,
-            drawing=reading.drawing,
-            steps=graph.step_states(reading.drawing, summary) if reading.drawing else {},
+            layout=cached.layout,
+            steps=graph.step_states(cached.layout, summary) if cached.layout else {},
             sizes={name: len(each) for name, each in by_view.items()},
             rows=rows,
             first=first,
@@ -84,52 +85,53 @@ class RunPages:
             page=page,
             pages=pages,
             began=began,
-            extent=max([1, *((span.ended or visit.now) - began for span in rows)]),
+            extent=max([1, *((span.ended or req.now) - began for span in rows)]),
         )
 
-    async def events(self, visit: PageRequest) -> web.Response:
-        run = await visit.run()
-        first = max(visit.number("from"), 1)
-        events = await _events(visit, run, first, _ROWS)
+    async def events(self, req: PageRequest) -> web.Response:
+        run = await req.run()
+        first = max(req.number("from"), 1)
+        events = await _events(req, run, first, _PAGE_SIZE)
         rows = [(event, event_name(event), event_summary(event)) for event in events]
-        return visit.render("events.html", **heading(visit, run), rows=rows, first=first, size=_ROWS)
+        return req.render("events.html", **heading(req, run), rows=rows, first=first, size=_PAGE_SIZE)
 
-    async def event(self, visit: PageRequest) -> web.Response:
-        run = await visit.run()
-        (event,) = await _events(visit, run, visit.number("event"), 1)
+    async def event(self, req: PageRequest) -> web.Response:
+        run = await req.run()
+        (event,) = await _events(req, run, req.number("event"), 1)
         payloads = [(name, format_payload(payload, PAYLOAD_BYTES)) for name, payload in payloads_in(event)]
         record = json_format.MessageToJson(event, ensure_ascii=False)
-        return visit.render(
-            "event.html", **heading(visit, run), event=event, name=event_name(event), payloads=payloads, record=record
+        return req.render(
+            "event.html", **heading(req, run), event=event, name=event_name(event), payloads=payloads, record=record
         )
 
-    async def _read(self, visit: PageRequest, run: RunStatus) -> _Reading:
+    async def _load_timeline(self, req: PageRequest, run: RunStatus) -> _CachedTimeline:
         execution = run.description.workflow_execution_info.execution
-        key = (visit.token, visit.namespace, execution.workflow_id, execution.run_id)
-        reading = self._readings[key] = self._readings.pop(key, _Reading())
-        if len(self._readings) > _TIMELINES_KEPT:
-            del self._readings[next(iter(self._readings))]
-        await reading.timeline.catch_up(visit.engine, visit.namespace, run)
-        return reading
+        key = (req.token, req.namespace, execution.workflow_id, execution.run_id)
+        # Reinserting the entry keeps the dict in least-recently-used order.
+        cached = self._cache[key] = self._cache.pop(key, _CachedTimeline())
+        if len(self._cache) > _MAX_CACHED_TIMELINES:
+            del self._cache[next(iter(self._cache))]
+        await cached.timeline.catch_up(req.engine, req.namespace, run)
+        return cached
 
 
-def heading(visit: PageRequest, run: RunStatus) -> dict[str, Any]:
-    """What every page about a run shows."""
+def heading(req: PageRequest, run: RunStatus) -> dict[str, Any]:
+    """The template variables that every page about a run needs."""
     info = run.description.workflow_execution_info
-    verdict = summarize_status(run, visit.now)
+    status_summary = summarize_status(run, req.now)
     return {
         "info": info,
-        "here": {"ns": visit.namespace, "id": info.execution.workflow_id, "run": info.execution.run_id},
-        "status": status_of(info, verdict.stalled),
-        "verdict": verdict,
-        "taken": run_duration(info, visit.now),
+        "here": {"ns": req.namespace, "id": info.execution.workflow_id, "run": info.execution.run_id},
+        "status": status_of(info, status_summary.stalled),
+        "status_summary": status_summary,
+        "elapsed": run_duration(info, req.now),
         "open": not nanos(info.close_time),
     }
 
 
-async def _events(visit: PageRequest, run: RunStatus, first: int, count: int) -> list[HistoryEvent]:
+async def _events(req: PageRequest, run: RunStatus, first: int, count: int) -> list[HistoryEvent]:
     info = run.description.workflow_execution_info
     if not 1 <= first <= info.history_length:
         raise NotFound(f"The run has events 1 to {info.history_length}, and no event {first}.")
     last = min(first + count - 1, info.history_length)
-    return await read_events(visit.engine, visit.namespace, info.execution, first, last)
+    return await read_events(req.engine, req.namespace, info.execution, first, last)

@@ -1,4 +1,4 @@
-"""Keeps other sites from reading the page or pressing its buttons."""
+"""Browser security: the page's credentials, and defences against CSRF, DNS rebinding and framing."""
 
 import base64
 import ipaddress
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-# Not a cookie: a browser sends those to every port of a host, and so to any other server on loopback.
+# Basic authentication, because a browser sends a cookie to every port of a host, so to any server on loopback.
 CHALLENGE = 'Basic realm="Perdure: any user name, and a token as the password", charset="UTF-8"'
 
 _HEADERS = {
@@ -27,10 +27,10 @@ def own_origin_only(hosts: Iterable[str]) -> Middleware:
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Any other name may be a stranger's, pointed at this address so that their scripts count as ours.
-        if not _is_ours(request, names):
+        # DNS rebinding: an attacker can point another name at this address, to make their scripts same-origin.
+        if not _is_allowed_host(request, names):
             raise web.HTTPMisdirectedRequest(text="This page does not go by that name. Allow it with --http-host.")
-        if request.method not in ("GET", "HEAD") and not _comes_from_this_page(request):
+        if request.method not in ("GET", "HEAD") and not _is_same_origin(request):
             raise web.HTTPForbidden(text="Only this page's own forms may change a run.")
         return await handler(request)
 
@@ -52,7 +52,7 @@ def token_in(request: web.Request) -> str:
     return credentials.strip() if credentials.isascii() else ""
 
 
-def _is_ours(request: web.Request, names: set[str]) -> bool:
+def _is_allowed_host(request: web.Request, names: set[str]) -> bool:
     try:
         host = request.url.host or ""
         return host in names or bool(ipaddress.ip_address(host))
@@ -60,8 +60,8 @@ def _is_ours(request: web.Request, names: set[str]) -> bool:
         return False
 
 
-def _comes_from_this_page(request: web.Request) -> bool:
-    # Browsers send this header only over TLS and to loopback. It stays true behind a proxy that rewrites Host.
+def _is_same_origin(request: web.Request) -> bool:
+    # Browsers send this header only over TLS and to loopback. It stays correct behind a proxy that rewrites Host.
     if site := request.headers.get("Sec-Fetch-Site"):
         return site == "same-origin"
     return request.headers.get("Origin") == f"{request.scheme}://{request.host}"

@@ -5,7 +5,7 @@ metadata:
 spec:
   replicas: 3
   serviceName: perdure-etcd
-  # No member is ready until most have started.
+  # No member is ready until a quorum has started.
   podManagementPolicy: Parallel
   selector:
     matchLabels: {app.kubernetes.io/name: perdure-etcd}
@@ -80,7 +80,7 @@ spec:
             - {name: ETCDCTL_CERT, value: /etc/etcd/tls.crt}
             - {name: ETCDCTL_KEY, value: /etc/etcd/tls.key}
           envFrom:
-            # It exists while a member is being replaced: see docs/deploying.md.
+            # This ConfigMap exists only while a member is being replaced: see docs/deploying.md.
             - configMapRef: {name: perdure-etcd-join, optional: true}
           ports:
             - {name: clients, containerPort: 2379}
@@ -89,7 +89,7 @@ spec:
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 6Gi}
-          # Part of a quorum, so that a rolling restart waits for each member.
+          # Ready only as part of a quorum, so that a rolling restart waits for each member.
           readinessProbe:
             httpGet: {path: "/health?exclude=NOSPACE", port: health}
             periodSeconds: 3

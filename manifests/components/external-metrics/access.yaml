@@ -29,7 +29,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: perdure-
 subjects:
   - {kind: ServiceAccount, name: perdure-certificates, namespace: perdure-system}
 ---
-# The API server publishes its aggregator's certificate authority in kube-system, under this name.
+# The API server publishes its aggregator's CA in kube-system, under this name.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

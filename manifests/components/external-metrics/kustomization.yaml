@@ -1,4 +1,4 @@
-# Serves each task queue's demand to the HorizontalPodAutoscaler. A cluster has room for one such server, so the
+# Serves each task queue's demand to the HorizontalPodAutoscaler. A cluster can have only one such server, so the
 # APIService is not listed here: perdure-certificates creates it, and only if there is none.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component

@@ -46,7 +46,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: perdure-steps}
 subjects:
   - {kind: ServiceAccount, name: perdure-worker}
 ---
-# The admission policy perdure-deletion-cost narrows this, for the account perdure-worker. Bind it to no other.
+# The admission policy perdure-deletion-cost restricts this role, for the account perdure-worker. Bind it to no other.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

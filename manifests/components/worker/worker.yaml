@@ -16,7 +16,7 @@ spec:
     spec:
       serviceAccountName: perdure-worker
       enableServiceLinks: false
-      # Five more than the worker's --grace.
+      # Five seconds more than the worker's --grace.
       terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true

@@ -1,1 +1,1 @@
-"""The certificates of an installation. Making them needs only the Kubernetes API, since etcd waits for its own."""
+"""Issues and renews an installation's certificates, using only the Kubernetes API: etcd cannot start without them."""

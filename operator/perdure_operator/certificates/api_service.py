@@ -1,7 +1,7 @@
-"""Registers the external metrics API while it works, unless something else serves it.
+"""Keeps the external metrics APIService registered while Perdure can serve it, unless another server has it.
 
-`kubectl apply` would take it from another server. And while an APIService is unavailable, Kubernetes cannot finish
-deleting any namespace.
+The APIService is not in the manifests, because `kubectl apply` would take it from another server, and because an
+unavailable APIService blocks the deletion of every namespace.
 """
 
 import base64
@@ -15,7 +15,7 @@ from perdure_operator.kube.client import KubeClient
 log = logging.getLogger(__name__)
 
 MAX_UNAVAILABLE = timedelta(seconds=30)
-# Each attempt to register an API that cannot be reached holds up the deletion of namespaces again, so they back off.
+# Each registration of an unreachable API blocks the deletion of namespaces again, so the attempts back off.
 FIRST_RETRY_DELAY = timedelta(seconds=15)
 MAX_RETRY_DELAY = timedelta(minutes=10)
 
@@ -43,12 +43,15 @@ class MetricsRegistration:
                 await self._register()
         elif self._is_ours(registered):
             await self._check(registered, now)
-        elif (other := registered["spec"].get("service") or {}) != self._other_service:
-            self._other_service = other
-            log.info("%s belongs to %s/%s, and is left alone.", _NAME, other.get("namespace"), other.get("name"))
+        else:
+            other = registered["spec"].get("service") or {}
+            if other != self._other_service:
+                self._other_service = other
+                log.info("%s belongs to %s/%s, and is left alone.", _NAME, other.get("namespace"), other.get("name"))
 
-    async def withdraw(self) -> None:
-        if (registered := await self._client.get_or_none(_PATH)) and self._is_ours(registered):
+    async def unregister(self) -> None:
+        registered = await self._client.get_or_none(_PATH)
+        if registered and self._is_ours(registered):
             await self._delete(registered)
 
     async def _check(self, registered: Json, now: datetime) -> None:
@@ -64,12 +67,13 @@ class MetricsRegistration:
             self._retry_at = now + self._retry_delay
             self._retry_delay = min(2 * self._retry_delay, MAX_RETRY_DELAY)
             return
-        if (bundle := await self._ca_bundle()) != registered["spec"].get("caBundle"):
+        bundle = await self._ca_bundle()
+        if bundle != registered["spec"].get("caBundle"):
             spec = registered["spec"] | {"caBundle": bundle}
             await self._client.request("PUT", _PATH, registered | {"spec": spec})
 
     async def _register(self) -> None:
-        # With an owner, it goes when the component does, even if this process is killed.
+        # The owner reference deletes the APIService with the kustomize component, even if this process is killed.
         role = await self._client.request("GET", f"/apis/rbac.authorization.k8s.io/v1/clusterroles/{_OWNER}")
         owner = {"apiVersion": role["apiVersion"], "kind": role["kind"], "name": _OWNER, "uid": role["metadata"]["uid"]}
         spec = {
@@ -80,13 +84,12 @@ class MetricsRegistration:
             "service": self._service,
             "caBundle": await self._ca_bundle(),
         }
-        await self._client.request(
-            "POST", _SERVICES, {"metadata": {"name": _NAME, "ownerReferences": [owner]}, "spec": spec}
-        )
+        metadata = {"name": _NAME, "ownerReferences": [owner]}
+        await self._client.request("POST", _SERVICES, {"metadata": metadata, "spec": spec})
         log.info("Registered %s.", _NAME)
 
     async def _delete(self, registered: Json) -> None:
-        # Another server may have taken it over since it was read.
+        # Another server may have taken the APIService over since it was read.
         unchanged = {"resourceVersion": registered["metadata"]["resourceVersion"]}
         await self._client.request("DELETE", _PATH, {"preconditions": unchanged})
         log.info("Withdrew %s.", _NAME)

@@ -1,4 +1,4 @@
-"""Certificate authorities that overlap: a successor is trusted long before it signs."""
+"""CAs with overlapping generations: a new generation is trusted long before it signs."""
 
 import ipaddress
 import re
@@ -15,8 +15,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 CA_LIFETIME = timedelta(days=4 * 365)
 LEAF_LIFETIME = timedelta(days=90)
-# For clocks that are behind.
-_BACKDATED = timedelta(hours=1)
+# Certificates are backdated, to allow for clock skew.
+_BACKDATE = timedelta(hours=1)
 
 
 class Subject(NamedTuple):
@@ -44,7 +44,7 @@ class KeyPair:
         return self.key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
 
     def age(self, now: datetime) -> timedelta:
-        return now - self.certificate.not_valid_before_utc - _BACKDATED
+        return now - self.certificate.not_valid_before_utc - _BACKDATE
 
     def issue(self, subject: Subject, now: datetime, life: timedelta = LEAF_LIFETIME) -> "KeyPair":
         extensions = [subject.alternative_names(), x509.ExtendedKeyUsage(subject.usages)]
@@ -57,8 +57,8 @@ class KeyPair:
             return False
         return True
 
-    def still_vouches_for(self, pem: bytes, subject: Subject, now: datetime) -> bool:
-        """Whether the certificate is this authority's, for those names, with a third of its life to go."""
+    def is_up_to_date(self, pem: bytes, subject: Subject, now: datetime) -> bool:
+        """Whether this CA issued the certificate, for the subject's names, with a third of its lifetime left."""
         if not self.has_issued(pem):
             return False
         leaf = x509.load_pem_x509_certificate(pem)
@@ -88,7 +88,7 @@ class CertificateAuthority:
 
     @property
     def bundle(self) -> bytes:
-        """All that should be trusted."""
+        """The trust bundle: the certificates of all generations."""
         return b"".join(each.certificate_pem for each in self.generations)
 
     @property
@@ -97,7 +97,7 @@ class CertificateAuthority:
         return int(newest.rpartition("-")[2])
 
     def renewed(self, now: datetime, rotate: bool = False) -> "CertificateAuthority":
-        """Without the expired generations, and with a new one once the newest is half through its life."""
+        """Drops the expired generations, and adds one once the newest is halfway through its lifetime."""
         valid = [each for each in self.generations if each.certificate.not_valid_after_utc > now]
         if rotate or not valid or valid[-1].age(now) > CA_LIFETIME / 2:
             signing_only = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
@@ -107,12 +107,12 @@ class CertificateAuthority:
 
     def signer(self, now: datetime, published: bytes, overlap: timedelta, last_issued: bytes = b"") -> KeyPair:
         """The newest generation that signs already, or is published and old enough for everyone to have loaded it."""
-        known = [
+        trusted = [
             each
             for each in self.generations
             if each.has_issued(last_issued) or (each.certificate_pem in published and each.age(now) >= overlap)
         ]
-        return known[-1] if known else self.generations[0]
+        return trusted[-1] if trusted else self.generations[0]
 
 
 def _sign(
@@ -126,7 +126,7 @@ def _sign(
         subject_name=subject,
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
-        not_valid_before=now - _BACKDATED,
+        not_valid_before=now - _BACKDATE,
         not_valid_after=until,
     )
     identifiers = (

@@ -1,4 +1,4 @@
-"""What the Deployment perdure-certificates runs."""
+"""The main loop of the Deployment perdure-certificates: renews certificates, and registers the metrics API."""
 
 import asyncio
 import logging
@@ -16,16 +16,16 @@ _CHECK_SECONDS = 5
 _RENEWAL_INTERVAL = timedelta(hours=1)
 
 
-async def maintain(connection: KubeClient, namespace: str, names: Sequence[str], metrics_api: bool) -> None:
+async def maintain(client: KubeClient, namespace: str, names: Sequence[str], metrics_api: bool) -> None:
     """Runs until cancelled."""
-    registration = MetricsRegistration(connection, namespace) if metrics_api else None
+    registration = MetricsRegistration(client, namespace) if metrics_api else None
     renew_at = datetime.now(UTC)
     try:
         while True:
             now = datetime.now(UTC)
             if now >= renew_at:
                 try:
-                    await CertificateRenewer(connection, namespace, now, log.info).renew(names)
+                    await CertificateRenewer(client, namespace, now, log.info).renew(names)
                     renew_at = now + _RENEWAL_INTERVAL
                 except ApiError as error:
                     log.warning("Cannot renew the certificates, and will try again: %s", error)
@@ -36,6 +36,6 @@ async def maintain(connection: KubeClient, namespace: str, names: Sequence[str],
                     log.warning("Cannot check the metrics API, and will try again: %s", error)
             await asyncio.sleep(_CHECK_SECONDS)
     finally:
-        # The whole namespace may be going, and then nothing would be left to withdraw it.
+        # If the whole namespace is being deleted, nothing else would remove the APIService.
         if registration:
-            await registration.withdraw()
+            await registration.unregister()

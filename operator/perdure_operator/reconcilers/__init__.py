@@ -1,1 +1,1 @@
-"""Keeps resources and the engine in step, in a cluster (`operator`) or with none (`kube.local_api`)."""
+"""One reconciler for each resource kind. `operator` runs them in a cluster, and `perdure run` over `LocalApi`."""

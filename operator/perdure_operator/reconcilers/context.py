@@ -1,4 +1,4 @@
-"""What the reconcilers share."""
+"""The dependencies that all reconcilers share."""
 
 from perdure_operator.kube.api import ResourceApi
 from perdure_operator.kube.cache import ResourceCache
@@ -14,6 +14,6 @@ class ReconcilerContext:
         self.engine = engine
         self.clock = clock
         self.cache = ResourceCache(api)
-        self.reporter = StatusWriter(self.cache, clock)
+        self.status_writer = StatusWriter(self.cache, clock)
         self.namespaces = NamespaceProvisioner(engine)
         self.background = Background()

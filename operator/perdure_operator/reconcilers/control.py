@@ -1,4 +1,4 @@
-"""Carries `suspend`, `cancel` and deletion to an open run."""
+"""Applies an execution's `spec.suspend`, `spec.cancel` and deletion to its open run."""
 
 from contextlib import suppress
 
@@ -14,51 +14,51 @@ from perdure_protocol.errors import NotFound
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
 
-async def apply_control(engine: Endpoint, kubernetes: ResourceApi, resource: Resource, shown: RunStatus) -> None:
-    """Does nothing that is already done."""
+async def apply_control(engine: Endpoint, kubernetes: ResourceApi, resource: Resource, observed: RunStatus) -> None:
+    """Idempotent: makes only the calls that the run's current state needs."""
     spec = resource.spec
     stopping = resource.deleting or spec.get("cancel", False)
-    # Only an edit resumes a run, so that one which a client has paused stays paused.
+    # Only an edit resumes a run, so that a run which a client has paused stays paused.
     edited = resource.generation not in (1, resource.status.get("observedGeneration"))
     if not (stopping or spec.get("suspend") or edited):
         return
-    controls = _Controls(engine, resource, shown)
-    # NotFound: the run has ended meanwhile, as its follower is about to say.
+    control = _RunControl(engine, resource, observed)
+    # NotFound: the run has ended meanwhile, which its RunWatcher will report.
     with suppress(NotFound):
-        run = await controls.now()
+        run = await control.current_run()
         if resource.deleting and spec.get("deletionPolicy") == "Terminate":
-            await controls.terminate("its WorkflowExecution was deleted")
+            await control.terminate("its WorkflowExecution was deleted")
         elif resource.deleting and await kubernetes.is_namespace_terminating(resource.key.namespace):
-            await controls.terminate("its namespace was deleted")
+            await control.terminate("its namespace was deleted")
         elif stopping:
             if not run.description.workflow_extended_info.cancel_requested:
-                await controls.cancel(run)
+                await control.cancel(run)
             if _is_paused(run):
-                await controls.unpause(run)
-            # Looked at after the cancellation, so that a worker which comes now starts nothing.
-            if resource.deleting and _is_untouched(await controls.now()):
-                await controls.terminate("its WorkflowExecution was deleted before any worker took it")
+                await control.unpause(run)
+            # Checked after the cancel request, so that a worker that takes the task now starts nothing.
+            if resource.deleting and _is_unstarted(await control.current_run()):
+                await control.terminate("its WorkflowExecution was deleted before any worker took it")
         elif spec.get("suspend"):
             if not _is_paused(run):
-                await controls.pause(run)
+                await control.pause(run)
         elif _is_paused(run):
-            await controls.unpause(run)
+            await control.unpause(run)
 
 
 def _is_paused(run: RunStatus) -> bool:
     return run.description.workflow_execution_info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED
 
 
-def _is_untouched(run: RunStatus) -> bool:
-    """Whether no worker has ever taken it, so that it has nothing to compensate."""
+def _is_unstarted(run: RunStatus) -> bool:
+    """Whether no worker has ever taken a task of the run, which therefore has nothing to compensate."""
     task = run.description.pending_workflow_task
-    # Started, task scheduled and cancel requested. A first task that was completed adds three more.
+    # The three events are started, task scheduled and cancel requested. A completed first task adds three more.
     few_events = run.description.workflow_execution_info.history_length < 6
     waiting = task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
     return few_events and waiting and run_id_of(run) == first_run_id_of(run)
 
 
-class _Controls:
+class _RunControl:
     """Acts on the latest run of one chain, and never on a later workflow with the same id."""
 
     def __init__(self, engine: Endpoint, resource: Resource, run: RunStatus) -> None:
@@ -68,7 +68,7 @@ class _Controls:
         self._workflow_id = run.description.workflow_execution_info.execution.workflow_id
         self._first_run_id = first_run_id_of(run)
 
-    async def now(self) -> RunStatus:
+    async def current_run(self) -> RunStatus:
         run = await get_run_status(self._engine, self._namespace, self._workflow_id)
         if run is None or run.HasField("close_event") or first_run_id_of(run) != self._first_run_id:
             raise NotFound("The workflow has ended.")
@@ -96,12 +96,12 @@ class _Controls:
         await self._engine.call(calls.TERMINATE, request)
 
     async def pause(self, run: RunStatus) -> None:
-        await self._engine.call(calls.PAUSE, api.PauseWorkflowExecutionRequest(**self._about(run)))
+        await self._engine.call(calls.PAUSE, api.PauseWorkflowExecutionRequest(**self._pause_fields(run)))
 
     async def unpause(self, run: RunStatus) -> None:
-        await self._engine.call(calls.UNPAUSE, api.UnpauseWorkflowExecutionRequest(**self._about(run)))
+        await self._engine.call(calls.UNPAUSE, api.UnpauseWorkflowExecutionRequest(**self._pause_fields(run)))
 
-    def _about(self, run: RunStatus) -> dict[str, str]:
+    def _pause_fields(self, run: RunStatus) -> dict[str, str]:
         return {
             "namespace": self._namespace,
             "workflow_id": self._workflow_id,

@@ -1,4 +1,4 @@
-"""Reconciles WorkflowDefinitions: checks each, and publishes it for clients that start it by name."""
+"""Reconciles WorkflowDefinitions: validates each, and publishes it for clients that start it by name."""
 
 import json
 from dataclasses import replace
@@ -20,7 +20,7 @@ class DefinitionReconciler:
     def __init__(self, context: ReconcilerContext) -> None:
         self._context = context
         self._cache = context.cache
-        # Those that run others as children, and so depend on them.
+        # The definitions that run others as children, and so must be validated again when any other changes.
         self._parents: dict[ResourceKey, None] = {}
         self.queue = WorkQueue(DEFINITION.name, self._reconcile, context.background)
         self._cache.add_event_handler(DEFINITION, self._changed)
@@ -33,7 +33,7 @@ class DefinitionReconciler:
 
     async def _reconcile(self, key: ResourceKey) -> None:
         self._parents.pop(key, None)
-        # Not from the cache, where a late list can put back one that was deleted.
+        # Bypasses the cache, where a stale list can put back a deleted resource.
         resource = await self._cache.fetch(DEFINITION, key)
         request = PublishDefinitionRequest(namespace=key.namespace, name=key.name)
         if resource is None or resource.deleting:
@@ -42,13 +42,13 @@ class DefinitionReconciler:
                 await self._cache.remove_finalizer(resource)
             return
         resource = await self._cache.add_finalizer(resource)
-        # An invalid one too, so that a start is refused and does not run the steps from before the edit.
+        # An invalid definition is published too, so that a start is refused and does not run the old steps.
         request.definition.spec = json.dumps(resource.spec, sort_keys=True).encode()
         await self._context.namespaces.ensure(key.namespace)
         await self._context.engine.call(PUBLISH_DEFINITION, request)
-        await self._context.reporter.report(resource, await self._judge(resource), {})
+        await self._context.status_writer.write(resource, await self._validate(resource), {})
 
-    async def _judge(self, resource: Resource) -> StatusSummary:
+    async def _validate(self, resource: Resource) -> StatusSummary:
         try:
             spec = await check_in_thread(DefinitionSpec, resource.spec)
             if referenced_definitions(spec):
@@ -56,6 +56,6 @@ class DefinitionReconciler:
             await descendants(self._cache, resource.key.namespace, spec)
         except InvalidResource as invalid:
             return StatusSummary(None, "InvalidSpec", str(invalid), stalled=True)
-        except StopReconcile as halt:
-            return replace(halt.verdict, phase=None)
+        except StopReconcile as stop:
+            return replace(stop.summary, phase=None)
         return StatusSummary(None, "Valid", "The definition can run.", ready=True)

@@ -1,4 +1,4 @@
-"""Prepares every start in a set of manifests as the operator would, to find what would stop one."""
+"""Prepares every start in a set of manifests as the operator would, to find what would prevent one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from perdure_protocol.util.clock import Clock
 
 class Finding(NamedTuple):
     manifest: Manifest
-    fault: FieldError
-    # It lacks a definition, which a cluster may have.
-    missing: bool
+    error: FieldError
+    # The manifests lack a definition, which a cluster may have.
+    missing_definition: bool
 
 
 async def dry_run(manifests: Sequence[Manifest]) -> list[Finding]:
@@ -32,7 +32,7 @@ async def dry_run(manifests: Sequence[Manifest]) -> list[Finding]:
                 await start_request(cache, key, run, manifest.metadata.labels)
             elif isinstance(manifest.spec, DefinitionSpec):
                 await descendants(cache, key.namespace, manifest.spec)
-        except StopReconcile as halt:
-            fault = FieldError(("spec", *path), halt.verdict.message)
-            findings.append(Finding(manifest, fault, halt.verdict.reason == "WaitingForDefinition"))
+        except StopReconcile as stop:
+            error = FieldError(("spec", *path), stop.summary.message)
+            findings.append(Finding(manifest, error, stop.summary.reason == "WaitingForDefinition"))
     return findings

@@ -1,4 +1,4 @@
-"""Reconciles WorkflowExecutions: starts each one's run once, and shows how it stands."""
+"""Reconciles WorkflowExecutions: starts each one's run exactly once, and reports the run's status."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -28,24 +28,24 @@ from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.util.background import retry_forever
 from perdure_protocol.util.clock import SECOND
 
-_REUSE = {
+_REUSE_POLICIES = {
     "AllowDuplicate": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE,
     "AllowDuplicateFailedOnly": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE_FAILED_ONLY,
     "RejectDuplicate": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE,
 }
-_CONFLICT = {
+_CONFLICT_POLICIES = {
     "Fail": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_FAIL,
     "UseExisting": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING,
     "TerminateExisting": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING,
 }
-# While a deletion waits: how often to see whether the whole namespace is going.
+# How often a pending deletion checks whether the whole namespace is terminating.
 _DELETION_CHECK_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class _Following:
+class _Watch:
     uid: str
-    follower: RunWatcher
+    watcher: RunWatcher
     task: asyncio.Task[None]
 
 
@@ -54,23 +54,23 @@ class ExecutionReconciler:
         self._context = context
         self._engine, self._cache = context.engine, context.cache
         self._finished_reconciler = FinishedReconciler(context.engine, context.cache, context.clock)
-        self._following: dict[ResourceKey, _Following] = {}
+        self._watches: dict[ResourceKey, _Watch] = {}
         self.queue = WorkQueue(EXECUTION.name, self._reconcile, context.background)
         self._cache.add_event_handler(EXECUTION, lambda resource: self.queue.add(resource.key))
         self._cache.add_event_handler(DEFINITION, self._definition_changed)
 
     async def recover(self) -> None:
-        """Finds the runs that the last operator started and did not record, before a new claim can supersede one."""
+        """Finds the runs that the last leader started but did not record, before a new start can reuse their ids."""
         unrecorded = [
             each
             for each in self._cache.list(EXECUTION)
             if each.has_finalizer and not (each.finished or _known_run_id(each))
         ]
-        # One that cannot be looked up now is looked up again when it is reconciled.
-        runs = await asyncio.gather(*map(self._own_run, unrecorded), return_exceptions=True)
+        # A lookup that fails here is repeated when the resource is reconciled.
+        runs = await asyncio.gather(*map(self._find_owned_run, unrecorded), return_exceptions=True)
         for resource, run in zip(unrecorded, runs, strict=True):
             if isinstance(run, RunStatus):
-                self._follow(resource, run_id_of(run))
+                self._start_watch(resource, run_id_of(run))
 
     def _definition_changed(self, definition: Resource) -> None:
         for resource in self._cache.list(EXECUTION, definition.key.namespace):
@@ -79,45 +79,42 @@ class ExecutionReconciler:
 
     async def _reconcile(self, key: ResourceKey) -> float | None:
         resource = self._cache.get(EXECUTION, key)
-        following = self._following.get(key)
-        if following and (resource is None or resource.uid != following.uid or resource.finished):
-            self._following.pop(key).task.cancel()
-            following = None
+        watch = self._watches.get(key)
+        if watch and (resource is None or resource.uid != watch.uid or resource.finished):
+            self._watches.pop(key).task.cancel()
+            watch = None
         if resource is None:
             return None
         resource = await note_edit(self._cache, resource)
         if resource.finished:
             return await self._finished_reconciler.reconcile_finished(resource)
         try:
-            if following:
-                return await self._show(resource, following.follower)
+            if watch:
+                return await self._reconcile_started(resource, watch.watcher)
             if run_id := _known_run_id(resource):
-                self._follow(resource, run_id)
+                self._start_watch(resource, run_id)
             else:
                 await self._start(resource)
-        except StopReconcile as halt:
-            await self._report(self._same(resource), halt.verdict, {})
+        except StopReconcile as stop:
+            await self._report(self._latest_if_unchanged(resource), stop.summary, {})
         return None
 
-    def _same(self, resource: Resource) -> Resource:
-        """Its latest version, as long as that differs in nothing that a verdict rests on."""
+    def _latest_if_unchanged(self, resource: Resource) -> Resource:
+        """Returns the cached version, or raises ResourceConflict if its uid, generation or status has changed."""
         latest = self._cache.get(EXECUTION, resource.key)
-        if latest and (latest.uid, latest.generation, latest.status) == (
-            resource.uid,
-            resource.generation,
-            resource.status,
-        ):
-            return latest
-        raise ResourceConflict
+        expected = (resource.uid, resource.generation, resource.status)
+        if latest is None or (latest.uid, latest.generation, latest.status) != expected:
+            raise ResourceConflict
+        return latest
 
     async def _start(self, resource: Resource) -> None:
         if resource.has_finalizer:
-            # The finalizer is written just before the start, so this may be an old copy of one that has run.
+            # The finalizer is written just before the start, so this may be a stale copy of a started execution.
             fresh = await self._cache.fetch(EXECUTION, resource.key)
             if fresh is None or fresh.version != resource.version:
                 return
-            if run := await self._own_run(resource):
-                self._follow(resource, run_id_of(run))
+            if run := await self._find_owned_run(resource):
+                self._start_watch(resource, run_id_of(run))
                 return
         if resource.deleting:
             await self._cache.remove_finalizer(resource)
@@ -136,8 +133,8 @@ class ExecutionReconciler:
         request = await start_request(self._cache, resource.key, spec, resource.metadata.get("labels", {}))
         request.workflow_id = workflow_id_of(resource)
         request.request_id = resource.uid
-        request.workflow_id_reuse_policy = _REUSE[spec.id_reuse_policy]
-        request.workflow_id_conflict_policy = _CONFLICT[spec.id_conflict_policy]
+        request.workflow_id_reuse_policy = _REUSE_POLICIES[spec.id_reuse_policy]
+        request.workflow_id_conflict_policy = _CONFLICT_POLICIES[spec.id_conflict_policy]
         await self._context.namespaces.ensure(request.namespace)
         # This write fails on any but the latest version, so a stale copy starts nothing.
         resource = await self._cache.add_finalizer(resource)
@@ -147,56 +144,54 @@ class ExecutionReconciler:
             else:
                 run_id = (await self._engine.call(calls.START, request)).run_id
         except AlreadyExists:
-            await self._lose_claim(resource, spec)
+            await self._fail_on_id_conflict(resource, spec)
         except InvalidArgument as error:
             raise StopReconcile(failed_status("InvalidSpec", error.message)) from None
         except CallError as error:
             await self._report(resource, pending("WaitingForEngine", f"The start is being retried: {error}"), {})
             raise
-        self._follow(resource, run_id)
+        self._start_watch(resource, run_id)
 
-    async def _own_run(self, resource: Resource) -> RunStatus | None:
+    async def _find_owned_run(self, resource: Resource) -> RunStatus | None:
         run = await retry_forever(
             lambda: get_run_status(self._engine, resource.key.namespace, workflow_id_of(resource))
         )
         return run if run and run.start_request_id == resource.uid else None
 
-    async def _lose_claim(self, resource: Resource, spec: ExecutionSpec) -> NoReturn:
+    async def _fail_on_id_conflict(self, resource: Resource, spec: ExecutionSpec) -> NoReturn:
         namespace, workflow_id = resource.key.namespace, workflow_id_of(resource)
-        winner = await get_run_status(self._engine, namespace, workflow_id)
-        if spec.id_reuse_policy != "AllowDuplicate" and (winner is None or has_ended(winner)):
+        existing = await get_run_status(self._engine, namespace, workflow_id)
+        if spec.id_reuse_policy != "AllowDuplicate" and (existing is None or has_ended(existing)):
             message = f"The workflow id {workflow_id} has run before, and idReusePolicy is {spec.id_reuse_policy}."
             raise StopReconcile(failed_status("WorkflowIdUsed", message))
-        rivals = [
-            each for each in self._cache.list(EXECUTION, namespace) if winner and each.uid == winner.start_request_id
-        ]
-        holder = f"the WorkflowExecution {rivals[0].key.name}" if rivals else "another run"
-        raise StopReconcile(
-            failed_status(
-                "WorkflowIdInUse", f"The workflow id {workflow_id} is in use by {holder}. Nothing was started."
-            )
-        )
+        holder = "another run"
+        for other in self._cache.list(EXECUTION, namespace):
+            if existing and other.uid == existing.start_request_id:
+                holder = f"the WorkflowExecution {other.key.name}"
+        message = f"The workflow id {workflow_id} is in use by {holder}. Nothing was started."
+        raise StopReconcile(failed_status("WorkflowIdInUse", message))
 
-    def _follow(self, resource: Resource, run_id: str) -> None:
+    def _start_watch(self, resource: Resource, run_id: str) -> None:
         key = resource.key
-        follower = RunWatcher(self._engine, key.namespace, workflow_id_of(resource), run_id)
-        task = self._context.background.spawn(follower.run(lambda: self.queue.add(key)))
-        self._following[key] = _Following(resource.uid, follower, task)
+        watcher = RunWatcher(self._engine, key.namespace, workflow_id_of(resource), run_id)
+        task = self._context.background.spawn(watcher.run(lambda: self.queue.add(key)))
+        self._watches[key] = _Watch(resource.uid, watcher, task)
 
-    async def _show(self, resource: Resource, follower: RunWatcher) -> float | None:
-        if follower.lost:
-            raise StopReconcile(
-                failed_status("RunNotFound", "The engine no longer has this run: it was purged, or its data was lost.")
-            )
-        if (run := follower.latest) is None:
+    async def _reconcile_started(self, resource: Resource, watcher: RunWatcher) -> float | None:
+        if watcher.not_found:
+            message = "The engine no longer has this run: it was purged, or its data was lost."
+            raise StopReconcile(failed_status("RunNotFound", message))
+        run = watcher.latest
+        if run is None:
             return None
         now = self._context.clock.now()
-        verdict = summarize_status(run, now)
+        summary = summarize_status(run, now)
         fields = run_status.status_fields(run)
-        if verdict.reason == "WaitingForTimer" and "workflowType" not in resource.spec and "steps" not in fields:
-            # The timer is the interpreter's own, for its first report.
-            verdict = replace(verdict, reason="Working", message="The steps have begun.")
-        waits = [(stall - now) / SECOND] if (stall := stalls_at(run)) and stall > now else []
+        if summary.reason == "WaitingForTimer" and "workflowType" not in resource.spec and "steps" not in fields:
+            # The timer is not a step: the interpreter sets it to delay its first step summary.
+            summary = replace(summary, reason="Working", message="The steps have begun.")
+        stall_time = stalls_at(run)
+        requeue_after = [(stall_time - now) / SECOND] if stall_time and stall_time > now else []
         if not has_ended(run):
             if not resource.deleting:
                 # `kubectl replace` drops the finalizer.
@@ -210,30 +205,31 @@ class ExecutionReconciler:
                 await apply_control(self._engine, self._cache.api, resource, run)
             if resource.deleting:
                 advice = "Deletion waits for the run to clean up. To end it now, set spec.deletionPolicy to Terminate."
-                verdict = replace(verdict, reason="Deleting", message=f"{advice} {verdict.message}")
-                waits.append(_DELETION_CHECK_SECONDS)
-        started = resource.status.get("startTime") or time_text(follower.started_at)
-        if warning := "" if has_ended(run) else truncate(run.warning, 300):
+                summary = replace(summary, reason="Deleting", message=f"{advice} {summary.message}")
+                requeue_after.append(_DELETION_CHECK_SECONDS)
+        started = resource.status.get("startTime") or time_text(watcher.started_at)
+        warning = "" if has_ended(run) else truncate(run.warning, 300)
+        if warning:
             fields["warning"] = warning
-        await self._report(resource, verdict, fields | {"startTime": started})
+        await self._report(resource, summary, fields | {"startTime": started})
         if warning and "warning" not in resource.status:
             await self._cache.api.warn(resource, "NearLimit", warning)
-        return min(waits, default=None)
+        return min(requeue_after, default=None)
 
-    async def _report(self, resource: Resource, verdict: StatusSummary, fields: Json) -> None:
+    async def _report(self, resource: Resource, summary: StatusSummary, fields: Json) -> None:
         spec = resource.spec
-        named = spec.get("workflowType") or spec.get("definitionRef", {}).get("name") or resource.key.name
-        lasting = ("specNote", "definition", "runId", "startTime")
+        workflow_type = spec.get("workflowType") or spec.get("definitionRef", {}).get("name") or resource.key.name
+        preserved = ("specNote", "definition", "runId", "startTime")
         fields = (
-            {"workflowType": truncate(named, 300), "workflowId": truncate(workflow_id_of(resource), 1100)}
-            | {name: resource.status[name] for name in lasting if name in resource.status}
+            {"workflowType": truncate(workflow_type, 300), "workflowId": truncate(workflow_id_of(resource), 1100)}
+            | {name: resource.status[name] for name in preserved if name in resource.status}
             | {"specHash": spec_hash(resource)}
             | fields
         )
-        conditions = {"Running": verdict.phase == "Running"}
-        if verdict.phase in EXECUTION.final_phases:
-            conditions[verdict.phase] = True
-        await self._context.reporter.report(resource, verdict, fields, conditions)
+        conditions = {"Running": summary.phase == "Running"}
+        if summary.phase in EXECUTION.final_phases:
+            conditions[summary.phase] = True
+        await self._context.status_writer.write(resource, summary, fields, conditions)
 
 
 def _known_run_id(resource: Resource) -> str:

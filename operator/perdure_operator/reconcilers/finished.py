@@ -1,4 +1,4 @@
-"""A finished execution: its finalizer, its time to live, and the tombstone that keeps it from running again."""
+"""Reconciles a finished execution: its finalizer, its TTL, and the tombstone that keeps it from running again."""
 
 import json
 
@@ -21,16 +21,16 @@ class FinishedReconciler:
         self._clock = clock
 
     async def restore(self, resource: Resource, spec_hash: str) -> bool:
-        """Gives a new resource the outcome of the one that it repeats, if any. Raises Halt if its id is spent."""
+        """Restores a re-created resource's status from its tombstone. Raises StopReconcile if its id is reserved."""
         namespace, name = resource.key
         request = FindTombstonesRequest(namespace=namespace, workflow_id=workflow_id_of(resource), name=name)
         found = await self._engine.call(FIND_TOMBSTONES, request)
         for tombstone in (found.reserving, found.own):
             if (tombstone.name, tombstone.spec_hash) == (name, spec_hash) and tombstone.status:
                 if not tombstone.reserves_id:
-                    # Deleting this one by hand must take the tombstone along.
+                    # Deleting the restored resource must delete the tombstone too.
                     resource = await self._cache.add_finalizer(resource)
-                status = _observed(json.loads(tombstone.status), resource) | {"restored": True}
+                status = _with_current_generation(json.loads(tombstone.status), resource) | {"restored": True}
                 status.pop("specNote", None)
                 await self._cache.write_status(resource, status)
                 return True
@@ -41,15 +41,15 @@ class FinishedReconciler:
             )
             raise StopReconcile(failed_status("WorkflowIdUsed", message))
         if found.HasField("own"):
-            await self._set(resource, None)
+            await self._set_tombstone(resource, None)
         return False
 
     async def finalize(self, resource: Resource) -> Resource:
-        """Removes the finalizer of one that has started a run, which may still be open."""
+        """Removes the finalizer, after reserving the workflow id if the policy asks. The run may still be open."""
         policy = resource.spec.get("idReusePolicy")
         succeeded = resource.status.get("phase") == "Complete"
         if policy == "RejectDuplicate" or (policy == "AllowDuplicateFailedOnly" and succeeded):
-            await self._set(resource, _tombstone(resource, reserves_id=True))
+            await self._set_tombstone(resource, _tombstone(resource, reserves_id=True))
         return await self._cache.remove_finalizer(resource)
 
     async def reconcile_finished(self, resource: Resource) -> float | None:
@@ -57,31 +57,33 @@ class FinishedReconciler:
         restored = resource.status.get("restored", False)
         if resource.has_finalizer and restored:
             if resource.deleting:
-                await self._set(resource, None)
+                await self._set_tombstone(resource, None)
                 await self._cache.remove_finalizer(resource)
-        elif resource.has_finalizer:
-            ran = "runId" in resource.status
-            resource = await (self.finalize(resource) if ran else self._cache.remove_finalizer(resource))
+        elif resource.has_finalizer and "runId" in resource.status:
+            resource = await self.finalize(resource)
+        else:
+            resource = await self._cache.remove_finalizer(resource)
         if resource.deleting:
             return None
-        resource = await self._cache.write_status(resource, _observed(resource.status, resource))
+        resource = await self._cache.write_status(resource, _with_current_generation(resource.status, resource))
 
         seconds_to_live = resource.spec.get("ttlSecondsAfterFinished")
         if seconds_to_live is None or restored:
             if not resource.owner(SCHEDULE):
                 self._cache.evict(resource)
             return None
-        # The time is cut to the second, and the resource must not go early.
+        # The timestamp is truncated to the second, and the resource must not expire early.
         finished_at = nanoseconds_at(resource.condition(resource.status["phase"])["lastTransitionTime"]) + SECOND
-        if (left := float(seconds_to_live + (finished_at - self._clock.now()) / SECOND)) > 0:
-            return left
-        # A generated name does not come again.
+        seconds_left = float(seconds_to_live + (finished_at - self._clock.now()) / SECOND)
+        if seconds_left > 0:
+            return seconds_left
+        # A generated name is never reused, so it needs no tombstone.
         if "generateName" not in resource.metadata:
-            await self._set(resource, _tombstone(resource))
+            await self._set_tombstone(resource, _tombstone(resource))
         await self._cache.delete(resource)
         return None
 
-    async def _set(self, resource: Resource, tombstone: Tombstone | None) -> None:
+    async def _set_tombstone(self, resource: Resource, tombstone: Tombstone | None) -> None:
         namespace, name = resource.key
         request = SetTombstoneRequest(
             namespace=namespace, workflow_id=workflow_id_of(resource), name=name, tombstone=tombstone
@@ -98,7 +100,7 @@ def _tombstone(resource: Resource, reserves_id: bool = False) -> Tombstone:
     )
 
 
-def _observed(status: Json, resource: Resource) -> Json:
+def _with_current_generation(status: Json, resource: Resource) -> Json:
     """`kubectl wait` and kstatus ignore conditions that describe an earlier generation."""
     current = {"observedGeneration": resource.generation}
     return status | current | {"conditions": [each | current for each in status["conditions"]]}

@@ -1,4 +1,4 @@
-"""The reconcilers of all kinds, over one cache."""
+"""Runs the reconcilers of all kinds over one cache, like controller-runtime's manager."""
 
 import asyncio
 
@@ -15,23 +15,22 @@ from perdure_protocol.util.clock import Clock
 
 
 class ReconcilerManager:
-    """Tell `cache` of the resources that exist, call `run`, and go on telling it of changes."""
+    """The caller fills `cache` with the existing resources, calls `run`, and keeps `cache` up to date."""
 
     def __init__(self, engine: Endpoint, api: ResourceApi, clock: Clock) -> None:
         self._context = context = ReconcilerContext(engine, api, clock)
         self.cache = context.cache
         self._executions = ExecutionReconciler(context)
-        policies = [PolicyReconciler(context, kind) for kind in POLICIES]
-        others: list[PolicyReconciler | DefinitionReconciler | SignalReconciler | ScheduleReconciler] = [
-            *policies,
-            DefinitionReconciler(context),
-            SignalReconciler(context),
-            ScheduleReconciler(context),
+        self._queues = [
+            self._executions.queue,
+            *(PolicyReconciler(context, kind).queue for kind in POLICIES),
+            DefinitionReconciler(context).queue,
+            SignalReconciler(context).queue,
+            ScheduleReconciler(context).queue,
         ]
-        self._queues = [self._executions.queue, *(each.queue for each in others)]
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Runs until cancelled."""
         try:
             await self._executions.recover()
             for queue in self._queues:

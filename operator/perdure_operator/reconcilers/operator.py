@@ -23,23 +23,23 @@ _RETRY_SECONDS = 2
 async def run_operator(engine: Endpoint, kubeconfig: Path, identity: str) -> None:
     """Runs until cancelled. Raises InvalidArgument at once if the kubeconfig is unusable."""
     async with AsyncExitStack() as stack:
-        connection = await KubeClient.open(kubeconfig)
-        stack.push_async_callback(connection.close)
-        lease = LeaderLease(connection, context_namespace(kubeconfig), identity)
+        client = await KubeClient.open(kubeconfig)
+        stack.push_async_callback(client.close)
+        lease = LeaderLease(client, context_namespace(kubeconfig), identity)
         stack.push_async_callback(lease.release)
         while True:
             await lease.acquire()
             log.info("This replica now reconciles resources")
             async with asyncio.TaskGroup() as tasks:
-                leading = tasks.create_task(_lead(engine, connection, kubeconfig))
+                leading = tasks.create_task(_lead(engine, client, kubeconfig))
                 await lease.renew_until_lost()
                 leading.cancel()
             log.warning("Another replica has taken over the resources")
 
 
-async def _lead(engine: Endpoint, connection: KubeClient, kubeconfig: Path) -> None:
+async def _lead(engine: Endpoint, client: KubeClient, kubeconfig: Path) -> None:
     clock = Clock()
-    api = ClusterApi(connection, clock)
+    api = ClusterApi(client, clock)
     reconcilers = ReconcilerManager(engine, api, clock)
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Reconciles WorkflowPolicies and WorkflowAccessPolicies: each is one of the engine's policies."""
+"""Reconciles WorkflowPolicies and WorkflowAccessPolicies: copies each into the engine."""
 
 from perdure_model.presentation.status import StatusSummary
 from perdure_model.resources.kinds import ResourceKind
@@ -12,7 +12,7 @@ from perdure_protocol.errors import InvalidArgument
 
 
 class PolicyReconciler:
-    """A finalizer holds a deleted one until the engine has dropped it, however long the operator is away."""
+    """A finalizer keeps a deleted policy until the engine has dropped it, however long the operator is down."""
 
     def __init__(self, context: ReconcilerContext, kind: ResourceKind) -> None:
         self._context = context
@@ -23,7 +23,7 @@ class PolicyReconciler:
 
     async def _reconcile(self, key: ResourceKey) -> None:
         engine, kind = self._context.engine, self._kind.name
-        # Not from the cache, where a late list can put back one that was deleted.
+        # Bypasses the cache, where a stale list can put back a deleted resource.
         resource = await self._cache.fetch(self._kind, key)
         await self._context.namespaces.ensure(key.namespace)
         if resource is None or resource.deleting:
@@ -34,9 +34,8 @@ class PolicyReconciler:
         resource = await self._cache.add_finalizer(resource)
         try:
             await engine.call(SET_POLICY, policy_request(kind, *key, parse(SPECS[kind], resource.spec)))
-            verdict = StatusSummary(None, "Applied", "The engine applies the policy.", ready=True)
+            summary = StatusSummary(None, "Applied", "The engine applies the policy.", ready=True)
         except (InvalidResource, InvalidArgument) as invalid:
-            verdict = StatusSummary(
-                None, "InvalidSpec", f"Its last valid form, if any, still holds. {invalid}", stalled=True
-            )
-        await self._context.reporter.report(resource, verdict, {})
+            message = f"Its last valid form, if any, still holds. {invalid}"
+            summary = StatusSummary(None, "InvalidSpec", message, stalled=True)
+        await self._context.status_writer.write(resource, summary, {})

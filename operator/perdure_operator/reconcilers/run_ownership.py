@@ -1,4 +1,4 @@
-"""Which run a WorkflowExecution stands for."""
+"""Maps a WorkflowExecution to its run."""
 
 from perdure_operator.kube.api import RUN_ID_ANNOTATION, Resource
 from perdure_protocol.proto.worker_pb2 import RunStatus
@@ -13,5 +13,5 @@ def scheduled_run_id_of(resource: Resource) -> str:
 
 
 def owns(resource: Resource, run: RunStatus) -> bool:
-    """Whether the resource may steer the run. One that only found its id in use may not."""
+    """Whether the resource may suspend, cancel or terminate the run. One that attached by UseExisting may not."""
     return run.start_request_id == resource.uid or bool(scheduled_run_id_of(resource))

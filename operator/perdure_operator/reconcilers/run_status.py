@@ -1,4 +1,4 @@
-"""What an execution's status says about a run. No I/O."""
+"""Builds the fields of an execution's status from its run. No I/O."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from perdure_protocol.proto.worker_pb2 import RunStatus
 
 RESULT_BYTES = 8192
 # With the conditions, this keeps the whole status under 16 KiB.
-_FIELDS_BYTES = 12_000
+_MAX_FIELDS_BYTES = 12_000
 
 
 def status_fields(run: RunStatus) -> Json:
@@ -32,7 +32,7 @@ def status_fields(run: RunStatus) -> Json:
     if summary := step_summary(info.memo):
         fields["progress"] = f"{summary.finished}/{summary.total}"
         steps = fields["steps"] = [step.to_manifest() for step in summary.steps]
-        while steps and stored_size(fields) + stored_size(info.execution.workflow_id) > _FIELDS_BYTES:
+        while steps and stored_size(fields) + stored_size(info.execution.workflow_id) > _MAX_FIELDS_BYTES:
             del steps[0]
     return fields
 
@@ -49,9 +49,11 @@ def _failure_fields(run: RunStatus) -> Json | None:
     if not failure.ByteSize():
         return None
     fields = {"message": truncate(failure_message(failure), 2000)}
-    if kinds := [kind for each in failure_chain(failure) if (kind := each.application_failure_info.type)]:
-        fields["type"] = truncate(kinds[-1], 200)
-    if trace := stack_trace(failure, of_definition=bool(step_summary(run.description.workflow_execution_info.memo))):
+    for cause in failure_chain(failure):
+        if cause.application_failure_info.type:
+            fields["type"] = truncate(cause.application_failure_info.type, 200)
+    is_definition = bool(step_summary(run.description.workflow_execution_info.memo))
+    if trace := stack_trace(failure, of_definition=is_definition):
         fields["stackTrace"] = truncate(trace, 4000, keep_end=True)
     return fields
 
@@ -59,17 +61,19 @@ def _failure_fields(run: RunStatus) -> Json | None:
 def _result_fields(run: RunStatus) -> Json:
     payloads = run.close_event.workflow_execution_completed_event_attributes.result
     try:
-        # The first test spares decoding megabytes only to leave them out.
-        if payloads.ByteSize() > 8 * RESULT_BYTES or stored_size(result := decode_payloads(payloads)) > RESULT_BYTES:
+        # Avoids decoding megabytes only to leave them out.
+        oversized = payloads.ByteSize() > 8 * RESULT_BYTES
+        result = None if oversized else decode_payloads(payloads)
+        if oversized or stored_size(result) > RESULT_BYTES:
             raise ValueError(f"it is over {RESULT_BYTES} bytes")
-        json.loads(json.dumps(result), parse_int=_storable, parse_float=_storable, parse_constant=_storable)
+        json.loads(json.dumps(result), parse_int=_check_number, parse_float=_check_number, parse_constant=_check_number)
     except (ValueError, RecursionError) as error:
         command = f"perdure result WORKFLOW_ID -n NAMESPACE --run-id {run_id_of(run)}"
         return {"resultNote": f"The result is left out, because {truncate(str(error), 200)}. Get it with `{command}`."}
     return {"result": result}
 
 
-def _storable(number: str) -> None:
+def _check_number(number: str) -> None:
     exact = abs(int(number)) < 2**63 if number.lstrip("-").isdigit() else math.isfinite(float(number))
     if not exact:
         raise ValueError(f"Kubernetes cannot store the number {number:.30}")

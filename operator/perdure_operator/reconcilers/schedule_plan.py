@@ -1,4 +1,4 @@
-"""Turns a WorkflowSchedule into one of the engine's schedules, and that one's runs into WorkflowExecutions."""
+"""Converts a WorkflowSchedule to an engine schedule, and the engine schedule's runs to WorkflowExecutions."""
 
 import re
 
@@ -19,7 +19,7 @@ SCHEDULE_LABEL = f"{GROUP}/schedule"
 
 
 async def engine_schedule(cache: ResourceCache, resource: Resource, spec: ScheduleSpec) -> Schedule:
-    """Raises Halt."""
+    """Raises StopReconcile if the template cannot be started."""
     start = await start_request(cache, resource.key, spec.template.spec, _labels(resource))
     overlap = re.sub("(?=[A-Z])", "_", spec.overlap_policy).upper()
     schedule = Schedule()
@@ -39,7 +39,7 @@ async def engine_schedule(cache: ResourceCache, resource: Resource, spec: Schedu
 
 
 def cron_strings(cron: str) -> list[str]:
-    """A CronJob with both a day of the month and a day of the week runs on either. The engine would need both."""
+    """A CronJob matches the day of the month or the day of the week, and the engine both, so this may need two."""
     match standard_fields(cron):
         case [minute, hour, day, month, weekday] if "*" not in (day, weekday):
             return [f"{minute} {hour} {day} {month} *", f"{minute} {hour} * {month} {weekday}"]
@@ -66,5 +66,5 @@ def execution_for(schedule: Resource, action: ScheduleActionResult) -> Json:
 
 
 def _labels(schedule: Resource) -> dict[str, str]:
-    written: dict[str, str] = schedule.spec["template"].get("metadata", {}).get("labels", {})
-    return written | {SCHEDULE_LABEL: schedule.key.name[:63].rstrip(".-")}
+    labels: dict[str, str] = schedule.spec["template"].get("metadata", {}).get("labels", {})
+    return labels | {SCHEDULE_LABEL: schedule.key.name[:63].rstrip(".-")}

@@ -1,4 +1,4 @@
-"""Reconciles WorkflowSchedules. The engine keeps the time and starts the runs; this shows them."""
+"""Reconciles WorkflowSchedules. The engine starts the runs, and the reconciler creates an execution for each."""
 
 import hashlib
 from contextlib import suppress
@@ -24,10 +24,10 @@ from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.util.clock import SECOND
 
-# In the memo of a schedule that a resource made: a hash of what was asked for.
+# The memo key that marks an engine schedule as a resource's. Its value is a hash of the schedule.
 _OWNED_MEMO = "perdure-resource"
-_HALTED_NOTE = "Its WorkflowSchedule cannot run."
-# Runs that someone triggers or backfills come unannounced.
+_CANNOT_RUN_NOTE = "Its WorkflowSchedule cannot run."
+# Only polling finds the runs that a client triggers or backfills.
 _POLL_SECONDS = 15
 
 
@@ -35,7 +35,7 @@ class ScheduleReconciler:
     def __init__(self, context: ReconcilerContext) -> None:
         self._context = context
         self._engine, self._cache = context.engine, context.cache
-        # Which generation of each the engine has, with the definitions as they are.
+        # The uid and generation of each schedule that the engine has. A changed definition clears the entry.
         self._applied: dict[ResourceKey, tuple[str, int]] = {}
         self.queue = WorkQueue(SCHEDULE.name, self._reconcile, context.background)
         self._cache.add_event_handler(SCHEDULE, lambda resource: self.queue.add(resource.key))
@@ -59,27 +59,27 @@ class ScheduleReconciler:
         if resource is None or resource.deleting:
             self._applied.pop(key, None)
             if described and not foreign:
-                await self._engine.call(calls.DELETE_SCHEDULE, api.DeleteScheduleRequest(**_addressed(key)))
+                await self._engine.call(calls.DELETE_SCHEDULE, api.DeleteScheduleRequest(**_request_fields(key)))
             if resource:
                 await self._cache.remove_finalizer(resource)
             return None
         if foreign:
             message = f"The engine has a schedule {key.name} that a client made. Delete that, or use another name."
-            await self._context.reporter.report(
-                resource, StatusSummary(None, "ScheduleIdInUse", message, stalled=True), {}
-            )
+            in_use = StatusSummary(None, "ScheduleIdInUse", message, stalled=True)
+            await self._context.status_writer.write(resource, in_use, {})
             return _POLL_SECONDS
 
         resource = await self._cache.add_finalizer(resource)
-        halted = None
+        failure = None
         if described is None or self._applied.get(key) != (resource.uid, resource.generation):
-            halted = await self._apply(resource, described)
+            failure = await self._apply(resource, described)
             described = await self._describe(key)
         info = described.info if described else ScheduleInfo()
-        verdict = halted or _verdict(described or api.DescribeScheduleResponse())
-        await self._show_runs(resource, info)
-        written = await self._context.reporter.report(resource, verdict, _fields(resource, info, verdict))
-        if (skipped := _skipped(info)) > resource.status.get("skippedRuns", 0):
+        summary = failure or _summarize(described or api.DescribeScheduleResponse())
+        await self._create_executions(resource, info)
+        written = await self._context.status_writer.write(resource, summary, _status_fields(resource, info, summary))
+        skipped = _skipped(info)
+        if skipped > resource.status.get("skippedRuns", 0):
             message = f"Skipped a run, because the last was still open or it was too late to start: {skipped} in all."
             await self._cache.api.warn(written, "RunSkipped", message)
         await self._prune(resource)
@@ -94,40 +94,42 @@ class ScheduleReconciler:
             return None
 
     async def _apply(self, resource: Resource, described: api.DescribeScheduleResponse | None) -> StatusSummary | None:
-        """Gives the engine the schedule; or, if that cannot be done, pauses the engine's and says why."""
+        """Sends the schedule to the engine. If it cannot run, pauses the engine's copy and returns the reason."""
         key = resource.key
-        # Noted first, so that a definition which changes meanwhile undoes it.
+        # Recorded before the call, so that a definition that changes during the call clears the entry.
         self._applied[key] = (resource.uid, resource.generation)
         try:
-            try:
-                await self._send(resource, described)
-            except BaseException:
-                self._applied.pop(key, None)
-                raise
-        except (InvalidResource, InvalidArgument) as invalid:
-            verdict = StatusSummary(None, "InvalidSpec", str(invalid), stalled=True)
-        except StopReconcile as halt:
-            verdict = replace(halt.verdict, phase=None)
-        else:
+            await self._send(resource, described)
             return None
+        except (InvalidResource, InvalidArgument) as invalid:
+            summary = StatusSummary(None, "InvalidSpec", str(invalid), stalled=True)
+        except StopReconcile as stop:
+            summary = replace(stop.summary, phase=None)
+        except BaseException:
+            self._applied.pop(key, None)
+            raise
+        self._applied.pop(key, None)
         if described and not described.schedule.state.paused:
-            request = api.PatchScheduleRequest(**_addressed(key), patch=SchedulePatch(pause=_HALTED_NOTE))
+            request = api.PatchScheduleRequest(**_request_fields(key), patch=SchedulePatch(pause=_CANNOT_RUN_NOTE))
             await self._engine.call(calls.PATCH_SCHEDULE, request)
-        return verdict
+        return summary
 
     async def _send(self, resource: Resource, described: api.DescribeScheduleResponse | None) -> None:
         schedule = await engine_schedule(self._cache, resource, await check_in_thread(ScheduleSpec, resource.spec))
         digest = json_payload(hashlib.sha256(schedule.SerializeToString(deterministic=True)).hexdigest())
-        fields = {**_addressed(resource.key), "schedule": schedule, "memo": Memo(fields={_OWNED_MEMO: digest})}
+        fields = {**_request_fields(resource.key), "schedule": schedule, "memo": Memo(fields={_OWNED_MEMO: digest})}
         if described is None:
             await self._engine.call(calls.CREATE_SCHEDULE, api.CreateScheduleRequest(**fields, request_id=resource.uid))
-        elif described.memo.fields[_OWNED_MEMO] != digest or described.schedule.state.notes == _HALTED_NOTE:
+        elif described.memo.fields[_OWNED_MEMO] != digest or described.schedule.state.notes == _CANNOT_RUN_NOTE:
             await self._engine.call(calls.UPDATE_SCHEDULE, api.UpdateScheduleRequest(**fields))
 
-    async def _show_runs(self, resource: Resource, info: ScheduleInfo) -> None:
+    async def _create_executions(self, resource: Resource, info: ScheduleInfo) -> None:
         unseen = info.action_count - resource.status.get("startedRuns", 0)
-        # Fewer than before: the engine's schedule was made anew.
-        for action in info.recent_actions[-unseen if unseen > 0 else 0 :] if unseen else ():
+        if unseen == 0:
+            return
+        # A negative count means that the engine's schedule was re-created, so all of its runs are new.
+        actions = info.recent_actions[-unseen:] if unseen > 0 else info.recent_actions
+        for action in actions:
             with suppress(ResourceConflict):
                 self._cache.upsert(await self._cache.api.create(EXECUTION, execution_for(resource, action)))
 
@@ -138,12 +140,13 @@ class ScheduleReconciler:
         for phase, field in (("Complete", "successful_history_limit"), ("Failed", "failed_history_limit")):
             declared = ScheduleSpec.model_fields[field]
             limit = resource.spec.get(str(declared.alias), declared.default)
-            for each in [each for each in owned if each.status.get("phase") == phase][limit:]:
+            in_phase = [each for each in owned if each.status.get("phase") == phase]
+            for each in in_phase[limit:]:
                 if not (each.has_finalizer or each.deleting):
                     await self._cache.delete(each)
 
 
-def _addressed(key: ResourceKey) -> Json:
+def _request_fields(key: ResourceKey) -> Json:
     return {"namespace": key.namespace, "schedule_id": key.name, "identity": IDENTITY}
 
 
@@ -151,7 +154,7 @@ def _skipped(info: ScheduleInfo) -> int:
     return info.overlap_skipped + info.missed_catchup_window
 
 
-def _verdict(described: api.DescribeScheduleResponse) -> StatusSummary:
+def _summarize(described: api.DescribeScheduleResponse) -> StatusSummary:
     if described.schedule.state.paused:
         return StatusSummary(None, "Suspended", "It starts no runs while it is suspended.", ready=True)
     if error := described.info.invalid_schedule_error:
@@ -161,11 +164,12 @@ def _verdict(described: api.DescribeScheduleResponse) -> StatusSummary:
     return StatusSummary(None, "Scheduled", "Runs start when they are due.", ready=True)
 
 
-def _fields(resource: Resource, info: ScheduleInfo, verdict: StatusSummary) -> Json:
+def _status_fields(resource: Resource, info: ScheduleInfo, summary: StatusSummary) -> Json:
     fields: Json = {"startedRuns": info.action_count, "skippedRuns": _skipped(info)}
-    for last in info.recent_actions[-1:]:
+    if info.recent_actions:
+        last = info.recent_actions[-1]
         fields["lastScheduleTime"] = time_text(nanos(last.schedule_time))
         fields["lastExecution"] = execution_name(resource, last)
-    if info.future_action_times and verdict.reason in ("Scheduled", "StartRefused"):
+    if info.future_action_times and summary.reason in ("Scheduled", "StartRefused"):
         fields["nextScheduleTime"] = time_text(nanos(info.future_action_times[0]))
     return fields

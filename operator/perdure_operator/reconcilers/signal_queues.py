@@ -15,7 +15,7 @@ def target_of(signal: Resource) -> ResourceKey:
 
 
 def names_by_id(signal: Resource) -> bool:
-    """Otherwise it names a WorkflowExecution."""
+    """Whether the signal names its target by workflow id, and not by WorkflowExecution."""
     return bool(signal.spec.get("workflowId"))
 
 
@@ -24,7 +24,7 @@ def created_at(signal: Resource) -> int:
 
 
 class QueuedSignal(NamedTuple):
-    """A signal's place in its line. Entries sort in that order."""
+    """An entry of a SignalQueue. Entries sort in delivery order."""
 
     created_at: int
     sequence: int
@@ -35,12 +35,12 @@ class QueuedSignal(NamedTuple):
 
 
 class SignalQueue:
-    """It says which signals need a look, so that those which only wait cost nothing."""
+    """One target's signals. Tracks which are due for reconciling, so that a waiting signal costs nothing."""
 
     def __init__(self, cache: ResourceCache) -> None:
         self._cache = cache
-        # The values of `names_by_id` among its signals.
-        self.namings: set[bool] = set()
+        # The distinct values of `names_by_id` among the signals.
+        self.naming_modes: set[bool] = set()
         self.newest_created_at = 0
         self._by_uid: dict[str, QueuedSignal] = {}
         self._heap: list[QueuedSignal] = []
@@ -48,24 +48,24 @@ class SignalQueue:
         self._expiries: list[tuple[int, QueuedSignal]] = []
         self._target_state: object = None
 
-    def note(self, signal: Resource, arrival: int) -> None:
-        if (entry := self._by_uid.get(signal.uid)) is None:
+    def add(self, signal: Resource, arrival: int) -> None:
+        entry = self._by_uid.get(signal.uid)
+        if entry is None:
             sequence = int(signal.status.get("sequence", signal.version))
-            entry = self._by_uid[signal.uid] = QueuedSignal(
-                created_at(signal), sequence, arrival, signal.key, signal.uid
-            )
+            entry = QueuedSignal(created_at(signal), sequence, arrival, signal.key, signal.uid)
+            self._by_uid[signal.uid] = entry
             heapq.heappush(self._heap, entry)
-            self.namings.add(names_by_id(signal))
+            self.naming_modes.add(names_by_id(signal))
             self.newest_created_at = max(self.newest_created_at, entry.created_at)
         self._due[entry] = None
 
-    def note_target(self, state: object) -> None:
-        """Every signal needs a look when the target starts or ends."""
+    def set_target_state(self, state: object) -> None:
+        """Every signal becomes due when the target starts or ends."""
         if state != self._target_state:
             self._target_state = state
             self._due = dict.fromkeys(self._heap)
 
-    def note_expiry(self, entry: QueuedSignal, expiry: int) -> None:
+    def add_expiry(self, entry: QueuedSignal, expiry: int) -> None:
         heapq.heappush(self._expiries, (expiry, entry))
 
     def first(self) -> tuple[QueuedSignal, Resource] | None:
@@ -78,7 +78,7 @@ class SignalQueue:
         return None
 
     def due(self, now: int) -> Iterator[tuple[QueuedSignal, Resource]]:
-        """Those that are new, have changed or have expired. One stays due if its consumer raises or stops."""
+        """Yields the new, changed and expired signals. A signal stays due if the caller stops or raises on it."""
         while self._expiries and self._expiries[0][0] < now:
             self._due[heapq.heappop(self._expiries)[1]] = None
         for entry in list(self._due):
@@ -100,22 +100,23 @@ class SignalQueues:
         self._listed: dict[str, int] = {}
         self._listing = asyncio.Lock()
 
-    def note(self, signal: Resource) -> None:
-        if (target := target_of(signal)) not in self.by_target:
+    def add(self, signal: Resource) -> None:
+        target = target_of(signal)
+        if target not in self.by_target:
             self.by_target[target] = SignalQueue(self._cache)
-        self.by_target[target].note(signal, self.arrivals)
+        self.by_target[target].add(signal, self.arrivals)
         self.arrivals += 1
 
     def knows_all_before(self, entry: QueuedSignal) -> bool:
-        """The watch can bring a later signal before an earlier one. Only a list shows that none is missing."""
+        """The watch can deliver a later signal before an earlier one. Only a list shows that none is missing."""
         return entry.arrival < self._listed.get(entry.key.namespace, 0)
 
-    async def find_all_before(self, entry: QueuedSignal) -> None:
+    async def list_all_before(self, entry: QueuedSignal) -> None:
         async with self._listing:
             if self.knows_all_before(entry):
                 return
             namespace, arrivals = entry.key.namespace, self.arrivals
-            # After the first list, any signal with a status got it here, so those that wait need not be read again.
+            # After the first list, the cache has every signal that has a status, so only new ones are listed.
             for signal in await self._cache.api.list_unfinished(SIGNAL, namespace, only_new=namespace in self._listed):
                 self._cache.upsert(signal)
             self._listed[namespace] = arrivals

@@ -24,18 +24,18 @@ from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.request_ids import keyed_id
 from perdure_protocol.util.clock import SECOND
 
-# Nothing announces the start of a workflow that has no resource.
+# Only polling finds the start of a workflow that has no resource.
 _MIN_POLL_SECONDS = 1
 _MAX_POLL_SECONDS = 10
 
 
-class _Target(NamedTuple):
-    """What one way of naming a target has found."""
+class _TargetLookup(NamedTuple):
+    """The result of looking a target up, by workflow id or by WorkflowExecution."""
 
     run: RunStatus | None = None
-    # With no run, the time of the search: it cannot have started any earlier.
+    # With no run, the time of the lookup: the run cannot start any earlier.
     started_at: int = 0
-    # Set if no signal can ever reach it.
+    # Set if no signal can ever reach the target.
     failure: StatusSummary | None = None
 
     @property
@@ -44,12 +44,12 @@ class _Target(NamedTuple):
 
 
 class SignalReconciler:
-    """Its queue's keys are targets."""
+    """The work queue's keys are the signals' targets, not the signals."""
 
     def __init__(self, context: ReconcilerContext) -> None:
         self._context = context
         self._engine, self._cache = context.engine, context.cache
-        self._lines = SignalQueues(self._cache)
+        self._signal_queues = SignalQueues(self._cache)
         self.queue = WorkQueue(f"{SIGNAL.name} to", self._reconcile, context.background)
         self._cache.add_event_handler(SIGNAL, self._signal_changed)
         self._cache.add_event_handler(EXECUTION, self._execution_changed)
@@ -58,52 +58,55 @@ class SignalReconciler:
         if resource.finished:
             self._cache.evict(resource)
         else:
-            self._lines.note(resource)
+            self._signal_queues.add(resource)
             self.queue.add(target_of(resource))
 
     def _execution_changed(self, resource: Resource) -> None:
         for target in (resource.key, ResourceKey(resource.key.namespace, workflow_id_of(resource))):
-            if target in self._lines.by_target:
+            if target in self._signal_queues.by_target:
                 self.queue.add(target)
 
     async def _reconcile(self, target: ResourceKey) -> float | None:
-        if (line := self._lines.by_target.get(target)) is None:
+        signals = self._signal_queues.by_target.get(target)
+        if signals is None:
             return None
-        # What is found now says nothing of a signal that arrives later. Its arrival has marked the target again.
-        arrivals = self._lines.arrivals
-        found = {by_id: await self._look_up(target, by_id=by_id) for by_id in sorted(line.namings)}
-        line.note_target([(by_id, each.is_open, each.failure) for by_id, each in found.items()])
+        # The lookups below are stale for a signal that arrives after them. Its arrival requeues the target.
+        arrivals = self._signal_queues.arrivals
+        lookups = {by_id: await self._look_up(target, by_id=by_id) for by_id in sorted(signals.naming_modes)}
+        signals.set_target_state([(by_id, each.is_open, each.failure) for by_id, each in lookups.items()])
 
-        while first := line.first():
+        while first := signals.first():
             entry, head = first
             if entry.arrival >= arrivals:
                 return None
-            if found[names_by_id(head)].is_open and not self._lines.knows_all_before(entry):
-                await self._lines.find_all_before(entry)
-            elif not (await self._attempt(head, found[names_by_id(head)], behind=None)).finished:
+            lookup = lookups[names_by_id(head)]
+            if lookup.is_open and not self._signal_queues.knows_all_before(entry):
+                await self._signal_queues.list_all_before(entry)
+            elif not (await self._try_deliver(head, lookup, behind=None)).finished:
                 break
         else:
-            del self._lines.by_target[target]
+            del self._signal_queues.by_target[target]
             return None
 
-        for entry, resource in line.due(self._context.clock.now()):
+        for entry, resource in signals.due(self._context.clock.now()):
             if entry.arrival >= arrivals:
                 return None
-            named = found[names_by_id(resource)]
-            if not (await self._attempt(resource, named, behind=head)).finished and not named.is_open:
-                line.note_expiry(entry, _expiry(resource, parse(SignalSpec, resource.spec)))
-        age = (self._context.clock.now() - line.newest_created_at) / SECOND
+            lookup = lookups[names_by_id(resource)]
+            written = await self._try_deliver(resource, lookup, behind=head)
+            if not written.finished and not lookup.is_open:
+                signals.add_expiry(entry, _expiry(resource, parse(SignalSpec, resource.spec)))
+        age = (self._context.clock.now() - signals.newest_created_at) / SECOND
         return min(max(age / 10, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
 
-    async def _attempt(self, resource: Resource, target: _Target, behind: Resource | None) -> Resource:
+    async def _try_deliver(self, resource: Resource, target: _TargetLookup, behind: Resource | None) -> Resource:
         try:
             spec = parse(SignalSpec, resource.spec)
-            if not (run_id := resource.status.get("runId")):
+            run_id = resource.status.get("runId")
+            if not run_id:
                 run = self._open_run(resource, spec, target)
                 if behind:
-                    raise StopReconcile(
-                        pending("Queued", f"The signal {behind.key.name} goes first, as does any older one.")
-                    )
+                    message = f"The signal {behind.key.name} goes first, as does any older one."
+                    raise StopReconcile(pending("Queued", message))
                 # Recorded first, so that after a crash the signal cannot go to a later workflow with the same id.
                 workflow_id = run.description.workflow_execution_info.execution.workflow_id
                 delivering = pending("Delivering", "The signal is being delivered.")
@@ -112,43 +115,40 @@ class SignalReconciler:
             await self._deliver(resource, spec, run_id)
         except (InvalidResource, InvalidArgument) as invalid:
             return await self._report(resource, failed_status("InvalidSpec", str(invalid)))
-        except StopReconcile as halt:
-            return await self._report(resource, halt.verdict)
+        except StopReconcile as stop:
+            return await self._report(resource, stop.summary)
         message = f"The workflow {resource.status['workflowId']} has the signal."
         delivered = StatusSummary("Delivered", "Delivered", message, ready=True)
         return await self._report(resource, delivered, deliveryTime=time_text(self._context.clock.now()))
 
-    def _open_run(self, resource: Resource, spec: SignalSpec, target: _Target) -> RunStatus:
-        """Raises Halt."""
+    def _open_run(self, resource: Resource, spec: SignalSpec, target: _TargetLookup) -> RunStatus:
+        """Returns the target's open run. Raises StopReconcile if it has none."""
         name, expiry = target_of(resource).name, _expiry(resource, spec)
         if target.started_at > expiry:
-            raise StopReconcile(
-                failed_status("Expired", f"The workflow {name} did not start within {spec.wait_for_target}.")
-            )
+            message = f"The workflow {name} did not start within {spec.wait_for_target}."
+            raise StopReconcile(failed_status("Expired", message))
         if target.failure:
             raise StopReconcile(target.failure)
         if target.run is None:
             raise StopReconcile(pending("WaitingForTarget", f"Waiting until {time_text(expiry)} for {name} to start."))
         return target.run
 
-    async def _look_up(self, target: ResourceKey, *, by_id: bool) -> _Target:
-        absent = _Target(started_at=self._context.clock.now())
+    async def _look_up(self, target: ResourceKey, *, by_id: bool) -> _TargetLookup:
+        absent = _TargetLookup(started_at=self._context.clock.now())
         workflow_id, run_id, started_at = target.name, "", 0
         if not by_id:
             execution = await self._cache.fetch(EXECUTION, target)
             if execution and execution.finished:
-                return _Target(failure=_too_late(target.name))
-            if execution is None or not (run_id := execution.status.get("runId", "")):
+                return _TargetLookup(failure=_target_finished(target.name))
+            if execution is None or not execution.status.get("runId"):
                 return absent
-            workflow_id, started_at = workflow_id_of(execution), nanoseconds_at(execution.status["startTime"])
-        try:
-            run = await get_run_status(self._engine, target.namespace, workflow_id, run_id)
-        except InvalidArgument as invalid:
-            return _Target(failure=failed_status("InvalidSpec", str(invalid)))
+            workflow_id, run_id = workflow_id_of(execution), execution.status["runId"]
+            started_at = nanoseconds_at(execution.status["startTime"])
+        run = await get_run_status(self._engine, target.namespace, workflow_id, run_id)
         if run is None:
             return absent
         started_at = started_at or run.description.workflow_execution_info.start_time.ToNanoseconds()
-        return _Target(run, started_at, _too_late(target.name) if has_ended(run) else None)
+        return _TargetLookup(run, started_at, _target_finished(target.name) if has_ended(run) else None)
 
     async def _deliver(self, resource: Resource, spec: SignalSpec, run_id: str) -> None:
         workflow_id = resource.status["workflowId"]
@@ -164,17 +164,17 @@ class SignalReconciler:
         try:
             await signal_chain(self._engine, request, resource.status["runId"])
         except NotFound:
-            raise StopReconcile(_too_late(workflow_id)) from None
+            raise StopReconcile(_target_finished(workflow_id)) from None
 
-    async def _report(self, resource: Resource, verdict: StatusSummary, **fields: str) -> Resource:
+    async def _report(self, resource: Resource, summary: StatusSummary, **fields: str) -> Resource:
         known = {"sequence": str(resource.version), "workflowId": resource.spec.get("workflowId"), **resource.status}
-        return await self._context.reporter.report(resource, verdict, known | fields, {"Delivered": verdict.ready})
+        return await self._context.status_writer.write(resource, summary, known | fields, {"Delivered": summary.ready})
 
 
 def _expiry(resource: Resource, spec: SignalSpec) -> int:
-    # The time of creation is cut to the second.
+    # The creation timestamp is truncated to the second, and the signal must not expire early.
     return created_at(resource) + int((spec.wait_for_target.seconds + 1) * SECOND)
 
 
-def _too_late(target: str) -> StatusSummary:
+def _target_finished(target: str) -> StatusSummary:
     return failed_status("TargetFinished", f"The workflow {target} ended before the signal could be delivered.")

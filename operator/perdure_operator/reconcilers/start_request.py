@@ -1,4 +1,4 @@
-"""Turns what a resource says to run into a request to start it."""
+"""Builds the engine's start request from a resource's spec."""
 
 import asyncio
 import json
@@ -26,7 +26,7 @@ from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 
-# In a run's memo: which edition of which definition it was started from.
+# The memo key for the name, version and generation of the definition that a run was started from.
 ORIGIN_MEMO = "perdure-origin"
 
 
@@ -41,7 +41,7 @@ def json_payloads(values: Sequence[Any]) -> Payloads:
 async def start_request(
     cache: ResourceCache, key: ResourceKey, spec: RunSpec, labels: Mapping[str, str]
 ) -> StartWorkflowExecutionRequest:
-    """All but the ids and their policies. Raises Halt."""
+    """The caller sets the ids and their policies. Raises StopReconcile if the run cannot start."""
     request = StartWorkflowExecutionRequest(
         namespace=key.namespace,
         workflow_type=WorkflowType(name=spec.workflow_type or ""),
@@ -74,14 +74,13 @@ async def start_request(
         except InvalidArgument as error:
             raise StopReconcile(failed_status("InvalidSpec", error.message)) from None
         if not request.task_queue.name:
-            raise StopReconcile(
-                failed_status("InvalidSpec", f"Set spec.taskQueue, here or in the WorkflowDefinition {name}.")
-            )
+            message = f"Set spec.taskQueue, here or in the WorkflowDefinition {name}."
+            raise StopReconcile(failed_status("InvalidSpec", message))
     return request
 
 
 async def rerun(engine: Endpoint, start: StartWorkflowExecutionRequest, source: Rerun) -> str:
-    """In place of the start. Returns the run's id."""
+    """Sends `start` as a rerun of `source`. Returns the new run's id."""
     request = convert(start, RerunRequest, new_workflow_id=start.workflow_id, workflow_id=source.workflow_id)
     request.MergeFrom(RerunRequest(run_id=source.run_id or ""))
     request.MergeFrom(RerunRequest(step=source.step) if source.step else RerunRequest(event_id=source.event or 0))
@@ -90,13 +89,12 @@ async def rerun(engine: Endpoint, start: StartWorkflowExecutionRequest, source: 
     try:
         return (await engine.call(RERUN, request)).run_id
     except (NotFound, FailedPrecondition) as error:
-        raise StopReconcile(
-            failed_status("CannotRerun", f"Cannot rerun {source.workflow_id}: {error.message}")
-        ) from None
+        message = f"Cannot rerun {source.workflow_id}: {error.message}"
+        raise StopReconcile(failed_status("CannotRerun", message)) from None
 
 
 async def descendants(cache: ResourceCache, namespace: str, steps: DefinitionSpec) -> dict[str, DefinitionSpec]:
-    """The definitions that these steps run as children, and theirs. Raises Halt."""
+    """The definitions that these steps run as children, transitively. Raises StopReconcile if one is unusable."""
     found: dict[str, DefinitionSpec] = {}
     wanted = referenced_definitions(steps)
     for name in wanted:
@@ -113,12 +111,13 @@ async def descendants(cache: ResourceCache, namespace: str, steps: DefinitionSpe
 async def _definition(
     cache: ResourceCache, namespace: str, reference: DefinitionRef
 ) -> tuple[Resource, DefinitionSpec]:
-    # Not from the watch, which may not yet have brought an edit that was applied a moment before the execution.
+    # Bypasses the cache, which may lack an edit that was applied just before the execution.
     resource = await cache.fetch(DEFINITION, ResourceKey(namespace, reference.name))
     named = f"WorkflowDefinition {reference.name}"
     if resource is None or resource.deleting:
         raise StopReconcile(pending("WaitingForDefinition", f"There is no {named} in the namespace {namespace}."))
-    if reference.version not in (None, version := resource.spec.get("version")):
+    version = resource.spec.get("version")
+    if reference.version not in (None, version):
         message = f"The {named} is at version {version or '(none)'}, not {reference.version}."
         raise StopReconcile(pending("WaitingForDefinition", message))
     try:
@@ -128,7 +127,7 @@ async def _definition(
 
 
 class NamespaceProvisioner:
-    """Gives each Kubernetes namespace its workflow namespace, on first use."""
+    """Registers a workflow namespace for each Kubernetes namespace, on first use."""
 
     def __init__(self, engine: Endpoint) -> None:
         self._engine = engine

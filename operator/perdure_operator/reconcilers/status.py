@@ -1,4 +1,4 @@
-"""How a resource stands, and the conditions that say so."""
+"""Writes a resource's status and conditions."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from perdure_operator.kube.cache import ResourceCache
 from perdure_protocol.calls.schedules import time_text
 from perdure_protocol.util.clock import Clock
 
-_MESSAGE_BYTES = 600
+_MAX_MESSAGE_BYTES = 600
 
 
 def pending(reason: str, message: str, stalled: bool = False) -> StatusSummary:
@@ -18,14 +18,14 @@ def pending(reason: str, message: str, stalled: bool = False) -> StatusSummary:
 
 
 class StopReconcile(Exception):
-    """Ends a reconciler's attempt with a verdict."""
+    """Ends a reconcile early, with the status to report."""
 
-    def __init__(self, verdict: StatusSummary) -> None:
-        self.verdict = verdict
+    def __init__(self, summary: StatusSummary) -> None:
+        self.summary = summary
 
 
 def stored_size(value: Any) -> int:
-    """No less than its size in the API server's JSON, which also escapes <, > and &."""
+    """An upper bound on the value's size in the API server's JSON, which also escapes <, > and &."""
     text = json.dumps(value, separators=(",", ":"))
     return len(text) + 5 * sum(map(text.count, "<>&"))
 
@@ -47,28 +47,31 @@ class StatusWriter:
         self._cache = cache
         self._clock = clock
 
-    async def report(
-        self, resource: Resource, verdict: StatusSummary, fields: Json, conditions: Mapping[str, bool] | None = None
+    async def write(
+        self, resource: Resource, summary: StatusSummary, fields: Json, conditions: Mapping[str, bool] | None = None
     ) -> Resource:
         """`conditions` are the kind's own, beside Ready and Stalled."""
-        message = truncate(verdict.message, _MESSAGE_BYTES)
-        holding = {**(conditions or {}), "Ready": verdict.ready, **({"Stalled": True} if verdict.stalled else {})}
+        message = truncate(summary.message, _MAX_MESSAGE_BYTES)
+        wanted = {**(conditions or {}), "Ready": summary.ready}
+        if summary.stalled:
+            wanted["Stalled"] = True
         listed = []
-        for name, holds in holding.items():
+        for name, holds in wanted.items():
             before = resource.condition(name)
             since = before["lastTransitionTime"] if before.get("status") == str(holds) else time_text(self._clock.now())
             listed.append(
                 {
                     "type": name,
                     "status": str(holds),
-                    "reason": verdict.reason,
+                    "reason": summary.reason,
                     "message": message,
                     "lastTransitionTime": since,
                     "observedGeneration": resource.generation,
                 }
             )
-        status = fields | {"phase": verdict.phase, "observedGeneration": resource.generation, "conditions": listed}
-        written = await self._cache.write_status(resource, {key: it for key, it in status.items() if it is not None})
-        if verdict.stalled and resource.condition("Stalled").get("reason") != verdict.reason:
-            await self._cache.api.warn(written, verdict.reason, message)
+        status = fields | {"phase": summary.phase, "observedGeneration": resource.generation, "conditions": listed}
+        status = {key: value for key, value in status.items() if value is not None}
+        written = await self._cache.write_status(resource, status)
+        if summary.stalled and resource.condition("Stalled").get("reason") != summary.reason:
+            await self._cache.api.warn(written, summary.reason, message)
         return written

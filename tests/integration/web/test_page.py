@@ -66,7 +66,7 @@ async def test_empty_pages_say_what_to_do_and_fill_by_themselves(page, client):
     await expect(ids(page)).to_have_text(["first"])
 
     await ids(page).click()
-    await expect(page.locator("#standing")).to_contain_text('Waiting for a worker on the task queue "images"')
+    await expect(page.locator("#overview")).to_contain_text('Waiting for a worker on the task queue "images"')
     await expect(page.locator("#timeline")).to_contain_text("no steps yet")
 
 
@@ -101,7 +101,7 @@ async def test_a_run_shows_attempts_payloads_failures_and_children(page, client,
     child = page.locator("details", has_text="child").first
     await child.locator("summary").click()
     await child.get_by_role("link", name="Open").click()
-    await expect(page.locator("#standing pre")).to_have_text(['"desk"', '"parcel-desk"'])
+    await expect(page.locator("#overview pre")).to_have_text(['"desk"', '"parcel-desk"'])
     await link(page, "order-1041").click()
     await page.get_by_role("link", name="events").click()
     await link(page, "WorkflowExecutionCompleted").click()
@@ -110,7 +110,7 @@ async def test_a_run_shows_attempts_payloads_failures_and_children(page, client,
     await page.goto("run?id=newsletter-may&show=open")
     await expect(page.locator("summary.span")).to_contain_text(["refused the connection"])
     await page.goto("run?id=invoice-88")
-    await expect(page.locator("#standing.Stalled")).to_contain_text("KeyError: 'total'")
+    await expect(page.locator("#overview.Stalled")).to_contain_text("KeyError: 'total'")
 
 
 async def test_a_definition_is_a_graph_that_follows_the_run(page, client, worker):
@@ -164,7 +164,7 @@ async def test_the_buttons_signal_cancel_and_rerun(page, client, worker):
     await page.get_by_label("New workflow id").fill("paid")
     await page.get_by_label("New input").fill('"visa"')
     await page.get_by_role("button", name="Start the rerun").click()
-    await expect(page.locator("#standing")).to_contain_text("receipt-visa")
+    await expect(page.locator("#overview")).to_contain_text("receipt-visa")
     await expect(page.locator("h1")).to_have_text("paid")
 
 
@@ -215,9 +215,9 @@ async def test_what_users_wrote_stays_text(page, client, worker):
     await page.goto(f"runs?{urlencode({'id': MARKUP, 'type': MARKUP})}")
     await ids(page).click()
     await expect(page.locator("h1")).to_have_text(MARKUP)
-    await expect(page.locator("#standing pre")).to_have_text(json.dumps(MARKUP))
+    await expect(page.locator("#overview pre")).to_have_text(json.dumps(MARKUP))
     await handle.terminate(MARKUP)
-    await expect(page.locator("#standing > p")).to_have_text(f"The workflow was terminated: {MARKUP}")
+    await expect(page.locator("#overview > p")).to_have_text(f"The workflow was terminated: {MARKUP}")
     assert await page.locator("main img").count() == 0
 
     query = urlencode({"id": MARKUP, "event": 1})
@@ -274,7 +274,7 @@ async def test_the_page_has_only_the_rights_of_the_token(browser, server, client
         page = await as_holder_of("viewer")
         await page.goto("/runs")
         await ids(page).click()
-        await expect(page.locator("#standing")).to_contain_text("a secret")
+        await expect(page.locator("#overview")).to_contain_text("a secret")
         await link(page, "Cancel").click()
         await page.get_by_role("button", name="Cancel the run").click()
         await expect(page.get_by_role("alert")).to_contain_text("viewer may not update workflowexecutions")

@@ -1,4 +1,4 @@
-// Fetches the page again and patches what has changed, so that open details, focus and scrolling all stay.
+// Fetches the page again and patches what has changed, which preserves open details, focus and scroll position.
 "use strict";
 
 function patch(old, fresh) {
@@ -13,8 +13,9 @@ function patch(old, fresh) {
   }
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
-    // A part with an id is matched by it, wherever it has moved to.
-    const same = child.id ? document.getElementById(child.id) : next && !next.id && next;
+    // An element with an id is matched by that id, and any other node by position.
+    const byPosition = next?.id ? null : next;
+    const same = child.id ? document.getElementById(child.id) : byPosition;
     if (!same || same.parentNode !== old) {
       old.insertBefore(child, next);
       continue;
@@ -38,10 +39,10 @@ async function refresh(live) {
   if (getSelection().isCollapsed) patch(live, page.getElementById("live"));
 }
 
-async function follow(live) {
+async function keepRefreshing(live) {
   let took = 0;
   while (live?.dataset.every) {
-    // A page that is slow to make is asked for less often.
+    // A page that is slow to render is refreshed less often.
     await new Promise((wake) => setTimeout(wake, Math.max(live.dataset.every * 1000, took * 5)));
     if (document.hidden) continue;
     const began = performance.now();
@@ -52,4 +53,4 @@ async function follow(live) {
 
 const step = document.querySelector(".node.Running, .node.Failed");
 if (step) step.closest(".graph").scrollLeft = step.getBoundingClientRect().x - innerWidth / 2;
-follow(document.getElementById("live"));
+keepRefreshing(document.getElementById("live"));

@@ -10,13 +10,13 @@ from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-import perdure
+from perdure.failures import ApplicationError
 
 if TYPE_CHECKING:
     from perdure_protocol.util.kube_http import KubeHttpClient
 
 
-class Refusal(perdure.ApplicationError):
+class Refusal(ApplicationError):
     """An error response from the API server. The activity's retry policy repeats the request if it is transient."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -25,7 +25,7 @@ class Refusal(perdure.ApplicationError):
         self.status = status
 
 
-class NoCluster(perdure.ApplicationError):
+class NoCluster(ApplicationError):
     def __init__(self, message: str) -> None:
         super().__init__(message, non_retryable=True)
 
