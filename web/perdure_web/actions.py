@@ -20,7 +20,6 @@ from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_web.page_request import PageRequest, href
 from perdure_web.run_pages import RunPages, heading
 
-_IDENTITY = "perdure-web"
 _MAX_CHOICES = 200
 _FIELDS = ("nonce", "name", "input", "reason", "event", "new_id")
 
@@ -57,12 +56,7 @@ async def _serve(template: str, act: FormAction, choices: Choices | None, req: P
 
 async def _signal(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
     request = api.SignalWorkflowExecutionRequest(
-        namespace=req.namespace,
-        workflow_execution=run,
-        signal_name=form["name"].strip(),
-        input=_input(form),
-        identity=_IDENTITY,
-        request_id=_request_id(form),
+        **_common_fields(req, form), workflow_execution=run, signal_name=form["name"].strip(), input=_input(form)
     )
     await req.engine.call(calls.SIGNAL, request)
     return href("run", ns=req.namespace, id=run.workflow_id, run=run.run_id, done="signal")
@@ -70,11 +64,7 @@ async def _signal(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
 
 async def _cancel(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
     request = api.RequestCancelWorkflowExecutionRequest(
-        namespace=req.namespace,
-        workflow_execution=run,
-        reason=form["reason"],
-        identity=_IDENTITY,
-        request_id=_request_id(form),
+        **_common_fields(req, form), workflow_execution=run, reason=form["reason"]
     )
     await req.engine.call(calls.CANCEL, request)
     return href("run", ns=req.namespace, id=run.workflow_id, run=run.run_id, done="cancel")
@@ -84,14 +74,12 @@ async def _rerun(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
     if not form["event"].isdecimal() or len(form["event"]) > 18:
         raise InvalidArgument("Choose the step to rerun from.")
     request = RerunRequest(
-        namespace=req.namespace,
+        **_common_fields(req, form),
         workflow_id=run.workflow_id,
         run_id=run.run_id,
         new_workflow_id=form["new_id"].strip(),
         event_id=int(form["event"]),
         input=_input(form),
-        identity=_IDENTITY,
-        request_id=_request_id(form),
     )
     started = await req.engine.call(RERUN, request)
     return href("run", ns=req.namespace, id=request.new_workflow_id, run=started.run_id, done="rerun")
@@ -112,6 +100,7 @@ def _input(form: Form) -> Payloads | None:
         raise InvalidArgument(f'The input is not JSON: {error}. Text needs quotes, as in "yes".') from None
 
 
-def _request_id(form: Form) -> str:
-    """Hashes the form and its nonce, so that a double click is deduplicated and an edited form is not."""
-    return hashlib.sha256(ascii(list(form.values())).encode()).hexdigest()[:32]
+def _common_fields(req: PageRequest, form: Form) -> dict[str, Any]:
+    # Hashing the form and its nonce deduplicates a double click, but not a form that is edited and sent again.
+    request_id = hashlib.sha256(ascii(list(form.values())).encode()).hexdigest()[:32]
+    return {"namespace": req.namespace, "identity": "perdure-web", "request_id": request_id}

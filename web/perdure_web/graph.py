@@ -73,9 +73,8 @@ def lay_out(header: bytes) -> GraphLayout:
         lane = [rows[name, each] for each in range(column, reach.get(name, 0))]
         for each, (row, next_row) in enumerate(itertools.pairwise(lane), column):
             layout.edges.append(f"{_edge_path(each, row, next_row)} h{_WIDTH}")
-        layout.edges += [
-            _edge_path(column - 1, rows[earlier, column - 1], rows[name, column]) for earlier in after[name]
-        ]
+        for earlier in after[name]:
+            layout.edges.append(_edge_path(column - 1, rows[earlier, column - 1], rows[name, column]))
     return layout
 
 

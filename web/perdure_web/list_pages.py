@@ -28,11 +28,9 @@ async def runs(req: PageRequest) -> web.Response:
     def query_for(status: str) -> str:
         return run_filter(status, req.text("type"), req.text("queue"), req.text("id"), req.text("filter"))
 
+    query = query_for(req.text("status"))
     request = api.ListWorkflowExecutionsRequest(
-        namespace=req.namespace,
-        query=query_for(req.text("status")),
-        page_size=_PAGE_SIZE,
-        next_page_token=_page_token(req),
+        namespace=req.namespace, query=query, page_size=_PAGE_SIZE, next_page_token=_page_token(req)
     )
     try:
         found = await req.engine.call(calls.LIST, request)

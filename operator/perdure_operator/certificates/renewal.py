@@ -2,8 +2,8 @@
 
 import base64
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
@@ -21,8 +21,7 @@ _API_SECRET, _PEER_SECRET, _ETCD_SECRET = "perdure-api-tls", "perdure-peer-tls",
 _GENERATION_ANNOTATION = "perdure.io/ca-generation"
 
 
-@dataclass
-class _Secret:
+class _Secret(NamedTuple):
     body: Json
     data: dict[str, bytes]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from perdure_model.resources.common import GROUP
 from perdure_model.resources.kinds import ResourceKind
@@ -35,7 +35,7 @@ class Resource:
 
     @property
     def metadata(self) -> Json:
-        return self._section("metadata")
+        return cast(Json, self.body.get("metadata", {}))
 
     @property
     def spec(self) -> Json:
@@ -43,11 +43,11 @@ class Resource:
 
     @property
     def stored_spec(self) -> Json:
-        return self._section("spec")
+        return cast(Json, self.body.get("spec", {}))
 
     @property
     def status(self) -> Json:
-        return self._section("status")
+        return cast(Json, self.body.get("status", {}))
 
     @property
     def key(self) -> ResourceKey:
@@ -87,10 +87,6 @@ class Resource:
     def reference(self) -> Json:
         return {"apiVersion": self.body["apiVersion"], "kind": self.kind.name, "name": self.key.name, "uid": self.uid}
 
-    def _section(self, name: str) -> Json:
-        section: Json = self.body.get(name, {})
-        return section
-
 
 def nanoseconds_at(time: str) -> int:
     return int(datetime.fromisoformat(time).timestamp()) * SECOND
@@ -100,16 +96,16 @@ class ApiError(Exception):
     """The request failed, and may have been applied."""
 
 
-class ConflictOrNotFound(ApiError):
-    """The base of the two errors below."""
-
-
-class ResourceConflict(ConflictOrNotFound):
+class ResourceConflict(ApiError):
     """Nothing was written: the resource has changed since the given version, or a new resource's name is taken."""
 
 
-class ResourceNotFound(ConflictOrNotFound):
+class ResourceNotFound(ApiError):
     """The resource, or its kind, does not exist."""
+
+
+# After either error, the caller's copy of the resource is out of date.
+STALE_ERRORS = (ResourceConflict, ResourceNotFound)
 
 
 class ResourceApi(Protocol):

@@ -3,15 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from perdure_model.resources.kinds import KINDS, ResourceKind
-from perdure_operator.kube.api import (
-    FINALIZER,
-    Json,
-    Resource,
-    ResourceApi,
-    ResourceConflict,
-    ResourceKey,
-    ResourceNotFound,
-)
+from perdure_operator.kube.api import FINALIZER, STALE_ERRORS, Json, Resource, ResourceApi, ResourceKey
 
 # Called with a resource that was added, updated or deleted.
 EventHandler = Callable[[Resource], None]
@@ -65,6 +57,15 @@ class ResourceCache:
             self.evict(cached)
         return self.upsert(fresh)
 
+    async def resync(self, kind: ResourceKind, unfinished: Awaitable[Sequence[Resource]]) -> None:
+        """Corrects what a watch has missed, from a list of the kind's unfinished resources."""
+        expected = [each.key for each in self.list(kind) if not each.finished]
+        listed = {self.upsert(each).key for each in await unfinished}
+        for key in expected:
+            cached = self.get(kind, key)
+            if key not in listed and cached and not cached.finished:
+                await self.fetch(kind, key)
+
     async def write_status(self, resource: Resource, status: Json) -> Resource:
         if status == resource.status:
             return resource
@@ -95,7 +96,7 @@ class ResourceCache:
     async def _write(self, resource: Resource, write: Awaitable[Resource]) -> Resource:
         try:
             return self.upsert(await write)
-        except (ResourceConflict, ResourceNotFound):
+        except STALE_ERRORS:
             await self.fetch(resource.kind, resource.key)
             raise
 

@@ -20,9 +20,7 @@ _MAX_ATTEMPTS = 4
 
 
 def context_namespace(kubeconfig: Path) -> str:
-    # The package is only partly annotated.
-    config: Any = aio.config
-    _, current = config.list_kube_config_contexts(str(kubeconfig))
+    _, current = aio.config.list_kube_config_contexts(str(kubeconfig))  # type: ignore[no-untyped-call]
     return str(current["context"].get("namespace", "default"))
 
 

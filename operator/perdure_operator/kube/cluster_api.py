@@ -60,19 +60,17 @@ class ClusterApi:
         # Not a merge patch, which could neither drop a field nor keep a null in the result.
         metadata = {"name": resource.key.name, **_preconditions(resource)}
         body = {"apiVersion": API_VERSION, "kind": resource.kind.name, "metadata": metadata, "status": status}
-        path = _path(resource.kind, *resource.key)
-        return to_resource(resource.kind, await self._client.request("PUT", f"{path}/status", body))
+        return to_resource(resource.kind, await self._write("PUT", resource, body, "/status"))
 
     async def write_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource:
         patch = {"metadata": {"finalizers": finalizers, "resourceVersion": str(resource.version)}}
-        return to_resource(
-            resource.kind, await self._client.request("PATCH", _path(resource.kind, *resource.key), patch)
-        )
+        return to_resource(resource.kind, await self._write("PATCH", resource, patch))
 
     async def delete(self, resource: Resource) -> None:
-        await self._client.request(
-            "DELETE", _path(resource.kind, *resource.key), {"preconditions": _preconditions(resource)}
-        )
+        await self._write("DELETE", resource, {"preconditions": _preconditions(resource)})
+
+    async def _write(self, method: str, resource: Resource, body: Json, subresource: str = "") -> Json:
+        return await self._client.request(method, _path(resource.kind, *resource.key) + subresource, body)
 
     async def is_namespace_terminating(self, namespace: str) -> bool:
         return "deletionTimestamp" in (await self._client.request("GET", f"/api/v1/namespaces/{namespace}"))["metadata"]
@@ -101,11 +99,9 @@ class ClusterApi:
 
     def _is_repeat(self, resource: Resource, reason: str) -> bool:
         now = self._clock.now()
-        expired = list(
-            takewhile(lambda each: self._last_event_at[each] <= now - _MIN_EVENT_INTERVAL, self._last_event_at)
-        )
-        for each in expired:
-            del self._last_event_at[each]
+        cutoff = now - _MIN_EVENT_INTERVAL
+        for expired in list(takewhile(lambda each: self._last_event_at[each] <= cutoff, self._last_event_at)):
+            del self._last_event_at[expired]
         repeat = (resource.uid, reason) in self._last_event_at
         self._last_event_at.setdefault((resource.uid, reason), now)
         return repeat

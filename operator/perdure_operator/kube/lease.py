@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from perdure_operator.kube.api import ApiError, Json, ResourceConflict, ResourceNotFound
+from perdure_operator.kube.api import STALE_ERRORS, ApiError, Json
 from perdure_operator.kube.client import KubeClient
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class LeaderLease:
     def __init__(self, client: KubeClient, namespace: str, identity: str) -> None:
         self._client = client
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._path = f"{self._leases}/{LEASE_NAME}"
         self._identity = identity
         self._observed: Json = {}
         # When the Lease last changed, by this process's clock: the holder's clock may be skewed.
@@ -55,7 +56,7 @@ class LeaderLease:
             if holder not in ("", self._identity) and time.monotonic() < self._observed_at + _DURATION_SECONDS:
                 return False
             await self._write(self._identity)
-        except (ResourceConflict, ResourceNotFound):
+        except STALE_ERRORS:
             self._observed = {}
             return None
         except ApiError as error:
@@ -66,7 +67,7 @@ class LeaderLease:
 
     async def _read(self) -> str:
         """Returns the holder's identity, which is empty if the Lease is free."""
-        lease = await self._client.get_or_none(f"{self._leases}/{LEASE_NAME}") or {}
+        lease = await self._client.get_or_none(self._path) or {}
         if lease != self._observed:
             self._observed, self._observed_at = lease, time.monotonic()
         return _holder_of(lease)
@@ -74,14 +75,9 @@ class LeaderLease:
     async def _write(self, holder: str) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": _DURATION_SECONDS, "renewTime": now}
-        if self._observed:
-            self._observed = await self._client.request(
-                "PUT", f"{self._leases}/{LEASE_NAME}", self._observed | {"spec": spec}
-            )
-        else:
-            self._observed = await self._client.request(
-                "POST", self._leases, {"metadata": {"name": LEASE_NAME}, "spec": spec}
-            )
+        lease = (self._observed or {"metadata": {"name": LEASE_NAME}}) | {"spec": spec}
+        method, path = ("PUT", self._path) if self._observed else ("POST", self._leases)
+        self._observed = await self._client.request(method, path, lease)
 
 
 def _holder_of(lease: Json) -> str:

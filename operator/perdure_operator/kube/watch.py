@@ -66,17 +66,11 @@ def _run_kopf(kubeconfig: Path, notify: Callable[[Resource, bool], None], stop: 
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)
     # Without an identity kopf looks up the user's name, and a pod's user has none.
     identity: Any = "perdure"
+    operator = kopf.operator(
+        registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop, identity=identity
+    )
     try:
-        asyncio.run(
-            kopf.operator(
-                registry=registry,
-                settings=settings,
-                standalone=True,
-                clusterwide=True,
-                stop_flag=stop,
-                identity=identity,
-            )
-        )
+        asyncio.run(operator)
     except Exception as error:
         log.warning("The watches failed, and will be opened again: %r", error)
 

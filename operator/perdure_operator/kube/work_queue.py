@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from perdure_operator.kube.api import ApiError, ResourceConflict, ResourceKey, ResourceNotFound
+from perdure_operator.kube.api import STALE_ERRORS, ApiError, ResourceKey
 from perdure_protocol.errors import CallError
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.backoff import Backoff
@@ -56,7 +56,7 @@ class WorkQueue:
                     self._dirty[key] = False
                     requeue_after = await self._reconcile(key)
                 continue
-            except (ResourceConflict, ResourceNotFound):
+            except STALE_ERRORS:
                 log.debug("%s %s changed meanwhile", self._name, key)
             except (ApiError, CallError, TimeoutError) as error:
                 log.warning("%s %s will be tried again: %s", self._name, key, str(error) or "it took too long")

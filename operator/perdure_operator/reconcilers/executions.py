@@ -1,8 +1,8 @@
 """Reconciles WorkflowExecutions: starts each one's run exactly once, and reports the run's status."""
 
 import asyncio
-from dataclasses import dataclass, replace
-from typing import NoReturn
+from dataclasses import replace
+from typing import NamedTuple, NoReturn
 
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy, WorkflowIdReusePolicy
 
@@ -19,7 +19,7 @@ from perdure_operator.reconcilers.finished import FinishedReconciler
 from perdure_operator.reconcilers.run_ownership import owns, scheduled_run_id_of, workflow_id_of
 from perdure_operator.reconcilers.run_watcher import RunWatcher, get_run_status, has_ended, run_id_of
 from perdure_operator.reconcilers.spec_hash import current_hash, note_edit, spec_hash
-from perdure_operator.reconcilers.start_request import rerun, start_request
+from perdure_operator.reconcilers.start_request import enum_value, rerun, start_request
 from perdure_operator.reconcilers.status import StopReconcile, pending, truncate
 from perdure_protocol import calls
 from perdure_protocol.calls.schedules import time_text
@@ -28,22 +28,11 @@ from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.util.background import retry_forever
 from perdure_protocol.util.clock import SECOND
 
-_REUSE_POLICIES = {
-    "AllowDuplicate": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE,
-    "AllowDuplicateFailedOnly": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE_FAILED_ONLY,
-    "RejectDuplicate": WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_REJECT_DUPLICATE,
-}
-_CONFLICT_POLICIES = {
-    "Fail": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_FAIL,
-    "UseExisting": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING,
-    "TerminateExisting": WorkflowIdConflictPolicy.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING,
-}
 # How often a pending deletion checks whether the whole namespace is terminating.
 _DELETION_CHECK_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class _Watch:
+class _Watch(NamedTuple):
     uid: str
     watcher: RunWatcher
     task: asyncio.Task[None]
@@ -53,7 +42,7 @@ class ExecutionReconciler:
     def __init__(self, context: ReconcilerContext) -> None:
         self._context = context
         self._engine, self._cache = context.engine, context.cache
-        self._finished_reconciler = FinishedReconciler(context.engine, context.cache, context.clock)
+        self._finished_reconciler = FinishedReconciler(context)
         self._watches: dict[ResourceKey, _Watch] = {}
         self.queue = WorkQueue(EXECUTION.name, self._reconcile, context.background)
         self._cache.add_event_handler(EXECUTION, lambda resource: self.queue.add(resource.key))
@@ -61,11 +50,8 @@ class ExecutionReconciler:
 
     async def recover(self) -> None:
         """Finds the runs that the last leader started but did not record, before a new start can reuse their ids."""
-        unrecorded = [
-            each
-            for each in self._cache.list(EXECUTION)
-            if each.has_finalizer and not (each.finished or _known_run_id(each))
-        ]
+        executions = self._cache.list(EXECUTION)
+        unrecorded = [each for each in executions if each.has_finalizer and not (each.finished or _known_run_id(each))]
         # A lookup that fails here is repeated when the resource is reconciled.
         runs = await asyncio.gather(*map(self._find_owned_run, unrecorded), return_exceptions=True)
         for resource, run in zip(unrecorded, runs, strict=True):
@@ -133,8 +119,8 @@ class ExecutionReconciler:
         request = await start_request(self._cache, resource.key, spec, resource.metadata.get("labels", {}))
         request.workflow_id = workflow_id_of(resource)
         request.request_id = resource.uid
-        request.workflow_id_reuse_policy = _REUSE_POLICIES[spec.id_reuse_policy]
-        request.workflow_id_conflict_policy = _CONFLICT_POLICIES[spec.id_conflict_policy]
+        request.workflow_id_reuse_policy = enum_value(WorkflowIdReusePolicy, spec.id_reuse_policy)
+        request.workflow_id_conflict_policy = enum_value(WorkflowIdConflictPolicy, spec.id_conflict_policy)
         await self._context.namespaces.ensure(request.namespace)
         # This write fails on any but the latest version, so a stale copy starts nothing.
         resource = await self._cache.add_finalizer(resource)

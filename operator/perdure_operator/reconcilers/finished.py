@@ -5,20 +5,19 @@ import json
 from perdure_model.presentation.status import failed_status
 from perdure_model.resources.kinds import SCHEDULE
 from perdure_operator.kube.api import Json, Resource, nanoseconds_at
-from perdure_operator.kube.cache import ResourceCache
+from perdure_operator.reconcilers.context import ReconcilerContext
 from perdure_operator.reconcilers.run_ownership import workflow_id_of
 from perdure_operator.reconcilers.status import StopReconcile
 from perdure_protocol.calls.resources import FIND_TOMBSTONES, SET_TOMBSTONE
-from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.proto.resources_pb2 import FindTombstonesRequest, SetTombstoneRequest, Tombstone
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import SECOND
 
 
 class FinishedReconciler:
-    def __init__(self, engine: Endpoint, cache: ResourceCache, clock: Clock) -> None:
-        self._engine = engine
-        self._cache = cache
-        self._clock = clock
+    def __init__(self, context: ReconcilerContext) -> None:
+        self._engine = context.engine
+        self._cache = context.cache
+        self._clock = context.clock
 
     async def restore(self, resource: Resource, spec_hash: str) -> bool:
         """Restores a re-created resource's status from its tombstone. Raises StopReconcile if its id is reserved."""

@@ -5,19 +5,22 @@ import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from perdure_model.resources.kinds import KINDS
 from perdure_operator.kube.api import ApiError, ResourceNotFound
+from perdure_operator.kube.cache import ResourceCache
 from perdure_operator.kube.client import KubeClient, context_namespace
 from perdure_operator.kube.cluster_api import ClusterApi
 from perdure_operator.kube.lease import LeaderLease
-from perdure_operator.kube.resync import resync, resync_forever
 from perdure_operator.kube.watch import watch
 from perdure_operator.reconcilers.manager import ReconcilerManager
 from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.util.background import run_forever
 from perdure_protocol.util.clock import Clock
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2
+_MAX_RESYNC_SECONDS = 30
 
 
 async def run_operator(engine: Endpoint, kubeconfig: Path, identity: str) -> None:
@@ -41,16 +44,34 @@ async def _lead(engine: Endpoint, client: KubeClient, kubeconfig: Path) -> None:
     clock = Clock()
     api = ClusterApi(client, clock)
     reconcilers = ReconcilerManager(engine, api, clock)
-    while True:
-        try:
-            await resync(api, reconcilers.cache)
-            break
-        except ResourceNotFound:
-            log.warning("Waiting for Perdure's CustomResourceDefinitions: run `kubectl apply -f crds/`")
-        except ApiError as error:
-            log.warning("Cannot list resources: %s", error)
+    while not await _try_resync(api, reconcilers.cache):
         await asyncio.sleep(_RETRY_SECONDS)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(reconcilers.run())
-        tasks.create_task(resync_forever(api, reconcilers.cache))
+        tasks.create_task(_resync_forever(api, reconcilers.cache))
         tasks.create_task(watch(kubeconfig, reconcilers.cache))
+
+
+async def _resync_forever(api: ClusterApi, cache: ResourceCache) -> None:
+    loop = asyncio.get_running_loop()
+    started_at = loop.time()
+
+    async def wait_and_resync() -> None:
+        # The interval starts short, because kopf lists every finished resource before it watches for new ones.
+        uptime = loop.time() - started_at
+        await asyncio.sleep(min(max(uptime / 20, 1), _MAX_RESYNC_SECONDS))
+        await _try_resync(api, cache)
+
+    await run_forever(wait_and_resync, 0)
+
+
+async def _try_resync(api: ClusterApi, cache: ResourceCache) -> bool:
+    try:
+        for kind in KINDS.values():
+            await cache.resync(kind, api.list_all_unfinished(kind))
+        return True
+    except ResourceNotFound:
+        log.warning("Waiting for Perdure's CustomResourceDefinitions: run `kubectl apply -f crds/`")
+    except ApiError as error:
+        log.warning("Cannot list resources: %s", error)
+    return False

@@ -1,7 +1,5 @@
 """Converts a WorkflowSchedule to an engine schedule, and the engine schedule's runs to WorkflowExecutions."""
 
-import re
-
 from temporalio.api.enums.v1 import ScheduleOverlapPolicy
 from temporalio.api.schedule.v1 import Schedule, ScheduleActionResult
 from temporalio.api.workflow.v1 import NewWorkflowExecutionInfo
@@ -11,7 +9,7 @@ from perdure_model.resources.kinds import EXECUTION
 from perdure_model.resources.schedule import ScheduleSpec
 from perdure_operator.kube.api import FINALIZER, RUN_ID_ANNOTATION, Json, Resource
 from perdure_operator.kube.cache import ResourceCache
-from perdure_operator.reconcilers.start_request import start_request
+from perdure_operator.reconcilers.start_request import enum_value, start_request
 from perdure_protocol.conversions import convert
 from perdure_protocol.util.cron import standard_fields
 
@@ -21,10 +19,9 @@ SCHEDULE_LABEL = f"{GROUP}/schedule"
 async def engine_schedule(cache: ResourceCache, resource: Resource, spec: ScheduleSpec) -> Schedule:
     """Raises StopReconcile if the template cannot be started."""
     start = await start_request(cache, resource.key, spec.template.spec, _labels(resource))
-    overlap = re.sub("(?=[A-Z])", "_", spec.overlap_policy).upper()
     schedule = Schedule()
     schedule.action.start_workflow.CopyFrom(convert(start, NewWorkflowExecutionInfo, workflow_id=resource.key.name))
-    schedule.policies.overlap_policy = ScheduleOverlapPolicy.Value(f"SCHEDULE_OVERLAP_POLICY{overlap}")
+    schedule.policies.overlap_policy = enum_value(ScheduleOverlapPolicy, spec.overlap_policy)
     schedule.state.paused = spec.suspend
     schedule.spec.timezone_name = spec.time_zone
     if spec.cron:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -36,6 +37,11 @@ def json_payload(value: Any) -> Payload:
 
 def json_payloads(values: Sequence[Any]) -> Payloads:
     return Payloads(payloads=map(json_payload, values))
+
+
+def enum_value(enum: Any, name: str) -> Any:
+    """Converts a spec's `Skip` to ScheduleOverlapPolicy's SCHEDULE_OVERLAP_POLICY_SKIP, for example."""
+    return enum.Value(re.sub("(?<=.)(?=[A-Z])", "_", enum.DESCRIPTOR.name + name).upper())
 
 
 async def start_request(

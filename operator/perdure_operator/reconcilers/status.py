@@ -55,20 +55,12 @@ class StatusWriter:
         wanted = {**(conditions or {}), "Ready": summary.ready}
         if summary.stalled:
             wanted["Stalled"] = True
+        common = {"reason": summary.reason, "message": message, "observedGeneration": resource.generation}
         listed = []
         for name, holds in wanted.items():
             before = resource.condition(name)
             since = before["lastTransitionTime"] if before.get("status") == str(holds) else time_text(self._clock.now())
-            listed.append(
-                {
-                    "type": name,
-                    "status": str(holds),
-                    "reason": summary.reason,
-                    "message": message,
-                    "lastTransitionTime": since,
-                    "observedGeneration": resource.generation,
-                }
-            )
+            listed.append({"type": name, "status": str(holds), "lastTransitionTime": since} | common)
         status = fields | {"phase": summary.phase, "observedGeneration": resource.generation, "conditions": listed}
         status = {key: value for key, value in status.items() if value is not None}
         written = await self._cache.write_status(resource, status)
