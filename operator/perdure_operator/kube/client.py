@@ -27,7 +27,8 @@ def context_namespace(kubeconfig: Path) -> str:
 class KubeClient:
     def __init__(self, kubeconfig: Path, configuration: Any) -> None:
         self._kubeconfig = kubeconfig
-        self._http = KubeHttpClient(configuration, user_agent=IDENTITY)
+        self._http = KubeHttpClient(configuration)
+        self._http.user_agent = IDENTITY
 
     @classmethod
     async def open(cls, kubeconfig: Path) -> "KubeClient":
@@ -37,7 +38,7 @@ class KubeClient:
             raise InvalidArgument(f"The kubeconfig {kubeconfig} cannot be used: {error}") from None
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._http.close()  # type: ignore[no-untyped-call]
 
     async def get_or_none(self, path: str) -> Json | None:
         try:

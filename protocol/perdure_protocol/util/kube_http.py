@@ -27,24 +27,15 @@ async def load_configuration(kubeconfig: Path | str | None) -> Any:
     return configuration
 
 
-class KubeHttpClient:
-    def __init__(self, configuration: Any, user_agent: str = "") -> None:
-        self.configuration = configuration
-        self._client = _aio.client.ApiClient(configuration)
-        if user_agent:
-            self._client.user_agent = user_agent
-
-    async def aclose(self) -> None:
-        await self._client.close()
-
+class KubeHttpClient(aio.client.ApiClient):
     async def send(self, method: str, path: str, body: Any, query: Mapping[str, str | int]) -> Any:
         """Returns the response, whatever its status, with its body in `data`."""
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         # A pod's log is not JSON.
         headers = {"Accept": "application/json, */*", "Content-Type": content_type}
-        _, url, headers, _, _ = await self._client.param_serialize(
+        _, url, headers, _, _ = await self.param_serialize(
             method, path, query_params=list(query.items()), header_params=headers, auth_settings=["BearerToken"]
         )
-        response = await self._client.call_api(method, url, headers, body, _request_timeout=TIMEOUT_SECONDS)
+        response: Any = await self.call_api(method, url, headers, body, _request_timeout=TIMEOUT_SECONDS)
         await response.read()
         return response

@@ -63,6 +63,6 @@ async def _connect_retrying_refusals() -> AsyncIterator[kube.NamespacedKubeClien
     try:
         async with kube.connect(activity_info().namespace) as api:
             yield api
-    except (kube.Refusal, kube.NoCluster) as error:
+    except (kube.KubernetesError, kube.NoCluster) as error:
         error.non_retryable = False
         raise

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from perdure.definitions import pods
-from perdure.definitions.kube import NamespacedKubeClient, Refusal
+from perdure.definitions.kube import KubernetesError, NamespacedKubeClient
 from perdure.definitions.masking import SecretMasker
 from perdure.definitions.pods import Object
 from perdure.failures import ApplicationError
@@ -53,9 +53,9 @@ async def create(
     }
     try:
         created = await api.send("POST", "jobs", body=job, fieldValidation="Strict")
-    except Refusal as refusal:
+    except KubernetesError as error:
         # A conflict on a ResourceQuota has this status too, and leaves no Job.
-        if refusal.status != 409 or not (earlier := await api.get("jobs", name)):
+        if error.status != 409 or not (earlier := await api.get("jobs", name)):
             raise
         if _annotation(earlier, RUN_ANNOTATION) != annotations[RUN_ANNOTATION]:
             raise inherited(name) from None
@@ -198,8 +198,8 @@ async def _log_tail(api: NamespacedKubeClient, job: Object, found: list[Object],
         log = await api.send(
             "GET", "pods", pod, "log", container=container, tailLines=_TAIL_LINES, limitBytes=_LOG_BYTES
         )
-    except Refusal as refusal:
-        return f"\nIts log could not be read. {refusal.message}"
+    except KubernetesError as error:
+        return f"\nIts log could not be read. {error.message}"
     if len(log) >= _LOG_BYTES:
         # The cut may have gone through a Secret.
         log = log.rpartition(b"\n")[0]
@@ -219,6 +219,6 @@ def _poll_intervals() -> Iterator[float]:
 def _unless_gone() -> Iterator[None]:
     try:
         yield
-    except Refusal as refusal:
-        if refusal.status != 404:
+    except KubernetesError as error:
+        if error.status != 404:
             raise

@@ -6,7 +6,7 @@ import importlib
 import json
 import os
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from perdure_protocol.util.kube_http import KubeHttpClient
 
 
-class Refusal(ApplicationError):
+class KubernetesError(ApplicationError):
     """An error response from the API server. The activity's retry policy repeats the request if it is transient."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -42,14 +42,15 @@ class NamespacedKubeClient:
         data: bytes = response.data
         if response.status >= 300:
             is_status = response.headers.get("Content-Type") == "application/json"
-            raise Refusal(response.status, json.loads(data).get("message", "") if is_status else response.reason)
+            message = json.loads(data).get("message", "") if is_status else response.reason
+            raise KubernetesError(response.status, message)
         return data
 
     async def get(self, resource: str, *names: str, **query: str) -> Any:
         """Returns None if there is no such object."""
         try:
             return json.loads(await self.send("GET", resource, *names, **query))
-        except Refusal as error:
+        except KubernetesError as error:
             if error.status != 404:
                 raise
             return None
@@ -78,5 +79,5 @@ async def connect(namespace: str) -> AsyncIterator[NamespacedKubeClient]:
         raise NoCluster(f"The worker has no usable Kubernetes credentials: {error}") from None
     # Makes reads obey Retry-After.
     configuration.client_go_retries = True
-    async with aclosing(kube_http.KubeHttpClient(configuration)) as client:
+    async with kube_http.KubeHttpClient(configuration) as client:
         yield NamespacedKubeClient(client, namespace)
