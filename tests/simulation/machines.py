@@ -8,6 +8,8 @@ import random
 import traceback
 from collections import Counter, deque
 
+import pytest
+
 # Work takes some time, so that a loop which never waits still lets timers fire.
 _TURN_SECONDS = 0.00001
 _MAX_TURNS = 3_000_000
@@ -19,6 +21,8 @@ class Simulator:
         self.now = 0.0
         # What went wrong. The first entry ends the simulation.
         self.violations = []
+        # A test's timeout is raised inside whichever task is running. It is kept here, so that `run` can raise it.
+        self.test_timeout = None
         # Of faults and the like, by kind.
         self.counters = Counter()
         self.trace = hashlib.sha256()
@@ -62,6 +66,8 @@ class Simulator:
     def run(self, until):
         events, runnable = self._events, self.runnable
         for _ in range(_MAX_TURNS):
+            if self.test_timeout:
+                raise self.test_timeout
             if self.violations or (until.done() and not runnable):
                 return
             if not runnable:
@@ -158,7 +164,7 @@ class Machine(asyncio.AbstractEventLoop):
     def create_task(self, coroutine, **options):
         task = asyncio.Task(coroutine, loop=self, **options)
         self._tasks[task] = None
-        task.add_done_callback(self._tasks.pop)
+        task.add_done_callback(self._task_done)
         return task
 
     def call_exception_handler(self, context):
@@ -175,6 +181,12 @@ class Machine(asyncio.AbstractEventLoop):
 
     def _timer_handle_cancelled(self, handle):
         pass
+
+    def _task_done(self, task):
+        del self._tasks[task]
+        # `exception()` would count as retrieving it, and hide an error that no one awaits.
+        if isinstance(task._exception, pytest.fail.Exception):
+            self._simulator.test_timeout = task._exception
 
     def _fire_timer(self, handle):
         if not handle.cancelled():
