@@ -53,7 +53,7 @@ async def queue_of_updates(done: list) -> list:
 
 
 @perdure.workflow
-async def careless(how: str) -> None:
+async def leaves_a_failed_task(how: str) -> None:
     async def fail(error):
         raise error
 
@@ -121,7 +121,7 @@ async def patcher(done: bool) -> str:
     return perdure.continue_as_new(done)
 
 
-_serve_these_too = serving(timed, fails_once, poller, patcher, approvals, queue_of_updates, careless)
+_serve_these_too = serving(timed, fails_once, poller, patcher, approvals, queue_of_updates, leaves_a_failed_task)
 
 
 async def begin_update(run, name):
@@ -190,7 +190,7 @@ def test_updates_that_wait_for_the_continuing_task_do_not_deadlock_it():
 
 def test_a_signal_of_the_wrong_type_and_a_bug_in_a_task_show_in_this_run_and_the_next():
     async def script(cluster, client):
-        run = await client.start(careless, "bug", task_queue=QUEUE)
+        run = await client.start(leaves_a_failed_task, "bug", task_queue=QUEUE)
         await settled(run.signal("item", 17))
         warning = (await run.describe()).warning
         assert "nothing awaits it: KeyError: 'lost'" in warning
@@ -205,7 +205,7 @@ def test_a_signal_of_the_wrong_type_and_a_bug_in_a_task_show_in_this_run_and_the
 @pytest.mark.parametrize("how", ["awaited", "unawaited"])
 def test_unread_signals_and_failures_that_were_never_awaited_show_at_the_end(how):
     async def script(cluster, client):
-        run = await settled(client.start(careless, how, task_queue=QUEUE))
+        run = await settled(client.start(leaves_a_failed_task, how, task_queue=QUEUE))
         await run.signal(finish)
         await run.signal(finish)
         assert not (await run.describe()).warning
@@ -222,7 +222,7 @@ def test_unread_signals_and_failures_that_were_never_awaited_show_at_the_end(how
 
 def test_a_query_draws_a_new_random_value_each_time():
     async def script(cluster, client):
-        run = await client.start(careless, "awaited", task_queue=QUEUE)
+        run = await client.start(leaves_a_failed_task, "awaited", task_queue=QUEUE)
         assert await run.query(total) == 5
 
     run_script(script, hosts=1)

@@ -15,28 +15,38 @@ from tests.support.tools import REPOSITORY
 class CrashingServer(Process):
     def __init__(self, directory, etcd):
         self.address = f"127.0.0.1:{free_port()}"
-        self._fuse = directory / "fuse"
-        command = [sys.executable, "-m", __name__, self._fuse, "server", "--listen", self.address, "--etcd", etcd.url]
+        self._crash_point = directory / "crash_point"
+        command = [
+            sys.executable,
+            "-m",
+            __name__,
+            self._crash_point,
+            "server",
+            "--listen",
+            self.address,
+            "--etcd",
+            etcd.url,
+        ]
         super().__init__(command, directory / "server.log", ready="Serving on", cwd=REPOSITORY)
 
     def die_after(self, commits, kind, containing):
         """Counts the commits that have a write of this kind, to a key that contains this text."""
-        lit = self._fuse.with_suffix(".new")
-        lit.write_text(json.dumps([commits, kind.__name__, containing]))
-        lit.rename(self._fuse)
+        draft = self._crash_point.with_suffix(".new")
+        draft.write_text(json.dumps([commits, kind.__name__, containing]))
+        draft.rename(self._crash_point)
 
 
-def _serve(fuse):
+def _serve(crash_point):
     commit = EtcdStore.commit
 
     async def commit_and_die(store, writes, guards=()):
         revision = await commit(store, writes, guards)
-        if fuse.exists():
-            left, kind, containing = json.loads(fuse.read_text())
+        if crash_point.exists():
+            left, kind, containing = json.loads(crash_point.read_text())
             left -= any(type(write).__name__ == kind and containing.encode() in write.key for write in writes)
-            fuse.write_text(json.dumps([left, kind, containing]))
+            crash_point.write_text(json.dumps([left, kind, containing]))
             if not left:
-                fuse.unlink()
+                crash_point.unlink()
                 os.kill(os.getpid(), signal.SIGKILL)
         return revision
 

@@ -130,14 +130,14 @@ def test_names_that_were_imported_before_perdure_replay_too():
     ],
 )
 def test_io_is_refused_with_its_line_even_if_the_code_catches_the_error(act, refusal, tmp_path):
-    def careless():
+    def swallows_the_error():
         try:
             act(tmp_path / "file")
         except Exception:
             return "went on"
 
     with pytest.raises(perdure.ForbiddenInWorkflow, match=refusal) as raised:
-        evaluated(careless)
+        evaluated(swallows_the_error)
     assert f"test_determinism.py:{act.__code__.co_firstlineno} (`(lambda path" in str(raised.value)
     assert not (tmp_path / "file").exists()
 

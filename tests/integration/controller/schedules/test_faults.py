@@ -104,19 +104,19 @@ async def store():
 async def test_each_action_happens_once_whichever_step_fails(server, client, worker, fault, applied):
     for failing_step in itertools.count():
         name, clock, store = f"step-{failing_step}", StoppedClock(), SqliteStore(None, None)
-        steps, struck = itertools.count(), asyncio.Event()
+        steps, injected = itertools.count(), asyncio.Event()
 
-        async def effect(send, steps=steps, struck=struck, failing_step=failing_step):
+        async def effect(send, steps=steps, injected=injected, failing_step=failing_step):
             if next(steps) != failing_step:
                 return await send()
             if applied:
                 await send()
-            struck.set()
+            injected.set()
             if fault == "crash":
                 await asyncio.Event().wait()
             raise StoreUnavailable("No answer came.")
 
-        async def story(host, name=name, clock=clock):
+        async def scenario(host, name=name, clock=clock):
             # With one workflow id for all, only the request id stands between a repeated start and a second run.
             create = creation(name, "BUFFER_ALL", keep_original_workflow_id=True)
             await retry_forever(lambda: host.handlers.call(CREATE_SCHEDULE, create))
@@ -128,16 +128,16 @@ async def test_each_action_happens_once_whichever_step_fails(server, client, wor
             await eventually(lambda: finished([host], name, 3))
 
         async with ScheduleHost(store, "first", server.frontend, clock, effect) as host:
-            told = host.background.spawn(story(host))
-            crash = [host.background.spawn(struck.wait())] if fault == "crash" else []
-            await asyncio.wait([told, *crash], return_when=asyncio.FIRST_COMPLETED)
+            running = host.background.spawn(scenario(host))
+            crash = [host.background.spawn(injected.wait())] if fault == "crash" else []
+            await asyncio.wait([running, *crash], return_when=asyncio.FIRST_COMPLETED)
         async with ScheduleHost(store, "second", server.frontend, clock) as host:
-            await story(host)
+            await scenario(host)
             assert (await info_of([host], name)).action_count == 3
         await store.close()
         # Each run adds one letter to the last one's result.
         assert await client.get_workflow_handle(name).result() == "xxx"
-        if not struck.is_set():
+        if not injected.is_set():
             break
     assert failing_step >= 10
     await listed(client, "", 3 * (failing_step + 1))

@@ -1,4 +1,4 @@
-"""If one of these fails, mend the engine: users have this data. Do not remake the fixture."""
+"""If one of these fails, fix the engine: users have this data. Do not remake the fixture."""
 
 import pytest
 
