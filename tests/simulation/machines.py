@@ -167,6 +167,10 @@ class Machine(asyncio.AbstractEventLoop):
         task.add_done_callback(self._task_done)
         return task
 
+    async def run_in_executor(self, executor, function, *args):
+        """Runs it on the spot, since a thread would make the order of events depend on more than the seed."""
+        return function(*args)
+
     def call_exception_handler(self, context):
         self._simulator.violations.append(f"On {self}: {context['message']}: {context.get('exception')!r}")
 

@@ -1,8 +1,7 @@
-"""The reconcilers on a real engine, with the resources in memory."""
+"""The reconcilers on a real engine in virtual time, with the resources in memory."""
 
 import asyncio
 
-import pytest
 from temporalio.api.workflowservice.v1 import DescribeScheduleRequest
 
 import perdure
@@ -15,7 +14,6 @@ from perdure_operator.reconcilers.manager import ReconcilerManager
 from perdure_protocol.calls.schedules import DESCRIBE_SCHEDULE
 from perdure_protocol.errors import NotFound
 from perdure_protocol.util.background import Background
-from perdure_protocol.util.clock import Clock
 from tests.simulation.scripted import run_script
 from tests.support.processes import eventually
 
@@ -28,9 +26,9 @@ async def collect(count: int) -> list[str]:
 
 
 @perdure.workflow
-async def stumble() -> None:
+async def fail_soon() -> None:
     await asyncio.sleep(0.55)
-    raise perdure.ApplicationError("Stumbled")
+    raise perdure.ApplicationError("Failed on purpose")
 
 
 def collecting(count, **spec):
@@ -38,9 +36,9 @@ def collecting(count, **spec):
 
 
 class Cluster(LocalApi):
-    def __init__(self, engine):
-        super().__init__(Clock())
-        self.reconcilers = ReconcilerManager(engine, self, Clock())
+    def __init__(self, engine, clock):
+        super().__init__(clock)
+        self.reconcilers = ReconcilerManager(engine, self, clock)
         self.listeners.append(self.reconcilers.cache.upsert)
         self.events = []
 
@@ -69,20 +67,22 @@ class Cluster(LocalApi):
         return await eventually(found, what=f"{name} to be {reason}")
 
 
-@pytest.fixture
-def client(server):
-    return perdure.Client(server.frontend, "default")
+def simulated(test):
+    """Runs `test(cluster, client)` in virtual time, with the reconcilers, a host and a worker."""
+
+    async def script(simulation, client):
+        cluster, background = Cluster(client.connection.endpoint, simulation.servers[0].clock), Background()
+        background.spawn(cluster.reconcilers.run())
+        async with perdure.Worker(
+            client, task_queue="q", workflows=[collect, fail_soon], grace=0, build_id="only", stuck_after=None
+        ):
+            await test(cluster, client)
+        await background.close()
+
+    return lambda: run_script(script, hosts=1, seconds=60, thresholds={})
 
 
-@pytest.fixture
-async def cluster(server, client, stack):
-    await stack.enter_async_context(perdure.Worker(client, task_queue="q", workflows=[collect], grace=0))
-    cluster, background = Cluster(server.frontend), Background()
-    stack.push_async_callback(background.close)
-    background.spawn(cluster.reconcilers.run())
-    return cluster
-
-
+@simulated
 async def test_an_execution_is_queued_behind_a_concurrency_limit(cluster, client):
     await cluster.add(POLICY, "turns", {"concurrency": [{"name": "one", "maxRunning": 1}]})
     await cluster.until(POLICY, "turns", "Applied")
@@ -97,6 +97,7 @@ async def test_an_execution_is_queued_behind_a_concurrency_limit(cluster, client
     await cluster.until(EXECUTION, "second", "Completed")
 
 
+@simulated
 async def test_a_signal_is_queued_behind_an_earlier_one_that_waits(cluster, client):
     run = await client.start(collect, 2, id="order", task_queue="q")
     await cluster.add(SIGNAL, "first", {"executionRef": {"name": "order"}, "signalName": "message", "input": "a"})
@@ -107,6 +108,7 @@ async def test_a_signal_is_queued_behind_an_earlier_one_that_waits(cluster, clie
     assert await run.result() == ["a", "b"]
 
 
+@simulated
 async def test_a_signal_that_the_watch_brings_late_still_goes_first(cluster, client):
     run = await client.start(collect, 3, id="order", task_queue="q")
     for word in "abc":
@@ -117,23 +119,25 @@ async def test_a_signal_that_the_watch_brings_late_still_goes_first(cluster, cli
     assert await run.result() == ["a", "b", "c"]
 
 
-async def test_waiting_signals_are_not_read_again_for_each_other(cluster, monkeypatch):
+@simulated
+async def test_waiting_signals_are_not_read_again_for_each_other(cluster, client):
     read, list_unfinished = [], cluster.list_unfinished
 
     async def counted(*arguments, **options):
         read.extend(listed := await list_unfinished(*arguments, **options))
         return listed
 
-    monkeypatch.setattr(cluster, "list_unfinished", counted)
+    cluster.list_unfinished = counted
     for number in range(30):
         await cluster.add(SIGNAL, f"s{number}", {"workflowId": f"absent{number}", "signalName": "message"})
         await cluster.until(SIGNAL, f"s{number}", "WaitingForTarget")
     assert not read
 
 
-async def test_a_waiting_signal_costs_the_same_however_many_wait_with_it(cluster, client, monkeypatch):
+@simulated
+async def test_a_waiting_signal_costs_the_same_however_many_wait_with_it(cluster, client):
     looked_at, get = [], cluster.reconcilers.cache.get
-    monkeypatch.setattr(cluster.reconcilers.cache, "get", lambda kind, key: looked_at.append(key) or get(kind, key))
+    cluster.reconcilers.cache.get = lambda kind, key: looked_at.append(key) or get(kind, key)
     words, costs = [str(number) for number in range(60)], []
     for word in words:
         await cluster.add(SIGNAL, word, {"workflowId": "late", "signalName": "message", "input": word})
@@ -143,6 +147,7 @@ async def test_a_waiting_signal_costs_the_same_however_many_wait_with_it(cluster
     assert await client.execute(collect, len(words), id="late", task_queue="q") == words
 
 
+@simulated
 async def test_a_signal_expires_behind_one_that_still_waits(cluster, client):
     to_late = {"workflowId": "late", "signalName": "message"}
     for word, wait in {"a": "1h", "b": "1s", "c": "1h", "d": "1h"}.items():
@@ -152,6 +157,7 @@ async def test_a_signal_expires_behind_one_that_still_waits(cluster, client):
     assert await client.execute(collect, 2, id="late", task_queue="q") == ["a", "d"]
 
 
+@simulated
 async def test_a_run_near_a_limit_makes_one_event(cluster, client):
     await cluster.add(POLICY, "tight", {"limits": {"historyEvents": 100}})
     await cluster.until(POLICY, "tight", "Applied")
@@ -173,30 +179,24 @@ async def test_a_run_near_a_limit_makes_one_event(cluster, client):
     assert "events in its history" in said
 
 
-def test_a_failure_within_a_second_costs_four_writes():
-    """In virtual time, since a busy machine can make any execution a long one."""
+@simulated
+async def test_a_failure_within_a_second_costs_four_writes(cluster, client):
+    versions = []
+    cluster.listeners.append(versions.append)
+    await cluster.add(EXECUTION, "short", {"workflowType": "fail_soon", "taskQueue": "q"})
+    await asyncio.sleep(30)
 
-    async def script(_, client):
-        cluster, background, versions = Cluster(client.connection.endpoint), Background(), []
-        cluster.listeners.append(versions.append)
-        background.spawn(cluster.reconcilers.run())
-        async with perdure.Worker(client, task_queue="q", workflows=[stumble], build_id="only", stuck_after=None):
-            await cluster.add(EXECUTION, "short", {"workflowType": "stumble", "taskQueue": "q"})
-            await asyncio.sleep(30)
-        await background.close()
-
-        _, *writes = versions
-        assert [(each.has_finalizer, each.status.get("phase")) for each in writes] == [
-            (True, None),
-            (True, "Failed"),
-            (False, "Failed"),
-        ]
-        assert [reason for _, reason, _ in cluster.events] == ["WorkflowFailed"]
-
-    run_script(script, hosts=1, thresholds={})
+    _, *writes = versions
+    assert [(each.has_finalizer, each.status.get("phase")) for each in writes] == [
+        (True, None),
+        (True, "Failed"),
+        (False, "Failed"),
+    ]
+    assert [reason for _, reason, _ in cluster.events] == ["WorkflowFailed"]
 
 
-async def test_the_spec_hash_is_of_the_input_that_ran(cluster):
+@simulated
+async def test_the_spec_hash_is_of_the_input_that_ran(cluster, client):
     await cluster.add(EXECUTION, "held", collecting(1, suspend=True))
     await cluster.until(EXECUTION, "held", "Suspended")
     cluster.change("held", input=0, suspend=False)
@@ -205,6 +205,7 @@ async def test_the_spec_hash_is_of_the_input_that_ran(cluster):
     assert "specNote" not in status
 
 
+@simulated
 async def test_an_edit_of_the_input_after_the_start_is_reported(cluster, client):
     await cluster.add(EXECUTION, "edited", collecting(1))
     await cluster.until(EXECUTION, "edited", "WaitingForSignal")
@@ -221,11 +222,12 @@ async def test_an_edit_of_the_input_after_the_start_is_reported(cluster, client)
     assert "specNote" in (await cluster.until(EXECUTION, "edited", "Completed")).status
 
 
-async def test_a_schedule_that_is_removed_by_force_leaves_the_engine(cluster, server):
+@simulated
+async def test_a_schedule_that_is_removed_by_force_leaves_the_engine(cluster, client):
     async def is_gone():
         request = DescribeScheduleRequest(namespace="default", schedule_id="yearly")
         try:
-            await server.frontend.call(DESCRIBE_SCHEDULE, request)
+            await client.connection.call(DESCRIBE_SCHEDULE, request)
         except NotFound:
             return True
 
@@ -236,6 +238,7 @@ async def test_a_schedule_that_is_removed_by_force_leaves_the_engine(cluster, se
     await eventually(is_gone)
 
 
+@simulated
 async def test_an_old_copy_does_not_bring_back_a_deleted_definition(cluster, client):
     async def names_the_code():
         return await client.execute("collect", 0, task_queue="q") == []
@@ -251,6 +254,7 @@ async def test_an_old_copy_does_not_bring_back_a_deleted_definition(cluster, cli
     await eventually(names_the_code)
 
 
+@simulated
 async def test_an_old_copy_does_not_bring_back_a_deleted_policy(cluster, client):
     await cluster.add(POLICY, "turns", {"concurrency": [{"name": "one", "maxRunning": 1}]})
     policy = await cluster.until(POLICY, "turns", "Applied")
