@@ -1,4 +1,4 @@
-"""What each event does to a run's state, when it is written and again when the run is loaded.
+"""Event appliers: each changes a run's state for one type of event, both live and when the run is loaded.
 
 A buffered event is applied as it arrives, and once more when it gets its id. For speed, a live run schedules and closes
 activities with `add_activity` and `remove_activity` directly.

@@ -1,4 +1,4 @@
-"""What the calls that change a schedule do to its record. No I/O and no clock."""
+"""The transitions of a schedule's record for create, update, patch and delete. No I/O and no clock."""
 
 from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.enums.v1 import ScheduleOverlapPolicy

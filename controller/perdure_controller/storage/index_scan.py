@@ -13,6 +13,9 @@ def group_of(key: bytes, prefix: bytes, depth: int) -> bytes:
 
 async def first_of_each(reader: BatchedReader, prefix: bytes, depth: int) -> AsyncIterator[Item]:
     start = prefix
-    while (page := (await reader.read(Range(start, prefix_end(prefix), 1)))[0]).items:
+    while True:
+        (page,) = await reader.read(Range(start, prefix_end(prefix), 1))
+        if not page.items:
+            return
         yield page.items[0]
         start = prefix_end(group_of(page.items[0].key, prefix, depth))
