@@ -105,9 +105,11 @@ class _Stream:
 
     async def _read(self, batches: AsyncIterator[bytes]) -> None:
         async for batch in batches:
-            for frame in Batch.FromString(batch).frames:
-                self._receive(frame)
+            frames = Batch.FromString(batch).frames
+            # Set before any handler starts, so that a client that has a reply has had its first heartbeat.
             self._called.set()
+            for frame in frames:
+                self._receive(frame)
             # Otherwise a caller that never reads its replies could fill memory with them.
             await self._write_buffer.wait_for_room()
 
