@@ -7,13 +7,14 @@ from prometheus_client.core import Metric
 
 from perdure_cluster.keys import shard_prefix
 from perdure_cluster.store.interface import BATCH_OPERATIONS, Range, Store
-from perdure_controller.machine import views
+from perdure_controller.machine import deadlines, views
+from perdure_controller.machine.state import is_close_policy_key
 from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.mutation import Mutation
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.layout import DUE, parse_time, time_key
 from perdure_model.presentation.listing import status_name
 from perdure_protocol.conversions import nanos
-from perdure_protocol.names import SHARDS
 from perdure_protocol.util.clock import SECOND
 from perdure_protocol.util.metrics import metric_family, single_metric
 
@@ -25,16 +26,15 @@ class HistoryMetrics:
         self._events = 0
         self._started = Counter[tuple[str, ...]]()
         self._closed = Counter[tuple[str, ...]]()
-        # By run id, with shard, namespace and task queue. A stalled run leaves memory between its tries.
+        # By run id, with shard, namespace and task queue. A stalled run is evicted between its attempts.
         self._stalled: dict[str, tuple[int, str, str]] = {}
-        runs.on_committed.append(self._count)
-        runs.cache.on_loaded.append(self._note_stall)
+        runs.observer = self
 
     def collect(self) -> Iterator[Metric]:
-        cache = self._runs.cache
-        self._stalled = {id: where for id, where in self._stalled.items() if cache.holds(where[0])}
+        cache, shards = self._runs.cache, self._runs.tuning.shards
+        self._stalled = {id: where for id, where in self._stalled.items() if cache.owns(where[0])}
         stalled = Counter(where[1:] for where in self._stalled.values())
-        yield single_metric("history_shards", f"Shards that this host holds, of {SHARDS}.", len(self._shards()))
+        yield single_metric("history_shards", f"Shards that this host holds, of {shards}.", len(self._shards()))
         yield single_metric("history_resident_runs", "Runs in memory.", len(cache.cached_runs))
         yield single_metric("history_events_total", "Events committed.", self._events)
         yield metric_family("runs_started_total", "Runs started.", "namespace", self._started)
@@ -42,10 +42,11 @@ class HistoryMetrics:
         yield metric_family("runs_stalled", "Open runs that need a person.", "namespace task_queue", stalled)
 
     async def collect_lag(self) -> list[Metric]:
-        """From the work that is due, not from the loops that do it, so that a loop which has stopped shows too."""
+        """Measures the work that is due, and not the loops that do it, so that a stopped loop shows too."""
         now, cached_runs = self._runs.clock.now(), self._runs.cache.cached_runs
+        timers = (deadlines.earliest(each.run) for each in cached_runs if not each.corruption)
         due = {
-            "timers": min((each.alarm for each in cached_runs if each.alarm), default=now),
+            "timers": min(filter(None, timers), default=now),
             "outbox": min((_oldest_message(each) for each in cached_runs if each.run.outbox), default=now),
             "sleeping": now,
         }
@@ -60,15 +61,19 @@ class HistoryMetrics:
         ]
 
     def _shards(self) -> list[int]:
-        return [shard for shard in range(SHARDS) if self._runs.cache.holds(shard)]
+        return [shard for shard in range(self._runs.tuning.shards) if self._runs.cache.owns(shard)]
 
-    def _count(self, cached: CachedRun, next_event_id: int) -> None:
-        run, first = cached.run, cached.durable_event_id
-        self._events += next_event_id - first
-        if first == 1:
-            self._started[run.namespace,] += 1
-        if run.close is not None and first <= run.close.event_id < next_event_id:
-            self._closed[run.namespace, status_name(views.status(run))] += 1
+    def after_commit(self, mutation: Mutation) -> None:
+        for stored in mutation.runs:
+            run, first, end = stored.change.cached.run, stored.change.first_event_id, stored.change.next_event_id
+            self._events += end - first
+            if first == 1:
+                self._started[run.namespace,] += 1
+            if run.close is not None and first <= run.close.event_id < end:
+                self._closed[run.namespace, status_name(views.status(run))] += 1
+            self._note_stall(stored.change.cached)
+
+    def after_load(self, cached: CachedRun) -> None:
         self._note_stall(cached)
 
     def _note_stall(self, cached: CachedRun) -> None:
@@ -83,4 +88,5 @@ def _oldest_message(cached: CachedRun) -> int:
     run = cached.run
     key, event = next(iter(run.outbox.items()))
     # A parent-close policy is due when the parent closes, not when the child began.
-    return nanos((event if key > 0 or run.close is None else run.close).event_time)
+    cause = run.close if run.close is not None and is_close_policy_key(key) else event
+    return nanos(cause.event_time)

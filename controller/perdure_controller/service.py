@@ -12,7 +12,6 @@ from perdure_cluster.store.interface import Store
 from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.api import (
     activities,
-    admin,
     backlog,
     children,
     concurrency,
@@ -20,24 +19,29 @@ from perdure_controller.api import (
     queries,
     reads,
     removal,
+    rerun,
     reset,
     starts,
     updates,
+    verify,
     workflow_tasks,
 )
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import deadlines
-from perdure_controller.queues import eviction, permits, sessions
+from perdure_controller.queues import eviction, permits, sessions, visibility
 from perdure_controller.queues.due_index import DueIndex
 from perdure_controller.queues.outbox import OutboxQueue
-from perdure_controller.queues.purge import Purger
+from perdure_controller.queues.purge import PurgeQueue
 from perdure_controller.queues.recovery import ShardRecovery
 from perdure_controller.queues.retention import RetentionQueue
 from perdure_controller.queues.timers import TimerQueue
 from perdure_controller.queues.transfer import TransferQueue
-from perdure_controller.schedules import ScheduleService
+from perdure_controller.schedules.service import ScheduleService
 from perdure_controller.shard import backpressure
+from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.event_reader import EventReader
+from perdure_controller.shard.mutation import Mutation
+from perdure_controller.shard.purger import Purger
 from perdure_controller.shard.runs import Runs
 from perdure_controller.shard.start_limiter import StartLimiter
 from perdure_controller.shard.version_router import VersionRouter
@@ -48,12 +52,11 @@ from perdure_protocol import calls
 from perdure_protocol.calls import admin as admin_calls
 from perdure_protocol.endpoint import Call, Handlers, Routes
 from perdure_protocol.errors import Moved, Unavailable
-from perdure_protocol.names import SHARDS
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, run_forever
 from perdure_protocol.util.clock import Clock
 
-_KEY_SECONDS = 10
+_KEY_RELOAD_SECONDS = 10
 
 _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]] = {
     calls.START: starts.start,
@@ -68,8 +71,8 @@ _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]]
     calls.DELETE: removal.delete,
     calls.APPLY_RETENTION: removal.apply_retention,
     admin_calls.PURGE: removal.purge,
-    admin_calls.RERUN: admin.rerun,
-    admin_calls.VERIFY: admin.verify,
+    admin_calls.RERUN: rerun.rerun,
+    admin_calls.VERIFY: verify.verify,
     calls.GRANT_PERMIT: concurrency.grant_permit,
     calls.DELIVER: control.deliver,
     calls.REPORT_CHILD_CLOSED: children.report_closed,
@@ -120,27 +123,28 @@ class HistoryService:
         reader, version_router = BatchedReader(store), VersionRouter(deployments)
         stored = RunReader(reader, storage_options)
         events = EventReader(stored)
-        self.runs = runs = Runs(ownership, stored, policies, version_router, clock, background)
-        start_limiter = StartLimiter(runs)
+        self.runs = runs = Runs(self, ownership, stored, policies, version_router, clock, background, tuning)
+        self._start_limiter = StartLimiter(tuning.start_concurrency)
         self._usage = UsageTracker(store)
         self._backpressure = backpressure.Backpressure(runs, storage_options.space, self._usage)
-        TransferQueue(runs, version_router, routes, background, start_limiter.observe_backlog)
-        purger = Purger(runs, events, storage_options.archive, routes, background)
+        self._transfer = TransferQueue(runs, version_router, routes, background, self._start_limiter.observe_backlog)
+        purger = Purger(runs, events, routes)
+        self._purges = PurgeQueue(purger, storage_options.archive, background)
         self._concurrency_limiter = permits.ConcurrencyLimiter(runs, store, reader, policies, routes, background)
         self._retention = RetentionQueue(runs, store, reader, namespaces, policies, routes)
-        OutboxQueue(runs, routes, background)
+        self._outbox = OutboxQueue(runs, routes, background)
         self._timers = TimerQueue(runs)
         self._due = DueIndex(runs, reader)
         self._sessions = sessions.SessionMonitor(runs)
-        # Last, since it may let go of a run that the others have yet to see.
-        self._evictor = eviction.Evictor(runs)
+        self._visibility = visibility.VisibilityQueue(runs)
+        self._evictor = eviction.Evictor(runs, events.pages)
         self._recovery = ShardRecovery(runs, ownership, reader, self._due)
-        self._schedules = ScheduleService(store, ownership, routes, clock)
+        self._schedules = ScheduleService(store, runs.committer, routes, clock, tuning)
 
         self.handlers = Handlers()
         context = HandlerContext(
             runs,
-            start_limiter,
+            self._start_limiter,
             stored,
             events,
             version_router,
@@ -160,6 +164,7 @@ class HistoryService:
     def start(self) -> None:
         for loop in (self.runs.committer, self._timers, self._due, self._recovery, self.runs.cache.known_ids):
             self._background.spawn(run_forever(loop.run, 0))
+        self._background.spawn(run_forever(self._visibility.tick, visibility.TICK_SECONDS))
         self._background.spawn(run_forever(self._evictor.tick, eviction.TICK_SECONDS))
         self._background.spawn(run_forever(self._sessions.tick, sessions.TICK_SECONDS))
         self._background.spawn(run_forever(self._concurrency_limiter.sweep, permits.SWEEP_SECONDS))
@@ -168,21 +173,64 @@ class HistoryService:
         for step in (self._backpressure.tick, self._backpressure.share_usage):
             self._background.spawn(run_forever(step, backpressure.TICK_SECONDS))
         if self._signer:
-            self._background.spawn(run_forever(self._signer.reload_keys, _KEY_SECONDS))
+            self._background.spawn(run_forever(self._signer.reload_keys, _KEY_RELOAD_SECONDS))
 
     async def close(self) -> None:
         await self._schedules.close()
         await self._background.close()
-        for workflow in self.runs.cache.in_shards(frozenset(range(SHARDS))):
-            self.runs.cache.drop(workflow, Unavailable("This host is stopping."))
+        self.runs.cache.drop_shards(range(self.runs.tuning.shards), lambda _: Unavailable("This host is stopping."))
+
+    def after_load(self, cached: CachedRun) -> None:
+        """Resumes the work of a run that was read from the store. Not called for a corrupt or an archived run."""
+        self._backpressure.note_loaded(cached)
+        self._transfer.offer_all(cached)
+        self._purges.purge_if_marked(cached)
+        self._outbox.send_from(cached, 0)
+        self._timers.arm(cached)
+        self._sessions.note_holders(cached)
+        self._visibility.enqueue(cached)
+        self._evictor.review(cached)
+
+    def before_change(self, cached: CachedRun) -> None:
+        """Called before a transition, and before a passivation, whose snapshot also takes room in the store."""
+        self._backpressure.hold_if_too_large(cached)
+
+    def after_transition(self, cached: CachedRun) -> None:
+        """The transition is not durable yet, so only hints may leave the host."""
+        self._backpressure.count_request(cached)
+        self._transfer.offer_new(cached)
+        self._timers.arm(cached)
+        self._sessions.note_starts(cached)
+
+    def after_commit(self, mutation: Mutation) -> None:
+        """Acts on what has just become durable."""
+        for limit_key in mutation.limit_keys:
+            self._concurrency_limiter.enqueue(limit_key)
+        for stored in mutation.runs:
+            change, cached = stored.change, stored.change.cached
+            self._start_limiter.observe_commit(change.first_event_id, change.next_event_id)
+            self._backpressure.count_commit(cached)
+            self._purges.purge_if_marked(cached)
+            if stored.has_obsolete_blobs:
+                self._purges.delete_obsolete_blobs(cached)
+            self._outbox.send_from(cached, change.first_event_id)
+            self._due.note_entry(cached)
+            self._visibility.enqueue(cached)
+            if change.too_large_to_passivate:
+                self._evictor.note_refusal(cached)
+            # Last, since it may evict the run.
+            self._evictor.review(cached)
+
+    def after_drop(self, shard: int) -> None:
+        """A workflow's cached state was discarded after a failure, so its active runs must be loaded again."""
+        self._recovery.recover([shard])
 
     def gained(self, shards: list[int]) -> None:
         self._recovery.recover(shards)
         self._schedules.gained(shards)
 
     def lost(self, shards: list[int]) -> None:
-        for workflow in self.runs.cache.in_shards(frozenset(shards)):
-            self.runs.cache.drop(workflow, Moved(f"Shard {workflow.shard} has moved."))
+        self.runs.cache.drop_shards(frozenset(shards), lambda shard: Moved(f"Shard {shard} has moved."))
         self._due.forget(shards)
         self.runs.cache.known_ids.forget(shards)
         self._schedules.lost(shards)
@@ -192,16 +240,10 @@ class HistoryService:
         times = [self._due.earliest()]
         for cached in self.runs.cache.cached_runs:
             run, workflow = cached.run, cached.workflow
-            working = (run.task is not None and not run.task.backing_off) or any(
-                not activity.progress.backing_off for activity in run.activities.values()
-            )
-            if (
-                (working and not (run.paused or run.queued))
-                or run.outbox
-                or run.queries
-                or workflow.changed
-                or workflow.committing
-            ):
+            has_task = run.task is not None and not run.task.backing_off
+            has_activity = any(not activity.progress.backing_off for activity in run.activities.values())
+            is_working = (has_task or has_activity) and not (run.paused or run.queued)
+            if is_working or run.outbox or run.queries or workflow.changed or workflow.committing:
                 return None
             times.append(deadlines.earliest(run))
         return None if self._due.waking else min(filter(None, times), default=None)

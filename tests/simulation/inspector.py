@@ -1,17 +1,17 @@
 """Checks that no client could make: of the store after every commit, and of hosts' memory against the store."""
 
-import itertools
 import re
 import traceback
 from collections import Counter
 
 from perdure_cluster.keys import ROOT, decode_segment
 from perdure_cluster.store.interface import prefix_range
+from perdure_controller.machine.state import DURABLE_FIELDS
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
-from perdure_protocol.names import DEFAULT_NAMESPACE, shard_of
+from perdure_protocol.names import DEFAULT_NAMESPACE
 from perdure_protocol.search_attributes import LABELS
 from tests.workload.audit import is_closed
 from tests.workload.scenarios import PERMITS, expect
@@ -45,14 +45,8 @@ def _at_once(coroutine):
     raise RuntimeError("Loading a run waited for something other than its reader.")
 
 
-def _keys_of(name):
-    return RunKeys(WorkflowKeys(shard_of(name.namespace, name.workflow_id), *name[:2]), name.run_id)
-
-
 def _durable_state(run):
-    """A run's fields before `record`, and those that its first event sets."""
-    fields = dict(itertools.takewhile(lambda field: field[0] != "record", vars(run).items()))
-    return fields | {"options": run.options, "priority": run.priority}
+    return {name: getattr(run, name) for name in DURABLE_FIELDS}
 
 
 class Inspector:
@@ -61,6 +55,7 @@ class Inspector:
         self.histories = {}
         self.purged = {}
         self._simulator = cluster.simulator
+        self._tuning = cluster.tuning
         self._database = cluster.store.database
         reader = _Reader(self._database, cluster.archived)
         self._runs = RunReader(reader, StorageOptions(reader, cluster.signer))
@@ -69,6 +64,9 @@ class Inspector:
         # Open runs that have begun, each with the labels that put it under a concurrency limit.
         self._under_way = {}
         cluster.store.observers.append(lambda machine, changes: self._guarded(self._check_commit, changes))
+
+    def _keys_of(self, name):
+        return RunKeys(WorkflowKeys(self._tuning.shard_of(*name[:2]), *name[:2]), name.run_id)
 
     def stored_keys(self):
         return [item.key for item in self._database.read([prefix_range(ROOT)])[0].items]
@@ -81,8 +79,15 @@ class Inspector:
 
     def watch(self, host):
         if host.history:
-            host.history.runs.on_transition.append(self._note_doom)
-            host.history.runs.on_published.append(lambda cached: self._guarded(self._check_memory, cached))
+            host.history.runs.observer = self
+
+    def after_load(self, cached):
+        self._note_doom(cached)
+
+    def after_commit(self, mutation):
+        for stored in mutation.runs:
+            self._note_doom(stored.change.cached)
+            self._guarded(self._check_memory, stored.change.cached)
 
     def _note_doom(self, cached):
         if cached.run.progress.HasField("purge"):
@@ -104,7 +109,7 @@ class Inspector:
         assert max(under_way.values(), default=0) <= PERMITS, f"A concurrency limit was passed: {under_way}"
 
     async def _read_events(self, name):
-        found = await self._runs.records_between(_keys_of(name), 1, _PAST_EVERY_EVENT)
+        found = await self._runs.records_between(self._keys_of(name), 1, _PAST_EVERY_EVENT)
         return [event for stored in found for event in stored.record.events]
 
     def _check_history(self, name, events):
@@ -131,7 +136,7 @@ class Inspector:
             return
         if name in self.purged or cached.purged or in_memory.record is not None or not self._simulator.chance(0.4):
             return
-        loaded = _at_once(self._runs.load(_keys_of(name), name))
+        loaded = _at_once(self._runs.load(self._keys_of(name), name))
         assert loaded and loaded.run.version >= in_memory.version, f"{name} was published before it was stored"
         # Else another host has taken the run on since.
         if loaded.run.version == in_memory.version:

@@ -1,4 +1,4 @@
-"""What the handlers work with."""
+"""The dependencies that every handler of a call receives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_controller.machine import workflow_start
-from perdure_controller.queues.purge import Purger
 from perdure_controller.shard.event_reader import EventReader
+from perdure_controller.shard.purger import Purger
 from perdure_controller.shard.runs import Runs
 from perdure_controller.shard.start_limiter import StartLimiter
 from perdure_controller.shard.version_router import VersionRouter

@@ -31,7 +31,7 @@ async def watch(context: HandlerContext, request: WatchRunRequest) -> RunStatus:
     workflow, run_id = cached.workflow, cached.run.run_id
     if seen and (cached.run.close is None or cached.corruption):
         unchanged = max(cached.run.progress.transitions, 1) == seen
-        # A sleeping run must be free to leave memory while it is watched.
+        # A long poll must not keep an evicted run in memory.
         del cached
         if unchanged:
             await runs.wait(
@@ -60,16 +60,16 @@ async def history(
     close_only = request.history_event_filter_type == CLOSE_EVENT
     follows = request.wait_new_event and not (cursor and cursor.end_event_id)
 
-    def has_news(cached: CachedRun) -> bool:
+    def has_new_events(cached: CachedRun) -> bool:
         return cached.closed_durably or (not close_only and cached.durable_event_id > first)
 
     cached = await runs.find(namespace, target.workflow_id, run_id)
     workflow, named = cached.workflow, bool(run_id)
     run_id = cached.run.run_id
     response = api.GetWorkflowExecutionHistoryResponse()
-    if follows and not has_news(cached):
+    if follows and not has_new_events(cached):
         del cached
-        if not await runs.wait(workflow, run_id, has_news, long_poll_timeout(_HISTORY_WAIT_SECONDS)):
+        if not await runs.wait(workflow, run_id, has_new_events, long_poll_timeout(_HISTORY_WAIT_SECONDS)):
             response.history.SetInParent()
             response.next_page_token = HistoryCursor(run_id=run_id, next_event_id=first).SerializeToString()
             return response
@@ -91,11 +91,11 @@ async def history(
         return response
     cursor = cursor or HistoryCursor(run_id=run_id, next_event_id=1)
     if not follows and not cursor.end_event_id:
-        _end_here(cursor, cached)
+        _fix_end(cursor, cached)
     end = min(cursor.end_event_id or cached.durable_event_id, cached.durable_event_id)
     finished = not follows or cached.closed_durably
-    most = min(request.maximum_page_size, PAGE_EVENTS) if request.maximum_page_size > 0 else PAGE_EVENTS
-    cursor.next_event_id = await context.events.fill(response.history, cached, min(first, end), end, most)
+    page_size = _page_size(request.maximum_page_size, PAGE_EVENTS)
+    cursor.next_event_id = await context.events.fill(response.history, cached, min(first, end), end, page_size)
     if cursor.next_event_id < end or not finished:
         response.next_page_token = cursor.SerializeToString()
     else:
@@ -111,22 +111,24 @@ async def history_reverse(
     cached = await context.runs.find(request.namespace, target.workflow_id, cursor.run_id if cursor else target.run_id)
     await context.runs.wait_durable(cached.workflow)
     end = min(cursor.next_event_id, cached.durable_event_id) if cursor else cached.durable_event_id
-    most = (
-        min(request.maximum_page_size, _REVERSE_PAGE_EVENTS) if request.maximum_page_size > 0 else _REVERSE_PAGE_EVENTS
-    )
+    page_size = _page_size(request.maximum_page_size, _REVERSE_PAGE_EVENTS)
     response = api.GetWorkflowExecutionHistoryReverseResponse()
-    end = await context.events.fill_reverse(response.history, cached, end, most)
+    end = await context.events.fill_reverse(response.history, cached, end, page_size)
     if end > 1:
         response.next_page_token = HistoryCursor(run_id=cached.run.run_id, next_event_id=end).SerializeToString()
     return response
 
 
-def _end_here(cursor: HistoryCursor, cached: CachedRun) -> None:
-    """A worker that has lost its cache in mid-task needs that task's events too, written or not."""
+def _fix_end(cursor: HistoryCursor, cached: CachedRun) -> None:
+    """Fixes where the pages end. A worker that lost its cache during a task needs that task's transient events too."""
     cursor.end_event_id = cached.durable_event_id
     task = cached.run.task
     if task is not None and task.started_event_id and task.scheduled_event_id == cursor.end_event_id:
         cursor.transient_events.extend(task.transient_events)
+
+
+def _page_size(requested: int, maximum: int) -> int:
+    return min(requested, maximum) if requested > 0 else maximum
 
 
 def _is_closed(cached: CachedRun) -> bool:

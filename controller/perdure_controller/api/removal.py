@@ -7,7 +7,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import workflow_close
-from perdure_controller.machine.state import Run
+from perdure_controller.machine.state import Run, is_close_policy_key
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.storage import packs, values
 from perdure_controller.storage.layout import RunName, latest_archived
@@ -23,7 +23,7 @@ _DELETE_SECONDS = 2
 
 
 async def purge(context: HandlerContext, request: PurgeRequest) -> PurgeResponse:
-    """Only a dry run counts, or checks, the children."""
+    """Children are counted and checked only in a dry run."""
     if request.run_id and not request.force and await _has_unread_signals(context, request):
         raise FailedPrecondition(
             f"Run {request.run_id} holds signals that workflow {request.workflow_id} has yet to read. "
@@ -31,19 +31,19 @@ async def purge(context: HandlerContext, request: PurgeRequest) -> PurgeResponse
         )
     marked: list[str] = []
     count = 0
-    async for cached in _chosen(context, request):
+    async for cached in _selected_runs(context, request):
         count += 1
         if not request.force and (cached.run.close is None or cached.corruption):
             await context.runs.wait_durable(cached.workflow)
             state = "damaged" if cached.corruption else "still open"
             raise FailedPrecondition(f"Workflow {request.workflow_id} is {state}. Force the purge to remove it anyway.")
         if not request.dry_run:
-            await _mark(context, cached, recursive=request.recursive, with_parent=bool(request.parent_run_id))
+            await _begin_purge(context, cached, recursive=request.recursive, with_parent=bool(request.parent_run_id))
             marked.append(cached.run.run_id)
         elif request.recursive:
             count += await context.purger.purge_children(cached, force=request.force, dry_run=True)
     for run_id in marked:
-        if not await _gone(context, request.namespace, request.workflow_id, run_id, _PURGE_SECONDS):
+        if not await _wait_until_removed(context, request.namespace, request.workflow_id, run_id, _PURGE_SECONDS):
             raise Unavailable("The purge is under way, and will finish by itself.")
     return PurgeResponse(runs=count)
 
@@ -53,13 +53,13 @@ async def delete(
 ) -> api.DeleteWorkflowExecutionResponse:
     namespace, target = request.namespace, request.workflow_execution
     cached = await context.runs.find(namespace, target.workflow_id, target.run_id, allow_corrupt=True)
-    await _mark(context, cached, recursive=False)
-    await _gone(context, namespace, target.workflow_id, cached.run.run_id, _DELETE_SECONDS)
+    await _begin_purge(context, cached, recursive=False)
+    await _wait_until_removed(context, namespace, target.workflow_id, cached.run.run_id, _DELETE_SECONDS)
     return api.DeleteWorkflowExecutionResponse()
 
 
 async def apply_retention(context: HandlerContext, request: ApplyRetentionRequest) -> ApplyRetentionResponse:
-    async with context.purger.turn(RunName(request.namespace, request.workflow_id, request.run_id)):
+    async with context.purger.lock(RunName(request.namespace, request.workflow_id, request.run_id)):
         await _apply_retention(context, request)
     return ApplyRetentionResponse()
 
@@ -75,14 +75,15 @@ async def _apply_retention(context: HandlerContext, request: ApplyRetentionReque
         return
     if not request.expired:
         # A pack takes room before the records that it replaces are freed.
-        if store.space.room(used := store.space.used()) <= 0:
+        used = store.space.used()
+        if store.space.room(used) <= 0:
             raise storage_limit(store.space.explain(used, "so runs are not packed"))
         async for writes in packs.pack_batches(store, keys, cached.snapshot_version):
             await runs.rewrite(await runs.find(*cached.name), writes)
         return
     if store.archive:
         stored = [each async for each in store.event_records(keys, 1)]
-        # The shard's next owner may have archived it meanwhile. Only a whole history may replace that.
+        # The shard's next owner may have archived the run meanwhile. Only a whole history may replace that copy.
         if sum(len(each.record.events) for each in stored) != run.next_event_id - 1:
             raise FailedPrecondition("Part of the run's history is missing, so it is not archived.")
         await store.archive.put(keys.archived_history, values.pack(each.body for each in stored))
@@ -105,7 +106,7 @@ async def _has_unread_signals(context: HandlerContext, request: PurgeRequest | A
     return any(each.run_id == request.run_id for each in backlog)
 
 
-async def _chosen(context: HandlerContext, request: PurgeRequest) -> AsyncIterator[CachedRun]:
+async def _selected_runs(context: HandlerContext, request: PurgeRequest) -> AsyncIterator[CachedRun]:
     async for run_id in _run_ids(context, request):
         try:
             cached = await context.runs.find(request.namespace, request.workflow_id, run_id, allow_corrupt=True)
@@ -116,7 +117,7 @@ async def _chosen(context: HandlerContext, request: PurgeRequest) -> AsyncIterat
 
 
 async def _run_ids(context: HandlerContext, request: PurgeRequest) -> AsyncIterator[str]:
-    """The current run refuses the purge, or ends, before the others are listed. So it cannot continue as new unseen."""
+    """The current run is purged before the others are listed, so that it cannot continue as new unnoticed."""
     if request.run_id:
         yield request.run_id
         return
@@ -129,26 +130,22 @@ async def _run_ids(context: HandlerContext, request: PurgeRequest) -> AsyncItera
             yield run_id
 
 
-async def _mark(context: HandlerContext, cached: CachedRun, *, recursive: bool, with_parent: bool = False) -> None:
-    # With nothing else to remove, one commit does it. That has no put, so even a full store takes it.
+async def _begin_purge(
+    context: HandlerContext, cached: CachedRun, *, recursive: bool, with_parent: bool = False
+) -> None:
+    # With nothing else to remove, one commit is enough. That commit has no put, so even a full store takes it.
     alone = cached.closed_durably and not (recursive or cached.run.outbox or context.store.archive)
     if alone and not cached.run.progress.HasField("purge"):
         await context.runs.erase(cached)
-    elif cached.archived or cached.corruption or _goes_unmarked(context, cached.run, recursive, with_parent):
-        # There is nothing to write a mark in, or no room for one. The caller's retry finishes an interrupted purge.
-        # Nor does a mark keep it in memory meanwhile.
-        cached.workflow.users += 1
-        try:
-            await context.purger.remove(cached, recursive=recursive)
-        finally:
-            cached.workflow.users -= 1
-            context.runs.cache.release_if_unused(cached.workflow)
+    elif cached.archived or cached.corruption or _skips_mark(context, cached.run, recursive, with_parent):
+        # The run is read-only, or there is no room for a mark. The caller's retry finishes an interrupted purge.
+        await context.purger.remove(cached, recursive=recursive)
     else:
         await context.runs.commit(cached, lambda run: workflow_close.mark_for_purge(run, recursive=recursive))
 
 
-def _goes_unmarked(context: HandlerContext, run: Run, recursive: bool, with_parent: bool) -> bool:
-    """With no room to record its end, a run may go only if no run that stays is waiting to hear from it."""
+def _skips_mark(context: HandlerContext, run: Run, recursive: bool, with_parent: bool) -> bool:
+    """With no room for a mark, a run is removed only if no remaining run waits for a message from it."""
     if not context.store.space.exhausted:
         return False
     if run.close is None:
@@ -157,12 +154,15 @@ def _goes_unmarked(context: HandlerContext, run: Run, recursive: bool, with_pare
         owes_parent = run.close.event_id in run.outbox
         owes_children = any(abs(key) in run.children for key in run.outbox)
     owes_others = any(
-        key > 0 and key not in run.children and event is not run.close for key, event in run.outbox.items()
+        not is_close_policy_key(key) and key not in run.children and event is not run.close
+        for key, event in run.outbox.items()
     )
     return not (owes_others or (owes_parent and not with_parent) or (owes_children and not recursive))
 
 
-async def _gone(context: HandlerContext, namespace: str, workflow_id: str, run_id: str, seconds: float) -> bool:
+async def _wait_until_removed(
+    context: HandlerContext, namespace: str, workflow_id: str, run_id: str, seconds: float
+) -> bool:
     runs, loop = context.runs, asyncio.get_running_loop()
     ends = loop.time() + long_poll_timeout(seconds)
     while True:

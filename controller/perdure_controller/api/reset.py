@@ -1,6 +1,7 @@
 """Resetting a run to one of its workflow tasks."""
 
 import contextlib
+from functools import partial
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as api
@@ -16,7 +17,7 @@ from perdure_controller.shard.runs import CommitBarrier
 from perdure_protocol.errors import NotFound, ResourceExhausted
 from perdure_protocol.validation import check_fields
 
-_TRIES = 5
+_MAX_ATTEMPTS = 5
 
 
 async def reset(
@@ -24,11 +25,11 @@ async def reset(
 ) -> api.ResetWorkflowExecutionResponse:
     check_fields(request, frozenset({"post_reset_operations"}))
     runs, namespace, target = context.runs, request.namespace, request.workflow_execution
-    # The runs go on while their histories are read. Each try reads only what the last one missed.
+    # The runs may change while their histories are read. Each attempt reads only what the last one missed.
     read: dict[str, list[HistoryEvent]] = {}
     rules = context.policies.rules(namespace)
     context.check_space()
-    for _ in range(_TRIES):
+    for _ in range(_MAX_ATTEMPTS):
         chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
         await check_backlog_is_stored(context, namespace, chain[0].run.start)
         workflow, current = await runs.open(namespace, target.workflow_id)
@@ -36,15 +37,13 @@ async def reset(
             await runs.wait_durable(workflow)
             return api.ResetWorkflowExecutionResponse(run_id=run_id)
         base = chain[0]
-        if _is_later(current, chain) or (whole := _caught_up(chain, read)) is None:
+        histories = None if _is_later(current, chain) else _caught_up(chain, read)
+        if histories is None:
             continue
         async with CommitBarrier(runs, workflow):
-            base.run.advance_to(runs.clock.now())
-            run = runs.apply(
-                current or base,
-                lambda latest: workflow_reset.reset(base.run, latest, request, *whole, context.new_run_id(), rules),  # noqa: B023
-            )
-            runs.apply(base, lambda _: None)
+            latest, new_run_id = current or base, context.new_run_id()
+            transition = partial(workflow_reset.reset, base.run, latest.run, request, *histories, new_run_id, rules)
+            run = runs.apply_to_all([base, latest], transition)
             runs.add_current_run(workflow, run, request.request_id)
             return api.ResetWorkflowExecutionResponse(run_id=run.run_id)
     raise ResourceExhausted("The workflow changed too quickly to be reset. Try again.")

@@ -1,7 +1,8 @@
-"""Wakes runs that have left memory, when the time in their index entry comes."""
+"""Loads passivated runs when the time of their entry in the due index comes."""
 
 import asyncio
 import logging
+import math
 from collections.abc import Iterable
 
 from perdure_cluster.keys import shard_prefix
@@ -23,7 +24,7 @@ _RETRY_AFTER = SECOND
 
 
 class DueIndex:
-    """Memory holds one time for each shard, however many runs sleep in it."""
+    """Keeps only each shard's earliest due time in memory, however many runs are passivated."""
 
     def __init__(self, runs: Runs, reader: BatchedReader) -> None:
         self._runs = runs
@@ -31,13 +32,12 @@ class DueIndex:
         self._next: dict[int, int] = {}
         self._earlier = asyncio.Event()
         self.waking = False
-        runs.on_published.append(self._note_entry)
 
     def earliest(self) -> int | None:
         return min(self._next.values(), default=None)
 
-    def look_at(self, shard: int, when: int = 0) -> None:
-        if when < self._next.get(shard, when + 1):
+    def scan_at(self, shard: int, when: int = 0) -> None:
+        if shard not in self._next or when < self._next[shard]:
             self._next[shard] = when
             self._earlier.set()
 
@@ -54,36 +54,37 @@ class DueIndex:
                 continue
             self.forget(due)
             self.waking = True
-            await asyncio.gather(*(self._serve(shard, now, -(-_WAKE_CONCURRENCY // len(due))) for shard in due))
+            per_shard = math.ceil(_WAKE_CONCURRENCY / len(due))
+            await asyncio.gather(*(self._scan(shard, now, per_shard) for shard in due))
             self.waking = False
 
-    def _note_entry(self, cached: CachedRun) -> None:
+    def note_entry(self, cached: CachedRun) -> None:
         if cached.passivated and cached.run.close is None:
-            for key in cached.indexed:
+            for key in cached.index_keys:
                 if key.startswith(cached.keys.shard + DUE):
-                    self.look_at(cached.workflow.shard, parse_time(key))
+                    self.scan_at(cached.workflow.shard, parse_time(key))
 
-    async def _serve(self, shard: int, now: int, most: int) -> None:
+    async def _scan(self, shard: int, now: int, limit: int) -> None:
         prefix = shard_prefix(shard) + DUE
         start, failed = prefix, False
         try:
-            # Entries that cannot be woken are passed over, so that they hold up no others.
+            # Entries that cannot be woken are skipped, so that they hold up no others.
             while True:
-                (page,) = await self._reader.read(Range(start, prefix_end(prefix), most + 1))
-                due = [item.key for item in page.items[:most] if parse_time(item.key) <= now]
+                (page,) = await self._reader.read(Range(start, prefix_end(prefix), limit + 1))
+                due = [item.key for item in page.items[:limit] if parse_time(item.key) <= now]
                 woken = await asyncio.gather(*map(self._wake, due))
                 failed |= not all(woken)
                 if len(due) == len(page.items):
                     break
                 if any(woken) or not due:
-                    self.look_at(shard, parse_time(page.items[len(due)].key))
+                    self.scan_at(shard, parse_time(page.items[len(due)].key))
                     break
                 start = page.items[len(due)].key
         except Exception as error:
             log_failure(log, error, "Could not read the due runs of shard %d", shard)
             failed = True
-        if failed and self._runs.cache.holds(shard):
-            self.look_at(shard, self._runs.clock.now() + _RETRY_AFTER)
+        if failed and self._runs.cache.owns(shard):
+            self.scan_at(shard, self._runs.clock.now() + _RETRY_AFTER)
 
     async def _wake(self, key: bytes) -> bool:
         try:

@@ -1,61 +1,56 @@
-"""Writes runs' summaries for the read model, and moves idle runs out of memory."""
+"""Bounds the cache: passivates idle runs, evicts them once that is durable, and trims the events of the others."""
 
 import asyncio
 import bisect
 import itertools
+from weakref import WeakKeyDictionary
 
 from perdure_controller.machine import sessions
-from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.cached_run import CachedRun, Phase, Trigger
+from perdure_controller.shard.page_cache import PageCache
 from perdure_controller.shard.runs import Runs
 
 TICK_SECONDS = 0.1
 _IDLE_SECONDS = 5
 _CLOSED_IDLE_SECONDS = 0.5
-# With more runs than this in memory, they leave it as soon as they pause.
-_CAPACITY = 2000
+# While the cache is over its capacity.
 _CROWDED_IDLE_SECONDS = 0.1
 _RUNS_PER_TURN = 250
-_RECENT_BYTES = 256 << 10
 
 
 class Evictor:
-    def __init__(self, runs: Runs) -> None:
+    def __init__(self, runs: Runs, pages: PageCache) -> None:
+        self._pages = pages
         self._runs = runs
         self._cache = runs.cache
         self._loop = asyncio.get_running_loop()
-        # A run that closes within a tick has one summary written, with its last record.
-        self._stale: dict[CachedRun, None] = {}
-        self._ripe: dict[CachedRun, None] = {}
-        runs.on_published.append(self._after_commit)
-        runs.cache.on_loaded.append(self._after_commit)
+        # A run with too many index entries is not tried again until this count of its transitions has changed.
+        self._refused_at = WeakKeyDictionary[CachedRun, int]()
 
     async def tick(self) -> None:
-        ripe, self._ripe, self._stale = self._ripe, self._stale, {}
-        for cached in ripe:
-            if cached.summary_stale and cached.is_current_copy:
-                cached.summary_wanted = True
-                self._runs.write(cached)
         while self._sweep():
             await asyncio.sleep(0)
 
-    def _after_commit(self, cached: CachedRun) -> None:
+    def note_refusal(self, cached: CachedRun) -> None:
+        if cached.run.record is None:
+            self._refused_at[cached] = cached.run.progress.transitions
+
+    def review(self, cached: CachedRun) -> None:
         if cached.purged:
-            if cached.erased and cached.is_current_copy:
+            if cached.phase is Phase.DELETED and cached.is_current_copy:
                 self._cache.evict(cached)
             return
-        if cached.summary_stale:
-            self._stale[cached] = None
-        if cached.recent_bytes > _RECENT_BYTES and not cached.archived:
+        if cached.recent_bytes > self._runs.tuning.recent_event_bytes and not cached.archived:
             _trim(cached)
-        # It has just been written out for being idle.
         if cached.passivated and self._loop.time() - cached.used_at >= self._idle_seconds():
             self._evict_or_passivate(cached)
 
     def _idle_seconds(self) -> float:
-        return _CROWDED_IDLE_SECONDS if len(self._cache.cached_runs) > _CAPACITY else _IDLE_SECONDS
+        is_crowded = len(self._cache.cached_runs) > self._runs.tuning.cached_runs
+        return _CROWDED_IDLE_SECONDS if is_crowded else _IDLE_SECONDS
 
     def _sweep(self) -> bool:
-        """Says whether there is more to do."""
+        """Returns whether more runs may be idle."""
         now, idle = self._loop.time(), self._idle_seconds()
         unused_since = now - min(idle, _CLOSED_IDLE_SECONDS)
         oldest = itertools.takewhile(lambda cached: cached.used_at <= unused_since, self._cache.cached_runs)
@@ -73,10 +68,11 @@ class Evictor:
 
     def _evict_or_passivate(self, cached: CachedRun) -> None:
         run, workflow = cached.run, cached.workflow
-        if workflow.users or cached.being_paged:
+        if workflow.pins or cached in self._pages:
             self._cache.touch(cached)
             return
-        if (cached.corruption or cached.archived) and not (workflow.changed or workflow.committing):
+        is_dirty = workflow.changed or workflow.committing
+        if (cached.corruption or cached.archived) and not is_dirty:
             self._cache.evict(cached)
             return
         in_use = (
@@ -88,12 +84,12 @@ class Evictor:
             or (run.admitted and workflow.waiters)
             or sessions.holders(run)
         )
-        if in_use or workflow.changed or workflow.committing or cached.cannot_passivate_at == run.progress.transitions:
+        if in_use or is_dirty or self._refused_at.get(cached) == run.progress.transitions:
             self._cache.touch(cached)
         elif cached.passivated:
             self._cache.evict(cached)
         else:
-            cached.passivated = True
+            cached.advance_phase(Trigger.IDLE)
             self._runs.write(cached)
 
 
@@ -101,6 +97,7 @@ def _trim(cached: CachedRun) -> None:
     """Keeps what the next sticky task needs, and what is not in the store yet."""
     run = cached.run
     keep_from = min(run.progress.previous_started_event_id + 1, cached.durable_event_id)
-    if (count := bisect.bisect(cached.recent, (keep_from + 1,)) - 1) > 0:
+    count = bisect.bisect(cached.recent, (keep_from + 1,)) - 1
+    if count > 0:
         cached.recent_bytes -= sum(len(each.body) for each in cached.recent[:count])
         del cached.recent[:count]

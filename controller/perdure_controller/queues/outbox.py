@@ -1,11 +1,10 @@
-"""Sends what runs owe to other runs, once the events that ask for it are durable."""
+"""Sends the messages in runs' outboxes to other runs, once the events that cause them are durable."""
 
-import asyncio
 import logging
-from collections import defaultdict
 from typing import Any
 
 from perdure_controller.machine import outbox
+from perdure_controller.machine.state import is_close_policy_key
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.runs import Runs
 from perdure_protocol import calls
@@ -20,11 +19,13 @@ from perdure_protocol.errors import (
 )
 from perdure_protocol.storage_limit import is_storage_limit
 from perdure_protocol.util.background import Background, log_failure
+from perdure_protocol.util.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
 _REFUSALS = (AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied)
-_MAX_PAUSE = 5
+_INITIAL_BACKOFF_SECONDS = 0.05
+_MAX_BACKOFF_SECONDS = 5
 _SENT: list[Call[Any, Any]] = [
     calls.START_CHILD,
     calls.DELIVER,
@@ -35,44 +36,39 @@ _CALLS = {call.request: call for call in _SENT}
 
 
 class OutboxQueue:
-    """Messages to one workflow go in order. One that cannot be reached holds up no other."""
+    """Messages to one workflow go in order. A workflow that cannot be reached holds up no other."""
 
     def __init__(self, runs: Runs, routes: Routes, background: Background) -> None:
         self._runs = runs
         self._routes = routes
         self._background = background
-        runs.on_published.append(self._send_new)
-        runs.cache.on_loaded.append(self._send_new)
+        # The keys of the outbox entries that are being sent, by sender and target.
+        self._sending: dict[tuple[CachedRun, tuple[str, str]], list[int]] = {}
 
-    def _send_new(self, cached: CachedRun) -> None:
+    def send_from(self, cached: CachedRun, first_event_id: int) -> None:
+        """Sends the messages that durable events from this id on have caused."""
         run = cached.run
         if not run.outbox:
-            cached.outbox_read_to = cached.durable_event_id
             return
-        by_target: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for key in _new_keys(cached):
-            by_target[outbox.target(run, run.outbox[key])].append(key)
-        cached.outbox_read_to = cached.durable_event_id
-        for target, keys in by_target.items():
-            if target in cached.sending:
-                cached.sending[target].extend(keys)
-            else:
-                cached.sending[target] = keys
+        for key in _keys_from(cached, first_event_id):
+            target = outbox.target(run, run.outbox[key])
+            if (cached, target) not in self._sending:
+                self._sending[cached, target] = []
                 self._background.spawn(self._drain(cached, target))
+            self._sending[cached, target].append(key)
 
     async def _drain(self, cached: CachedRun, target: tuple[str, str]) -> None:
         endpoint = self._routes.history(*target)
-        # The list grows while it is being walked.
-        for key in cached.sending[target]:
-            pause = 0.05
+        # The list grows during the loop.
+        for key in self._sending[cached, target]:
+            backoff = Backoff(_INITIAL_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS)
             while cached.is_current_copy and key in cached.run.outbox:
                 try:
                     await self._send(cached, key, endpoint)
                 except Exception as error:
                     log_failure(log, error, "Could not send a message to workflow %r", target[1])
-                    await asyncio.sleep(pause)
-                    pause = min(pause * 2, _MAX_PAUSE)
-        del cached.sending[target]
+                    await backoff.sleep()
+        del self._sending[cached, target]
 
     async def _send(self, cached: CachedRun, key: int, endpoint: Endpoint) -> None:
         message = outbox.message(cached.run, key)
@@ -81,7 +77,7 @@ class OutboxQueue:
         except _REFUSALS as refusal:
             answer = refusal
         except ResourceExhausted as refusal:
-            # A purge makes room, so it cannot wait for room. What the run had yet to start or signal goes with it.
+            # A purge makes room, so it cannot wait for room. The run's unsent starts and signals are dropped.
             if not (is_storage_limit(refusal) and cached.run.progress.HasField("purge")):
                 raise
             answer = refusal
@@ -89,12 +85,12 @@ class OutboxQueue:
             self._runs.apply(cached, lambda run: outbox.record_reply(run, key, answer))
 
 
-def _new_keys(cached: CachedRun) -> list[int]:
-    """The entries that have become durable since the last look. The outbox is in order, so they are near its end."""
+def _keys_from(cached: CachedRun, first_event_id: int) -> list[int]:
+    """The outbox is in the order of events, so the search starts at its end."""
     run, found = cached.run, []
     for key in reversed(run.outbox):
-        cause = key if key > 0 or run.close is None else run.close.event_id
-        if cause < cached.outbox_read_to:
+        cause = run.close.event_id if run.close is not None and is_close_policy_key(key) else key
+        if cause < first_event_id:
             break
         if cause < cached.durable_event_id:
             found.append(key)

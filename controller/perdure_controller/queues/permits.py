@@ -1,6 +1,6 @@
-"""Gives places under concurrency limits to the workflows that have waited longest.
+"""Grants permits under concurrency limits to the workflows that have waited longest.
 
-A place is granted by compare-and-swap, so any host may do it, and two that try at once cannot pass the limit.
+A permit is granted by compare-and-swap, so any host may do it, and two that try at once cannot pass the limit.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ from perdure_cluster.keys import decode_segment
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Delete, Guard, GuardFailed, Put, Range, Store, Write, prefix_range
 from perdure_cluster.store.reader import BatchedReader
-from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.index_scan import first_of_each
 from perdure_controller.storage.layout import GRANTED, GRANTS, HELD, WAITING, lent_permit, limit_key_of, parse_run_name
@@ -28,7 +27,7 @@ _GRANT_COUNTERS = 64
 
 
 class ConcurrencyLimiter:
-    """A gate is one limit with one value of its key, or one holder's place while it may be lent."""
+    """A limit key names one limit with one value of its key, or one holder's permit while that may be lent."""
 
     def __init__(
         self,
@@ -45,24 +44,17 @@ class ConcurrencyLimiter:
         self._policies = policies
         self._routes = routes
         self._background = background
-        # The gates being served, and whether each needs another look.
+        # The limit keys being served, and whether each needs another pass.
         self._serving: dict[bytes, bool] = {}
-        runs.on_published.append(self._after_commit)
 
     async def sweep(self) -> None:
-        """Finds what a host that died, or a change of policy, has left to do."""
-        if self._runs.cache.holds(0):
+        """Finds the grants that a crashed host left undone, or that a changed policy now allows."""
+        if self._runs.cache.owns(0):
             for state in (GRANTED, WAITING):
                 async for item in first_of_each(self._reader, state, 3):
-                    self._nudge(limit_key_of(item.key[len(state) :]))
+                    self.enqueue(limit_key_of(item.key[len(state) :]))
 
-    def _after_commit(self, cached: CachedRun) -> None:
-        if limit_keys := cached.workflow.changed_limit_keys:
-            cached.workflow.changed_limit_keys = []
-            for limit_key in limit_keys:
-                self._nudge(limit_key)
-
-    def _nudge(self, limit_key: bytes) -> None:
+    def enqueue(self, limit_key: bytes) -> None:
         if limit_key not in self._serving:
             self._background.spawn(self._serve(limit_key))
         self._serving[limit_key] = True
@@ -71,11 +63,11 @@ class ConcurrencyLimiter:
         try:
             while self._serving[limit_key]:
                 self._serving[limit_key] = False
-                await retry_forever(lambda: self._step(limit_key))
+                await retry_forever(lambda: self._grant(limit_key))
         finally:
             del self._serving[limit_key]
 
-    async def _step(self, limit_key: bytes) -> None:
+    async def _grant(self, limit_key: bytes) -> None:
         counter = GRANTS + b"%02d" % (zlib.crc32(limit_key) % _GRANT_COUNTERS)
         waiting, granted, held, grants = await self._reader.read(
             prefix_range(WAITING + limit_key, _GRANT_CONCURRENCY),
@@ -83,27 +75,26 @@ class ConcurrencyLimiter:
             prefix_range(HELD + limit_key, 1),
             Range(counter),
         )
-        chosen = waiting.items[: max(await self._limit(limit_key) - granted.total - held.total, 0)]
+        free = await self._limit(limit_key) - granted.total - held.total
+        chosen = waiting.items[: max(free, 0)]
         permits = [item.key[len(WAITING) :] for item in chosen]
         if chosen:
             writes: list[Write] = [Put(counter, b"")]
             writes += [write for permit in permits for write in (Delete(WAITING + permit), Put(GRANTED + permit, b""))]
             guards = [Guard(item.key, item.revision) for item in chosen]
+            guards.append(Guard(counter, grants.items[0].revision if grants.items else 0))
             self._serving[limit_key] = True
             try:
-                await self._store.commit(
-                    writes, [*guards, Guard(counter, grants.items[0].revision if grants.items else 0)]
-                )
+                await self._store.commit(writes, guards)
             except GuardFailed:
                 return
-        await asyncio.gather(
-            *map(self._notify_granted, [*(item.key[len(GRANTED) :] for item in granted.items), *permits])
-        )
+        granted_earlier = [item.key[len(GRANTED) :] for item in granted.items]
+        await asyncio.gather(*map(self._notify_granted, granted_earlier + permits))
 
     async def _notify_granted(self, permit: bytes) -> None:
         namespace, workflow_id, _ = parse_run_name(permit)
         request = GrantPermitRequest(namespace=namespace, workflow_id=workflow_id, permit=permit)
-        # A workflow that has closed gave the place up in that commit.
+        # A workflow that has closed released the permit in the commit that closed it.
         with contextlib.suppress(NotFound, FailedPrecondition):
             await self._routes.history(namespace, workflow_id).call(calls.GRANT_PERMIT, request)
 

@@ -1,156 +1,48 @@
-"""Removes the runs that are marked for it. The mark is durable, so a purge that is interrupted goes on."""
+"""Removes the runs that are marked for purging, and the blobs that a snapshot has made obsolete.
 
-import asyncio
-import contextlib
+The mark is durable, so an interrupted purge resumes when the run is next loaded.
+"""
+
 import functools
-from collections.abc import AsyncIterator
-from typing import NamedTuple
-from weakref import WeakValueDictionary
 
-from temporalio.api.enums.v1 import EventType
-
-from perdure_cluster.store.interface import Put
-from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun
-from perdure_controller.shard.event_reader import EventReader
-from perdure_controller.shard.runs import Runs
-from perdure_controller.storage.archive import HALF_PURGED, Archive
-from perdure_controller.storage.layout import STATE, RunName, latest_archived, state_name
-from perdure_protocol.calls import admin
-from perdure_protocol.endpoint import Routes
-from perdure_protocol.errors import FailedPrecondition, NotFound
-from perdure_protocol.proto.repair_pb2 import PurgeRequest
+from perdure_controller.shard.purger import Purger
+from perdure_controller.storage.archive import Archive
+from perdure_controller.storage.layout import STATE, state_name
 from perdure_protocol.util.background import Background, retry_forever
 
-_CHILD_CONCURRENCY = 32
 
-
-class _Child(NamedTuple):
-    namespace: str
-    workflow_id: str
-    parent_run_id: str
-
-
-class Purger:
-    def __init__(
-        self, runs: Runs, events: EventReader, archive: Archive | None, routes: Routes, background: Background
-    ) -> None:
-        self._runs = runs
-        self._events = events
+class PurgeQueue:
+    def __init__(self, purger: Purger, archive: Archive | None, background: Background) -> None:
+        self._purger = purger
         self._archive = archive
-        self._routes = routes
         self._background = background
         self._purging: set[CachedRun] = set()
-        self._turns: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
-        runs.on_published.append(self._look_at)
-        runs.cache.on_loaded.append(self._look_at)
 
-    async def run_ids(self, namespace: str, workflow_id: str) -> list[str]:
-        workflow, _ = await self._runs.open(namespace, workflow_id, allow_corrupt=True)
-        in_memory = list(workflow.runs)
-        await self._runs.wait_durable(workflow)
-        stored = await self._events.store.run_ids(workflow.keys, namespace, workflow_id)
-        return list(dict.fromkeys(in_memory + stored))
-
-    async def purge_children(self, cached: CachedRun, *, force: bool, dry_run: bool) -> int:
-        children = await self._own_children(cached)
-        slots = asyncio.Semaphore(_CHILD_CONCURRENCY)
-
-        async def purge(namespace: str, id: str, parent_run_id: str) -> int:
-            request = PurgeRequest(
-                namespace=namespace,
-                workflow_id=id,
-                parent_run_id=parent_run_id,
-                recursive=True,
-                force=force,
-                dry_run=dry_run,
-            )
-            async with slots:
-                return (await self._routes.history(namespace, id).call(admin.PURGE, request)).runs
-
-        return sum(await asyncio.gather(*(purge(*child) for child in children)))
-
-    async def remove(self, cached: CachedRun, *, recursive: bool) -> None:
-        """The run's own keys go last, since they are what leads to the rest."""
-        if recursive:
-            await self.purge_children(cached, force=True, dry_run=False)
-        async with self.turn(cached.name):
-            if self._archive:
-                await self._empty_folder(self._archive, cached)
-            await self._runs.erase(cached)
-
-    def turn(self, name: RunName) -> asyncio.Lock:
-        """Held while a run is packed, archived or removed, so that one of those cannot undo another."""
-        return self._turns.setdefault(name, asyncio.Lock())
-
-    async def _own_children(self, cached: CachedRun) -> list[_Child]:
-        """A reset copies the events that start children. Such a child belongs to the latest run that has its event."""
+    def purge_if_marked(self, cached: CachedRun) -> None:
         run = cached.run
-        first_events: dict[_Child, int] = {}
-        # A damaged run can be purged, but only with the children that can still be found.
-        with contextlib.suppress(FailedPrecondition, NotFound):
-            async for event in self._events.between(cached, 1, cached.durable_event_id):
-                if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
-                    asked = event.start_child_workflow_execution_initiated_event_attributes
-                    child = _Child(asked.namespace, asked.workflow_id, run.origin_run_id(event.event_id))
-                    first_events.setdefault(child, event.event_id)
-        if first_events:
-            async for later in self._later_runs(run):
-                first_events = {
-                    child: id for child, id in first_events.items() if later.origin_run_id(id) != child.parent_run_id
-                }
-        return list(first_events)
-
-    async def _later_runs(self, run: Run) -> AsyncIterator[Run]:
-        """Those that may have copies of this run's events."""
-        workflow, current = await self._runs.open(run.namespace, run.workflow_id, allow_corrupt=True)
-        await self._runs.wait_durable(workflow)
-        if current and current.run.run_id == run.run_id:
-            return
-        if current:
-            yield current.run
-        if run.progress.reset_run_id or run.is_copy:
-            # Run ids sort by time.
-            for run_id in await self.run_ids(run.namespace, run.workflow_id):
-                if run_id > run.run_id:
-                    with contextlib.suppress(NotFound):
-                        yield (await self._runs.find(run.namespace, run.workflow_id, run_id, allow_corrupt=True)).run
-
-    async def _empty_folder(self, archive: Archive, cached: CachedRun) -> None:
-        latest = latest_archived(cached.run.namespace, cached.run.workflow_id)
-        if await archive.get(latest) == cached.run.run_id.encode():
-            await archive.delete([latest])
-        names = await archive.names(cached.keys.folder)
-        # With no room for this key, a crash leaves a damaged run, which a forced purge removes.
-        if names and not (cached.archived or cached.corruption or self._events.store.space.exhausted):
-            # From here on its records cannot be read, and its mark is among them.
-            await self._runs.rewrite(cached, [Put(cached.keys.prefix + HALF_PURGED, b"")])
-        await archive.delete(names)
-
-    def _look_at(self, cached: CachedRun) -> None:
-        run = cached.run
-        # Its parent and children hear of its end first.
+        # The run's parent and children must first be told that it closed.
         ready = run.progress.HasField("purge") and not run.outbox and cached.closed_durably
         if ready and not cached.purged and cached not in self._purging:
             self._purging.add(cached)
-            self._background.spawn(self._finish(cached))
-        if cached.stale_state_blobs and self._archive:
-            cached.stale_state_blobs = False
-            delete = functools.partial(self._delete_old_state, self._archive, cached, cached.snapshot_version)
+            self._background.spawn(self._purge(cached))
+
+    def delete_obsolete_blobs(self, cached: CachedRun) -> None:
+        if self._archive:
+            delete = functools.partial(_delete_state_before, self._archive, cached.keys.folder, cached.snapshot_version)
             self._background.spawn(retry_forever(delete))
 
-    async def _finish(self, cached: CachedRun) -> None:
+    async def _purge(self, cached: CachedRun) -> None:
         async def attempt() -> None:
             if cached.is_current_copy:
-                await self.remove(cached, recursive=cached.run.progress.purge.recursive)
+                await self._purger.remove(cached, recursive=cached.run.progress.purge.recursive)
 
         try:
             await retry_forever(attempt)
         finally:
             self._purging.discard(cached)
 
-    @staticmethod
-    async def _delete_old_state(archive: Archive, cached: CachedRun, snapshot_version: int) -> None:
-        folder = cached.keys.folder
-        names = await archive.names(f"{folder}/{STATE.decode()}")
-        await archive.delete([name for name in names if name < f"{folder}/{state_name(snapshot_version).decode()}"])
+
+async def _delete_state_before(archive: Archive, folder: str, version: int) -> None:
+    names = await archive.names(f"{folder}/{STATE.decode()}")
+    await archive.delete([name for name in names if name < f"{folder}/{state_name(version).decode()}"])

@@ -1,4 +1,4 @@
-"""Takes up a shard's unfinished work, after a takeover or a failed commit. Only active runs are read."""
+"""Loads a shard's active runs after a takeover or a failed commit, so that their unfinished work resumes."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,6 @@ class ShardRecovery:
         self._wanted: dict[int, None] = {}
         self._work = asyncio.Event()
         self._loads = asyncio.Semaphore(_LOAD_CONCURRENCY)
-        runs.on_dropped.append(lambda shard: self.recover([shard]))
 
     def recover(self, shards: Iterable[int]) -> None:
         self._wanted.update(dict.fromkeys(shards))
@@ -47,7 +46,7 @@ class ShardRecovery:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _recover(self, shard: int) -> None:
-        self._due.look_at(shard)
+        self._due.scan_at(shard)
         prefix = shard_prefix(shard)
         try:
             active, staged = await self._reader.read(
@@ -58,7 +57,7 @@ class ShardRecovery:
                 items = [item async for page in self._reader.scan(prefix_range(prefix + ACTIVE)) for item in page]
             await asyncio.gather(*(self._load(shard, item.key) for item in items))
             for marker in staged.items:
-                await self._collect(shard, marker)
+                await self._delete_staged(shard, marker)
         except Exception as error:
             log_failure(log, error, "Could not recover shard %d", shard)
             self.recover([shard])
@@ -72,8 +71,8 @@ class ShardRecovery:
                 log_failure(log, error, "Could not load the run of %r", key)
                 self.recover([shard])
 
-    async def _collect(self, shard: int, marker: Item) -> None:
-        """Deletes chunks that were staged and never published. Between batches, nothing is about to publish them."""
+    async def _delete_staged(self, shard: int, marker: Item) -> None:
+        """Deletes chunks that were staged and never published. The lock keeps out a commit that would publish them."""
         async with self._ownership.lock:
             (page,) = await self._reader.read(Range(marker.key))
             if self._ownership.owns(shard) and page.items:

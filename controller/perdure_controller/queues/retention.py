@@ -1,6 +1,6 @@
 """Packs runs soon after they close, and removes them when their retention ends.
 
-It reads the index of closed runs against the policy of the moment, so a changed retention holds for earlier runs too.
+The index of closed runs is compared with the current policy, so a changed retention applies to earlier runs too.
 """
 
 import asyncio
@@ -20,18 +20,15 @@ from perdure_protocol import calls
 from perdure_protocol.conversions import duration_ns
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import FailedPrecondition, NotFound, ResourceExhausted
-from perdure_protocol.names import shard_of
 from perdure_protocol.proto.roles_pb2 import ApplyRetentionRequest
-from perdure_protocol.util.clock import SECOND
 
 log = logging.getLogger(__name__)
 
-PACK_AFTER = 30 * SECOND
 _RUN_CONCURRENCY = 128
 _PAGES_PER_TURN = 40
 _MIN_PAUSE = 1
 _MAX_PAUSE = 60
-_PAUSE_PER_LOOK = 10
+_PAUSE_PER_SCAN_SECOND = 10
 
 
 class RetentionQueue:
@@ -52,28 +49,29 @@ class RetentionQueue:
         self._namespaces = namespaces
         self._policies = policies
         self._routes = routes
-        # Where each group's last turn stopped, so that runs which cannot go yet do not hold up the rest.
+        # Where each group's last turn stopped, so that runs which cannot be removed yet do not hold up the rest.
         self._resume_at: dict[bytes, bytes] = {}
 
     async def sweep(self) -> None:
         now_in_seconds = asyncio.get_running_loop().time
         began, behind = now_in_seconds(), False
         groups = [oldest async for oldest in first_of_each(self._reader, CLOSED, 2)]
-        # etcd counts every key of a range, whatever the limit, so this look costs more as closed runs pile up.
-        pause = min(max((now_in_seconds() - began) * _PAUSE_PER_LOOK, _MIN_PAUSE), _MAX_PAUSE)
+        # etcd counts every key of a range, whatever the limit, so this scan costs more as closed runs pile up.
+        pause = min(max((now_in_seconds() - began) * _PAUSE_PER_SCAN_SECOND, _MIN_PAUSE), _MAX_PAUSE)
         for oldest in groups:
             group = group_of(oldest.key, CLOSED, 2)
             namespace, status = map(decode_segment, group[len(CLOSED) : -1].split(b"/"))
-            if self._runs.cache.holds(shard_of(namespace, status)):
+            if self._runs.cache.owns(self._runs.tuning.shard_of(namespace, status)):
                 now = self._runs.clock.now()
+                pack_before = now - self._runs.tuning.pack_after
                 expired_before = now - await self._retention(namespace, int(status))
                 if parse_time(oldest.key) < expired_before and await self._expire(group, expired_before):
                     behind = True
-                elif parse_time(oldest.key) < now - PACK_AFTER:
+                elif parse_time(oldest.key) < pack_before:
                     # A store with no room to pack must still get to the groups that have expired.
                     with contextlib.suppress(ResourceExhausted):
                         for _ in range(math.ceil(pause)):
-                            if not await self._pack(group, now - PACK_AFTER):
+                            if not await self._pack(group, pack_before):
                                 break
         if not behind:
             await asyncio.sleep(pause)
@@ -83,7 +81,7 @@ class RetentionQueue:
         return self._policies.rules(namespace).retention(status, default)
 
     async def _expire(self, group: bytes, before: int) -> bool:
-        """Says whether more are due."""
+        """Returns whether more runs have expired."""
         start = self._resume_at.pop(group, group)
         for _ in range(_PAGES_PER_TURN):
             (page,) = await self._reader.read(Range(start, group + time_key(before), _RUN_CONCURRENCY))
@@ -95,7 +93,7 @@ class RetentionQueue:
         return True
 
     async def _pack(self, group: bytes, before: int) -> bool:
-        """Packs a page of runs, if there are any. It only saves space, so it falls behind rather than slow a host."""
+        """Packs a page of runs, and returns whether more are due. Packing only saves space, so it may fall behind."""
         mark = PACKED + group[len(CLOSED) :]
         (found,) = await self._reader.read(Range(mark))
         since = int(found.items[0].value) + 1 if found.items else 0

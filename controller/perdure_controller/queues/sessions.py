@@ -1,4 +1,4 @@
-"""Ends the attempts of a worker whose stream no Frontend holds any more."""
+"""Ends the attempts of a worker whose session no Frontend reports any more."""
 
 import functools
 from collections.abc import Callable
@@ -18,8 +18,6 @@ class SessionMonitor:
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
         self._silent_ticks: dict[str, int] = {}
-        runs.on_transition.append(self._note_starts)
-        runs.cache.on_loaded.append(self._note_holders)
 
     async def report(self, request: ReportSessionsRequest) -> ReportSessionsResponse:
         for session in request.sessions:
@@ -37,18 +35,18 @@ class SessionMonitor:
                 self._end(session, sessions.expire)
 
     def _end(self, session: str, end: Callable[..., None]) -> None:
-        for cached in [each for each in self._runs.cache.cached_runs if session in sessions.holders(each.run)]:
+        for cached in [each for each in self._runs.in_memory() if session in sessions.holders(each.run)]:
             if cached.is_current_copy:
                 self._runs.apply(cached, functools.partial(end, session=session))
         del self._silent_ticks[session]
 
-    def _note_starts(self, cached: CachedRun) -> None:
+    def note_starts(self, cached: CachedRun) -> None:
         run = cached.run
-        if run.task is not None and (session := run.task.session):
-            self._silent_ticks.setdefault(session, 0)
+        if run.task is not None and run.task.session:
+            self._silent_ticks.setdefault(run.task.session, 0)
         for activity in run.effects.activities.values():
             if session := activity.progress.session:
                 self._silent_ticks.setdefault(session, 0)
 
-    def _note_holders(self, cached: CachedRun) -> None:
+    def note_holders(self, cached: CachedRun) -> None:
         self._silent_ticks.update(dict.fromkeys(sessions.holders(cached.run), 0))

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import logging
+from weakref import WeakKeyDictionary
 
 from perdure_controller.machine import deadlines
 from perdure_controller.shard.cached_run import CachedRun
@@ -18,11 +19,10 @@ _RUNS_PER_TURN = 200
 class TimerQueue:
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
-        # By name, so that an entry does not keep a run in memory.
+        # A heap. Runs are in it by name, so that an alarm does not keep an evicted run in memory.
         self._alarms: list[tuple[int, RunName]] = []
         self._earlier = asyncio.Event()
-        runs.on_transition.append(self._arm)
-        runs.cache.on_loaded.append(self._arm)
+        self._next_alarm = WeakKeyDictionary[CachedRun, int]()
 
     async def run(self) -> None:
         while True:
@@ -31,23 +31,23 @@ class TimerQueue:
                 if not self._alarms or self._alarms[0][0] > now:
                     await self._runs.clock.wait(self._earlier, self._alarms[0][0] if self._alarms else None)
                     break
-                self._ring(*heapq.heappop(self._alarms))
+                self._fire(*heapq.heappop(self._alarms))
             else:
                 await asyncio.sleep(0)
 
-    def _arm(self, cached: CachedRun) -> None:
+    def arm(self, cached: CachedRun) -> None:
         when = deadlines.earliest(cached.run)
         # A later deadline needs no entry: the earlier alarm finds nothing due, and arms the next.
-        if when and not 0 < cached.alarm <= when:
-            cached.alarm = when
+        if when and not 0 < self._next_alarm.get(cached, 0) <= when:
+            self._next_alarm[cached] = when
             if not self._alarms or when < self._alarms[0][0]:
                 self._earlier.set()
             heapq.heappush(self._alarms, (when, cached.name))
 
-    def _ring(self, when: int, name: RunName) -> None:
+    def _fire(self, when: int, name: RunName) -> None:
         cached = self._runs.cache.peek(name)
-        if cached is not None and cached.alarm == when and not cached.corruption:
-            cached.alarm = 0
+        if cached is not None and self._next_alarm.get(cached) == when and not cached.corruption:
+            del self._next_alarm[cached]
             try:
                 self._runs.apply(cached, deadlines.fire)
             except Exception:

@@ -38,30 +38,28 @@ class TransferQueue:
         self._background = background
         self._on_backlog = on_backlog
         self._unsent: dict[QueueKey, list[Task]] = {}
-        runs.on_transition.append(self._offer_new)
-        runs.cache.on_loaded.append(self._offer_all)
 
-    def _offer_new(self, cached: CachedRun) -> None:
+    def offer_new(self, cached: CachedRun) -> None:
         if transfer.has_new_tasks(cached.run):
             self._offer(cached.run, transfer.newly_waiting(cached.run))
 
-    def _offer_all(self, cached: CachedRun) -> None:
+    def offer_all(self, cached: CachedRun) -> None:
         if not cached.passivated:
             self._offer(cached.run, transfer.waiting(cached.run))
 
     def _offer(self, run: Run, tasks: Iterable[tuple[QueueKey, Task]]) -> None:
         for queue, task in self._version_router.route(run, tasks):
-            gathering = self._unsent.get(queue)
-            if gathering is None or len(gathering) >= _TASKS_PER_OFFER:
-                gathering = self._unsent[queue] = []
-                self._background.spawn(self._send(queue, gathering))
-            gathering.append(task)
+            batch = self._unsent.get(queue)
+            if batch is None or len(batch) >= _TASKS_PER_OFFER:
+                batch = self._unsent[queue] = []
+                self._background.spawn(self._send(queue, batch))
+            batch.append(task)
 
     async def _send(self, queue: QueueKey, tasks: list[Task]) -> None:
         if self._unsent.get(queue) is tasks:
             del self._unsent[queue]
         request = OfferTasksRequest(partition=queue.partition(), tasks=tasks)
-        # If this is lost, the partition's next owner asks for its backlog, and a sticky task times out.
+        # If the offer is lost, the partition's next owner asks for its backlog, and a sticky task times out.
         with contextlib.suppress(CallError):
             response = await self._routes.matching(request.partition).call(calls.OFFER_TASKS, request)
             self._on_backlog(response.waiting)

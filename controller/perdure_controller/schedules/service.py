@@ -1,4 +1,4 @@
-"""The schedules of the shards that this host holds, and the calls on them."""
+"""The schedules of the shards that this host owns, and the calls on them."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,6 @@ from typing import Protocol
 
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_cluster.ownership.shards import ShardOwnership
 from perdure_cluster.store.interface import Store
 from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.schedules import commands, views
@@ -17,11 +16,12 @@ from perdure_controller.schedules.runner import ScheduleRunner
 from perdure_controller.schedules.storage import Changed, StoredSchedule, names_in_shard
 from perdure_controller.schedules.workflow_client import WorkflowClient
 from perdure_controller.schedules.writer import ScheduleWriter
+from perdure_controller.shard.committer import Committer
 from perdure_protocol.calls import schedules as calls
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.errors import Moved
-from perdure_protocol.names import shard_of
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, retry_forever, run_forever
 from perdure_protocol.util.clock import Clock
 
@@ -43,12 +43,13 @@ class _RunningSchedule:
 
 
 class ScheduleService:
-    def __init__(self, store: Store, ownership: ShardOwnership, routes: Routes, clock: Clock) -> None:
+    def __init__(self, store: Store, committer: Committer, routes: Routes, clock: Clock, tuning: Tuning) -> None:
+        self._tuning = tuning
         self._routes = routes
         self._clock = clock
         self._background = Background()
         self._reader = BatchedReader(store)
-        self._writer = ScheduleWriter(ownership, self._background)
+        self._writer = ScheduleWriter(committer)
         self._turnstile = asyncio.Semaphore(_TURNS_PER_PASS)
         self._shards: dict[int, dict[Name, _RunningSchedule]] = {}
 
@@ -67,24 +68,25 @@ class ScheduleService:
 
     def lost(self, shards: list[int]) -> None:
         for shard in shards:
-            for held in self._shards.pop(shard, {}).values():
-                held.runner.stored.owned = False
-                held.task.cancel()
+            for running in self._shards.pop(shard, {}).values():
+                running.runner.stored.owned = False
+                running.task.cancel()
 
     async def close(self) -> None:
         self.lost(list(self._shards))
         await self._background.close()
+        self._writer.close()
 
     async def _create(self, request: api.CreateScheduleRequest) -> api.CreateScheduleResponse:
-        record = await self._change(request, lambda held: commands.create(held, request, self._clock.now()))
+        record = await self._change(request, lambda record: commands.create(record, request, self._clock.now()))
         return api.CreateScheduleResponse(conflict_token=commands.conflict_token(record))
 
     async def _update(self, request: api.UpdateScheduleRequest) -> api.UpdateScheduleResponse:
-        await self._change(request, lambda held: commands.update(held, request, self._clock.now()))
+        await self._change(request, lambda record: commands.update(record, request, self._clock.now()))
         return api.UpdateScheduleResponse()
 
     async def _patch(self, request: api.PatchScheduleRequest) -> api.PatchScheduleResponse:
-        await self._change(request, lambda held: commands.patch(held, request, self._clock.now()))
+        await self._change(request, lambda record: commands.patch(record, request, self._clock.now()))
         return api.PatchScheduleResponse()
 
     async def _delete(self, request: api.DeleteScheduleRequest) -> api.DeleteScheduleResponse:
@@ -112,33 +114,34 @@ class ScheduleService:
     @contextlib.contextmanager
     def _calling(self, request: _Addressed) -> Iterator[ScheduleRunner]:
         name = (request.namespace, request.schedule_id)
-        if shard_of(*name) not in self._shards:
+        if self._tuning.shard_of(*name) not in self._shards:
             raise Moved("This host does not hold the schedule's shard.")
-        held = self._hold(name)
-        held.callers += 1
+        running = self._ensure_running(name)
+        running.callers += 1
         try:
-            yield held.runner
+            yield running.runner
         finally:
-            held.callers -= 1
-            if held.runner.stored.record is None:
-                # It has either to read the record again, or to go.
-                held.runner.wake.set()
+            running.callers -= 1
+            if running.runner.stored.record is None:
+                # The runner must read the record again, or stop if the schedule is gone.
+                running.runner.wake.set()
 
     async def _load(self, shard: int) -> None:
         names = await names_in_shard(self._reader, shard)
         if shard in self._shards:
             for name in names:
-                self._hold(name)
+                self._ensure_running(name)
 
-    def _hold(self, name: Name) -> _RunningSchedule:
-        shard = self._shards[shard_of(*name)]
+    def _ensure_running(self, name: Name) -> _RunningSchedule:
+        shard = self._shards[self._tuning.shard_of(*name)]
         if name not in shard:
-            stored = StoredSchedule(*name, self._reader, self._writer, self._clock)
+            stored = StoredSchedule(*name, self._reader, self._writer, self._clock, self._tuning)
             runner = ScheduleRunner(stored, WorkflowClient(self._routes, name[0]), self._clock, self._turnstile)
 
-            def let_go() -> None:
+            def stop_if_unused() -> None:
                 if not shard[name].callers:
                     shard.pop(name).task.cancel()
 
-            shard[name] = _RunningSchedule(runner, self._background.spawn(run_forever(partial(runner.turn, let_go), 0)))
+            task = self._background.spawn(run_forever(partial(runner.turn, stop_if_unused), 0))
+            shard[name] = _RunningSchedule(runner, task)
         return shard[name]

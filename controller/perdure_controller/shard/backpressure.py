@@ -1,7 +1,7 @@
 """Holds back the workflows that take the most of a store that is filling up, so that the others can go on.
 
-A run that is held starts no task, fires no deadline and takes no signal or update. Tasks that are running may finish.
-It stays in memory and in the active index, so it goes on as soon as there is room, here or on its next host.
+A run that is held back starts no task, fires no deadline and takes no signal or update. Running tasks may finish.
+The run stays cached and in the active index, so it resumes as soon as there is room, here or on its next host.
 """
 
 import logging
@@ -10,13 +10,14 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from google.protobuf.message import Message
 
 from perdure_cluster.store.space import SpaceMonitor
 from perdure_controller.machine import deadlines
 from perdure_controller.machine.state import Run
-from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.cached_run import CachedRun, Phase
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.usage import Account, UsageTracker, stored_bytes
 from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
@@ -47,18 +48,35 @@ class Backpressure:
         self._runs = runs
         self._space = space
         self._usage = usage
-        # For each, whether those who watch the run have been told.
+        # Each run's size as last added to its account.
+        self._counted_bytes = WeakKeyDictionary[CachedRun, int]()
+        # The runs that are held back, and for each whether its watchers have been told.
         self._held: dict[CachedRun, bool] = {}
         self._reported: set[Account] = set()
         # The large requests that have been accepted and not yet answered.
         self._in_flight = Counter[Account]()
         self._in_flight_bytes = 0
-        runs.before_transition.append(self._hold_if_too_large)
-        # Even leaving memory takes room, for a snapshot as large as the run's state.
-        runs.committer.before_resting.append(self._hold_if_too_large)
-        runs.on_transition.append(self._count_request)
-        runs.on_committed.append(self._count_commit)
-        runs.cache.on_loaded.append(_note_size)
+
+    def hold_if_too_large(self, cached: CachedRun) -> None:
+        if not cached.run.held_back and (reason := self._why_run_is_held(cached)):
+            cached.run.held_back = reason
+            self._held[cached] = False
+
+    def note_loaded(self, cached: CachedRun) -> None:
+        self._counted_bytes[cached] = stored_bytes(cached.run)
+
+    def count_request(self, cached: CachedRun) -> None:
+        request = _large_request.get()
+        if request and not request.account and cached.run.effects.changed:
+            request.account = Account.of(cached.run)
+            self._in_flight[request.account] += request.size
+            self._in_flight_bytes += request.size
+
+    def count_commit(self, cached: CachedRun) -> None:
+        size = 0 if cached.phase is Phase.DELETED else stored_bytes(cached.run)
+        if growth := size - self._counted_bytes.get(cached, 0):
+            self._usage.add(Account.of(cached.run), growth)
+            self._counted_bytes[cached] = size
 
     def check_start(self, namespace: str = "", workflow_id: str = "", root_workflow_id: str = "") -> None:
         """Raises if there is no room for a new run. Only a child has a root."""
@@ -90,7 +108,7 @@ class Backpressure:
         return self._space.used() + self._in_flight_bytes
 
     def _is_filling(self) -> bool:
-        """No account is larger than all that is stored, so until this holds there is none to look up."""
+        """No account exceeds the store's total, so none needs a look-up until the total passes the allowance."""
         used = self._used()
         return used >= self._space.allowance(used)
 
@@ -100,8 +118,8 @@ class Backpressure:
     def _why_held(self, account: Account, cached: CachedRun | None = None) -> str:
         used, size = self._used(), self._usage.of(account)
         if cached:
-            # A count can be short after a crash or an upgrade. And none has the records that a snapshot replaces.
-            size = max(size, cached.counted_bytes) + cached.bytes_since_snapshot
+            # An account can be too low after a crash or an upgrade, and omits the records that a snapshot replaces.
+            size = max(size, self._counted_bytes.get(cached, 0)) + cached.bytes_since_snapshot
         allowance = self._space.allowance(used)
         if allowance <= 0:
             consequence = "so every workflow is held back until there is room"
@@ -121,11 +139,6 @@ class Backpressure:
             return ""
         return self._why_held(Account.of(run), cached)
 
-    def _hold_if_too_large(self, cached: CachedRun) -> None:
-        if not cached.run.held_back and (reason := self._why_run_is_held(cached)):
-            cached.run.held_back = reason
-            self._held[cached] = False
-
     def _review(self, cached: CachedRun) -> None:
         announced = self._held[cached]
         if not cached.is_current_copy:
@@ -133,7 +146,7 @@ class Backpressure:
         elif not self._why_run_is_held(cached):
             self._release(cached, announce=announced)
         elif cached.passivated and self._is_idle(cached.run):
-            # It leaves memory with no write, and is held again by whatever wakes it.
+            # The run can be evicted with no write, and its next transition holds it back again.
             self._release(cached, announce=False)
         elif not (announced or self._space.alarmed or (cached.passivated and self._is_full())):
             self._announce(cached)
@@ -143,7 +156,7 @@ class Backpressure:
         return run.task is None and not run.activities and not is_due
 
     def _announce(self, cached: CachedRun) -> None:
-        """A change wakes the run's watchers, and takes its tasks out of the backlog, where they would be in the way."""
+        """Commits an empty change, which wakes the run's watchers and takes its tasks out of the backlog index."""
         self._held[cached] = True
         self._runs.apply(cached, Run.change)
         if (account := Account.of(cached.run)) not in self._reported and not self._is_full():
@@ -153,8 +166,7 @@ class Backpressure:
     def _release(self, cached: CachedRun, *, announce: bool) -> None:
         def release(run: Run) -> None:
             run.held_back = ""
-            run.effects.workflow_task = True
-            run.effects.activities.update(run.activities)
+            run.offer_tasks_again()
             if announce and run.close is None:
                 run.change()
 
@@ -163,7 +175,7 @@ class Backpressure:
 
     async def _handle_large(self, handler: Handler, message: Message, size: int) -> Any:
         used = self._used()
-        # A closed child cannot be purged until its parent has heard of its end.
+        # A closed child cannot be purged until its parent has been told that it closed.
         if size > self._space.room(used) and not isinstance(message, ReportChildClosedRequest):
             self._space.reclaim()
             raise storage_limit(self._space.explain(used, f"and has no room for a request of {size} bytes"))
@@ -176,20 +188,3 @@ class Backpressure:
             if request.account:
                 self._in_flight_bytes -= size
                 self._in_flight -= Counter({request.account: size})
-
-    def _count_request(self, cached: CachedRun) -> None:
-        request = _large_request.get()
-        if request and not request.account and cached.run.effects.changed:
-            request.account = Account.of(cached.run)
-            self._in_flight[request.account] += request.size
-            self._in_flight_bytes += request.size
-
-    def _count_commit(self, cached: CachedRun, _: int) -> None:
-        size = 0 if cached.erased else stored_bytes(cached.run)
-        if size != cached.counted_bytes:
-            self._usage.add(Account.of(cached.run), size - cached.counted_bytes)
-            cached.counted_bytes = size
-
-
-def _note_size(cached: CachedRun) -> None:
-    cached.counted_bytes = stored_bytes(cached.run)

@@ -1,10 +1,10 @@
-"""The workflows and runs in memory: finding them, loading them, and letting them go."""
+"""The cache of workflows and runs: looks them up, loads them from the store, and evicts them."""
 
 import asyncio
 import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from perdure_cluster.ownership.shards import ShardOwnership
@@ -12,44 +12,52 @@ from perdure_cluster.store.interface import Range
 from perdure_controller.machine import receipts
 from perdure_controller.machine.state import Run
 from perdure_controller.shard import deduplication, mutation
-from perdure_controller.shard.cached_run import CachedRun, RecentRecord, WorkflowEntry
+from perdure_controller.shard.cached_run import CachedRun, Phase, WorkflowEntry
 from perdure_controller.shard.known_ids import KnownIds
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.reader import RunReader
 from perdure_protocol.errors import Moved, Unavailable, from_status
-from perdure_protocol.names import shard_of
 from perdure_protocol.proto.records_pb2 import CurrentExecution
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
 from perdure_protocol.util.logs import log_fields
 
 log = logging.getLogger(__name__)
 
+_RELEASED = Moved("The workflow has left memory.")
+
 
 class RunCache:
-    """Its coroutines do not suspend after their last check, so what they return is current when the caller has it."""
+    """No coroutine here suspends after its last check, so its result is still current when the caller resumes."""
 
-    def __init__(self, ownership: ShardOwnership, store: RunReader, clock: Clock, background: Background) -> None:
+    def __init__(
+        self,
+        ownership: ShardOwnership,
+        store: RunReader,
+        clock: Clock,
+        background: Background,
+        tuning: Tuning,
+        after_load: Callable[[CachedRun], None],
+    ) -> None:
         # Least recently used first.
         self.cached_runs: OrderedDict[CachedRun, None] = OrderedDict()
-        self.on_loaded: list[Callable[[CachedRun], None]] = []
-        self.known_ids = KnownIds(store.reader)
-        self._ownership = ownership
+        self.known_ids = KnownIds(store.reader, tuning)
+        self.owns = ownership.owns
+        self._tuning = tuning
+        self._after_load = after_load
         self._store = store
         self._clock = clock
         self._background = background
         self._loop = asyncio.get_running_loop()
         self._workflows: dict[tuple[str, str], WorkflowEntry] = {}
 
-    def holds(self, shard: int) -> bool:
-        return self._ownership.owns(shard)
-
     def peek(self, name: RunName) -> CachedRun | None:
         workflow = self._workflows.get(name[:2])
         return workflow.runs.get(name.run_id) if workflow else None
 
     def get_cached(self, namespace: str, workflow_id: str, run_id: str) -> CachedRun | None:
-        """The run with this id, if it is in memory and in good order."""
+        """The run with this id, if it is cached and is neither purged nor corrupt."""
         workflow = self._workflows.get((namespace, workflow_id))
         cached = workflow.runs.get(run_id) if workflow else None
         if cached is None or cached.purged or cached.corruption:
@@ -58,7 +66,7 @@ class RunCache:
         return cached
 
     async def find(self, namespace: str, workflow_id: str, run_id: str = "") -> tuple[WorkflowEntry, CachedRun | None]:
-        """That run, or with no run id the current one. The workflow must next be confirmed, which releases it."""
+        """That run, or with no run id the current one. The caller must then wait for durability, to free the entry."""
         missing = None
         while True:
             workflow = self._open(namespace, workflow_id)
@@ -77,7 +85,7 @@ class RunCache:
 
     def add(self, workflow: WorkflowEntry, run: Run) -> CachedRun:
         keys = RunKeys(workflow.keys, run.run_id)
-        run.receipts = workflow.receipts.by_digest
+        run.receipts, run.tuning = workflow.receipts.by_digest, self._tuning
         cached = workflow.runs[run.run_id] = CachedRun(workflow, run, keys, self._store.chain(keys))
         self.cached_runs[cached] = None
         self.touch(cached)
@@ -92,15 +100,18 @@ class RunCache:
         del self.cached_runs[cached]
         self.release_if_unused(cached.workflow)
 
+    def unpin(self, workflow: WorkflowEntry) -> None:
+        workflow.pins -= 1
+        self.release_if_unused(workflow)
+
     def release_if_unused(self, workflow: WorkflowEntry) -> None:
-        """Forgets a workflow that nothing uses."""
         if not (
-            workflow.runs or workflow.users or workflow.waiters or workflow.durability_waiters or workflow.committing
+            workflow.runs or workflow.pins or workflow.waiters or workflow.durability_waiters or workflow.committing
         ):
-            self.drop(workflow, _FORGOTTEN)
+            self.drop(workflow, _RELEASED)
 
     def drop(self, workflow: WorkflowEntry, error: Unavailable) -> None:
-        """Discards all that memory holds of a workflow, and fails those who wait on it."""
+        """Discards a workflow's entry and its runs, and fails the callers who wait on them."""
         workflow.dropped = error
         self.known_ids.add(workflow.keys.current_execution)
         for cached in workflow.runs.values():
@@ -111,43 +122,42 @@ class RunCache:
             if not waiting.done():
                 waiting.set_exception(from_status(error.to_status()))
         workflow.durability_waiters.clear()
-        # While a commit of its is in flight it stays, as a bar to loading what that commit may yet change.
+        # The entry stays until its commit ends, to block a load of what that commit may yet change.
         key = (workflow.namespace, workflow.id)
         if not workflow.committing and self._workflows.get(key) is workflow:
             del self._workflows[key]
 
-    def in_shards(self, shards: frozenset[int]) -> list[WorkflowEntry]:
-        return [workflow for workflow in self._workflows.values() if workflow.shard in shards]
+    def drop_shards(self, shards: Container[int], error: Callable[[int], Unavailable]) -> None:
+        for workflow in [each for each in self._workflows.values() if each.shard in shards]:
+            self.drop(workflow, error(workflow.shard))
 
     def _open(self, namespace: str, workflow_id: str) -> WorkflowEntry:
         workflow = self._workflows.get((namespace, workflow_id))
         if workflow is None:
-            shard = shard_of(namespace, workflow_id)
-            if not self.holds(shard):
+            shard = self._tuning.shard_of(namespace, workflow_id)
+            if not self.owns(shard):
                 raise Moved(f"This host does not hold shard {shard}.")
-            workflow = WorkflowEntry(namespace, workflow_id, shard, WorkflowKeys(shard, namespace, workflow_id))
+            keys = WorkflowKeys(shard, namespace, workflow_id)
+            workflow = WorkflowEntry(namespace, workflow_id, shard, keys, self._tuning)
             self._workflows[namespace, workflow_id] = workflow
-            if self.known_ids.is_new(shard, workflow.keys.current_execution):
+            if self.known_ids.is_new(shard, keys.current_execution):
                 workflow.current_execution = CurrentExecution()
         elif workflow.dropped:
             raise Moved("The workflow is being reloaded.")
         return workflow
 
     async def _read_current_execution(self, workflow: WorkflowEntry) -> None:
-        workflow.users += 1
+        workflow.pins += 1
         try:
             (page,) = await self._store.reader.read(Range(workflow.keys.current_execution))
             current_execution = CurrentExecution.FromString(page.items[0].value) if page.items else CurrentExecution()
             since = self._clock.now() - receipts.WINDOW
-            recent = [
-                each
-                async for each in deduplication.read_receipts(self._store.reader, workflow, current_execution, since)
-            ]
+            stored = deduplication.read_receipts(self._store.reader, workflow, current_execution, since)
+            recent = [each async for each in stored]
         except BaseException:
-            workflow.users -= 1
-            self.release_if_unused(workflow)
+            self.unpin(workflow)
             raise
-        workflow.users -= 1
+        workflow.pins -= 1
         if not page.items and not workflow.dropped:
             self.known_ids.learn(workflow.shard)
         if workflow.current_execution is None:
@@ -157,17 +167,16 @@ class RunCache:
 
     async def _load(self, workflow: WorkflowEntry, run_id: str) -> bool:
         if run_id not in workflow.loads:
-            workflow.users += 1
+            workflow.pins += 1
             load = workflow.loads[run_id] = self._background.spawn(self._install(workflow, run_id))
             load.add_done_callback(functools.partial(self._load_ended, workflow, run_id))
-        workflow.users += 1
+        workflow.pins += 1
         try:
             outcome = await asyncio.shield(workflow.loads[run_id])
         except BaseException:
-            workflow.users -= 1
-            self.release_if_unused(workflow)
+            self.unpin(workflow)
             raise
-        workflow.users -= 1
+        workflow.pins -= 1
         if isinstance(outcome, Unavailable):
             self.release_if_unused(workflow)
             raise Unavailable(outcome.message)
@@ -175,8 +184,7 @@ class RunCache:
 
     def _load_ended(self, workflow: WorkflowEntry, run_id: str, _: object) -> None:
         del workflow.loads[run_id]
-        workflow.users -= 1
-        self.release_if_unused(workflow)
+        self.unpin(workflow)
 
     async def _install(self, workflow: WorkflowEntry, run_id: str) -> bool | Unavailable:
         name = RunName(workflow.namespace, workflow.id, run_id)
@@ -192,26 +200,21 @@ class RunCache:
         cached.snapshot_version = loaded.snapshot.version
         for record, body in loaded.records:
             if record.events and record is not loaded.snapshot:
-                cached.recent.append(RecentRecord(record.events[0].event_id, body))
-                cached.recent_bytes += len(body)
-        cached.chain, cached.archived, cached.corruption = loaded.chain, loaded.archived, loaded.corruption
+                cached.add_recent(record.events[0].event_id, body)
+        cached.chain, cached.corruption = loaded.chain, loaded.corruption
         cached.has_state_blobs = loaded.has_state_blobs
-        cached.passivated = not loaded.active
-        cached.summary_stale = loaded.active
         if run.close is None:
             workflow.permit_keys = mutation.permit_keys(run)
         if loaded.active:
-            cached.indexed = (cached.keys.active,)
-        elif run.close is not None:
-            cached.indexed = (mutation.closed_key(run, cached.keys),)
+            cached.index_keys = (cached.keys.active,)
+            # The last owner may not have written the summary.
+            cached.summary_changes = 1
         else:
-            cached.indexed = tuple(loaded.snapshot.snapshot.index_keys)
+            cached.phase = Phase.ARCHIVED if loaded.archived else Phase.PASSIVATED
+            open_keys = loaded.snapshot.snapshot.index_keys
+            cached.index_keys = tuple(open_keys) if run.close is None else (mutation.closed_key(run, cached.keys),)
         if loaded.corruption:
             log.warning("%s", loaded.corruption, extra=log_fields(workflow.id, run_id))
         elif not loaded.archived:
-            for callback in self.on_loaded:
-                callback(cached)
+            self._after_load(cached)
         return True
-
-
-_FORGOTTEN = Moved("The workflow has left memory.")

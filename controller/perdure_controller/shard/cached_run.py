@@ -1,8 +1,9 @@
-"""What a host knows of a workflow id and its runs, beyond their state."""
+"""The cache's entries: one for each workflow id, and one for each of its runs in memory."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from perdure_cluster.store.interface import Write
@@ -12,12 +13,57 @@ from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.signatures import CorruptHistory, SignatureChain
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.records_pb2 import CurrentExecution
+from perdure_protocol.tuning import Tuning
 
 Condition = Callable[["CachedRun"], object]
 
 
+class Phase(IntEnum):
+    """A cached run's life cycle. Corruption is not a phase, since it can be found in any of them."""
+
+    # In the shard's active index, so the shard's next owner loads the run.
+    ACTIVE = auto()
+    PASSIVATING = auto()
+    # Out of the active index, and free to be evicted. A request, or the due or backlog index, loads the run again.
+    PASSIVATED = auto()
+    # Loaded from the archive, and read-only.
+    ARCHIVED = auto()
+    # The run must stay cached until the deletion of its keys is durable.
+    DELETING = auto()
+    DELETED = auto()
+
+
+class Trigger(IntEnum):
+    CHANGED = auto()
+    IDLE = auto()
+    DELETE = auto()
+    # A commit has become durable.
+    STORED_ACTIVE = auto()
+    STORED_PASSIVATED = auto()
+    STORED_DELETED = auto()
+
+
+# Any other pair leaves the phase as it is.
+_NEXT_PHASE = {
+    (Phase.ACTIVE, Trigger.IDLE): Phase.PASSIVATING,
+    (Phase.ACTIVE, Trigger.STORED_PASSIVATED): Phase.PASSIVATED,
+    (Phase.ACTIVE, Trigger.DELETE): Phase.DELETING,
+    (Phase.PASSIVATING, Trigger.CHANGED): Phase.ACTIVE,
+    (Phase.PASSIVATING, Trigger.STORED_ACTIVE): Phase.ACTIVE,
+    (Phase.PASSIVATING, Trigger.STORED_PASSIVATED): Phase.PASSIVATED,
+    (Phase.PASSIVATING, Trigger.DELETE): Phase.DELETING,
+    (Phase.PASSIVATED, Trigger.CHANGED): Phase.ACTIVE,
+    (Phase.PASSIVATED, Trigger.STORED_ACTIVE): Phase.ACTIVE,
+    (Phase.PASSIVATED, Trigger.DELETE): Phase.DELETING,
+    (Phase.ARCHIVED, Trigger.DELETE): Phase.DELETING,
+    (Phase.DELETING, Trigger.STORED_DELETED): Phase.DELETED,
+}
+_PASSIVATED = (Phase.PASSIVATING, Phase.PASSIVATED)
+_PURGED = (Phase.DELETING, Phase.DELETED)
+
+
 class RecentRecord(NamedTuple):
-    """Kept as bytes, which take far less memory than messages."""
+    """A record with events, kept as bytes, which take far less memory than messages."""
 
     first: int
     body: bytes
@@ -25,80 +71,84 @@ class RecentRecord(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class WorkflowEntry:
-    """All runs of one id change together, in order: the id is the unit of commit."""
+    """A workflow id is the unit of commit: all of its runs change together, in order."""
 
     namespace: str
     id: str
     shard: int
     keys: WorkflowKeys
-    # None until it has been read.
+    tuning: Tuning
+    # None until it has been read from the store.
     current_execution: CurrentExecution | None = None
     current_execution_changed: bool = False
     receipts: ReceiptCache = field(default_factory=ReceiptCache)
     runs: dict[str, "CachedRun"] = field(default_factory=dict)
     loads: dict[str, "asyncio.Task[bool | Unavailable]"] = field(default_factory=dict)
-    # The runs that the next commit will write, and the callers who wait for it.
+    # The runs that the next commit will write, and the callers who wait for that commit.
     changed: dict["CachedRun", None] = field(default_factory=dict)
     durability_waiters: list["asyncio.Future[None]"] = field(default_factory=list)
-    # Callers who wait for a run, in memory or not, to meet a condition.
+    # Callers who wait for a run, cached or not, to meet a condition.
     waiters: dict["asyncio.Future[bool]", tuple[str, Condition]] = field(default_factory=dict)
-    # Its keys under concurrency limits as of the last seal, and the gates where that seal changed them.
+    # The stored keys of the permits that the current run holds or waits for.
     permit_keys: tuple[bytes, ...] = ()
-    changed_limit_keys: list[bytes] = field(default_factory=list)
-    # Reads and commits under way.
-    users: int = 0
+    # The loads and removals under way, which keep the entry and its runs cached.
+    pins: int = 0
     committing: bool = False
-    # Once set, this copy is no longer the truth.
+    # Set once the entry has left the cache. Whoever still uses the entry gets this error.
     dropped: Unavailable | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class CachedRun:
-    """A run in memory."""
+    """A run's state, and what its next commit needs to know about the store."""
 
     workflow: WorkflowEntry
     run: Run
     keys: RunKeys
     chain: SignatureChain
+    phase: Phase = Phase.ACTIVE
+    # A corrupt run is read-only.
+    corruption: CorruptHistory | None = None
     # Events before this id are durable, and may be shown.
     durable_event_id: int = 1
-    # Its keys in the active, due, backlog and closed indexes, as of the last seal.
-    indexed: tuple[bytes, ...] = ()
-    # It is out of the active index, so a takeover does not load it.
-    passivated: bool = False
-    # The transition after which its index entries were too many to write.
-    cannot_passivate_at: int = 0
-    # Its removal has been asked for, and then sealed. It must stay in memory until that is durable.
-    purged: bool = False
-    erased: bool = False
-    # Either of these makes it read-only.
-    archived: bool = False
-    corruption: CorruptHistory | None = None
-    # Writes that leave its state as it is, for the next commit.
-    rewrites: list[Write] = field(default_factory=list)
-    has_state_blobs: bool = False
-    stale_state_blobs: bool = False
-    summary_stale: bool = False
-    summary_wanted: bool = False
+    # The run's stored keys in the active, due, backlog and closed indexes.
+    index_keys: tuple[bytes, ...] = ()
     snapshot_version: int = 0
     bytes_since_snapshot: int = 0
-    # Its size as last added to its account of usage.
-    counted_bytes: int = 0
-    # Its latest records with events, in order, so that tasks are built with no read.
+    has_state_blobs: bool = False
+    # Writes for the next commit that change how the run is stored, and not its state.
+    rewrites: Sequence[Write] = ()
+    # The changes that the stored summary lacks, and whether the next commit should write the summary.
+    summary_changes: int = 0
+    summary_wanted: bool = False
+    # The latest records with events, in order, so that a workflow task is built with no read.
     recent: list[RecentRecord] = field(default_factory=list)
     recent_bytes: int = 0
-    # A reader has more pages of its history to come, for which it should not be loaded again.
-    being_paged: bool = False
-    alarm: int = 0
-    # The outbox entries being sent, by their target, and the event id before which all have been picked up.
-    sending: dict[tuple[str, str], list[int]] = field(default_factory=dict)
-    outbox_read_to: int = 0
     used_at: float = 0
 
+    def advance_phase(self, trigger: Trigger) -> None:
+        self.phase = _NEXT_PHASE.get((self.phase, trigger), self.phase)
+
+    def add_recent(self, first_event_id: int, body: bytes) -> None:
+        self.recent.append(RecentRecord(first_event_id, body))
+        self.recent_bytes += len(body)
+
     def mark_corrupt(self, corruption: CorruptHistory) -> None:
-        # A purge takes what is in the archive first, and a fault would keep it from finishing.
+        # A purge deletes the run's blobs first, which looks like corruption and must not stop the purge.
         if not self.run.progress.HasField("purge"):
             self.corruption = corruption
+
+    @property
+    def passivated(self) -> bool:
+        return self.phase in _PASSIVATED
+
+    @property
+    def purged(self) -> bool:
+        return self.phase in _PURGED
+
+    @property
+    def archived(self) -> bool:
+        return self.phase is Phase.ARCHIVED
 
     @property
     def name(self) -> RunName:

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from perdure_cluster.ownership.shards import FENCED_BYTES, FENCED_OPERATIONS, ShardOwnership
-from perdure_cluster.store.interface import Put, StoreFull
-from perdure_controller.shard.cached_run import CachedRun, WorkflowEntry
+from perdure_cluster.store.interface import Put, StoreFull, Write
+from perdure_controller.shard.cached_run import WorkflowEntry
+from perdure_controller.shard.mutation import Mutation
 from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.values import WriteSet
 from perdure_protocol.errors import CallError, Moved, Unavailable
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.logs import log_fields
 
@@ -28,12 +30,21 @@ _MAX_LINGER_SECONDS = 0.008
 _LINGER_STEP_SECONDS = 0.002
 
 
-class PendingCommit(NamedTuple):
-    workflow: WorkflowEntry
+class _WorkflowCommit(NamedTuple):
     writes: WriteSet
-    # Each run that is written, with the id after its last event.
-    runs: list[tuple[CachedRun, int]]
+    mutation: Mutation
     durability_waiters: list[asyncio.Future[None]]
+
+
+class _DirectCommit(NamedTuple):
+    """Writes that belong to no workflow: a schedule's."""
+
+    writes: WriteSet
+    still_owned: Callable[[], bool]
+    done: asyncio.Future[None]
+
+
+_Commit = _WorkflowCommit | _DirectCommit
 
 
 class Committer:
@@ -44,27 +55,36 @@ class Committer:
         ownership: ShardOwnership,
         archive: Archive | None,
         background: Background,
-        build_writes: Callable[[WorkflowEntry, WriteSet], WriteSet],
-        published: Callable[[PendingCommit], None],
+        tuning: Tuning,
+        build: Callable[[WorkflowEntry], Mutation],
+        committed: Callable[[Mutation], None],
         failed: Callable[[WorkflowEntry, Unavailable], None],
     ) -> None:
-        # Called for a run that is about to be written as it leaves memory.
-        self.before_resting: list[Callable[[CachedRun], None]] = []
         self._ownership = ownership
         self._archive = archive
         self._background = background
-        self._build_writes = build_writes
-        self._published = published
+        self._tuning = tuning
+        self._build = build
+        self._committed = committed
         self._failed = failed
         self._ready: OrderedDict[WorkflowEntry, None] = OrderedDict()
-        # Sealed, and waiting for room in a transaction.
-        self._held_over: deque[PendingCommit] = deque()
+        self._direct: deque[_DirectCommit] = deque()
+        # Built, and waiting for room in a transaction.
+        self._held_over: deque[_Commit] = deque()
         self._work = asyncio.Event()
 
     def include(self, workflow: WorkflowEntry) -> None:
         """Puts the workflow in the next transaction. With nothing to write, that still checks the fence."""
         self._ready[workflow] = None
         self._work.set()
+
+    def submit(self, writes: Sequence[Write], still_owned: Callable[[], bool]) -> asyncio.Future[None]:
+        """Commits writes in the order of the calls. Cancelling the future withdraws them, unless they are in flight."""
+        pending = _DirectCommit(WriteSet("", False, self._tuning), still_owned, asyncio.Future())
+        pending.writes.extend(writes)
+        self._direct.append(pending)
+        self._work.set()
+        return pending.done
 
     async def run(self) -> None:
         now = asyncio.get_running_loop().time
@@ -74,7 +94,7 @@ class Committer:
                 await asyncio.sleep(0)
             async with self._ownership.lock:
                 batch = self._pack()
-                if not self._ready and not self._held_over:
+                if not (self._ready or self._direct or self._held_over):
                     self._work.clear()
                 began = now()
                 if batch:
@@ -84,8 +104,8 @@ class Committer:
                 while len(self._ready) < _SMALL_BATCH and now() + _LINGER_STEP_SECONDS <= ends:
                     await asyncio.sleep(_LINGER_STEP_SECONDS)
 
-    def _pack(self) -> list[PendingCommit]:
-        batch: list[PendingCommit] = []
+    def _pack(self) -> list[_Commit]:
+        batch: list[_Commit] = []
         operations = size = 0
         for pending in self._candidates():
             operations += len(pending.writes.published)
@@ -96,25 +116,38 @@ class Committer:
             batch.append(pending)
         return batch
 
-    def _candidates(self) -> Iterator[PendingCommit]:
+    def _candidates(self) -> Iterator[_Commit]:
         while self._held_over:
             pending = self._held_over.popleft()
-            if pending.workflow.dropped:
-                self._fail(pending, pending.workflow.dropped)
-            else:
+            if self._is_still_valid(pending):
                 yield pending
-        while self._ready:
-            workflow, _ = self._ready.popitem(last=False)
-            # One that has a commit under way is included again when that ends.
-            if workflow.dropped or workflow.committing or not (taken := self._take(workflow)):
-                continue
-            if taken.writes.blobs and self._archive:
-                self._background.spawn(self._upload(self._archive, taken))
-            else:
-                yield taken
+        # The two kinds take turns, so that a burst of schedules does not hold up runs.
+        while self._ready or self._direct:
+            if self._direct:
+                pending = self._direct.popleft()
+                if self._is_still_valid(pending):
+                    yield pending
+            if self._ready and (taken := self._take_next()):
+                if taken.writes.blobs and self._archive:
+                    self._background.spawn(self._upload(self._archive, taken))
+                else:
+                    yield taken
 
-    async def _upload(self, archive: Archive, pending: PendingCommit) -> None:
-        """Outside the lock, so that a slow archive holds up only the workflows that need it."""
+    def _is_still_valid(self, pending: _Commit) -> bool:
+        """Fails the commit if it is not."""
+        error: Unavailable | None
+        if isinstance(pending, _WorkflowCommit):
+            error = pending.mutation.workflow.dropped
+        elif pending.done.cancelled():
+            return False
+        else:
+            error = None if pending.still_owned() else Moved("The schedule's shard has moved.")
+        if error:
+            self._fail(pending, error)
+        return error is None
+
+    async def _upload(self, archive: Archive, pending: _WorkflowCommit) -> None:
+        """Runs outside the lock, so that a slow archive holds up only the workflows that need it."""
         try:
             await asyncio.gather(*(archive.put(name, body) for name, body in pending.writes.blobs.items()))
         except Unavailable as error:
@@ -123,22 +156,22 @@ class Committer:
             self._held_over.append(pending)
             self._work.set()
 
-    def _take(self, workflow: WorkflowEntry) -> PendingCommit | None:
-        for cached in workflow.changed:
-            for observer in self.before_resting if cached.passivated else ():
-                observer(cached)
+    def _take_next(self) -> _WorkflowCommit | None:
+        workflow, _ = self._ready.popitem(last=False)
+        # A workflow that has a commit under way is included again when that commit ends.
+        if workflow.dropped or workflow.committing:
+            return None
         try:
-            writes = self._build_writes(workflow, WriteSet(self._ownership.epoch, self._archive is not None))
+            mutation = self._build(workflow)
         except Exception:
             log.exception("Could not write a workflow", extra=log_fields(workflow.id))
             self._failed(workflow, Unavailable("The workflow's changes could not be written."))
             return None
-        runs = [(cached, cached.run.next_event_id) for cached in workflow.changed]
-        pending = PendingCommit(workflow, writes, runs, workflow.durability_waiters)
-        workflow.changed, workflow.durability_waiters, workflow.committing = {}, [], True
+        pending = _WorkflowCommit(mutation.writes, mutation, workflow.durability_waiters)
+        workflow.durability_waiters, workflow.committing = [], True
         return pending
 
-    async def _commit(self, batch: list[PendingCommit]) -> None:
+    async def _commit(self, batch: list[_Commit]) -> None:
         try:
             for pending in batch:
                 for chunk in pending.writes.staged:
@@ -147,33 +180,41 @@ class Committer:
         except Exception as error:
             if not isinstance(error, Moved):
                 log.warning("A commit failed: %s", error, exc_info=not isinstance(error, CallError))
-            failure = error if isinstance(error, Unavailable) else Unavailable(f"The commit failed: {error}")
-            # A full store still takes reads and purges, which must not fail for the puts that they came with.
+            # A full store still takes reads and purges, which must not fail because their batch had puts.
             is_for_puts = isinstance(error, StoreFull) and any(map(_has_puts, batch))
             spared = []
             for pending in batch:
                 if is_for_puts and not _has_puts(pending):
                     spared.append(pending)
                 else:
-                    self._fail(pending, failure)
+                    self._fail(pending, error)
             if spared:
                 await self._commit(spared)
             return
         for pending in batch:
-            workflow = pending.workflow
+            if isinstance(pending, _DirectCommit):
+                if not pending.done.done():
+                    pending.done.set_result(None)
+                continue
+            workflow = pending.mutation.workflow
             workflow.committing = False
             if workflow.changed or workflow.durability_waiters:
                 self.include(workflow)
-            for confirmed in pending.durability_waiters:
-                if not confirmed.done():
-                    confirmed.set_result(None)
-            self._published(pending)
+            for waiter in pending.durability_waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+            self._committed(pending.mutation)
 
-    def _fail(self, pending: PendingCommit, error: Unavailable) -> None:
-        pending.workflow.committing = False
-        pending.workflow.durability_waiters += pending.durability_waiters
-        self._failed(pending.workflow, error)
+    def _fail(self, pending: _Commit, error: Exception) -> None:
+        if isinstance(pending, _WorkflowCommit):
+            workflow = pending.mutation.workflow
+            workflow.committing = False
+            workflow.durability_waiters += pending.durability_waiters
+            failure = error if isinstance(error, Unavailable) else Unavailable(f"The commit failed: {error}")
+            self._failed(workflow, failure)
+        elif not pending.done.done():
+            pending.done.set_exception(error)
 
 
-def _has_puts(pending: PendingCommit) -> bool:
+def _has_puts(pending: _Commit) -> bool:
     return any(isinstance(write, Put) for write in pending.writes.published)

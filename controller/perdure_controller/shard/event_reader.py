@@ -12,22 +12,19 @@ from perdure_controller.shard.page_cache import EventBatch, PageCache
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
 from perdure_protocol.errors import Unavailable
-from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import HistoryCursor, Record
 
 PAGE_EVENTS = 2000
-# With a largest event on top, a page stays under the 4 MiB that gRPC clients take by default.
-PAGE_BYTES = MIB
 
 _MOVED = "The run was moved or removed while its history was read."
 
 
 class EventReader:
-    """Callers ask only for events that are durable."""
+    """Callers must ask only for durable events."""
 
     def __init__(self, store: RunReader) -> None:
         self.store = store
-        self._pages = PageCache()
+        self.pages = PageCache()
 
     async def between(self, cached: CachedRun, first: int, end: int) -> AsyncGenerator[HistoryEvent]:
         while first < end:
@@ -39,16 +36,16 @@ class EventReader:
     async def all(self, cached: CachedRun, first: int, end: int) -> list[HistoryEvent]:
         return [event async for event in self.between(cached, first, end)]
 
-    async def fill(self, into: History, cached: CachedRun, first: int, end: int, most: int = PAGE_EVENTS) -> int:
+    async def fill(self, into: History, cached: CachedRun, first: int, end: int, max_events: int = PAGE_EVENTS) -> int:
         """Adds a page of events, and returns the id of the next."""
         into.SetInParent()
-        page_end = min(end, first + most)
+        page_end = min(end, first + max_events)
+        room = cached.run.tuning.history_page_bytes
         recent = _overlapping(cached.recent, first, page_end)
-        if recent and recent[0].first <= first and sum([len(each.body) for each in recent]) < PAGE_BYTES:
+        if recent and recent[0].first <= first and sum([len(each.body) for each in recent]) < room:
             for events in _events_in(recent, first, page_end):
                 into.events.extend(events)
             first = page_end
-        room = PAGE_BYTES
         while first < page_end and room > 0:
             batch = await self._batch_from(cached, first, page_end)
             count, room = _add(into, batch.events[first - batch.first : page_end - batch.first], room)
@@ -57,9 +54,9 @@ class EventReader:
         self._note_page(cached, has_more=first < end)
         return first
 
-    async def fill_reverse(self, into: History, cached: CachedRun, end: int, most: int) -> int:
+    async def fill_reverse(self, into: History, cached: CachedRun, end: int, max_events: int) -> int:
         """Adds a page of the events before `end`, the latest first, and returns the id of the last that it added."""
-        first, room = max(end - most, 1), PAGE_BYTES
+        first, room = max(end - max_events, 1), cached.run.tuning.history_page_bytes
         while first < end and room > 0:
             batch = self._in_memory(cached, end - 1) or await self._read(
                 cached, max(first, end - _events_per_page(cached)), end
@@ -86,15 +83,15 @@ class EventReader:
 
     def _note_use(self, cached: CachedRun, batch: EventBatch, *, has_more: bool) -> None:
         if has_more:
-            self._pages.keep(cached, batch)
+            self.pages.keep(cached, batch)
         else:
-            self._pages.discard(cached, batch)
+            self.pages.discard(cached, batch)
 
     def _note_page(self, cached: CachedRun, *, has_more: bool) -> None:
         if has_more:
-            self._pages.keep(cached)
-        elif cached.being_paged:
-            self._pages.finish(cached)
+            self.pages.keep(cached)
+        else:
+            self.pages.finish(cached)
 
     async def _batch_from(self, cached: CachedRun, first: int, end: int) -> EventBatch:
         if batch := self._in_memory(cached, first):
@@ -103,7 +100,7 @@ class EventReader:
         return await self._read(cached, first, min(end, stored_end, first + _events_per_page(cached)))
 
     def _in_memory(self, cached: CachedRun, event_id: int) -> EventBatch | None:
-        if batch := self._pages.find(cached, event_id):
+        if batch := self.pages.find(cached, event_id):
             return batch
         if not cached.recent or event_id < cached.recent[0].first:
             return None
@@ -126,9 +123,9 @@ class EventReader:
 
 
 def _events_per_page(cached: CachedRun) -> int:
-    """By the run's average, since the store can limit a read only by keys."""
+    """An estimate from the run's average event size, since the store limits a read by keys and not by bytes."""
     run = cached.run
-    return max(PAGE_BYTES * run.next_event_id // max(run.history_bytes, 1), 1)
+    return max(run.tuning.history_page_bytes * run.next_event_id // max(run.history_bytes, 1), 1)
 
 
 def _add(into: History, events: Iterable[HistoryEvent], room: int) -> tuple[int, int]:
@@ -137,7 +134,8 @@ def _add(into: History, events: Iterable[HistoryEvent], room: int) -> tuple[int,
     for event in events:
         into.events.append(event)
         count += 1
-        if (room := room - event.ByteSize()) <= 0:
+        room -= event.ByteSize()
+        if room <= 0:
             break
     return count, room
 

@@ -1,4 +1,4 @@
-"""What is kept between the pages of a history, so that each stored record is read about once."""
+"""Caches events between the pages of a history, so that each stored record is read about once."""
 
 import asyncio
 from collections import OrderedDict
@@ -12,9 +12,9 @@ from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.limits import MIB
 
 _KEEP_SECONDS = 30
-# Past this, the readers who have paused the longest lose what was kept for them.
+# Past this, the batches of the readers that have paused the longest are dropped.
 _MAX_KEPT_BYTES = 128 * MIB
-# A reader who asks more often than this never does, or many readers at once would each start over at every page.
+# A reader that asks more often than this keeps its batches, or concurrent readers would evict each other's.
 _ACTIVE_SECONDS = 2
 
 
@@ -40,13 +40,16 @@ class _Kept:
 
 
 class PageCache:
-    """For each run that has more pages to come: the run stays in memory, with the batches that are partly read."""
+    """Holds the partly read batches of each run that has more pages to come. Such a run is not evicted."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         # Least recently used first.
         self._kept: OrderedDict[CachedRun, _Kept] = OrderedDict()
         self._sweeping = False
+
+    def __contains__(self, cached: CachedRun) -> bool:
+        return cached in self._kept
 
     def find(self, cached: CachedRun, event_id: int) -> EventBatch | None:
         kept = self._kept.get(cached)
@@ -56,7 +59,6 @@ class PageCache:
         kept = self._kept.setdefault(cached, _Kept())
         self._kept.move_to_end(cached)
         kept.used_at = self._loop.time()
-        cached.being_paged = True
         if batch and self.find(cached, batch.first) is None:
             kept.batches.append(batch)
         if not self._sweeping:
@@ -69,12 +71,9 @@ class PageCache:
 
     def finish(self, cached: CachedRun) -> None:
         """A reader has had its last page. Batches that are left are another reader's."""
-        if (kept := self._kept.get(cached)) and not kept.batches:
-            self._forget(cached)
-
-    def _forget(self, cached: CachedRun) -> None:
-        del self._kept[cached]
-        cached.being_paged = False
+        kept = self._kept.get(cached)
+        if kept and not kept.batches:
+            del self._kept[cached]
 
     def _size(self, cached: CachedRun) -> int:
         return cached.recent_bytes + sum(batch.size for batch in self._kept[cached].batches)
@@ -86,7 +85,7 @@ class PageCache:
             if idle < (_ACTIVE_SECONDS if total > _MAX_KEPT_BYTES else _KEEP_SECONDS):
                 break
             total -= self._size(cached)
-            self._forget(cached)
+            del self._kept[cached]
         self._sweeping = bool(self._kept)
         if self._sweeping:
             self._loop.call_later(_ACTIVE_SECONDS, self._sweep)

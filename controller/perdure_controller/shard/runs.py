@@ -1,8 +1,8 @@
 """The one way to change a run: apply a transition in memory, and answer once its commit is durable."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 from temporalio.api.errordetails.v1 import NotFoundFailure
 
@@ -15,8 +15,9 @@ from perdure_controller.machine.signals import WorkflowBusy
 from perdure_controller.machine.state import Effects, Run
 from perdure_controller.shard import deduplication, mutation
 from perdure_controller.shard.cache import RunCache
-from perdure_controller.shard.cached_run import CachedRun, Condition, WorkflowEntry
-from perdure_controller.shard.committer import Committer, PendingCommit
+from perdure_controller.shard.cached_run import CachedRun, Condition, Trigger, WorkflowEntry
+from perdure_controller.shard.committer import Committer
+from perdure_controller.shard.mutation import Mutation
 from perdure_controller.shard.version_router import VersionRouter
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
@@ -24,48 +25,62 @@ from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import CallError, NotFound, ResourceExhausted, Unavailable
 from perdure_protocol.proto.records_pb2 import CurrentExecution
 from perdure_protocol.request_ids import parse_keyed_id
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
 
 Result = TypeVar("Result")
-Observer = Callable[[CachedRun], None]
 
 _BUSY_SECONDS = 15
 # Keeps one workflow's share of a transaction within its limits.
 _MAX_RUNS_PER_COMMIT = 4
 
 
+class RunObserver(Protocol):
+    def after_load(self, cached: CachedRun) -> None: ...
+
+    def after_commit(self, mutation: Mutation) -> None: ...
+
+
+class RunListener(RunObserver, Protocol):
+    """How the queues learn of runs. `HistoryService` implements it, and describes each call."""
+
+    def before_change(self, cached: CachedRun) -> None: ...
+
+    def after_transition(self, cached: CachedRun) -> None: ...
+
+    def after_drop(self, shard: int) -> None: ...
+
+
 class Runs:
     def __init__(
         self,
+        listener: RunListener,
         ownership: ShardOwnership,
         store: RunReader,
         policies: PolicyRegistry,
         version_router: VersionRouter,
         clock: Clock,
         background: Background,
+        tuning: Tuning,
     ) -> None:
-        self.cache = RunCache(ownership, store, clock, background)
-        self.clock = clock
-        self.before_transition: list[Observer] = []
-        # Called after each transition, before it is durable: for hints only.
-        self.on_transition: list[Observer] = []
-        self.on_published: list[Observer] = []
-        # Called with the id after the last event that has just become durable, before the resident knows of it.
-        self.on_committed: list[Callable[[CachedRun, int], None]] = []
-        # Called with the shard of a workflow whose state was discarded.
-        self.on_dropped: list[Callable[[int], None]] = []
+        self.cache = RunCache(ownership, store, clock, background, tuning, self._loaded)
         self.committer = Committer(
-            ownership,
-            store.archive,
-            background,
-            lambda workflow, writes: mutation.build_writes(workflow, writes, version_router, clock.now()),
-            self._published,
-            self._drop,
+            ownership, store.archive, background, tuning, self._build, self._committed, self._drop
         )
+        self.clock = clock
+        self.tuning = tuning
+        # Called after the listener, and changes nothing: a server's metrics, or the simulation's inspector.
+        self.observer: RunObserver | None = None
+        self._listener = listener
+        self._ownership = ownership
+        self._version_router = version_router
         self._store = store
         self._policies = policies
         self._loop = asyncio.get_running_loop()
+
+    def in_memory(self) -> Iterable[CachedRun]:
+        return self.cache.cached_runs
 
     async def find(
         self, namespace: str, workflow_id: str, run_id: str = "", first_run_id: str = "", *, allow_corrupt: bool = False
@@ -76,10 +91,10 @@ class Runs:
             return cached
         workflow, cached = await self.open(namespace, workflow_id, run_id, allow_corrupt=allow_corrupt)
         if cached is None or first_run_id not in ("", cached.run.options.first_execution_run_id):
-            leaving = cached is None and run_id in workflow.runs
+            is_being_deleted = cached is None and run_id in workflow.runs
             # A host that has lost the shard without knowing it must not say "not found".
             await self.wait_durable(workflow)
-            if leaving and self._store.archive:
+            if is_being_deleted and self._store.archive:
                 return await self.find(namespace, workflow_id, run_id, first_run_id, allow_corrupt=allow_corrupt)
             if cached is None and not run_id and (latest := await self._store.latest_archived(namespace, workflow_id)):
                 return await self.find(namespace, workflow_id, latest, first_run_id, allow_corrupt=allow_corrupt)
@@ -116,25 +131,29 @@ class Runs:
     def apply(self, cached: CachedRun, transition: Callable[[Run], Result]) -> Result:
         cached.run.advance_to(self.clock.now())
         cached.run.limits = self._policies.rules(cached.run.namespace).limits
-        for observer in self.before_transition:
-            observer(cached)
+        self._listener.before_change(cached)
         try:
             return transition(cached.run)
         except (CallError, WorkflowBusy):
             raise
         except Exception:
-            # It may have stopped halfway, so memory is no longer to be trusted.
+            # The transition may have stopped halfway, so the cached state cannot be trusted.
             self._drop(cached.workflow, Unavailable("Another request on this workflow failed."))
             raise
         finally:
             if cached.workflow.dropped is None:
-                self._absorb(cached)
+                self._handle_effects(cached)
+
+    def apply_to_all(self, runs: Iterable[CachedRun], transition: Callable[[], Result]) -> Result:
+        """Applies one transition that changes several runs of one workflow id, and so is committed atomically."""
+        first, *rest = dict.fromkeys(runs)
+        return self.apply(first, lambda _: self.apply_to_all(rest, transition) if rest else transition())
 
     def add_current_run(self, workflow: WorkflowEntry, run: Run, request_id: str = "") -> CachedRun:
         """Makes a new run the workflow's current one."""
         if workflow.current_execution and (replaced := workflow.runs.get(workflow.current_execution.run_id)):
             deduplication.remember_requests(workflow, replaced.run, run.now)
-        # A new message, since one that is changed for ever never frees its memory.
+        # A copy, since a protobuf message frees no memory for as long as it lives.
         workflow.current_execution = CurrentExecution.FromString(
             workflow.current_execution.SerializeToString() if workflow.current_execution else b""
         )
@@ -142,7 +161,7 @@ class Runs:
         workflow.current_execution_changed = True
         deduplication.remember_start(workflow, request_id, run.run_id, run.now)
         cached = self.cache.add(workflow, run)
-        self._absorb(cached)
+        self._handle_effects(cached)
         return cached
 
     async def load_old_receipts(self, namespace: str, workflow_id: str, request_id: str) -> None:
@@ -161,11 +180,12 @@ class Runs:
                     workflow.receipts.remember(found, now)
 
     def write(self, cached: CachedRun) -> None:
+        """Includes the run in the next commit. An archived or corrupt run is written only to delete it."""
         if cached.purged or not (cached.archived or cached.corruption):
             cached.workflow.changed[cached] = None
             self.committer.include(cached.workflow)
 
-    async def rewrite(self, cached: CachedRun, writes: list[Write]) -> None:
+    async def rewrite(self, cached: CachedRun, writes: Sequence[Write]) -> None:
         """Changes how a closed run is stored, and not what it holds."""
         if cached.rewrites:
             raise Unavailable("The run is being packed already.")
@@ -177,27 +197,27 @@ class Runs:
         """Deletes a run's keys."""
         if not cached.is_current_copy:
             raise Unavailable("The run was reloaded while it was being removed.")
-        cached.purged = True
+        cached.advance_phase(Trigger.DELETE)
         self.write(cached)
         await self.wait_durable(cached.workflow)
 
     def wait_durable(self, workflow: WorkflowEntry) -> asyncio.Future[None]:
-        """Done once all that the workflow holds now is durable, and this host was still its owner."""
-        confirmed: asyncio.Future[None] = self._loop.create_future()
+        """Resolves once the workflow's present state is durable, and the fence shows that this host still owns it."""
+        durable: asyncio.Future[None] = self._loop.create_future()
         if workflow.dropped:
-            confirmed.set_exception(Unavailable(workflow.dropped.message))
+            durable.set_exception(Unavailable(workflow.dropped.message))
         else:
-            workflow.durability_waiters.append(confirmed)
+            workflow.durability_waiters.append(durable)
             self.committer.include(workflow)
-        return confirmed
+        return durable
 
     async def wait_if_dirty(self, workflow: WorkflowEntry) -> None:
-        """For a caller who has been confirmed once already: waits only if something is not durable."""
+        """Skips the check of the fence if all is durable. Only for a caller that has passed that check already."""
         if workflow.changed or workflow.committing or workflow.dropped:
             await self.wait_durable(workflow)
 
     async def wait(self, workflow: WorkflowEntry, run_id: str, condition: Condition, seconds: float) -> bool:
-        """Waits for a commit after which the condition holds, and says whether one came. The run may leave memory."""
+        """Waits for a commit after which the condition holds, or returns False on timeout. The run may be evicted."""
         if workflow.dropped:
             return True
         met: asyncio.Future[bool] = self._loop.create_future()
@@ -212,13 +232,13 @@ class Runs:
 
     async def wait_for_task_end(self, cached: CachedRun) -> None:
         task = cached.run.task
-        over = await self.wait(
+        ended = await self.wait(
             cached.workflow, cached.run.run_id, lambda now: now.run.task is not task, long_poll_timeout(_BUSY_SECONDS)
         )
-        if not over:
+        if not ended:
             raise ResourceExhausted("The workflow is busy closing, or has too many events waiting. Try again.")
 
-    def _absorb(self, cached: CachedRun) -> None:
+    def _handle_effects(self, cached: CachedRun) -> None:
         run = cached.run
         effects = run.effects
         if effects.changed:
@@ -226,50 +246,58 @@ class Runs:
             progress.transitions += 1
             progress.time = run.now
             if cached.passivated:
-                # Its backlog entries are about to go, perhaps between Matching's two looks for them.
-                cached.passivated = False
-                effects.workflow_task = True
-                effects.activities.update(run.activities)
+                # Offer its tasks again: Matching may miss them as they move from the backlog index to memory.
+                cached.advance_phase(Trigger.CHANGED)
+                run.offer_tasks_again()
             if (run.request_digests or run.updates) and receipts.has_full_batch(run):
                 deduplication.remember_requests(cached.workflow, run, run.now)
                 receipts.mark_exported(run)
-            cached.summary_stale |= effects.summary
+            if effects.summary:
+                cached.summary_changes += 1
             if effects.activities:
                 deadlines.arm(run, effects.activities.values())
             self.write(cached)
         if not cached.corruption:
-            for observer in self.on_transition:
-                observer(cached)
+            self._listener.after_transition(cached)
         run.effects = Effects()
         if effects.successor is not None:
-            # Its summary goes in the commit that closes this run, so that lists never show the workflow as ended.
+            # The successor's summary is committed with this run's close, so lists never show the workflow as ended.
             self.add_current_run(cached.workflow, effects.successor).summary_wanted = True
 
-    def _published(self, pending: PendingCommit) -> None:
-        workflow = pending.workflow
+    def _loaded(self, cached: CachedRun) -> None:
+        self._listener.after_load(cached)
+        if self.observer:
+            self.observer.after_load(cached)
+
+    def _build(self, workflow: WorkflowEntry) -> Mutation:
+        for cached in workflow.changed:
+            if cached.passivated:
+                self._listener.before_change(cached)
+        changes = mutation.take_changes(workflow, self._version_router, self.clock.now())
+        return mutation.build(workflow, changes, self._ownership.epoch, archiving=self._store.archive is not None)
+
+    def _committed(self, stored: Mutation) -> None:
+        workflow = stored.workflow
         if workflow.dropped:
             self._drop(workflow, workflow.dropped)
             return
-        for cached, next_event_id in pending.runs:
-            for count in self.on_committed:
-                count(cached, next_event_id)
-            cached.durable_event_id = next_event_id
+        mutation.mark_stored(stored)
         for met, (run_id, condition) in workflow.waiters.items():
-            if (watched := workflow.runs.get(run_id)) and (watched.purged or condition(watched)):
+            watched = workflow.runs.get(run_id)
+            if watched and (watched.purged or condition(watched)):
                 _resolve(met, True)
-        for cached, _ in pending.runs:
-            for observer in self.on_published:
-                observer(cached)
+        self._listener.after_commit(stored)
+        if self.observer:
+            self.observer.after_commit(stored)
         self.cache.release_if_unused(workflow)
 
     def _drop(self, workflow: WorkflowEntry, error: Unavailable) -> None:
         self.cache.drop(workflow, error)
-        for callback in self.on_dropped:
-            callback(workflow.shard)
+        self._listener.after_drop(workflow.shard)
 
 
 class CommitBarrier:
-    """A block that ends once the workflow is durable. A refusal waits too: it may rest on a state that is not, yet."""
+    """A block that ends once the workflow is durable. A refusal waits too, since it may be based on unstored state."""
 
     __slots__ = ("_runs", "_workflow")
 

@@ -14,6 +14,7 @@ from perdure_cluster.store.interface import Delete, Put, Write
 from perdure_controller.storage.layout import CHUNKS, STAGED, RunKeys
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import Chunked, Pack
+from perdure_protocol.tuning import Tuning
 
 RECORD = b"\x01"
 CHUNKED = b"\x02"
@@ -21,16 +22,15 @@ PACK = b"\x03"
 BLOB = b"\x04"
 
 _CHUNK_BYTES = MIB
-_INLINE_BYTES = MIB // 2
-_BLOB_BYTES = 128 << 10
 
 
 @dataclass(slots=True)
 class WriteSet:
-    """What one workflow adds to a transaction, and what must be stored first."""
+    """One workflow's or schedule's share of a transaction, and the chunks and blobs that must be stored first."""
 
     epoch: str
     archiving: bool
+    tuning: Tuning
     published: list[Write] = field(default_factory=list)
     staged: list[list[Write]] = field(default_factory=list)
     blobs: dict[str, bytes] = field(default_factory=dict)
@@ -44,13 +44,20 @@ class WriteSet:
         self.published.append(Delete(key, end))
         self.size += len(key) + len(end) + 16
 
+    def extend(self, writes: Iterable[Write]) -> None:
+        for write in writes:
+            if isinstance(write, Put):
+                self.put(write.key, write.value)
+            else:
+                self.delete(*write)
+
     def put_record(self, keys: RunKeys, name: bytes, body: bytes) -> None:
-        if self.archiving and len(body) > _BLOB_BYTES:
+        if self.archiving and len(body) > self.tuning.blob_bytes:
             # The archive has no fence. An upload that was given up may yet land, and must not replace another record.
             blob = f"{keys.folder}/{name.decode()}.{hashlib.sha256(body).hexdigest()[:32]}"
             self.blobs[blob] = body
             self.put(keys.prefix + name, BLOB + blob.encode())
-        elif self.size + len(body) <= _INLINE_BYTES:
+        elif self.size + len(body) <= self.tuning.inline_bytes:
             self.put(keys.prefix + name, RECORD + body)
         else:
             self._put_chunked(keys, name, body)
@@ -70,7 +77,7 @@ class WriteSet:
 
 
 def pack(bodies: Iterable[bytes]) -> bytes:
-    """Several records as one value. Their bytes stay as they were, and so their signatures hold."""
+    """Several records as one value. The records' bytes do not change, so their signatures stay valid."""
     return PACK + zstandard.compress(Pack(records=bodies).SerializeToString())
 
 

@@ -3,6 +3,8 @@ import asyncio
 from perdure_cluster.store.interface import BATCH_BYTES, Put, prefix_range
 from perdure_cluster.store.sqlite import SqliteStore
 from perdure_controller.schedules.writer import ScheduleWriter
+from perdure_controller.shard.committer import Committer
+from perdure_protocol.tuning import DEFAULT_TUNING
 from tests.support.hosts import Host
 
 
@@ -10,7 +12,9 @@ async def test_changes_that_together_just_fill_a_batch_leave_room_for_the_fence(
     store = SqliteStore(None, None)
     async with Host(store, "a") as host:
         await host.ownership.settled()
-        writer = ScheduleWriter(host.ownership, host.background)
+        committer = Committer(host.ownership, None, host.background, DEFAULT_TUNING, None, None, None)
+        host.background.spawn(committer.run())
+        writer = ScheduleWriter(committer)
         halves = [Put(key, bytes(BATCH_BYTES // 2 - len(key))) for key in (b"k/1", b"k/2")]
 
         await asyncio.gather(*(writer.commit([half], lambda: True) for half in halves))

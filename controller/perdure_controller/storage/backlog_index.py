@@ -1,0 +1,36 @@
+"""Reads the indexes of the waiting and running tasks of passivated runs."""
+
+from collections.abc import AsyncIterator
+
+from perdure_cluster.keys import decode_segment, encode_segment
+from perdure_cluster.store.interface import prefix_range
+from perdure_cluster.store.reader import BatchedReader
+from perdure_controller.machine.transfer import QueueKey
+from perdure_controller.storage.index_scan import first_of_each
+from perdure_controller.storage.layout import BACKLOG, backlog_prefix, running_prefix
+from perdure_protocol.proto.records_pb2 import BacklogEntry
+from perdure_protocol.proto.roles_pb2 import ListBacklogResponse
+
+# Each entry past this many is counted as one task, without being read.
+_COUNTED_ENTRIES = 200
+
+
+async def read(reader: BatchedReader, queue: QueueKey, limit: int) -> ListBacklogResponse:
+    """A limit of 0 covers all deployment versions of the queue."""
+    prefix = backlog_prefix(queue)
+    waiting, running = await reader.read(
+        prefix_range(prefix if limit else prefix[:-1], max(limit, _COUNTED_ENTRIES)),
+        prefix_range(running_prefix(queue), _COUNTED_ENTRIES),
+    )
+    tasks = [task for item in waiting.items for task in BacklogEntry.FromString(item.value).tasks]
+    return ListBacklogResponse(
+        tasks=tasks,
+        total=waiting.total - len(waiting.items) + len(tasks),
+        running=running.total - len(running.items) + sum(int(item.value) for item in running.items),
+    )
+
+
+async def task_queues(reader: BatchedReader, namespace: str) -> AsyncIterator[str]:
+    prefix = BACKLOG + encode_segment(namespace) + b"/"
+    async for item in first_of_each(reader, prefix, 1):
+        yield decode_segment(item.key[len(prefix) :].partition(b"/")[0])
