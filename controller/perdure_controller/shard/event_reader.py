@@ -105,7 +105,11 @@ class EventReader:
         if not cached.recent or event_id < cached.recent[0].first:
             return None
         (holder,) = _overlapping(cached.recent, event_id, event_id + 1)
-        return EventBatch(Record.FromString(holder.body).events, len(holder.body))
+        batch = EventBatch(Record.FromString(holder.body).events, len(holder.body))
+        # Otherwise a caller that asks for an event in the open record would loop for ever, without yielding.
+        if event_id >= batch.end:
+            raise Unavailable(f"Event {event_id} is not durable yet.")
+        return batch
 
     async def _read(self, cached: CachedRun, first: int, end: int) -> EventBatch:
         try:
