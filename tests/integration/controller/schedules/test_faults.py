@@ -9,12 +9,14 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.store.interface import StoreUnavailable
 from perdure_cluster.store.sqlite import SqliteStore
-from perdure_controller.schedules import ScheduleService
+from perdure_controller.schedules.service import ScheduleService
+from perdure_controller.shard.committer import Committer
 from perdure_protocol import calls
 from perdure_protocol.calls.schedules import CREATE_SCHEDULE, DESCRIBE_SCHEDULE, PATCH_SCHEDULE
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import Moved, Unavailable
-from perdure_protocol.util.background import retry_forever
+from perdure_protocol.tuning import DEFAULT_TUNING
+from perdure_protocol.util.background import Background, retry_forever
 from perdure_protocol.util.clock import SECOND, Clock
 from tests.integration.operator.frontend.workflows import QUEUE, listed
 from tests.support.hosts import Host, Intercepted
@@ -41,7 +43,11 @@ class ScheduleHost(Host):
         faulty.commit = commit
         super().__init__(faulty, name)
         self.engine, self.effect = engine, effect
-        self.schedules = ScheduleService(faulty, self.ownership, self, clock)
+        # The committer outlives `background`, which a test stops. With no workflows, it needs no callbacks.
+        self.committing = Background()
+        committer = Committer(self.ownership, None, self.committing, DEFAULT_TUNING, None, None, None)
+        self.committing.spawn(committer.run())
+        self.schedules = ScheduleService(faulty, committer, self, clock, DEFAULT_TUNING)
         self.handlers = Handlers()
         self.schedules.register(self.handlers)
 
@@ -61,6 +67,7 @@ class ScheduleHost(Host):
 
     async def __aexit__(self, *_):
         await self.schedules.close()
+        await self.committing.close()
         await super().__aexit__()
 
 
