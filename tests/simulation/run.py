@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import logging
-import sys
 from collections import Counter
 from typing import NamedTuple
 from unittest import mock
@@ -36,20 +35,6 @@ _THRESHOLDS = {
     "received_signal_bytes": [None, 1],
     "unpaged_completion_bytes": [None, None, 600],
 }
-_CONSTANTS = {
-    "shards": ("perdure_protocol.names", "SHARDS"),
-    "records_per_snapshot": ("perdure_controller.shard.mutation", "_RECORDS_PER_SNAPSHOT"),
-    "inline_bytes": ("perdure_controller.storage.values", "_INLINE_BYTES"),
-    "known_id_bits": ("perdure_controller.shard.known_ids", "_BITS"),
-    "known_id_capacity": ("perdure_controller.shard.known_ids", "_CAPACITY"),
-    "start_concurrency": ("perdure_controller.shard.start_limiter", "_START_CONCURRENCY"),
-    "history_page_bytes": ("perdure_controller.shard.event_reader", "PAGE_BYTES"),
-    "cached_runs": ("perdure_controller.queues.eviction", "_CAPACITY"),
-    "recent_event_bytes": ("perdure_controller.queues.eviction", "_RECENT_BYTES"),
-    "blob_bytes": ("perdure_controller.storage.values", "_BLOB_BYTES"),
-    "pack_after": ("perdure_controller.queues.retention", "PACK_AFTER"),
-    "recent_starts": ("perdure_controller.shard.deduplication", "_MAX_RECENT_STARTS"),
-}
 
 
 class PlantedBug(Exception):
@@ -76,8 +61,6 @@ def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS
         lowered = {name: value for name, value in picked.items() if value is not None} | fixed_tuning
         for name, value in lowered.items():
             simulator.note(name, "=", value)
-            if name in _CONSTANTS:
-                _replace(stack, *_CONSTANTS[name], value)
         # When the collector runs depends on what the process did before.
         gc.disable()
         stack.callback(gc.enable)
@@ -93,16 +76,6 @@ def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS
         return Outcome(
             violation, simulator.trace.hexdigest(), simulator.counters, len(cluster.inspector.histories), simulator.now
         )
-
-
-def _replace(stack, module, name, value):
-    """In the module that defines it, and those that have imported it."""
-    original = getattr(sys.modules.get(module), name, None)
-    if original is None:
-        return
-    for each, loaded in list(sys.modules.items()):
-        if each.startswith("perdure") and vars(loaded).get(name) is original:
-            stack.enter_context(mock.patch.object(loaded, name, value))
 
 
 def _is_planted(error):
