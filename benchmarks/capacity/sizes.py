@@ -3,18 +3,21 @@
 import asyncio
 import random
 
-import pytest
 from aetcd import rpc
 
 import perdure
 from benchmarks.capacity.many_runs import for_each
-from perdure_controller.queues import retention
+from perdure_protocol.tuning import Tuning
+from perdure_protocol.util.clock import SECOND
 from tests.integration.controller.soak import has_reserve
 from tests.integration.harness import EngineHarness, start, worker_for
 from tests.support.etcd import Etcd
 from tests.support.processes import eventually
 
 PAYLOAD_BYTES = 100
+DAY = 86_400
+# Packing waits, so that closed runs can be measured first.
+TUNING = Tuning(pack_after=2 * DAY * SECOND)
 
 
 @perdure.activity
@@ -26,7 +29,7 @@ async def transform(value: str) -> str:
 async def pipeline(value: str, steps: int) -> str:
     for _ in range(steps):
         value = await transform(value)
-    await asyncio.sleep(86_400)
+    await asyncio.sleep(DAY)
     return value
 
 
@@ -48,7 +51,8 @@ async def measure(directory, runs):
     for steps in (1, 10):
         with Etcd(directory / str(steps), fsync=False) as etcd:
             async with EngineHarness(directory) as harness:
-                await _measure(harness, await harness.start(etcd=(etcd.url,), worker=False), runs, steps)
+                client = await harness.start(etcd=(etcd.url,), worker=False, tuning=TUNING)
+                await _measure(harness, client, runs, steps)
 
 
 async def _measure(harness, client, runs, steps):
@@ -74,9 +78,7 @@ async def _measure(harness, client, runs, steps):
     async with worker_for(client, workflows=[pipeline], activities=[transform]):
         await for_each(range(runs), begin)
         await report("sleeping", "/due/", runs)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(retention, "PACK_AFTER", 10**18)
-            harness.skip(86_400)
-            await report("closed", "/closed/", runs)
-        harness.skip(60)
+        harness.skip(DAY)
+        await report("closed", "/closed/", runs)
+        harness.skip(3 * DAY)
         await report("packed", "/events/", runs)

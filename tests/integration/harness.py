@@ -9,6 +9,7 @@ from perdure.testing.time_skipping import SkippingClock
 from perdure_cluster.keys import ROOT
 from perdure_cluster.store.interface import prefix_range
 from perdure_cluster.store.reader import read_pages
+from perdure_protocol.tuning import DEFAULT_TUNING
 from perdure_protocol.util.clock import SECOND
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
@@ -38,11 +39,11 @@ class EngineHarness:
     async def __aexit__(self, *_):
         await self.stop()
 
-    async def start(self, *, worker=True, **settings):
+    async def start(self, *, worker=True, tuning=DEFAULT_TUNING, **settings):
         """Stops what is running first. Returns a client of the default namespace."""
         await self.stop()
         where = {} if "etcd" in settings else {"data_dir": self.directory / "data"}
-        serving = serve(Settings(listen="127.0.0.1:0", **where, **settings), clock=self.clock)
+        serving = serve(Settings(listen="127.0.0.1:0", **where, **settings), clock=self.clock, tuning=tuning)
         self.server = await self._stack.enter_async_context(serving)
         return await self.namespace("default", worker=worker)
 
