@@ -4,7 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
-from walk import refusals_of_an_outsider, walk
+from all_calls import refusals_of_an_outsider, try_all_calls
 
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
@@ -13,7 +13,7 @@ from perdure_server.settings import Settings
 async def statuses_with(token, calls):
     address, ca_file, namespace = (os.environ[f"PERDURE_{name}"] for name in ("ADDRESS", "CA_FILE", "NAMESPACE"))
     while True:
-        statuses = await walk(address, Path(ca_file), token, namespace, calls)
+        statuses = await try_all_calls(address, Path(ca_file), token, namespace, calls)
         # On a starved machine, a review or the connection can time out.
         if "UNAVAILABLE" not in statuses.values():
             return statuses
