@@ -1,7 +1,5 @@
 """Well-known names, headers and constants that more than one package uses."""
 
-import zlib
-
 DEFAULT_ADDRESS = "127.0.0.1:7233"
 DEFAULT_NAMESPACE = "default"
 
@@ -21,11 +19,6 @@ NAMESPACE_HEADER = "perdure-namespace"
 UNREAD_SIGNALS_HEADER = "perdure-unread-signals"
 
 SHARDS = 256
-
-
-def shard_of(namespace: str, workflow_id: str) -> int:
-    """Part of the stored format: keys are found by it."""
-    return zlib.crc32(f"{namespace}/{workflow_id}".encode()) % SHARDS
 
 
 def session_of(worker_instance_key: str) -> str:

@@ -100,7 +100,7 @@ class Effects:
     successor: "Run | None" = None
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class DurableState:
     """Every field that a load must rebuild. The unit tests and the simulation compare each with a reloaded run's.
 
@@ -152,7 +152,7 @@ class DurableState:
 DURABLE_FIELDS = tuple(each.name for each in fields(DurableState))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Run(DurableState):
     """A run's durable state, and the state that lives only in its host's memory."""
 

@@ -11,7 +11,6 @@ from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.schedules.views import list_entry
 from perdure_controller.schedules.writer import ScheduleWriter
 from perdure_protocol.errors import CallError
-from perdure_protocol.names import shard_of
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.clock import Clock
@@ -44,14 +43,14 @@ class StoredSchedule:
         reader: BatchedReader,
         writer: ScheduleWriter,
         clock: Clock,
-        tuning: Tuning | None = None,
+        tuning: Tuning,
     ) -> None:
         # The durable record, or None if there is none or a write's outcome is unknown. Replaced, never mutated.
         self.record: ScheduleRecord | None = None
         # False from when the shard is lost, even if it is regained: another host may have changed the keys.
         self.owned = True
         name = encode_segment(namespace) + b"/" + encode_segment(schedule_id)
-        shard = tuning.shard_of(namespace, schedule_id) if tuning else shard_of(namespace, schedule_id)
+        shard = tuning.shard_of(namespace, schedule_id)
         self._keys = {part: _prefix(shard, part) + name for part in _PARTS}
         self._listing_key = listing_key(namespace, schedule_id)
         self._reader = reader
