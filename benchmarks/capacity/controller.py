@@ -4,7 +4,7 @@ import sys
 
 from perdure.testing.time_skipping import SkippingClock
 from perdure_cli.long_running import run, until_stopped
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 

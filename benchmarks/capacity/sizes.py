@@ -8,7 +8,7 @@ from aetcd import rpc
 import perdure
 from benchmarks.capacity.many_runs import for_each
 from perdure_protocol.tuning import Tuning
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from tests.integration.controller.soak import has_reserve
 from tests.integration.harness import EngineHarness, start, worker_for
 from tests.support.etcd import Etcd

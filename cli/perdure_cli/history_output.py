@@ -18,8 +18,7 @@ from perdure_model.presentation.outcome import result_payloads
 from perdure_model.presentation.payloads import format_payloads, shorten
 from perdure_model.presentation.status import summarize_status
 from perdure_model.presentation.timeline import Span, Timeline, events_from
-from perdure_protocol.calls.schedules import time_text
-from perdure_protocol.conversions import nanos
+from perdure_protocol.conversions import nanos, time_text
 from perdure_protocol.errors import NotFound, PermissionDenied
 from perdure_protocol.proto.worker_pb2 import RunStatus
 

@@ -22,8 +22,7 @@ from perdure_model.presentation.payloads import failure_message, format_payload,
 from perdure_model.presentation.status import StatusSummary, summarize_status
 from perdure_model.presentation.task_queues import describe_queues
 from perdure_model.presentation.timeline import activity_state
-from perdure_protocol.calls.schedules import time_text
-from perdure_protocol.conversions import nanos
+from perdure_protocol.conversions import nanos, time_text
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
 _MAX_ROWS = 20

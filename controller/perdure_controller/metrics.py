@@ -15,8 +15,8 @@ from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.layout import DUE, parse_time, time_key
 from perdure_model.presentation.listing import status_name
 from perdure_protocol.conversions import nanos
-from perdure_protocol.util.clock import SECOND
 from perdure_protocol.util.metrics import metric_family, single_metric
+from perdure_protocol.util.units import SECOND
 
 
 class HistoryMetrics:

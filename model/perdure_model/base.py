@@ -9,8 +9,8 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import core_schema
 from temporalio.api.common import v1 as common
 
-from perdure_protocol.util.clock import SECOND
 from perdure_protocol.util.go_duration import MANIFEST_DURATION_PATTERN, duration_terms
+from perdure_protocol.util.units import SECOND
 
 
 class Model(BaseModel):

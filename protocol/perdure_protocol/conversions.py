@@ -1,6 +1,7 @@
 """Small conversions between protobuf messages and Python values."""
 
 import json
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.roles_pb2 import TaskToken
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 Target = TypeVar("Target", bound=Message)
 
@@ -104,3 +105,8 @@ def parse_token(kind: type[Target], token: bytes, what: str) -> Target:
 @cache
 def _shared_fields(source: Any, target: Any) -> dict[object, str]:
     return {field: field.name for field in source.fields if field.name in target.fields_by_name}
+
+
+def time_text(nanoseconds: int) -> str:
+    """RFC 3339, to the second: the suffix of a scheduled workflow's id."""
+    return f"{datetime.fromtimestamp(nanoseconds // SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perdure_protocol.limits import MIB
 from perdure_protocol.names import SHARDS
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,7 @@ class Tuning:
     matching_window: int = 2000
 
     # Workers: the unread signals that continue-as-new copies, and the share of a backlog that one task receives.
+    # A history with a backlog replays only under the share that it was recorded with, so that must never change.
     copied_signal_bytes: int = 16 << 10
     received_signal_bytes: int = 4 * MIB
     # A larger completion of a workflow task is sent in pages.

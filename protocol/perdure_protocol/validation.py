@@ -17,6 +17,7 @@ from perdure_protocol import limits
 from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import InvalidArgument, Unimplemented
 
+_MAX_STEPS_IN_HINT = 20
 _MAX_PAYLOAD_BYTES = limits.PAYLOAD_BYTES + limits.PAYLOAD_FRAMING_BYTES
 
 
@@ -148,3 +149,9 @@ _CHECKS_BY_TYPE: dict[str, Callable[[Any], object]] = {
     "VersioningOverride": check_versioning_override,
     "Failure": _check_failure,
 }
+
+
+def steps_hint(steps: list[tuple[int, str]]) -> str:
+    """Tells someone where a rerun could begin. Each step is its event id and its name."""
+    listed = ", ".join(f"{event_id} ({name[:100]})" for event_id, name in steps[:_MAX_STEPS_IN_HINT])
+    return f"Its activities, timers and children begin at these events: {listed or 'none'}."

@@ -31,8 +31,8 @@ async def attach(stack: AsyncExitStack, settings: Settings, kubeconfig: Path, ho
         background.spawn(run_forever(lambda: distribute_ca(connection, namespace), _CA_DISTRIBUTION_SECONDS))
     if settings.external_metrics and settings.tls:
         aggregator = autoscaling.Aggregator(connection)
-        background.spawn(aggregator.follow())
-        context = tls.https_context(tls.serving(settings.tls), lambda: aggregator.authorities)
+        background.spawn(aggregator.run())
+        context = tls.https_context(tls.serving(settings.tls), lambda: aggregator.ca_bundle)
         await http.listen(stack, autoscaling.external_metrics(frontend, aggregator), settings.external_metrics, context)
     if not settings.authenticate:
         return frontend

@@ -10,7 +10,7 @@ from perdure_cluster.keys import ROOT
 from perdure_cluster.store.interface import prefix_range
 from perdure_cluster.store.reader import read_pages
 from perdure_protocol.tuning import DEFAULT_TUNING
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 from tests.integration import workflows

@@ -7,7 +7,8 @@ from pathlib import Path
 import perdure
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.signatures import Signer
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 from perdure_server.host import Host, HostEnvironment
 from tests.simulation.archive import RemoteArchive
 from tests.simulation.inspector import Inspector

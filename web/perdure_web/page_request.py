@@ -11,8 +11,7 @@ from aiohttp import web
 from perdure_model.presentation.durations import format_duration, format_relative_time
 from perdure_model.presentation.outcome import read_status
 from perdure_model.presentation.payloads import shorten
-from perdure_protocol.calls.schedules import time_text
-from perdure_protocol.conversions import nanos
+from perdure_protocol.conversions import nanos, time_text
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.names import DEFAULT_NAMESPACE

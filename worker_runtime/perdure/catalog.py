@@ -118,7 +118,7 @@ class Catalog:
         determinism.install()
         self._tuning = tuning
         self.workflows = by_name(workflows, Workflow)
-        self.watchdog = DeadlockDetector()
+        self.deadlock_detector = DeadlockDetector()
 
     def executor(self, namespace: str, execution: WorkflowExecution, first_event: HistoryEvent) -> Executor:
         run = WorkflowInstance(namespace, execution.workflow_id, execution.run_id, first_event, self._tuning)
@@ -127,10 +127,10 @@ class Catalog:
             # The definition compiler is slow to import, and most clients never need it.
             from perdure.definitions import interpret
 
-            return Executor(interpret, run, self.watchdog)
+            return Executor(interpret, run, self.deadlock_detector)
         if name not in self.workflows:
             raise NotServed(
                 f"The worker on the queue {run.task_queue} has no workflow {name}. "
                 f"It has: {', '.join(self.workflows) or 'none'}."
             )
-        return Executor(self.workflows[name], run, self.watchdog)
+        return Executor(self.workflows[name], run, self.deadlock_detector)

@@ -18,7 +18,7 @@ def command(target: options.Target, names: tuple[str, ...], output: str) -> None
     from perdure_cli.session import run_with_client
     from perdure_model.presentation.durations import format_duration, format_relative_time
     from perdure_model.presentation.task_queues import QueueView, describe_queues, queue_names
-    from perdure_protocol.calls.schedules import time_text
+    from perdure_protocol.conversions import time_text
 
     def as_json(queue: QueueView) -> dict[str, object]:
         return {

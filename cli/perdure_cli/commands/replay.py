@@ -31,7 +31,7 @@ def command(
     catalog = Catalog(load_code([source]).workflows)
     if not catalog.workflows:
         raise click.ClickException(f"{source} has no @perdure.workflow.")
-    catalog.watchdog.start(10)
+    catalog.deadlock_detector.start(10)
     results: list[ReplayResult] = []
 
     def show(result: ReplayResult) -> None:

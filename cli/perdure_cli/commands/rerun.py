@@ -38,7 +38,7 @@ def command(
     from perdure_cli.output import note, say
     from perdure_cli.session import find_run, run_with_client
     from perdure_model.presentation.timeline import Timeline, last_failed_step
-    from perdure_protocol.calls.admin import steps_hint
+    from perdure_protocol.validation import steps_hint
 
     async def main(client: perdure.Client) -> None:
         run = await find_run(client, workflow_id, run_id)

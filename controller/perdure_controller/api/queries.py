@@ -14,7 +14,7 @@ from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.conversions import read_token
 from perdure_protocol.endpoint import time_left
 from perdure_protocol.errors import DeadlineExceeded, InvalidArgument, Unavailable
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from perdure_protocol.validation import check_name, check_size
 
 _MAX_SECONDS = 70

@@ -15,7 +15,7 @@ from perdure_protocol.conversions import set_time
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto.roles_pb2 import TaskToken
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 _SCHEDULE_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
 _START_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE

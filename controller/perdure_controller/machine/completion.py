@@ -25,7 +25,7 @@ from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import duration_ns
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.records_pb2 import WorkflowTask
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 _COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
 _MAX_HEARTBEAT_DURATION = 30 * 60 * SECOND

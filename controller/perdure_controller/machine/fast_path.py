@@ -4,7 +4,7 @@ from perdure_controller.machine import activities, workflow_tasks
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 _MAX_WORKFLOW_TIME_LAG = 5 * SECOND
 

@@ -12,7 +12,7 @@ from perdure_controller.machine.state import Run
 from perdure_protocol import limits
 from perdure_protocol.proto.records_pb2 import ReceiptBatch, Receipts
 from perdure_protocol.request_ids import parse_keyed_id
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 WINDOW = limits.REQUEST_ID_SECONDS * SECOND
 

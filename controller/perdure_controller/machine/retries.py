@@ -7,7 +7,7 @@ from temporalio.api.enums.v1 import RetryState, TimeoutType
 from temporalio.api.failure.v1 import Failure
 
 from perdure_protocol.conversions import MAX_WAIT, duration, duration_ns
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 TIMEOUT_NAMES = {
     TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE: "StartToClose",

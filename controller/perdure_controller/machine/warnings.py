@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from perdure_controller.machine.state import Run
-from perdure_protocol.calls.schedules import time_text
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.conversions import time_text
+from perdure_protocol.util.units import SECOND
 
 # Warnings are in every record of the run, so they must stay small.
 _MAX_WARNINGS = 3

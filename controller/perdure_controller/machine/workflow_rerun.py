@@ -11,12 +11,11 @@ from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_model.definition.child_ids import child_id_in_rerun
 from perdure_model.definition.start import read_header
-from perdure_protocol.calls.admin import steps_hint
 from perdure_protocol.conversions import convert, duration_ns, json_string, nanos
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.repair_pb2 import RerunRequest
-from perdure_protocol.validation import check_name
+from perdure_protocol.validation import check_name, steps_hint
 
 _TIMER = EventType.EVENT_TYPE_TIMER_STARTED
 _STEPS = (

@@ -18,7 +18,7 @@ from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import convert, duration, duration_ns, nanos, set_time, timestamp
 from perdure_protocol.errors import AlreadyExists
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 _NORMAL_QUEUE = TaskQueueKind.TASK_QUEUE_KIND_NORMAL
 _DEFAULT_TASK_TIMEOUT = 10 * SECOND

@@ -19,7 +19,7 @@ from perdure_protocol.names import session_of
 from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import Position
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 _STALLED_ATTEMPT = 3
 _BASE_RETRY_DELAY = SECOND // 4

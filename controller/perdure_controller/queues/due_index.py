@@ -15,7 +15,7 @@ from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.layout import DUE, parse_run_name, parse_time
 from perdure_protocol.errors import RETRYABLE, FailedPrecondition, NotFound
 from perdure_protocol.util.background import log_failure
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 log = logging.getLogger(__name__)
 

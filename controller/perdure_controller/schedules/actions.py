@@ -10,8 +10,8 @@ from temporalio.api.schedule.v1 import ScheduleSpec
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_controller.schedules.timetable import Occurrence, Timetable
-from perdure_protocol.calls.schedules import start_request, time_text
-from perdure_protocol.conversions import nanos, timestamp
+from perdure_protocol.calls.schedules import start_request
+from perdure_protocol.conversions import nanos, time_text, timestamp
 from perdure_protocol.errors import AlreadyExists, CallError
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.schedule_pb2 import ScheduledAction, ScheduleProgress, ScheduleRecord

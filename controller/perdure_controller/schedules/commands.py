@@ -21,7 +21,7 @@ from perdure_protocol.errors import (
 )
 from perdure_protocol.limits import MIB, REQUEST_ID_SECONDS
 from perdure_protocol.proto.schedule_pb2 import ReplacedSpec, ScheduledAction, ScheduleProgress, ScheduleRecord
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from perdure_protocol.validation import check_name
 
 # These limits keep a schedule within one transaction, with its replaced specs and its list entry.

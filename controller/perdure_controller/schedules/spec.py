@@ -11,8 +11,8 @@ from temporalio.api.schedule.v1 import CalendarSpec, Range, ScheduleSpec, Struct
 
 from perdure_controller.machine.cron import NAMED, split_zone, zone_named
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.util.clock import SECOND
 from perdure_protocol.util.go_duration import parse_go_duration
+from perdure_protocol.util.units import SECOND
 
 LAST_YEAR = 2100
 MAX_RULES = 100

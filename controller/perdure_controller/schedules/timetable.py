@@ -11,7 +11,7 @@ from temporalio.api.schedule.v1 import IntervalSpec, ScheduleSpec, StructuredCal
 
 from perdure_controller.machine.cron import next_match
 from perdure_controller.schedules.spec import FIELDS, LAST_YEAR, zone_of
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 # Within this file, times are whole seconds since the epoch. This one is later than any in a spec.
 _NEVER = int(datetime(LAST_YEAR + 1, 1, 1, tzinfo=UTC).timestamp())

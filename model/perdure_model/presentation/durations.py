@@ -1,6 +1,6 @@
 """Formats durations and relative times compactly, as kubectl does."""
 
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 

@@ -9,9 +9,9 @@ from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
 from perdure_model.definition import TIMED_OUT, StepSummary, pod_waiting_reason, step_summary
 from perdure_model.definition.summary import StepStatus
 from perdure_model.presentation.payloads import failure_message
-from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import time_text
 from perdure_protocol.proto.worker_pb2 import RunStatus
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 STALL_SECONDS = 300
 

@@ -19,7 +19,7 @@ from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.history_pages import history_events
 from perdure_protocol.proto.records_pb2 import HistoryCursor
 from perdure_protocol.proto.worker_pb2 import RunStatus
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 MAX_TEXT_LENGTH = 2000
 # A definition's interpreter batches status reports with timers of at most this. Unlike sleeps, they have no summary.

@@ -32,18 +32,18 @@ class Aggregator:
 
     def __init__(self, connection: KubeClient) -> None:
         self._connection = connection
-        self.authorities = ""
+        self.ca_bundle = ""
         self._allowed_names: list[str] = []
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         while True:
             try:
                 settings = (await self._connection.request("GET", _AUTHENTICATION_CONFIG_MAP)).get("data", {})
                 self._allowed_names = json.loads(settings.get("requestheader-allowed-names") or "[]") or []
-                self.authorities = settings.get("requestheader-client-ca-file", "")
+                self.ca_bundle = settings.get("requestheader-client-ca-file", "")
             except ApiError as error:
                 log.warning("Cannot read the API server's certificate, for the metrics API: %s", error)
-            await asyncio.sleep(30 if self.authorities else 2)
+            await asyncio.sleep(30 if self.ca_bundle else 2)
 
     def is_sender(self, request: web.Request) -> bool:
         certificate = request.get_extra_info("peercert") or {}

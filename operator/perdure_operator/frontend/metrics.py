@@ -12,8 +12,8 @@ from perdure_model.presentation.task_queues import QueueView, describe_queues, q
 from perdure_protocol.conversions import nanos
 from perdure_protocol.endpoint import Caller, Endpoint, Handlers
 from perdure_protocol.errors import CallError
-from perdure_protocol.util.clock import SECOND
 from perdure_protocol.util.metrics import metric_family
+from perdure_protocol.util.units import SECOND
 
 Labels = tuple[str, ...]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from perdure_model.resources.common import GROUP
 from perdure_model.resources.kinds import ResourceKind
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 Json = dict[str, Any]
 

@@ -9,8 +9,9 @@ from perdure_model.resources.kinds import ResourceKind
 from perdure_model.resources.nulls import with_applied_nulls
 from perdure_operator.kube.api import IDENTITY, ApiError, Json, Resource, ResourceKey
 from perdure_operator.kube.client import KubeClient
-from perdure_protocol.calls.schedules import time_text
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.conversions import time_text
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 
 log = logging.getLogger(__name__)
 

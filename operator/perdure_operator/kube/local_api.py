@@ -8,7 +8,7 @@ from perdure_model.resources.common import API_VERSION
 from perdure_model.resources.kinds import ResourceKind
 from perdure_model.resources.manifests import Manifest
 from perdure_operator.kube.api import RUN_ID_ANNOTATION, Json, Resource, ResourceConflict, ResourceKey
-from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import time_text
 from perdure_protocol.util.clock import Clock
 
 

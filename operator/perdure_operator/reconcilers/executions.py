@@ -22,11 +22,11 @@ from perdure_operator.reconcilers.spec_hash import current_hash, note_edit, spec
 from perdure_operator.reconcilers.start_request import enum_value, rerun, start_request
 from perdure_operator.reconcilers.status import StopReconcile, pending, truncate
 from perdure_protocol import calls
-from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import time_text
 from perdure_protocol.errors import AlreadyExists, CallError, InvalidArgument
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.util.background import retry_forever
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 # How often a pending deletion checks whether the whole namespace is terminating.
 _DELETION_CHECK_SECONDS = 5

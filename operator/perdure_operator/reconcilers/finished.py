@@ -10,7 +10,7 @@ from perdure_operator.reconcilers.run_ownership import workflow_id_of
 from perdure_operator.reconcilers.status import StopReconcile
 from perdure_protocol.calls.resources import FIND_TOMBSTONES, SET_TOMBSTONE
 from perdure_protocol.proto.resources_pb2 import FindTombstonesRequest, SetTombstoneRequest, Tombstone
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 
 class FinishedReconciler:

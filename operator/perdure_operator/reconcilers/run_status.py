@@ -11,7 +11,7 @@ from perdure_operator.kube.api import Json
 from perdure_operator.reconcilers.run_watcher import run_id_of
 from perdure_operator.reconcilers.start_request import ORIGIN_MEMO
 from perdure_operator.reconcilers.status import stored_size, truncate
-from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import time_text
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
 RESULT_BYTES = 8192

@@ -19,10 +19,9 @@ from perdure_operator.reconcilers.schedule_plan import engine_schedule, executio
 from perdure_operator.reconcilers.start_request import json_payload
 from perdure_operator.reconcilers.status import StopReconcile
 from perdure_protocol.calls import schedules as calls
-from perdure_protocol.calls.schedules import time_text
-from perdure_protocol.conversions import nanos
+from perdure_protocol.conversions import nanos, time_text
 from perdure_protocol.errors import InvalidArgument, NotFound
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 # The memo key that marks an engine schedule as a resource's. Its value is a hash of the schedule.
 _OWNED_MEMO = "perdure-resource"

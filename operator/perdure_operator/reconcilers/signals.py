@@ -18,11 +18,11 @@ from perdure_operator.reconcilers.signal_queues import SignalQueues, created_at,
 from perdure_operator.reconcilers.start_request import json_payloads
 from perdure_operator.reconcilers.status import StopReconcile, pending
 from perdure_operator.signal_chain import signal_chain
-from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import time_text
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.request_ids import keyed_id
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 # Only polling finds the start of a workflow that has no resource.
 _MIN_POLL_SECONDS = 1

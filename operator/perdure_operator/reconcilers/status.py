@@ -7,7 +7,7 @@ from typing import Any
 from perdure_model.presentation.status import StatusSummary
 from perdure_operator.kube.api import Json, Resource
 from perdure_operator.kube.cache import ResourceCache
-from perdure_protocol.calls.schedules import time_text
+from perdure_protocol.conversions import time_text
 from perdure_protocol.util.clock import Clock
 
 _MAX_MESSAGE_BYTES = 600

@@ -12,11 +12,3 @@ RERUN = define(
 VERIFY = define(repair.VerifyRequest, repair.VerifyResponse, [rbac.READ], "workflow_id", Acl("run", "read"))
 SET_POLICY = define(policy.SetPolicyRequest, policy.SetPolicyResponse, [rbac.MANAGE_POLICIES])
 LIST_POLICIES = define(policy.ListPoliciesRequest, policy.ListPoliciesResponse, [rbac.MANAGE_POLICIES])
-
-_MAX_STEPS_IN_HINT = 20
-
-
-def steps_hint(steps: list[tuple[int, str]]) -> str:
-    """Tells someone where a rerun could begin. Each step is its event id and its name."""
-    listed = ", ".join(f"{event_id} ({name[:100]})" for event_id, name in steps[:_MAX_STEPS_IN_HINT])
-    return f"Its activities, timers and children begin at these events: {listed or 'none'}."

@@ -1,15 +1,12 @@
 """The calls on schedules, and the start request that a schedule's action makes."""
 
-from datetime import UTC, datetime
-
 from temporalio.api.workflow.v1 import NewWorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol import rbac
-from perdure_protocol.conversions import convert
+from perdure_protocol.conversions import convert, time_text
 from perdure_protocol.endpoint import Acl, define
 from perdure_protocol.search_attributes import DATETIME, KEYWORD, SCHEDULED_BY, SCHEDULED_START, payload_of
-from perdure_protocol.util.clock import SECOND
 
 IDENTITY = "perdure-scheduler"
 
@@ -60,11 +57,6 @@ LIST_MATCHING_TIMES = define(
 # Frontend answers these itself.
 LIST_SCHEDULES = define(api.ListSchedulesRequest, api.ListSchedulesResponse, [rbac.READ_SCHEDULES])
 COUNT_SCHEDULES = define(api.CountSchedulesRequest, api.CountSchedulesResponse, [rbac.READ_SCHEDULES])
-
-
-def time_text(nanoseconds: int) -> str:
-    """RFC 3339, to the second: the suffix of a scheduled workflow's id."""
-    return f"{datetime.fromtimestamp(nanoseconds // SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def start_request(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-SECOND = 1_000_000_000
+from perdure_protocol.util.units import SECOND
 
 
 class Alarm(Protocol):

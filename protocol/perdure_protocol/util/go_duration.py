@@ -6,7 +6,7 @@ Flags, filters and cron strings take all of it. CEL adds a sign and refuses days
 import re
 from decimal import Decimal
 
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 _UNITS = {
     "ns": 1,

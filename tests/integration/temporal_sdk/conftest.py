@@ -2,7 +2,7 @@ import pytest
 from temporalio.client import Client
 
 from perdure.testing.time_skipping import SkippingClock
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 from tests.integration.temporal_sdk.user import User

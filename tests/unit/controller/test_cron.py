@@ -4,7 +4,7 @@ import pytest
 
 from perdure_controller.machine.cron import next_cron_time
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 
 def times(expression, after, count):

@@ -17,7 +17,8 @@ from perdure_protocol.errors import NotFound
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto.worker_pb2 import ReleaseTaskResponse
 from perdure_protocol.tuning import DEFAULT_TUNING
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 from tests.support.virtual_time import run_in_virtual_time
 
 WINDOW = DEFAULT_TUNING.matching_window

@@ -200,7 +200,7 @@ async def spin_politely():
 @pytest.mark.parametrize("body", [spin, spin_politely])
 def test_a_workflow_that_never_waits_is_stopped(body):
     with Recorder(perdure.workflow(body)) as run:
-        run.catalog.watchdog.start(0.2)
+        run.catalog.deadlock_detector.start(0.2)
         with pytest.raises(perdure.WorkflowStuck, match=r"ran for 0.2 s without waiting.*test_determinism.py"):
             run.task()
-        run.catalog.watchdog.stop()
+        run.catalog.deadlock_detector.stop()

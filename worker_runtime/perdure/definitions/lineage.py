@@ -6,7 +6,7 @@ from perdure import context
 from perdure.definitions.progress import Progress
 from perdure.replay.instance import current
 from perdure_model.definition.revision import Revision
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 
 class Lineage:

@@ -91,8 +91,8 @@ class Worker:
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as cleanup:
             if self._stuck_after:
-                self._catalog.watchdog.start(self._stuck_after)
-                cleanup.callback(self._catalog.watchdog.stop)
+                self._catalog.deadlock_detector.start(self._stuck_after)
+                cleanup.callback(self._catalog.deadlock_detector.stop)
             await self._reach_server()
             if self._catalog.workflows and self._only != "activities":
                 await check_replay_gate(

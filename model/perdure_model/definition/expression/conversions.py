@@ -11,7 +11,7 @@ import pydantic_core
 from perdure_model.definition.expression.meter import CostMeter, ExpressionError
 from perdure_model.definition.expression.times import Timestamp
 from perdure_model.definition.expression.values import INT_RANGE, UInt, as_json, as_text, checked_int, checked_uint
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 # Python's own conversions also take spaces, underscores and the digits of other scripts.
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")

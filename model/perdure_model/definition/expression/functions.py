@@ -12,7 +12,7 @@ from perdure_model.definition.expression.operators import contains, quotient
 from perdure_model.definition.expression.patterns import matches
 from perdure_model.definition.expression.times import Duration, Timestamp
 from perdure_model.definition.expression.values import NUMBERS, TYPES, UInt
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 # A function takes the meter and then the arguments, which have been weighed. Raises TypeError for the wrong types.
 Function = Callable[..., Any]

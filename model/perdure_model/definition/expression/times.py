@@ -10,8 +10,8 @@ from typing import Self
 from zoneinfo import ZoneInfo
 
 from perdure_model.definition.expression.meter import ExpressionError
-from perdure_protocol.util.clock import SECOND
 from perdure_protocol.util.go_duration import parse_go_duration
+from perdure_protocol.util.units import SECOND
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)

@@ -17,7 +17,8 @@ from perdure_protocol.endpoint import Endpoint, Handlers
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
 from perdure_protocol.proto import builds_pb2 as api
 from perdure_protocol.util.background import run_forever
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 
 _PREFIX = ROOT + b"builds/"
 _MAX_BUILDS_PER_QUEUE = 500

@@ -16,7 +16,8 @@ from perdure_protocol.conversions import convert, nanos, timestamp
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.proto.deployment_pb2 import Deployment
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 from perdure_protocol.validation import check_name
 from perdure_protocol.versions import version_name
 

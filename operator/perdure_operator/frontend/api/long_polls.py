@@ -19,7 +19,8 @@ from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes,
 from perdure_protocol.errors import CallError, FailedPrecondition
 from perdure_protocol.partitions import WORKFLOW
 from perdure_protocol.proto.roles_pb2 import Partition
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 
 # Temporal's 20 seconds without a poll, after the minute for which the last poll may have waited.
 _WORKER_ABSENCE = 80 * SECOND

@@ -8,6 +8,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_protocol.calls import schedules as calls
+from perdure_protocol.conversions import time_text
 from perdure_protocol.endpoint import Call, Handlers, Routes, routed_calls
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.search_attributes import is_removal, validate_and_type
@@ -46,7 +47,7 @@ async def _validated(
         for name in [name for name, payload in attributes.indexed_fields.items() if is_removal(payload)]:
             del attributes.indexed_fields[name]
     start = calls.start_request(request.namespace, request.schedule_id, workflow, 0)
-    start.workflow_id += f"-{calls.time_text(0)}"
+    start.workflow_id += f"-{time_text(0)}"
     validate_and_type(start.search_attributes, registered)
     check_start(start)
     return request

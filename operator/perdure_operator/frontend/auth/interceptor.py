@@ -15,7 +15,8 @@ from perdure_protocol.endpoint import Call, Caller, Handlers, caller
 from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied, Unauthenticated
 from perdure_protocol.rbac import CONFIGURE, OPERATE, Permission
 from perdure_protocol.util.background import Background
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 
 # With a stream's next check and the API server's own 10 s cache of tokens, a revocation takes at most 60 s.
 REVIEW_TTL_SECONDS = 45.0

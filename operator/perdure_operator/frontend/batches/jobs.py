@@ -13,7 +13,8 @@ from perdure_protocol.endpoint import Caller, Endpoint, caller
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
 from perdure_protocol.proto.batch_pb2 import BatchJob, BatchTarget
 from perdure_protocol.util.background import retry_forever
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,8 @@ from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound, Un
 from perdure_protocol.limits import NAME_BYTES
 from perdure_protocol.proto.batch_pb2 import BatchJob, PurgeBatchRequest, PurgeBatchResponse
 from perdure_protocol.util.background import Background, run_forever
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 from perdure_protocol.validation import check_name
 
 REQUEST_BYTES = 256 << 10

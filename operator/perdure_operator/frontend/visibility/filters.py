@@ -23,8 +23,8 @@ from perdure_protocol.search_attributes import (
     Value,
     typed,
 )
-from perdure_protocol.util.clock import SECOND
 from perdure_protocol.util.go_duration import parse_go_duration
+from perdure_protocol.util.units import SECOND
 
 if TYPE_CHECKING:
     from lark import Token, Tree

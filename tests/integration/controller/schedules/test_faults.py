@@ -17,7 +17,8 @@ from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import Moved, Unavailable
 from perdure_protocol.tuning import DEFAULT_TUNING
 from perdure_protocol.util.background import Background, retry_forever
-from perdure_protocol.util.clock import SECOND, Clock
+from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
 from tests.integration.operator.frontend.workflows import QUEUE, listed
 from tests.support.hosts import Host, Intercepted
 from tests.support.processes import eventually

@@ -37,7 +37,7 @@ from perdure_protocol.policy_rules import PolicyRules
 from perdure_protocol.proto.records_pb2 import Record
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.proto.roles_pb2 import TaskToken
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from tests.support.temporal_messages import (
     attributes,
     error,

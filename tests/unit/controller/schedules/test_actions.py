@@ -8,7 +8,7 @@ from perdure_controller.schedules import actions, commands, views
 from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, ResourceExhausted, Unimplemented
 from perdure_protocol.limits import REQUEST_ID_SECONDS
 from perdure_protocol.proto.worker_pb2 import RunStatus
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 MINUTE = 60 * SECOND
 

@@ -11,7 +11,7 @@ from temporalio.api.schedule.v1 import Range, ScheduleSpec
 from perdure_controller.schedules.spec import canonical
 from perdure_controller.schedules.timetable import Timetable
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 NEW_YEAR = int(datetime(2026, 1, 1, tzinfo=UTC).timestamp()) * SECOND
 TOKYO = files("tzdata").joinpath("zoneinfo/Asia/Tokyo").read_bytes()

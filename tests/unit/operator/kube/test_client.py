@@ -12,7 +12,7 @@ from perdure_operator.kube.api import ApiError, Resource, ResourceConflict, Reso
 from perdure_operator.kube.client import KubeClient
 from perdure_operator.kube.cluster_api import ClusterApi
 from perdure_operator.kube.lease import LeaderLease
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 from perdure_server import http
 from tests.support.fake_kubernetes import FakeKubernetes
 from tests.support.processes import eventually

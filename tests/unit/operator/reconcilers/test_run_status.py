@@ -11,7 +11,7 @@ from perdure_operator.reconcilers.schedule_plan import cron_strings
 from perdure_operator.reconcilers.start_request import json_payload
 from perdure_operator.reconcilers.status import stored_size, truncate
 from perdure_protocol.proto.worker_pb2 import RunStatus
-from perdure_protocol.util.clock import SECOND
+from perdure_protocol.util.units import SECOND
 
 
 def completed(payload):
