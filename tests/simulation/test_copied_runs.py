@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 import perdure
-from perdure.definitions import throttle
+from perdure.definitions import run_limits
 from perdure_protocol.calls import admin
 from perdure_protocol.search_attributes import LABELS
 from tests.simulation.scripted import reset, run_script, serving, settled, start_definition
@@ -173,7 +173,7 @@ def test_a_timeout_around_the_step_of_a_rerun_keeps_the_time_that_it_had_left(se
 
 
 def test_a_rerun_of_a_definition_that_had_continued_as_new_repeats_no_earlier_step(monkeypatch):
-    monkeypatch.setattr(throttle, "LONG_HISTORY_EVENTS", 12)
+    monkeypatch.setattr(run_limits, "LONG_HISTORY_EVENTS", 12)
     steps = [{"name": name, "activity": {"name": "work"}} for name in "abc"]
 
     async def script(cluster, client):

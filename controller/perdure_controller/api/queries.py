@@ -72,13 +72,13 @@ async def _await_result(context: HandlerContext, cached: CachedRun, pending: Que
             pending.offered = False
 
     while pending.result is None:
-        if not cached.is_current_copy:
+        if not cached.is_still_cached:
             raise Unavailable("The workflow was reloaded while the query waited.")
         queries.check_can_answer(cached.run)
         left = deadline - loop.time()
         if left <= 0:
             raise DeadlineExceeded(f"No worker on task queue {cached.run.options.task_queue.name} answered the query.")
         in_time = await runs.wait(cached.workflow, cached.run.run_id, decided, min(left, _STICKY_SECONDS))
-        if not in_time and cached.is_current_copy:
+        if not in_time and cached.is_still_cached:
             runs.apply(cached, try_any_worker)
     return pending.result

@@ -61,7 +61,7 @@ async def history(
     follows = request.wait_new_event and not (cursor and cursor.end_event_id)
 
     def has_new_events(cached: CachedRun) -> bool:
-        return cached.closed_durably or (not close_only and cached.durable_event_id > first)
+        return cached.closed_durably or (not close_only and cached.durable_end_id > first)
 
     cached = await runs.find(namespace, target.workflow_id, run_id)
     workflow, named = cached.workflow, bool(run_id)
@@ -86,13 +86,13 @@ async def history(
             response.next_page_token = HistoryCursor(run_id=run_id, next_event_id=first).SerializeToString()
         elif cached.run.paused:
             # Temporal's CLI takes a paused run for a closed one, and needs an event here.
-            end = cached.durable_event_id
+            end = cached.durable_end_id
             await context.events.fill(response.history, cached, end - 1, end)
         return response
     cursor = cursor or HistoryCursor(run_id=run_id, next_event_id=1)
     if not follows and not cursor.end_event_id:
         _fix_end(cursor, cached)
-    end = min(cursor.end_event_id or cached.durable_event_id, cached.durable_event_id)
+    end = min(cursor.end_event_id or cached.durable_end_id, cached.durable_end_id)
     finished = not follows or cached.closed_durably
     page_size = _page_size(request.maximum_page_size, PAGE_EVENTS)
     cursor.next_event_id = await context.events.fill(response.history, cached, min(first, end), end, page_size)
@@ -110,7 +110,7 @@ async def history_reverse(
     target = request.execution
     cached = await context.runs.find(request.namespace, target.workflow_id, cursor.run_id if cursor else target.run_id)
     await context.runs.wait_durable(cached.workflow)
-    end = min(cursor.next_event_id, cached.durable_event_id) if cursor else cached.durable_event_id
+    end = min(cursor.next_event_id, cached.durable_end_id) if cursor else cached.durable_end_id
     page_size = _page_size(request.maximum_page_size, _REVERSE_PAGE_EVENTS)
     response = api.GetWorkflowExecutionHistoryReverseResponse()
     end = await context.events.fill_reverse(response.history, cached, end, page_size)
@@ -121,7 +121,7 @@ async def history_reverse(
 
 def _fix_end(cursor: HistoryCursor, cached: CachedRun) -> None:
     """Fixes where the pages end. A worker that lost its cache during a task needs that task's transient events too."""
-    cursor.end_event_id = cached.durable_event_id
+    cursor.end_event_id = cached.durable_end_id
     task = cached.run.task
     if task is not None and task.started_event_id and task.scheduled_event_id == cursor.end_event_id:
         cursor.transient_events.extend(task.transient_events)

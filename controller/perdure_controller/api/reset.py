@@ -55,7 +55,7 @@ async def _read_chain(context: HandlerContext, base: CachedRun, read: dict[str, 
     while True:
         run = chain[-1].run
         events = read.setdefault(run.run_id, [])
-        events += await context.events.all(chain[-1], len(events) + 1, chain[-1].durable_event_id)
+        events += await context.events.all(chain[-1], len(events) + 1, chain[-1].durable_end_id)
         if run.close is None:
             return chain
         await context.runs.wait_if_dirty(chain[-1].workflow)
@@ -93,7 +93,7 @@ def _caught_up(
     last = chain[-1].run
     events = read[last.run_id]
     missed = cached_events_from(chain[-1], len(events) + 1)
-    in_memory = chain[0].is_current_copy and chain[-1].is_current_copy
+    in_memory = chain[0].is_still_cached and chain[-1].is_still_cached
     following = successor_id(last.close) if last.close else ""
     if (following and following not in read) or not in_memory or len(events) + len(missed) + 1 != last.next_event_id:
         return None

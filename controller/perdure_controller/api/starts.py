@@ -82,7 +82,7 @@ async def _start(
         result = begin(context, workflow, current, request, initialize, child)
         response = respond(result)
     if eager:
-        response.eager_workflow_task.CopyFrom(await context.events.attach(result.cached, eager[0]))
+        response.eager_workflow_task.CopyFrom(await context.events.response_with_history(result.cached, eager[0]))
     return response
 
 

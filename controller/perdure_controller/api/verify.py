@@ -10,7 +10,7 @@ async def verify(context: HandlerContext, request: VerifyRequest) -> VerifyRespo
     runs, store = context.runs, context.store
     cached = await runs.find(request.namespace, request.workflow_id, request.run_id, allow_corrupt=True)
     await runs.wait_durable(cached.workflow)
-    keys, end = cached.keys, cached.durable_event_id
+    keys, end = cached.keys, cached.durable_end_id
     chain, next_id = store.chain(keys), 1
     try:
         if cached.corruption:

@@ -63,7 +63,7 @@ async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollW
         raise NotFound("Workflow task not found.")
 
     cached = await context.runs.find(partition.namespace, offer.workflow_id, offer.run_id)
-    return await context.events.attach(cached, await context.runs.commit(cached, begin))
+    return await context.events.response_with_history(cached, await context.runs.commit(cached, begin))
 
 
 async def complete(
@@ -205,5 +205,7 @@ def _dispatch(
 
 async def _reply(context: HandlerContext, cached: CachedRun, finished: _Finished) -> CompleteAndContinueResponse:
     if finished.next_task:
-        finished.response.completed.workflow_task.CopyFrom(await context.events.attach(cached, finished.next_task))
+        finished.response.completed.workflow_task.CopyFrom(
+            await context.events.response_with_history(cached, finished.next_task)
+        )
     return finished.response

@@ -195,7 +195,7 @@ def _retry(run: Run, activity: ActivityState, failure: Failure) -> RetryState.Va
     limit = activity.resolved_options.schedule_to_close
     time_left = progress.first_scheduled_at + limit - run.now if limit else None
     decision = retries.decide(activity.options.retry_policy, progress.attempt, failure, time_left)
-    if decision.retries:
+    if decision.will_retry:
         progress.attempt += 1
         progress.started_at = 0
         progress.session = ""

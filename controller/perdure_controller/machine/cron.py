@@ -9,7 +9,7 @@ from cronsim import CronSim, CronSimError
 
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.limits import NAME_BYTES
-from perdure_protocol.util.cron import standard_fields
+from perdure_protocol.util.cron_fields import standard_fields
 from perdure_protocol.util.go_duration import parse_go_duration
 from perdure_protocol.util.units import SECOND
 

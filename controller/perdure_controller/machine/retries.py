@@ -24,14 +24,15 @@ class RetryDecision(NamedTuple):
     delay: int = 0
 
     @property
-    def retries(self) -> bool:
+    def will_retry(self) -> bool:
         return self.state == RetryState.RETRY_STATE_IN_PROGRESS
 
 
 def fill_defaults(policy: RetryPolicy) -> None:
     initial = duration_ns(policy.initial_interval)
     if not initial:
-        initial, policy.initial_interval.seconds = SECOND, 1
+        policy.initial_interval.seconds = 1
+        initial = SECOND
     if not duration_ns(policy.maximum_interval):
         policy.maximum_interval.CopyFrom(duration(min(100 * initial, MAX_WAIT)))
     if not policy.backoff_coefficient:

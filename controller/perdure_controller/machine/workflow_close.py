@@ -104,11 +104,11 @@ def _retry(run: Run, failure: Failure) -> tuple[RetryState.ValueType, str]:
     decision = retries.RetryDecision(RetryState.RETRY_STATE_RETRY_POLICY_NOT_SET)
     if run.options.HasField("retry_policy"):
         decision = retries.decide(run.options.retry_policy, run.options.attempt, failure, _time_left(run))
-    if not (decision.retries or run.options.cron_schedule):
+    if not (decision.will_retry or run.options.cron_schedule):
         return decision.state, ""
     options = _inherited_options(run)
     options.continued_failure.CopyFrom(failure)
-    if not decision.retries:
+    if not decision.will_retry:
         return decision.state, _start_cron_successor(run, options)
     options.attempt = run.options.attempt + 1
     options.initiator = Initiator.CONTINUE_AS_NEW_INITIATOR_RETRY

@@ -37,7 +37,7 @@ class Evictor:
 
     def review(self, cached: CachedRun) -> None:
         if cached.purged:
-            if cached.phase is Phase.DELETED and cached.is_current_copy:
+            if cached.phase is Phase.DELETED and cached.is_still_cached:
                 self._cache.evict(cached)
             return
         if cached.recent_bytes > self._runs.tuning.recent_event_bytes and not cached.archived:
@@ -96,7 +96,7 @@ class Evictor:
 def _trim(cached: CachedRun) -> None:
     """Keeps what the next sticky task needs, and what is not in the store yet."""
     run = cached.run
-    keep_from = min(run.progress.previous_started_event_id + 1, cached.durable_event_id)
+    keep_from = min(run.progress.previous_started_event_id + 1, cached.durable_end_id)
     count = bisect.bisect(cached.recent, (keep_from + 1,)) - 1
     if count > 0:
         cached.recent_bytes -= sum(len(each.body) for each in cached.recent[:count])

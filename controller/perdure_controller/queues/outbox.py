@@ -62,7 +62,7 @@ class OutboxQueue:
         # The list grows during the loop.
         for key in self._sending[cached, target]:
             backoff = Backoff(_INITIAL_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS)
-            while cached.is_current_copy and key in cached.run.outbox:
+            while cached.is_still_cached and key in cached.run.outbox:
                 try:
                     await self._send(cached, key, endpoint)
                 except Exception as error:
@@ -81,7 +81,7 @@ class OutboxQueue:
             if not (is_storage_limit(refusal) and cached.run.progress.HasField("purge")):
                 raise
             answer = refusal
-        if cached.is_current_copy:
+        if cached.is_still_cached:
             self._runs.apply(cached, lambda run: outbox.record_reply(run, key, answer))
 
 
@@ -92,6 +92,6 @@ def _keys_from(cached: CachedRun, first_event_id: int) -> list[int]:
         cause = run.close.event_id if run.close is not None and is_close_policy_key(key) else key
         if cause < first_event_id:
             break
-        if cause < cached.durable_event_id:
+        if cause < cached.durable_end_id:
             found.append(key)
     return found[::-1]

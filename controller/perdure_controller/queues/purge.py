@@ -34,7 +34,7 @@ class PurgeQueue:
 
     async def _purge(self, cached: CachedRun) -> None:
         async def attempt() -> None:
-            if cached.is_current_copy:
+            if cached.is_still_cached:
                 await self._purger.remove(cached, recursive=cached.run.progress.purge.recursive)
 
         try:

@@ -36,7 +36,7 @@ class SessionMonitor:
 
     def _end(self, session: str, end: Callable[..., None]) -> None:
         for cached in [each for each in self._runs.in_memory() if session in sessions.holders(each.run)]:
-            if cached.is_current_copy:
+            if cached.is_still_cached:
                 self._runs.apply(cached, functools.partial(end, session=session))
         del self._silent_ticks[session]
 

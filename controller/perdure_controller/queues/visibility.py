@@ -22,6 +22,6 @@ class VisibilityQueue:
         due, self._due, self._new = self._due, self._new, {}
         for cached in due:
             # The commit that passivates a run writes its summary.
-            if cached.summary_changes and cached.is_current_copy and not cached.passivated:
+            if cached.summary_changes and cached.is_still_cached and not cached.passivated:
                 cached.summary_wanted = True
                 self._runs.write(cached)

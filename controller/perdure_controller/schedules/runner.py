@@ -128,7 +128,7 @@ class ScheduleRunner:
 
     async def _watch(self, run: RunStatus) -> None:
         try:
-            await retry_forever(lambda: self._runs.changed(run))
+            await retry_forever(lambda: self._runs.wait_for_close(run))
         except CallError:
             # The next turn reads the run's status. The pause keeps a persistent error from causing a busy loop.
             await asyncio.sleep(0.1)

@@ -65,7 +65,7 @@ def matching_times(record: ScheduleRecord, request: api.ListScheduleMatchingTime
     for _, due, is_checkpoint in islice(occurrences(record, nanos(request.start_time)), MAX_MATCHING_TIMES):
         if due > end:
             break
-        if is_checkpoint:
+        if is_checkpoint:  # Not a matching time: the search has only skipped many excluded ones.
             raise InvalidArgument("The schedule excludes too many of its times in that range; ask for a shorter one.")
         times.append(timestamp(due))
     return times

@@ -36,10 +36,10 @@ class WorkflowClient:
     async def start(self, record: ScheduleRecord, action: ScheduledAction) -> str | CallError:
         """The run's id, or a non-retryable error."""
         request = actions.build_start_request(record, action)
-        holder = record.outcome.result_in
-        if holder.run_id and action.overlap != actions.ALLOW_ALL:
+        run_with_result = record.outcome.result_in
+        if run_with_result.run_id and action.overlap != actions.ALLOW_ALL:
             with contextlib.suppress(NotFound):
-                closed = (await self._status(holder.workflow_id, holder.run_id)).close_event
+                closed = (await self._status(run_with_result.workflow_id, run_with_result.run_id)).close_event
                 request.last_completion_result.CopyFrom(closed.workflow_execution_completed_event_attributes.result)
         try:
             started = await self._routes.history(self._namespace, action.workflow_id).call(calls.START, request)
@@ -51,7 +51,7 @@ class WorkflowClient:
         return started.first_execution_run_id or started.run_id
 
     async def latest(self, action: ScheduledAction) -> RunStatus | None:
-        """The last of the runs that follow from the action's by retry, continue-as-new or reset. None if deleted."""
+        """The latest run in the action's chain of retries, continue-as-new and resets. None if deleted."""
         try:
             run = await self._status(action.workflow_id, "")
             if run.description.workflow_execution_info.first_run_id != action.first_run_id:
@@ -63,8 +63,8 @@ class WorkflowClient:
             return None
         return run
 
-    async def changed(self, run: RunStatus) -> None:
-        """Returns when the run closes, if not before."""
+    async def wait_for_close(self, run: RunStatus) -> None:
+        """It may return before the run has closed, so check again."""
         execution = run.description.workflow_execution_info.execution
         await self._status(execution.workflow_id, execution.run_id, run.version)
 

@@ -141,7 +141,7 @@ class Backpressure:
 
     def _review(self, cached: CachedRun) -> None:
         announced = self._held[cached]
-        if not cached.is_current_copy:
+        if not cached.is_still_cached:
             del self._held[cached]
         elif not self._why_run_is_held(cached):
             self._release(cached, announce=announced)

@@ -196,7 +196,7 @@ class RunCache:
             return False
         run = loaded.run
         cached = self.add(workflow, run)
-        cached.durable_event_id = run.next_event_id
+        cached.durable_end_id = run.next_event_id
         cached.snapshot_version = loaded.snapshot.version
         for record, body in loaded.records:
             if record.events and record is not loaded.snapshot:

@@ -110,11 +110,12 @@ class CachedRun:
     # A corrupt run is read-only.
     corruption: CorruptHistory | None = None
     # Events before this id are durable, and may be shown.
-    durable_event_id: int = 1
+    durable_end_id: int = 1
     # The run's stored keys in the active, due, backlog and closed indexes.
     index_keys: tuple[bytes, ...] = ()
     snapshot_version: int = 0
     bytes_since_snapshot: int = 0
+    # Whether any record under `state/` is an object in the archive.
     has_state_blobs: bool = False
     # Writes for the next commit that change how the run is stored, and not its state.
     rewrites: Sequence[Write] = ()
@@ -140,10 +141,12 @@ class CachedRun:
 
     @property
     def passivated(self) -> bool:
+        """Passivating or passivated."""
         return self.phase in _PASSIVATED
 
     @property
     def purged(self) -> bool:
+        """Being deleted, or deleted."""
         return self.phase in _PURGED
 
     @property
@@ -156,8 +159,8 @@ class CachedRun:
 
     @property
     def closed_durably(self) -> bool:
-        return self.run.close is not None and self.run.close.event_id < self.durable_event_id
+        return self.run.close is not None and self.run.close.event_id < self.durable_end_id
 
     @property
-    def is_current_copy(self) -> bool:
+    def is_still_cached(self) -> bool:
         return self.workflow.dropped is None and self.workflow.runs.get(self.run.run_id) is self

@@ -20,7 +20,7 @@ _MOVED = "The run was moved or removed while its history was read."
 
 
 class EventReader:
-    """Callers must ask only for durable events."""
+    """Ranges of event ids include `first` and exclude `end`. Callers must ask only for durable events."""
 
     def __init__(self, store: RunReader) -> None:
         self.store = store
@@ -50,8 +50,8 @@ class EventReader:
             batch = await self._batch_from(cached, first, page_end)
             count, room = _add(into, batch.events[first - batch.first : page_end - batch.first], room)
             first += count
-            self._note_use(cached, batch, has_more=first < min(batch.end, end))
-        self._note_page(cached, has_more=first < end)
+            self._keep_or_discard_batch(cached, batch, has_more=first < min(batch.end, end))
+        self._keep_or_release_run(cached, has_more=first < end)
         return first
 
     async def fill_reverse(self, into: History, cached: CachedRun, end: int, max_events: int) -> int:
@@ -63,11 +63,11 @@ class EventReader:
             )
             count, room = _add(into, reversed(batch.events[max(first - batch.first, 0) : end - batch.first]), room)
             end -= count
-            self._note_use(cached, batch, has_more=end > batch.first)
-        self._note_page(cached, has_more=end > 1)
+            self._keep_or_discard_batch(cached, batch, has_more=end > batch.first)
+        self._keep_or_release_run(cached, has_more=end > 1)
         return end
 
-    async def attach(self, cached: CachedRun, task: DispatchedTask) -> PollWorkflowTaskQueueResponse:
+    async def response_with_history(self, cached: CachedRun, task: DispatchedTask) -> PollWorkflowTaskQueueResponse:
         response = task.response
         following = await self.fill(response.history, cached, task.first, task.end)
         if following < task.end:
@@ -81,13 +81,13 @@ class EventReader:
             response.history.events.extend(task.transient_events)
         return response
 
-    def _note_use(self, cached: CachedRun, batch: EventBatch, *, has_more: bool) -> None:
+    def _keep_or_discard_batch(self, cached: CachedRun, batch: EventBatch, *, has_more: bool) -> None:
         if has_more:
             self.pages.keep(cached, batch)
         else:
             self.pages.discard(cached, batch)
 
-    def _note_page(self, cached: CachedRun, *, has_more: bool) -> None:
+    def _keep_or_release_run(self, cached: CachedRun, *, has_more: bool) -> None:
         if has_more:
             self.pages.keep(cached)
         else:
@@ -115,7 +115,7 @@ class EventReader:
         try:
             found = await self.store.records_between(cached.keys, first, end)
         except CorruptHistory as corruption:
-            if cached.purged or not cached.is_current_copy:
+            if cached.purged or not cached.is_still_cached:
                 raise Unavailable(_MOVED) from None
             cached.mark_corrupt(corruption)
             raise
@@ -147,12 +147,13 @@ def _add(into: History, events: Iterable[HistoryEvent], room: int) -> tuple[int,
 def cached_events_from(cached: CachedRun, first: int) -> list[HistoryEvent]:
     """The events from this one on that memory holds, durable or not."""
     run = cached.run
-    pending = [event for events in _events_in(cached.recent, first, run.next_event_id) for event in events]
-    return pending + [event for event in (run.record.events if run.record else ()) if event.event_id >= first]
+    recent = [event for events in _events_in(cached.recent, first, run.next_event_id) for event in events]
+    return recent + [event for event in (run.record.events if run.record else ()) if event.event_id >= first]
 
 
 def _overlapping(recent: list[RecentRecord], first: int, end: int) -> list[RecentRecord]:
     if len(recent) > 1:
+        # Records sort as tuples, so a 1-tuple bisects by first event id.
         return recent[max(bisect.bisect(recent, (first + 1,)) - 1, 0) : bisect.bisect(recent, (end,))]
     return recent.copy()
 

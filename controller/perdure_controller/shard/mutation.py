@@ -91,7 +91,7 @@ def take_changes(workflow: WorkflowEntry, version_router: VersionRouter, now: in
         if cached.purged:
             purged.append(cached.run)
             runs.append(
-                RunChange(cached, Trigger.STORED_DELETED, {}, b"", cached.durable_event_id, cached.run.next_event_id)
+                RunChange(cached, Trigger.STORED_DELETED, {}, b"", cached.durable_end_id, cached.run.next_event_id)
             )
         else:
             runs.append(_finish_record(cached, *_index(cached, version_router)))
@@ -114,7 +114,7 @@ def mark_stored(mutation: Mutation) -> None:
     for stored in mutation.runs:
         change = stored.change
         cached = change.cached
-        cached.durable_event_id = change.next_event_id
+        cached.durable_end_id = change.next_event_id
         cached.index_keys = tuple(change.index_entries)
         cached.has_state_blobs = stored.has_state_blobs
         # A run that has changed during the commit has an open record again, and must stay active.
@@ -205,9 +205,9 @@ def _finish_record(cached: CachedRun, outcome: Trigger, index: dict[bytes, bytes
         record, body = records.finish_record(run, cached.chain.sign)
         cached.bytes_since_snapshot += len(body)
         if record.events:
-            cached.add_recent(cached.durable_event_id, body)
+            cached.add_recent(cached.durable_end_id, body)
     too_large = outcome is Trigger.STORED_ACTIVE and cached.passivated and run.close is None and not run.held_back
-    return RunChange(cached, outcome, index, body, cached.durable_event_id, run.next_event_id, too_large)
+    return RunChange(cached, outcome, index, body, cached.durable_end_id, run.next_event_id, too_large)
 
 
 def _write_run(change: RunChange, writes: WriteSet) -> RunMutation:

@@ -85,7 +85,7 @@ class Purger:
         first_events: dict[_Child, int] = {}
         # A corrupt run can be purged, but only with the children that can still be found.
         with contextlib.suppress(FailedPrecondition, NotFound):
-            async for event in self._events.between(cached, 1, cached.durable_event_id):
+            async for event in self._events.between(cached, 1, cached.durable_end_id):
                 if event.event_type == EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED:
                     asked = event.start_child_workflow_execution_initiated_event_attributes
                     child = _Child(asked.namespace, asked.workflow_id, run.origin_run_id(event.event_id))

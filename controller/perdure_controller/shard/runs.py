@@ -195,7 +195,7 @@ class Runs:
 
     async def erase(self, cached: CachedRun) -> None:
         """Deletes a run's keys."""
-        if not cached.is_current_copy:
+        if not cached.is_still_cached:
             raise Unavailable("The run was reloaded while it was being removed.")
         cached.advance_phase(Trigger.DELETE)
         self.write(cached)

@@ -1,4 +1,4 @@
-"""Checks and compiles the action of a step or a compensation. Each step kind has a case in `_arguments`."""
+"""Checks and compiles the action of a step or a compensation. Each step kind but sleep has a case in `_arguments`."""
 
 from dataclasses import dataclass
 from datetime import datetime

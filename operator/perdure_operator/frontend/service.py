@@ -7,8 +7,8 @@ from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Store
-from perdure_operator.frontend.api import long_polls, schedules, system
 from perdure_operator.frontend.api import namespaces as namespace_calls
+from perdure_operator.frontend.api import schedules, sdk_deadlines, system
 from perdure_operator.frontend.api.builds import BuildRegistry
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.deployments import DeploymentCalls
@@ -62,7 +62,7 @@ class Frontend:
             tombstones,
         ):
             part.register(handlers)
-        long_polls.wrap_handlers(handlers, routes, clock)
+        sdk_deadlines.wrap_handlers(handlers, routes, clock)
         system.register(handlers)
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces)

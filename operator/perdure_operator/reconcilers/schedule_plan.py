@@ -11,7 +11,7 @@ from perdure_operator.kube.api import FINALIZER, RUN_ID_ANNOTATION, Json, Resour
 from perdure_operator.kube.cache import ResourceCache
 from perdure_operator.reconcilers.start_request import enum_value, start_request
 from perdure_protocol.conversions import convert
-from perdure_protocol.util.cron import standard_fields
+from perdure_protocol.util.cron_fields import standard_fields
 
 SCHEDULE_LABEL = f"{GROUP}/schedule"
 

@@ -1,8 +1,8 @@
 """Every call that a role serves. Those on schedules, batches and a few other subjects are in the submodules.
 
 To add an API call, `define` it here with its permissions, its routing field and its `Acl` (see `endpoint.Call`).
-Frontend forwards a call that has a routing field to History, so bind its handler in `perdure_controller/service.py`.
-For any other call, register a handler in `perdure_operator/frontend/api/`.
+Frontend forwards to History each call with a routing field that is defined here, in `admin` or in `schedules`, so bind
+its handler in `perdure_controller/service.py`. For any other, register a handler in `perdure_operator/frontend/api/`.
 """
 
 from temporalio.api.operatorservice import v1 as operator

@@ -12,6 +12,7 @@ START_BATCH = define(
     [rbac.CONTROL, rbac.SIGNAL, rbac.DELETE],
     acl=Acl("batch"),
 )
+# Stopping a batch changes no run, so an access policy counts it as a read.
 STOP_BATCH = define(
     api.StopBatchOperationRequest, api.StopBatchOperationResponse, [rbac.CONTROL], acl=Acl("batch", "read")
 )

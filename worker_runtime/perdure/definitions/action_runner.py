@@ -166,10 +166,12 @@ class ActionRunner:
                 what = f"the delivery of a signal to {arguments['workflow_id']}"
                 payload = next(iter(arguments["args"]), None)
                 waiting = signal.send(arguments["workflow_id"], payload, namespace=arguments["namespace"] or "")
-            case _:
+            case "workflow":
                 parent_id, reset_run_id = context.info().workflow_id, self._lineage.reset_run_id
                 id = arguments["workflow_id"] or child_id(parent_id, work.step, work.suffix, reset_run_id)
                 what, waiting = f"the child workflow {id}", self._child(id, work, ends)
+            case kind:
+                raise NotImplementedError(f"The step kind {kind} has no runner.")
         self._waiting_for(work, _WAITS_FOR[work.action.kind], f"Waiting for {what}")
         try:
             return await within(self._seconds_until(ends), waiting)

@@ -16,7 +16,7 @@ from perdure.definitions.lineage import Lineage
 from perdure.definitions.loading import Definition
 from perdure.definitions.progress import Cursor, Error, Progress
 from perdure.definitions.report import ProgressReporter
-from perdure.definitions.throttle import StepThrottle
+from perdure.definitions.run_limits import StepThrottle
 from perdure.failures import ApplicationError, Failure
 from perdure.payloads import PayloadError
 from perdure_model.definition.actions import CompiledAction

@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from perdure.definitions import throttle
+from perdure.definitions import run_limits
 from perdure.testing import Environment
 from perdure_protocol.errors import InvalidArgument
 from tests.integration.worker_runtime.definitions.conftest import QUEUE, Engine, reset
@@ -126,7 +126,7 @@ async def test_keys_and_ids_in_code_are_new_in_a_copy_and_kept_in_a_retry():
 
 
 async def test_a_rerun_has_the_time_that_its_source_had_left(monkeypatch):
-    monkeypatch.setattr(throttle, "LONG_HISTORY_EVENTS", 60)
+    monkeypatch.setattr(run_limits, "LONG_HISTORY_EVENTS", 60)
     async with Environment() as env:
         engine = Engine(env.client)
         await env.serve(*engine.activities(), task_queue=QUEUE)

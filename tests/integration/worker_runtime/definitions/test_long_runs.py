@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from perdure.definitions import throttle
+from perdure.definitions import run_limits
 from perdure_protocol import limits
 
 ITEMS = list(range(80))
@@ -11,7 +11,7 @@ ITEMS = list(range(80))
 
 @pytest.fixture(autouse=True)
 def short_histories(monkeypatch):
-    monkeypatch.setattr(throttle, "LONG_HISTORY_EVENTS", 100)
+    monkeypatch.setattr(run_limits, "LONG_HISTORY_EVENTS", 100)
 
 
 @pytest.mark.parametrize("parallelism", [1, 10])
@@ -80,7 +80,7 @@ async def test_a_retry_of_the_execution_starts_from_the_beginning_and_attempts_r
 
 
 async def test_a_run_that_is_too_large_to_carry_over_goes_on(engine, monkeypatch):
-    monkeypatch.setattr(throttle, "_MAX_PROGRESS_BYTES", 10)
+    monkeypatch.setattr(run_limits, "_MAX_PROGRESS_BYTES", 10)
     definition = "steps: [{name: each, forEach: {items: '${input}'}, activity: {name: note, input: '${item}'}}]"
     handle = await engine.start("{" + definition + ", output: '${size(input)}'}", ITEMS)
     assert await engine.result(handle) == len(engine.log) == len(ITEMS)
@@ -88,7 +88,7 @@ async def test_a_run_that_is_too_large_to_carry_over_goes_on(engine, monkeypatch
 
 
 async def test_items_that_never_wait_do_not_hold_the_worker(engine, monkeypatch):
-    monkeypatch.setattr(throttle, "LONG_HISTORY_EVENTS", limits.HISTORY_EVENTS)
+    monkeypatch.setattr(run_limits, "LONG_HISTORY_EVENTS", limits.HISTORY_EVENTS)
     handle = await engine.start("""
     steps: [{name: each, forEach: {items: "${lists.range(20000)}"}, when: "${item < 0}", sleep: 1h}]
     """)
@@ -97,7 +97,7 @@ async def test_items_that_never_wait_do_not_hold_the_worker(engine, monkeypatch)
 
 
 async def test_parallel_steps_keep_within_the_limit_on_pending_activities(engine, monkeypatch):
-    monkeypatch.setattr(throttle, "_MAX_PENDING", 3)
+    monkeypatch.setattr(run_limits, "_MAX_PENDING", 3)
     step = "dependsOn: [], forEach: {items: [1, 2, 3]}, activity: {name: hold, input: '${item}'}"
     handle = await engine.start(f"steps: [{{name: a, {step}}}, {{name: b, {step}}}]")
     await engine.summary(handle)

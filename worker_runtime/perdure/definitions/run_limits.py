@@ -1,4 +1,4 @@
-"""Keeps a run within the engine's limits, by holding back the next step or item."""
+"""Keeps a run within the engine's limits, by holding back the next step or item, or continuing as new."""
 
 import asyncio
 import copy
@@ -29,24 +29,25 @@ class StepThrottle:
         self.pending = 0
         self._lineage = lineage
         self._info = context.info()
-        self._task = 0
+        self._history_length_at_task = 0
         self._work = 0
         self._blocked: asyncio.Event | None = None
         self._can_continue = True
 
     def spend(self, work: int) -> None:
-        if self._task != self._info.history_length:
-            self._task, self._work = self._info.history_length, 0
+        if self._history_length_at_task != self._info.history_length:
+            self._history_length_at_task, self._work = self._info.history_length, 0
         self._work += work
 
     async def acquire(self) -> None:
-        """Waits until another step or item may start. May continue as new, so `Progress` must be up to date."""
+        """Waits until another step or item may start. It may continue as new, so record finished steps first."""
         info = self._info
         while True:
             self.spend(0)
             if self._blocked:
                 await self._blocked.wait()
             elif self._work > _WORK_PER_TASK:
+                # A durable timer, which ends this workflow task.
                 await self._block_others(lambda: asyncio.sleep(0.001))
             elif self.pending >= _MAX_PENDING:
                 await self._block_others(lambda: context.wait_until(lambda: self.pending < _MAX_PENDING))
@@ -72,8 +73,8 @@ class StepThrottle:
         blocked.set()
 
     async def _continue_as_new(self) -> None:
-        # A condition that was false at first is tested only when nothing else can run. So no signal is read, and no
-        # cancellation handled, after the progress has been written.
+        # `yielded` makes the condition false at first, so `wait_until` tests it again only when nothing else can run.
+        # No signal is then read, and no cancellation handled, after the progress has been written.
         yielded = asyncio.create_task(asyncio.sleep(0))
         await context.wait_until(lambda: yielded.done() and not self.pending)
         data = self._lineage.progress_for_next_run().to_bytes()

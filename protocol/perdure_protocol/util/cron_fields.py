@@ -1,4 +1,4 @@
-"""Five-field cron expressions, as Temporal's cron workflows and Kubernetes' CronJobs read them."""
+"""Normalises five-field cron expressions, as Temporal's cron workflows and Kubernetes' CronJobs read them."""
 
 import re
 

@@ -36,11 +36,12 @@ def wrap_handlers(handlers: Handlers, routes: Routes, clock: Clock) -> None:
 
 async def _until_deadline(handler: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
     """An SDK retries indefinitely after an early answer, so let gRPC cancel the call at its deadline instead."""
-    before = deadline.set(None if calling_sdk.get() else deadline.get())
+    # Hides the deadline from the handler, for Temporal's SDKs only.
+    token = deadline.set(None if calling_sdk.get() else deadline.get())
     try:
         return await handler(request)
     finally:
-        deadline.reset(before)
+        deadline.reset(token)
 
 
 async def _query(
@@ -54,6 +55,7 @@ async def _query(
         return await handler(request)
     answer = asyncio.ensure_future(handler(request))
     try:
+        # Until just before the caller's deadline. The answer may also arrive during the check that follows.
         await asyncio.wait([answer], timeout=long_poll_timeout(math.inf))
         if not answer.done() and await _lacks_worker(routes, clock, request) and not answer.done():
             raise FailedPrecondition("no poller seen for task queue recently, worker may be down")
