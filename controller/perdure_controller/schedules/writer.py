@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from perdure_cluster.store.interface import Write
 from perdure_controller.shard.committer import Committer
+from perdure_protocol.errors import Moved
 
 
 class ScheduleWriter:
@@ -14,6 +15,9 @@ class ScheduleWriter:
 
     async def commit(self, writes: Sequence[Write], still_owned: Callable[[], bool]) -> None:
         """With no writes, checks that this host still owns its shards."""
+        # Checked here too, since the committer of a host that is closing would never answer.
+        if not still_owned():
+            raise Moved("The schedule's shard has moved.")
         done = self._committer.submit(writes, still_owned)
         self._pending[done] = None
         try:
