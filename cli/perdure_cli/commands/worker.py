@@ -16,14 +16,14 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 @click.option("--workflow-slots", type=click.IntRange(2), default=200, help="Maximum concurrent workflow tasks.")
 @click.option("--activity-slots", type=click.IntRange(1), default=200, help="Maximum concurrent activities.")
 @click.option("--cached-runs", type=click.IntRange(0), default=2000, help="Runs kept in memory between tasks.")
-@click.option("--grace", type=click.FloatRange(0), default=25, help="Seconds for running activities, after SIGTERM.")
+@click.option("--grace", type=click.FloatRange(0), default=25, help="Seconds to let activities finish after SIGTERM.")
 @click.option("--build-id", envvar="PERDURE_BUILD_ID", help="Names this code.  [default: a hash of its files]")
 @click.option("--deployment", envvar="PERDURE_DEPLOYMENT", help="Serve as a version of this worker deployment.")
 @click.option(
     "--versioning",
     type=click.Choice(["pinned", "auto_upgrade"]),
     default="pinned",
-    help="With --deployment: for workflows that set none.",
+    help="With --deployment: the versioning of workflows that set none.",
 )
 @click.option(
     "--skip-replay-gate",

@@ -19,22 +19,23 @@ SERVICES = (
 )
 
 # A trailer past gRPC's limit would turn the refusal into a broken stream.
-_MAX_MESSAGE_LENGTH = 2000
+_MAX_ERROR_TEXT_LENGTH = 2000
 _MAX_STATUS_BYTES = 4000
 
 
-def unary_services(handlers: Handlers, identify: bool) -> list[grpc.GenericRpcHandler]:
+def unary_services(handlers: Handlers, identify_caller: bool) -> list[grpc.GenericRpcHandler]:
     return [
         grpc.method_handlers_generic_handler(
-            service.full_name, {method.name: _method(handlers, method.name, identify) for method in service.methods}
+            service.full_name,
+            {method.name: _method(handlers, method.name, identify_caller) for method in service.methods},
         )
         for service in SERVICES
     ]
 
 
-def _method(handlers: Handlers, name: str, identify: bool) -> "grpc.RpcMethodHandler[bytes, bytes]":
+def _method(handlers: Handlers, name: str, identify_caller: bool) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def serve(body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
-        if identify:
+        if identify_caller:
             caller.set(caller_of(context))
         headers = dict(context.invocation_metadata() or ())
         calling_sdk.set(Sdk(str(headers.get("client-name", "")), str(headers.get("client-version", ""))))
@@ -60,7 +61,7 @@ def _method(handlers: Handlers, name: str, identify: bool) -> "grpc.RpcMethodHan
 
 def _shortened(message: str) -> str:
     """The trailer is percent-encoded, so one character may take twelve bytes of it."""
-    message = message[:_MAX_MESSAGE_LENGTH]
-    while len(quote(message, safe=" ")) > _MAX_MESSAGE_LENGTH:
+    message = message[:_MAX_ERROR_TEXT_LENGTH]
+    while len(quote(message, safe=" ")) > _MAX_ERROR_TEXT_LENGTH:
         message = message[: len(message) * 3 // 4]
     return message

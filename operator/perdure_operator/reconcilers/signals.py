@@ -1,4 +1,4 @@
-"""Reconciles WorkflowSignals: delivers each once, and one target's in the order of their creation."""
+"""Reconciles WorkflowSignals: delivers each once. Signals to one target go in the order of their creation."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class _TargetLookup(NamedTuple):
     """The result of looking a target up, by workflow id or by WorkflowExecution."""
 
     run: RunStatus | None = None
-    # With no run, the time of the lookup: the run cannot start any earlier.
+    # When the run started. With no run yet, the time of the lookup, since it cannot start any earlier.
     started_at: int = 0
     # Set if no signal can ever reach the target.
     failure: StatusSummary | None = None
@@ -50,6 +50,7 @@ class SignalReconciler:
         self._context = context
         self._engine, self._cache = context.engine, context.cache
         self._signal_queues = SignalQueues(self._cache)
+        # Logs put the target after this name: "WorkflowSignal to <target>".
         self.queue = WorkQueue(f"{SIGNAL.name} to", self._reconcile, context.background)
         self._cache.add_event_handler(SIGNAL, self._signal_changed)
         self._cache.add_event_handler(EXECUTION, self._execution_changed)
@@ -72,9 +73,11 @@ class SignalReconciler:
             return None
         # The lookups below are stale for a signal that arrives after them. Its arrival requeues the target.
         arrivals = self._signal_queues.arrivals
+        # One lookup for each way that these signals name the target: by workflow id, or by WorkflowExecution.
         lookups = {by_id: await self._look_up(target, by_id=by_id) for by_id in sorted(signals.naming_modes)}
         signals.set_target_state([(by_id, each.is_open, each.failure) for by_id, each in lookups.items()])
 
+        # Deliver from the head of the queue, until a signal has to wait.
         while first := signals.first():
             entry, head = first
             if entry.arrival >= arrivals:
@@ -88,6 +91,7 @@ class SignalReconciler:
             del self._signal_queues.by_target[target]
             return None
 
+        # The head is waiting. Update the status of the others, and expire those that are overdue.
         for entry, resource in signals.due(self._context.clock.now()):
             if entry.arrival >= arrivals:
                 return None
@@ -98,12 +102,13 @@ class SignalReconciler:
         age = (self._context.clock.now() - signals.newest_created_at) / SECOND
         return min(max(age / 10, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
 
-    async def _try_deliver(self, resource: Resource, target: _TargetLookup, behind: Resource | None) -> Resource:
+    async def _try_deliver(self, resource: Resource, lookup: _TargetLookup, behind: Resource | None) -> Resource:
+        """Returns the resource with its new status. With `behind`, it only resumes a delivery that has begun."""
         try:
             spec = parse(SignalSpec, resource.spec)
             run_id = resource.status.get("runId")
             if not run_id:
-                run = self._open_run(resource, spec, target)
+                run = self._open_run(resource, spec, lookup)
                 if behind:
                     message = f"The signal {behind.key.name} goes first, as does any older one."
                     raise StopReconcile(pending("Queued", message))
@@ -111,6 +116,7 @@ class SignalReconciler:
                 workflow_id = run.description.workflow_execution_info.execution.workflow_id
                 delivering = pending("Delivering", "The signal is being delivered.")
                 resource = await self._report(resource, delivering, workflowId=workflow_id, runId=first_run_id_of(run))
+                # status.runId names the chain by its first run. The signal itself goes to the current run.
                 run_id = run_id_of(run)
             await self._deliver(resource, spec, run_id)
         except (InvalidResource, InvalidArgument) as invalid:
@@ -121,17 +127,17 @@ class SignalReconciler:
         delivered = StatusSummary("Delivered", "Delivered", message, ready=True)
         return await self._report(resource, delivered, deliveryTime=time_text(self._context.clock.now()))
 
-    def _open_run(self, resource: Resource, spec: SignalSpec, target: _TargetLookup) -> RunStatus:
+    def _open_run(self, resource: Resource, spec: SignalSpec, lookup: _TargetLookup) -> RunStatus:
         """Returns the target's open run. Raises StopReconcile if it has none."""
         name, expiry = target_of(resource).name, _expiry(resource, spec)
-        if target.started_at > expiry:
+        if lookup.started_at > expiry:
             message = f"The workflow {name} did not start within {spec.wait_for_target}."
             raise StopReconcile(failed_status("Expired", message))
-        if target.failure:
-            raise StopReconcile(target.failure)
-        if target.run is None:
+        if lookup.failure:
+            raise StopReconcile(lookup.failure)
+        if lookup.run is None:
             raise StopReconcile(pending("WaitingForTarget", f"Waiting until {time_text(expiry)} for {name} to start."))
-        return target.run
+        return lookup.run
 
     async def _look_up(self, target: ResourceKey, *, by_id: bool) -> _TargetLookup:
         absent = _TargetLookup(started_at=self._context.clock.now())

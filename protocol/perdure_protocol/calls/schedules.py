@@ -10,7 +10,8 @@ from perdure_protocol.search_attributes import DATETIME, KEYWORD, SCHEDULED_BY, 
 
 IDENTITY = "perdure-scheduler"
 
-# Frontend passes these to the History host that owns the shard of the schedule's id.
+# Frontend passes these to the History host that owns the shard of the schedule's id. Each Acl checks the workflow
+# type that the schedule starts: any change to a schedule, even its deletion, counts as a start.
 CREATE_SCHEDULE = define(
     api.CreateScheduleRequest,
     api.CreateScheduleResponse,
@@ -60,10 +61,10 @@ COUNT_SCHEDULES = define(api.CountSchedulesRequest, api.CountSchedulesResponse, 
 
 
 def start_request(
-    namespace: str, schedule_id: str, workflow: NewWorkflowExecutionInfo, nominal: int
+    namespace: str, schedule_id: str, workflow: NewWorkflowExecutionInfo, nominal_time: int
 ) -> api.StartWorkflowExecutionRequest:
     request = convert(workflow, api.StartWorkflowExecutionRequest, namespace=namespace, identity=IDENTITY)
     attributes = request.search_attributes.indexed_fields
     attributes[SCHEDULED_BY].CopyFrom(payload_of(schedule_id, KEYWORD))
-    attributes[SCHEDULED_START].CopyFrom(payload_of(time_text(nominal), DATETIME))
+    attributes[SCHEDULED_START].CopyFrom(payload_of(time_text(nominal_time), DATETIME))
     return request

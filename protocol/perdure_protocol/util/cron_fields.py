@@ -6,7 +6,7 @@ import re
 def standard_fields(expression: str) -> list[str]:
     """Splits an expression into fields, normalised so that cronsim and a schedule's calendar interpret them alike.
 
-    A day matches either day field, unless one is a plain star. A day field is returned as `*` only if it counts as one.
+    If both day fields are restricted, a date need match only one. A field with `*` or `*/1` is unrestricted.
     """
     fields = expression.replace("?", "*").split()
     if len(fields) == 5:

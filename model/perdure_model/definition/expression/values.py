@@ -45,6 +45,7 @@ NUMBERS = (int, UInt, float)
 
 
 def kind_of(value: Any) -> str:
+    """The value's type as an error message words it, such as "an int"."""
     python_type = {datetime: Timestamp, timedelta: Duration}.get(type(value), type(value))
     return TYPES[python_type].noun if python_type in TYPES else "a value"
 

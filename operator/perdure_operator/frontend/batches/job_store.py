@@ -32,7 +32,7 @@ class JobStore(DocumentStore[BatchJob]):
                 if job is None or not job.HasField("purge"):
                     raise
                 self.in_memory[names] = convert(job, BatchJob)
-                # Otherwise another Frontend would resume the stored copy, even after the purge has been stopped.
+                # Delete the stored copy, or another Frontend would resume it, even after the purge has been stopped.
                 await super().update(*names, change=lambda _: None)
                 return job
         if job is None:
