@@ -131,7 +131,7 @@ class HistoryService:
         purger = Purger(runs, events, routes)
         self._purges = PurgeQueue(purger, storage_options.archive, background)
         self._concurrency_limiter = permits.ConcurrencyLimiter(runs, store, reader, policies, routes, background)
-        self._retention = RetentionQueue(runs, store, reader, namespaces, policies, routes)
+        self._retention = RetentionQueue(runs, store, reader, namespaces, policies, routes, storage_options.space)
         self._outbox = OutboxQueue(runs, routes, background)
         self._timers = TimerQueue(runs)
         self._due = DueIndex(runs, reader)

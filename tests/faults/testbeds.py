@@ -153,7 +153,9 @@ class SqliteTestbed:
         self._server.start()
 
     def _refusals(self):
-        return self._server.output().count("disk is full")
+        """The server either meets the full disk in a commit, or measures it first and holds its runs back."""
+        output = self._server.output()
+        return output.count("disk is full") + output.count("new workflows are refused")
 
     def _resize(self, size):
         run("mount", "-o", f"remount,size={size}", self._disk)

@@ -22,7 +22,7 @@ QUEUE = workflows.QUEUE
 class SettableClock(SkippingClock):
     def set(self, when):
         """Backwards too, before anything has read it."""
-        self._ahead += when - self.now()
+        self._offset += when - self.now()
 
 
 class EngineHarness:

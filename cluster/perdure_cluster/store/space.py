@@ -1,8 +1,11 @@
 """Tracks how full a store is, and how much may still be written to it."""
 
+import logging
 import sys
 
 from perdure_protocol.limits import MIB
+
+log = logging.getLogger(__name__)
 
 # Fractions of the capacity. New workflows are refused above the first, and open ones are held back above the second.
 START_LIMIT = 0.7
@@ -27,6 +30,7 @@ class SpaceMonitor:
         self.alarmed = False
         # The alarm will not clear by itself: the reserve is spent, and no deleted data is left to free.
         self.exhausted = False
+        self._was_refusing = False
 
     def used(self) -> int:
         return 0
@@ -40,6 +44,14 @@ class SpaceMonitor:
     @property
     def refusing(self) -> bool:
         return self.refuses_starts(self.used())
+
+    def _log_if_refusing_changed(self) -> None:
+        if self.refusing != self._was_refusing:
+            self._was_refusing = self.refusing
+            state = "refused" if self.refusing else "taken again"
+            log.warning(
+                "%s has %d of %d bytes in use: new workflows are %s", self.name, self.used(), self.capacity, state
+            )
 
     def refuses_starts(self, used: int) -> bool:
         return self.alarmed or used >= self.capacity * START_LIMIT

@@ -13,6 +13,7 @@ from perdure_cluster.registry.namespaces import DEFAULT_RETENTION, NamespaceRegi
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Put, Range, Store
 from perdure_cluster.store.reader import BatchedReader
+from perdure_cluster.store.space import SpaceMonitor
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.index_scan import first_of_each, group_of
 from perdure_controller.storage.layout import CLOSED, PACKED, parse_run_name, parse_time, time_key
@@ -20,11 +21,13 @@ from perdure_protocol import calls
 from perdure_protocol.conversions import duration_ns
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import FailedPrecondition, NotFound, ResourceExhausted
+from perdure_protocol.limits import MIB
 from perdure_protocol.proto.roles_pb2 import ApplyRetentionRequest
 
 log = logging.getLogger(__name__)
 
 _RUN_CONCURRENCY = 128
+_ROOM_PER_PACKED_RUN = MIB
 _PAGES_PER_TURN = 40
 _MIN_PAUSE = 1
 _MAX_PAUSE = 60
@@ -42,7 +45,9 @@ class RetentionQueue:
         namespaces: NamespaceRegistry,
         policies: PolicyRegistry,
         routes: Routes,
+        space: SpaceMonitor,
     ) -> None:
+        self._space = space
         self._runs = runs
         self._store = store
         self._reader = reader
@@ -97,9 +102,11 @@ class RetentionQueue:
         mark = PACKED + group[len(CLOSED) :]
         (found,) = await self._reader.read(Range(mark))
         since = int(found.items[0].value) + 1 if found.items else 0
-        if since >= before:
+        # A pack is a second copy of its records until the store is compacted, so a page must fit in the room left.
+        count = min(int(self._space.room(self._space.used()) // _ROOM_PER_PACKED_RUN), _RUN_CONCURRENCY)
+        if since >= before or count < 1:
             return False
-        (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), _RUN_CONCURRENCY))
+        (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), count))
         if page.items:
             await asyncio.gather(*(self._apply_retention(item.key, expired=False) for item in page.items))
             await self._store.commit([Put(mark, b"%d" % parse_time(page.items[-1].key))])

@@ -136,7 +136,7 @@ def test_io_is_refused_with_its_line_even_if_the_code_catches_the_error(act, ref
         except Exception:
             return "went on"
 
-    with pytest.raises(perdure.ForbiddenInWorkflow, match=refusal) as raised:
+    with pytest.raises(perdure.ForbiddenInWorkflow, match=f"^Workflow code may not {refusal}") as raised:
         evaluated(swallows_the_error)
     assert f"test_determinism.py:{act.__code__.co_firstlineno} (`(lambda path" in str(raised.value)
     assert not (tmp_path / "file").exists()

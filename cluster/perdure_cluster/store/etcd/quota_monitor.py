@@ -64,7 +64,7 @@ class QuotaMonitor(SpaceMonitor):
         self._discovers_quota = not quota_bytes
         self._keep_seconds = keep_seconds
         self._now = asyncio.get_running_loop().time
-        self._was_refusing = self._room_wanted = False
+        self._room_wanted = False
         self._revision = 0
         # The store's `written_bytes` at the last two measurements, because etcd's own figure lags its writes.
         self._written = deque([store.written_bytes], maxlen=2)
@@ -129,10 +129,7 @@ class QuotaMonitor(SpaceMonitor):
         await self._measure()
         self._written.append(written)
         self._measured.set()
-        if self.refusing != self._was_refusing:
-            self._was_refusing = self.refusing
-            state = "refused" if self.refusing else "taken again"
-            log.warning("etcd uses %d of %d bytes: new workflows are %s", self.used_bytes, self.quota_bytes, state)
+        self._log_if_refusing_changed()
         # Sleep in short steps, since the quota may turn out to be smaller than was assumed.
         began = self._now()
         await asyncio.sleep(_MIN_PAUSE)

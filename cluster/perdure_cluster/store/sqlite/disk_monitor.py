@@ -38,6 +38,7 @@ class DiskMonitor(SpaceMonitor):
         free = await asyncio.to_thread(self._free_bytes)
         self._used_bytes, file_bytes = await self._store.sizes()
         self._written_bytes, self.capacity = written, file_bytes + free
+        self._log_if_refusing_changed()
 
     def _free_bytes(self) -> int:
         """Returns the free bytes, less the reserve. Recreates a spent reserve once twice its size is free."""

@@ -84,7 +84,8 @@ def install() -> None:
         **{(asyncio.tasks, function.__name__): _replace_with(function) for function in asyncio_compat.FUNCTIONS},
         **{(kind, "__init__"): _init_as(kind, replacement) for kind, replacement in asyncio_compat.CLASSES.items()},
         (threading.Condition, "wait"): refused("wait for a thread", "Use asyncio's locks, queues and events."),
-        # These functions raise no audit event.
+        # These functions raise no audit event, and in some releases of Python 3.11 neither does a thread's start.
+        (threading.Thread, "start"): refused("start a thread"),
         **{(posix, name): _stat_file for name in ("stat", "lstat", "access", "readlink")},
         **clocks.PATCHES,
         **local_time.PATCHES,
