@@ -65,6 +65,7 @@ class MatchingService:
         self.handlers.add(calls.POLL_NEXUS_TASK, self._poll_nexus)
         self.handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
+        self.handlers.add(calls.GET_LAST_POLL, self._last_poll)
         self.handlers.add(calls.LIST_TASK_QUEUES, self._list)
         membership.subscribe(self._members_changed)
         deployments.documents.subscribe(self._routing_changed)
@@ -166,6 +167,9 @@ class MatchingService:
             tasks_dispatch_rate=statistics.dispatched.per_second(),
         )
         return api.DescribeTaskQueueResponse(pollers=statistics.pollers(), stats=stats)
+
+    async def _last_poll(self, name: roles.Partition) -> roles.LastPoll:
+        return roles.LastPoll(time=self._partition(name).statistics.last_poll_at)
 
     async def _list(self, request: ListTaskQueuesRequest) -> ListTaskQueuesResponse:
         names = (partition.name for partition in self._partitions.values() if partition.statistics.pollers())

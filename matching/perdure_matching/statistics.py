@@ -36,6 +36,8 @@ class Statistics:
     def __init__(self, time: Callable[[], float]) -> None:
         self.added = Rate(time)
         self.dispatched = Rate(time)
+        # In nanoseconds since the epoch.
+        self.last_poll_at = 0
         self._time = time
         self._pollers: dict[str, tuple[float, PollerInfo]] = {}
 
@@ -44,7 +46,9 @@ class Statistics:
         known = self._pollers.get(identity)
         if known is None or now - known[0] > 1:
             self._pollers.pop(identity, None)
-            self._pollers[identity] = (now, describe())
+            info = describe()
+            self._pollers[identity] = (now, info)
+            self.last_poll_at = info.last_access_time.ToNanoseconds()
             if len(self._pollers) > _MAX_POLLERS:
                 del self._pollers[next(iter(self._pollers))]
 

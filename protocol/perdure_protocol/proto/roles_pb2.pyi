@@ -201,6 +201,27 @@ class OfferTasksResponse(_message.Message):
 Global___OfferTasksResponse: _TypeAlias = OfferTasksResponse  # noqa: Y015
 
 @_typing.final
+class LastPoll(_message.Message):
+    """When a worker last polled a partition, even one that has since shut down. 0 if Matching knows of none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    time: _builtins.int
+    def __init__(
+        self,
+        *,
+        time: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LastPoll: _TypeAlias = LastPoll  # noqa: Y015
+
+@_typing.final
 class StartTaskRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

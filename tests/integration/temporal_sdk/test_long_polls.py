@@ -130,6 +130,13 @@ async def test_a_query_lasts_until_its_deadline_unless_its_queue_has_had_no_poll
     await eventually(refused_in_time)
 
 
+async def test_a_query_lasts_until_its_deadline_just_after_its_worker_has_shut_down(user):
+    async with user.worker(Gated):
+        handle = await user.start(Gated.run, start_signal="open")
+        assert await handle.execute_update(Gated.wait) == "passed"
+    assert await status_of_query(handle, 2 * SHORT) in ("CANCELLED", "DEADLINE_EXCEEDED")
+
+
 async def test_a_worker_with_a_nexus_service_works_and_stops_without_waiting_out_a_poll(user):
     worker = user.worker(Gated, nexus_service_handlers=[Echo()])
     running = asyncio.create_task(worker.run())

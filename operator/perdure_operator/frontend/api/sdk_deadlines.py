@@ -14,7 +14,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_operator.frontend.sdks import calling_sdk
 from perdure_protocol import calls
-from perdure_protocol.conversions import convert, nanos
+from perdure_protocol.conversions import convert
 from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, deadline, long_poll_timeout
 from perdure_protocol.errors import CallError, FailedPrecondition
 from perdure_protocol.partitions import WORKFLOW
@@ -72,6 +72,6 @@ async def _lacks_worker(routes: Routes, clock: Clock, query: api.QueryWorkflowRe
         if not run.HasField("pending_workflow_task"):
             task_queue = run.execution_config.task_queue.name
             partition = Partition(namespace=query.namespace, task_queue=task_queue, kind=WORKFLOW)
-            described = await routes.matching(partition).call(calls.DESCRIBE_PARTITION, partition)
-            return all(clock.now() - nanos(each.last_access_time) > _WORKER_ABSENCE for each in described.pollers)
+            last_poll = await routes.matching(partition).call(calls.GET_LAST_POLL, partition)
+            return clock.now() - last_poll.time > _WORKER_ABSENCE
     return False
