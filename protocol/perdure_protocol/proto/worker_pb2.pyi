@@ -108,6 +108,7 @@ class CompleteAndContinueResponse(_message.Message):
     COMPLETED_FIELD_NUMBER: _builtins.int
     STARTED_EVENT_ID_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
+    EAGER_FIELD_NUMBER: _builtins.int
     conflict: _builtins.bool
     """The run has changed since `position`. The activity's result counts, the commands do not, and the worker must replay."""
     started_event_id: _builtins.int
@@ -118,6 +119,10 @@ class CompleteAndContinueResponse(_message.Message):
     def position(self) -> Global___Position:
         """Absent if the run has closed or has another task pending."""
 
+    @_builtins.property
+    def eager(self) -> _containers.RepeatedCompositeFieldContainer[Global___EagerActivity]:
+        """Stands for `completed.activity_tasks`, which is empty. In the order of the commands."""
+
     def __init__(
         self,
         *,
@@ -125,14 +130,46 @@ class CompleteAndContinueResponse(_message.Message):
         completed: _request_response_pb2.RespondWorkflowTaskCompletedResponse | None = ...,
         started_event_id: _builtins.int = ...,
         position: Global___Position | None = ...,
+        eager: _abc.Iterable[Global___EagerActivity] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "position", b"position"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "conflict", b"conflict", "position", b"position", "started_event_id", b"started_event_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "conflict", b"conflict", "eager", b"eager", "position", b"position", "started_event_id", b"started_event_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CompleteAndContinueResponse: _TypeAlias = CompleteAndContinueResponse  # noqa: Y015
+
+@_typing.final
+class EagerActivity(_message.Message):
+    """The first attempt of an activity, started for the worker that scheduled it. The worker has the rest in its command."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCHEDULED_EVENT_ID_FIELD_NUMBER: _builtins.int
+    TASK_TOKEN_FIELD_NUMBER: _builtins.int
+    START_TO_CLOSE_TIMEOUT_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
+    scheduled_event_id: _builtins.int
+    task_token: _builtins.bytes
+    start_to_close_timeout: _builtins.int
+    """In nanoseconds, after the server has capped each by the timeout that encloses it."""
+    heartbeat_timeout: _builtins.int
+    def __init__(
+        self,
+        *,
+        scheduled_event_id: _builtins.int = ...,
+        task_token: _builtins.bytes = ...,
+        start_to_close_timeout: _builtins.int = ...,
+        heartbeat_timeout: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_timeout", b"heartbeat_timeout", "scheduled_event_id", b"scheduled_event_id", "start_to_close_timeout", b"start_to_close_timeout", "task_token", b"task_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EagerActivity: _TypeAlias = EagerActivity  # noqa: Y015
 
 @_typing.final
 class ExecuteResponse(_message.Message):
