@@ -1,10 +1,9 @@
 """The --filter form of signal, cancel, terminate and purge: confirms, runs the batch and reports."""
 
-import contextlib
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 import click
 from temporalio.api.workflowservice import v1 as api
@@ -12,6 +11,7 @@ from temporalio.api.workflowservice import v1 as api
 import perdure
 from perdure.client.selection import Selection, Tally
 from perdure_cli.exit_codes import CommandExit, ExitCode
+from perdure_cli.options import Batch
 from perdure_cli.output import progress, say
 from perdure_cli.run_output import print_runs
 from perdure_protocol import calls
@@ -25,15 +25,10 @@ def runs_text(count: int) -> str:
 
 
 async def for_matching(
-    client: perdure.Client,
-    action: str,
-    filter: str,
-    among: str,
-    dry_run: bool,
-    yes: bool,
-    act: Callable[[Selection], Awaitable[Tally]],
+    client: perdure.Client, action: str, batch: Batch, among: str, act: Callable[[Selection], Awaitable[Tally]]
 ) -> None:
     """`among` is a condition for the runs that the action applies to, so that the user is shown the right count."""
+    filter, dry_run, yes = batch.filter or "", batch.dry_run, batch.yes
     if not await _confirm(client, action, await Selection(client.connection, filter).narrowed(among), dry_run, yes):
         return
     with progress() as show:
@@ -64,16 +59,10 @@ async def _confirm(client: perdure.Client, action: str, filter: str, dry_run: bo
         say(f"Would {action} {runs_text(count)}." if dry_run else f"There is no run to {action}.")
         return False
     if not yes:
-        with _interruptible():
+        # The event loop's handler would only note a Ctrl-C, and leave the prompt waiting.
+        loop_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
             click.confirm(f"{action.title()} {runs_text(count)} in the namespace {client.namespace}?", abort=True)
+        finally:
+            signal.signal(signal.SIGINT, loop_handler)
     return True
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """The event loop's handler would only note a Ctrl-C, and leave the prompt waiting."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -1,43 +1,33 @@
 """Cancels, terminates, suspends and resumes runs."""
 
 from operator import methodcaller
-from typing import Literal
 
 import perdure
 from perdure.client.selection import OPEN
 from perdure_cli.batch import for_matching
 from perdure_cli.exit_codes import CommandExit, ExitCode
-from perdure_cli.options import Target, check_selection
+from perdure_cli.options import Batch, Target
 from perdure_cli.output import note, say
 from perdure_cli.session import find_run, run_with_client
 from perdure_model.presentation.listing import status_of
-from perdure_model.presentation.timeline import read_events
 from perdure_operator.kube.api import IDENTITY as OPERATOR
+from perdure_protocol.history_pages import read_events
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
 
-def end_runs(
-    target: Target,
-    action: Literal["cancel", "terminate"],
-    workflow_id: str | None,
-    run_id: str,
-    reason: str,
-    filter: str | None,
-    dry_run: bool,
-    yes: bool,
-) -> None:
+def end_runs(target: Target, action: str, workflow_id: str | None, run_id: str, reason: str, batch: Batch) -> None:
     """Cancels or terminates one run, or all that match the filter. A run that has already ended is not an error."""
-    check_selection(workflow_id, run_id, filter)
+    batch.check_selection(workflow_id, run_id)
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
-            await for_matching(client, action, filter or "", OPEN, dry_run, yes, methodcaller(action, reason))
+            await for_matching(client, action, batch, OPEN, methodcaller(action, reason))
             return
         run, handle = await find_run(client, workflow_id, run_id), client.handle(workflow_id, run_id=run_id)
         status = status_of(run.description.workflow_execution_info)
         if run.HasField("close_event"):
             note(f"{workflow_id} has already ended: {status}.")
-        elif dry_run:
+        elif batch.dry_run:
             say(f"Would {action} {workflow_id}.")
         elif action == "terminate":
             await handle.terminate(reason)
@@ -46,7 +36,7 @@ def end_runs(
             await handle.cancel(reason)
             say(f"Asked {workflow_id} to cancel.{' It will once it is resumed.' if status == 'Suspended' else ''}")
 
-    run_with_client(target, main, changes=not dry_run)
+    run_with_client(target, main, changes=not batch.dry_run)
 
 
 async def set_suspended(client: perdure.Client, suspend: bool, workflow_id: str, run_id: str, reason: str) -> None:

@@ -1,5 +1,6 @@
 """The output formats of `perdure history`: tree, followed steps, events and JSON."""
 
+import itertools
 import time
 from collections.abc import AsyncIterator
 
@@ -10,11 +11,10 @@ from temporalio.api.history.v1 import HistoryEvent
 import perdure
 from perdure_cli.follow import watch_run
 from perdure_cli.output import coloured, json_text, note, plain, say
-from perdure_cli.session import find_run
 from perdure_model.presentation.durations import format_duration, format_relative_time
 from perdure_model.presentation.events import event_name, event_summary
 from perdure_model.presentation.listing import run_duration, status_of
-from perdure_model.presentation.outcome import result_payloads
+from perdure_model.presentation.outcome import read_status, result_payloads
 from perdure_model.presentation.payloads import format_payloads, shorten
 from perdure_model.presentation.status import summarize_status
 from perdure_model.presentation.timeline import Span, Timeline, events_from
@@ -27,40 +27,35 @@ _MAX_PAYLOAD_LENGTH = 60
 
 
 async def print_tree(client: perdure.Client, run: RunStatus, depth: int) -> None:
-    timeline = Timeline()
-    await timeline.catch_up(client.connection, client.namespace, run)
-    click.echo(_heading(run, timeline))
-    await _TreePrinter(client).print(timeline.spans(run), client.namespace, "", depth)
-    say(_outcome_line(run))
+    child_numbers = itertools.count(1)
 
-
-class _TreePrinter:
-    def __init__(self, client: perdure.Client) -> None:
-        self._client = client
-        self._expanded = 0
-
-    async def print(self, spans: list[Span], namespace: str, indent: str, depth: int) -> None:
+    async def print_spans(spans: list[Span], namespace: str, indent: str, depth: int) -> None:
         width = len(str(spans[-1].event_id)) if spans else 0
         for span in spans:
             branch, trunk = ("└─ ", "   ") if span is spans[-1] else ("├─ ", "│  ")
             click.echo(f"{indent}{branch}{span.event_id:>{width}} {_span_line(span)}")
             if span.kind == "child" and span.run_id and depth:
-                await self._expand(span, span.namespace or namespace, indent + trunk, depth - 1)
+                number = next(child_numbers)
+                if number <= _MAX_CHILDREN_EXPANDED:
+                    await expand(span, span.namespace or namespace, indent + trunk, depth - 1)
+                elif number == _MAX_CHILDREN_EXPANDED + 1:
+                    note(f"Only the first {_MAX_CHILDREN_EXPANDED} children's own steps are shown.")
 
-    async def _expand(self, child: Span, namespace: str, indent: str, depth: int) -> None:
-        self._expanded += 1
-        if self._expanded == _MAX_CHILDREN_EXPANDED + 1:
-            note(f"Only the first {_MAX_CHILDREN_EXPANDED} children's own steps are shown.")
-        if self._expanded > _MAX_CHILDREN_EXPANDED:
-            return
-        client, timeline = perdure.Client(self._client.connection.endpoint, namespace), Timeline()
+    async def expand(child: Span, namespace: str, indent: str, depth: int) -> None:
+        timeline = Timeline()
         try:
-            run = await find_run(client, child.workflow_id, child.run_id)
-            await timeline.catch_up(client.connection, namespace, run)
+            child_run = await read_status(client.connection, namespace, child.workflow_id, child.run_id)
+            await timeline.catch_up(client.connection, namespace, child_run)
         except (NotFound, PermissionDenied) as error:
             say(f"{indent}└─ {error}")
         else:
-            await self.print(timeline.spans(run), namespace, indent, depth)
+            await print_spans(timeline.spans(child_run), namespace, indent, depth)
+
+    timeline = Timeline()
+    await timeline.catch_up(client.connection, client.namespace, run)
+    click.echo(_heading(run, timeline))
+    await print_spans(timeline.spans(run), client.namespace, "", depth)
+    say(_outcome_line(run))
 
 
 async def follow_steps(client: perdure.Client, first: RunStatus) -> None:

@@ -15,10 +15,10 @@ from perdure_model.resources.validation import FieldError, find_run_spec
 from perdure_operator.kube.api import Resource, ResourceKey
 from perdure_operator.kube.local_api import LocalApi
 from perdure_operator.reconcilers.manager import ReconcilerManager
+from perdure_operator.reconcilers.namespaces import register_namespace
 from perdure_operator.reconcilers.run_ownership import workflow_id_of
 from perdure_operator.reconcilers.run_status import result_of
 from perdure_operator.reconcilers.run_watcher import get_run_status
-from perdure_operator.reconcilers.start_request import NamespaceProvisioner
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
@@ -57,8 +57,7 @@ class LocalRun:
             await self._start_workers(stack, server.frontend)
             reconcilers = ReconcilerManager(server.frontend, self._api, self._clock)
             self._api.listeners += [reconcilers.cache.upsert, self._show]
-            background = Background()
-            stack.push_async_callback(background.close)
+            background = await stack.enter_async_context(Background())
             background.spawn(reconcilers.run())
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
@@ -79,14 +78,13 @@ class LocalRun:
             await self._collect_results(server.frontend)
 
     async def _start_workers(self, stack: AsyncExitStack, engine: Endpoint) -> None:
-        namespaces = NamespaceProvisioner(engine)
         queues = {
             (manifest.metadata.namespace, queue): None
             for manifest in self._manifests.resources
             for queue in _queues_in(manifest.raw_spec)
         }
         for namespace, queue in queues:
-            await namespaces.ensure(namespace)
+            await register_namespace(engine, namespace)
             worker = perdure.Worker(
                 perdure.Client(engine, namespace),
                 task_queue=queue,

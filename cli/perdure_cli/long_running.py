@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import signal
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import click
@@ -18,25 +18,18 @@ LogFilter = Callable[[logging.LogRecord], bool]
 
 
 def run(main: Coroutine[Any, Any, Result], log_level: str = "WARNING", *log_filters: LogFilter) -> Result:
-    try:
-        logging.basicConfig(level=log_level.upper(), handlers=[_log_handler(log_filters)])
-    except click.UsageError:
+    log_format = os.environ.get("PERDURE_LOG_FORMAT") or "text"
+    if log_format not in FORMATTERS:
         main.close()
-        raise
+        raise click.UsageError(f"PERDURE_LOG_FORMAT is {log_format!r}, and must be {' or '.join(FORMATTERS)}.")
+    handler = logging.StreamHandler()
+    handler.setFormatter(FORMATTERS[log_format]())
+    handler.filters += log_filters
+    logging.basicConfig(level=log_level.upper(), handlers=[handler])
     # Imported objects never die and the hot paths make few cycles, so exempt the former and collect garbage seldom.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     return uvloop.run(main)
-
-
-def _log_handler(filters: Iterable[LogFilter]) -> logging.Handler:
-    log_format = os.environ.get("PERDURE_LOG_FORMAT") or "text"
-    if log_format not in FORMATTERS:
-        raise click.UsageError(f"PERDURE_LOG_FORMAT is {log_format!r}, and must be {' or '.join(FORMATTERS)}.")
-    handler = logging.StreamHandler()
-    handler.setFormatter(FORMATTERS[log_format]())
-    handler.filters += filters
-    return handler
 
 
 async def until_stopped(work: asyncio.Future[None]) -> None:

@@ -1,13 +1,16 @@
 """The options that subcommands share. `--help` imports this module, so it must import nothing heavy."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
 from perdure_protocol.names import DEFAULT_ADDRESS
+
+if TYPE_CHECKING:
+    from perdure import Client as Client
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,42 +25,49 @@ class Target(NamedTuple):
     request_timeout: float
 
 
-class _Duration(click.ParamType[float]):
-    name = "duration"
+class Batch(NamedTuple):
+    """The options of a subcommand that can act on all the runs that match a filter."""
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        from perdure_protocol.util.go_duration import parse_go_duration
+    filter: str | None
+    dry_run: bool
+    yes: bool
 
-        try:
-            seconds = parse_go_duration(value) / 1e9
-        except ValueError as error:
-            self.fail(f"{error}.", param, ctx)
-        if not seconds:
-            self.fail("It must be more than zero.", param, ctx)
-        return seconds
-
-
-class _Json(click.ParamType[Any]):
-    """Converts to a Payload."""
-
-    name = "json"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from perdure_model.presentation.payloads import json_payload
-
-        try:
-            if value.startswith("@"):
-                with click.open_file(value[1:], encoding="utf-8-sig") as file:
-                    value = file.read()
-            return json_payload(value)
-        except OSError as error:
-            self.fail(f"Cannot read {error.filename}: {error.strerror}.", param, ctx)
-        except ValueError as error:
-            self.fail(f"""It is not JSON: {error}. Text needs quotes of its own, as in '"Ada"'.""", param, ctx)
+    def check_selection(self, workflow_id: str | None, run_id: str) -> None:
+        if (workflow_id is None) == (self.filter is None):
+            raise click.UsageError("Give either a WORKFLOW_ID or --filter.")
+        if self.filter is not None and run_id:
+            raise click.UsageError("--run-id goes with a WORKFLOW_ID, not with --filter.")
+        # An unset shell variable must not select every run.
+        if self.filter is not None and not self.filter.strip():
+            raise click.UsageError("The filter is empty. For every run, give \"WorkflowId != ''\".")
 
 
-DURATION = _Duration()
-JSON = _Json()
+def duration(text: str) -> float:
+    """The type of an option whose value is in seconds."""
+    from perdure_protocol.util.go_duration import parse_go_duration
+
+    try:
+        seconds = parse_go_duration(text) / 1e9
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+    if not seconds:
+        raise click.BadParameter("It must be more than zero.")
+    return seconds
+
+
+def json(text: str) -> Any:
+    """The type of an option whose value is a Payload."""
+    from perdure_model.presentation.payloads import json_payload
+
+    try:
+        if text.startswith("@"):
+            with click.open_file(text[1:], encoding="utf-8-sig") as file:
+                text = file.read()
+        return json_payload(text)
+    except OSError as error:
+        raise click.BadParameter(f"Cannot read {error.filename}: {error.strerror}.") from None
+    except ValueError as error:
+        raise click.BadParameter(f"""It is not JSON: {error}. Text needs quotes of its own, as in '"Ada"'.""") from None
 
 
 def connected(function: Callable[..., None]) -> Callable[..., None]:
@@ -67,7 +77,7 @@ def connected(function: Callable[..., None]) -> Callable[..., None]:
     @click.option("--address", metavar="HOST:PORT", envvar="PERDURE_ADDRESS", help=f"Default: {DEFAULT_ADDRESS}.")
     @click.option("--context", metavar="NAME", help="Reach the engine in this kube context's cluster.")
     @click.option("--kubeconfig", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="As in kubectl.")
-    @click.option("--request-timeout", type=DURATION, default="30s", show_default=True, help="For each call.")
+    @click.option("--request-timeout", type=duration, default="30s", show_default=True, help="For each call.")
     @functools.wraps(function)
     def with_target(**values: Any) -> None:
         function(target=Target(*(values.pop(name) for name in Target._fields)), **values)
@@ -75,31 +85,42 @@ def connected(function: Callable[..., None]) -> Callable[..., None]:
     return with_target
 
 
+def with_client(changes: bool = False) -> Callable[[Callable[..., Awaitable[None]]], Callable[..., None]]:
+    """As `connected`, but connects and passes the client. With `wait_timeout`, the coroutine has that long."""
+
+    def decorate(function: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def run(target: Target, timeout: float | None = None, **values: Any) -> None:
+            from perdure_cli.session import run_with_client
+
+            run_with_client(target, functools.partial(function, **values), changes=changes, timeout=timeout)
+
+        return connected(run)
+
+    return decorate
+
+
 def output(*formats: str) -> Callable[[Function], Function]:
     """The first format is the default."""
     return click.option("-o", "--output", type=click.Choice(formats), default=formats[0], show_default=True)
 
 
-def batch(function: Function) -> Function:
-    help = "Act on all runs that match, such as \"WorkflowType = 'order'\"."
-    function = click.option("-y", "--yes", is_flag=True, help="With --filter, do not ask first.")(function)
-    function = click.option("--dry-run", is_flag=True, help="Only say what would be done.")(function)
-    return click.option("--filter", metavar="FILTER", help=help)(function)
+def batch(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds --filter and the options that go with it, and passes them as `batch`."""
 
+    @click.option("--filter", metavar="FILTER", help="Act on all runs that match, such as \"WorkflowType = 'order'\".")
+    @click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+    @click.option("-y", "--yes", is_flag=True, help="With --filter, do not ask first.")
+    @functools.wraps(function)
+    def with_batch(**values: Any) -> None:
+        function(batch=Batch(*(values.pop(name) for name in Batch._fields)), **values)
 
-def check_selection(workflow_id: str | None, run_id: str, filter: str | None) -> None:
-    if (workflow_id is None) == (filter is None):
-        raise click.UsageError("Give either a WORKFLOW_ID or --filter.")
-    if filter is not None and run_id:
-        raise click.UsageError("--run-id goes with a WORKFLOW_ID, not with --filter.")
-    # An unset shell variable must not select every run.
-    if filter is not None and not filter.strip():
-        raise click.UsageError("The filter is empty. For every run, give \"WorkflowId != ''\".")
+    return with_batch
 
 
 reason = click.option("--reason", default="", help="Recorded in the history.")
 inputs = click.option(
-    "-i", "--input", "inputs", type=JSON, multiple=True, help="An argument, or @FILE, or @- for stdin. May be repeated."
+    "-i", "--input", "inputs", type=json, multiple=True, help="An argument, or @FILE, or @- for stdin. May be repeated."
 )
-one_input = click.option("-i", "--input", type=JSON, help="The value, or @FILE, or @- for stdin.")
-wait_timeout = click.option("--timeout", type=DURATION, help="Stop waiting after this long, as in 30s or 5m.")
+one_input = click.option("-i", "--input", type=json, help="The value, or @FILE, or @- for stdin.")
+wait_timeout = click.option("--timeout", type=duration, help="Stop waiting after this long, as in 30s or 5m.")

@@ -25,11 +25,10 @@ def suspend_or_resume(action: Literal["suspend", "resume"], help: str) -> click.
     @click.command(help=help)
     @arguments.workflow_run()
     @options.reason
-    @options.connected
-    def command(target: options.Target, **values: str) -> None:
+    @options.with_client(changes=True)
+    async def command(client: "options.Client", **values: str) -> None:
         from perdure_cli.control import set_suspended
-        from perdure_cli.session import run_with_client
 
-        run_with_client(target, lambda client: set_suspended(client, action == "suspend", **values), changes=True)
+        await set_suspended(client, action == "suspend", **values)
 
     return command

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from perdure_server.serve import serve
 from perdure_server.settings import Settings
 
 Say = Callable[[str], None]
+# Receives each call between roles, and each answer, with a heading.
+Tap = Callable[[str, Message], None]
 
 _QUEUE = "greetings"
 
@@ -47,14 +50,19 @@ async def hello(name: str) -> str:
 
 
 async def tour(say: Say, *, wire: bool) -> None:
-    tap = _Tap(say)
+    listening = False
+
+    def tap(heading: str, message: Message) -> None:
+        if listening:
+            say(f"{heading}\n    {json.dumps(MessageToDict(message))}\n")
+
     async with AsyncExitStack() as stack:
         settings = Settings(listen="127.0.0.1:0", data_dir=Path(stack.enter_context(tempfile.TemporaryDirectory())))
         server = await stack.enter_async_context(serve(settings, intercept=partial(_TappedRoutes, tap)))
         say(f"Frontend, History and Matching are serving on {server.address}, with the embedded store.\n")
         stream = StreamEndpoint(server.address)
         stack.push_async_callback(stream.close)
-        tap.listening = wire
+        listening = wire
         # Two workers, so that the activity goes through Matching and not by the fast path.
         client = perdure.Client(_TappedEndpoint(tap, "Worker", "Frontend", stream))
         for worker in (
@@ -67,7 +75,7 @@ async def tour(say: Say, *, wire: bool) -> None:
         caller = perdure.Client(_TappedEndpoint(tap, "Client", "Frontend", stream))
         handle = await caller.start(hello, "Ada", id="hello-ada", task_queue=_QUEUE)
         result = await handle.result()
-        tap.listening = False
+        listening = False
         history = await handle.history()
 
     for event in history.events:
@@ -77,50 +85,37 @@ async def tour(say: Say, *, wire: bool) -> None:
     say(f"\nResult: {json.dumps(result)}")
 
 
-class _Tap:
-    """Prints each call between roles, and its answer."""
-
-    def __init__(self, say: Say) -> None:
-        self.listening = False
-        self._say = say
-
-    def show(self, heading: str, message: Message) -> None:
-        if self.listening:
-            self._say(f"{heading}\n    {json.dumps(MessageToDict(message))}\n")
-
-
+@dataclass
 class _TappedEndpoint:
-    def __init__(self, tap: _Tap, caller: str, callee: str, endpoint: Endpoint) -> None:
-        self._tap = tap
-        self._caller = caller
-        self._callee = callee
-        self._endpoint = endpoint
+    tap: Tap
+    caller: str
+    callee: str
+    endpoint: Endpoint
 
     async def call(self, call: Call[Request, Response], request: Request) -> Response:
-        self._tap.show(f"{self._caller} -> {self._callee}: {call.name}", request)
+        self.tap(f"{self.caller} -> {self.callee}: {call.name}", request)
         try:
-            response = await self._endpoint.call(call, request)
+            response = await self.endpoint.call(call, request)
         except CallError as error:
-            self._tap.show(f"{self._caller} <- {self._callee}: {call.name} refused", error.to_status())
+            self.tap(f"{self.caller} <- {self.callee}: {call.name} refused", error.to_status())
             raise
-        self._tap.show(f"{self._caller} <- {self._callee}: {call.name}", response)
+        self.tap(f"{self.caller} <- {self.callee}: {call.name}", response)
         return response
 
 
 class _TappedRoutes:
-    def __init__(self, tap: _Tap, role: str, routes: Routes) -> None:
-        self._tap = tap
-        self._role = role.title()
+    def __init__(self, tap: Tap, role: str, routes: Routes) -> None:
+        self._tapped = partial(_TappedEndpoint, tap, role.title())
         self._routes = routes
 
     def history(self, namespace: str, workflow_id: str) -> Endpoint:
-        return _TappedEndpoint(self._tap, self._role, "History", self._routes.history(namespace, workflow_id))
+        return self._tapped("History", self._routes.history(namespace, workflow_id))
 
     def matching(self, partition: Partition) -> Endpoint:
-        return _TappedEndpoint(self._tap, self._role, "Matching", self._routes.matching(partition))
+        return self._tapped("Matching", self._routes.matching(partition))
 
     def history_hosts(self) -> Sequence[Endpoint]:
-        return [_TappedEndpoint(self._tap, self._role, "History", host) for host in self._routes.history_hosts()]
+        return [self._tapped("History", host) for host in self._routes.history_hosts()]
 
     def matching_hosts(self) -> Sequence[Endpoint]:
-        return [_TappedEndpoint(self._tap, self._role, "Matching", host) for host in self._routes.matching_hosts()]
+        return [self._tapped("Matching", host) for host in self._routes.matching_hosts()]

@@ -1,6 +1,7 @@
 """The pages about one run: its timeline, its events, and one event in full."""
 
 import asyncio
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,9 +17,10 @@ from perdure_model.presentation.listing import labels_of, run_duration, status_o
 from perdure_model.presentation.outcome import next_run_id, result_payloads, run_traceback
 from perdure_model.presentation.payloads import format_payload, format_payloads
 from perdure_model.presentation.status import summarize_status
-from perdure_model.presentation.timeline import MAX_TEXT_LENGTH, Span, Timeline, read_events
+from perdure_model.presentation.timeline import MAX_TEXT_LENGTH, Span, Timeline
 from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import NotFound
+from perdure_protocol.history_pages import read_events
 from perdure_protocol.limits import PAYLOAD_BYTES
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_web import graph
@@ -44,7 +46,7 @@ class RunPages:
     """An open page refreshes every second, so recent timelines are cached, and only new events are read."""
 
     def __init__(self) -> None:
-        self._cache: dict[tuple[str, ...], _CachedTimeline] = {}
+        self._cached = functools.lru_cache(_MAX_CACHED_TIMELINES)(lambda *key: _CachedTimeline())
 
     async def spans(self, req: PageRequest, run: RunStatus) -> list[Span]:
         return (await self._load_timeline(req, run)).timeline.spans(run)
@@ -106,11 +108,7 @@ class RunPages:
 
     async def _load_timeline(self, req: PageRequest, run: RunStatus) -> _CachedTimeline:
         execution = run.description.workflow_execution_info.execution
-        key = (req.token, req.namespace, execution.workflow_id, execution.run_id)
-        # Reinserting the entry keeps the dict in least-recently-used order.
-        cached = self._cache[key] = self._cache.pop(key, _CachedTimeline())
-        if len(self._cache) > _MAX_CACHED_TIMELINES:
-            del self._cache[next(iter(self._cache))]
+        cached = self._cached(req.token, req.namespace, execution.workflow_id, execution.run_id)
         await cached.timeline.catch_up(req.engine, req.namespace, run)
         return cached
 

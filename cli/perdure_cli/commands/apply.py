@@ -22,7 +22,7 @@ def command(target: options.Target, paths: tuple[Path, ...], delete: bool) -> No
     from perdure_cli.output import say
     from perdure_cli.session import run_with_client
     from perdure_model.resources.policy import AccessPolicySpec, PolicySpec, policy_request
-    from perdure_operator.reconcilers.start_request import NamespaceProvisioner
+    from perdure_operator.reconcilers.namespaces import register_namespace
     from perdure_protocol.calls.admin import SET_POLICY
 
     policies = []
@@ -42,7 +42,7 @@ def command(target: options.Target, paths: tuple[Path, ...], delete: bool) -> No
             except perdure.NotFound:
                 if delete:
                     raise
-                await NamespaceProvisioner(client.connection).ensure(namespace)
+                await register_namespace(client.connection, namespace)
                 await client.connection.call(SET_POLICY, request)
             say(f"{request.name} is {'removed from' if delete else 'in force in'} the namespace {namespace}.")
 

@@ -10,19 +10,15 @@ from perdure_cli import arguments, options
 @click.command()
 @arguments.workflow_run()
 @options.output("text", "json")
-@options.connected
-def command(target: options.Target, workflow_id: str, run_id: str, output: str) -> None:
+@options.with_client()
+async def command(client: "options.Client", workflow_id: str, run_id: str, output: str) -> None:
     """Say what a run waits for and why, or how it ended."""
-    import perdure
     from perdure_cli.output import print_json
     from perdure_cli.run_output import description_json, print_description
-    from perdure_cli.session import find_run, run_with_client
+    from perdure_cli.session import find_run
 
-    async def main(client: perdure.Client) -> None:
-        run = await find_run(client, workflow_id, run_id)
-        if output == "json":
-            print_json(await description_json(client, run, time.time_ns()))
-        else:
-            await print_description(client, run, time.time_ns())
-
-    run_with_client(target, main)
+    run = await find_run(client, workflow_id, run_id)
+    if output == "json":
+        print_json(await description_json(client, run, time.time_ns()))
+    else:
+        await print_description(client, run, time.time_ns())

@@ -10,26 +10,24 @@ from perdure_cli import arguments, options
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the workflow ends.")
 @click.option("--depth", type=click.IntRange(0), default=3, show_default=True, help="Levels of children in the tree.")
 @options.output("tree", "events", "json")
-@options.connected
-def command(target: options.Target, workflow_id: str, run_id: str, follow: bool, depth: int, output: str) -> None:
+@options.with_client()
+async def command(
+    client: "options.Client", workflow_id: str, run_id: str, follow: bool, depth: int, output: str
+) -> None:
     """Show what a run has done.
 
     The tree has a line for each activity, timer, child and message, beginning with the id of its event. The JSON is
     Temporal's, which `perdure replay` reads.
     """
-    import perdure
     from perdure_cli import history_output
-    from perdure_cli.session import find_run, run_with_client
+    from perdure_cli.session import find_run
 
-    async def main(client: perdure.Client) -> None:
-        run = await find_run(client, workflow_id, run_id)
-        if output == "json":
-            await history_output.print_json(client, run, follow)
-        elif output == "events":
-            await history_output.print_events(client, run, follow)
-        elif follow:
-            await history_output.follow_steps(client, run)
-        else:
-            await history_output.print_tree(client, run, depth)
-
-    run_with_client(target, main)
+    run = await find_run(client, workflow_id, run_id)
+    if output == "json":
+        await history_output.print_json(client, run, follow)
+    elif output == "events":
+        await history_output.print_events(client, run, follow)
+    elif follow:
+        await history_output.follow_steps(client, run)
+    else:
+        await history_output.print_tree(client, run, depth)

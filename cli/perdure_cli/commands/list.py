@@ -17,9 +17,9 @@ from perdure_model.presentation import STATUSES
 @click.option("--limit", type=click.IntRange(0), default=100, show_default=True, help="0 for all.")
 @click.option("--count", is_flag=True, help="Print only how many there are.")
 @options.output("table", "wide", "name", "json")
-@options.connected
-def command(
-    target: options.Target,
+@options.with_client()
+async def command(
+    client: "options.Client",
     status: str | None,
     stalled: bool,
     workflow_type: str,
@@ -32,34 +32,28 @@ def command(
     """List runs, newest first."""
     from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
-    import perdure
     from perdure_cli.output import note, plain, print_json, progress, say
     from perdure_cli.run_output import print_runs, summary_json
-    from perdure_cli.session import run_with_client
     from perdure_model.presentation.listing import run_filter
 
     query = run_filter("Stalled" if stalled else status or "", workflow_type, task_queue, more=filter)
-
-    async def main(client: perdure.Client) -> None:
-        if count:
-            say(str(await client.count(query)))
-            return
-        runs: list[WorkflowExecutionInfo] = []
-        with progress() as show:
-            async for run in client.list(query):
-                if limit and len(runs) == limit:
-                    note(f"These are the first {limit:,}. For all, give --limit 0.")
-                    break
-                runs.append(run.raw)
-                if len(runs) % 10_000 == 0:
-                    show(f"Read {len(runs):,} runs")
-        if output == "json":
-            print_json([summary_json(info) for info in runs])
-        elif not runs:
-            note(f"No runs {'match ' if query else ''}in the namespace {client.namespace}.")
-        elif output == "name":
-            click.echo("\n".join(plain(info.execution.workflow_id) for info in runs))
-        else:
-            print_runs(runs, time.time_ns(), wide=output == "wide")
-
-    run_with_client(target, main)
+    if count:
+        say(str(await client.count(query)))
+        return
+    runs: list[WorkflowExecutionInfo] = []
+    with progress() as show:
+        async for run in client.list(query):
+            if limit and len(runs) == limit:
+                note(f"These are the first {limit:,}. For all, give --limit 0.")
+                break
+            runs.append(run.raw)
+            if len(runs) % 10_000 == 0:
+                show(f"Read {len(runs):,} runs")
+    if output == "json":
+        print_json([summary_json(info) for info in runs])
+    elif not runs:
+        note(f"No runs {'match ' if query else ''}in the namespace {client.namespace}.")
+    elif output == "name":
+        click.echo("\n".join(plain(info.execution.workflow_id) for info in runs))
+    else:
+        print_runs(runs, time.time_ns(), wide=output == "wide")

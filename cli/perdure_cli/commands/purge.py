@@ -14,20 +14,13 @@ from perdure_cli import arguments, options
 @options.batch
 @options.connected
 def command(
-    target: options.Target,
-    workflow_id: str | None,
-    run_id: str,
-    recursive: bool,
-    force: bool,
-    filter: str | None,
-    dry_run: bool,
-    yes: bool,
+    target: options.Target, workflow_id: str | None, run_id: str, recursive: bool, force: bool, batch: options.Batch
 ) -> None:
     """Delete finished runs and their histories, permanently.
 
     With --filter, the number shown beforehand leaves out the children that --recursive adds.
     """
-    options.check_selection(workflow_id, run_id, filter)
+    batch.check_selection(workflow_id, run_id)
     import perdure
     from perdure.client.selection import CLOSED, Selection
     from perdure_cli.batch import for_matching, runs_text
@@ -38,10 +31,10 @@ def command(
         if workflow_id is None:
             among = "WorkflowId != ''" if force else CLOSED
             purge = partial(Selection.purge, recursive=recursive, force=force)
-            await for_matching(client, "purge", filter or "", among, dry_run, yes, purge)
+            await for_matching(client, "purge", batch, among, purge)
         else:
             handle = client.handle(workflow_id, run_id=run_id)
-            count = await handle.purge(recursive=recursive, force=force, dry_run=dry_run)
-            say(f"{'Would purge' if dry_run else 'Purged'} {runs_text(count)}.")
+            count = await handle.purge(recursive=recursive, force=force, dry_run=batch.dry_run)
+            say(f"{'Would purge' if batch.dry_run else 'Purged'} {runs_text(count)}.")
 
-    run_with_client(target, main, changes=not dry_run)
+    run_with_client(target, main, changes=not batch.dry_run)

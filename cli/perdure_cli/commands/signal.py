@@ -21,17 +21,15 @@ def command(
     input: Any,
     key: str | None,
     run_id: str,
-    filter: str | None,
-    dry_run: bool,
-    yes: bool,
+    batch: options.Batch,
 ) -> None:
     """Send a signal to a run, or to all that match a filter."""
-    if name is None and filter is not None:
+    if name is None and batch.filter is not None:
         workflow_id, name = None, workflow_id
     if not name:
         raise click.UsageError("Give a WORKFLOW_ID or --filter, and the signal's NAME.")
-    options.check_selection(workflow_id, run_id, filter)
-    if key and filter:
+    batch.check_selection(workflow_id, run_id)
+    if key and batch.filter:
         raise click.UsageError("--key goes with a WORKFLOW_ID, not with --filter.")
 
     import perdure
@@ -43,13 +41,11 @@ def command(
 
     async def main(client: perdure.Client) -> None:
         if workflow_id is None:
-            await for_matching(
-                client, "signal", filter or "", OPEN, dry_run, yes, lambda runs: runs.signal(name, input)
-            )
+            await for_matching(client, "signal", batch, OPEN, lambda runs: runs.signal(name, input))
             return
         await open_run(client, workflow_id, run_id)
-        if not dry_run:
+        if not batch.dry_run:
             await client.handle(workflow_id, run_id=run_id).signal(name, input, key=key)
-        say(f"{'Would send' if dry_run else 'Sent'} {name} to {workflow_id}.")
+        say(f"{'Would send' if batch.dry_run else 'Sent'} {name} to {workflow_id}.")
 
-    run_with_client(target, main, changes=not dry_run)
+    run_with_client(target, main, changes=not batch.dry_run)

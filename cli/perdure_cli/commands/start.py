@@ -11,7 +11,7 @@ def _parse_pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, .
     if any("=" not in pair for pair in given):
         raise click.BadParameter("Each must be NAME=JSON.")
     pairs = (pair.split("=", 1) for pair in given)
-    return {name: options.JSON.convert(text, param, ctx) for name, text in pairs} or None
+    return {name: options.json(text) for name, text in pairs} or None
 
 
 @click.command()
@@ -27,14 +27,14 @@ def _parse_pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, .
     show_default=True,
     help="What to do if a run with the id is open.",
 )
-@click.option("--delay", type=options.DURATION, help="Delay the start by this long.")
-@click.option("--execution-timeout", type=options.DURATION, help="End the workflow if it takes longer.")
+@click.option("--delay", type=options.duration, help="Delay the start by this long.")
+@click.option("--execution-timeout", type=options.duration, help="End the workflow if it takes longer.")
 @click.option("--memo", multiple=True, metavar="NAME=JSON", callback=_parse_pairs)
 @click.option("--search-attribute", "search_attributes", multiple=True, metavar="NAME=JSON", callback=_parse_pairs)
 @options.output("name", "json")
-@options.connected
-def command(
-    target: options.Target,
+@options.with_client(changes=True)
+async def command(
+    client: "options.Client",
     workflow_type: str,
     inputs: tuple[Any, ...],
     wait: bool,
@@ -43,19 +43,14 @@ def command(
     **start: Any,
 ) -> None:
     """Start a workflow or a definition, and print its id."""
-    import perdure
     from perdure_cli.follow import print_result
     from perdure_cli.output import note, print_json, say
-    from perdure_cli.session import run_with_client
 
-    async def main(client: perdure.Client) -> None:
-        handle = await client.start(workflow_type, *inputs, timeout=execution_timeout, **start)
-        if wait:
-            note(f"Started {handle.id}.")
-            await print_result(client, handle.id, handle.run_id)
-        elif output == "json":
-            print_json({"workflowId": handle.id, "runId": handle.run_id})
-        else:
-            say(handle.id)
-
-    run_with_client(target, main, changes=True)
+    handle = await client.start(workflow_type, *inputs, timeout=execution_timeout, **start)
+    if wait:
+        note(f"Started {handle.id}.")
+        await print_result(client, handle.id, handle.run_id)
+    elif output == "json":
+        print_json({"workflowId": handle.id, "runId": handle.run_id})
+    else:
+        say(handle.id)

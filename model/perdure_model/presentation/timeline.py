@@ -4,20 +4,18 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import PendingActivityState, WorkflowTaskFailedCause
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflow.v1 import PendingActivityInfo
-from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 
 from perdure_model.presentation.durations import format_duration
 from perdure_model.presentation.payloads import failure_message, format_payload, format_payloads, shorten, stack_trace
-from perdure_protocol import calls, names
+from perdure_protocol import names
 from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
 from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.history_pages import history_events
-from perdure_protocol.proto.records_pb2 import HistoryCursor
+from perdure_protocol.history_pages import history_events, page_token_at
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.util.units import SECOND
 
@@ -211,27 +209,9 @@ async def events_from(engine: Endpoint, namespace: str, run: RunStatus, first: i
     """The events from the id `first` to the last that the run had when its status was read."""
     info = run.description.workflow_execution_info
     if first <= info.history_length:
-        async for event in history_events(engine, namespace, info.execution, _page_token(info.execution, first)):
+        async for event in history_events(engine, namespace, info.execution, page_token_at(info.execution, first)):
             if event.event_id <= info.history_length:
                 yield event
-
-
-async def read_events(
-    engine: Endpoint, namespace: str, execution: WorkflowExecution, first: int, last: int
-) -> list[HistoryEvent]:
-    """One page of a run's events: from `first`, and to `last` at most."""
-    request = GetWorkflowExecutionHistoryRequest(
-        namespace=namespace,
-        execution=execution,
-        maximum_page_size=max(min(last - first + 1, 1000), 1),
-        next_page_token=_page_token(execution, first),
-    )
-    return [event for event in (await engine.call(calls.GET_HISTORY, request)).history.events if event.event_id <= last]
-
-
-def _page_token(execution: WorkflowExecution, first: int) -> bytes:
-    """Builds History's own page token, because Temporal's request has no field for the first event to read."""
-    return HistoryCursor(run_id=execution.run_id, next_event_id=first).SerializeToString()
 
 
 def _sent_message(id: int, name: str, details: Any, time: int) -> Span:

@@ -37,7 +37,7 @@ def _matching(pattern: str, max_length: int, what: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-_ResourceName = Annotated[str, _matching(_SUBDOMAIN, 253, "up to 253 lowercase letters, digits, '-' and '.'")]
+ResourceName = Annotated[str, _matching(_SUBDOMAIN, 253, "up to 253 lowercase letters, digits, '-' and '.'")]
 _NamePrefix = Annotated[str, _matching(f"{_SUBDOMAIN}-*", 253, "lowercase letters, digits, '-' and '.'")]
 _Namespace = Annotated[str, _matching(_DNS_LABEL, 63, "up to 63 lowercase letters, digits and '-'")]
 _LabelKey = Annotated[
@@ -61,7 +61,7 @@ class Tags(Model):
 class Metadata(Tags):
     """The metadata fields that users set."""
 
-    name: _ResourceName | None = None
+    name: ResourceName | None = None
     generate_name: _NamePrefix | None = None
     namespace: _Namespace = DEFAULT_NAMESPACE
 

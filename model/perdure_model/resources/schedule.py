@@ -11,6 +11,8 @@ from pydantic import Field, field_validator, model_validator
 from perdure_model.base import Duration, Model
 from perdure_model.resources.common import Name, Status, Tags, Time, ValidationRule, exactly_one
 from perdure_model.resources.execution import RunSpec
+from perdure_protocol.util.go_duration import parse_go_duration
+from perdure_protocol.util.units import SECOND
 
 _NAMED_TIMES = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly")
 
@@ -70,7 +72,9 @@ class ScheduleSpec(Model):
     @field_validator("every")
     @classmethod
     def _is_whole_seconds(cls, every: Duration) -> Duration:
-        if every.seconds < 1 or every.seconds % 1:
+        # In exact nanoseconds: as a float, 1.1h is a little over 3960 seconds.
+        nanoseconds = parse_go_duration(every)
+        if not nanoseconds or nanoseconds % SECOND:
             raise ValueError(f"{every} is not a whole number of seconds, from 1s")
         return every
 

@@ -5,14 +5,15 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from perdure_model.base import Duration, Model
-from perdure_model.resources.common import Name, Status, Time, ValidationRule, exactly_one
+from perdure_model.resources.common import Name, ResourceName, Status, Time, ValidationRule, exactly_one
 from perdure_model.resources.execution import Arguments
+from perdure_protocol.limits import NAME_BYTES
 
 
 class ExecutionRef(Model):
     """A WorkflowExecution in the same namespace."""
 
-    name: Name
+    name: ResourceName = Field(min_length=1, max_length=NAME_BYTES)
     """Its name."""
 
 

@@ -14,12 +14,12 @@ log = logging.getLogger(__name__)
 _MAX_CONCURRENT_RECONCILES = 16
 _RECONCILE_TIMEOUT_SECONDS = 60
 
+# Returns the seconds after which to requeue the key, or None.
+Reconcile = Callable[[ResourceKey], Awaitable[float | None]]
+
 
 class WorkQueue:
-    def __init__(
-        self, name: str, reconcile: Callable[[ResourceKey], Awaitable[float | None]], background: Background
-    ) -> None:
-        """`reconcile` returns the seconds after which to requeue the key, or None."""
+    def __init__(self, name: str, reconcile: Reconcile, background: Background) -> None:
         self._name = name
         self._reconcile = reconcile
         self._background = background

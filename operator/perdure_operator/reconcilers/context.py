@@ -1,9 +1,12 @@
-"""The dependencies that all reconcilers share."""
+"""What all reconcilers share."""
 
-from perdure_operator.kube.api import ResourceApi
+from perdure_model.presentation.status import StatusSummary
+from perdure_model.resources.kinds import ResourceKind
+from perdure_operator.kube.api import Json, Resource, ResourceApi
 from perdure_operator.kube.cache import ResourceCache
-from perdure_operator.reconcilers.start_request import NamespaceProvisioner
-from perdure_operator.reconcilers.status import StatusWriter
+from perdure_operator.kube.work_queue import Reconcile, WorkQueue
+from perdure_operator.reconcilers.namespaces import register_namespace
+from perdure_operator.reconcilers.status import with_conditions
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
@@ -14,6 +17,24 @@ class ReconcilerContext:
         self.engine = engine
         self.clock = clock
         self.cache = ResourceCache(api)
-        self.status_writer = StatusWriter(self.cache, clock)
-        self.namespaces = NamespaceProvisioner(engine)
         self.background = Background()
+        self._registered_namespaces: set[str] = set()
+
+    def queue_for(self, kind: ResourceKind, reconcile: Reconcile) -> WorkQueue:
+        """A work queue that receives the key of each resource of this kind that changes."""
+        queue = WorkQueue(kind.name, reconcile, self.background)
+        self.cache.add_event_handler(kind, lambda resource: queue.add(resource.key))
+        return queue
+
+    async def ensure_namespace(self, namespace: str) -> None:
+        if namespace not in self._registered_namespaces:
+            await register_namespace(self.engine, namespace)
+            self._registered_namespaces.add(namespace)
+
+    async def report(self, resource: Resource, summary: StatusSummary, fields: Json, **conditions: bool) -> Resource:
+        """Writes the status if it has changed, with an Event when the resource fails or stalls."""
+        status = with_conditions(resource, summary, fields, self.clock.now(), **conditions)
+        written = await self.cache.write_status(resource, status)
+        if summary.stalled and resource.condition("Stalled").get("reason") != summary.reason:
+            await self.cache.api.warn(written, summary.reason, written.condition("Stalled")["message"])
+        return written

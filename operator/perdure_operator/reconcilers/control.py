@@ -1,15 +1,16 @@
 """Applies an execution's `spec.suspend`, `spec.cancel` and deletion to its open run."""
 
 from contextlib import suppress
+from typing import Any
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import PendingWorkflowTaskState, WorkflowExecutionStatus
-from temporalio.api.workflowservice import v1 as api
+from temporalio.api.enums.v1 import PendingWorkflowTaskState
 
+from perdure_model.presentation.listing import status_of
 from perdure_operator.kube.api import IDENTITY, Resource, ResourceApi
 from perdure_operator.reconcilers.run_watcher import first_run_id_of, get_run_status, run_id_of
 from perdure_protocol import calls
-from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.endpoint import Call, Endpoint
 from perdure_protocol.errors import NotFound
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
@@ -33,20 +34,12 @@ async def apply_control(engine: Endpoint, kubernetes: ResourceApi, resource: Res
         elif stopping:
             if not run.description.workflow_extended_info.cancel_requested:
                 await control.cancel(run)
-            if _is_paused(run):
-                await control.unpause(run)
+            await control.set_paused(run, False)
             # Checked after the cancel request, so that a worker that takes the task now starts nothing.
             if resource.deleting and _is_unstarted(await control.current_run()):
                 await control.terminate("its WorkflowExecution was deleted before any worker took it")
-        elif spec.get("suspend"):
-            if not _is_paused(run):
-                await control.pause(run)
-        elif _is_paused(run):
-            await control.unpause(run)
-
-
-def _is_paused(run: RunStatus) -> bool:
-    return run.description.workflow_execution_info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED
+        else:
+            await control.set_paused(run, spec.get("suspend", False))
 
 
 def _is_unstarted(run: RunStatus) -> bool:
@@ -75,38 +68,25 @@ class _RunControl:
         return run
 
     async def cancel(self, run: RunStatus) -> None:
-        request = api.RequestCancelWorkflowExecutionRequest(
-            namespace=self._namespace,
-            workflow_execution=WorkflowExecution(workflow_id=self._workflow_id),
-            first_execution_run_id=self._first_run_id,
-            request_id=f"{self._request_id}:cancel:{run_id_of(run)}",
-            identity=IDENTITY,
-            reason="its WorkflowExecution was canceled or deleted",
-        )
-        await self._engine.call(calls.CANCEL, request)
+        request_id = f"{self._request_id}:cancel:{run_id_of(run)}"
+        await self._stop(calls.CANCEL, reason="its WorkflowExecution was canceled or deleted", request_id=request_id)
 
     async def terminate(self, reason: str) -> None:
-        request = api.TerminateWorkflowExecutionRequest(
-            namespace=self._namespace,
-            workflow_execution=WorkflowExecution(workflow_id=self._workflow_id),
-            first_execution_run_id=self._first_run_id,
-            identity=IDENTITY,
-            reason=reason,
-        )
-        await self._engine.call(calls.TERMINATE, request)
+        await self._stop(calls.TERMINATE, reason=reason)
 
-    async def pause(self, run: RunStatus) -> None:
-        await self._engine.call(calls.PAUSE, api.PauseWorkflowExecutionRequest(**self._pause_fields(run)))
+    async def set_paused(self, run: RunStatus, paused: bool) -> None:
+        if (status_of(run.description.workflow_execution_info) == "Suspended") != paused:
+            await self._send(
+                calls.PAUSE if paused else calls.UNPAUSE,
+                workflow_id=self._workflow_id,
+                run_id=run_id_of(run),
+                request_id=f"{self._request_id}:{run.version}",
+                reason="spec.suspend of its WorkflowExecution",
+            )
 
-    async def unpause(self, run: RunStatus) -> None:
-        await self._engine.call(calls.UNPAUSE, api.UnpauseWorkflowExecutionRequest(**self._pause_fields(run)))
+    async def _stop(self, call: Call[Any, Any], **fields: str) -> None:
+        workflow = WorkflowExecution(workflow_id=self._workflow_id)
+        await self._send(call, workflow_execution=workflow, first_execution_run_id=self._first_run_id, **fields)
 
-    def _pause_fields(self, run: RunStatus) -> dict[str, str]:
-        return {
-            "namespace": self._namespace,
-            "workflow_id": self._workflow_id,
-            "run_id": run_id_of(run),
-            "request_id": f"{self._request_id}:{run.version}",
-            "identity": IDENTITY,
-            "reason": "spec.suspend of its WorkflowExecution",
-        }
+    async def _send(self, call: Call[Any, Any], **fields: object) -> None:
+        await self._engine.call(call, call.request(namespace=self._namespace, identity=IDENTITY, **fields))

@@ -1,14 +1,12 @@
 """Reconciles WorkflowDefinitions: validates each, and publishes it for clients that start it by name."""
 
 import json
-from dataclasses import replace
 
 from perdure_model.definition import DefinitionSpec, referenced_definitions
 from perdure_model.presentation.status import StatusSummary
 from perdure_model.resources.kinds import DEFINITION
 from perdure_model.resources.validation import InvalidResource, check_in_thread
 from perdure_operator.kube.api import Resource, ResourceKey
-from perdure_operator.kube.work_queue import WorkQueue
 from perdure_operator.reconcilers.context import ReconcilerContext
 from perdure_operator.reconcilers.start_request import descendants
 from perdure_operator.reconcilers.status import StopReconcile
@@ -22,11 +20,10 @@ class DefinitionReconciler:
         self._cache = context.cache
         # The definitions that run others as children, and so must be validated again when any other changes.
         self._parents: dict[ResourceKey, None] = {}
-        self.queue = WorkQueue(DEFINITION.name, self._reconcile, context.background)
+        self.queue = context.queue_for(DEFINITION, self._reconcile)
         self._cache.add_event_handler(DEFINITION, self._changed)
 
     def _changed(self, resource: Resource) -> None:
-        self.queue.add(resource.key)
         for parent in self._parents:
             if parent.namespace == resource.key.namespace:
                 self.queue.add(parent)
@@ -44,9 +41,9 @@ class DefinitionReconciler:
         resource = await self._cache.add_finalizer(resource)
         # An invalid definition is published too, so that a start is refused and does not run the old steps.
         request.definition.spec = json.dumps(resource.spec, sort_keys=True).encode()
-        await self._context.namespaces.ensure(key.namespace)
+        await self._context.ensure_namespace(key.namespace)
         await self._context.engine.call(PUBLISH_DEFINITION, request)
-        await self._context.status_writer.write(resource, await self._validate(resource), {})
+        await self._context.report(resource, await self._validate(resource), {})
 
     async def _validate(self, resource: Resource) -> StatusSummary:
         try:
@@ -57,5 +54,5 @@ class DefinitionReconciler:
         except InvalidResource as invalid:
             return StatusSummary(None, "InvalidSpec", str(invalid), stalled=True)
         except StopReconcile as stop:
-            return replace(stop.summary, phase=None)
+            return stop.summary
         return StatusSummary(None, "Valid", "The definition can run.", ready=True)

@@ -11,11 +11,10 @@ from perdure_model.resources.execution import ExecutionSpec
 from perdure_model.resources.kinds import DEFINITION, EXECUTION
 from perdure_model.resources.validation import InvalidResource, check_in_thread
 from perdure_operator.kube.api import Json, Resource, ResourceConflict, ResourceKey
-from perdure_operator.kube.work_queue import WorkQueue
 from perdure_operator.reconcilers import run_status
 from perdure_operator.reconcilers.context import ReconcilerContext
 from perdure_operator.reconcilers.control import apply_control
-from perdure_operator.reconcilers.finished import FinishedReconciler
+from perdure_operator.reconcilers.finished import finalize, reconcile_finished, restore
 from perdure_operator.reconcilers.run_ownership import owns, scheduled_run_id_of, workflow_id_of
 from perdure_operator.reconcilers.run_watcher import RunWatcher, get_run_status, has_ended, run_id_of
 from perdure_operator.reconcilers.spec_hash import current_hash, note_edit, spec_hash
@@ -42,10 +41,8 @@ class ExecutionReconciler:
     def __init__(self, context: ReconcilerContext) -> None:
         self._context = context
         self._engine, self._cache = context.engine, context.cache
-        self._finished_reconciler = FinishedReconciler(context)
         self._watches: dict[ResourceKey, _Watch] = {}
-        self.queue = WorkQueue(EXECUTION.name, self._reconcile, context.background)
-        self._cache.add_event_handler(EXECUTION, lambda resource: self.queue.add(resource.key))
+        self.queue = context.queue_for(EXECUTION, self._reconcile)
         self._cache.add_event_handler(DEFINITION, self._definition_changed)
 
     async def recover(self) -> None:
@@ -73,7 +70,7 @@ class ExecutionReconciler:
             return None
         resource = await note_edit(self._cache, resource)
         if resource.finished:
-            return await self._finished_reconciler.reconcile_finished(resource)
+            return await reconcile_finished(self._context, resource)
         try:
             if watch:
                 return await self._reconcile_started(resource, watch.watcher)
@@ -109,7 +106,7 @@ class ExecutionReconciler:
             spec = await check_in_thread(ExecutionSpec, resource.spec)
         except InvalidResource as invalid:
             raise StopReconcile(failed_status("InvalidSpec", str(invalid))) from None
-        if await self._finished_reconciler.restore(resource, current_hash(resource)):
+        if await restore(self._context, resource, current_hash(resource)):
             return
         if spec.cancel:
             raise StopReconcile(failed_status("Canceled", "The execution was canceled before it started."))
@@ -121,7 +118,7 @@ class ExecutionReconciler:
         request.request_id = resource.uid
         request.workflow_id_reuse_policy = enum_value(WorkflowIdReusePolicy, spec.id_reuse_policy)
         request.workflow_id_conflict_policy = enum_value(WorkflowIdConflictPolicy, spec.id_conflict_policy)
-        await self._context.namespaces.ensure(request.namespace)
+        await self._context.ensure_namespace(request.namespace)
         # This write fails on any but the latest version, so a stale copy starts nothing.
         resource = await self._cache.add_finalizer(resource)
         try:
@@ -139,9 +136,8 @@ class ExecutionReconciler:
         self._start_watch(resource, run_id)
 
     async def _find_owned_run(self, resource: Resource) -> RunStatus | None:
-        run = await retry_forever(
-            lambda: get_run_status(self._engine, resource.key.namespace, workflow_id_of(resource))
-        )
+        namespace, workflow_id = resource.key.namespace, workflow_id_of(resource)
+        run = await retry_forever(lambda: get_run_status(self._engine, namespace, workflow_id))
         return run if run and run.start_request_id == resource.uid else None
 
     async def _fail_on_id_conflict(self, resource: Resource, spec: ExecutionSpec) -> NoReturn:
@@ -185,7 +181,7 @@ class ExecutionReconciler:
             elif not resource.has_finalizer:
                 return None
             if resource.deleting and (resource.spec.get("deletionPolicy") == "Orphan" or not owns(resource, run)):
-                await self._finished_reconciler.finalize(resource)
+                await finalize(self._context, resource)
                 return None
             if owns(resource, run):
                 await apply_control(self._engine, self._cache.api, resource, run)
@@ -215,7 +211,7 @@ class ExecutionReconciler:
         conditions = {"Running": summary.phase == "Running"}
         if summary.phase in EXECUTION.final_phases:
             conditions[summary.phase] = True
-        await self._context.status_writer.write(resource, summary, fields, conditions)
+        await self._context.report(resource, summary, fields, **conditions)
 
 
 def _known_run_id(resource: Resource) -> str:

@@ -1,13 +1,14 @@
 """Runs the reconcilers of all kinds over one cache, like controller-runtime's manager."""
 
 import asyncio
+from functools import partial
 
 from perdure_model.resources.kinds import POLICIES
 from perdure_operator.kube.api import ResourceApi
 from perdure_operator.reconcilers.context import ReconcilerContext
 from perdure_operator.reconcilers.definitions import DefinitionReconciler
 from perdure_operator.reconcilers.executions import ExecutionReconciler
-from perdure_operator.reconcilers.policies import PolicyReconciler
+from perdure_operator.reconcilers.policies import reconcile_policy
 from perdure_operator.reconcilers.schedules import ScheduleReconciler
 from perdure_operator.reconcilers.signals import SignalReconciler
 from perdure_protocol.endpoint import Endpoint
@@ -23,7 +24,7 @@ class ReconcilerManager:
         self._executions = ExecutionReconciler(context)
         self._queues = [
             self._executions.queue,
-            *(PolicyReconciler(context, kind).queue for kind in POLICIES),
+            *(context.queue_for(kind, partial(reconcile_policy, context, kind)) for kind in POLICIES),
             DefinitionReconciler(context).queue,
             SignalReconciler(context).queue,
             ScheduleReconciler(context).queue,

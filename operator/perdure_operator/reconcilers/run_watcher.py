@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from perdure_model.presentation.outcome import next_run_id
+from perdure_model.presentation.outcome import next_run_id, read_status
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
@@ -28,9 +28,8 @@ _HEARTBEAT_POLL_SECONDS = 10
 
 async def get_run_status(engine: Endpoint, namespace: str, workflow_id: str, run_id: str = "") -> RunStatus | None:
     """Returns None if there is no such run. An empty `run_id` means the workflow's latest run."""
-    request = WatchRunRequest(namespace=namespace, workflow_id=workflow_id, run_id=run_id)
     try:
-        return await engine.call(calls.WATCH_RUN, request)
+        return await read_status(engine, namespace, workflow_id, run_id)
     except _NO_SUCH_RUN:
         return None
 

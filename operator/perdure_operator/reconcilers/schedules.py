@@ -2,18 +2,16 @@
 
 import hashlib
 from contextlib import suppress
-from dataclasses import replace
 
 from temporalio.api.common.v1 import Memo
 from temporalio.api.schedule.v1 import ScheduleInfo, SchedulePatch
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_model.presentation.status import StatusSummary
+from perdure_model.presentation.status import StatusSummary, failed_status
 from perdure_model.resources.kinds import DEFINITION, EXECUTION, SCHEDULE
 from perdure_model.resources.schedule import ScheduleSpec
 from perdure_model.resources.validation import InvalidResource, check_in_thread
 from perdure_operator.kube.api import IDENTITY, Json, Resource, ResourceConflict, ResourceKey
-from perdure_operator.kube.work_queue import WorkQueue
 from perdure_operator.reconcilers.context import ReconcilerContext
 from perdure_operator.reconcilers.schedule_plan import engine_schedule, execution_for, execution_name
 from perdure_operator.reconcilers.start_request import json_payload
@@ -36,8 +34,7 @@ class ScheduleReconciler:
         self._engine, self._cache = context.engine, context.cache
         # The uid and generation of each schedule that the engine has. A changed definition clears the entry.
         self._applied: dict[ResourceKey, tuple[str, int]] = {}
-        self.queue = WorkQueue(SCHEDULE.name, self._reconcile, context.background)
-        self._cache.add_event_handler(SCHEDULE, lambda resource: self.queue.add(resource.key))
+        self.queue = context.queue_for(SCHEDULE, self._reconcile)
         self._cache.add_event_handler(DEFINITION, self._definition_changed)
         self._cache.add_event_handler(EXECUTION, self._execution_changed)
 
@@ -52,7 +49,7 @@ class ScheduleReconciler:
 
     async def _reconcile(self, key: ResourceKey) -> float | None:
         resource = self._cache.get(SCHEDULE, key) or await self._cache.fetch(SCHEDULE, key)
-        await self._context.namespaces.ensure(key.namespace)
+        await self._context.ensure_namespace(key.namespace)
         described = await self._describe(key)
         foreign = described is not None and _OWNED_MEMO not in described.memo.fields
         if resource is None or resource.deleting:
@@ -64,8 +61,7 @@ class ScheduleReconciler:
             return None
         if foreign:
             message = f"The engine has a schedule {key.name} that a client made. Delete that, or use another name."
-            in_use = StatusSummary(None, "ScheduleIdInUse", message, stalled=True)
-            await self._context.status_writer.write(resource, in_use, {})
+            await self._context.report(resource, failed_status("ScheduleIdInUse", message), {})
             return _POLL_SECONDS
 
         resource = await self._cache.add_finalizer(resource)
@@ -76,7 +72,7 @@ class ScheduleReconciler:
         info = described.info if described else ScheduleInfo()
         summary = failure or _summarize(described or api.DescribeScheduleResponse())
         await self._create_executions(resource, info)
-        written = await self._context.status_writer.write(resource, summary, _status_fields(resource, info, summary))
+        written = await self._context.report(resource, summary, _status_fields(resource, info, summary))
         skipped = _skipped(info)
         if skipped > resource.status.get("skippedRuns", 0):
             message = f"Skipped a run, because the last was still open or it was too late to start: {skipped} in all."
@@ -103,7 +99,7 @@ class ScheduleReconciler:
         except (InvalidResource, InvalidArgument) as invalid:
             summary = StatusSummary(None, "InvalidSpec", str(invalid), stalled=True)
         except StopReconcile as stop:
-            summary = replace(stop.summary, phase=None)
+            summary = stop.summary
         except BaseException:
             self._applied.pop(key, None)
             raise
@@ -127,8 +123,7 @@ class ScheduleReconciler:
         if unseen == 0:
             return
         # A negative count means that the engine's schedule was re-created, so all of its runs are new.
-        actions = info.recent_actions[-unseen:] if unseen > 0 else info.recent_actions
-        for action in actions:
+        for action in info.recent_actions[-unseen:] if unseen > 0 else info.recent_actions:
             with suppress(ResourceConflict):
                 self._cache.upsert(await self._cache.api.create(EXECUTION, execution_for(resource, action)))
 

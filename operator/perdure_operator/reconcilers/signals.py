@@ -5,6 +5,7 @@ from typing import NamedTuple
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
 
+from perdure_model.presentation.outcome import read_status
 from perdure_model.presentation.status import StatusSummary, failed_status
 from perdure_model.resources.kinds import EXECUTION, SIGNAL
 from perdure_model.resources.signal import SignalSpec
@@ -13,7 +14,7 @@ from perdure_operator.kube.api import IDENTITY, Resource, ResourceKey, nanosecon
 from perdure_operator.kube.work_queue import WorkQueue
 from perdure_operator.reconcilers.context import ReconcilerContext
 from perdure_operator.reconcilers.run_ownership import workflow_id_of
-from perdure_operator.reconcilers.run_watcher import first_run_id_of, get_run_status, has_ended, run_id_of
+from perdure_operator.reconcilers.run_watcher import first_run_id_of, has_ended, run_id_of
 from perdure_operator.reconcilers.signal_queues import SignalQueues, created_at, names_by_id, target_of
 from perdure_operator.reconcilers.start_request import json_payloads
 from perdure_operator.reconcilers.status import StopReconcile, pending
@@ -150,9 +151,12 @@ class SignalReconciler:
                 return absent
             workflow_id, run_id = workflow_id_of(execution), execution.status["runId"]
             started_at = nanoseconds_at(execution.status["startTime"])
-        run = await get_run_status(self._engine, target.namespace, workflow_id, run_id)
-        if run is None:
+        try:
+            run = await read_status(self._engine, target.namespace, workflow_id, run_id)
+        except NotFound:
             return absent
+        except InvalidArgument as malformed:
+            return _TargetLookup(failure=failed_status("InvalidSpec", malformed.message))
         started_at = started_at or run.description.workflow_execution_info.start_time.ToNanoseconds()
         return _TargetLookup(run, started_at, _target_finished(target.name) if has_ended(run) else None)
 
@@ -174,7 +178,7 @@ class SignalReconciler:
 
     async def _report(self, resource: Resource, summary: StatusSummary, **fields: str) -> Resource:
         known = {"sequence": str(resource.version), "workflowId": resource.spec.get("workflowId"), **resource.status}
-        return await self._context.status_writer.write(resource, summary, known | fields, {"Delivered": summary.ready})
+        return await self._context.report(resource, summary, known | fields, Delivered=summary.ready)
 
 
 def _expiry(resource: Resource, spec: SignalSpec) -> int:

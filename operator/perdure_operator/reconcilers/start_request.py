@@ -4,12 +4,11 @@ import asyncio
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from temporalio.api.common.v1 import Payload, Payloads, WorkflowType
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest, StartWorkflowExecutionRequest
+from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_model.definition import DefinitionSpec, prepare_start, referenced_definitions
 from perdure_model.definition.start import definition_header
@@ -20,11 +19,11 @@ from perdure_model.resources.validation import InvalidResource, check_in_thread
 from perdure_operator.kube.api import IDENTITY, Resource, ResourceKey
 from perdure_operator.kube.cache import ResourceCache
 from perdure_operator.reconcilers.status import StopReconcile, pending
-from perdure_protocol import calls, search_attributes
+from perdure_protocol import search_attributes
 from perdure_protocol.calls.admin import RERUN
 from perdure_protocol.conversions import convert
 from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 
 # The memo key for the name, version and generation of the definition that a run was started from.
@@ -130,17 +129,3 @@ async def _definition(
         return resource, await check_in_thread(DefinitionSpec, resource.spec)
     except InvalidResource as invalid:
         raise StopReconcile(pending("InvalidDefinition", f"The {named} is invalid: {invalid}", stalled=True)) from None
-
-
-class NamespaceProvisioner:
-    """Registers a workflow namespace for each Kubernetes namespace, on first use."""
-
-    def __init__(self, engine: Endpoint) -> None:
-        self._engine = engine
-        self._registered: set[str] = set()
-
-    async def ensure(self, namespace: str) -> None:
-        if namespace not in self._registered:
-            with suppress(AlreadyExists):
-                await self._engine.call(calls.REGISTER_NAMESPACE, RegisterNamespaceRequest(namespace=namespace))
-            self._registered.add(namespace)

@@ -1,14 +1,11 @@
-"""Writes a resource's status and conditions."""
+"""Builds a resource's status and conditions."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from perdure_model.presentation.status import StatusSummary
 from perdure_operator.kube.api import Json, Resource
-from perdure_operator.kube.cache import ResourceCache
 from perdure_protocol.conversions import time_text
-from perdure_protocol.util.clock import Clock
 
 _MAX_MESSAGE_BYTES = 600
 
@@ -40,30 +37,18 @@ def truncate(text: str, size: int, keep_end: bool = False) -> str:
     return f"...{kept}" if keep_end else f"{kept}..."
 
 
-class StatusWriter:
-    """Writes status when it changes, with an Event when a resource fails or stalls."""
-
-    def __init__(self, cache: ResourceCache, clock: Clock) -> None:
-        self._cache = cache
-        self._clock = clock
-
-    async def write(
-        self, resource: Resource, summary: StatusSummary, fields: Json, conditions: Mapping[str, bool] | None = None
-    ) -> Resource:
-        """`conditions` are the kind's own, beside Ready and Stalled."""
-        message = truncate(summary.message, _MAX_MESSAGE_BYTES)
-        wanted = {**(conditions or {}), "Ready": summary.ready}
-        if summary.stalled:
-            wanted["Stalled"] = True
-        common = {"reason": summary.reason, "message": message, "observedGeneration": resource.generation}
-        listed = []
-        for name, holds in wanted.items():
-            before = resource.condition(name)
-            since = before["lastTransitionTime"] if before.get("status") == str(holds) else time_text(self._clock.now())
-            listed.append({"type": name, "status": str(holds), "lastTransitionTime": since} | common)
-        status = fields | {"phase": summary.phase, "observedGeneration": resource.generation, "conditions": listed}
-        status = {key: value for key, value in status.items() if value is not None}
-        written = await self._cache.write_status(resource, status)
-        if summary.stalled and resource.condition("Stalled").get("reason") != summary.reason:
-            await self._cache.api.warn(written, summary.reason, message)
-        return written
+def with_conditions(resource: Resource, summary: StatusSummary, fields: Json, now: int, **own: bool) -> Json:
+    """The resource's whole status. `own` are the kind's own conditions, beside Ready and Stalled."""
+    message = truncate(summary.message, _MAX_MESSAGE_BYTES)
+    wanted = own | {"Ready": summary.ready}
+    if summary.stalled:
+        wanted["Stalled"] = True
+    common = {"reason": summary.reason, "message": message, "observedGeneration": resource.generation}
+    listed = []
+    for name, holds in wanted.items():
+        before = resource.condition(name)
+        since = before["lastTransitionTime"] if before.get("status") == str(holds) else time_text(now)
+        listed.append({"type": name, "status": str(holds), "lastTransitionTime": since} | common)
+    phase = summary.phase if resource.kind.final_phases else None
+    status = fields | {"phase": phase, "observedGeneration": resource.generation, "conditions": listed}
+    return {key: value for key, value in status.items() if value is not None}

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from perdure_protocol.errors import RETRYABLE
 from perdure_protocol.util.backoff import Backoff
@@ -20,6 +20,12 @@ class Background:
     def __init__(self) -> None:
         # A dict, so that cancellation follows creation order and a seeded simulation is deterministic.
         self._tasks: dict[asyncio.Task[Any], None] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
 
     def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         # An empty context: the task must not inherit the deadline of the call that spawned it.

@@ -158,6 +158,28 @@ async def test_a_signal_expires_behind_one_that_still_waits(cluster, client):
 
 
 @simulated
+async def test_a_signal_to_a_malformed_target_fails_without_waiting(cluster, client):
+    # 1,000 characters pass the CRD's limit, but not the engine's, which is in bytes.
+    await cluster.add(SIGNAL, "long", {"workflowId": "é" * 1000, "signalName": "message"})
+    await cluster.add(SIGNAL, "unnameable", {"executionRef": {"name": "My Order"}, "signalName": "message"})
+
+    for name, cause in {"long": "1000 bytes", "unnameable": "spec.executionRef.name"}.items():
+        failed = await cluster.until(SIGNAL, name, "InvalidSpec")
+        assert failed.status["phase"] == "Failed"
+        assert cause in failed.condition("Ready")["message"]
+
+
+@simulated
+async def test_a_schedule_takes_whole_seconds_that_a_float_would_round(cluster, client):
+    await cluster.add(SCHEDULE, "odd", {"every": "1.1h", "template": {"spec": collecting(0)}})
+    await cluster.until(SCHEDULE, "odd", "Scheduled")
+
+    request = DescribeScheduleRequest(namespace="default", schedule_id="odd")
+    (interval,) = (await client.connection.call(DESCRIBE_SCHEDULE, request)).schedule.spec.interval
+    assert (interval.interval.seconds, interval.interval.nanos) == (3960, 0)
+
+
+@simulated
 async def test_a_run_near_a_limit_makes_one_event(cluster, client):
     await cluster.add(POLICY, "tight", {"limits": {"historyEvents": 100}})
     await cluster.until(POLICY, "tight", "Applied")
