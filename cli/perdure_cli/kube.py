@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from perdure_cli.exit_codes import CommandExit, ExitCode
-from perdure_cli.options import Target
+from perdure_cli.target import Target
 from perdure_protocol.credentials import Credentials, Tls
 from perdure_protocol.names import DEFAULT_NAMESPACE
 from perdure_protocol.util.background import Background

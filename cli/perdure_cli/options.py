@@ -7,22 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
+from perdure_cli.target import Target as Target
 from perdure_protocol.names import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
     from perdure import Client as Client
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Target(NamedTuple):
-    """The connection options. A field is None if its option was not given."""
-
-    namespace: str | None
-    address: str | None
-    context: str | None
-    kubeconfig: Path | None
-    request_timeout: float
 
 
 class Batch(NamedTuple):

@@ -14,8 +14,8 @@ import perdure
 from perdure_cli import kube
 from perdure_cli.exit_codes import CommandExit, ExitCode
 from perdure_cli.long_running import run
-from perdure_cli.options import Target
 from perdure_cli.output import note, plain
+from perdure_cli.target import Target
 from perdure_model.presentation.listing import run_filter
 from perdure_model.presentation.outcome import read_status
 from perdure_protocol import calls, errors
