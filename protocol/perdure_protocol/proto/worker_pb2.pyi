@@ -121,7 +121,7 @@ class CompleteAndContinueResponse(_message.Message):
 
     @_builtins.property
     def eager(self) -> _containers.RepeatedCompositeFieldContainer[Global___EagerActivity]:
-        """Stands for `completed.activity_tasks`, which is empty. In the order of the commands."""
+        """Stands for `completed.activity_tasks`, which is empty."""
 
     def __init__(
         self,
@@ -150,11 +150,13 @@ class EagerActivity(_message.Message):
     TASK_TOKEN_FIELD_NUMBER: _builtins.int
     START_TO_CLOSE_TIMEOUT_FIELD_NUMBER: _builtins.int
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
+    ACTIVITY_ID_FIELD_NUMBER: _builtins.int
     scheduled_event_id: _builtins.int
     task_token: _builtins.bytes
     start_to_close_timeout: _builtins.int
     """In nanoseconds, after the server has capped each by the timeout that encloses it."""
     heartbeat_timeout: _builtins.int
+    activity_id: _builtins.str
     def __init__(
         self,
         *,
@@ -162,10 +164,11 @@ class EagerActivity(_message.Message):
         task_token: _builtins.bytes = ...,
         start_to_close_timeout: _builtins.int = ...,
         heartbeat_timeout: _builtins.int = ...,
+        activity_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_timeout", b"heartbeat_timeout", "scheduled_event_id", b"scheduled_event_id", "start_to_close_timeout", b"start_to_close_timeout", "task_token", b"task_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity_id", b"activity_id", "heartbeat_timeout", b"heartbeat_timeout", "scheduled_event_id", b"scheduled_event_id", "start_to_close_timeout", b"start_to_close_timeout", "task_token", b"task_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
