@@ -1,6 +1,8 @@
 """TLS certificates and bearer tokens. They are reread from their files, which Kubernetes replaces on renewal."""
 
+import contextlib
 import os
+import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +42,10 @@ class Tls:
         """The files of a mounted Kubernetes TLS Secret."""
         return cls(folder / "ca.crt", folder / "tls.crt", folder / "tls.key", server_name)
 
+    @property
+    def files(self) -> str:
+        return ", ".join(str(file) for file in (self.certificate_file, self.key_file, self.ca_file) if file)
+
     def read(self) -> Pem:
         files = (self.ca_file, self.key_file, self.certificate_file)
         return Pem(*(read_secret(file) if file else None for file in files))
@@ -69,8 +75,38 @@ class Credentials:
         return (read_secret(self.token_file) if self.token_file and not self.token else self.token.encode()).strip()
 
 
+class ClientTls:
+    """Gives each new connection the current certificates. While they cannot be loaded, the last ones stay in use."""
+
+    def __init__(self, tls: Tls) -> None:
+        self._tls = tls
+        self._pem = tls.read()
+        try:
+            self._context = self._load()
+        except OSError as error:
+            raise InvalidArgument(f"{tls.files} are not a PEM certificate with its key and CA: {error}") from None
+
+    def context(self) -> ssl.SSLContext:
+        with contextlib.suppress(InvalidArgument, OSError):
+            if (pem := self._tls.read()) != self._pem:
+                self._context, self._pem = self._load(), pem
+        return self._context
+
+    def _load(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.set_alpn_protocols(["h2"])
+        if self._tls.ca_file:
+            context.load_verify_locations(self._tls.ca_file)
+        else:
+            context.load_default_certs()
+        if self._tls.certificate_file:
+            # Without a password, OpenSSL would ask for one on the terminal if the key is encrypted.
+            context.load_cert_chain(self._tls.certificate_file, self._tls.key_file, password="")
+        return context
+
+
 class Dialer:
-    """Creates gRPC channels. A channel never reloads its certificates, so replace it when `reload` returns True."""
+    """Creates grpcio's channels. A channel never reloads its certificates, so replace it when `reload` returns True."""
 
     def __init__(self, tls: Tls | None, options: ChannelOptions) -> None:
         self._tls = tls

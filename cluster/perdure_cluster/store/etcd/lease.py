@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import grpc
 from aetcd import rpc
 
-from perdure_cluster.store.etcd.connection import Metadata
+from perdure_cluster.store.etcd.connection import Metadata, for_grpcio
 from perdure_cluster.store.interface import GuardFailed
 from perdure_protocol.credentials import Dialer
 
@@ -77,8 +77,9 @@ class EtcdLease:
 
     def _renew(self, channel: grpc.Channel) -> bool | None:
         """Returns whether the lease still exists, or None if this member did not answer."""
+        requests = iter([rpc.LeaseKeepAliveRequest(ID=self.id)])
         replies = rpc.LeaseStub(channel).LeaseKeepAlive(
-            iter([rpc.LeaseKeepAliveRequest(ID=self.id)]), timeout=self._seconds / 3, metadata=self._metadata()
+            requests, timeout=self._seconds / 3, metadata=for_grpcio(self._metadata())
         )
         try:
             return bool(next(replies).TTL > 0)

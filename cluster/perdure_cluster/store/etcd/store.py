@@ -5,7 +5,7 @@ import contextlib
 import copy
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import grpc
@@ -14,8 +14,12 @@ from aetcd import rpc
 from perdure_cluster.keys import ROOT
 from perdure_cluster.store.etcd.connection import (
     CHANNEL_OPTIONS,
+    CONNECT_SECONDS,
+    KEEPALIVE,
     REQUIRE_LEADER,
     Login,
+    Metadata,
+    for_grpcio,
     is_auth_error,
     parse_endpoint,
     translate_error,
@@ -38,22 +42,34 @@ from perdure_cluster.store.interface import (
     prefix_end,
 )
 from perdure_protocol.credentials import Dialer, Tls, read_secret
-from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.transport.channel import Channel
 
 # A proposal that an election drops gets no answer, so this is also how long such a commit stalls its host.
 CALL_SECONDS = 4.0
 
 
+_METHODS = {
+    "txn": (b"/etcdserverpb.KV/Txn", rpc.TxnResponse),
+    "compact": (b"/etcdserverpb.KV/Compact", rpc.CompactionResponse),
+    "grant": (b"/etcdserverpb.Lease/LeaseGrant", rpc.LeaseGrantResponse),
+    "revoke": (b"/etcdserverpb.Lease/LeaseRevoke", rpc.LeaseRevokeResponse),
+    "status": (b"/etcdserverpb.Maintenance/Status", rpc.StatusResponse),
+    "defragment": (b"/etcdserverpb.Maintenance/Defragment", rpc.DefragmentResponse),
+    "alarm": (b"/etcdserverpb.Maintenance/Alarm", rpc.AlarmResponse),
+    "move_leader": (b"/etcdserverpb.Maintenance/MoveLeader", rpc.MoveLeaderResponse),
+    "authenticate": (b"/etcdserverpb.Auth/Authenticate", rpc.AuthenticateResponse),
+}
+
+
 class _Member:
-    def __init__(self, address: str, dialer: Dialer) -> None:
+    def __init__(self, address: str, tls: Tls | None) -> None:
         self.address = address
-        self.channel = dialer.channel(address)
-        kv, leases, admin = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel), rpc.MaintenanceStub(self.channel)
-        self.methods = {"txn": kv.Txn, "compact": kv.Compact, "grant": leases.LeaseGrant, "revoke": leases.LeaseRevoke}
-        self.methods |= {"status": admin.Status, "defragment": admin.Defragment, "alarm": admin.Alarm}
-        self.methods["move_leader"] = admin.MoveLeader
-        self.watch = rpc.WatchStub(self.channel).Watch
-        self.authenticate = rpc.AuthStub(self.channel).Authenticate
+        self.channel = Channel(address, tls, KEEPALIVE, CONNECT_SECONDS)
+
+    async def call(self, method: str, request: Any, metadata: Metadata, seconds: float) -> Any:
+        path, response = _METHODS[method]
+        return response.FromString(await self.channel.call(path, request.SerializeToString(), metadata, seconds))
 
 
 class EtcdStore:
@@ -64,9 +80,8 @@ class EtcdStore:
             raise InvalidArgument("No etcd endpoint was given.")
         self._dialer = Dialer(tls, CHANNEL_OPTIONS)
         # Calls go to the first member. A member that fails is moved to the back.
-        self._members = deque(_Member(address, self._dialer) for address in addresses)
-        # Members whose channels use old certificates. They stay open for the calls that are still in flight.
-        self._replaced: list[_Member] = []
+        self._members = deque(_Member(address, tls) for address in addresses)
+        self._watches: dict[grpc.aio.Channel, None] = {}
         self._login = login
         self._logging_in = asyncio.Lock()
         self._metadata = REQUIRE_LEADER
@@ -89,7 +104,7 @@ class EtcdStore:
                 delete = add().request_delete_range
                 delete.key, delete.range_end = write
         if writes:
-            response = await self.call("txn", request)
+            response = await self._call_on(self._members[0], "txn", request, CALL_SECONDS)
         else:
             # A member answers an empty transaction from its own copy, which may be stale. A read goes to the leader.
             add().request_range.key = ROOT
@@ -125,11 +140,10 @@ class EtcdStore:
         member = self._members[0]
         # One revision early: older etcd lets a watch begin at its compacted revision, but leaves out its deletions.
         create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=max(after_revision, 1))
-        with self._handling_errors(member), contextlib.ExitStack() as stack:
+        async with self._watch_channel(member) as channel:
             # The watch stays open after the request stream ends.
-            stream = member.watch(iter([rpc.WatchRequest(create_request=create)]), metadata=self._metadata)
-            stack.callback(stream.cancel)
-            async for response in stream:
+            requests = iter([rpc.WatchRequest(create_request=create)])
+            async for response in rpc.WatchStub(channel).Watch(requests, metadata=for_grpcio(self._metadata)):
                 if response.compact_revision:
                     raise Compacted(f"etcd has no changes from before revision {response.compact_revision}.")
                 if response.canceled:
@@ -149,37 +163,43 @@ class EtcdStore:
         self._closed = True
         for lease in self._leases:
             lease.stop_renewing()
-        await asyncio.gather(*(member.channel.close() for member in (*self._members, *self._replaced)))
+        await asyncio.gather(*(member.channel.close() for member in self._members))
+        await asyncio.gather(*(channel.close() for channel in self._watches))
 
     async def _revoke(self, lease: int) -> None:
         await self._call_any("revoke", rpc.LeaseRevokeRequest(ID=lease))
 
     async def _call_on(self, member: _Member, method: str, request: Any, seconds: float) -> Any:
-        with self._handling_errors(member):
-            if self._login and self._metadata is REQUIRE_LEADER:
-                await self._log_in(member, self._login, REQUIRE_LEADER)
-            metadata = self._metadata
-            try:
-                return await member.methods[method](request, timeout=seconds, metadata=metadata)
-            except grpc.aio.AioRpcError as error:
-                if not (self._login and is_auth_error(error)):
-                    raise
         try:
-            with self._handling_errors(member):
-                await self._log_in(member, self._login, metadata)
+            if self._login:
+                return await self._call_logged_in(member, self._login, method, request, seconds)
+            return await member.call(method, request, REQUIRE_LEADER, seconds)
+        except CallError as error:
+            raise self._handle_error(member, error) from None
+
+    async def _call_logged_in(self, member: _Member, login: Login, method: str, request: Any, seconds: float) -> Any:
+        if self._metadata is REQUIRE_LEADER:
+            await self._log_in(member, login, REQUIRE_LEADER)
+        metadata = self._metadata
+        try:
+            return await member.call(method, request, metadata, seconds)
+        except CallError as error:
+            if not is_auth_error(error):
+                raise
+        try:
+            await self._log_in(member, login, metadata)
         except InvalidArgument as error:
             # The password may be in rotation. InvalidArgument would make the caller give up on a valid request.
             raise StoreUnavailable(error.message) from None
-        with self._handling_errors(member):
-            return await member.methods[method](request, timeout=seconds, metadata=self._metadata)
+        return await member.call(method, request, self._metadata, seconds)
 
     async def _log_in(self, member: _Member, login: Login, stale_metadata: object) -> None:
         async with self._logging_in:
             if self._metadata is stale_metadata:
                 password = read_secret(login.password_file).decode().rstrip("\r\n")
                 request = rpc.AuthenticateRequest(name=login.user, password=password)
-                reply = await member.authenticate(request, timeout=CALL_SECONDS, metadata=REQUIRE_LEADER)
-                self._metadata = (*REQUIRE_LEADER, ("token", reply.token))
+                reply = await member.call("authenticate", request, REQUIRE_LEADER, CALL_SECONDS)
+                self._metadata = (*REQUIRE_LEADER, (b"token", reply.token.encode()))
 
     async def _call_any(self, method: str, request: Any) -> Any:
         """For a request that is safe to repeat: tries each member once."""
@@ -188,28 +208,37 @@ class EtcdStore:
                 return await self.call(method, request)
         return await self.call(method, request)
 
-    @contextlib.contextmanager
-    def _handling_errors(self, member: _Member) -> Iterator[None]:
+    def _handle_error(self, member: _Member, error: CallError) -> CallError:
+        if self._closed:
+            return StoreUnavailable("The store is closed.")
+        failure = translate_error(error, member.address)
+        if isinstance(failure, StoreFull):
+            self.refusals_for_space += 1
+        if isinstance(failure, StoreUnavailable) and self._members[0] is member:
+            self._members.rotate(-1)
+        return failure
+
+    @contextlib.asynccontextmanager
+    async def _watch_channel(self, member: _Member) -> AsyncIterator[grpc.aio.Channel]:
+        """A channel for each watch, since a channel keeps the certificates that it began with."""
         if self._closed:
             raise StoreUnavailable("The store is closed.")
+        self._dialer.reload()
+        channel = self._dialer.channel(member.address)
+        self._watches[channel] = None
         try:
-            yield
+            yield channel
         except grpc.aio.AioRpcError as error:
-            failure = translate_error(error, member.address)
-            if isinstance(failure, StoreFull):
-                self.refusals_for_space += 1
-            if isinstance(failure, StoreUnavailable) and self._members[0] is member:
-                self._members.rotate(-1)
-                if self._dialer.reload():
-                    self._replaced += self._members
-                    self._members = deque(_Member(each.address, self._dialer) for each in self._members)
-            raise failure from None
+            raise self._handle_error(member, CallError(error.details() or error.code().name)) from None
         except asyncio.CancelledError:
-            # gRPC ends the calls of a closed channel as if their callers had been cancelled.
+            # grpcio ends the calls of a closed channel as if their callers had been cancelled.
             task = asyncio.current_task()
             if self._closed and task and not task.cancelling():
                 raise StoreUnavailable("The store is closed.") from None
             raise
+        finally:
+            del self._watches[channel]
+            await channel.close()
 
 
 def _change(event: Any) -> Change:
