@@ -7,12 +7,13 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from temporalio.api.command.v1 import Command
+from temporalio.api.command.v1 import Command, ScheduleActivityTaskCommandAttributes
 
 from perdure.options import ActivityOptions, activity_command
 from perdure.payloads import FunctionSignature, Signature
 from perdure.replay.commands import CANCEL_ACTIVITY
-from perdure.replay.instance import PendingCommand, WorkflowInstance, running
+from perdure.replay.instance import ActivityTarget, PendingCommand, WorkflowInstance, running
+from perdure_protocol.names import NAMESPACE_HEADER
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -30,7 +31,12 @@ class Activity(Generic[Params, Result]):
         self.function = function
         self.threaded = not inspect.iscoroutinefunction(function)
         self._options = options
-        self._command = activity_command(self.name, options)
+        command = activity_command(self.name, options)
+        attributes = command.schedule_activity_task_command_attributes
+        self._target = ActivityTarget(
+            self.name, attributes.task_queue.name, NAMESPACE_HEADER in attributes.header.fields
+        )
+        self._command = command.SerializeToString()
 
     def options(self, **options: Unpack[ActivityOptions]) -> "Activity[Params, Result]":
         """The same activity, to be called with these options."""
@@ -47,13 +53,10 @@ class Activity(Generic[Params, Result]):
         run = running()
         if run is None:
             return self._call_directly(args, kwargs)  # type: ignore[no-any-return]
-        command = Command()
-        command.CopyFrom(self._command)
+        command = Command.FromString(self._command)
         attributes = command.schedule_activity_task_command_attributes
-        if not self._options.get("task_queue"):
-            attributes.task_queue.name = run.task_queue
         self.signature.encode(self.signature.positional(args, kwargs) if kwargs else args, attributes.input)
-        return self._execute(run, command)
+        return self._execute(run, command, attributes)
 
     def __repr__(self) -> str:
         return f"<activity {self.name}>"
@@ -65,8 +68,10 @@ class Activity(Generic[Params, Result]):
             return _call_on_a_thread(functools.partial(self.function, *args, **kwargs))
         return self.function(*args, **kwargs)
 
-    async def _execute(self, run: WorkflowInstance, command: Command) -> Result:
-        pending = run.issue(command)
+    async def _execute(
+        self, run: WorkflowInstance, command: Command, attributes: ScheduleActivityTaskCommandAttributes
+    ) -> Result:
+        pending = run.issue_activity(command, attributes, self._target)
         try:
             await pending.wait()
         except asyncio.CancelledError:

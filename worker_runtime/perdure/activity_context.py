@@ -5,46 +5,38 @@ import contextvars
 from datetime import timedelta
 from typing import Any
 
+from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
 from perdure.payloads import decode_all, decode_map, encode_all
 
+# A task from the queue or, for an eager activity, the worker's own command. They name their common fields alike.
+Scheduled = PollActivityTaskQueueResponse | ScheduleActivityTaskCommandAttributes
+
 
 class ActivityInfo:
-    def __init__(self, task: PollActivityTaskQueueResponse, threaded: bool) -> None:
-        self._task = task
-        self._threaded = threaded
-        # Written by the activity, on any thread, and read by the worker.
-        self._details: Payloads | None = None
-        self._heartbeats = 0
-        # Why the attempt should stop: cancelled, timed_out, lost or worker_stopping.
-        self.stop_reason: str | None = None
+    # The attempt's number, starting at 1.
+    attempt = 1
+    # Why the attempt should stop: cancelled, timed_out, lost or worker_stopping.
+    stop_reason: str | None = None
+    _timeout_seconds = 0.0
+    _threaded = False
+    _earlier_details = Payloads()
+    # Written by the activity, on any thread, and read by the worker.
+    _details: Payloads | None = None
+    _heartbeats = 0
 
-    @property
-    def name(self) -> str:
-        return self._task.activity_type.name
+    def __init__(self, scheduled: Scheduled, name: str, namespace: str, workflow_id: str, run_id: str) -> None:
+        self._scheduled = scheduled
+        self.name = name
+        self.namespace = namespace
+        self.workflow_id = workflow_id
+        self.run_id = run_id
 
     @property
     def activity_id(self) -> str:
-        return self._task.activity_id
-
-    @property
-    def namespace(self) -> str:
-        return self._task.workflow_namespace
-
-    @property
-    def workflow_id(self) -> str:
-        return self._task.workflow_execution.workflow_id
-
-    @property
-    def run_id(self) -> str:
-        return self._task.workflow_execution.run_id
-
-    @property
-    def attempt(self) -> int:
-        """The attempt's number, starting at 1."""
-        return self._task.attempt
+        return self._scheduled.activity_id
 
     @property
     def idempotency_key(self) -> str:
@@ -53,16 +45,19 @@ class ActivityInfo:
 
     @property
     def timeout(self) -> timedelta:
-        return self._task.start_to_close_timeout.ToTimedelta()
+        return timedelta(seconds=self._timeout_seconds)
 
     @property
     def heartbeat_details(self) -> list[Any]:
         """What an earlier attempt last passed to `heartbeat`."""
-        return decode_all(self._task.heartbeat_details)
+        return decode_all(self._earlier_details)
 
     @property
     def header(self) -> dict[str, Any]:
-        return decode_map(self._task.header.fields)
+        return decode_map(self._scheduled.header.fields)
+
+    def _release_slot(self) -> None:
+        """Only a worker's attempts hold a slot."""
 
 
 current_attempt: contextvars.ContextVar[ActivityInfo | None] = contextvars.ContextVar("attempt", default=None)
@@ -85,6 +80,15 @@ def heartbeat(*details: Any) -> None:
     info._heartbeats += 1
     if info._threaded and info.stop_reason:
         raise asyncio.CancelledError(info.stop_reason)
+
+
+def release_slot() -> None:
+    """Frees the attempt's slot, for an activity that only watches work which any worker can take over.
+
+    The attempt goes on, but a stopping worker ends it at once. Call this on the worker's event loop.
+    """
+    if (info := current_attempt.get()) is not None:
+        info._release_slot()
 
 
 def refuse_signal_from_activity() -> None:

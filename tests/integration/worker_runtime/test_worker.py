@@ -2,12 +2,14 @@
 
 import asyncio
 import collections
+import contextvars
 import inspect
 
 import pytest
 from temporalio.api.enums.v1 import EventType
 
 import perdure
+from perdure.activity_context import release_slot
 from perdure_protocol import calls
 from tests.support.processes import eventually
 
@@ -292,3 +294,85 @@ async def test_a_workflow_that_never_yields_is_reported_and_the_others_go_on(cli
         assert "without waiting for anything" in str(await eventually(stall))
         assert await client.execute(counter.count, 3, task_queue="q") == 3
     assert len(tries) == 1
+
+
+async def test_steps_that_share_a_task_share_no_context_variables(client):
+    variable = contextvars.ContextVar("variable", default="unset")
+    tasks = set()
+
+    @perdure.activity
+    async def swap(value: str) -> str:
+        tasks.add(asyncio.current_task())
+        before = variable.get()
+        variable.set(value)
+        return before
+
+    @perdure.workflow
+    async def three_swaps() -> list[str]:
+        return [await swap(value) for value in "abc"]
+
+    async with perdure.Worker(client, task_queue="q", workflows=[three_swaps], activities=[swap]):
+        assert await client.execute(three_swaps, task_queue="q") == ["unset"] * 3
+    assert len(tasks) == 1
+
+
+async def test_a_cancellation_left_over_from_one_step_does_not_reach_the_next(client):
+    earlier = []
+
+    @perdure.activity(retry=perdure.RetryPolicy(max_attempts=1))
+    async def cancel_the_earlier() -> None:
+        for task in earlier:
+            task.cancel()
+        earlier.append(asyncio.current_task())
+        await asyncio.sleep(0)
+
+    @perdure.workflow
+    async def twice() -> str:
+        await cancel_the_earlier()
+        await cancel_the_earlier()
+        return "done"
+
+    async with perdure.Worker(client, task_queue="q", workflows=[twice], activities=[cancel_the_earlier]):
+        assert await client.execute(twice, task_queue="q") == "done"
+
+
+async def test_an_eager_attempt_is_told_what_a_polled_one_is(client):
+    @perdure.activity(timeout=600, header={"tenant": "a"})
+    async def describe() -> list:
+        info = perdure.activity_info()
+        assert info.idempotency_key == f"{info.run_id}-1"
+        names = [info.name, info.namespace, info.workflow_id, info.activity_id]
+        return [*names, info.attempt, info.timeout.total_seconds(), info.header, info.heartbeat_details]
+
+    @perdure.workflow
+    async def call_on(queue: str) -> list:
+        return await describe.options(task_queue=queue)()
+
+    async with (
+        perdure.Worker(client, task_queue="q", workflows=[call_on], activities=[describe]),
+        perdure.Worker(client, task_queue="other", activities=[describe]),
+    ):
+        for queue in ("q", "other"):
+            told = await client.execute(call_on, queue, id="asking", task_queue="q", run_timeout=90)
+            assert told == ["describe", client.namespace, "asking", "1", 1, 90, {"tenant": "a"}, []]
+
+
+async def test_attempts_that_release_their_slots_make_room_and_do_not_delay_a_stop(client):
+    watching = []
+
+    @perdure.activity
+    async def watch() -> None:
+        release_slot()
+        release_slot()
+        watching.append(perdure.activity_info())
+        await asyncio.Event().wait()
+
+    @perdure.workflow
+    async def watch_five() -> None:
+        await asyncio.gather(*(watch() for _ in range(5)))
+
+    served = {"workflows": [watch_five], "activities": [watch]}
+    async with perdure.Worker(client, task_queue="q", **served, activity_slots=2, grace=3600) as worker:
+        await client.start(watch_five, task_queue="q")
+        await eventually(lambda: len(watching) == 5 and worker.busy == 0)
+    assert [info.stop_reason for info in watching] == ["worker_stopping"] * 5

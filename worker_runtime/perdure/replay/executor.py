@@ -14,10 +14,10 @@ from temporalio.api.query.v1 import WorkflowQuery
 from perdure.failures import QueryFailed
 from perdure.payloads import ANY
 from perdure.replay import commands, lifecycle
-from perdure.replay.commands import ACTIVITY, BY_EVENT, TIMER, WITH_OUTCOME
+from perdure.replay.commands import BY_EVENT, TIMER, WITH_OUTCOME
 from perdure.replay.deadlock_detector import DeadlockDetector
 from perdure.replay.errors import Interrupt, SourceLocation, Stalled, describe_location, waiting_location
-from perdure.replay.instance import PATCH_MARKER, PendingCommand, WorkflowInstance
+from perdure.replay.instance import PATCH_MARKER, PendingActivity, PendingCommand, WorkflowInstance
 from perdure.replay.lifecycle import WorkflowCode
 from perdure.replay.outcomes import OUTCOMES
 from perdure.replay.postponing import POSTPONE_MARKER, Postponement, Postponer, Rewind
@@ -143,7 +143,7 @@ class Executor:
         self._begin_recorded_task(events[-1])
         if postponement:
             self._postpone(postponement)
-            self.run.issue(postponement.command())
+            postponement.record(self.run)
         self._task_had_new_events = self._has_new_events
         self._activate()
         if messages or self.run.reapplied:
@@ -265,9 +265,9 @@ class Executor:
         run.issued.clear()
         for pending in issued:
             # Numbered only now, so that a command that was withdrawn leaves no trace.
-            if pending.kind == ACTIVITY:
+            if type(pending) is PendingActivity:
                 self._last_command_id += 1
-                pending.command.schedule_activity_task_command_attributes.activity_id = str(self._last_command_id)
+                pending.activity_id = pending.attributes.activity_id = str(self._last_command_id)
             elif pending.kind == TIMER:
                 self._last_command_id += 1
                 pending.command.start_timer_command_attributes.timer_id = str(self._last_command_id)

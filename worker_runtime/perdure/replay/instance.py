@@ -5,12 +5,12 @@ import contextvars
 import math
 import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from temporalio.api.command.v1 import Command
+from temporalio.api.command.v1 import Command, RecordMarkerCommandAttributes, ScheduleActivityTaskCommandAttributes
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import CommandType
-from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import HistoryEvent, WorkflowExecutionStartedEventAttributes
 from temporalio.api.update.v1 import Request
 
 from perdure.logs import log
@@ -38,7 +38,7 @@ class PendingCommand(Latch):
     __slots__ = ("command", "event_id", "for_update", "kind", "location", "started", "timer")
 
     def __init__(self, loop: WorkflowLoop, command: Command) -> None:
-        super().__init__(loop)
+        Latch.__init__(self, loop)
         self.command = command
         self.kind = command.command_type
         # 0 until the command is in the history.
@@ -48,6 +48,25 @@ class PendingCommand(Latch):
         self.started: Latch | None = None
         self.timer: WorkflowTimer | None = None
         self.for_update = False
+
+
+class ActivityTarget(NamedTuple):
+    name: str
+    # Empty for the workflow's own.
+    task_queue: str
+    in_other_namespace: bool
+
+
+class PendingActivity(PendingCommand):
+    """Keeps at hand what the worker needs to run the activity itself, since reading a command's fields is slow."""
+
+    __slots__ = ("activity_id", "attributes", "target")
+    activity_id: str
+    attributes: ScheduleActivityTaskCommandAttributes
+    target: ActivityTarget
+
+
+Pending = TypeVar("Pending", bound=PendingCommand)
 
 
 class WorkflowTimer(Callback):
@@ -74,16 +93,56 @@ class UpdateHandler(NamedTuple):
 
 
 class WorkflowInstance:
+    # Without slots, an object with this many attributes is slow to make and to read.
+    __slots__ = (
+        "_random",
+        "cancel_requested",
+        "cancel_undelivered",
+        "children",
+        "closing",
+        "discarded",
+        "history_bytes",
+        "history_length",
+        "interrupting_task",
+        "issued",
+        "loop",
+        "mailboxes",
+        "namespace",
+        "now",
+        "open",
+        "patches",
+        "queries",
+        "read_only",
+        "read_only_random",
+        "reapplied",
+        "recorded_patches",
+        "replaying",
+        "run_id",
+        "seed",
+        "should_continue_as_new",
+        "signature",
+        "start_time",
+        "started",
+        "task_queue",
+        "time_skipped",
+        "updates",
+        "updates_receiving",
+        "updates_running",
+        "validators",
+        "warnings",
+        "workflow_id",
+    )
+
     def __init__(self, namespace: str, workflow_id: str, run_id: str, first: HistoryEvent, tuning: Tuning) -> None:
         self.namespace = namespace
         self.workflow_id = workflow_id
         self.run_id = run_id
         # Copied, since a submessage keeps the whole history in memory. Upserts modify the copy.
-        self.started = type(first.workflow_execution_started_event_attributes)()
-        self.started.CopyFrom(first.workflow_execution_started_event_attributes)
-        self.task_queue = self.started.task_queue.name
-        # Replaced by the workflow function's signature when that function starts.
-        self.signature = Signature(self.started.workflow_type.name)
+        self.started = started = WorkflowExecutionStartedEventAttributes()
+        started.CopyFrom(first.workflow_execution_started_event_attributes)
+        self.task_queue = started.task_queue.name
+        # Set when the workflow function starts.
+        self.signature: Signature
         self.start_time = self.now = nanos(first.event_time)
         self.history_length = 0
         self.history_bytes = 0
@@ -119,7 +178,7 @@ class WorkflowInstance:
         self.recorded_patches: set[str] = set()
         self.children = 0
         # A reset run replays its source's history, so it must begin with its source's seed.
-        self.seed = self.started.original_execution_run_id or run_id
+        self.seed = started.original_execution_run_id or run_id
         # Nanoseconds between each rerun's fork point and its start, in total. Timers do not count that time.
         self.time_skipped = 0
         self._random: random.Random | None = None
@@ -156,19 +215,36 @@ class WorkflowInstance:
             raise RuntimeError("A query handler or a validator may only read the workflow's state.")
 
     def issue(self, command: Command) -> PendingCommand:
-        pending = self._new_pending(command)
+        pending = self._new_pending(PendingCommand, command)
         self.issued[pending] = None
         return pending
+
+    def issue_activity(
+        self, command: Command, attributes: ScheduleActivityTaskCommandAttributes, target: ActivityTarget
+    ) -> PendingActivity:
+        pending = self._new_pending(PendingActivity, command)
+        pending.attributes, pending.target = attributes, target
+        self.issued[pending] = None
+        return pending
+
+    def issue_marker(self, name: str, key: str, value: object) -> RecordMarkerCommandAttributes:
+        """Records a marker with one detail. More can be added to what it returns, until the task ends."""
+        command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
+        marker = command.record_marker_command_attributes
+        marker.marker_name = name
+        ANY.encode(value, marker.details[key].payloads.add())
+        self.issue(command)
+        return marker
 
     def close_with(self, command: Command) -> None:
         """Sets the closing command, unless there is one. It is sent last, after all ready callbacks have run."""
         if self.closing is None:
-            self.closing = self._new_pending(command)
+            self.closing = self._new_pending(PendingCommand, command)
 
-    def _new_pending(self, command: Command) -> PendingCommand:
+    def _new_pending(self, kind: type[Pending], command: Command) -> Pending:
         if self.discarded or self.read_only:
             self.check_writable()
-        pending = PendingCommand(self.loop, command)
+        pending = kind(self.loop, command)
         if self.updates_running and in_update.get():
             pending.for_update = True
         if self.replaying:
@@ -208,10 +284,7 @@ class WorkflowInstance:
             self.patches[change] = not self.replaying or change in self.recorded_patches
             # A replay skips markers rather than match them, so that the call can later be moved or removed.
             if not self.replaying:
-                command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
-                command.record_marker_command_attributes.marker_name = PATCH_MARKER
-                ANY.encode(change, command.record_marker_command_attributes.details["id"].payloads.add())
-                self.issue(command)
+                self.issue_marker(PATCH_MARKER, "id", change)
         return self.patches[change]
 
     def warn(self, text: str, error: BaseException | None = None) -> None:

@@ -9,9 +9,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
-from temporalio.api.command.v1 import Command
+from temporalio.api.command.v1 import RecordMarkerCommandAttributes
 from temporalio.api.common.v1 import Header, Payload, Payloads
-from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import History, HistoryEvent, MarkerRecordedEventAttributes
 
 from perdure.payloads import ANY
@@ -61,7 +60,7 @@ class _Run(LoopOwner, Protocol):
     run_id: str
     loop: WorkflowLoop
 
-    def issue(self, command: Command) -> object: ...
+    def issue_marker(self, name: str, key: str, value: object) -> RecordMarkerCommandAttributes: ...
 
 
 class Mailboxes:
@@ -73,7 +72,7 @@ class Mailboxes:
         self.sources: dict[str, Source] = {}
         self._read_bytes = 0
         # This task's open marker for each name, with its size.
-        self._markers: dict[str, tuple[Command, int]] = {}
+        self._markers: dict[str, tuple[RecordMarkerCommandAttributes, int]] = {}
 
     def inherit(self, header: Header) -> None:
         for each in read_backlog(header):
@@ -172,15 +171,11 @@ class Mailboxes:
             run.loop.fault = run.loop.fault or error
             raise error
         payloads = self._fetch(oldest, oldest.first)
-        command, size = self._markers.get(name, (None, 0))
-        if command is None or size >= _MAX_MARKER_BYTES:
-            command, size = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER), 0
-            command.record_marker_command_attributes.marker_name = SIGNALS_MARKER
-            ANY.encode(name, command.record_marker_command_attributes.details["name"].payloads.add())
-            run.issue(command)
-        details = command.record_marker_command_attributes.details
-        details[str(len(details) - 1)].CopyFrom(payloads)
-        self._markers[name] = command, size + signal_bytes(payloads)
+        marker, size = self._markers.get(name, (None, 0))
+        if marker is None or size >= _MAX_MARKER_BYTES:
+            marker, size = run.issue_marker(SIGNALS_MARKER, "name", name), 0
+        marker.details[str(len(marker.details) - 1)].CopyFrom(payloads)
+        self._markers[name] = marker, size + signal_bytes(payloads)
         return payloads
 
     def _wake_all(self) -> None:

@@ -7,7 +7,6 @@ order in which asyncio might have run the code, and a marker records it for repl
 
 from typing import NamedTuple
 
-from temporalio.api.command.v1 import Command
 from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import MarkerRecordedEventAttributes
 
@@ -31,12 +30,8 @@ class Postponement(NamedTuple):
     # False if the handlers need no later workflow task to finish.
     across_tasks: bool
 
-    def command(self) -> Command:
-        command = Command(command_type=_MARKER)
-        marker = command.record_marker_command_attributes
-        marker.marker_name = POSTPONE_MARKER
-        ANY.encode(self._asdict(), marker.details["postponement"].payloads.add())
-        return command
+    def record(self, run: WorkflowInstance) -> None:
+        run.issue_marker(POSTPONE_MARKER, "postponement", self._asdict())
 
     @classmethod
     def from_marker(cls, marker: MarkerRecordedEventAttributes) -> "Postponement":

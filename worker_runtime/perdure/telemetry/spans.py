@@ -17,8 +17,8 @@ from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from temporalio.api.common.v1 import Header
-from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
+from perdure.activity_context import ActivityInfo
 from perdure.failures import text_of
 from perdure.payloads import ANY, PayloadError
 from perdure.replay.instance import PendingCommand, WorkflowInstance
@@ -82,13 +82,13 @@ class Spans:
         _end(span, error)
 
     async def of_activity(
-        self, task: PollActivityTaskQueueResponse, attempt: Awaitable[BaseException | None]
+        self, info: ActivityInfo, header: Header, attempt: Awaitable[BaseException | None]
     ) -> BaseException | None:
         """Spans that the activity's code makes are children of this one."""
-        parent, execution = _read(task.header) or Context(), task.workflow_execution
-        ids: dict[str, str | int] = {"temporalWorkflowID": execution.workflow_id, "temporalRunID": execution.run_id}
-        ids |= {"temporalActivityID": task.activity_id, "attempt": task.attempt}
-        span = self._tracer.start_span(f"RunActivity:{task.activity_type.name}", parent, SpanKind.SERVER, ids)
+        parent = _read(header) or Context()
+        ids: dict[str, str | int] = {"temporalWorkflowID": info.workflow_id, "temporalRunID": info.run_id}
+        ids |= {"temporalActivityID": info.activity_id, "attempt": info.attempt}
+        span = self._tracer.start_span(f"RunActivity:{info.name}", parent, SpanKind.SERVER, ids)
         token, error = attach(trace.set_span_in_context(span, parent)), None
         try:
             error = await attempt

@@ -2,8 +2,8 @@
 
 import asyncio
 import concurrent.futures
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from temporalio.api.common.v1 import RetryPolicy
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -23,8 +23,14 @@ from perdure_protocol.util.logs import log_fields
 
 _MAX_POLLS = 32
 
-# Sends an eager activity's result along with its run's next commands. False if the result has yet to be sent.
-FastPath = Callable[[api.PollActivityTaskQueueResponse, int, CompleteAndContinueRequest], Awaitable[bool]]
+
+class FastPath(Protocol):
+    """Sends an eager activity's result along with its run's next commands."""
+
+    def new_step(self) -> CompleteAndContinueRequest: ...
+
+    async def send_step(self, attempt: Attempt, request: CompleteAndContinueRequest) -> Sequence[Attempt] | None:
+        """Returns the admitted attempts that follow, for the caller to run, or None if the result is still unsent."""
 
 
 class ActivityTasks:
@@ -43,24 +49,39 @@ class ActivityTasks:
         self.heartbeats = Heartbeats(context)
         self.fast_path: FastPath | None = None
         self.pollers: list[asyncio.Task[None]] = []
-        # The attempts whose outcomes have not been reported yet.
+        # The tasks that run attempts and report their outcomes.
         self.unfinished: dict[asyncio.Task[None], None] = {}
+        # The running attempts that have released their slots.
+        self.slotless: dict[Attempt, None] = {}
         self._threads = threads
         self._polls = min(max(slots // 4, 1), _MAX_POLLS)
-        self._completion = CompleteAndContinueRequest(
-            activity=context.with_identity(api.RespondActivityTaskCompletedRequest())
-        )
+
+    @property
+    def busy(self) -> int:
+        return len(self.unfinished) - len(self.slotless)
 
     def start(self) -> None:
         self._open_polls(self._polls if self._own else 1)
 
-    def begin(self, task: api.PollActivityTaskQueueResponse, session: str, scheduled_event_id: int = 0) -> None:
-        """Runs a task in a slot that the caller has taken. Only an eager task has a `scheduled_event_id`."""
-        context = self._context
-        attempt = Attempt(task, self.served[task.activity_type.name], context.clock())
-        context.session.track(task.task_token, session, lambda: attempt.stop("lost"))
+    def admit(self, attempt: Attempt, session: str) -> None:
+        """Takes charge of an attempt, in a slot that the caller has taken. It must then be run."""
+        attempt.began = attempt.last_heartbeat_at = self._context.clock()
+        attempt.on_slot_released = self._release_slot_early
+        self._context.session.track(attempt.token, session, attempt.lose)
         self.heartbeats.add(attempt)
-        self.unfinished[context.background.spawn(self._run(attempt, scheduled_event_id))] = None
+
+    def spawn(self, attempts: Sequence[Attempt]) -> None:
+        """Runs each admitted attempt in a task of its own."""
+        for attempt in attempts:
+            self.unfinished[self._context.background.spawn(self._run_from(attempt))] = None
+
+    def _release_slot_early(self, attempt: Attempt) -> None:
+        if attempt in self.heartbeats.running and attempt not in self.slotless:
+            self.slotless[attempt] = None
+            self.slots.release()
+            if self._context.stopping:
+                # Not at once, since the attempt's own code is running and might end before it next waits.
+                asyncio.get_running_loop().call_soon(attempt.stop, "worker_stopping")
 
     def _open_polls(self, count: int) -> None:
         while len(self.pollers) < count:
@@ -73,7 +94,9 @@ class ActivityTasks:
             await self.slots.take()
             task = None if context.stopping else await context.session.poll(calls.POLL_ACTIVITY_TASK, request)
             if task and not context.stopping and task.activity_type.name in self.served:
-                self.begin(task, request.worker_instance_key)
+                attempt = Attempt.polled(self.served[task.activity_type.name], task)
+                self.admit(attempt, request.worker_instance_key)
+                self.spawn([attempt])
                 self._open_polls(self._polls)
                 continue
             self.slots.release()
@@ -90,50 +113,72 @@ class ActivityTasks:
                 f"It has: {', '.join(self._own) or 'none'}."
             )
             log.warning("%s", message, extra=log_fields(execution.workflow_id, execution.run_id))
-            await self._fail(task, ApplicationError(message, type="NotServed"))
+            await self._fail(task.task_token, ApplicationError(message, type="NotServed"))
 
-    async def _run(self, attempt: Attempt, scheduled_event_id: int) -> None:
-        task, context = attempt.task, self._context
-        request = CompleteAndContinueRequest()
-        request.CopyFrom(self._completion)
+    async def _run_from(self, attempt: Attempt) -> None:
+        """Runs an attempt, and then each next step of its run for as long as the fast path gives one."""
+        runner = asyncio.current_task()
+        assert runner
+        try:
+            while following := await self._run(attempt, runner):
+                if attempt.has_waited or len(following) > 1:
+                    self.spawn(following)
+                    return
+                attempt = following[0]
+        finally:
+            del self.unfinished[runner]
+
+    async def _run(self, attempt: Attempt, runner: asyncio.Task[None]) -> Sequence[Attempt] | None:
+        context = self._context
+        fast_path = self.fast_path if attempt.scheduled_event_id else None
+        step = fast_path.new_step() if fast_path else self._new_completion()
+        completion = step.activity
         try:
             try:
-                running = attempt.run(self._threads, request.activity.result)
-                error = await (context.spans.of_activity(task, running) if context.spans else running)
-                seconds = context.clock() - attempt.began
-                context.counters.count_attempt(attempt.activity.name, error is not None, seconds)
+                running = attempt.run(runner, self._threads, completion.result)
+                if context.spans:
+                    running = context.spans.of_activity(attempt, attempt.scheduled.header, running)
+                error = await attempt.isolate(running)
+                context.counters.count_attempt(attempt.name, error is not None, context.clock() - attempt.began)
             finally:
                 del self.heartbeats.running[attempt]
-                self.slots.release()
+                if attempt in self.slotless:
+                    del self.slotless[attempt]
+                else:
+                    self.slots.release()
             if error is not None:
                 await self._report_error(attempt, error)
             elif attempt.stop_reason != "lost":
-                request.activity.task_token = task.task_token
-                fast_path = self.fast_path if scheduled_event_id else None
-                if fast_path is None or not await fast_path(task, scheduled_event_id, request):
-                    await self._complete(task, request.activity)
+                completion.task_token = attempt.token
+                if fast_path and (following := await fast_path.send_step(attempt, step)) is not None:
+                    return following
+                await self._complete(completion)
+            return None
         finally:
-            self._context.session.untrack(task.task_token)
-            self.unfinished.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
+            context.session.untrack(attempt.token)
 
-    async def _complete(
-        self, task: api.PollActivityTaskQueueResponse, request: api.RespondActivityTaskCompletedRequest
-    ) -> None:
+    def _new_completion(self) -> CompleteAndContinueRequest:
+        request = CompleteAndContinueRequest()
+        self._context.with_identity(request.activity)
+        return request
+
+    async def _complete(self, request: api.RespondActivityTaskCompletedRequest) -> None:
         try:
             await self._context.report(calls.COMPLETE_ACTIVITY, request)
         except InvalidArgument as refusal:
-            await self._fail(task, ApplicationError(refusal.message, type="InvalidResult", non_retryable=True))
+            error = ApplicationError(refusal.message, type="InvalidResult", non_retryable=True)
+            await self._fail(request.task_token, error)
 
     async def _report_error(self, attempt: Attempt, error: BaseException) -> None:
-        task, reason = attempt.task, attempt.stop_reason
+        reason = attempt.stop_reason
         if reason in ("lost", "timed_out"):
             return
-        policy: RetryPolicy | None = task.retry_policy
+        policy: RetryPolicy | None = attempt.scheduled.retry_policy
         if isinstance(error, asyncio.CancelledError):
             # The substituted failure is not the activity's own, so the policy's error classes do not apply.
             policy = None
             if reason == "cancelled":
-                request = api.RespondActivityTaskCanceledRequest(task_token=task.task_token)
+                request = api.RespondActivityTaskCanceledRequest(task_token=attempt.token)
                 await self._context.report(calls.CONFIRM_ACTIVITY_CANCELED, self._context.with_identity(request))
                 return
             if reason:
@@ -149,16 +194,12 @@ class ActivityTasks:
             exc_info=None if expected else error,
             extra=log_fields(attempt.workflow_id, attempt.run_id, activity=attempt.name, attempt=attempt.attempt),
         )
-        await self._fail(task, error, attempt, policy)
+        await self._fail(attempt.token, error, attempt, policy)
 
     async def _fail(
-        self,
-        task: api.PollActivityTaskQueueResponse,
-        error: BaseException,
-        attempt: Attempt | None = None,
-        policy: RetryPolicy | None = None,
+        self, token: bytes, error: BaseException, attempt: Attempt | None = None, policy: RetryPolicy | None = None
     ) -> None:
-        request = self._context.with_identity(api.RespondActivityTaskFailedRequest(task_token=task.task_token))
+        request = self._context.with_identity(api.RespondActivityTaskFailedRequest(task_token=token))
         write_failure(error, request.failure, policy)
         if request.failure.WhichOneof("failure_info") != "application_failure_info":
             # The server accepts only application failures, but an activity that uses a client can raise other kinds.

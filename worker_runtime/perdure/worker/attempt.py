@@ -4,36 +4,78 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
-from typing import Any
+import types
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Self, TypeVar
 
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
 from perdure.activities import Activity
-from perdure.activity_context import ActivityInfo, SignalFromActivity, current_attempt
+from perdure.activity_context import ActivityInfo, Scheduled, SignalFromActivity, current_attempt
 from perdure.failures import ApplicationError, invalid_input, text_of
 from perdure.payloads import PayloadError
+from perdure.replay.instance import WorkflowInstance
+from perdure_protocol.conversions import duration_ns
+from perdure_protocol.proto.worker_pb2 import EagerActivity
+
+Result = TypeVar("Result")
 
 
 class Attempt(ActivityInfo):
-    def __init__(self, task: PollActivityTaskQueueResponse, activity: Activity[..., Any], began: float) -> None:
-        super().__init__(task, activity.threaded)
-        self.task = task
-        self.activity = activity
-        self.began = began
-        self.last_heartbeat_at = began
-        self.heartbeats_sent = 0
-        self.heartbeat_in_flight = False
-        # Set while the function runs.
-        self._runner: asyncio.Task[Any] | None = None
+    activity: Activity[..., Any]
+    token: bytes
+    heartbeat_seconds: float
+    # Set when the worker admits the attempt.
+    began: float
+    last_heartbeat_at: float
+    on_slot_released: Callable[["Attempt"], None]
+
+    # Only an eager attempt has one.
+    scheduled_event_id = 0
+    heartbeats_sent = 0
+    heartbeat_in_flight = False
+    # Whether the activity's own code has waited in the asyncio task. It may then have left a reference to the task
+    # with a timer or a library, so no other activity may run in that task.
+    has_waited = False
+    # Set while the function runs.
+    _runner: asyncio.Task[Any] | None = None
+
+    @classmethod
+    def polled(cls, activity: Activity[..., Any], task: PollActivityTaskQueueResponse) -> Self:
+        execution = task.workflow_execution
+        self = cls(task, activity.name, task.workflow_namespace, execution.workflow_id, execution.run_id)
+        self.activity, self.token = activity, task.task_token
+        self._timeout_seconds = duration_ns(task.start_to_close_timeout) / 1e9
+        self.heartbeat_seconds = duration_ns(task.heartbeat_timeout) / 1e9
+        self.attempt, self._earlier_details = task.attempt, task.heartbeat_details
+        return self
+
+    @classmethod
+    def eager(
+        cls, activity: Activity[..., Any], run: WorkflowInstance, command: Scheduled, started: EagerActivity
+    ) -> Self:
+        self = cls(command, activity.name, run.namespace, run.workflow_id, run.run_id)
+        self.activity, self.token = activity, started.task_token
+        self._timeout_seconds = started.start_to_close_timeout / 1e9
+        self.heartbeat_seconds = started.heartbeat_timeout / 1e9
+        self.scheduled_event_id = started.scheduled_event_id
+        return self
+
+    @property
+    def scheduled(self) -> Scheduled:
+        return self._scheduled
 
     @property
     def has_unsent_heartbeat(self) -> bool:
         return self._heartbeats != self.heartbeats_sent
 
+    def is_overdue(self, now: float) -> bool:
+        return 0 < self._timeout_seconds < now - self.began
+
     def take_details(self) -> Payloads:
         self.heartbeats_sent = self._heartbeats
-        return self.task.heartbeat_details if self._details is None else self._details
+        return self._earlier_details if self._details is None else self._details
 
     def stop(self, reason: str, *, abandon_thread: bool = False) -> None:
         first = self.stop_reason is None
@@ -42,23 +84,47 @@ class Attempt(ActivityInfo):
         if self._runner and (abandon_thread or (first and not self._threaded)):
             self._runner.cancel()
 
-    async def run(self, threads: concurrent.futures.Executor, result: Payloads) -> BaseException | None:
-        """Fills in the result, or returns the error."""
-        function, signature = self.activity.function, self.activity.signature
+    def lose(self) -> None:
+        self.stop("lost")
+
+    @types.coroutine
+    def isolate(self, coroutine: Coroutine[Any, Any, Result]) -> Generator[Any, Any, Result]:
+        """Awaits a coroutine with context variables of its own, as a new asyncio task would."""
+        context = contextvars.Context()
+        resume: Callable[[Any], Any] = coroutine.send
+        value = None
+        while True:
+            try:
+                awaited = context.run(resume, value)
+            except StopIteration as returned:
+                result: Result = returned.value
+                return result
+            self.has_waited = not self._threaded
+            try:
+                resume, value = coroutine.send, (yield awaited)
+            except BaseException as error:
+                resume, value = coroutine.throw, error
+
+    async def run(
+        self, runner: asyncio.Task[Any], threads: concurrent.futures.Executor, result: Payloads
+    ) -> BaseException | None:
+        """Fills in the result, or returns the error. Await it through `isolate`, in the task `runner`."""
+        activity = self.activity
+        function, signature = activity.function, activity.signature
         assert function
         try:
-            args = signature.decode(self.task.input)
+            args = signature.decode(self._scheduled.input)
         except PayloadError as error:
             return invalid_input(error)
         except Exception as error:
             # A validator of one of its arguments has a bug.
             return error
-        self._runner = runner = asyncio.current_task()
+        self._runner = runner
         token = current_attempt.set(self)
         try:
             if self.stop_reason:
                 raise asyncio.CancelledError
-            value = await (self._run_on_a_thread(threads, function, args) if self._threaded else function(*args))
+            value = await (self._run_on_a_thread(threads, function, args) if activity.threaded else function(*args))
         except SignalFromActivity as error:
             failure = ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
             return failure.with_traceback(error.__traceback__)
@@ -69,7 +135,7 @@ class Attempt(ActivityInfo):
         finally:
             current_attempt.reset(token)
             self._runner = None
-            while runner and runner.cancelling():
+            while runner.cancelling():
                 runner.uncancel()
         try:
             signature.result.encode(value, result.payloads.add(), "It")
@@ -81,6 +147,7 @@ class Attempt(ActivityInfo):
 
     async def _run_on_a_thread(self, threads: concurrent.futures.Executor, function: Any, args: list[Any]) -> Any:
         """A plain decorator around an `async def` may block, so it runs on a thread. Its coroutine runs on the loop."""
+        self._threaded = True
         context = contextvars.copy_context()
         value = await asyncio.get_running_loop().run_in_executor(threads, context.run, _call, function, args)
         if not inspect.isawaitable(value):
@@ -89,6 +156,9 @@ class Attempt(ActivityInfo):
         if self.stop_reason and self._runner:
             self._runner.cancel()
         return await value
+
+    def _release_slot(self) -> None:
+        self.on_slot_released(self)
 
 
 def _call(function: Any, args: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """The sticky cache: the runs that a worker keeps in memory, so that it need not replay them for each task."""
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 from perdure.replay.executor import Executor
 from perdure_protocol.proto.worker_pb2 import Position
@@ -11,11 +11,12 @@ _MAX_ENTRIES_WITHOUT_CACHE = 100
 
 
 class CachedWorkflow:
-    __slots__ = ("conflicts", "executor", "lock", "position", "position_at", "stuck", "stuck_until", "users")
+    __slots__ = ("conflicts", "executor", "position", "position_at", "stuck", "stuck_until", "users", "waiters")
 
     def __init__(self) -> None:
-        self.lock = asyncio.Lock()
+        # The first user holds the run, and the others wait their turn.
         self.users = 0
+        self.waiters: deque[asyncio.Future[None]] | None = None
         self.executor: Executor | None = None
         # The end of the run's history, from the server's last reply. None once it may be out of date.
         self.position: Position | None = None
@@ -23,6 +24,12 @@ class CachedWorkflow:
         self.conflicts = 0
         self.stuck: Exception | None = None
         self.stuck_until = 0.0
+
+    def wait_for_turn(self) -> asyncio.Future[None]:
+        if self.waiters is None:
+            self.waiters = deque()
+        self.waiters.append(asyncio.get_running_loop().create_future())
+        return self.waiters[-1]
 
     def evict(self) -> None:
         executor, self.executor, self.position = self.executor, None, None
@@ -46,6 +53,7 @@ class WorkflowCache:
         return self._entries.get(run_id)
 
     def acquire(self, run_id: str) -> CachedWorkflow:
+        """If the entry has other users, the caller must wait for its turn."""
         entry = self._entries.get(run_id)
         if entry is None:
             entry = self._entries[run_id] = CachedWorkflow()
@@ -56,7 +64,11 @@ class WorkflowCache:
 
     def release(self, run_id: str, entry: CachedWorkflow) -> None:
         entry.users -= 1
-        if entry.executor and (entry.executor.run.closing or not self._size) and not entry.users:
+        if entry.waiters:
+            # A waiter is cancelled only when the worker closes.
+            if not (waiter := entry.waiters.popleft()).done():
+                waiter.set_result(None)
+        elif not self._is_worth_keeping(entry):
             entry.evict()
             del self._entries[run_id]
         while len(self._entries) > (self._size or _MAX_ENTRIES_WITHOUT_CACHE):
@@ -64,6 +76,11 @@ class WorkflowCache:
             if oldest is None:
                 break
             self._entries.pop(oldest).evict()
+
+    def _is_worth_keeping(self, entry: CachedWorkflow) -> bool:
+        if entry.executor:
+            return self._size > 0 and entry.executor.run.closing is None
+        return entry.conflicts > 0 or entry.stuck is not None
 
     def clear(self) -> None:
         while self._entries:

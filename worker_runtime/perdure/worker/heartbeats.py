@@ -41,12 +41,12 @@ class Heartbeats:
         now = self._context.clock()
         for attempt in self.running:
             age, silence = now - attempt.began, now - attempt.last_heartbeat_at
-            if not attempt.stop_reason and 0 < attempt.timeout.total_seconds() < age:
+            if not attempt.stop_reason and attempt.is_overdue(now):
                 log.warning("The activity %s ran past its `timeout` of %s.", attempt.name, attempt.timeout)
                 attempt.stop("timed_out")
             elif attempt.heartbeat_in_flight or attempt.stop_reason in ("timed_out", "lost"):
                 continue
-            elif limit := attempt.task.heartbeat_timeout.ToNanoseconds() / 1e9:
+            elif limit := attempt.heartbeat_seconds:
                 # Only the activity's own heartbeats are forwarded, or its heartbeat timeout could never fire.
                 due = silence >= min(limit / 4, 1) or not attempt.heartbeats_sent
                 # Past the limit, a heartbeat only learns that the attempt has timed out.
@@ -62,11 +62,11 @@ class Heartbeats:
         self._context.background.spawn(self._send(attempt))
 
     async def _send(self, attempt: Attempt) -> None:
-        request = RecordActivityTaskHeartbeatRequest(task_token=attempt.task.task_token, details=attempt.take_details())
+        request = RecordActivityTaskHeartbeatRequest(task_token=attempt.token, details=attempt.take_details())
         try:
             reply = await self._context.connection.call(calls.HEARTBEAT, self._context.with_identity(request))
         except NotFound:
-            attempt.stop("lost")
+            attempt.lose()
         except CallError as error:
             log.warning("A heartbeat of the activity %s failed: %s", attempt.name, error)
         else:

@@ -39,8 +39,8 @@ class Session:
         self._uncertain = asyncio.Event()
         self._last_warning = ""
         self._failing_since = self._failed_at = float("-inf")
-        # The sessions of the calls in flight whose replies may hold tasks, by the id of each request.
-        self.awaited: dict[int, str] = {}
+        # The sessions of the calls in flight whose replies may hold tasks, by the run that each is for.
+        self.awaited: dict[object, str] = {}
         self._former: deque[str] = deque(maxlen=names.MAX_SESSIONS_LEFT)
         # Tracked tasks that may still be under a former session.
         self._unreclaimed: set[bytes] = set()

@@ -86,7 +86,7 @@ class Worker:
     def busy(self) -> int:
         """How many activities and workflow tasks are in progress."""
         activities, workflows = self._activity_tasks, self._workflow_tasks
-        return (len(activities.unfinished) if activities else 0) + (workflows.cache.in_use if workflows else 0)
+        return (activities.busy if activities else 0) + (workflows.cache.in_use if workflows else 0)
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as cleanup:
@@ -121,7 +121,8 @@ class Worker:
         if not (workflows or activities):
             return []
         cached = len(workflows.cache) if workflows else 0
-        running, slots = (len(activities.heartbeats.running), self._activity_slots) if activities else (0, 0)
+        running = len(activities.heartbeats.running) - len(activities.slotless) if activities else 0
+        slots = self._activity_slots if activities else 0
         return list(self._context.counters.collect(self._client.namespace, self.task_queue, cached, running, slots))
 
     async def _reach_server(self) -> None:
@@ -162,7 +163,7 @@ class Worker:
             self._workflow_tasks.start()
             cleanup.callback(self._workflow_tasks.cache.clear)
             if self._activity_tasks:
-                self._activity_tasks.fast_path = self._workflow_tasks.try_fast_path
+                self._activity_tasks.fast_path = self._workflow_tasks
         cleanup.push_async_callback(context.background.close)
 
     async def _stop(self, grace: float) -> None:
@@ -173,6 +174,8 @@ class Worker:
         if activities:
             # Wakes the polls that wait for a slot.
             activities.slots.release(len(activities.pollers))
+            for attempt in activities.slotless:
+                attempt.stop("worker_stopping")
         # A cancelled poll could lose a task that was just started, so the server is asked to answer them instead.
         for _ in range(_SHUTDOWN_WAIT_SECONDS * 4):
             if not await self._end_polls():

@@ -19,6 +19,7 @@ from perdure.replay.errors import NondeterminismError, Stalled, WorkflowStuck
 from perdure.replay.executor import Executor
 from perdure.replay.postponing import Postponement, Rewind
 from perdure.worker.activity_tasks import ActivityTasks
+from perdure.worker.attempt import Attempt
 from perdure.worker.cache import CachedWorkflow, WorkflowCache
 from perdure.worker.completion import TaskCompleter
 from perdure.worker.signal_backlog import BacklogLoader
@@ -47,6 +48,7 @@ class WorkflowTasks:
     ) -> None:
         self._context = context
         self._catalog = catalog
+        self._activities = activities
         self.cache = WorkflowCache(cache_size)
         self.pollers: list[asyncio.Task[None]] = []
         self.sticky_queue = f"{context.task_queue[:200]}-{context.connection.new_id()}" if cache_size else ""
@@ -58,6 +60,7 @@ class WorkflowTasks:
         self._slots = slots
         self._backlogs = BacklogLoader(context.connection)
         self._completer = TaskCompleter(context, activities, self._sticky if cache_size else None, versioning)
+        self.new_step = self._completer.new_step
 
     def start(self) -> None:
         # Each slot is one task, which polls, runs what it gets, and polls again.
@@ -75,41 +78,46 @@ class WorkflowTasks:
             if task := await context.session.poll(calls.POLL_WORKFLOW_TASK, request):
                 run_id = task.workflow_execution.run_id
                 entry = self.cache.acquire(run_id)
+                if entry.users > 1:
+                    await entry.wait_for_turn()
                 try:
-                    async with entry.lock:
-                        await self._run_tasks(entry, task)
+                    await self._run_tasks(entry, task)
                 finally:
                     self.cache.release(run_id, entry)
 
-    async def try_fast_path(
-        self, task: api.PollActivityTaskQueueResponse, scheduled_id: int, request: CompleteAndContinueRequest
-    ) -> bool:
+    async def send_step(self, attempt: Attempt, request: CompleteAndContinueRequest) -> Sequence[Attempt] | None:
         """Sends an activity's result and the next workflow task's commands together, if the run awaits nothing else."""
-        run_id = task.workflow_execution.run_id
+        run_id, scheduled_id = attempt.run_id, attempt.scheduled_event_id
         entry = self.cache.peek(run_id)
         if entry is None or entry.users or entry.executor is None or entry.position is None:
-            return False
+            return None
         executor = entry.executor
         if executor.outstanding != 1 or entry.conflicts >= _MAX_CONFLICTS or scheduled_id not in executor.run.open:
-            return False
-        request.position.CopyFrom(entry.position)
-        request.position.time += int((self._context.clock() - entry.position_at) * 1e9)
+            return None
+        position = request.position
+        position.CopyFrom(entry.position)
+        position.time += int((self._context.clock() - entry.position_at) * 1e9)
         self.cache.acquire(run_id)
         try:
-            async with entry.lock:
-                try:
-                    executor.run_fast_path_task(scheduled_id, request.activity.result, request.position)
-                    next_task = await self._completer.complete(entry, executor, request)
-                except Exception as error:
-                    # The ordinary path will meet the same fault, if it is the code's, and report it.
-                    log.debug("Could not send a result with its commands: %r", error)
-                    entry.evict()
-                    return False
-                if next_task:
-                    await self._run_tasks(entry, next_task)
-                return True
+            try:
+                executor.run_fast_path_task(scheduled_id, request.activity.result, position)
+                next_task, attempts = await self._completer.complete(entry, executor, request)
+            except Exception as error:
+                # The ordinary path will meet the same fault, if it is the code's, and report it.
+                log.debug("Could not send a result with its commands: %r", error)
+                entry.evict()
+                return None
+            if next_task is None:
+                return attempts
+            self._spawn(attempts)
+            await self._run_tasks(entry, next_task)
+            return ()
         finally:
             self.cache.release(run_id, entry)
+
+    def _spawn(self, attempts: Sequence[Attempt]) -> None:
+        if self._activities:
+            self._activities.spawn(attempts)
 
     async def _run_tasks(self, entry: CachedWorkflow, next_task: Task | None) -> None:
         while task := next_task:
@@ -161,23 +169,27 @@ class WorkflowTasks:
         except Rewind as rewind:
             entry.evict()
             return await self._run_task(entry, task, rewind.postponement)
-        request = CompleteAndContinueRequest()
-        request.workflow_task.task_token = task.task_token
-        for id in sorted(task.queries):
-            request.workflow_task.query_results[id].CopyFrom(_answer(executor, task.queries[id]))
+        request = self._completer.new_request()
+        completion = request.workflow_task
+        completion.task_token = task.task_token
+        if queries := task.queries:
+            for id in sorted(queries):
+                completion.query_results[id].CopyFrom(_answer(executor, queries[id]))
         try:
-            return await self._completer.complete(entry, executor, request)
+            next_task, attempts = await self._completer.complete(entry, executor, request)
         except InvalidArgument as error:
             # New events arrived as the run was about to close. The server has failed the task, and another follows.
             if error.message != "UnhandledCommand":
                 raise Stalled(f"The server refused the workflow's commands: {error}") from None
-        entry.evict()
-        return None
+            entry.evict()
+            return None
+        self._spawn(attempts)
+        return next_task
 
     async def _events_for(self, entry: CachedWorkflow, task: Task, is_query: bool) -> Sequence[HistoryEvent]:
         """Evicts the cached run unless the events follow on from it."""
         connection = self._context.connection
-        events: Sequence[HistoryEvent] = task.history.events
+        events: Sequence[HistoryEvent] = task.history.events[:]
         if task.next_page_token:
             events = [*events, *await read_history(connection, task.workflow_execution, task.next_page_token)]
         if (executor := entry.executor) and (
