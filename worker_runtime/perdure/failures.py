@@ -13,6 +13,7 @@ from temporalio.api.failure.v1 import Failure as FailureMessage
 
 from perdure.options import Seconds, as_timedelta
 from perdure.payloads import ANY, UNKNOWN, PayloadError, decode_all
+from perdure_model.presentation.payloads import failure_chain
 from perdure_protocol.conversions import MAX_WAIT
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.validation import is_too_large, trim_causes
@@ -189,9 +190,7 @@ def _shrink_to_limit(failure: FailureMessage) -> None:
     """Leaves out details, and then causes, from the innermost outwards, until it is within the size limit."""
     if not is_too_large(failure):
         return
-    chain = [failure]
-    while chain[-1].HasField("cause"):
-        chain.append(chain[-1].cause)
+    chain = list(failure_chain(failure))
     for each in reversed(chain):
         if each.application_failure_info.HasField("details") and is_too_large(failure):
             _leave_out_details(each, f"A failure may be {PAYLOAD_BYTES // MIB} MiB.")

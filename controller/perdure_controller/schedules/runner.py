@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from perdure_controller.schedules import actions
@@ -44,13 +45,10 @@ class ScheduleRunner:
             done.set()
         if record is None:
             on_absent()
-        watches = Background()
-        try:
+        async with Background() as watches:
             for run in open_runs:
                 watches.spawn(self._watch(run))
             await self._clock.wait(self.wake, actions.next_wake(record) if record else None)
-        finally:
-            await watches.close()
 
     async def catch_up(self) -> None:
         """Waits briefly for a whole turn, so that a caller sees a trigger's run, or the end of a run that it saw."""
@@ -76,7 +74,7 @@ class ScheduleRunner:
             replies = await _gather_all(self._runs.start(seen, action) for action in starting)
         except ResourceExhausted as refusal:
             if is_storage_limit(refusal):
-                await self._report_storage_wait(refusal)
+                await self.stored.change(partial(_with_storage_wait, refusal), check_ownership=False)
             raise
 
         def update(record: ScheduleRecord | None) -> ScheduleRecord | None:
@@ -85,16 +83,6 @@ class ScheduleRunner:
                 for action, reply in zip(starting, replies, strict=True):
                     if action in record.progress.starting:
                         actions.record_start(record, action, reply, self._clock.now())
-            return record
-
-        await self.stored.change(update, check_ownership=False)
-
-    async def _report_storage_wait(self, refusal: CallError) -> None:
-        """Sets the schedule's error, only once since space is short. The first pending action that starts clears it."""
-
-        def update(record: ScheduleRecord | None) -> ScheduleRecord | None:
-            if record and not record.progress.info.invalid_schedule_error.startswith(_WAITING_FOR_SPACE):
-                record.progress.info.invalid_schedule_error = f"{_WAITING_FOR_SPACE} {refusal.message}"
             return record
 
         await self.stored.change(update, check_ownership=False)
@@ -133,6 +121,13 @@ class ScheduleRunner:
             # The next turn reads the run's status. The pause keeps a persistent error from causing a busy loop.
             await asyncio.sleep(0.1)
         self.wake.set()
+
+
+def _with_storage_wait(refusal: CallError, record: ScheduleRecord | None) -> ScheduleRecord | None:
+    """Sets the schedule's error, only once since space is short. The first pending action that starts clears it."""
+    if record and not record.progress.info.invalid_schedule_error.startswith(_WAITING_FOR_SPACE):
+        record.progress.info.invalid_schedule_error = f"{_WAITING_FOR_SPACE} {refusal.message}"
+    return record
 
 
 async def _gather_all(calls: Iterable[Awaitable[Result]]) -> list[Result]:

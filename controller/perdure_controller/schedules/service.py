@@ -13,7 +13,7 @@ from perdure_cluster.store.interface import Store
 from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.schedules import commands, views
 from perdure_controller.schedules.runner import ScheduleRunner
-from perdure_controller.schedules.storage import Changed, StoredSchedule, names_in_shard
+from perdure_controller.schedules.storage import Changed, Name, StoredSchedule, names_in_shard
 from perdure_controller.schedules.workflow_client import WorkflowClient
 from perdure_controller.schedules.writer import ScheduleWriter
 from perdure_controller.shard.committer import Committer
@@ -24,8 +24,6 @@ from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, retry_forever, run_forever
 from perdure_protocol.util.clock import Clock
-
-Name = tuple[str, str]
 
 _TURNS_PER_PASS = 16
 
@@ -135,7 +133,7 @@ class ScheduleService:
     def _ensure_running(self, name: Name) -> _RunningSchedule:
         shard = self._shards[self._tuning.shard_of(*name)]
         if name not in shard:
-            stored = StoredSchedule(*name, self._reader, self._writer, self._clock, self._tuning)
+            stored = StoredSchedule(name, self._reader, self._writer, self._clock, self._tuning)
             runner = ScheduleRunner(stored, WorkflowClient(self._routes, name[0]), self._clock, self._turnstile)
 
             def stop_if_unused() -> None:

@@ -15,13 +15,14 @@ from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.clock import Clock
 
+# A schedule's namespace and id.
+Name = tuple[str, str]
 Changed = TypeVar("Changed", bound=ScheduleRecord | None)
 
 _PARTS = ("progress", "definition", "outcome")
 
 
-async def names_in_shard(reader: BatchedReader, shard: int) -> list[tuple[str, str]]:
-    """The namespace and id of each schedule."""
+async def names_in_shard(reader: BatchedReader, shard: int) -> list[Name]:
     prefix = _prefix(shard, "progress")
     # Most shards have none, and this read shares a request with the other shards'.
     (first,) = await reader.read(prefix_range(prefix, limit=1))
@@ -36,23 +37,14 @@ def _prefix(shard: int, part: str) -> bytes:
 
 
 class StoredSchedule:
-    def __init__(
-        self,
-        namespace: str,
-        schedule_id: str,
-        reader: BatchedReader,
-        writer: ScheduleWriter,
-        clock: Clock,
-        tuning: Tuning,
-    ) -> None:
+    def __init__(self, name: Name, reader: BatchedReader, writer: ScheduleWriter, clock: Clock, tuning: Tuning) -> None:
         # The durable record, or None if there is none or a write's outcome is unknown. Replaced, never mutated.
         self.record: ScheduleRecord | None = None
         # False from when the shard is lost, even if it is regained: another host may have changed the keys.
         self.owned = True
-        name = encode_segment(namespace) + b"/" + encode_segment(schedule_id)
-        shard = tuning.shard_of(namespace, schedule_id)
-        self._keys = {part: _prefix(shard, part) + name for part in _PARTS}
-        self._listing_key = listing_key(namespace, schedule_id)
+        shard, suffix = tuning.shard_of(*name), b"/".join(map(encode_segment, name))
+        self._keys = {part: _prefix(shard, part) + suffix for part in _PARTS}
+        self._listing_key = listing_key(*name)
         self._reader = reader
         self._writer = writer
         self._clock = clock

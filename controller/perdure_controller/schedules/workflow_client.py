@@ -2,15 +2,15 @@
 
 import contextlib
 import logging
+from typing import Any
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine.appliers import successor_id
 from perdure_controller.schedules import actions
 from perdure_protocol import calls
 from perdure_protocol.calls.schedules import IDENTITY
-from perdure_protocol.endpoint import Routes
+from perdure_protocol.endpoint import Call, Routes
 from perdure_protocol.errors import (
     AlreadyExists,
     CallError,
@@ -69,9 +69,8 @@ class WorkflowClient:
         await self._status(execution.workflow_id, execution.run_id, run.version)
 
     async def stop(self, action: ScheduledAction, *, terminate: bool) -> None:
-        history = self._routes.history(self._namespace, action.workflow_id)
-        kind = api.TerminateWorkflowExecutionRequest if terminate else api.RequestCancelWorkflowExecutionRequest
-        request = kind(
+        call: Call[Any, Any] = calls.TERMINATE if terminate else calls.CANCEL
+        request = call.request(
             namespace=self._namespace,
             workflow_execution=WorkflowExecution(workflow_id=action.workflow_id),
             first_execution_run_id=action.first_run_id,
@@ -79,19 +78,12 @@ class WorkflowClient:
             reason=f"{'terminated' if terminate else 'cancelled'} by schedule overlap policy",
         )
         with contextlib.suppress(NotFound):
-            if isinstance(request, api.TerminateWorkflowExecutionRequest):
-                await history.call(calls.TERMINATE, request)
-            else:
-                await history.call(calls.CANCEL, request)
+            await self._routes.history(self._namespace, action.workflow_id).call(call, request)
 
     async def _status(self, workflow_id: str, run_id: str, after_version: int = 0) -> RunStatus:
-        request = WatchRunRequest(
-            namespace=self._namespace,
-            workflow_id=workflow_id,
-            run_id=run_id,
-            after_version=after_version,
-            quiet_seconds=_QUIET_SECONDS if after_version else 0,
-        )
+        request = WatchRunRequest(namespace=self._namespace, workflow_id=workflow_id, run_id=run_id)
+        if after_version:
+            request.after_version, request.quiet_seconds = after_version, _QUIET_SECONDS
         return await self._routes.history(self._namespace, workflow_id).call(calls.WATCH_RUN, request)
 
 

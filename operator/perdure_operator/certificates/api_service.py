@@ -11,13 +11,14 @@ from datetime import datetime, timedelta
 from perdure_operator.certificates.ca_distribution import CONFIG_MAP
 from perdure_operator.kube.api import Json
 from perdure_operator.kube.client import KubeClient
+from perdure_protocol.util.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
 MAX_UNAVAILABLE = timedelta(seconds=30)
 # Each registration of an unreachable API blocks the deletion of namespaces again, so the attempts back off.
-FIRST_RETRY_DELAY = timedelta(seconds=15)
-MAX_RETRY_DELAY = timedelta(minutes=10)
+_FIRST_RETRY_SECONDS = 15
+_MAX_RETRY_SECONDS = 600
 
 _SERVICES = "/apis/apiregistration.k8s.io/v1/apiservices"
 _NAME = "v1beta1.external.metrics.k8s.io"
@@ -33,7 +34,7 @@ class MetricsRegistration:
         self._other_service: Json | None = None
         self._unavailable_since: datetime | None = None
         self._retry_at: datetime | None = None
-        self._retry_delay = FIRST_RETRY_DELAY
+        self._backoff = Backoff(_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS)
 
     async def reconcile(self, now: datetime) -> None:
         registered = await self._client.get_or_none(_PATH)
@@ -58,14 +59,14 @@ class MetricsRegistration:
         conditions = {each["type"]: each for each in registered.get("status", {}).get("conditions", ())}
         available = conditions.get("Available", {})
         if available.get("status") == "True":
-            self._unavailable_since, self._retry_delay = None, FIRST_RETRY_DELAY
+            self._unavailable_since = None
+            self._backoff.reset()
         elif self._unavailable_since is None:
             self._unavailable_since = now
         elif now - self._unavailable_since >= MAX_UNAVAILABLE:
             log.warning("The metrics API cannot be reached, so no worker scales: %s", available.get("message"))
             await self._delete(registered)
-            self._retry_at = now + self._retry_delay
-            self._retry_delay = min(2 * self._retry_delay, MAX_RETRY_DELAY)
+            self._retry_at = now + timedelta(seconds=self._backoff.step())
             return
         bundle = await self._ca_bundle()
         if bundle != registered["spec"].get("caBundle"):

@@ -55,9 +55,8 @@ class Environment:
         self.address = server.address
         skipper = TimeSkippingEndpoint(server.frontend, self._clock, server.history.next_wake)
         self.client = Client(skipper if self._skip_time else server.frontend)
-        background = Background()
+        background = await self._stack.enter_async_context(Background())
         background.spawn(skipper.run())
-        self._stack.push_async_callback(background.close)
         return self
 
     async def __aexit__(self, *exception: object) -> None:

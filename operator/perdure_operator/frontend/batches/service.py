@@ -49,11 +49,9 @@ class BatchService:
         handlers.add(PURGE_BATCH, self._purge)
 
     async def run(self) -> None:
-        self._background.spawn(self._jobs.run())
-        try:
+        async with self._background:
+            self._background.spawn(self._jobs.run())
             await run_forever(self._resume_or_expire, 0)
-        finally:
-            await self._background.close()
 
     async def _start(self, request: api.StartBatchOperationRequest) -> api.StartBatchOperationResponse:
         job = _new_job(request, self._clock.now())
