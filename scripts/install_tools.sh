@@ -38,6 +38,14 @@ install_etcd() {
   { unpack etcd-server && link etcd; } || { conda_forge etcd etcd && ln -sf "$TOOLS/etcd/bin/etcd" "$TOOLS/bin/"; }
 }
 
+# The tests find initdb and the others beside the server. Debian's package keeps them all off PATH.
+install_postgres() {
+  local server
+  server=$(ls -d /usr/lib/postgresql/*/bin/postgres 2>/dev/null | sort -V | tail -n 1) ||
+    { conda_forge postgres postgresql && server="$TOOLS/postgres/bin/postgres"; } || return
+  ln -sf "$server" "$TOOLS/bin/"
+}
+
 # Where conda-forge has no build for this machine, the x86-64 one runs under qemu.
 linux_programs() { # FOLDER "PACKAGE..." PROGRAM...
   local emulator= loader= lib="$TOOLS/debian/usr/x86_64-linux-gnu/lib" name
@@ -77,6 +85,11 @@ have etcd || install_etcd || {
 }
 
 [ "${1:-}" != etcd ] || exit 0
+
+have postgres || install_postgres || {
+  echo "The tests need PostgreSQL. Put its program \`postgres\` on PATH, or install micromamba." >&2
+  exit 1
+}
 
 # A browser needs too many libraries and fonts to be unpacked.
 have chromium || have chromium-browser || have google-chrome ||

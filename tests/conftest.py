@@ -5,19 +5,27 @@ import pytest
 
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
+from tests.support.postgres import Postgres
 
 # A shell starts background jobs with SIGINT ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "etcd: a test in tests/unit that starts etcd, which `make quick` leaves out")
+    config.addinivalue_line("markers", "etcd: a unit test that starts etcd or PostgreSQL; `make quick` leaves it out")
 
 
 @pytest.fixture
 async def server():
     """All roles in this process, on a store in memory."""
     async with serve(Settings(listen="127.0.0.1:0")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    """Shared by the tests of one process, each of which makes a database of its own."""
+    with Postgres(tmp_path_factory.mktemp("postgres"), fsync=False) as running:
         yield running
 
 

@@ -22,6 +22,8 @@ class Tuning:
     # The Bloom filter of known workflow ids. Past its capacity, false positives pass 5% and it is rebuilt.
     known_id_bits: int = 1 << 27
     known_id_capacity: int = 1 << 24
+    # A shard's filter of the ids in the database is stored whole after this many ids.
+    loose_id_hashes: int = 1024
     start_concurrency: int = 64
     # With one event of the largest size on top, a page stays under gRPC's default limit of 4 MiB.
     history_page_bytes: int = MIB

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from perdure_cluster.database.postgres import PostgresDatabase
+from perdure_cluster.database.sqlite import SqliteDatabase
 from perdure_model.definition.expression.functions import FUNCTIONS
 from perdure_model.definition.expression.meter import ExpressionError
+from perdure_operator.frontend.visibility import QueryPool, search
 from perdure_operator.frontend.visibility.filters import compile_filter
-from perdure_operator.frontend.visibility.index import VisibilityIndex
 from perdure_protocol import search_attributes
 from perdure_protocol.errors import InvalidArgument
 from tests.bad_input.seeded import filled, seeded
@@ -66,30 +68,35 @@ FILTERS = sentences(
 )
 
 
-@pytest.fixture(scope="module")
-def index():
-    index = VisibilityIndex(in_memory=True)
-    put(
+@pytest.fixture(params=["sqlite", "postgres"])
+async def index(request):
+    if request.param == "sqlite":
+        index = SqliteDatabase(None, QueryPool(None))
+    else:
+        index = PostgresDatabase(await request.getfixturevalue("postgres").new_database())
+    await index.create_tables()
+    await put(
         index,
         summary("a", 0, "COMPLETED", 9, {"Customer": "a", "Notes": "a b", "Amount": 2, "Tags": ["a"]}),
         summary("b"),
     )
-    return index
+    yield index
+    await index.close()
 
 
 @seeded(400)
-@given(FILTERS)
-def test_a_filter_is_answered_or_refused(index, text):
+@given(text=FILTERS)
+async def test_a_filter_is_answered_or_refused(index, text):
     with within_caps():
         try:
-            wanted = compile_filter(text, REGISTERED)
+            wanted = compile_filter(text, "ns", REGISTERED, index.dialect)
         except InvalidArgument as refusal:
             assert 0 < len(refusal.message) < 10_000
             return
-        count = sum(count for _, count in index.count("ns", wanted))
+        count = sum(count for _, count in await search.count(index, wanted))
         assert count <= 2
         if not wanted.by_status:
-            assert len(index.page("ns", wanted, 10, b"")[0]) == count
+            assert len((await search.page(index, wanted, 10, b""))[0]) == count
 
 
 OPERANDS = [*NUMBERS, *TEXTS, *TIMES, "null", "true", "1u", "b'\\xff'", "[]", "{}", "x", "input", "input.missing"]

@@ -15,6 +15,7 @@ from perdure_controller.machine import records, workflow_close
 from perdure_controller.machine.state import Effects, Run
 from perdure_controller.storage import values
 from perdure_controller.storage.archive import HALF_PURGED
+from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.layout import (
     EVENTS,
     STATE,
@@ -52,8 +53,11 @@ class LoadedRun(NamedTuple):
 
 
 class RunReader:
-    def __init__(self, reader: BatchedReader, storage_options: StorageOptions) -> None:
+    def __init__(
+        self, reader: BatchedReader, storage_options: StorageOptions, finished: FinishedRuns | None = None
+    ) -> None:
         self.reader = reader
+        self.finished = finished
         self.archive = storage_options.archive
         self.space = storage_options.space
         self._signer = storage_options.signer

@@ -1,6 +1,6 @@
-"""Lists and counts schedules, and runs from a read model that each Frontend builds for itself."""
+"""Lists and counts schedules and runs. With no database, each Frontend builds an index of runs for itself."""
 
-from perdure_operator.frontend.visibility.query_pool import THREADS, QueryPool
-from perdure_operator.frontend.visibility.service import VisibilityService
+from perdure_cluster.database.query_pool import THREADS, QueryPool
+from perdure_operator.frontend.visibility.service import RunListing, VisibilityService
 
-__all__ = ["THREADS", "QueryPool", "VisibilityService"]
+__all__ = ["THREADS", "QueryPool", "RunListing", "VisibilityService"]

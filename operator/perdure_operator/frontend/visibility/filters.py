@@ -1,13 +1,15 @@
 """Turns a list filter into SQL. Only this file's own text goes into the SQL: users' names and values are bound."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 
+from perdure_cluster.database.interface import Dialect
+from perdure_cluster.database.run_rows import STATUS_NAMES, attribute_key, indexed_keyword, words_in
+from perdure_cluster.database.schema import NEVER
 from perdure_model.presentation.listing import status_name
 from perdure_operator.frontend.visibility.syntax import invalid, literal, parse
 from perdure_protocol.search_attributes import (
@@ -34,10 +36,6 @@ MAX_CONDITIONS = 400
 MAX_VALUES = 10_000
 MAX_DEPTH = 20
 
-STATUS_NAMES = {
-    number: name.removeprefix("WORKFLOW_EXECUTION_STATUS_").title().replace("_", "")
-    for name, number in WorkflowExecutionStatus.items()
-}
 # Includes the names that Perdure prints, such as Suspended for Paused.
 _STATUS_SPELLINGS: dict[object, str] = {
     spelling: name
@@ -46,16 +44,24 @@ _STATUS_SPELLINGS: dict[object, str] = {
 }
 
 _COMPARATORS = {"=": "=", "!=": "=", "<>": "=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
-_OPERATORS = {"member": "IN", "between": "BETWEEN", "starts_with": "STARTS_WITH", "is_null": "IS NULL"}
+_OPERATORS = {
+    "member": "IN",
+    "between": "BETWEEN",
+    "starts_with": "STARTS_WITH",
+    "contains": "CONTAINS",
+    "is_null": "IS NULL",
+}
+_KEYWORD_OPERATORS = ("STARTS_WITH", "CONTAINS")
+_ATTRIBUTE_COLUMNS: Mapping[int, str] = {KEYWORD: "keyword", KEYWORD_LIST: "keyword", TEXT: "words"}
 _ALLOWED_OPERATORS: Mapping[int, tuple[str, ...]] = {KEYWORD_LIST: ("=", "IN", "IS NULL"), TEXT: ("=", "IS NULL")}
 
 
 @dataclass(frozen=True)
 class Filter:
     condition: str
-    parameters: list[Value]
+    parameters: list[object]
     by_status: bool
-    # A system field, which is also its column's name, and whether it descends.
+    # A system field, and whether it descends.
     order: tuple[str, bool] | None
 
 
@@ -64,12 +70,13 @@ class _Field(NamedTuple):
     kind: int
 
 
-def compile_filter(text: str, registered: Mapping[str, int]) -> Filter:
+def compile_filter(text: str, namespace: str, registered: Mapping[str, int], dialect: Dialect) -> Filter:
+    """The condition selects the namespace's matching rows of the table `runs`."""
     where: Any
     group_by: Any
     order_by: Any
     where, group_by, order_by = parse(text).children
-    compiler = _Compiler(registered)
+    compiler = _Compiler(namespace, registered, dialect)
     condition = compiler.condition(where, negated=False, depth=0) if where else "TRUE"
     if group_by and compiler.field(group_by.children[0]).name != "ExecutionStatus":
         raise invalid("GROUP BY takes only ExecutionStatus")
@@ -79,23 +86,19 @@ def compile_filter(text: str, registered: Mapping[str, int]) -> Filter:
         order = (compiler.field(name).name, bool(direction and direction.type == "DESC"))
         if order[0] not in SYSTEM:
             raise invalid(f"ORDER BY takes only a field of the run, such as StartTime or CloseTime, not {order[0]}")
-    return Filter(condition, compiler.parameters, bool(group_by), order)
+    return Filter(f"namespace = ? AND {condition}", [namespace.encode(), *compiler.parameters], bool(group_by), order)
 
 
-def attribute_key(name: str, kind: int) -> str:
-    """Includes the type, since a name can be removed and registered again as another."""
-    return f"{kind}:{name}"
-
-
-def words_in(text: str) -> str:
-    """Text without case, accents or punctuation, and with a space on each side of each word."""
-    plain = "".join(each for each in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(each))
-    return " ".join(["", *re.findall(r"[^\W_]+", plain), ""])
+def column_of(field: str) -> str:
+    """A run with no parent is its own root, and does not store its ids twice."""
+    return f"coalesce({field}, {field.removeprefix('Root')})" if field.startswith("Root") else field
 
 
 class _Compiler:
-    def __init__(self, registered: Mapping[str, int]) -> None:
-        self.parameters: list[Value] = []
+    def __init__(self, namespace: str, registered: Mapping[str, int], dialect: Dialect) -> None:
+        self.parameters: list[object] = []
+        self._namespace = namespace
+        self._dialect = dialect
         self._kinds = {**registered, **PREDEFINED, **SYSTEM}
         self._conditions = 0
 
@@ -127,22 +130,29 @@ class _Compiler:
 
     def _comparison(self, field: _Field, operator: str, tokens: list["Token"], negated: bool) -> str:
         allowed = _ALLOWED_OPERATORS.get(field.kind)
-        if (allowed and operator not in allowed) or (operator == "STARTS_WITH" and field.kind != KEYWORD):
+        if (allowed and operator not in allowed) or (operator in _KEYWORD_OPERATORS and field.kind != KEYWORD):
             raise invalid(f"{operator} does not apply to {field.name}, which is of type {TYPE_NAMES[field.kind]}")
         values = [_value(field, token) for token in tokens]
         maybe_not = "NOT " if negated else ""
+        if field.name == "CloseTime":
+            if operator == "IS NULL":
+                self._count(1)
+                return f"CloseTime {'<' if negated else '='} {NEVER}"
+            return f"(CloseTime < {NEVER} AND {maybe_not}({self._predicate(field, field.name, operator, values)}))"
         if field.name in SYSTEM:
-            return f"{maybe_not}({self._predicate(field, field.name, operator, values)})"
-        self.parameters.append(attribute_key(*field))
-        runs_with_it = "SELECT run FROM attributes WHERE name = ?"
+            return f"{maybe_not}({self._predicate(field, column_of(field.name), operator, values)})"
+        self.parameters.append(attribute_key(self._namespace, *field))
+        column = _ATTRIBUTE_COLUMNS.get(field.kind, "number")
+        # Naming the column lets its partial index serve the query.
+        has_value = f"name = ? AND {column} IS NOT NULL"
         if operator == "IS NULL":
             self._count(1)
-            return f"id IN ({runs_with_it})" if negated else f"id NOT IN ({runs_with_it})"
-        predicate = self._predicate(field, "value", operator, values)
+            return ("" if negated else "NOT ") + self._dialect.has_attribute(has_value)
+        predicate = self._predicate(field, column, operator, values)
         if field.kind in (KEYWORD_LIST, TEXT):
             # For a list or a text, != means that no element or word matches.
-            return f"id {maybe_not}IN ({runs_with_it} AND ({predicate}))"
-        return f"id IN ({runs_with_it} AND {maybe_not}({predicate}))"
+            return maybe_not + self._dialect.has_attribute(f"{has_value} AND ({predicate})")
+        return self._dialect.has_attribute(f"{has_value} AND {maybe_not}({predicate})")
 
     def _predicate(self, field: _Field, column: str, operator: str, values: list[Value]) -> str:
         conditions = 1
@@ -151,16 +161,21 @@ class _Compiler:
             if not values:
                 raise invalid(f"the text to find in {field.name} has no words")
             conditions = len(values)
-            predicate = " OR ".join([f"instr({column}, ?)"] * conditions)
+        encode = indexed_keyword if column == "keyword" else str.encode
+        parameters = [encode(value) if isinstance(value, str) else +value for value in values]
+        # PostgreSQL would otherwise give a fraction the type of the column that it is compared with.
+        placeholders = ["CAST(? AS numeric)" if isinstance(value, float) else "?" for value in values]
+        if field.kind == TEXT or operator == "CONTAINS":
+            predicate = " OR ".join([self._dialect.contains(column)] * conditions)
         elif operator == "STARTS_WITH":
             # A range, so that an index serves it. No UTF-8 text has the byte FF.
-            values = values * 2
-            predicate = f"{column} >= ? AND {column} < ? || x'ff'"
+            parameters.append(encode(str(values[0])) + b"\xff")
+            predicate = f"{column} >= ? AND {column} < ?"
         elif operator == "IN":
-            predicate = f"{column} IN ({', '.join('?' * len(values))})"
+            predicate = f"{column} IN ({', '.join(placeholders)})"
         else:
-            predicate = f"{column} {operator} {' AND '.join('?' * len(values))}"
-        self.parameters += values
+            predicate = f"{column} {operator} {' AND '.join(placeholders)}"
+        self.parameters += parameters
         self._count(conditions)
         return predicate
 

@@ -1,42 +1,47 @@
-"""Keeps the index current with the summaries in the store, and runs its work off the event loop."""
+"""With no database, keeps a temporary SQLite index current with the summaries in the store."""
 
 import asyncio
 import contextlib
-import threading
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar
+from enum import Enum, auto
+
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 from perdure_cluster import keys
+from perdure_cluster.database.interface import Database, Execute, Statement
+from perdure_cluster.database.query_pool import QueryPool
+from perdure_cluster.database.run_rows import RunRows
+from perdure_cluster.database.sqlite import SqliteDatabase
 from perdure_cluster.store.interface import Change, Store
 from perdure_cluster.store.list_watch import list_and_watch
-from perdure_operator.frontend.visibility.index import IndexReader, VisibilityIndex
-from perdure_operator.frontend.visibility.query_pool import QueryPool
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.util.background import Background, run_forever
 
-Result = TypeVar("Result")
-
-_Batch = dict[bytes, tuple[str, bytes] | None]
+# Each summary by its key, or None for a deletion.
+_Batch = dict[bytes, bytes | None]
 _BATCH_RUNS = 500
 _GATHERING_SECONDS = 1
+
+
+class _Listing(Enum):
+    BEGIN = auto()
+    END = auto()
 
 
 class ReadModel:
     """Lists and watches the runs' summaries. Each queued step is a batch of changes, or a relist's start or end."""
 
     def __init__(self, store: Store, queries: QueryPool) -> None:
-        self._queries = queries
-        self._executor = queries.executor
-        self._index = VisibilityIndex(in_memory=False)
-        self._index_lock = threading.Lock()
-        self._steps: deque[_Batch | Callable[[VisibilityIndex], None]] = deque()
+        self.database: Database = SqliteDatabase(None, queries)
+        self._steps: deque[_Batch | _Listing] = deque()
         self._has_steps = asyncio.Event()
         self._idle = asyncio.Event()
         self._flush = asyncio.Event()
         self._step_ended = asyncio.Event()
         self._applied = 0
         self._current_step: object = None
+        # Counts the listings. Rows hold it in place of a shard, so that a listing's end finds those that it lacked.
+        self._listing = 0
         # Set once the index is complete, or has failed.
         self._ready = asyncio.Event()
         self._built = False
@@ -45,24 +50,18 @@ class ReadModel:
         self._background.spawn(list_and_watch(store, keys.SUMMARIES, self, pace=self._caught_up))
         self._background.spawn(run_forever(self._apply_step, 0))
 
-    async def query(self, read: Callable[[IndexReader], Result]) -> Result:
+    async def catch_up(self) -> None:
         await self._ready.wait()
         await self._apply_queued()
         if self._failure:
-            raise Unavailable(f"The index of runs cannot be kept current: {self._failure}.")
-
-        def query(should_stop: Callable[[], bool]) -> Result:
-            with self._index.reader(should_stop) as reader:
-                return read(reader)
-
-        return await self._queries.run(query)
+            raise Unavailable(f"The index of runs cannot be kept current: {self._failure}")
 
     async def close(self) -> None:
         await self._background.close()
-        await self._on_index(VisibilityIndex.close)
+        await self.database.close()
 
     def reset(self) -> None:
-        self._add(VisibilityIndex.begin_listing)
+        self._add(_Listing.BEGIN)
 
     def changed(self, changes: list[Change]) -> None:
         batch = self._steps[-1] if self._steps and self._steps[-1] is not self._current_step else None
@@ -73,11 +72,10 @@ class ReadModel:
                 batch = {}
                 self._add(batch)
             previous = revision
-            namespace = keys.decode_segment(key[len(keys.SUMMARIES) :].partition(b"/")[0])
-            batch[key] = None if summary is None else (namespace, summary)
+            batch[key] = summary
 
     def synced(self, revision: int) -> None:
-        self._add(VisibilityIndex.end_listing)
+        self._add(_Listing.END)
 
     async def _caught_up(self) -> None:
         await self._idle.wait()
@@ -89,7 +87,7 @@ class ReadModel:
             self._flush.set()
             await self._step_ended.wait()
 
-    def _add(self, step: _Batch | Callable[[VisibilityIndex], None]) -> None:
+    def _add(self, step: _Batch | _Listing) -> None:
         self._steps.append(step)
         if len(self._steps) > 1 or not self._built:
             self._flush.set()
@@ -104,7 +102,11 @@ class ReadModel:
                 await self._flush.wait()
         step = self._current_step = self._steps[0]
         try:
-            await self._on_index(lambda index: index.apply(step) if isinstance(step, dict) else step(index))
+            if step is _Listing.BEGIN:
+                await self.database.create_tables()
+                self._listing += 1
+            else:
+                await self.database.write(self._statements(step))
         except Exception as error:
             # A full disk, most likely. The step is retried. Until then, queries fail instead of reading stale data.
             self._failure = error
@@ -116,7 +118,7 @@ class ReadModel:
         self._steps.popleft()
         self._applied += 1
         self._failure = None
-        if step is VisibilityIndex.end_listing:
+        if step is _Listing.END:
             self._built = True
         if self._built:
             self._ready.set()
@@ -127,11 +129,14 @@ class ReadModel:
             self._flush.clear()
             self._idle.set()
 
-    async def _on_index(self, work: Callable[[VisibilityIndex], Result]) -> Result:
-        def locked() -> Result:
-            with self._index_lock:
-                return work(self._index)
-
-        if self._executor is None:
-            return locked()
-        return await asyncio.get_running_loop().run_in_executor(self._executor, locked)
+    def _statements(self, step: _Batch | _Listing) -> list[Statement]:
+        if isinstance(step, _Listing):
+            return [Execute("DELETE FROM runs WHERE shard < ?", [self._listing])]
+        rows = RunRows()
+        for key, summary in step.items():
+            namespace, _, run_id = key.removeprefix(keys.SUMMARIES).split(b"/")
+            if summary is None:
+                rows.delete(keys.decode_segment(run_id))
+            else:
+                rows.put(self._listing, keys.decode_segment(namespace), WorkflowExecutionInfo.FromString(summary))
+        return rows.statements()

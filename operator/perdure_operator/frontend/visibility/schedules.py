@@ -10,13 +10,15 @@ from temporalio.api.schedule.v1 import ScheduleListEntry
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
+from perdure_cluster.database.query_pool import QueryPool
+from perdure_cluster.database.run_rows import RunRows
+from perdure_cluster.database.sqlite import SqliteConnection, SqliteDialect
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.schedules import listing_key
 from perdure_cluster.store.interface import Item, Range, Store, prefix_end
 from perdure_operator.frontend.paging import PAGE_BYTES, page_size
 from perdure_operator.frontend.visibility.filters import Filter, compile_filter
-from perdure_operator.frontend.visibility.index import VisibilityIndex
-from perdure_operator.frontend.visibility.query_pool import QueryPool
+from perdure_operator.frontend.visibility.search import within_time_limit
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol.calls.schedules import COUNT_SCHEDULES, LIST_SCHEDULES
 from perdure_protocol.endpoint import Handlers
@@ -57,14 +59,15 @@ class ScheduleListing:
         registered = (await self._namespaces.refresh(namespace)).search_attributes
         if len(query) > _MAX_FILTER_CHARACTERS:
             raise invalid(f"a filter on schedules has at most {_MAX_FILTER_CHARACTERS} characters")
-        wanted = compile_filter(query, registered) if query else None
+        wanted = compile_filter(query, "", registered, SqliteDialect()) if query else None
         if wanted and (wanted.by_status or wanted.order):
             raise invalid("schedules are listed by id, and cannot be grouped or put in another order")
         prefix = listing_key(namespace)
         last = prefix + after
         while True:
             (page,) = await self._store.read([Range(last + b"\0", prefix_end(prefix), _ENTRIES_PER_READ)])
-            matching = await self._queries.run(partial(_filtered, page.items, wanted)) if wanted else page.items
+            with within_time_limit():
+                matching = await self._queries.run(partial(_filtered, page.items, wanted)) if wanted else page.items
             for item in matching:
                 yield item
             if len(page.items) == page.total:
@@ -75,19 +78,23 @@ class ScheduleListing:
 
 def _filtered(items: list[Item], wanted: Filter, should_stop: Callable[[], bool]) -> list[Item]:
     """Indexes each schedule as if it were an open run, so that one filter language serves both."""
-    with contextlib.closing(VisibilityIndex(in_memory=True)) as index:
-        index.apply({item.key: ("", _as_summary(ScheduleListEntry.FromString(item.value))) for item in items})
+    rows = RunRows()
+    for number, item in enumerate(items):
+        rows.put(0, "", _as_summary(ScheduleListEntry.FromString(item.value), number))
+    with contextlib.closing(SqliteConnection()) as index:
+        index.create_tables()
+        index.write(rows.statements())
         index.interrupt_when(should_stop)
-        matching = set(index.matching_keys(wanted))
-    return [item for item in items if item.key in matching]
+        matching = index.read(f"SELECT RunId FROM runs WHERE {wanted.condition}", wanted.parameters)
+    return [items[number] for number in sorted(int(run_id) for (run_id,) in matching)]
 
 
-def _as_summary(entry: ScheduleListEntry) -> bytes:
+def _as_summary(entry: ScheduleListEntry, number: int) -> WorkflowExecutionInfo:
     summary = WorkflowExecutionInfo(
         status=WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING,
         type=entry.info.workflow_type,
         search_attributes=entry.search_attributes,
     )
-    summary.execution.workflow_id = entry.schedule_id
+    summary.execution.workflow_id, summary.execution.run_id = entry.schedule_id, str(number)
     summary.search_attributes.indexed_fields[SCHEDULE_PAUSED].CopyFrom(payload_of(entry.info.paused, BOOL))
-    return summary.SerializeToString()
+    return summary

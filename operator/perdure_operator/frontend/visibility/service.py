@@ -1,40 +1,53 @@
 """The calls that list and count runs."""
 
 import dataclasses
-import json
-from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
+from perdure_cluster.database.interface import Database, Dialect
+from perdure_cluster.database.query_pool import QueryPool
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Store
 from perdure_model.presentation.listing import filter_literal
 from perdure_operator.frontend.paging import page_size
+from perdure_operator.frontend.visibility import search
 from perdure_operator.frontend.visibility.filters import Filter, compile_filter
-from perdure_operator.frontend.visibility.index import IndexReader
-from perdure_operator.frontend.visibility.query_pool import QueryPool
 from perdure_operator.frontend.visibility.read_model import ReadModel
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol import calls
 from perdure_protocol.conversions import convert, nanos
 from perdure_protocol.endpoint import Caller, Handlers, caller
-from perdure_protocol.policy_rules import PolicyRules, as_glob
+from perdure_protocol.policy_rules import PolicyRules
 from perdure_protocol.search_attributes import KEYWORD, payload_of
 
-Result = TypeVar("Result")
+
+class RunListing(Protocol):
+    """Where the rows of runs are: the installation's database, or a Frontend's own index."""
+
+    @property
+    def database(self) -> Database: ...
+
+    async def catch_up(self) -> None:
+        """Returns once the database has the changes that this process knows of."""
 
 
 class VisibilityService:
     def __init__(
-        self, store: Store, namespaces: NamespaceRegistry, queries: QueryPool, policies: PolicyRegistry | None = None
+        self,
+        store: Store,
+        namespaces: NamespaceRegistry,
+        queries: QueryPool,
+        policies: PolicyRegistry | None = None,
+        listing: RunListing | None = None,
     ) -> None:
         self._store = store
         self._namespaces = namespaces
         self._queries = queries
         self._policies = policies
+        self._listing = listing
         self._model: ReadModel | None = None
 
     def register(self, handlers: Handlers) -> None:
@@ -48,26 +61,21 @@ class VisibilityService:
             await self._model.close()
 
     async def _list(self, request: api.ListWorkflowExecutionsRequest) -> api.ListWorkflowExecutionsResponse:
-        def read(index: IndexReader, wanted: Filter) -> api.ListWorkflowExecutionsResponse:
-            if wanted.by_status:
-                raise invalid("GROUP BY is for counting, not listing")
-            size = page_size(request.page_size)
-            summaries, token = index.page(request.namespace, wanted, size, request.next_page_token)
-            executions = map(WorkflowExecutionInfo.FromString, summaries)
-            return api.ListWorkflowExecutionsResponse(executions=executions, next_page_token=token)
-
-        return await self._query(request.namespace, request.query, read)
+        database, wanted = await self._prepare(request.namespace, request.query)
+        if wanted.by_status:
+            raise invalid("GROUP BY is for counting, not listing")
+        summaries, token = await search.page(database, wanted, page_size(request.page_size), request.next_page_token)
+        executions = map(WorkflowExecutionInfo.FromString, summaries)
+        return api.ListWorkflowExecutionsResponse(executions=executions, next_page_token=token)
 
     async def _count(self, request: api.CountWorkflowExecutionsRequest) -> api.CountWorkflowExecutionsResponse:
-        def read(index: IndexReader, wanted: Filter) -> api.CountWorkflowExecutionsResponse:
-            response = api.CountWorkflowExecutionsResponse()
-            for status, count in index.count(request.namespace, wanted):
-                response.count += count
-                if wanted.by_status:
-                    response.groups.add(group_values=[payload_of(status, KEYWORD)], count=count)
-            return response
-
-        return await self._query(request.namespace, request.query, read)
+        database, wanted = await self._prepare(request.namespace, request.query)
+        response = api.CountWorkflowExecutionsResponse()
+        for status, count in await search.count(database, wanted):
+            response.count += count
+            if wanted.by_status:
+                response.groups.add(group_values=[payload_of(status, KEYWORD)], count=count)
+        return response
 
     async def _list_open(
         self, request: api.ListOpenWorkflowExecutionsRequest
@@ -85,31 +93,31 @@ class VisibilityService:
         found = await self._list(_as_list_request(request, "CloseTime", conditions))
         return convert(found, api.ListClosedWorkflowExecutionsResponse)
 
-    async def _query(self, namespace: str, text: str, read: Callable[[IndexReader, Filter], Result]) -> Result:
+    async def _prepare(self, namespace: str, text: str) -> tuple[Database, Filter]:
         # Bypass the cache, so that an attribute can be used as soon as any Frontend has registered it.
         registered = dict((await self._namespaces.refresh(namespace)).search_attributes)
-        self._model = self._model or ReadModel(self._store, self._queries)
+        if self._listing is None:
+            self._listing = self._model = ReadModel(self._store, self._queries)
+        database = self._listing.database
+        # A long filter takes too long to parse on the event loop.
+        wanted = await self._queries.run(lambda _: compile_filter(text, namespace, registered, database.dialect))
         who = caller.get()
-
-        def compile_and_read(index: IndexReader) -> Result:
-            wanted = compile_filter(text, registered)
-            if self._policies and who and who.name:
-                wanted = _only_readable(wanted, self._policies.rules(namespace), who)
-            return read(index, wanted)
-
-        return await self._model.query(compile_and_read)
+        if self._policies and who and who.name:
+            wanted = _only_readable(wanted, self._policies.rules(namespace), who, database.dialect)
+        await self._listing.catch_up()
+        return database, wanted
 
 
-def _only_readable(wanted: Filter, rules: PolicyRules, who: Caller) -> Filter:
+def _only_readable(wanted: Filter, rules: PolicyRules, who: Caller, dialect: Dialect) -> Filter:
     """Leaves out the runs of reserved workflow types that the caller may not read."""
     if not rules.has_type_acl:
         return wanted
-    matches = "EXISTS (SELECT 1 FROM json_each(?) AS pattern WHERE WorkflowType GLOB pattern.value)"
-    patterns = (rules.reserved_types, rules.allowed_types(who.account, "read"))
+    is_reserved, reserved = dialect.matches_any("WorkflowType", rules.reserved_types)
+    is_allowed, allowed = dialect.matches_any("WorkflowType", rules.allowed_types(who.account, "read"))
     return dataclasses.replace(
         wanted,
-        condition=f"({wanted.condition}) AND (NOT {matches} OR {matches})",
-        parameters=[*wanted.parameters, *(json.dumps(list(map(as_glob, each))) for each in patterns)],
+        condition=f"{wanted.condition} AND (NOT ({is_reserved}) OR {is_allowed})",
+        parameters=[*wanted.parameters, reserved, allowed],
     )
 
 

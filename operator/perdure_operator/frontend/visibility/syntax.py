@@ -24,6 +24,7 @@ order_by: _ORDER _BY NAME [ASC | DESC]
      | NAME [NOT] _IN "(" value ("," value)* ")" -> member
      | NAME [NOT] _BETWEEN value _AND value -> between
      | NAME [NOT] _STARTS_WITH value -> starts_with
+     | NAME [NOT] _CONTAINS value -> contains
      | NAME _IS [NOT] _NULL -> is_null
 ?value: STRING | NUMBER | BOOLEAN
 
@@ -39,6 +40,7 @@ NOT.2: /not\b/i
 _IN.2: /in\b/i
 _BETWEEN.2: /between\b/i
 _STARTS_WITH.2: /starts_with\b/i
+_CONTAINS.2: /contains\b/i
 _IS.2: /is\b/i
 _NULL.2: /null\b/i
 BOOLEAN.2: /(true|false)\b/i

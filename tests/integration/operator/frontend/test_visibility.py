@@ -1,6 +1,7 @@
 import asyncio
 import math
 import shutil
+import sqlite3
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +14,13 @@ from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSear
 from temporalio.service import RPCError
 
 from perdure_cluster import keys
+from perdure_cluster.database import query_pool, sqlite
+from perdure_cluster.database.temp_dir import index_temp_dir
 from perdure_cluster.store.interface import Compacted, Delete, Put
 from perdure_cluster.store.sqlite import SqliteStore
-from perdure_operator.frontend.visibility import THREADS, QueryPool, query_pool
-from perdure_operator.frontend.visibility import index as index_module
-from perdure_operator.frontend.visibility.filters import compile_filter
+from perdure_operator.frontend.visibility import THREADS, QueryPool, search
+from perdure_operator.frontend.visibility.filters import Filter, compile_filter
 from perdure_operator.frontend.visibility.read_model import ReadModel
-from perdure_operator.frontend.visibility.temp_dir import index_temp_dir
 from perdure_protocol.errors import InvalidArgument, Unavailable
 from tests.integration.operator.frontend.workflows import CUSTOMER, QUEUE, listed, register
 from tests.integration.temporal_sdk.user import User
@@ -101,7 +102,8 @@ def summary(number):
 
 
 async def count(model, query=""):
-    return (await model.query(lambda index: index.count("ns", compile_filter(query, {}))))[0][1]
+    await model.catch_up()
+    return (await search.count(model.database, compile_filter(query, "ns", {}, model.database.dialect)))[0][1]
 
 
 @pytest.fixture
@@ -140,22 +142,31 @@ async def test_the_index_is_built_from_the_store_and_misses_nothing_when_its_wat
         await model.close()
 
 
-async def endless_query(model):
-    """Returns its task once it is reading the runs."""
-    began = threading.Event()
+@pytest.fixture
+def endless_query(monkeypatch):
+    """Returns a query's task once it is reading the runs."""
+    began, connect = threading.Event(), sqlite3.connect
 
-    def endless(index):
-        index._db.create_function("begin_reading", 0, lambda: began.set() or 1)
-        numbers = "SELECT begin_reading() FROM runs WHERE RunId = '0' UNION ALL SELECT i FROM n"
-        index._db.execute(f"WITH RECURSIVE n(i) AS ({numbers}) SELECT count(*) FROM n")
+    def connect_with_signal(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.create_function("begin_reading", 0, lambda: began.set() or 1)
+        return db
 
-    query = asyncio.ensure_future(model.query(endless))
-    await eventually(began.is_set)
-    return query
+    async def start(model):
+        await model.catch_up()
+        began.clear()
+        numbers = "SELECT begin_reading() FROM runs WHERE RunId = x'30' UNION ALL SELECT i FROM n"
+        endless = Filter(f"(WITH RECURSIVE n(i) AS ({numbers}) SELECT count(*) FROM n)", [], False, None)
+        query = asyncio.ensure_future(search.count(model.database, endless))
+        await eventually(began.is_set)
+        return query
+
+    monkeypatch.setattr(sqlite3, "connect", connect_with_signal)
+    return start
 
 
-async def test_a_query_whose_caller_gives_up_frees_its_thread(store, monkeypatch):
-    monkeypatch.setattr(query_pool, "MAX_QUERY_SECONDS", math.inf)
+async def test_a_query_whose_caller_gives_up_frees_its_thread(store, endless_query, monkeypatch):
+    monkeypatch.setattr(query_pool, "MAX_SEARCH_SECONDS", math.inf)
     with ThreadPoolExecutor(1) as executor:
         model = ReadModel(store, QueryPool(executor))
         (await endless_query(model)).cancel()
@@ -163,8 +174,8 @@ async def test_a_query_whose_caller_gives_up_frees_its_thread(store, monkeypatch
         await model.close()
 
 
-async def test_slow_queries_hold_up_neither_quick_ones_nor_changes(store, monkeypatch):
-    monkeypatch.setattr(query_pool, "MAX_QUERY_SECONDS", math.inf)
+async def test_slow_queries_hold_up_neither_quick_ones_nor_changes(store, endless_query, monkeypatch):
+    monkeypatch.setattr(query_pool, "MAX_SEARCH_SECONDS", math.inf)
     monkeypatch.setattr(query_pool, "_QUICK_SECONDS", 0.02)
     with ThreadPoolExecutor(THREADS) as executor:
         model = ReadModel(store, QueryPool(executor))
@@ -179,8 +190,9 @@ async def test_slow_queries_hold_up_neither_quick_ones_nor_changes(store, monkey
         await model.close()
 
 
-async def test_a_query_past_its_time_limit_is_refused_with_the_cause(store, monkeypatch):
-    monkeypatch.setattr(query_pool, "MAX_QUERY_SECONDS", 0.05)
+async def test_a_query_past_its_time_limit_is_refused_with_the_cause(store, endless_query, monkeypatch):
+    monkeypatch.setattr(query_pool, "MAX_SEARCH_SECONDS", 0.05)
+    monkeypatch.setattr(search, "MAX_SEARCH_SECONDS", 0.05)
     with ThreadPoolExecutor(THREADS) as executor:
         model = ReadModel(store, QueryPool(executor))
         for query in [await endless_query(model) for _ in range(query_pool.MAX_SLOW_QUERIES + 1)]:
@@ -190,12 +202,14 @@ async def test_a_query_past_its_time_limit_is_refused_with_the_cause(store, monk
         await model.close()
 
 
-async def test_a_slow_query_cannot_make_the_log_of_changes_grow_past_its_limit(store, monkeypatch, tmp_path):
+async def test_a_slow_query_cannot_make_the_log_of_changes_grow_past_its_limit(
+    store, endless_query, monkeypatch, tmp_path
+):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with ThreadPoolExecutor(THREADS) as executor:
         model = ReadModel(store, QueryPool(executor))
         slow = await endless_query(model)
-        monkeypatch.setattr(index_module, "MAX_LOG_BYTES", 1)
+        monkeypatch.setattr(sqlite, "MAX_LOG_BYTES", 1)
         await store.commit([summary(2000)])
         with pytest.raises(Unavailable):
             await slow

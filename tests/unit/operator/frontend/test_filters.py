@@ -1,14 +1,19 @@
+import random
 from datetime import datetime, timedelta
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
+from perdure_cluster.database.interface import Execute
+from perdure_cluster.database.postgres import PostgresDatabase
+from perdure_cluster.database.run_rows import RunRows
+from perdure_cluster.database.sqlite import SqliteDatabase, SqliteDialect
 from perdure_model.presentation.listing import filter_literal, status_of
+from perdure_operator.frontend.visibility import QueryPool, search
 from perdure_operator.frontend.visibility.filters import MAX_CONDITIONS, MAX_DEPTH, compile_filter
-from perdure_operator.frontend.visibility.index import VisibilityIndex
 from perdure_protocol import search_attributes as sa
 from perdure_protocol.errors import InvalidArgument
 
@@ -40,38 +45,67 @@ def summary(workflow_id, minute=0, status="RUNNING", lasted=None, attributes=(),
     )
 
 
-def put(index, *summaries, namespace="ns"):
-    index.apply({(namespace + s.execution.run_id).encode(): (namespace, s.SerializeToString()) for s in summaries})
+async def put(index, *summaries, namespace="ns"):
+    rows = RunRows()
+    for each in {each.execution.run_id: each for each in summaries}.values():
+        rows.put(0, namespace, each)
+    await index.write(rows.statements())
 
 
-def page(index, query, size=1000, token=b""):
-    found, token = index.page("ns", compile_filter(query, REGISTERED), size, token)
+async def page(index, query, size=1000, token=b""):
+    found, token = await search.page(index, compile_filter(query, "ns", REGISTERED, index.dialect), size, token)
     return [WorkflowExecutionInfo.FromString(each).execution.workflow_id for each in found], token
 
 
+async def ids(index, query):
+    return (await page(index, query))[0]
+
+
+async def count(index, query, registered=REGISTERED):
+    return await search.count(index, compile_filter(query, "ns", registered, index.dialect))
+
+
+@pytest.fixture(scope="module")
+def created():
+    """The URL of one PostgreSQL database for all of these tests, since making one is slow."""
+    return []
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.etcd)])
+async def empty(request, created):
+    if request.param == "sqlite":
+        database = SqliteDatabase(None, QueryPool(None))
+    else:
+        created[:] = created or [await request.getfixturevalue("postgres").new_database()]
+        database = PostgresDatabase(created[0])
+    await database.create_tables()
+    await database.write([Execute("DELETE FROM runs")])
+    yield database
+    await database.close()
+
+
 @pytest.fixture
-def index():
-    index = VisibilityIndex(in_memory=False)
+async def index(empty):
+    index = empty
     a = {"Customer": "O'Neil", "Notes": "Crème brûlée, order-12", "Amount": 5, "Paid": True, "Tags": ["x", "y"]}
     b = {"Customer": "Ada", "Notes": "order-13 12", "Amount": -2, "Ratio": 0.5, "Paid": False, "Tags": ["y", "y"]}
     c = {"Due": "2026-02-01T00:00:00+01:00", "odd name-1": "100%", "TemporalScheduledById": "nightly"}
-    put(
+    await put(
         index,
         summary("a", 0, "COMPLETED", 90, a, type={"name": "order"}, history_length=11),
         summary("b", 1, "CONTINUED_AS_NEW", 5, b, type={"name": "order-v2"}),
         summary("c", 2, attributes=c, type={"name": "Order"}, parent_execution={"workflow_id": "a"}, task_queue="q"),
     )
-    put(index, summary("elsewhere", attributes=a), namespace="other")
-    yield index
-    index.close()
+    await put(index, summary("elsewhere", attributes=a), namespace="other")
+    return index
 
 
 @pytest.mark.parametrize("status", [name.removeprefix("WORKFLOW_EXECUTION_STATUS_") for name in Status.keys()[1:]])
-def test_a_status_is_found_by_the_name_that_is_printed_for_it(index, status):
-    put(index, run := summary("d", 3, status))
+async def test_a_status_is_found_by_the_name_that_is_printed_for_it(index, status):
+    await put(index, run := summary("d", 3, status))
     printed = filter_literal(status_of(run))
-    assert "d" in page(index, f"ExecutionStatus = {printed}")[0]
-    assert "d" not in page(index, f"ExecutionStatus NOT IN ({printed})")[0]
+    assert "d" in await ids(index, f"ExecutionStatus = {printed}")
+    assert "d" not in await ids(index, f"ExecutionStatus NOT IN ({printed})")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +119,9 @@ def test_a_status_is_found_by_the_name_that_is_printed_for_it(index, status):
         ("WorkflowType STARTS_WITH 'order'", "ba"),
         ("WorkflowType NOT STARTS_WITH 'order-'", "ca"),
         ("WorkflowType STARTS_WITH 'ord_r'", ""),
+        ("WorkflowType CONTAINS 'der-'", "b"),
+        ("WorkflowType NOT CONTAINS 'O'", "ba"),
+        ("Customer CONTAINS 'Nei'", "a"),
         ("TaskQueue = 'q'", "c"),
         ("ExecutionStatus = 'ContinuedAsNew'", "b"),
         ("ExecutionStatus != 1", "ba"),
@@ -93,6 +130,11 @@ def test_a_status_is_found_by_the_name_that_is_printed_for_it(index, status):
         ("StartTime NOT BETWEEN '2026-01-01T12:00:00Z' AND '2026-01-01T12:01:00Z'", "c"),
         ("ExecutionTime = 1767268800000000000", "a"),
         ("CloseTime IS NULL", "c"),
+        ("CloseTime IS NOT NULL", "ba"),
+        ("CloseTime > '2026-01-01T12:01:10Z'", "a"),
+        ("NOT CloseTime < '2026-01-01T12:01:10Z'", "a"),
+        ("HistoryLength > 10.5", "a"),
+        ("Amount IN (4.5, 5)", "a"),
         ("ExecutionDuration > '1m'", "a"),
         ("ExecutionDuration <= '00:00:05'", "b"),
         ("HistoryLength >= 11", "a"),
@@ -128,9 +170,9 @@ def test_a_status_is_found_by_the_name_that_is_printed_for_it(index, status):
         ("Amount IS NOT NULL order by CloseTime desc", "ab"),
     ],
 )
-def test_filters(index, query, expected):
-    assert "".join(page(index, query)[0]) == expected
-    assert index.count("ns", compile_filter(query, REGISTERED)) == [("", len(expected))]
+async def test_filters(index, query, expected):
+    assert "".join(await ids(index, query)) == expected
+    assert await count(index, query) == [("", len(expected))]
 
 
 @pytest.mark.parametrize(
@@ -146,6 +188,7 @@ def test_filters(index, query, expected):
         ("Amount = '1'", "Amount, of type Int"),
         ("Amount = 99999999999999999999", "Amount"),
         ("Amount STARTS_WITH 1", "STARTS_WITH does not apply"),
+        ("Amount CONTAINS 1", "CONTAINS does not apply"),
         ("Tags > 'a'", "does not apply"),
         ("Notes = '...'", "no words"),
         ("StartTime > 'today'", "today"),
@@ -160,66 +203,82 @@ def test_filters(index, query, expected):
 )
 def test_a_bad_filter_is_refused_with_its_cause(query, cause):
     with pytest.raises(InvalidArgument, match=cause):
-        compile_filter(query, REGISTERED)
+        compile_filter(query, "ns", REGISTERED, SqliteDialect())
 
 
-def test_the_largest_filters_that_are_accepted_run(index):
-    assert page(index, " OR ".join(["Customer != 'Ada'"] * MAX_CONDITIONS))[0] == ["a"]
-    assert page(index, "Notes = '" + "word " * (MAX_CONDITIONS - 1) + "creme'")[0] == ["a"]
-    assert page(index, f"Amount IN ({','.join(map(str, range(9000)))})")[0] == ["a"]
+async def test_the_largest_filters_that_are_accepted_run(index):
+    assert await ids(index, " OR ".join(["Customer != 'Ada'"] * MAX_CONDITIONS)) == ["a"]
+    assert await ids(index, "Notes = '" + "word " * (MAX_CONDITIONS - 1) + "creme'") == ["a"]
+    assert await ids(index, f"Amount IN ({','.join(map(str, range(9000)))})") == ["a"]
     nested = "Customer NOT STARTS_WITH 'A'"
     for level in range(MAX_DEPTH):
         nested = f"Amount = 5 {'AND' if level % 2 else 'OR'} ({nested})"
-    assert page(index, nested)[0] == ["a"]
+    assert await ids(index, nested) == ["a"]
 
 
-@settings(deadline=None, derandomize=True)
-@given(st.text(st.sampled_from("a'\"\\%_ \n`?é\U0010ffff"), min_size=1), st.integers(0, 5))
-def test_any_text_stays_text(text, cut):
-    index = VisibilityIndex(in_memory=True)
-    put(index, summary(text), summary("z"))
-    assert page(index, f"WorkflowId = {filter_literal(text)}")[0] == [text]
-    assert page(index, f"WorkflowId STARTS_WITH {filter_literal(text[: cut + 1])}")[0] == [text]
-    index.close()
+@settings(deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(text=st.text(st.sampled_from("a'\"\\%_ \0\n`?é\U0010ffff"), min_size=1), cut=st.integers(0, 5))
+async def test_any_text_stays_text(empty, text, cut):
+    await empty.write([Execute("DELETE FROM runs")])
+    await put(empty, summary(text), summary("z"))
+    assert await ids(empty, f"WorkflowId = {filter_literal(text)}") == [text]
+    assert await ids(empty, f"WorkflowId STARTS_WITH {filter_literal(text[: cut + 1])}") == [text]
+    assert await ids(empty, f"WorkflowId CONTAINS {filter_literal(text[-cut:])}") == [text]
 
 
-def test_counts_by_status(index):
-    counts = index.count("ns", compile_filter("WorkflowId != 'b' GROUP BY ExecutionStatus", {}))
+async def test_the_longest_names_and_values_fit_in_the_indexes(empty):
+    name, value, label = (random.Random(size).randbytes(size // 2).hex() for size in (1000, 2040, 30_000))
+    attributes = {"Customer": value, "Notes": "\ufdfa" * 300, sa.LABELS: [label]}
+    await put(empty, summary("a", attributes=attributes, type={"name": name}))
+    assert await ids(empty, f"Customer = '{value}' AND {sa.LABELS} = '{label}' AND WorkflowType = '{name}'") == ["a"]
+    assert await ids(empty, f"{sa.LABELS} = '{label[:-1]}'") == []
+
+
+@pytest.mark.parametrize(
+    ("patterns", "expected"), [([], ""), (["order"], "a"), (["order*", "x"], "ab"), (["_rder", "?rder", "%"], "")]
+)
+async def test_only_a_star_is_special_in_a_pattern_of_types(index, patterns, expected):
+    condition, parameter = index.dialect.matches_any("WorkflowType", patterns)
+    found = await index.search(f"SELECT WorkflowId FROM runs WHERE {condition} ORDER BY 1", [parameter])
+    assert b"".join(id for (id,) in found).decode() == expected
+
+
+async def test_counts_by_status(index):
+    counts = await count(index, "WorkflowId != 'b' GROUP BY ExecutionStatus")
     assert counts == [("Completed", 1), ("Running", 1)]
 
 
-def test_a_new_summary_replaces_the_old_attributes(index):
-    put(index, summary("a", attributes={"Tags": ["z"]}))
-    assert (page(index, "Tags = 'x'")[0], page(index, "Tags = 'z'")[0]) == ([], ["a"])
+async def test_a_new_summary_replaces_the_old_attributes(index):
+    await put(index, summary("a", attributes={"Tags": ["z"]}))
+    assert (await ids(index, "Tags = 'x'"), await ids(index, "Tags = 'z'")) == ([], ["a"])
 
 
-def test_values_from_when_a_name_had_another_type_do_not_match(index):
-    assert index.count("ns", compile_filter("Customer > 0", {"Customer": sa.INT})) == [("", 0)]
+async def test_values_from_when_a_name_had_another_type_do_not_match(index):
+    assert await count(index, "Customer > 0", {"Customer": sa.INT}) == [("", 0)]
 
 
-@pytest.mark.parametrize("query", ["", "ORDER BY WorkflowId", "ORDER BY ParentWorkflowId DESC"])
-def test_paging_gives_each_run_once_while_runs_start_close_and_go(query):
-    index = VisibilityIndex(in_memory=True)
+@pytest.mark.parametrize("query", ["", "ORDER BY WorkflowId", "ORDER BY ParentWorkflowId DESC", "ORDER BY RootRunId"])
+async def test_paging_gives_each_run_once_while_runs_start_close_and_go(empty, query):
+    index = empty
     ids = [f"w{n:02}" for n in range(40)]
-    put(index, *(summary(each, n // 7) for n, each in enumerate(ids)))
-    seen, token = page(index, query, 3)
+    await put(index, *(summary(each, n // 7) for n, each in enumerate(ids)))
+    seen, token = await page(index, query, 3)
     while token:
-        index.apply({f"nsrun-{seen[-1]}".encode(): None})
-        put(index, summary(f"new-{len(seen)}", 99), summary(seen[0], ids.index(seen[0]) // 7, "FAILED", 1))
-        found, token = page(index, query, 3, token)
+        await index.write([Execute("DELETE FROM runs WHERE WorkflowId = ?", [seen[-1].encode()])])
+        await put(index, summary(f"new-{len(seen)}", 99), summary(seen[0], ids.index(seen[0]) // 7, "FAILED", 1))
+        found, token = await page(index, query, 3, token)
         seen += found
     assert sorted(each for each in seen if not each.startswith("new")) == ids
-    index.close()
 
 
-def test_a_page_of_large_memos_is_cut_short(index):
-    put(index, *(summary(f"big-{n}", 9, memo={"fields": {"m": {"data": b"x" * 900_000}}}) for n in range(3)))
-    found, token = page(index, "")
+async def test_a_page_of_large_memos_is_cut_short(index):
+    await put(index, *(summary(f"big-{n}", 9, memo={"fields": {"m": {"data": b"x" * 900_000}}}) for n in range(3)))
+    found, token = await page(index, "")
     assert found == ["big-2", "big-1"]
-    assert page(index, "", token=token) == (["big-0", "c", "b", "a"], b"")
+    assert await page(index, "", token=token) == (["big-0", "c", "b", "a"], b"")
 
 
-@pytest.mark.parametrize("token", [b"\xff", b"5", b"[1]", b'[[], "a"]', b'[1e999, "a"]'])
-def test_a_bad_page_token_is_refused(index, token):
+@pytest.mark.parametrize("token", [b"\xff", b"5", b"[1]", b'[[], "a"]', b'[1e999, "a"]', b'["a", "a"]'])
+async def test_a_bad_page_token_is_refused(index, token):
     with pytest.raises(InvalidArgument, match="page token"):
-        page(index, "", token=token)
+        await page(index, "", token=token)

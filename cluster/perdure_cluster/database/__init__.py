@@ -1,0 +1,1 @@
+"""The SQL database of finished runs and lists, on PostgreSQL or SQLite."""

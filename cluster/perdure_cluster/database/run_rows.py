@@ -1,0 +1,128 @@
+"""Turns runs' summaries into the rows that lists are served from."""
+
+import functools
+import hashlib
+import re
+import unicodedata
+
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+
+from perdure_cluster.database.interface import Execute, Insert, Row, Statement
+from perdure_cluster.database.schema import NEVER
+from perdure_protocol.conversions import nanos
+from perdure_protocol.search_attributes import TEXT, TYPE_NAMES, values_of
+
+STATUS_NAMES = {
+    number: name.removeprefix("WORKFLOW_EXECUTION_STATUS_").title().replace("_", "")
+    for name, number in WorkflowExecutionStatus.items()
+}
+STORED_STATUSES = {number: name.encode() for number, name in STATUS_NAMES.items()}
+_KINDS = {name.encode(): kind for kind, name in TYPE_NAMES.items()}
+
+
+class RunRows:
+    """A batch of runs to add, replace or delete. Each run may be named once."""
+
+    def __init__(self) -> None:
+        self._replaced: list[bytes] = []
+        self._runs: list[Row] = []
+        self._attributes: list[Row] = []
+
+    def delete(self, run_id: str) -> None:
+        self._replaced.append(run_id.encode())
+
+    def put(
+        self,
+        shard: int,
+        namespace: str,
+        info: WorkflowExecutionInfo,
+        records: bytes | None = None,
+        current_execution: bytes | None = None,
+        receipts: bytes | None = None,
+        receipts_at: int | None = None,
+    ) -> None:
+        """With no records, the row only lists a run that is in the store."""
+        execution = info.execution
+        run_id = execution.run_id.encode()
+        started = nanos(info.start_time) // 1000
+        executed = nanos(info.execution_time) // 1000 or started
+        close_fields: Row = (NEVER, None, None, None, None)
+        if info.HasField("close_time"):
+            closed = nanos(info.close_time) // 1000
+            duration = nanos(info.execution_duration) or (closed - executed) * 1000
+            close_fields = (closed, duration, info.history_length, info.history_size_bytes, info.state_transition_count)
+        ancestors: Row = (None, None, None, None)
+        if info.HasField("parent_execution"):
+            parent, root = info.parent_execution, info.root_execution
+            ids = (parent.workflow_id, parent.run_id, root.workflow_id, root.run_id)
+            ancestors = [each.encode() or None for each in ids]
+        has_attributes = info.HasField("search_attributes")
+        if has_attributes:
+            self._put_attributes(namespace, run_id, info)
+        self._replaced.append(run_id)
+        self._runs.append(
+            (
+                started,
+                executed,
+                *close_fields,
+                receipts_at,
+                shard,
+                has_attributes,
+                namespace.encode(),
+                execution.workflow_id.encode(),
+                run_id,
+                info.type.name.encode(),
+                info.task_queue.encode(),
+                STORED_STATUSES[info.status],
+                *ancestors,
+                info.SerializeToString(),
+                records,
+                current_execution,
+                receipts,
+            )
+        )
+
+    def statements(self) -> list[Statement]:
+        statements: list[Statement] = []
+        if self._replaced:
+            # A trigger deletes their attributes.
+            statements.append(Execute("DELETE FROM runs WHERE RunId IN ?", [self._replaced]))
+        if self._runs:
+            statements.append(Insert("runs", self._runs))
+        if self._attributes:
+            statements.append(Insert("attributes", self._attributes))
+        return statements
+
+    def _put_attributes(self, namespace: str, run_id: bytes, info: WorkflowExecutionInfo) -> None:
+        for name, payload in info.search_attributes.indexed_fields.items():
+            kind = _KINDS.get(payload.metadata.get("type", b""))
+            if kind is None:
+                continue
+            key = attribute_key(namespace, name, kind)
+            for value in values_of(payload, kind):
+                if not isinstance(value, str):
+                    self._attributes.append((key, run_id, None, +value, None))
+                elif kind == TEXT:
+                    self._attributes.append((key, run_id, None, None, words_in(value).encode()))
+                else:
+                    self._attributes.append((key, run_id, indexed_keyword(value), None, None))
+
+
+@functools.lru_cache(maxsize=4096)
+def attribute_key(namespace: str, name: str, kind: int) -> int:
+    """Includes the type, since a name can be removed and registered again as another."""
+    digest = hashlib.blake2s(f"{len(namespace)}:{namespace}{kind}:{name}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+def indexed_keyword(text: str) -> bytes:
+    """PostgreSQL refuses an index entry of over 2,700 bytes. Only a label can be that long, and it is then hashed."""
+    encoded = text.encode()
+    return encoded if len(encoded) <= 2500 else encoded[:2500] + hashlib.sha256(encoded).digest()
+
+
+def words_in(text: str) -> str:
+    """Text without case, accents or punctuation, and with a space on each side of each word."""
+    plain = "".join(each for each in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(each))
+    return " ".join(["", *re.findall(r"[^\W_]+", plain), ""])
