@@ -36,8 +36,16 @@ class Mismatch(NamedTuple):
         return f"{self.path.removeprefix('.') or 'it'} {self.text}"
 
 
+class _Layout(NamedTuple):
+    """Of a model or a dataclass."""
+
+    names: tuple[str, ...]
+    is_model: bool
+
+
 def is_record(value: object) -> bool:
-    return isinstance(value, BaseModel) or hasattr(type(value), "__dataclass_fields__")
+    kind: type = type(value)
+    return _layout(kind) is not None
 
 
 def parts(value: object) -> Iterator[tuple[str, object]]:
@@ -69,11 +77,11 @@ def never_sent_within(value: object) -> Mismatch | None:
 
 def difference(sent: Any, arrived: Any, any_sequence: bool) -> Mismatch | None:
     """With `any_sequence`, the hint allows any kind of sequence, so a list may stand for a tuple."""
-    kind = type(sent)
+    kind: type = type(sent)
     if kind in _SCALARS and sent == arrived:
         return None
-    if kind not in _CONTAINERS and is_record(sent):
-        return _in_record(sent, arrived, any_sequence)
+    if kind not in _CONTAINERS and (layout := _layout(kind)):
+        return _in_record(sent, arrived, layout, any_sequence)
     if isinstance(sent, dict) and isinstance(arrived, dict):
         return _in_mapping(sent, arrived, any_sequence)
     if isinstance(sent, _SEQUENCES):
@@ -112,16 +120,20 @@ def _was_rounded(given: Any, converted: object) -> bool:
     return type(converted) is float and isinstance(given, int | Decimal | Fraction) and given != converted
 
 
-def _in_record(sent: object, arrived: object, any_sequence: bool) -> Mismatch | None:
+def _in_record(sent: Any, arrived: object, layout: _Layout, any_sequence: bool) -> Mismatch | None:
     if type(sent) is not type(arrived) and _class_of(sent) is not _class_of(arrived):
         return _other_type(sent, arrived)
-    arrived_fields = _fields(arrived)
-    for name, field in _fields(sent).items():
-        other = arrived_fields.get(name, _MISSING)
+    for name in layout.names:
+        field, other = getattr(sent, name, _MISSING), getattr(arrived, name, _MISSING)
         if type(field) in _SCALARS and field == other:
             continue
         if problem := difference(field, other, any_sequence):
             return problem.inside(f".{name}")
+    if layout.is_model and (sent.__pydantic_extra__ or sent.__pydantic_private__):
+        arrived_fields = _fields(arrived)
+        for name, field in _undeclared_fields(sent).items():
+            if problem := difference(field, arrived_fields.get(name, _MISSING), any_sequence):
+                return problem.inside(f".{name}")
     return None
 
 
@@ -179,19 +191,25 @@ def _equal(sent: Any, arrived: Any) -> bool:
 
 def _fields(record: Any) -> dict[str, Any]:
     kind: type = type(record)
-    fields = {name: getattr(record, name, _MISSING) for name in _field_names(kind)}
-    if isinstance(record, BaseModel):
-        fields.update(record.__pydantic_extra__ or ())
-        fields.update(record.__pydantic_private__ or ())
-    return fields
+    layout = _layout(kind)
+    assert layout
+    fields = {name: getattr(record, name, _MISSING) for name in layout.names}
+    return fields | _undeclared_fields(record) if layout.is_model else fields
+
+
+def _undeclared_fields(model: BaseModel) -> dict[str, Any]:
+    return {**(model.__pydantic_extra__ or {}), **(model.__pydantic_private__ or {})}
 
 
 @lru_cache(maxsize=1024)
-def _field_names(kind: Any) -> tuple[str, ...]:
+def _layout(kind: Any) -> _Layout | None:
     if issubclass(kind, BaseModel):
-        return tuple(kind.model_fields)
+        return _Layout(tuple(kind.model_fields), is_model=True)
+    if not hasattr(kind, "__dataclass_fields__"):
+        return None
     # A field that is neither set by the caller nor compared, such as a cache, is no part of the value.
-    return tuple(field.name for field in dataclasses.fields(kind) if field.init or field.compare)
+    names = tuple(field.name for field in dataclasses.fields(kind) if field.init or field.compare)
+    return _Layout(names, is_model=False)
 
 
 def _aliases(kind: type) -> dict[Any, str]:

@@ -14,6 +14,7 @@ from pydantic_core import PydanticSerializationError
 from temporalio.api.common.v1 import Payload, Payloads
 
 from perdure.comparison import Mismatch, difference, is_record, lost_in_conversion, never_sent, never_sent_within, parts
+from perdure.lossless import Lossless, lossless_under, may_have_long_integer
 from perdure.send_checks import checks_values, record_refusal, run_check, sending_run
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.validation import is_too_large
@@ -23,13 +24,10 @@ _BYTES = Payload(metadata={"encoding": b"binary/plain"})
 _NULL = Payload(metadata={"encoding": b"binary/null"})
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
-_SERIALIZING: dict[str, Any] = {"warnings": "error", "by_alias": True, "round_trip": True}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _SCALARS = (str, int, float, bool, bytes, NoneType)
 # The kinds of pydantic schema that give only built-in values, for which == is a complete check.
 _PLAIN_SCHEMAS = frozenset(["any", "none", "bool", "int", "float", "str", "list", "dict", "tuple", "nullable", "union"])
-# pydantic writes a longer integer, but does not read it.
-_MAX_INTEGER_DIGITS = 4300
 _MAX_PATH_DEPTH = 20
 
 
@@ -63,6 +61,8 @@ class Codec:
         self.complete = adapter.pydantic_complete
         schemas = list(_schemas_in(adapter.core_schema))
         self._plain = self.complete and all(schema["type"] in _PLAIN_SCHEMAS for schema in schemas)
+        # Built-in values are read back and compared faster than they can be looked through.
+        self._lossless = lossless_under(adapter.core_schema) if self.complete and not self._plain else Lossless()
         self._any_sequence = any(
             schema["type"] == "generator" or schema.get("cls_repr") == "Sequence" for schema in schemas
         )
@@ -74,13 +74,15 @@ class Codec:
         if isinstance(value, Payload):
             into.CopyFrom(value)
             return
-        run = sending_run()
         try:
             written = self._write(value, into, what)
+            if written is value and self._lossless.covers(value) and not may_have_long_integer(into.data):
+                return
+            run = sending_run()
             if run is None or checks_values(run):
                 run_check(run, self._check, value, written, into, what)
         except PayloadError:
-            record_refusal(run)
+            record_refusal(sending_run())
             raise
 
     def decode(self, payload: Payload) -> Any:
@@ -117,7 +119,7 @@ class Codec:
             return False
         into.CopyFrom(_JSON)
         into.data = data
-        return len(data) <= _MAX_INTEGER_DIGITS or type(value) is str
+        return type(value) is str or not may_have_long_integer(data)
 
     def _write(self, value: object, into: Payload, what: str) -> object:
         """Returns what it wrote: the value, or the value converted to the hinted type."""
@@ -145,11 +147,11 @@ class Codec:
         return converted
 
     def _to_json(self, value: object) -> bytes:
-        return self._serializer.to_json(value, **_SERIALIZING)
+        return self._serializer.to_json(value, warnings="error", by_alias=True, round_trip=True)
 
     def _to_json_with_infinities(self, value: object) -> bytes:
         """A model writes infinity and NaN as null. As strings they are valid JSON, and a float field reads them."""
-        plain = self._serializer.to_python(value, mode="json", **_SERIALIZING)
+        plain = self._serializer.to_python(value, mode="json", warnings="error", by_alias=True, round_trip=True)
         return pydantic_core.to_json(plain, inf_nan_mode="strings")
 
     def _check(self, given: object, written: object, payload: Payload, what: str) -> None:
@@ -227,7 +229,10 @@ def _schemas_in(node: object) -> Iterator[dict[str, Any]]:
 
 def _problem_for_unknown_receiver(value: object, to_json: _ToJson) -> Mismatch | None:
     """Supposes that the receiver has the right hints: each model or dataclass must be readable as its own class."""
-    if is_record(value) and (own := _codec_of_class(type(value))):
+    kind: type = type(value)
+    if is_record(value) and (own := _codec_of_class(kind)):
+        if own._lossless.covers(value):
+            return None
         payload = Payload(metadata=_JSON.metadata, data=to_json(ANY, value))
         problem = own._problem(value, payload, to_json)
         if isinstance(problem, ValidationError):
@@ -244,7 +249,8 @@ def _problem_for_unknown_receiver(value: object, to_json: _ToJson) -> Mismatch |
     return never_sent(value)
 
 
-def _codec_of_class(kind: type) -> Codec | None:
+@lru_cache(maxsize=1024)
+def _codec_of_class(kind: Any) -> Codec | None:
     """None if the class alone does not say what types its fields have."""
     if getattr(kind, "__parameters__", ()):
         return None
@@ -355,8 +361,8 @@ class Signature:
         return f"Argument {index + 1} of {self.name}"
 
     def decode(self, payloads: Payloads) -> list[Any]:
-        items = payloads.payloads
-        return [each.decode(payload) for each, payload in zip(self._codecs(len(items)), items, strict=False)]
+        items = payloads.payloads[:]
+        return list(map(Codec.decode, self._codecs(len(items)), items))
 
     def _codecs(self, count: int) -> list[Codec]:
         named, required, rest = self._arguments

@@ -2,19 +2,21 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import random
 import uuid
 from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 import pytest
 from temporalio.api.common.v1 import Payload
 
 import perdure
+from perdure.lossless import Lossless
 from perdure.payloads import Codec
 
 
@@ -110,7 +112,8 @@ class Types:
     def model(self, depth):
         fields, hazard, safe = self.fields(depth, ["serialization_alias", "validation_alias", "exclude", "subclass"])
         options = {} if hazard in (None, "subclass") else {hazard: True if hazard == "exclude" else "other"}
-        declared = {name: (field.hint, pydantic.Field(alias=name.upper())) for name, field in fields.items()}
+        alias = self.random.choice([str.upper, lambda name: None])
+        declared = {name: (field.hint, pydantic.Field(alias=alias(name))) for name, field in fields.items()}
         declared["a"] = (fields["a"].hint, pydantic.Field(fields["a"].make(), **options))
         model = pydantic.create_model("Model", **declared)
         made = pydantic.create_model("Submodel", __base__=model, more=(int, 1)) if hazard == "subclass" else model
@@ -151,3 +154,57 @@ def test_a_generated_value_arrives_equal_or_is_refused(first_seed):
                 assert b"made-up" not in payload.data, f"seed {seed}"
                 arrived += 1
     assert arrived > refused > 50
+
+
+def outcome(codec, value):
+    payload = Payload()
+    try:
+        codec.encode(value, payload)
+    except perdure.PayloadError as error:
+        return str(error)
+    return payload
+
+
+def reading_everything_back(hint):
+    codec = Codec(hint)
+    codec._lossless = Lossless()
+    return codec
+
+
+def test_a_value_that_is_not_read_back_would_have_passed_that_check():
+    spared = 0
+    for seed in range(500):
+        types = Types(seed)
+        generated = types.any(seed % 3)
+        quick, thorough = Codec(generated.hint), reading_everything_back(generated.hint)
+        for value in (generated.make(), generated.make(), types.any(seed % 3).make()):
+            assert outcome(quick, value) == outcome(thorough, value), f"seed {seed}"
+            spared += quick._lossless.covers(value)
+    assert spared > 150
+
+
+@pytest.mark.parametrize(
+    ("hint", "config", "value"),
+    [
+        (int, {}, 10**5000),
+        (list[int], {}, [7] * 3000 + [-(10**4300)]),
+        (float, {}, 2**53 + 1),
+        (Annotated[int, pydantic.Field(gt=0)], {}, 0),
+        (Annotated[str, pydantic.Field(max_length=0)], {}, "a"),
+        (str, {"str_to_lower": True}, "A"),
+        (str, {"str_strip_whitespace": True}, " a"),
+        (Colour, {"use_enum_values": True}, Colour.RED),
+        (Literal["a", "b"], {}, "c"),
+        (pydantic.AwareDatetime, {}, datetime(2030, 1, 2)),
+        (pydantic.UUID4, {}, uuid.UUID(int=7)),
+        (date, {}, datetime(2030, 1, 2, 3)),
+        (Decimal, {}, Decimal("NaN")),
+        (list[int], {}, (1, 2)),
+        (dict[str, Any], {}, {"a": {1: 2}}),
+        (Any, {}, functools.reduce(lambda inner, _: [inner], range(230), [])),
+    ],
+    ids=lambda value: "",
+)
+def test_a_hazard_in_a_field_is_still_refused(hint, config, value):
+    model = pydantic.create_model("Model", __config__=config, field=(hint, ...))
+    assert isinstance(outcome(Codec(model), model.model_construct(field=value)), str)
