@@ -32,7 +32,7 @@ async def attach(stack: AsyncExitStack, settings: Settings, kubeconfig: Path, ho
     if settings.external_metrics and settings.tls:
         aggregator = autoscaling.Aggregator(connection)
         background.spawn(aggregator.run())
-        context = tls.https_context(tls.serving(settings.tls), lambda: aggregator.ca_bundle)
+        context = tls.server_context(tls.serving(settings.tls), lambda: aggregator.ca_bundle)
         await http.listen(stack, autoscaling.external_metrics(frontend, aggregator), settings.external_metrics, context)
     if not settings.authenticate:
         return frontend

@@ -120,7 +120,7 @@ async def serve(
         if settings.http:
             from perdure_server import http
 
-            ssl_context = tls.https_context(tls.serving(settings.tls)) if settings.tls else None
+            ssl_context = tls.server_context(tls.serving(settings.tls)) if settings.tls else None
             page = await http.listen(stack, http.pages(api, clock, settings.http_hosts), settings.http, ssl_context)
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if settings.kubeconfig:

@@ -1,67 +1,69 @@
-"""Serves Temporal's unary gRPC services, with the same handlers as the stream."""
+"""Temporal's gRPC services, whose calls are all unary."""
 
-import asyncio
-from urllib.parse import quote
+import contextvars
+from functools import lru_cache, partial
 
-import grpc
 from temporalio.api.operatorservice.v1 import service_pb2 as operator_service
 from temporalio.api.workflowservice.v1 import service_pb2 as workflow_service
 
 from perdure_operator.frontend.sdks import Sdk, calling_sdk
-from perdure_protocol import limits
 from perdure_protocol.endpoint import Handlers, caller, deadline
-from perdure_protocol.errors import CallError, ResourceExhausted
-from perdure_protocol.stream.server import caller_of
+from perdure_protocol.errors import CallError, Unavailable
+from perdure_protocol.transport.server import Metadata, Method, ServerConnection, UnaryStream
+from perdure_protocol.util.promise import Promise, as_promise
 
 SERVICES = (
     workflow_service.DESCRIPTOR.services_by_name["WorkflowService"],
     operator_service.DESCRIPTOR.services_by_name["OperatorService"],
 )
 
-# A trailer past gRPC's limit would turn the refusal into a broken stream.
-_MAX_ERROR_TEXT_LENGTH = 2000
-_MAX_STATUS_BYTES = 4000
 
-
-def unary_services(handlers: Handlers, identify_caller: bool) -> list[grpc.GenericRpcHandler]:
-    return [
-        grpc.method_handlers_generic_handler(
-            service.full_name,
-            {method.name: _method(handlers, method.name, identify_caller) for method in service.methods},
-        )
+def unary_services(handlers: Handlers, identify_caller: bool) -> dict[bytes, Method]:
+    return {
+        f"/{service.full_name}/{method.name}".encode(): partial(_TemporalCall, handlers, method.name, identify_caller)
         for service in SERVICES
-    ]
+        for method in service.methods
+    }
 
 
-def _method(handlers: Handlers, name: str, identify_caller: bool) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    async def serve(body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
-        if identify_caller:
-            caller.set(caller_of(context))
-        headers = dict(context.invocation_metadata() or ())
-        calling_sdk.set(Sdk(str(headers.get("client-name", "")), str(headers.get("client-version", ""))))
-        left = context.time_remaining()
-        deadline.set(None if left is None else asyncio.get_running_loop().time() + left)
-        try:
-            if len(body) > limits.MESSAGE_BYTES:
-                # Temporal's SDKs stop retrying only on these words.
-                raise ResourceExhausted(
-                    f"grpc: received message larger than max ({len(body)} vs. {limits.MESSAGE_BYTES})"
-                )
-            return await handlers.answer(name, body)
-        except CallError as error:
-            status = error.to_status()
-            status.message = _shortened(status.message)
-            if status.ByteSize() > _MAX_STATUS_BYTES:
-                for detail in status.details:
-                    detail.value = b""
-            await context.abort(error.code, status.message, (("grpc-status-details-bin", status.SerializeToString()),))
+class _TemporalCall(UnaryStream):
+    __slots__ = ("_handlers", "_identify_caller", "_name", "_reply")
 
-    return grpc.unary_unary_rpc_method_handler(serve)
+    def __init__(
+        self,
+        handlers: Handlers,
+        name: str,
+        identify_caller: bool,
+        connection: ServerConnection,
+        id: int,
+        metadata: Metadata,
+    ) -> None:
+        super().__init__(connection, id, metadata)
+        self._handlers = handlers
+        self._name = name
+        self._identify_caller = identify_caller
+        self._reply: Promise[bytes] | None = None
+
+    def request_received(self, request: bytes) -> None:
+        self._reply = contextvars.Context().run(self._answer, request)
+        self._reply.then(self.reply, self._failed)
+
+    def closed(self, reason: str) -> None:
+        if self._reply:
+            self._reply.cancel()
+
+    def _answer(self, request: bytes) -> Promise[bytes]:
+        if self._identify_caller:
+            caller.set(self.caller())
+        calling_sdk.set(_sdk(self.metadata.get(b"client-name", b""), self.metadata.get(b"client-version", b"")))
+        deadline.set(self.deadline)
+        return as_promise(self._handlers.answer(self._name, request))
+
+    def _failed(self, error: BaseException) -> None:
+        if self.is_open:
+            self.finish(error if isinstance(error, CallError) else Unavailable("The server gave up the call."))
 
 
-def _shortened(message: str) -> str:
-    """The trailer is percent-encoded, so one character may take twelve bytes of it."""
-    message = message[:_MAX_ERROR_TEXT_LENGTH]
-    while len(quote(message, safe=" ")) > _MAX_ERROR_TEXT_LENGTH:
-        message = message[: len(message) * 3 // 4]
-    return message
+@lru_cache(maxsize=64)
+def _sdk(name: bytes, version: bytes) -> Sdk:
+    return Sdk(name.decode(errors="replace"), version.decode(errors="replace"))

@@ -2,32 +2,33 @@
 
 import asyncio
 import contextlib
-import itertools
+import math
+from collections.abc import Callable
+from functools import partial
 
-import grpc
+from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 
-from perdure_protocol import limits
-from perdure_protocol.credentials import Credentials, Dialer
+from perdure_protocol import calls, limits
+from perdure_protocol.credentials import Credentials
 from perdure_protocol.endpoint import Call, Request, Response, deadline
-from perdure_protocol.errors import InvalidArgument, Moved, Unauthenticated, Unavailable, from_status
+from perdure_protocol.errors import CallError, InvalidArgument, Moved, Unauthenticated, Unavailable, from_status
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
-from perdure_protocol.stream.frames import MAX_BATCH_BYTES, PRESENT_TOKEN, Service, WriteBuffer
-from perdure_protocol.stream.keepalive import API_CLIENT_OPTIONS, PEER_OPTIONS, HeartbeatWatchdog
+from perdure_protocol.stream import keepalive
+from perdure_protocol.stream.frames import PRESENT_TOKEN, Service, WriteBuffer, exchange_path
+from perdure_protocol.stream.standby import Standby
+from perdure_protocol.transport.channel import Channel
+from perdure_protocol.transport.client import ClientConnection, ClientStream
+from perdure_protocol.transport.connection import TICK_SECONDS
+from perdure_protocol.transport.wire import prefixed
 from perdure_protocol.util.background import Background
+from perdure_protocol.util.promise import Promise, rejected
 
-_CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.max_send_message_length", MAX_BATCH_BYTES),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # Also how long one attempt to connect may take. The default of 20 s would outlast a worker's session.
-    ("grpc.min_reconnect_backoff_ms", 4000),
-    ("grpc.use_local_subchannel_pool", 1),
-)
-# A proxy in the environment is for leaving the cluster, and hosts dial each other by IP address.
-_PEER_OPTIONS = (*PEER_OPTIONS, ("grpc.enable_http_proxy", 0))
 _TOKEN_CHECK_SECONDS = 1
+_KEEP_ALIVE = calls.KEEP_ALIVE.name
+
+# A call that has no reply yet: its promise, name, body and deadline, and the token that it was made with.
+_OpenCall = tuple[Promise[bytes], str, bytes, float | None, bytes]
 
 
 class StreamEndpoint:
@@ -38,109 +39,112 @@ class StreamEndpoint:
 
     def __init__(self, address: str, service: Service = "Frontend", credentials: Credentials | None = None) -> None:
         self.address = address
-        self._method = f"/perdure.v1.{service}/Exchange"
+        self._path = exchange_path(service).encode()
         self._credentials = credentials or Credentials.from_environment()
         self._token = self._credentials.read_token()
-        options = (*_CHANNEL_OPTIONS, *(API_CLIENT_OPTIONS if service == "Frontend" else _PEER_OPTIONS))
-        self._dialer = Dialer(self._credentials.tls, options)
-        self._channel = self._dialer.channel(address)
+        tls, is_api = self._credentials.tls, service == "Frontend"
+        pings = keepalive.API_CLIENT if is_api else keepalive.PEER
+        # A proxy in the environment is for leaving the cluster, and hosts dial each other by IP address.
+        self._channel = Channel(address, tls, pings, keepalive.CONNECT_SECONDS, use_proxy=is_api)
+        self._standby = Standby(address, tls, lambda: self._token)
         self._loop = asyncio.get_running_loop()
-        self._ids = itertools.count(1)
-        self._replies: dict[int, asyncio.Future[Frame]] = {}
+        self._last_id = 0
+        self._calls: dict[int, _OpenCall] = {}
+        # None until the server has accepted a stream. No call has been sent before then.
         self._write_buffer: WriteBuffer | None = None
+        self._running: asyncio.Task[None] | None = None
         self._background = Background()
         self._closed = False
-        self._went_silent = False
 
-    async def call(self, call: Call[Request, Response], request: Request) -> Response:
-        body = request.SerializeToString()
+    def call(self, call: Call[Request, Response], request: Request) -> Promise[Response]:
+        return self.call_with_bytes(call.name, request.SerializeToString()).then(call.response.FromString)
+
+    def call_with_bytes(self, name: str, body: bytes) -> Promise[bytes]:
+        """Takes a serialized request and gives a serialized response, so that a call can be forwarded unparsed."""
         if len(body) > limits.MESSAGE_BYTES:
-            raise InvalidArgument(f"The {call.name} request is {len(body)} bytes; the limit is {limits.MESSAGE_BYTES}.")
-        write_buffer = self._write_buffer or self._open()
-        id, token = next(self._ids), self._token
-        frame = write_buffer.add(id, body)
-        frame.call = call.name
-        ends = deadline.get()
-        if ends is not None:
-            frame.timeout = max(ends - self._loop.time(), 0.001)
-        self._replies[id] = pending = self._loop.create_future()
-        try:
-            reply = await pending
-        except asyncio.CancelledError:
-            if self._replies.pop(id, None):
-                # A frame with no call cancels the one with its id.
-                write_buffer.add(id)
-            raise
-        if reply.failed:
-            error = from_status(Status.FromString(reply.body))
-            if isinstance(error, Unauthenticated) and self._renew_token() != token:
-                return await self.call(call, request)
-            raise error
-        return call.response.FromString(reply.body)
+            limit = limits.MESSAGE_BYTES
+            return rejected(InvalidArgument(f"The {name} request is {len(body)} bytes; the limit is {limit}."))
+        reply: Promise[bytes] = Promise()
+        if name == _KEEP_ALIVE and not self._closed:
+            standby = self._background.spawn(self._standby.hold(name, body))
+            reply.always(lambda _: standby.cancel())
+        self._start(reply, name, body, deadline.get())
+        return reply
 
     async def close(self) -> None:
         self._closed = True
         await self._background.close()
-        self._fail_calls(Unavailable(f"The connection to {self.address} was closed."))
+        self._end_stream(Unavailable(f"The connection to {self.address} was closed."))
         await self._channel.close()
 
-    def _open(self) -> WriteBuffer:
+    def _start(self, reply: Promise[bytes], name: str, body: bytes, ends: float | None) -> None:
         if self._closed:
-            raise Moved(f"The connection to {self.address} is closed.")
-        # gRPC would go on using a silent connection until its ping times out.
-        if self._dialer.reload() or self._went_silent:
-            self._went_silent = False
-            self._background.spawn(self._channel.close())
-            self._channel = self._dialer.channel(self.address)
-        token = self._renew_token()
-        self._write_buffer = WriteBuffer()
-        if token:
-            self._write_buffer.add(0, token).call = PRESENT_TOKEN
-        self._background.spawn(self._run(self._write_buffer))
-        return self._write_buffer
+            reply.reject(Moved(f"The connection to {self.address} is closed."))
+            return
+        self._last_id = id = self._last_id + 1
+        self._calls[id] = (reply, name, body, ends, self._token)
+        reply.on_cancel = partial(self._cancel, id)
+        if self._write_buffer:
+            self._write_buffer.add(id, body, name, 0 if ends is None else self._timeout(ends))
+        elif self._running is None:
+            self._running = self._background.spawn(self._run())
 
-    async def _run(self, write_buffer: WriteBuffer) -> None:
-        stream: grpc.aio.StreamStreamCall[bytes, Batch]
-        stream = self._channel.stream_stream(self._method, response_deserializer=Batch.FromString)()
-        token_watcher = self._background.spawn(self._watch_token())
-        watchdog = HeartbeatWatchdog()
-        silence_watcher = self._background.spawn(self._cancel_on_silence(watchdog, stream))
-        writer = None
-        reason = "the server ended the stream"
+    def _timeout(self, ends: float) -> float:
+        return max(ends - self._loop.time(), 0.001)
+
+    def _cancel(self, id: int) -> None:
+        if self._calls.pop(id, None) and self._write_buffer:
+            # A frame with no call cancels the one with its id.
+            self._write_buffer.add(id)
+
+    async def _run(self) -> None:
+        """Opens a stream, and then keeps its token up to date until it ends."""
+        self._renew_token()
         try:
-            await stream.wait_for_connection()
-            writer = self._background.spawn(self._write(write_buffer, stream))
-            async for batch in stream:
-                watchdog.received(batch)
-                for frame in batch.frames:
-                    pending = self._replies.pop(frame.id, None)
-                    if pending and not pending.done():
-                        pending.set_result(frame)
-        except grpc.aio.AioRpcError as error:
-            reason = error.details() or error.code().name
-        finally:
-            stream.cancel()
-            token_watcher.cancel()
-            silence_watcher.cancel()
-            if self._went_silent:
-                reason = "the server went silent"
-            if writer:
-                writer.cancel()
-                self._fail_calls(Unavailable(f"Lost the connection to {self.address}: {reason}"))
-            else:
-                self._fail_calls(Moved(f"Cannot reach {self.address}: {reason}"))
-
-    async def _cancel_on_silence(
-        self, watchdog: HeartbeatWatchdog, stream: "grpc.aio.StreamStreamCall[bytes, Batch]"
-    ) -> None:
-        await watchdog.until_expired()
-        self._went_silent = True
-        stream.cancel()
-
-    async def _watch_token(self) -> None:
+            connection = await self._channel.connect()
+        except Moved as error:
+            self._stream_ended(error.message)
+            return
+        _Exchange(connection, self._path, self._stream_accepted, self._reply_received, self._stream_ended)
         while self._credentials.token_file:
             await asyncio.sleep(_TOKEN_CHECK_SECONDS)
             self._renew_token()
+
+    def _stream_accepted(self, write_buffer: WriteBuffer) -> None:
+        self._write_buffer = write_buffer
+        if self._token:
+            write_buffer.add(0, self._token, PRESENT_TOKEN)
+        for id, (_, name, body, ends, _) in self._calls.items():
+            write_buffer.add(id, body, name, 0 if ends is None else self._timeout(ends))
+
+    def _reply_received(self, frame: Frame) -> None:
+        call = self._calls.pop(frame.id, None)
+        if call is None:
+            return
+        if not frame.failed:
+            call[0].resolve(frame.body)
+            return
+        reply, name, body, ends, token = call
+        error = from_status(Status.FromString(frame.body))
+        if isinstance(error, Unauthenticated) and self._renew_token() != token:
+            self._start(reply, name, body, ends)
+        else:
+            reply.reject(error)
+
+    def _stream_ended(self, reason: str) -> None:
+        if self._write_buffer:
+            self._end_stream(Unavailable(f"Lost the connection to {self.address}: {reason}"))
+        else:
+            self._end_stream(Moved(f"Cannot reach {self.address}: {reason}"))
+
+    def _end_stream(self, error: Unavailable) -> None:
+        if self._running:
+            self._running.cancel()
+        self._write_buffer = self._running = None
+        failed, self._calls = self._calls, {}
+        for reply, *_ in failed.values():
+            # An exception of its own for each, since raising one adds to its traceback.
+            reply.reject(type(error)(error.message))
 
     def _renew_token(self) -> bytes:
         """Sends a changed token on the open stream. Keeps the last token while its file is missing or empty."""
@@ -149,19 +153,51 @@ class StreamEndpoint:
             if token and token != self._token:
                 self._token = token
                 if self._write_buffer:
-                    self._write_buffer.add(0, token).call = PRESENT_TOKEN
+                    self._write_buffer.add(0, token, PRESENT_TOKEN)
         return self._token
 
-    @staticmethod
-    async def _write(write_buffer: WriteBuffer, stream: "grpc.aio.StreamStreamCall[bytes, Batch]") -> None:
-        # The reader gets the same error, and reports it.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await write_buffer.drain_into(stream.write)
 
-    def _fail_calls(self, error: Unavailable) -> None:
-        self._write_buffer = None
-        replies, self._replies = self._replies, {}
-        failure = Frame(failed=True, body=error.to_status().SerializeToString())
-        for pending in replies.values():
-            if not pending.done():
-                pending.set_result(failure)
+class _Exchange(ClientStream):
+    """One stream, which gives up if the server's heartbeats stop."""
+
+    def __init__(
+        self,
+        connection: ClientConnection,
+        path: bytes,
+        on_accepted: Callable[[WriteBuffer], None],
+        on_reply: Callable[[Frame], None],
+        on_ended: Callable[[str], None],
+    ) -> None:
+        super().__init__(connection, path)
+        self._on_accepted = on_accepted
+        self._on_reply = on_reply
+        self._on_ended = on_ended
+        self._seconds_left: float = keepalive.CONNECT_SECONDS
+        # No bound until the first heartbeat, since History and Matching send none.
+        self._usual_wait = math.inf
+
+    def accepted(self) -> None:
+        self._seconds_left = math.inf
+        self._on_accepted(WriteBuffer(self, lambda batch: self.send(prefixed(batch))))
+
+    def message_received(self, message: bytes) -> None:
+        try:
+            batch = Batch.FromString(message)
+            if next_within := batch.next_within:
+                self._usual_wait = keepalive.MAX_SILENCE_SECONDS
+            self._seconds_left = next_within or self._usual_wait
+            for frame in batch.frames:
+                self._on_reply(frame)
+        except DecodeError:
+            self.connection.abort("the server sent something that is not a batch of replies")
+
+    def tick(self) -> None:
+        self._seconds_left -= TICK_SECONDS
+        if self._seconds_left <= 0:
+            self.connection.abort("the server went silent")
+
+    def ended(self, error: CallError | None) -> None:
+        if error is None:
+            # This end's half of the stream is still open.
+            self.reset()
+        self._on_ended(error.message if error else "the server ended the stream")

@@ -1,12 +1,11 @@
 """The write buffer that packs frames into batches, which both ends of a stream use."""
 
-import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Literal
 
 from perdure_protocol import limits
-from perdure_protocol.proto.stream_pb2 import Batch, Frame
+from perdure_protocol.proto.stream_pb2 import Batch
+from perdure_protocol.transport.connection import Stream
 
 Service = Literal["Frontend", "History", "Matching"]
 
@@ -17,52 +16,51 @@ _FULL_BATCH_BYTES = limits.MIB
 # With no bound, all calls in flight converge into one batch, and each process idles while another handles it.
 _FULL_BATCH_FRAMES = 24
 _FRAMING_BYTES = 64
-_MAX_WAITING_BATCHES = 64
 MAX_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
 
 
+def exchange_path(service: Service) -> str:
+    return f"/perdure.v1.{service}/Exchange"
+
+
 class WriteBuffer:
-    """Frames waiting to be written. Whatever gathers during one write goes in the next."""
+    """Gathers frames into a batch, which goes out when it is full, or else at the end of this turn of the loop."""
 
-    def __init__(self) -> None:
-        self._batches: deque[Batch] = deque()
+    __slots__ = ("_add_frame", "_batch", "_bytes_left", "_connection", "_frames_left", "_send")
+
+    def __init__(self, stream: Stream, send: Callable[[bytes], None]) -> None:
+        self._connection = stream.connection
+        self._send = send
+        self._batch: Batch | None = None
         self._add_frame = Batch().frames.add
-        # What the last batch can still take.
+        # What the batch can still take.
         self._bytes_left = self._frames_left = 0
-        self._filled = asyncio.Event()
-        self._taken = asyncio.Event()
 
-    @property
-    def is_written(self) -> bool:
-        return not self._filled.is_set()
-
-    def add(self, id: int, body: bytes = b"", *, refusal: bool = False) -> Frame:
-        if self._bytes_left <= 0 or self._frames_left <= 0 or not self._batches:
-            batch = Batch()
-            self._batches.append(batch)
-            self._add_frame = batch.frames.add
+    def add(self, id: int, body: bytes = b"", call: str = "", timeout: float = 0, *, refusal: bool = False) -> None:
+        if self._batch is None:
+            self._batch = Batch()
+            self._add_frame = self._batch.frames.add
             self._bytes_left, self._frames_left = _FULL_BATCH_BYTES, _FULL_BATCH_FRAMES
-            self._filled.set()
-        self._bytes_left -= len(body) + _FRAMING_BYTES
-        # A refusal makes no work for the other end, and under overload most replies are refusals.
-        if not refusal:
+            self._connection.before_flush(self.flush)
+        # Assigning a field is cheaper than passing it by name.
+        frame = self._add_frame()
+        frame.id = id
+        frame.body = body
+        if call:
+            frame.call = call
+        if timeout:
+            frame.timeout = timeout
+        if refusal:
+            # A refusal makes no work for the other end, and under overload most replies are refusals.
+            frame.failed = True
+        else:
             self._frames_left -= 1
-        return self._add_frame(id=id, body=body, failed=refusal)
+        self._bytes_left -= len(body) + _FRAMING_BYTES
+        if self._bytes_left <= 0 or self._frames_left <= 0:
+            self.flush()
+            self._connection.write()
 
-    def add_heartbeat(self, next_within: float) -> None:
-        self._batches.append(Batch(next_within=next_within))
-        self._frames_left = 0
-        self._filled.set()
-
-    async def wait_for_room(self) -> None:
-        while len(self._batches) > _MAX_WAITING_BATCHES:
-            self._taken.clear()
-            await self._taken.wait()
-
-    async def drain_into(self, write: Callable[[bytes], Awaitable[None]]) -> None:
-        while True:
-            await self._filled.wait()
-            while self._batches:
-                await write(self._batches.popleft().SerializeToString())
-                self._taken.set()
-            self._filled.clear()
+    def flush(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            self._send(batch.SerializeToString())

@@ -3,20 +3,24 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncIterator
 from functools import partial
 
-import grpc
 from google.protobuf.message import DecodeError
 
 from perdure_protocol import limits
-from perdure_protocol.endpoint import Caller, Handlers, caller, deadline
-from perdure_protocol.errors import CallError, Moved, ResourceExhausted
+from perdure_protocol.endpoint import Handlers, caller, deadline
+from perdure_protocol.errors import CallError, InvalidArgument, Moved, ResourceExhausted, Unavailable
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
-from perdure_protocol.stream.frames import PRESENT_TOKEN, Service, WriteBuffer
-from perdure_protocol.stream.keepalive import announce_and_write, send_heartbeats
+from perdure_protocol.stream.frames import MAX_BATCH_BYTES, PRESENT_TOKEN, Service, WriteBuffer, exchange_path
+from perdure_protocol.stream.keepalive import HEARTBEAT_SECONDS, LARGE_BATCH_BYTES, heartbeat
+from perdure_protocol.transport.connection import TICK_SECONDS
+from perdure_protocol.transport.server import Metadata, Method, ServerConnection, ServerStream
+from perdure_protocol.transport.wire import prefixed
+from perdure_protocol.util.promise import Promise, as_promise
 
 _DRAIN_SECONDS = 2
+# Past this, a stream's requests wait. Otherwise a caller that never reads its replies could fill memory with them.
+_MAX_UNSENT_BYTES = 64 * limits.MIB
 
 
 class Streams:
@@ -24,7 +28,7 @@ class Streams:
 
     def __init__(self) -> None:
         self.draining = False
-        self.open: dict[_Stream, None] = {}
+        self.open: dict[_Exchange, None] = {}
 
     async def drain(self) -> None:
         """Refuses new calls, and waits until the replies that may carry a started task are written."""
@@ -36,109 +40,126 @@ class Streams:
                         await asyncio.sleep(0.005)
 
 
-def stream_service(service: Service, handlers: Handlers, streams: Streams) -> grpc.GenericRpcHandler:
-    async def exchange(batches: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        await context.send_initial_metadata(())
-        stream = _Stream(handlers, caller_of(context), streams)
-        streams.open[stream] = None
-        try:
-            await stream.serve(batches, context, heartbeats=service == "Frontend")
-        except DecodeError:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A message on the stream is not a Batch.")
-        except CallError as error:
-            await context.abort(error.code, error.message)
-        finally:
-            del streams.open[stream]
-
-    return grpc.method_handlers_generic_handler(
-        f"perdure.v1.{service}", {"Exchange": grpc.stream_stream_rpc_method_handler(exchange)}
-    )
+def stream_service(service: Service, handlers: Handlers, streams: Streams) -> dict[bytes, Method]:
+    return {exchange_path(service).encode(): partial(_Exchange, handlers, streams, service == "Frontend")}
 
 
-def caller_of(context: "grpc.aio.ServicerContext[bytes, bytes]") -> Caller:
-    for key, value in context.invocation_metadata() or ():
-        if key == "authorization" and str(value)[:7].lower() == "bearer ":
-            return Caller(str(value)[7:].encode(errors="replace"))
-    tls = context.auth_context()
-    names = (*tls.get("x509_common_name", ()), *tls.get("x509_subject_alternative_name", ()))
-    return Caller(certified=tuple(name.decode(errors="replace") for name in names))
-
-
-class _Stream:
-    def __init__(self, handlers: Handlers, who: Caller, streams: Streams) -> None:
-        self._streams = streams
-        self._handlers = handlers
-        self._caller = who
-        self._loop = asyncio.get_running_loop()
-        self._write_buffer = WriteBuffer()
-        self._called = asyncio.Event()
-        self._running: dict[int, asyncio.Task[None]] = {}
-
-    async def serve(
-        self, batches: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]", heartbeats: bool = True
+class _Exchange(ServerStream):
+    def __init__(
+        self,
+        handlers: Handlers,
+        streams: Streams,
+        sends_heartbeats: bool,
+        connection: ServerConnection,
+        id: int,
+        metadata: Metadata,
     ) -> None:
-        write = partial(announce_and_write, context.write) if heartbeats else context.write
-        writer = self._loop.create_task(self._write_buffer.drain_into(write))
-        watched = [
-            self._loop.create_task(work) for work in (self._read(batches), self._handlers.supervise(self._caller))
-        ]
-        if heartbeats:
-            watched.append(self._loop.create_task(self._send_heartbeats()))
-        try:
-            done, _ = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            tasks = [writer, *watched, *self._running.values()]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        super().__init__(connection, id, metadata, MAX_BATCH_BYTES)
+        self._handlers = handlers
+        self._streams = streams
+        self._sends_heartbeats = sends_heartbeats
+        self._caller = self.caller()
+        # Each call starts in a copy of this.
+        self._context = contextvars.Context()
+        self._context.run(caller.set, self._caller)
+        self._write_buffer = WriteBuffer(self, self._send_batch)
+        # The name and the promise of each call that has no reply yet.
+        self._running: dict[int, tuple[str, Promise[bytes]]] = {}
+        # None until the first batch, so that a caller that sends no valid batch gets only its refusal.
+        self._seconds_to_heartbeat: float | None = None
+        streams.open[self] = None
+        self._supervisor = connection.loop.create_task(self._supervise(), context=contextvars.Context())
 
     def owes_replies(self) -> bool:
         starts_task = {call.name for call in self._handlers.calls() if call.starts_task}
-        running = {task.get_name() for task in self._running.values()}
-        return not self._write_buffer.is_written or bool(running & starts_task)
+        return not self.connection.is_written or any(name in starts_task for name, _ in self._running.values())
 
-    async def _send_heartbeats(self) -> None:
-        # A caller that sends no valid batch gets only its refusal.
-        await self._called.wait()
-        await send_heartbeats(self._write_buffer)
+    def opened(self) -> None:
+        self.begin()
 
-    async def _read(self, batches: AsyncIterator[bytes]) -> None:
-        async for batch in batches:
-            frames = Batch.FromString(batch).frames
-            # Set before any handler starts, so that a client that has a reply has had its first heartbeat.
-            self._called.set()
-            for frame in frames:
-                self._receive(frame)
-            # Otherwise a caller that never reads its replies could fill memory with them.
-            await self._write_buffer.wait_for_room()
+    def message_received(self, message: bytes) -> None:
+        try:
+            frames = Batch.FromString(message).frames
+        except DecodeError:
+            raise InvalidArgument("A message on the stream is not a Batch.") from None
+        if self._sends_heartbeats and self._seconds_to_heartbeat is None:
+            # Before any reply, since it starts the client's watchdog.
+            self._send_heartbeat()
+        for frame in frames:
+            self._receive_frame(frame)
 
-    def _receive(self, frame: Frame) -> None:
-        id, call = frame.id, frame.call
-        if superseded := self._running.pop(id, None):
-            superseded.cancel()
-        if not call:
+    def peer_finished(self) -> None:
+        self._write_buffer.flush()
+        self.finish()
+        self.closed("the caller ended the stream")
+
+    def tick(self) -> None:
+        unsent_bytes = self.unsent_bytes
+        if self._seconds_to_heartbeat is not None:
+            self._seconds_to_heartbeat -= TICK_SECONDS
+            if self._seconds_to_heartbeat <= 0 and not unsent_bytes:
+                self._send_heartbeat()
+        if unsent_bytes <= _MAX_UNSENT_BYTES:
+            self.resume_reading()
+        super().tick()
+
+    def closed(self, reason: str) -> None:
+        del self._streams.open[self]
+        self._supervisor.cancel()
+        running, self._running = self._running, {}
+        for _, reply in running.values():
+            reply.cancel()
+
+    async def _supervise(self) -> None:
+        try:
+            await self._handlers.supervise(self._caller)
+        except CallError as error:
+            self._write_buffer.flush()
+            self.fail(error)
+        finally:
+            # An unexpected error must not leave a stream open that nobody checks.
+            self.fail(Unavailable("The server ended the stream."))
+
+    def _receive_frame(self, frame: Frame) -> None:
+        id, name, running = frame.id, frame.call, self._running
+        if id in running:
+            running.pop(id)[1].cancel()
+        if not name:
             return
-        if call == PRESENT_TOKEN:
+        if name == PRESENT_TOKEN:
             self._caller.token = frame.body
         elif self._streams.draining:
             self._refuse(id, Moved("This host is stopping."))
-        elif len(self._running) >= limits.CALLS_PER_STREAM:
+        elif len(running) >= limits.CALLS_PER_STREAM:
             self._refuse(id, ResourceExhausted(f"A stream may have {limits.CALLS_PER_STREAM} calls open."))
         else:
-            self._running[id] = self._loop.create_task(
-                self._answer(id, frame), name=call, context=contextvars.Context()
-            )
+            reply = self._context.copy().run(self._answer, name, frame)
+            running[id] = (name, reply)
+            reply.then(partial(self._answered, id), partial(self._failed, id))
 
-    async def _answer(self, id: int, frame: Frame) -> None:
-        caller.set(self._caller)
-        if frame.timeout > 0:
-            deadline.set(self._loop.time() + frame.timeout)
-        try:
-            self._write_buffer.add(id, await self._handlers.answer(frame.call, frame.body))
-        except CallError as error:
-            self._refuse(id, error)
-        self._running.pop(id, None)
+    def _answer(self, name: str, frame: Frame) -> Promise[bytes]:
+        if (timeout := frame.timeout) > 0:
+            deadline.set(self.connection.loop.time() + timeout)
+        return as_promise(self._handlers.answer(name, frame.body))
+
+    def _answered(self, id: int, body: bytes) -> None:
+        if self._running.pop(id, None):
+            self._write_buffer.add(id, body)
+
+    def _failed(self, id: int, error: BaseException) -> None:
+        if self._running.pop(id, None):
+            self._refuse(id, error if isinstance(error, CallError) else Unavailable("The server gave up the call."))
 
     def _refuse(self, id: int, error: CallError) -> None:
         self._write_buffer.add(id, error.to_status().SerializeToString(), refusal=True)
+
+    def _send_batch(self, batch: bytes) -> None:
+        if self._sends_heartbeats and len(batch) > LARGE_BATCH_BYTES:
+            self._send_heartbeat(len(batch))
+        self.send(prefixed(batch))
+        if self.unsent_bytes > _MAX_UNSENT_BYTES:
+            self.pause_reading()
+
+    def _send_heartbeat(self, next_batch_bytes: int = 0) -> None:
+        self._seconds_to_heartbeat = HEARTBEAT_SECONDS
+        self.send(prefixed(heartbeat(next_batch_bytes)))

@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 import ssl
+from urllib.parse import SplitResult
 
 import aiohappyeyeballs
 
@@ -11,6 +12,7 @@ from perdure_protocol.credentials import ClientTls, Tls
 from perdure_protocol.errors import DeadlineExceeded, Moved
 from perdure_protocol.transport.client import ClientConnection, UnaryCall
 from perdure_protocol.transport.connection import Keepalive
+from perdure_protocol.transport.proxy import open_tunnel, proxy_for
 from perdure_protocol.transport.wire import Headers
 from perdure_protocol.util.addresses import join_address, parse_target
 from perdure_protocol.util.background import Background
@@ -21,12 +23,15 @@ _NEXT_ADDRESS_SECONDS = 0.25
 
 
 class Channel:
-    def __init__(self, address: str, tls: Tls | None, keepalive: Keepalive, connect_seconds: float) -> None:
+    def __init__(
+        self, address: str, tls: Tls | None, keepalive: Keepalive, connect_seconds: float, *, use_proxy: bool = False
+    ) -> None:
         self._targets = parse_target(address)
         self._tls = ClientTls(tls) if tls else None
         host, port = self._targets[0]
         self._server_name = (tls and tls.server_name) or host
         self._authority = (tls and tls.server_name) or join_address(host, port)
+        self._proxy = proxy_for(host) if use_proxy else None
         self._keepalive = keepalive
         self._connect_seconds = connect_seconds
         self._loop = asyncio.get_running_loop()
@@ -85,7 +90,7 @@ class Channel:
         try:
             async with asyncio.timeout(self._connect_seconds):
                 connection = await self._dial()
-        except (OSError, UnicodeError) as error:
+        except Exception as error:
             self._failed_at = self._loop.time()
             return _describe(error, self._connect_seconds)
         for old in self._connections:
@@ -98,7 +103,7 @@ class Channel:
         context = self._tls.context() if self._tls else None
         _, connection = await self._loop.create_connection(
             lambda: ClientConnection(self._authority, context is not None, self._keepalive),
-            sock=await self._open_socket(self._targets),
+            sock=await (self._open_tunnel(self._proxy) if self._proxy else self._open_socket(self._targets)),
             ssl=context,
             server_hostname=self._server_name if context else None,
         )
@@ -109,6 +114,15 @@ class Channel:
             connection.abort("the server did not answer")
             raise
         return connection
+
+    async def _open_tunnel(self, proxy: SplitResult) -> socket.socket:
+        connected = await self._open_socket([(proxy.hostname or "", proxy.port or 443)])
+        try:
+            await open_tunnel(connected, proxy, join_address(*self._targets[0]))
+        except BaseException:
+            connected.close()
+            raise
+        return connected
 
     async def _open_socket(self, targets: list[tuple[str, int]]) -> socket.socket:
         found = [each for target in targets for each in await self._loop.getaddrinfo(*target, type=socket.SOCK_STREAM)]

@@ -8,7 +8,7 @@ import ngh2
 
 from perdure_protocol.errors import CallError, DeadlineExceeded, Unavailable
 from perdure_protocol.transport.connection import TICK_SECONDS, Connection, Keepalive, Stream
-from perdure_protocol.transport.wire import CONTENT_TYPE, OK, Headers, error_in, prefixed, timeout_header
+from perdure_protocol.transport.wire import CONTENT_TYPE, Headers, error_in, prefixed, timeout_header
 
 
 class ClientConnection(Connection):
@@ -28,9 +28,12 @@ class ClientConnection(Connection):
         return not self.is_closed and self.http.can_send_request
 
     def handle(self, event: ngh2.Event) -> None:
-        if type(event) is ngh2.ResponseReceived or type(event) is ngh2.TrailersReceived:
+        if type(event) is ngh2.ResponseReceived:
             if stream := self.streams.get(event.stream_id):
-                stream.headers_received(event.headers)
+                stream.headers_received(event.headers, is_last=event.end_stream)
+        elif type(event) is ngh2.TrailersReceived:
+            if stream := self.streams.get(event.stream_id):
+                stream.headers_received(event.headers, is_last=True)
         elif type(event) is ngh2.SettingsReceived and not self.greeted.done():
             self.greeted.set_result("")
 
@@ -56,15 +59,17 @@ class ClientStream(Stream):
     def ended(self, error: CallError | None) -> None:
         """Called once, with None if the server reported success."""
 
-    def headers_received(self, headers: Headers) -> None:
-        fields = dict(headers)
-        if error := error_in(fields):
+    def headers_received(self, headers: Headers, is_last: bool) -> None:
+        if error := error_in(dict(headers), is_last):
             self.fail(error)
-        elif OK[0][0] in fields:
+        elif is_last:
             self.detach()
             self.ended(None)
         else:
             self.accepted()
+
+    def peer_finished(self) -> None:
+        raise Unavailable("the answer ended without trailers")
 
     def closed(self, reason: str) -> None:
         self.ended(Unavailable(reason))
@@ -76,9 +81,12 @@ class ClientStream(Stream):
     def cancel(self) -> None:
         if self.is_open:
             self.detach()
-            with contextlib.suppress(ngh2.NGH2Error):
-                self.connection.http.reset_stream(self.id)
-            self.connection.flush_soon()
+            self.reset()
+
+    def reset(self) -> None:
+        with contextlib.suppress(ngh2.NGH2Error):
+            self.connection.http.reset_stream(self.id)
+        self.connection.flush_soon()
 
 
 class UnaryCall(ClientStream):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import socket
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import ngh2
@@ -56,7 +57,7 @@ class Stream:
         self._held: list[ngh2.DataReceived] | None = None
         connection.streams[id] = self
 
-    def headers_received(self, headers: Headers) -> None:
+    def headers_received(self, headers: Headers, is_last: bool) -> None:
         """A response's headers or its trailers."""
 
     def message_received(self, message: bytes) -> None:
@@ -99,7 +100,7 @@ class Stream:
 
     def pause_reading(self) -> None:
         """Held data is not acknowledged, so flow control stops the sender once it has filled its window."""
-        if self._held is None:
+        if self._held is None and self.is_open:
             self._held = []
 
     def resume_reading(self) -> None:
@@ -133,6 +134,7 @@ class Connection(asyncio.BufferedProtocol):
         self._pinged = False
         self._writing_paused = False
         self._flush_is_due = False
+        self._before_flush: list[Callable[[], None]] = []
 
     def handle(self, event: ngh2.Event) -> None:
         """Takes the events that only one end has."""
@@ -198,6 +200,11 @@ class Connection(asyncio.BufferedProtocol):
             self._flush_is_due = True
             self.loop.call_soon(self._flush, context=self.context)
 
+    def before_flush(self, callback: Callable[[], None]) -> None:
+        """Calls back at the end of this turn of the event loop, in time for what it queues to join the write."""
+        self._before_flush.append(callback)
+        self.flush_soon()
+
     def write(self) -> None:
         """Writes what the socket has room for. The rest stays with libnghttp2, where a ping can overtake it."""
         while not (self._writing_paused or self.is_closed or self.transport.is_closing()):
@@ -219,6 +226,8 @@ class Connection(asyncio.BufferedProtocol):
             self._close_stream(id, reason)
 
     def _flush(self) -> None:
+        while self._before_flush:
+            self._before_flush.pop()()
         self._flush_is_due = False
         self.write()
         self._handle_events()

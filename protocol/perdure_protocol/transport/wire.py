@@ -130,12 +130,14 @@ def error_trailers(error: CallError) -> Headers:
     )
 
 
-def error_in(headers: dict[bytes, bytes]) -> CallError | None:
+def error_in(headers: dict[bytes, bytes], is_last: bool) -> CallError | None:
     """The failure that a response's headers or trailers report, if any."""
     code = headers.get(b"grpc-status")
     if code is None:
         http_status = headers.get(b":status", b"200").decode(errors="replace")
-        return None if http_status == "200" else Unavailable(f"the answer has HTTP status {http_status}")
+        if http_status != "200":
+            return Unavailable(f"the answer has HTTP status {http_status}")
+        return Unavailable("the answer has no gRPC status") if is_last else None
     if code == b"0":
         return None
     message = unquote_to_bytes(headers.get(b"grpc-message", b"")).decode(errors="replace")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import sys
 import time
 
 import pytest
@@ -10,12 +11,12 @@ from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
 
 from perdure_protocol import calls
-from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import Unavailable
-from perdure_protocol.stream.client import StreamEndpoint
+from perdure_protocol.stream import keepalive
 from perdure_protocol.stream.keepalive import MAX_SILENCE_SECONDS
 from perdure_protocol.util.background import retry_forever
-from perdure_server.listeners import Listener
+from tests.support.listeners import connect, serve_calls
+from tests.support.processes import Process, eventually
 
 TWO_MEGABITS = 250_000
 # Random, since Temporal's SDK compresses its requests.
@@ -61,19 +62,8 @@ class Relay:
         await asyncio.gather(*self._links)
 
 
-async def serve(stack, answer, for_peers=False):
-    handlers = Handlers()
-    handlers.add(calls.QUERY, answer)
-    listener = Listener("127.0.0.1:0", None, for_peers)
-    stack.push_async_callback(listener.close)
-    await (listener.serve_peers({"history": handlers}) if for_peers else listener.serve_api(handlers, identify=False))
-    return listener.address
-
-
-def connect(stack, address, service="Frontend"):
-    endpoint = StreamEndpoint(address, service)
-    stack.push_async_callback(endpoint.close)
-    return endpoint
+def serve(stack, answer, for_peers=False):
+    return serve_calls(stack, {calls.QUERY: answer}, for_peers=for_peers)
 
 
 def asking(data=b""):
@@ -132,3 +122,49 @@ async def test_neither_a_blocked_event_loop_nor_a_long_wait_is_taken_for_silence
     reply = await connect(stack, await serve(stack, slowly)).call(calls.QUERY, asking())
 
     assert reply.query_rejected.status == 1
+
+
+# Once told that both its calls are open, it sleeps in C without releasing the interpreter's lock.
+BLOCKING_WORKER = """
+import asyncio, ctypes, sys
+from perdure_protocol import calls
+from perdure_protocol.stream.client import StreamEndpoint
+
+async def main():
+    endpoint = StreamEndpoint(sys.argv[1])
+    session = endpoint.call(calls.KEEP_ALIVE, calls.KEEP_ALIVE.request(session="s"))
+    await endpoint.call(calls.QUERY, calls.QUERY.request())
+    ctypes.PyDLL(None).sleep(600)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("ending", ["freeze", "kill"])
+async def test_a_session_outlasts_a_held_interpreter_lock_but_not_its_process(stack, tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(keepalive, "API_SERVER", keepalive.API_SERVER._replace(ping_after=0.5, ping_timeout=1.5))
+    sessions, ended = [], []
+
+    async def keep_alive(request):
+        sessions.append(request.session)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.append(request.session)
+
+    async def once_both_are_open(request):
+        await eventually(lambda: len(sessions) == 2)
+        return api.QueryWorkflowResponse()
+
+    address = await serve_calls(stack, {calls.KEEP_ALIVE: keep_alive, calls.QUERY: once_both_are_open})
+    worker = stack.enter_context(Process([sys.executable, "-c", BLOCKING_WORKER, address], tmp_path / "log"))
+
+    await eventually(lambda: ended)
+    # A connection that says nothing is dropped after as long as the worker's second one would be.
+    reader, writer = await asyncio.open_connection(*address.split(":"))
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        await reader.read()
+    assert (sessions, ended) == (["s", "s"], ["s"])
+
+    getattr(worker, ending)()
+    await eventually(lambda: len(ended) == 2)
