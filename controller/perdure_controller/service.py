@@ -52,6 +52,7 @@ from perdure_protocol import calls
 from perdure_protocol.calls import admin as admin_calls
 from perdure_protocol.endpoint import Call, Handlers, Routes
 from perdure_protocol.errors import Moved, Unavailable
+from perdure_protocol.partitions import ClaimPoll
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, run_forever
 from perdure_protocol.util.clock import Clock
@@ -60,6 +61,7 @@ _KEY_RELOAD_SECONDS = 10
 
 _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]] = {
     calls.START: starts.start,
+    calls.EXECUTE: starts.execute,
     calls.START_CHILD: starts.start_child,
     calls.SIGNAL_WITH_START: starts.signal_with_start,
     calls.SIGNAL: control.signal,
@@ -117,6 +119,7 @@ class HistoryService:
         policies: PolicyRegistry,
         storage_options: StorageOptions,
         tuning: Tuning,
+        claim_poll: ClaimPoll | None,
     ) -> None:
         self._background = background = Background()
         self._signer = storage_options.signer
@@ -155,6 +158,7 @@ class HistoryService:
             policies,
             new_id,
             self._backpressure.check_start,
+            claim_poll,
         )
         for call, handler in _HANDLERS.items():
             self.handlers.add(call, self._backpressure.metered(functools.partial(handler, context)))

@@ -1,9 +1,8 @@
 """A priority queue of tasks with weighted fairness between keys, and the pollers that wait on it."""
 
-import asyncio
 import heapq
 import itertools
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from perdure_protocol.conversions import priority_key
 from perdure_protocol.proto.roles_pb2 import Partition, Task
@@ -21,17 +20,21 @@ class Offer(NamedTuple):
         return task.run_id, task.scheduled_event_id, task.attempt, task.query_id, priority_key(task.priority)
 
 
-Poller = asyncio.Future[Offer | None]
+class Poller(Protocol):
+    @property
+    def worker_key(self) -> str: ...
 
 
-class FairQueue:
+Waiting = TypeVar("Waiting", bound=Poller)
+
+
+class FairQueue(Generic[Waiting]):
     """Orders tasks by priority, then by weighted fair queueing among fairness keys, then by arrival."""
 
     def __init__(self) -> None:
-        # Each waiting poll, with its worker's instance key.
-        self.pollers: dict[Poller, str] = {}
+        self.poller_count = 0
         # Workers are served round-robin, however many polls each has open. A worker's oldest poll goes first.
-        self._by_worker: dict[str, dict[Poller, None]] = {}
+        self._by_worker: dict[str, dict[Waiting, None]] = {}
         self._heap: list[tuple[int, float, int, Offer]] = []
         self._arrivals = itertools.count()
         # A fairness key's tasks are spaced 1 / weight apart in virtual time.
@@ -60,23 +63,22 @@ class FairQueue:
     def take_all(self) -> list[Offer]:
         return [self.pop() for _ in range(len(self._heap))]
 
-    def add_poller(self, poller: Poller, worker_key: str) -> None:
-        self.pollers[poller] = worker_key
-        self._by_worker.setdefault(worker_key, {})[poller] = None
+    def pollers(self) -> list[Waiting]:
+        return [poller for waiting in self._by_worker.values() for poller in waiting]
 
-    def remove_poller(self, poller: Poller) -> None:
-        if (worker_key := self.pollers.pop(poller, None)) is not None:
-            del self._by_worker[worker_key][poller]
-            if not self._by_worker[worker_key]:
-                del self._by_worker[worker_key]
+    def add_poller(self, poller: Waiting) -> None:
+        self._by_worker.setdefault(poller.worker_key, {})[poller] = None
+        self.poller_count += 1
 
-    def next_poller(self) -> Poller | None:
-        while self._by_worker:
-            worker_key = next(iter(self._by_worker))
-            # Reinserting the worker moves it to the back of the round.
-            waiting = self._by_worker[worker_key] = self._by_worker.pop(worker_key)
-            poller = next(iter(waiting))
-            self.remove_poller(poller)
-            if not poller.done():
-                return poller
-        return None
+    def remove_poller(self, poller: Waiting) -> None:
+        waiting = self._by_worker[poller.worker_key]
+        del waiting[poller]
+        self.poller_count -= 1
+        if not waiting:
+            del self._by_worker[poller.worker_key]
+
+    def next_poller(self) -> Waiting:
+        """The poller stays in the queue, and its worker moves to the back of the round."""
+        worker_key = next(iter(self._by_worker))
+        waiting = self._by_worker[worker_key] = self._by_worker.pop(worker_key)
+        return next(iter(waiting))

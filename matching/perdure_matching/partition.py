@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import inf
+from typing import Generic, Protocol, TypeVar
 
-from perdure_matching.fair_queue import FairQueue, Offer, OfferKey, Poller
+from perdure_matching.fair_queue import FairQueue, Offer, OfferKey
 from perdure_matching.rate_limiter import DispatchRateLimiter
 from perdure_matching.statistics import Statistics
 from perdure_protocol.conversions import priority_key
@@ -21,6 +22,23 @@ log = logging.getLogger(__name__)
 
 _REFILL_PAUSE = 0.05
 _RETRY_PAUSE = 0.5
+
+
+class _Poller(Protocol):
+    """Each of the methods must first remove the poller from the partition."""
+
+    @property
+    def worker_key(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    def start(self, offer: Offer) -> None: ...
+
+    def end(self, error: CallError | None = None) -> None: ...
+
+
+Poller = TypeVar("Poller", bound=_Poller)
 
 
 @dataclass(slots=True)
@@ -38,7 +56,7 @@ class _Window:
     refilling: bool = False
 
 
-class TaskPartition:
+class TaskPartition(Generic[Poller]):
     def __init__(
         self, name: Partition, target: Callable[[Task], str], routes: Routes, background: Background, window_size: int
     ) -> None:
@@ -57,15 +75,15 @@ class TaskPartition:
         self._background = background
         # Keyed by deployment version: a window by its tasks' pinned version, a queue by its pollers' version.
         self._windows: dict[str, _Window] = {}
-        self._queues: dict[str, FairQueue] = defaultdict(FairQueue)
+        self._queues: dict[str, FairQueue[Poller]] = defaultdict(FairQueue)
 
     @property
     def has_pollers(self) -> bool:
-        return any(queue.pollers for queue in self._queues.values())
+        return any(queue.poller_count for queue in self._queues.values())
 
     @property
     def waiting_polls(self) -> int:
-        return sum(len(queue.pollers) for queue in self._queues.values())
+        return sum(queue.poller_count for queue in self._queues.values())
 
     @property
     def waiting_tasks(self) -> int:
@@ -84,27 +102,26 @@ class TaskPartition:
                 window.refused_from = min(rank, window.refused_from or rank)
         self._dispatch()
 
-    async def take(self, version: str, worker_key: str, seconds: float) -> Offer | None:
+    def add_poller(self, poller: Poller) -> None:
         self.polled_at = self.used_at = self._loop.time()
-        self._window("")
-        self._window(version)
-        queue = self._queues[version]
-        poller: Poller = self._loop.create_future()
-        queue.add_poller(poller, worker_key)
+        if poller.version not in self._windows or "" not in self._windows:
+            self._window("")
+            self._window(poller.version)
+        self._queues[poller.version].add_poller(poller)
         self._dispatch()
-        if poller.done():
-            return poller.result()
-        timer = self._loop.call_later(seconds, _end_poll, poller)
-        try:
-            return await poller
-        except asyncio.CancelledError:
-            if not poller.cancelled() and (offer := poller.result()):
-                self.requeue(offer)
-            raise
-        finally:
-            timer.cancel()
-            queue.remove_poller(poller)
-            self.polled_at = self.used_at = self._loop.time()
+
+    def remove_poller(self, poller: Poller) -> None:
+        self._queues[poller.version].remove_poller(poller)
+        self.polled_at = self.used_at = self._loop.time()
+
+    def spare_poller(self, version: str) -> Poller | None:
+        """A poller for a task that bypasses the queue, which it may do only if it overtakes no other."""
+        queue = self._queues.get(version)
+        if queue is None or not queue.poller_count or queue or not self.rate_limiter.allows():
+            return None
+        self.statistics.added.count()
+        self.statistics.dispatched.count()
+        return queue.next_poller()
 
     def requeue(self, offer: Offer) -> None:
         self._enqueue(self._windows[offer.partition.pinned_version], offer.task)
@@ -124,11 +141,10 @@ class TaskPartition:
 
     def end_polls(self, worker_key: str | None = None, error: CallError | None = None) -> None:
         """Ends one worker's polls, or all."""
-        for queue in self._queues.values():
-            for poller, key in list(queue.pollers.items()):
-                if worker_key in (None, key):
-                    queue.remove_poller(poller)
-                    _end_poll(poller, error)
+        for queue in list(self._queues.values()):
+            for poller in queue.pollers():
+                if worker_key in (None, poller.worker_key):
+                    poller.end(error)
 
     def take_all(self) -> list[Task]:
         return [self._remove_from_window(offer).task for queue in self._queues.values() for offer in queue.take_all()]
@@ -158,19 +174,16 @@ class TaskPartition:
             window.by_fairness_key[task.priority.fairness_key] += 1
             self._queue_for(offer).push(offer)
 
-    def _queue_for(self, offer: Offer) -> FairQueue:
+    def _queue_for(self, offer: Offer) -> FairQueue[Poller]:
         if self.name.sticky:
             return self._queues[""]
         return self._queues[offer.partition.pinned_version or self._target(offer.task)]
 
     def _dispatch(self) -> None:
         for queue in self._queues.values():
-            while queue.pollers and queue and self.rate_limiter.allows():
-                poller = queue.next_poller()
-                if poller is None:
-                    break
-                poller.set_result(self._remove_from_window(queue.pop()))
+            while queue.poller_count and queue and self.rate_limiter.allows():
                 self.statistics.dispatched.count()
+                queue.next_poller().start(self._remove_from_window(queue.pop()))
         for window in self._windows.values():
             is_low = window.incomplete and len(window.keys) < self._refill_below
             if is_low and not window.refilling and self.polled_at > -inf:
@@ -204,12 +217,3 @@ class TaskPartition:
         await asyncio.sleep(pause)
         window.refilling = False
         self._dispatch()
-
-
-def _end_poll(poller: Poller, error: CallError | None = None) -> None:
-    if poller.done():
-        return
-    if error:
-        poller.set_exception(error)
-    else:
-        poller.set_result(None)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from typing import Any
 
 from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueueStats
 from temporalio.api.workflowservice import v1 as api
@@ -12,10 +13,10 @@ from perdure_cluster.ownership.routing import partition_key
 from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_matching.partition import TaskPartition
-from perdure_matching.task_starter import Started, TaskStarter
+from perdure_matching.poll import Poll, PollContext
 from perdure_protocol import calls
 from perdure_protocol.conversions import duration, timestamp
-from perdure_protocol.endpoint import Call, Handlers, Routes, long_poll_timeout
+from perdure_protocol.endpoint import Call, Handlers, Response, Routes, long_poll_timeout
 from perdure_protocol.errors import CallError, Moved, Unavailable
 from perdure_protocol.partitions import ACTIVITY, NEXUS, WORKFLOW, PollRequest, list_backlog, polled_partition
 from perdure_protocol.proto import roles_pb2 as roles
@@ -23,6 +24,8 @@ from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQue
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, run_forever
 from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.promise import Miss, Promise, resolved
+from perdure_protocol.util.timeouts import Timeouts
 from perdure_protocol.versions import version_name, version_of
 
 _POLL_SECONDS = 60
@@ -31,6 +34,11 @@ _SWEEP_SECONDS = 20
 _UNUSED_SECONDS = 300
 _UNLIMITED_RATE = 100_000
 _KINDS = (WORKFLOW, ACTIVITY, NEXUS)
+# Nothing offers Nexus tasks, so their polls wait until their time is up or their worker shuts down.
+_START_CALLS: dict[Call[Any, Any], Call[roles.StartTaskRequest, Any]] = {
+    calls.POLL_WORKFLOW_TASK: calls.START_WORKFLOW_TASK,
+    calls.POLL_ACTIVITY_TASK: calls.START_ACTIVITY_TASK,
+}
 
 # The namespace, the task queue, the kind of task, and whether the queue is sticky.
 _PartitionKey = tuple[str, str, int, bool]
@@ -54,15 +62,15 @@ class MatchingService:
         self._window_size = tuning.matching_window
         self._loop = asyncio.get_running_loop()
         self._background = Background()
-        self._starter = TaskStarter(routes, self._background)
-        self._partitions: dict[_PartitionKey, TaskPartition] = {}
+        self._poll_context = PollContext(routes, Timeouts(), self._loop, self._partition_for)
+        self._partitions: dict[_PartitionKey, TaskPartition[Poll]] = {}
         # When each worker shut down on a partition. A poll that it sent earlier may still arrive, and must not wait.
         self._stopped: dict[tuple[str, _PartitionKey], float] = {}
         self.handlers = Handlers()
         self.handlers.add(calls.OFFER_TASKS, self._offer)
-        self.handlers.add(calls.POLL_WORKFLOW_TASK, lambda request: self._poll(request, calls.START_WORKFLOW_TASK))
-        self.handlers.add(calls.POLL_ACTIVITY_TASK, lambda request: self._poll(request, calls.START_ACTIVITY_TASK))
-        self.handlers.add(calls.POLL_NEXUS_TASK, self._poll_nexus)
+        polls: list[Call[Any, Any]] = [calls.POLL_WORKFLOW_TASK, calls.POLL_ACTIVITY_TASK, calls.POLL_NEXUS_TASK]
+        for call in polls:
+            self.handlers.add(call, functools.partial(self._poll, call))
         self.handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
         self.handlers.add(calls.GET_LAST_POLL, self._last_poll)
@@ -75,49 +83,52 @@ class MatchingService:
         self._background.spawn(run_forever(self._sweep, _SWEEP_SECONDS))
 
     async def close(self) -> None:
-        for partition in self._partitions.values():
+        for partition in self.partitions():
             partition.end_polls(error=Unavailable("This host is stopping."))
         await self._background.close()
 
-    def partitions(self) -> list[TaskPartition]:
+    def partitions(self) -> list[TaskPartition[Poll]]:
         return list(self._partitions.values())
 
-    async def _offer(self, request: roles.OfferTasksRequest) -> roles.OfferTasksResponse:
+    def claim_poll(self, namespace: str, task_queue: str, version: str) -> Poll | None:
+        """See `partitions.ClaimPoll`."""
+        partition = self._partitions.get((namespace, task_queue, WORKFLOW, False))
+        poll = partition.spare_poller(version) if partition else None
+        if poll:
+            poll.stop_waiting()
+        return poll
+
+    def _offer(self, request: roles.OfferTasksRequest) -> Promise[roles.OfferTasksResponse]:
         partition = self._partition(request.partition)
         absent = not partition.has_pollers and self._loop.time() - partition.polled_at > _STICKY_ABSENCE_SECONDS
         if request.partition.sticky and absent:
-            return roles.OfferTasksResponse(abandoned=True)
+            return resolved(roles.OfferTasksResponse(abandoned=True))
         partition.offer(request.partition.pinned_version, request.tasks)
-        return roles.OfferTasksResponse(waiting=partition.waiting_tasks)
+        return resolved(roles.OfferTasksResponse(waiting=partition.waiting_tasks))
 
-    async def _poll(self, request: PollRequest, start: Call[roles.StartTaskRequest, Started]) -> Started:
-        name, worker_key = polled_partition(request), request.worker_instance_key
-        version = version_of(request.deployment_options)
-        if version and not name.sticky:
-            await self._deployments.record_poller(
-                name.namespace, name.task_queue, name.kind, version, self._clock.now()
-            )
+    def _poll(self, call: Call[Any, Response], request: PollRequest) -> Promise[Response]:
+        name, start = polled_partition(request), _START_CALLS.get(call)
+        version = version_of(request.deployment_options) if start and not name.sticky else None
+        if version and not self._deployments.polls(name.namespace, name.task_queue, name.kind, version_name(version)):
+            place = (name.namespace, name.task_queue, name.kind)
+            raise Miss(functools.partial(self._deployments.record_poller, *place, version, self._clock.now()))
+        answer: Promise[Response] = Promise()
         ends_at = self._loop.time() + long_poll_timeout(_POLL_SECONDS)
-        poller = (worker_key, _key_of(name))
-        while poller not in self._stopped and (left := ends_at - self._loop.time()) > 0:
-            partition = self._partition(name)
-            self._record_poller(partition, request)
-            offer = await partition.take("" if name.sticky else version_name(version), worker_key, left)
-            if offer is None:
-                break
-            started = await self._starter.start(start, partition, offer, request)
-            if started is not None:
-                return started
-        return start.response()
+        worker_key = request.worker_instance_key
+        Poll(
+            self._poll_context, request, name, start, call.response, worker_key, version_name(version), ends_at, answer
+        ).wait()
+        return answer
 
-    async def _poll_nexus(self, request: api.PollNexusTaskQueueRequest) -> api.PollNexusTaskQueueResponse:
-        """Nothing offers Nexus tasks, so the poll waits until its time is up or its worker shuts down."""
-        name, worker_key = polled_partition(request), request.worker_instance_key
-        if (worker_key, _key_of(name)) not in self._stopped:
-            await self._partition(name).take("", worker_key, long_poll_timeout(_POLL_SECONDS))
-        return api.PollNexusTaskQueueResponse()
+    def _partition_for(self, poll: Poll) -> TaskPartition[Poll] | None:
+        if self._stopped and (poll.worker_key, _key_of(poll.partition_name)) in self._stopped:
+            return None
+        partition = self._partition(poll.partition_name)
+        if poll.start_call:
+            self._record_poller(partition, poll.request)
+        return partition
 
-    def _record_poller(self, partition: TaskPartition, request: PollRequest) -> None:
+    def _record_poller(self, partition: TaskPartition[Poll], request: PollRequest) -> None:
         if isinstance(request, api.PollActivityTaskQueueRequest):
             metadata = request.task_queue_metadata
             is_set = metadata.HasField("max_tasks_per_second")
@@ -177,7 +188,7 @@ class MatchingService:
             task_queues=(name.task_queue for name in names if name.namespace == request.namespace and not name.sticky)
         )
 
-    def _partition(self, name: roles.Partition) -> TaskPartition:
+    def _partition(self, name: roles.Partition) -> TaskPartition[Poll]:
         key = _key_of(name)
         if key not in self._partitions:
             if not self._membership.owns("matching", partition_key(name)):
@@ -197,7 +208,7 @@ class MatchingService:
             else:
                 self._partitions.pop(key).end_polls(error=Moved("The task queue has moved."))
 
-    def _set_rate(self, partition: TaskPartition) -> None:
+    def _set_rate(self, partition: TaskPartition[Poll]) -> None:
         """A policy's rate overrides the one that workers ask for."""
         policy_rates = self._policies.rules(partition.name.namespace).task_queue_rates
         partition.rate_limiter.set(policy_rates.get(partition.name.task_queue, partition.rate_limiter.requested_rate))

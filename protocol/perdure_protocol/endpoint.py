@@ -6,14 +6,16 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
 from perdure_protocol.errors import CallError, Internal, InvalidArgument, Unimplemented
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.rbac import OPERATE, Permission
+from perdure_protocol.util.promise import Promise, attempt, rejected
 
 Request = TypeVar("Request", bound=Message)
 Response = TypeVar("Response", bound=Message)
@@ -91,7 +93,7 @@ def routed_calls(*modules: ModuleType) -> list[Call[Any, Any]]:
 
 class Endpoint(Protocol):
     def call(self, call: Call[Request, Response], request: Request) -> Awaitable[Response]:
-        """Raises CallError. A cancelled call may have been applied already."""
+        """Fails with CallError. A cancelled call may have been applied already. Await it, or use `as_promise`."""
 
 
 class Routes(Protocol):
@@ -107,7 +109,11 @@ class Routes(Protocol):
 
 
 class Handlers:
-    """The calls that a role serves."""
+    """The calls that a role serves.
+
+    A busy call's handler is a plain function that returns a promise, and may raise CallError or Miss. Any other may be
+    a coroutine function, which costs a task.
+    """
 
     def __init__(self) -> None:
         self._by_name: dict[str, tuple[Call[Any, Any], Callable[[Any], Awaitable[Any]]]] = {}
@@ -115,27 +121,27 @@ class Handlers:
     def add(self, call: Call[Request, Response], handler: Callable[[Request], Awaitable[Response]]) -> None:
         self._by_name[call.name] = (call, handler)
 
-    def call(self, call: Call[Request, Response], request: Request) -> Awaitable[Response]:
-        return self._find(call.name)[1](request)
+    def call(self, call: Call[Request, Response], request: Request) -> Promise[Response]:
+        found = self._by_name.get(call.name)
+        return attempt(found[1], request) if found else rejected(_unimplemented(call.name))
 
-    async def answer(self, name: str, body: bytes) -> bytes:
-        """Serves a call that came over the network. Raises nothing but CallError."""
-        call, handler = self._find(name)
+    def answer(self, name: str, body: bytes) -> Promise[bytes]:
+        """Serves a call that came over the network. Set `caller` and `deadline` first.
+
+        Raises nothing. The promise fails only with CallError, or with CancelledError once it has been cancelled.
+        """
+        found = self._by_name.get(name)
+        if found is None:
+            return rejected(_unimplemented(name))
+        call, handler = found
         try:
             request = call.request.FromString(body)
         except DecodeError as error:
-            raise InvalidArgument(f"The request is not a {call.request.__name__}: {error}") from None
-        try:
-            response: Message = await handler(request)
-        except CallError:
-            raise
-        except Exception as error:
-            log.exception("%s failed", name)
-            raise Internal(f"{name} failed with {type(error).__name__}; see the server's log.") from None
-        return response.SerializeToString()
+            return rejected(InvalidArgument(f"The request is not a {call.request.__name__}: {error}"))
+        return attempt(handler, request).then(call.response.SerializeToString, partial(_raise_call_error, name))
 
     def handler(self, call: Call[Request, Response]) -> Callable[[Request], Awaitable[Response]]:
-        return self._find(call.name)[1]
+        return self._by_name[call.name][1]
 
     def calls(self) -> list[Call[Any, Any]]:
         return [call for call, _ in self._by_name.values()]
@@ -144,11 +150,16 @@ class Handlers:
         """Runs for as long as a stream is open, and raises CallError if the stream must end."""
         await asyncio.get_running_loop().create_future()
 
-    def _find(self, name: str) -> tuple[Call[Any, Any], Callable[[Any], Awaitable[Any]]]:
-        try:
-            return self._by_name[name]
-        except KeyError:
-            raise Unimplemented(f"Perdure does not implement {name[:100]}.") from None
+
+def _unimplemented(name: str) -> Unimplemented:
+    return Unimplemented(f"Perdure does not implement {name[:100]}.")
+
+
+def _raise_call_error(name: str, error: BaseException) -> NoReturn:
+    if isinstance(error, CallError | asyncio.CancelledError):
+        raise error
+    log.error("%s failed", name, exc_info=error)
+    raise Internal(f"{name} failed with {type(error).__name__}; see the server's log.") from None
 
 
 class BearerEndpoint:
@@ -172,8 +183,8 @@ class SerializingEndpoint:
     def __init__(self, handlers: Handlers) -> None:
         self._handlers = handlers
 
-    async def call(self, call: Call[Request, Response], request: Request) -> Response:
-        return call.response.FromString(await self._handlers.answer(call.name, request.SerializeToString()))
+    def call(self, call: Call[Request, Response], request: Request) -> Promise[Response]:
+        return self._handlers.answer(call.name, request.SerializeToString()).then(call.response.FromString)
 
 
 def time_left(max_seconds: float) -> float:

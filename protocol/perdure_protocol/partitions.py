@@ -1,19 +1,24 @@
 """Task queue partitions: which one a poll is for, and how to list its backlog."""
 
 import asyncio
+import functools
+from collections.abc import Callable
+from typing import Protocol
 
 from temporalio.api.enums.v1 import TaskQueueKind, TaskQueueType
 from temporalio.api.workflowservice.v1 import (
     PollActivityTaskQueueRequest,
     PollNexusTaskQueueRequest,
     PollWorkflowTaskQueueRequest,
+    PollWorkflowTaskQueueResponse,
 )
 
 from perdure_protocol import calls
 from perdure_protocol.conversions import priority_key
-from perdure_protocol.endpoint import Routes
+from perdure_protocol.endpoint import Endpoint, Routes
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Partition
+from perdure_protocol.util.promise import Promise
 
 # Looking up a protobuf enum value takes a microsecond, so hot paths use these constants.
 WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
@@ -23,6 +28,7 @@ STICKY = TaskQueueKind.TASK_QUEUE_KIND_STICKY
 
 PollRequest = PollWorkflowTaskQueueRequest | PollActivityTaskQueueRequest | PollNexusTaskQueueRequest
 
+_MAX_CACHED_PARTITIONS = 4096
 _POLLED_KINDS = {
     PollWorkflowTaskQueueRequest: WORKFLOW,
     PollActivityTaskQueueRequest: ACTIVITY,
@@ -30,14 +36,32 @@ _POLLED_KINDS = {
 }
 
 
+class ClaimedPoll(Protocol):
+    """A waiting poll for a workflow task, which History has taken from a Matching in the same process."""
+
+    @property
+    def identity(self) -> str: ...
+
+    @property
+    def worker_key(self) -> str: ...
+
+    def deliver(self, started: Promise[PollWorkflowTaskQueueResponse], owner: Endpoint) -> None:
+        """Must be called, since nothing else answers the poll. A task that cannot be delivered goes back to `owner`."""
+
+
+# Takes a namespace, a task queue and a deployment version. Gives None if no poll waits, or if other tasks do.
+ClaimPoll = Callable[[str, str, str], ClaimedPoll | None]
+
+
 def polled_partition(request: PollRequest) -> Partition:
+    """The result is shared: do not modify it."""
     kind, queue = _POLLED_KINDS[type(request)], request.task_queue
-    return Partition(
-        namespace=request.namespace,
-        task_queue=queue.name,
-        kind=kind,
-        sticky=kind == WORKFLOW and queue.kind == STICKY,
-    )
+    return _partition(request.namespace, queue.name, kind, kind == WORKFLOW and queue.kind == STICKY)
+
+
+@functools.lru_cache(_MAX_CACHED_PARTITIONS)
+def _partition(namespace: str, task_queue: str, kind: TaskQueueType.ValueType, sticky: bool) -> Partition:
+    return Partition(namespace=namespace, task_queue=task_queue, kind=kind, sticky=sticky)
 
 
 async def list_backlog(routes: Routes, partition: Partition, limit: int) -> ListBacklogResponse:

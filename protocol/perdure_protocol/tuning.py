@@ -42,6 +42,8 @@ class Tuning:
 
     # The tasks that Matching holds for each partition.
     matching_window: int = 2000
+    # Whether a start takes a waiting poll from a Matching in its own process, rather than offer its first task.
+    claims_polls: bool = True
 
     # Workers: the unread signals that continue-as-new copies, and the share of a backlog that one task receives.
     # A history with a backlog replays only under the share that it was recorded with, so that must never change.

@@ -88,6 +88,7 @@ class Host:
                 policies,
                 environment.storage_options,
                 tuning,
+                self.matching.claim_poll if self.matching and tuning.claims_polls else None,
             )
         self.handlers.update({name: role.handlers for name, role in self._roles.items()})
 

@@ -11,6 +11,7 @@ from perdure_cluster.store.interface import Delete
 from perdure_controller.machine import appliers, records, signals
 from perdure_controller.shard.runs import Runs
 from perdure_protocol.conversions import duration_ns
+from perdure_protocol.util.promise import as_promise
 from tests.simulation.run import simulate
 from tests.simulation.store import RemoteStore
 
@@ -27,13 +28,13 @@ def remove_the_fence(patch):
 
 
 def acknowledge_before_the_commit(patch):
-    wait_durable = Runs.wait_durable
+    when_durable = Runs.when_durable
 
-    def at_once(runs, workflow):
-        wait_durable(runs, workflow).add_done_callback(lambda done: done.exception())
-        return asyncio.sleep(0)
+    def at_once(runs, workflow, result):
+        when_durable(runs, workflow, result)
+        return as_promise(asyncio.sleep(0, result))
 
-    patch.setattr(Runs, "wait_durable", at_once)
+    patch.setattr(Runs, "when_durable", at_once)
 
 
 def drop_signal_deduplication(patch):

@@ -10,7 +10,7 @@ from tests.simulation.scripted import kill_and_restart, run_script
 
 def test_calls_that_queue_on_one_schedule_all_end_when_history_closes():
     async def close_during_calls(history, request, unanswered):
-        calls = [asyncio.create_task(history.handlers.call(schedules.DESCRIBE_SCHEDULE, request)) for _ in range(3)]
+        calls = [asyncio.ensure_future(history.handlers.call(schedules.DESCRIBE_SCHEDULE, request)) for _ in range(3)]
         await asyncio.sleep(0)
         await history.close()
         await asyncio.sleep(10)

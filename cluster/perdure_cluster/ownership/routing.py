@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Protocol
 
 from perdure_cluster.keys import CLAIMS, claim_key
@@ -17,6 +18,7 @@ from perdure_protocol.stream.frames import Service
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.backoff import Backoff
+from perdure_protocol.util.promise import Promise, as_promise, attempt
 
 MOVE_SECONDS = 10.0
 _MAX_CACHED_ROUTES = 4096
@@ -53,10 +55,10 @@ class ClusterRoutes:
         self._claims.subscribers.add(self._change.notify)
         membership.subscribe(self._members_changed)
         self._shards = [
-            _Route(functools.partial(self._shard_owner, claim_key(shard)), self._change, f"shard {shard}")
+            _Route(partial(self._shard_owner, claim_key(shard)), self._change, f"shard {shard}")
             for shard in range(tuning.shards)
         ]
-        self._partition_route = functools.lru_cache(_MAX_CACHED_ROUTES)(self._route_to_partition)
+        self._partition_route = lru_cache(_MAX_CACHED_ROUTES)(self._route_to_partition)
 
     async def run(self) -> None:
         await self._claims.run()
@@ -81,7 +83,7 @@ class ClusterRoutes:
         return [self._endpoint(member, "matching") for member in self._membership.members("matching")]
 
     def _route_to_partition(self, key: str) -> Endpoint:
-        return _Route(functools.partial(self._partition_owner, key), self._change, "the task queue")
+        return _Route(partial(self._partition_owner, key), self._change, "the task queue")
 
     def _shard_owner(self, claim: bytes) -> Endpoint | None:
         member = self._membership.hosts.get(self._claims.values.get(claim, ""))
@@ -138,22 +140,35 @@ class _Route:
         self._owner: Endpoint | None = None
         self._owner_generation = 0
 
-    async def call(self, call: Call[Request, Response], request: Request) -> Response:
-        backoff, give_up_at = None, 0.0
-        while True:
-            reason = "It has no owner."
-            if self._owner is None or self._owner_generation != self._change.generation:
-                self._owner, self._owner_generation = self._find_owner(), self._change.generation
-            if self._owner is not None:
-                try:
-                    return await self._owner.call(call, request)
-                except Moved as error:
-                    self._owner, reason = None, error.message
-            now = asyncio.get_running_loop().time()
-            if backoff is None:
-                backoff = Backoff(0.005, 0.25)
-                # Counted from the first refusal: a long poll may have waited far longer before its partition moved.
-                give_up_at = min(now + MOVE_SECONDS, deadline.get() or float("inf"))
-            if now >= give_up_at:
-                raise Unavailable(f"No host is serving {self._subject}. {reason}")
-            await self._change.wait(min(backoff.step(), max(give_up_at - now, 0.001)))
+    def call(self, call: Call[Request, Response], request: Request) -> Promise[Response]:
+        return attempt(self._call_owner, call, request).catch(partial(self._if_moved, call, request, deadline.get()))
+
+    def _call_owner(self, call: Call[Request, Response], request: Request) -> Awaitable[Response]:
+        if self._owner is None or self._owner_generation != self._change.generation:
+            self._owner, self._owner_generation = self._find_owner(), self._change.generation
+            if self._owner is None:
+                raise Moved("It has no owner.")
+        return self._owner.call(call, request)
+
+    def _if_moved(
+        self, call: Call[Request, Response], request: Request, ends: float | None, error: BaseException
+    ) -> Promise[Response]:
+        if not isinstance(error, Moved):
+            raise error
+        return as_promise(self._retry(call, request, ends, error.message))
+
+    async def _retry(
+        self, call: Call[Request, Response], request: Request, ends: float | None, reason: str
+    ) -> Response:
+        deadline.set(ends)
+        now, backoff = asyncio.get_running_loop().time, Backoff(0.005, 0.25)
+        # Counted from the first refusal: a long poll may have waited far longer before its partition moved.
+        give_up_at = min(now() + MOVE_SECONDS, ends or math.inf)
+        while now() < give_up_at:
+            self._owner = None
+            await self._change.wait(min(backoff.step(), max(give_up_at - now(), 0.001)))
+            try:
+                return await self._call_owner(call, request)
+            except Moved as error:
+                reason = error.message
+        raise Unavailable(f"No host is serving {self._subject}. {reason}")

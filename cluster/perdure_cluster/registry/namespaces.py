@@ -11,6 +11,7 @@ from perdure_cluster.registry.documents import DocumentStore
 from perdure_cluster.store.interface import Store
 from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound
 from perdure_protocol.proto.namespace_pb2 import Namespace as Namespace
+from perdure_protocol.util.promise import Miss
 
 DEFAULT_RETENTION = Duration(seconds=7 * 86_400)
 RECORD_BYTES = 64 << 10
@@ -33,6 +34,13 @@ class NamespaceRegistry:
 
     def cached(self, name: str) -> Namespace | None:
         return self._by_name.get(name)
+
+    def require(self, name: str) -> Namespace:
+        """As `get`, for a plain function. Raises Miss."""
+        namespace = self._by_name.get(name)
+        if namespace is None:
+            raise Miss(lambda: self.refresh(name))
+        return namespace
 
     async def get(self, name: str) -> Namespace:
         return self._by_name.get(name) or await self.refresh(name)

@@ -15,6 +15,7 @@ from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto import worker_pb2 as worker
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
+from perdure_protocol.util.promise import Promise
 from perdure_protocol.validation import check_name, check_size, trim_causes
 
 # A held-back run still accepts heartbeat details this small: snapshots replace their records, so they do not add up.
@@ -29,7 +30,7 @@ ActivityReport = (
 )
 
 
-async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollActivityTaskQueueResponse:
+def start(context: HandlerContext, request: StartTaskRequest) -> Promise[api.PollActivityTaskQueueResponse]:
     offer, partition = request.task, request.partition
 
     def begin(run: Run) -> api.PollActivityTaskQueueResponse:
@@ -46,7 +47,7 @@ async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollA
         transfer.activity_task(run, activity, response)
         return response
 
-    return await context.runs.update(offer.namespace or partition.namespace, offer.workflow_id, offer.run_id, begin)
+    return context.runs.update(offer.namespace or partition.namespace, offer.workflow_id, offer.run_id, begin)
 
 
 def check_allowed(context: HandlerContext, run: Run, activity: ActivityState) -> bool:
@@ -59,9 +60,9 @@ def check_allowed(context: HandlerContext, run: Run, activity: ActivityState) ->
     return allowed
 
 
-async def heartbeat(
+def heartbeat(
     context: HandlerContext, request: api.RecordActivityTaskHeartbeatRequest
-) -> api.RecordActivityTaskHeartbeatResponse:
+) -> Promise[api.RecordActivityTaskHeartbeatResponse]:
     def record(run: Run, activity: ActivityState) -> bool:
         if run.held_back and request.details.ByteSize() > _MAX_HELD_BACK_DETAILS_BYTES:
             if activity.progress.cancel_requested_event_id:
@@ -72,19 +73,20 @@ async def heartbeat(
         activities.heartbeat(run, activity, request.details)
         return bool(activity.progress.cancel_requested_event_id)
 
-    cancel = await _apply_report(context, request, request.details, record)
     # None means that oversized details have failed the activity, so its worker must stop too.
-    return api.RecordActivityTaskHeartbeatResponse(cancel_requested=cancel is None or cancel)
+    return _apply_report(context, request, request.details, record).then(
+        lambda cancel: api.RecordActivityTaskHeartbeatResponse(cancel_requested=cancel is None or cancel)
+    )
 
 
-async def complete(
+def complete(
     context: HandlerContext, request: api.RespondActivityTaskCompletedRequest
-) -> api.RespondActivityTaskCompletedResponse:
+) -> Promise[api.RespondActivityTaskCompletedResponse]:
     def record(run: Run, activity: ActivityState) -> None:
         activities.complete(run, activity, request.result, request.identity)
 
-    await _apply_report(context, request, request.result, record, allow_unstarted=True)
-    return api.RespondActivityTaskCompletedResponse()
+    applied = _apply_report(context, request, request.result, record, allow_unstarted=True)
+    return applied.then(lambda _: api.RespondActivityTaskCompletedResponse())
 
 
 async def fail(
@@ -127,21 +129,21 @@ async def release(context: HandlerContext, request: worker.ReleaseTaskRequest) -
     return worker.ReleaseTaskResponse()
 
 
-async def _apply_report(
+def _apply_report(
     context: HandlerContext,
     request: ActivityReport,
     payload: Message,
     transition: Callable[[Run, ActivityState], Result],
     *,
     allow_unstarted: bool = False,
-) -> Result | None:
+) -> Promise[Result | None]:
     token = check_report(request)
 
     def apply(run: Run) -> Result | None:
         activity = activities.from_token(run, token, allow_unstarted=allow_unstarted)
         return transition(run, activity) if accept_payload(run, activity, request, payload) else None
 
-    return await context.runs.update(token.namespace, token.workflow_id, token.run_id, apply)
+    return context.runs.update(token.namespace, token.workflow_id, token.run_id, apply)
 
 
 def check_report(request: ActivityReport) -> TaskToken:

@@ -14,6 +14,7 @@ from perdure_controller.shard.start_limiter import StartLimiter
 from perdure_controller.shard.version_router import VersionRouter
 from perdure_controller.storage.reader import RunReader
 from perdure_protocol.endpoint import Routes
+from perdure_protocol.partitions import ClaimPoll
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,8 @@ class HandlerContext:
     policies: PolicyRegistry
     new_id: Callable[[], str]
     check_space: Callable[..., None]
+    # None if Matching runs in another process.
+    claim_poll: ClaimPoll | None
 
     def new_run_id(self) -> str:
         return workflow_start.new_run_id(self.runs.clock.now(), self.new_id())

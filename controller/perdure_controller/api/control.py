@@ -1,6 +1,7 @@
 """The calls that control a run, from clients and from other runs: signal, cancel, terminate, pause, update options."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
 from temporalio.api.workflowservice import v1 as api
@@ -13,17 +14,19 @@ from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.validation import check_fields, check_name, check_priority, check_size, check_versioning_override
 
 
-async def signal(
+def signal(
     context: HandlerContext, request: api.SignalWorkflowExecutionRequest
-) -> api.SignalWorkflowExecutionResponse:
+) -> Awaitable[api.SignalWorkflowExecutionResponse]:
     check_name("signal_name", request.signal_name)
     check_fields(request)
     target = request.workflow_execution
-    await context.runs.load_old_receipts(request.namespace, target.workflow_id, request.request_id)
-    await context.runs.update(
-        request.namespace, target.workflow_id, target.run_id, lambda run: signals.signal(run, request)
-    )
-    return api.SignalWorkflowExecutionResponse()
+
+    def receive(run: Run) -> api.SignalWorkflowExecutionResponse:
+        signals.signal(run, request)
+        return api.SignalWorkflowExecutionResponse()
+
+    commit = partial(context.runs.update, request.namespace, target.workflow_id, target.run_id, receive)
+    return context.runs.with_receipts(request.namespace, target.workflow_id, request.request_id, commit)
 
 
 async def cancel(
@@ -124,9 +127,9 @@ async def deliver(context: HandlerContext, request: roles.DeliverRequest) -> rol
             workflow_close.terminate(run, request.terminate)
 
     run_id, chain = ("", target.run_id) if request.child_only else (target.run_id, "")
-    await context.runs.load_old_receipts(request.namespace, target.workflow_id, request.signal.request_id)
+    commit = partial(context.runs.update, request.namespace, target.workflow_id, run_id, receive, chain)
     try:
-        await context.runs.update(request.namespace, target.workflow_id, run_id, receive, chain)
+        await context.runs.with_receipts(request.namespace, target.workflow_id, request.signal.request_id, commit)
     except NotFound:
         # Another namespace is not told which ids exist.
         if sender.namespace != request.namespace and not request.child_only:

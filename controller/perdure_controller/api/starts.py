@@ -1,6 +1,8 @@
 """Starting a run: alone, with a signal, or as another run's child."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
@@ -10,6 +12,7 @@ from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttrib
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
+from perdure_controller.api.first_task import FirstTask
 from perdure_controller.machine import (
     cross_namespace,
     permits,
@@ -30,12 +33,23 @@ from perdure_controller.shard.deduplication import find_duplicate_start
 from perdure_controller.shard.runs import CommitBarrier
 from perdure_protocol import search_attributes
 from perdure_protocol.conversions import convert
-from perdure_protocol.errors import AlreadyExists, InvalidArgument, PermissionDenied
+from perdure_protocol.endpoint import long_poll_timeout
+from perdure_protocol.errors import AlreadyExists, CallError, InvalidArgument, PermissionDenied
 from perdure_protocol.proto.roles_pb2 import StartChildRequest
+from perdure_protocol.proto.worker_pb2 import ExecuteResponse
 from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.signal_backlog import BACKLOG_HEADER
+from perdure_protocol.util.promise import Miss, Promise, attempt, until_loaded
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_start
 from perdure_protocol.versions import version_name
+
+# How long a start's commit may wait for its first task's commands. A caller that awaits the result loses nothing by it.
+_START_PATIENCE_SECONDS = 0.002
+_EXECUTE_PATIENCE_SECONDS = 0.1
+# It is short because the caller learns that the start is durable only afterwards.
+_RESULT_SECONDS = 0.5
+_RUNNING = Status.WORKFLOW_EXECUTION_STATUS_RUNNING
+_IS_CLOSED = attrgetter("closed_durably")
 
 
 class StartResult(NamedTuple):
@@ -43,50 +57,36 @@ class StartResult(NamedTuple):
     started: bool
 
 
-async def start(
+def start(
     context: HandlerContext, request: api.StartWorkflowExecutionRequest
-) -> api.StartWorkflowExecutionResponse:
-    ticket = await context.start_limiter.enter()
-    try:
-        return await _start(context, request)
-    finally:
-        context.start_limiter.leave(ticket)
+) -> Awaitable[api.StartWorkflowExecutionResponse]:
+    return context.start_limiter.run(partial(_start, context, request, _START_PATIENCE_SECONDS))
 
 
-async def _start(
-    context: HandlerContext, request: api.StartWorkflowExecutionRequest, child: StartChildRequest | None = None
-) -> api.StartWorkflowExecutionResponse:
-    runs = context.runs
-    await prepare(context, request)
-    workflow, current = await runs.open(request.namespace, request.workflow_id)
-    if run_id := find_duplicate_start(workflow, request.request_id):
-        await runs.wait_durable(workflow)
-        return api.StartWorkflowExecutionResponse(
-            run_id=run_id, first_execution_run_id=run_id, started=True, status=Status.WORKFLOW_EXECUTION_STATUS_RUNNING
-        )
-    eager: list[transfer.DispatchedTask] = []
+def execute(context: HandlerContext, request: api.StartWorkflowExecutionRequest) -> Promise[ExecuteResponse]:
+    """A start and a short wait for its result in one call, which is all that a quick workflow needs."""
+    runs, seconds = context.runs, long_poll_timeout(_RESULT_SECONDS)
 
-    def initialize(run: Run) -> None:
-        workflow_tasks.ensure_scheduled(run)
-        if (
-            request.request_eager_execution
-            and run.task
-            and not run.queued
-            and context.version_router.worker_matches(run, request.eager_worker_deployment_options)
-        ):
-            run.options.eager_execution_accepted = True
-            workflow_tasks.start(run, run.task, request.identity, "")
-            eager.append(transfer.workflow_task(run, run.task, partial=False))
+    def wait_for_close(started: api.StartWorkflowExecutionResponse) -> Promise[ExecuteResponse] | ExecuteResponse:
+        cached = runs.cache.get_cached(request.namespace, request.workflow_id, started.run_id)
+        if cached is None:
+            return ExecuteResponse(run_id=started.run_id)
 
-    async with CommitBarrier(runs, workflow):
-        result = begin(context, workflow, current, request, initialize, child)
-        response = respond(result)
-    if eager:
-        response.eager_workflow_task.CopyFrom(await context.events.response_with_history(result.cached, eager[0]))
-    return response
+        def reply(_: object) -> ExecuteResponse:
+            return ExecuteResponse(
+                run_id=started.run_id, close_event=cached.run.close if cached.closed_durably else None
+            )
+
+        if cached.closed_durably:
+            return reply(None)
+        # The start has succeeded, so the caller is told of no failure until it asks for the result.
+        return runs.wait(cached.workflow, started.run_id, _IS_CLOSED, seconds).then(reply, reply)
+
+    begin_run = partial(_start, context, request, _EXECUTE_PATIENCE_SECONDS)
+    return attempt(context.start_limiter.run, begin_run).then(wait_for_close)
 
 
-async def start_child(context: HandlerContext, request: StartChildRequest) -> api.StartWorkflowExecutionResponse:
+def start_child(context: HandlerContext, request: StartChildRequest) -> Awaitable[api.StartWorkflowExecutionResponse]:
     child = request.start
     caller = request.parent.namespace
     if cross_namespace.is_privileged_start(caller, child) or not context.allows_cross_namespace(
@@ -96,10 +96,40 @@ async def start_child(context: HandlerContext, request: StartChildRequest) -> ap
     pinned = version_name(request.pinned_version)
     if not context.deployments.polls(child.namespace, child.task_queue.name, transfer.WORKFLOW, pinned):
         request.ClearField("pinned_version")
-    await context.runs.load_old_receipts(child.namespace, child.workflow_id, child.request_id)
-    if keyed := parse_keyed_id(child.request_id):
+    request_id = child.request_id
+    if keyed := parse_keyed_id(request_id):
         child.request_id = keyed.key
-    return await _start(context, child, request)
+    begin_run = partial(attempt, _start, context, child, _START_PATIENCE_SECONDS, request)
+    return context.runs.with_receipts(child.namespace, child.workflow_id, request_id, begin_run)
+
+
+def _start(
+    context: HandlerContext,
+    request: api.StartWorkflowExecutionRequest,
+    patience: float,
+    child: StartChildRequest | None = None,
+) -> Awaitable[api.StartWorkflowExecutionResponse]:
+    runs = context.runs
+    prepare(context, request)
+
+    def commit(workflow: WorkflowEntry, current: CachedRun | None) -> Promise[api.StartWorkflowExecutionResponse]:
+        if run_id := find_duplicate_start(workflow, request.request_id):
+            repeated = api.StartWorkflowExecutionResponse(
+                run_id=run_id, first_execution_run_id=run_id, started=True, status=_RUNNING
+            )
+            return runs.when_durable(workflow, repeated)
+        first_task = FirstTask(context, request)
+        try:
+            result = begin(context, workflow, current, request, first_task.schedule, child)
+        except CallError as refusal:
+            first_task.abandon()
+            return runs.refuse_when_durable(workflow, refusal)
+        except BaseException:
+            first_task.abandon()
+            raise
+        return first_task.deliver(result.cached, respond(result), patience)
+
+    return runs.with_workflow(request.namespace, request.workflow_id, commit)
 
 
 async def signal_with_start(
@@ -113,7 +143,7 @@ async def signal_with_start(
     terminates = start_request.workflow_id_reuse_policy == Reuse.WORKFLOW_ID_REUSE_POLICY_TERMINATE_IF_RUNNING
     if not terminates and not start_request.workflow_id_conflict_policy:
         start_request.workflow_id_conflict_policy = Conflict.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING
-    await prepare(context, start_request)
+    await until_loaded(prepare, context, start_request)
     signal = convert(request, api.SignalWorkflowExecutionRequest, input=request.signal_input)
 
     def deliver(run: Run) -> None:
@@ -141,19 +171,26 @@ async def signal_with_start(
             await runs.wait_for_task_end(result.cached)
 
 
-async def prepare(context: HandlerContext, request: api.StartWorkflowExecutionRequest) -> None:
+def prepare(context: HandlerContext, request: api.StartWorkflowExecutionRequest) -> None:
+    """Checks a start, and gives its search attributes their types. Raises Miss."""
     check_start(request)
     if request.HasField("header") and BACKLOG_HEADER in request.header.fields:
         # With a forged header, a worker would read another workflow's signals.
         raise InvalidArgument(f"The header {BACKLOG_HEADER} is reserved for continue-as-new.")
     if request.cron_schedule:
         next_cron_time(request.cron_schedule, context.runs.clock.now())
-    namespace = await context.namespaces.get(request.namespace)
+    namespace = context.namespaces.require(request.namespace)
     if request.HasField("search_attributes"):
         known = namespace.search_attributes.keys() | search_attributes.PREDEFINED.keys()
         if not known.issuperset(request.search_attributes.indexed_fields):
-            namespace = await context.namespaces.refresh(request.namespace)
+            raise Miss(partial(_reload_search_attributes, context, request))
         search_attributes.validate_and_type(request.search_attributes, namespace.search_attributes)
+
+
+async def _reload_search_attributes(context: HandlerContext, request: api.StartWorkflowExecutionRequest) -> None:
+    """The attribute may have been registered a moment ago. Raises if it is still unknown."""
+    namespace = await context.namespaces.refresh(request.namespace)
+    search_attributes.validate_and_type(request.search_attributes, namespace.search_attributes)
 
 
 def begin(

@@ -31,6 +31,7 @@ from perdure_protocol.errors import (
     NotFound,
     Unavailable,
 )
+from perdure_protocol.util.promise import until_loaded
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name
 
 _ADMITTED = Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ADMITTED
@@ -77,7 +78,7 @@ async def update_with_start(
     with _as_operation_error(_START):
         if start.cron_schedule or start.request_eager_execution or start.HasField("workflow_start_delay"):
             raise InvalidArgument("Update-with-start cannot have a cron schedule, a start delay or an eager start.")
-        await starts.prepare(context, start)
+        await until_loaded(starts.prepare, context, start)
     with _as_operation_error(_UPDATE):
         wanted = _prepare(context, update_request)
         target = update_request.workflow_execution

@@ -1,6 +1,7 @@
 """Workflow task calls: Matching starts a task, and its worker completes or fails it."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from temporalio.api.failure.v1 import Failure
@@ -22,8 +23,9 @@ from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.conversions import read_token
 from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied
 from perdure_protocol.proto.records_pb2 import WorkflowTask
-from perdure_protocol.proto.roles_pb2 import StartTaskRequest
+from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
+from perdure_protocol.util.promise import Promise, as_promise
 from perdure_protocol.validation import check_name, is_too_large, trim_causes
 
 # Eager activities share a reply, which must fit in gRPC's default message limit.
@@ -37,7 +39,7 @@ class _Finished(NamedTuple):
     next_task: transfer.DispatchedTask | None = None
 
 
-async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollWorkflowTaskQueueResponse:
+def start(context: HandlerContext, request: StartTaskRequest) -> Awaitable[api.PollWorkflowTaskQueueResponse]:
     offer, partition = request.task, request.partition
 
     def begin(run: Run) -> transfer.DispatchedTask:
@@ -62,29 +64,31 @@ async def start(context: HandlerContext, request: StartTaskRequest) -> api.PollW
             return _dispatch(context, run, task, request.identity, request.worker_instance_key, partition.sticky)
         raise NotFound("Workflow task not found.")
 
-    cached = await context.runs.find(partition.namespace, offer.workflow_id, offer.run_id)
-    return await context.events.response_with_history(cached, await context.runs.commit(cached, begin))
+    def commit(cached: CachedRun) -> Promise[api.PollWorkflowTaskQueueResponse]:
+        return context.runs.commit(cached, begin).then(lambda task: context.events.response_with_history(cached, task))
+
+    return context.runs.with_run(partition.namespace, offer.workflow_id, offer.run_id, commit)
 
 
-async def complete(
+def complete(
     context: HandlerContext, request: api.RespondWorkflowTaskCompletedRequest
-) -> api.RespondWorkflowTaskCompletedResponse:
-    return (await _complete(context, request, _NO_EXTRAS)).completed
+) -> Promise[api.RespondWorkflowTaskCompletedResponse]:
+    return as_promise(_complete(context, request, _NO_EXTRAS)).then(lambda response: response.completed)
 
 
-async def complete_and_continue(
+def complete_and_continue(
     context: HandlerContext, request: CompleteAndContinueRequest
-) -> CompleteAndContinueResponse:
+) -> Awaitable[CompleteAndContinueResponse]:
     completed = request.workflow_task
     if not request.HasField("activity"):
-        return await _complete(context, completed, request)
+        return _complete(context, completed, request)
     _check(completed)
     token = activity_calls.check_report(request.activity)
     if token.worker_namespace:
         raise PermissionDenied("A worker in another namespace may answer for an activity, not for its workflow.")
     if completed.intermediate_page or completed.page_number:
         raise InvalidArgument("Commands that come with an activity's result cannot be in pages.")
-    registered = (await context.namespaces.get(token.namespace)).search_attributes
+    registered = context.namespaces.require(token.namespace).search_attributes
 
     def apply(run: Run) -> _Finished:
         activity, version_router = activities.from_token(run, token), context.version_router
@@ -96,8 +100,7 @@ async def complete_and_continue(
                 return _finish(context, run, task, completed, registered, request)
         return _Finished(CompleteAndContinueResponse(conflict=True))
 
-    cached = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
-    return await _reply(context, cached, await context.runs.commit(cached, apply))
+    return _commit(context, token, apply)
 
 
 async def fail(
@@ -125,12 +128,12 @@ async def reset_sticky(
     return api.ResetStickyTaskQueueResponse()
 
 
-async def _complete(
+def _complete(
     context: HandlerContext, request: api.RespondWorkflowTaskCompletedRequest, extras: CompleteAndContinueRequest
-) -> CompleteAndContinueResponse:
+) -> Awaitable[CompleteAndContinueResponse]:
     _check(request)
     token = read_token(request.task_token)
-    registered = (await context.namespaces.get(token.namespace)).search_attributes
+    registered = context.namespaces.require(token.namespace).search_attributes
 
     def finish(run: Run) -> _Finished:
         task = workflow_tasks.from_token(run, token)
@@ -140,8 +143,7 @@ async def _complete(
         whole = completion_pages.join_pages(run, request) if request.page_number else request
         return _finish(context, run, task, whole, registered, extras)
 
-    cached = await context.runs.find(token.namespace, token.workflow_id, token.run_id)
-    return await _reply(context, cached, await context.runs.commit(cached, finish))
+    return _commit(context, token, finish)
 
 
 def _check(request: api.RespondWorkflowTaskCompletedRequest) -> None:
@@ -203,9 +205,24 @@ def _dispatch(
     return transfer.workflow_task(run, task, partial=partial)
 
 
-async def _reply(context: HandlerContext, cached: CachedRun, finished: _Finished) -> CompleteAndContinueResponse:
-    if finished.next_task:
-        finished.response.completed.workflow_task.CopyFrom(
-            await context.events.response_with_history(cached, finished.next_task)
-        )
-    return finished.response
+def _commit(
+    context: HandlerContext, token: TaskToken, transition: Callable[[Run], _Finished]
+) -> Awaitable[CompleteAndContinueResponse]:
+    def commit(cached: CachedRun) -> Promise[CompleteAndContinueResponse]:
+        return context.runs.commit(cached, transition).then(partial(_reply, context, cached))
+
+    return context.runs.with_run(token.namespace, token.workflow_id, token.run_id, commit)
+
+
+def _reply(
+    context: HandlerContext, cached: CachedRun, finished: _Finished
+) -> CompleteAndContinueResponse | Promise[CompleteAndContinueResponse]:
+    response, next_task = finished
+    if next_task is None:
+        return response
+
+    def attach(task: api.PollWorkflowTaskQueueResponse) -> CompleteAndContinueResponse:
+        response.completed.workflow_task.CopyFrom(task)
+        return response
+
+    return context.events.response_with_history(cached, next_task).then(attach)

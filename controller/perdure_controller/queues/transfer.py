@@ -1,11 +1,12 @@
 """Offers waiting tasks to Matching.
 
-An offer is only a hint, so it goes before its commit and may be lost or repeated. Nothing reaches a worker until
-History has committed the start.
+An offer is only a hint, so it goes before its commit and may be lost or repeated. An offered task reaches a worker only
+once History has committed its start.
 """
 
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterable
 
 from perdure_controller.machine import transfer, workflow_tasks
@@ -17,8 +18,9 @@ from perdure_controller.shard.version_router import VersionRouter
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
-from perdure_protocol.proto.roles_pb2 import OfferTasksRequest, Task
+from perdure_protocol.proto.roles_pb2 import OfferTasksRequest, OfferTasksResponse, Task
 from perdure_protocol.util.background import Background
+from perdure_protocol.util.promise import attempt
 
 _TASKS_PER_OFFER = 2000
 
@@ -37,6 +39,7 @@ class TransferQueue:
         self._routes = routes
         self._background = background
         self._on_backlog = on_backlog
+        self._loop = asyncio.get_running_loop()
         self._unsent: dict[QueueKey, list[Task]] = {}
 
     def offer_new(self, cached: CachedRun) -> None:
@@ -52,19 +55,22 @@ class TransferQueue:
             batch = self._unsent.get(queue)
             if batch is None or len(batch) >= _TASKS_PER_OFFER:
                 batch = self._unsent[queue] = []
-                self._background.spawn(self._send(queue, batch))
+                # After the handler, whose further transitions must be in the task too.
+                self._loop.call_soon(self._send, queue, batch, context=contextvars.Context())
             batch.append(task)
 
-    async def _send(self, queue: QueueKey, tasks: list[Task]) -> None:
+    def _send(self, queue: QueueKey, tasks: list[Task]) -> None:
+        def answered(response: OfferTasksResponse) -> None:
+            self._on_backlog(response.waiting)
+            if response.abandoned:
+                for task in tasks:
+                    self._background.spawn(self._clear_sticky(queue, task))
+
         if self._unsent.get(queue) is tasks:
             del self._unsent[queue]
         request = OfferTasksRequest(partition=queue.partition(), tasks=tasks)
         # If the offer is lost, the partition's next owner asks for its backlog, and a sticky task times out.
-        with contextlib.suppress(CallError):
-            response = await self._routes.matching(request.partition).call(calls.OFFER_TASKS, request)
-            self._on_backlog(response.waiting)
-            if response.abandoned:
-                await asyncio.gather(*(self._clear_sticky(queue, task) for task in tasks))
+        attempt(self._routes.matching(request.partition).call, calls.OFFER_TASKS, request).then(answered)
 
     async def _clear_sticky(self, queue: QueueKey, task: Task) -> None:
         with contextlib.suppress(CallError):

@@ -22,6 +22,7 @@ from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.usage import Account, UsageTracker, stored_bytes
 from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
 from perdure_protocol.storage_limit import storage_limit
+from perdure_protocol.util.promise import attempt
 
 log = logging.getLogger(__name__)
 
@@ -182,7 +183,7 @@ class Backpressure:
         request = _LargeRequest(size)
         token = _large_request.set(request)
         try:
-            return await handler(message)
+            return await attempt(handler, message)
         finally:
             _large_request.reset(token)
             if request.account:

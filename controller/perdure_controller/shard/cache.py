@@ -1,11 +1,11 @@
 """The cache of workflows and runs: looks them up, loads them from the store, and evicts them."""
 
 import asyncio
+import contextvars
 import functools
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Container
-from typing import Any
 
 from perdure_cluster.ownership.shards import ShardOwnership
 from perdure_cluster.store.interface import Range
@@ -57,9 +57,11 @@ class RunCache:
         return workflow.runs.get(name.run_id) if workflow else None
 
     def get_cached(self, namespace: str, workflow_id: str, run_id: str) -> CachedRun | None:
-        """The run with this id, if it is cached and is neither purged nor corrupt."""
+        """That run, or with no run id the current one, if it is cached and is neither purged nor corrupt."""
         workflow = self._workflows.get((namespace, workflow_id))
-        cached = workflow.runs.get(run_id) if workflow else None
+        if workflow is None or workflow.current_execution is None:
+            return None
+        cached = workflow.runs.get(run_id or workflow.current_execution.run_id)
         if cached is None or cached.purged or cached.corruption:
             return None
         self.touch(cached)
@@ -69,7 +71,7 @@ class RunCache:
         """That run, or with no run id the current one. The caller must then wait for durability, to free the entry."""
         missing = None
         while True:
-            workflow = self._open(namespace, workflow_id)
+            workflow = self.entry(namespace, workflow_id)
             if workflow.current_execution is None:
                 await self._read_current_execution(workflow)
                 continue
@@ -117,10 +119,9 @@ class RunCache:
         for cached in workflow.runs.values():
             del self.cached_runs[cached]
         workflow.runs.clear()
-        callers: list[asyncio.Future[Any]] = [*workflow.durability_waiters, *workflow.waiters]
-        for waiting in callers:
-            if not waiting.done():
-                waiting.set_exception(from_status(error.to_status()))
+        # Later, since a caller may call again at once, and the cache may be in the middle of a change.
+        for fail in (*workflow.durability_waiters, *[waiter.reject for waiter in workflow.waiters]):
+            self._loop.call_soon(fail, from_status(error.to_status()), context=contextvars.Context())
         workflow.durability_waiters.clear()
         # The entry stays until its commit ends, to block a load of what that commit may yet change.
         key = (workflow.namespace, workflow.id)
@@ -131,7 +132,8 @@ class RunCache:
         for workflow in [each for each in self._workflows.values() if each.shard in shards]:
             self.drop(workflow, error(workflow.shard))
 
-    def _open(self, namespace: str, workflow_id: str) -> WorkflowEntry:
+    def entry(self, namespace: str, workflow_id: str) -> WorkflowEntry:
+        """The workflow's entry, which is added if there is none. As after `find`, the caller must free it."""
         workflow = self._workflows.get((namespace, workflow_id))
         if workflow is None:
             shard = self._tuning.shard_of(namespace, workflow_id)

@@ -11,11 +11,14 @@ from perdure_controller.machine.receipts import ReceiptCache
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.signatures import CorruptHistory, SignatureChain
-from perdure_protocol.errors import Unavailable
+from perdure_protocol.errors import CallError, Unavailable
 from perdure_protocol.proto.records_pb2 import CurrentExecution
 from perdure_protocol.tuning import Tuning
+from perdure_protocol.util.promise import Promise
 
 Condition = Callable[["CachedRun"], object]
+# Called once: with None when the commit is durable and the cache shows it, or else with the reason that it is not.
+DurabilityWaiter = Callable[[CallError | None], object]
 
 
 class Phase(IntEnum):
@@ -86,9 +89,9 @@ class WorkflowEntry:
     loads: dict[str, "asyncio.Task[bool | Unavailable]"] = field(default_factory=dict)
     # The runs that the next commit will write, and the callers who wait for that commit.
     changed: dict["CachedRun", None] = field(default_factory=dict)
-    durability_waiters: list["asyncio.Future[None]"] = field(default_factory=list)
+    durability_waiters: list[DurabilityWaiter] = field(default_factory=list)
     # Callers who wait for a run, cached or not, to meet a condition.
-    waiters: dict["asyncio.Future[bool]", tuple[str, Condition]] = field(default_factory=dict)
+    waiters: dict[Promise[bool], tuple[str, Condition]] = field(default_factory=dict)
     # The stored keys of the permits that the current run holds or waits for.
     permit_keys: tuple[bytes, ...] = ()
     # The loads and removals under way, which keep the entry and its runs cached.

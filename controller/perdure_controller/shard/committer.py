@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from perdure_cluster.ownership.shards import FENCED_BYTES, FENCED_OPERATIONS, ShardOwnership
 from perdure_cluster.store.interface import Put, StoreFull, Write
-from perdure_controller.shard.cached_run import WorkflowEntry
+from perdure_controller.shard.cached_run import DurabilityWaiter, WorkflowEntry
 from perdure_controller.shard.mutation import Mutation
 from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.values import WriteSet
@@ -33,7 +33,7 @@ _LINGER_STEP_SECONDS = 0.002
 class _WorkflowCommit(NamedTuple):
     writes: WriteSet
     mutation: Mutation
-    durability_waiters: list[asyncio.Future[None]]
+    durability_waiters: list[DurabilityWaiter]
 
 
 class _DirectCommit(NamedTuple):
@@ -77,6 +77,10 @@ class Committer:
         """Puts the workflow in the next transaction. With nothing to write, that still checks the fence."""
         self._ready[workflow] = None
         self._work.set()
+
+    def postpone(self, workflow: WorkflowEntry) -> None:
+        """Leaves the workflow out of transactions until it is included again."""
+        self._ready.pop(workflow, None)
 
     def submit(self, writes: Sequence[Write], still_owned: Callable[[], bool]) -> asyncio.Future[None]:
         """Commits writes in the order of the calls. Cancelling the future withdraws them, unless they are in flight."""
@@ -200,10 +204,11 @@ class Committer:
             workflow.committing = False
             if workflow.changed or workflow.durability_waiters:
                 self.include(workflow)
-            for waiter in pending.durability_waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
-            self._committed(pending.mutation)
+            try:
+                self._committed(pending.mutation)
+            finally:
+                for waiter in pending.durability_waiters:
+                    waiter(None)
 
     def _fail(self, pending: _Commit, error: Exception) -> None:
         if isinstance(pending, _WorkflowCommit):

@@ -13,6 +13,7 @@ from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.proto.records_pb2 import HistoryCursor, Record
+from perdure_protocol.util.promise import Promise, as_promise, resolved
 
 PAGE_EVENTS = 2000
 
@@ -38,13 +39,9 @@ class EventReader:
 
     async def fill(self, into: History, cached: CachedRun, first: int, end: int, max_events: int = PAGE_EVENTS) -> int:
         """Adds a page of events, and returns the id of the next."""
-        into.SetInParent()
         page_end = min(end, first + max_events)
         room = cached.run.tuning.history_page_bytes
-        recent = _overlapping(cached.recent, first, page_end)
-        if recent and recent[0].first <= first and sum([len(each.body) for each in recent]) < room:
-            for events in _events_in(recent, first, page_end):
-                into.events.extend(events)
+        if self.fill_from_memory(into, cached, first, page_end):
             first = page_end
         while first < page_end and room > 0:
             batch = await self._batch_from(cached, first, page_end)
@@ -67,7 +64,30 @@ class EventReader:
         self._keep_or_release_run(cached, has_more=end > 1)
         return end
 
-    async def response_with_history(self, cached: CachedRun, task: DispatchedTask) -> PollWorkflowTaskQueueResponse:
+    def response_with_history(self, cached: CachedRun, task: DispatchedTask) -> Promise[PollWorkflowTaskQueueResponse]:
+        if self.fill_from_memory(task.response.history, cached, task.first, task.end):
+            task.response.history.events.extend(task.transient_events)
+            return resolved(task.response)
+        return as_promise(self._response_with_first_page(cached, task))
+
+    def fill_from_memory(self, into: History, cached: CachedRun, first: int, end: int) -> bool:
+        """Adds the events, durable or not, if memory holds them all and they fit in one page."""
+        into.SetInParent()
+        run = cached.run
+        unfinished = run.record.events if run.record else ()
+        finished_end = unfinished[0].event_id if unfinished else run.next_event_id
+        recent = _overlapping(cached.recent, first, end) if first < finished_end else []
+        if first < min(end, finished_end) and not (recent and recent[0].first <= first):
+            return False
+        if end - first > PAGE_EVENTS or sum([len(each.body) for each in recent]) >= run.tuning.history_page_bytes:
+            return False
+        for events in _events_in(recent, first, end):
+            into.events.extend(events)
+        if end > finished_end:
+            into.events.extend(unfinished[max(first - finished_end, 0) : end - finished_end])
+        return True
+
+    async def _response_with_first_page(self, cached: CachedRun, task: DispatchedTask) -> PollWorkflowTaskQueueResponse:
         response = task.response
         following = await self.fill(response.history, cached, task.first, task.end)
         if following < task.end:

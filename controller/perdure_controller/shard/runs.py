@@ -1,8 +1,8 @@
 """The one way to change a run: apply a transition in memory, and answer once its commit is durable."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from temporalio.api.errordetails.v1 import NotFoundFailure
 
@@ -24,14 +24,17 @@ from perdure_controller.storage.signatures import CorruptHistory
 from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import CallError, NotFound, ResourceExhausted, Unavailable
 from perdure_protocol.proto.records_pb2 import CurrentExecution
-from perdure_protocol.request_ids import parse_keyed_id
+from perdure_protocol.request_ids import KeyedId, parse_keyed_id
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.promise import Promise, attempt, resolved
+from perdure_protocol.util.timeouts import Timeouts
 
 Result = TypeVar("Result")
 
 _BUSY_SECONDS = 15
+_RECEIPT_MARGIN = receipts.WINDOW // 2
 # Keeps one workflow's share of a transaction within its limits.
 _MAX_RUNS_PER_COMMIT = 4
 
@@ -77,7 +80,7 @@ class Runs:
         self._version_router = version_router
         self._store = store
         self._policies = policies
-        self._loop = asyncio.get_running_loop()
+        self._timeouts = Timeouts()
 
     def in_memory(self) -> Iterable[CachedRun]:
         return self.cache.cached_runs
@@ -86,9 +89,6 @@ class Runs:
         self, namespace: str, workflow_id: str, run_id: str = "", first_run_id: str = "", *, allow_corrupt: bool = False
     ) -> CachedRun:
         """That run, or with no run id the current one, if it is of the chain that began with `first_run_id`."""
-        cached = self.cache.get_cached(namespace, workflow_id, run_id)
-        if cached and not first_run_id and len(cached.workflow.changed) < _MAX_RUNS_PER_COMMIT:
-            return cached
         workflow, cached = await self.open(namespace, workflow_id, run_id, allow_corrupt=allow_corrupt)
         if cached is None or first_run_id not in ("", cached.run.options.first_execution_run_id):
             is_being_deleted = cached is None and run_id in workflow.runs
@@ -114,19 +114,62 @@ class Runs:
                 return workflow, cached
             await self.wait_durable(workflow)
 
-    async def update(
-        self, namespace: str, workflow_id: str, run_id: str, transition: Callable[[Run], Result], first_run_id: str = ""
-    ) -> Result:
-        while True:
-            cached = await self.find(namespace, workflow_id, run_id, first_run_id)
-            try:
-                return await self.commit(cached, transition)
-            except WorkflowBusy:
-                await self.wait_for_task_end(cached)
+    def with_run(
+        self,
+        namespace: str,
+        workflow_id: str,
+        run_id: str,
+        action: Callable[[CachedRun], Awaitable[Result]],
+        first_run_id: str = "",
+    ) -> Awaitable[Result]:
+        """Calls `action` with what `find` would return: at once if the run is cached, and otherwise after its load."""
+        cached = self.cache.get_cached(namespace, workflow_id, run_id)
+        if cached and not first_run_id and len(cached.workflow.changed) < _MAX_RUNS_PER_COMMIT:
+            return action(cached)
 
-    async def commit(self, cached: CachedRun, transition: Callable[[Run], Result]) -> Result:
-        async with CommitBarrier(self, cached.workflow):
-            return self.apply(cached, transition)
+        async def after_load() -> Result:
+            return await action(await self.find(namespace, workflow_id, run_id, first_run_id))
+
+        return after_load()
+
+    def with_workflow(
+        self, namespace: str, workflow_id: str, action: Callable[[WorkflowEntry, CachedRun | None], Awaitable[Result]]
+    ) -> Awaitable[Result]:
+        """Calls `action` with what `open` would return: at once if the id is known to be unused."""
+        workflow = self.cache.entry(namespace, workflow_id)
+        if workflow.current_execution is not None and not workflow.current_execution.run_id and not workflow.changed:
+            return action(workflow, None)
+        self.cache.release_if_unused(workflow)
+
+        async def after_load() -> Result:
+            return await action(*await self.open(namespace, workflow_id))
+
+        return after_load()
+
+    def update(
+        self, namespace: str, workflow_id: str, run_id: str, transition: Callable[[Run], Result], first_run_id: str = ""
+    ) -> Promise[Result]:
+        """Finds the run and commits the transition. If the run is too busy for it, waits for its task to end."""
+
+        def commit(cached: CachedRun) -> Awaitable[Result]:
+            try:
+                return self.commit(cached, transition)
+            except WorkflowBusy:
+                return after_task(cached)
+
+        async def after_task(cached: CachedRun) -> Result:
+            await self.wait_for_task_end(cached)
+            return await self.update(namespace, workflow_id, run_id, transition, first_run_id)
+
+        return attempt(self.with_run, namespace, workflow_id, run_id, commit, first_run_id)
+
+    def commit(self, cached: CachedRun, transition: Callable[[Run], Result]) -> Promise[Result]:
+        """A refusal waits for the commit too, since it may be based on state that is not stored yet."""
+        try:
+            result = self.apply(cached, transition)
+        except CallError as refusal:
+            return self.refuse_when_durable(cached.workflow, refusal)
+        return self.when_durable(cached.workflow, result)
 
     def apply(self, cached: CachedRun, transition: Callable[[Run], Result]) -> Result:
         cached.run.advance_to(self.clock.now())
@@ -164,17 +207,28 @@ class Runs:
         self._handle_effects(cached)
         return cached
 
-    async def load_old_receipts(self, namespace: str, workflow_id: str, request_id: str) -> None:
-        """Reads the receipts of a request that was first sent too long ago for them to be in memory."""
-        keyed, now = parse_keyed_id(request_id), self.clock.now()
-        margin = receipts.WINDOW // 2
-        if keyed is None or not 0 < keyed.first_sent_at < now - margin:
-            return
+    def with_receipts(
+        self, namespace: str, workflow_id: str, request_id: str, action: Callable[[], Awaitable[Result]]
+    ) -> Awaitable[Result]:
+        """Calls `action` once the receipts are in memory that would show the request to be a repeat."""
+        keyed = parse_keyed_id(request_id)
+        if keyed is None or not 0 < keyed.first_sent_at < self.clock.now() - _RECEIPT_MARGIN:
+            return action()
+
+        async def after_load() -> Result:
+            await self._load_old_receipts(namespace, workflow_id, request_id, keyed)
+            return await attempt(action)
+
+        return after_load()
+
+    async def _load_old_receipts(self, namespace: str, workflow_id: str, request_id: str, keyed: KeyedId) -> None:
+        now = self.clock.now()
         wanted = {digest(request_id), digest(keyed.key), receipts.start_digest(keyed.key)}
         wanted.add(receipts.refused_child_digest(keyed.key))
         workflow, _ = await self.open(namespace, workflow_id)
         async with CommitBarrier(self, workflow):
-            current_execution, since = workflow.current_execution or CurrentExecution(), keyed.first_sent_at - margin
+            current_execution = workflow.current_execution or CurrentExecution()
+            since = keyed.first_sent_at - _RECEIPT_MARGIN
             async for _, found in deduplication.read_receipts(self._store.reader, workflow, current_execution, since):
                 if not wanted.isdisjoint(receipts.digests_in(found)):
                     workflow.receipts.remember(found, now)
@@ -201,34 +255,53 @@ class Runs:
         self.write(cached)
         await self.wait_durable(cached.workflow)
 
-    def wait_durable(self, workflow: WorkflowEntry) -> asyncio.Future[None]:
+    def postpone_commit(self, workflow: WorkflowEntry, seconds: float) -> None:
+        """Lets the workflow's next transition share this commit, if it comes within that time."""
+
+        def commit_alone() -> None:
+            if workflow.changed:
+                self.committer.include(workflow)
+
+        self.committer.postpone(workflow)
+        self._timeouts.add(seconds, commit_alone)
+
+    def when_durable(self, workflow: WorkflowEntry, result: Result) -> Promise[Result]:
         """Resolves once the workflow's present state is durable, and the fence shows that this host still owns it."""
-        durable: asyncio.Future[None] = self._loop.create_future()
+        durable: Promise[Result] = Promise()
         if workflow.dropped:
-            durable.set_exception(Unavailable(workflow.dropped.message))
+            durable.reject(Unavailable(workflow.dropped.message))
         else:
-            workflow.durability_waiters.append(durable)
+            workflow.durability_waiters.append(
+                lambda failure: durable.reject(failure) if failure else durable.resolve(result)
+            )
             self.committer.include(workflow)
         return durable
+
+    def refuse_when_durable(self, workflow: WorkflowEntry, refusal: CallError) -> Promise[Any]:
+        return self.when_durable(workflow, refusal).then(_raise)
+
+    def wait_durable(self, workflow: WorkflowEntry) -> Promise[None]:
+        return self.when_durable(workflow, None)
 
     async def wait_if_dirty(self, workflow: WorkflowEntry) -> None:
         """Skips the check of the fence if all is durable. Only for a caller that has passed that check already."""
         if workflow.changed or workflow.committing or workflow.dropped:
             await self.wait_durable(workflow)
 
-    async def wait(self, workflow: WorkflowEntry, run_id: str, condition: Condition, seconds: float) -> bool:
-        """Waits for a commit after which the condition holds, or returns False on timeout. The run may be evicted."""
+    def wait(self, workflow: WorkflowEntry, run_id: str, condition: Condition, seconds: float) -> Promise[bool]:
+        """Waits for a commit after which the condition holds, or gives False on timeout. The run may be evicted."""
         if workflow.dropped:
-            return True
-        met: asyncio.Future[bool] = self._loop.create_future()
+            return resolved(True)
+        met: Promise[bool] = Promise()
         workflow.waiters[met] = (run_id, condition)
-        timer = self._loop.call_later(seconds, _resolve, met, False)
-        try:
-            return await met
-        finally:
-            timer.cancel()
-            del workflow.waiters[met]
+        expire = partial(met.resolve, False)
+        bucket = self._timeouts.add(seconds, expire)
+
+        def forget(_: object) -> None:
+            del bucket[expire], workflow.waiters[met]
             self.cache.release_if_unused(workflow)
+
+        return met.always(forget)
 
     async def wait_for_task_end(self, cached: CachedRun) -> None:
         task = cached.run.task
@@ -282,14 +355,17 @@ class Runs:
             self._drop(workflow, workflow.dropped)
             return
         mutation.mark_stored(stored)
-        for met, (run_id, condition) in workflow.waiters.items():
+        met = []
+        for waiter, (run_id, condition) in workflow.waiters.items():
             watched = workflow.runs.get(run_id)
             if watched and (watched.purged or condition(watched)):
-                _resolve(met, True)
+                met.append(waiter)
         self._listener.after_commit(stored)
         if self.observer:
             self.observer.after_commit(stored)
         self.cache.release_if_unused(workflow)
+        for waiter in met:
+            waiter.resolve(True)
 
     def _drop(self, workflow: WorkflowEntry, error: Unavailable) -> None:
         self.cache.drop(workflow, error)
@@ -313,6 +389,5 @@ class CommitBarrier:
             await self._runs.wait_durable(self._workflow)
 
 
-def _resolve(met: asyncio.Future[bool], value: bool) -> None:
-    if not met.done():
-        met.set_result(value)
+def _raise(error: CallError) -> NoReturn:
+    raise error

@@ -1,13 +1,20 @@
 """Paces new workflows, so that under overload the host finishes those that it has taken."""
 
 import asyncio
+import contextvars
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from temporalio.api.enums.v1 import ResourceExhaustedCause
 from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
 
 from perdure_protocol import limits
 from perdure_protocol.errors import ResourceExhausted
+from perdure_protocol.util.promise import Promise, attempt
+
+Result = TypeVar("Result")
 
 _START_CONCURRENCY_WHEN_BEHIND = 2
 # The host is behind if both hold: a queue has this many tasks waiting, and older runs make this many commits
@@ -22,7 +29,8 @@ class StartLimiter:
     def __init__(self, concurrency: int) -> None:
         self._concurrency = concurrency
         self._loop = asyncio.get_running_loop()
-        self._waiting: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._waiting: OrderedDict[Promise[None], None] = OrderedDict()
+        self._is_admitting = False
         self._in_flight = 0
         self._commits = 0
         self._commits_per_start = 0.0
@@ -37,39 +45,38 @@ class StartLimiter:
         if 1 < first_event_id < next_event_id:
             self._commits += 1
 
-    async def enter(self) -> int:
-        """Waits until the start may go ahead, and returns a ticket for `leave`. Raises ResourceExhausted."""
+    def run(self, start: Callable[[], Awaitable[Result]]) -> Awaitable[Result]:
+        """Calls `start` when its turn comes, which is usually at once. Raises ResourceExhausted."""
+        if not self._waiting and self._in_flight < self._max_in_flight():
+            self._in_flight += 1
+            return self._begin(start)
         if len(self._waiting) >= limits.WAITING_STARTS:
             raise ResourceExhausted(
                 f"{limits.WAITING_STARTS} starts are already waiting on this host. Try again shortly.",
                 ResourceExhaustedFailure(cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_SYSTEM_OVERLOADED),
             )
-        if not self._waiting and self._in_flight < self._max_in_flight():
-            self._in_flight += 1
-            return self._commits
-        turn = self._loop.create_future()
+        turn: Promise[None] = Promise(lambda: self._waiting.pop(turn))
         self._waiting[turn] = None
-        try:
-            await turn
-        except asyncio.CancelledError:
-            if turn.cancelled():
-                self._waiting.pop(turn, None)
-            else:
-                self._release()
-            raise
-        return self._commits
+        context = contextvars.copy_context()
+        return turn.then(lambda _: context.run(self._begin, start))
 
-    def leave(self, ticket: int) -> None:
-        self._commits_per_start += (self._commits - ticket - self._commits_per_start) * _SMOOTHING
-        self._release()
+    def _begin(self, start: Callable[[], Awaitable[Result]]) -> Promise[Result]:
+        return attempt(start).always(partial(self._leave, self._commits))
 
-    def _release(self) -> None:
+    def _leave(self, commits_before: int, _: object) -> None:
+        self._commits_per_start += (self._commits - commits_before - self._commits_per_start) * _SMOOTHING
         self._in_flight -= 1
+        if self._waiting and not self._is_admitting:
+            # Later, so that a row of starts that are each refused at once does not recurse.
+            self._is_admitting = True
+            self._loop.call_soon(self._admit)
+
+    def _admit(self) -> None:
         while self._waiting and self._in_flight < self._max_in_flight():
             turn, _ = self._waiting.popitem(last=False)
-            if not turn.done():
-                self._in_flight += 1
-                turn.set_result(None)
+            self._in_flight += 1
+            turn.resolve(None)
+        self._is_admitting = False
 
     def _max_in_flight(self) -> int:
         behind = self._commits_per_start >= _BUSY_COMMITS and self._loop.time() < self._backlog_until

@@ -38,10 +38,13 @@ class VersionRouter:
 
     def worker_matches(self, run: Run, worker: WorkerDeploymentOptions) -> bool:
         """Whether this worker may have the run's next task without going through Matching."""
-        if not (worker.worker_versioning_mode or self._deployments.in_use or run.progress.HasField("versioning")):
-            return True
-        wanted = version_name(versioning.pinned_version(run)) or self.target(run)
-        return wanted == version_name(version_of(worker))
+        return self.version_for(run) == (version_name(version_of(worker)) if worker.worker_versioning_mode else "")
+
+    def version_for(self, run: Run) -> str:
+        """The version whose workers may have the run's next task. Empty for workers that have no version."""
+        if not (self._deployments.in_use or run.progress.HasField("versioning")):
+            return ""
+        return version_name(versioning.pinned_version(run)) or self.target(run)
 
     def queue_matches(self, run: Run, queue: QueueKey, worker: WorkerDeploymentOptions) -> bool:
         """Whether a task that was offered on this queue still belongs there. Pins and routing change."""

@@ -13,6 +13,7 @@ from perdure_protocol.conversions import nanos
 from perdure_protocol.endpoint import Caller, Endpoint, Handlers
 from perdure_protocol.errors import CallError
 from perdure_protocol.util.metrics import metric_family
+from perdure_protocol.util.promise import Promise
 from perdure_protocol.util.units import SECOND
 
 Labels = tuple[str, ...]
@@ -29,20 +30,17 @@ class MeteredApi(Handlers):
         self._answered = Counter[Labels]()
         self._seconds = defaultdict[Labels, float](float)
 
-    async def answer(self, name: str, body: bytes) -> bytes:
-        began, code = time.perf_counter(), "CANCELLED"
-        try:
-            answer = await self._api.answer(name, body)
-            code = "OK"
-            return answer
-        except CallError as error:
-            code = error.code.name
-            raise
-        finally:
-            # A caller can send any name, and each would be a series.
-            call = name if name in self._by_name else "unknown"
-            self._answered[call, code] += 1
-            self._seconds[call,] += time.perf_counter() - began
+    def answer(self, name: str, body: bytes) -> Promise[bytes]:
+        # A caller can send any name, and each would be a series.
+        count = partial(self._count, name if name in self._by_name else "unknown", time.perf_counter())
+        return self._api.answer(name, body).always(count)
+
+    def _count(self, call: str, began: float, error: BaseException | None) -> None:
+        code = "OK"
+        if error is not None:
+            code = error.code.name if isinstance(error, CallError) else "CANCELLED"
+        self._answered[call, code] += 1
+        self._seconds[call,] += time.perf_counter() - began
 
     async def supervise(self, who: Caller) -> None:
         await self._api.supervise(who)

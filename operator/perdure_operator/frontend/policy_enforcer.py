@@ -13,6 +13,7 @@ from perdure_operator.frontend.auth.workflow_types import WorkflowTypeAuthorizer
 from perdure_protocol.endpoint import Call, Handlers, caller
 from perdure_protocol.errors import ResourceExhausted
 from perdure_protocol.rbac import MANAGE_POLICIES, POLL
+from perdure_protocol.util.promise import attempt
 
 
 class PolicyEnforcer:
@@ -44,7 +45,8 @@ class PolicyEnforcer:
             self._check_rate(request.namespace, rules.limits.requests_per_second)
             if rules.has_type_acl and who.name:
                 return WorkflowTypeAuthorizer(unguarded, request.namespace, rules, who).call(call, request)
-            return handler(request)
+            # A miss is handled here, so that the request is not counted again.
+            return attempt(handler, request)
 
         return guarded
 

@@ -1,7 +1,6 @@
 """A Frontend host: every call that clients and workers may make. It keeps no durable state."""
 
 from concurrent.futures import Executor
-from functools import partial
 
 from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
@@ -12,7 +11,6 @@ from perdure_operator.frontend.api import schedules, sdk_deadlines, system
 from perdure_operator.frontend.api.builds import BuildRegistry
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.deployments import DeploymentCalls
-from perdure_operator.frontend.api.execute import execute
 from perdure_operator.frontend.api.policies import PolicyCalls
 from perdure_operator.frontend.api.runs import RunCalls
 from perdure_operator.frontend.api.task_queues import TaskQueueCalls
@@ -22,7 +20,6 @@ from perdure_operator.frontend.batches import BatchService
 from perdure_operator.frontend.policy_enforcer import PolicyEnforcer
 from perdure_operator.frontend.visibility import QueryPool, VisibilityService
 from perdure_operator.frontend.visibility.schedules import ScheduleListing
-from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
@@ -67,7 +64,6 @@ class Frontend:
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces)
         PolicyEnforcer(policies, namespaces).wrap_handlers(handlers)
-        handlers.add(calls.EXECUTE, partial(execute, handlers))
 
     def start(self) -> None:
         for part in (self._definitions, self._worker_sessions, self._batches, self._builds):

@@ -158,7 +158,14 @@ SHUTDOWN_WORKER = define(api.ShutdownWorkerRequest, api.ShutdownWorkerResponse, 
 COMPLETE_AND_CONTINUE = Call(
     "Advance", worker.CompleteAndContinueRequest, worker.CompleteAndContinueResponse, [rbac.POLL], starts_task=True
 )
-EXECUTE = Call("Execute", api.StartWorkflowExecutionRequest, worker.ExecuteResponse, [rbac.READ, rbac.START])
+EXECUTE = Call(
+    "Execute",
+    api.StartWorkflowExecutionRequest,
+    worker.ExecuteResponse,
+    [rbac.READ, rbac.START],
+    "workflow_id",
+    Acl("start"),
+)
 KEEP_ALIVE = Call("Attend", worker.KeepAliveRequest, worker.KeepAliveResponse, [rbac.POLL])
 RECLAIM_TASK = define(worker.ReclaimTaskRequest, worker.ReclaimTaskResponse, [rbac.POLL], "task_token")
 RELEASE_TASK = define(worker.ReleaseTaskRequest, worker.ReleaseTaskResponse, [rbac.POLL], "task_token")

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
@@ -16,6 +16,7 @@ from perdure_protocol.endpoint import Handlers
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto import resources_pb2 as resources
+from perdure_protocol.util.promise import Miss
 from perdure_protocol.validation import check_name
 
 PREFIX = ROOT + b"definitions/"
@@ -24,6 +25,7 @@ PREFIX = ROOT + b"definitions/"
 class DefinitionRegistry:
     def __init__(self, store: Store) -> None:
         self._published = DocumentStore(store, PREFIX, resources.PublishedDefinition)
+        self._is_synced = False
 
     async def run(self) -> None:
         await self._published.run()
@@ -31,9 +33,10 @@ class DefinitionRegistry:
     def register(self, handlers: Handlers) -> None:
         handlers.add(PUBLISH_DEFINITION, self._publish)
 
-    async def resolve(self, request: StartWorkflowExecutionRequest) -> None:
-        """If the request's type names a definition, rewrites it to start that definition. Raises InvalidArgument."""
-        await self._published.synced()
+    def resolve(self, request: StartWorkflowExecutionRequest) -> None:
+        """If the request's type names a definition, has it rewritten to start that. Raises InvalidArgument or Miss."""
+        if not self._is_synced:
+            raise Miss(self._sync)
         name = request.workflow_type.name
         # Check the lengths first, since the encoding of keys is cached.
         check_name("namespace", request.namespace, required=False)
@@ -47,7 +50,11 @@ class DefinitionRegistry:
             if published and each not in specs:
                 specs[each] = _parsed(each, published.spec)
                 wanted += referenced_definitions(specs[each])
-        await asyncio.to_thread(prepare_start, request, name, specs[name], specs)
+        raise Miss(partial(asyncio.to_thread, prepare_start, request, name, specs[name], specs))
+
+    async def _sync(self) -> None:
+        await self._published.synced()
+        self._is_synced = True
 
     async def _publish(self, request: resources.PublishDefinitionRequest) -> resources.PublishDefinitionResponse:
         definition = request.definition if request.HasField("definition") else None

@@ -19,6 +19,7 @@ from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
+from perdure_protocol.util.promise import attempt, until_loaded
 from perdure_protocol.validation import check_name
 
 # Each is forwarded as the call that it maps to, with a task token made from the activity's id.
@@ -46,19 +47,20 @@ class RunCalls:
         for outer, inner in _BY_ACTIVITY_ID.items():
             handlers.add(outer, functools.partial(self._by_activity_id, outer, inner))
         # These do more than forward.
-        handlers.add(calls.START, self._start)
+        handlers.add(calls.START, functools.partial(self._start, calls.START))
+        handlers.add(calls.EXECUTE, functools.partial(self._start, calls.EXECUTE))
         handlers.add(calls.SIGNAL_WITH_START, self._signal_with_start)
         handlers.add(calls.UPDATE_WITH_START, self._update_with_start)
         handlers.add(calls.COMPLETE_AND_CONTINUE, self._complete_and_continue)
         handlers.add(calls.DELETE, self._delete)
         handlers.add(admin.PURGE, self._purge)
 
-    async def _forward(
+    def _forward(
         self, call: Call[Request, Response], request: Request, namespace: str, workflow_id: str
-    ) -> Response:
+    ) -> Awaitable[Response]:
         check_name("workflow_id", workflow_id)
-        await self._namespaces.get(namespace)
-        return await self._routes.history(namespace, workflow_id).call(call, request)
+        self._namespaces.require(namespace)
+        return self._routes.history(namespace, workflow_id).call(call, request)
 
     def _by_workflow_id(self, call: Call[Any, Response], request: Any) -> Awaitable[Response]:
         return self._forward(call, request, request.namespace, attrgetter(call.route)(request))
@@ -76,8 +78,12 @@ class RunCalls:
     async def _by_activity_id(self, outer: Call[Any, Response], inner: Call[Any, Message], request: Any) -> Response:
         check_name("activity_id", request.activity_id)
         token = convert(request, TaskToken).SerializeToString()
-        response = await self._forward(
-            inner, convert(request, inner.request, task_token=token), request.namespace, request.workflow_id
+        response = await attempt(
+            self._forward,
+            inner,
+            convert(request, inner.request, task_token=token),
+            request.namespace,
+            request.workflow_id,
         )
         return convert(response, outer.response)
 
@@ -85,43 +91,45 @@ class RunCalls:
         completion = request.activity if request.HasField("activity") else request.workflow_task
         return self._to_task_owner(calls.COMPLETE_AND_CONTINUE, request, completion)
 
-    async def _start(self, request: api.StartWorkflowExecutionRequest) -> api.StartWorkflowExecutionResponse:
-        await self._definitions.resolve(request)
-        return await self._by_workflow_id(calls.START, request)
+    def _start(self, call: Call[Any, Response], request: api.StartWorkflowExecutionRequest) -> Awaitable[Response]:
+        self._definitions.resolve(request)
+        return self._forward(call, request, request.namespace, request.workflow_id)
 
     async def _signal_with_start(
         self, request: api.SignalWithStartWorkflowExecutionRequest
     ) -> api.SignalWithStartWorkflowExecutionResponse:
         start = convert(request, api.StartWorkflowExecutionRequest)
-        await self._definitions.resolve(start)
+        await until_loaded(self._definitions.resolve, start)
         for field, value in convert(start, type(request)).ListFields():
             if field.message_type and not field.is_repeated:
                 getattr(request, field.name).CopyFrom(value)
-        return await self._by_workflow_id(calls.SIGNAL_WITH_START, request)
+        return await attempt(self._by_workflow_id, calls.SIGNAL_WITH_START, request)
 
     async def _update_with_start(self, request: api.ExecuteMultiOperationRequest) -> api.ExecuteMultiOperationResponse:
         if [each.WhichOneof("operation") for each in request.operations] != ["start_workflow", "update_workflow"]:
             raise InvalidArgument("The operations must be a start followed by an update.")
         start = request.operations[0].start_workflow
         start.namespace = request.namespace
-        await self._definitions.resolve(start)
-        return await self._forward(calls.UPDATE_WITH_START, request, request.namespace, start.workflow_id)
+        await until_loaded(self._definitions.resolve, start)
+        return await attempt(self._forward, calls.UPDATE_WITH_START, request, request.namespace, start.workflow_id)
 
     async def _delete(self, request: api.DeleteWorkflowExecutionRequest) -> api.DeleteWorkflowExecutionResponse:
         namespace, workflow_id = request.namespace, request.workflow_execution.workflow_id
         try:
-            response = await self._by_workflow_id(calls.DELETE, request)
+            await attempt(self._by_workflow_id, calls.DELETE, request)
         except NotFound:
             # A tombstone outlives its run.
             await self._tombstones.clear(namespace, workflow_id)
             raise
         await self._tombstones.clear(namespace, workflow_id)
-        return response
+        return api.DeleteWorkflowExecutionResponse()
 
     async def _purge(self, request: PurgeRequest) -> PurgeResponse:
         """The dry run counts, and finds any open run, before anything is removed."""
-        found = await self._by_workflow_id(admin.PURGE, convert(request, PurgeRequest, dry_run=True))
+        found: PurgeResponse = await attempt(
+            self._by_workflow_id, admin.PURGE, convert(request, PurgeRequest, dry_run=True)
+        )
         if not request.dry_run:
-            await self._by_workflow_id(admin.PURGE, request)
+            await attempt(self._by_workflow_id, admin.PURGE, request)
             await self._tombstones.clear(request.namespace, request.workflow_id)
         return found

@@ -20,6 +20,7 @@ from perdure_protocol.errors import CallError, FailedPrecondition
 from perdure_protocol.partitions import WORKFLOW
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.promise import Promise, attempt
 from perdure_protocol.util.units import SECOND
 
 # Temporal's 20 seconds without a poll, after the minute for which the last poll may have waited.
@@ -34,26 +35,35 @@ def wrap_handlers(handlers: Handlers, routes: Routes, clock: Clock) -> None:
     handlers.add(calls.QUERY, partial(_query, handlers.handler(calls.QUERY), routes, clock))
 
 
-async def _until_deadline(handler: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
+def _until_deadline(handler: Callable[[Request], Awaitable[Response]], request: Request) -> Promise[Response]:
     """An SDK retries indefinitely after an early answer, so let gRPC cancel the call at its deadline instead."""
     # Hides the deadline from the handler, for Temporal's SDKs only.
     token = deadline.set(None if calling_sdk.get() else deadline.get())
     try:
-        return await handler(request)
+        return attempt(handler, request)
     finally:
         deadline.reset(token)
 
 
-async def _query(
+def _query(
+    handler: Callable[[api.QueryWorkflowRequest], Awaitable[api.QueryWorkflowResponse]],
+    routes: Routes,
+    clock: Clock,
+    request: api.QueryWorkflowRequest,
+) -> Awaitable[api.QueryWorkflowResponse]:
+    if calling_sdk.get() is None or deadline.get() is None:
+        return handler(request)
+    return _answer_or_explain(handler, routes, clock, request)
+
+
+async def _answer_or_explain(
     handler: Callable[[api.QueryWorkflowRequest], Awaitable[api.QueryWorkflowResponse]],
     routes: Routes,
     clock: Clock,
     request: api.QueryWorkflowRequest,
 ) -> api.QueryWorkflowResponse:
     """Fails just before the deadline, with Temporal's message, if the query is waiting because no worker polls."""
-    if calling_sdk.get() is None or deadline.get() is None:
-        return await handler(request)
-    answer = asyncio.ensure_future(handler(request))
+    answer = asyncio.ensure_future(attempt(handler, request))
     try:
         # Until just before the caller's deadline. The answer may also arrive during the check that follows.
         await asyncio.wait([answer], timeout=long_poll_timeout(math.inf))

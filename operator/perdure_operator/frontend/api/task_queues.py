@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Awaitable
 from typing import Any
 
 from temporalio.api.enums.v1 import DescribeTaskQueueMode, TaskQueueType
@@ -41,7 +42,7 @@ class TaskQueueCalls:
         handlers.add(calls.GET_DEMAND, self._demand)
         handlers.add(calls.LIST_TASK_QUEUES, self._list)
 
-    async def _poll(self, call: Call[Any, Response], request: PollRequest) -> Response:
+    def _poll(self, call: Call[Any, Response], request: PollRequest) -> Awaitable[Response]:
         check_name("task_queue", request.task_queue.name)
         check_name("identity", request.identity, required=False)
         check_name("worker_instance_key", request.worker_instance_key, required=False)
@@ -52,8 +53,8 @@ class TaskQueueCalls:
             check_name("build_id", version.build_id)
             if "." in version.deployment_name or ":" in version.deployment_name:
                 raise InvalidArgument("A deployment's name cannot contain '.' or ':'.")
-        await self._namespaces.get(request.namespace)
-        return await self._routes.matching(polled_partition(request)).call(call, request)
+        self._namespaces.require(request.namespace)
+        return self._routes.matching(polled_partition(request)).call(call, request)
 
     async def _shut_down_worker(self, request: api.ShutdownWorkerRequest) -> api.ShutdownWorkerResponse:
         await self._namespaces.get(request.namespace)

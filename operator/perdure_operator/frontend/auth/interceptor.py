@@ -1,21 +1,22 @@
 """Authenticates and authorizes each call. With --authenticate, unary calls, streams and the web page all pass here."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_operator.frontend.auth.review_cache import ReviewCache
 from perdure_operator.frontend.auth.reviews import Reviewer, User, user_from_certificate
-from perdure_operator.frontend.auth.task_tokens import TaskTokenSigner, token_fields
+from perdure_operator.frontend.auth.task_tokens import TaskTokenSigner, TokenFields, token_fields
 from perdure_protocol import calls, limits
 from perdure_protocol.conversions import read_token
-from perdure_protocol.endpoint import Call, Caller, Handlers, caller
+from perdure_protocol.endpoint import Call, Caller, Handlers, Response, caller
 from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied, Unauthenticated
 from perdure_protocol.rbac import CONFIGURE, OPERATE, Permission
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.promise import Promise, attempt, until_loaded
 from perdure_protocol.util.units import SECOND
 
 # With a stream's next check and the API server's own 10 s cache of tokens, a revocation takes at most 60 s.
@@ -43,44 +44,50 @@ class AuthInterceptor(Handlers):
         for call in frontend.calls():
             self.add(call, self._guard(call, partial(frontend.call, call)))
 
-    async def answer(self, name: str, body: bytes) -> bytes:
-        # Authenticate first, so that an unknown caller's request is never parsed.
-        await self._identify(caller.get() or Caller())
-        return await super().answer(name, body)
+    def answer(self, name: str, body: bytes) -> Promise[bytes]:
+        return attempt(self._identify_and_answer, name, body)
 
     async def supervise(self, who: Caller) -> None:
         """A call on a stream can stay open indefinitely, so its token and permissions are checked periodically."""
         while True:
             await asyncio.sleep(REVIEW_TTL_SECONDS / _STREAM_CHECKS_PER_TTL)
-            user = await self._identify(who)
+            user = await until_loaded(self._identify, who)
             for namespace, permission in list(who.allowed):
-                await self._require(user, namespace, permission)
+                await until_loaded(self._require, user, namespace, permission)
 
-    def _guard(self, call: Call[Any, Any], handler: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:
+    def _identify_and_answer(self, name: str, body: bytes) -> Promise[bytes]:
+        # Authenticate first, so that an unknown caller's request is never parsed.
+        self._identify(caller.get() or Caller())
+        return super().answer(name, body)
+
+    def _guard(self, call: Call[Any, Any], handler: Callable[[Any], Promise[Any]]) -> Callable[[Any], Promise[Any]]:
         namespace_of = _namespace_reader(call) if OPERATE not in call.permissions else lambda request: ""
         request_tokens, response_tokens = token_fields(call.request.DESCRIPTOR), token_fields(call.response.DESCRIPTOR)
 
-        async def guarded(request: Any) -> Any:
+        def guarded(request: Any) -> Promise[Any]:
             who = caller.get() or Caller()
-            user = await self._identify(who)
+            user = self._identify(who)
             namespace = namespace_of(request)
             for permission in call.permissions:
-                await self._require(user, namespace, permission)
+                self._require(user, namespace, permission)
                 who.allowed[namespace, permission] = None
             if request_tokens:
                 for holder in request_tokens.holders(request):
                     self._task_tokens.verify(namespace, holder.task_token)
-            response = await handler(request)
             if response_tokens:
-                for holder in response_tokens.holders(response):
-                    holder.task_token = self._task_tokens.sign(namespace, holder.task_token)
-            return response
+                return handler(request).then(partial(self._sign_tokens, response_tokens, namespace))
+            return handler(request)
 
         return guarded
 
-    async def _identify(self, who: Caller) -> User:
+    def _sign_tokens(self, fields: TokenFields, namespace: str, response: Response) -> Response:
+        for holder in fields.holders(response):
+            holder.task_token = self._task_tokens.sign(namespace, holder.task_token)
+        return response
+
+    def _identify(self, who: Caller) -> User:
         if who.token:
-            user = await self._users.get(who.token)
+            user = self._users.get(who.token)
             if user is None:
                 raise Unauthenticated("Kubernetes does not accept this token. It may have expired or been revoked.")
             if user.expires_at * SECOND <= self._clock.now():
@@ -96,10 +103,10 @@ class AuthInterceptor(Handlers):
         who.name = user.name
         return user
 
-    async def _require(self, user: User, namespace: str, permission: Permission) -> None:
+    def _require(self, user: User, namespace: str, permission: Permission) -> None:
         if len(namespace) > limits.NAME_BYTES:
             raise InvalidArgument(f"The namespace is longer than {limits.NAME_BYTES} bytes.")
-        if not await self._grants.get((user, namespace, permission)):
+        if not self._grants.get((user, namespace, permission)):
             where = f"in the namespace {namespace}" if namespace else "in all namespaces"
             raise PermissionDenied(f"{user.name} may not {permission} {where}.")
 

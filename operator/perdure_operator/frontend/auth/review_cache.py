@@ -4,10 +4,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 from perdure_protocol.errors import CallError, ResourceExhausted
 from perdure_protocol.util.background import Background
+from perdure_protocol.util.promise import Miss
 
 Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
@@ -41,7 +43,8 @@ class ReviewCache(Generic[Key, Result]):
         self._refused: dict[Key, _CachedReview[Result]] = {}
         self._in_flight: dict[Key, asyncio.Task[Result | CallError | None]] = {}
 
-    async def get(self, key: Key) -> Result | None:
+    def get(self, key: Key) -> Result | None:
+        """Raises Miss."""
         cached = self._granted.get(key) or self._refused.get(key)
         now = self._time()
         if cached and now < cached.expires_at:
@@ -51,10 +54,12 @@ class ReviewCache(Generic[Key, Result]):
             return cached.result
         if len(self._in_flight) >= _MAX_IN_FLIGHT and key not in self._in_flight and key not in self._granted:
             raise ResourceExhausted("Too many callers are waiting to be checked. Try again.")
-        result = await asyncio.shield(self._request(key))
+        raise Miss(partial(self._wait_for, self._request(key)))
+
+    async def _wait_for(self, request: asyncio.Task[Result | CallError | None]) -> None:
+        result = await asyncio.shield(request)
         if isinstance(result, CallError):
             raise type(result)(result.message)
-        return result
 
     def _request(self, key: Key) -> asyncio.Task[Result | CallError | None]:
         if key not in self._in_flight:

@@ -17,7 +17,7 @@ from perdure_protocol.errors import NotFound, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.policy_rules import PolicyRules
 from perdure_protocol.proto.records_pb2 import HistoryCursor
-from perdure_protocol.proto.worker_pb2 import WatchRunRequest
+from perdure_protocol.proto.worker_pb2 import ExecuteResponse, WatchRunRequest
 
 # The policy operations of each kind of batch. The other kinds count as terminating.
 _BATCH_OPERATIONS = {
@@ -45,6 +45,9 @@ class WorkflowTypeAuthorizer:
                     await self._check_start(first.start_workflow, operations)
             case ("start", operations):
                 await self._check_start(request, operations)
+                if call is calls.EXECUTE and not self._allows_for_all("read"):
+                    # The caller asks for the result separately, and that call is checked against the run's type.
+                    return ExecuteResponse(run_id=(await self._frontend.call(calls.START, request)).run_id)
             case ("schedule", operations):
                 await self._check_schedule(call, request, operations)
             case ("batch", operations):

@@ -197,7 +197,7 @@ async def test_a_run_that_is_archived_twice_at_once_keeps_its_history(harness, t
         await put(archive, name, content)
 
     def apply_retention():
-        return asyncio.create_task(harness.server.history.handlers.call(calls.APPLY_RETENTION, request))
+        return asyncio.ensure_future(harness.server.history.handlers.call(calls.APPLY_RETENTION, request))
 
     monkeypatch.setattr(Archive, "put", held_put)
     first = apply_retention()
