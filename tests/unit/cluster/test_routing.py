@@ -180,7 +180,7 @@ async def test_a_call_that_is_open_on_a_host_fails_when_the_host_leaves():
     async with Cluster() as cluster:
         frozen, front = await cluster.add("frozen"), await cluster.add("front", roles=["frontend"])
         frozen.local["history"].call = lambda *_: asyncio.Event().wait()
-        stuck = asyncio.create_task(front.describe("w"))
+        stuck = asyncio.ensure_future(front.describe("w"))
         await asyncio.sleep(60)
         assert not stuck.done()
 
