@@ -15,8 +15,7 @@ async def verify(context: HandlerContext, request: VerifyRequest) -> VerifyRespo
     try:
         if cached.corruption:
             raise cached.corruption
-        archived = await store.archived_records(keys) if cached.archived else []
-        for record, body in archived or [stored async for stored in store.event_records(keys, 1)]:
+        for record, body in await store.history_records(keys):
             chain.follow(record, body)
             if record.events[0].event_id != next_id:
                 break

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Container
 
 from perdure_cluster.ownership.shards import ShardOwnership
-from perdure_cluster.store.interface import Range
 from perdure_controller.machine import receipts
 from perdure_controller.machine.state import Run
 from perdure_controller.shard import deduplication, mutation
@@ -142,7 +141,9 @@ class RunCache:
             keys = WorkflowKeys(shard, namespace, workflow_id)
             workflow = WorkflowEntry(namespace, workflow_id, shard, keys, self._tuning)
             self._workflows[namespace, workflow_id] = workflow
-            if self.known_ids.is_new(shard, keys.current_execution):
+            finished = self._store.finished
+            is_new = self.known_ids.is_new(shard, keys.current_execution)
+            if is_new and not (finished and finished.may_hold(shard, namespace, workflow_id)):
                 workflow.current_execution = CurrentExecution()
         elif workflow.dropped:
             raise Moved("The workflow is being reloaded.")
@@ -151,8 +152,8 @@ class RunCache:
     async def _read_current_execution(self, workflow: WorkflowEntry) -> None:
         workflow.pins += 1
         try:
-            (page,) = await self._store.reader.read(Range(workflow.keys.current_execution))
-            current_execution = CurrentExecution.FromString(page.items[0].value) if page.items else CurrentExecution()
+            value, is_in_store = await self._store.current_execution(workflow.keys, workflow.namespace, workflow.id)
+            current_execution = CurrentExecution.FromString(value)
             since = self._clock.now() - receipts.WINDOW
             stored = deduplication.read_receipts(self._store.reader, workflow, current_execution, since)
             recent = [each async for each in stored]
@@ -160,7 +161,7 @@ class RunCache:
             self.unpin(workflow)
             raise
         workflow.pins -= 1
-        if not page.items and not workflow.dropped:
+        if not is_in_store and not workflow.dropped:
             self.known_ids.learn(workflow.shard)
         if workflow.current_execution is None:
             workflow.current_execution = current_execution
@@ -201,7 +202,7 @@ class RunCache:
         cached.durable_end_id = run.next_event_id
         cached.snapshot_version = loaded.snapshot.version
         for record, body in loaded.records:
-            if record.events and record is not loaded.snapshot:
+            if record.events and not record.HasField("snapshot"):
                 cached.add_recent(record.events[0].event_id, body)
         cached.chain, cached.corruption = loaded.chain, loaded.corruption
         cached.has_state_blobs = loaded.has_state_blobs

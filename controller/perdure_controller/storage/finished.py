@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
-from perdure_cluster.database.interface import Database, ExecuteEach, Row, Statement
+from perdure_cluster.database.interface import Database, Execute, ExecuteEach, Row, Statement
 from perdure_cluster.database.pairing import DATABASE_ROLE
 from perdure_cluster.database.run_rows import RunRows
 from perdure_cluster.ownership.membership import Membership
@@ -22,11 +22,13 @@ from perdure_controller.storage.layout import RunName
 from perdure_controller.storage.sql.batched_query import BatchedQuery
 from perdure_controller.storage.sql.claims import ShardClaims, Tokens
 from perdure_controller.storage.sql.listing import Change, StoreListing
-from perdure_controller.storage.sql.moved_ids import MovedIds, hash_id
+from perdure_controller.storage.sql.moved_ids import MovedIds, fill_from_runs, has_too_many_ids, hash_id, replace_stored
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.tuning import Tuning
+from perdure_protocol.util.background import Background, run_forever
 
-LISTING_SECONDS = 0.1
+_LISTING_SECONDS = 0.1
+_FILTER_CHECK_SECONDS = 600
 
 # Run ids sort by time, so the current run is among the first to be read, however many runs the id has.
 _CURRENT_RUN = (
@@ -59,13 +61,16 @@ class FinishedRuns:
         tuning: Tuning,
     ) -> None:
         self.database = database
+        self.new_id = new_id
         self.ids = MovedIds(tuning)
         self.claims = ShardClaims(database, store, ownership, self.ids, new_id, self._after_claim)
         self._listing = StoreListing(database, BatchedReader(store), self.claims, tuning)
         self._membership = membership
+        self._tuning = tuning
         # One write at a time, in the order of the calls.
         self.lock = asyncio.Lock()
         self._being_removed = Counter[str]()
+        self._expiring: set[str] = set()
         self._current_executions = BatchedQuery(
             database, f"SELECT WorkflowId, namespace, current_execution {_CURRENT_RUN}"
         )
@@ -75,11 +80,11 @@ class FinishedRuns:
             "RunId = ? AND WorkflowId = ? AND namespace = ?",
         )
 
-    def gained(self, shards: list[int]) -> None:
-        self.claims.gained(shards)
-
-    def lost(self, shards: list[int]) -> None:
-        self.claims.lost(shards)
+    def start(self, background: Background) -> None:
+        background.spawn(run_forever(self.claims.run, 0))
+        background.spawn(run_forever(self.flush_listing, _LISTING_SECONDS))
+        background.spawn(run_forever(self.compare_listing, _LISTING_SECONDS))
+        background.spawn(run_forever(self._rebuild_crowded_filters, _FILTER_CHECK_SECONDS))
 
     def accepts(self, shard: int) -> bool:
         """Whether `store` would take this shard's runs now. A host with no database would not find them."""
@@ -110,40 +115,53 @@ class FinishedRuns:
         return refused
 
     @contextlib.asynccontextmanager
-    async def removing(self, shard: int, name: RunName, *, is_current: bool) -> AsyncIterator[None]:
+    async def removing(self, name: RunName, *, is_current: bool) -> AsyncIterator[None]:
         """Deletes the run's row, and refuses to store the run until the block has deleted it from the store."""
         self._being_removed[name.run_id] += 1
         try:
             # A batch that waits for its turn has not added its ids yet.
             async with self.lock:
                 pass
-            if await self._holds(shard, name.namespace, name.workflow_id):
-                await self._delete(shard, name, is_current)
+            if await self._holds(name.namespace, name.workflow_id):
+                await self._delete(name, is_current)
             yield
         finally:
             self._being_removed -= Counter([name.run_id])
 
-    async def current_execution(self, shard: int, namespace: str, workflow_id: str) -> bytes | None:
-        if not await self._holds(shard, namespace, workflow_id):
+    async def expire(self, tokens: Tokens, run_ids: list[bytes], statements: Sequence[Statement] = ()) -> None:
+        """Deletes rows in bulk. A load that is under way does not find them, so that no copy stays in the cache."""
+        self._expiring = {run_id.decode() for run_id in run_ids}
+        try:
+            async with self.lock:
+                delete = Execute("DELETE FROM runs WHERE RunId IN ? AND records IS NOT NULL", [run_ids])
+                await self.claims.write(tokens, [delete, *statements])
+        finally:
+            self._expiring = set()
+
+    async def current_execution(self, namespace: str, workflow_id: str) -> bytes | None:
+        if not await self._holds(namespace, workflow_id):
             return None
         return await self._current_executions.get(workflow_id.encode(), namespace.encode())
 
-    async def records(self, shard: int, name: RunName) -> bytes | None:
-        if not await self._holds(shard, name.namespace, name.workflow_id):
+    async def records(self, name: RunName) -> bytes | None:
+        if not await self._holds(name.namespace, name.workflow_id):
             return None
-        return await self._records.get(name.run_id.encode(), name.workflow_id.encode(), name.namespace.encode())
+        records = await self._records.get(name.run_id.encode(), name.workflow_id.encode(), name.namespace.encode())
+        return None if name.run_id in self._expiring else records
 
-    async def run_ids(self, shard: int, namespace: str, workflow_id: str) -> list[str]:
+    async def run_ids(self, namespace: str, workflow_id: str) -> list[str]:
         query = "SELECT RunId FROM runs WHERE WorkflowId = ? AND namespace = ? AND records IS NOT NULL"
-        return [run_id.decode() for (run_id,) in await self._read_of_id(shard, namespace, workflow_id, query)]
+        return [run_id.decode() for (run_id,) in await self._read_of_id(namespace, workflow_id, query)]
 
-    async def receipts(self, shard: int, namespace: str, workflow_id: str, since: int) -> dict[str, tuple[int, bytes]]:
-        """The batches that hold the receipts stored since that time, each with its own time, by the run that has it."""
-        query = (
-            "SELECT RunId, receipts_at, receipts FROM runs WHERE WorkflowId = ? AND namespace = ? AND receipts_at >= ?"
-        )
-        found = await self._read_of_id(shard, namespace, workflow_id, query, since)
-        return {run_id.decode(): (time, batch) for run_id, time, batch in found}
+    async def receipts(self, namespace: str, workflow_id: str, since: int) -> list[tuple[int, bytes]]:
+        """The batches that hold the receipts stored since that time, oldest first, each with its latest time."""
+        query = "SELECT receipts_at, receipts FROM runs WHERE WorkflowId = ? AND namespace = ? AND receipts_at >= ?"
+        return sorted((time, batch) for time, batch in await self._read_of_id(namespace, workflow_id, query, since))
+
+    async def receipts_of(self, run_id: str) -> tuple[int | None, bytes | None]:
+        """What the run took along when it last moved."""
+        found = await self.database.read("SELECT receipts_at, receipts FROM runs WHERE RunId = ?", run_id.encode())
+        return (found[0][0], found[0][1]) if found else (None, None)
 
     def note_summary(self, shard: int, namespace: str, run_id: str, summary: bytes | None) -> None:
         """Called for each summary that has been durably written to the store, or deleted from it."""
@@ -173,6 +191,22 @@ class FinishedRuns:
         self._listing.forget(frozenset(shards))
         self._listing.compare_later(shards)
 
+    async def _rebuild_crowded_filters(self) -> None:
+        """A filter cannot forget the ids of runs that have expired, so it is made again from those that are left."""
+        tokens = self.claims.tokens_of(shard for shard in self.ids.crowded_shards() if shard in self.claims.tokens)
+        if not tokens or await has_too_many_ids(self.database, self._tuning):
+            return
+        async with self.lock:
+            filters = self.ids.rebuilding = {shard: self.ids.new_filter() for shard in tokens}
+        try:
+            await fill_from_runs(self.database, filters, self._tuning)
+            async with self.lock:
+                await self.claims.write(tokens, replace_stored(filters))
+                self.claims.check(tokens)
+                self.ids.replace(filters)
+        finally:
+            self.ids.rebuilding = {}
+
     async def _write(self, tokens: Tokens, runs: list[FinishedRun]) -> None:
         """A successor is listed in the same transaction as the run that it continues, if not before."""
         self.claims.check(tokens)
@@ -199,7 +233,8 @@ class FinishedRuns:
         if statements:
             await self.claims.write({**listed, **tokens}, statements + self.ids.add(hashes))
 
-    async def _delete(self, shard: int, name: RunName, is_current: bool) -> None:
+    async def _delete(self, name: RunName, is_current: bool) -> None:
+        shard = self._tuning.shard_of(name.namespace, name.workflow_id)
         await self.claims.wait_for(shard)
         tokens = self.claims.tokens_of([shard])
         rows = RunRows()
@@ -211,13 +246,14 @@ class FinishedRuns:
         async with self.lock:
             await self.claims.write(tokens, statements)
 
-    async def _read_of_id(self, shard: int, namespace: str, workflow_id: str, query: str, *more: int) -> Sequence[Row]:
-        if not await self._holds(shard, namespace, workflow_id):
+    async def _read_of_id(self, namespace: str, workflow_id: str, query: str, *more: int) -> Sequence[Row]:
+        if not await self._holds(namespace, workflow_id):
             return []
         return await self.database.read(query, workflow_id.encode(), namespace.encode(), *more)
 
-    async def _holds(self, shard: int, namespace: str, workflow_id: str) -> bool:
+    async def _holds(self, namespace: str, workflow_id: str) -> bool:
         """Like `may_hold`, after the shard's first claim: until then, its last owner can still write."""
+        shard = self._tuning.shard_of(namespace, workflow_id)
         if not self.ids.knows(shard):
             await self.claims.wait_for(shard)
         return self.may_hold(shard, namespace, workflow_id)

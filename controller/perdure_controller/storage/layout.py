@@ -66,6 +66,10 @@ class RunKeys:
         self.prefix = b"%bruns/%b/" % (self.shard, self.path)
 
     @property
+    def name(self) -> RunName:
+        return parse_run_name(b"/" + self.path)
+
+    @property
     def active(self) -> bytes:
         return self.shard + ACTIVE + self.path
 
@@ -80,7 +84,7 @@ class RunKeys:
     @property
     def folder(self) -> str:
         """The run's folder in the archive."""
-        namespace, workflow_id, run_id = parse_run_name(b"/" + self.path)
+        namespace, workflow_id, run_id = self.name
         return f"{workflow_folder(namespace, workflow_id)}/{run_id}"
 
     @property

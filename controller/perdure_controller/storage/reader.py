@@ -1,4 +1,4 @@
-"""Reading a run, or some of its events, from the store or the archive, and checking what is read."""
+"""Reading a run, or some of its events, from the store, the database or the archive, and checking what is read."""
 
 import re
 from collections.abc import AsyncGenerator, Iterable
@@ -28,6 +28,7 @@ from perdure_controller.storage.layout import (
 )
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.signatures import CorruptHistory, SignatureChain
+from perdure_controller.storage.sql.segments import ArchiveSegments
 from perdure_protocol.proto.records_pb2 import Chunked, Record
 
 _FIRST_READ_RECORDS = 16
@@ -50,6 +51,8 @@ class LoadedRun(NamedTuple):
     has_state_blobs: bool = False
     # If set, the state is only what could be salvaged from the store.
     corruption: CorruptHistory | None = None
+    # Whether its events are in the database, and not in the store.
+    moved: bool = False
 
 
 class RunReader:
@@ -60,6 +63,7 @@ class RunReader:
         self.finished = finished
         self.archive = storage_options.archive
         self.space = storage_options.space
+        self.segments = ArchiveSegments(finished, self.archive) if finished and self.archive else None
         self._signer = storage_options.signer
 
     def chain(self, keys: RunKeys) -> SignatureChain:
@@ -71,7 +75,7 @@ class RunReader:
         )
         run, chain, snapshot = Run(*name), self.chain(keys), Record()
         found: list[StoredRecord] = []
-        corruption = None
+        corruption, moved = None, False
         try:
             for item in state.items:
                 found += await self._decode(item.value)
@@ -79,17 +83,34 @@ class RunReader:
                 snapshot = found[0].record
             async for stored in self.event_records(keys, snapshot.snapshot.next_event_id):
                 found.append(stored)
+            if not any(stored.record.events for stored in found):
+                # The store has no more than what a reset or a purge has added since the run moved.
+                base = await self._moved_records(name)
+                if not base and self.finished and any(stored.record.progress.HasField("purge") for stored in found):
+                    return LoadedRun(_purge_placeholder(name), chain, Record(), records=[], active=True)
+                found, moved = _merged(base, found), bool(base)
             if not (found or active.items or tip.items):
                 return await self._load_archived(keys, name)
-            found.sort(key=lambda stored: stored.record.version)
+            found.sort(key=_in_order)
             _restore(run, chain, found)
-            chain.check_tip(tip.items[0].value if tip.items else None, run.version)
+            if moved and run.close is None:
+                raise CorruptHistory("its end is missing.")
+            if state.items or not moved:
+                chain.check_tip(tip.items[0].value if tip.items else None, run.version)
         except CorruptHistory as error:
             if (await self.reader.read(Range(keys.prefix + HALF_PURGED)))[0].items:
                 return LoadedRun(_purge_placeholder(name), chain, Record(), records=[], active=True)
             run, found, corruption = _salvage(name, found), [], error
         blobs = any(item.value.startswith(values.BLOB) for item in state.items)
-        return LoadedRun(run, chain, snapshot, found, bool(active.items), has_state_blobs=blobs, corruption=corruption)
+        return LoadedRun(run, chain, snapshot, found, bool(active.items), False, blobs, corruption, moved)
+
+    async def current_execution(self, keys: WorkflowKeys, namespace: str, workflow_id: str) -> tuple[bytes, bool]:
+        """The serialized CurrentExecution, empty if the id has none, and whether the store holds it."""
+        (page,) = await self.reader.read(Range(keys.current_execution))
+        if page.items:
+            return page.items[0].value, True
+        moved = await self.finished.current_execution(namespace, workflow_id) if self.finished else None
+        return moved or b"", False
 
     async def records_between(self, keys: RunKeys, first: int, end: int) -> list[StoredRecord]:
         """The verified records that hold these events, and any packed with them. Fewer if the history ends first."""
@@ -98,15 +119,29 @@ class RunReader:
             Range(keys.prefix + events_name(first), last_key), Range(last_key, prefix_end(keys.prefix + EVENTS), 1)
         )
         chain = self.chain(keys)
-        found: list[StoredRecord] = []
-        for item in (*before.items, *last.items):
-            for stored in await self._decode_events(item.value):
-                chain.follow(*stored)
-                begins_at = stored.record.events[0].event_id
-                if begins_at > first or (found and begins_at < first):
-                    raise CorruptHistory(f"event {first} is missing.")
-                first = stored.record.events[-1].event_id + 1
-                found.append(stored)
+        found = [stored for item in (*before.items, *last.items) for stored in await self._decode_events(item.value)]
+        found = found or _with_events(await self._moved_records(keys.name))
+        for number, stored in enumerate(found):
+            chain.follow(*stored)
+            begins_at = stored.record.events[0].event_id
+            if begins_at > first or (number and begins_at < first):
+                raise CorruptHistory(f"event {first} is missing.")
+            first = stored.record.events[-1].event_id + 1
+        return found
+
+    async def history_records(self, keys: RunKeys) -> list[StoredRecord]:
+        """All of the run's records with events, from wherever it is."""
+        found = [stored async for stored in self.event_records(keys, 1)]
+        return found or _with_events(await self._moved_records(keys.name) or await self._archived_records(keys))
+
+    async def all_records(self, keys: RunKeys, next_event_id: int) -> list[StoredRecord]:
+        """All records of a closed run, in order. Only a whole history may replace the run's keys."""
+        (state,) = await self.reader.read(prefix_range(keys.prefix + STATE))
+        found = [stored for item in state.items for stored in await self._decode(item.value)]
+        with_events = [stored async for stored in self.event_records(keys, 1)]
+        found = _merged(with_events or await self._moved_records(keys.name), found)
+        if sum(len(stored.record.events) for stored in _with_events(found)) != next_event_id - 1:
+            raise CorruptHistory("part of it is missing.")
         return found
 
     async def event_records(self, keys: RunKeys, first: int) -> AsyncGenerator[StoredRecord]:
@@ -130,33 +165,44 @@ class RunReader:
                 for item in items:
                     yield item
 
-    async def archived_records(self, keys: RunKeys) -> list[StoredRecord]:
-        if self.archive is None or not _RUN_ID.fullmatch(keys.run_id):
-            return []
-        value = await self.archive.get(keys.archived_history)
-        return await self._decode(value) if value else []
-
     async def run_ids(self, workflow: WorkflowKeys, namespace: str, workflow_id: str) -> list[str]:
-        """The ids of the workflow's runs that have a summary, or are in the archive."""
+        """The ids of the workflow's runs that have a summary, or are in the database or the archive."""
         prefix = SUMMARIES + workflow.path + b"/"
         found = [
             decode_segment(item.key[len(prefix) :])
             async for items in self.reader.scan(prefix_range(prefix))
             for item in items
         ]
+        if self.finished:
+            found += await self.finished.run_ids(namespace, workflow_id)
+        if self.segments:
+            found += await self.segments.run_ids(namespace, workflow_id)
         if self.archive:
             names = await self.archive.names(workflow_folder(namespace, workflow_id))
             found += [name.split("/")[2] for name in names if name.endswith("/history")]
         return found
 
     async def latest_archived(self, namespace: str, workflow_id: str) -> str:
+        if self.segments and (run_id := await self.segments.latest(namespace, workflow_id)):
+            return run_id
         found = await self.archive.get(latest_archived(namespace, workflow_id)) if self.archive else None
         return found.decode(errors="replace") if found else ""
+
+    async def _moved_records(self, name: RunName) -> list[StoredRecord]:
+        value = await self.finished.records(name) if self.finished else None
+        return sorted(await self._decode(value), key=_in_order) if value else []
+
+    async def _archived_records(self, keys: RunKeys) -> list[StoredRecord]:
+        if self.archive is None or not _RUN_ID.fullmatch(keys.run_id):
+            return []
+        value = await self.segments.records(keys.name) if self.segments else None
+        value = value or await self.archive.get(keys.archived_history)
+        return sorted(await self._decode(value), key=_in_order) if value else []
 
     async def _load_archived(self, keys: RunKeys, name: RunName) -> LoadedRun | None:
         run, chain, found = Run(*name), self.chain(keys), []
         try:
-            found = await self.archived_records(keys)
+            found = await self._archived_records(keys)
             if not found:
                 return None
             _restore(run, chain, found)
@@ -198,10 +244,26 @@ class RunReader:
         raise CorruptHistory("part of a record is missing.")
 
 
+def _in_order(stored: StoredRecord) -> tuple[int, bool]:
+    """A snapshot follows the record with events that has its version."""
+    return stored.record.version, stored.record.HasField("snapshot")
+
+
+def _merged(older: list[StoredRecord], newer: list[StoredRecord]) -> list[StoredRecord]:
+    by_position = {_in_order(stored): stored for stored in (*older, *newer)}
+    return [by_position[position] for position in sorted(by_position)]
+
+
+def _with_events(found: list[StoredRecord]) -> list[StoredRecord]:
+    return [stored for stored in found if stored.record.events and not stored.record.HasField("snapshot")]
+
+
 def _restore(run: Run, chain: SignatureChain, found: Iterable[StoredRecord]) -> None:
-    sized = []
+    sized: list[tuple[Record, int]] = []
     for record, body in found:
         chain.follow(record, body)
+        if record.HasField("snapshot"):
+            sized.clear()
         sized.append((record, len(body)))
     try:
         records.restore(run, sized)

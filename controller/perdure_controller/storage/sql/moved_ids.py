@@ -9,13 +9,14 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 
-from perdure_cluster.database.interface import Execute, Insert, Row, Statement
+from perdure_cluster.database.interface import Database, Execute, Insert, Row, SearchTimeout, Statement
 from perdure_protocol.tuning import Tuning
 
 # An id sets four bits of one 64-bit word. This table gives two of them for each twelve bits of its hash.
 _TWO_BITS = [(1 << (number & 63)) | (1 << (number >> 6)) for number in range(4096)]
 # With more of its bits set than this, a filter takes about one new id in thirty for a known one.
 _CROWDED = 0.4
+_IDS_PER_READ = 5000
 
 
 class BloomFilter:
@@ -52,6 +53,8 @@ class MovedIds:
         self._filters: dict[int, BloomFilter | None] = {}
         # How many hashes each shard has stored since its filter.
         self._loose_hashes: dict[int, int] = defaultdict(int)
+        # The filters that are being made again, which must also get the ids that are added meanwhile.
+        self.rebuilding: dict[int, BloomFilter] = {}
 
     def knows(self, shard: int) -> bool:
         return shard in self._filters
@@ -89,6 +92,8 @@ class MovedIds:
         for shard, hashes in by_shard.items():
             known = self._filters[shard] = self._filters[shard] or self.new_filter()
             known.add(hashes)
+            if shard in self.rebuilding:
+                self.rebuilding[shard].add(hashes)
             self._loose_hashes[shard] += len(hashes)
             if self._loose_hashes[shard] < self._tuning.loose_id_hashes:
                 rows.append((shard, None, array("Q", hashes).tobytes()))
@@ -99,7 +104,7 @@ class MovedIds:
         return [*statements, Insert("moved_ids", rows)] if rows else statements
 
     def replace(self, filters: dict[int, BloomFilter]) -> None:
-        self._filters.update({shard: each for shard, each in filters.items() if self.knows(shard)})
+        self._filters.update(filters)
 
 
 def replace_stored(filters: dict[int, BloomFilter]) -> list[Statement]:
@@ -107,3 +112,23 @@ def replace_stored(filters: dict[int, BloomFilter]) -> list[Statement]:
         Execute("DELETE FROM moved_ids WHERE shard IN ?", [list(filters)]),
         Insert("moved_ids", [(shard, bytes(each), None) for shard, each in filters.items()]),
     ]
+
+
+async def has_too_many_ids(database: Database, tuning: Tuning) -> bool:
+    """Whether new filters would soon be as crowded as the old."""
+    limit = tuning.known_id_capacity * 3 // 4
+    try:
+        return bool(await database.search("SELECT 1 FROM runs LIMIT 1 OFFSET ?", [limit]))
+    except SearchTimeout:
+        return True
+
+
+async def fill_from_runs(database: Database, filters: dict[int, BloomFilter], tuning: Tuning) -> None:
+    query = "SELECT WorkflowId, namespace FROM runs WHERE (WorkflowId, namespace) > (?, ?) ORDER BY 1, 2 LIMIT ?"
+    after: Row = (b"", b"")
+    while page := await database.read(query, *after, _IDS_PER_READ):
+        for workflow_id, namespace in page:
+            name = namespace.decode(), workflow_id.decode()
+            if known := filters.get(tuning.shard_of(*name)):
+                known.add([hash_id(*name)])
+        after = page[-1]

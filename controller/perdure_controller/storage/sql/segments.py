@@ -1,0 +1,142 @@
+"""Expired runs in the archive, many to an object. The database says which object holds each run.
+
+An object is a ZIP file with a member for each run. It is recorded as loose before it is uploaded, and until its runs
+point to it, so that whatever a crash leaves behind is found and deleted.
+"""
+
+import asyncio
+import io
+import zipfile
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from perdure_cluster.database.interface import Execute, Insert, Require, Statement
+from perdure_cluster.keys import encode_segment
+from perdure_controller.storage.archive import Archive
+from perdure_controller.storage.finished import FinishedRuns
+from perdure_controller.storage.layout import RunName
+from perdure_controller.storage.signatures import CorruptHistory
+from perdure_controller.storage.sql.claims import Tokens
+from perdure_protocol.errors import Unavailable
+from perdure_protocol.util.units import SECOND
+
+# Longer than any upload, so that an object is not deleted before it arrives.
+_ABANDONED_AFTER = 3600 * SECOND
+_OF_ID = "FROM archived_runs WHERE WorkflowId = ? AND namespace = ?"
+
+
+class ExpiredRun(NamedTuple):
+    name: RunName
+    is_current: bool
+    records: bytes
+
+
+class ArchiveSegments:
+    def __init__(self, finished: FinishedRuns, archive: Archive) -> None:
+        self._finished = finished
+        self._database = finished.database
+        self._archive = archive
+        self._rewriting = asyncio.Lock()
+
+    async def add(self, tokens: Tokens, runs: Sequence[ExpiredRun], now: int) -> None:
+        """Moves the runs from the database to one new object."""
+        name, publish = await self._upload(((_member(run.name), run.records) for run in runs), now)
+        run_ids = [run.name.run_id.encode() for run in runs]
+        rows = [
+            (run_id, run.name.namespace.encode(), run.name.workflow_id.encode(), run.is_current, name)
+            for run_id, run in zip(run_ids, runs, strict=True)
+        ]
+        statements = [*publish, Execute("DELETE FROM archived_runs WHERE RunId IN ?", [run_ids])]
+        await self._finished.expire(tokens, run_ids, [*statements, Insert("archived_runs", rows)])
+
+    async def records(self, run: RunName) -> bytes | None:
+        found = await self._open(run)
+        try:
+            return found[1].read(_member(run)) if found else None
+        except (zipfile.BadZipFile, KeyError):
+            raise CorruptHistory("its part of an object in the archive cannot be read.") from None
+
+    async def run_ids(self, namespace: str, workflow_id: str) -> list[str]:
+        found = await self._database.read(f"SELECT RunId {_OF_ID}", workflow_id.encode(), namespace.encode())
+        return [run_id.decode() for (run_id,) in found]
+
+    async def latest(self, namespace: str, workflow_id: str) -> str:
+        query = f"SELECT RunId {_OF_ID} AND is_latest ORDER BY RunId DESC LIMIT 1"
+        found = await self._database.read(query, workflow_id.encode(), namespace.encode())
+        return found[0][0].decode() if found else ""
+
+    async def remove(self, run: RunName, now: int) -> None:
+        """Replaces the run's object by one without it."""
+        run_id = run.run_id.encode()
+        statements: list[Statement] = [Execute("DELETE FROM archived_runs WHERE RunId = ?", [run_id])]
+        async with self._rewriting:
+            try:
+                found = await self._open(run)
+                if found:
+                    statements = [*await self._replace(*found, run, now), *statements]
+            except (CorruptHistory, zipfile.BadZipFile):
+                # The object is lost or damaged. What is left of it stays, for the sake of its other runs.
+                await self._database.write(statements)
+                return
+            if found:
+                await self._database.write(statements)
+        await self.delete_abandoned(now)
+
+    async def delete_abandoned(self, now: int) -> None:
+        query = "SELECT object FROM loose_objects WHERE abandoned OR since < ?"
+        names = [name for (name,) in await self._database.read(query, now - _ABANDONED_AFTER)]
+        if names:
+            # Once it is marked, an object can no longer be published.
+            await self._database.write(
+                [Execute("UPDATE loose_objects SET abandoned = TRUE WHERE object IN ?", [names])]
+            )
+            marked = await self._database.read("SELECT object FROM loose_objects WHERE object IN ?", names)
+            await self._archive.delete([name for (name,) in marked])
+            await self._database.write([Execute("DELETE FROM loose_objects WHERE object IN ?", [names])])
+
+    async def _replace(self, old: str, segment: zipfile.ZipFile, without: RunName, now: int) -> list[Statement]:
+        # Another host may be purging another run of the same object.
+        unchanged = "SELECT 1 FROM archived_runs WHERE RunId = ? AND object = ?"
+        statements: list[Statement] = [
+            Insert("loose_objects", [(old, now, True)]),
+            Require(unchanged, [without.run_id.encode(), old], 1),
+        ]
+        if kept := [(member, segment.read(member)) for member in segment.namelist() if member != _member(without)]:
+            new, publish = await self._upload(kept, now)
+            statements += [*publish, Execute("UPDATE archived_runs SET object = ? WHERE object = ?", [new, old])]
+        return statements
+
+    async def _upload(self, members: Iterable[tuple[str, bytes]], now: int) -> tuple[str, list[Statement]]:
+        """Returns the object's name, and the statements that must go with the first rows that point to it."""
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w") as segment:
+            for member, records in members:
+                segment.writestr(zipfile.ZipInfo(member), records)
+        name = f"segments/{now // (86_400 * SECOND)}/{self._finished.new_id()}.zip"
+        await self._database.write([Insert("loose_objects", [(name, now, False)])])
+        await self._archive.put(name, content.getvalue())
+        return name, [
+            Require("SELECT 1 FROM loose_objects WHERE object = ? AND NOT abandoned", [name], 1),
+            Execute("DELETE FROM loose_objects WHERE object = ?", [name]),
+        ]
+
+    async def _open(self, run: RunName) -> tuple[str, zipfile.ZipFile] | None:
+        name = await self._object_of(run)
+        if not name:
+            return None
+        content = await self._archive.get(name)
+        if content is None and name != await self._object_of(run):
+            raise Unavailable("The run's object in the archive was replaced while it was read.")
+        try:
+            return name, zipfile.ZipFile(io.BytesIO(content or b""))
+        except zipfile.BadZipFile:
+            raise CorruptHistory(f"the object {name} is missing from the archive, or cannot be read.") from None
+
+    async def _object_of(self, run: RunName) -> str:
+        names = (run.workflow_id.encode(), run.namespace.encode(), run.run_id.encode())
+        found = await self._database.read(f"SELECT object {_OF_ID} AND RunId = ?", *names)
+        return found[0][0] if found else ""
+
+
+def _member(run: RunName) -> str:
+    return b"/".join(map(encode_segment, run)).decode()
