@@ -1,5 +1,6 @@
 """Loads the user's workflows and activities, and finds the workflow for a run."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -111,6 +112,14 @@ def by_name(served: Iterable[Served], kind: type[Served]) -> dict[str, Served]:
     return found
 
 
+@functools.cache
+def _interpreter() -> Workflow[..., Any]:
+    # The definition compiler is slow to import, and most clients never need it.
+    from perdure.definitions import interpret
+
+    return interpret
+
+
 class Catalog:
     """The workflows that a worker serves. Creates the executor for a run."""
 
@@ -122,12 +131,10 @@ class Catalog:
 
     def executor(self, namespace: str, execution: WorkflowExecution, first_event: HistoryEvent) -> Executor:
         run = WorkflowInstance(namespace, execution.workflow_id, execution.run_id, first_event, self._tuning)
-        name = run.started.workflow_type.name
-        if names.DEFINITION_HEADER in run.started.header.fields:
-            # The definition compiler is slow to import, and most clients never need it.
-            from perdure.definitions import interpret
-
-            return Executor(interpret, run, self.deadlock_detector)
+        started = run.started
+        if started.HasField("header") and names.DEFINITION_HEADER in started.header.fields:
+            return Executor(_interpreter(), run, self.deadlock_detector)
+        name = started.workflow_type.name
         if name not in self.workflows:
             raise NotServed(
                 f"The worker on the queue {run.task_queue} has no workflow {name}. "

@@ -3,7 +3,7 @@
 import sys
 import typing
 from collections.abc import Awaitable, Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from temporalio.api.command.v1 import Command
@@ -94,7 +94,7 @@ class Signal(_Declared, Generic[Value]):
     def coerce(signal: "Signal[Any] | str", value: object) -> "Signal[Any]":
         if not isinstance(signal, str):
             return signal
-        return Signal[None](signal) if value is None else Signal[Unknown](signal)
+        return _signal_named(signal, has_value=value is not None)
 
     def encode(self, value: Value, into: Payloads) -> None:
         # Handlers in Temporal's SDKs that take no argument refuse a null.
@@ -114,6 +114,11 @@ class Signal(_Declared, Generic[Value]):
                 reason = "The earlier run that held it has been purged." if payloads == LOST else error
                 run.warn(f"Skipped a signal {self.name}. {reason}")
         return values
+
+
+@lru_cache(maxsize=1024)
+def _signal_named(name: str, has_value: bool) -> Signal[Any]:
+    return Signal[Unknown](name) if has_value else Signal[None](name)
 
 
 class _Callable(_Declared):

@@ -14,7 +14,7 @@ from pydantic_core import PydanticSerializationError
 from temporalio.api.common.v1 import Payload, Payloads
 
 from perdure.comparison import Mismatch, difference, is_record, lost_in_conversion, never_sent, never_sent_within, parts
-from perdure.lossless import Lossless, lossless_under, may_have_long_integer
+from perdure.lossless import SHORT_JSON_BYTES, Lossless, lossless_under, may_have_long_integer
 from perdure.send_checks import checks_values, record_refusal, run_check, sending_run
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.validation import is_too_large
@@ -119,7 +119,7 @@ class Codec:
             return False
         into.CopyFrom(_JSON)
         into.data = data
-        return type(value) is str or not may_have_long_integer(data)
+        return len(data) < SHORT_JSON_BYTES or type(value) is str or not may_have_long_integer(data)
 
     def _write(self, value: object, into: Payload, what: str) -> object:
         """Returns what it wrote: the value, or the value converted to the hinted type."""
@@ -372,6 +372,12 @@ class Signature:
             expected = f"at least {required}" if count < required else f"at most {len(named)}"
             raise PayloadError(f"{self.name} was given {count} arguments, and takes {expected}.")
         return named + [rest] * (count - len(named))
+
+
+@lru_cache(maxsize=1024)
+def untyped_signature(name: str) -> Signature:
+    """For a call by name."""
+    return Signature(name)
 
 
 class FunctionSignature(Signature):

@@ -16,7 +16,7 @@ from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
 from perdure.messages import Signal
 from perdure.options import RunOptions, Seconds, Start, apply_run_options, choose, refuse_unknown, set_durations
-from perdure.payloads import ANY, Signature
+from perdure.payloads import ANY, Signature, untyped_signature
 from perdure.telemetry import tracing
 from perdure.workflows import Workflow
 from perdure_protocol import calls, names
@@ -205,7 +205,7 @@ def _signature_of(workflow: object) -> Signature:
     if isinstance(workflow, Workflow):
         return workflow.signature
     if isinstance(workflow, str):
-        return Signature(workflow)
+        return untyped_signature(workflow)
     raise TypeError(f"{workflow!r} is not a workflow. Decorate it with @perdure.workflow, or give a type's name.")
 
 

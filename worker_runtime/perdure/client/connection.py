@@ -5,7 +5,8 @@ import math
 import os
 import random
 import socket
-from typing import Literal
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, Literal
 
 from perdure.failures import AlreadyStarted
 from perdure.replay.instance import running
@@ -16,6 +17,9 @@ from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadlin
 from perdure_protocol.errors import RETRYABLE, AlreadyExists, CallError, DeadlineExceeded, Moved, Unavailable
 from perdure_protocol.limits import RETRY_SECONDS
 from perdure_protocol.util.backoff import Backoff
+
+if TYPE_CHECKING:
+    from perdure.telemetry.spans import Spans
 
 _RETRIED_ERRORS = (*RETRYABLE, DeadlineExceeded)
 _MAX_LATENESS_SECONDS = 10
@@ -36,16 +40,15 @@ class NamespaceConnection:
     def new_id(self) -> str:
         return self._randomness.randbytes(16).hex()
 
-    async def call(
+    def call(
         self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None = None
-    ) -> Response:
+    ) -> Coroutine[Any, Any, Response]:
         """The request must be safe to send twice. With `within` of "forever" it is a long poll, and never gives up."""
         if run := running():
             run.loop.refuse("use a Client", USE_AN_ACTIVITY)
         if spans := tracing.active():
-            with spans.of_call(call, request):
-                return await self._call_with_retries(call, request, within)
-        return await self._call_with_retries(call, request, within)
+            return self._call_in_span(spans, call, request, within)
+        return self._call_with_retries(call, request, within)
 
     async def start(self, call: Call[Request, Response], request: Request, id: str) -> Response:
         """For a call that starts a workflow with this id. Raises AlreadyStarted."""
@@ -53,6 +56,12 @@ class NamespaceConnection:
             return await self.call(call, request)
         except AlreadyExists as error:
             raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
+
+    async def _call_in_span(
+        self, spans: "Spans", call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
+    ) -> Response:
+        with spans.of_call(call, request):
+            return await self._call_with_retries(call, request, within)
 
     async def _call_with_retries(
         self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
@@ -62,13 +71,14 @@ class NamespaceConnection:
         token = deadline.set(ends)
         # Set once an attempt may have taken effect without the client receiving its reply.
         uncertain = False
-        backoff = Backoff(0.02, 1)
+        backoff = None
         try:
             while True:
                 sent_at = clock()
                 try:
                     return await self.endpoint.call(call, request)
                 except _RETRIED_ERRORS as error:
+                    backoff = backoff or Backoff(0.02, 1)
                     if not uncertain and _may_have_applied(call, request, error):
                         # After this, the server may have forgotten the request id, and would apply a retry again.
                         uncertain, ends = True, min(ends or math.inf, sent_at + RETRY_SECONDS)

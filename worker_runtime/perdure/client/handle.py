@@ -16,7 +16,7 @@ from perdure.client.connection import NamespaceConnection
 from perdure.client.status import Description, describe
 from perdure.failures import QueryFailed, UpdateFailed, WorkflowFailed, read_failure
 from perdure.messages import Query, Signal, Update
-from perdure.payloads import Codec, Signature
+from perdure.payloads import Codec, untyped_signature
 from perdure.replay.outcomes import failure_of
 from perdure_protocol import calls
 from perdure_protocol.calls import admin
@@ -106,7 +106,7 @@ class Handle(Generic[Result]):
     async def query(self, query: str, /, *args: Any) -> Any: ...
     async def query(self, query: Query[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
         """Needs a worker. Raises QueryFailed."""
-        signature = (Query(query) if isinstance(query, str) else query).signature
+        signature = untyped_signature(query) if isinstance(query, str) else query.signature
         request = api.QueryWorkflowRequest(namespace=self._namespace, execution=self._execution)
         request.query.query_type = signature.name
         signature.encode(signature.positional(args, kwargs) if kwargs else args, request.query.query_args)
@@ -124,7 +124,7 @@ class Handle(Generic[Result]):
     async def update(self, update: str, /, *args: Any) -> Any: ...
     async def update(self, update: Update[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
         """Waits for the handler's answer. Raises UpdateFailed."""
-        signature = (Update(update) if isinstance(update, str) else update).signature
+        signature = untyped_signature(update) if isinstance(update, str) else update.signature
         request = api.UpdateWorkflowExecutionRequest(namespace=self._namespace, workflow_execution=self._execution)
         request.wait_policy.lifecycle_stage = _UPDATE_COMPLETED
         request.request.meta.update_id = self._connection.new_id()
@@ -216,7 +216,7 @@ class Handle(Generic[Result]):
             raise TypeError("`args` is a list of arguments. For one, write args=[value].")
         if args is not None:
             request.input.SetInParent()
-            Signature("rerun").encode(tuple(args), request.input)
+            untyped_signature("rerun").encode(tuple(args), request.input)
         started = await self._connection.start(admin.RERUN, request, id)
         return Handle(self._connection, id, self._result, started.run_id)
 

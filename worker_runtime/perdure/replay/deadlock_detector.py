@@ -43,11 +43,8 @@ class DeadlockDetector:
     def stop(self) -> None:
         self._stopped.set()
 
-    def watch(self, loop: WorkflowLoop, function: Callable[..., Result], *args: Any) -> Result:
-        result: Result = loop.within(self._call, loop, function, args)
-        return result
-
-    def _call(self, loop: WorkflowLoop, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+    def watch(self, loop: WorkflowLoop, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        """Call it through `loop.within`, so that an interrupt cannot land while the loops are being swapped."""
         self.progress += 1
         try:
             self._watched = loop

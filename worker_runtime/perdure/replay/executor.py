@@ -90,7 +90,8 @@ class Executor:
         self._resolve(self.run.open.pop(scheduled_event_id), result)
         started_event_id = position.next_event_id + _EVENTS_BEFORE_FAST_PATH_TASK
         self._begin_task(started_event_id, position.time, position.history_size_bytes, position.suggest_continue_as_new)
-        self._enter(self._activate)
+        self._has_new_events = False
+        self._enter(self.run.loop.drain)
         if self.run.reapplied:
             self._enter(self.updates.offer, ())
         self._collect_commands()
@@ -119,7 +120,7 @@ class Executor:
         run.discarded = run.replaying = True
         if run.loop.unfinished():
             with contextlib.suppress(Interrupt):
-                self._detector.watch(run.loop, run.loop.unwind)
+                run.loop.within(self._detector.watch, run.loop.unwind, ())
         # Breaks the reference cycles, so that the run's memory is freed without waiting for the garbage collector.
         run.loop.detach()
         del run.mailboxes
@@ -127,7 +128,7 @@ class Executor:
     def _enter(self, function: Callable[..., Result], *args: Any) -> Result:
         loop = self.run.loop
         try:
-            return self._detector.watch(loop, function, *args)
+            return loop.within(self._detector.watch, function, args)
         except (Exception, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -246,7 +247,8 @@ class Executor:
         run.now = time
         run.history_bytes = history_bytes
         run.should_continue_as_new = should_continue_as_new
-        run.mailboxes.begin_task()
+        if run.mailboxes.by_name:
+            run.mailboxes.begin_task()
         if self._postponer and not run.postponing:
             self._postponer = run.loop.postponer = None
 

@@ -24,6 +24,7 @@ from perdure_protocol.tuning import Tuning
 
 PATCH_MARKER = "perdure-patch"
 
+_CONTINUE_AS_NEW = CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION
 _MAX_TIMER = MAX_WAIT / 1e9
 _MAX_WARNINGS = 1000
 _MAX_WARNING_CHARACTERS = 300
@@ -197,7 +198,7 @@ class WorkflowInstance:
     @property
     def continuing(self) -> bool:
         closing = self.closing
-        return closing is not None and closing.kind == CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION
+        return closing is not None and closing.kind == _CONTINUE_AS_NEW
 
     @property
     def postponing(self) -> bool:

@@ -20,6 +20,8 @@ from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 
 # The space that is left in a message after the next run's input and memo.
 _MAX_COPIED_BYTES = MESSAGE_BYTES - 5 * MIB
+# Looking up a protobuf enum's value is slow.
+_COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
 
 
 class WorkflowCode(Protocol):
@@ -45,7 +47,7 @@ async def main(run: WorkflowInstance, workflow: WorkflowCode) -> None:
             raise invalid_input(error) from None
         assert workflow.function
         result = await workflow.function(*args)
-        command = Command(command_type=CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION)
+        command = Command(command_type=_COMPLETE)
         workflow.signature.result.encode(
             result, command.complete_workflow_execution_command_attributes.result.payloads.add(), "The result"
         )

@@ -95,8 +95,13 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
         # Tasks that ended in a Failure. The code may yet await them, so only the end of the run can tell.
         self._failed: dict[int, Task] = {}
 
-    def within(self, function: Callable[..., Result], *args: Any) -> Result:
-        """Calls a function with this as the running loop, from inside the worker's loop or from none."""
+    def within(
+        self,
+        watch: "Callable[[WorkflowLoop, Callable[..., Result], tuple[Any, ...]], Result]",
+        function: Callable[..., Result],
+        args: tuple[Any, ...],
+    ) -> Result:
+        """Has `watch` call a function with this as the running loop, from inside the worker's loop or from none."""
         outer = running_loop()
         task = asyncio.current_task(outer) if outer else None
         hooks = sys.get_asyncgen_hooks()
@@ -106,7 +111,7 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
             # The outer loop's hooks would finish an abandoned generator outside its workflow.
             sys.set_asyncgen_hooks(None, _abandon)
             asyncio._set_running_loop(self)
-            return function(*args)
+            return watch(self, function, args)
         finally:
             asyncio._set_running_loop(outer)
             sys.set_asyncgen_hooks(*hooks)
