@@ -1,6 +1,8 @@
-import json
 import secrets
 
+from kubernetes.client import CoreV1Api
+
+from tests.e2e.stack import client_of
 from tests.support.processes import wait_until
 
 
@@ -13,10 +15,11 @@ def test_a_pod_runs_python_from_a_shell_as_an_ordinary_user(cluster, node):
         "securityContext": {"runAsUser": 1000},
     }
     spec = {"restartPolicy": "Never", "containers": [container]}
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
-    cluster.kubectl("apply", "-f", "-", input=json.dumps(pod))
+    with client_of(cluster) as api:
+        core = CoreV1Api(api)
+        core.create_namespaced_pod("default", {"metadata": {"name": name}, "spec": spec})
 
-    wait_until(lambda: cluster.kubectl("get", "pod", name, "-o=jsonpath={.status.phase}") in ("Succeeded", "Failed"))
+        wait_until(lambda: core.read_namespaced_pod(name, "default").status.phase in ("Succeeded", "Failed"), pause=0.2)
 
-    assert cluster.kubectl("logs", name) == "1000\n"
-    cluster.kubectl("delete", "pod", name)
+        assert cluster.kubectl("logs", name) == "1000\n"
+        core.delete_namespaced_pod(name, "default")

@@ -1,6 +1,7 @@
 """Each kind of step, applied as a resource to a real API server. Jobs run in real pods."""
 
 import json
+from functools import partial
 
 import pytest
 import yaml
@@ -10,7 +11,10 @@ import perdure
 from tests.e2e.stack import DEFINITION, EXECUTION, QUEUE, SIGNAL, condition
 from tests.e2e.step_support import echo_server, worker_kubeconfig
 from tests.integration.worker_runtime.definitions.conftest import reset
-from tests.support.processes import wait_until
+from tests.support import processes
+
+# Listing pods at the default rate would take the processor from the kubelet that the test waits for.
+wait_until = partial(processes.wait_until, pause=0.25)
 
 TOKEN = "s3cr3t-t0ken"
 

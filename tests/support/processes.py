@@ -38,12 +38,12 @@ def free_port():
             return port
 
 
-def wait_until(condition, timeout=60, what=None):
+def wait_until(condition, timeout=60, what=None, pause=_POLL_SECONDS):
     """Blocks until `condition()` is true, and returns its value."""
     ends = time.monotonic() + timeout
     while not (value := condition()):
         _check_time(ends, what or condition, value)
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
     return value
 
 

@@ -6,6 +6,7 @@ import json
 import ssl
 
 from tests.e2e.cluster.credentials import Credentials
+from tests.e2e.cluster.handle import GO_ENVIRONMENT
 from tests.e2e.cluster.isolation import SERVICES
 from tests.support.etcd import Etcd
 from tests.support.processes import Process, free_port
@@ -73,7 +74,7 @@ class ControlPlane:
         return json.loads(self.get("/version"))["gitVersion"]
 
     def launch(self, program, *flags):
-        return Process([program, *flags], self.directory / f"{program}.log").start()
+        return Process([program, *flags], self.directory / f"{program}.log", env=GO_ENVIRONMENT).start()
 
     def launch_controller(self, program, *flags):
         return self.launch(

@@ -1,6 +1,7 @@
 """What a test may know of its cluster."""
 
 import json
+import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from tests.support.tools import find_program
 
 KUBECONFIG = "kubeconfig"
 _RECORD = "cluster.json"
+# Kubernetes' programs then collect garbage less often, which saves a fifth of kubectl's time under emulation.
+GO_ENVIRONMENT = {"GOGC": "400"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,9 @@ class Cluster:
         """Returns what it printed. If it fails, raises with its errors; or with `check` off, returns them too."""
         own_files = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.directory / 'kubectl-cache'}"]
         command = [find_program("kubectl"), *own_files, *map(str, args)]
-        done = subprocess.run(command, input=input or "", capture_output=True, text=True)
+        done = subprocess.run(
+            command, input=input or "", capture_output=True, text=True, env=os.environ | GO_ENVIRONMENT
+        )
         if done.returncode and check:
             raise AssertionError(f"kubectl {' '.join(map(str, args))} failed:\n{done.stdout}{done.stderr}")
         return done.stdout + done.stderr if done.returncode else done.stdout
