@@ -7,6 +7,8 @@ COST_BUDGET = 2_000_000
 CHARACTERS_PER_UNIT = 16
 MAX_DEPTH = 64
 
+_STRINGS = (str, bytes)
+
 
 class ExpressionError(Exception):
     """An expression is malformed, or could not be evaluated."""
@@ -35,7 +37,7 @@ class CostMeter:
             below: list[Any] = []
             characters = 0
             for each in level:
-                if isinstance(each, str | bytes):
+                if isinstance(each, _STRINGS):
                     characters += len(each)
                 elif isinstance(each, list):
                     self.charge(len(each) + 4)

@@ -51,7 +51,7 @@ class Lookup(Node):
         meter.charge(2 * len(self.keys))
         value = self.base.evaluate(scope, meter)
         for node in self.keys:
-            key = node.evaluate(scope, meter)
+            key = node.value if type(node) is Constant else node.evaluate(scope, meter)
             if isinstance(key, str) and len(key) > 256:
                 meter.weigh(key)
             value = self.select(value, key)
@@ -61,11 +61,11 @@ class Lookup(Node):
     def select(container: Any, key: Any) -> Any:
         if isinstance(key, float) and key.is_integer():
             key = int(key)
-        is_index = isinstance(key, int) and not isinstance(key, bool)
-        if isinstance(container, dict) and has_key(container, key):
+        if isinstance(container, dict) and (key in container if type(key) is str else has_key(container, key)):
             value = container[key]
             # The scope holds the run's times as datetimes.
             return Timestamp.from_datetime(value) if isinstance(value, datetime) else value
+        is_index = isinstance(key, int) and not isinstance(key, bool)
         if isinstance(container, list) and is_index and 0 <= key < len(container):
             return container[key]
         raise lookup_error(container, key)

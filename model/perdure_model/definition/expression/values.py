@@ -75,8 +75,13 @@ def sorted_keys(mapping: dict[Any, Any]) -> list[Any]:
     return sorted(mapping, key=lambda key: (isinstance(key, str), key))
 
 
+_JSON_SCALARS = frozenset([str, int, bool, type(None)])
+
+
 def as_json(value: Any) -> Any:
     """Copies the value without charging the meter, so the caller must weigh it first."""
+    if type(value) in _JSON_SCALARS:
+        return value
     match value:
         case UInt():
             return int(value)
