@@ -15,7 +15,7 @@ COMPARISONS = (
     ("perdure", "restate"),
     ("perdure", "dbos"),
     ("perdure-temporal-sdk", "temporal"),
-    ("perdure-roles", "perdure"),
+    ("perdure-roles", "restate"),
     ("perdure-definition", "perdure"),
 )
 

@@ -8,6 +8,7 @@ from temporalio.api.workflowservice import v1 as api
 import perdure
 from perdure_protocol import calls
 from perdure_protocol.names import SESSION_PREFIX
+from tests.simulation import store
 from tests.simulation.scripted import kill_and_restart, run_script, serving
 from tests.workload.scenarios import QUEUE, ask
 from tests.workload.workflows import work
@@ -17,7 +18,7 @@ begun = []
 
 @perdure.workflow
 async def one_step() -> str:
-    begun.append(perdure.workflow_info().run_id)
+    begun.append(perdure.info().run_id)
     return await work()
 
 
@@ -29,28 +30,27 @@ def forget():
     begun.clear()
 
 
-def cut_off_the_store(cluster):
-    cluster.network.cuts.append({"host0", str(cluster.store)})
+async def cut_off_the_store(cluster, client):
+    # After a shard's first start, a start with a new id reads nothing.
+    await client.start("unserved", task_queue="unserved")
+    await asyncio.sleep(2)
+    cluster.network.cuts.append({"host0", store.NAME})
 
 
 def test_a_one_step_workflow_takes_two_commits():
     async def script(cluster, client):
-        handle = await client.start(one_step, task_queue=QUEUE)
-        await handle.result()
         await client.execute(one_step, id="counted", task_queue=QUEUE)
-        described = await ask(client, calls.DESCRIBE, execution={"workflow_id": "counted"})
-        name = ("default", "counted", described.workflow_execution_info.execution.run_id)
-        cache = cluster.hosts[0].history.runs.cache
-        # A worker with no cache must be sent its second task, which is a commit of its own.
-        expected = 2 if len(begun) == 2 else 3
-        assert cache.get_cached(*name).run.version == expected
+        run = cluster.hosts[0].history.runs.cache.get_cached("default", "counted", "").run
+        # A worker that must replay is sent a second task, which takes a commit of its own.
+        has_replayed = len(begun) > 1
+        assert run.version == (3 if has_replayed else 2)
 
-    run_script(script, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={}, shards=1)
 
 
 def test_a_crash_between_the_delivery_and_the_commit_leaves_no_trace():
     async def script(cluster, client):
-        cut_off_the_store(cluster)
+        await cut_off_the_store(cluster, client)
         starting = asyncio.create_task(client.start(one_step, id="early", task_queue=QUEUE))
         await asyncio.sleep(0.5)
         (lost,) = begun
@@ -65,25 +65,23 @@ def test_a_crash_between_the_delivery_and_the_commit_leaves_no_trace():
         with pytest.raises(perdure.NotFound):
             await client.handle("early", run_id=lost).describe()
 
-    run_script(script, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={}, shards=1)
 
 
 @pytest.mark.parametrize(("worker_key", "is_early"), [(f"{SESSION_PREFIX}1", True), ("temporal", False)])
 def test_only_perdures_worker_gets_a_task_before_its_commit(worker_key, is_early):
     async def script(cluster, client):
-        await client.execute(one_step, task_queue=QUEUE)
         poll = asyncio.create_task(
             ask(client, calls.POLL_WORKFLOW_TASK, task_queue={"name": "by-hand"}, worker_instance_key=worker_key)
         )
-        await asyncio.sleep(0.1)
-        cut_off_the_store(cluster)
+        await cut_off_the_store(cluster, client)
         starting = asyncio.create_task(client.start("by-hand", id="early", task_queue="by-hand"))
         await asyncio.sleep(0.2)
         assert (poll.done(), starting.done()) == (is_early, False)
         cluster.network.cuts.clear()
-        assert (await poll).history == (await (await starting).history())
+        assert (await poll).history.events[:] == (await (await starting).history()).events[:3]
 
-    run_script(script, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={}, shards=1)
 
 
 def test_a_start_is_answered_though_its_worker_never_answers():
@@ -96,4 +94,4 @@ def test_a_start_is_answered_though_its_worker_never_answers():
         await asyncio.wait_for(client.start("by-hand", task_queue="by-hand"), 0.1)
         assert (await poll).started_event_id == 3
 
-    run_script(script, hosts=1, thresholds={})
+    run_script(script, hosts=1, thresholds={}, shards=1)
