@@ -79,7 +79,8 @@ def test_only_perdures_worker_gets_a_task_before_its_commit(worker_key, is_early
         await asyncio.sleep(0.2)
         assert (poll.done(), starting.done()) == (is_early, False)
         cluster.network.cuts.clear()
-        assert (await poll).history.events[:] == (await (await starting).history()).events[:3]
+        # The first commit has failed, so the run that a task named too early is not the one that the retry starts.
+        assert ((await poll).workflow_execution.run_id != (await starting).run_id) == is_early
 
     run_script(script, hosts=1, thresholds={}, shards=1)
 
