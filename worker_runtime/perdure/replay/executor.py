@@ -73,7 +73,8 @@ class Executor:
         # A trailing unfinished task may be transient or speculative, and so never be stored.
         while end and events[end - 1].event_type in (_TASK_SCHEDULED, _TASK_STARTED):
             end -= 1
-        self._enter(self._apply_events, events, end)
+        if end:
+            self._enter(self._apply_events, events, end)
 
     def run_task(
         self, events: Sequence[HistoryEvent], messages: Sequence[Message] = (), postponement: Postponement | None = None

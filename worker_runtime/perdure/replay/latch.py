@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure.replay.loop import Future, WorkflowLoop
+from perdure.replay.loop import AnyFuture, WorkflowLoop
 
 
 class Latch:
@@ -12,12 +12,13 @@ class Latch:
 
     def __init__(self, loop: WorkflowLoop) -> None:
         self._loop = loop
-        self._waiters: list[Future] = []
+        self._waiters: list[AnyFuture] = []
         self.done = False
         self.value: Any = None
 
-    def wait(self) -> Future:
-        waiter = self._loop.create_future()
+    def wait(self) -> AnyFuture:
+        """Await what this returns, and never hand it to workflow code."""
+        waiter = self._loop.create_waiter()
         if self.done:
             waiter.set_result(None)
         else:

@@ -220,6 +220,12 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
         self._created = future.order = self._created + 1
         return future
 
+    def create_waiter(self) -> AnyFuture:
+        """A future that no set will hold, and so needs no order. asyncio is quicker with its own class."""
+        # Counted all the same, since histories identify tasks by their order.
+        self._created += 1
+        return asyncio.Future(loop=self)
+
     def create_task(self, coro: Coroutine[Any, Any, Any], *, name: str | None = None, context: Any = None) -> Task:
         if self.run.read_only:
             coro.close()
@@ -248,8 +254,8 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
         if isinstance(error, Exception) and hasattr(self, "run"):
             self.run.warn(f"{context['message']}: {type(error).__name__}: {text_of(error)}", error)
 
-    def get_debug(self) -> bool:
-        return False
+    # Always false. asyncio asks for each future and task, and a built-in answers faster than a method.
+    get_debug = bool
 
     def is_running(self) -> bool:
         return True

@@ -120,7 +120,7 @@ class Attempt(ActivityInfo):
             # A validator of one of its arguments has a bug.
             return error
         self._runner = runner
-        token = current_attempt.set(self)
+        current_attempt.set(self)
         try:
             if self.stop_reason:
                 raise asyncio.CancelledError
@@ -133,7 +133,6 @@ class Attempt(ActivityInfo):
         except BaseException as error:
             return error
         finally:
-            current_attempt.reset(token)
             self._runner = None
             while runner.cancelling():
                 runner.uncancel()

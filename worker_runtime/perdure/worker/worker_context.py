@@ -40,7 +40,7 @@ class WorkerContext:
         message: Any = request
         message.namespace = self.connection.namespace
         message.identity = self.connection.identity
-        if hasattr(message, "deployment_options"):
+        if self.deployment.deployment_name and hasattr(message, "deployment_options"):
             message.deployment_options.CopyFrom(self.deployment)
         return request
 
