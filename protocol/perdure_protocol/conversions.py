@@ -73,6 +73,11 @@ def convert(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
     return kind(**overrides)
 
 
+def serialize(message: Message) -> bytes:
+    """The same message gives the same bytes, whatever the order of its maps in memory."""
+    return message.SerializeToString(deterministic=True)
+
+
 def close_event_request(namespace: str, workflow_id: str, run_id: str) -> GetWorkflowExecutionHistoryRequest:
     """A long poll for the event that closes a run."""
     request = GetWorkflowExecutionHistoryRequest(

@@ -110,7 +110,7 @@ class Inspector:
 
     async def _read_events(self, name):
         found = await self._runs.records_between(self._keys_of(name), 1, _PAST_EVERY_EVENT)
-        return [event for stored in found for event in stored.record.events]
+        return [event for stored in found for event in stored.record.events()]
 
     def _check_history(self, name, events):
         open_runs = self._open_runs.setdefault(name.workflow_id, {})

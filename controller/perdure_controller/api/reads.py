@@ -30,15 +30,15 @@ async def watch(context: HandlerContext, request: WatchRunRequest) -> RunStatus:
     cached = await runs.find(namespace, workflow_id, request.run_id, allow_corrupt=True)
     workflow, run_id = cached.workflow, cached.run.run_id
     if seen and (cached.run.close is None or cached.corruption):
-        unchanged = max(cached.run.progress.transitions, 1) == seen
+        unchanged = max(cached.run.transitions, 1) == seen
         # A long poll must not keep an evicted run in memory.
         del cached
         if unchanged:
             await runs.wait(
-                workflow, run_id, lambda now: now.run.progress.transitions != seen, long_poll_timeout(_WATCH_SECONDS)
+                workflow, run_id, lambda now: now.run.transitions != seen, long_poll_timeout(_WATCH_SECONDS)
             )
         cached = await runs.find(namespace, workflow_id, run_id, allow_corrupt=True)
-        if request.quiet_seconds > 0 and cached.run.close is None and cached.run.progress.transitions != seen:
+        if request.quiet_seconds > 0 and cached.run.close is None and cached.run.transitions != seen:
             quiet = long_poll_timeout(min(request.quiet_seconds, _WATCH_SECONDS))
             await runs.wait(cached.workflow, run_id, _is_closed, quiet)
             cached = await runs.find(namespace, workflow_id, run_id, allow_corrupt=True)

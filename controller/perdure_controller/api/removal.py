@@ -84,7 +84,7 @@ async def _apply_retention(context: HandlerContext, request: ApplyRetentionReque
     if store.archive:
         stored = [each async for each in store.event_records(keys, 1)]
         # The shard's next owner may have archived the run meanwhile. Only a whole history may replace that copy.
-        if sum(len(each.record.events) for each in stored) != run.next_event_id - 1:
+        if sum(len(each.record.facts) for each in stored) != run.next_event_id - 1:
             raise FailedPrecondition("Part of the run's history is missing, so it is not archived.")
         await store.archive.put(keys.archived_history, values.pack(each.body for each in stored))
         if cached.workflow.current_execution and cached.workflow.current_execution.run_id == run.run_id:

@@ -17,9 +17,9 @@ async def verify(context: HandlerContext, request: VerifyRequest) -> VerifyRespo
             raise cached.corruption
         for record, body in await store.history_records(keys):
             chain.follow(record, body)
-            if record.events[0].event_id != next_id:
+            if record.first_event_id != next_id:
                 break
-            next_id = record.events[-1].event_id + 1
+            next_id = record.next_event_id
         if next_id < end:
             raise CorruptHistory(f"event {next_id} is missing.")
     except CorruptHistory as corruption:

@@ -18,11 +18,11 @@ from perdure_controller.machine import (
     transfer,
     workflow_tasks,
 )
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.conversions import read_token
 from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied
-from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 from perdure_protocol.util.promise import Promise, as_promise
@@ -160,7 +160,6 @@ def _finish(
     extras: CompleteAndContinueRequest,
 ) -> _Finished:
     response = CompleteAndContinueResponse(started_event_id=task.started_event_id)
-    reply = response.completed
     outcome = completion.complete(
         run,
         task,
@@ -171,7 +170,7 @@ def _finish(
         defers_updates=extras.defers_updates,
     )
     if outcome.discarded:
-        reply.reset_history_event_id = run.progress.previous_started_event_id
+        response.completed.reset_history_event_id = run.previous_started_event_id
     for changed in list(run.effects.activities.values()):
         if changed.namespace != run.namespace and activities.is_waiting(run, changed):
             activity_calls.check_allowed(context, run, changed)
@@ -185,10 +184,13 @@ def _finish(
             continue
         if rate_limited and activity.resolved_options.task_queue in rate_limited:
             continue
-        room -= activity.scheduled.ByteSize()
+        room -= activity.scheduled.size
         if room >= 0:
             activities.start(run, activity, request.identity, request.worker_instance_key)
-            transfer.activity_task(run, activity, reply.activity_tasks.add())
+            if extras is _NO_EXTRAS:
+                transfer.activity_task(run, activity, response.completed.activity_tasks.add())
+            else:
+                transfer.eager_activity(run, activity, response.eager.add())
     if run.task is None:
         workflow_tasks.fill_position(run, response.position)
     elif request.return_new_workflow_task and workflow_tasks.is_waiting(run):

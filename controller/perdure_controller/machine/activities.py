@@ -1,17 +1,16 @@
 """Activity transitions: schedule, start, retry and close. Attempts add no events until the activity closes."""
 
-from typing import Any
-
 from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes
 from temporalio.api.common.v1 import Payloads
-from temporalio.api.enums.v1 import EventType, RetryState, TimeoutType
+from temporalio.api.enums.v1 import RetryState, TimeoutType
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
 from perdure_controller.machine import appliers, history, history_limits, retries, workflow_tasks
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
+from perdure_controller.machine.facts import ActivityCompleted, ActivityScheduled, ActivityStarted, Event
 from perdure_controller.machine.state import ActivityState, Run
-from perdure_protocol.conversions import set_time
+from perdure_protocol.conversions import serialize
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto.roles_pb2 import TaskToken
@@ -21,35 +20,31 @@ _SCHEDULE_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_CLOSE
 _START_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE
 _SCHEDULE_TO_START = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START
 _HEARTBEAT = TimeoutType.TIMEOUT_TYPE_HEARTBEAT
-_SCHEDULED = EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED
-_STARTED = EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED
-_COMPLETED = history.kind_of(events.ActivityTaskCompletedEventAttributes())
 # Start-to-close includes the round trip to the worker, which would use up a very short timeout.
 _MIN_START_TO_CLOSE = SECOND // 2
 _NO_TIMEOUT = TimeoutType.TIMEOUT_TYPE_UNSPECIFIED
 
+_Outcome = (
+    events.ActivityTaskFailedEventAttributes
+    | events.ActivityTaskTimedOutEventAttributes
+    | events.ActivityTaskCanceledEventAttributes
+)
+
 
 def schedule(
-    run: Run,
-    command: ScheduleActivityTaskCommandAttributes,
-    resolved_options: ResolvedActivityOptions,
-    completed_id: int,
-) -> events.HistoryEvent:
-    event = history.add(run, _SCHEDULED)
-    options = event.activity_task_scheduled_event_attributes
-    options.MergeFromString(resolved_options.event_fields)
-    options.activity_id = command.activity_id
-    options.workflow_task_completed_event_id = completed_id
-    copy_arguments(command, options)
-    run.change_activity(appliers.add_activity(run, event, options, resolved_options))
-    return event
-
-
-def copy_arguments(source: Any, target: Any) -> None:
-    if source.HasField("input"):
-        target.input.CopyFrom(source.input)
-    if source.HasField("header"):
-        target.header.CopyFrom(source.header)
+    run: Run, command: ScheduleActivityTaskCommandAttributes, options: ResolvedActivityOptions, completed_id: int
+) -> ActivityState:
+    fact = ActivityScheduled(
+        run.now,
+        completed_id,
+        command.activity_id,
+        options.event_fields,
+        serialize(command.input) if command.HasField("input") else None,
+        serialize(command.header) if command.HasField("header") else None,
+    )
+    activity = appliers.add_activity(run, history.add(run, fact), fact, options)
+    run.change_activity(activity)
+    return activity
 
 
 def is_waiting(run: Run, activity: ActivityState) -> bool:
@@ -68,7 +63,7 @@ def start(run: Run, activity: ActivityState, identity: str, worker_key: str) -> 
 def release(run: Run, activity: ActivityState) -> None:
     """Undoes a start, without counting an attempt."""
     # A token holds its start time, so the next start must be later, even if this host's clock is behind the run's.
-    run.set_time(run.now + 1)
+    run.now = run.now + 1
     activity.progress.started_at = 0
     activity.progress.session = ""
     run.change_activity(activity)
@@ -94,7 +89,7 @@ def from_token(run: Run, token: TaskToken, *, allow_unstarted: bool = False) -> 
 
 def heartbeat(run: Run, activity: ActivityState, details: Payloads) -> None:
     activity.progress.heartbeat_at = run.now
-    activity.progress.heartbeat_details.CopyFrom(details)
+    activity.progress.heartbeat_details = serialize(details)
     history_limits.count_heartbeat(run, activity)
     run.change_activity(activity)
 
@@ -102,16 +97,15 @@ def heartbeat(run: Run, activity: ActivityState, details: Payloads) -> None:
 def complete(run: Run, activity: ActivityState, result: Payloads, identity: str) -> None:
     if not activity.progress.started_at:
         start(run, activity, identity, "")
-    outcome = _close(run, activity, _COMPLETED)
-    outcome.result.CopyFrom(result)
-    outcome.identity = identity
+    started_id = _record_start(run, activity)
+    _end(run, activity, ActivityCompleted(run.now, activity.id, started_id, identity, serialize(result)))
 
 
 def fail(run: Run, activity: ActivityState, failure: Failure, identity: str) -> None:
     state = _retry(run, activity, failure)
     if state != RetryState.RETRY_STATE_IN_PROGRESS:
         outcome = events.ActivityTaskFailedEventAttributes(failure=failure, identity=identity, retry_state=state)
-        _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
+        _close(run, activity, outcome)
 
 
 def deny(run: Run, activity: ActivityState) -> None:
@@ -140,7 +134,7 @@ def confirm_canceled(run: Run, activity: ActivityState, details: Payloads | None
     outcome = events.ActivityTaskCanceledEventAttributes(
         details=details, identity=identity, latest_cancel_requested_event_id=requested
     )
-    _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
+    _close(run, activity, outcome)
 
 
 def deadline(activity: ActivityState) -> tuple[int, TimeoutType.ValueType] | None:
@@ -180,12 +174,12 @@ def time_out(run: Run, activity: ActivityState, kind: TimeoutType.ValueType, mes
         if state == RetryState.RETRY_STATE_TIMEOUT:
             failure.message = "Not enough time to schedule next retry before activity ScheduleToClose timeout"
             failure.timeout_failure_info.timeout_type = _SCHEDULE_TO_CLOSE
-    if progress.HasField("heartbeat_details"):
-        failure.timeout_failure_info.last_heartbeat_details.CopyFrom(progress.heartbeat_details)
-    if progress.HasField("last_failure"):
-        failure.cause.CopyFrom(progress.last_failure)
+    if progress.heartbeat_details is not None:
+        failure.timeout_failure_info.last_heartbeat_details.MergeFromString(progress.heartbeat_details)
+    if progress.last_failure is not None:
+        failure.cause.MergeFromString(progress.last_failure)
     outcome = events.ActivityTaskTimedOutEventAttributes(failure=failure, retry_state=state)
-    _close(run, activity, history.kind_of(outcome)).MergeFrom(outcome)
+    _close(run, activity, outcome)
 
 
 def _retry(run: Run, activity: ActivityState, failure: Failure) -> RetryState.ValueType:
@@ -202,26 +196,27 @@ def _retry(run: Run, activity: ActivityState, failure: Failure) -> RetryState.Va
         progress.backing_off = True
         progress.failed_at = run.now
         progress.scheduled_at = run.now + decision.delay
-        progress.last_failure.CopyFrom(retries.truncate_failure(failure))
+        progress.last_failure = serialize(retries.truncate_failure(failure))
         run.change_activity(activity)
     return decision.state
 
 
-def _close(run: Run, activity: ActivityState, kind: tuple[EventType.ValueType, str]) -> Any:
-    """Returns the attributes of the outcome's event, for the caller to fill in."""
-    progress, started_id = activity.progress, 0
-    if started_at := progress.started_at:
-        event = workflow_tasks.add_external_event(run, _STARTED)
-        set_time(event.event_time, started_at)
-        started_id, started = event.event_id, event.activity_task_started_event_attributes
-        started.scheduled_event_id = activity.id
-        started.identity = progress.identity
-        started.attempt = attempt = progress.attempt
-        if attempt > 1:
-            started.last_failure.CopyFrom(progress.last_failure)
-    outcome = getattr(workflow_tasks.add_external_event(run, kind[0]), kind[1])
+def _close(run: Run, activity: ActivityState, outcome: _Outcome) -> None:
     outcome.scheduled_event_id = activity.id
-    outcome.started_event_id = started_id
+    outcome.started_event_id = _record_start(run, activity)
+    _end(run, activity, Event(history.new_event(run, outcome)))
+
+
+def _record_start(run: Run, activity: ActivityState) -> int:
+    """Returns the event's id, or 0 if it is buffered or the activity has not started."""
+    progress = activity.progress
+    if not progress.started_at:
+        return 0
+    fact = ActivityStarted(progress.started_at, activity.id, progress.identity, progress.attempt, progress.last_failure)
+    return workflow_tasks.add_external(run, fact)
+
+
+def _end(run: Run, activity: ActivityState, outcome: ActivityCompleted | Event) -> None:
+    workflow_tasks.add_external(run, outcome)
     appliers.remove_activity(run, activity.id)
     workflow_tasks.ensure_scheduled(run)
-    return outcome

@@ -4,8 +4,8 @@ A workflow uses the same few sets of options over and over, so each set is resol
 """
 
 import functools
-from typing import NamedTuple
 
+from msgspec import Struct
 from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes as Command
 from temporalio.api.enums.v1 import TaskQueueKind
 from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes as Scheduled
@@ -20,7 +20,7 @@ _CACHE_SIZE = 2048
 _MAX_CACHED_BYTES = 2048
 
 
-class ResolvedActivityOptions(NamedTuple):
+class ResolvedActivityOptions(Struct, frozen=True):
     """Everything that an activity is scheduled with, except its id, input and header."""
 
     task_queue: str
@@ -28,6 +28,7 @@ class ResolvedActivityOptions(NamedTuple):
     schedule_to_start: int
     start_to_close: int
     heartbeat: int
+    attributes: Scheduled
     # The options, serialized as fields of the scheduled event and of the poll response.
     event_fields: bytes
     task_fields: bytes
@@ -35,26 +36,19 @@ class ResolvedActivityOptions(NamedTuple):
 
 def from_command(command: Command, workflow_queue: str, run_timeout: int) -> ResolvedActivityOptions:
     """Raises InvalidArgument or Unimplemented."""
-    options = _shared_part(command, Command())
+    shared = Command()
+    shared.CopyFrom(command)
+    shared.activity_id = ""
+    shared.ClearField("input")
+    shared.ClearField("header")
+    options = shared.SerializeToString()
     resolve = _from_command if len(options) <= _MAX_CACHED_BYTES else _from_command.__wrapped__
     return resolve(options, workflow_queue, run_timeout)
 
 
-def from_event(scheduled: Scheduled) -> ResolvedActivityOptions:
-    bare = Scheduled()
-    bare.CopyFrom(scheduled)
-    bare.workflow_task_completed_event_id = 0
-    options = _shared_part(bare, Scheduled())
-    resolve = _from_event if len(options) <= _MAX_CACHED_BYTES else _from_event.__wrapped__
+def from_fact(options: bytes) -> ResolvedActivityOptions:
+    resolve = _from_fact if len(options) <= _MAX_CACHED_BYTES else _from_fact.__wrapped__
     return resolve(options)
-
-
-def _shared_part(given: Command | Scheduled, bare: Command | Scheduled) -> bytes:
-    bare.CopyFrom(given)  # type: ignore[arg-type]
-    bare.activity_id = ""
-    bare.ClearField("input")
-    bare.ClearField("header")
-    return bare.SerializeToString()
 
 
 @functools.lru_cache(_CACHE_SIZE)
@@ -74,11 +68,11 @@ def _from_command(options: bytes, workflow_queue: str, run_timeout: int) -> Reso
     scheduled.heartbeat_timeout.SetInParent()
     retries.fill_defaults(scheduled.retry_policy)
     _fill_timeouts(scheduled, run_timeout)
-    return _from_event.__wrapped__(scheduled.SerializeToString())
+    return _from_fact.__wrapped__(scheduled.SerializeToString())
 
 
 @functools.lru_cache(_CACHE_SIZE)
-def _from_event(options: bytes) -> ResolvedActivityOptions:
+def _from_fact(options: bytes) -> ResolvedActivityOptions:
     scheduled = Scheduled.FromString(options)
     return ResolvedActivityOptions(
         task_queue=scheduled.task_queue.name,
@@ -86,6 +80,7 @@ def _from_event(options: bytes) -> ResolvedActivityOptions:
         schedule_to_start=duration_ns(scheduled.schedule_to_start_timeout),
         start_to_close=duration_ns(scheduled.start_to_close_timeout),
         heartbeat=duration_ns(scheduled.heartbeat_timeout),
+        attributes=scheduled,
         event_fields=options,
         task_fields=convert(scheduled, PollActivityTaskQueueResponse).SerializeToString(),
     )

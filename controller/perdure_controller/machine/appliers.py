@@ -1,4 +1,4 @@
-"""Event appliers: each changes a run's state for one type of event, both live and when the run is loaded.
+"""Appliers: each changes a run's state for one type of fact or event, both live and when the run is loaded.
 
 A buffered event is applied as it arrives, and once more when it gets its id. For speed, a live run schedules and closes
 activities with `add_activity` and `remove_activity` directly.
@@ -9,15 +9,17 @@ import heapq
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from temporalio.api.common.v1 import Payload
+from temporalio.api.common.v1 import Header, Payload
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy
-from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes, HistoryEvent
+from temporalio.api.history.v1 import HistoryEvent
 
 from perdure_controller.machine import activity_options, cross_namespace
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
+from perdure_controller.machine.facts import ActivityCompleted, ActivityScheduled, Event, Fact
+from perdure_controller.machine.record_format import ActivityProgress
 from perdure_controller.machine.state import ActivityState, ChildState, Run, TimerState, close_policy_key
 from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
-from perdure_protocol.proto.records_pb2 import ActivityProgress, UpdateProgress
+from perdure_protocol.proto.records_pb2 import UpdateProgress
 from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.search_attributes import is_removal
 from perdure_protocol.signal_backlog import SIGNALS_MARKER, backlog_bytes, bytes_read_by
@@ -25,7 +27,22 @@ from perdure_protocol.signal_backlog import SIGNALS_MARKER, backlog_bytes, bytes
 DIGEST_BYTES = 12
 
 Applier = Callable[[Run, HistoryEvent], None]
-APPLIERS: dict[int, Applier] = {}
+_APPLIERS: dict[int, Applier] = {}
+
+
+def apply(run: Run, event_id: int, fact: Fact) -> None:
+    """The other facts change no state but the workflow task, which a record holds whole."""
+    if isinstance(fact, Event):
+        apply_event(run, fact.event)
+    elif isinstance(fact, ActivityScheduled):
+        add_activity(run, event_id, fact, activity_options.from_fact(fact.options))
+    elif isinstance(fact, ActivityCompleted):
+        remove_activity(run, fact.scheduled_event_id)
+
+
+def apply_event(run: Run, event: HistoryEvent) -> None:
+    if applier := _APPLIERS.get(event.event_type):
+        applier(run, event)
 
 
 def attributes_of(event: HistoryEvent) -> Any:
@@ -43,7 +60,7 @@ def successor_id(close: HistoryEvent) -> str:
 
 def _on(*names: str) -> Callable[[Applier], Applier]:
     def register(applier: Applier) -> Applier:
-        APPLIERS.update({EventType.Value(f"EVENT_TYPE_{name}"): applier for name in names})
+        _APPLIERS.update({EventType.Value(f"EVENT_TYPE_{name}"): applier for name in names})
         return applier
 
     return register
@@ -94,24 +111,11 @@ def _closed(run: Run, event: HistoryEvent) -> None:
         run.outbox[event.event_id] = event
 
 
-@_on("ACTIVITY_TASK_SCHEDULED")
-def _activity_scheduled(run: Run, event: HistoryEvent) -> None:
-    options = event.activity_task_scheduled_event_attributes
-    add_activity(run, event, options, activity_options.from_event(options))
-
-
-def add_activity(
-    run: Run,
-    event: HistoryEvent,
-    options: ActivityTaskScheduledEventAttributes,
-    resolved_options: ResolvedActivityOptions,
-) -> ActivityState:
-    id = event.event_id
-    progress = ActivityProgress(scheduled_event_id=id, attempt=1, first_scheduled_at=run.now, scheduled_at=run.now)
-    target = cross_namespace.target_namespace(options.header) if options.HasField("header") else ""
-    namespace = target or run.namespace
-    run.activities[id] = activity = ActivityState(id, event, options, resolved_options, progress, namespace)
-    run.activity_ids[options.activity_id] = id
+def add_activity(run: Run, id: int, fact: ActivityScheduled, options: ResolvedActivityOptions) -> ActivityState:
+    target = cross_namespace.target_namespace(Header.FromString(fact.header)) if fact.header else ""
+    progress = ActivityProgress(id, run.now, run.now)
+    run.activities[id] = activity = ActivityState(id, fact, options, progress, target or run.namespace)
+    run.activity_ids[fact.activity_id] = id
     return activity
 
 
@@ -128,7 +132,7 @@ def _activity_closed(run: Run, event: HistoryEvent) -> None:
 
 def remove_activity(run: Run, id: int) -> None:
     if activity := run.activities.pop(id, None):
-        _free_id(run.activity_ids, activity.options.activity_id, id)
+        _free_id(run.activity_ids, activity.scheduled.activity_id, id)
         run.heartbeat_bytes.pop(id, None)
 
 

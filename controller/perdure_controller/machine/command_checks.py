@@ -1,10 +1,10 @@
 """Checks all of a workflow task's commands before any is applied, so that a bad one leaves nothing to undo."""
 
-from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf.message import Message
+from msgspec import Struct
 from temporalio.api.command import v1 as commands
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.update.v1 import Rejection
@@ -14,27 +14,25 @@ from perdure_controller.machine import activity_options, cross_namespace, histor
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.cron import next_cron_time
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits, search_attributes
 from perdure_protocol.conversions import convert
 from perdure_protocol.errors import CallError, InvalidArgument
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
-from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_size
 
-SCHEDULE_ACTIVITY = "schedule_activity_task_command_attributes"
+_SCHEDULE_ACTIVITY = "schedule_activity_task_command_attributes"
 CLOSING = frozenset(
     f"{how}_workflow_execution_command_attributes" for how in ("complete", "fail", "cancel", "continue_as_new")
 )
 
 
-class CheckedCommands(NamedTuple):
-    # Each command, the name of its attributes field, and the attributes.
-    commands: list[tuple[commands.Command, str, Any]]
+class CheckedCommands(Struct):
+    # Each command, the name of its attributes field, the attributes, and the options if it schedules an activity.
+    commands: list[tuple[commands.Command, str, Any, ResolvedActivityOptions | None]]
     # The task's update messages, by message id.
     messages: dict[str, updates.UpdateMessage]
-    # One for each activity that is scheduled, in order.
-    resolved_options: deque[ResolvedActivityOptions]
 
 
 class BadCommand(Exception):
@@ -53,7 +51,7 @@ def check(
     checker = _Checker(run, registered, task.started_event_id + 2)
     cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
     try:
-        checked = CheckedCommands([], {}, checker.resolved_options)
+        checked = CheckedCommands([], {})
         if request.messages:
             checked.messages.update((message.id, updates.read(message)) for message in request.messages)
             checker.unreferenced = dict(checked.messages)
@@ -66,10 +64,9 @@ def check(
             if closes:
                 raise InvalidArgument("No command may follow the one that closes the workflow.")
             attributes = getattr(command, name)
-            if name != SCHEDULE_ACTIVITY:
+            if name != _SCHEDULE_ACTIVITY:
                 check_fields(_without_carried_signals(attributes), UNSUPPORTED_AT_START)
-            checked.commands.append((command, name, attributes))
-            check_command(checker, attributes)
+            checked.commands.append((command, name, attributes, check_command(checker, attributes)))
             checker.event_id += 1
             closes = name in CLOSING
         cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
@@ -95,29 +92,27 @@ def _without_carried_signals(command: Message) -> Message:
     return rest
 
 
-class _Checker:
+class _Checker(Struct):
     """Tracks the effect that the commands checked so far would have."""
 
-    def __init__(self, run: Run, registered: Mapping[str, int], event_id: int) -> None:
-        self.run = run
-        # The id that the current command's event will have. Some SDKs predict it.
-        self.event_id = event_id
-        self.registered = registered
-        self.new_activities: dict[int, str] = {}
-        # Whether each activity id, and each timer id, is in use, where that has changed.
-        self.activities: dict[str, bool] = {}
-        self.timers: dict[str, bool] = {}
-        self.withdrawn_firings = 0
-        self.resolved_options: deque[ResolvedActivityOptions] = deque()
-        self.new_children = 0
-        self.new_messages = 0
-        self.unreferenced: dict[str, updates.UpdateMessage] = {}
-        self.update_stages: dict[str, type] = {}
+    run: Run
+    registered: Mapping[str, int]
+    # The id that the current command's event will have. Some SDKs predict it.
+    event_id: int
+    new_activities: dict[int, str] = {}
+    # Whether each activity id, and each timer id, is in use, where that has changed.
+    activities: dict[str, bool] = {}
+    timers: dict[str, bool] = {}
+    withdrawn_firings: int = 0
+    new_children: int = 0
+    new_messages: int = 0
+    unreferenced: dict[str, updates.UpdateMessage] = {}
+    update_stages: dict[str, type] = {}
 
-    def schedule_activity(self, command: commands.ScheduleActivityTaskCommandAttributes) -> None:
+    def schedule_activity(self, command: commands.ScheduleActivityTaskCommandAttributes) -> ResolvedActivityOptions:
         id = command.activity_id
         check_name("activity_id", id)
-        self.resolved_options.append(activity_options.from_command(command, self.run.task_queue, self.run.run_timeout))
+        options = activity_options.from_command(command, self.run.task_queue, self.run.run_timeout)
         if command.ByteSize() > limits.NAME_BYTES:
             check_fields(command)
         if command.HasField("header"):
@@ -126,6 +121,7 @@ class _Checker:
             raise BadCommand("SCHEDULE_ACTIVITY_DUPLICATE_ID", f"Activity id {id} is in use.")
         self.activities[id], self.new_activities[self.event_id] = True, id
         self._check_pending("PENDING_ACTIVITIES", "activities", len(self.run.activities) + len(self.new_activities))
+        return options
 
     def cancel_activity(self, command: commands.RequestCancelActivityTaskCommandAttributes) -> None:
         id = command.scheduled_event_id
@@ -133,7 +129,7 @@ class _Checker:
             self.activities[self.new_activities.pop(id)] = False
         elif activity := self.run.activities.get(id):
             if not activity.progress.started_at:
-                self.activities.setdefault(activity.options.activity_id, False)
+                self.activities.setdefault(activity.scheduled.activity_id, False)
         elif not any(getattr(attributes_of(event), "scheduled_event_id", None) == id for event in self.run.buffered):
             raise InvalidArgument(f"No activity that was scheduled by event {id} is pending.")
 
@@ -221,7 +217,7 @@ class _Checker:
             raise BadCommand(f"{limit}_LIMIT_EXCEEDED", f"A run may have {self.run.limits.pending} pending {what}.")
 
 
-_CHECKS: dict[str, tuple[str, Callable[[_Checker, Any], None] | None]] = {
+_CHECKS: dict[str, tuple[str, Callable[[_Checker, Any], ResolvedActivityOptions | None] | None]] = {
     f"{name}_command_attributes": (f"BAD_{cause}", check_command)
     for name, cause, check_command in (
         ("schedule_activity_task", "SCHEDULE_ACTIVITY_ATTRIBUTES", _Checker.schedule_activity),

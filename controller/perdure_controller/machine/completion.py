@@ -1,11 +1,12 @@
 """Successful completion of a workflow task: either all of its commands become events, or none do."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
-from temporalio.api.enums.v1 import EventType
+from msgspec import Struct
+from temporalio.api.command.v1 import Command
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.failure.v1 import Failure, ServerFailureInfo
+from temporalio.api.history.v1 import HistoryEvent, WorkflowTaskCompletedEventAttributes
 from temporalio.api.update.v1 import Rejection
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest as Request
 
@@ -20,20 +21,20 @@ from perdure_controller.machine import (
     warnings,
     workflow_tasks,
 )
-from perdure_controller.machine.command_checks import SCHEDULE_ACTIVITY, CheckedCommands
+from perdure_controller.machine.command_checks import CheckedCommands
+from perdure_controller.machine.facts import TaskCompleted
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run
-from perdure_protocol.conversions import duration_ns
+from perdure_protocol.conversions import duration_ns, serialize
 from perdure_protocol.errors import InvalidArgument, NotFound
-from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.util.units import SECOND
 
-_COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
 _MAX_HEARTBEAT_DURATION = 30 * 60 * SECOND
 _DEFAULT_STICKY_TIMEOUT = 5 * SECOND
 _MAX_DISCARDED_EVENTS = 10
 
 
-class CompletionResult(NamedTuple):
+class CompletionResult(Struct):
     # The scheduled event ids of the activities that the worker asked to run itself.
     eager: list[int]
     worker_matches: bool
@@ -108,7 +109,7 @@ def _set_stickiness(run: Run, request: Request, sticks: bool) -> None:
 
 def _can_discard(run: Run, task: WorkflowTask, request: Request, messages: dict[str, updates.UpdateMessage]) -> bool:
     # The events between the previous task's completed event and this task's scheduled event.
-    carried = task.scheduled_event_id - run.progress.previous_started_event_id - 2
+    carried = task.scheduled_event_id - run.previous_started_event_id - 2
     may_carry = _MAX_DISCARDED_EVENTS if request.capabilities.discard_speculative_workflow_task_with_events else 0
     return (
         task.attempt == 1
@@ -120,21 +121,13 @@ def _can_discard(run: Run, task: WorkflowTask, request: Request, messages: dict[
 
 def _record(run: Run, task: WorkflowTask, request: Request, checked: CheckedCommands) -> list[int]:
     identity, messages = request.identity, checked.messages
-    workflow_tasks.persist_transient(run, task)
-    completed_id = run.next_event_id
-    completed = history.add(run, _COMPLETED).workflow_task_completed_event_attributes
-    completed.scheduled_event_id = task.scheduled_event_id
-    completed.started_event_id = task.started_event_id
-    completed.identity = identity
-    if request.HasField("sdk_metadata"):
-        completed.sdk_metadata.CopyFrom(request.sdk_metadata)
-    if request.HasField("metering_metadata"):
-        completed.metering_metadata.CopyFrom(request.metering_metadata)
-    if request.binary_checksum:
-        completed.binary_checksum = request.binary_checksum
-    versioning.record_worker_version(run, request, completed)
+    if task.transient_events:
+        workflow_tasks.persist_transient(run, task)
+    details = _worker_details(run, request)
+    fact = TaskCompleted(run.now, task.scheduled_event_id, task.started_event_id, identity, details)
+    completed_id = history.add(run, fact)
+    run.previous_started_event_id = task.started_event_id
     progress = run.progress
-    progress.previous_started_event_id = task.started_event_id
     progress.close_attempted = False
     if progress.HasField("task_failure"):
         progress.ClearField("task_failure")
@@ -142,25 +135,46 @@ def _record(run: Run, task: WorkflowTask, request: Request, checked: CheckedComm
 
     # The task is still open here, so any event that a command triggers is buffered until after all the commands.
     eager = []
-    for command, name, attributes in checked.commands:
-        if name == SCHEDULE_ACTIVITY:
+    for command, name, attributes, activity_options in checked.commands:
+        is_annotated = command.HasField("user_metadata") or command.event_group_markers
+        if activity_options is not None:
+            activity = activities.schedule(run, attributes, activity_options, completed_id)
             if attributes.request_eager_execution:
-                eager.append(run.next_event_id)
-            event = activities.schedule(run, attributes, checked.resolved_options.popleft(), completed_id)
+                eager.append(activity.id)
+            if is_annotated:
+                activity.scheduled.other_fields = serialize(_annotate(HistoryEvent(), command))
         elif name == "protocol_message_command_attributes":
             updates.record(run, messages.pop(attributes.message_id))
-            continue
         else:
             if name in command_checks.CLOSING:
                 _record_update_messages(run, messages)
                 history.discard_buffer(run)
             event = commands.record(run, name, attributes, completed_id, identity)
-        if command.HasField("user_metadata"):
-            event.user_metadata.CopyFrom(command.user_metadata)
-        if command.event_group_markers:
-            event.event_group_markers.extend(command.event_group_markers)
-    _record_update_messages(run, messages)
+            if is_annotated:
+                _annotate(event, command)
+    if messages:
+        _record_update_messages(run, messages)
     return eager
+
+
+def _worker_details(run: Run, request: Request) -> bytes:
+    """Records the worker's version in the run, and returns what the task's event says of the worker."""
+    details = WorkflowTaskCompletedEventAttributes()
+    if request.HasField("sdk_metadata"):
+        details.sdk_metadata.CopyFrom(request.sdk_metadata)
+    if request.HasField("metering_metadata"):
+        details.metering_metadata.CopyFrom(request.metering_metadata)
+    if request.binary_checksum:
+        details.binary_checksum = request.binary_checksum
+    versioning.record_worker_version(run, request, details)
+    return details.SerializeToString()
+
+
+def _annotate(event: HistoryEvent, command: Command) -> HistoryEvent:
+    if command.HasField("user_metadata"):
+        event.user_metadata.CopyFrom(command.user_metadata)
+    event.event_group_markers.extend(command.event_group_markers)
+    return event
 
 
 def _record_update_messages(run: Run, messages: dict[str, updates.UpdateMessage]) -> None:

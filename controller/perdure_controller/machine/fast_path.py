@@ -1,8 +1,8 @@
 """The fast path: one commit holds an activity's result, the workflow task that it causes, and that task's commands."""
 
 from perdure_controller.machine import activities, workflow_tasks
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import ActivityState, Run
-from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
 from perdure_protocol.util.units import SECOND
 
@@ -24,10 +24,10 @@ def try_fast_path(
     earliest_time = max(activity.progress.started_at, now - _MAX_WORKFLOW_TIME_LAG)
     in_sync = worker_matches and unchanged and earliest_time <= seen.time <= now
     if in_sync:
-        run.set_time(seen.time)
+        run.now = seen.time
     activities.complete(run, activity, request.activity.result, request.activity.identity)
     task = run.task if in_sync else None
     if task is not None:
         workflow_tasks.start(run, task, request.workflow_task.identity, "", seen=seen, target_changed=target_changed)
-    run.set_time(now)
+    run.now = now
     return task

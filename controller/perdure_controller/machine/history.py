@@ -1,4 +1,4 @@
-"""Adding events to a run's history, or to the buffer that holds them during a workflow task."""
+"""Adding facts to a run's history, or to the buffer that holds events during a workflow task."""
 
 from typing import Any
 
@@ -6,8 +6,11 @@ from google.protobuf.message import Message
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine.appliers import APPLIERS, attributes_of
+from perdure_controller.machine import appliers, facts
+from perdure_controller.machine.appliers import attributes_of
+from perdure_controller.machine.facts import Event, Fact
 from perdure_controller.machine.state import Run
+from perdure_protocol.conversions import set_time
 
 _TYPES = {name.removeprefix("EVENT_TYPE_").replace("_", ""): number for name, number in EventType.items()}
 
@@ -30,46 +33,48 @@ _STARTS = {
 }
 
 
-def add(run: Run, type_: EventType.ValueType) -> HistoryEvent:
-    """Adds an empty event, for the caller to fill in and apply. Unlike `append`, this copies no attributes."""
+def add(run: Run, fact: Fact) -> int:
+    """Returns the fact's event id. The caller makes the change of state that the fact stands for."""
     record = run.record
     if record is None or not run.effects.changed:
         record = run.change()
-    event = record.events.add()
-    event.event_id = run.next_event_id
-    event.event_type = type_
-    event.event_time.CopyFrom(run.event_time)
-    run.next_event_id += 1
+    record.facts.append(fact)
+    event_id = run.next_event_id
+    run.next_event_id = event_id + 1
+    return event_id
+
+
+def new_event(run: Run, attributes: Message) -> HistoryEvent:
+    """An event with no id yet."""
+    type_, field = _KINDS[type(attributes).__name__]
+    event = HistoryEvent(event_type=type_)
+    set_time(event.event_time, run.now)
+    getattr(event, field).CopyFrom(attributes)
     return event
 
 
 def append(run: Run, attributes: Message) -> HistoryEvent:
-    type_, field = kind_of(attributes)
-    event = add(run, type_)
-    getattr(event, field).CopyFrom(attributes)
-    if applier := APPLIERS.get(type_):
-        applier(run, event)
+    """Adds and applies an event that has no compact fact."""
+    event = new_event(run, attributes)
+    event.event_id = add(run, Event(event))
+    appliers.apply_event(run, event)
     return event
 
 
 def append_copy(run: Run, original: HistoryEvent) -> HistoryEvent:
-    event = run.change().events.add()
+    event = HistoryEvent()
     event.CopyFrom(original)
-    event.event_id = run.next_event_id
-    run.next_event_id += 1
-    apply(run, event)
+    fact = facts.from_event(event)
+    event.event_id = add(run, fact)
+    appliers.apply(run, event.event_id, fact)
     return event
 
 
-def add_buffered(run: Run, type_: EventType.ValueType) -> HistoryEvent:
-    """As `add`, for an event that must wait for the workflow task to end."""
-    event = run.change().buffered.add(event_type=type_, event_time=run.event_time)
+def add_buffered(run: Run, fact: Fact) -> None:
+    """As `add`, for a fact that must wait for the workflow task to end."""
+    event = facts.to_event(fact)
+    run.change().buffered.append(event)
     run.buffered.append(event)
-    return event
-
-
-def kind_of(attributes: Message) -> tuple[EventType.ValueType, str]:
-    return _KINDS[type(attributes).__name__]
 
 
 def flush(run: Run) -> bool:
@@ -102,14 +107,9 @@ def discard_buffer(run: Run) -> None:
         _mark_buffer_flushed(run)
 
 
-def apply(run: Run, event: HistoryEvent) -> None:
-    if applier := APPLIERS.get(event.event_type):
-        applier(run, event)
-
-
 def _mark_buffer_flushed(run: Run) -> None:
     record = run.change()
-    record.ClearField("buffered")
+    record.buffered = []
     record.buffer_flushed = True
     run.open_record_bytes += run.buffered_bytes
     run.buffered_bytes = 0

@@ -51,7 +51,7 @@ def check_heartbeat(run: Run, activity: ActivityState, size: int) -> None:
 
 
 def count_heartbeat(run: Run, activity: ActivityState) -> None:
-    size = activity.progress.heartbeat_details.ByteSize()
+    size = len(activity.progress.heartbeat_details or b"")
     if size > _SMALL_BYTES:
         run.heartbeat_bytes[activity.id] = size
     else:

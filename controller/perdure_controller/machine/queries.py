@@ -48,7 +48,7 @@ def unanswerable_reason(run: Run) -> str:
         return "Unable to query workflow due to Workflow Task in failed state."
     if run.held_back and run.task is not None:
         return run.held_back
-    if run.close is not None and not run.progress.previous_started_event_id:
+    if run.close is not None and not run.previous_started_event_id:
         return "Workflow execution closed before WorkflowTaskStarted event"
     return ""
 

@@ -2,23 +2,19 @@
 
 from collections.abc import Callable, Iterable
 
+from google.protobuf.message import DecodeError
 from temporalio.api.common.v1 import Memo, SearchAttributes
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine import deadlines, history, history_limits, permits
+from perdure_controller.machine import appliers, deadlines, history_limits, permits, record_format
+from perdure_controller.machine.facts import Event, Fact
+from perdure_controller.machine.record_format import Record
 from perdure_controller.machine.state import DURABLE_FIELDS, Effects, Run, close_policy_key
-from perdure_protocol.proto.records_pb2 import Inheritance, Record, Snapshot
+from perdure_protocol.proto.records_pb2 import Inheritance, Progress, Snapshot
 
-
-def _shared_scalars(message: type[Inheritance | Snapshot]) -> list[str]:
-    """The durable fields that the message stores unchanged, under the same name."""
-    shared = [name for name in DURABLE_FIELDS if name in message.DESCRIPTOR.fields_by_name]
-    return [name for name in shared if isinstance(getattr(message(), name), int | float | str | bytes)]
-
-
-_INHERITED_SCALARS = _shared_scalars(Inheritance)
-_SNAPSHOT_SCALARS = _shared_scalars(Snapshot)
+# The durable fields that a snapshot stores unchanged, under the same name.
+_SNAPSHOT_SCALARS = [name for name in DURABLE_FIELDS if isinstance(getattr(Snapshot(), name, None), int | str | bytes)]
 
 
 class MissingRecord(Exception):
@@ -30,55 +26,48 @@ def finish_record(
 ) -> tuple[Record, bytes]:
     """Ends the open record, and returns it with its bytes."""
     record, run.record = run.record or Record(), None
-    run.version = record.version = run.version + 1
-    # The run switches to the record's copy, because a long-lived protobuf message leaks arena memory as it changes.
-    progress = record.progress
-    progress.CopyFrom(run.progress)
-    run.progress = progress
-    if run.task is not None:
-        record.workflow_task.CopyFrom(run.task)
+    run.version += 1
+    _add_state(run, record)
+    progress = run.progress.SerializeToString(deterministic=True)
+    # A long-lived protobuf message leaks arena memory as it changes, so the run switches to a copy.
+    run.progress = Progress.FromString(progress)
+    # A closed run loses some of its records when it is packed, so each holds the whole of its progress.
+    if progress != run.recorded_progress or run.close is not None:
+        run.recorded_progress = record.progress = progress
     for id, activity in run.changed_activities.items():
         if id in run.activities:
-            copy = record.activities.add()
-            copy.CopyFrom(activity.progress)
-            activity.progress = copy
+            record.activities.append(activity.progress)
     run.changed_activities.clear()
-    has_events = len(record.events) > 0
-    body = sign(record.SerializeToString(deterministic=True), has_events)
-    if has_events:
-        run.history_bytes += len(body)
+    if run.version == 1:
+        record.inheritance = _inheritance(run)
+    body = sign(record_format.encode(record), bool(record.facts))
+    run.history_bytes += record.history_bytes(len(body))
     run.open_record_bytes = 0
     return record, body
 
 
 def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
     """One record that replaces all those finished so far."""
-    kept = [
+    events = [
         run.start,
-        *(activity.scheduled for activity in run.activities.values()),
         *(timer.started for timer in run.timers.values()),
         *(event for child in run.children.values() for event in (child.initiated, child.started) if event),
         *run.outbox.values(),
         *([run.close] if run.close else []),
     ]
-    by_id = {event.event_id: event for event in kept if event.event_id}
+    kept: dict[int, Fact] = {event.event_id: Event(event) for event in events if event.event_id}
+    kept |= {id: activity.scheduled for id, activity in run.activities.items()}
     # Applying the kept events puts these keys back in the outbox, so those already answered go in `delivered`.
     outbox_keys = [*run.children, *map(close_policy_key, run.children), *([run.close.event_id] if run.close else [])]
     if run.is_copy:
         outbox_keys += [child.started.event_id for child in run.children.values() if child.started]
-    return Record(
-        version=run.version,
-        events=[by_id[id] for id in sorted(by_id)],
+    record = Record(
+        kept={id: kept[id] for id in sorted(kept)},
         buffered=run.buffered,
-        progress=run.progress,
-        workflow_task=run.task,
+        progress=run.progress.SerializeToString(deterministic=True),
         activities=[activity.progress for activity in run.activities.values()],
         delivered=[id for id in outbox_keys if id not in run.outbox],
-        inheritance=Inheritance(
-            request_digests=run.request_digests,
-            update_digests=run.earlier_updates,
-            **{name: getattr(run, name) for name in _INHERITED_SCALARS},
-        ),
+        inheritance=_inheritance(run),
         snapshot=Snapshot(
             **{name: getattr(run, name) for name in _SNAPSHOT_SCALARS},
             memo=Memo(fields=run.memo),
@@ -88,23 +77,41 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
             index_keys=index_keys,
         ),
     )
+    _add_state(run, record)
+    return record
+
+
+def _add_state(run: Run, record: Record) -> None:
+    record.version = run.version
+    record.transitions = run.transitions
+    record.changed_at = run.changed_at
+    record.previous_started_event_id = run.previous_started_event_id
+    record.task = run.task
+
+
+def _inheritance(run: Run) -> Inheritance:
+    inheritance = Inheritance(start_request_id=run.start_request_id, depth=run.depth)
+    if run.request_digests or run.earlier_updates:
+        inheritance.request_digests.extend(run.request_digests)
+        inheritance.update_digests.extend(run.earlier_updates)
+    return inheritance
 
 
 def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
     """Rebuilds a new `Run` from its records and their sizes, oldest first."""
     missing = 0
-    for record, size in records:
-        if not record.HasField("snapshot"):
-            if record.events and record.events[0].event_id != run.next_event_id:
-                raise MissingRecord(f"event {run.next_event_id} is missing.")
-            if record.version != run.version + 1:
-                missing = missing or run.version + 1
-        _apply_record(run, record)
-        if record.HasField("snapshot"):
-            _apply_snapshot(run, record.snapshot)
-        elif record.events:
-            run.history_bytes += size
-            run.next_event_id = record.events[-1].event_id + 1
+    try:
+        for record, size in records:
+            if record.snapshot is None:
+                if record.facts and record.first_event_id != run.next_event_id:
+                    raise MissingRecord(f"event {run.next_event_id} is missing.")
+                if record.version != run.version + 1:
+                    missing = missing or run.version + 1
+            _apply_record(run, record)
+            run.history_bytes += record.history_bytes(size)
+        run.progress = Progress.FromString(run.recorded_progress)
+    except DecodeError:
+        raise MissingRecord("a record cannot be read.") from None
     # A closed run needs only its events, and loses its other records when it is packed.
     if (missing and run.close is None) or run.next_event_id == 1:
         raise MissingRecord(f"record {missing or 1} is missing.")
@@ -118,31 +125,36 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
 
 def init_placeholder(run: Run) -> None:
     """Gives a new `Run` enough state to be described, in place of a run whose records cannot be read."""
-    history.apply(run, HistoryEvent(event_id=1, event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED))
+    appliers.apply_event(run, HistoryEvent(event_id=1, event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED))
 
 
 def _apply_record(run: Run, record: Record) -> None:
     run.version = record.version
-    run.set_time(record.progress.time)
-    if record.HasField("inheritance"):
-        for name in _INHERITED_SCALARS:
-            setattr(run, name, getattr(record.inheritance, name))
-        run.request_digests = dict.fromkeys(record.inheritance.request_digests)
-        run.earlier_updates = list(record.inheritance.update_digests)
-    for event in record.events:
-        history.apply(run, event)
+    run.transitions = record.transitions
+    run.now = run.changed_at = record.changed_at
+    run.previous_started_event_id = record.previous_started_event_id
+    if (inheritance := record.inheritance) is not None:
+        run.start_request_id, run.depth = inheritance.start_request_id, inheritance.depth
+        run.request_digests = dict.fromkeys(inheritance.request_digests)
+        run.earlier_updates = list(inheritance.update_digests)
+    for event_id, fact in record.kept.items() or enumerate(record.facts, record.first_event_id):
+        appliers.apply(run, event_id, fact)
+    run.next_event_id += len(record.facts)
     if record.buffer_flushed:
         run.buffered.clear()
     for event in record.buffered:
         run.buffered.append(event)
-        history.apply(run, event)
+        appliers.apply_event(run, event)
     for progress in record.activities:
         if activity := run.activities.get(progress.scheduled_event_id):
             activity.progress = progress
     for id in record.delivered:
         run.outbox.pop(id, None)
-    run.progress = record.progress
-    run.task = record.workflow_task if record.HasField("workflow_task") else None
+    if record.progress is not None:
+        run.recorded_progress = record.progress
+    run.task = record.task
+    if record.snapshot is not None:
+        _apply_snapshot(run, record.snapshot)
 
 
 def _apply_snapshot(run: Run, state: Snapshot) -> None:

@@ -30,7 +30,7 @@ def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: Workfl
     signaled = convert(request, events.WorkflowExecutionSignaledEventAttributes, external_workflow_execution=sender)
     if not signaled.request_id:
         # A reset deduplicates the signals that it reapplies by request id.
-        signaled.request_id = f"{run.run_id}/{run.progress.transitions}"
+        signaled.request_id = f"{run.run_id}/{run.transitions}"
     history_limits.count_event(run, size)
     workflow_tasks.notify(run, signaled).links.extend(request.links)
 
@@ -50,7 +50,7 @@ def request_cancel(
         attributes.external_initiated_event_id = sender.initiated_event_id
     workflow_tasks.receive(run, attributes).links.extend(request.links)
     need_not_wait = run.queued or (close_if_not_begun and not run.options.continued_execution_run_id)
-    if need_not_wait and not run.progress.previous_started_event_id:
+    if need_not_wait and not run.previous_started_event_id:
         # None of its code has run, so it has nothing to clean up, and needs neither a permit nor a worker.
         workflow_tasks.force_fail(run)
         history.append(run, events.WorkflowExecutionCanceledEventAttributes())

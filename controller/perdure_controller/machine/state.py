@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
-from google.protobuf.timestamp_pb2 import Timestamp
+from msgspec import Struct
 from temporalio.api.common.v1 import Payload, Priority, WorkflowExecution
 from temporalio.api.history import v1 as events
 from temporalio.api.history.v1 import HistoryEvent
@@ -12,36 +12,33 @@ from temporalio.api.update.v1 import Outcome, Request
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
-from perdure_protocol.conversions import timestamp
+from perdure_controller.machine.facts import ActivityScheduled
+from perdure_controller.machine.record_format import ActivityProgress, Record, WorkflowTask
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import RunLimits
-from perdure_protocol.proto.records_pb2 import (
-    ActivityProgress,
-    Progress,
-    Receipts,
-    Record,
-    UpdateProgress,
-    WorkflowTask,
-)
+from perdure_protocol.proto.records_pb2 import Progress, Receipts, UpdateProgress
 from perdure_protocol.storage_limit import storage_limit
 from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 
 _DEFAULT_LIMITS = RunLimits()
-_NEVER = Timestamp()
 
 
 @dataclass(slots=True)
 class ActivityState:
     # The id of the scheduled event.
     id: int
-    scheduled: HistoryEvent
-    options: events.ActivityTaskScheduledEventAttributes
+    scheduled: ActivityScheduled
     resolved_options: ResolvedActivityOptions
     progress: ActivityProgress
     # The namespace whose workers may run the activity.
     namespace: str
     # The time of the activity's entry in `Run.deadlines`, or 0.
     armed: int = field(default=0, compare=False)
+
+    @property
+    def options(self) -> events.ActivityTaskScheduledEventAttributes:
+        """Shared with other activities, so it is read-only, and has no activity id, input or header."""
+        return self.resolved_options.attributes
 
 
 @dataclass(slots=True)
@@ -87,14 +84,13 @@ def is_close_policy_key(key: int) -> bool:
     return key < 0
 
 
-@dataclass(slots=True)
-class Effects:
+class Effects(Struct):
     """What a transition did, for the host to act on."""
 
     changed: bool = False
     # The workflow task and the activities that may have new deadlines, or be ready for a worker.
     workflow_task: bool = False
-    activities: dict[int, ActivityState] = field(default_factory=dict)
+    activities: dict[int, ActivityState] = {}
     # The run's visibility summary has changed.
     summary: bool = False
     successor: "Run | None" = None
@@ -104,8 +100,9 @@ class Effects:
 class DurableState:
     """Every field that a load must rebuild. The unit tests and the simulation compare each with a reloaded run's.
 
-    To store a new value, add it to `Progress` in records.proto, which every record holds whole. A value that an applier
-    derives from events goes here, and also in `Snapshot`, where `records` copies a scalar of the same name both ways.
+    To store a new value, add it to `Progress` in records.proto, which a record holds whenever it has changed. A value
+    that an applier derives from facts goes here, and also in `Snapshot`, where `records` copies a scalar of the same
+    name both ways.
     """
 
     namespace: str
@@ -122,6 +119,11 @@ class DurableState:
     task_timeout: int = field(init=False)
 
     version: int = 0
+    transitions: int = 0
+    # The time of the last transition.
+    changed_at: int = 0
+    # The start of the last workflow task that completed.
+    previous_started_event_id: int = 0
     next_event_id: int = 1
     history_bytes: int = 0
     close: HistoryEvent | None = None
@@ -159,6 +161,8 @@ class Run(DurableState):
     # The open record: what the next commit will add.
     record: Record | None = None
     changed_activities: dict[int, ActivityState] = field(default_factory=dict)
+    # `progress` as the finished records have it.
+    recorded_progress: bytes = b""
 
     # Requests in flight. If the host is lost, their callers send them again.
     queries: dict[str, QueryState] = field(default_factory=dict)
@@ -178,7 +182,6 @@ class Run(DurableState):
 
     # Set by the host.
     now: int = 0
-    event_time: Timestamp = field(default_factory=lambda: _NEVER)
     limits: RunLimits = _DEFAULT_LIMITS
     tuning: Tuning = DEFAULT_TUNING
     # The workflow id's recent requests, by digest.
@@ -204,17 +207,13 @@ class Run(DurableState):
 
     def advance_to(self, now: int) -> None:
         """A run's time never goes back, though hosts' clocks differ."""
-        latest = self.progress.time
-        self.set_time(now if now > latest else latest)
-
-    def set_time(self, now: int) -> None:
-        self.now, self.event_time = now, timestamp(now)
+        self.now = now if now > self.changed_at else self.changed_at
 
     def change(self) -> Record:
         """Marks the run as changed. Whatever alters durable state calls this."""
         self.effects.changed = True
         if self.record is None:
-            self.record = Record()
+            self.record = Record(self.next_event_id)
         return self.record
 
     def change_activity(self, activity: ActivityState) -> None:

@@ -11,11 +11,12 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse
 
 from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol import limits
-from perdure_protocol.conversions import set_time, timestamp
-from perdure_protocol.proto.records_pb2 import WorkflowTask
+from perdure_protocol.conversions import set_time
 from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
+from perdure_protocol.proto.worker_pb2 import EagerActivity
 
 WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
 ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
@@ -77,7 +78,7 @@ def has_new_tasks(run: Run) -> bool:
 def newly_waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
     """The tasks that the last transition made ready."""
     yield from _waiting(run, run.effects.workflow_task, run.effects.activities.values())
-    if run.queries and run.task is None and run.progress.previous_started_event_id:
+    if run.queries and run.task is None and run.previous_started_event_id:
         for id, query in run.queries.items():
             if not query.offered:
                 query.offered = True
@@ -91,7 +92,7 @@ def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> DispatchedT
     response.started_event_id = task.started_event_id
     response.attempt = task.attempt
     set_time(response.scheduled_time, task.scheduled_at)
-    response.started_time.CopyFrom(run.event_time)
+    set_time(response.started_time, run.now)
     room = limits.TASK_MESSAGE_BYTES
     for id, query in run.queries.items():
         if room <= 0:
@@ -100,8 +101,8 @@ def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> DispatchedT
         response.queries[id].CopyFrom(query.request)
     if run.admitted:
         response.messages.extend(updates.send(run, task))
-    first = run.progress.previous_started_event_id + 1 if partial else 1
-    return DispatchedTask(response, first, run.next_event_id, task.transient_events[:])
+    first = run.previous_started_event_id + 1 if partial else 1
+    return DispatchedTask(response, first, run.next_event_id, task.transient_events.copy())
 
 
 def query_task(run: Run, id: str, *, partial: bool) -> DispatchedTask:
@@ -114,7 +115,7 @@ def query_task(run: Run, id: str, *, partial: bool) -> DispatchedTask:
 
 
 def activity_task(run: Run, activity: ActivityState, into: PollActivityTaskQueueResponse) -> None:
-    options, progress = activity.options, activity.progress
+    scheduled, progress = activity.scheduled, activity.progress
     attempt = progress.attempt
     token = _token(run, activity.id, attempt, progress.started_at)
     if activity.namespace != run.namespace:
@@ -125,22 +126,30 @@ def activity_task(run: Run, activity: ActivityState, into: PollActivityTaskQueue
     into.workflow_type.name = run.workflow_type
     execution = into.workflow_execution
     execution.workflow_id, execution.run_id = run.workflow_id, run.run_id
-    into.activity_id = options.activity_id
+    into.activity_id = scheduled.activity_id
     into.scheduled_event_id = activity.id
     into.attempt = attempt
-    now = run.event_time
-    into.started_time.CopyFrom(now)
-    into.scheduled_time.CopyFrom(
-        now if progress.first_scheduled_at == run.now else timestamp(progress.first_scheduled_at)
-    )
-    into.current_attempt_scheduled_time.CopyFrom(
-        now if progress.scheduled_at == run.now else timestamp(progress.scheduled_at)
-    )
-    activities.copy_arguments(options, into)
+    set_time(into.started_time, run.now)
+    set_time(into.scheduled_time, progress.first_scheduled_at)
+    set_time(into.current_attempt_scheduled_time, progress.scheduled_at)
+    if scheduled.input is not None:
+        into.input.MergeFromString(scheduled.input)
+    if scheduled.header is not None:
+        into.header.MergeFromString(scheduled.header)
     if progress.heartbeat_at:
-        into.heartbeat_details.CopyFrom(progress.heartbeat_details)
+        into.heartbeat_details.MergeFromString(progress.heartbeat_details or b"")
     if run.priority.ByteSize():
-        into.priority.CopyFrom(outbox.inherit_priority(options.priority, run.priority))
+        into.priority.CopyFrom(outbox.inherit_priority(activity.options.priority, run.priority))
+
+
+def eager_activity(run: Run, activity: ActivityState, into: EagerActivity) -> None:
+    """What Perdure's worker lacks to build the task of an activity from its own command."""
+    options, progress = activity.resolved_options, activity.progress
+    into.scheduled_event_id = activity.id
+    into.activity_id = activity.scheduled.activity_id
+    into.task_token = _token(run, activity.id, progress.attempt, progress.started_at).SerializeToString()
+    into.start_to_close_timeout = options.start_to_close
+    into.heartbeat_timeout = options.heartbeat
 
 
 def _waiting(run: Run, with_workflow_task: bool, among: Iterable[ActivityState]) -> Iterator[tuple[QueueKey, Task]]:
@@ -193,5 +202,5 @@ def _response(run: Run, token: TaskToken) -> PollWorkflowTaskQueueResponse:
         workflow_execution=run.execution,
         workflow_type=run.options.workflow_type,
         workflow_execution_task_queue=run.options.task_queue,
-        previous_started_event_id=run.progress.previous_started_event_id,
+        previous_started_event_id=run.previous_started_event_id,
     )

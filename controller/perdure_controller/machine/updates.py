@@ -11,10 +11,10 @@ from temporalio.api.protocol.v1 import Message
 from temporalio.api.update.v1 import Acceptance, Meta, Outcome, Rejection, Request, Response
 
 from perdure_controller.machine import history, history_limits, workflow_tasks
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import AdmittedUpdate, Run
 from perdure_protocol import limits
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
-from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.validation import check_size, trim_causes
 
 

@@ -20,7 +20,7 @@ def pinned_version(run: Run) -> WorkerDeploymentVersion | None:
         return info.versioning_override.pinned.version if info.versioning_override.HasField("pinned") else None
     if info.behavior == _PINNED:
         return info.deployment_version
-    if not run.progress.previous_started_event_id and run.options.HasField("inherited_pinned_version"):
+    if not run.previous_started_event_id and run.options.HasField("inherited_pinned_version"):
         return run.options.inherited_pinned_version
     return None
 
@@ -30,7 +30,7 @@ def prefers_ramping(run: Run) -> bool:
         run.progress.HasField("versioning")
         and run.progress.versioning.continue_as_new_initial_versioning_behavior
         == InitialBehavior.CONTINUE_AS_NEW_VERSIONING_BEHAVIOR_USE_RAMPING_VERSION
-        and not run.progress.previous_started_event_id
+        and not run.previous_started_event_id
     )
 
 

@@ -1,9 +1,10 @@
 """The read-only views of a run: its visibility summary, its description and its status."""
 
 from temporalio.api.activity.v1 import ActivityOptions
-from temporalio.api.common.v1 import Memo, SearchAttributes
+from temporalio.api.common.v1 import Memo, Payloads, SearchAttributes
 from temporalio.api.enums.v1 import EventType, PendingActivityState, PendingWorkflowTaskState
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
@@ -45,7 +46,7 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
         execution_time=timestamp(nanos(started) + delay) if delay else started,
         history_length=run.next_event_id - 1,
         history_size_bytes=run.history_bytes,
-        state_transition_count=run.progress.transitions,
+        state_transition_count=run.transitions,
         first_run_id=options.first_execution_run_id,
         root_execution=options.root_workflow_execution if options.HasField("root_workflow_execution") else execution,
         memo=Memo(fields=run.memo) if run.memo else None,
@@ -141,7 +142,7 @@ def run_status(run: Run) -> RunStatus:
     stalled = run.close is None and run.progress.HasField("task_failure")
     permit = permits.next_awaited(run) if run.close is None else None
     return RunStatus(
-        version=run.progress.transitions,
+        version=run.transitions,
         description=describe(run),
         close_event=run.close,
         start_request_id=run.start_request_id,
@@ -160,8 +161,9 @@ def _pending_activity(activity: ActivityState) -> info.PendingActivityInfo:
     if progress.cancel_requested_event_id:
         state = "CANCEL_REQUESTED"
     limit = duration_ns(options.schedule_to_close_timeout)
+    details, failure = progress.heartbeat_details, progress.last_failure
     return info.PendingActivityInfo(
-        activity_id=options.activity_id,
+        activity_id=activity.scheduled.activity_id,
         activity_type=options.activity_type,
         priority=options.priority,
         state=PendingActivityState.Value(f"PENDING_ACTIVITY_STATE_{state}"),
@@ -172,8 +174,8 @@ def _pending_activity(activity: ActivityState) -> info.PendingActivityInfo:
         last_started_time=optional_timestamp(progress.started_at),
         last_worker_identity=progress.identity,
         last_heartbeat_time=optional_timestamp(progress.heartbeat_at),
-        heartbeat_details=progress.heartbeat_details if progress.HasField("heartbeat_details") else None,
-        last_failure=progress.last_failure if progress.HasField("last_failure") else None,
+        heartbeat_details=None if details is None else Payloads.FromString(details),
+        last_failure=None if failure is None else Failure.FromString(failure),
         last_attempt_complete_time=optional_timestamp(progress.failed_at),
         next_attempt_schedule_time=timestamp(progress.scheduled_at) if progress.backing_off else None,
         current_retry_interval=duration(progress.scheduled_at - progress.failed_at) if progress.backing_off else None,

@@ -6,7 +6,7 @@ from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import time_text
 from perdure_protocol.util.units import SECOND
 
-# Warnings are in every record of the run, so they must stay small.
+# Warnings are stored again whenever the run's progress changes, so they must stay small.
 _MAX_WARNINGS = 3
 _MAX_CHARACTERS = 300
 _INHERITED_AGE = 86_400 * SECOND

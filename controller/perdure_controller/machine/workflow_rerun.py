@@ -11,7 +11,7 @@ from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_model.definition.child_ids import child_id_in_rerun
 from perdure_model.definition.start import read_header
-from perdure_protocol.conversions import convert, duration_ns, json_string, nanos
+from perdure_protocol.conversions import convert, duration_ns, json_string, nanos, set_time
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.repair_pb2 import RerunRequest
@@ -55,8 +55,8 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
             )
         attributes_of(step).input.CopyFrom(request.input)
     run = Run(request.namespace, request.new_workflow_id, run_id)
-    run.set_time(now)
-    run.start_request_id = run.change().inheritance.start_request_id = request.request_id
+    run.now = now
+    run.start_request_id = request.request_id
     options = convert(attributes_of(source[0]), type(attributes_of(source[0])), **dict.fromkeys(_NOT_COPIED))
     options.workflow_id, options.first_execution_run_id = run.workflow_id, run_id
     if request.HasField("search_attributes"):
@@ -65,7 +65,7 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
     _rename_children(run, source, _children_started_again(source, cut, step.event_id))
     _lengthen_timers(source[: step.event_id - 1], max(run.now - nanos(step.event_time), 0))
     for event in source[step.event_id - 1 : cut]:
-        event.event_time.CopyFrom(run.event_time)
+        set_time(event.event_time, run.now)
 
     workflow_reset.copy_events(run, source[:cut])
     workflow_reset.fork_history(run, workflow_tasks.schedule(run), f"From {request.workflow_id}", request.identity)

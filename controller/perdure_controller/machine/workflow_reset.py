@@ -22,11 +22,12 @@ from perdure_controller.machine import (
     workflow_tasks,
 )
 from perdure_controller.machine.appliers import attributes_of, digest
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run, close_policy_key
 from perdure_protocol.conversions import duration_ns, timestamp
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.policy_rules import PolicyRules
-from perdure_protocol.proto.records_pb2 import BranchAncestor, WorkflowTask
+from perdure_protocol.proto.records_pb2 import BranchAncestor
 
 _TASK_ENDINGS = frozenset(
     EventType.Value(f"EVENT_TYPE_WORKFLOW_TASK_{how}") for how in ("COMPLETED", "FAILED", "TIMED_OUT")
@@ -121,7 +122,7 @@ def copy_events(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask |
             task = None
         if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
             completed = event.workflow_task_completed_event_attributes
-            run.progress.previous_started_event_id = completed.started_event_id
+            run.previous_started_event_id = completed.started_event_id
             if completed.versioning_behavior != VersioningBehavior.VERSIONING_BEHAVIOR_UNSPECIFIED:
                 run.progress.versioning.behavior = completed.versioning_behavior
                 run.progress.versioning.deployment_version.CopyFrom(completed.deployment_version)

@@ -90,11 +90,11 @@ def start(request: StartWorkflowExecutionRequest, run_id: str, now: int, child: 
         if child.HasField("pinned_version"):
             options.inherited_pinned_version.CopyFrom(child.pinned_version)
     run = Run(request.namespace, request.workflow_id, run_id)
-    run.start_request_id = run.change().inheritance.start_request_id = request.request_id
+    run.start_request_id = request.request_id
     if child:
-        run.depth = run.change().inheritance.depth = child.parent.depth + 1
+        run.depth = child.parent.depth + 1
         run.progress.lenders.extend(child.lenders)
-    run.set_time(now)
+    run.now = now
     begin(run, options, delay)
     if request.HasField("user_metadata"):
         run.start.user_metadata.CopyFrom(request.user_metadata)
@@ -107,17 +107,14 @@ def new_successor(predecessor: Run, run_id: str) -> Run:
     """An empty run that knows which signals and updates its predecessor has accepted."""
     run = Run(predecessor.namespace, predecessor.workflow_id, run_id)
     run.tuning = predecessor.tuning
-    run.set_time(predecessor.now)
+    run.now = predecessor.now
     latest = list(itertools.islice(reversed(predecessor.request_digests), run.tuning.inherited_requests))
     latest.reverse()
     run.request_digests = dict.fromkeys(latest)
-    inheritance = run.change().inheritance
-    inheritance.request_digests.extend(latest)
     update_ids = list(predecessor.updates)[-_INHERITED_UPDATES:]
     run.earlier_updates = [*predecessor.earlier_updates, *map(digest, update_ids)][-_INHERITED_UPDATES:]
-    inheritance.update_digests.extend(run.earlier_updates)
-    run.start_request_id = inheritance.start_request_id = predecessor.start_request_id
-    run.depth = inheritance.depth = predecessor.depth
+    run.start_request_id = predecessor.start_request_id
+    run.depth = predecessor.depth
     run.progress.lenders.extend(predecessor.progress.lenders)
     receipts.mark_exported(run)
     return run

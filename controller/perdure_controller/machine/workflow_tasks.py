@@ -1,22 +1,19 @@
 """Scheduling, starting, failing and timing out a run's workflow task. Successful completion is in `completion.py`."""
 
-import functools
-
 from google.protobuf.message import Message
-from temporalio.api.enums.v1 import EventType, TaskQueueKind, TimeoutType
 from temporalio.api.enums.v1 import SuggestContinueAsNewReason as Reason
+from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history import v1 as events
-from temporalio.api.taskqueue.v1 import TaskQueue
 
-from perdure_controller.machine import history, retries
+from perdure_controller.machine import appliers, facts, history, record_format, retries
+from perdure_controller.machine.facts import Event, Fact, TaskScheduled, TaskStarted
+from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run
 from perdure_protocol import limits
-from perdure_protocol.conversions import duration
 from perdure_protocol.errors import NotFound
 from perdure_protocol.names import session_of
-from perdure_protocol.proto.records_pb2 import WorkflowTask
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.proto.worker_pb2 import Position
 from perdure_protocol.util.units import SECOND
@@ -25,33 +22,30 @@ _STALLED_ATTEMPT = 3
 _BASE_RETRY_DELAY = SECOND // 4
 _MAX_RETRY_DELAY = 10 * SECOND
 
-_SCHEDULED = EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED
-_STARTED = EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED
 _SUGGESTED_EVENTS = 4096
 _SUGGESTED_BYTES = 4 * limits.MIB
 
 
-def add_external_event(run: Run, type_: EventType.ValueType) -> events.HistoryEvent:
-    """An event from outside the workflow, for the caller to fill in and to apply. `ensure_scheduled` must follow."""
+def add_external(run: Run, fact: Fact) -> int:
+    """As `history.add`, for a fact from outside the workflow. Returns 0 if the fact is buffered."""
     task = run.task
-    if task is not None:
-        if task.started_event_id:
-            return history.add_buffered(run, type_)
-        if task.transient_events:
-            # The transient task had reserved the next event ids, so an ordinary task replaces it.
-            run.task = None
-            event = history.add(run, type_)
-            schedule(run)
-            return event
-    return history.add(run, type_)
+    if task is not None and task.started_event_id:
+        history.add_buffered(run, fact)
+        return 0
+    event_id = history.add(run, fact)
+    if isinstance(fact, Event):
+        fact.event.event_id = event_id
+    if task is not None and task.transient_events:
+        # The transient task had reserved the next event ids, so an ordinary task replaces it.
+        schedule(run)
+    return event_id
 
 
 def receive(run: Run, attributes: Message) -> events.HistoryEvent:
     """Adds an event from outside the workflow. `ensure_scheduled` must follow, unless the workflow need not see it."""
-    type_, field = history.kind_of(attributes)
-    event = add_external_event(run, type_)
-    getattr(event, field).CopyFrom(attributes)
-    history.apply(run, event)
+    event = history.new_event(run, attributes)
+    add_external(run, Event(event))
+    appliers.apply_event(run, event)
     return event
 
 
@@ -76,15 +70,12 @@ def skip_start_delay(run: Run) -> None:
 def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> WorkflowTask:
     """Retries and speculative tasks are transient, so that failures and rejected updates do not grow history."""
     sticky_queue, now = run.progress.sticky_queue, run.now
-    run.task = task = WorkflowTask(
-        scheduled_event_id=run.next_event_id,
-        attempt=attempt,
-        scheduled_at=now,
-        first_scheduled_at=now,
-        sticky_queue=sticky_queue,
-    )
-    event = _add_transient(run, task, _SCHEDULED) if attempt > 1 or speculative else history.add(run, _SCHEDULED)
-    event.MergeFromString(_scheduled(run.task_queue, sticky_queue, run.task_timeout, attempt))
+    run.task = task = WorkflowTask(run.next_event_id, attempt, now, now, sticky_queue)
+    fact = TaskScheduled(now, run.task_queue, run.task_timeout, sticky_queue, attempt)
+    if attempt > 1 or speculative:
+        _add_transient(run, task, fact)
+    else:
+        history.add(run, fact)
     if attempt > _STALLED_ATTEMPT:
         task.backing_off = True
         doublings = min(attempt - _STALLED_ATTEMPT, 8)
@@ -93,23 +84,11 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
     return task
 
 
-@functools.lru_cache(1024)
-def _scheduled(task_queue: str, sticky_queue: str, timeout: int, attempt: int) -> bytes:
-    if sticky_queue:
-        queue = TaskQueue(name=sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=task_queue)
-    else:
-        queue = TaskQueue(name=task_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_NORMAL)
-    attributes = events.WorkflowTaskScheduledEventAttributes(
-        task_queue=queue, start_to_close_timeout=duration(timeout), attempt=attempt
-    )
-    return events.HistoryEvent(workflow_task_scheduled_event_attributes=attributes).SerializeToString()
-
-
-def _add_transient(run: Run, task: WorkflowTask, type_: EventType.ValueType) -> events.HistoryEvent:
+def _add_transient(run: Run, task: WorkflowTask, fact: Fact) -> int:
     run.change()
-    return task.transient_events.add(
-        event_id=run.next_event_id + len(task.transient_events), event_type=type_, event_time=run.event_time
-    )
+    event_id = run.next_event_id + len(task.transient_events)
+    task.transient_events.append(facts.to_event(fact, event_id))
+    return event_id
 
 
 def is_waiting(run: Run) -> bool:
@@ -124,15 +103,22 @@ def keeps_failing(run: Run) -> bool:
     return run.task is not None and run.task.attempt >= _STALLED_ATTEMPT and run.progress.HasField("task_failure")
 
 
-def fill_position(run: Run, position: Position) -> Position:
-    # The open record is left out, unless it is all that there is: measuring it would cost as much as serializing it.
-    size = run.history_bytes or run.change().ByteSize()
+def fill_position(run: Run, position: Position) -> None:
+    size = _history_size(run)
     position.next_event_id = run.next_event_id
     position.time = run.now
     position.history_size_bytes = size
-    if run.next_event_id >= _SUGGESTED_EVENTS or size >= _SUGGESTED_BYTES:
+    if _is_long(run, size):
         position.suggest_continue_as_new = True
-    return position
+
+
+def _history_size(run: Run) -> int:
+    # The open record is left out, unless it is all that there is: measuring it would cost as much as encoding it.
+    return run.history_bytes or record_format.measure(run.change())
+
+
+def _is_long(run: Run, size: int) -> bool:
+    return run.next_event_id >= _SUGGESTED_EVENTS or size >= _SUGGESTED_BYTES
 
 
 def start(
@@ -144,22 +130,15 @@ def start(
     seen: Position | None = None,
     target_changed: bool = False,
 ) -> None:
-    seen = seen or fill_position(run, Position())
-    event = _add_transient(run, task, _STARTED) if task.transient_events else history.add(run, _STARTED)
-    attributes = event.workflow_task_started_event_attributes
-    attributes.scheduled_event_id = task.scheduled_event_id
-    attributes.identity = identity
-    attributes.history_size_bytes = seen.history_size_bytes
-    if target_changed:
-        attributes.target_worker_deployment_version_changed = True
-    if seen.suggest_continue_as_new:
-        attributes.suggest_continue_as_new = True
-        attributes.suggest_continue_as_new_reasons.append(
+    size = _history_size(run) if seen is None else seen.history_size_bytes
+    fact = TaskStarted(run.now, task.scheduled_event_id, identity, size, 0, target_changed)
+    if _is_long(run, size) if seen is None else seen.suggest_continue_as_new:
+        fact.suggestion = (
             Reason.SUGGEST_CONTINUE_AS_NEW_REASON_HISTORY_SIZE_TOO_LARGE
-            if seen.history_size_bytes >= _SUGGESTED_BYTES
+            if size >= _SUGGESTED_BYTES
             else Reason.SUGGEST_CONTINUE_AS_NEW_REASON_TOO_MANY_HISTORY_EVENTS
         )
-    task.started_event_id = event.event_id
+    task.started_event_id = _add_transient(run, task, fact) if task.transient_events else history.add(run, fact)
     task.started_at = run.now
     if worker_key:
         task.session = session_of(worker_key)
@@ -175,7 +154,7 @@ def from_token(run: Run, token: TaskToken) -> WorkflowTask:
 
 
 def persist_transient(run: Run, task: WorkflowTask) -> None:
-    for event in task.transient_events[:]:
+    for event in task.transient_events:
         history.append_copy(run, event)
 
 

@@ -33,7 +33,7 @@ class Evictor:
 
     def note_refusal(self, cached: CachedRun) -> None:
         if cached.run.record is None:
-            self._refused_at[cached] = cached.run.progress.transitions
+            self._refused_at[cached] = cached.run.transitions
 
     def review(self, cached: CachedRun) -> None:
         if cached.purged:
@@ -84,7 +84,7 @@ class Evictor:
             or (run.admitted and workflow.waiters)
             or sessions.holders(run)
         )
-        if in_use or is_dirty or self._refused_at.get(cached) == run.progress.transitions:
+        if in_use or is_dirty or self._refused_at.get(cached) == run.transitions:
             self._cache.touch(cached)
         elif cached.passivated:
             self._cache.evict(cached)
@@ -96,7 +96,7 @@ class Evictor:
 def _trim(cached: CachedRun) -> None:
     """Keeps what the next sticky task needs, and what is not in the store yet."""
     run = cached.run
-    keep_from = min(run.progress.previous_started_event_id + 1, cached.durable_end_id)
+    keep_from = min(run.previous_started_event_id + 1, cached.durable_end_id)
     count = bisect.bisect(cached.recent, (keep_from + 1,)) - 1
     if count > 0:
         cached.recent_bytes -= sum(len(each.body) for each in cached.recent[:count])

@@ -202,8 +202,8 @@ class RunCache:
         cached.durable_end_id = run.next_event_id
         cached.snapshot_version = loaded.snapshot.version
         for record, body in loaded.records:
-            if record.events and not record.HasField("snapshot"):
-                cached.add_recent(record.events[0].event_id, body)
+            if record.has_events:
+                cached.add_recent(record.first_event_id, body)
         cached.chain, cached.corruption = loaded.chain, loaded.corruption
         cached.has_state_blobs = loaded.has_state_blobs
         if run.close is None:
@@ -214,7 +214,7 @@ class RunCache:
             cached.summary_changes = 1
         else:
             cached.phase = Phase.ARCHIVED if loaded.archived else Phase.PASSIVATED
-            open_keys = loaded.snapshot.snapshot.index_keys
+            open_keys = loaded.snapshot.snapshot.index_keys if loaded.snapshot.snapshot else ()
             cached.index_keys = tuple(open_keys) if run.close is None else (mutation.closed_key(run, cached.keys),)
         if loaded.corruption:
             log.warning("%s", loaded.corruption, extra=log_fields(workflow.id, run_id))

@@ -1,18 +1,20 @@
 """Reads a run's events a page at a time: from memory if they are recent, else from the store."""
 
 import bisect
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable
 
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueResponse
 
+from perdure_controller.machine import record_format
+from perdure_controller.machine.record_format import Record
 from perdure_controller.machine.transfer import DispatchedTask
 from perdure_controller.shard.cached_run import CachedRun, RecentRecord
 from perdure_controller.shard.page_cache import EventBatch, PageCache
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
 from perdure_protocol.errors import Unavailable
-from perdure_protocol.proto.records_pb2 import HistoryCursor, Record
+from perdure_protocol.proto.records_pb2 import HistoryCursor
 from perdure_protocol.util.promise import Promise, as_promise, resolved
 
 PAGE_EVENTS = 2000
@@ -74,17 +76,13 @@ class EventReader:
         """Adds the events, durable or not, if memory holds them all and they fit in one page."""
         into.SetInParent()
         run = cached.run
-        unfinished = run.record.events if run.record else ()
-        finished_end = unfinished[0].event_id if unfinished else run.next_event_id
+        finished_end = run.record.first_event_id if run.record else run.next_event_id
         recent = _overlapping(cached.recent, first, end) if first < finished_end else []
         if first < min(end, finished_end) and not (recent and recent[0].first <= first):
             return False
         if end - first > PAGE_EVENTS or sum([len(each.body) for each in recent]) >= run.tuning.history_page_bytes:
             return False
-        for events in _events_in(recent, first, end):
-            into.events.extend(events)
-        if end > finished_end:
-            into.events.extend(unfinished[max(first - finished_end, 0) : end - finished_end])
+        _render(recent, run.record, into, first, end)
         return True
 
     async def _response_with_first_page(self, cached: CachedRun, task: DispatchedTask) -> PollWorkflowTaskQueueResponse:
@@ -125,7 +123,7 @@ class EventReader:
         if not cached.recent or event_id < cached.recent[0].first:
             return None
         (holder,) = _overlapping(cached.recent, event_id, event_id + 1)
-        batch = EventBatch(Record.FromString(holder.body).events, len(holder.body))
+        batch = EventBatch(record_format.decode(holder.body).events(), len(holder.body))
         # Otherwise a caller that asks for an event in the open record would loop for ever, without yielding.
         if event_id >= batch.end:
             raise Unavailable(f"Event {event_id} is not durable yet.")
@@ -139,10 +137,10 @@ class EventReader:
                 raise Unavailable(_MOVED) from None
             cached.mark_corrupt(corruption)
             raise
-        if not found or found[-1].record.events[-1].event_id < end - 1:
+        if not found or found[-1].record.next_event_id < end:
             raise Unavailable(_MOVED)
         return EventBatch(
-            [event for each in found for event in each.record.events], sum(len(each.body) for each in found)
+            [event for each in found for event in each.record.events()], sum(len(each.body) for each in found)
         )
 
 
@@ -166,9 +164,9 @@ def _add(into: History, events: Iterable[HistoryEvent], room: int) -> tuple[int,
 
 def cached_events_from(cached: CachedRun, first: int) -> list[HistoryEvent]:
     """The events from this one on that memory holds, durable or not."""
-    run = cached.run
-    recent = [event for events in _events_in(cached.recent, first, run.next_event_id) for event in events]
-    return recent + [event for event in (run.record.events if run.record else ()) if event.event_id >= first]
+    history = History()
+    _render(cached.recent, cached.run.record, history, first, cached.run.next_event_id)
+    return history.events[:]
 
 
 def _overlapping(recent: list[RecentRecord], first: int, end: int) -> list[RecentRecord]:
@@ -178,6 +176,9 @@ def _overlapping(recent: list[RecentRecord], first: int, end: int) -> list[Recen
     return recent.copy()
 
 
-def _events_in(recent: list[RecentRecord], first: int, end: int) -> Iterator[list[HistoryEvent]]:
-    for start, body in recent:
-        yield Record.FromString(body).events[max(first - start, 0) : max(end - start, 0)]
+def _render(recent: list[RecentRecord], open_record: Record | None, into: History, first: int, end: int) -> None:
+    events = into.events
+    for each in recent:
+        record_format.decode(each.body).render(events, first, end)
+    if open_record is not None:
+        open_record.render(events, first, end)

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from perdure_cluster.store.interface import Write, prefix_end
-from perdure_controller.machine import deadlines, permits, records, transfer, views
+from perdure_controller.machine import deadlines, permits, record_format, records, transfer, views
 from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import QueueKey
 from perdure_controller.shard import deduplication
@@ -204,7 +204,7 @@ def _finish_record(cached: CachedRun, outcome: Trigger, index: dict[bytes, bytes
     if run.record is not None or (outcome is Trigger.STORED_PASSIVATED and run.close is None):
         record, body = records.finish_record(run, cached.chain.sign)
         cached.bytes_since_snapshot += len(body)
-        if record.events:
+        if record.has_events:
             cached.add_recent(cached.durable_end_id, body)
     too_large = outcome is Trigger.STORED_ACTIVE and cached.passivated and run.close is None and not run.held_back
     return RunChange(cached, outcome, index, body, cached.durable_end_id, run.next_event_id, too_large)
@@ -249,7 +249,7 @@ def _write_record(change: RunChange, writes: WriteSet) -> int:
     is_large = cached.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and (closes or not has_events)
     if passivates or is_large or run.version - cached.snapshot_version >= interval:
         name = state_name(run.version)
-        snapshot = records.snapshot(run, change.index_entries if passivates else ()).SerializeToString()
+        snapshot = record_format.encode(records.snapshot(run, change.index_entries if passivates else ()))
         writes.put_record(keys, name, cached.chain.sign(snapshot, is_link=False))
         writes.delete(keys.prefix + STATE, keys.prefix + name)
         writes.delete(keys.prefix + CHUNKS + STATE, keys.prefix + CHUNKS + name)

@@ -315,9 +315,8 @@ class Runs:
         run = cached.run
         effects = run.effects
         if effects.changed:
-            progress = run.progress
-            progress.transitions += 1
-            progress.time = run.now
+            run.transitions += 1
+            run.changed_at = run.now
             if cached.passivated:
                 # Offer its tasks again: Matching may miss them as they move from the backlog index to memory.
                 cached.advance_phase(Trigger.CHANGED)

@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 
 from perdure_cluster.store.interface import Delete, Item, Put, Write
+from perdure_controller.machine import record_format
 from perdure_controller.storage import values
 from perdure_controller.storage.layout import CHUNKS, STATE, RunKeys, state_name
 from perdure_controller.storage.reader import RunReader
 from perdure_protocol.limits import MIB
-from perdure_protocol.proto.records_pb2 import Record
 
 _PACK_BYTES = MIB // 4
 
@@ -27,7 +27,7 @@ async def pack_batches(store: RunReader, keys: RunKeys, snapshot_version: int) -
     if group:
         writes = _pack(group)
         # A single pack loads as quickly as a snapshot, so the state records from before the close are deleted.
-        closing = Record.FromString(group[-1].value[1:]).version
+        closing = record_format.decode(group[-1].value[1:]).version
         if is_one_pack and snapshot_version < closing:
             writes += [Delete(base + STATE, base + state_name(closing)) for base in (keys.prefix, keys.prefix + CHUNKS)]
         yield writes

@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 from perdure_cluster.keys import SUMMARIES, decode_segment
 from perdure_cluster.store.interface import Item, Range, prefix_end, prefix_range
 from perdure_cluster.store.reader import BatchedReader
-from perdure_controller.machine import records, workflow_close
+from perdure_controller.machine import record_format, records, workflow_close
+from perdure_controller.machine.record_format import Record, UnreadableRecord
 from perdure_controller.machine.state import Effects, Run
 from perdure_controller.storage import values
 from perdure_controller.storage.archive import HALF_PURGED
@@ -29,7 +30,7 @@ from perdure_controller.storage.layout import (
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.signatures import CorruptHistory, SignatureChain
 from perdure_controller.storage.sql.segments import ArchiveSegments
-from perdure_protocol.proto.records_pb2 import Chunked, Record
+from perdure_protocol.proto.records_pb2 import Chunked
 
 _FIRST_READ_RECORDS = 16
 _RUN_ID = re.compile(r"[0-9a-f-]{36}")
@@ -79,14 +80,15 @@ class RunReader:
         try:
             for item in state.items:
                 found += await self._decode(item.value)
-            if found and found[0].record.HasField("snapshot"):
-                snapshot = found[0].record
-            async for stored in self.event_records(keys, snapshot.snapshot.next_event_id):
+            first = 0
+            if found and found[0].record.snapshot is not None:
+                snapshot, first = found[0].record, found[0].record.snapshot.next_event_id
+            async for stored in self.event_records(keys, first):
                 found.append(stored)
-            if not any(stored.record.events for stored in found):
+            if not any(stored.record.has_events for stored in found):
                 # The store has no more than what a reset or a purge has added since the run moved.
                 base = await self._moved_records(name)
-                if not base and self.finished and any(stored.record.progress.HasField("purge") for stored in found):
+                if not base and self.finished and any(stored.record.marks_purge for stored in found):
                     return LoadedRun(_purge_placeholder(name), chain, Record(), records=[], active=True)
                 found, moved = _merged(base, found), bool(base)
             if not (found or active.items or tip.items):
@@ -123,10 +125,10 @@ class RunReader:
         found = found or _with_events(await self._moved_records(keys.name))
         for number, stored in enumerate(found):
             chain.follow(*stored)
-            begins_at = stored.record.events[0].event_id
+            begins_at = stored.record.first_event_id
             if begins_at > first or (number and begins_at < first):
                 raise CorruptHistory(f"event {first} is missing.")
-            first = stored.record.events[-1].event_id + 1
+            first = stored.record.next_event_id
         return found
 
     async def history_records(self, keys: RunKeys) -> list[StoredRecord]:
@@ -140,7 +142,7 @@ class RunReader:
         found = [stored for item in state.items for stored in await self._decode(item.value)]
         with_events = [stored async for stored in self.event_records(keys, 1)]
         found = _merged(with_events or await self._moved_records(keys.name), found)
-        if sum(len(stored.record.events) for stored in _with_events(found)) != next_event_id - 1:
+        if sum(len(stored.record.facts) for stored in _with_events(found)) != next_event_id - 1:
             raise CorruptHistory("part of it is missing.")
         return found
 
@@ -151,8 +153,8 @@ class RunReader:
                 decoded = await self._decode_events(item.value)
                 for stored in decoded:
                     # A pack may begin earlier, or have been made while its records were being read.
-                    if len(decoded) == 1 or stored.record.events[-1].event_id >= first:
-                        first = stored.record.events[-1].event_id + 1
+                    if len(decoded) == 1 or stored.record.next_event_id > first:
+                        first = stored.record.next_event_id
                         yield stored
 
     async def event_items(self, keys: RunKeys, first: int) -> AsyncGenerator[Item]:
@@ -215,14 +217,14 @@ class RunReader:
     async def _decode_events(self, value: bytes) -> list[StoredRecord]:
         decoded = await self._decode(value)
         for record, _ in decoded:
-            if not record.events:
+            if not record.has_events:
                 raise CorruptHistory(f"record {record.version} has no events.")
         return decoded
 
     async def _decode(self, value: bytes) -> list[StoredRecord]:
         try:
-            return [StoredRecord(Record.FromString(body), body) for body in await self._bodies(value)]
-        except (DecodeError, zstandard.ZstdError, UnicodeDecodeError):
+            return [StoredRecord(record_format.decode(body), body) for body in await self._bodies(value)]
+        except (UnreadableRecord, DecodeError, zstandard.ZstdError, UnicodeDecodeError):
             raise CorruptHistory("a record cannot be read.") from None
 
     async def _bodies(self, value: bytes) -> list[bytes]:
@@ -246,7 +248,7 @@ class RunReader:
 
 def _in_order(stored: StoredRecord) -> tuple[int, bool]:
     """A snapshot follows the record with events that has its version."""
-    return stored.record.version, stored.record.HasField("snapshot")
+    return stored.record.version, stored.record.snapshot is not None
 
 
 def _merged(older: list[StoredRecord], newer: list[StoredRecord]) -> list[StoredRecord]:
@@ -255,14 +257,14 @@ def _merged(older: list[StoredRecord], newer: list[StoredRecord]) -> list[Stored
 
 
 def _with_events(found: list[StoredRecord]) -> list[StoredRecord]:
-    return [stored for stored in found if stored.record.events and not stored.record.HasField("snapshot")]
+    return [stored for stored in found if stored.record.has_events]
 
 
 def _restore(run: Run, chain: SignatureChain, found: Iterable[StoredRecord]) -> None:
     sized: list[tuple[Record, int]] = []
     for record, body in found:
         chain.follow(record, body)
-        if record.HasField("snapshot"):
+        if record.snapshot is not None:
             sized.clear()
         sized.append((record, len(body)))
     try:

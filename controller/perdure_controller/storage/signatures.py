@@ -6,8 +6,9 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from perdure_controller.machine.record_format import Record
 from perdure_protocol.errors import FailedPrecondition
-from perdure_protocol.proto.records_pb2 import Record, Signature
+from perdure_protocol.proto.records_pb2 import Envelope, Signature
 
 _MIN_KEY_BYTES = 32
 _MAC_BYTES = 32
@@ -51,16 +52,15 @@ class Signer:
         id = next(reversed(self._keys))
         return Signature(key_id=id, previous=previous, mac=_mac(self._keys[id], subject, previous, body))
 
-    def verify(self, subject: bytes, record: Record, body: bytes) -> None:
-        signature = record.signature
+    def verify(self, subject: bytes, version: int, signature: Signature, body: bytes) -> None:
         if signature.key_id not in self._keys:
             # Another host may have seen a new key first.
             self.reload()
         if signature.key_id not in self._keys:
-            raise CorruptHistory(f"record {record.version} is signed with a key that is not in {self._directory}.")
+            raise CorruptHistory(f"record {version} is signed with a key that is not in {self._directory}.")
         expected = _mac(self._keys[signature.key_id], subject, signature.previous, body.removesuffix(_field(signature)))
         if not hmac.compare_digest(expected, signature.mac):
-            raise CorruptHistory(f"record {record.version} does not match its signature.")
+            raise CorruptHistory(f"record {version} does not match its signature.")
 
 
 class SignatureChain:
@@ -87,11 +87,12 @@ class SignatureChain:
         """The last record's version, signed. The chain alone would not show that records were cut from its end."""
         if self._signer is None:
             return None
-        body = Record(version=version).SerializeToString()
+        body = Envelope(version=version).SerializeToString()
         return body + _field(self._signer.sign(self._path + b"/tip", b"", body))
 
     def follow(self, record: Record, body: bytes) -> None:
-        if not record.HasField("signature"):
+        signature = record.signature
+        if signature is None:
             if self._signer and (self.signed or not self._signer.accept_unsigned):
                 raise CorruptHistory(
                     f"record {record.version} is not signed. If it is older than the keys, give --accept-unsigned."
@@ -101,23 +102,22 @@ class SignatureChain:
             return
         if self._signer is None:
             raise CorruptHistory("it is signed, and this server has no keys. Give it --signing-keys.")
-        self._signer.verify(self._path, record, body)
-        signature = record.signature
+        self._signer.verify(self._path, record.version, signature, body)
         if self._link not in (None, signature.previous):
             raise CorruptHistory(f"record {record.version} does not follow the one before it.")
         self.signed += 1
-        self._link = signature.mac if record.events and not record.HasField("snapshot") else signature.previous
+        self._link = signature.mac if record.has_events else signature.previous
 
     def check_tip(self, value: bytes | None, version: int) -> None:
         if self._signer is None or not (self.signed or value):
             return
         try:
-            tip = Record.FromString(value or b"")
+            tip = Envelope.FromString(value or b"")
         except DecodeError:
-            tip = Record()
+            tip = Envelope()
         if tip.version != version or not value:
             raise CorruptHistory("its last record is missing.")
-        self._signer.verify(self._path + b"/tip", tip, value)
+        self._signer.verify(self._path + b"/tip", version, tip.signature, value)
 
 
 def _mac(key: bytes, subject: bytes, previous: bytes, body: bytes) -> bytes:
@@ -125,4 +125,4 @@ def _mac(key: bytes, subject: bytes, previous: bytes, body: bytes) -> bytes:
 
 
 def _field(signature: Signature) -> bytes:
-    return Record(signature=signature).SerializeToString()
+    return Envelope(signature=signature).SerializeToString()

@@ -26,11 +26,13 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Record(_message.Message):
-    """What one commit adds to one run. State is the records applied in order, from the last snapshot."""
+class Envelope(_message.Message):
+    """A stored record: what one commit adds to one run."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    RECORD_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     BUFFERED_FIELD_NUMBER: _builtins.int
@@ -41,60 +43,56 @@ class Record(_message.Message):
     DELIVERED_FIELD_NUMBER: _builtins.int
     INHERITANCE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
-    SIGNATURE_FIELD_NUMBER: _builtins.int
+    record: _builtins.bytes
+    """The record, in the encoding of machine/record_format.py. Empty in format 1."""
     version: _builtins.int
+    """Set in the signed tip of a run's records, and in format 1."""
     buffer_flushed: _builtins.bool
-    """The earlier buffered events are now among `events`."""
-    @_builtins.property
-    def events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]: ...
-    @_builtins.property
-    def buffered(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]:
-        """Events that arrived during a workflow task and have no id yet."""
-
-    @_builtins.property
-    def progress(self) -> Global___Progress:
-        """The next two are whole in each record; the activities are those that changed."""
-
-    @_builtins.property
-    def workflow_task(self) -> Global___WorkflowTask: ...
-    @_builtins.property
-    def activities(self) -> _containers.RepeatedCompositeFieldContainer[Global___ActivityProgress]: ...
-    @_builtins.property
-    def delivered(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The keys of outbox entries that need no more sending: an event id, negated for a child's parent-close policy."""
-
-    @_builtins.property
-    def inheritance(self) -> Global___Inheritance: ...
-    @_builtins.property
-    def snapshot(self) -> Global___Snapshot:
-        """If set, this record replaces all earlier ones, and `events` holds only those that the state still needs."""
-
     @_builtins.property
     def signature(self) -> Global___Signature:
         """Always the last field. It covers all the bytes before it."""
 
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]:
+        """The rest is the record as format 1 held it. It is only read."""
+
+    @_builtins.property
+    def buffered(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]: ...
+    @_builtins.property
+    def progress(self) -> Global___Progress: ...
+    @_builtins.property
+    def workflow_task(self) -> Global___Format1WorkflowTask: ...
+    @_builtins.property
+    def activities(self) -> _containers.RepeatedCompositeFieldContainer[Global___Format1ActivityProgress]: ...
+    @_builtins.property
+    def delivered(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def inheritance(self) -> Global___Inheritance: ...
+    @_builtins.property
+    def snapshot(self) -> Global___Snapshot: ...
     def __init__(
         self,
         *,
+        record: _builtins.bytes = ...,
+        signature: Global___Signature | None = ...,
         version: _builtins.int = ...,
         events: _abc.Iterable[_message_pb2.HistoryEvent] | None = ...,
         buffered: _abc.Iterable[_message_pb2.HistoryEvent] | None = ...,
         buffer_flushed: _builtins.bool = ...,
         progress: Global___Progress | None = ...,
-        workflow_task: Global___WorkflowTask | None = ...,
-        activities: _abc.Iterable[Global___ActivityProgress] | None = ...,
+        workflow_task: Global___Format1WorkflowTask | None = ...,
+        activities: _abc.Iterable[Global___Format1ActivityProgress] | None = ...,
         delivered: _abc.Iterable[_builtins.int] | None = ...,
         inheritance: Global___Inheritance | None = ...,
         snapshot: Global___Snapshot | None = ...,
-        signature: Global___Signature | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["inheritance", b"inheritance", "progress", b"progress", "signature", b"signature", "snapshot", b"snapshot", "workflow_task", b"workflow_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "buffer_flushed", b"buffer_flushed", "buffered", b"buffered", "delivered", b"delivered", "events", b"events", "inheritance", b"inheritance", "progress", b"progress", "signature", b"signature", "snapshot", b"snapshot", "version", b"version", "workflow_task", b"workflow_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "buffer_flushed", b"buffer_flushed", "buffered", b"buffered", "delivered", b"delivered", "events", b"events", "inheritance", b"inheritance", "progress", b"progress", "record", b"record", "signature", b"signature", "snapshot", b"snapshot", "version", b"version", "workflow_task", b"workflow_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Record: _TypeAlias = Record  # noqa: Y015
+Global___Envelope: _TypeAlias = Envelope  # noqa: Y015
 
 @_typing.final
 class Signature(_message.Message):
@@ -124,13 +122,13 @@ Global___Signature: _TypeAlias = Signature  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """The state of a run that cannot be derived from its events."""
+    """The state of a run that cannot be derived from its facts, and that seldom changes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    TRANSITIONS_FIELD_NUMBER: _builtins.int
-    TIME_FIELD_NUMBER: _builtins.int
-    PREVIOUS_STARTED_EVENT_ID_FIELD_NUMBER: _builtins.int
+    FORMAT_1_TRANSITIONS_FIELD_NUMBER: _builtins.int
+    FORMAT_1_TIME_FIELD_NUMBER: _builtins.int
+    FORMAT_1_PREVIOUS_STARTED_EVENT_ID_FIELD_NUMBER: _builtins.int
     STICKY_QUEUE_FIELD_NUMBER: _builtins.int
     STICKY_TIMEOUT_FIELD_NUMBER: _builtins.int
     FIRST_TASK_AT_FIELD_NUMBER: _builtins.int
@@ -148,10 +146,10 @@ class Progress(_message.Message):
     OMITTED_WARNINGS_FIELD_NUMBER: _builtins.int
     LENDERS_FIELD_NUMBER: _builtins.int
     BACKLOG_BYTES_FIELD_NUMBER: _builtins.int
-    transitions: _builtins.int
-    time: _builtins.int
-    previous_started_event_id: _builtins.int
-    """The start of the last workflow task that completed."""
+    format_1_transitions: _builtins.int
+    """These three change in every record, which now holds them itself."""
+    format_1_time: _builtins.int
+    format_1_previous_started_event_id: _builtins.int
     sticky_queue: _builtins.str
     sticky_timeout: _builtins.int
     first_task_at: _builtins.int
@@ -191,9 +189,9 @@ class Progress(_message.Message):
     def __init__(
         self,
         *,
-        transitions: _builtins.int = ...,
-        time: _builtins.int = ...,
-        previous_started_event_id: _builtins.int = ...,
+        format_1_transitions: _builtins.int = ...,
+        format_1_time: _builtins.int = ...,
+        format_1_previous_started_event_id: _builtins.int = ...,
         sticky_queue: _builtins.str = ...,
         sticky_timeout: _builtins.int = ...,
         first_task_at: _builtins.int = ...,
@@ -214,7 +212,7 @@ class Progress(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "previous_started_event_id", b"previous_started_event_id", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "time", b"time", "times_out_at", b"times_out_at", "transitions", b"transitions", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -323,7 +321,7 @@ class Permit(_message.Message):
 Global___Permit: _TypeAlias = Permit  # noqa: Y015
 
 @_typing.final
-class WorkflowTask(_message.Message):
+class Format1WorkflowTask(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SCHEDULED_EVENT_ID_FIELD_NUMBER: _builtins.int
@@ -342,14 +340,11 @@ class WorkflowTask(_message.Message):
     scheduled_at: _builtins.int
     started_at: _builtins.int
     first_scheduled_at: _builtins.int
-    """Unchanged along a chain of empty heartbeats."""
     backing_off: _builtins.bool
     sticky_queue: _builtins.str
     session: _builtins.str
     @_builtins.property
-    def transient_events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]:
-        """The events of a retry, or of a task that only carries updates. They join the history unless it is discarded."""
-
+    def transient_events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]: ...
     def __init__(
         self,
         *,
@@ -370,10 +365,10 @@ class WorkflowTask(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___WorkflowTask: _TypeAlias = WorkflowTask  # noqa: Y015
+Global___Format1WorkflowTask: _TypeAlias = Format1WorkflowTask  # noqa: Y015
 
 @_typing.final
-class ActivityProgress(_message.Message):
+class Format1ActivityProgress(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SCHEDULED_EVENT_ID_FIELD_NUMBER: _builtins.int
@@ -427,7 +422,7 @@ class ActivityProgress(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ActivityProgress: _TypeAlias = ActivityProgress  # noqa: Y015
+Global___Format1ActivityProgress: _TypeAlias = Format1ActivityProgress  # noqa: Y015
 
 @_typing.final
 class Inheritance(_message.Message):

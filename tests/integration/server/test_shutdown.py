@@ -56,7 +56,7 @@ async def test_an_activity_whose_start_the_worker_never_heard_of_costs_no_attemp
 
         async def call(self, call, request):
             reply = await server.frontend.call(call, request)
-            if call is calls.COMPLETE_AND_CONTINUE and self.lose and reply.completed.activity_tasks:
+            if call is calls.COMPLETE_AND_CONTINUE and self.lose and reply.eager:
                 self.lose = False
                 raise Unavailable("The host was killed after its commit.")
             return reply

@@ -17,6 +17,7 @@ from perdure_controller.machine import (
     deadlines,
     outbox,
     queries,
+    record_format,
     records,
     sessions,
     signals,
@@ -34,7 +35,6 @@ from perdure_controller.machine.state import DURABLE_FIELDS, Effects, Run
 from perdure_protocol.errors import CallError
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.policy_rules import PolicyRules
-from perdure_protocol.proto.records_pb2 import Record
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.util.units import SECOND
@@ -290,7 +290,7 @@ class Workflow:
         run = self._run
         effects = run.effects
         if effects.changed:
-            run.progress.time = run.now
+            run.changed_at = run.now
             deadlines.arm(run, effects.activities.values())
         if transfer.has_new_tasks(run):
             self._offered |= _keyed(transfer.newly_waiting(run))
@@ -309,9 +309,9 @@ class Workflow:
             _, body = records.finish_record(run)
             self._records.append(body)
             self._since_snapshot.append(body)
-            self.history += Record.FromString(body).events
+            self.history += record_format.decode(body).events()
         assert [event.event_id for event in self.history] == list(range(1, run.next_event_id)), "The ids have a gap."
-        snapshot = [records.snapshot(run).SerializeToString()]
+        snapshot = [record_format.encode(records.snapshot(run))]
         for source, bodies in (("records", self._records), ("tail", self._since_snapshot), ("snapshot", snapshot)):
             rebuilt = self._rebuilt(bodies)
             for name in DURABLE_FIELDS:
@@ -323,7 +323,7 @@ class Workflow:
 
     def _rebuilt(self, bodies):
         run = Run(self._run.namespace, self._run.workflow_id, self._run.run_id)
-        records.restore(run, [(Record.FromString(body), len(body)) for body in bodies])
+        records.restore(run, [(record_format.decode(body), len(body)) for body in bodies])
         return run
 
 
