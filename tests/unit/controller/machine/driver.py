@@ -8,6 +8,7 @@ import contextlib
 import copy
 from datetime import UTC, datetime
 
+from temporalio.api.history.v1 import History
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import (
@@ -306,10 +307,13 @@ class Workflow:
     def _commit(self):
         run = self._run
         if run.record is not None:
+            size_before = run.history_bytes
             _, body = records.finish_record(run)
             self._records.append(body)
             self._since_snapshot.append(body)
-            self.history += record_format.decode(body).events()
+            events = record_format.decode(body).events()
+            assert run.history_bytes - size_before >= History(events=events).ByteSize(), "The size is understated."
+            self.history += events
         assert [event.event_id for event in self.history] == list(range(1, run.next_event_id)), "The ids have a gap."
         snapshot = [record_format.encode(records.snapshot(run))]
         for source, bodies in (("records", self._records), ("tail", self._since_snapshot), ("snapshot", snapshot)):
