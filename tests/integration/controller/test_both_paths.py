@@ -70,7 +70,9 @@ async def outcome_of(path, harness, result, commands):
         if hasattr(attributes(event), "history_size_bytes"):
             attributes(event).history_size_bytes = 0
     # So that the other path does not poll this run's task.
-    await harness.call(calls.DELETE, api.DeleteWorkflowExecutionRequest(namespace="default", workflow_execution=execution))
+    await harness.call(
+        calls.DELETE, api.DeleteWorkflowExecutionRequest(namespace="default", workflow_execution=execution)
+    )
     return refusal, events
 
 

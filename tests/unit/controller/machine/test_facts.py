@@ -62,7 +62,9 @@ def test_a_record_in_format_1_gives_its_events_and_keeps_its_size():
     assert (record.events()[:], record.transitions, record.history_bytes(len(body))) == (events, 7, len(body))
 
 
-@pytest.mark.parametrize("encoded", [b"\xc1", b"\x92\x01", b"\x92\x01\x91\x91\x63", b"\x92\x01\x91\x92\x00\xc4\x01\xff"])
+@pytest.mark.parametrize(
+    "encoded", [b"\xc1", b"\x92\x01", b"\x92\x01\x91\x91\x63", b"\x92\x01\x91\x92\x00\xc4\x01\xff"]
+)
 def test_a_damaged_record_is_refused(encoded):
     with pytest.raises(UnreadableRecord):
         record_format.decode(Envelope(record=encoded).SerializeToString())
