@@ -102,6 +102,7 @@ have etcdctl || { unpack etcd-client && link etcdctl; } || echo "For the backup 
 # It comes with etcd 3.5 and later.
 have etcdutl || link etcdutl 2>/dev/null || true
 have rclone || linux_programs rclone "rclone>=1.65" rclone || echo "For the archive's tests, put rclone on PATH." >&2
+have nginx || { unpack nginx && link nginx; } || echo "For the proxy's test, put nginx on PATH." >&2
 
 if have kind && have kubectl && docker info >/dev/null 2>&1; then
   exit

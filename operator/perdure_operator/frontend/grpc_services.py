@@ -10,7 +10,7 @@ from perdure_operator.frontend.sdks import Sdk, calling_sdk
 from perdure_protocol.endpoint import Handlers, caller, deadline
 from perdure_protocol.errors import CallError, Unavailable
 from perdure_protocol.transport.server import Metadata, Method, ServerConnection, UnaryStream
-from perdure_protocol.util.promise import Promise, as_promise
+from perdure_protocol.util.promise import Promise
 
 SERVICES = (
     workflow_service.DESCRIPTOR.services_by_name["WorkflowService"],
@@ -57,7 +57,7 @@ class _TemporalCall(UnaryStream):
             caller.set(self.caller())
         calling_sdk.set(_sdk(self.metadata.get(b"client-name", b""), self.metadata.get(b"client-version", b"")))
         deadline.set(self.deadline)
-        return as_promise(self._handlers.answer(self._name, request))
+        return self._handlers.answer(self._name, request)
 
     def _failed(self, error: BaseException) -> None:
         if self.is_open:

@@ -16,7 +16,7 @@ from perdure_protocol.stream.keepalive import HEARTBEAT_SECONDS, LARGE_BATCH_BYT
 from perdure_protocol.transport.connection import TICK_SECONDS
 from perdure_protocol.transport.server import Metadata, Method, ServerConnection, ServerStream
 from perdure_protocol.transport.wire import prefixed
-from perdure_protocol.util.promise import Promise, as_promise
+from perdure_protocol.util.promise import Promise
 
 _DRAIN_SECONDS = 2
 # Past this, a stream's requests wait. Otherwise a caller that never reads its replies could fill memory with them.
@@ -140,7 +140,7 @@ class _Exchange(ServerStream):
     def _answer(self, name: str, frame: Frame) -> Promise[bytes]:
         if (timeout := frame.timeout) > 0:
             deadline.set(self.connection.loop.time() + timeout)
-        return as_promise(self._handlers.answer(name, frame.body))
+        return self._handlers.answer(name, frame.body)
 
     def _answered(self, id: int, body: bytes) -> None:
         if self._running.pop(id, None):

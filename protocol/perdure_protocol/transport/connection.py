@@ -198,12 +198,19 @@ class Connection(asyncio.BufferedProtocol):
         """Whatever is queued in this turn of the event loop goes out in one write."""
         if not self._flush_is_due:
             self._flush_is_due = True
-            self.loop.call_soon(self._flush, context=self.context)
+            self.loop.call_soon(self.flush, context=self.context)
 
     def before_flush(self, callback: Callable[[], None]) -> None:
         """Calls back at the end of this turn of the event loop, in time for what it queues to join the write."""
         self._before_flush.append(callback)
         self.flush_soon()
+
+    def flush(self) -> None:
+        while self._before_flush:
+            self._before_flush.pop()()
+        self._flush_is_due = False
+        self.write()
+        self._handle_events()
 
     def write(self) -> None:
         """Writes what the socket has room for. The rest stays with libnghttp2, where a ping can overtake it."""
@@ -224,13 +231,6 @@ class Connection(asyncio.BufferedProtocol):
     def closed(self, reason: str) -> None:
         for id in list(self.streams):
             self._close_stream(id, reason)
-
-    def _flush(self) -> None:
-        while self._before_flush:
-            self._before_flush.pop()()
-        self._flush_is_due = False
-        self.write()
-        self._handle_events()
 
     def _handle_events(self) -> None:
         for event in self.http.events():

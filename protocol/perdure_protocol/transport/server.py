@@ -10,7 +10,7 @@ import ngh2
 
 from perdure_protocol import limits
 from perdure_protocol.endpoint import Caller
-from perdure_protocol.errors import CallError, DeadlineExceeded, InvalidArgument, Unimplemented
+from perdure_protocol.errors import CallError, DeadlineExceeded, InvalidArgument, Unavailable, Unimplemented
 from perdure_protocol.transport.connection import Connection, Keepalive, Stream
 from perdure_protocol.transport.wire import ACCEPT_ENCODING, CONTENT_TYPE, OK, error_trailers, parse_timeout, prefixed
 
@@ -35,9 +35,12 @@ class Server:
         return ServerConnection(self)
 
     def close(self) -> None:
-        """Cancels every call."""
+        """Fails every call with Unavailable, which clients retry."""
         self.is_closed = True
         for connection in list(self.connections):
+            connection.flush()
+            for stream in list(connection.streams.values()):
+                stream.fail(Unavailable("This host is stopping."))
             connection.write()
             connection.abort("the server is stopping")
 

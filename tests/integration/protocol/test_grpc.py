@@ -1,6 +1,7 @@
 """What gRPC promises, with grpcio at the other end."""
 
 import asyncio
+import contextlib
 
 import grpc
 import pytest
@@ -176,3 +177,15 @@ async def test_the_client_reads_a_refusal_in_another_script(stack):
     _, address = await grpcio_server(stack, refuse)
     with pytest.raises(NotFound, match=r"^100% 語$"):
         await open_channel(stack, address).call(b"/Service/Method", b"", (), 60)
+
+
+async def test_a_listener_that_stops_says_so_to_its_open_calls(stack):
+    listening = await stack.enter_async_context(contextlib.AsyncExitStack())
+    address = await serve_calls(listening, {calls.QUERY: (waiting := Waiting())})
+    call = (await stack.enter_async_context(grpc.aio.insecure_channel(address))).unary_unary(QUERY)(b"")
+    await eventually(lambda: waiting.begun)
+
+    await listening.aclose()
+
+    assert (await call.code(), await call.details()) == (StatusCode.UNAVAILABLE, "This host is stopping.")
+    assert waiting.cancelled == 1
