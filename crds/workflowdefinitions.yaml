@@ -55,8 +55,6 @@ spec:
           spec:
             description: A workflow as steps. In its strings, ${...} is a CEL expression and $${ is a plain ${.
             type: object
-            required:
-            - steps
             properties:
               version:
                 description: A label for this version of the steps. An execution can wait for it.
@@ -73,13 +71,23 @@ spec:
                 description: The time limit for the steps. After it they are stopped and compensated, and finally runs.
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+              shared:
+                description: Lets every namespace read this definition, run it and use its templates.
+                type: boolean
+              templates:
+                description: Steps that others call with use. Each has the fields of a step, and may have an inputSchema.
+                type: array
+                maxItems: 5000
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
               steps:
-                description: The steps. They run in order, unless they have dependsOn.
+                description: The steps. They run in order, unless they have dependsOn. Only a library of templates has none.
                 type: array
                 minItems: 1
                 maxItems: 5000
                 items:
-                  description: 'One step: exactly one of activity, workflow, http, job, sleep, waitForSignal, signal and fail.'
+                  description: One step. It has exactly one kind, such as activity, http, job, sleep or steps.
                   type: object
                   required:
                   - name
@@ -123,6 +131,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
@@ -179,6 +191,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
@@ -206,6 +222,12 @@ spec:
                             name:
                               description: Its name.
                               type: string
+                              pattern: ^[^/]*$
+                              minLength: 1
+                            namespace:
+                              description: The namespace of a shared definition. Its steps still run in this namespace.
+                              type: string
+                              pattern: ^[^/]*$
                               minLength: 1
                         workflowId:
                           description: The child's id. By default it is made of the parent's id, the step's name and the item's
@@ -255,6 +277,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         url:
                           description: Where to send it. Values are percent-encoded, except one that begins the URL.
                           type: string
@@ -326,6 +352,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         template:
                           description: A pod template, with expressions.
                           type: object
@@ -378,10 +408,17 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         name:
                           description: The signal's name.
                           type: string
                           minLength: 1
+                        default:
+                          description: The output if the timeout passes first. Without it, the step then fails.
+                          x-kubernetes-preserve-unknown-fields: true
                     signal:
                       description: Signals another workflow.
                       type: object
@@ -422,6 +459,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         workflowId:
                           description: The workflow to signal.
                           type: string
@@ -449,6 +490,38 @@ spec:
                         type:
                           description: The error's type, for callers to tell failures apart. The default is Failed.
                           type: string
+                    set:
+                      description: Gives this value as the output, with its expressions evaluated.
+                      x-kubernetes-preserve-unknown-fields: true
+                    use:
+                      description: Runs a template, and gives its output.
+                      type: object
+                      required:
+                      - template
+                      properties:
+                        template:
+                          description: The template's name.
+                          type: string
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                        definitionRef:
+                          description: The definition that has the template, if that is another. It is read when the run starts.
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              pattern: ^[^/]*$
+                              minLength: 1
+                            namespace:
+                              description: The namespace of a shared definition. Its steps still run in this namespace.
+                              type: string
+                              pattern: ^[^/]*$
+                              minLength: 1
+                        input:
+                          description: What the template sees as input. Any JSON value, with expressions.
+                          x-kubernetes-preserve-unknown-fields: true
                     timeout:
                       description: The total time limit, including retries and any wait for a worker. With forEach, for each
                         item.
@@ -482,12 +555,17 @@ spec:
                           type: array
                           items:
                             type: string
+                        when:
+                          description: An expression that must hold for another attempt. It sees error (message, type and
+                            exitCode) and attempt.
+                          type: string
                     name:
-                      description: Unique in the definition. Later steps read steps.NAME.output, .state and .error.
+                      description: Unique in its group. Later steps read steps.NAME.output, .state and .error.
                       type: string
                       pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
                     dependsOn:
-                      description: The steps that must finish first. By default, the one before; [] starts at once.
+                      description: The steps that must finish first. By default, the one before; [] starts at once. With NAME.Succeeded,
+                        NAME.Failed or NAME.Skipped, this step is skipped unless that one ended so.
                       type: array
                       items:
                         type: string
@@ -508,6 +586,58 @@ spec:
                           type: integer
                           minimum: 1
                           maximum: 1000
+                        failFast:
+                          description: Whether an item's failure stops the others. If not, the step fails when all have ended.
+                            The default is true.
+                          type: boolean
+                    repeat:
+                      description: Runs the step again until a condition holds. The output is that of the last iteration.
+                      type: object
+                      required:
+                      - until
+                      properties:
+                        until:
+                          description: An expression, which is tested after each iteration.
+                          type: string
+                        every:
+                          description: The pause between the end of one iteration and the start of the next.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        limit:
+                          description: The step fails if until is still false after this many iterations. 0 means no limit.
+                            The default is 100.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                    lock:
+                      description: A lock or a semaphore to hold while the step runs. With forEach, for each item.
+                      type: object
+                      required:
+                      - name
+                      properties:
+                        name:
+                          description: Its name, with expressions.
+                          type: string
+                          minLength: 1
+                        limit:
+                          description: The step waits while this many others hold it. The default is 1.
+                          type: integer
+                          minimum: 1
+                          maximum: 1000
+                    cache:
+                      description: Gives an earlier output with the same key, if there is one, instead of running the step.
+                      type: object
+                      required:
+                      - key
+                      properties:
+                        key:
+                          description: Everything that the output depends on. Any JSON value, with expressions.
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxAge:
+                          description: How old an output may be. By default, it is used for as long as the namespace keeps
+                            completed runs.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     continueOnError:
                       description: Lets the run continue if this step, or one of its items, fails.
                       type: boolean
@@ -555,6 +685,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
@@ -612,6 +746,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
@@ -640,6 +778,12 @@ spec:
                                 name:
                                   description: Its name.
                                   type: string
+                                  pattern: ^[^/]*$
+                                  minLength: 1
+                                namespace:
+                                  description: The namespace of a shared definition. Its steps still run in this namespace.
+                                  type: string
+                                  pattern: ^[^/]*$
                                   minLength: 1
                             workflowId:
                               description: The child's id. By default it is made of the parent's id, the step's name and the
@@ -689,6 +833,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             url:
                               description: Where to send it. Values are percent-encoded, except one that begins the URL.
                               type: string
@@ -760,6 +908,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             template:
                               description: A pod template, with expressions.
                               type: object
@@ -812,10 +964,17 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             name:
                               description: The signal's name.
                               type: string
                               minLength: 1
+                            default:
+                              description: The output if the timeout passes first. Without it, the step then fails.
+                              x-kubernetes-preserve-unknown-fields: true
                         signal:
                           description: Signals another workflow.
                           type: object
@@ -856,6 +1015,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             workflowId:
                               description: The workflow to signal.
                               type: string
@@ -884,6 +1047,39 @@ spec:
                             type:
                               description: The error's type, for callers to tell failures apart. The default is Failed.
                               type: string
+                        set:
+                          description: Gives this value as the output, with its expressions evaluated.
+                          x-kubernetes-preserve-unknown-fields: true
+                        use:
+                          description: Runs a template, and gives its output.
+                          type: object
+                          required:
+                          - template
+                          properties:
+                            template:
+                              description: The template's name.
+                              type: string
+                              pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                            definitionRef:
+                              description: The definition that has the template, if that is another. It is read when the run
+                                starts.
+                              type: object
+                              required:
+                              - name
+                              properties:
+                                name:
+                                  description: Its name.
+                                  type: string
+                                  pattern: ^[^/]*$
+                                  minLength: 1
+                                namespace:
+                                  description: The namespace of a shared definition. Its steps still run in this namespace.
+                                  type: string
+                                  pattern: ^[^/]*$
+                                  minLength: 1
+                            input:
+                              description: What the template sees as input. Any JSON value, with expressions.
+                              x-kubernetes-preserve-unknown-fields: true
                         timeout:
                           description: The total time limit, including retries and any wait for a worker. With forEach, for
                             each item.
@@ -917,12 +1113,42 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                    steps:
+                      description: Makes this step a group of these steps, which have the same fields as any other.
+                      type: array
+                      minItems: 1
+                      maxItems: 5000
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    output:
+                      description: A group's output. Any JSON value, with expressions.
+                      x-kubernetes-preserve-unknown-fields: true
+                    failFast:
+                      description: Whether the failure of one of a group's steps stops the others. If not, those that do not
+                        need it go on. The default is true.
+                      type: boolean
+                    finally:
+                      description: Steps that run after this step or group, however it ended. They see group.outcome and group.failure.
+                      type: array
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+              failFast:
+                description: Whether the failure of a step stops the others. If not, those that do not need it go on; then
+                  the run fails. The default is true.
+                type: boolean
               finally:
                 description: Steps that run last, however the others ended. They see run.outcome and run.failure.
                 type: array
                 maxItems: 100
                 items:
-                  description: 'One step: exactly one of activity, workflow, http, job, sleep, waitForSignal, signal and fail.'
+                  description: One step. It has exactly one kind, such as activity, http, job, sleep or steps.
                   type: object
                   required:
                   - name
@@ -966,6 +1192,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
@@ -1022,6 +1252,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
                           x-kubernetes-preserve-unknown-fields: true
@@ -1049,6 +1283,12 @@ spec:
                             name:
                               description: Its name.
                               type: string
+                              pattern: ^[^/]*$
+                              minLength: 1
+                            namespace:
+                              description: The namespace of a shared definition. Its steps still run in this namespace.
+                              type: string
+                              pattern: ^[^/]*$
                               minLength: 1
                         workflowId:
                           description: The child's id. By default it is made of the parent's id, the step's name and the item's
@@ -1098,6 +1338,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         url:
                           description: Where to send it. Values are percent-encoded, except one that begins the URL.
                           type: string
@@ -1169,6 +1413,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         template:
                           description: A pod template, with expressions.
                           type: object
@@ -1221,10 +1469,17 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         name:
                           description: The signal's name.
                           type: string
                           minLength: 1
+                        default:
+                          description: The output if the timeout passes first. Without it, the step then fails.
+                          x-kubernetes-preserve-unknown-fields: true
                     signal:
                       description: Signals another workflow.
                       type: object
@@ -1265,6 +1520,10 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
                         workflowId:
                           description: The workflow to signal.
                           type: string
@@ -1292,6 +1551,38 @@ spec:
                         type:
                           description: The error's type, for callers to tell failures apart. The default is Failed.
                           type: string
+                    set:
+                      description: Gives this value as the output, with its expressions evaluated.
+                      x-kubernetes-preserve-unknown-fields: true
+                    use:
+                      description: Runs a template, and gives its output.
+                      type: object
+                      required:
+                      - template
+                      properties:
+                        template:
+                          description: The template's name.
+                          type: string
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                        definitionRef:
+                          description: The definition that has the template, if that is another. It is read when the run starts.
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              pattern: ^[^/]*$
+                              minLength: 1
+                            namespace:
+                              description: The namespace of a shared definition. Its steps still run in this namespace.
+                              type: string
+                              pattern: ^[^/]*$
+                              minLength: 1
+                        input:
+                          description: What the template sees as input. Any JSON value, with expressions.
+                          x-kubernetes-preserve-unknown-fields: true
                     timeout:
                       description: The total time limit, including retries and any wait for a worker. With forEach, for each
                         item.
@@ -1325,12 +1616,17 @@ spec:
                           type: array
                           items:
                             type: string
+                        when:
+                          description: An expression that must hold for another attempt. It sees error (message, type and
+                            exitCode) and attempt.
+                          type: string
                     name:
-                      description: Unique in the definition. Later steps read steps.NAME.output, .state and .error.
+                      description: Unique in its group. Later steps read steps.NAME.output, .state and .error.
                       type: string
                       pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
                     dependsOn:
-                      description: The steps that must finish first. By default, the one before; [] starts at once.
+                      description: The steps that must finish first. By default, the one before; [] starts at once. With NAME.Succeeded,
+                        NAME.Failed or NAME.Skipped, this step is skipped unless that one ended so.
                       type: array
                       items:
                         type: string
@@ -1351,6 +1647,58 @@ spec:
                           type: integer
                           minimum: 1
                           maximum: 1000
+                        failFast:
+                          description: Whether an item's failure stops the others. If not, the step fails when all have ended.
+                            The default is true.
+                          type: boolean
+                    repeat:
+                      description: Runs the step again until a condition holds. The output is that of the last iteration.
+                      type: object
+                      required:
+                      - until
+                      properties:
+                        until:
+                          description: An expression, which is tested after each iteration.
+                          type: string
+                        every:
+                          description: The pause between the end of one iteration and the start of the next.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        limit:
+                          description: The step fails if until is still false after this many iterations. 0 means no limit.
+                            The default is 100.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                    lock:
+                      description: A lock or a semaphore to hold while the step runs. With forEach, for each item.
+                      type: object
+                      required:
+                      - name
+                      properties:
+                        name:
+                          description: Its name, with expressions.
+                          type: string
+                          minLength: 1
+                        limit:
+                          description: The step waits while this many others hold it. The default is 1.
+                          type: integer
+                          minimum: 1
+                          maximum: 1000
+                    cache:
+                      description: Gives an earlier output with the same key, if there is one, instead of running the step.
+                      type: object
+                      required:
+                      - key
+                      properties:
+                        key:
+                          description: Everything that the output depends on. Any JSON value, with expressions.
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxAge:
+                          description: How old an output may be. By default, it is used for as long as the namespace keeps
+                            completed runs.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     continueOnError:
                       description: Lets the run continue if this step, or one of its items, fails.
                       type: boolean
@@ -1398,6 +1746,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
@@ -1455,6 +1807,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
                               x-kubernetes-preserve-unknown-fields: true
@@ -1483,6 +1839,12 @@ spec:
                                 name:
                                   description: Its name.
                                   type: string
+                                  pattern: ^[^/]*$
+                                  minLength: 1
+                                namespace:
+                                  description: The namespace of a shared definition. Its steps still run in this namespace.
+                                  type: string
+                                  pattern: ^[^/]*$
                                   minLength: 1
                             workflowId:
                               description: The child's id. By default it is made of the parent's id, the step's name and the
@@ -1532,6 +1894,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             url:
                               description: Where to send it. Values are percent-encoded, except one that begins the URL.
                               type: string
@@ -1603,6 +1969,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             template:
                               description: A pod template, with expressions.
                               type: object
@@ -1655,10 +2025,17 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             name:
                               description: The signal's name.
                               type: string
                               minLength: 1
+                            default:
+                              description: The output if the timeout passes first. Without it, the step then fails.
+                              x-kubernetes-preserve-unknown-fields: true
                         signal:
                           description: Signals another workflow.
                           type: object
@@ -1699,6 +2076,10 @@ spec:
                                   type: array
                                   items:
                                     type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
                             workflowId:
                               description: The workflow to signal.
                               type: string
@@ -1727,6 +2108,39 @@ spec:
                             type:
                               description: The error's type, for callers to tell failures apart. The default is Failed.
                               type: string
+                        set:
+                          description: Gives this value as the output, with its expressions evaluated.
+                          x-kubernetes-preserve-unknown-fields: true
+                        use:
+                          description: Runs a template, and gives its output.
+                          type: object
+                          required:
+                          - template
+                          properties:
+                            template:
+                              description: The template's name.
+                              type: string
+                              pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                            definitionRef:
+                              description: The definition that has the template, if that is another. It is read when the run
+                                starts.
+                              type: object
+                              required:
+                              - name
+                              properties:
+                                name:
+                                  description: Its name.
+                                  type: string
+                                  pattern: ^[^/]*$
+                                  minLength: 1
+                                namespace:
+                                  description: The namespace of a shared definition. Its steps still run in this namespace.
+                                  type: string
+                                  pattern: ^[^/]*$
+                                  minLength: 1
+                            input:
+                              description: What the template sees as input. Any JSON value, with expressions.
+                              x-kubernetes-preserve-unknown-fields: true
                         timeout:
                           description: The total time limit, including retries and any wait for a worker. With forEach, for
                             each item.
@@ -1760,6 +2174,32 @@ spec:
                               type: array
                               items:
                                 type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                    steps:
+                      description: Makes this step a group of these steps, which have the same fields as any other.
+                      type: array
+                      minItems: 1
+                      maxItems: 5000
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    output:
+                      description: A group's output. Any JSON value, with expressions.
+                      x-kubernetes-preserve-unknown-fields: true
+                    failFast:
+                      description: Whether the failure of one of a group's steps stops the others. If not, those that do not
+                        need it go on. The default is true.
+                      type: boolean
+                    finally:
+                      description: Steps that run after this step or group, however it ended. They see group.outcome and group.failure.
+                      type: array
+                      maxItems: 100
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
               output:
                 description: The run's result. Any JSON value, with expressions.
                 x-kubernetes-preserve-unknown-fields: true

@@ -91,6 +91,11 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1000
+                  namespace:
+                    description: The namespace of a shared definition. Its steps still run in this namespace.
+                    type: string
+                    minLength: 1
+                    maxLength: 1000
                   version:
                     description: Wait until its `spec.version` is this, so that a commit which changes both never runs the
                       old steps.
@@ -349,7 +354,7 @@ spec:
                   - state
                   properties:
                     name:
-                      description: The step's name.
+                      description: The step's name. For a step in a group, it follows the group's name and a slash.
                       type: string
                     state:
                       description: Pending, Running, Succeeded, Skipped, Failed, Cancelled, Compensating or Compensated.
@@ -366,12 +371,18 @@ spec:
                     items:
                       description: 'For a step with forEach: the items that have finished, out of all, as in 7/20.'
                       type: string
+                    iteration:
+                      description: 'For a step with repeat: the latest iteration to begin, counted from 0.'
+                      type: integer
+                    finished:
+                      description: 'For a step in a group that runs many times: how often it has finished.'
+                      type: integer
                     message:
                       description: What it waits for, or why it failed.
                       type: string
                     waitingFor:
-                      description: 'While it waits: Signal, Timer (a sleep or a retry), Child, Job, or Delivery (of a signal
-                        that it sends).'
+                      description: 'While it waits: Signal, Timer (a sleep or a retry), Child, Job, Lock, or Delivery (of
+                        a signal that it sends).'
                       type: string
                       enum:
                       - Signal
@@ -379,6 +390,7 @@ spec:
                       - Child
                       - Job
                       - Delivery
+                      - Lock
               result:
                 description: What the workflow returned.
                 x-kubernetes-preserve-unknown-fields: true

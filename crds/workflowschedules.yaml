@@ -156,6 +156,11 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1000
+                          namespace:
+                            description: The namespace of a shared definition. Its steps still run in this namespace.
+                            type: string
+                            minLength: 1
+                            maxLength: 1000
                           version:
                             description: Wait until its `spec.version` is this, so that a commit which changes both never
                               runs the old steps.

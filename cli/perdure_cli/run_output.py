@@ -99,8 +99,9 @@ async def print_description(client: perdure.Client, run: RunStatus, now: int) ->
     if trace := run_traceback(run):
         say(f"\n{textwrap.indent(trace.rstrip(), '  ')}")
     if steps := step_summary(info.memo):
-        rows = [(step.name, step.state, step.items or "", step.message or "") for step in steps.steps]
-        _section(f"Steps ({steps.finished} of {steps.total} finished)", ["NAME", "STATE", "ITEMS", "MESSAGE"], rows, 25)
+        rows = [(step.name, step.state, step.progress, step.message or "") for step in steps.steps]
+        headings = ["NAME", "STATE", "PROGRESS", "MESSAGE"]
+        _section(f"Steps ({steps.finished} of {steps.total} finished)", headings, rows, 25)
     # Activities with the most attempts come first, since a long list is truncated.
     activities = sorted(description.pending_activities, key=lambda each: -each.attempt)
     headings = ["NAME", "STATE", "ATTEMPT", "WHEN", "WORKER", "LAST FAILURE"]

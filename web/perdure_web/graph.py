@@ -1,13 +1,18 @@
-"""Lays out a definition's steps from left to right, each to the right of those that it waits for."""
+"""Lays out a definition's steps from left to right, each to the right of those that it waits for.
+
+A group is one node, and its own steps are a further drawing below.
+"""
 
 import graphlib
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
+from perdure_model.definition.compiled import CompiledStep, Group
+from perdure_model.definition.model import MAX_FINAL_STEPS
 from perdure_model.definition.plan import compile_plan
 from perdure_model.definition.start import read_header
-from perdure_model.definition.summary import StepStatus, StepSummary
+from perdure_model.definition.summary import MAX_STEPS_SHOWN, StepStatus, StepSummary
 
 MAX_STEPS = 200
 _WIDTH, _HEIGHT = 168, 54
@@ -16,11 +21,16 @@ _COLUMN, _ROW = _WIDTH + 36, _HEIGHT + 16
 
 @dataclass(frozen=True)
 class GraphNode:
+    # With the groups around it, as the run's summary has it.
     name: str
     kind: str
     after: list[str]
     x: int
     y: int
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition("/")[2]
 
 
 @dataclass
@@ -32,6 +42,8 @@ class GraphLayout:
     edges: list[str] = field(default_factory=list)
     width: int = 0
     height: int = 0
+    # The drawings of the groups, at any depth, by their titles.
+    groups: dict[str, "GraphLayout"] = field(default_factory=dict)
     node_size = (_WIDTH, _HEIGHT)
 
 
@@ -43,12 +55,31 @@ def lay_out(header: bytes) -> GraphLayout:
         return GraphLayout()
     if len(spec.steps) > MAX_STEPS or (plan := compile_plan(spec, revision)).problems:
         return GraphLayout()
-    awaited = {name for step in plan.steps for name in step.after}
-    last = [step.name for step in plan.steps if step.name not in awaited]
-    after = {step.name: step.after for step in plan.steps}
-    after |= {step.name: step.after or last for step in plan.final_steps}
-    kinds = {step.name: step.action.kind for step in plan.steps}
-    kinds |= {step.name: f"finally {step.action.kind}" for step in plan.final_steps}
+    steps = list(plan.main.all_steps())
+    if not plan.main.steps or len(steps) > MAX_STEPS + MAX_FINAL_STEPS:
+        return GraphLayout()
+    layout = _lay_out_group(plan.main)
+    layout.groups = {f"{step.full_name} ({_kind(step)})": _lay_out_group(step.group) for step in steps if step.group}
+    return layout
+
+
+def _kind(step: CompiledStep) -> str:
+    action = step.group.wraps.action if step.group and step.group.wraps else step.action
+    kind = f"use {action.arguments['template']}" if action.kind == "use" else action.kind
+    options = {"forEach": step.items is not None, "repeat": step.repeat, "lock": step.lock, "cache": step.cache}
+    described = ", ".join(["group" if kind == "steps" else kind, *(name for name, is_set in options.items() if is_set)])
+    return f"finally {described}" if step.is_final else described
+
+
+def _lay_out_group(group: Group) -> GraphLayout:
+    # A wrapped step is already drawn, as the step that has this `finally`.
+    steps = [] if group.wraps else group.steps
+    names = {name: step.full_name for name, step in group.by_name.items()}
+    awaited = {name for step in steps for name in step.after}
+    last = [step.name for step in steps if step.name not in awaited]
+    after = {step.full_name: [names[name] for name in step.after] for step in steps}
+    after |= {step.full_name: [names[name] for name in step.after or last] for step in group.final_steps}
+    kinds = {step.full_name: _kind(step) for step in group.by_name.values()}
 
     columns: dict[str, int] = {}
     for name in graphlib.TopologicalSorter(after).static_order():
@@ -97,4 +128,8 @@ def step_states(layout: GraphLayout, summary: StepSummary | None) -> dict[str, t
         blocked = rest_pending or any(states[earlier] in ("Pending", "Running") for earlier in node.after)
         unfinished_state = "Pending" if blocked else "Unknown"
         states.setdefault(node.name, "Finished" if all_finished else unfinished_state)
-    return {node.name: (states[node.name], reported.get(node.name)) for node in layout.nodes}
+    # A step in a group is reported once it has begun, if there is room.
+    inner = [node for group in layout.groups.values() for node in group.nodes]
+    for node in inner:
+        states.setdefault(node.name, "Pending" if len(reported) < MAX_STEPS_SHOWN else "Unknown")
+    return {node.name: (states[node.name], reported.get(node.name)) for node in (*layout.nodes, *inner)}

@@ -136,6 +136,10 @@ class Catalog:
             return Executor(_interpreter(), run, self.deadlock_detector)
         name = started.workflow_type.name
         if name not in self.workflows:
+            from perdure.definitions.built_in_workflows import built_in_workflow
+
+            if built_in := built_in_workflow(name):
+                return Executor(built_in, run, self.deadlock_detector)
             raise NotServed(
                 f"The worker on the queue {run.task_queue} has no workflow {name}. "
                 f"It has: {', '.join(self.workflows) or 'none'}."

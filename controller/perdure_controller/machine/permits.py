@@ -8,6 +8,7 @@ import hashlib
 import json
 
 from perdure_controller.machine.state import Run
+from perdure_protocol import locks
 from perdure_protocol.conversions import convert
 from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.policy_rules import PolicyRules, matches
@@ -19,14 +20,22 @@ _MAX_PERMITS = 4
 
 
 def request_permits(run: Run, rules: PolicyRules) -> None:
+    if (workflow_type := run.options.workflow_type.name).startswith(locks.HOLDER_TYPE_PREFIX):
+        # Under no other limit, or it could take the permit that its parent lends from the child that it locks for.
+        _request(run, locks.LIMIT_NAME, workflow_type)
+        return
     for name, limit in rules.concurrency.items():
         value = _value_of(run, limit.key) if limit.key else ""
-        if value is not None and matches(limit.workflow_type or "*", run.options.workflow_type.name):
-            digest = hashlib.blake2b(value.encode(), digest_size=12).hexdigest()
-            run.progress.permits.add(limit=name, key=digest, since=run.now, run_id=run.run_id)
-            run.queued = True
+        if value is not None and matches(limit.workflow_type or "*", workflow_type):
+            _request(run, name, value)
     if run.queued and len(run.progress.permits) > _MAX_PERMITS:
         raise FailedPrecondition(f"A workflow may be under at most {_MAX_PERMITS} concurrency limits.")
+
+
+def _request(run: Run, limit: str, value: str) -> None:
+    digest = hashlib.blake2b(value.encode(), digest_size=12).hexdigest()
+    run.progress.permits.add(limit=limit, key=digest, since=run.now, run_id=run.run_id)
+    run.queued = True
 
 
 def inherit(run: Run, predecessor: Run) -> None:

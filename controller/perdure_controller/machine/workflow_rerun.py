@@ -10,9 +10,11 @@ from perdure_controller.machine import history, workflow_reset, workflow_tasks
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_model.definition.child_ids import child_id_in_rerun
+from perdure_model.definition.paths import names_step
 from perdure_model.definition.start import read_header
 from perdure_protocol.conversions import convert, duration_ns, json_string, nanos, set_time
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from perdure_protocol.locks import HOLDER_TYPE_PREFIX
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.validation import check_name, steps_hint
@@ -44,14 +46,14 @@ _NOT_COPIED = (
 
 def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str, now: int) -> Run:
     """Changes the events in `source`, so the caller must pass copies."""
-    step = _find_step(request, source)
+    step = _lock_around(_find_step(request, source), source)
     cut = _end_of_commands(source, step)
     if request.HasField("input"):
         if step.event_type == _TIMER:
             raise InvalidArgument(f"Event {step.event_id} starts a timer, which has no input.")
-        if step.activity_task_scheduled_event_attributes.activity_type.name.startswith("perdure."):
+        if _type_name(step).startswith("perdure."):
             raise InvalidArgument(
-                f"Event {step.event_id} belongs to an http or job step, whose input cannot be replaced."
+                f"Event {step.event_id} belongs to a lock, or to an http or job step, whose input cannot be replaced."
             )
         attributes_of(step).input.CopyFrom(request.input)
     run = Run(request.namespace, request.new_workflow_id, run_id)
@@ -86,7 +88,9 @@ def _find_step(request: RerunRequest, source: Sequence[events.HistoryEvent]) -> 
         raise InvalidArgument("A rerun needs an event id or a step to begin from.")
     steps = [event for event in source if event.event_type in _STEPS]
     if request.step:
-        found = [step for step in steps if _summary(step) == request.step]
+        is_definition = DEFINITION_HEADER in attributes_of(source[0]).header.fields
+        found = [step for step in steps if is_definition and names_step(_summary(step) or "", request.step)]
+        found = found or [step for step in steps if _summary(step) == request.step]
         found = found or [step for step in steps if _type_name(step) == request.step]
         problem = f"The run has no step named {request.step}."
     else:
@@ -96,6 +100,17 @@ def _find_step(request: RerunRequest, source: Sequence[events.HistoryEvent]) -> 
         known = [(step.event_id, _summary(step) or _type_name(step) or "timer") for step in steps]
         raise InvalidArgument(f"{problem} {steps_hint(known)}")
     return found[0]
+
+
+def _lock_around(step: events.HistoryEvent, source: Sequence[events.HistoryEvent]) -> events.HistoryEvent:
+    """A step inside a definition's lock must not run without it, so the rerun begins where the lock was asked for."""
+    holders = {}
+    for event in source[: step.event_id - 1]:
+        if event.event_type in _STEPS and _type_name(event).startswith(HOLDER_TYPE_PREFIX):
+            holders[event.event_id] = event
+        elif event.event_type not in _STARTS:
+            holders.pop(getattr(attributes_of(event), "initiated_event_id", 0), None)
+    return next((each for each in holders.values() if names_step(_summary(step) or "", _summary(each) or "")), step)
 
 
 def _summary(step: events.HistoryEvent) -> str | None:

@@ -15,7 +15,7 @@ from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.index_scan import first_of_each
 from perdure_controller.storage.layout import GRANTED, GRANTS, HELD, WAITING, lent_permit, limit_key_of, parse_run_name
-from perdure_protocol import calls
+from perdure_protocol import calls, locks
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import FailedPrecondition, NotFound
 from perdure_protocol.proto.roles_pb2 import GrantPermitRequest
@@ -75,8 +75,11 @@ class ConcurrencyLimiter:
             prefix_range(HELD + limit_key, 1),
             Range(counter),
         )
-        free = await self._limit(limit_key) - granted.total - held.total
-        chosen = waiting.items[: max(free, 0)]
+        limit, chosen = await self._limit(limit_key), []
+        for holders, waiter in enumerate(waiting.items, granted.total + held.total):
+            if holders >= (locks.limit_of(parse_run_name(waiter.key)[1]) if limit is None else limit):
+                break
+            chosen.append(waiter)
         permits = [item.key[len(WAITING) :] for item in chosen]
         if chosen:
             writes: list[Write] = [Put(counter, b"")]
@@ -98,10 +101,13 @@ class ConcurrencyLimiter:
         with contextlib.suppress(NotFound, FailedPrecondition):
             await self._routes.history(namespace, workflow_id).call(calls.GRANT_PERMIT, request)
 
-    async def _limit(self, limit_key: bytes) -> int:
+    async def _limit(self, limit_key: bytes) -> int | None:
+        """None for a definition's lock, where each waiter has a limit of its own."""
         namespace, name, key = map(decode_segment, limit_key[:-1].split(b"/"))
         if lent := lent_permit(key):
             (lender,) = await self._reader.read(Range(HELD + lent))
             return 1 if lender.items else 0
+        if name == locks.LIMIT_NAME:
+            return None
         limit = self._policies.rules(namespace).concurrency.get(name)
         return limit.max_running if limit else sys.maxsize

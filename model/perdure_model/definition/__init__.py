@@ -10,7 +10,8 @@ A change to an existing kind may need a new revision: see `revision.py`.
 """
 
 from perdure_model.definition.model import DefinitionSpec
-from perdure_model.definition.plan import find_problems, referenced_definitions
+from perdure_model.definition.plan import find_problems
+from perdure_model.definition.references import referenced_definitions
 from perdure_model.definition.start import prepare_start
 from perdure_model.definition.summary import TIMED_OUT, StepSummary, pod_waiting_reason, step_summary
 

@@ -1,4 +1,4 @@
-"""Checks and compiles the action of a step or a compensation. Each step kind but sleep has a case in `_arguments`."""
+"""Checks and compiles the action of a step or a compensation. Most step kinds have a case in `_arguments`."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -6,14 +6,16 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from perdure_model.base import Duration, RetryPolicySpec
+from perdure_model.base import Duration
 from perdure_model.definition import model
 from perdure_model.definition.expression.meter import CHARACTERS_PER_UNIT
 from perdure_model.definition.http_template import request_template
 from perdure_model.definition.pod_template import pod_template
-from perdure_model.definition.template import TemplateCompiler
+from perdure_model.definition.template import TemplateCompiler, Value
 
-_KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail")
+_KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail", "set", "use", "steps")
+# The engine retries these itself, and evaluates no expressions.
+_ENGINE_RETRIES = ("activity", "http")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -21,18 +23,20 @@ class CompiledAction:
     kind: str
     # The template of the action's arguments, and the meter's charge for the definition's literal text in it.
     arguments: dict[str, Any]
-    cost: int
-    retry: RetryPolicySpec | None
-    attempt_seconds: float | None
-    total_seconds: float | None
+    cost: int = 0
+    retry: model.StepRetry | None = None
+    attempt_seconds: float | None = None
+    total_seconds: float | None = None
+    retry_when: Value | None = None
 
 
 def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompiler) -> CompiledAction:
-    kinds = [kind for kind in _KINDS if getattr(action, kind) is not None]
+    possible = [kind for kind in _KINDS if hasattr(action, kind)]
+    kinds = [kind for kind in possible if getattr(action, kind) is not None]
     if len(kinds) != 1:
         found = f"has {' and '.join(map(to_camel, kinds))}, but " if kinds else ""
-        compiler.report(path, f"{found}needs exactly one of {', '.join(map(to_camel, _KINDS))}")
-        return CompiledAction("", {}, 0, None, None, None)
+        compiler.report(path, f"{found}needs exactly one of {', '.join(map(to_camel, possible))}")
+        return CompiledAction("", {})
     kind, detail = to_camel(kinds[0]), getattr(action, kinds[0])
     attempt_options = detail if isinstance(detail, model.AttemptOptions) else model.AttemptOptions()
     if action.retry and attempt_options.retry:
@@ -42,8 +46,11 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
         compiler.report(path, "retry.maxInterval is shorter than retry.initialInterval")
     if retry and not retry.initial_interval.seconds:
         compiler.report(path, "retry.initialInterval must be more than zero")
+    has_default = isinstance(detail, model.WaitForSignalAction) and detail.default is not None
+    if has_default and (retry or not (action.timeout or attempt_options.timeout)):
+        compiler.report(f"{path}.{kind}.default", "needs a timeout, and no retry")
     size_before = compiler.size
-    arguments = _arguments(detail, f"{path}.{kind}", compiler)
+    arguments = _arguments(kind, detail, f"{path}.{kind}", compiler)
     return CompiledAction(
         kind,
         arguments,
@@ -51,7 +58,22 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
         retry,
         timeout_seconds(attempt_options.timeout, f"{path}.{kind}.timeout", compiler),
         timeout_seconds(action.timeout, f"{path}.timeout", compiler),
+        _retry_when(kind, retry, f"{path}.retry.when" if action.retry else f"{path}.{kind}.retry.when", compiler),
     )
+
+
+def _retry_when(kind: str, retry: model.StepRetry | None, path: str, compiler: TemplateCompiler) -> Value | None:
+    def check(read: list[str]) -> str | None:
+        match read:
+            case ["attempt"] | ["error"] | ["error", "message" | "type" | "exitCode"]:
+                return None
+        return "retry.when sees only attempt, error.message, error.type and error.exitCode"
+
+    if retry is None or retry.when is None:
+        return None
+    if kind in _ENGINE_RETRIES:
+        compiler.report(path, f"is not for an {kind} step; use nonRetryableErrors, or retry a group around the step")
+    return compiler.checking(check).condition(retry.when, path, "error.exitCode == 2")
 
 
 def timeout_seconds(timeout: Duration | None, path: str, compiler: TemplateCompiler) -> float | None:
@@ -73,18 +95,20 @@ def wake_time(text: str, now: float) -> float:
     return moment.timestamp()
 
 
-def _arguments(detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, Any]:
+def _arguments(kind: str, detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, Any]:
     def texts(*fields: str) -> dict[str, Any]:
         return {field: compiler.text(getattr(detail, field), f"{path}.{to_camel(field)}") for field in fields}
 
+    if kind == "set":
+        return {"value": compiler.value(detail, path)}
+    if kind == "steps":
+        return {}
     match detail:
         case model.ActivityAction():
             return {**texts("name", "task_queue", "namespace"), "args": _args(detail, path, compiler)}
         case model.WorkflowAction(definition_ref=child):
             if bool(detail.name) == bool(child):
                 compiler.report(path, "needs exactly one of name and definitionRef")
-            if child and "${" in child.name:
-                compiler.report(f"{path}.definitionRef.name", "cannot be an expression: it is read before the run")
             if child and detail.namespace is not None:
                 compiler.report(f"{path}.namespace", "a definition runs only in its own namespace; use name")
             if child and detail.args is not None:
@@ -92,7 +116,7 @@ def _arguments(detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, 
             fields = texts("name", "task_queue", "namespace", "workflow_id")
             return {
                 **fields,
-                "definition": child.name if child else None,
+                "definition": _definition_key(child, path, compiler),
                 "args": _args(detail, path, compiler),
                 "grace_seconds": timeout_seconds(detail.grace_period, f"{path}.gracePeriod", compiler),
             }
@@ -101,8 +125,14 @@ def _arguments(detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, 
         case model.JobAction():
             pod = pod_template(detail.template, f"{path}.template", compiler)
             return {"template": pod, "keep_seconds": detail.ttl_seconds_after_finished}
-        case model.WaitForSignalAction():
+        case model.UseAction():
+            key = _definition_key(detail.definition_ref, path, compiler)
+            input = compiler.value(detail.input, f"{path}.input")
+            return {"template": detail.template, "definition": key, "input": input}
+        case model.WaitForSignalAction(default=None):
             return texts("name")
+        case model.WaitForSignalAction():
+            return {**texts("name"), "default": compiler.value(detail.default, f"{path}.default")}
         case model.SignalAction():
             args = [] if detail.input is None else [compiler.value(detail.input, f"{path}.input")]
             return {**texts("name", "namespace", "workflow_id"), "args": args}
@@ -115,6 +145,17 @@ def _arguments(detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, 
         except ValueError as error:
             compiler.report(path, str(error))
     return {"until": until}
+
+
+def _definition_key(reference: model.ChildDefinition | None, path: str, compiler: TemplateCompiler) -> str | None:
+    if reference is None:
+        return None
+    for field, text in (("name", reference.name), ("namespace", reference.namespace or "")):
+        if "${" in text:
+            compiler.report(f"{path}.definitionRef.{field}", "cannot be an expression: it is read before the run")
+    if compiler.spec.shared and not reference.namespace:
+        compiler.report(f"{path}.definitionRef", "needs a namespace, since a shared definition runs in any namespace")
+    return reference.key
 
 
 def _args(call: model.CallOptions, path: str, compiler: TemplateCompiler) -> Any:

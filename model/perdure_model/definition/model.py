@@ -1,19 +1,32 @@
 """The spec of a WorkflowDefinition."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, WithJsonSchema
 
 from perdure_model.base import Duration, Model, RetryPolicySpec
 
 MAX_PARALLEL = 1000
+MAX_STEPS = 5000
+MAX_FINAL_STEPS = 100
 STEP_NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,62}$"
+
+
+# A CRD's schema cannot refer to itself, so the API server keeps these objects unchecked, for the operator to check.
+_CHECKED_BY_OPERATOR = WithJsonSchema({"type": "object"})
+
+
+class StepRetry(RetryPolicySpec):
+    """When to try a step again after a failure."""
+
+    when: str | None = None
+    """An expression that must hold for another attempt. It sees error (message, type and exitCode) and attempt."""
 
 
 class AttemptOptions(Model):
     timeout: Duration | None = None
     """The time limit for one attempt. By default, 5m for activity and http, and no limit for the rest."""
-    retry: RetryPolicySpec | None = None
+    retry: StepRetry | None = None
     """When to try again. By default, activity and http have three attempts, and the rest have one."""
 
 
@@ -36,10 +49,16 @@ class ActivityAction(CallOptions):
 
 
 class ChildDefinition(Model):
-    """A WorkflowDefinition in the same namespace."""
+    """Another WorkflowDefinition."""
 
-    name: str = Field(min_length=1)
+    name: str = Field(min_length=1, pattern="^[^/]*$")
     """Its name."""
+    namespace: str | None = Field(default=None, min_length=1, pattern="^[^/]*$")
+    """The namespace of a shared definition. Its steps still run in this namespace."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
 
 class WorkflowAction(CallOptions):
@@ -86,6 +105,8 @@ class WaitForSignalAction(AttemptOptions):
 
     name: str = Field(min_length=1)
     """The signal's name."""
+    default: JsonValue = None
+    """The output if the timeout passes first. Without it, the step then fails."""
 
 
 class SignalAction(AttemptOptions):
@@ -110,8 +131,19 @@ class FailAction(Model):
     """The error's type, for callers to tell failures apart."""
 
 
+class UseAction(Model):
+    """A call of a template, within this run."""
+
+    template: str = Field(pattern=STEP_NAME)
+    """The template's name."""
+    definition_ref: ChildDefinition | None = None
+    """The definition that has the template, if that is another. It is read when the run starts."""
+    input: JsonValue = None
+    """What the template sees as input. Any JSON value, with expressions."""
+
+
 class ActionSpec(Model):
-    """Something to do: exactly one of activity, workflow, http, job, sleep, waitForSignal, signal and fail."""
+    """Something to do. It has exactly one kind, such as activity, http, job or sleep."""
 
     activity: ActivityAction | None = None
     """Calls an activity."""
@@ -129,9 +161,13 @@ class ActionSpec(Model):
     """Signals another workflow."""
     fail: FailAction | None = None
     """Fails."""
+    set: JsonValue = None
+    """Gives this value as the output, with its expressions evaluated."""
+    use: UseAction | None = None
+    """Runs a template, and gives its output."""
     timeout: Duration | None = None
     """The total time limit, including retries and any wait for a worker. With forEach, for each item."""
-    retry: RetryPolicySpec | None = None
+    retry: StepRetry | None = None
     """When to try again. By default, activity and http have three attempts, and the rest have one."""
 
 
@@ -142,23 +178,80 @@ class ForEach(Model):
     """A list, or an expression that gives one."""
     parallelism: int = Field(default=10, ge=1, le=MAX_PARALLEL)
     """How many items run at once."""
+    fail_fast: bool = True
+    """Whether an item's failure stops the others. If not, the step fails when all have ended."""
+
+
+class Repeat(Model):
+    """Repetition until a condition holds. Expressions see iteration, and the step's latest output."""
+
+    until: str
+    """An expression, which is tested after each iteration."""
+    every: Duration | None = None
+    """The pause between the end of one iteration and the start of the next."""
+    limit: int = Field(default=100, ge=0, le=2**31 - 1)
+    """The step fails if until is still false after this many iterations. 0 means no limit."""
+
+
+class Lock(Model):
+    """A lock or a semaphore, which all the runs of a namespace share. Steps get it in the order in which they ask."""
+
+    name: str = Field(min_length=1)
+    """Its name, with expressions."""
+    limit: int = Field(default=1, ge=1, le=MAX_PARALLEL)
+    """The step waits while this many others hold it."""
+
+
+class Cache(Model):
+    """Reuse of the output that the same step gave earlier, in any run of the namespace."""
+
+    key: JsonValue
+    """Everything that the output depends on. Any JSON value, with expressions."""
+    max_age: Duration | None = None
+    """How old an output may be. By default, it is used for as long as the namespace keeps completed runs."""
 
 
 class StepSpec(ActionSpec):
-    """One step: exactly one of activity, workflow, http, job, sleep, waitForSignal, signal and fail."""
+    """One step. It has exactly one kind, such as activity, http, job, sleep or steps."""
 
     name: str = Field(pattern=STEP_NAME)
-    """Unique in the definition. Later steps read steps.NAME.output, .state and .error."""
+    """Unique in its group. Later steps read steps.NAME.output, .state and .error."""
     depends_on: list[str] | None = None
-    """The steps that must finish first. By default, the one before; [] starts at once."""
+    """The steps that must finish first. By default, the one before; [] starts at once. With NAME.Succeeded,
+    NAME.Failed or NAME.Skipped, this step is skipped unless that one ended so."""
     when: str | None = None
     """An expression. If it is false, the step is skipped and its output is null."""
     for_each: ForEach | None = None
     """Runs the step for each item of a list. The output is a list, in the items' order."""
+    repeat: Repeat | None = None
+    """Runs the step again until a condition holds. The output is that of the last iteration."""
+    lock: Lock | None = None
+    """A lock or a semaphore to hold while the step runs. With forEach, for each item."""
+    cache: Cache | None = None
+    """Gives an earlier output with the same key, if there is one, instead of running the step."""
     continue_on_error: bool = False
     """Lets the run continue if this step, or one of its items, fails."""
     compensate: ActionSpec | None = None
     """Undoes the step if the run fails, times out or is cancelled. It runs even if the step only started."""
+    steps: list[Annotated["StepSpec", _CHECKED_BY_OPERATOR]] | None = Field(
+        default=None, min_length=1, max_length=MAX_STEPS
+    )
+    """Makes this step a group of these steps, which have the same fields as any other."""
+    output: JsonValue = None
+    """A group's output. Any JSON value, with expressions."""
+    fail_fast: bool = True
+    """Whether the failure of one of a group's steps stops the others. If not, those that do not need it go on."""
+    finally_: list[Annotated["StepSpec", _CHECKED_BY_OPERATOR]] | None = Field(
+        default=None, alias="finally", max_length=MAX_FINAL_STEPS
+    )
+    """Steps that run after this step or group, however it ended. They see group.outcome and group.failure."""
+
+
+class TemplateSpec(StepSpec):
+    """A step that runs only when another uses it. It sees the input that it is given, and not the caller's steps."""
+
+    input_schema: dict[str, JsonValue] | None = None
+    """A JSON Schema that the template's input must match. Its defaults fill in what is missing."""
 
 
 class DefinitionSpec(Model):
@@ -172,9 +265,15 @@ class DefinitionSpec(Model):
     """A JSON Schema that the input must match. Its defaults fill in what is missing."""
     timeout: Duration | None = None
     """The time limit for the steps. After it they are stopped and compensated, and finally runs."""
-    steps: list[StepSpec] = Field(min_length=1, max_length=5000)
-    """The steps. They run in order, unless they have dependsOn."""
-    finally_: list[StepSpec] | None = Field(default=None, alias="finally", max_length=100)
+    shared: bool = False
+    """Lets every namespace read this definition, run it and use its templates."""
+    templates: list[Annotated[TemplateSpec, _CHECKED_BY_OPERATOR]] | None = Field(default=None, max_length=MAX_STEPS)
+    """Steps that others call with use. Each has the fields of a step, and may have an inputSchema."""
+    steps: list[StepSpec] = Field(default_factory=list, min_length=1, max_length=MAX_STEPS)
+    """The steps. They run in order, unless they have dependsOn. Only a library of templates has none."""
+    fail_fast: bool = True
+    """Whether the failure of a step stops the others. If not, those that do not need it go on; then the run fails."""
+    finally_: list[StepSpec] | None = Field(default=None, alias="finally", max_length=MAX_FINAL_STEPS)
     """Steps that run last, however the others ended. They see run.outcome and run.failure."""
     output: JsonValue = None
     """The run's result. Any JSON value, with expressions."""

@@ -1,82 +1,50 @@
 """Checks a definition and compiles it into a plan: the order of its steps, and what each may read."""
 
-import graphlib
+import functools
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, get_args
+from collections.abc import Mapping
+from dataclasses import replace
 
 from perdure_model.definition import model
 from perdure_model.definition.actions import CompiledAction, compile_action, timeout_seconds
+from perdure_model.definition.compiled import (
+    CompiledCache,
+    CompiledLock,
+    CompiledRepeat,
+    CompiledStep,
+    Group,
+    Plan,
+    Template,
+)
+from perdure_model.definition.dependencies import dependencies_of, finished_before
 from perdure_model.definition.input_schema import schema_problems
 from perdure_model.definition.pod_fields import pod_field_problems
+from perdure_model.definition.references import all_actions, reference_problems
 from perdure_model.definition.revision import LATEST_REVISION, Revision
-from perdure_model.definition.summary import StepOutcome, StepState
-from perdure_model.definition.template import CompileContext, Problem, TemplateCompiler, Value, spelling_hint
+from perdure_model.definition.template import CompileContext, Problem, Value
+from perdure_model.definition.variables import Place, StepNames
 
 MAX_DEFINITION_BYTES = 512 << 10
+MAX_GROUP_DEPTH = 10
 
-_STEP_FIELDS = ("output", "state", "error")
-_RUN_FIELDS = ("id", "runId", "name", "namespace", "startTime", "scheduledTime")
-_FINAL_RUN_FIELDS = ("outcome", "failure")
-_MAX_HINTS = 5
 _MAX_PROBLEMS = 50
 
 
-@dataclass(frozen=True, slots=True)
-class CompiledStep:
-    name: str
-    after: list[str]
-    when: Any
-    when_reads_item: bool
-    # None unless the step has forEach.
-    items: Any
-    parallelism: int
-    action: CompiledAction
-    compensation: CompiledAction | None
-    continue_on_error: bool
-
-
-@dataclass(slots=True)
-class Plan:
-    spec: model.DefinitionSpec
-    revision: Revision
-    steps: list[CompiledStep] = field(default_factory=list)
-    final_steps: list[CompiledStep] = field(default_factory=list)
-    output: Any = None
-    timeout_seconds: float | None = None
-    # A run need not keep the other steps' outputs.
-    outputs_read: set[str] = field(default_factory=set)
-    problems: list[Problem] = field(default_factory=list)
-
-
-def find_problems(spec: model.DefinitionSpec) -> list[Problem]:
-    """The problems that prevent a new run of the definition from starting."""
+def find_problems(spec: model.DefinitionSpec, others: Mapping[str, model.DefinitionSpec] = {}) -> list[Problem]:
+    """The problems that prevent a new run from starting. `others` may hold the definitions that it refers to."""
     found = compile_plan(spec).problems
+    if found and not found[0].path:
+        return found
     reported = {problem.path for problem in found}
     in_pods = (
         problem
-        for path, action in _actions(spec)
+        for path, action in all_actions(spec)
         if action.job
         for problem in pod_field_problems(action.job.template, f"{path}.job.template")
         if problem.path not in reported
     )
-    return list(itertools.islice(itertools.chain(found, in_pods), _MAX_PROBLEMS))
-
-
-def referenced_definitions(spec: model.DefinitionSpec) -> list[str]:
-    """The definitions that this one runs as children. Each of those may run others."""
-    children = [action.workflow.definition_ref for _, action in _actions(spec) if action.workflow]
-    return list(dict.fromkeys(child.name for child in children if child))
-
-
-def _actions(spec: model.DefinitionSpec) -> Iterator[tuple[str, model.ActionSpec]]:
-    """Each step and each compensation, with its path."""
-    for section, steps in (("steps", spec.steps), ("finally", spec.finally_ or [])):
-        for index, step in enumerate(steps):
-            yield f"{section}[{index}]", step
-            if step.compensate:
-                yield f"{section}[{index}].compensate", step.compensate
+    return list(itertools.islice(itertools.chain(found, reference_problems(spec, others), in_pods), _MAX_PROBLEMS))
 
 
 def compile_plan(spec: model.DefinitionSpec, revision: Revision = LATEST_REVISION) -> Plan:
@@ -92,144 +60,166 @@ def compile_plan(spec: model.DefinitionSpec, revision: Revision = LATEST_REVISIO
 
 
 class _Planner:
-    """Sets of steps are bit masks (`_bits` has each step's bit), so that long dependency chains stay cheap."""
-
     def __init__(self, spec: model.DefinitionSpec, revision: Revision) -> None:
         self.plan = plan = Plan(spec, revision)
-        self._context = CompileContext(plan.problems, revision)
-        self._bits: dict[str, int] = {}
-        for section, steps in (("steps", spec.steps), ("finally", spec.finally_ or [])):
-            for index, step in enumerate(steps):
-                if step.name in self._bits:
-                    self._report(f"{section}[{index}].name", f"another step is named {step.name}")
-                self._bits.setdefault(step.name, 1 << len(self._bits))
-        if plan.problems:
-            return
-        self._main_steps = (1 << len(spec.steps)) - 1
+        self._context = CompileContext(plan.problems, revision, spec)
+        # The names of the groups around the step that is being compiled.
+        self._groups: list[str] = []
+        if not spec.steps and not spec.templates:
+            self._report("steps", "this field is required")
         if spec.input_schema is not None:
             plan.problems += schema_problems(spec.input_schema, "inputSchema", revision)
-        plan.steps = self._section("steps", spec.steps)
-        plan.final_steps = self._section("finally", spec.finally_ or [])
-        compiler = self._compiler(self._main_steps)
-        plan.output = compiler.value(spec.output, "output")
-        plan.timeout_seconds = timeout_seconds(spec.timeout, "timeout", compiler)
+        top = Place(self._context, StepNames({}))
+        plan.main = self._group(spec, "", top)
+        plan.timeout_seconds = timeout_seconds(spec.timeout, "timeout", top.compiler())
+        for index, template in enumerate(spec.templates or ()):
+            self._template(template, f"templates[{index}]")
 
     def _report(self, path: str, message: str) -> None:
         self.plan.problems.append(Problem(path, message))
 
-    def _hint(self, name: str, known: Iterable[str]) -> str:
-        return "" if len(self.plan.problems) > _MAX_HINTS else spelling_hint(name, list(known)[:200])
+    def _template(self, template: model.TemplateSpec, path: str) -> None:
+        if template.name in self.plan.templates:
+            self._report(f"{path}.name", f"another template is named {template.name}")
+        if template.depends_on is not None:
+            self._report(f"{path}.dependsOn", "belongs on the step that uses the template")
+        if template.input_schema is not None:
+            self.plan.problems += schema_problems(template.input_schema, f"{path}.inputSchema", self.plan.revision)
+        step = self._step(template, path, Place(self._context, StepNames({template.name: 1})))
+        self.plan.templates[template.name] = Template(Group([step], wraps=step), template.input_schema)
 
-    def _section(self, section: str, steps: list[model.StepSpec]) -> list[CompiledStep]:
-        indexes = {step.name: index for index, step in enumerate(steps)}
-        after: dict[str, list[str]] = {}
+    def _group(self, spec: model.DefinitionSpec | model.StepSpec, prefix: str, outer: Place) -> Group:
+        """Compiles the `steps`, `finally` and `output` whose paths begin with `prefix`."""
+        steps, final_steps = spec.steps or [], spec.finally_ or []
+        names = StepNames({}, outer if isinstance(spec, model.StepSpec) else None)
+        wrapped = None
+        if isinstance(spec, model.StepSpec) and not steps:
+            names.bits[spec.name] = 1
+            action = compile_action(spec, prefix.removesuffix("."), replace(outer, names=names, finished=0).compiler())
+            wrapped = CompiledStep(spec.name, "/".join(self._groups), action, is_composite=bool(spec.use))
+        main_steps = (1 << (len(names.bits) + len(steps))) - 1
+        if not self._name_steps(names, {f"{prefix}steps": steps, f"{prefix}finally": final_steps}):
+            return Group()
+        place = replace(outer, names=names, finished=0, config_maps={})
+        ended = replace(place, finished=main_steps)
+        group = Group(
+            steps=[wrapped] if wrapped else self._section(steps, f"{prefix}steps", place, spec.fail_fast),
+            final_steps=self._finally(final_steps, f"{prefix}finally", ended),
+            output=ended.compiler().value(spec.output, f"{prefix}output"),
+            config_maps=list(ended.config_maps),
+            fail_fast=spec.fail_fast,
+            outer_reads=list(names.outer_reads),
+            wraps=wrapped,
+        )
+        for step in group.by_name.values():
+            step.keeps_output = step.name in names.outputs_read or step is wrapped
+        return group
+
+    def _finally(self, steps: list[model.StepSpec], path: str, place: Place) -> list[CompiledStep]:
         for index, step in enumerate(steps):
-            previous = [steps[index - 1].name] if index else []
-            dependencies = previous if step.depends_on is None else step.depends_on
-            after[step.name] = [name for name in dict.fromkeys(dependencies) if name in indexes]
-            for position, name in enumerate(dependencies):
-                if name not in indexes:
-                    message = f"there is no step {name!r:.80} in {section}{self._hint(name, indexes)}"
-                    self._report(f"{section}[{index}].dependsOn[{position}]", message)
-        finished_before = dict.fromkeys(indexes, self._main_steps if section == "finally" else 0)
-        try:
-            for name in graphlib.TopologicalSorter(after).static_order():
-                for earlier in after[name]:
-                    finished_before[name] |= finished_before[earlier] | self._bits[earlier]
-        except graphlib.CycleError as error:
-            cycle = error.args[1][::-1]
-            culprit = next(name for name in cycle if steps[indexes[name]].depends_on)
-            self._report(f"{section}[{indexes[culprit]}].dependsOn", f"makes a cycle: {' -> '.join(cycle):.500}")
-            # Every bit is set, so that the cycle causes no further problems.
-            finished_before = dict.fromkeys(indexes, -1)
-        return [
-            self._step(step, f"{section}[{index}]", after[step.name], finished_before[step.name], section == "finally")
-            for index, step in enumerate(steps)
-        ]
+            if step.compensate:
+                self._report(f"{path}[{index}].compensate", "steps in finally are never compensated")
+        if place.names.outer:
+            place = replace(place, variables=place.variables | {"group"})
+        else:
+            place = replace(place, run_has_ended=True)
+        return self._section(steps, path, place, fail_fast=False)
 
-    def _step(self, step: model.StepSpec, path: str, after: list[str], visible: int, final: bool) -> CompiledStep:
-        outside = self._compiler(visible, final)
-        inside = self._compiler(visible, final, looping=bool(step.for_each))
-        when = items = compensation = None
-        if step.when is not None:
-            when = inside.value(step.when, f"{path}.when")
-            if not isinstance(when, Value):
-                self._report(f"{path}.when", "must be one expression, as in ${input.total > 100}")
-        if step.for_each:
-            items = outside.value(step.for_each.items, f"{path}.forEach.items")
-            if not isinstance(items, list | Value):
-                self._report(f"{path}.forEach.items", "must be a list or one expression, as in ${input.items}")
-        if step.compensate and final:
-            self._report(f"{path}.compensate", "steps in finally are never compensated")
-        elif step.compensate:
-            compensation_compiler = self._compiler(visible | self._bits[step.name], looping=bool(step.for_each))
-            compensation = compile_action(step.compensate, f"{path}.compensate", compensation_compiler)
-        return CompiledStep(
-            name=step.name,
-            after=after,
-            when=when,
-            when_reads_item=isinstance(when, Value)
-            and any(read[0] in ("item", "index") for read in when.expression.reads),
-            items=items,
-            parallelism=step.for_each.parallelism if step.for_each else 1,
-            action=compile_action(step, path, inside),
-            compensation=compensation,
-            continue_on_error=step.continue_on_error,
+    def _name_steps(self, names: StepNames, sections: dict[str, list[model.StepSpec]]) -> bool:
+        """Returns False if a name would be ambiguous."""
+        problems_before = len(self.plan.problems)
+        for path, steps in sections.items():
+            for index, step in enumerate(steps):
+                if step.name in names.bits or (names.outer and names.outer.can_read_step(step.name)):
+                    self._report(f"{path}[{index}].name", f"another step is named {step.name}")
+                names.bits.setdefault(step.name, 1 << len(names.bits))
+        return len(self.plan.problems) == problems_before
+
+    def _section(self, steps: list[model.StepSpec], path: str, place: Place, fail_fast: bool) -> list[CompiledStep]:
+        dependencies = dependencies_of(steps, path, fail_fast, self._context)
+        finished = finished_before(steps, dependencies, place.names.bits, path, self._context)
+        compiled = []
+        for index, spec in enumerate(steps):
+            here = replace(place, finished=place.finished | finished[spec.name], config_maps={})
+            step = self._step(spec, f"{path}[{index}]", here)
+            step.after, step.required_states = dependencies[spec.name]
+            compiled.append(step)
+        return compiled
+
+    def _step(self, spec: model.StepSpec, path: str, place: Place) -> CompiledStep:
+        in_item = replace(place, variables=place.variables | {"item", "index"}) if spec.for_each else place
+        in_iteration = in_item
+        if spec.repeat:
+            itself = StepNames({spec.name: 1}, in_item)
+            in_iteration = replace(in_item, names=itself, finished=1, variables=in_item.variables | {"iteration"})
+        step = CompiledStep(spec.name, "/".join([*self._groups, spec.name]), CompiledAction("steps", {}))
+        step.continue_on_error = spec.continue_on_error
+        if spec.when is not None:
+            step.when = in_item.compiler().condition(spec.when, f"{path}.when", "input.total > 100")
+        if spec.for_each:
+            self._for_each(step, spec.for_each, f"{path}.forEach", place)
+        compensations_before = len(self.plan.compensations)
+        if spec.compensate:
+            undoing = replace(in_item, finished=place.finished | place.names.bits[spec.name])
+            step.compensation = compile_action(spec.compensate, f"{path}.compensate", undoing.compiler())
+            self.plan.compensations.append(step.compensation)
+        self._body(step, spec, path, in_iteration)
+        if spec.repeat:
+            step.repeat = self._repeat(spec.repeat, f"{path}.repeat", in_iteration)
+        if spec.lock:
+            step.lock = CompiledLock(in_item.compiler().text(spec.lock.name, f"{path}.lock.name"), spec.lock.limit)
+        if spec.cache:
+            step.cache = self._cache(spec, spec.cache, f"{path}.cache", in_item)
+            if len(self.plan.compensations) > compensations_before:
+                self._report(f"{path}.cache", "cannot go with compensate: a later run would reuse what was undone")
+        step.config_maps = list(place.config_maps)
+        step.is_composite = bool(step.group or spec.use or spec.repeat or spec.lock or spec.cache)
+        return step
+
+    def _body(self, step: CompiledStep, spec: model.StepSpec, path: str, place: Place) -> None:
+        if not spec.steps:
+            if spec.output is not None:
+                self._report(f"{path}.output", "only a group, which has steps, takes output")
+            if not spec.fail_fast:
+                self._report(f"{path}.failFast", "only a group takes failFast; for items, set forEach.failFast")
+        # Any other step with `finally` becomes a group, and its action the one step in that.
+        if spec.steps or not spec.finally_:
+            step.action = compile_action(spec, path, place.compiler())
+        if not spec.steps and not spec.finally_:
+            return
+        if len(self._groups) == MAX_GROUP_DEPTH:
+            self._report(path, f"groups may be nested {MAX_GROUP_DEPTH} deep; move this one into a template")
+            return
+        self._groups.append(spec.name)
+        step.group = self._group(spec, f"{path}.", place)
+        self._groups.pop()
+
+    def _for_each(self, step: CompiledStep, spec: model.ForEach, path: str, place: Place) -> None:
+        step.items = place.compiler().value(spec.items, f"{path}.items")
+        if not isinstance(step.items, list | Value):
+            self._report(f"{path}.items", "must be a list or one expression, as in ${input.items}")
+        step.parallelism, step.items_fail_fast = spec.parallelism, spec.fail_fast
+        if step.when:
+            step.when_reads_item = any(read[0] in ("item", "index") for read in step.when.expression.reads)
+
+    def _repeat(self, spec: model.Repeat, path: str, place: Place) -> CompiledRepeat | None:
+        until = place.compiler().condition(spec.until, f"{path}.until", "steps.poll.output.ready")
+        every = spec.every.seconds if spec.every else 0
+        return CompiledRepeat(until, every, spec.limit, list(place.names.outer_reads)) if until else None
+
+    def _cache(self, step: model.StepSpec, spec: model.Cache, path: str, place: Place) -> CompiledCache:
+        compiler = place.compiler()
+        # The fields that only say when the step runs, or for how long its output is good, do not change that output.
+        text = step.model_dump_json(exclude_defaults=True, exclude={"cache", "depends_on", "when", "lock"})
+        if '"use":{' in text:
+            text += self._templates_digest
+        return CompiledCache(
+            key=compiler.value(spec.key, f"{path}.key"),
+            max_age_seconds=timeout_seconds(spec.max_age, f"{path}.maxAge", compiler),
+            step_digest=hashlib.sha256(text.encode()).hexdigest(),
         )
 
-    def _compiler(self, visible: int, final: bool = False, looping: bool = False) -> TemplateCompiler:
-        def check(read: list[str]) -> str | None:
-            match read:
-                case ["input", *_] | ["run"]:
-                    return None
-                case ["item" | "index" as name, *_]:
-                    return None if looping else f"{name} is known only inside a step that has forEach"
-                case ["run", name, *_] if name in _FINAL_RUN_FIELDS:
-                    return None if final else f"run.{name} is known only in finally"
-                case ["run", name, *_]:
-                    return None if name in _RUN_FIELDS else f"run has {', '.join(_RUN_FIELDS + _FINAL_RUN_FIELDS)}"
-                case ["steps", name, *below]:
-                    return self._check_step(name, below, visible)
-                case ["steps"]:
-                    return "name the step, as in steps.NAME.output"
-                case ["secrets", *_]:
-                    return (
-                        "only an http step takes ${secrets.NAME.KEY}, with nothing else inside; a job uses secretKeyRef"
-                    )
-            return f"there is no variable {read[0]:.80}; there are input, steps and run, and $${{ is a plain ${{"
-
-        check_comparison = self._check_comparison if self.plan.revision >= Revision.V2 else None
-        return TemplateCompiler(self._context, check, check_comparison)
-
-    def _check_comparison(self, read: list[str], literal: Any) -> str | None:
-        """A comparison with a value that the variable cannot have would give the same answer in every run."""
-        possible: tuple[str, ...]
-        match read:
-            case ["run", "outcome"]:
-                possible = get_args(StepOutcome)
-            case ["steps", _, "state"]:
-                possible = get_args(StepState)
-            case ["run", "failure", "step"] | ["steps", _, "error", "step"] if literal is not None:
-                if isinstance(literal, str) and literal in self._bits:
-                    return None
-                return f"there is no step {literal!r:.80}{self._hint(str(literal), self._bits)}"
-            case _:
-                return None
-        if literal in possible:
-            return None
-        return f"{'.'.join(read)} is never {literal!r:.80}; it is one of {', '.join(possible)}"
-
-    def _check_step(self, name: str, below: list[str], visible: int) -> str | None:
-        if name not in self._bits:
-            if len(self.plan.problems) <= _MAX_HINTS:
-                for known in self._bits:
-                    if known.startswith(f"{name}-"):
-                        return f"there is no step {name}; a name with a hyphen is written steps['{known}']"
-            return f"there is no step {name!r:.80}{self._hint(name, self._bits)}"
-        if not self._bits[name] & visible:
-            return f"step {name} may not have finished by then; move it earlier, or add it to dependsOn"
-        if below and below[0] not in _STEP_FIELDS:
-            return f"a step has {', '.join(_STEP_FIELDS)}"
-        if below[:1] in ([], ["output"]):
-            self.plan.outputs_read.add(name)
-        return None
+    @functools.cached_property
+    def _templates_digest(self) -> str:
+        text = self.plan.spec.model_dump_json(exclude_defaults=True, include={"templates"})
+        return hashlib.sha256(text.encode()).hexdigest()

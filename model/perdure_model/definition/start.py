@@ -1,7 +1,6 @@
 """Puts a definition in a header of the start request, so that later edits of the definition do not affect the run."""
 
 import functools
-import graphlib
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,8 @@ from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_model.definition.input_schema import BadInput, checked_input
 from perdure_model.definition.model import DefinitionSpec
-from perdure_model.definition.plan import find_problems, referenced_definitions
+from perdure_model.definition.plan import find_problems
+from perdure_model.definition.references import referenced_definitions
 from perdure_model.definition.revision import LATEST_REVISION, Revision
 from perdure_model.definition.template import Problem
 from perdure_protocol import limits, names
@@ -21,7 +21,7 @@ from perdure_protocol.errors import InvalidArgument
 
 class Header(NamedTuple):
     spec: DefinitionSpec
-    # All the definitions that it runs as descendants, by name.
+    # All the definitions that it refers to, directly or not, as NAME or NAMESPACE/NAME.
     children: dict[str, DefinitionSpec]
     revision: Revision
 
@@ -30,6 +30,11 @@ def prepare_start(
     request: StartWorkflowExecutionRequest, name: str, spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]
 ) -> None:
     """Makes the request a start of this definition. `others` holds its children and theirs. Raises InvalidArgument."""
+    start_with_header(request, name, spec, checked_header(name, spec, others))
+
+
+def checked_header(name: str, spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]) -> Payload:
+    """The part of `prepare_start` that is slow, and the same for every start. Raises InvalidArgument."""
     try:
         header = definition_header(spec, others)
     except ValueError as error:
@@ -38,6 +43,13 @@ def prepare_start(
         raise InvalidArgument(f"The definition {name} and its children are larger than 1 MiB together.")
     if found := _first_problem(header.data):
         raise InvalidArgument(f"The definition {found[0] or name} is invalid: {found[1]}")
+    return header
+
+
+def start_with_header(request: StartWorkflowExecutionRequest, name: str, spec: DefinitionSpec, header: Payload) -> None:
+    """The rest of `prepare_start`, which is quick unless the definition has an input schema."""
+    if not spec.steps:
+        raise InvalidArgument(f"The definition {name} has only templates, so it cannot be started.")
     try:
         checked_input(spec.input_schema, _input_of(request))
     except BadInput as error:
@@ -73,7 +85,7 @@ def _first_problem(header: bytes) -> tuple[str, Problem] | None:
     """The first problem, with the name of the child definition that has it (empty for the parent)."""
     spec, children, _ = read_header(header)
     for name, each in [("", spec), *children.items()]:
-        if problems := find_problems(each):
+        if problems := find_problems(each, children):
             return name, problems[0]
     return None
 
@@ -83,19 +95,18 @@ def _as_json(spec: DefinitionSpec) -> dict[str, Any]:
 
 
 def _descendants(spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]) -> dict[str, DefinitionSpec]:
-    runs: dict[str, list[str]] = {}
+    found: dict[str, DefinitionSpec] = {}
     pending = referenced_definitions(spec)
-    for name in pending:
-        if name not in others:
-            raise InvalidArgument(f"There is no WorkflowDefinition {name}, which a step runs as a child.")
-        if name not in runs:
-            runs[name] = referenced_definitions(others[name])
-            pending += runs[name]
-    try:
-        graphlib.TopologicalSorter(runs).prepare()
-    except graphlib.CycleError as error:
-        raise InvalidArgument(f"Definitions run each other in a cycle: {' -> '.join(error.args[1][::-1])}.") from None
-    return {name: others[name] for name in runs}
+    for key in pending:
+        # A definition that is not shared gets the same answer as one that does not exist.
+        if "/" in key and (key not in others or not others[key].shared):
+            raise InvalidArgument(f"There is no shared WorkflowDefinition {key}, which a step refers to.")
+        if key not in others:
+            raise InvalidArgument(f"There is no WorkflowDefinition {key}, which a step refers to.")
+        if key not in found:
+            found[key] = others[key]
+            pending += referenced_definitions(found[key])
+    return found
 
 
 def _input_of(request: StartWorkflowExecutionRequest) -> Any:

@@ -21,22 +21,33 @@ MAX_SUMMARY_BYTES = 6000
 
 StepState = Literal["Pending", "Running", "Succeeded", "Skipped", "Failed", "Cancelled", "Compensating", "Compensated"]
 StepOutcome = Literal["Succeeded", "Failed", "Cancelled", "TimedOut"]
-WaitingFor = Literal["Signal", "Timer", "Child", "Job", "Delivery"]
+WaitingFor = Literal["Signal", "Timer", "Child", "Job", "Delivery", "Lock"]
 
 
 class StepStatus(Model):
     """The status of one step."""
 
     name: str
-    """The step's name."""
+    """The step's name. For a step in a group, it follows the group's name and a slash."""
     state: StepState
     """Pending, Running, Succeeded, Skipped, Failed, Cancelled, Compensating or Compensated."""
     items: str | None = None
     """For a step with forEach: the items that have finished, out of all, as in 7/20."""
+    iteration: int | None = None
+    """For a step with repeat: the latest iteration to begin, counted from 0."""
+    finished: int | None = None
+    """For a step in a group that runs many times: how often it has finished."""
     message: str | None = None
     """What it waits for, or why it failed."""
     waiting_for: WaitingFor | None = None
-    """While it waits: Signal, Timer (a sleep or a retry), Child, Job, or Delivery (of a signal that it sends)."""
+    """While it waits: Signal, Timer (a sleep or a retry), Child, Job, Lock, or Delivery (of a signal that it sends)."""
+
+    @property
+    def progress(self) -> str:
+        """The counts in a few characters, such as 7/20, #3 or x12."""
+        iteration = None if self.iteration is None else f"#{self.iteration}"
+        finished = None if self.finished is None else f"x{self.finished}"
+        return " ".join(filter(None, (self.items, iteration, finished)))
 
 
 class StepSummary(Model):
@@ -45,7 +56,7 @@ class StepSummary(Model):
     finished: int
     """How many steps have finished."""
     total: int
-    """How many steps there are, those in finally included."""
+    """How many steps there are, with those in finally. A group counts as one."""
     steps: list[StepStatus] = Field(max_length=MAX_STEPS_SHOWN)
     """The steps, in order. Of a long definition: those that are running or failed, and the latest to finish."""
     stalled: str | None = None

@@ -12,6 +12,7 @@ from perdure_model.definition.expression.parser import Expression, Parser
 from perdure_model.definition.expression.tokens import MAX_TOKENS, tokenize
 from perdure_model.definition.expression.v1.parser import V1Parser
 from perdure_model.definition.expression.values import as_json, as_text
+from perdure_model.definition.model import DefinitionSpec
 from perdure_model.definition.revision import LATEST_REVISION, Revision
 
 MAX_PATH_LENGTH = 300
@@ -97,6 +98,7 @@ class CompileContext:
 
     problems: list[Problem] = field(default_factory=list)
     revision: Revision = LATEST_REVISION
+    spec: DefinitionSpec = field(default_factory=DefinitionSpec)
     tokens: int = 0
 
 
@@ -114,6 +116,7 @@ class TemplateCompiler:
         check_comparison: Callable[[list[str], Any], str | None] | None = None,
     ) -> None:
         self.revision = context.revision
+        self.spec = context.spec
         self._context = context
         self._check_read = check_read
         self._check_comparison = check_comparison
@@ -122,6 +125,17 @@ class TemplateCompiler:
 
     def report(self, path: str, message: str) -> None:
         self._context.problems.append(Problem(path[:MAX_PATH_LENGTH], message))
+
+    def checking(self, check_read: Callable[[list[str]], str | None]) -> "TemplateCompiler":
+        """A compiler for a field that has other variables."""
+        return TemplateCompiler(self._context, check_read)
+
+    def condition(self, text: str, path: str, example: str) -> Value | None:
+        compiled = self.value(text, path)
+        if isinstance(compiled, Value):
+            return compiled
+        self.report(path, f"must be one expression, as in ${{{example}}}")
+        return None
 
     def value(self, value: Any, path: str, depth: int = 0) -> Any:
         """A string that is one expression keeps the value's type."""

@@ -10,6 +10,7 @@ from perdure_model.definition import TIMED_OUT, StepSummary, pod_waiting_reason,
 from perdure_model.definition.summary import StepStatus
 from perdure_model.presentation.payloads import failure_message
 from perdure_protocol.conversions import time_text
+from perdure_protocol.locks import is_holder_id
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.util.units import SECOND
 
@@ -108,7 +109,9 @@ def _progress_status(run: RunStatus, summary: StepSummary | None) -> StatusSumma
     steps = _steps_message(summary)
     if activities := description.pending_activities:
         return _running("RunningActivity", steps or f"Running the activity {activities[0].activity_type.name}.")
-    if children := description.pending_children:
+    if waiting := [step for step in _active_steps(summary) if step.waiting_for == "Lock"]:
+        return _running("WaitingForLock", f"Step {waiting[0].name}: {waiting[0].message}.")
+    if children := [child for child in description.pending_children if not is_holder_id(child.workflow_id)]:
         return _running("WaitingForChild", f"Waiting for the child workflow {children[0].workflow_id}.")
     if description.HasField("pending_workflow_task"):
         return _running("Working", "A worker is running the workflow.")
@@ -123,7 +126,10 @@ def _active_steps(summary: StepSummary | None) -> list[StepStatus]:
 
 
 def _steps_message(summary: StepSummary | None) -> str:
-    return " ".join(f"Step {step.name}: {(step.message or step.state).rstrip('.')}." for step in _active_steps(summary))
+    active = _active_steps(summary)
+    groups = {step.name.rpartition("/")[0] for step in active}
+    innermost = [step for step in active if step.name not in groups]
+    return " ".join(f"Step {step.name}: {(step.message or step.state).rstrip('.')}." for step in innermost)
 
 
 def _running(reason: str, message: str, stalled: bool = False) -> StatusSummary:

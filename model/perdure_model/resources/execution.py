@@ -30,10 +30,12 @@ class Arguments(Model):
 
 
 class DefinitionRef(Model):
-    """A WorkflowDefinition in the same namespace."""
+    """A WorkflowDefinition."""
 
     name: Name
     """Its name. The execution waits until it exists."""
+    namespace: Name | None = None
+    """The namespace of a shared definition. Its steps still run in this namespace."""
     version: str | None = None
     """Wait until its `spec.version` is this, so that a commit which changes both never runs the old steps."""
 

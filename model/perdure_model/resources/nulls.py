@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 # The keys that lead from a resource, or a list of them, to its input schema.
-_KEYS_TO_SCHEMA = ("items", "spec", "template", "definition")
+_KEYS_TO_SCHEMA = ("items", "spec", "template", "definition", "templates")
 # The keywords whose values are data.
 _DATA_KEYWORDS = ("default", "const", "enum")
 

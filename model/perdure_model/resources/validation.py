@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -13,7 +13,6 @@ from perdure_model import definition
 from perdure_model.base import Model
 from perdure_model.resources.execution import RunSpec
 from perdure_model.resources.schedule import ScheduleSpec
-from perdure_model.resources.schema import structural_schema
 
 Checked = TypeVar("Checked", bound=Model)
 FieldPath = tuple[str | int, ...]
@@ -93,15 +92,29 @@ def _split(path: str) -> FieldPath:
     return tuple(int(index) if index else name for index, name in re.findall(r"\[(\d+)\]|([^.\[]+)", path))
 
 
+def _fields_at(model: type[Model], path: FieldPath) -> list[str]:
+    """The names of the fields of the model that `path` leads to."""
+    for part in path:
+        # Any other part is an index or a key, which leads to the model that the last field already named.
+        if field := next((each for each in model.model_fields.values() if each.alias == part), None):
+            model = _model_in(field.annotation) or model
+    return [str(field.alias) for field in model.model_fields.values()]
+
+
+def _model_in(annotation: Any) -> type[Model] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Model):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)
+
+
 def _explain(error: Mapping[str, Any], model: type[Model]) -> str:
     kind, value = error["type"], error["input"]
     if kind == "missing":
         return "this field is required"
     if kind == "extra_forbidden":
-        schema = structural_schema(model)
-        for part in error["loc"][:-1]:
-            schema = schema.get("items", {}) if isinstance(part, int) else schema.get("properties", {}).get(part, {})
-        return "unknown field" + suggestion(error["loc"][-1], list(schema.get("properties", ())))
+        return "unknown field" + suggestion(error["loc"][-1], _fields_at(model, error["loc"][:-1]))
+    if kind.startswith("recursion_"):
+        return "it is nested too deeply"
     if kind in _EXPECTED:
         advice = "; put it in quotes" if kind == "string_type" and isinstance(value, int | float) else ""
         return f"expected {_EXPECTED[kind]}, not {json.dumps(value):.60}{advice}"

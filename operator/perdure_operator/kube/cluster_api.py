@@ -36,8 +36,8 @@ class ClusterApi:
         self._last_event_at: dict[tuple[str, str], int] = {}
 
     async def get(self, kind: ResourceKind, key: ResourceKey) -> Resource | None:
-        # The name may come from a user's spec, so an invalid one must not reach the URL path.
-        if not re.fullmatch("[a-z0-9][-a-z0-9.]*", key.name):
+        # The name and the namespace may come from a user's spec, so an invalid one must not reach the URL path.
+        if not all(re.fullmatch("[a-z0-9][-a-z0-9.]*", part) for part in key):
             return None
         body = await self._client.get_or_none(_path(kind, *key))
         return None if body is None else to_resource(kind, body)

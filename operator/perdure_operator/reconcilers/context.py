@@ -1,8 +1,10 @@
 """What all reconcilers share."""
 
+from collections.abc import Callable
+
 from perdure_model.presentation.status import StatusSummary
-from perdure_model.resources.kinds import ResourceKind
-from perdure_operator.kube.api import Json, Resource, ResourceApi
+from perdure_model.resources.kinds import DEFINITION, ResourceKind
+from perdure_operator.kube.api import Json, Resource, ResourceApi, ResourceKey
 from perdure_operator.kube.cache import ResourceCache
 from perdure_operator.kube.work_queue import Reconcile, WorkQueue
 from perdure_operator.reconcilers.namespaces import register_namespace
@@ -25,6 +27,19 @@ class ReconcilerContext:
         queue = WorkQueue(kind.name, reconcile, self.background)
         self.cache.add_event_handler(kind, lambda resource: queue.add(resource.key))
         return queue
+
+    def on_definition_change(self, handler: Callable[[str | None], None]) -> None:
+        """The handler is given the namespace that the change concerns, or None if the definition is or was shared."""
+        shared: set[ResourceKey] = set()
+
+        def changed(definition: Resource) -> None:
+            was_shared = definition.key in shared
+            shared.discard(definition.key)
+            if definition.spec.get("shared"):
+                shared.add(definition.key)
+            handler(None if was_shared or definition.key in shared else definition.key.namespace)
+
+        self.cache.add_event_handler(DEFINITION, changed)
 
     async def ensure_namespace(self, namespace: str) -> None:
         if namespace not in self._registered_namespaces:

@@ -18,14 +18,14 @@ class DefinitionReconciler:
     def __init__(self, context: ReconcilerContext) -> None:
         self._context = context
         self._cache = context.cache
-        # The definitions that run others as children, and so must be validated again when any other changes.
+        # The definitions that refer to others, and so must be validated again when one of those may have changed.
         self._parents: dict[ResourceKey, None] = {}
         self.queue = context.queue_for(DEFINITION, self._reconcile)
-        self._cache.add_event_handler(DEFINITION, self._changed)
+        context.on_definition_change(self._changed)
 
-    def _changed(self, resource: Resource) -> None:
+    def _changed(self, namespace: str | None) -> None:
         for parent in self._parents:
-            if parent.namespace == resource.key.namespace:
+            if namespace in (None, parent.namespace):
                 self.queue.add(parent)
 
     async def _reconcile(self, key: ResourceKey) -> None:

@@ -8,7 +8,7 @@ from temporalio.api.enums.v1 import WorkflowIdConflictPolicy, WorkflowIdReusePol
 
 from perdure_model.presentation.status import StatusSummary, failed_status, stalls_at, summarize_status
 from perdure_model.resources.execution import ExecutionSpec
-from perdure_model.resources.kinds import DEFINITION, EXECUTION
+from perdure_model.resources.kinds import EXECUTION
 from perdure_model.resources.validation import InvalidResource, check_in_thread
 from perdure_operator.kube.api import Json, Resource, ResourceConflict, ResourceKey
 from perdure_operator.reconcilers import run_status
@@ -43,7 +43,7 @@ class ExecutionReconciler:
         self._engine, self._cache = context.engine, context.cache
         self._watches: dict[ResourceKey, _Watch] = {}
         self.queue = context.queue_for(EXECUTION, self._reconcile)
-        self._cache.add_event_handler(DEFINITION, self._definition_changed)
+        context.on_definition_change(self._definition_changed)
 
     async def recover(self) -> None:
         """Finds the runs that the last leader started but did not record, before a new start can reuse their ids."""
@@ -55,8 +55,8 @@ class ExecutionReconciler:
             if isinstance(run, RunStatus):
                 self._start_watch(resource, run_id_of(run))
 
-    def _definition_changed(self, definition: Resource) -> None:
-        for resource in self._cache.list(EXECUTION, definition.key.namespace):
+    def _definition_changed(self, namespace: str | None) -> None:
+        for resource in self._cache.list(EXECUTION, namespace):
             if resource.status.get("phase", "Pending") == "Pending":
                 self.queue.add(resource.key)
 

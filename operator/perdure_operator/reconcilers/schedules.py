@@ -8,7 +8,7 @@ from temporalio.api.schedule.v1 import ScheduleInfo, SchedulePatch
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_model.presentation.status import StatusSummary, failed_status
-from perdure_model.resources.kinds import DEFINITION, EXECUTION, SCHEDULE
+from perdure_model.resources.kinds import EXECUTION, SCHEDULE
 from perdure_model.resources.schedule import ScheduleSpec
 from perdure_model.resources.validation import InvalidResource, check_in_thread
 from perdure_operator.kube.api import IDENTITY, Json, Resource, ResourceConflict, ResourceKey
@@ -35,11 +35,11 @@ class ScheduleReconciler:
         # The uid and generation of each schedule that the engine has. A changed definition clears the entry.
         self._applied: dict[ResourceKey, tuple[str, int]] = {}
         self.queue = context.queue_for(SCHEDULE, self._reconcile)
-        self._cache.add_event_handler(DEFINITION, self._definition_changed)
+        context.on_definition_change(self._definition_changed)
         self._cache.add_event_handler(EXECUTION, self._execution_changed)
 
-    def _definition_changed(self, definition: Resource) -> None:
-        for resource in self._cache.list(SCHEDULE, definition.key.namespace):
+    def _definition_changed(self, namespace: str | None) -> None:
+        for resource in self._cache.list(SCHEDULE, namespace):
             self._applied.pop(resource.key, None)
             self.queue.add(resource.key)
 

@@ -11,7 +11,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_model.definition import DefinitionSpec, prepare_start, referenced_definitions
-from perdure_model.definition.start import definition_header
+from perdure_model.definition.references import reference_problems
 from perdure_model.presentation.status import failed_status
 from perdure_model.resources.execution import DefinitionRef, DefinitionStatus, Rerun, RunSpec
 from perdure_model.resources.kinds import DEFINITION
@@ -99,17 +99,17 @@ async def rerun(engine: Endpoint, start: StartWorkflowExecutionRequest, source: 
 
 
 async def descendants(cache: ResourceCache, namespace: str, steps: DefinitionSpec) -> dict[str, DefinitionSpec]:
-    """The definitions that these steps run as children, transitively. Raises StopReconcile if one is unusable."""
+    """The definitions that these steps refer to, transitively. Raises StopReconcile if one is unusable."""
     found: dict[str, DefinitionSpec] = {}
     wanted = referenced_definitions(steps)
-    for name in wanted:
-        if name not in found:
-            _, found[name] = await _definition(cache, namespace, DefinitionRef(name=name))
-            wanted += referenced_definitions(found[name])
-    try:
-        definition_header(steps, found)
-    except InvalidArgument as cycle:
-        raise StopReconcile(pending("InvalidDefinition", cycle.message, stalled=True)) from None
+    for key in wanted:
+        if key not in found:
+            home, _, name = key.rpartition("/")
+            reference = DefinitionRef.model_construct(name=name, namespace=home or None)
+            _, found[key] = await _definition(cache, namespace, reference)
+            wanted += referenced_definitions(found[key])
+    if found and (problem := await asyncio.to_thread(next, reference_problems(steps, found), None)):
+        raise StopReconcile(pending("InvalidDefinition", str(problem), stalled=True))
     return found
 
 
@@ -117,9 +117,11 @@ async def _definition(
     cache: ResourceCache, namespace: str, reference: DefinitionRef
 ) -> tuple[Resource, DefinitionSpec]:
     # Bypasses the cache, which may lack an edit that was applied just before the execution.
+    namespace = reference.namespace or namespace
     resource = await cache.fetch(DEFINITION, ResourceKey(namespace, reference.name))
-    named = f"WorkflowDefinition {reference.name}"
-    if resource is None or resource.deleting:
+    named = f"{'shared ' if reference.namespace else ''}WorkflowDefinition {reference.name}"
+    # One that is not shared gets the same answer as one that does not exist, so nothing is learned about it.
+    if resource is None or resource.deleting or (reference.namespace and resource.spec.get("shared") is not True):
         raise StopReconcile(pending("WaitingForDefinition", f"There is no {named} in the namespace {namespace}."))
     version = resource.spec.get("version")
     if reference.version not in (None, version):

@@ -44,3 +44,16 @@ def test_what_is_too_large_or_not_valid_is_not_drawn():
     assert len(chain(graph.MAX_STEPS).nodes) == graph.MAX_STEPS
     for drawing in (chain(graph.MAX_STEPS + 1), drawn({"a": ["b"], "b": ["a"]}), graph.lay_out(b"[" * 100_000)):
         assert not drawing.nodes
+
+
+def test_each_group_has_a_drawing_of_its_own():
+    inner = {"name": "b", "sleep": "1s", "finally": [{"name": "c", "set": 1}]}
+    group = {"name": "each", "forEach": {"items": [1]}, "steps": [{"name": "a", "set": 1}, inner]}
+    layout = graph.lay_out(definition_header(DefinitionSpec.model_validate({"steps": [group]}), {}).data)
+    assert {title: [(node.label, node.after) for node in each.nodes] for title, each in layout.groups.items()} == {
+        "each (group, forEach)": [("a", []), ("b", ["each/a"])],
+        "each/b (sleep)": [("c", [])],
+    }
+    steps = [{"name": "each", "state": "Running"}, {"name": "each/a", "state": "Running"}]
+    states = graph.step_states(layout, StepSummary.model_validate({"finished": 0, "total": 1, "steps": steps}))
+    assert [state for state, _ in states.values()] == ["Running", "Running", "Pending", "Pending"]

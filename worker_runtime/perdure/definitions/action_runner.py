@@ -4,18 +4,18 @@ import asyncio
 import base64
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Awaitable
+from typing import Any
 
 from perdure import context
 from perdure.activities import Activity, activity_named
-from perdure.definitions import jobs
 from perdure.definitions.activities import send_request, wait_for_job
-from perdure.definitions.cancel_scope import with_cutoff, within
+from perdure.definitions.cancel_scope import raise_if_cancelled, with_cutoff, within
 from perdure.definitions.job_step import Inherited, JobAttempt, Vanished
-from perdure.definitions.lineage import Lineage
-from perdure.definitions.loading import Definition
-from perdure.definitions.report import ProgressReporter, Wait
-from perdure.failures import ActivityError, ApplicationError, Cancelled, ChildError, Failure, Terminated, TimedOut
+from perdure.definitions.report import Wait
+from perdure.definitions.retries import first_attempt, with_retries
+from perdure.definitions.run_state import RunState, Work, earliest
+from perdure.failures import ActivityError, ApplicationError, ChildError, Failure, TimedOut
 from perdure.messages import Signal
 from perdure.payloads import PayloadError
 from perdure.workflows import workflow_named
@@ -23,7 +23,7 @@ from perdure_model.base import RetryPolicySpec
 from perdure_model.definition.actions import CompiledAction, wake_time
 from perdure_model.definition.child_ids import child_id
 from perdure_model.definition.revision import Revision
-from perdure_model.definition.summary import TIMED_OUT, WaitingFor
+from perdure_model.definition.summary import WaitingFor
 from perdure_protocol import limits, names
 
 MIN_GRACE_SECONDS = 10
@@ -31,7 +31,6 @@ MAX_GRACE_SECONDS = 600
 
 _THREE_ATTEMPTS = RetryPolicySpec()
 _ONE_ATTEMPT = RetryPolicySpec.model_validate({"maxAttempts": 1})
-_NAMES = ("name", "task_queue", "namespace", "workflow_id")
 _WAITS_FOR: dict[str, WaitingFor] = {
     "sleep": "Timer",
     "waitForSignal": "Signal",
@@ -40,74 +39,55 @@ _WAITS_FOR: dict[str, WaitingFor] = {
 }
 
 
-class Work(NamedTuple):
-    step: str
-    # Distinguishes this work from the step's other items, and from its compensation.
-    suffix: str
-    action: CompiledAction
-    arguments: dict[str, Any]
-    began: float
-    # When the definition times out, if its timeout covers this.
-    deadline: float | None
-
-    @property
-    def timeout_at(self) -> float | None:
-        """When the step's own timeout passes."""
-        return self.began + self.action.total_seconds if self.action.total_seconds else None
-
-
-def is_resumable(action: CompiledAction) -> bool:
+def _is_resumable(action: CompiledAction) -> bool:
     """Whether the next run of the chain can resume the action, knowing only when it began."""
     return action.kind in ("sleep", "waitForSignal") and not action.retry
 
 
-def explain(error: Exception) -> tuple[str, str]:
-    """A failure's message and type, as definitions know them."""
-    while isinstance(error, ActivityError | ChildError) and isinstance(error.cause, Exception):
-        error = error.cause
-    if isinstance(error, ApplicationError):
-        return error.message, "Timeout" if error.type == TIMED_OUT else error.type
-    return str(error), "Timeout" if isinstance(error, TimedOut) else type(error).__name__
-
-
 class ActionRunner:
-    def __init__(self, definition: Definition, lineage: Lineage, reporter: ProgressReporter) -> None:
-        self._definition = definition
-        self._lineage = lineage
-        self._reporter = reporter
-        self._now = lineage.now
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self._definition = run.definition
+        self._lineage = run.lineage
+        self._reporter = run.reporter
+        self._now = run.lineage.now
         # A run of revision 1 waits without limit for a step to stop, and its history has no commands for a limit.
-        self._is_v1 = definition.plan.revision == Revision.V1
+        self._is_v1 = run.definition.plan.revision == Revision.V1
 
     async def perform(self, work: Work) -> Any:
-        action, arguments = work.action, work.arguments
-        for field in _NAMES:
-            if (name := arguments.get(field)) is not None and not 0 < len(name.encode()) <= limits.NAME_BYTES:
-                message = f"The {field.replace('_', ' ')} must have from 1 to {limits.NAME_BYTES} bytes."
-                raise ApplicationError(message, type="InvalidName")
+        action, arguments, throttle = work.action, work.arguments, self._run.throttle
+        if action.kind == "set":
+            return arguments["value"]
         # The engine retries activities itself, at no cost in events.
         if action.kind == "activity":
             activity = _activity(work.step, action, arguments["name"], arguments["task_queue"], arguments["namespace"])
-            output = await self._call(work, activity, arguments["args"])
+            running = self._call(work, activity, arguments["args"])
         elif action.kind == "http":
-            output = await self._call(work, _activity(work.step, action, send_request.name, None, None), [arguments])
+            running = self._call(work, _activity(work.step, action, send_request.name, None, None), [arguments])
         else:
-            output = await self._with_restarts(work)
+            _check_names(*map(arguments.get, ("name", "task_queue", "namespace", "workflow_id")))
+            running = self._with_restarts(work)
+        pending = 0 if _is_resumable(action) else 1
+        throttle.pending += pending
+        try:
+            output = await running
+        finally:
+            throttle.pending -= pending
         return base64.b64encode(output).decode() if isinstance(output, bytes) else output
 
-    async def _call(self, work: Work, activity: Activity[..., Any], args: list[Any]) -> Any:
+    def _call(self, work: Work, activity: Activity[..., Any], args: list[Any]) -> Awaitable[Any]:
         # The engine enforces the step's own timeouts, and waits for nothing.
         if self._is_v1 or work.deadline is None:
-            return await activity(*args)
+            return activity(*args)
         cutoff = work.deadline + _default_grace(work.deadline - self._now())
-        return await with_cutoff(lambda: activity(*args), lambda: self._seconds_until(cutoff))
+        return with_cutoff(lambda: activity(*args), lambda: self._seconds_until(cutoff))
 
     async def _with_restarts(self, work: Work) -> Any:
         while True:
             try:
                 return await self._with_retries(work)
             except Inherited:
-                _raise_if_cancelled()
+                raise_if_cancelled()
             except Vanished as vanished:
                 if not await self._should_retry(work, f"Step {work.step} may or may not have run. {vanished}"):
                     return None
@@ -116,7 +96,7 @@ class ActionRunner:
     async def _should_retry(self, work: Work, problem: str) -> bool:
         seconds = None
         if not self._is_v1:
-            _raise_if_cancelled()
+            raise_if_cancelled()
             seconds = self._seconds_until(work.timeout_at)
         try:
             return bool(await within(seconds, self._reporter.should_retry(problem)))
@@ -124,25 +104,14 @@ class ActionRunner:
             raise TimedOut(f"Timed out waiting for a person. {problem}") from None
 
     async def _with_retries(self, work: Work) -> Any:
-        action = work.action
-        retry = action.retry or _ONE_ATTEMPT
-        backoff = retry.initial_interval.seconds
-        max_backoff = retry.max_interval.seconds if retry.max_interval else 100 * backoff
-        attempt, began = 1, work.began
-        while True:
+        action, attempts = work.action, first_attempt(work.action, work.began)
+
+        def attempt() -> Awaitable[Any]:
+            began = attempts["begins"]
             attempt_ends = began + action.attempt_seconds if action.attempt_seconds else None
-            try:
-                return await self._attempt(work, began, _earliest(work.timeout_at, attempt_ends))
-            except Failure as failure:
-                too_late = work.timeout_at is not None and self._now() + backoff >= work.timeout_at
-                if too_late or attempt == retry.max_attempts or not _may_retry(failure, retry):
-                    raise
-                # Other items of the step may have Jobs running, which must be stopped if the run is terminated.
-                kind: WaitingFor = "Job" if action.kind == "job" else "Timer"
-                self._waiting_for(work, kind, f"Attempt {attempt} failed: {explain(failure)[0]}")
-            await asyncio.sleep(backoff)
-            attempt, began = attempt + 1, self._now()
-            backoff = min(backoff * retry.backoff_coefficient, max_backoff)
+            return self._attempt(work, began, earliest(work.timeout_at, attempt_ends))
+
+        return await with_retries(self._run, action, attempt, attempts, work.timeout_at, work.row)
 
     async def _attempt(self, work: Work, began: float, ends: float | None) -> Any:
         arguments = work.arguments
@@ -172,17 +141,19 @@ class ActionRunner:
                 what, waiting = f"the child workflow {id}", self._child(id, work, ends)
             case kind:
                 raise NotImplementedError(f"The step kind {kind} has no runner.")
-        self._waiting_for(work, _WAITS_FOR[work.action.kind], f"Waiting for {what}")
         try:
-            return await within(self._seconds_until(ends), waiting)
+            with self._reporter.waiting(work.row, _WAITS_FOR[work.action.kind], f"Waiting for {what}"):
+                return await within(self._seconds_until(ends), waiting)
         except TimedOut:
+            if "default" in arguments:
+                return arguments["default"]
             raise TimedOut(f"Timed out waiting for {what}") from None
 
     async def _job(self, work: Work, ends: float | None) -> Any:
         job = JobAttempt(work.step, work.arguments["template"], self._lineage.origin_run_id)
-        previous = self._reporter.waiting_for.get(work.step)
+        previous = self._reporter.waiting_for.get(work.row)
         self._waiting_for(work, "Job", f"Waiting for the Job {job.name}")
-        deadline = _earliest(ends, work.deadline)
+        deadline = earliest(ends, work.deadline)
         run = functools.partial(job.run, self._seconds_until(deadline))
         if self._is_v1:
             running = run()
@@ -209,10 +180,11 @@ class ActionRunner:
         arguments = work.arguments
         name, task_queue, header = arguments["name"], arguments["task_queue"], None
         if definition := arguments["definition"]:
-            name, task_queue = definition, task_queue or self._definition.children[definition].task_queue
+            name = definition.rpartition("/")[2]
+            task_queue = task_queue or self._definition.children[definition].task_queue
             header = {names.DEFINITION_HEADER: self._definition.header_for(definition)}
         # A child may never answer a cancellation. Its own timeout has the engine end it, so nothing is left running.
-        timeout = None if self._is_v1 else self._seconds_until(_earliest(ends, work.deadline))
+        timeout = None if self._is_v1 else self._seconds_until(earliest(ends, work.deadline))
         if timeout is not None:
             timeout += arguments["grace_seconds"] or _default_grace(timeout)
         workflow = workflow_named(
@@ -243,7 +215,7 @@ class ActionRunner:
         return None if moment is None else max(moment - self._now(), 0.001)
 
     def _waiting_for(self, work: Work, kind: WaitingFor, message: str) -> None:
-        self._reporter.waiting_for[work.step] = Wait(kind, message)
+        self._reporter.waiting_for[work.row] = Wait(kind, message)
         self._reporter.changed()
 
 
@@ -251,6 +223,7 @@ class ActionRunner:
 def _activity(
     step: str, action: CompiledAction, name: str, task_queue: str | None, namespace: str | None
 ) -> Activity[..., Any]:
+    _check_names(name, task_queue, namespace)
     unsafe_to_repeat = action.kind == "http" and action.arguments["method"] in ("POST", "PATCH")
     return activity_named(
         name,
@@ -265,24 +238,12 @@ def _activity(
     )
 
 
-def _may_retry(failure: Failure, retry: RetryPolicySpec) -> bool:
-    cause = failure.cause if isinstance(failure, ActivityError | ChildError) else failure
-    if isinstance(cause, Cancelled | Terminated) or explain(failure)[1] in retry.non_retryable_errors:
-        return False
-    # A failed Job is non-retryable for the activity that waited for it, but a new Job may succeed.
-    return not isinstance(cause, ApplicationError) or not cause.non_retryable or cause.type == jobs.FAILED
-
-
-def _earliest(*moments: float | None) -> float | None:
-    return min((moment for moment in moments if moment is not None), default=None)
+def _check_names(*names: str | None) -> None:
+    for field, name in zip(("name", "task queue", "namespace", "workflow id"), names, strict=False):
+        if name is not None and not 0 < len(name.encode()) <= limits.NAME_BYTES:
+            raise ApplicationError(f"The {field} must have from 1 to {limits.NAME_BYTES} bytes.", type="InvalidName")
 
 
 def _default_grace(seconds_to_run: float) -> float:
     """How long a step may take to clean up after a timeout."""
     return min(max(seconds_to_run, MIN_GRACE_SECONDS), MAX_GRACE_SECONDS)
-
-
-def _raise_if_cancelled() -> None:
-    """Raises a cancellation that another exception has masked, since asyncio does not deliver it twice."""
-    if (task := asyncio.current_task()) and task.cancelling():
-        raise asyncio.CancelledError

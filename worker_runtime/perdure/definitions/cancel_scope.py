@@ -92,6 +92,16 @@ async def with_cutoff(start: Callable[[], Coroutine[Any, Any, Any]], seconds_lef
     return task.result()
 
 
+def is_cancelled() -> bool:
+    return bool((task := asyncio.current_task()) and task.cancelling())
+
+
+def raise_if_cancelled() -> None:
+    """Raises a cancellation that another exception has masked, since asyncio does not deliver it twice."""
+    if is_cancelled():
+        raise asyncio.CancelledError
+
+
 async def shielded(work: Coroutine[Any, Any, Any]) -> Any:
     """Runs the work to completion, ignoring any cancellation."""
     tasks = CancelScope()

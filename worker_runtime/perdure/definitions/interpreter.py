@@ -1,15 +1,17 @@
 """The workflow that runs a definition: its steps, then compensation if they did not succeed, then `finally`."""
 
 import asyncio
+from datetime import datetime
 from typing import Any
 
 from perdure import context
 from perdure.definitions.cancel_scope import shielded, within
-from perdure.definitions.lineage import Lineage
+from perdure.definitions.errors import GroupFailed, StepFailed
+from perdure.definitions.groups import GroupRunner
 from perdure.definitions.loading import Definition, load
-from perdure.definitions.progress import Error, Progress, StepResult
-from perdure.definitions.report import ProgressReporter
-from perdure.definitions.steps import StepFailed, StepRunner
+from perdure.definitions.progress import Error, Progress, pending_steps
+from perdure.definitions.run_state import Frame, RunState, Surroundings
+from perdure.definitions.steps import first_failure
 from perdure.failures import ActivityError, ApplicationError, Cancelled, ChildError, TimedOut
 from perdure.workflows import workflow
 from perdure_model.definition.input_schema import BadInput, checked_input
@@ -21,46 +23,52 @@ from perdure_protocol import names
 async def interpret(input: Any = None, carried_over: bytes | None = None) -> Any:
     info = context.info()
     definition = load(info.raw_header[names.DEFINITION_HEADER].data)
-    progress = _progress(definition, input, carried_over)
-    reporter = ProgressReporter(definition.plan, progress)
-    lineage = Lineage(progress, definition.plan.revision)
-    steps = StepRunner(definition, progress, lineage, reporter)
-    cause = None if progress.outcome else await _run_steps(definition, progress, steps, lineage.now())
-    if progress.outcome != "Succeeded" and progress.to_undo:
-        await shielded(steps.compensate())
-    if definition.plan.final_steps:
-        await shielded(steps.run_final())
-    reporter.publish()
+    progress = _progress(definition, info, input, carried_over)
+    run = RunState(definition, progress, info)
+    groups, frame = GroupRunner(run), _outermost_frame(definition, progress)
+    cause = None if progress.outcome else await _run_steps(run, groups, frame)
+    if frame.needs_cleanup:
+        for stage in groups.cleanup_stages(frame):
+            await shielded(stage)
+    run.reporter.publish()
     if progress.outcome == "Cancelled":
         raise Cancelled("It was cancelled")
-    if failure := progress.failure or _final_failure(definition, progress):
-        message = f"Step {failure['step']} failed: {failure['message']}" if failure["step"] else failure["message"]
+    if failure := progress.failure or first_failure(frame, frame.group.final_steps):
+        step = failure.get("path", failure["step"])
+        message = f"Step {step} failed: {failure['message']}" if step else failure["message"]
         raise ApplicationError(message, type=failure["type"]) from cause
     return progress.output
 
 
-async def _run_steps(definition: Definition, progress: Progress, steps: StepRunner, now: float) -> BaseException | None:
+def _outermost_frame(definition: Definition, progress: Progress) -> Frame:
+    run = progress.run | {name: datetime.fromisoformat(progress.run[name]) for name in ("startTime", "scheduledTime")}
+    variables = {"input": progress.input, "steps": progress.steps, "run": run, "configMaps": progress.config_maps}
+    timeout = definition.plan.timeout_seconds
+    around = Surroundings(deadline=None if timeout is None else progress.began + timeout)
+    return Frame(definition, definition.plan.main, progress, variables, around, progress.deferred)
+
+
+async def _run_steps(run: RunState, groups: GroupRunner, frame: Frame) -> BaseException | None:
     """Runs the main steps and sets the outcome. Returns the cause of a failure, for its traceback."""
-    seconds = definition.plan.timeout_seconds
-    if seconds is not None:
-        seconds = max(progress.began + seconds - now, 0)
+    progress, deadline = run.progress, frame.around.deadline
     try:
-        progress.output = await within(seconds, steps.run_main())
+        steps = groups.steps.run_main(frame)
+        progress.output = await (steps if deadline is None else within(max(deadline - run.lineage.now(), 0), steps))
         progress.outcome = "Succeeded"
     except asyncio.CancelledError:
         progress.outcome = "Cancelled"
     except TimedOut:
-        message = f"The steps took longer than {definition.plan.spec.timeout}."
+        message = f"The steps took longer than {run.definition.plan.spec.timeout}."
         progress.outcome, progress.failure = "TimedOut", Error(message=message, type=TIMED_OUT, step=None)
     except StepFailed as failed:
         progress.outcome, progress.failure = "Failed", failed.error
-        if isinstance(failed.__cause__, ActivityError | ChildError):
-            return failed.__cause__
+        cause = failed.__cause__.__cause__ if isinstance(failed.__cause__, GroupFailed) else failed.__cause__
+        if isinstance(cause, ActivityError | ChildError):
+            return cause
     return None
 
 
-def _progress(definition: Definition, input: Any, carried_over: bytes | None) -> Progress:
-    info = context.info()
+def _progress(definition: Definition, info: context.WorkflowInfo, input: Any, carried_over: bytes | None) -> Progress:
     if carried_over:
         earlier = Progress.from_bytes(carried_over)
         if earlier.written_by == info.continued_run_id:
@@ -82,10 +90,5 @@ def _progress(definition: Definition, input: Any, carried_over: bytes | None) ->
         "startTime": started,
         "scheduledTime": info.search_attributes.get("TemporalScheduledStartTime", started),
     }
-    steps = {name: StepResult(state="Pending", output=None, error=None) for name in definition.steps}
-    return Progress(input, run, context.now().timestamp(), steps)
-
-
-def _final_failure(definition: Definition, progress: Progress) -> Error | None:
-    errors = (progress.steps[step.name]["error"] for step in definition.plan.final_steps if not step.continue_on_error)
-    return next(filter(None, errors), None)
+    steps = pending_steps(definition.plan.main.by_name)
+    return Progress(input=input, run=run, began=context.now().timestamp(), steps=steps)

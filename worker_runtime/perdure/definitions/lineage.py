@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from perdure import context
 from perdure.definitions.progress import Progress
 from perdure.replay.instance import current
 from perdure_model.definition.revision import Revision
@@ -38,7 +37,12 @@ class Lineage:
 
     def now(self) -> float:
         """The clock that timeouts go by. Like the run's timers, it stands still between a source and its rerun."""
-        return context.now().timestamp() - self.seconds_skipped
+        # In whole microseconds, as `context.now()` has it.
+        return self._run.now // 1000 / 1_000_000 - self.seconds_skipped
+
+    def has_passed(self, moment: float | None) -> bool:
+        # A timer's length is rounded, so it may fire a little before the moment that it was set for.
+        return moment is not None and self.now() + 0.001 >= moment
 
     def progress_for_next_run(self) -> Progress:
         return dataclasses.replace(

@@ -1,14 +1,18 @@
 """Publishes a summary of the steps' states in the run's memo."""
 
 import asyncio
-import json
+import contextlib
+import heapq
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import pydantic_core
+
 from perdure import context
-from perdure.definitions.progress import Progress
+from perdure.definitions.loading import Definition
+from perdure.definitions.progress import Progress, StepResult
 from perdure.messages import Signal
-from perdure_model.definition.plan import Plan
 from perdure_model.definition.summary import MAX_STEPS_SHOWN, MAX_SUMMARY_BYTES, MEMO_KEY, RESOLVE_SIGNAL, WaitingFor
 
 _RESOLVE = Signal[Any](RESOLVE_SIGNAL)
@@ -23,13 +27,46 @@ class Wait(NamedTuple):
 class ProgressReporter:
     """Each report adds events, so changes are batched: for 1 s in a new run, growing to 10 s in an old one."""
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, definition: Definition, progress: Progress) -> None:
+        # The rows that have begun a Job. An entry stays, since the Jobs of the row's other items may still be running.
         self.waiting_for: dict[str, Wait] = {}
-        self._loops = {step.name for step in (*plan.steps, *plan.final_steps) if step.items is not None}
+        self.iterations: dict[str, int] = {}
+        self._waits: dict[str, dict[object, Wait]] = {}
+        self._running: dict[str, int] = {}
+        self._rows = definition.rows
         self._progress = progress
         self._due = False
         self._stalled: str | None = None
-        self._one_stall_at_a_time = asyncio.Lock()
+        self._one_stall_at_a_time: asyncio.Lock | None = None
+
+    @contextlib.contextmanager
+    def waiting(self, row: str, kind: WaitingFor, message: str) -> Iterator[None]:
+        waits, key = self._waits.setdefault(row, {}), object()
+        waits[key] = Wait(kind, message)
+        self.changed()
+        try:
+            yield
+        finally:
+            del waits[key]
+
+    def began(self, row: str) -> None:
+        """For a step inside a group, which may run many times."""
+        self._running[row] = self._running.get(row, 0) + 1
+
+    def ended(self, row: str, result: StepResult) -> None:
+        self._running[row] -= 1
+        tally = self._progress.tallies.setdefault(row, {"finished": 0, "state": "Pending", "message": ""})
+        tally["finished"] += 1
+        # The items that a failure cancels must not hide it.
+        if (tally["state"], result["state"]) != ("Failed", "Cancelled"):
+            tally["state"], tally["message"] = result["state"], _message(result) if result["error"] else ""
+
+    def compensated(self, row: str) -> None:
+        """For a step inside a group, and the groups around it."""
+        while tally := self._progress.tallies.get(row):
+            if tally["state"] != "Failed":
+                tally["state"] = "Compensated"
+            row = row.rpartition("/")[0]
 
     def changed(self) -> None:
         if not self._due:
@@ -38,14 +75,25 @@ class ProgressReporter:
             loop.call_later(min(max(loop.time() / 10, 1), 10), self._on_timer)
 
     def publish(self) -> None:
-        for max_message_bytes in (200, 40, 0):
-            summary = self._summary(max_message_bytes)
-            if len(json.dumps(summary, ensure_ascii=False).encode()) <= MAX_SUMMARY_BYTES:
+        results, statuses = self._progress.steps, self._statuses()
+        if len(statuses) > MAX_STEPS_SHOWN:
+            statuses = _most_telling(statuses)
+        finished = len([result for result in results.values() if result["state"] not in _UNFINISHED])
+        summary = {"finished": finished, "total": len(results), "steps": statuses, "stalled": self._stalled}
+        with_messages = [status for status in statuses if "message" in status]
+        for max_bytes in (200, 40, 0):
+            for status in with_messages:
+                status["message"] = _clip(status["message"] or "", max_bytes) or None
+            if len(pydantic_core.to_json(summary)) <= MAX_SUMMARY_BYTES:
                 break
+        # Only the names of deeply nested steps can be this long.
+        while max_bytes == 0 and len(pydantic_core.to_json(summary)) > MAX_SUMMARY_BYTES:
+            statuses.remove(max(statuses, key=lambda status: (status.get("waitingFor") != "Job", len(status["name"]))))
         context.upsert_memo({MEMO_KEY: summary})
 
     async def should_retry(self, problem: str) -> bool:
         """Stalls until the resolve signal says "retry" (True) or "skip" (False)."""
+        self._one_stall_at_a_time = self._one_stall_at_a_time or asyncio.Lock()
         async with self._one_stall_at_a_time:
             # An answer that was sent early, or twice, was not meant for this.
             _RESOLVE.drain()
@@ -67,33 +115,61 @@ class ProgressReporter:
         self._due = False
         self.publish()
 
-    def _summary(self, max_message_bytes: int) -> dict[str, Any]:
-        steps = self._progress.steps
-        shown = list(steps)
-        if len(shown) > MAX_STEPS_SHOWN:
-            ranks = {"Running": 0, "Compensating": 0, "Failed": 1, "Pending": 3}
-            latest_first = [name for name in reversed(shown) if steps[name]["state"] != "Pending"]
-            latest_first += [name for name in shown if steps[name]["state"] == "Pending"]
-            chosen = sorted(latest_first, key=lambda name: ranks.get(steps[name]["state"], 2))[:MAX_STEPS_SHOWN]
-            shown = [name for name in shown if name in chosen]
-        return {
-            "finished": sum(result["state"] not in _UNFINISHED for result in steps.values()),
-            "total": len(steps),
-            "steps": [self._status(name, max_message_bytes) for name in shown],
-            "stalled": self._stalled,
-        }
+    def _statuses(self) -> list[dict[str, Any]]:
+        """The definition's own steps, and those inside groups that have begun."""
+        results, tallies = self._progress.steps, self._progress.tallies
+        statuses = []
+        for row, step in self._rows.items():
+            status: dict[str, Any]
+            if result := results.get(row):
+                status = {"name": row, "state": result["state"]}
+                if result["error"]:
+                    status["message"] = _message(result)
+                if step.items is not None and (cursor := self._progress.cursors.get(row)):
+                    status["items"] = f"{cursor['next'] - len(cursor['open'])}/{cursor['count']}"
+            elif row in tallies or row in self._running:
+                status = self._tallied_status(row)
+            else:
+                continue
+            if step.repeat and row in self.iterations:
+                status["iteration"] = self.iterations[row]
+            if status["state"] in ("Running", "Compensating"):
+                status |= self._wait_of(row)
+            statuses.append(status)
+        return statuses
 
-    def _status(self, name: str, max_message_bytes: int) -> dict[str, str]:
-        result = self._progress.steps[name]
-        status = {"name": name, "state": result["state"]}
-        if name in self._loops and (cursor := self._progress.cursors.get(name)):
-            status["items"] = f"{cursor['next'] - len(cursor['open'])}/{cursor['count']}"
-        message = result["error"]["message"] if result["error"] else ""
-        if result["state"] in ("Running", "Compensating") and (wait := self.waiting_for.get(name)):
-            status["waitingFor"], message = wait
-        if message and max_message_bytes:
-            status["message"] = _clip(message, max_message_bytes)
+    def _tallied_status(self, row: str) -> dict[str, Any]:
+        running, tally = self._running.get(row, 0), self._progress.tallies.get(row)
+        status: dict[str, Any] = {"name": row, "state": "Running" if running or not tally else tally["state"]}
+        if tally and tally["finished"] + running > 1:
+            status["finished"] = tally["finished"]
+        if tally and tally["message"] and not running:
+            status["message"] = tally["message"]
         return status
+
+    def _wait_of(self, row: str) -> dict[str, str]:
+        job = self.waiting_for.get(row)
+        wait = next(reversed(self._waits.get(row, {}).values()), job)
+        # The reaper finds a terminated run's Jobs by this kind, so it stands whatever else the row waits for.
+        return {"waitingFor": (job or wait).kind, "message": wait.message} if wait else {}
+
+
+def _most_telling(statuses: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that are running or failed, then the latest to finish, then the next to start. They keep their order."""
+    ranks = {"Running": 0, "Compensating": 0, "Failed": 1, "Pending": 3}
+
+    def rank(index: int) -> tuple[bool, int, int]:
+        status = statuses[index]
+        position = index if status["state"] == "Pending" else -index
+        return status.get("waitingFor") != "Job", ranks.get(status["state"], 2), position
+
+    return [statuses[index] for index in sorted(heapq.nsmallest(MAX_STEPS_SHOWN, range(len(statuses)), key=rank))]
+
+
+def _message(result: StepResult) -> str:
+    error = result["error"]
+    assert error
+    return f"{error['path']}: {error['message']}" if "path" in error else error["message"]
 
 
 def _clip(text: str, max_bytes: int) -> str:

@@ -8,6 +8,8 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest, Sta
 
 import perdure
 from perdure_model.definition import DefinitionSpec, prepare_start, step_summary
+from perdure_model.presentation.outcome import read_status
+from perdure_model.presentation.status import summarize_status
 from perdure_protocol import calls
 from tests.support.processes import eventually
 
@@ -106,6 +108,13 @@ class Engine:
     async def states(self, handle):
         return {step.name: step.state for step in (await self.summary(handle)).steps}
 
+    async def status(self, handle):
+        """As `perdure describe` and the resource have it."""
+        return summarize_status(await self.run_status(handle), 0)
+
+    async def run_status(self, handle):
+        return await read_status(self.client.connection, "default", handle.id, "")
+
     async def sees(self, *entries):
         await eventually(lambda: all(entry in self.log for entry in entries), what=f"{entries} in {self.log}")
 
@@ -132,3 +141,9 @@ async def reset(client, handle, event_id):
         request_id=str(uuid.uuid4()),
     )
     return client.handle(handle.id, run_id=(await client.connection.call(calls.RESET, request)).run_id)
+
+
+async def summaries(handle):
+    """The paths of the steps in the run's history."""
+    payloads = (event.user_metadata.summary.data for event in (await handle.history()).events)
+    return [json.loads(data) for data in payloads if data]

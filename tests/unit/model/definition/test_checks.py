@@ -169,7 +169,6 @@ def test_a_start_carries_the_definition_and_its_descendants_only():
     ("arguments", "message"),
     [
         ((parent_of("x"), {}), "no WorkflowDefinition x"),
-        ((parent_of("x"), {"x": parent_of("y"), "y": parent_of("x")}), "cycle: x -> y -> x"),
         ((parent_of("x"), {"x": with_steps(A, A)}), r"x is invalid: steps\[1\].name"),
         ((with_steps(A, rest="inputSchema: {type: string}"), {}, b"1"), "1 is not of type 'string'"),
         ((with_steps(A), {}, b"1", b"2"), "one input"),

@@ -1,0 +1,56 @@
+"""Evaluates a definition's templates, and charges the work to the current workflow task."""
+
+from typing import Any
+
+import pydantic_core
+
+from perdure.definitions.run_limits import StepThrottle
+from perdure.failures import ApplicationError
+from perdure_model.definition.compiled import CompiledStep
+from perdure_model.definition.expression.meter import CostMeter, ExpressionError
+from perdure_model.definition.expression.nodes import Scope
+from perdure_model.definition.expression.values import kind_of
+from perdure_model.definition.template import Value, render
+from perdure_protocol import limits
+
+MAX_VALUE_BYTES = limits.PAYLOAD_BYTES - 1024
+
+# A value that cost no more to render fits in a payload, since one cost unit is at most 100 bytes of JSON.
+_MAX_UNMEASURED_COST = 10_000
+
+
+class Evaluator:
+    def __init__(self, throttle: StepThrottle) -> None:
+        self._throttle = throttle
+
+    def payload(self, template: Any, variables: Scope, fixed_cost: int = 0) -> Any:
+        """Fails the step if the value is too large, so the run can compensate. The engine would stall it."""
+        meter = CostMeter()
+        try:
+            value = render(template, variables, meter)
+        finally:
+            self._throttle.spend(fixed_cost + meter.spent)
+        if meter.spent > _MAX_UNMEASURED_COST and (size := len(pydantic_core.to_json(value))) > MAX_VALUE_BYTES:
+            message = f"The value has {size} bytes, and a payload may have {limits.PAYLOAD_BYTES // limits.MIB} MiB."
+            raise ApplicationError(message, type="PayloadTooLarge")
+        return value
+
+    def holds(self, condition: Value, variables: Scope) -> bool:
+        value = self._render(condition, variables)
+        if not isinstance(value, bool):
+            raise ExpressionError(f"{condition.path}: gave {kind_of(value)}, not true or false")
+        return value
+
+    def items(self, step: CompiledStep, variables: Scope) -> list[Any]:
+        """The step's forEach items. They depend only on finished steps, so they are recomputed and never stored."""
+        items = [None] if step.items is None else self._render(step.items, variables)
+        if not isinstance(items, list):
+            raise ExpressionError(f"{step.items.path}: gave {kind_of(items)}, not a list")
+        return items
+
+    def _render(self, template: Any, variables: Scope) -> Any:
+        meter = CostMeter()
+        try:
+            return render(template, variables, meter)
+        finally:
+            self._throttle.spend(meter.spent)
