@@ -1,6 +1,6 @@
 """Checks and compiles the action of a step or a compensation. Most step kinds have a case in `_arguments`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -9,16 +9,17 @@ from pydantic.alias_generators import to_camel
 from perdure_model.base import Duration
 from perdure_model.definition import model
 from perdure_model.definition.expression.meter import CHARACTERS_PER_UNIT
+from perdure_model.definition.expression.nodes import Node
 from perdure_model.definition.http_template import request_template
 from perdure_model.definition.pod_template import pod_template
-from perdure_model.definition.template import TemplateCompiler, Value
+from perdure_model.definition.template import TemplateCompiler, Value, as_node
 
 _KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail", "set", "use", "steps")
 # The engine retries these itself, and evaluates no expressions.
 _ENGINE_RETRIES = ("activity", "http")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class CompiledAction:
     kind: str
     # The template of the action's arguments, and the meter's charge for the definition's literal text in it.
@@ -28,6 +29,11 @@ class CompiledAction:
     attempt_seconds: float | None = None
     total_seconds: float | None = None
     retry_when: Value | None = None
+    # `arguments`, ready to render.
+    node: Node = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.node = as_node(self.arguments)
 
 
 def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompiler) -> CompiledAction:
@@ -97,7 +103,7 @@ def wake_time(text: str, now: float) -> float:
 
 def _arguments(kind: str, detail: Any, path: str, compiler: TemplateCompiler) -> dict[str, Any]:
     def texts(*fields: str) -> dict[str, Any]:
-        return {field: compiler.text(getattr(detail, field), f"{path}.{to_camel(field)}") for field in fields}
+        return {name: compiler.text(getattr(detail, name), f"{path}.{to_camel(name)}") for name in fields}
 
     if kind == "set":
         return {"value": compiler.value(detail, path)}
@@ -150,9 +156,9 @@ def _arguments(kind: str, detail: Any, path: str, compiler: TemplateCompiler) ->
 def _definition_key(reference: model.ChildDefinition | None, path: str, compiler: TemplateCompiler) -> str | None:
     if reference is None:
         return None
-    for field, text in (("name", reference.name), ("namespace", reference.namespace or "")):
+    for part, text in (("name", reference.name), ("namespace", reference.namespace or "")):
         if "${" in text:
-            compiler.report(f"{path}.definitionRef.{field}", "cannot be an expression: it is read before the run")
+            compiler.report(f"{path}.definitionRef.{part}", "cannot be an expression: it is read before the run")
     if compiler.spec.shared and not reference.namespace:
         compiler.report(f"{path}.definitionRef", "needs a namespace, since a shared definition runs in any namespace")
     return reference.key

@@ -81,6 +81,28 @@ class Nested(Node):
         return render(self.template, scope, meter)
 
 
+@dataclass(slots=True)
+class Container(Node):
+    """A list or a mapping that is copied whole, so that a rendering visits only the entries that are not scalars."""
+
+    template: list[Any] | dict[str, Any]
+    others: list[tuple[Any, Node]]
+
+    def evaluate(self, scope: Scope, meter: CostMeter) -> Any:
+        result = self.template.copy()
+        for key, node in self.others:
+            result[key] = node.evaluate(scope, meter)
+        return result
+
+
+def as_node(template: Any) -> Node:
+    """The form of a template that is quickest to render many times."""
+    if not isinstance(template, dict | list):
+        return template if isinstance(template, Node) else Constant(template)
+    entries = template.items() if isinstance(template, dict) else enumerate(template)
+    return Container(template, [(key, as_node(each)) for key, each in entries if isinstance(each, dict | list | Node)])
+
+
 def render(template: Any, scope: Scope, meter: CostMeter) -> Any:
     """A template is JSON that may hold nodes."""
     if isinstance(template, Node):

@@ -58,6 +58,7 @@ class ActionRunner:
         action, arguments, throttle = work.action, work.arguments, self._run.throttle
         if action.kind == "set":
             return arguments["value"]
+        pending = 1
         # The engine retries activities itself, at no cost in events.
         if action.kind == "activity":
             activity = _activity(work.step, action, arguments["name"], arguments["task_queue"], arguments["namespace"])
@@ -67,7 +68,7 @@ class ActionRunner:
         else:
             _check_names(*map(arguments.get, ("name", "task_queue", "namespace", "workflow_id")))
             running = self._with_restarts(work)
-        pending = 0 if _is_resumable(action) else 1
+            pending = 0 if _is_resumable(action) else 1
         throttle.pending += pending
         try:
             output = await running

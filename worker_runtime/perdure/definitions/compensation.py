@@ -72,7 +72,7 @@ class Compensator:
         )
         try:
             variables = frame.variables_of(step, self._items[step.name], target)
-            undo["arguments"] = evaluator.payload(action.arguments, variables, action.cost)
+            undo["arguments"] = evaluator.payload(action.node, variables, action.cost)
         except STEP_ERRORS as error:
             undo["problem"] = explain(error)[0]
         return undo

@@ -96,7 +96,7 @@ class GroupRunner:
 
     def _template_of(self, item: Item) -> tuple[Definition, Group, Scope]:
         action, definition = item.step.action, item.frame.definition
-        call = self._run.evaluator.payload(action.arguments, item.variables, action.cost)
+        call = self._run.evaluator.payload(action.node, item.variables, action.cost)
         if item.around.template_depth >= MAX_TEMPLATE_DEPTH:
             message = f"Templates may use each other {MAX_TEMPLATE_DEPTH} deep, and {call['template']} would be deeper."
             raise ApplicationError(message, type="RecursionLimit", non_retryable=True)

@@ -80,7 +80,7 @@ class ItemRunner:
             item.progress["started"] = True
             item.frame.progress.to_undo.append((step.name, item.index))
         if not step.group and action.kind != "use":
-            arguments = run.evaluator.payload(action.arguments, item.variables, action.cost)
+            arguments = run.evaluator.payload(action.node, item.variables, action.cost)
             deadline, deferred = item.around.deadline, item.frame.deferred
             return await self._actions.perform(
                 Work(item.path, "", action, arguments, item.began, deadline, item.row, deferred)

@@ -12,7 +12,7 @@ class Lineage:
     def __init__(self, progress: Progress, revision: Revision) -> None:
         self._run = current("A definition")
         self._progress = progress
-        self._revision = revision
+        self._counts_skipped_time = revision >= Revision.V2
 
     @property
     def origin_run_id(self) -> str:
@@ -31,7 +31,7 @@ class Lineage:
     @property
     def seconds_skipped(self) -> float:
         """The time between the steps that reruns began from and the reruns themselves."""
-        if self._revision < Revision.V2:
+        if not self._counts_skipped_time:
             return 0
         return self._progress.seconds_skipped + self._run.time_skipped / SECOND
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pydantic_core
+from temporalio.api.common.v1 import Payload
 
 from perdure import context
 from perdure.definitions.loading import Definition
@@ -84,12 +85,13 @@ class ProgressReporter:
         for max_bytes in (200, 40, 0):
             for status in with_messages:
                 status["message"] = _clip(status["message"] or "", max_bytes) or None
-            if len(pydantic_core.to_json(summary)) <= MAX_SUMMARY_BYTES:
+            if len(data := pydantic_core.to_json(summary)) <= MAX_SUMMARY_BYTES:
                 break
         # Only the names of deeply nested steps can be this long.
-        while max_bytes == 0 and len(pydantic_core.to_json(summary)) > MAX_SUMMARY_BYTES:
+        while len(data) > MAX_SUMMARY_BYTES:
             statuses.remove(max(statuses, key=lambda status: (status.get("waitingFor") != "Job", len(status["name"]))))
-        context.upsert_memo({MEMO_KEY: summary})
+            data = pydantic_core.to_json(summary)
+        context.upsert_memo({MEMO_KEY: Payload(metadata={"encoding": b"json/plain"}, data=data)})
 
     async def should_retry(self, problem: str) -> bool:
         """Stalls until the resolve signal says "retry" (True) or "skip" (False)."""

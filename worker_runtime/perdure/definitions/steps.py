@@ -169,7 +169,7 @@ class StepRunner:
                 output = await self._run_composite_item(frame.item(step, index, variables, around))
             else:
                 action = step.action
-                arguments = run.evaluator.payload(action.arguments, variables, action.cost)
+                arguments = run.evaluator.payload(action.node, variables, action.cost)
                 if step.compensation and not resumed:
                     frame.progress.to_undo.append((step.name, index))
                 if action.kind == "set":

@@ -52,16 +52,16 @@ class Lookup(Node):
         value = self.base.evaluate(scope, meter)
         for node in self.keys:
             key = node.value if type(node) is Constant else node.evaluate(scope, meter)
-            if isinstance(key, str) and len(key) > 256:
+            if type(key) is str and len(key) > 256:
                 meter.weigh(key)
             value = self.select(value, key)
         return value
 
     @staticmethod
     def select(container: Any, key: Any) -> Any:
-        if isinstance(key, float) and key.is_integer():
+        if type(key) is float and key.is_integer():
             key = int(key)
-        if isinstance(container, dict) and (key in container if type(key) is str else has_key(container, key)):
+        if type(container) is dict and (key in container if type(key) is str else has_key(container, key)):
             value = container[key]
             # The scope holds the run's times as datetimes.
             return Timestamp.from_datetime(value) if isinstance(value, datetime) else value
