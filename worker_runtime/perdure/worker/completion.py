@@ -17,9 +17,8 @@ from perdure.worker.paging import pages_of
 from perdure.worker.worker_context import WorkerContext
 from perdure.workflows import VERSIONING
 from perdure_protocol import calls
-from perdure_protocol.conversions import duration_ns
 from perdure_protocol.errors import RETRYABLE
-from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse, EagerActivity
+from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 
 # The rest of a fan-out goes through the queue, where every worker gets a share.
 _MAX_EAGER = 3
@@ -105,7 +104,7 @@ class TaskCompleter:
                     activities.heartbeats.send_now(run.run_id)
                     break
             attempts = []
-            for started in _eager_in(reply) if eager else ():
+            for started in reply.eager[:] if eager else ():
                 pending = eager.pop(started.activity_id)
                 attempt = Attempt.eager(activities.served[pending.target.name], run, pending.attributes, started)
                 activities.admit(attempt, key)
@@ -177,16 +176,3 @@ class TaskCompleter:
         elif reply.HasField("position"):
             entry.position, entry.position_at = reply.position, self._context.clock()
         return completed.workflow_task if completed and completed.workflow_task.task_token else None
-
-
-def _eager_in(reply: CompleteAndContinueResponse) -> Sequence[EagerActivity]:
-    return reply.eager[:] or [
-        EagerActivity(
-            scheduled_event_id=task.scheduled_event_id,
-            task_token=task.task_token,
-            activity_id=task.activity_id,
-            start_to_close_timeout=duration_ns(task.start_to_close_timeout),
-            heartbeat_timeout=duration_ns(task.heartbeat_timeout),
-        )
-        for task in reply.completed.activity_tasks
-    ]
