@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import socket
 import ssl
 from urllib.parse import SplitResult
@@ -109,7 +110,8 @@ class Channel:
         )
         try:
             if failure := await connection.greeted:
-                raise ConnectionError(failure)
+                question = "Does it accept this client's certificate?" if context else "Does it need TLS?"
+                raise ConnectionError(f"{failure}. {question}")
         except asyncio.CancelledError:
             connection.abort("the server did not answer")
             raise
@@ -145,4 +147,7 @@ def _describe(error: Exception, connect_seconds: float) -> str:
         return f"no answer within {connect_seconds:g} s"
     if isinstance(error, ssl.SSLError):
         return f"the TLS handshake failed: {error}"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, socket.gaierror):
+        # The text that asyncio gives such an error leaves out its cause.
+        return os.strerror(error.errno)
     return str(error) or "the server closed the connection"

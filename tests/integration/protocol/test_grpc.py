@@ -11,12 +11,14 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_operator.frontend.sdks import calling_sdk
 from perdure_protocol import calls, limits
+from perdure_protocol.credentials import Tls
 from perdure_protocol.endpoint import caller, time_left
 from perdure_protocol.errors import CallError, Moved, NotFound
 from perdure_protocol.stream.keepalive import API_CLIENT
 from perdure_protocol.transport.channel import Channel
 from perdure_protocol.transport.client import ClientStream
 from perdure_protocol.transport.wire import prefixed
+from tests.support.fake_kubernetes import new_authority, write_certificate
 from tests.support.listeners import serve_calls
 from tests.support.processes import eventually, free_port
 
@@ -98,8 +100,8 @@ async def test_health_can_be_watched_and_an_unknown_name_is_refused(stack):
     assert await channel.unary_unary("/other.Service/Method")(b"").code() is StatusCode.UNIMPLEMENTED
 
 
-def open_channel(stack, address):
-    channel = Channel(address, None, API_CLIENT, 10)
+def open_channel(stack, address, tls=None):
+    channel = Channel(address, tls, API_CLIENT, 10)
     stack.push_async_callback(channel.close)
     return channel
 
@@ -189,3 +191,18 @@ async def test_a_listener_that_stops_says_so_to_its_open_calls(stack):
 
     assert (await call.code(), await call.details()) == (StatusCode.UNAVAILABLE, "This host is stopping.")
     assert waiting.cancelled == 1
+
+
+async def test_a_failure_to_connect_names_its_likely_cause(stack, tmp_path):
+    ours, foreign = (write_certificate(tmp_path / name, new_authority()) for name in ("ours", "foreign"))
+    address = await serve_calls(stack, {}, tls=Tls.in_folder(ours))
+
+    for target, tls, cause in [
+        (f"127.0.0.1:{free_port()}", None, "Connection refused"),
+        (address, None, "need TLS"),
+        (address, Tls(foreign / "ca.crt"), "certificate verify failed"),
+        (address, Tls.in_folder(ours, server_name="other"), "not valid for 'other'"),
+        (address, Tls(ours / "ca.crt"), "this client's certificate"),
+    ]:
+        with pytest.raises(Moved, match=cause):
+            await open_channel(stack, target, tls).connect()
