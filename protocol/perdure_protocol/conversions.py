@@ -67,10 +67,18 @@ def json_string(payload: Payload) -> str | None:
 def convert(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
     """Builds a `kind` from the source's fields of the same names, for example an event from its command."""
     shared = _shared_fields(source.DESCRIPTOR, kind.DESCRIPTOR)
+    target = kind(**overrides)
+    # Setting a message's fields one by one takes half as long as giving them to its constructor.
     for field, value in source.ListFields():
-        if field in shared:
-            overrides.setdefault(shared[field], value)
-    return kind(**overrides)
+        if field not in shared or (name := shared[field]) in overrides:
+            continue
+        if field.is_repeated:
+            getattr(target, name).MergeFrom(value)
+        elif field.message_type:
+            getattr(target, name).CopyFrom(value)
+        else:
+            setattr(target, name, value)
+    return target
 
 
 def serialize(message: Message) -> bytes:

@@ -159,7 +159,7 @@ def accept_payload(run: Run, activity: ActivityState, request: ActivityReport, p
         failure = Failure(message=error.message, server_failure_info=ServerFailureInfo(non_retryable=True))
         activities.fail(run, activity, failure, request.identity)
         return False
-    if isinstance(request, api.RecordActivityTaskHeartbeatRequest):
+    if type(request) is api.RecordActivityTaskHeartbeatRequest:
         history_limits.check_heartbeat(run, activity, size)
     else:
         history_limits.check_result(run, size)

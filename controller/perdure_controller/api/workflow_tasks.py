@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import NamedTuple
 
+from msgspec import Struct
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflowservice import v1 as api
 
@@ -34,7 +34,7 @@ _EAGER_BYTES = 1 << 20
 _NO_EXTRAS = CompleteAndContinueRequest()
 
 
-class _Finished(NamedTuple):
+class _Finished(Struct):
     response: CompleteAndContinueResponse
     next_task: transfer.DispatchedTask | None = None
 
@@ -219,7 +219,7 @@ def _commit(
 def _reply(
     context: HandlerContext, cached: CachedRun, finished: _Finished
 ) -> CompleteAndContinueResponse | Promise[CompleteAndContinueResponse]:
-    response, next_task = finished
+    response, next_task = finished.response, finished.next_task
     if next_task is None:
         return response
 

@@ -9,12 +9,13 @@ Facts are stored as arrays, so a field may only be added at the end, with a defa
 from collections.abc import Iterable
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from msgspec import Struct
 from temporalio.api.enums.v1 import EventType, SuggestContinueAsNewReason, TaskQueueKind
 from temporalio.api.history.v1 import HistoryEvent
 
 from perdure_protocol.conversions import nanos, serialize, set_time
+from perdure_protocol.errors import FailedPrecondition
 
 Events = RepeatedCompositeFieldContainer[HistoryEvent]
 
@@ -26,6 +27,11 @@ _TASK_COMPLETED = EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
 _ACTIVITY_SCHEDULED = EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED
 _ACTIVITY_STARTED = EventType.EVENT_TYPE_ACTIVITY_TASK_STARTED
 _ACTIVITY_COMPLETED = EventType.EVENT_TYPE_ACTIVITY_TASK_COMPLETED
+
+
+class UnreadableRecord(FailedPrecondition):
+    def __init__(self) -> None:
+        super().__init__("A record of the run's stored history cannot be read.")
 
 
 class Compact(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -174,18 +180,15 @@ Fact = Event | TaskScheduled | TaskStarted | TaskCompleted | ActivityScheduled |
 def render(facts: Iterable[Fact], first_event_id: int, into: Events) -> None:
     """Adds the events of consecutive facts."""
     for event_id, fact in enumerate(facts, first_event_id):
-        event = into.add()
-        fact.fill(event)
-        event.event_id = event_id
+        render_one(fact, event_id, into.add())
 
 
-def to_event(fact: Fact, event_id: int = 0) -> HistoryEvent:
-    """For an event that is not in the history yet: a buffered one, which has no id, or a transient one."""
-    if isinstance(fact, Event):
-        event = fact.event
-    else:
-        event = HistoryEvent()
+def render_one(fact: Fact, event_id: int, event: HistoryEvent) -> HistoryEvent:
+    """Fills an empty event. Raises UnreadableRecord."""
+    try:
         fact.fill(event)
+    except DecodeError:
+        raise UnreadableRecord from None
     event.event_id = event_id
     return event
 

@@ -47,7 +47,8 @@ def add(run: Run, fact: Fact) -> int:
 def new_event(run: Run, attributes: Message) -> HistoryEvent:
     """An event with no id yet."""
     type_, field = _KINDS[type(attributes).__name__]
-    event = HistoryEvent(event_type=type_)
+    event = HistoryEvent()
+    event.event_type = type_
     set_time(event.event_time, run.now)
     getattr(event, field).CopyFrom(attributes)
     return event
@@ -72,7 +73,7 @@ def append_copy(run: Run, original: HistoryEvent) -> HistoryEvent:
 
 def add_buffered(run: Run, fact: Fact) -> None:
     """As `add`, for a fact that must wait for the workflow task to end."""
-    event = facts.to_event(fact)
+    event = fact.event if isinstance(fact, Event) else facts.render_one(fact, 0, HistoryEvent())
     run.change().buffered.append(event)
     run.buffered.append(event)
 

@@ -12,20 +12,16 @@ from msgspec import field
 from temporalio.api.history.v1 import History, HistoryEvent
 
 from perdure_controller.machine import facts
-from perdure_controller.machine.facts import Compact, Events, Fact
+from perdure_controller.machine.facts import Compact, Events, Fact, UnreadableRecord
 from perdure_protocol.conversions import serialize
-from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.proto.records_pb2 import Envelope, Inheritance, Progress, Signature, Snapshot
+
+__all__ = ["ActivityProgress", "Record", "UnreadableRecord", "WorkflowTask", "decode", "encode"]
 
 Kind = TypeVar("Kind", bound=Compact)
 
 # No fact is smaller than its event by more than this.
 _RENDERING_BYTES = 24
-
-
-class UnreadableRecord(FailedPrecondition):
-    def __init__(self) -> None:
-        super().__init__("A record of the run's stored history cannot be read.")
 
 
 class WorkflowTask(Compact):
@@ -121,10 +117,7 @@ class Record(Compact):
         """Adds those of the record's events whose ids are from `first` up to `end`."""
         own = self.first_event_id
         first = max(first, own)
-        try:
-            facts.render(self.facts[first - own : max(end - own, 0)], first, into)
-        except DecodeError:
-            raise UnreadableRecord from None
+        facts.render(self.facts[first - own : max(end - own, 0)], first, into)
 
 
 def _parse(kind: type[Message], value: bytes) -> Message:
@@ -137,11 +130,6 @@ _DECODER = msgspec.msgpack.Decoder(Record, dec_hook=_parse)
 
 def encode(record: Record) -> bytes:
     return Envelope(record=_ENCODER.encode(record)).SerializeToString()
-
-
-def measure(record: Record) -> int:
-    """What an open record would add to the size of the history, as far as it has come."""
-    return record.history_bytes(len(_ENCODER.encode(record)))
 
 
 def decode(body: bytes) -> Record:

@@ -29,11 +29,11 @@ def finish_record(
     run.version += 1
     _add_state(run, record)
     progress = run.progress.SerializeToString(deterministic=True)
-    # A long-lived protobuf message leaks arena memory as it changes, so the run switches to a copy.
-    run.progress = Progress.FromString(progress)
     # A closed run loses some of its records when it is packed, so each holds the whole of its progress.
     if progress != run.recorded_progress or run.close is not None:
         run.recorded_progress = record.progress = progress
+    # A long-lived protobuf message leaks arena memory as it changes, so the run switches to a copy.
+    run.progress = Progress.FromString(progress)
     for id, activity in run.changed_activities.items():
         if id in run.activities:
             record.activities.append(activity.progress)

@@ -6,6 +6,7 @@ Both are derived from the state, so a task is durable until its start commits, a
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse
@@ -41,7 +42,7 @@ class QueueKey(NamedTuple):
         return Partition(**self._asdict())
 
 
-class DispatchedTask(NamedTuple):
+class DispatchedTask(Struct):
     """A workflow task that still lacks its events: those from `first` up to `end`, and then the transient ones."""
 
     response: PollWorkflowTaskQueueResponse
@@ -197,10 +198,11 @@ def _token(run: Run, scheduled_event_id: int, attempt: int, started_at: int) -> 
 
 
 def _response(run: Run, token: TaskToken) -> PollWorkflowTaskQueueResponse:
-    return PollWorkflowTaskQueueResponse(
-        task_token=token.SerializeToString(),
-        workflow_execution=run.execution,
-        workflow_type=run.options.workflow_type,
-        workflow_execution_task_queue=run.options.task_queue,
-        previous_started_event_id=run.previous_started_event_id,
+    response = PollWorkflowTaskQueueResponse(
+        task_token=token.SerializeToString(), previous_started_event_id=run.previous_started_event_id
     )
+    execution = response.workflow_execution
+    execution.workflow_id, execution.run_id = run.workflow_id, run.run_id
+    response.workflow_type.name = run.workflow_type
+    response.workflow_execution_task_queue.CopyFrom(run.options.task_queue)
+    return response

@@ -32,32 +32,40 @@ def status(run: Run) -> Status.ValueType:
 
 
 def summary(run: Run) -> info.WorkflowExecutionInfo:
-    options, execution, started = run.options, run.execution, run.start.event_time
-    delay = duration_ns(options.first_workflow_task_backoff)
+    options, started = run.options, nanos(run.start.event_time)
+    begins = started
     if run.is_copy:
         # A reset or a rerun keeps its source's first event, and began when its own id was made.
-        started, delay = timestamp(time_in_run_id(run.run_id)), 0
+        started = begins = time_in_run_id(run.run_id)
+    elif options.HasField("first_workflow_task_backoff"):
+        begins += duration_ns(options.first_workflow_task_backoff)
     found = info.WorkflowExecutionInfo(
-        execution=execution,
-        type=options.workflow_type,
-        task_queue=options.task_queue.name,
+        task_queue=run.task_queue,
         status=status(run),
-        start_time=started,
-        execution_time=timestamp(nanos(started) + delay) if delay else started,
         history_length=run.next_event_id - 1,
         history_size_bytes=run.history_bytes,
         state_transition_count=run.transitions,
         first_run_id=options.first_execution_run_id,
-        root_execution=options.root_workflow_execution if options.HasField("root_workflow_execution") else execution,
-        memo=Memo(fields=run.memo) if run.memo else None,
-        search_attributes=SearchAttributes(indexed_fields=run.search_attributes) if run.search_attributes else None,
-        priority=run.priority if run.priority.ByteSize() else None,
     )
+    execution = found.execution
+    execution.workflow_id, execution.run_id = run.workflow_id, run.run_id
+    has_root = options.HasField("root_workflow_execution")
+    found.root_execution.CopyFrom(options.root_workflow_execution if has_root else execution)
+    found.type.name = run.workflow_type
+    set_time(found.start_time, started)
+    set_time(found.execution_time, begins)
+    if run.memo:
+        found.memo.CopyFrom(Memo(fields=run.memo))
+    if run.search_attributes:
+        found.search_attributes.CopyFrom(SearchAttributes(indexed_fields=run.search_attributes))
+    if run.priority.ByteSize():
+        found.priority.CopyFrom(run.priority)
     if options.HasField("parent_workflow_execution"):
         found.parent_execution.CopyFrom(options.parent_workflow_execution)
     if run.close is not None:
-        found.close_time.CopyFrom(run.close.event_time)
-        set_time(found.execution_duration, max(nanos(run.close.event_time) - nanos(started) - delay, 0))
+        closed = nanos(run.close.event_time)
+        set_time(found.close_time, closed)
+        set_time(found.execution_duration, max(closed - begins, 0))
     if run.progress.HasField("versioning"):
         _add_version(run, found)
     if problem := _problem(run):

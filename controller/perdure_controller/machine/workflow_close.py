@@ -26,9 +26,12 @@ def complete(run: Run, result: Payloads | None, completed_id: int) -> events.His
         options.last_completion_result.CopyFrom(result or Payloads())
         successor_id = _start_cron_successor(run, options)
     completed = events.WorkflowExecutionCompletedEventAttributes(
-        result=result, workflow_task_completed_event_id=completed_id, new_execution_run_id=successor_id
+        workflow_task_completed_event_id=completed_id, new_execution_run_id=successor_id
     )
-    return history.append(run, completed)
+    event = history.append(run, completed)
+    if result is not None:
+        event.workflow_execution_completed_event_attributes.result.CopyFrom(result)
+    return event
 
 
 def fail(run: Run, failure: Failure, completed_id: int) -> events.HistoryEvent:

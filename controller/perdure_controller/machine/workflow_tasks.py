@@ -7,7 +7,7 @@ from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import appliers, facts, history, record_format, retries
+from perdure_controller.machine import appliers, facts, history, retries
 from perdure_controller.machine.facts import Event, Fact, TaskScheduled, TaskStarted
 from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run
@@ -87,7 +87,7 @@ def schedule(run: Run, attempt: int = 1, *, speculative: bool = False) -> Workfl
 def _add_transient(run: Run, task: WorkflowTask, fact: Fact) -> int:
     run.change()
     event_id = run.next_event_id + len(task.transient_events)
-    task.transient_events.append(facts.to_event(fact, event_id))
+    task.transient_events.append(facts.render_one(fact, event_id, events.HistoryEvent()))
     return event_id
 
 
@@ -113,8 +113,8 @@ def fill_position(run: Run, position: Position) -> None:
 
 
 def _history_size(run: Run) -> int:
-    # The open record is left out, unless it is all that there is: measuring it would cost as much as encoding it.
-    return run.history_bytes or record_format.measure(run.change())
+    # The open record is left out, but for the first event: measuring it would cost as much as encoding it.
+    return run.history_bytes or run.start.ByteSize()
 
 
 def _is_long(run: Run, size: int) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueResponse
 
-from perdure_controller.machine import record_format
+from perdure_controller.machine import facts, record_format
 from perdure_controller.machine.record_format import Record
 from perdure_controller.machine.transfer import DispatchedTask
 from perdure_controller.shard.cached_run import CachedRun, RecentRecord
@@ -32,7 +32,9 @@ class EventReader:
     async def between(self, cached: CachedRun, first: int, end: int) -> AsyncGenerator[HistoryEvent]:
         while first < end:
             batch = await self._batch_from(cached, first, end)
-            for event in batch.events[first - batch.first : end - batch.first]:
+            history = History()
+            facts.render(batch.facts[first - batch.first : end - batch.first], first, history.events)
+            for event in history.events:
                 yield event
             first = batch.end
 
@@ -47,7 +49,7 @@ class EventReader:
             first = page_end
         while first < page_end and room > 0:
             batch = await self._batch_from(cached, first, page_end)
-            count, room = _add(into, batch.events[first - batch.first : page_end - batch.first], room)
+            count, room = _add(into, batch, range(first, min(page_end, batch.end)), room)
             first += count
             self._keep_or_discard_batch(cached, batch, has_more=first < min(batch.end, end))
         self._keep_or_release_run(cached, has_more=first < end)
@@ -60,7 +62,7 @@ class EventReader:
             batch = self._in_memory(cached, end - 1) or await self._read(
                 cached, max(first, end - _events_per_page(cached)), end
             )
-            count, room = _add(into, reversed(batch.events[max(first - batch.first, 0) : end - batch.first]), room)
+            count, room = _add(into, batch, reversed(range(max(first, batch.first), end)), room)
             end -= count
             self._keep_or_discard_batch(cached, batch, has_more=end > batch.first)
         self._keep_or_release_run(cached, has_more=end > 1)
@@ -123,7 +125,7 @@ class EventReader:
         if not cached.recent or event_id < cached.recent[0].first:
             return None
         (holder,) = _overlapping(cached.recent, event_id, event_id + 1)
-        batch = EventBatch(record_format.decode(holder.body).events(), len(holder.body))
+        batch = EventBatch(holder.first, record_format.decode(holder.body).facts, len(holder.body))
         # Otherwise a caller that asks for an event in the open record would loop for ever, without yielding.
         if event_id >= batch.end:
             raise Unavailable(f"Event {event_id} is not durable yet.")
@@ -139,9 +141,8 @@ class EventReader:
             raise
         if not found or found[-1].record.next_event_id < end:
             raise Unavailable(_MOVED)
-        return EventBatch(
-            [event for each in found for event in each.record.events()], sum(len(each.body) for each in found)
-        )
+        stored_facts = [fact for each in found for fact in each.record.facts]
+        return EventBatch(found[0].record.first_event_id, stored_facts, sum(len(each.body) for each in found))
 
 
 def _events_per_page(cached: CachedRun) -> int:
@@ -150,13 +151,12 @@ def _events_per_page(cached: CachedRun) -> int:
     return max(run.tuning.history_page_bytes * run.next_event_id // max(run.history_bytes, 1), 1)
 
 
-def _add(into: History, events: Iterable[HistoryEvent], room: int) -> tuple[int, int]:
+def _add(into: History, batch: EventBatch, event_ids: Iterable[int], room: int) -> tuple[int, int]:
     """Stops after the event that uses up the room. Returns how many it added, and the room that is left."""
-    count = 0
-    for event in events:
-        into.events.append(event)
+    count, events = 0, into.events
+    for event_id in event_ids:
         count += 1
-        room -= event.ByteSize()
+        room -= facts.render_one(batch.facts[event_id - batch.first], event_id, events.add()).ByteSize()
         if room <= 0:
             break
     return count, room

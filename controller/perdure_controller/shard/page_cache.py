@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from temporalio.api.history.v1 import HistoryEvent
-
+from perdure_controller.machine.facts import Fact
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.limits import MIB
 
@@ -19,18 +18,15 @@ _ACTIVE_SECONDS = 2
 
 
 class EventBatch(NamedTuple):
-    """The events of one or more whole records."""
+    """The facts of one or more whole records, which are rendered only as they are read."""
 
-    events: Sequence[HistoryEvent]
+    first: int
+    facts: Sequence[Fact]
     size: int
 
     @property
-    def first(self) -> int:
-        return self.events[0].event_id
-
-    @property
     def end(self) -> int:
-        return self.events[-1].event_id + 1
+        return self.first + len(self.facts)
 
 
 @dataclass(slots=True)
