@@ -8,8 +8,8 @@ ROOT = b"/perdure/"
 # summaries/<namespace>/<workflow id>/<run id> holds the run's WorkflowExecutionInfo. History writes it.
 SUMMARIES = ROOT + b"summaries/"
 
-# claims/<shard> holds the id of the member that owns the shard, and is attached to that member's lease.
-CLAIMS = ROOT + b"claims/"
+# owners/<shard> holds the id of the member that owns the shard, and is attached to that member's lease.
+CLAIMS = ROOT + b"owners/"
 
 # Rewritten with every claim and attached to no lease, so its revision shows when a shard was last claimed.
 LAST_CLAIM = ROOT + b"last-claim"

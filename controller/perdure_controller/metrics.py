@@ -10,7 +10,6 @@ from perdure_cluster.store.interface import BATCH_OPERATIONS, Range, Store
 from perdure_controller.machine import deadlines, views
 from perdure_controller.machine.state import is_close_policy_key
 from perdure_controller.shard.cached_run import CachedRun
-from perdure_controller.shard.mutation import Mutation
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.layout import DUE, parse_time, time_key
 from perdure_model.presentation.listing import status_name
@@ -31,11 +30,13 @@ class HistoryMetrics:
         runs.observer = self
 
     def collect(self) -> Iterator[Metric]:
-        cache, shards = self._runs.cache, self._runs.tuning.shards
+        cache, log, shards = self._runs.cache, self._runs.log, self._runs.tuning.shards
         self._stalled = {id: where for id, where in self._stalled.items() if cache.owns(where[0])}
         stalled = Counter(where[1:] for where in self._stalled.values())
         yield single_metric("history_shards", f"Shards that this host holds, of {shards}.", len(self._shards()))
         yield single_metric("history_resident_runs", "Runs in memory.", len(cache.cached_runs))
+        yield single_metric("history_log_runs", "Runs whose latest records are only in the log.", len(log))
+        yield single_metric("history_log_bytes", "The size of the log that a takeover would replay.", log.tail_bytes)
         yield single_metric("history_events_total", "Events committed.", self._events)
         yield metric_family("runs_started_total", "Runs started.", "namespace", self._started)
         yield metric_family("runs_closed_total", "Runs closed, by how.", "namespace status", self._closed)
@@ -63,15 +64,14 @@ class HistoryMetrics:
     def _shards(self) -> list[int]:
         return [shard for shard in range(self._runs.tuning.shards) if self._runs.cache.owns(shard)]
 
-    def after_commit(self, mutation: Mutation) -> None:
-        for stored in mutation.runs:
-            run, first, end = stored.change.cached.run, stored.change.first_event_id, stored.change.next_event_id
-            self._events += end - first
-            if first == 1:
-                self._started[run.namespace,] += 1
-            if run.close is not None and first <= run.close.event_id < end:
-                self._closed[run.namespace, status_name(views.status(run))] += 1
-            self._note_stall(stored.change.cached)
+    def after_commit(self, cached: CachedRun, first_event_id: int) -> None:
+        run = cached.run
+        self._events += cached.durable_end_id - first_event_id
+        if first_event_id == 1:
+            self._started[run.namespace,] += 1
+        if run.close is not None and first_event_id <= run.close.event_id < cached.durable_end_id:
+            self._closed[run.namespace, status_name(views.status(run))] += 1
+        self._note_stall(cached)
 
     def after_load(self, cached: CachedRun) -> None:
         self._note_stall(cached)

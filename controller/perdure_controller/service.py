@@ -28,7 +28,7 @@ from perdure_controller.api import (
 )
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import deadlines
-from perdure_controller.queues import eviction, permits, sessions, visibility
+from perdure_controller.queues import checkpoints, eviction, log_replay, permits, sessions, visibility
 from perdure_controller.queues.due_index import DueIndex
 from perdure_controller.queues.outbox import OutboxQueue
 from perdure_controller.queues.purge import PurgeQueue
@@ -39,8 +39,8 @@ from perdure_controller.queues.transfer import TransferQueue
 from perdure_controller.schedules.service import ScheduleService
 from perdure_controller.shard import backpressure
 from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.checkpoint import Checkpoint
 from perdure_controller.shard.event_reader import EventReader
-from perdure_controller.shard.mutation import Mutation
 from perdure_controller.shard.purger import Purger
 from perdure_controller.shard.runs import Runs
 from perdure_controller.shard.start_limiter import StartLimiter
@@ -142,6 +142,8 @@ class HistoryService:
         self._visibility = visibility.VisibilityQueue(runs)
         self._evictor = eviction.Evictor(runs, events.pages)
         self._recovery = ShardRecovery(runs, ownership, reader, self._due)
+        self._checkpoints = checkpoints.CheckpointQueue(runs, storage_options.space)
+        self._replayer = log_replay.LogReplayer(runs, ownership, store, reader, self._recovery)
         self._schedules = ScheduleService(store, runs.committer, routes, clock, tuning)
 
         self.handlers = Handlers()
@@ -169,6 +171,8 @@ class HistoryService:
         for loop in (self.runs.committer, self._timers, self._due, self._recovery, self.runs.cache.known_ids):
             self._background.spawn(run_forever(loop.run, 0))
         self._background.spawn(run_forever(self._visibility.tick, visibility.TICK_SECONDS))
+        self._background.spawn(run_forever(self._checkpoints.tick, checkpoints.TICK_SECONDS))
+        self._background.spawn(run_forever(self._replayer.tick, log_replay.TICK_SECONDS))
         self._background.spawn(run_forever(self._evictor.tick, eviction.TICK_SECONDS))
         self._background.spawn(run_forever(self._sessions.tick, sessions.TICK_SECONDS))
         self._background.spawn(run_forever(self._concurrency_limiter.sweep, permits.SWEEP_SECONDS))
@@ -206,21 +210,27 @@ class HistoryService:
         self._timers.arm(cached)
         self._sessions.note_starts(cached)
 
-    def after_commit(self, mutation: Mutation) -> None:
-        """Acts on what has just become durable."""
-        for limit_key in mutation.limit_keys:
-            self._concurrency_limiter.enqueue(limit_key)
-        for stored in mutation.runs:
-            change, cached = stored.change, stored.change.cached
-            self._start_limiter.observe_commit(change.first_event_id, change.next_event_id)
-            self._backpressure.count_commit(cached)
+    def after_commit(self, cached: CachedRun, first_event_id: int) -> None:
+        """Acts on what has just become durable: the run's events from that id on, if it has any."""
+        self._start_limiter.observe_commit(first_event_id, cached.durable_end_id)
+        if cached.run.close is not None:
             self._purges.purge_if_marked(cached)
+        if cached.run.outbox:
+            self._outbox.send_from(cached, first_event_id)
+        if cached.summary_changes:
+            self._visibility.enqueue(cached)
+
+    def after_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Acts on what has just reached a workflow's own keys and the indexes. `after_commit` has been called."""
+        for limit_key in checkpoint.limit_keys:
+            self._concurrency_limiter.enqueue(limit_key)
+        for stored in checkpoint.runs:
+            cached = stored.cached
+            self._backpressure.count_commit(cached)
             if stored.has_obsolete_blobs:
                 self._purges.delete_obsolete_blobs(cached)
-            self._outbox.send_from(cached, change.first_event_id)
             self._due.note_entry(cached)
-            self._visibility.enqueue(cached)
-            if change.too_large_to_passivate:
+            if stored.too_large_to_passivate:
                 self._evictor.note_refusal(cached)
             # Last, since it may evict the run.
             self._evictor.review(cached)
@@ -228,6 +238,12 @@ class HistoryService:
     def after_drop(self, shard: int) -> None:
         """A workflow's cached state was discarded after a failure, so its active runs must be loaded again."""
         self._recovery.recover([shard])
+
+    async def before_gain(self) -> None:
+        await self._replayer.replay_dead_hosts()
+
+    async def before_release(self) -> None:
+        await self._replayer.replay_dropped()
 
     def gained(self, shards: list[int]) -> None:
         self._recovery.recover(shards)

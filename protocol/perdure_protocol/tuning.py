@@ -28,6 +28,13 @@ class Tuning:
     # With one event of the largest size on top, a page stays under gRPC's default limit of 4 MiB.
     history_page_bytes: int = MIB
 
+    # The commit log. A run is checkpointed after `log_seconds` in it, or when it has `log_run_bytes` there.
+    log_seconds: float = 1
+    log_run_bytes: int = 64 << 10
+    # These bound what a takeover replays. Past either, each commit of a run is a checkpoint.
+    log_runs: int = 2000
+    log_bytes: int = 16 * MIB
+
     # History's storage. A record is stored in chunks past `inline_bytes`, or in the archive past `blob_bytes`.
     records_per_snapshot: int = 500
     inline_bytes: int = MIB // 2

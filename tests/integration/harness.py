@@ -68,8 +68,10 @@ class EngineHarness:
         return await keys_in(self.server.store, *containing)
 
     async def until_gone(self, containing):
+        """Also waits for the commit log to be empty, since a run that is only there has yet to get its keys."""
+
         async def gone():
-            return not await self.keys(containing)
+            return not await self.keys("/logs/") and not await self.keys(containing)
 
         await eventually(gone, what=f"the keys with {containing} to go")
 

@@ -5,9 +5,10 @@ import traceback
 from collections import Counter
 
 from perdure_cluster.keys import ROOT, decode_segment
-from perdure_cluster.store.interface import prefix_range
+from perdure_cluster.store.interface import Item, Page, prefix_range
 from perdure_controller.machine.state import DURABLE_FIELDS
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
+from perdure_controller.storage.log_tail import LOGS, LogTail
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
@@ -21,9 +22,10 @@ _RUN_IN_KEY = re.compile(rb"/default/([^/]+)/([0-9a-f-]{36})(?:/|$)")
 
 
 class _Reader:
-    """Never waits, so what is read with it is of one moment."""
+    """Never waits, so what is read with it is of one moment. It shows the store as if `logged` had been replayed."""
 
     def __init__(self, database, archived):
+        self.logged = {}
         self._database = database
         self._archived = archived
 
@@ -31,10 +33,19 @@ class _Reader:
         return self._archived.get(name)
 
     async def read(self, *ranges):
-        return self._database.read(ranges)
+        return [self._read(each) for each in ranges]
 
     async def scan(self, range_):
-        yield self._database.read([range_])[0].items
+        yield self._read(range_).items
+
+    def _read(self, range_):
+        start, end = range_.key, range_.end or range_.key + b"\0"
+        logged = {key: Item(key, value, 0) for key, value in self.logged.items() if start <= key < end}
+        if not logged:
+            return self._database.read([range_])[0]
+        (page,) = self._database.read([range_._replace(limit=0)])
+        items = sorted(({item.key: item for item in page.items} | logged).values())
+        return Page(items[: range_.limit or None], len(items), page.revision)
 
 
 def _at_once(coroutine):
@@ -57,7 +68,9 @@ class Inspector:
         self._simulator = cluster.simulator
         self._tuning = cluster.tuning
         self._database = cluster.store.database
-        reader = _Reader(self._database, cluster.archived)
+        self._reader = reader = _Reader(self._database, cluster.archived)
+        # For each run in a log, the versions that the log holds and the writes that replay them.
+        self._logged = {}
         self._runs = RunReader(reader, StorageOptions(reader, cluster.signer))
         self._doomed = set()
         self._open_runs = {}
@@ -84,17 +97,19 @@ class Inspector:
     def after_load(self, cached):
         self._note_doom(cached)
 
-    def after_commit(self, mutation):
-        for stored in mutation.runs:
-            self._note_doom(stored.change.cached)
-            self._guarded(self._check_memory, stored.change.cached)
+    def after_commit(self, cached, first_event_id):
+        self._note_doom(cached)
+        self._guarded(self._check_memory, cached)
 
     def _note_doom(self, cached):
         if cached.run.progress.HasField("purge"):
             self._doomed.add(cached.name)
 
     def _check_commit(self, changes):
-        found = dict.fromkeys(match.groups() for change in changes if (match := _RUN_IN_KEY.search(change.key)))
+        keys = [change.key for change in changes]
+        if any(key.startswith(LOGS) for key in keys):
+            keys += [b"/" + path for path in self._follow_logs()]
+        found = dict.fromkeys(match.groups() for key in keys if (match := _RUN_IN_KEY.search(key)))
         names = [RunName(DEFAULT_NAMESPACE, decode_segment(id), run_id.decode()) for id, run_id in found]
         for name in names:
             try:
@@ -107,6 +122,20 @@ class Inspector:
             assert len(self._open_runs.get(name.workflow_id, ())) <= 1, f"{name.workflow_id} has two open runs"
         under_way = Counter(scenario for scenario in self._under_way.values() if scenario)
         assert max(under_way.values(), default=0) <= PERMITS, f"A concurrency limit was passed: {under_way}"
+
+    def _follow_logs(self):
+        """Returns the paths of the runs whose logged records have changed."""
+        before, self._logged = self._logged, {}
+        entries = self._database.read([prefix_range(LOGS)])[0].items
+        for host_id in dict.fromkeys(item.key.split(b"/")[-2].decode() for item in entries):
+            tail = _at_once(LogTail.read(self._reader, host_id))
+            for path, records in tail.records.items():
+                assert path not in self._logged, f"{path} is in two logs"
+                versions = [record.version for record in records]
+                is_unchanged = path in before and before[path][0] == versions
+                self._logged[path] = before[path] if is_unchanged else (versions, tail.writes(path, self._tuning))
+        self._reader.logged = {put.key: put.value for _, writes in self._logged.values() for put in writes.published}
+        return [path for path in before | self._logged if before.get(path) is not self._logged.get(path)]
 
     async def _read_events(self, name):
         found = await self._runs.records_between(self._keys_of(name), 1, _PAST_EVERY_EVENT)

@@ -1,6 +1,7 @@
 """A store with a quota, under faults: no workflow takes it from the others, and a full one can be emptied."""
 
 import asyncio
+import base64
 
 import pytest
 from temporalio.api.enums.v1 import ScheduleOverlapPolicy
@@ -67,13 +68,15 @@ class Loop:
 
 class Signals(Loop):
     COUNT = 40
+    # As dense as text can be, since a checkpoint compresses it.
+    TEXT = base64.b85encode(hogs.noise(48_000)).decode()
 
     async def begin(self, client):
         handle = await client.start(hogs.sink, task_queue=QUEUE, id="hog")
 
         async def flood():
             for number in range(self.COUNT):
-                await handle.signal(message, [number, STATE.hex()])
+                await handle.signal(message, [number, self.TEXT])
                 await asyncio.sleep(0.5)
 
         self._flood = asyncio.create_task(flood())

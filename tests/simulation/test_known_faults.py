@@ -38,7 +38,7 @@ def test_after_each_write_in_turn_every_task_and_timer_still_happens_once(harm):
         writes = itertools.count()
 
         def on_commit(machine, changes):
-            if any(b"/runs/" in change.key for change in changes) and next(writes) == write:
+            if any(b"/runs/" in change.key or b"/logs/" in change.key for change in changes) and next(writes) == write:
                 harmed.append(write)
                 harm(cluster, next(server for server in cluster.servers if server.machine is machine))
 

@@ -25,6 +25,12 @@ class Host:
         await self.background.close()
         assert all(locked for _, _, locked in self.reports)
 
+    async def before_gain(self):
+        assert self.ownership.lock.locked()
+
+    async def before_release(self):
+        assert self.ownership.lock.locked()
+
     def gained(self, shards):
         self.shards.update(shards)
         self.reports.append(("gained", shards, self.ownership.lock.locked()))

@@ -18,7 +18,11 @@ from perdure_cluster.store.interface import (
 )
 from perdure_protocol.util.background import retry_forever
 
-EPOCHS = ROOT + b"epochs/"
+EPOCHS = ROOT + b"fences/"
+
+
+def epoch_key(host_id: str) -> bytes:
+    return EPOCHS + encode_segment(host_id)
 
 
 class Fence:
@@ -28,7 +32,7 @@ class Fence:
         self.identity = identity
         self.epoch = ""
         self._store = store
-        self._guard = Guard(EPOCHS + encode_segment(identity.id), 0)
+        self._guard = Guard(epoch_key(identity.id), 0)
         self._epoch_put = Put(self._guard.key, b"", identity.lease.id)
         # True if a write from the current epoch may still be applied, or there is no epoch yet.
         self._in_doubt = True

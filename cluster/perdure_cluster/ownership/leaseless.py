@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from perdure_cluster.keys import CLAIMS, LAST_CLAIM
 from perdure_cluster.ownership.fence import EPOCHS
 from perdure_cluster.ownership.membership import MEMBERS
-from perdure_cluster.store.format_version import check_format
+from perdure_cluster.store.format_version import FORMAT_1_EPOCHS, check_format
 from perdure_cluster.store.interface import (
     Change,
     Compacted,
@@ -112,8 +112,10 @@ class LeaselessFallback:
         await self._store.close()
 
     async def _join_alone(self, seconds: int) -> _LocalLease | None:
-        claims, last = await self._store.read([prefix_range(CLAIMS, 1), Range(LAST_CLAIM)])
-        if claims.items:
+        claims, earlier_hosts, last = await self._store.read(
+            [prefix_range(CLAIMS, 1), prefix_range(FORMAT_1_EPOCHS, 1), Range(LAST_CLAIM)]
+        )
+        if claims.items or earlier_hosts.items:
             return None
         local = _LocalLease(self._space, Guard(LAST_CLAIM, last.items[0].revision if last.items else 0))
         local.id = (await local.keys.lease(seconds)).id

@@ -16,7 +16,7 @@ from perdure_cluster.store.mirror import Mirror, Subscribers
 from perdure_protocol.util.background import Background, run_forever
 
 LEASE_SECONDS = 3
-MEMBERS = ROOT + b"members/"
+MEMBERS = ROOT + b"hosts/"
 
 log = logging.getLogger(__name__)
 

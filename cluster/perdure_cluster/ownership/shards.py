@@ -7,6 +7,7 @@ from typing import Protocol
 
 from perdure_cluster.keys import CLAIMS, LAST_CLAIM, claim_key
 from perdure_cluster.ownership.fence import Fence
+from perdure_cluster.ownership.leaseless import DeletionsOnly
 from perdure_cluster.ownership.membership import Membership
 from perdure_cluster.store.interface import (
     BATCH_BYTES,
@@ -33,11 +34,17 @@ FENCED_BYTES = BATCH_BYTES - 1000
 
 
 class ShardListener(Protocol):
-    """Both methods are called with `ShardOwnership.lock` held."""
+    """Every method is called with `ShardOwnership.lock` held. One that waits is called again if it fails."""
+
+    async def before_gain(self) -> None:
+        """Shards have been claimed, and are not served yet."""
 
     def gained(self, shards: list[int]) -> None: ...
 
     def lost(self, shards: list[int]) -> None: ...
+
+    async def before_release(self) -> None:
+        """Shards are no longer served, and are still claimed."""
 
 
 class ShardOwnership:
@@ -59,6 +66,11 @@ class ShardOwnership:
         self._claims = Mirror(store, CLAIMS, bytes)
         self._claims.subscribers.add(self._needs_rebalance.set)
         membership.subscribe(self._members_changed)
+
+    @property
+    def host_id(self) -> str:
+        """The id under which this host's commits are fenced. Read it with the lock held."""
+        return self._fence.identity.id if self._fence else ""
 
     @property
     def epoch(self) -> str:
@@ -152,7 +164,7 @@ class ShardOwnership:
                     return
                 await self._release(fence, sorted(claimed - assigned))
                 # Earlier claims that were applied although their commit reported an unknown outcome.
-                self._gain(sorted((claimed & assigned) - self._owned))
+                await self._gain(sorted((claimed & assigned) - self._owned))
                 await self._claim(fence, sorted(free))
         if identity is self._membership.identity and self._owned == self._assigned_shards():
             self._settled.set()
@@ -169,19 +181,23 @@ class ShardOwnership:
                 # Either another host claimed a shard first, or the fence failed. An empty commit detects the latter.
                 await self.commit([])
                 raise
-            self._gain(batch)
+            await self._gain(batch)
 
     async def _release(self, fence: Fence, shards: list[int]) -> None:
+        if not shards:
+            return
         self._lose([shard for shard in shards if shard in self._owned])
         try:
+            await self._listener.before_release()
             for batch in _batches(shards):
                 await fence.commit([Delete(claim_key(shard)) for shard in batch], bump=True)
-        except GuardFailed:
+        except (GuardFailed, DeletionsOnly):
             self._lose_all()
             raise
 
-    def _gain(self, shards: list[int]) -> None:
+    async def _gain(self, shards: list[int]) -> None:
         if shards:
+            await self._listener.before_gain()
             self._owned.update(shards)
             self._listener.gained(shards)
 

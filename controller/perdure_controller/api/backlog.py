@@ -5,7 +5,7 @@ import heapq
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import transfer
 from perdure_controller.machine.transfer import QueueKey
-from perdure_controller.shard.mutation import dispatch_order
+from perdure_controller.shard.checkpoint import dispatch_order
 from perdure_controller.storage import backlog_index
 from perdure_protocol.proto.repair_pb2 import ListTaskQueuesRequest, ListTaskQueuesResponse
 from perdure_protocol.proto.roles_pb2 import ListBacklogRequest, ListBacklogResponse, Task

@@ -9,8 +9,8 @@ from perdure_protocol.proto.repair_pb2 import VerifyRequest, VerifyResponse
 async def verify(context: HandlerContext, request: VerifyRequest) -> VerifyResponse:
     runs, store = context.runs, context.store
     cached = await runs.find(request.namespace, request.workflow_id, request.run_id, allow_corrupt=True)
-    await runs.wait_durable(cached.workflow)
-    keys, end = cached.keys, cached.durable_end_id
+    await runs.checkpoint(cached.workflow)
+    keys, end = cached.keys, cached.stored_end_id
     chain, next_id = store.chain(keys), 1
     try:
         if cached.corruption:

@@ -72,7 +72,7 @@ class Evictor:
             self._cache.touch(cached)
             return
         is_dirty = workflow.changed or workflow.committing
-        if (cached.corruption or cached.archived) and not is_dirty:
+        if (cached.corruption or cached.archived) and not is_dirty and workflow.logged is not cached:
             self._cache.evict(cached)
             return
         in_use = (
@@ -94,9 +94,9 @@ class Evictor:
 
 
 def _trim(cached: CachedRun) -> None:
-    """Keeps what the next sticky task needs, and what is not in the store yet."""
+    """Keeps what the next sticky task needs, and what is not in the run's own keys yet."""
     run = cached.run
-    keep_from = min(run.previous_started_event_id + 1, cached.durable_end_id)
+    keep_from = min(run.previous_started_event_id + 1, cached.stored_end_id)
     count = bisect.bisect(cached.recent, (keep_from + 1,)) - 1
     if count > 0:
         cached.recent_bytes -= sum(len(each.body) for each in cached.recent[:count])

@@ -10,13 +10,15 @@ from collections.abc import Callable, Container
 from perdure_cluster.ownership.shards import ShardOwnership
 from perdure_controller.machine import receipts
 from perdure_controller.machine.state import Run
-from perdure_controller.shard import deduplication, mutation
+from perdure_controller.shard import checkpoint, deduplication
 from perdure_controller.shard.cached_run import CachedRun, Phase, WorkflowEntry
+from perdure_controller.shard.commit_log import CommitLog
 from perdure_controller.shard.known_ids import KnownIds
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.reader import RunReader
-from perdure_protocol.errors import Moved, Unavailable, from_status
+from perdure_protocol.errors import CallError, Moved, Unavailable, from_status
 from perdure_protocol.proto.records_pb2 import CurrentExecution
+from perdure_protocol.storage_limit import storage_limit
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
@@ -25,6 +27,7 @@ from perdure_protocol.util.logs import log_fields
 log = logging.getLogger(__name__)
 
 _RELEASED = Moved("The workflow has left memory.")
+_RELOADING = "The workflow is being reloaded."
 
 
 class RunCache:
@@ -34,6 +37,7 @@ class RunCache:
         self,
         ownership: ShardOwnership,
         store: RunReader,
+        commit_log: CommitLog,
         clock: Clock,
         background: Background,
         tuning: Tuning,
@@ -46,6 +50,7 @@ class RunCache:
         self._tuning = tuning
         self._after_load = after_load
         self._store = store
+        self._log = commit_log
         self._clock = clock
         self._background = background
         self._loop = asyncio.get_running_loop()
@@ -138,6 +143,8 @@ class RunCache:
             shard = self._tuning.shard_of(namespace, workflow_id)
             if not self.owns(shard):
                 raise Moved(f"This host does not hold shard {shard}.")
+            if self._log.holds((namespace, workflow_id)):
+                raise self._why_not_replayed()
             keys = WorkflowKeys(shard, namespace, workflow_id)
             workflow = WorkflowEntry(namespace, workflow_id, shard, keys, self._tuning)
             self._workflows[namespace, workflow_id] = workflow
@@ -146,8 +153,14 @@ class RunCache:
             if is_new and not (finished and finished.may_hold(shard, namespace, workflow_id)):
                 workflow.current_execution = CurrentExecution()
         elif workflow.dropped:
-            raise Moved("The workflow is being reloaded.")
+            raise Moved(_RELOADING)
         return workflow
+
+    def _why_not_replayed(self) -> CallError:
+        space = self._store.space
+        if space.alarmed:
+            return storage_limit(space.explain(space.used(), "and this workflow waits for room to leave the log"))
+        return Moved(_RELOADING)
 
     async def _read_current_execution(self, workflow: WorkflowEntry) -> None:
         workflow.pins += 1
@@ -199,7 +212,8 @@ class RunCache:
             return False
         run = loaded.run
         cached = self.add(workflow, run)
-        cached.durable_end_id = run.next_event_id
+        cached.durable_end_id = cached.stored_end_id = run.next_event_id
+        cached.out_of_active_index = not loaded.active
         cached.snapshot_version = loaded.snapshot.version
         for record, body in loaded.records:
             if record.has_events:
@@ -207,7 +221,7 @@ class RunCache:
         cached.chain, cached.corruption = loaded.chain, loaded.corruption
         cached.has_state_blobs = loaded.has_state_blobs
         if run.close is None:
-            workflow.permit_keys = mutation.permit_keys(run)
+            workflow.permit_keys = checkpoint.permit_keys(run)
         if loaded.active:
             cached.index_keys = (cached.keys.active,)
             # The last owner may not have written the summary.
@@ -215,7 +229,7 @@ class RunCache:
         else:
             cached.phase = Phase.ARCHIVED if loaded.archived else Phase.PASSIVATED
             open_keys = loaded.snapshot.snapshot.index_keys if loaded.snapshot.snapshot else ()
-            cached.index_keys = tuple(open_keys) if run.close is None else (mutation.closed_key(run, cached.keys),)
+            cached.index_keys = tuple(open_keys) if run.close is None else (checkpoint.closed_key(run, cached.keys),)
         if loaded.corruption:
             log.warning("%s", loaded.corruption, extra=log_fields(workflow.id, run_id))
         elif not loaded.archived:

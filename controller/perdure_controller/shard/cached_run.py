@@ -11,6 +11,7 @@ from perdure_controller.machine.receipts import ReceiptCache
 from perdure_controller.machine.state import Run
 from perdure_controller.storage.layout import RunKeys, RunName, WorkflowKeys
 from perdure_controller.storage.signatures import CorruptHistory, SignatureChain
+from perdure_controller.storage.values import FinishedRecord
 from perdure_protocol.errors import CallError, Unavailable
 from perdure_protocol.proto.records_pb2 import CurrentExecution
 from perdure_protocol.tuning import Tuning
@@ -72,6 +73,17 @@ class RecentRecord(NamedTuple):
     body: bytes
 
 
+class LogPosition(NamedTuple):
+    """An entry of the commit log: its number, the bytes written before it, and the event loop's time."""
+
+    sequence: int
+    offset: int
+    time: float
+
+
+LOG_START = LogPosition(0, 0, 0)
+
+
 @dataclass(slots=True, eq=False)
 class WorkflowEntry:
     """A workflow id is the unit of commit: all of its runs change together, in order."""
@@ -83,7 +95,9 @@ class WorkflowEntry:
     tuning: Tuning
     # None until it has been read from the store.
     current_execution: CurrentExecution | None = None
+    # Whether it has changed since the last commit, and whether its last committed value is only in the log.
     current_execution_changed: bool = False
+    current_execution_logged: bool = False
     receipts: ReceiptCache = field(default_factory=ReceiptCache)
     runs: dict[str, "CachedRun"] = field(default_factory=dict)
     loads: dict[str, "asyncio.Task[bool | Unavailable]"] = field(default_factory=dict)
@@ -97,8 +111,17 @@ class WorkflowEntry:
     # The loads and removals under way, which keep the entry and its runs cached.
     pins: int = 0
     committing: bool = False
+    # The one run that may have records in the commit log, and the entry with the first of them.
+    logged: "CachedRun | None" = None
+    log_position: LogPosition = LOG_START
+    checkpoint_wanted: bool = False
     # Set once the entry has left the cache. Whoever still uses the entry gets this error.
     dropped: Unavailable | None = None
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether the next commit has anything to write."""
+        return bool(self.changed or self.checkpoint_wanted or self.current_execution_changed or self.receipts.unsaved)
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -114,6 +137,12 @@ class CachedRun:
     corruption: CorruptHistory | None = None
     # Events before this id are durable, and may be shown.
     durable_end_id: int = 1
+    # Events before this id are in the run's own keys. The records since then wait for the next checkpoint.
+    stored_end_id: int = 1
+    unstored: list[FinishedRecord] = field(default_factory=list)
+    unstored_bytes: int = 0
+    # Whether the run is stored as passivated, so that its next change must update the indexes.
+    out_of_active_index: bool = False
     # The run's stored keys in the active, due, backlog and closed indexes.
     index_keys: tuple[bytes, ...] = ()
     snapshot_version: int = 0

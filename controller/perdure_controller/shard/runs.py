@@ -13,14 +13,16 @@ from perdure_controller.machine import deadlines, receipts
 from perdure_controller.machine.appliers import digest
 from perdure_controller.machine.signals import WorkflowBusy
 from perdure_controller.machine.state import Effects, Run
-from perdure_controller.shard import deduplication, mutation
+from perdure_controller.shard import checkpoint, deduplication
 from perdure_controller.shard.cache import RunCache
 from perdure_controller.shard.cached_run import CachedRun, Condition, Trigger, WorkflowEntry
+from perdure_controller.shard.checkpoint import Checkpoint
+from perdure_controller.shard.commit_log import CommitLog
 from perdure_controller.shard.committer import Committer
-from perdure_controller.shard.mutation import Mutation
 from perdure_controller.shard.version_router import VersionRouter
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
+from perdure_controller.storage.values import WriteSet
 from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import CallError, NotFound, ResourceExhausted, Unavailable
 from perdure_protocol.proto.records_pb2 import CurrentExecution
@@ -42,7 +44,7 @@ _MAX_RUNS_PER_COMMIT = 4
 class RunObserver(Protocol):
     def after_load(self, cached: CachedRun) -> None: ...
 
-    def after_commit(self, mutation: Mutation) -> None: ...
+    def after_commit(self, cached: CachedRun, first_event_id: int) -> None: ...
 
 
 class RunListener(RunObserver, Protocol):
@@ -51,6 +53,8 @@ class RunListener(RunObserver, Protocol):
     def before_change(self, cached: CachedRun) -> None: ...
 
     def after_transition(self, cached: CachedRun) -> None: ...
+
+    def after_checkpoint(self, checkpoint: Checkpoint) -> None: ...
 
     def after_drop(self, shard: int) -> None: ...
 
@@ -67,10 +71,9 @@ class Runs:
         background: Background,
         tuning: Tuning,
     ) -> None:
-        self.cache = RunCache(ownership, store, clock, background, tuning, self._loaded)
-        self.committer = Committer(
-            ownership, store.archive, background, tuning, self._build, self._committed, self._drop
-        )
+        self.log = CommitLog(ownership, store.space, tuning)
+        self.cache = RunCache(ownership, store, self.log, clock, background, tuning, self._loaded)
+        self.committer = Committer(self, ownership, self.log, store.archive, background, tuning)
         self.clock = clock
         self.tuning = tuning
         # Called after the listener, and changes nothing: a server's metrics, or the simulation's inspector.
@@ -181,7 +184,7 @@ class Runs:
             raise
         except Exception:
             # The transition may have stopped halfway, so the cached state cannot be trusted.
-            self._drop(cached.workflow, Unavailable("Another request on this workflow failed."))
+            self.drop(cached.workflow, Unavailable("Another request on this workflow failed."))
             raise
         finally:
             if cached.workflow.dropped is None:
@@ -246,6 +249,12 @@ class Runs:
         cached.rewrites = writes
         self.write(cached)
         await self.wait_durable(cached.workflow)
+
+    def checkpoint(self, workflow: WorkflowEntry) -> Promise[None]:
+        """Like `wait_durable`, but the workflow's present state is then in its own keys, and not only in the log."""
+        if workflow.logged or workflow.changed:
+            self.committer.checkpoint(workflow)
+        return self.wait_durable(workflow)
 
     async def erase(self, cached: CachedRun) -> None:
         """Deletes a run's keys."""
@@ -341,32 +350,41 @@ class Runs:
         if self.observer:
             self.observer.after_load(cached)
 
-    def _build(self, workflow: WorkflowEntry) -> Mutation:
+    def build_checkpoint(self, workflow: WorkflowEntry) -> Checkpoint:
         for cached in workflow.changed:
             if cached.passivated:
                 self._listener.before_change(cached)
-        changes = mutation.take_changes(workflow, self._version_router, self.clock.now())
-        return mutation.build(workflow, changes, self._ownership.epoch, archiving=self._store.archive is not None)
+        writes = WriteSet(self._ownership.epoch, self._store.archive is not None, self.tuning)
+        return checkpoint.build(workflow, writes, self._version_router, self.clock.now())
 
-    def _committed(self, stored: Mutation) -> None:
-        workflow = stored.workflow
-        if workflow.dropped:
-            self._drop(workflow, workflow.dropped)
-            return
-        mutation.mark_stored(stored)
-        met = []
-        for waiter, (run_id, condition) in workflow.waiters.items():
-            watched = workflow.runs.get(run_id)
-            if watched and (watched.purged or condition(watched)):
-                met.append(waiter)
-        self._listener.after_commit(stored)
-        if self.observer:
-            self.observer.after_commit(stored)
-        self.cache.release_if_unused(workflow)
-        for waiter in met:
+    def record_logged(self, cached: CachedRun, next_event_id: int) -> None:
+        first_event_id, cached.durable_end_id = cached.durable_end_id, next_event_id
+        self._committed(cached, first_event_id)
+        for waiter in _satisfied_waiters(cached.workflow):
             waiter.resolve(True)
 
-    def _drop(self, workflow: WorkflowEntry, error: Unavailable) -> None:
+    def checkpoint_stored(self, stored: Checkpoint) -> None:
+        checkpoint.mark_stored(stored)
+        satisfied = _satisfied_waiters(stored.workflow)
+        for each in stored.runs:
+            self._committed(each.cached, each.first_event_id)
+        self._listener.after_checkpoint(stored)
+        self.cache.release_if_unused(stored.workflow)
+        for waiter in satisfied:
+            waiter.resolve(True)
+
+    def fence_checked(self, workflow: WorkflowEntry) -> None:
+        satisfied = _satisfied_waiters(workflow)
+        self.cache.release_if_unused(workflow)
+        for waiter in satisfied:
+            waiter.resolve(True)
+
+    def _committed(self, cached: CachedRun, first_event_id: int) -> None:
+        self._listener.after_commit(cached, first_event_id)
+        if self.observer:
+            self.observer.after_commit(cached, first_event_id)
+
+    def drop(self, workflow: WorkflowEntry, error: Unavailable) -> None:
         self.cache.drop(workflow, error)
         self._listener.after_drop(workflow.shard)
 
@@ -390,3 +408,12 @@ class CommitBarrier:
 
 def _raise(error: CallError) -> NoReturn:
     raise error
+
+
+def _satisfied_waiters(workflow: WorkflowEntry) -> list[Promise[bool]]:
+    satisfied = []
+    for waiter, (run_id, condition) in workflow.waiters.items():
+        watched = workflow.runs.get(run_id)
+        if watched and (watched.purged or condition(watched)):
+            satisfied.append(waiter)
+    return satisfied

@@ -4,14 +4,17 @@ A record that is too large for a transaction is first staged, in chunks or in th
 small value that points there.
 """
 
+import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import zstandard
+from google.protobuf.message import DecodeError
 
 from perdure_cluster.store.interface import Delete, Put, Write
-from perdure_controller.storage.layout import CHUNKS, STAGED, RunKeys
+from perdure_controller.storage.layout import CHUNKS, STAGED, RunKeys, events_name, state_name
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import Chunked, Pack
 from perdure_protocol.tuning import Tuning
@@ -21,7 +24,23 @@ CHUNKED = b"\x02"
 PACK = b"\x03"
 BLOB = b"\x04"
 
+# The value of an entry in the index of closed runs, if packing the run would gain nothing.
+ALREADY_PACKED = PACK
+
 _CHUNK_BYTES = MIB
+# Making a compressor costs more than compressing a short run. This one is only for the event loop's thread.
+_COMPRESSOR = zstandard.ZstdCompressor(level=1)
+
+
+class FinishedRecord(NamedTuple):
+    version: int
+    # 0 if the record has no events.
+    last_event_id: int
+    body: bytes
+
+    @property
+    def name(self) -> bytes:
+        return events_name(self.last_event_id) if self.last_event_id else state_name(self.version)
 
 
 @dataclass(slots=True)
@@ -51,6 +70,20 @@ class WriteSet:
             else:
                 self.delete(*write)
 
+    def put_records(self, keys: RunKeys, records: Sequence[FinishedRecord]) -> None:
+        """Consecutive records, as one value for those with events and one for the others.
+
+        Only the last can be large, since a large record is never logged.
+        """
+        if records and len(records[-1].body) > self.tuning.log_run_bytes:
+            self.put_record(keys, records[-1].name, records[-1].body)
+            records = records[:-1]
+        with_events = [record for record in records if record.last_event_id]
+        if with_events:
+            self._put_pack(keys, with_events)
+        if len(with_events) < len(records):
+            self._put_pack(keys, [record for record in records if not record.last_event_id])
+
     def put_record(self, keys: RunKeys, name: bytes, body: bytes) -> None:
         if self.archiving and len(body) > self.tuning.blob_bytes:
             # The archive has no fence. An upload that was given up may yet land, and must not replace another record.
@@ -61,6 +94,10 @@ class WriteSet:
             self.put(keys.prefix + name, RECORD + body)
         else:
             self._put_chunked(keys, name, body)
+
+    def _put_pack(self, keys: RunKeys, records: list[FinishedRecord]) -> None:
+        bodies = [record.body for record in records]
+        self.put(keys.prefix + records[-1].name, pack(bodies) if len(bodies) > 1 else RECORD + bodies[0])
 
     def _put_chunked(self, keys: RunKeys, name: bytes, body: bytes) -> None:
         epoch = self.epoch.encode()
@@ -78,8 +115,16 @@ class WriteSet:
 
 def pack(bodies: Iterable[bytes]) -> bytes:
     """Several records as one value. The records' bytes do not change, so their signatures stay valid."""
-    return PACK + zstandard.compress(Pack(records=bodies).SerializeToString())
+    return PACK + _COMPRESSOR.compress(Pack(records=bodies).SerializeToString())
 
 
 def unpack(value: bytes) -> list[bytes]:
     return list(Pack.FromString(zstandard.decompress(value[1:])).records)
+
+
+def inline_records(value: bytes) -> list[bytes]:
+    """The records that a value holds itself: none if it only points to one, or cannot be read."""
+    if value.startswith(PACK):
+        with contextlib.suppress(DecodeError, zstandard.ZstdError):
+            return unpack(value)
+    return [value[1:]] if value.startswith(RECORD) else []

@@ -135,7 +135,7 @@ async def test_a_failed_fence_loses_every_shard_and_the_host_joins_again(store, 
     async with Host(store, "a") as host:
         await host.ownership.settled()
         first = host.membership.identity.id
-        await store.commit([Delete(*prefix_range(b"/perdure/epochs/")[:2])])
+        await store.commit([Delete(*prefix_range(b"/perdure/fences/")[:2])])
 
         with pytest.raises(Moved):
             await host.commit(*writes)

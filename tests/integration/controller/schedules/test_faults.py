@@ -8,8 +8,10 @@ import pytest
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.store.interface import StoreUnavailable
+from perdure_cluster.store.space import SpaceMonitor
 from perdure_cluster.store.sqlite import SqliteStore
 from perdure_controller.schedules.service import ScheduleService
+from perdure_controller.shard.commit_log import CommitLog
 from perdure_controller.shard.committer import Committer
 from perdure_protocol import calls
 from perdure_protocol.calls.schedules import CREATE_SCHEDULE, DESCRIBE_SCHEDULE, PATCH_SCHEDULE
@@ -46,11 +48,18 @@ class ScheduleHost(Host):
         self.engine, self.effect = engine, effect
         # The committer outlives `background`, which a test stops. With no workflows, it needs no callbacks.
         self.committing = Background()
-        committer = Committer(self.ownership, None, self.committing, DEFAULT_TUNING, None, None, None)
+        log = CommitLog(self.ownership, SpaceMonitor(), DEFAULT_TUNING)
+        committer = Committer(None, self.ownership, log, None, self.committing, DEFAULT_TUNING)
         self.committing.spawn(committer.run())
         self.schedules = ScheduleService(faulty, committer, self, clock, DEFAULT_TUNING)
         self.handlers = Handlers()
         self.schedules.register(self.handlers)
+
+    async def before_gain(self):
+        pass
+
+    async def before_release(self):
+        pass
 
     def gained(self, shards):
         self.schedules.gained(shards)

@@ -166,7 +166,7 @@ async def test_with_no_reserve_it_serves_reads_and_purges_until_they_have_made_r
     await plain.terminate()
     await client.set_policy("brief", {"retention": {"failed": "1h"}})
     assert await value_of(other, FORMAT_KEY) == b"%d" % FORMAT_VERSION
-    assert await harness.keys("/members/")
+    assert await harness.keys("/hosts/")
 
 
 async def test_three_full_members_take_a_host_and_a_termination(harness, tmp_path, monkeypatch, stack):

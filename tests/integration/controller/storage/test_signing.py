@@ -48,12 +48,18 @@ def garbled(bodies):
 TAMPERINGS = [edited, dropped, reordered, last_dropped, garbled]
 
 
+async def records_of(harness, id):
+    """Each record with events, and the key that holds it."""
+    stored = await harness.keys(f"/{id}/", "/events/")
+    return [(key, body) for key, value in stored.items() for body in values.inline_records(value)]
+
+
 async def tamper(harness, change):
-    records = await harness.keys("/run/", "/events/")
-    bodies = change([value[1:] for value in records.values()])
-    writes = [
-        Put(key, values.RECORD + body) if body else Delete(key) for key, body in zip(records, bodies, strict=True)
-    ]
+    records = await records_of(harness, "run")
+    changed = {key: [] for key, _ in records}
+    for (key, _), body in zip(records, change([body for _, body in records]), strict=True):
+        changed[key] += [body] if body else []
+    writes = [Put(key, values.pack(bodies)) if bodies else Delete(key) for key, bodies in changed.items()]
     await harness.server.store.commit(writes)
 
 
@@ -111,7 +117,7 @@ async def test_a_worker_is_never_given_a_tampered_history(harness, keys, monkeyp
 async def test_another_runs_records_do_not_pass(harness, keys):
     client = await harness.start(signing_keys=keys)
     handle, _ = [await finished(client, w.steps, 0, id=id) for id in ("run", "twin")]
-    theirs = [value[1:] for value in (await harness.keys("/twin/", "/events/")).values()]
+    theirs = [body for _, body in await records_of(harness, "twin")]
     await tamper(harness, lambda ours: [theirs[0], *ours[1:]])
     assert "does not match its signature" in (await handle.verify()).fault
 
