@@ -7,9 +7,11 @@ import pytest
 
 from perdure_cluster.keys import SUMMARIES
 from perdure_cluster.ownership.fence import EPOCHS
-from perdure_cluster.store.interface import Delete
+from perdure_cluster.store.interface import Delete, prefix_range
 from perdure_controller.machine import appliers, records, signals
+from perdure_controller.queues.log_replay import LogReplayer
 from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.log_tail import log_prefix
 from perdure_protocol.conversions import duration_ns
 from perdure_protocol.util.promise import as_promise
 from tests.simulation.run import simulate
@@ -66,6 +68,13 @@ def leave_a_key_after_a_purge(patch):
     patch.setattr(RemoteStore, "commit", untidy)
 
 
+def skip_the_tail_at_a_takeover(patch):
+    async def only_delete(replayer, host_id):
+        await replayer._store.commit([Delete(*prefix_range(log_prefix(host_id))[:2])])
+
+    patch.setattr(LogReplayer, "_replay_dead_host", only_delete)
+
+
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
@@ -75,6 +84,7 @@ def leave_a_key_after_a_purge(patch):
         (fire_timers_early, "A timer fired early"),
         (leave_a_field_out_of_snapshots, "The rebuilt `start_request_id`"),
         (leave_a_key_after_a_purge, "A purge left keys"),
+        (skip_the_tail_at_a_takeover, "was rewritten"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -7,6 +7,7 @@ import random
 import pytest
 
 import perdure
+from perdure_controller.storage import values
 from perdure_controller.storage.archive import Archive
 from perdure_protocol import calls
 from perdure_protocol.limits import MIB
@@ -80,12 +81,11 @@ async def test_an_expired_run_leaves_a_later_run_of_its_id_alone(harness, client
 async def test_a_closed_run_is_packed_and_reads_the_same(harness, client):
     handle = await finished(client, w.steps, 20, id="small")
     history, described = await handle.history(), await handle.describe()
-    size = sum(map(len, (await harness.keys("/runs/default/small/")).values()))
 
     await harness.until_packed("small")
 
     (packed,) = (await harness.keys("/runs/default/small/")).values()
-    assert len(packed) < size / 3
+    assert len(packed) < sum(map(len, values.unpack(packed))) / 3
     await harness.start()
     assert await handle.history() == history
     assert (await handle.describe()).raw == described.raw
