@@ -52,7 +52,6 @@ _JSON_SCALARS = frozenset([NoneType, bool, int, str])
 _MAX_UNTYPED_DEPTH = 8
 # pydantic writes an integer of over 4,300 digits, but does not read it. So many digits fill a whole block of this size.
 _DIGIT_BLOCK = 2048
-SHORT_JSON_BYTES = 2 * _DIGIT_BLOCK
 
 # The keys that each kind of schema may have. Any other key that is set may change what is read back.
 _COMMON_KEYS = frozenset(["type", "ref", "metadata", "strict", "frozen"])
@@ -112,7 +111,7 @@ def lossless_under(schema: Schema, definitions: Mapping[str, Schema] = {}) -> Lo
 
 
 def may_have_long_integer(json: bytes) -> bool:
-    if len(json) < SHORT_JSON_BYTES:
+    if len(json) < 2 * _DIGIT_BLOCK:
         return False
     return any(json[at : at + _DIGIT_BLOCK].isdigit() for at in range(0, len(json) - _DIGIT_BLOCK, _DIGIT_BLOCK))
 

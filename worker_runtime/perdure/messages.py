@@ -99,7 +99,7 @@ class Signal(_Declared, Generic[Value]):
     def encode(self, value: Value, into: Payloads) -> None:
         # Handlers in Temporal's SDKs that take no argument refuse a null.
         if value is not None or self._types != (type(None),):
-            self.codec.encode(value, into.payloads.add(), f"The signal {self.name}")
+            self.codec.append(value, into, f"The signal {self.name}")
 
     def _read(self, run: WorkflowInstance, count: int, budget: int) -> list[Value]:
         values: list[Value] = []
@@ -142,7 +142,7 @@ class Query(_Callable, Generic[Params, Result]):
         def answer(args: Payloads) -> Payloads:
             result = Payloads()
             call: Callable[..., Result] = function
-            signature.result.encode(call(*signature.decode(args)), result.payloads.add())
+            signature.result.append(call(*signature.decode(args)), result)
             return result
 
         current("Query.handler").queries[self.name] = answer

@@ -14,12 +14,12 @@ from pydantic_core import PydanticSerializationError
 from temporalio.api.common.v1 import Payload, Payloads
 
 from perdure.comparison import Mismatch, difference, is_record, lost_in_conversion, never_sent, never_sent_within, parts
-from perdure.lossless import SHORT_JSON_BYTES, Lossless, lossless_under, may_have_long_integer
+from perdure.lossless import Lossless, lossless_under, may_have_long_integer
 from perdure.send_checks import checks_values, record_refusal, run_check, sending_run
+from perdure.short_json import JSON, MAX_SHORT_BYTES, append_if_short, only_short_json
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.validation import is_too_large
 
-_JSON = Payload(metadata={"encoding": b"json/plain"})
 _BYTES = Payload(metadata={"encoding": b"binary/plain"})
 _NULL = Payload(metadata={"encoding": b"binary/null"})
 
@@ -51,6 +51,7 @@ class Codec:
         elif hint is None:
             hint = NoneType
         self._scalars = frozenset(kind for kind in _SCALARS if hint is kind or hint is Any)
+        self._json_scalars = self._scalars - {bytes, NoneType}
         try:
             # Behind a NewType, dataclasses and typed dicts take this configuration too.
             adapter = TypeAdapter[Any](typing.cast(Any, NewType)("Value", hint), config=_CONFIG)
@@ -85,6 +86,17 @@ class Codec:
             record_refusal(sending_run())
             raise
 
+    def append(self, value: object, into: Payloads, what: str = "The value") -> None:
+        """Encodes the value as one more payload."""
+        # A long string would be written twice.
+        if type(value) in self._json_scalars and not (type(value) is str and len(value) > MAX_SHORT_BYTES):
+            try:
+                if append_if_short(self._serializer.to_json(value), into):
+                    return
+            except PydanticSerializationError:
+                pass
+        self.encode(value, into.payloads.add(), what)
+
     def decode(self, payload: Payload) -> Any:
         if self._raw:
             return payload
@@ -95,8 +107,18 @@ class Codec:
 
     def decode_first(self, payloads: Payloads) -> Any:
         """Decodes a result. Other languages' SDKs send no payload for None."""
+        if json := only_short_json(payloads):
+            return self.decode_json(json)
         items = payloads.payloads
         return self.decode(items[0] if items else _NULL)
+
+    def decode_json(self, json: bytes) -> Any:
+        if self._raw:
+            return Payload(metadata=JSON.metadata, data=json)
+        try:
+            return self._validator.validate_json(json)
+        except ValidationError as error:
+            raise self._invalid(error, "The value") from None
 
     def _read(self, payload: Payload) -> Any:
         encoding = payload.metadata.get("encoding", b"")
@@ -117,9 +139,9 @@ class Codec:
             data = self._serializer.to_json(value)
         except PydanticSerializationError:
             return False
-        into.CopyFrom(_JSON)
+        into.CopyFrom(JSON)
         into.data = data
-        return len(data) < SHORT_JSON_BYTES or type(value) is str or not may_have_long_integer(data)
+        return type(value) is str or not may_have_long_integer(data)
 
     def _write(self, value: object, into: Payload, what: str) -> object:
         """Returns what it wrote: the value, or the value converted to the hinted type."""
@@ -129,7 +151,7 @@ class Codec:
             into.CopyFrom(_BYTES)
             into.data = value
         else:
-            into.CopyFrom(_JSON)
+            into.CopyFrom(JSON)
             try:
                 into.data = self._to_json(value)
             except PydanticSerializationError:
@@ -174,7 +196,7 @@ class Codec:
         if problem is None or (b"null" not in payload.data and not isinstance(value, bytes)):
             return problem
         try:
-            other = Payload(metadata=_JSON.metadata, data=self._to_json_with_infinities(value))
+            other = Payload(metadata=JSON.metadata, data=self._to_json_with_infinities(value))
         except PydanticSerializationError:
             return problem
         problem = self._problem(value, other, Codec._to_json_with_infinities)
@@ -233,7 +255,7 @@ def _problem_for_unknown_receiver(value: object, to_json: _ToJson) -> Mismatch |
     if is_record(value) and (own := _codec_of_class(kind)):
         if own._lossless.covers(value):
             return None
-        payload = Payload(metadata=_JSON.metadata, data=to_json(ANY, value))
+        payload = Payload(metadata=JSON.metadata, data=to_json(ANY, value))
         problem = own._problem(value, payload, to_json)
         if isinstance(problem, ValidationError):
             return Mismatch(f"cannot be read back: {_summary(problem)}")
@@ -312,7 +334,7 @@ def decode_map(fields: Mapping[str, Payload]) -> dict[str, Any]:
 
 def encode_all(values: Sequence[object], into: Payloads) -> None:
     for number, value in enumerate(values, 1):
-        ANY.encode(value, into.payloads.add(), f"Detail {number}")
+        ANY.append(value, into, f"Detail {number}")
     if is_too_large(into):
         raise PayloadError(f"The details are {into.ByteSize()} bytes, and may be {PAYLOAD_BYTES // MIB} MiB.")
 
@@ -348,19 +370,20 @@ class Signature:
         raise TypeError(f"{self.name} takes its arguments by position.")
 
     def encode(self, args: Sequence[object], into: Payloads) -> None:
-        payloads = into.payloads
         try:
             codecs = self._codecs(len(args))
         except PayloadError:
             record_refusal(sending_run())
             raise
         for index, value in enumerate(args):
-            codecs[index].encode(value, payloads.add(), self._describe(index))
+            codecs[index].append(value, into, self._describe(index))
 
     def _describe(self, index: int) -> str:
         return f"Argument {index + 1} of {self.name}"
 
     def decode(self, payloads: Payloads) -> list[Any]:
+        if json := only_short_json(payloads):
+            return [self._codecs(1)[0].decode_json(json)]
         items = payloads.payloads[:]
         return list(map(Codec.decode, self._codecs(len(items)), items))
 

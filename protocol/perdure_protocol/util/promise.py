@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Generator
-from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from perdure_protocol.errors import CallError
@@ -25,7 +24,7 @@ class Promise(Generic[Value]):
     promise only when your own state is consistent, and read context variables before you add a step.
     """
 
-    __slots__ = ("_error", "_pending", "_steps", "_value", "on_cancel", "on_discard", "settled")
+    __slots__ = ("_error", "_pending", "_steps", "_value", "_waiter", "on_cancel", "on_discard", "settled")
 
     def __init__(self, on_cancel: Callable[[], object] | None = None) -> None:
         self.on_cancel = on_cancel
@@ -38,6 +37,7 @@ class Promise(Generic[Value]):
         self._steps: list[_Step] = []
         self._value: Any = None
         self._error: BaseException | None = None
+        self._waiter: asyncio.Future[None] | None = None
 
     def resolve(self, value: Value) -> None:
         if not self.settled:
@@ -83,10 +83,9 @@ class Promise(Generic[Value]):
 
     def __await__(self) -> Generator[Any, None, Value]:
         if self._pending:
-            woken = asyncio.get_running_loop().create_future()
-            self._steps.append((None, None, partial(_wake, woken)))
+            self._waiter = self._waiter or asyncio.get_running_loop().create_future()
             try:
-                yield from woken
+                yield from self._waiter
             except asyncio.CancelledError:
                 if self._pending:
                     self.cancel()
@@ -112,13 +111,16 @@ class Promise(Generic[Value]):
                     value, error = on_error(error), None
             except (Exception, asyncio.CancelledError) as raised:
                 value, error = None, raised
-                if not steps and self._pending and not isinstance(raised, CallError | asyncio.CancelledError):
+                is_last = not steps and self._pending and self._waiter is None
+                if is_last and not isinstance(raised, CallError | asyncio.CancelledError):
                     log.exception("The last step of a promise failed")
             if type(value) is Promise:
                 self._pending, self.on_cancel = True, value.cancel
                 value.then(self._resume, self._resume_with_error)
                 return
         self._pending, self._value, self._error = False, value, error
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _resume(self, value: object) -> None:
         self._run(value, None)
@@ -189,11 +191,6 @@ async def until_loaded(
         except Miss as miss:
             load = miss.load
         await load()
-
-
-def _wake(waiter: asyncio.Future[None], _: object) -> None:
-    if not waiter.cancelled():
-        waiter.set_result(None)
 
 
 async def _after_miss(

@@ -233,7 +233,7 @@ class WorkflowInstance:
         command = Command(command_type=CommandType.COMMAND_TYPE_RECORD_MARKER)
         marker = command.record_marker_command_attributes
         marker.marker_name = name
-        ANY.encode(value, marker.details[key].payloads.add())
+        ANY.append(value, marker.details[key])
         self.issue(command)
         return marker
 

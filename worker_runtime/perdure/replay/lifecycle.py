@@ -48,8 +48,8 @@ async def main(run: WorkflowInstance, workflow: WorkflowCode) -> None:
         assert workflow.function
         result = await workflow.function(*args)
         command = Command(command_type=_COMPLETE)
-        workflow.signature.result.encode(
-            result, command.complete_workflow_execution_command_attributes.result.payloads.add(), "The result"
+        workflow.signature.result.append(
+            result, command.complete_workflow_execution_command_attributes.result, "The result"
         )
         run.close_with(command)
     except BaseException as error:

@@ -128,7 +128,7 @@ class Updates:
             result = function(*signature.decode(request.input.args))
             if inspect.isawaitable(result):
                 result = await result
-            signature.result.encode(result, response.outcome.success.payloads.add())
+            signature.result.append(result, response.outcome.success)
         except BaseException as error:
             if run.discarded:
                 return

@@ -31,6 +31,9 @@ class Attempt(ActivityInfo):
     last_heartbeat_at: float
     on_slot_released: Callable[["Attempt"], None]
 
+    # Set when it runs: the part of its report that takes the result.
+    result: Payloads
+
     # Only an eager attempt has one.
     scheduled_event_id = 0
     heartbeats_sent = 0
@@ -109,7 +112,7 @@ class Attempt(ActivityInfo):
         self, runner: asyncio.Task[Any], threads: concurrent.futures.Executor, result: Payloads
     ) -> BaseException | None:
         """Fills in the result, or returns the error. Await it through `isolate`, in the task `runner`."""
-        activity = self.activity
+        activity, self.result = self.activity, result
         function, signature = activity.function, activity.signature
         assert function
         try:
@@ -137,7 +140,7 @@ class Attempt(ActivityInfo):
             while runner.cancelling():
                 runner.uncancel()
         try:
-            signature.result.encode(value, result.payloads.add(), "It")
+            signature.result.append(value, result, "It")
         except Exception as error:
             return ApplicationError(
                 f"{self.name} returned a wrong result. {text_of(error)}", type="InvalidResult", non_retryable=True

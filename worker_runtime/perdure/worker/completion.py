@@ -60,9 +60,12 @@ class TaskCompleter:
         return CompleteAndContinueRequest.FromString(self._step_template)
 
     async def complete(
-        self, entry: CachedWorkflow, executor: Executor, request: CompleteAndContinueRequest
+        self, entry: CachedWorkflow, executor: Executor, request: CompleteAndContinueRequest, has_answers: bool = False
     ) -> tuple[api.PollWorkflowTaskQueueResponse | None, Sequence[Attempt]]:
-        """Returns the run's next task, if the reply holds it, and the attempts to run. Raises CallError."""
+        """Returns the run's next task, if the reply holds it, and the attempts to run. Raises CallError.
+
+        `has_answers` says whether the request holds answers to queries.
+        """
         context, activities, run, sent = self._context, self._activities, executor.run, executor.pending
         context.counters.workflow_tasks += 1
         if context.spans:
@@ -70,7 +73,7 @@ class TaskCompleter:
         completion = request.workflow_task
         eager = self._fill(executor, completion)
         # A lone command cannot be split into pages, so its request need not be measured.
-        may_need_pages = len(sent) > 1 or executor.updates.messages or run.warnings or completion.query_results
+        may_need_pages = len(sent) > 1 or executor.updates.messages or run.warnings or has_answers
         if run.warnings:
             request.warnings.extend(run.warnings)
             run.warnings.clear()

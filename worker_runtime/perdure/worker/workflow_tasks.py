@@ -100,7 +100,7 @@ class WorkflowTasks:
         self.cache.acquire(run_id)
         try:
             try:
-                executor.run_fast_path_task(scheduled_id, request.activity.result, position)
+                executor.run_fast_path_task(scheduled_id, attempt.result, position)
                 next_task, attempts = await self._completer.complete(entry, executor, request)
             except Exception as error:
                 # The ordinary path will meet the same fault, if it is the code's, and report it.
@@ -172,11 +172,11 @@ class WorkflowTasks:
         request = self._completer.new_request()
         completion = request.workflow_task
         completion.task_token = task.task_token
-        if queries := task.queries:
-            for id in sorted(queries):
-                completion.query_results[id].CopyFrom(_answer(executor, queries[id]))
+        queries = task.queries
+        for id in sorted(queries) if queries else ():
+            completion.query_results[id].CopyFrom(_answer(executor, queries[id]))
         try:
-            next_task, attempts = await self._completer.complete(entry, executor, request)
+            next_task, attempts = await self._completer.complete(entry, executor, request, bool(queries))
         except InvalidArgument as error:
             # New events arrived as the run was about to close. The server has failed the task, and another follows.
             if error.message != "UnhandledCommand":
