@@ -3,7 +3,9 @@
 import asyncio
 import collections
 import contextvars
+import gc
 import inspect
+import weakref
 
 import pytest
 from temporalio.api.enums.v1 import EventType
@@ -376,3 +378,30 @@ async def test_attempts_that_release_their_slots_make_room_and_do_not_delay_a_st
         await client.start(watch_five, task_queue="q")
         await eventually(lambda: len(watching) == 5 and worker.busy == 0)
     assert [info.stop_reason for info in watching] == ["worker_stopping"] * 5
+
+
+async def test_a_closed_run_with_timers_is_freed_without_the_garbage_collector(client, request):
+    class State:
+        def read(self) -> int:
+            return perdure.info().history_length
+
+    states = []
+
+    @perdure.workflow
+    async def with_timers() -> None:
+        state = State()
+        state.info = perdure.info()
+        states.append(weakref.ref(state))
+        perdure.Query[[], int]("read").handler(state.read)
+        loop = asyncio.get_running_loop()
+        loop.call_later(0.001, state.read)
+        loop.call_later(3600, state.read)
+        cancelled = loop.call_later(3600, state.read)
+        await asyncio.sleep(0.01)
+        cancelled.cancel()
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    async with perdure.Worker(client, task_queue="q", workflows=[with_timers]):
+        await client.execute(with_timers, task_queue="q")
+        await eventually(lambda: states[0]() is None)

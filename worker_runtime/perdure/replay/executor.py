@@ -125,6 +125,10 @@ class Executor:
         # Breaks the reference cycles, so that the run's memory is freed without waiting for the garbage collector.
         run.loop.detach()
         del run.mailboxes
+        for pending in (*run.open.values(), *run.issued, *self.pending):
+            pending.timer = None
+        for references in (run.open, run.issued, run.queries, run.updates, run.validators):
+            references.clear()
 
     def _enter(self, function: Callable[..., Result], *args: Any) -> Result:
         loop = self.run.loop
@@ -293,6 +297,8 @@ class Executor:
         pending.resolve(value)
         if pending.timer:
             self.run.loop.ready.append(pending.timer)
+            # The two refer to each other, and would otherwise wait for the garbage collector.
+            pending.timer = None
         else:
             self.outstanding -= 1
 

@@ -85,7 +85,7 @@ class WorkflowTimer(Callback):
             command = Command(command_type=CommandType.COMMAND_TYPE_CANCEL_TIMER)
             command.cancel_timer_command_attributes.timer_id = pending.command.start_timer_command_attributes.timer_id
             run.issue(command)
-        self.function = None
+        self.function = pending.timer = None
 
 
 class UpdateHandler(NamedTuple):
