@@ -34,8 +34,8 @@ class UnreadableRecord(FailedPrecondition):
         super().__init__("A record of the run's stored history cannot be read.")
 
 
-class Compact(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Stored as an array, less any defaults at its end. It must not be part of a reference cycle."""
+class Compact(Struct, array_like=True, gc=False):
+    """Stored as an array of its fields. It must not be part of a reference cycle."""
 
 
 class Event(Compact, tag=0):

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 from google.protobuf.message import DecodeError, Message
 from msgspec import field
+from msgspec.structs import astuple
 from temporalio.api.history.v1 import History, HistoryEvent
 
 from perdure_controller.machine import facts
@@ -83,7 +84,7 @@ class Record(Compact):
     # If set, this record replaces all earlier ones, and `kept` has the facts that the state still needs, by event id.
     snapshot: Snapshot | None = None
     kept: dict[int, Fact] = field(default_factory=dict)
-    # The last two are set by `decode`, and are not part of the encoding.
+    # The last two are set by `decode`, and are not encoded. A new field goes before them.
     signature: Signature | None = None
     is_format_1: bool = False
 
@@ -129,7 +130,7 @@ _DECODER = msgspec.msgpack.Decoder(Record, dec_hook=_parse)
 
 
 def encode(record: Record) -> bytes:
-    return Envelope(record=_ENCODER.encode(record)).SerializeToString()
+    return Envelope(record=_ENCODER.encode(astuple(record)[:-2])).SerializeToString()
 
 
 def decode(body: bytes) -> Record:

@@ -62,6 +62,14 @@ def test_a_record_in_format_1_gives_its_events_and_keeps_its_size():
     assert (record.events()[:], record.transitions, record.history_bytes(len(body))) == (events, 7, len(body))
 
 
+def test_what_decoding_adds_to_a_record_is_not_stored():
+    # Or it would take the place of the next field that records gain.
+    unsigned = record_format.encode(Record(version=3))
+    record = record_format.decode(unsigned + Envelope(signature={"mac": b"signed"}).SerializeToString())
+    assert record.signature.mac == b"signed"
+    assert record_format.encode(record) == unsigned
+
+
 @pytest.mark.parametrize(
     "encoded", [b"\xc1", b"\x92\x01", b"\x92\x01\x91\x91\x63", b"\x92\x01\x91\x92\x00\xc4\x01\xff"]
 )
