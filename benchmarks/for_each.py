@@ -1,6 +1,6 @@
 """Times a definition's forEach as its list grows, under the default history limits.
 
-python benchmarks/for_each.py [--etcd URL]
+python benchmarks/for_each.py [--etcd URL] [CASE...]
 """
 
 import argparse
@@ -18,6 +18,7 @@ from perdure_server.serve import serve
 from perdure_server.settings import Settings
 
 QUEUE = "for-each"
+NUMBER = "item.id + input.offset"
 
 
 @perdure.activity
@@ -25,12 +26,33 @@ async def double(number: int) -> int:
     return 2 * number
 
 
-async def measure(client: perdure.Client, count: int, parallelism: int) -> None:
-    step = {
-        "name": "each",
-        "forEach": {"items": "${input.items}", "parallelism": parallelism},
-        "activity": {"name": "double", "input": "${item.id + input.offset}"},
-    }
+def doubling(expression: str) -> dict:
+    return {"activity": {"name": "double", "input": f"${{{expression}}}"}}
+
+
+# Each case has the step for one item, its parallelism, and the factor by which it multiplies the item's number.
+CASES = {
+    "serial": (doubling(NUMBER), 1, 2),
+    "parallel": (doubling(NUMBER), 10, 2),
+    "group": (
+        {
+            "steps": [
+                {"name": "a", **doubling(NUMBER)},
+                {"name": "b", **doubling("steps.a.output")},
+                {"name": "c", **doubling("steps.b.output")},
+            ],
+            "output": "${steps.c.output}",
+        },
+        10,
+        8,
+    ),
+    "set": ({"set": f"${{{NUMBER}}}"}, 1, 1),
+}
+
+
+async def measure(client: perdure.Client, case: str, count: int) -> None:
+    body, parallelism, factor = CASES[case]
+    step = {"name": "each", "forEach": {"items": "${input.items}", "parallelism": parallelism}, **body}
     spec = DefinitionSpec.model_validate({"taskQueue": QUEUE, "steps": [step], "output": "${steps.each.output}"})
     id = str(uuid.uuid4())
     request = StartWorkflowExecutionRequest(namespace=client.namespace, workflow_id=id, request_id=id)
@@ -41,10 +63,10 @@ async def measure(client: perdure.Client, count: int, parallelism: int) -> None:
     await client.connection.call(calls.START, request)
     result = await client.handle(id).result()
     seconds, cpu = time.perf_counter() - began, time.process_time() - cpu_before
-    if result != [2 * (number + 1) for number in range(count)]:
+    if result != [factor * (number + 1) for number in range(count)]:
         raise SystemExit("The result is wrong.")
     lengths = await history_lengths(client, id)
-    print(f"{count:>6} {parallelism:>11} {seconds:>7.2f} {1000 * cpu / count:>11.2f}  {lengths}", flush=True)
+    print(f"{case:<8} {count:>6} {seconds:>7.2f} {1000 * cpu / count:>11.3f}  {lengths}", flush=True)
 
 
 async def history_lengths(client: perdure.Client, id: str, run_id: str = "") -> list[int]:
@@ -53,19 +75,21 @@ async def history_lengths(client: perdure.Client, id: str, run_id: str = "") -> 
     return [*(await history_lengths(client, id, earlier) if earlier else ()), len(events)]
 
 
-async def main(etcd: list[str]) -> None:
+async def main(etcd: list[str], cases: list[str]) -> None:
     async with (
         serve(Settings(listen="127.0.0.1:0", etcd=tuple(etcd))) as server,
         await perdure.Client.connect(server.address) as client,
         perdure.Worker(client, task_queue=QUEUE, activities=[double]),
     ):
-        print(" items parallelism seconds CPU ms/item  events in each run")
-        for parallelism in (1, 10):
+        print("case      items seconds CPU ms/item  events in each run")
+        for case in cases:
             for count in (1000, 10_000):
-                await measure(client, count, parallelism)
+                await measure(client, case, count)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--etcd", action="append", default=[], help="Without it, the store is in memory.")
-    uvloop.run(main(parser.parse_args().etcd))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of {', '.join(CASES)}. By default, all.")
+    options = parser.parse_args()
+    uvloop.run(main(options.etcd, options.cases or list(CASES)))

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,11 @@ def test_the_check_fails_when_a_crd_is_stale(tmp_path):
     stale = subprocess.run(check, capture_output=True, text=True)
     assert stale.returncode == 1
     assert "crds/workflowsignals.yaml" in stale.stderr
+
+
+def test_each_crd_fits_in_the_annotation_that_kubectl_apply_writes():
+    for path in (ROOT / "crds").glob("*.yaml"):
+        assert len(json.dumps(yaml.safe_load(path.read_text()), separators=(",", ":"))) < 256 << 10
 
 
 def undescribed(schema, path):

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from temporalio.api.workflowservice.v1 import DescribeScheduleRequest
 
 import perdure
@@ -12,7 +13,7 @@ from perdure_operator.kube.api import ResourceKey
 from perdure_operator.kube.local_api import LocalApi
 from perdure_operator.reconcilers.manager import ReconcilerManager
 from perdure_protocol.calls.schedules import DESCRIBE_SCHEDULE
-from perdure_protocol.errors import NotFound
+from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.util.background import Background
 from tests.simulation.scripted import run_script
 from tests.support.processes import eventually
@@ -45,8 +46,8 @@ class Cluster(LocalApi):
     async def warn(self, resource, reason, message):
         self.events.append((resource.key.name, reason, message))
 
-    async def add(self, kind, name, spec):
-        metadata = {"namespace": "default", "name": name}
+    async def add(self, kind, name, spec, namespace="default"):
+        metadata = {"namespace": namespace, "name": name}
         return await self.create(kind, {"apiVersion": API_VERSION, "metadata": metadata, "spec": spec})
 
     def change(self, name, **spec):
@@ -274,6 +275,36 @@ async def test_an_old_copy_does_not_bring_back_a_deleted_definition(cluster, cli
     cluster.remove_by_force(definition)
     cluster.reconcilers.cache.upsert(definition)
     await eventually(names_the_code)
+
+
+@simulated
+async def test_another_namespaces_definition_is_usable_only_while_it_is_shared(cluster, client):
+    library, key = {"name": "words", "namespace": "platform"}, ResourceKey("platform", "words")
+    templates = [{"name": "greet", "set": "Hello, ${input} in ${run.namespace}"}]
+    steps = [{"name": "a", "use": {"template": "greet", "input": "Ada"}}]
+    whole = {"taskQueue": "q", "steps": steps, "output": "${steps.a.output}"}
+    await cluster.add(DEFINITION, "words", whole | {"templates": templates}, "platform")
+    borrowed = [{"name": "a", "use": steps[0]["use"] | {"definitionRef": library}}]
+    await cluster.add(DEFINITION, "user", whole | {"steps": borrowed})
+    await cluster.add(EXECUTION, "direct", {"definitionRef": library})
+
+    async def is_refused():
+        await cluster.until(DEFINITION, "user", "WaitingForDefinition")
+        with pytest.raises(InvalidArgument, match="There is no shared WorkflowDefinition platform/words"):
+            await client.start("user", task_queue="q")
+
+    await is_refused()
+    await cluster.until(EXECUTION, "direct", "WaitingForDefinition")
+    cluster.edit(DEFINITION, key, shared=True)
+    await cluster.until(DEFINITION, "user", "Valid")
+    assert (await cluster.until(EXECUTION, "direct", "Completed")).status["result"] == "Hello, Ada in default"
+    assert await client.execute("user", task_queue="q") == "Hello, Ada in default"
+
+    cluster.edit(DEFINITION, key, templates=[{"name": "great", "set": 1}], steps=[{"name": "a", "set": 1}])
+    invalid = await cluster.until(DEFINITION, "user", "InvalidDefinition")
+    assert "did you mean great?" in invalid.condition("Ready")["message"]
+    cluster.edit(DEFINITION, key, shared=False)
+    await is_refused()
 
 
 @simulated
