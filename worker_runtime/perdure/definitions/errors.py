@@ -7,6 +7,8 @@ from perdure_model.definition.expression.meter import ExpressionError
 from perdure_model.definition.summary import TIMED_OUT
 
 STEP_ERRORS = (Failure, ExpressionError, PayloadError)
+RECURSION_LIMIT = "RecursionLimit"
+TOO_MANY_GROUPS = "TooManyGroups"
 
 _MAX_MESSAGE_LENGTH = 4000
 
@@ -22,7 +24,9 @@ class GroupFailed(ApplicationError):
     """The failure of the step that ran a group. It keeps the innermost error, however deep the groups are."""
 
     def __init__(self, error: Error, path: str) -> None:
-        super().__init__(error["message"], type=error["type"])
+        # Retries at every level of a runaway recursion would multiply.
+        is_runaway = error["type"] in (RECURSION_LIMIT, TOO_MANY_GROUPS)
+        super().__init__(error["message"], type=error["type"], non_retryable=is_runaway)
         self.error = error.copy()
         self.error.setdefault("path", path)
 

@@ -10,6 +10,8 @@ from perdure_model.definition.compiled import CompiledStep
 from perdure_model.definition.expression.meter import CostMeter, ExpressionError
 from perdure_model.definition.expression.nodes import Scope
 from perdure_model.definition.expression.values import kind_of
+from perdure_model.definition.input_schema import checked_input
+from perdure_model.definition.revision import Revision
 from perdure_model.definition.template import Value, render
 from perdure_protocol import limits
 
@@ -17,6 +19,8 @@ MAX_VALUE_BYTES = limits.PAYLOAD_BYTES - 1024
 
 # A value that cost no more to render fits in a payload, since one cost unit is at most 100 bytes of JSON.
 _MAX_UNMEASURED_COST = 10_000
+# What it takes to check even the smallest value against a schema.
+_SCHEMA_COST = 500
 
 
 class Evaluator:
@@ -47,6 +51,16 @@ class Evaluator:
         if not isinstance(items, list):
             raise ExpressionError(f"{step.items.path}: gave {kind_of(items)}, not a list")
         return items
+
+    def template_input(self, schema: dict[str, Any] | None, value: Any, revision: Revision) -> Any:
+        """The value with its defaults. Raises BadInput."""
+        if schema is None:
+            return value
+        meter = CostMeter()
+        try:
+            return checked_input(schema, value, revision, meter)
+        finally:
+            self._throttle.spend(_SCHEMA_COST + meter.spent)
 
     def _render(self, template: Any, variables: Scope) -> Any:
         meter = CostMeter()

@@ -5,6 +5,7 @@ The definition is the outermost group, and a template is a group of one step.
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from perdure.activities import activity_named
 from perdure.definitions.action_runner import ActionRunner
 from perdure.definitions.cancel_scope import is_cancelled, raise_if_cancelled
 from perdure.definitions.compensation import Compensator
-from perdure.definitions.errors import GroupFailed, StepFailed, explain
+from perdure.definitions.errors import RECURSION_LIMIT, TOO_MANY_GROUPS, GroupFailed, StepFailed, explain
 from perdure.definitions.items import ItemRunner, in_iteration
 from perdure.definitions.loading import Definition
 from perdure.definitions.progress import GroupProgress, pending_steps
@@ -24,10 +25,10 @@ from perdure.failures import ActivityError, ApplicationError
 from perdure.options import RetryPolicy
 from perdure_model.definition.compiled import Group
 from perdure_model.definition.expression.nodes import Scope
-from perdure_model.definition.input_schema import BadInput, checked_input
+from perdure_model.definition.input_schema import BadInput
 
 MAX_TEMPLATE_DEPTH = 100
-MAX_OPEN_GROUPS = 20_000
+MAX_OPEN_GROUPS = 5000
 
 _DEFERRED_SECONDS = 300
 
@@ -39,11 +40,15 @@ class GroupRunner:
         self._items = ItemRunner(run, self._actions, self._run_group)
         self.steps = StepRunner(run, self._actions, self._items.run)
 
+    def close(self) -> None:
+        """The runners refer to each other, and would keep the run in memory until a garbage collection."""
+        del self._items, self.steps
+
     def cleanup_stages(self, frame: Frame) -> Iterator[Coroutine[Any, Any, None]]:
         """What is left to do once the group has an outcome. No cancellation may interrupt these."""
         progress, frame = frame.progress, replace(frame, around=frame.around.for_cleanup())
         if progress.outcome != "Succeeded":
-            if self._run.progress.groups:
+            if frame.open_groups():
                 yield self._close_unresumed(frame)
             if progress.to_undo:
                 yield self._compensator(frame).undo_all()
@@ -63,7 +68,7 @@ class GroupRunner:
                 progress.outcome = "TimedOut" if self._run.lineage.has_passed(frame.around.deadline) else "Cancelled"
             except StepFailed as failed:
                 progress.outcome, progress.failure, cause = "Failed", failed.error, failed.__cause__
-        if frame.needs_cleanup:
+        if frame.needs_cleanup():
             await self._uninterrupted(self._clean_up(frame))
         self._leave(item, frame)
         raise_if_cancelled()
@@ -85,7 +90,7 @@ class GroupRunner:
         if "group" not in item.progress:
             if len(run.groups) >= MAX_OPEN_GROUPS:
                 message = f"A run may have {MAX_OPEN_GROUPS} groups and templates under way at once."
-                raise ApplicationError(message, type="TooManyGroups", non_retryable=True)
+                raise ApplicationError(message, type=TOO_MANY_GROUPS, non_retryable=True)
             run.groups_begun += 1
             item.progress["group"] = str(run.groups_begun)
             run.groups[item.progress["group"]] = GroupProgress(steps=pending_steps(group.by_name))
@@ -99,12 +104,12 @@ class GroupRunner:
         call = self._run.evaluator.payload(action.node, item.variables, action.cost)
         if item.around.template_depth >= MAX_TEMPLATE_DEPTH:
             message = f"Templates may use each other {MAX_TEMPLATE_DEPTH} deep, and {call['template']} would be deeper."
-            raise ApplicationError(message, type="RecursionLimit", non_retryable=True)
+            raise ApplicationError(message, type=RECURSION_LIMIT, non_retryable=True)
         if call["definition"]:
             definition = self._run.definition.library(call["definition"])
         template = definition.plan.templates[call["template"]]
         try:
-            input = checked_input(template.input_schema, call["input"], definition.plan.revision)
+            input = self._run.evaluator.template_input(template.input_schema, call["input"], definition.plan.revision)
         except BadInput as error:
             message = f"The input does not suit the template {call['template']}: {error}"
             raise ApplicationError(message, type="InvalidInput", non_retryable=True) from None
@@ -113,6 +118,7 @@ class GroupRunner:
 
     def _leave(self, item: Item, frame: Frame) -> None:
         del self._run.progress.groups[item.progress.pop("group")]
+        self._run.progress.weight_in_all -= frame.progress.weight
         # The steps in `finally` are never compensated.
         if frame.progress.to_undo and not item.step.is_final:
             item.frame.progress.to_undo += [(item.step.name, undo) for undo in self._compensator(frame).evaluated()]
@@ -134,17 +140,14 @@ class GroupRunner:
 
     async def _close_unresumed(self, frame: Frame) -> None:
         """Cleans up the groups that the last run of the chain left open, if this one stopped before entering them."""
-        for step in frame.group.steps:
-            cursor = frame.progress.cursors.get(step.name)
-            left_open = [key for key, item in cursor.get("items", {}).items() if "group" in item] if cursor else []
-            items = self._run.evaluator.items(step, frame.variables) if left_open else []
-            for index in map(int, left_open):
-                item = in_iteration(frame.item(step, index, frame.variables_of(step, items, index), frame.around))
-                inner = self._enter(item)
-                inner.progress.outcome = inner.progress.outcome or "Cancelled"
-                await self._uninterrupted(self._clean_up(inner))
-                self._leave(item, inner)
-                frame.progress.steps[step.name]["state"] = "Cancelled"
+        items_of = functools.cache(lambda step: self._run.evaluator.items(step, frame.variables))
+        for step, index in frame.open_groups():
+            item = in_iteration(frame.item(step, index, frame.variables_of(step, items_of(step), index), frame.around))
+            inner = self._enter(item)
+            inner.progress.outcome = inner.progress.outcome or "Cancelled"
+            await self._uninterrupted(self._clean_up(inner))
+            self._leave(item, inner)
+            frame.progress.steps[step.name]["state"] = "Cancelled"
 
     def _compensator(self, frame: Frame) -> Compensator:
         return Compensator(self._run, frame, self._actions, self._items.run)

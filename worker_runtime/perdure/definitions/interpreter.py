@@ -27,9 +27,10 @@ async def interpret(input: Any = None, carried_over: bytes | None = None) -> Any
     run = RunState(definition, progress, info)
     groups, frame = GroupRunner(run), _outermost_frame(definition, progress)
     cause = None if progress.outcome else await _run_steps(run, groups, frame)
-    if frame.needs_cleanup:
+    if frame.needs_cleanup():
         for stage in groups.cleanup_stages(frame):
             await shielded(stage)
+    groups.close()
     run.reporter.publish()
     if progress.outcome == "Cancelled":
         raise Cancelled("It was cancelled")

@@ -55,7 +55,8 @@ class ItemRunner:
         while True:
             iteration = in_iteration(item)
             number = progress.get("iteration", 0)
-            run.reporter.iterations[item.row] = number
+            if not item.around.row:
+                run.reporter.iterations[item.row] = number
             # A group that the last run left open is entered at once, so that it cleans up if it is cancelled.
             if number and "group" not in progress:
                 if (pause := iteration.began - run.lineage.now()) > 0:

@@ -10,7 +10,7 @@ from perdure import context
 from perdure.definitions.cancel_scope import CancelScope, raise_if_cancelled, shielded
 from perdure.definitions.errors import STEP_ERRORS
 from perdure.definitions.run_state import Item, RunState
-from perdure.failures import ApplicationError, Failure
+from perdure.failures import AlreadyStarted, ApplicationError, Failure
 from perdure.messages import Signal
 from perdure.workflows import Child, workflow, workflow_named
 from perdure_model.definition.compiled import CompiledLock
@@ -23,8 +23,10 @@ MAX_NAME_BYTES = 500
 async def hold_lock() -> None:
     """It has the lock as soon as it runs, and holds it until its parent cancels it."""
     info = context.info()
+    if not info.parent_id:
+        raise ApplicationError("Only a definition's step can hold a lock.", non_retryable=True)
     with contextlib.suppress(asyncio.CancelledError):
-        await Signal[None](info.workflow_id).send(info.parent_id or "", None)
+        await Signal[None](info.workflow_id).send(info.parent_id, None)
         await asyncio.get_running_loop().create_future()
 
 
@@ -46,7 +48,7 @@ async def with_lock(run: RunState, item: Item, lock: CompiledLock, body: Callabl
             origin = run.lineage.origin_run_id
             try:
                 return await _while_holding(run, item, name, lock.limit, body)
-            except _LockLost:
+            except (_LockLost, AlreadyStarted):
                 if run.lineage.origin_run_id == origin:
                     raise
             # After a reset or a rerun, the holder was the earlier run's. The step begins again, with a new holder.

@@ -89,6 +89,8 @@ class GroupProgress:
     to_undo: list[tuple[str, int | Undo]] = field(default_factory=list)
     # The activities to run when the group has ended, each with its arguments.
     deferred: list[tuple[str, list[Any]]] = field(default_factory=list)
+    # Of the outputs in `steps` that no history holds, in the units of the expression meter.
+    weight: int = 0
     outcome: StepOutcome | None = None
     failure: Error | None = None
     output: Any = None
@@ -104,6 +106,8 @@ class Progress(GroupProgress):
     # The groups under way. They are not nested here, since recursion would take the JSON past Python's depth limit.
     groups: dict[str, GroupProgress] = field(default_factory=dict)
     groups_begun: int = 0
+    # The sum of the groups' weights and of the run's own.
+    weight_in_all: int = 0
     tallies: dict[str, Tally] = field(default_factory=dict)
     config_maps: dict[str, dict[str, str]] = field(default_factory=dict)
     written_by: str = ""

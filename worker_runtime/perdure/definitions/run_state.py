@@ -84,9 +84,20 @@ class Frame:
     # Empty for the definition's own steps.
     path: str = ""
 
-    @property
     def needs_cleanup(self) -> bool:
-        return self.progress.outcome != "Succeeded" or bool(self.group.final_steps or self.progress.deferred)
+        if self.group.final_steps or self.progress.deferred:
+            return True
+        return self.progress.outcome != "Succeeded" and bool(self.progress.to_undo or self.open_groups())
+
+    def open_groups(self) -> list[tuple[CompiledStep, int]]:
+        """The steps and items that have begun a group and not ended it, except those in `finally`."""
+        return [
+            (step, int(index))
+            for step in self.group.steps
+            if (cursor := self.progress.cursors.get(step.name))
+            for index, item in cursor.get("items", {}).items()
+            if "group" in item
+        ]
 
     def path_of(self, step: CompiledStep) -> str:
         return self.path if step is self.group.wraps else step_path(self.path, step.name)

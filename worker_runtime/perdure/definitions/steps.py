@@ -11,11 +11,16 @@ from perdure.definitions.config_maps import ConfigMapLoader
 from perdure.definitions.errors import STEP_ERRORS, StepFailed, step_error
 from perdure.definitions.progress import Error
 from perdure.definitions.run_state import Frame, Item, RunState, Surroundings, Work
+from perdure.failures import ApplicationError
 from perdure_model.definition.compiled import CompiledStep
+from perdure_model.definition.expression.meter import CostMeter
 from perdure_model.definition.expression.nodes import Scope
 
+# In the expression meter's units: about 64 MiB of text, or four million values.
+MAX_OUTPUT_WEIGHT = 4_000_000
+
 # Loops inside loops multiply. Past this many items at once, a further loop takes its items one at a time.
-_MAX_NESTED_LANES = 5000
+_MAX_NESTED_LANES = 1000
 
 
 class StepRunner:
@@ -42,33 +47,35 @@ class StepRunner:
             raise StepFailed(step_error(cause, None)) from None
 
     async def run_all(self, frame: Frame, steps: list[CompiledStep]) -> None:
-        results, tasks = frame.progress.steps, CancelScope()
+        tasks = CancelScope()
         around = frame.around.inside(tasks)
+        # For each step, how many of those that it waits for have ended.
         met: dict[str, int] = {}
-
-        async def run_from(step: CompiledStep | None) -> None:
-            # A chain of steps stays in one task.
-            while step:
-                result = results[step.name]
-                if result["state"] in ("Pending", "Running"):
-                    await self._run_step(frame, step, around)
-                ended, step = step, None
-                blocks = result["error"] and _is_fatal(frame, ended)
-                for follower in ended.followers:
-                    if blocks and "Failed" not in follower.required_states.get(ended.name, ()):
-                        continue
-                    met[follower.name] = count = met.get(follower.name, 0) + 1
-                    if count < len(follower.after):
-                        continue
-                    if step:
-                        tasks.spawn(run_from(follower))
-                    else:
-                        step = follower
-
         for step in steps:
             if not step.after:
-                tasks.spawn(run_from(step))
+                tasks.spawn(self._run_chain(frame, step, around, met))
         await tasks.join()
+
+    async def _run_chain(self, frame: Frame, step: CompiledStep, around: Surroundings, met: dict[str, int]) -> None:
+        """Runs the step, and in the same task the first of the steps that it makes ready."""
+        while True:
+            result = frame.progress.steps[step.name]
+            if result["state"] in ("Pending", "Running"):
+                await self._run_step(frame, step, around)
+            blocks, successor = result["error"] and _is_fatal(frame, step), None
+            for follower in step.followers:
+                if blocks and "Failed" not in follower.required_states.get(step.name, ()):
+                    continue
+                met[follower.name] = count = met.get(follower.name, 0) + 1
+                if count < len(follower.after):
+                    continue
+                if successor:
+                    around.scopes[-1].spawn(self._run_chain(frame, follower, around, met))
+                else:
+                    successor = follower
+            if successor is None:
+                return
+            step = successor
 
     async def _run_step(self, frame: Frame, step: CompiledStep, around: Surroundings) -> None:
         run = self._run
@@ -179,7 +186,10 @@ class StepRunner:
                     began, row = cursor["open"][key], around.row or step.full_name
                     work = Work(path, suffix, action, arguments, began, around.deadline, row, frame.deferred)
                     output = await self._actions.perform(work)
+            if step.keeps_output and (step.is_composite or step.action.kind == "set"):
+                self._make_room_for(frame, output)
         except STEP_ERRORS as cause:
+            output = None
             error = step_error(cause, step.name, None if step.items is None else index)
             result["error"] = result["error"] or error
             if step.items_fail_fast:
@@ -191,6 +201,16 @@ class StepRunner:
             result["output"] = output
         elif step.keeps_output:
             result["output"][index] = output
+
+    def _make_room_for(self, frame: Frame, output: Any) -> None:
+        """The limits on a history bound the outputs of activities, but not those that expressions make."""
+        meter, progress = CostMeter(), self._run.progress
+        meter.weigh(output)
+        if progress.weight_in_all + meter.spent > MAX_OUTPUT_WEIGHT:
+            message = "The outputs of this run's set steps, groups and loops are too large to keep together."
+            raise ApplicationError(message, type="OutputsTooLarge", non_retryable=True)
+        frame.progress.weight += meter.spent
+        progress.weight_in_all += meter.spent
 
 
 def first_failure(frame: Frame, steps: list[CompiledStep]) -> Error | None:

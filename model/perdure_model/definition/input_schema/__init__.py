@@ -23,7 +23,9 @@ def schema_problems(schema: dict[str, Any], path: str, revision: Revision = LATE
     return []
 
 
-def checked_input(schema: dict[str, Any] | None, value: Any, revision: Revision = LATEST_REVISION) -> Any:
+def checked_input(
+    schema: dict[str, Any] | None, value: Any, revision: Revision = LATEST_REVISION, meter: CostMeter | None = None
+) -> Any:
     """The input with its defaults. The schema must have no problems. Raises BadInput."""
     if schema is None:
         return value
@@ -32,7 +34,7 @@ def checked_input(schema: dict[str, Any] | None, value: Any, revision: Revision 
     from perdure_model.definition.input_schema.validation import first_error
 
     compiled = compile_schema(schema, revision)
-    meter = CostMeter()
+    meter = meter or CostMeter()
     try:
         meter.weigh(value)
         value = with_defaults(compiled, value, meter)

@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from perdure.definitions import groups
+from perdure.definitions import groups, steps
 from tests.integration.worker_runtime.definitions.conftest import summaries
 
 ONCE = "retry: {maxAttempts: 1}"
@@ -247,6 +247,20 @@ async def test_a_run_with_too_many_open_groups_fails(engine, monkeypatch):
         "steps: [{name: g, forEach: {items: '${input}'}, steps: [{name: a, sleep: 1h}]}]", [0] * 6
     )
     assert (await engine.failure(handle)).type == "TooManyGroups"
+
+
+async def test_the_outputs_that_a_run_keeps_are_bounded(engine, monkeypatch):
+    monkeypatch.setattr(steps, "MAX_OUTPUT_WEIGHT", 1000)
+    definition = """
+    steps:
+    - name: g
+      forEach: {items: "${lists.range(20)}", parallelism: 1}
+      steps: [{name: a, set: "${lists.range(100)}"}]
+      output: "${input ? steps.a.output : size(steps.a.output)}"
+    output: ${size(steps.g.output)}
+    """
+    assert await engine.run(definition, False) == 20
+    assert (await engine.failure(await engine.start(definition, True))).type == "OutputsTooLarge"
 
 
 async def test_a_stalled_compensation_from_inside_a_group_names_its_step(engine):

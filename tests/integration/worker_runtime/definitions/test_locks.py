@@ -5,9 +5,12 @@ import pytest
 import perdure
 from perdure.definitions import run_limits
 from perdure.testing import Environment
+from perdure_model.resources.policy import PolicySpec, policy_request
+from perdure_protocol.calls.admin import SET_POLICY
 from tests.integration.worker_runtime.definitions.conftest import QUEUE, Engine, reset
 from tests.support.processes import eventually
 
+FIRST_TASK = 4
 LOCKED = """
 steps:
 - name: g
@@ -106,6 +109,31 @@ async def test_a_rerun_from_inside_a_lock_waits_for_the_lock(engine):
     await engine.result(other)
     await engine.result(rerun)
     assert engine.log == ["end other", "holding source", "end source"]
+
+
+async def test_a_rerun_waits_for_the_lock_that_its_source_still_holds(engine):
+    source = await holding(engine, "source")
+    rerun = await source.rerun("again", at="g")
+    await engine.summary(rerun, lambda summary: summary.steps[0].waiting_for == "Lock")
+    engine.gate("source").set()
+    await engine.result(source)
+    await engine.result(rerun)
+    assert engine.log == ["holding source", "end source"] * 2
+
+
+async def test_a_reset_to_before_a_lock_releases_it(engine):
+    source = await holding(engine, "source")
+    again = await reset(engine.client, source, FIRST_TASK)
+    await eventually(lambda: engine.log.count("holding source") == 2)
+    engine.gate("source").set()
+    await engine.result(again)
+
+
+async def test_a_lock_is_not_under_the_limit_of_the_run_that_takes_it(engine):
+    policy = PolicySpec.model_validate({"concurrency": [{"name": "one", "maxRunning": 1}]})
+    await engine.client.connection.call(SET_POLICY, policy_request("WorkflowPolicy", "default", "turns", policy))
+    definition = "{steps: [{name: a, lock: {name: x}, workflow: {name: shout, input: a}}], output: '${steps.a.output}'}"
+    assert await engine.run(definition) == "A"
 
 
 async def test_a_reset_into_a_lock_takes_it_again(engine):

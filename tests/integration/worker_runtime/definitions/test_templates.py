@@ -58,6 +58,14 @@ async def test_a_template_uses_itself_up_to_the_limit(engine):
     assert failure.type == "RecursionLimit"
 
 
+async def test_a_runaway_recursion_is_not_retried_at_each_level(engine):
+    handle = await engine.start("""
+    templates: [{name: t, use: {template: t}, retry: {initialInterval: 1h}}]
+    steps: [{name: a, use: {template: t}}]
+    """)
+    assert (await engine.failure(handle)).type == "RecursionLimit"
+
+
 async def test_a_definition_runs_itself_as_a_child(engine):
     definition = """
     steps: [{name: rest, when: "${input > 0}", workflow: {definitionRef: {name: sum}, input: "${input - 1}"}}]
