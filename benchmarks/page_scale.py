@@ -49,7 +49,7 @@ def summary(number: int, now: int) -> Put:
 
 
 async def main() -> None:
-    async with serve(Settings(listen="127.0.0.1:0", http="127.0.0.1:0")) as server:
+    async with serve(Settings(listen="127.0.0.1:0", http="127.0.0.1:0", embedded_database=False)) as server:
         client = perdure.Client(server.frontend)
         async with perdure.Worker(client, task_queue="long", workflows=[long], activities=[step]):
             await client.execute(long, STEPS, id="long", task_queue="long")

@@ -16,7 +16,7 @@ from perdure_cli.exit_codes import CommandExit, ExitCode
 from perdure_cli.long_running import run
 from perdure_cli.output import note, plain
 from perdure_cli.target import Target
-from perdure_model.presentation.listing import run_filter
+from perdure_model.presentation.listing import filter_literal
 from perdure_model.presentation.outcome import read_status
 from perdure_protocol import calls, errors
 from perdure_protocol.credentials import Credentials
@@ -74,7 +74,7 @@ def ids_with_prefix(target: Target, prefix: str) -> list[str]:
     """Workflow ids for shell completion, where an error would only be noise."""
 
     async def latest(client: perdure.Client) -> list[str]:
-        query = run_filter(id=prefix)
+        query = f"WorkflowId STARTS_WITH {filter_literal(prefix)}"
         request = calls.LIST.request(namespace=client.namespace, query=query, page_size=_MAX_COMPLETIONS)
         found = await client.connection.call(calls.LIST, request)
         return list(dict.fromkeys(info.execution.workflow_id for info in found.executions))

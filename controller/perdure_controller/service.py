@@ -30,6 +30,8 @@ from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import deadlines
 from perdure_controller.queues import checkpoints, eviction, log_replay, permits, sessions, visibility
 from perdure_controller.queues.due_index import DueIndex
+from perdure_controller.queues.expiry import DatabaseRetention, Expiry
+from perdure_controller.queues.mover import Mover
 from perdure_controller.queues.outbox import OutboxQueue
 from perdure_controller.queues.purge import PurgeQueue
 from perdure_controller.queues.recovery import ShardRecovery
@@ -38,13 +40,14 @@ from perdure_controller.queues.timers import TimerQueue
 from perdure_controller.queues.transfer import TransferQueue
 from perdure_controller.schedules.service import ScheduleService
 from perdure_controller.shard import backpressure
-from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.cached_run import CachedRun, Trigger
 from perdure_controller.shard.checkpoint import Checkpoint
 from perdure_controller.shard.event_reader import EventReader
 from perdure_controller.shard.purger import Purger
 from perdure_controller.shard.runs import Runs
 from perdure_controller.shard.start_limiter import StartLimiter
 from perdure_controller.shard.version_router import VersionRouter
+from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.usage import UsageTracker
@@ -118,13 +121,15 @@ class HistoryService:
         new_id: Callable[[], str],
         policies: PolicyRegistry,
         storage_options: StorageOptions,
+        finished: FinishedRuns | None,
         tuning: Tuning,
         claim_poll: ClaimPoll | None,
     ) -> None:
         self._background = background = Background()
+        self.finished = finished
         self._signer = storage_options.signer
         reader, version_router = BatchedReader(store), VersionRouter(deployments)
-        stored = RunReader(reader, storage_options)
+        stored = RunReader(reader, storage_options, finished)
         events = EventReader(stored)
         self.runs = runs = Runs(self, ownership, stored, policies, version_router, clock, background, tuning)
         self._start_limiter = StartLimiter(tuning.start_concurrency)
@@ -134,7 +139,12 @@ class HistoryService:
         purger = Purger(runs, events, routes)
         self._purges = PurgeQueue(purger, storage_options.archive, background)
         self._concurrency_limiter = permits.ConcurrencyLimiter(runs, store, reader, policies, routes, background)
-        self._retention = RetentionQueue(runs, store, reader, namespaces, policies, routes, storage_options.space)
+        self._retention: RetentionQueue | DatabaseRetention
+        if finished:
+            expiry = Expiry(runs, finished, stored.segments, purger, namespaces, policies)
+            self._retention = DatabaseRetention(Mover(runs, stored, finished, namespaces, policies), expiry)
+        else:
+            self._retention = RetentionQueue(runs, store, reader, namespaces, policies, routes, storage_options.space)
         self._outbox = OutboxQueue(runs, routes, background)
         self._timers = TimerQueue(runs)
         self._due = DueIndex(runs, reader)
@@ -180,6 +190,8 @@ class HistoryService:
         self._background.spawn(self._usage.shared.run())
         for step in (self._backpressure.tick, self._backpressure.share_usage):
             self._background.spawn(run_forever(step, backpressure.TICK_SECONDS))
+        if self.finished:
+            self.finished.start(self._background)
         if self._signer:
             self._background.spawn(run_forever(self._signer.reload_keys, _KEY_RELOAD_SECONDS))
 
@@ -232,12 +244,23 @@ class HistoryService:
             self._due.note_entry(cached)
             if stored.too_large_to_passivate:
                 self._evictor.note_refusal(cached)
+            if self.finished and (stored.summary or stored.outcome is Trigger.STORED_DELETED):
+                self.finished.note_summary(
+                    cached.workflow.shard, cached.run.namespace, cached.run.run_id, stored.summary
+                )
             # Last, since it may evict the run.
             self._evictor.review(cached)
 
     def after_drop(self, shard: int) -> None:
         """A workflow's cached state was discarded after a failure, so its active runs must be loaded again."""
         self._recovery.recover([shard])
+        if self.finished:
+            self.finished.compare_later(shard)
+
+    async def update_lists(self) -> None:
+        """Lets a Frontend in this process list what has just been committed."""
+        if self.finished:
+            await self.finished.catch_up()
 
     async def before_gain(self) -> None:
         await self._replayer.replay_dead_hosts()
@@ -248,12 +271,16 @@ class HistoryService:
     def gained(self, shards: list[int]) -> None:
         self._recovery.recover(shards)
         self._schedules.gained(shards)
+        if self.finished:
+            self.finished.claims.gained(shards)
 
     def lost(self, shards: list[int]) -> None:
         self.runs.cache.drop_shards(frozenset(shards), lambda shard: Moved(f"Shard {shard} has moved."))
         self._due.forget(shards)
         self.runs.cache.known_ids.forget(shards)
         self._schedules.lost(shards)
+        if self.finished:
+            self.finished.claims.lost(shards)
 
     def next_wake(self) -> int | None:
         """The time of the earliest deadline, if nothing can happen before it. For tests that skip time."""

@@ -5,9 +5,11 @@ import contextlib
 import random
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
+from perdure_cluster.database import pairing
+from perdure_cluster.database.interface import Database
+from perdure_cluster.database.query_pool import QueryPool
 from perdure_cluster.ownership.leaseless import DeletionsOnly
 from perdure_cluster.ownership.membership import Membership
 from perdure_cluster.ownership.routing import ClusterRoutes, PeerConnection
@@ -18,15 +20,20 @@ from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.format_version import check_format
 from perdure_cluster.store.interface import Store
 from perdure_controller.service import HistoryService
+from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.options import StorageOptions
 from perdure_matching.service import MatchingService
 from perdure_operator.frontend.service import Frontend
+from perdure_operator.frontend.visibility.database_listing import DatabaseListing
 from perdure_protocol.endpoint import Handlers, Routes
+from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.names import DEFAULT_NAMESPACE
 from perdure_protocol.stream.frames import Service
 from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 from perdure_protocol.util.background import Background, retry_forever
 from perdure_protocol.util.clock import Clock
+
+_PAIRING_CHECK_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,10 @@ class HostEnvironment:
     connect: Callable[[str, Service], PeerConnection]
     clock: Clock = field(default_factory=Clock)
     randomness: random.Random = field(default_factory=random.Random)
-    # For the read model's queries; None runs them on the event loop.
-    executor: Executor | None = None
+    # Where finished runs go. With none, they stay in the store.
+    database: Database | None = None
+    # The threads for SQLite's searches. With none, they run on the event loop.
+    queries: QueryPool = field(default_factory=lambda: QueryPool(None))
     # Wraps each role's routes to the other roles, so that a test or the tour can observe or alter the calls.
     intercept: Callable[[str, Routes], Routes] = lambda role, routes: routes
     storage_options: StorageOptions = field(default_factory=StorageOptions)
@@ -53,12 +62,24 @@ class Host:
         self.handlers: dict[str, Handlers] = {}
         self.store = store
         self._background = Background()
-        self.membership = membership = Membership(store, self.id, peer_address, roles)
+        self._environment = environment
+        database = environment.database
+        # Completes only if the host cannot continue, and holds the reason.
+        self.broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if database:
+            membership = Membership(store, self.id, peer_address, [*roles, pairing.DATABASE_ROLE])
+        else:
+            membership = Membership(store, self.id, peer_address, roles, [pairing.UNPAIRED])
+        self.membership = membership
         self._routes = routes = ClusterRoutes(store, membership, self.handlers, environment.connect, tuning)
         self.namespaces = namespaces = NamespaceRegistry(store, environment.new_id)
         self._deployments = deployments = DeploymentRegistry(store)
         self._policies = policies = PolicyRegistry(store)
         self._ownership = ShardOwnership(store, membership, tuning)
+        finished = None
+        if database and "history" in roles:
+            finished = FinishedRuns(database, store, self._ownership, membership, environment.new_id, tuning)
+        self._listing = DatabaseListing(store, database, self._list_local_runs) if database else None
         self._roles: dict[str, Frontend | HistoryService | MatchingService] = {}
         self.history: HistoryService | None = None
         self.matching: MatchingService | None = None
@@ -70,7 +91,8 @@ class Host:
                 deployments,
                 policies,
                 clock,
-                environment.executor,
+                environment.queries,
+                self._listing,
             )
         if "matching" in roles:
             self._roles["matching"] = self.matching = MatchingService(
@@ -87,6 +109,7 @@ class Host:
                 environment.new_id,
                 policies,
                 environment.storage_options,
+                finished,
                 tuning,
                 self.matching.claim_poll if self.matching and tuning.claims_polls else None,
             )
@@ -95,6 +118,8 @@ class Host:
     async def start(self) -> None:
         """Returns once the host is a member. Calls for shards that it has not claimed yet wait for the claim."""
         await retry_forever(self._check_format)
+        await retry_forever(self._pair)
+        self._background.spawn(self._watch_pairing())
         for cache in (self.namespaces, self._deployments.documents, self._policies.documents, self._routes):
             self._background.spawn(cache.run())
         await retry_forever(lambda: self.namespaces.ensure(DEFAULT_NAMESPACE))
@@ -105,7 +130,10 @@ class Host:
         self._background.spawn(self.membership.run())
         if self.history:
             self._background.spawn(self._ownership.run(self.history))
-        await self.membership.joined()
+        joined = self._background.spawn(self.membership.joined())
+        await asyncio.wait([joined, self.broken], return_when=asyncio.FIRST_COMPLETED)
+        if self.broken.done():
+            self.broken.result()
 
     async def hand_over(self) -> None:
         """Moves this host's work to the other hosts. If the store is unavailable, it moves when the lease expires."""
@@ -122,6 +150,29 @@ class Host:
         # LeaselessFallback raises this, and writes the format version later, before it takes a real lease.
         with contextlib.suppress(DeletionsOnly):
             await check_format(self.store)
+
+    async def _pair(self) -> None:
+        if database := self._environment.database:
+            await pairing.pair(self.store, database, self._environment.new_id)
+        else:
+            await pairing.check_unpaired(self.store)
+
+    async def _watch_pairing(self) -> None:
+        """Finds a wrong database that was down at the start, or a store that has got one while this host was away."""
+        try:
+            if self._listing:
+                await retry_forever(self._listing.check_pair)
+                return
+            while True:
+                await asyncio.sleep(_PAIRING_CHECK_SECONDS)
+                if not self.membership.is_member:
+                    await retry_forever(self._pair)
+        except FailedPrecondition as refusal:
+            self.broken.set_exception(refusal)
+
+    async def _list_local_runs(self) -> None:
+        if self.history:
+            await self.history.update_lists()
 
     async def _leave(self) -> None:
         await retry_forever(lambda: self.membership.withdraw("matching"))

@@ -7,6 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from perdure_cluster.database.interface import Database
+from perdure_cluster.database.query_pool import THREADS, QueryPool
+from perdure_cluster.database.sqlite import SqliteDatabase
 from perdure_cluster.ownership.leaseless import LeaselessFallback
 from perdure_cluster.store.etcd import EtcdStore
 from perdure_cluster.store.etcd.connection import Login
@@ -19,7 +22,6 @@ from perdure_controller.service import HistoryService
 from perdure_controller.storage.archive import Archive
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.signatures import Signer
-from perdure_operator.frontend import visibility
 from perdure_protocol.credentials import PEER_NAME, Credentials, Tls
 from perdure_protocol.endpoint import Endpoint, Handlers, Routes, SerializingEndpoint
 from perdure_protocol.stream.client import StreamEndpoint
@@ -79,14 +81,22 @@ async def serve(
             from perdure_server.metrics import Metrics
 
             metrics = Metrics(store, space if isinstance(space, QuotaMonitor) else None)
-        executor = stack.enter_context(ThreadPoolExecutor(visibility.THREADS, "perdure-visibility"))
+        queries = QueryPool(stack.enter_context(ThreadPoolExecutor(THREADS, "perdure-database")))
+        database = _open_database(stack, settings, queries)
         connect = partial(StreamEndpoint, credentials=Credentials(peer_tls))
         host_store = metrics.store if metrics else store
         if settings.etcd and {"frontend", "history"} <= set(settings.roles):
             host_store = LeaselessFallback(host_store, space)
         options = _storage_options(settings, space)
         environment = HostEnvironment(
-            host_store, connect, clock, executor=executor, intercept=intercept, storage_options=options, tuning=tuning
+            host_store,
+            connect,
+            clock,
+            database=database,
+            queries=queries,
+            intercept=intercept,
+            storage_options=options,
+            tuning=tuning,
         )
         peer_address = peers.address if peers else ""
         host = Host(environment, settings.roles, peer_address)
@@ -122,15 +132,22 @@ async def serve(
 
             ssl_context = tls.server_context(tls.serving(settings.tls)) if settings.tls else None
             page = await http.listen(stack, http.pages(api, clock, settings.http_hosts), settings.http, ssl_context)
-        broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        broken = host.broken
         if settings.kubeconfig:
             engine = SerializingEndpoint(host.handlers["frontend"])
-            broken = asyncio.create_task(run_operator(engine, settings.kubeconfig, host.id))
-            stack.push_async_callback(asyncio.wait, [broken])
+            operator = asyncio.create_task(run_operator(engine, settings.kubeconfig, host.id))
+            stack.push_async_callback(asyncio.wait, [operator])
+            stack.callback(operator.cancel)
+            broken = asyncio.create_task(_first_failure(operator, host.broken))
             stack.callback(broken.cancel)
         started.set()
         stack.callback(started.clear)
         yield Server(clients.address if clients else peer_address, host, store, broken, api, space, page, health)
+
+
+async def _first_failure(*parts: asyncio.Future[None]) -> None:
+    done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
+    done.pop().result()
 
 
 def _listen(stack: AsyncExitStack, address: str, certificates: Tls | None, *, for_peers: bool = False) -> Listener:
@@ -163,6 +180,20 @@ def _open_store(stack: AsyncExitStack, settings: Settings) -> tuple[Store, Space
         store, space = SqliteStore(None, None), SpaceMonitor()
     stack.push_async_callback(store.close)
     return store, space
+
+
+def _open_database(stack: AsyncExitStack, settings: Settings, queries: QueryPool) -> Database | None:
+    database: Database
+    if settings.database:
+        from perdure_cluster.database.postgres import PostgresDatabase
+
+        database = PostgresDatabase(settings.database)
+    elif settings.etcd or not settings.embedded_database:
+        return None
+    else:
+        database = SqliteDatabase(settings.data_dir / "runs.db" if settings.data_dir else None, queries)
+    stack.push_async_callback(database.close)
+    return database
 
 
 def _etcd_tls(settings: Settings) -> Tls | None:

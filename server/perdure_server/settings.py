@@ -1,7 +1,7 @@
 """The settings of one server process, and their validation."""
 
 import ipaddress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from perdure_protocol.names import DEFAULT_ADDRESS
@@ -36,6 +36,10 @@ class Settings:
     listen: str = DEFAULT_ADDRESS
     data_dir: Path | None = None
     etcd: tuple[str, ...] = ()
+    # PostgreSQL's URL, which may hold a password. With none, the embedded store has a SQLite database beside it.
+    database: str | None = field(default=None, repr=False)
+    # False keeps the embedded store's finished runs in that store, as etcd alone does. For tests of that path.
+    embedded_database: bool = True
     kubeconfig: Path | None = None
     roles: tuple[str, ...] = ROLES
     # Where other hosts on the same etcd reach this one's History and Matching.
@@ -64,6 +68,10 @@ class Settings:
     def __post_init__(self) -> None:
         if self.data_dir and self.etcd:
             raise BadSettings("Give --data-dir or --etcd, not both.")
+        if self.database and not self.database.startswith(("postgresql://", "postgres://")):
+            raise BadSettings("--database takes a URL, as in postgresql://USER@HOST:5432/NAME.")
+        if self.database and not (self.etcd or self.data_dir):
+            raise BadSettings("A store in memory cannot have a database: give --data-dir or --etcd.")
         if set(self.roles) != set(ROLES) and not self.etcd:
             raise BadSettings("Roles in separate processes find each other through etcd: give --etcd.")
         for option in ("kubeconfig", "http"):

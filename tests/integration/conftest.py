@@ -11,5 +11,11 @@ async def harness(tmp_path):
 
 
 @pytest.fixture
+def no_database(harness):
+    """For tests of how the store itself keeps finished runs. It must come before `client`."""
+    harness.embedded_database = False
+
+
+@pytest.fixture
 async def client(harness):
     return await harness.start()

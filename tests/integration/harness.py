@@ -6,7 +6,7 @@ from temporalio.api.enums.v1 import EventType
 
 import perdure
 from perdure.testing.time_skipping import SkippingClock
-from perdure_cluster.keys import ROOT
+from perdure_cluster.keys import ROOT, encode_segment
 from perdure_cluster.store.interface import prefix_range
 from perdure_cluster.store.reader import read_pages
 from perdure_protocol.tuning import DEFAULT_TUNING
@@ -30,6 +30,8 @@ class EngineHarness:
         self.directory = directory
         self.clock = SettableClock()
         self.server = None
+        # With False, the embedded store keeps finished runs as etcd alone does.
+        self.embedded_database = True
         self._stack = contextlib.AsyncExitStack()
         workflows.performed.clear()
 
@@ -43,6 +45,7 @@ class EngineHarness:
         """Stops what is running first. Returns a client of the default namespace."""
         await self.stop()
         where = {} if "etcd" in settings else {"data_dir": self.directory / "data"}
+        where["embedded_database"] = self.embedded_database
         serving = serve(Settings(listen="127.0.0.1:0", **where, **settings), clock=self.clock, tuning=tuning)
         self.server = await self._stack.enter_async_context(serving)
         return await self.namespace("default", worker=worker)
@@ -64,8 +67,30 @@ class EngineHarness:
     def skip(self, seconds):
         self.clock.skip_to(self.clock.now() + seconds * SECOND)
 
+    @property
+    def database(self):
+        finished = self.server.history.finished
+        return finished and finished.database
+
     async def keys(self, *containing):
-        return await keys_in(self.server.store, *containing)
+        """The store's keys, and one under /database/ for each run that has moved, with its records."""
+        # The store is read first, so that a run which moves meanwhile is not missed.
+        found = await keys_in(self.server.store, *containing)
+        query = "SELECT namespace, WorkflowId, RunId, records FROM runs WHERE records IS NOT NULL"
+        for *names, records in await self.database.search(query, []) if self.database else ():
+            key = b"/".join([b"/database", *(encode_segment(name.decode()) for name in names), b""])
+            if all(text.encode() in key for text in containing):
+                found[key] = records
+        return found
+
+    async def until_moved(self, *ids):
+        """Until the database has runs whose ids begin with each of these, and the store has no key of them."""
+
+        async def moved():
+            found = [await self.keys(f"/default/{id}") for id in ids]
+            return all(keys and all(key.startswith(b"/database/") for key in keys) for keys in found)
+
+        await eventually(moved, what=f"{ids} to move")
 
     async def until_gone(self, containing):
         """Also waits for the commit log to be empty, since a run that is only there has yet to get its keys."""

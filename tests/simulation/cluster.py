@@ -7,10 +7,12 @@ from pathlib import Path
 import perdure
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.signatures import Signer
+from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.util.clock import Clock
 from perdure_protocol.util.units import SECOND
 from perdure_server.host import Host, HostEnvironment
 from tests.simulation.archive import RemoteArchive
+from tests.simulation.database import DatabaseServer, RemoteDatabase
 from tests.simulation.inspector import Inspector
 from tests.simulation.machines import Machine
 from tests.simulation.network import Connection, Network
@@ -94,6 +96,7 @@ class Server(Process):
             connect,
             self.clock,
             randomness,
+            database=self._cluster.database and RemoteDatabase(self._cluster.database, machine),
             storage_options=storage_options,
             tuning=self._cluster.tuning,
         )
@@ -101,7 +104,7 @@ class Server(Process):
         self._cluster.hosts.append(host)
         self._cluster.inspector.watch(host)
         listen("history", "matching")
-        await host.start()
+        await self._start(host)
         listen("frontend")
         await self._stopping.wait()
         await host.hand_over()
@@ -109,6 +112,15 @@ class Server(Process):
             del network.listeners[self.name, role.title()]
         network.hang_up(machine)
         await host.close()
+
+    async def _start(self, host):
+        """A server exits if the database is down before the store has been paired with it, and is started again."""
+        while True:
+            try:
+                return await host.start()
+            except FailedPrecondition as refusal:
+                assert "the first time" in refusal.message or "no room to record" in refusal.message, refusal
+            await asyncio.sleep(0.5)
 
 
 class Worker(Process):
@@ -129,11 +141,12 @@ class Worker(Process):
 
 
 class Cluster:
-    def __init__(self, simulator, layout, tuning):
+    def __init__(self, simulator, layout, tuning, has_database):
         self.tuning = tuning
         self.simulator = simulator
         self.network = Network(simulator)
         self.store = StoreServer(self.network)
+        self.database = DatabaseServer(self.network) if has_database else None
         self.hosts = []
         self.journal = []
         self.has_archive = simulator.chance(0.3)

@@ -48,6 +48,18 @@ class _Reader:
         return Page(items[: range_.limit or None], len(items), page.revision)
 
 
+class _Database:
+    """What a RunReader needs of `FinishedRuns`, with no waiting."""
+
+    database = None
+
+    def __init__(self, server):
+        self._server = server
+
+    async def records(self, name):
+        return self._server.records(name)
+
+
 def _at_once(coroutine):
     try:
         coroutine.send(None)
@@ -68,21 +80,27 @@ class Inspector:
         self._simulator = cluster.simulator
         self._tuning = cluster.tuning
         self._database = cluster.store.database
+        self._sql = cluster.database
         self._reader = reader = _Reader(self._database, cluster.archived)
         # For each run in a log, the versions that the log holds and the writes that replay them.
         self._logged = {}
-        self._runs = RunReader(reader, StorageOptions(reader, cluster.signer))
+        self._runs = RunReader(reader, StorageOptions(reader, cluster.signer), self._sql and _Database(self._sql))
+        # Archived runs are checked through the API.
+        self._runs.segments = None
         self._doomed = set()
         self._open_runs = {}
         # Open runs that have begun, each with the labels that put it under a concurrency limit.
         self._under_way = {}
         cluster.store.observers.append(lambda machine, changes: self._guarded(self._check_commit, changes))
+        if self._sql:
+            self._sql.observers.append(lambda *names: self._guarded(self._check_transaction, names))
 
     def _keys_of(self, name):
         return RunKeys(WorkflowKeys(self._tuning.shard_of(*name[:2]), *name[:2]), name.run_id)
 
     def stored_keys(self):
-        return [item.key for item in self._database.read([prefix_range(ROOT)])[0].items]
+        keys = [item.key for item in self._database.read([prefix_range(ROOT)])[0].items]
+        return keys + (self._sql.leftovers() if self._sql else [])
 
     def _guarded(self, check, subject):
         try:
@@ -110,7 +128,15 @@ class Inspector:
         if any(key.startswith(LOGS) for key in keys):
             keys += [b"/" + path for path in self._follow_logs()]
         found = dict.fromkeys(match.groups() for key in keys if (match := _RUN_IN_KEY.search(key)))
-        names = [RunName(DEFAULT_NAMESPACE, decode_segment(id), run_id.decode()) for id, run_id in found]
+        self._check_runs([RunName(DEFAULT_NAMESPACE, decode_segment(id), run_id.decode()) for id, run_id in found])
+
+    def _check_transaction(self, names):
+        stored, removed = names
+        for name in stored:
+            assert name not in self.purged, f"{name} reached the database after it had left the store"
+        self._check_runs([*stored, *removed])
+
+    def _check_runs(self, names):
         for name in names:
             try:
                 self._check_history(name, _at_once(self._read_events(name)))

@@ -1,7 +1,7 @@
 """Chooses the faults. Each seed allows only some kinds, so that no kind always hides another."""
 
 from perdure_cluster.store.interface import StoreUnavailable
-from tests.simulation import store
+from tests.simulation import database, store
 
 MAX_SKEW_SECONDS = 2
 
@@ -27,6 +27,8 @@ class Nemesis:
             self._store_outage,
             self._fill_store,
         ]
+        if cluster.database:
+            kinds += [self._database_outage, self._database_outage]
         self._kinds = random.sample(kinds, random.randint(1, 6))
         self._mean_pause = random.choice([0.7, 2, 5])
         self._active = False
@@ -40,6 +42,8 @@ class Nemesis:
         self._network.delays = choice([0, 0.005, 0.05])
         self._network.repeats = choice([0, 0.05])
         self._store.ambiguous_calls = choice([0, 0.01, 0.08])
+        if self._cluster.database:
+            self._cluster.database.ambiguous_calls = choice([0, 0.03, 0.2])
 
     def heal(self):
         """Clocks stay wrong: nothing should need them right."""
@@ -48,6 +52,8 @@ class Nemesis:
         self._network.breaks = self._network.delays = self._network.repeats = self._store.ambiguous_calls = 0
         self._network.cuts.clear()
         self._store.down = self._store.full = False
+        if self._cluster.database:
+            self._cluster.database.down, self._cluster.database.ambiguous_calls = False, 0
         for process in self._cluster.processes:
             process.machine.interrupt_after(0, None)
             process.machine.thaw()
@@ -94,7 +100,8 @@ class Nemesis:
         process.stop()
 
     def _names(self):
-        return [store.NAME, *(process.name for process in self._cluster.processes)]
+        stores = [store.NAME, database.NAME] if self._cluster.database else [store.NAME]
+        return [*stores, *(process.name for process in self._cluster.processes)]
 
     def _partition(self):
         self._cut([self._random.sample(self._names(), 2)])
@@ -133,6 +140,11 @@ class Nemesis:
     def _store_outage(self):
         self._store.end_watches(StoreUnavailable)
         self._for_a_while("down")
+
+    def _database_outage(self):
+        self._simulator.fault("database down")
+        self._cluster.database.down = True
+        self._simulator.after(self._duration(), setattr, self._cluster.database, "down", False)
 
     def _fill_store(self):
         self._for_a_while("full")

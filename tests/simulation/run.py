@@ -21,6 +21,7 @@ _THRESHOLDS = {
     "inline_bytes": [None, None, 600],
     "known_id_bits": [64, 4096],
     "known_id_capacity": [None, 3],
+    "loose_id_hashes": [None, 2],
     "start_concurrency": [None, 1],
     "history_page_bytes": [None, None, 500],
     "cached_runs": [None, None, 0],
@@ -52,10 +53,11 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS, **fixed_tuning):
+def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS, has_database=None, **fixed_tuning):
     """The driver's `drive` runs on the clients' machine. `layout` lists the roles of each host.
 
     The seed picks a value for each of `thresholds`. `fixed_tuning` has fields of `Tuning` that override its picks.
+    Odd seeds have a database, unless `has_database` says otherwise.
     """
     simulator = Simulator(seed, show)
     with contextlib.ExitStack() as stack:
@@ -67,7 +69,9 @@ def simulate(seed, show=None, driver=Driver, layout=None, thresholds=_THRESHOLDS
         # When the collector runs depends on what the process did before.
         gc.disable()
         stack.callback(gc.enable)
-        cluster = Cluster(simulator, layout, Tuning(**lowered))
+        cluster = Cluster(simulator, layout, Tuning(**lowered), seed % 2 if has_database is None else has_database)
+        if cluster.database:
+            stack.callback(cluster.database.connection.close)
         stack.callback(cluster.store.database.close)
         stack.callback(simulator.end)
         stack.enter_context(mock.patch.object(workflows, "note", cluster.journal.append))

@@ -1,6 +1,7 @@
 """Each test breaks the engine in one way. Some seed must catch that, and pass once the engine is whole again."""
 
 import asyncio
+import contextlib
 import re
 
 import pytest
@@ -11,8 +12,10 @@ from perdure_cluster.store.interface import Delete, prefix_range
 from perdure_controller.machine import appliers, records, signals
 from perdure_controller.queues.log_replay import LogReplayer
 from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.log_tail import log_prefix
 from perdure_protocol.conversions import duration_ns
+from perdure_protocol.errors import Unavailable
 from perdure_protocol.util.promise import as_promise
 from tests.simulation.run import simulate
 from tests.simulation.store import RemoteStore
@@ -75,6 +78,20 @@ def skip_the_tail_at_a_takeover(patch):
     patch.setattr(LogReplayer, "_replay_dead_host", only_delete)
 
 
+def delete_a_run_before_the_database_has_it(patch):
+    store, under_way = FinishedRuns.store, []
+
+    async def store_quietly(finished, runs):
+        with contextlib.suppress(Unavailable):
+            await store(finished, runs)
+
+    async def in_the_background(finished, runs):
+        under_way.append(asyncio.ensure_future(store_quietly(finished, runs)))
+        return set()
+
+    patch.setattr(FinishedRuns, "store", in_the_background)
+
+
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
@@ -85,6 +102,7 @@ def skip_the_tail_at_a_takeover(patch):
         (leave_a_field_out_of_snapshots, "The rebuilt `start_request_id`"),
         (leave_a_key_after_a_purge, "A purge left keys"),
         (skip_the_tail_at_a_takeover, "was rewritten"),
+        (delete_a_run_before_the_database_has_it, "reached the database after it had left the store"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

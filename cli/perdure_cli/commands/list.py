@@ -11,6 +11,7 @@ from perdure_model.presentation import STATUSES
 @click.command()
 @click.option("--status", type=click.Choice(STATUSES, case_sensitive=False), help="Running includes Stalled.")
 @click.option("--stalled", is_flag=True, help="Only runs that need attention: the same as --status stalled.")
+@click.option("--id", default="", metavar="TEXT", help="Any part of the workflow id.")
 @click.option("--type", "workflow_type", default="", metavar="NAME")
 @click.option("--task-queue", default="", metavar="NAME")
 @click.option("--filter", default="", metavar="FILTER", help="Such as \"ExecutionDuration > '1h'\".")
@@ -22,6 +23,7 @@ async def command(
     client: "options.Client",
     status: str | None,
     stalled: bool,
+    id: str,
     workflow_type: str,
     task_queue: str,
     filter: str,
@@ -36,7 +38,7 @@ async def command(
     from perdure_cli.run_output import print_runs, summary_json
     from perdure_model.presentation.listing import run_filter
 
-    query = run_filter("Stalled" if stalled else status or "", workflow_type, task_queue, more=filter)
+    query = run_filter("Stalled" if stalled else status or "", workflow_type, task_queue, id, filter)
     if count:
         say(str(await client.count(query)))
         return

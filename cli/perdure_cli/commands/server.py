@@ -20,6 +20,7 @@ _ADDRESS = "HOST:PORT"
     help="Where the embedded store keeps its data.  [default: .perdure]",
 )
 @click.option("--etcd", metavar="URL,...", help="Keep the data in etcd. Servers on one etcd form a cluster.")
+@click.option("--database", metavar="URL", help="Keep finished runs and lists in this PostgreSQL database.")
 @click.option("--kubeconfig", type=_FILE, help="Also run the operator, against this cluster.")
 @click.option(
     "--role",

@@ -11,6 +11,7 @@ from perdure_protocol.errors import FailedPrecondition, ResourceExhausted
 
 # Holds the id of the store's database.
 PAIRING_KEY = ROOT + b"database"
+UNPAIRED = Guard(PAIRING_KEY, 0)
 
 # Advertised among the roles of each host that has the database. No run moves while a History host lacks it.
 DATABASE_ROLE = "database"
@@ -43,7 +44,7 @@ async def pair(store: Store, database: Database, new_id: Callable[[], str]) -> N
         raise FailedPrecondition(f"{error.message} It must be up the first time that a store uses it.") from None
     if not in_use:
         try:
-            await store.commit([Put(PAIRING_KEY, id.encode())], [Guard(PAIRING_KEY, 0)])
+            await store.commit([Put(PAIRING_KEY, id.encode())], [UNPAIRED])
         except GuardFailed:
             pass
         except ResourceExhausted as error:

@@ -159,7 +159,13 @@ class PostgresDatabase:
                     raise
         except TimeoutError:
             raise DatabaseUnavailable(f"PostgreSQL did not answer within {seconds} seconds") from None
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+        except (
+            OSError,
+            ValueError,
+            asyncpg.PostgresError,
+            asyncpg.InterfaceError,
+            asyncpg.InternalClientError,
+        ) as error:
             cause = str(error).partition("\n")[0] or type(error).__name__
             raise DatabaseUnavailable(f"PostgreSQL: {cause}") from None
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure_cluster.keys import ROOT, encode_segment
-from perdure_cluster.store.interface import Change, GuardFailed, Lease, Put, Store, StoreUnavailable
+from perdure_cluster.store.interface import Change, Guard, GuardFailed, Lease, Put, Store, StoreUnavailable
 from perdure_cluster.store.mirror import Mirror, Subscribers
 from perdure_protocol.util.background import Background, run_forever
 
@@ -36,7 +36,10 @@ class HostIdentity:
 
 
 class Membership:
-    def __init__(self, store: Store, host_id: str, address: str, roles: Sequence[str]) -> None:
+    def __init__(
+        self, store: Store, host_id: str, address: str, roles: Sequence[str], join_guards: Sequence[Guard] = ()
+    ) -> None:
+        """The host joins, and joins again after it has lost its lease, only while the guards hold."""
         # None between leases.
         self.identity: HostIdentity | None = None
         # Every live host by its id, whatever its roles.
@@ -45,6 +48,7 @@ class Membership:
         self._host_id = host_id
         self._address = address
         self._roles = list(roles)
+        self._join_guards = join_guards
         self._former_ids: set[str] = set()
         self._by_role: dict[str, list[Member]] = {}
         self._joined = asyncio.Event()
@@ -108,7 +112,7 @@ class Membership:
         expiry.add_done_callback(lambda _: identity.ended.set())
         try:
             self.identity = identity
-            await self._announce(identity)
+            await self._announce(identity, self._join_guards)
             await identity.ended.wait()
             log.warning("%s lost its lease, and is joining again", identity.id)
         finally:
@@ -121,11 +125,11 @@ class Membership:
             with contextlib.suppress(StoreUnavailable):
                 await lease.revoke()
 
-    async def _announce(self, identity: HostIdentity) -> None:
+    async def _announce(self, identity: HostIdentity, guards: Sequence[Guard] = ()) -> None:
         async with self._announcing:
             key = MEMBERS + encode_segment(identity.id)
             record = json.dumps({"id": identity.id, "address": self._address, "roles": self._roles}).encode()
-            revision = await self._store.commit([Put(key, record, identity.lease.id)])
+            revision = await self._store.commit([Put(key, record, identity.lease.id)], guards)
             self._mirror.learn(Change(key, record, revision))
 
     def _refresh(self) -> None:

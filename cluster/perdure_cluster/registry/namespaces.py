@@ -42,6 +42,9 @@ class NamespaceRegistry:
             raise Miss(lambda: self.refresh(name))
         return namespace
 
+    def cached_all(self) -> list[Namespace]:
+        return list(self._by_name.values())
+
     async def get(self, name: str) -> Namespace:
         return self._by_name.get(name) or await self.refresh(name)
 

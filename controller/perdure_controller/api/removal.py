@@ -15,7 +15,6 @@ from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import FailedPrecondition, NotFound, Unavailable
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
 from perdure_protocol.proto.roles_pb2 import ApplyRetentionRequest, ApplyRetentionResponse
-from perdure_protocol.signal_backlog import read_backlog
 from perdure_protocol.storage_limit import storage_limit
 
 _PURGE_SECONDS = 300
@@ -100,10 +99,7 @@ async def _apply_retention(context: HandlerContext, request: ApplyRetentionReque
 
 async def _has_unread_signals(context: HandlerContext, request: PurgeRequest | ApplyRetentionRequest) -> bool:
     """Whether the workflow's open run has yet to read signals from this run's history."""
-    workflow, current = await context.runs.open(request.namespace, request.workflow_id, allow_corrupt=True)
-    backlog = read_backlog(current.run.options.header) if current and current.run.close is None else []
-    await context.runs.wait_durable(workflow)
-    return any(each.run_id == request.run_id for each in backlog)
+    return request.run_id in await context.purger.runs_with_unread_signals(request.namespace, request.workflow_id)
 
 
 async def _selected_runs(context: HandlerContext, request: PurgeRequest) -> AsyncIterator[CachedRun]:
@@ -136,7 +132,7 @@ async def _begin_purge(
     # With nothing else to remove, one commit is enough. That commit has no put, so even a full store takes it.
     alone = cached.closed_durably and not (recursive or cached.run.outbox or context.store.archive)
     if alone and not cached.run.progress.HasField("purge"):
-        await context.runs.erase(cached)
+        await context.purger.remove(cached, recursive=False)
     elif cached.archived or cached.corruption or _skips_mark(context, cached.run, recursive, with_parent):
         # The run is read-only, or there is no room for a mark. The caller's retry finishes an interrupted purge.
         await context.purger.remove(cached, recursive=recursive)

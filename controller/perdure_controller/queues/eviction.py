@@ -40,7 +40,8 @@ class Evictor:
             if cached.phase is Phase.DELETED and cached.is_still_cached:
                 self._cache.evict(cached)
             return
-        if cached.recent_bytes > self._runs.tuning.recent_event_bytes and not cached.archived:
+        # The database and the archive give out a run only whole.
+        if cached.recent_bytes > self._runs.tuning.recent_event_bytes and not (cached.archived or cached.moved):
             _trim(cached)
         if cached.passivated and self._loop.time() - cached.used_at >= self._idle_seconds():
             self._evict_or_passivate(cached)

@@ -1,4 +1,4 @@
-"""Packs runs soon after they close, and removes them when their retention ends.
+"""With no database, packs runs soon after they close, and removes them when their retention ends.
 
 The index of closed runs is compared with the current policy, so a changed retention applies to earlier runs too.
 """
@@ -9,7 +9,7 @@ import logging
 import math
 
 from perdure_cluster.keys import decode_segment
-from perdure_cluster.registry.namespaces import DEFAULT_RETENTION, NamespaceRegistry
+from perdure_cluster.registry.namespaces import DEFAULT_RETENTION, Namespace, NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Put, Range, Store
 from perdure_cluster.store.reader import BatchedReader
@@ -32,6 +32,11 @@ _PAGES_PER_TURN = 40
 _MIN_PAUSE = 1
 _MAX_PAUSE = 60
 _PAUSE_PER_SCAN_SECOND = 10
+
+
+def retention_of(namespace: Namespace, status: int, policies: PolicyRegistry) -> int:
+    default = duration_ns(namespace.retention) or duration_ns(DEFAULT_RETENTION)
+    return policies.rules(namespace.name).retention(status, default)
 
 
 class RetentionQueue:
@@ -69,7 +74,7 @@ class RetentionQueue:
             if self._runs.cache.owns(self._runs.tuning.shard_of(namespace, status)):
                 now = self._runs.clock.now()
                 pack_before = now - self._runs.tuning.pack_after
-                expired_before = now - await self._retention(namespace, int(status))
+                expired_before = now - retention_of(await self._namespaces.get(namespace), int(status), self._policies)
                 if parse_time(oldest.key) < expired_before and await self._expire(group, expired_before):
                     behind = True
                 elif parse_time(oldest.key) < pack_before:
@@ -80,10 +85,6 @@ class RetentionQueue:
                                 break
         if not behind:
             await asyncio.sleep(pause)
-
-    async def _retention(self, namespace: str, status: int) -> int:
-        default = duration_ns((await self._namespaces.get(namespace)).retention) or duration_ns(DEFAULT_RETENTION)
-        return self._policies.rules(namespace).retention(status, default)
 
     async def _expire(self, group: bytes, before: int) -> bool:
         """Returns whether more runs have expired."""

@@ -84,6 +84,15 @@ class LogPosition(NamedTuple):
 LOG_START = LogPosition(0, 0, 0)
 
 
+@dataclass(slots=True)
+class PendingMove:
+    """The deletion of a run's keys, now that the database has the run. It is dropped if the run changes first."""
+
+    deletions: Sequence[Write]
+    is_valid: Callable[[], bool]
+    is_done: bool = False
+
+
 @dataclass(slots=True, eq=False)
 class WorkflowEntry:
     """A workflow id is the unit of commit: all of its runs change together, in order."""
@@ -151,6 +160,9 @@ class CachedRun:
     has_state_blobs: bool = False
     # Writes for the next commit that change how the run is stored, and not its state.
     rewrites: Sequence[Write] = ()
+    move: PendingMove | None = None
+    # Whether its events are in the database, and not in the store.
+    moved: bool = False
     # The changes that the stored summary lacks, and whether the next commit should write the summary.
     summary_changes: int = 0
     summary_wanted: bool = False

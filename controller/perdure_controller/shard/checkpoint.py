@@ -7,12 +7,14 @@ once the writes are durable.
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+
 from perdure_cluster.store.interface import prefix_end
 from perdure_controller.machine import deadlines, permits, record_format, records, transfer, views
 from perdure_controller.machine.state import Run
 from perdure_controller.machine.transfer import QueueKey
 from perdure_controller.shard import deduplication
-from perdure_controller.shard.cached_run import CachedRun, Phase, Trigger, WorkflowEntry
+from perdure_controller.shard.cached_run import CachedRun, PendingMove, Phase, Trigger, WorkflowEntry
 from perdure_controller.shard.version_router import VersionRouter
 from perdure_controller.storage.layout import (
     CHUNKS,
@@ -38,6 +40,8 @@ _MAX_SUMMARY_BYTES = 64 << 10
 # A run stays in memory if its index entries would crowd a transaction.
 _MAX_BACKLOG_ENTRIES = 16
 _MAX_BACKLOG_BYTES = MIB // 4
+# The value of a moved run's entry in the closed index. An entry with a value is always written.
+_MOVE_AGAIN = b"moved"
 
 
 @dataclass(slots=True)
@@ -57,6 +61,8 @@ class RunCheckpoint:
     has_state_blobs: bool = False
     has_obsolete_blobs: bool = False
     has_rewrites: bool = False
+    summary: bytes | None = None
+    move: PendingMove | None = None
 
 
 @dataclass(slots=True)
@@ -102,12 +108,22 @@ def build(workflow: WorkflowEntry, writes: WriteSet, version_router: VersionRout
         workflow.current_execution_changed, workflow.current_execution_logged = True, False
     checkpoint = Checkpoint(workflow, writes)
     current = workflow.runs.get(workflow.current_execution.run_id) if workflow.current_execution else None
+    if current and current.moved and (workflow.current_execution_changed or workflow.receipts.unsaved):
+        # What the id now gets in the store leaves it again with its current run.
+        changed[current] = None
+    moves = {cached: cached.move for cached in changed if cached.move and cached.move.is_valid()}
     if current in changed and (workflow.permit_keys or current.run.progress.permits):
         checkpoint.permit_keys = () if current.purged else permit_keys(current.run)
         checkpoint.limit_keys = _write_permits(workflow.permit_keys, checkpoint.permit_keys, writes)
     writes.extend(deduplication.take_writes(workflow, [cached.run for cached in changed if cached.purged], now))
     for cached in changed:
-        stored = _delete_run(cached, writes) if cached.purged else _write_run(cached, writes, version_router)
+        cached.move = None
+        if cached.purged:
+            stored = _delete_run(cached, writes)
+        elif cached in moves:
+            stored = _delete_moved(cached, moves[cached], writes)
+        else:
+            stored = _write_run(cached, writes, version_router)
         checkpoint.runs.append(stored)
     return checkpoint
 
@@ -131,6 +147,8 @@ def mark_stored(checkpoint: Checkpoint) -> None:
             cached.summary_wanted = False
         if stored.has_rewrites:
             cached.rewrites = ()
+        if stored.move:
+            cached.moved = stored.move.is_done = True
 
 
 def closed_key(run: Run, keys: RunKeys) -> bytes:
@@ -174,7 +192,7 @@ def _index(cached: CachedRun, version_router: VersionRouter) -> tuple[Trigger, d
     keys, run = cached.keys, cached.run
     if run.close is not None:
         if not run.outbox and not run.progress.HasField("purge"):
-            return Trigger.STORED_PASSIVATED, {closed_key(run, keys): b""}
+            return Trigger.STORED_PASSIVATED, {closed_key(run, keys): _MOVE_AGAIN if cached.moved else b""}
     # A run that is held back has no index entry that would load it again.
     elif cached.passivated and not run.held_back:
         index = _backlog(run, keys, version_router)
@@ -221,6 +239,12 @@ def _delete_run(cached: CachedRun, writes: WriteSet) -> RunCheckpoint:
     return RunCheckpoint(cached, Trigger.STORED_DELETED, {}, cached.durable_end_id, cached.run.next_event_id)
 
 
+def _delete_moved(cached: CachedRun, move: PendingMove, writes: WriteSet) -> RunCheckpoint:
+    writes.extend(move.deletions)
+    end = cached.durable_end_id
+    return RunCheckpoint(cached, Trigger.STORED_PASSIVATED, {}, end, end, move=move)
+
+
 def _write_run(cached: CachedRun, writes: WriteSet, version_router: VersionRouter) -> RunCheckpoint:
     run = cached.run
     outcome, index_entries = _index(cached, version_router)
@@ -239,7 +263,8 @@ def _write_run(cached: CachedRun, writes: WriteSet, version_router: VersionRoute
         stored.has_state_blobs |= any(f"/{STATE.decode()}" in name for name in writes.blobs)
     if cached.summary_changes and (cached.summary_wanted or outcome is Trigger.STORED_PASSIVATED):
         stored.summary_changes = cached.summary_changes
-        writes.put(cached.keys.summary, _summary(run))
+        stored.summary = listed_summary(run).SerializeToString()
+        writes.put(cached.keys.summary, stored.summary)
     if cached.rewrites:
         stored.has_rewrites = True
         writes.extend(cached.rewrites)
@@ -291,11 +316,9 @@ def _write_index(stored: tuple[bytes, ...], wanted: dict[bytes, bytes], writes: 
             writes.put(key, value)
 
 
-def _summary(run: Run) -> bytes:
+def listed_summary(run: Run) -> WorkflowExecutionInfo:
     summary = views.summary(run)
-    body = summary.SerializeToString()
-    if len(body) <= _MAX_SUMMARY_BYTES:
-        return body
     # Describe still has the memo. Search attributes are bounded where they are set.
-    summary.ClearField("memo")
-    return summary.SerializeToString()
+    if run.memo and summary.ByteSize() > _MAX_SUMMARY_BYTES:
+        summary.ClearField("memo")
+    return summary

@@ -1,4 +1,4 @@
-"""Removes a run from the store and the archive, with its children if asked."""
+"""Removes a run from the store, the database and the archive, with its children if asked."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,7 @@ from perdure_protocol.calls import admin
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import FailedPrecondition, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest
+from perdure_protocol.signal_backlog import read_backlog
 
 _CHILD_CONCURRENCY = 32
 
@@ -34,6 +35,8 @@ class Purger:
         self._runs = runs
         self._events = events
         self._archive = events.store.archive
+        self._finished = events.store.finished
+        self._segments = events.store.segments
         self._routes = routes
         self._locks: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
 
@@ -71,13 +74,32 @@ class Purger:
             async with self.lock(cached.name):
                 if self._archive:
                     await self._empty_folder(self._archive, cached)
-                await self._runs.erase(cached)
+                await self._erase(cached)
         finally:
             self._runs.cache.unpin(cached.workflow)
+
+    async def runs_with_unread_signals(self, namespace: str, workflow_id: str) -> set[str]:
+        """The ids of the runs from whose histories the workflow's open run has yet to read signals."""
+        workflow, current = await self._runs.open(namespace, workflow_id, allow_corrupt=True)
+        backlog = read_backlog(current.run.options.header) if current and current.run.close is None else []
+        await self._runs.wait_durable(workflow)
+        return {each.run_id for each in backlog}
 
     def lock(self, name: RunName) -> asyncio.Lock:
         """Held while a run is packed, archived or removed, so that one of those cannot undo another."""
         return self._locks.setdefault(name, asyncio.Lock())
+
+    async def _erase(self, cached: CachedRun) -> None:
+        if self._finished is None:
+            await self._runs.erase(cached)
+            return
+        # The run may be in the database too, whatever the cache says: a crash may have come before its keys' deletion.
+        current = cached.workflow.current_execution
+        is_current = current is not None and current.run_id == cached.run.run_id
+        async with self._finished.removing(cached.name, is_current=is_current):
+            if self._segments:
+                await self._segments.remove(cached.name, self._runs.clock.now())
+            await self._runs.erase(cached)
 
     async def _own_children(self, cached: CachedRun) -> list[_Child]:
         """A reset copies the events that start children. Such a child belongs to the latest run that has its event."""

@@ -232,7 +232,7 @@ class Runs:
         async with CommitBarrier(self, workflow):
             current_execution = workflow.current_execution or CurrentExecution()
             since = keyed.first_sent_at - _RECEIPT_MARGIN
-            async for _, found in deduplication.read_receipts(self._store.reader, workflow, current_execution, since):
+            async for found in deduplication.read_old_receipts(self._store, workflow, current_execution, since):
                 if not wanted.isdisjoint(receipts.digests_in(found)):
                     workflow.receipts.remember(found, now)
 

@@ -29,6 +29,8 @@ from perdure_protocol.util.background import Background, run_forever
 
 _LISTING_SECONDS = 0.1
 _FILTER_CHECK_SECONDS = 600
+_PAUSE_PER_COMPARING_SECOND = 4
+_MAX_COMPARING_PAUSE = 10
 
 # Run ids sort by time, so the current run is among the first to be read, however many runs the id has.
 _CURRENT_RUN = (
@@ -41,7 +43,7 @@ class FinishedRun(NamedTuple):
     shard: int
     namespace: str
     summary: WorkflowExecutionInfo
-    # All of the run's records, as one value of `values.pack`.
+    # All of the run's records, in order, as one value of `values.pack`.
     records: bytes
     # The workflow id's serialized CurrentExecution, if this is its current run.
     current_execution: bytes | None
@@ -82,8 +84,8 @@ class FinishedRuns:
 
     def start(self, background: Background) -> None:
         background.spawn(run_forever(self.claims.run, 0))
-        background.spawn(run_forever(self.flush_listing, _LISTING_SECONDS))
-        background.spawn(run_forever(self.compare_listing, _LISTING_SECONDS))
+        background.spawn(run_forever(self._flush_listing, _LISTING_SECONDS))
+        background.spawn(run_forever(self._compare_listing, _LISTING_SECONDS))
         background.spawn(run_forever(self._rebuild_crowded_filters, _FILTER_CHECK_SECONDS))
 
     def accepts(self, shard: int) -> bool:
@@ -134,7 +136,7 @@ class FinishedRuns:
         try:
             async with self.lock:
                 delete = Execute("DELETE FROM runs WHERE RunId IN ? AND records IS NOT NULL", [run_ids])
-                await self.claims.write(tokens, [delete, *statements])
+                await self.claims.write(tokens, [*statements, delete])
         finally:
             self._expiring = set()
 
@@ -171,10 +173,7 @@ class FinishedRuns:
         """Called when a write of the shard's summaries may have been applied with no call of `note_summary`."""
         self._listing.compare_later([shard])
 
-    async def compare_listing(self) -> None:
-        await self._listing.compare(self.flush_listing)
-
-    async def flush_listing(self) -> None:
+    async def _flush_listing(self) -> None:
         async with self.lock:
             if self._listing.has_changes:
                 await self._write({}, [])
@@ -184,12 +183,19 @@ class FinishedRuns:
         for shard in list(self.claims.owned):
             with contextlib.suppress(Unavailable):
                 await self.claims.wait_for(shard)
-        await self.compare_listing()
-        await self.flush_listing()
+        await self._listing.compare(self._flush_listing)
+        await self._flush_listing()
 
     def _after_claim(self, shards: list[int]) -> None:
         self._listing.forget(frozenset(shards))
         self._listing.compare_later(shards)
+
+    async def _compare_listing(self) -> None:
+        """A comparison reads every summary, so commits that keep failing must not cause one after another."""
+        now = asyncio.get_running_loop().time
+        began = now()
+        await self._listing.compare(self._flush_listing)
+        await asyncio.sleep(min((now() - began) * _PAUSE_PER_COMPARING_SECOND, _MAX_COMPARING_PAUSE))
 
     async def _rebuild_crowded_filters(self) -> None:
         """A filter cannot forget the ids of runs that have expired, so it is made again from those that are left."""

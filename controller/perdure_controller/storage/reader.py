@@ -28,8 +28,8 @@ from perdure_controller.storage.layout import (
     workflow_folder,
 )
 from perdure_controller.storage.options import StorageOptions
+from perdure_controller.storage.segments import ArchiveSegments
 from perdure_controller.storage.signatures import CorruptHistory, SignatureChain
-from perdure_controller.storage.sql.segments import ArchiveSegments
 from perdure_protocol.proto.records_pb2 import Chunked
 
 _FIRST_READ_RECORDS = 16
@@ -142,7 +142,7 @@ class RunReader:
         found = [stored for item in state.items for stored in await self._decode(item.value)]
         with_events = [stored async for stored in self.event_records(keys, 1)]
         found = _merged(with_events or await self._moved_records(keys.name), found)
-        if sum(len(stored.record.facts) for stored in _with_events(found)) != next_event_id - 1:
+        if sum(record.next_event_id - record.first_event_id for record, _ in _with_events(found)) != next_event_id - 1:
             raise CorruptHistory("part of it is missing.")
         return found
 
@@ -192,14 +192,14 @@ class RunReader:
 
     async def _moved_records(self, name: RunName) -> list[StoredRecord]:
         value = await self.finished.records(name) if self.finished else None
-        return sorted(await self._decode(value), key=_in_order) if value else []
+        return await self._decode(value) if value else []
 
     async def _archived_records(self, keys: RunKeys) -> list[StoredRecord]:
         if self.archive is None or not _RUN_ID.fullmatch(keys.run_id):
             return []
         value = await self.segments.records(keys.name) if self.segments else None
         value = value or await self.archive.get(keys.archived_history)
-        return sorted(await self._decode(value), key=_in_order) if value else []
+        return await self._decode(value) if value else []
 
     async def _load_archived(self, keys: RunKeys, name: RunName) -> LoadedRun | None:
         run, chain, found = Run(*name), self.chain(keys), []

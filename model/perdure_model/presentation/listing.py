@@ -34,8 +34,8 @@ def labels_of(info: WorkflowExecutionInfo) -> dict[str, Payload]:
 
 
 def run_filter(status: str = "", workflow_type: str = "", task_queue: str = "", id: str = "", more: str = "") -> str:
-    """`id` is a prefix of the workflow id, and `more` is a further filter. Running includes stalled runs."""
-    conditions = [f"WorkflowId STARTS_WITH {filter_literal(id)}"] if id else []
+    """`id` is any part of the workflow id, and `more` is a further filter. Running includes stalled runs."""
+    conditions = [f"WorkflowId CONTAINS {filter_literal(id)}"] if id else []
     stored_status = "Running" if status == "Stalled" else status
     fields = {"ExecutionStatus": stored_status, "WorkflowType": workflow_type, "TaskQueue": task_queue}
     conditions += [f"{field} = {filter_literal(value)}" for field, value in fields.items() if value]

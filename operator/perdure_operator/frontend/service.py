@@ -1,7 +1,5 @@
 """A Frontend host: every call that clients and workers may make. It keeps no durable state."""
 
-from concurrent.futures import Executor
-
 from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
@@ -18,7 +16,7 @@ from perdure_operator.frontend.api.tombstones import Tombstones
 from perdure_operator.frontend.api.worker_sessions import WorkerSessions
 from perdure_operator.frontend.batches import BatchService
 from perdure_operator.frontend.policy_enforcer import PolicyEnforcer
-from perdure_operator.frontend.visibility import QueryPool, VisibilityService
+from perdure_operator.frontend.visibility import QueryPool, RunListing, VisibilityService
 from perdure_operator.frontend.visibility.schedules import ScheduleListing
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.util.background import Background
@@ -34,14 +32,14 @@ class Frontend:
         deployments: DeploymentRegistry,
         policies: PolicyRegistry,
         clock: Clock,
-        executor: Executor | None,
+        queries: QueryPool,
+        listing: RunListing | None,
     ) -> None:
         self.handlers = handlers = Handlers()
         self._background = Background()
         self._definitions = DefinitionRegistry(store)
         self._worker_sessions = WorkerSessions(routes, self._background)
-        queries = QueryPool(executor)
-        self._visibility = VisibilityService(store, namespaces, queries, policies)
+        self._visibility = VisibilityService(store, namespaces, queries, policies, listing)
         self._batches = BatchService(store, handlers, clock)
         self._builds = BuildRegistry(store, handlers, clock)
         tombstones = Tombstones(store)

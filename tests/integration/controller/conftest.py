@@ -13,5 +13,6 @@ def etcd(tmp_path):
 @pytest.fixture(autouse=True)
 def quick_sweeps(monkeypatch):
     monkeypatch.setattr("perdure_controller.queues.retention._MIN_PAUSE", 0.05)
+    monkeypatch.setattr("perdure_controller.queues.expiry._PAUSE_SECONDS", 0.05)
     monkeypatch.setattr("perdure_controller.queues.permits.SWEEP_SECONDS", 0.2)
     monkeypatch.setattr("perdure_controller.queues.eviction._IDLE_SECONDS", 0.5)

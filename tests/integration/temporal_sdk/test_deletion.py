@@ -17,7 +17,10 @@ DAY = 86_400
 
 async def keys_of(server, handle):
     (page,) = await server.store.read([prefix_range(b"/")])
-    return [item.key for item in page.items if handle.id.encode() in item.key]
+    rows = await server.history.finished.database.read(
+        "SELECT RunId FROM runs WHERE WorkflowId = ?", handle.id.encode()
+    )
+    return [*(item.key for item in page.items if handle.id.encode() in item.key), *rows]
 
 
 async def until_no_keys(server, handle):

@@ -79,7 +79,7 @@ async def test_runs_are_counted_and_filtered(page, client, worker):
     await link(page, "Stalled 1").click()
     await expect(ids(page)).to_have_text(["invoice-88"])
     await link(page, "All 9").click()
-    await page.get_by_label("Id starts with").fill("order-")
+    await page.get_by_label("Id contains").fill("rder-")
     await page.keyboard.press("Enter")
     await expect(ids(page)).to_have_text(["order-1042", "order-1041"])
     await expect(page.locator("#counts a")).to_have_text(["All 2", "Completed 1", "Failed 1"])

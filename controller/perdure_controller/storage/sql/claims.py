@@ -52,6 +52,11 @@ class ShardClaims:
     def owned(self) -> Iterable[int]:
         return self._owned
 
+    @property
+    def is_available(self) -> bool:
+        """False from a failed write or claim until the next claim succeeds."""
+        return not self._failure
+
     def gained(self, shards: Iterable[int]) -> None:
         self._owned.update({shard: object() for shard in shards})
         self._work.set()

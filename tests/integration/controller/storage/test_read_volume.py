@@ -17,6 +17,8 @@ from tests.support.processes import eventually
 SIGNALS = 48
 SIZE = SIGNALS * MIB // 4
 
+pytestmark = pytest.mark.usefixtures("no_database")
+
 
 class Meter:
     """Counts the bytes of runs that the store and the archive give out."""

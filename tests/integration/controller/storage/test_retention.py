@@ -18,6 +18,16 @@ from tests.support.tools import require_program
 
 HOUR, DAY = 3600, 86_400
 
+no_database = pytest.mark.usefixtures("no_database")
+
+
+@pytest.fixture(params=[True, False], ids=["database", "store"])
+def either_way(request, harness):
+    harness.embedded_database = request.param
+
+
+with_and_without_database = pytest.mark.usefixtures("either_way")
+
 
 @pytest.fixture(scope="module")
 def s3_server(tmp_path_factory):
@@ -39,6 +49,7 @@ def archive(request, tmp_path, monkeypatch):
     return f"s3://bucket/{tmp_path.name}"
 
 
+@with_and_without_database
 async def test_runs_are_kept_for_seven_days_by_default(harness, client):
     await finished(client, w.steps, 1, id="older")
     harness.skip(HOUR)
@@ -52,6 +63,7 @@ async def test_runs_are_kept_for_seven_days_by_default(harness, client):
     await until_counted(client, "", 2)
 
 
+@with_and_without_database
 async def test_each_ending_has_its_own_retention_in_its_own_namespace(harness, client):
     await finished(await harness.namespace("other"), w.steps, 1, id="elsewhere")
     await finished(client, w.steps, 1, id="was-completed")
@@ -65,9 +77,10 @@ async def test_each_ending_has_its_own_retention_in_its_own_namespace(harness, c
         harness.skip(HOUR + 1)
         await harness.until_gone(left.pop(0))
         for id in [*left, "elsewhere"]:
-            assert await harness.keys("/ids/", id)
+            assert await harness.keys(f"/default/{id}/") or await harness.keys(f"/other/{id}/")
 
 
+@with_and_without_database
 async def test_an_expired_run_leaves_a_later_run_of_its_id_alone(harness, client):
     await client.set_policy("keep", {"retention": {"any": "1h"}})
     first = await finished(client, w.steps, 1, id="reused")
@@ -78,6 +91,7 @@ async def test_an_expired_run_leaves_a_later_run_of_its_id_alone(harness, client
     assert await second.result() == ["still here"]
 
 
+@no_database
 async def test_a_closed_run_is_packed_and_reads_the_same(harness, client):
     handle = await finished(client, w.steps, 20, id="small")
     history, described = await handle.history(), await handle.describe()
@@ -91,6 +105,7 @@ async def test_a_closed_run_is_packed_and_reads_the_same(harness, client):
     assert (await handle.describe()).raw == described.raw
 
 
+@no_database
 async def test_a_long_history_is_packed_in_parts(harness, client):
     handle = await start(client, w.collect, 12, id="long")
     for number in range(12):
@@ -110,6 +125,7 @@ async def test_a_long_history_is_packed_in_parts(harness, client):
     assert await handle.result() == result
 
 
+@with_and_without_database
 async def test_an_expired_run_moves_to_the_archive_and_stays_readable(harness, archive):
     client = await harness.start(archive=archive)
     handle = await finished(client, w.order, "expired", id="../old one")
@@ -132,6 +148,7 @@ async def test_an_expired_run_moves_to_the_archive_and_stays_readable(harness, a
         await handle.describe()
 
 
+@no_database
 async def test_large_payloads_live_in_the_archive(harness, archive):
     client = await harness.start(archive=archive)
     data = random.Random(0).randbytes(MIB)
@@ -151,6 +168,7 @@ async def test_large_payloads_live_in_the_archive(harness, archive):
     assert await kept.result() == data[::-1]
 
 
+@no_database
 async def test_an_open_run_with_a_large_input_rests_and_goes_on(harness, tmp_path):
     archive = str(tmp_path / "archive")
     client = await harness.start(archive=archive)
@@ -166,6 +184,7 @@ async def test_an_open_run_with_a_large_input_rests_and_goes_on(harness, tmp_pat
     await handle.result()
 
 
+@with_and_without_database
 async def test_a_run_stays_while_the_archive_fails_and_holds_up_no_other_work(harness, tmp_path):
     folder = tmp_path / "archive"
     client = await harness.start(archive=str(folder))
@@ -175,13 +194,14 @@ async def test_a_run_stays_while_the_archive_fails_and_holds_up_no_other_work(ha
     harness.skip(8 * DAY)
 
     assert await (await start(client, w.sleeper, 1.5)).result() == "awake"
-    assert await harness.keys("/ids/", "waiting")
+    assert await harness.keys("/waiting/")
 
     folder.unlink()
     await harness.until_gone("waiting")
     assert await client.handle(handle.id).result() == [0]
 
 
+@no_database
 async def test_a_run_that_is_archived_twice_at_once_keeps_its_history(harness, tmp_path, monkeypatch):
     client = await harness.start(archive=str(tmp_path / "archive"))
     handle = await finished(client, w.steps, 40, id="twice")

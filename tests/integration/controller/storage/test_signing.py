@@ -123,6 +123,7 @@ async def test_another_runs_records_do_not_pass(harness, keys):
 
 
 @pytest.mark.parametrize("change", TAMPERINGS)
+@pytest.mark.usefixtures("no_database")
 async def test_the_chain_outlasts_packing_and_archiving(harness, keys, change, tmp_path):
     settings = {"signing_keys": keys, "archive": str(tmp_path / "archive")}
     client = await harness.start(**settings)

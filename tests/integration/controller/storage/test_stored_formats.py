@@ -47,4 +47,4 @@ async def test_data_of_every_format_opens_and_goes_on(harness, version):
     assert (await harness.call(schedules.DESCRIBE_SCHEDULE, asked)).schedule.spec.interval[0].interval.seconds == DAY
     await until_counted(client, "WorkflowType = 'chain'", 3)
     harness.skip(5 * DAY)
-    await harness.until_gone("/runs/default/packed/")
+    await harness.until_gone("/default/packed/")

@@ -46,7 +46,9 @@ class ArchiveSegments:
             (run_id, run.name.namespace.encode(), run.name.workflow_id.encode(), run.is_current, name)
             for run_id, run in zip(run_ids, runs, strict=True)
         ]
-        statements = [*publish, Execute("DELETE FROM archived_runs WHERE RunId IN ?", [run_ids])]
+        # A run that was purged during the upload must not come back. The object is then left to be abandoned.
+        unpurged = Require("SELECT 1 FROM runs WHERE RunId IN ?", [run_ids], len(run_ids))
+        statements = [unpurged, *publish, Execute("DELETE FROM archived_runs WHERE RunId IN ?", [run_ids])]
         await self._finished.expire(tokens, run_ids, [*statements, Insert("archived_runs", rows)])
 
     async def records(self, run: RunName) -> bytes | None:

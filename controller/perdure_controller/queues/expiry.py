@@ -1,0 +1,166 @@
+"""Removes runs from the database in batches when their retention ends, into the archive if there is one.
+
+Each host does this for its own shards. Runs are compared with the current policy, as in `retention.py`.
+"""
+
+import asyncio
+import contextlib
+from typing import NamedTuple
+
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
+
+from perdure_cluster.database.run_rows import STORED_STATUSES
+from perdure_cluster.registry.namespaces import NamespaceRegistry
+from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_controller.queues.mover import Mover
+from perdure_controller.queues.retention import retention_of
+from perdure_controller.shard.purger import Purger
+from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.finished import FinishedRuns
+from perdure_controller.storage.layout import RunName
+from perdure_controller.storage.segments import ArchiveSegments, ExpiredRun
+from perdure_controller.storage.sql.claims import Tokens
+from perdure_protocol.errors import Unavailable
+from perdure_protocol.limits import MIB
+
+_OPEN_STATUSES = (
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_UNSPECIFIED,
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING,
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED,
+)
+_PAUSE_SECONDS = 1
+# Runs that wait in the store, or are another host's, are read again by each sweep.
+_PAUSE_PER_RUN_PASSED_OVER = 0.0002
+_MAX_PAUSE_SECONDS = 30
+_BATCH_RUNS = 2000
+_BATCHES_PER_TURN = 25
+_SEGMENT_BYTES = 4 * MIB
+
+# A run starts before it closes, so the index by status and start time finds those that have expired.
+_EXPIRED = "FROM runs WHERE namespace = ? AND ExecutionStatus = ? AND StartTime < ? AND CloseTime + 0 < ?"
+_FIND_GROUP = f"SELECT namespace, ExecutionStatus {_EXPIRED} ORDER BY StartTime LIMIT 1"
+_FIND_RUNS = (
+    f"SELECT StartTime, RunId, WorkflowId, shard, current_execution IS NOT NULL, length(records) {_EXPIRED} "
+    "AND StartTime >= ? AND (StartTime, RunId) > (?, ?) AND records IS NOT NULL AND shard IN ? "
+    "ORDER BY StartTime, RunId LIMIT ?"
+)
+_BEGINNING = (0, b"")
+
+# A namespace and a status, as they are stored.
+_Group = tuple[bytes, bytes]
+
+
+class _Candidate(NamedTuple):
+    name: RunName
+    shard: int
+    is_current: bool
+    size: int
+
+
+class Expiry:
+    def __init__(
+        self,
+        runs: Runs,
+        finished: FinishedRuns,
+        segments: ArchiveSegments | None,
+        purger: Purger,
+        namespaces: NamespaceRegistry,
+        policies: PolicyRegistry,
+    ) -> None:
+        self._runs = runs
+        self._finished = finished
+        self._database = finished.database
+        self._segments = segments
+        self._purger = purger
+        self._namespaces = namespaces
+        self._policies = policies
+        # Where each group's last turn stopped, so that runs which cannot be removed yet do not hold up the rest.
+        self._resume_at: dict[_Group, tuple[int, bytes]] = {}
+
+    async def sweep(self) -> bool:
+        """Returns whether more runs have expired."""
+        if not self._finished.claims.tokens:
+            return False
+        now = self._runs.clock.now()
+        cutoffs = {
+            (namespace.name.encode(), name): (now - retention_of(namespace, status, self._policies)) // 1000
+            for namespace in self._namespaces.cached_all()
+            for status, name in STORED_STATUSES.items()
+            if status not in _OPEN_STATUSES
+        }
+        asked = [(*group, cutoff, cutoff) for group, cutoff in cutoffs.items()]
+        is_behind = False
+        for namespace, status in await self._database.read_each(_FIND_GROUP, asked):
+            is_behind |= await self._expire_group((namespace, status), cutoffs[namespace, status])
+        if self._segments:
+            await self._segments.delete_abandoned(now)
+        return is_behind
+
+    async def _expire_group(self, group: _Group, cutoff: int) -> bool:
+        after, namespace = self._resume_at.pop(group, _BEGINNING), group[0].decode()
+        for _ in range(_BATCHES_PER_TURN):
+            tokens = dict(self._finished.claims.tokens)
+            rows = await self._database.read(
+                _FIND_RUNS, *group, cutoff, cutoff, after[0], *after, list(tokens), _BATCH_RUNS
+            )
+            found = [
+                _Candidate(RunName(namespace, workflow_id.decode(), run_id.decode()), shard, bool(is_current), size)
+                for _, run_id, workflow_id, shard, is_current, size in rows
+            ]
+            if self._segments:
+                await self._archive(self._segments, found, tokens)
+            elif found := await self._without_unread_signals(found):
+                await self._finished.expire(tokens, [run.name.run_id.encode() for run in found])
+                await self._erase_cached(found)
+            if len(rows) < _BATCH_RUNS:
+                return False
+            after = rows[-1][0], rows[-1][1]
+        self._resume_at[group] = after
+        return True
+
+    async def _without_unread_signals(self, found: list[_Candidate]) -> list[_Candidate]:
+        """An open run can name only runs that it came after, and so none that is still its id's current one."""
+        replaced = list({run.name[:2]: None for run in found if not run.is_current})
+        backlogs = await asyncio.gather(*(self._purger.runs_with_unread_signals(*each) for each in replaced))
+        needed = set().union(*backlogs)
+        return [run for run in found if run.name.run_id not in needed]
+
+    async def _archive(self, segments: ArchiveSegments, found: list[_Candidate], tokens: Tokens) -> None:
+        batch: list[_Candidate] = []
+        size = 0
+        for run in found:
+            batch.append(run)
+            size += run.size
+            if size >= _SEGMENT_BYTES or run is found[-1]:
+                await self._write_segment(segments, batch, tokens)
+                batch, size = [], 0
+
+    async def _write_segment(self, segments: ArchiveSegments, batch: list[_Candidate], tokens: Tokens) -> None:
+        query = "SELECT RunId, records FROM runs WHERE RunId IN ?"
+        rows = await self._database.read(query, [run.name.run_id.encode() for run in batch])
+        records = {run_id.decode(): value for run_id, value in rows if value}
+        # The others have been purged meanwhile.
+        if batch := [run for run in batch if run.name.run_id in records]:
+            expired = [ExpiredRun(run.name, run.is_current, records[run.name.run_id]) for run in batch]
+            await segments.add(tokens, expired, self._runs.clock.now())
+            await self._erase_cached(batch)
+
+    async def _erase_cached(self, expired: list[_Candidate]) -> None:
+        """A run that is read often would otherwise stay in the cache for ever."""
+        for cached in filter(None, (self._runs.cache.peek(run.name) for run in expired)):
+            with contextlib.suppress(Unavailable):
+                if not (cached.archived or cached.purged):
+                    await self._runs.erase(cached)
+
+
+class DatabaseRetention:
+    """Moving comes first, so that a run which a reset has changed is whole in the database before it expires there."""
+
+    def __init__(self, mover: Mover, expiry: Expiry) -> None:
+        self._mover = mover
+        self._expiry = expiry
+
+    async def sweep(self) -> None:
+        passed_over = await self._mover.sweep()
+        if not await self._expiry.sweep():
+            await asyncio.sleep(min(_PAUSE_SECONDS + passed_over * _PAUSE_PER_RUN_PASSED_OVER, _MAX_PAUSE_SECONDS))
