@@ -28,7 +28,7 @@ from perdure_controller.api import (
 )
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import deadlines
-from perdure_controller.queues import checkpoints, eviction, log_replay, permits, sessions, visibility
+from perdure_controller.queues import checkpoints, eviction, handoff, log_replay, permits, sessions, visibility
 from perdure_controller.queues.due_index import DueIndex
 from perdure_controller.queues.expiry import DatabaseRetention, Expiry
 from perdure_controller.queues.mover import Mover
@@ -153,6 +153,7 @@ class HistoryService:
         self._evictor = eviction.Evictor(runs, events.pages)
         self._recovery = ShardRecovery(runs, ownership, reader, self._due)
         self._checkpoints = checkpoints.CheckpointQueue(runs, storage_options.space)
+        self._handoffs = finished and handoff.HandoffQueue(runs, finished)
         self._replayer = log_replay.LogReplayer(runs, ownership, store, reader, self._recovery)
         self._schedules = ScheduleService(store, runs.committer, routes, clock, tuning)
 
@@ -192,6 +193,8 @@ class HistoryService:
             self._background.spawn(run_forever(step, backpressure.TICK_SECONDS))
         if self.finished:
             self.finished.start(self._background)
+        if self._handoffs:
+            self._background.spawn(run_forever(self._handoffs.flush, handoff.TICK_SECONDS))
         if self._signer:
             self._background.spawn(run_forever(self._signer.reload_keys, _KEY_RELOAD_SECONDS))
 
@@ -227,6 +230,8 @@ class HistoryService:
         self._start_limiter.observe_commit(first_event_id, cached.durable_end_id)
         if cached.run.close is not None:
             self._purges.purge_if_marked(cached)
+            if self._handoffs:
+                self._handoffs.enqueue(cached)
         if cached.run.outbox:
             self._outbox.send_from(cached, first_event_id)
         if cached.summary_changes:
@@ -259,7 +264,8 @@ class HistoryService:
 
     async def update_lists(self) -> None:
         """Lets a Frontend in this process list what has just been committed."""
-        if self.finished:
+        if self.finished and self._handoffs:
+            await self._handoffs.flush()
             await self.finished.catch_up()
 
     async def before_gain(self) -> None:

@@ -182,3 +182,44 @@ def test_a_store_that_refuses_starts_holds_no_log():
         await asyncio.gather(*(handle.terminate() for handle in handles))
 
     run_script(script, hosts=1, **LONG_LOG | {"log_seconds": 1})
+
+
+def keys_ever_written(cluster):
+    written = []
+    cluster.store.observers.append(lambda machine, changes: written.extend(change.key for change in changes))
+    return written
+
+
+def test_with_a_database_a_short_run_never_has_a_key():
+    async def script(cluster, client):
+        written = keys_ever_written(cluster)
+        handle = await client.start(workflows.sequence, [{}], id="short", task_queue=QUEUE)
+        result = await handle.result()
+        await asyncio.sleep(10)
+        expect([key for key in written if b"short" in key], [], "Its keys")
+        expect(log_keys(cluster), [], "What is left of the log")
+        expect(await handle.result(), result, "Its result, from the database")
+        expect([run.run_id async for run in client.list()], [handle.run_id], "The list")
+
+    run_script(script, hosts=1, has_database=True, **LONG_LOG)
+
+
+def test_a_run_that_had_keys_loses_them_when_it_is_handed_to_the_database():
+    async def script(cluster, client):
+        written = keys_ever_written(cluster)
+        await expect_signals(cluster, await start_and_signal(cluster, client, 3), "logged")
+        assert any(b"/active/" in key for key in written)
+        expect([key for key in written if b"/closed/" in key], [], "The entries in the index of closed runs")
+        expect([key for key in cluster.inspector.stored_keys() if b"/default/run" in key], [], "Their keys")
+
+    run_script(script, hosts=1, has_database=True, **LONG_LOG)
+
+
+def test_a_run_that_the_database_does_not_take_gets_keys_and_leaves_the_log():
+    async def script(cluster, client):
+        handle = await client.start(workflows.collector, [], 100, False, id="kept", task_queue=QUEUE)
+        cluster.database.down = True
+        await expect_signals(cluster, [handle])
+        assert any(b"/closed/" in key for key in cluster.inspector.stored_keys())
+
+    run_script(script, hosts=1, has_database=True, **LONG_LOG)

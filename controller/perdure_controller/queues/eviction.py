@@ -79,6 +79,7 @@ class Evictor:
         in_use = (
             run.outbox
             or run.progress.HasField("purge")
+            or cached.awaits_handoff
             or run.queries
             or run.pages
             or run.held_back

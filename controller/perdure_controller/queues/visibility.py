@@ -21,7 +21,8 @@ class VisibilityQueue:
     async def tick(self) -> None:
         due, self._due, self._new = self._due, self._new, {}
         for cached in due:
-            # The commit that passivates a run writes its summary.
-            if cached.summary_changes and cached.is_still_cached and not cached.passivated:
+            # The commit that passivates a run writes its summary, and a handoff takes it to the database.
+            is_written_anyway = cached.passivated or cached.awaits_handoff
+            if cached.summary_changes and cached.is_still_cached and not is_written_anyway:
                 cached.summary_wanted = True
                 self._runs.write(cached)

@@ -177,7 +177,7 @@ class RunCache:
         if not is_in_store and not workflow.dropped:
             self.known_ids.learn(workflow.shard)
         if workflow.current_execution is None:
-            workflow.current_execution = current_execution
+            workflow.current_execution, workflow.has_keys = current_execution, is_in_store
             for time, each in recent:
                 workflow.receipts.remember(each, time)
 

@@ -107,6 +107,8 @@ class WorkflowEntry:
     # Whether it has changed since the last commit, and whether its last committed value is only in the log.
     current_execution_changed: bool = False
     current_execution_logged: bool = False
+    # False only if the id certainly has no key in the store.
+    has_keys: bool = False
     receipts: ReceiptCache = field(default_factory=ReceiptCache)
     runs: dict[str, "CachedRun"] = field(default_factory=dict)
     loads: dict[str, "asyncio.Task[bool | Unavailable]"] = field(default_factory=dict)
@@ -204,6 +206,11 @@ class CachedRun:
     @property
     def closed_durably(self) -> bool:
         return self.run.close is not None and self.run.close.event_id < self.durable_end_id
+
+    @property
+    def awaits_handoff(self) -> bool:
+        """A finished run is left in the log only to go from there to the database."""
+        return self.workflow.logged is self and self.run.close is not None and not self.run.outbox
 
     @property
     def is_still_cached(self) -> bool:

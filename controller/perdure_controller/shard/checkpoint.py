@@ -16,6 +16,7 @@ from perdure_controller.machine.transfer import QueueKey
 from perdure_controller.shard import deduplication
 from perdure_controller.shard.cached_run import CachedRun, PendingMove, Phase, Trigger, WorkflowEntry
 from perdure_controller.shard.version_router import VersionRouter
+from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.layout import (
     CHUNKS,
     GRANTED,
@@ -29,7 +30,7 @@ from perdure_controller.storage.layout import (
     running_prefix,
     state_name,
 )
-from perdure_controller.storage.values import ALREADY_PACKED, FinishedRecord, WriteSet
+from perdure_controller.storage.values import ALREADY_PACKED, FinishedRecord, WriteSet, after_last_event
 from perdure_protocol.conversions import nanos, priority_key
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import BacklogEntry
@@ -76,7 +77,7 @@ class Checkpoint:
     limit_keys: list[bytes] = field(default_factory=list)
 
 
-def take_loggable(workflow: WorkflowEntry) -> CachedRun | None:
+def take_loggable(workflow: WorkflowEntry, finished: FinishedRuns | None) -> CachedRun | None:
     """Finishes the current run's record and returns the run, if that record is all that the commit needs to hold.
 
     Anything that other hosts read, such as an index entry, takes a checkpoint instead.
@@ -87,7 +88,9 @@ def take_loggable(workflow: WorkflowEntry) -> CachedRun | None:
     run, current = cached.run, workflow.current_execution
     if run.record is None or cached.phase is not Phase.ACTIVE or cached.out_of_active_index:
         return None
-    if cached.summary_wanted or cached.rewrites or (run.close is not None and not run.outbox):
+    if cached.summary_wanted or cached.rewrites:
+        return None
+    if run.close is not None and not run.outbox and not (finished and _can_hand_off(cached, finished)):
         return None
     if current is None or current.run_id != run.run_id or workflow.logged not in (None, cached):
         return None
@@ -100,18 +103,33 @@ def take_loggable(workflow: WorkflowEntry) -> CachedRun | None:
     return cached
 
 
+def _can_hand_off(cached: CachedRun, finished: FinishedRuns) -> bool:
+    """Whether the database can take this finished run from memory, and leave nothing of its id in the store."""
+    workflow, run = cached.workflow, cached.run
+    if cached.stored_end_id > 1:
+        has_all_events = cached.recent and cached.recent[0].first == 1
+        is_close_stored = run.close is not None and run.close.event_id < cached.stored_end_id
+        # Only a larger run has records in the archive.
+        is_small = cached.recent_bytes <= workflow.tuning.log_run_bytes and not cached.has_state_blobs
+        if is_close_stored or not (has_all_events and is_small):
+            return False
+    has_receipts = workflow.current_execution is not None and workflow.current_execution.receipts_at
+    return not has_receipts and not run.progress.HasField("purge") and finished.accepts(workflow.shard)
+
+
 def build(workflow: WorkflowEntry, writes: WriteSet, version_router: VersionRouter, now: int) -> Checkpoint:
     changed, workflow.changed, workflow.checkpoint_wanted = workflow.changed, {}, False
     if workflow.logged:
         changed[workflow.logged] = None
-    if workflow.current_execution_logged:
-        workflow.current_execution_changed, workflow.current_execution_logged = True, False
     checkpoint = Checkpoint(workflow, writes)
     current = workflow.runs.get(workflow.current_execution.run_id) if workflow.current_execution else None
     if current and current.moved and (workflow.current_execution_changed or workflow.receipts.unsaved):
         # What the id now gets in the store leaves it again with its current run.
         changed[current] = None
     moves = {cached: cached.move for cached in changed if cached.move and cached.move.is_valid()}
+    if workflow.current_execution_logged and workflow.logged not in moves:
+        workflow.current_execution_changed = True
+    workflow.current_execution_logged, workflow.has_keys = False, True
     if current in changed and (workflow.permit_keys or current.run.progress.permits):
         checkpoint.permit_keys = () if current.purged else permit_keys(current.run)
         checkpoint.limit_keys = _write_permits(workflow.permit_keys, checkpoint.permit_keys, writes)
@@ -241,8 +259,11 @@ def _delete_run(cached: CachedRun, writes: WriteSet) -> RunCheckpoint:
 
 def _delete_moved(cached: CachedRun, move: PendingMove, writes: WriteSet) -> RunCheckpoint:
     writes.extend(move.deletions)
+    cached.unstored, cached.unstored_bytes = [], 0
     end = cached.durable_end_id
-    return RunCheckpoint(cached, Trigger.STORED_PASSIVATED, {}, end, end, move=move)
+    stored = RunCheckpoint(cached, Trigger.STORED_PASSIVATED, {}, end, end)
+    stored.move, stored.summary_changes = move, cached.summary_changes
+    return stored
 
 
 def _write_run(cached: CachedRun, writes: WriteSet, version_router: VersionRouter) -> RunCheckpoint:
@@ -292,19 +313,11 @@ def _write_records(stored: RunCheckpoint, writes: WriteSet, *, passivates: bool)
         writes.delete(keys.prefix + CHUNKS + STATE, keys.prefix + CHUNKS + name)
         stored.snapshot_version = run.version
     elif stored.outcome is Trigger.STORED_PASSIVATED and cached.stored_end_id == 1:
-        writes.put_records(keys, _needed_after_close(unstored))
+        writes.put_records(keys, [record for record in unstored if record.last_event_id] + after_last_event(unstored))
         if len(unstored[-1].body) <= writes.tuning.log_run_bytes:
             stored.index_entries.update(dict.fromkeys(stored.index_entries, ALREADY_PACKED))
     else:
         writes.put_records(keys, unstored)
-
-
-def _needed_after_close(whole_run: list[FinishedRecord]) -> list[FinishedRecord]:
-    """A closed run needs only its events, and the records that follow its close."""
-    with_events = [record for record in whole_run if record.last_event_id]
-    if len(with_events) == len(whole_run):
-        return whole_run
-    return with_events + [record for record in whole_run if record.version > with_events[-1].version]
 
 
 def _write_index(stored: tuple[bytes, ...], wanted: dict[bytes, bytes], writes: WriteSet) -> None:

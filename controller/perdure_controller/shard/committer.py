@@ -13,6 +13,7 @@ from perdure_controller.shard.cached_run import CachedRun, DurabilityWaiter, Wor
 from perdure_controller.shard.checkpoint import Checkpoint, take_loggable
 from perdure_controller.shard.commit_log import CHECKPOINT_OPERATIONS, CommitLog
 from perdure_controller.storage.archive import Archive
+from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.values import WriteSet
 from perdure_protocol.errors import CallError, Moved, Unavailable
 from perdure_protocol.tuning import Tuning
@@ -87,6 +88,7 @@ class Committer:
         ownership: ShardOwnership,
         commit_log: CommitLog,
         archive: Archive | None,
+        finished: FinishedRuns | None,
         background: Background,
         tuning: Tuning,
     ) -> None:
@@ -94,6 +96,7 @@ class Committer:
         self._ownership = ownership
         self._log = commit_log
         self._archive = archive
+        self._finished = finished
         self._background = background
         self._tuning = tuning
         self._ready: OrderedDict[WorkflowEntry, None] = OrderedDict()
@@ -166,7 +169,7 @@ class Committer:
 
     def _add_workflow(self, batch: _Batch, workflow: WorkflowEntry) -> None:
         waiters = workflow.durability_waiters
-        if self._log.has_room and (cached := take_loggable(workflow)):
+        if self._log.has_room and (cached := take_loggable(workflow, self._finished)):
             batch.size += self._log.append(cached)
             batch.is_full = batch.size > FENCED_BYTES * _FULL_FRACTION
             batch.logged.append((cached, cached.run.next_event_id, waiters))

@@ -73,7 +73,7 @@ class Runs:
     ) -> None:
         self.log = CommitLog(ownership, store.space, tuning)
         self.cache = RunCache(ownership, store, self.log, clock, background, tuning, self._loaded)
-        self.committer = Committer(self, ownership, self.log, store.archive, background, tuning)
+        self.committer = Committer(self, ownership, self.log, store.archive, store.finished, background, tuning)
         self.clock = clock
         self.tuning = tuning
         # Called after the listener, and changes nothing: a server's metrics, or the simulation's inspector.

@@ -128,3 +128,11 @@ def inline_records(value: bytes) -> list[bytes]:
         with contextlib.suppress(DecodeError, zstandard.ZstdError):
             return unpack(value)
     return [value[1:]] if value.startswith(RECORD) else []
+
+
+def after_last_event(records: list[FinishedRecord]) -> list[FinishedRecord]:
+    """Of a closed run's records without events, only these are needed."""
+    start = len(records)
+    while start and not records[start - 1].last_event_id:
+        start -= 1
+    return records[start:]

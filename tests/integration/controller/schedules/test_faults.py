@@ -49,7 +49,7 @@ class ScheduleHost(Host):
         # The committer outlives `background`, which a test stops. With no workflows, it needs no callbacks.
         self.committing = Background()
         log = CommitLog(self.ownership, SpaceMonitor(), DEFAULT_TUNING)
-        committer = Committer(None, self.ownership, log, None, self.committing, DEFAULT_TUNING)
+        committer = Committer(None, self.ownership, log, None, None, self.committing, DEFAULT_TUNING)
         self.committing.spawn(committer.run())
         self.schedules = ScheduleService(faulty, committer, self, clock, DEFAULT_TUNING)
         self.handlers = Handlers()

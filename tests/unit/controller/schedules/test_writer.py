@@ -15,7 +15,7 @@ async def test_changes_that_together_just_fill_a_batch_leave_room_for_the_fence(
     async with Host(store, "a") as host:
         await host.ownership.settled()
         log = CommitLog(host.ownership, SpaceMonitor(), DEFAULT_TUNING)
-        committer = Committer(None, host.ownership, log, None, host.background, DEFAULT_TUNING)
+        committer = Committer(None, host.ownership, log, None, None, host.background, DEFAULT_TUNING)
         host.background.spawn(committer.run())
         writer = ScheduleWriter(committer)
         halves = [Put(key, bytes(BATCH_BYTES // 2 - len(key))) for key in (b"k/1", b"k/2")]
