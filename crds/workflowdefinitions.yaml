@@ -71,6 +71,23 @@ spec:
                 description: The time limit for the steps. After it they are stopped and compensated, and finally runs.
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+              podDefaults:
+                description: Fields for the pods of all its steps, which a step's own override. Those of container go to each
+                  container.
+                type: object
+                properties:
+                  metadata:
+                    description: The pod's labels and annotations.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and initContainers.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  container:
+                    description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
               shared:
                 description: Lets every namespace read this definition, run it and use its templates.
                 type: boolean
@@ -356,16 +373,585 @@ spec:
                               description: An expression that must hold for another attempt. It sees error (message, type
                                 and exitCode) and attempt.
                               type: string
-                        template:
-                          description: A pod template, with expressions.
+                        inputs:
+                          description: Files and directories that are put in place before the container starts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                              and git.'
+                            type: object
+                            required:
+                            - path
+                            properties:
+                              path:
+                                description: Where the container finds it.
+                                type: string
+                              from:
+                                description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                x-kubernetes-preserve-unknown-fields: true
+                              text:
+                                description: The file's content.
+                                type: string
+                              url:
+                                description: An http or https URL to download.
+                                type: string
+                              bucket:
+                                description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                type: string
+                              git:
+                                description: The http or https URL of a repository to check out.
+                                type: string
+                              revision:
+                                description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                type: string
+                              depth:
+                                description: 'For git: how many commits to fetch. By default, all.'
+                                type: integer
+                                minimum: 1
+                              secret:
+                                description: 'For url, bucket and git: the Secret that has the credentials.'
+                                type: string
+                              sha256:
+                                description: 'For url and bucket: the digest that the file must have.'
+                                type: string
+                              unpack:
+                                description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                type: boolean
+                              subPath:
+                                description: 'For from: the part of a directory to take.'
+                                type: string
+                              executable:
+                                description: Makes the file executable.
+                                type: boolean
+                              optional:
+                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                type: boolean
+                        mounts:
+                          description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
                           type: object
-                          x-kubernetes-preserve-unknown-fields: true
+                          additionalProperties:
+                            type: string
+                        outputs:
+                          description: Files and directories to keep if the container succeeds. The step's output then has
+                            result and artifacts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: A file or a directory that the container leaves.
+                            type: object
+                            required:
+                            - name
+                            - path
+                            properties:
+                              name:
+                                description: Later steps read steps.STEP.output.artifacts.NAME.
+                                type: string
+                                pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                              path:
+                                description: Where the container leaves it. End a directory's path with /.
+                                type: string
+                              optional:
+                                description: If it is missing, the artifact is null and the step does not fail.
+                                type: boolean
+                              bucket:
+                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                type: string
+                              secret:
+                                description: 'For bucket: the Secret that has the credentials.'
+                                type: string
                         ttlSecondsAfterFinished:
-                          description: How long the Job and its logs are kept once the run has recorded its outcome. The default
+                          description: How long the Job and its pod are kept once the run has recorded its outcome. The default
                             is 3600.
                           type: integer
                           minimum: 0
                           maximum: 2147483647
+                        template:
+                          description: A pod template, with expressions.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                    script:
+                      description: Runs a program in a container, as a Kubernetes Job.
+                      type: object
+                      required:
+                      - image
+                      properties:
+                        image:
+                          description: The container's image.
+                          type: string
+                          minLength: 1
+                        source:
+                          description: A program's text, which is given to command as a file. It is taken as written, with
+                            no expressions.
+                          type: string
+                        command:
+                          description: 'By default, sh -e for a source with no #! line, and the image''s entry point if there
+                            is no source.'
+                          type: array
+                          minItems: 1
+                          items:
+                            type: string
+                        args:
+                          description: The program's arguments.
+                          type: array
+                          items:
+                            type: string
+                        env:
+                          description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around it.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        workingDir:
+                          description: The directory to start in.
+                          type: string
+                        resources:
+                          description: The container's requests and limits.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        pod:
+                          description: 'Any other fields of the pod: metadata, spec and container.'
+                          type: object
+                          properties:
+                            metadata:
+                              description: The pod's labels and annotations.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            spec:
+                              description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and initContainers.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            container:
+                              description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        inputs:
+                          description: Files and directories that are put in place before the container starts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                              and git.'
+                            type: object
+                            required:
+                            - path
+                            properties:
+                              path:
+                                description: Where the container finds it.
+                                type: string
+                              from:
+                                description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                x-kubernetes-preserve-unknown-fields: true
+                              text:
+                                description: The file's content.
+                                type: string
+                              url:
+                                description: An http or https URL to download.
+                                type: string
+                              bucket:
+                                description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                type: string
+                              git:
+                                description: The http or https URL of a repository to check out.
+                                type: string
+                              revision:
+                                description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                type: string
+                              depth:
+                                description: 'For git: how many commits to fetch. By default, all.'
+                                type: integer
+                                minimum: 1
+                              secret:
+                                description: 'For url, bucket and git: the Secret that has the credentials.'
+                                type: string
+                              sha256:
+                                description: 'For url and bucket: the digest that the file must have.'
+                                type: string
+                              unpack:
+                                description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                type: boolean
+                              subPath:
+                                description: 'For from: the part of a directory to take.'
+                                type: string
+                              executable:
+                                description: Makes the file executable.
+                                type: boolean
+                              optional:
+                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                type: boolean
+                        mounts:
+                          description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        outputs:
+                          description: Files and directories to keep if the container succeeds. The step's output then has
+                            result and artifacts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: A file or a directory that the container leaves.
+                            type: object
+                            required:
+                            - name
+                            - path
+                            properties:
+                              name:
+                                description: Later steps read steps.STEP.output.artifacts.NAME.
+                                type: string
+                                pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                              path:
+                                description: Where the container leaves it. End a directory's path with /.
+                                type: string
+                              optional:
+                                description: If it is missing, the artifact is null and the step does not fail.
+                                type: boolean
+                              bucket:
+                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                type: string
+                              secret:
+                                description: 'For bucket: the Secret that has the credentials.'
+                                type: string
+                        ttlSecondsAfterFinished:
+                          description: How long the Job and its pod are kept once the run has recorded its outcome. The default
+                            is 3600.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                        result:
+                          description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON in
+                            /dev/termination-log.'
+                          type: string
+                        format:
+                          description: 'How the result is read: text (the default), json or lines.'
+                          type: string
+                          enum:
+                          - text
+                          - json
+                          - lines
+                    service:
+                      description: Starts a server that lasts as long as the group around the step.
+                      type: object
+                      required:
+                      - image
+                      properties:
+                        image:
+                          description: The container's image.
+                          type: string
+                          minLength: 1
+                        source:
+                          description: A program's text, which is given to command as a file. It is taken as written, with
+                            no expressions.
+                          type: string
+                        command:
+                          description: 'By default, sh -e for a source with no #! line, and the image''s entry point if there
+                            is no source.'
+                          type: array
+                          minItems: 1
+                          items:
+                            type: string
+                        args:
+                          description: The program's arguments.
+                          type: array
+                          items:
+                            type: string
+                        env:
+                          description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around it.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        workingDir:
+                          description: The directory to start in.
+                          type: string
+                        resources:
+                          description: The container's requests and limits.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        pod:
+                          description: 'Any other fields of the pod: metadata, spec and container.'
+                          type: object
+                          properties:
+                            metadata:
+                              description: The pod's labels and annotations.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            spec:
+                              description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and initContainers.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            container:
+                              description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        inputs:
+                          description: Files and directories that are put in place before the container starts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                              and git.'
+                            type: object
+                            required:
+                            - path
+                            properties:
+                              path:
+                                description: Where the container finds it.
+                                type: string
+                              from:
+                                description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                x-kubernetes-preserve-unknown-fields: true
+                              text:
+                                description: The file's content.
+                                type: string
+                              url:
+                                description: An http or https URL to download.
+                                type: string
+                              bucket:
+                                description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                type: string
+                              git:
+                                description: The http or https URL of a repository to check out.
+                                type: string
+                              revision:
+                                description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                type: string
+                              depth:
+                                description: 'For git: how many commits to fetch. By default, all.'
+                                type: integer
+                                minimum: 1
+                              secret:
+                                description: 'For url, bucket and git: the Secret that has the credentials.'
+                                type: string
+                              sha256:
+                                description: 'For url and bucket: the digest that the file must have.'
+                                type: string
+                              unpack:
+                                description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                type: boolean
+                              subPath:
+                                description: 'For from: the part of a directory to take.'
+                                type: string
+                              executable:
+                                description: Makes the file executable.
+                                type: boolean
+                              optional:
+                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                type: boolean
+                        mounts:
+                          description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        port:
+                          description: It is ready once this port accepts connections. A readinessProbe in pod.container can
+                            say otherwise.
+                          type: integer
+                          minimum: 1
+                          maximum: 65535
+                    volume:
+                      description: Creates a volume that lasts as long as the group around the step.
+                      type: object
+                      required:
+                      - size
+                      properties:
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        size:
+                          description: The storage to request, as in 10Gi.
+                          type: string
+                        storageClassName:
+                          description: By default, the cluster's default class.
+                          type: string
+                        accessMode:
+                          description: ReadWriteOnce (one node at a time), ReadWriteMany or ReadWriteOncePod. The default
+                            is ReadWriteOnce.
+                          type: string
+                          enum:
+                          - ReadWriteOnce
+                          - ReadWriteMany
+                          - ReadWriteOncePod
+                    resource:
+                      description: Changes a Kubernetes object, or waits for one.
+                      type: object
+                      required:
+                      - manifest
+                      properties:
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        action:
+                          description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
+                            The default is apply.
+                          type: string
+                          enum:
+                          - create
+                          - apply
+                          - patch
+                          - delete
+                          - get
+                        manifest:
+                          description: The object, with expressions. To get or delete it, only apiVersion, kind and metadata.name
+                            are needed.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        jsonPatch:
+                          description: 'For patch: the operations of a JSON Patch.'
+                          type: array
+                          minItems: 1
+                          items:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        condition:
+                          description: Waits until the object's condition of this type is True.
+                          type: string
+                        until:
+                          description: Waits until this expression holds. Its only variable is object.
+                          type: string
+                        failWhen:
+                          description: Fails the step if this expression holds during the wait. Its only variable is object.
+                          type: string
                     sleep:
                       description: Waits for a duration such as 30s, or until a time in RFC 3339 form.
                       type: string
@@ -912,16 +1498,589 @@ spec:
                                   description: An expression that must hold for another attempt. It sees error (message, type
                                     and exitCode) and attempt.
                                   type: string
-                            template:
-                              description: A pod template, with expressions.
+                            inputs:
+                              description: Files and directories that are put in place before the container starts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                                  and git.'
+                                type: object
+                                required:
+                                - path
+                                properties:
+                                  path:
+                                    description: Where the container finds it.
+                                    type: string
+                                  from:
+                                    description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  text:
+                                    description: The file's content.
+                                    type: string
+                                  url:
+                                    description: An http or https URL to download.
+                                    type: string
+                                  bucket:
+                                    description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                    type: string
+                                  git:
+                                    description: The http or https URL of a repository to check out.
+                                    type: string
+                                  revision:
+                                    description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                    type: string
+                                  depth:
+                                    description: 'For git: how many commits to fetch. By default, all.'
+                                    type: integer
+                                    minimum: 1
+                                  secret:
+                                    description: 'For url, bucket and git: the Secret that has the credentials.'
+                                    type: string
+                                  sha256:
+                                    description: 'For url and bucket: the digest that the file must have.'
+                                    type: string
+                                  unpack:
+                                    description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                    type: boolean
+                                  subPath:
+                                    description: 'For from: the part of a directory to take.'
+                                    type: string
+                                  executable:
+                                    description: Makes the file executable.
+                                    type: boolean
+                                  optional:
+                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    type: boolean
+                            mounts:
+                              description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
                               type: object
-                              x-kubernetes-preserve-unknown-fields: true
+                              additionalProperties:
+                                type: string
+                            outputs:
+                              description: Files and directories to keep if the container succeeds. The step's output then
+                                has result and artifacts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: A file or a directory that the container leaves.
+                                type: object
+                                required:
+                                - name
+                                - path
+                                properties:
+                                  name:
+                                    description: Later steps read steps.STEP.output.artifacts.NAME.
+                                    type: string
+                                    pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                                  path:
+                                    description: Where the container leaves it. End a directory's path with /.
+                                    type: string
+                                  optional:
+                                    description: If it is missing, the artifact is null and the step does not fail.
+                                    type: boolean
+                                  bucket:
+                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    type: string
+                                  secret:
+                                    description: 'For bucket: the Secret that has the credentials.'
+                                    type: string
                             ttlSecondsAfterFinished:
-                              description: How long the Job and its logs are kept once the run has recorded its outcome. The
+                              description: How long the Job and its pod are kept once the run has recorded its outcome. The
                                 default is 3600.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
+                            template:
+                              description: A pod template, with expressions.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        script:
+                          description: Runs a program in a container, as a Kubernetes Job.
+                          type: object
+                          required:
+                          - image
+                          properties:
+                            image:
+                              description: The container's image.
+                              type: string
+                              minLength: 1
+                            source:
+                              description: A program's text, which is given to command as a file. It is taken as written,
+                                with no expressions.
+                              type: string
+                            command:
+                              description: 'By default, sh -e for a source with no #! line, and the image''s entry point if
+                                there is no source.'
+                              type: array
+                              minItems: 1
+                              items:
+                                type: string
+                            args:
+                              description: The program's arguments.
+                              type: array
+                              items:
+                                type: string
+                            env:
+                              description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around
+                                it.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            workingDir:
+                              description: The directory to start in.
+                              type: string
+                            resources:
+                              description: The container's requests and limits.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            pod:
+                              description: 'Any other fields of the pod: metadata, spec and container.'
+                              type: object
+                              properties:
+                                metadata:
+                                  description: The pod's labels and annotations.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                spec:
+                                  description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and
+                                    initContainers.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                container:
+                                  description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            inputs:
+                              description: Files and directories that are put in place before the container starts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                                  and git.'
+                                type: object
+                                required:
+                                - path
+                                properties:
+                                  path:
+                                    description: Where the container finds it.
+                                    type: string
+                                  from:
+                                    description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  text:
+                                    description: The file's content.
+                                    type: string
+                                  url:
+                                    description: An http or https URL to download.
+                                    type: string
+                                  bucket:
+                                    description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                    type: string
+                                  git:
+                                    description: The http or https URL of a repository to check out.
+                                    type: string
+                                  revision:
+                                    description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                    type: string
+                                  depth:
+                                    description: 'For git: how many commits to fetch. By default, all.'
+                                    type: integer
+                                    minimum: 1
+                                  secret:
+                                    description: 'For url, bucket and git: the Secret that has the credentials.'
+                                    type: string
+                                  sha256:
+                                    description: 'For url and bucket: the digest that the file must have.'
+                                    type: string
+                                  unpack:
+                                    description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                    type: boolean
+                                  subPath:
+                                    description: 'For from: the part of a directory to take.'
+                                    type: string
+                                  executable:
+                                    description: Makes the file executable.
+                                    type: boolean
+                                  optional:
+                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    type: boolean
+                            mounts:
+                              description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            outputs:
+                              description: Files and directories to keep if the container succeeds. The step's output then
+                                has result and artifacts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: A file or a directory that the container leaves.
+                                type: object
+                                required:
+                                - name
+                                - path
+                                properties:
+                                  name:
+                                    description: Later steps read steps.STEP.output.artifacts.NAME.
+                                    type: string
+                                    pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                                  path:
+                                    description: Where the container leaves it. End a directory's path with /.
+                                    type: string
+                                  optional:
+                                    description: If it is missing, the artifact is null and the step does not fail.
+                                    type: boolean
+                                  bucket:
+                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    type: string
+                                  secret:
+                                    description: 'For bucket: the Secret that has the credentials.'
+                                    type: string
+                            ttlSecondsAfterFinished:
+                              description: How long the Job and its pod are kept once the run has recorded its outcome. The
+                                default is 3600.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            result:
+                              description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON
+                                in /dev/termination-log.'
+                              type: string
+                            format:
+                              description: 'How the result is read: text (the default), json or lines.'
+                              type: string
+                              enum:
+                              - text
+                              - json
+                              - lines
+                        service:
+                          description: Starts a server that lasts as long as the group around the step.
+                          type: object
+                          required:
+                          - image
+                          properties:
+                            image:
+                              description: The container's image.
+                              type: string
+                              minLength: 1
+                            source:
+                              description: A program's text, which is given to command as a file. It is taken as written,
+                                with no expressions.
+                              type: string
+                            command:
+                              description: 'By default, sh -e for a source with no #! line, and the image''s entry point if
+                                there is no source.'
+                              type: array
+                              minItems: 1
+                              items:
+                                type: string
+                            args:
+                              description: The program's arguments.
+                              type: array
+                              items:
+                                type: string
+                            env:
+                              description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around
+                                it.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            workingDir:
+                              description: The directory to start in.
+                              type: string
+                            resources:
+                              description: The container's requests and limits.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            pod:
+                              description: 'Any other fields of the pod: metadata, spec and container.'
+                              type: object
+                              properties:
+                                metadata:
+                                  description: The pod's labels and annotations.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                spec:
+                                  description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and
+                                    initContainers.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                container:
+                                  description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            inputs:
+                              description: Files and directories that are put in place before the container starts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                                  and git.'
+                                type: object
+                                required:
+                                - path
+                                properties:
+                                  path:
+                                    description: Where the container finds it.
+                                    type: string
+                                  from:
+                                    description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  text:
+                                    description: The file's content.
+                                    type: string
+                                  url:
+                                    description: An http or https URL to download.
+                                    type: string
+                                  bucket:
+                                    description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                    type: string
+                                  git:
+                                    description: The http or https URL of a repository to check out.
+                                    type: string
+                                  revision:
+                                    description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                    type: string
+                                  depth:
+                                    description: 'For git: how many commits to fetch. By default, all.'
+                                    type: integer
+                                    minimum: 1
+                                  secret:
+                                    description: 'For url, bucket and git: the Secret that has the credentials.'
+                                    type: string
+                                  sha256:
+                                    description: 'For url and bucket: the digest that the file must have.'
+                                    type: string
+                                  unpack:
+                                    description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                    type: boolean
+                                  subPath:
+                                    description: 'For from: the part of a directory to take.'
+                                    type: string
+                                  executable:
+                                    description: Makes the file executable.
+                                    type: boolean
+                                  optional:
+                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    type: boolean
+                            mounts:
+                              description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            port:
+                              description: It is ready once this port accepts connections. A readinessProbe in pod.container
+                                can say otherwise.
+                              type: integer
+                              minimum: 1
+                              maximum: 65535
+                        volume:
+                          description: Creates a volume that lasts as long as the group around the step.
+                          type: object
+                          required:
+                          - size
+                          properties:
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            size:
+                              description: The storage to request, as in 10Gi.
+                              type: string
+                            storageClassName:
+                              description: By default, the cluster's default class.
+                              type: string
+                            accessMode:
+                              description: ReadWriteOnce (one node at a time), ReadWriteMany or ReadWriteOncePod. The default
+                                is ReadWriteOnce.
+                              type: string
+                              enum:
+                              - ReadWriteOnce
+                              - ReadWriteMany
+                              - ReadWriteOncePod
+                        resource:
+                          description: Changes a Kubernetes object, or waits for one.
+                          type: object
+                          required:
+                          - manifest
+                          properties:
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            action:
+                              description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
+                                The default is apply.
+                              type: string
+                              enum:
+                              - create
+                              - apply
+                              - patch
+                              - delete
+                              - get
+                            manifest:
+                              description: The object, with expressions. To get or delete it, only apiVersion, kind and metadata.name
+                                are needed.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            jsonPatch:
+                              description: 'For patch: the operations of a JSON Patch.'
+                              type: array
+                              minItems: 1
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                            condition:
+                              description: Waits until the object's condition of this type is True.
+                              type: string
+                            until:
+                              description: Waits until this expression holds. Its only variable is object.
+                              type: string
+                            failWhen:
+                              description: Fails the step if this expression holds during the wait. Its only variable is object.
+                              type: string
                         sleep:
                           description: Waits for a duration such as 30s, or until a time in RFC 3339 form.
                           type: string
@@ -1417,16 +2576,585 @@ spec:
                               description: An expression that must hold for another attempt. It sees error (message, type
                                 and exitCode) and attempt.
                               type: string
-                        template:
-                          description: A pod template, with expressions.
+                        inputs:
+                          description: Files and directories that are put in place before the container starts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                              and git.'
+                            type: object
+                            required:
+                            - path
+                            properties:
+                              path:
+                                description: Where the container finds it.
+                                type: string
+                              from:
+                                description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                x-kubernetes-preserve-unknown-fields: true
+                              text:
+                                description: The file's content.
+                                type: string
+                              url:
+                                description: An http or https URL to download.
+                                type: string
+                              bucket:
+                                description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                type: string
+                              git:
+                                description: The http or https URL of a repository to check out.
+                                type: string
+                              revision:
+                                description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                type: string
+                              depth:
+                                description: 'For git: how many commits to fetch. By default, all.'
+                                type: integer
+                                minimum: 1
+                              secret:
+                                description: 'For url, bucket and git: the Secret that has the credentials.'
+                                type: string
+                              sha256:
+                                description: 'For url and bucket: the digest that the file must have.'
+                                type: string
+                              unpack:
+                                description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                type: boolean
+                              subPath:
+                                description: 'For from: the part of a directory to take.'
+                                type: string
+                              executable:
+                                description: Makes the file executable.
+                                type: boolean
+                              optional:
+                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                type: boolean
+                        mounts:
+                          description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
                           type: object
-                          x-kubernetes-preserve-unknown-fields: true
+                          additionalProperties:
+                            type: string
+                        outputs:
+                          description: Files and directories to keep if the container succeeds. The step's output then has
+                            result and artifacts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: A file or a directory that the container leaves.
+                            type: object
+                            required:
+                            - name
+                            - path
+                            properties:
+                              name:
+                                description: Later steps read steps.STEP.output.artifacts.NAME.
+                                type: string
+                                pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                              path:
+                                description: Where the container leaves it. End a directory's path with /.
+                                type: string
+                              optional:
+                                description: If it is missing, the artifact is null and the step does not fail.
+                                type: boolean
+                              bucket:
+                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                type: string
+                              secret:
+                                description: 'For bucket: the Secret that has the credentials.'
+                                type: string
                         ttlSecondsAfterFinished:
-                          description: How long the Job and its logs are kept once the run has recorded its outcome. The default
+                          description: How long the Job and its pod are kept once the run has recorded its outcome. The default
                             is 3600.
                           type: integer
                           minimum: 0
                           maximum: 2147483647
+                        template:
+                          description: A pod template, with expressions.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                    script:
+                      description: Runs a program in a container, as a Kubernetes Job.
+                      type: object
+                      required:
+                      - image
+                      properties:
+                        image:
+                          description: The container's image.
+                          type: string
+                          minLength: 1
+                        source:
+                          description: A program's text, which is given to command as a file. It is taken as written, with
+                            no expressions.
+                          type: string
+                        command:
+                          description: 'By default, sh -e for a source with no #! line, and the image''s entry point if there
+                            is no source.'
+                          type: array
+                          minItems: 1
+                          items:
+                            type: string
+                        args:
+                          description: The program's arguments.
+                          type: array
+                          items:
+                            type: string
+                        env:
+                          description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around it.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        workingDir:
+                          description: The directory to start in.
+                          type: string
+                        resources:
+                          description: The container's requests and limits.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        pod:
+                          description: 'Any other fields of the pod: metadata, spec and container.'
+                          type: object
+                          properties:
+                            metadata:
+                              description: The pod's labels and annotations.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            spec:
+                              description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and initContainers.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            container:
+                              description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        inputs:
+                          description: Files and directories that are put in place before the container starts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                              and git.'
+                            type: object
+                            required:
+                            - path
+                            properties:
+                              path:
+                                description: Where the container finds it.
+                                type: string
+                              from:
+                                description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                x-kubernetes-preserve-unknown-fields: true
+                              text:
+                                description: The file's content.
+                                type: string
+                              url:
+                                description: An http or https URL to download.
+                                type: string
+                              bucket:
+                                description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                type: string
+                              git:
+                                description: The http or https URL of a repository to check out.
+                                type: string
+                              revision:
+                                description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                type: string
+                              depth:
+                                description: 'For git: how many commits to fetch. By default, all.'
+                                type: integer
+                                minimum: 1
+                              secret:
+                                description: 'For url, bucket and git: the Secret that has the credentials.'
+                                type: string
+                              sha256:
+                                description: 'For url and bucket: the digest that the file must have.'
+                                type: string
+                              unpack:
+                                description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                type: boolean
+                              subPath:
+                                description: 'For from: the part of a directory to take.'
+                                type: string
+                              executable:
+                                description: Makes the file executable.
+                                type: boolean
+                              optional:
+                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                type: boolean
+                        mounts:
+                          description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        outputs:
+                          description: Files and directories to keep if the container succeeds. The step's output then has
+                            result and artifacts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: A file or a directory that the container leaves.
+                            type: object
+                            required:
+                            - name
+                            - path
+                            properties:
+                              name:
+                                description: Later steps read steps.STEP.output.artifacts.NAME.
+                                type: string
+                                pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                              path:
+                                description: Where the container leaves it. End a directory's path with /.
+                                type: string
+                              optional:
+                                description: If it is missing, the artifact is null and the step does not fail.
+                                type: boolean
+                              bucket:
+                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                type: string
+                              secret:
+                                description: 'For bucket: the Secret that has the credentials.'
+                                type: string
+                        ttlSecondsAfterFinished:
+                          description: How long the Job and its pod are kept once the run has recorded its outcome. The default
+                            is 3600.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                        result:
+                          description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON in
+                            /dev/termination-log.'
+                          type: string
+                        format:
+                          description: 'How the result is read: text (the default), json or lines.'
+                          type: string
+                          enum:
+                          - text
+                          - json
+                          - lines
+                    service:
+                      description: Starts a server that lasts as long as the group around the step.
+                      type: object
+                      required:
+                      - image
+                      properties:
+                        image:
+                          description: The container's image.
+                          type: string
+                          minLength: 1
+                        source:
+                          description: A program's text, which is given to command as a file. It is taken as written, with
+                            no expressions.
+                          type: string
+                        command:
+                          description: 'By default, sh -e for a source with no #! line, and the image''s entry point if there
+                            is no source.'
+                          type: array
+                          minItems: 1
+                          items:
+                            type: string
+                        args:
+                          description: The program's arguments.
+                          type: array
+                          items:
+                            type: string
+                        env:
+                          description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around it.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        workingDir:
+                          description: The directory to start in.
+                          type: string
+                        resources:
+                          description: The container's requests and limits.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        pod:
+                          description: 'Any other fields of the pod: metadata, spec and container.'
+                          type: object
+                          properties:
+                            metadata:
+                              description: The pod's labels and annotations.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            spec:
+                              description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and initContainers.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            container:
+                              description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        inputs:
+                          description: Files and directories that are put in place before the container starts.
+                          type: array
+                          maxItems: 50
+                          items:
+                            description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                              and git.'
+                            type: object
+                            required:
+                            - path
+                            properties:
+                              path:
+                                description: Where the container finds it.
+                                type: string
+                              from:
+                                description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                x-kubernetes-preserve-unknown-fields: true
+                              text:
+                                description: The file's content.
+                                type: string
+                              url:
+                                description: An http or https URL to download.
+                                type: string
+                              bucket:
+                                description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                type: string
+                              git:
+                                description: The http or https URL of a repository to check out.
+                                type: string
+                              revision:
+                                description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                type: string
+                              depth:
+                                description: 'For git: how many commits to fetch. By default, all.'
+                                type: integer
+                                minimum: 1
+                              secret:
+                                description: 'For url, bucket and git: the Secret that has the credentials.'
+                                type: string
+                              sha256:
+                                description: 'For url and bucket: the digest that the file must have.'
+                                type: string
+                              unpack:
+                                description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                type: boolean
+                              subPath:
+                                description: 'For from: the part of a directory to take.'
+                                type: string
+                              executable:
+                                description: Makes the file executable.
+                                type: boolean
+                              optional:
+                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                type: boolean
+                        mounts:
+                          description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        port:
+                          description: It is ready once this port accepts connections. A readinessProbe in pod.container can
+                            say otherwise.
+                          type: integer
+                          minimum: 1
+                          maximum: 65535
+                    volume:
+                      description: Creates a volume that lasts as long as the group around the step.
+                      type: object
+                      required:
+                      - size
+                      properties:
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        size:
+                          description: The storage to request, as in 10Gi.
+                          type: string
+                        storageClassName:
+                          description: By default, the cluster's default class.
+                          type: string
+                        accessMode:
+                          description: ReadWriteOnce (one node at a time), ReadWriteMany or ReadWriteOncePod. The default
+                            is ReadWriteOnce.
+                          type: string
+                          enum:
+                          - ReadWriteOnce
+                          - ReadWriteMany
+                          - ReadWriteOncePod
+                    resource:
+                      description: Changes a Kubernetes object, or waits for one.
+                      type: object
+                      required:
+                      - manifest
+                      properties:
+                        timeout:
+                          description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                            for the rest.
+                          type: string
+                          pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        retry:
+                          description: When to try again. By default, activity and http have three attempts, and the rest
+                            have one.
+                          type: object
+                          properties:
+                            maxAttempts:
+                              description: The maximum number of attempts, including the first. 0 means no limit. The default
+                                is 3.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            initialInterval:
+                              description: The backoff before the second attempt. The default is 1s.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            backoffCoefficient:
+                              description: The factor by which the backoff grows after each attempt. The default is 2.
+                              type: number
+                              minimum: 1
+                            maxInterval:
+                              description: The maximum backoff. By default, 100 times initialInterval.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            nonRetryableErrors:
+                              description: Types of error, such as ValueError, that are never retried.
+                              type: array
+                              items:
+                                type: string
+                            when:
+                              description: An expression that must hold for another attempt. It sees error (message, type
+                                and exitCode) and attempt.
+                              type: string
+                        action:
+                          description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
+                            The default is apply.
+                          type: string
+                          enum:
+                          - create
+                          - apply
+                          - patch
+                          - delete
+                          - get
+                        manifest:
+                          description: The object, with expressions. To get or delete it, only apiVersion, kind and metadata.name
+                            are needed.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        jsonPatch:
+                          description: 'For patch: the operations of a JSON Patch.'
+                          type: array
+                          minItems: 1
+                          items:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        condition:
+                          description: Waits until the object's condition of this type is True.
+                          type: string
+                        until:
+                          description: Waits until this expression holds. Its only variable is object.
+                          type: string
+                        failWhen:
+                          description: Fails the step if this expression holds during the wait. Its only variable is object.
+                          type: string
                     sleep:
                       description: Waits for a duration such as 30s, or until a time in RFC 3339 form.
                       type: string
@@ -1973,16 +3701,589 @@ spec:
                                   description: An expression that must hold for another attempt. It sees error (message, type
                                     and exitCode) and attempt.
                                   type: string
-                            template:
-                              description: A pod template, with expressions.
+                            inputs:
+                              description: Files and directories that are put in place before the container starts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                                  and git.'
+                                type: object
+                                required:
+                                - path
+                                properties:
+                                  path:
+                                    description: Where the container finds it.
+                                    type: string
+                                  from:
+                                    description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  text:
+                                    description: The file's content.
+                                    type: string
+                                  url:
+                                    description: An http or https URL to download.
+                                    type: string
+                                  bucket:
+                                    description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                    type: string
+                                  git:
+                                    description: The http or https URL of a repository to check out.
+                                    type: string
+                                  revision:
+                                    description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                    type: string
+                                  depth:
+                                    description: 'For git: how many commits to fetch. By default, all.'
+                                    type: integer
+                                    minimum: 1
+                                  secret:
+                                    description: 'For url, bucket and git: the Secret that has the credentials.'
+                                    type: string
+                                  sha256:
+                                    description: 'For url and bucket: the digest that the file must have.'
+                                    type: string
+                                  unpack:
+                                    description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                    type: boolean
+                                  subPath:
+                                    description: 'For from: the part of a directory to take.'
+                                    type: string
+                                  executable:
+                                    description: Makes the file executable.
+                                    type: boolean
+                                  optional:
+                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    type: boolean
+                            mounts:
+                              description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
                               type: object
-                              x-kubernetes-preserve-unknown-fields: true
+                              additionalProperties:
+                                type: string
+                            outputs:
+                              description: Files and directories to keep if the container succeeds. The step's output then
+                                has result and artifacts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: A file or a directory that the container leaves.
+                                type: object
+                                required:
+                                - name
+                                - path
+                                properties:
+                                  name:
+                                    description: Later steps read steps.STEP.output.artifacts.NAME.
+                                    type: string
+                                    pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                                  path:
+                                    description: Where the container leaves it. End a directory's path with /.
+                                    type: string
+                                  optional:
+                                    description: If it is missing, the artifact is null and the step does not fail.
+                                    type: boolean
+                                  bucket:
+                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    type: string
+                                  secret:
+                                    description: 'For bucket: the Secret that has the credentials.'
+                                    type: string
                             ttlSecondsAfterFinished:
-                              description: How long the Job and its logs are kept once the run has recorded its outcome. The
+                              description: How long the Job and its pod are kept once the run has recorded its outcome. The
                                 default is 3600.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
+                            template:
+                              description: A pod template, with expressions.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        script:
+                          description: Runs a program in a container, as a Kubernetes Job.
+                          type: object
+                          required:
+                          - image
+                          properties:
+                            image:
+                              description: The container's image.
+                              type: string
+                              minLength: 1
+                            source:
+                              description: A program's text, which is given to command as a file. It is taken as written,
+                                with no expressions.
+                              type: string
+                            command:
+                              description: 'By default, sh -e for a source with no #! line, and the image''s entry point if
+                                there is no source.'
+                              type: array
+                              minItems: 1
+                              items:
+                                type: string
+                            args:
+                              description: The program's arguments.
+                              type: array
+                              items:
+                                type: string
+                            env:
+                              description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around
+                                it.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            workingDir:
+                              description: The directory to start in.
+                              type: string
+                            resources:
+                              description: The container's requests and limits.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            pod:
+                              description: 'Any other fields of the pod: metadata, spec and container.'
+                              type: object
+                              properties:
+                                metadata:
+                                  description: The pod's labels and annotations.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                spec:
+                                  description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and
+                                    initContainers.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                container:
+                                  description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            inputs:
+                              description: Files and directories that are put in place before the container starts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                                  and git.'
+                                type: object
+                                required:
+                                - path
+                                properties:
+                                  path:
+                                    description: Where the container finds it.
+                                    type: string
+                                  from:
+                                    description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  text:
+                                    description: The file's content.
+                                    type: string
+                                  url:
+                                    description: An http or https URL to download.
+                                    type: string
+                                  bucket:
+                                    description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                    type: string
+                                  git:
+                                    description: The http or https URL of a repository to check out.
+                                    type: string
+                                  revision:
+                                    description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                    type: string
+                                  depth:
+                                    description: 'For git: how many commits to fetch. By default, all.'
+                                    type: integer
+                                    minimum: 1
+                                  secret:
+                                    description: 'For url, bucket and git: the Secret that has the credentials.'
+                                    type: string
+                                  sha256:
+                                    description: 'For url and bucket: the digest that the file must have.'
+                                    type: string
+                                  unpack:
+                                    description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                    type: boolean
+                                  subPath:
+                                    description: 'For from: the part of a directory to take.'
+                                    type: string
+                                  executable:
+                                    description: Makes the file executable.
+                                    type: boolean
+                                  optional:
+                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    type: boolean
+                            mounts:
+                              description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            outputs:
+                              description: Files and directories to keep if the container succeeds. The step's output then
+                                has result and artifacts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: A file or a directory that the container leaves.
+                                type: object
+                                required:
+                                - name
+                                - path
+                                properties:
+                                  name:
+                                    description: Later steps read steps.STEP.output.artifacts.NAME.
+                                    type: string
+                                    pattern: ^[A-Za-z][A-Za-z0-9_-]{0,62}$
+                                  path:
+                                    description: Where the container leaves it. End a directory's path with /.
+                                    type: string
+                                  optional:
+                                    description: If it is missing, the artifact is null and the step does not fail.
+                                    type: boolean
+                                  bucket:
+                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    type: string
+                                  secret:
+                                    description: 'For bucket: the Secret that has the credentials.'
+                                    type: string
+                            ttlSecondsAfterFinished:
+                              description: How long the Job and its pod are kept once the run has recorded its outcome. The
+                                default is 3600.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            result:
+                              description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON
+                                in /dev/termination-log.'
+                              type: string
+                            format:
+                              description: 'How the result is read: text (the default), json or lines.'
+                              type: string
+                              enum:
+                              - text
+                              - json
+                              - lines
+                        service:
+                          description: Starts a server that lasts as long as the group around the step.
+                          type: object
+                          required:
+                          - image
+                          properties:
+                            image:
+                              description: The container's image.
+                              type: string
+                              minLength: 1
+                            source:
+                              description: A program's text, which is given to command as a file. It is taken as written,
+                                with no expressions.
+                              type: string
+                            command:
+                              description: 'By default, sh -e for a source with no #! line, and the image''s entry point if
+                                there is no source.'
+                              type: array
+                              minItems: 1
+                              items:
+                                type: string
+                            args:
+                              description: The program's arguments.
+                              type: array
+                              items:
+                                type: string
+                            env:
+                              description: Environment variables. A value may be ${secrets.NAME.KEY}, with nothing around
+                                it.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            workingDir:
+                              description: The directory to start in.
+                              type: string
+                            resources:
+                              description: The container's requests and limits.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            pod:
+                              description: 'Any other fields of the pod: metadata, spec and container.'
+                              type: object
+                              properties:
+                                metadata:
+                                  description: The pod's labels and annotations.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                spec:
+                                  description: Fields of a PodSpec, such as serviceAccountName, nodeSelector, volumes and
+                                    initContainers.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                container:
+                                  description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            inputs:
+                              description: Files and directories that are put in place before the container starts.
+                              type: array
+                              maxItems: 50
+                              items:
+                                description: 'A file or a directory for the container: exactly one of from, text, url, bucket
+                                  and git.'
+                                type: object
+                                required:
+                                - path
+                                properties:
+                                  path:
+                                    description: Where the container finds it.
+                                    type: string
+                                  from:
+                                    description: An earlier step's artifact. A list or a mapping of artifacts makes a directory.
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  text:
+                                    description: The file's content.
+                                    type: string
+                                  url:
+                                    description: An http or https URL to download.
+                                    type: string
+                                  bucket:
+                                    description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                    type: string
+                                  git:
+                                    description: The http or https URL of a repository to check out.
+                                    type: string
+                                  revision:
+                                    description: 'For git: a branch, tag or commit. By default, HEAD.'
+                                    type: string
+                                  depth:
+                                    description: 'For git: how many commits to fetch. By default, all.'
+                                    type: integer
+                                    minimum: 1
+                                  secret:
+                                    description: 'For url, bucket and git: the Secret that has the credentials.'
+                                    type: string
+                                  sha256:
+                                    description: 'For url and bucket: the digest that the file must have.'
+                                    type: string
+                                  unpack:
+                                    description: 'For url and bucket: the file is a tar or zip archive, to unpack at path.'
+                                    type: boolean
+                                  subPath:
+                                    description: 'For from: the part of a directory to take.'
+                                    type: string
+                                  executable:
+                                    description: Makes the file executable.
+                                    type: boolean
+                                  optional:
+                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    type: boolean
+                            mounts:
+                              description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            port:
+                              description: It is ready once this port accepts connections. A readinessProbe in pod.container
+                                can say otherwise.
+                              type: integer
+                              minimum: 1
+                              maximum: 65535
+                        volume:
+                          description: Creates a volume that lasts as long as the group around the step.
+                          type: object
+                          required:
+                          - size
+                          properties:
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            size:
+                              description: The storage to request, as in 10Gi.
+                              type: string
+                            storageClassName:
+                              description: By default, the cluster's default class.
+                              type: string
+                            accessMode:
+                              description: ReadWriteOnce (one node at a time), ReadWriteMany or ReadWriteOncePod. The default
+                                is ReadWriteOnce.
+                              type: string
+                              enum:
+                              - ReadWriteOnce
+                              - ReadWriteMany
+                              - ReadWriteOncePod
+                        resource:
+                          description: Changes a Kubernetes object, or waits for one.
+                          type: object
+                          required:
+                          - manifest
+                          properties:
+                            timeout:
+                              description: The time limit for one attempt. By default, 5m for activity and http, and no limit
+                                for the rest.
+                              type: string
+                              pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            retry:
+                              description: When to try again. By default, activity and http have three attempts, and the rest
+                                have one.
+                              type: object
+                              properties:
+                                maxAttempts:
+                                  description: The maximum number of attempts, including the first. 0 means no limit. The
+                                    default is 3.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                initialInterval:
+                                  description: The backoff before the second attempt. The default is 1s.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                backoffCoefficient:
+                                  description: The factor by which the backoff grows after each attempt. The default is 2.
+                                  type: number
+                                  minimum: 1
+                                maxInterval:
+                                  description: The maximum backoff. By default, 100 times initialInterval.
+                                  type: string
+                                  pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                                nonRetryableErrors:
+                                  description: Types of error, such as ValueError, that are never retried.
+                                  type: array
+                                  items:
+                                    type: string
+                                when:
+                                  description: An expression that must hold for another attempt. It sees error (message, type
+                                    and exitCode) and attempt.
+                                  type: string
+                            action:
+                              description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
+                                The default is apply.
+                              type: string
+                              enum:
+                              - create
+                              - apply
+                              - patch
+                              - delete
+                              - get
+                            manifest:
+                              description: The object, with expressions. To get or delete it, only apiVersion, kind and metadata.name
+                                are needed.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            jsonPatch:
+                              description: 'For patch: the operations of a JSON Patch.'
+                              type: array
+                              minItems: 1
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                            condition:
+                              description: Waits until the object's condition of this type is True.
+                              type: string
+                            until:
+                              description: Waits until this expression holds. Its only variable is object.
+                              type: string
+                            failWhen:
+                              description: Fails the step if this expression holds during the wait. Its only variable is object.
+                              type: string
                         sleep:
                           description: Waits for a duration such as 30s, or until a time in RFC 3339 form.
                           type: string

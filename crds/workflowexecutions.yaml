@@ -381,8 +381,8 @@ spec:
                       description: What it waits for, or why it failed.
                       type: string
                     waitingFor:
-                      description: 'While it waits: Signal, Timer (a sleep or a retry), Child, Job, Lock, or Delivery (of
-                        a signal that it sends).'
+                      description: 'While it waits: Signal, Timer (a sleep or a retry), Child, Job, Resource, Lock, or Delivery
+                        (of its signal).'
                       type: string
                       enum:
                       - Signal
@@ -391,6 +391,7 @@ spec:
                       - Job
                       - Delivery
                       - Lock
+                      - Resource
               result:
                 description: What the workflow returned.
                 x-kubernetes-preserve-unknown-fields: true

@@ -8,13 +8,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.e2e.stack import account_kubeconfig
 
 
-def worker_kubeconfig(namespace, path, secrets):
-    """For a ServiceAccount with the permissions that docs/definitions.md lists, and only these Secrets."""
+def worker_kubeconfig(namespace, path, secrets, more_rules=()):
+    """For a ServiceAccount with the permissions that docs/containers.md lists, and only these Secrets."""
     rules = [
-        {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "patch", "delete"]},
-        {"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]},
+        {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "list", "watch", "patch", "delete"]},
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
         {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
         {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": secrets},
+        {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]},
+        *more_rules,
     ]
     named = {"metadata": {"name": "worker"}}
     namespace.core.create_namespaced_service_account(namespace.name, named)

@@ -59,6 +59,7 @@ def application(as_caller: Callable[[str], Endpoint], clock: Clock, hosts: Itera
         "/run": run.timeline,
         "/events": run.events,
         "/event": run.event,
+        "/log": run.log,
     }
     app.add_routes(web.get(path, handler_for(page)) for path, page in pages.items())
     for path, form in actions.forms(run).items():

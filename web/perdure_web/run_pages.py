@@ -1,4 +1,4 @@
-"""The pages about one run: its timeline, its events, and one event in full."""
+"""The pages about one run: its timeline, its events, one event in full, and a Job's log."""
 
 import asyncio
 import functools
@@ -17,6 +17,7 @@ from perdure_model.presentation.listing import labels_of, run_duration, status_o
 from perdure_model.presentation.outcome import next_run_id, result_payloads, run_traceback
 from perdure_model.presentation.payloads import format_payload, format_payloads
 from perdure_model.presentation.status import summarize_status
+from perdure_model.presentation.step_logs import LogRequest, read_log, without_styles
 from perdure_model.presentation.timeline import MAX_TEXT_LENGTH, Span, Timeline
 from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import NotFound
@@ -27,6 +28,7 @@ from perdure_web import graph
 from perdure_web.page_request import PageRequest
 
 _PAGE_SIZE = 100
+_LOG_LINES = 2000
 _MAX_CACHED_TIMELINES = 8
 
 _SPAN_FILTERS: dict[str, Callable[[Span], bool]] = {
@@ -105,6 +107,16 @@ class RunPages:
         return req.render(
             "event.html", **heading(req, run), event=event, name=event_name(event), payloads=payloads, record=record
         )
+
+    async def log(self, req: PageRequest) -> web.Response:
+        run, event_id = await req.run(), req.number("event")
+        span = next((span for span in await self.spans(req, run) if span.event_id == event_id and span.has_log), None)
+        if span is None:
+            raise NotFound(f"Event {event_id} of the run created no Job.")
+        execution = run.description.workflow_execution_info.execution
+        page = await read_log(req.engine, req.namespace, execution, LogRequest(job=span.job, tail=_LOG_LINES))
+        text = without_styles(page.text)
+        return req.render("log.html", **heading(req, run), span=span, page=page, text=text, lines=_LOG_LINES)
 
     async def _load_timeline(self, req: PageRequest, run: RunStatus) -> _CachedTimeline:
         execution = run.description.workflow_execution_info.execution

@@ -1,8 +1,10 @@
 """`perdure run`"""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 
@@ -30,7 +32,9 @@ def command(paths: tuple[Path, ...], worker: str | None) -> None:
     if not (executions := manifests.of(EXECUTION)):
         raise click.ClickException("There is no WorkflowExecution to run.")
     # What the user's code prints must not mix with the result.
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), TemporaryDirectory(ignore_cleanup_errors=True) as storage:
+        # For the artifacts of Jobs, if KUBECONFIG names a cluster whose node is this machine.
+        os.environ.setdefault("PERDURE_STORAGE", storage)
         local = LocalRun(manifests, load_code([worker] if worker else []))
         if errors := local.missing_workflows():
             click.echo("\n".join(errors), err=True)

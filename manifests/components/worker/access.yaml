@@ -29,14 +29,21 @@ rules:
     verbs: [get]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, get, patch, delete]
+    verbs: [create, get, list, watch, patch, delete]
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
-  # To find a Job's pods.
+  # To follow a Job's pods.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get]
+  # For volume steps. It lets whoever writes definitions here delete any claim of the namespace.
+  # - apiGroups: [""]
+  #   resources: [persistentvolumeclaims]
+  #   verbs: [create, get, list, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -8,3 +8,8 @@ resources:
   - worker.yaml
 components:
   - ../image
+replacements:
+  - source: {kind: Deployment, name: perdure-worker, fieldPath: "spec.template.spec.containers.[name=worker].image"}
+    targets:
+      - select: {kind: Deployment, name: perdure-worker}
+        fieldPaths: ["spec.template.spec.containers.[name=worker].env.[name=PERDURE_HELPER_IMAGE].value"]

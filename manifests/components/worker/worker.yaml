@@ -32,6 +32,8 @@ spec:
             - {name: PERDURE_TOKEN_FILE, value: /etc/perdure/token}
             - {name: PERDURE_HEALTH, value: "[::]:9090"}
             - {name: PERDURE_LOG_FORMAT, value: json}
+            # For the containers that move artifacts. The kustomization sets it to this container's image.
+            - {name: PERDURE_HELPER_IMAGE, value: perdure}
             - name: PERDURE_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}

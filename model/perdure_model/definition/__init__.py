@@ -2,6 +2,7 @@
 
 To add a step kind:
 - Schema: a model, and a field of `ActionSpec`, in `model.py`. Then `make generate` updates the CRDs and the reference.
+  The models of kinds that act on Kubernetes are in `container_model.py`.
 - Checks: an entry in `_KINDS` and a case in `_arguments`, in `actions.py`. They also compile its templates.
 - Execution: a case, and what the step waits for, in the worker's `perdure.definitions.action_runner`.
 - Presentation: the worker writes the step's `StepStatus` (`summary.py`), and `presentation/status.py` shows it.

@@ -7,14 +7,19 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from perdure_model.base import Duration
-from perdure_model.definition import model
+from perdure_model.definition import container_model, model
+from perdure_model.definition.attempt_options import AttemptOptions, StepRetry
+from perdure_model.definition.containers.arguments import pod_arguments, volume_arguments
+from perdure_model.definition.containers.resource import resource_arguments
 from perdure_model.definition.expression.meter import CHARACTERS_PER_UNIT
 from perdure_model.definition.expression.nodes import Node
 from perdure_model.definition.http_template import request_template
-from perdure_model.definition.pod_template import pod_template
 from perdure_model.definition.template import TemplateCompiler, Value, as_node
 
-_KINDS = ("activity", "workflow", "http", "job", "sleep", "wait_for_signal", "signal", "fail", "set", "use", "steps")
+_KINDS = (
+    *("activity", "workflow", "http", "job", "script", "service", "volume", "resource"),
+    *("sleep", "wait_for_signal", "signal", "fail", "set", "use", "steps"),
+)
 # The engine retries these itself, and evaluates no expressions.
 _ENGINE_RETRIES = ("activity", "http")
 
@@ -25,7 +30,7 @@ class CompiledAction:
     # The template of the action's arguments, and the meter's charge for the definition's literal text in it.
     arguments: dict[str, Any]
     cost: int = 0
-    retry: model.StepRetry | None = None
+    retry: StepRetry | None = None
     attempt_seconds: float | None = None
     total_seconds: float | None = None
     retry_when: Value | None = None
@@ -44,7 +49,7 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
         compiler.report(path, f"{found}needs exactly one of {', '.join(map(to_camel, possible))}")
         return CompiledAction("", {})
     kind, detail = to_camel(kinds[0]), getattr(action, kinds[0])
-    attempt_options = detail if isinstance(detail, model.AttemptOptions) else model.AttemptOptions()
+    attempt_options = detail if isinstance(detail, AttemptOptions) else AttemptOptions()
     if action.retry and attempt_options.retry:
         compiler.report(f"{path}.retry", f"is also set in {kind}; keep one")
     retry = action.retry or attempt_options.retry
@@ -68,7 +73,7 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
     )
 
 
-def _retry_when(kind: str, retry: model.StepRetry | None, path: str, compiler: TemplateCompiler) -> Value | None:
+def _retry_when(kind: str, retry: StepRetry | None, path: str, compiler: TemplateCompiler) -> Value | None:
     def check(read: list[str]) -> str | None:
         match read:
             case ["attempt"] | ["error"] | ["error", "message" | "type" | "exitCode"]:
@@ -128,9 +133,12 @@ def _arguments(kind: str, detail: Any, path: str, compiler: TemplateCompiler) ->
             }
         case model.HttpAction():
             return request_template(detail, path, compiler)
-        case model.JobAction():
-            pod = pod_template(detail.template, f"{path}.template", compiler)
-            return {"template": pod, "keep_seconds": detail.ttl_seconds_after_finished}
+        case container_model.JobAction() | container_model.ScriptAction() | container_model.ServiceAction():
+            return pod_arguments(detail, path, compiler)
+        case container_model.VolumeAction():
+            return volume_arguments(detail, path, compiler)
+        case container_model.ResourceAction():
+            return resource_arguments(detail, path, compiler)
         case model.UseAction():
             key = _definition_key(detail.definition_ref, path, compiler)
             input = compiler.value(detail.input, f"{path}.input")

@@ -4,7 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, WithJsonSchema
 
-from perdure_model.base import Duration, Model, RetryPolicySpec
+from perdure_model.base import Duration, Model
+from perdure_model.definition import container_model
+from perdure_model.definition.attempt_options import AttemptOptions, StepRetry
 
 MAX_PARALLEL = 1000
 MAX_STEPS = 5000
@@ -14,20 +16,6 @@ STEP_NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,62}$"
 
 # A CRD's schema cannot refer to itself, so the API server keeps these objects unchecked, for the operator to check.
 _CHECKED_BY_OPERATOR = WithJsonSchema({"type": "object"})
-
-
-class StepRetry(RetryPolicySpec):
-    """When to try a step again after a failure."""
-
-    when: str | None = None
-    """An expression that must hold for another attempt. It sees error (message, type and exitCode) and attempt."""
-
-
-class AttemptOptions(Model):
-    timeout: Duration | None = None
-    """The time limit for one attempt. By default, 5m for activity and http, and no limit for the rest."""
-    retry: StepRetry | None = None
-    """When to try again. By default, activity and http have three attempts, and the rest have one."""
 
 
 class CallOptions(AttemptOptions):
@@ -91,15 +79,6 @@ class HttpAction(AttemptOptions):
     unless one is given. Required if the step uses a Secret and an expression chooses the host."""
 
 
-class JobAction(AttemptOptions):
-    """A Kubernetes Job. Its output is the JSON that the first container writes to /dev/termination-log."""
-
-    template: dict[str, JsonValue]
-    """A pod template, with expressions."""
-    ttl_seconds_after_finished: int = Field(default=3600, ge=0, le=2**31 - 1)
-    """How long the Job and its logs are kept once the run has recorded its outcome."""
-
-
 class WaitForSignalAction(AttemptOptions):
     """A wait for a signal. Its output is the signal's payload."""
 
@@ -151,8 +130,16 @@ class ActionSpec(Model):
     """Runs a child workflow, and waits for its result."""
     http: HttpAction | None = None
     """Sends an HTTP request."""
-    job: JobAction | None = None
+    job: container_model.JobAction | None = None
     """Runs a pod to completion, as a Kubernetes Job."""
+    script: container_model.ScriptAction | None = None
+    """Runs a program in a container, as a Kubernetes Job."""
+    service: container_model.ServiceAction | None = None
+    """Starts a server that lasts as long as the group around the step."""
+    volume: container_model.VolumeAction | None = None
+    """Creates a volume that lasts as long as the group around the step."""
+    resource: container_model.ResourceAction | None = None
+    """Changes a Kubernetes object, or waits for one."""
     sleep: str | None = None
     """Waits for a duration such as 30s, or until a time in RFC 3339 form."""
     wait_for_signal: WaitForSignalAction | None = None
@@ -265,6 +252,8 @@ class DefinitionSpec(Model):
     """A JSON Schema that the input must match. Its defaults fill in what is missing."""
     timeout: Duration | None = None
     """The time limit for the steps. After it they are stopped and compensated, and finally runs."""
+    pod_defaults: container_model.PodSettings | None = None
+    """Fields for the pods of all its steps, which a step's own override. Those of container go to each container."""
     shared: bool = False
     """Lets every namespace read this definition, run it and use its templates."""
     templates: list[Annotated[TemplateSpec, _CHECKED_BY_OPERATOR]] | None = Field(default=None, max_length=MAX_STEPS)

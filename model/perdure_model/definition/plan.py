@@ -17,9 +17,9 @@ from perdure_model.definition.compiled import (
     Plan,
     Template,
 )
+from perdure_model.definition.containers.pod_fields import container_field_problems
 from perdure_model.definition.dependencies import dependencies_of, finished_before
 from perdure_model.definition.input_schema import schema_problems
-from perdure_model.definition.pod_fields import pod_field_problems
 from perdure_model.definition.references import all_actions, reference_problems
 from perdure_model.definition.revision import LATEST_REVISION, Revision
 from perdure_model.definition.template import CompileContext, Problem, Value
@@ -33,15 +33,14 @@ _MAX_PROBLEMS = 50
 
 def find_problems(spec: model.DefinitionSpec, others: Mapping[str, model.DefinitionSpec] = {}) -> list[Problem]:
     """The problems that prevent a new run from starting. `others` may hold the definitions that it refers to."""
-    found = compile_plan(spec).problems
+    # podDefaults is compiled for each step, and so are its problems.
+    found = list(dict.fromkeys(compile_plan(spec).problems))
     if found and not found[0].path:
         return found
     reported = {problem.path for problem in found}
     in_pods = (
         problem
-        for path, action in all_actions(spec)
-        if action.job
-        for problem in pod_field_problems(action.job.template, f"{path}.job.template")
+        for problem in container_field_problems(spec.pod_defaults, all_actions(spec))
         if problem.path not in reported
     )
     return list(itertools.islice(itertools.chain(found, reference_problems(spec, others), in_pods), _MAX_PROBLEMS))
@@ -213,6 +212,8 @@ class _Planner:
         text = step.model_dump_json(exclude_defaults=True, exclude={"cache", "depends_on", "when", "lock"})
         if '"use":{' in text:
             text += self._templates_digest
+        if defaults := self.plan.spec.pod_defaults:
+            text += defaults.model_dump_json(exclude_defaults=True)
         return CompiledCache(
             key=compiler.value(spec.key, f"{path}.key"),
             max_age_seconds=timeout_seconds(spec.max_age, f"{path}.maxAge", compiler),

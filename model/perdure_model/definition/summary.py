@@ -14,6 +14,7 @@ MEMO_KEY = "perdure-steps"
 RESOLVE_SIGNAL = "perdure-resolve"
 # The type of the failure that a definition's own timeout causes.
 TIMED_OUT = "DefinitionTimedOut"
+JOB_CREATE_ACTIVITY = "perdure.job.create"
 JOB_WAIT_ACTIVITY = "perdure.job.wait"
 
 MAX_STEPS_SHOWN = 25
@@ -21,7 +22,7 @@ MAX_SUMMARY_BYTES = 6000
 
 StepState = Literal["Pending", "Running", "Succeeded", "Skipped", "Failed", "Cancelled", "Compensating", "Compensated"]
 StepOutcome = Literal["Succeeded", "Failed", "Cancelled", "TimedOut"]
-WaitingFor = Literal["Signal", "Timer", "Child", "Job", "Delivery", "Lock"]
+WaitingFor = Literal["Signal", "Timer", "Child", "Job", "Delivery", "Lock", "Resource"]
 
 
 class StepStatus(Model):
@@ -40,7 +41,7 @@ class StepStatus(Model):
     message: str | None = None
     """What it waits for, or why it failed."""
     waiting_for: WaitingFor | None = None
-    """While it waits: Signal, Timer (a sleep or a retry), Child, Job, Lock, or Delivery (of a signal that it sends)."""
+    """While it waits: Signal, Timer (a sleep or a retry), Child, Job, Resource, Lock, or Delivery (of its signal)."""
 
     @property
     def progress(self) -> str:

@@ -12,6 +12,7 @@ from temporalio.api.workflow.v1 import PendingActivityInfo
 
 from perdure_model.presentation.durations import format_duration
 from perdure_model.presentation.payloads import failure_message, format_payload, format_payloads, shorten, stack_trace
+from perdure_model.presentation.step_logs import job_created_by
 from perdure_protocol import names
 from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
 from perdure_protocol.endpoint import Endpoint
@@ -72,6 +73,8 @@ class Span:
     failure: str = ""
     trace: str = ""
     activity_id: str = ""
+    # The Job that this activity creates for a step.
+    job: str = ""
     # The child workflow, or the target of a sent message.
     namespace: str = ""
     workflow_id: str = ""
@@ -84,6 +87,10 @@ class Span:
     @property
     def can_rerun(self) -> bool:
         return self.kind in ("activity", "timer", "child")
+
+    @property
+    def has_log(self) -> bool:
+        return bool(self.job) and self.state == "Completed"
 
     def set_failure(self, failure: Failure) -> None:
         self.failure = shorten(failure_message(failure), MAX_TEXT_LENGTH)
@@ -164,6 +171,7 @@ class Timeline:
                 return None
             case "activity_task_scheduled":
                 span = Span(id, "activity", details.activity_type.name, "Queued", time, activity_id=details.activity_id)
+                span.job = job_created_by(details)
             case "timer_started":
                 length = duration_ns(details.start_to_fire_timeout)
                 return Span(id, "timer", format_duration(length), "Waiting", time, due=time + length)

@@ -28,14 +28,28 @@ async def load_configuration(kubeconfig: Path | str | None) -> Any:
 
 
 class KubeHttpClient(aio.client.ApiClient):
-    async def send(self, method: str, path: str, body: Any, query: Mapping[str, str | int]) -> Any:
+    async def send(
+        self, method: str, path: str, body: Any, query: Mapping[str, str | int], headers: Mapping[str, str] = {}
+    ) -> Any:
         """Returns the response, whatever its status, with its body in `data`."""
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        # A pod's log is not JSON.
-        headers = {"Accept": "application/json, */*", "Content-Type": content_type}
-        _, url, headers, _, _ = await self.param_serialize(
-            method, path, query_params=list(query.items()), header_params=headers, auth_settings=["BearerToken"]
-        )
-        response: Any = await self.call_api(method, url, headers, body, _request_timeout=TIMEOUT_SECONDS)
+        response = await self.begin(method, path, body, query, headers, TIMEOUT_SECONDS)
         await response.read()
         return response
+
+    async def begin(
+        self,
+        method: str,
+        path: str,
+        body: Any,
+        query: Mapping[str, str | int],
+        headers: Mapping[str, str],
+        timeout: float,
+    ) -> Any:
+        """Returns the response before its body has been read. Its attribute `response` is aiohttp's."""
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        # A pod's log is not JSON.
+        headers = {"Accept": "application/json, */*", "Content-Type": content_type, **headers}
+        _, url, all_headers, _, _ = await self.param_serialize(
+            method, path, query_params=list(query.items()), header_params=headers, auth_settings=["BearerToken"]
+        )
+        return await self.call_api(method, url, all_headers, body, _request_timeout=timeout)

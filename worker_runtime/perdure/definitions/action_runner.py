@@ -4,14 +4,16 @@ import asyncio
 import base64
 import contextlib
 import functools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from perdure import context
 from perdure.activities import Activity, activity_named
-from perdure.definitions.activities import send_request, wait_for_job
+from perdure.definitions.activities import send_request
 from perdure.definitions.cancel_scope import raise_if_cancelled, with_cutoff, within
-from perdure.definitions.job_step import Inherited, JobAttempt, Vanished
+from perdure.definitions.containers.activities import stop_service, wait_for_job
+from perdure.definitions.containers.job_step import Inherited, JobAttempt, Vanished
+from perdure.definitions.containers.object_steps import remove_with_group, run_resource_step, run_volume_step
 from perdure.definitions.report import Wait
 from perdure.definitions.retries import first_attempt, with_retries
 from perdure.definitions.run_state import RunState, Work, earliest
@@ -36,6 +38,8 @@ _WAITS_FOR: dict[str, WaitingFor] = {
     "waitForSignal": "Signal",
     "signal": "Delivery",
     "workflow": "Child",
+    "volume": "Resource",
+    "resource": "Resource",
 }
 
 
@@ -116,11 +120,17 @@ class ActionRunner:
 
     async def _attempt(self, work: Work, began: float, ends: float | None) -> Any:
         arguments = work.arguments
+        waiting: Coroutine[Any, Any, Any]
         match work.action.kind:
             case "fail":
                 raise ApplicationError(arguments["message"], type=arguments["type"])
-            case "job":
+            case "job" | "script" | "service":
                 return await self._job(work, ends)
+            case "volume":
+                what = "the creation of a volume"
+                waiting = run_volume_step(work.step, arguments["claim"], self._lineage.origin_run_id, work.defer)
+            case "resource":
+                what, waiting = f"the {arguments['manifest']['kind']}", run_resource_step(work.step, arguments)
             case "sleep":
                 try:
                     wakes = wake_time(arguments["until"], began + self._lineage.seconds_skipped)
@@ -151,7 +161,9 @@ class ActionRunner:
             raise TimedOut(f"Timed out waiting for {what}") from None
 
     async def _job(self, work: Work, ends: float | None) -> Any:
-        job = JobAttempt(work.step, work.arguments["template"], self._lineage.origin_run_id)
+        job = JobAttempt(work.step, work.arguments, self._lineage.origin_run_id)
+        if work.action.kind == "service":
+            remove_with_group(work.defer, stop_service, job.name)
         previous = self._reporter.waiting_for.get(work.row)
         self._waiting_for(work, "Job", f"Waiting for the Job {job.name}")
         deadline = earliest(ends, work.deadline)

@@ -10,8 +10,8 @@ import aiohttp
 from aiohttp.http_exceptions import LineTooLong
 from yarl import URL
 
+from perdure.addresses import RefusedAddress, guarded_socket
 from perdure.definitions import kube
-from perdure.definitions.addresses import RefusedAddress, guarded_socket
 from perdure.definitions.masking import SecretMasker
 from perdure.definitions.responses import MAX_HEADER_BYTES, read_output
 from perdure.failures import ApplicationError

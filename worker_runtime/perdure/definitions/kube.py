@@ -1,12 +1,12 @@
-"""Kubernetes API access for Job and HTTP steps: in one namespace, with the worker's own permissions."""
+"""Kubernetes API access for steps, with the worker's own permissions."""
 
 import asyncio
 import base64
 import importlib
 import json
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -14,6 +14,11 @@ from perdure.failures import ApplicationError
 
 if TYPE_CHECKING:
     from perdure_protocol.util.kube_http import KubeHttpClient
+
+# The time limit for a watch, or for reading a log.
+STREAM_SECONDS = 90
+
+Object = dict[str, Any]
 
 
 class KubernetesError(ApplicationError):
@@ -23,6 +28,7 @@ class KubernetesError(ApplicationError):
         transient = status in (401, 408, 409, 429) or status >= 500
         super().__init__(f"Kubernetes refused: {message}", type="KubernetesError", non_retryable=not transient)
         self.status = status
+        self.reason = message
 
 
 class NoCluster(ApplicationError):
@@ -31,20 +37,42 @@ class NoCluster(ApplicationError):
 
 
 class NamespacedKubeClient:
+    """A `resource` is jobs or one of the core API's, in the client's namespace; or else the path of any collection."""
+
     def __init__(self, client: "KubeHttpClient", namespace: str) -> None:
         self._client = client
-        self._namespace = quote(namespace, safe="")
+        self.namespace = namespace
 
-    async def send(self, method: str, resource: str, *names: str, body: Any = None, **query: str | int) -> bytes:
-        group = "apis/batch" if resource == "jobs" else "api"
-        path = "/".join([f"/{group}/v1/namespaces/{self._namespace}/{resource}", *(quote(n, safe="") for n in names)])
-        response = await self._client.send(method, path, body, query)
-        data: bytes = response.data
-        if response.status >= 300:
-            is_status = response.headers.get("Content-Type") == "application/json"
-            message = json.loads(data).get("message", "") if is_status else response.reason
-            raise KubernetesError(response.status, message)
-        return data
+    def in_namespace(self, namespace: str) -> "NamespacedKubeClient":
+        return NamespacedKubeClient(self._client, namespace)
+
+    async def close(self) -> None:
+        await self._client.close()  # type: ignore[no-untyped-call]
+
+    async def send(
+        self, method: str, resource: str, *names: str, body: Any = None, content_type: str = "", **query: str | int
+    ) -> bytes:
+        headers = {"Content-Type": content_type} if content_type else {}
+        response = await self._client.send(method, self._path(resource, names), body, query, headers)
+        await _raise_if_refused(response)
+        return bytes(response.data)
+
+    @asynccontextmanager
+    async def stream(
+        self, resource: str, *names: str, accept: str = "*/*", **query: str | int
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Gives the body of a GET, in chunks as they come."""
+        path = self._path(resource, names)
+        response = await self._client.begin("GET", path, None, query, {"Accept": accept}, STREAM_SECONDS)
+        async with response.response as body:
+            await _raise_if_refused(response)
+            yield body.content.iter_any()
+
+    def _path(self, resource: str, names: Sequence[str]) -> str:
+        if not resource.startswith("/"):
+            group = "apis/batch" if resource == "jobs" else "api"
+            resource = f"/{group}/v1/namespaces/{quote(self.namespace, safe='')}/{resource}"
+        return "/".join([resource, *(quote(name, safe="") for name in names)])
 
     async def get(self, resource: str, *names: str, **query: str) -> Any:
         """Returns None if there is no such object."""
@@ -67,8 +95,51 @@ def is_configured() -> bool:
     return bool(os.environ.get("KUBECONFIG")) or "KUBERNETES_SERVICE_HOST" in os.environ
 
 
+class SharedConnection:
+    """One pool of connections for all of a worker's Jobs, opened when the first needs it."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self._api: NamespacedKubeClient | None = None
+        self._opening = asyncio.Lock()
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[NamespacedKubeClient]:
+        async with self._opening:
+            api = self._api = self._api or await _open(self._namespace)
+        try:
+            yield api
+        except KubernetesError as error:
+            # The credentials have expired, and the next connection loads them again.
+            if error.status == 401 and self._api is api:
+                await self.close()
+            raise
+
+    async def close(self) -> None:
+        api, self._api = self._api, None
+        if api:
+            await api.close()
+
+
 @asynccontextmanager
 async def connect(namespace: str) -> AsyncIterator[NamespacedKubeClient]:
+    api = await _open(namespace)
+    try:
+        yield api
+    finally:
+        await api.close()
+
+
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except KubernetesError as error:
+        if error.status != 404:
+            raise
+
+
+async def _open(namespace: str) -> NamespacedKubeClient:
     if not is_configured():
         raise NoCluster("Jobs and Secrets need a cluster. Run the worker in a pod, or set KUBECONFIG.")
     # The import takes most of a second, so it must not block the event loop.
@@ -79,5 +150,11 @@ async def connect(namespace: str) -> AsyncIterator[NamespacedKubeClient]:
         raise NoCluster(f"The worker has no usable Kubernetes credentials: {error}") from None
     # Makes reads obey Retry-After.
     configuration.client_go_retries = True
-    async with kube_http.KubeHttpClient(configuration) as client:
-        yield NamespacedKubeClient(client, namespace)
+    return NamespacedKubeClient(kube_http.KubeHttpClient(configuration), namespace)
+
+
+async def _raise_if_refused(response: Any) -> None:
+    if response.status >= 300:
+        is_status = response.headers.get("Content-Type") == "application/json"
+        message = json.loads(await response.read()).get("message", "") if is_status else response.reason
+        raise KubernetesError(response.status, message)

@@ -4,12 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.definitions import jobs
+from perdure.definitions.containers import jobs, resources
 from perdure.definitions.errors import explain, step_error
 from perdure.definitions.progress import Attempts
 from perdure.definitions.run_state import RunState
 from perdure.failures import ActivityError, ApplicationError, Cancelled, ChildError, Failure, Terminated
 from perdure_model.definition.actions import CompiledAction
+
+# These are non-retryable for the activity that waited, but a new Job or object may succeed.
+_FAILED_IN_CLUSTER = (jobs.FAILED, resources.FAILED)
 
 
 def first_attempt(action: CompiledAction, began: float) -> Attempts:
@@ -54,8 +57,7 @@ def _may_retry(run: RunState, action: CompiledAction, failure: Failure, number: 
     error = step_error(failure, None)
     if explain(failure)[1] in action.retry.non_retryable_errors:
         return False
-    # A failed Job is non-retryable for the activity that waited for it, but a new Job may succeed.
-    if isinstance(cause, ApplicationError) and cause.non_retryable and cause.type != jobs.FAILED:
+    if isinstance(cause, ApplicationError) and cause.non_retryable and cause.type not in _FAILED_IN_CLUSTER:
         return False
     seen = {"message": error["message"], "type": error["type"], "exitCode": error.get("exitCode")}
     return action.retry_when is None or run.evaluator.holds(action.retry_when, {"error": seen, "attempt": number})

@@ -140,19 +140,20 @@ class Worker:
             await asyncio.sleep(0.2)
 
     def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
+        # The definition compiler is slow to import, and a process with only a client never needs it.
+        from perdure.definitions import BuiltIns
+
         self._context = context = WorkerContext(self._client, self.task_queue, self._deployment)
         context.background.spawn(context.session.keep_alive())
+        built_ins = BuiltIns(self._client, self.task_queue)
+        cleanup.push_async_callback(built_ins.close)
         if self._only != "workflows":
-            # The definition compiler is slow to import, and a process with only a client never needs it.
-            from perdure.definitions import JobReaper, built_in_activities
-
             threads = self._threads
             if threads is None:
                 threads = concurrent.futures.ThreadPoolExecutor(self._activity_slots, "perdure-activity")
                 cleanup.callback(threads.shutdown, wait=False)
-            reaper = JobReaper(self._client, self.task_queue)
-            context.background.spawn(reaper.run())
-            built_in = by_name(built_in_activities(reaper), Activity)
+            context.background.spawn(built_ins.run())
+            built_in = by_name(built_ins.activities, Activity)
             self._activity_tasks = ActivityTasks(context, self._activities, built_in, self._activity_slots, threads)
             self._activity_tasks.start()
             cleanup.callback(self._activity_tasks.heartbeats.close)
@@ -160,6 +161,7 @@ class Worker:
             self._workflow_tasks = WorkflowTasks(
                 context, self._catalog, self._activity_tasks, self._workflow_slots, self._cached_runs, self._versioning
             )
+            self._workflow_tasks.own_queries = built_ins.queries
             self._workflow_tasks.start()
             cleanup.callback(self._workflow_tasks.cache.clear)
             if self._activity_tasks:

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
+from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import QueryResultType, TaskQueueKind, WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
@@ -15,6 +17,7 @@ from perdure.client.handle import read_history
 from perdure.failures import write_failure
 from perdure.logs import log
 from perdure.options import Versioning
+from perdure.payloads import ANY, encode_all
 from perdure.replay.errors import NondeterminismError, Stalled, WorkflowStuck
 from perdure.replay.executor import Executor
 from perdure.replay.postponing import Postponement, Rewind
@@ -61,6 +64,8 @@ class WorkflowTasks:
         self._backlogs = BacklogLoader(context.connection)
         self._completer = TaskCompleter(context, activities, self._sticky if cache_size else None, versioning)
         self.new_step = self._completer.new_step
+        # The queries that the worker answers itself, without the run's code.
+        self.own_queries: Mapping[str, Callable[[WorkflowExecution, Any], Awaitable[Any]]] = {}
 
     def start(self) -> None:
         # Each slot is one task, which polls, runs what it gets, and polls again.
@@ -76,6 +81,9 @@ class WorkflowTasks:
         request = context.with_identity(api.PollWorkflowTaskQueueRequest(task_queue=queue))
         while not context.stopping:
             if task := await context.session.poll(calls.POLL_WORKFLOW_TASK, request):
+                if task.HasField("query") and task.query.query_type in self.own_queries:
+                    context.background.spawn(self._answer_own(task))
+                    continue
                 run_id = task.workflow_execution.run_id
                 entry = self.cache.acquire(run_id)
                 if entry.users > 1:
@@ -236,6 +244,18 @@ class WorkflowTasks:
         if not isinstance(error, Stalled):
             request.failure.message = f"{type(error).__name__}: {request.failure.message}"
         await context.report(calls.FAIL_WORKFLOW_TASK, request)
+
+    async def _answer_own(self, task: Task) -> None:
+        result = WorkflowQueryResult(result_type=QueryResultType.QUERY_RESULT_TYPE_ANSWERED)
+        try:
+            handler = self.own_queries[task.query.query_type]
+            encode_all([await handler(task.workflow_execution, ANY.decode_first(task.query.query_args))], result.answer)
+        except Exception as error:
+            result = _query_failure(error)
+        try:
+            await self._answer(task, result)
+        except CallError as refusal:
+            log.warning("Could not answer a query: %s", refusal)
 
     async def _answer(self, task: Task, result: WorkflowQueryResult) -> None:
         request = api.RespondQueryTaskCompletedRequest(

@@ -10,7 +10,8 @@ import pytest
 from aiohttp import web
 
 import perdure
-from perdure.definitions import addresses, http
+from perdure import addresses
+from perdure.definitions import http
 from perdure_model.definition.expression.meter import CostMeter
 from perdure_model.definition.http_template import request_template
 from perdure_model.definition.model import HttpAction

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from perdure.definitions import pods
+from perdure.definitions.containers import pods
 from perdure_model.definition import DefinitionSpec, find_problems
 
 
@@ -52,8 +52,8 @@ def ended(name, code):
 @pytest.mark.parametrize(
     ("setup", "main", "blamed"),
     [
-        (0, ended("main", 7), ("main", "container main exited with code 7 (Error)")),
-        (3, {"name": "main", "state": {"waiting": {}}}, ("setup", "container setup exited with code 3 (Error)")),
+        (0, ended("main", 7), ("main", "container main exited with code 7 (Error)", 7)),
+        (3, {"name": "main", "state": {"waiting": {}}}, ("setup", "container setup exited with code 3 (Error)", 3)),
     ],
 )
 def test_a_sidecar_is_not_blamed_for_a_failure(setup, main, blamed):
@@ -64,4 +64,4 @@ def test_a_sidecar_is_not_blamed_for_a_failure(setup, main, blamed):
         },
         "status": {"initContainerStatuses": [ended("proxy", 143), ended("setup", setup)], "containerStatuses": [main]},
     }
-    assert pods.failed_container(pod) == blamed
+    assert pods.ending(pod, "main") == blamed

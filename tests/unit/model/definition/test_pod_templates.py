@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from perdure_model.definition.containers.pod_template import pod_template
 from perdure_model.definition.expression.meter import CostMeter
-from perdure_model.definition.pod_template import pod_template
 from perdure_model.definition.template import CompileContext, TemplateCompiler, render
 
 AWKWARD = """a  b'; echo no; "$(echo no)" `echo no` $(HOME) $$ * \\"""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure.definitions.addresses import is_refused
+from perdure.addresses import is_refused
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Addresses that an http step never connects to: link-local ones, where clouds hand out a node's credentials."""
+"""Addresses that steps never connect to: link-local ones, where clouds hand out a node's credentials."""
 
 import socket
 from ipaddress import IPv6Address, ip_address, ip_network

@@ -18,20 +18,24 @@ def pod_template(template: dict[str, Any], path: str, compiler: TemplateCompiler
     if not isinstance(spec, dict) or not spec.get("containers"):
         compiler.report(f"{path}.spec.containers", "is required")
         return None
+    return compiler.value({**template, "spec": with_containers_compiled(spec, f"{path}.spec", compiler)}, path)
+
+
+def with_containers_compiled(spec: dict[str, Any], path: str, compiler: TemplateCompiler) -> dict[str, Any]:
     spec = dict(spec)
     for field in ("containers", "initContainers"):
         containers = spec.get(field, [])
         if not isinstance(containers, list) or not all(isinstance(each, dict) for each in containers):
-            compiler.report(f"{path}.spec.{field}", "must be a list of containers")
+            compiler.report(f"{path}.{field}", "must be a list of containers")
         elif containers:
             spec[field] = [
-                Nested(_container(each, f"{path}.spec.{field}[{index}]", compiler))
+                Nested(container_template(each, f"{path}.{field}[{index}]", compiler))
                 for index, each in enumerate(containers)
             ]
-    return compiler.value({**template, "spec": spec}, path)
+    return spec
 
 
-def _container(container: dict[str, Any], path: str, compiler: TemplateCompiler) -> dict[str, Any]:
+def container_template(container: dict[str, Any], path: str, compiler: TemplateCompiler) -> dict[str, Any]:
     compiled = {
         key: compiler.value(value, f"{path}.{key}")
         for key, value in container.items()
@@ -58,7 +62,7 @@ def _container(container: dict[str, Any], path: str, compiler: TemplateCompiler)
                 parts = _script(parts, compiled["env"], compiler)
             elif len(parts) > 1 and _may_be_program(earlier):
                 compiler.report(where, "a value here could run as code; pass it in env or as a later argument")
-            compiled[key].append(_word(parts))
+            compiled[key].append(unexpanded_word(parts))
             earlier.append(word)
     return compiled
 
@@ -67,10 +71,11 @@ def _variable(entry: Any, path: str, compiler: TemplateCompiler) -> Any:
     if not isinstance(entry, dict) or not isinstance(entry.get("value"), str):
         return compiler.value(entry, path)
     rest = compiler.value({key: each for key, each in entry.items() if key != "value"}, path)
-    return {**rest, "value": _word(compiler.parts(entry["value"], f"{path}.value"))}
+    return {**rest, "value": unexpanded_word(compiler.parts(entry["value"], f"{path}.value"))}
 
 
-def _word(parts: list[str | Value]) -> Text:
+def unexpanded_word(parts: list[str | Value]) -> Text:
+    """Text whose values Kubernetes leaves as they are."""
     return Text([part if isinstance(part, str) else Converted(Text([part]), _escape_dollars) for part in parts])
 
 
@@ -113,7 +118,7 @@ def _script(parts: list[str | Value], env: Any, compiler: TemplateCompiler) -> l
             compiler.report(part.path, f"pass ${{{part.expression.source:.80}}} to this script in env")
         else:
             name = f"PERDURE_VALUE_{len(env)}"
-            env.append({"name": name, "value": _word([part])})
+            env.append({"name": name, "value": unexpanded_word([part])})
             before, after = {'"': ("", ""), "'": ("'\"", "\"'")}.get(stack[-1] if stack else "", ('"', '"'))
             script += f"{before}${{{name}}}{after}"
     return [script]

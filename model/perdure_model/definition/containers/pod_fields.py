@@ -1,4 +1,4 @@
-"""Checks the fields of a job step's pod template against the Kubernetes client's models.
+"""Checks the fields of steps' pods against the Kubernetes client's models.
 
 Only a new definition is checked, never a run's: the models change with the client's version, and a replay must not.
 """
@@ -6,13 +6,34 @@ Only a new definition is checked, never a run's: the models change with the clie
 import functools
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from perdure_model.definition.container_model import Container, JobAction, PodSettings
 from perdure_model.definition.template import MAX_PATH_LENGTH, Problem, spelling_hint
 
 # How the client writes the type of a list's items, or of a mapping's values.
 _COLLECTION = re.compile(r"List\[(?P<item>.+)\]|Dict\[str, (?P<value>.+)\]")
+
+
+def container_field_problems(
+    defaults: PodSettings | None, actions: Iterable[tuple[str, Iterable[tuple[str, Any]]]]
+) -> Iterator[Problem]:
+    """`actions` has each step and each compensation of a definition, with its path."""
+    yield from _settings_problems(defaults, "podDefaults")
+    for path, action in actions:
+        for kind, detail in action:
+            if isinstance(detail, JobAction):
+                yield from pod_field_problems(detail.template, f"{path}.{kind}.template")
+            elif isinstance(detail, Container):
+                yield from pod_field_problems(detail.resources, f"{path}.{kind}.resources", "V1ResourceRequirements")
+                yield from _settings_problems(detail.pod, f"{path}.{kind}.pod")
+
+
+def _settings_problems(settings: PodSettings | None, path: str) -> Iterator[Problem]:
+    if settings:
+        yield from pod_field_problems({"metadata": settings.metadata, "spec": settings.spec}, path)
+        yield from pod_field_problems(settings.container, f"{path}.container", "V1Container")
 
 
 def pod_field_problems(value: Any, path: str, type_name: str = "V1PodTemplateSpec") -> Iterator[Problem]:
@@ -44,6 +65,6 @@ def pod_field_problems(value: Any, path: str, type_name: str = "V1PodTemplateSpe
 @functools.cache
 def _fields(type_name: str) -> dict[str, str]:
     """Each field's type, by its name in a manifest."""
-    # The import takes most of a second, and only definitions with a job step need it.
+    # The import takes most of a second, and only definitions with a pod need it.
     model = getattr(importlib.import_module("kubernetes.client"), type_name)
     return {model.attribute_map[attribute]: field_type for attribute, field_type in model.openapi_types.items()}

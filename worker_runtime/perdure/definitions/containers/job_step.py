@@ -1,4 +1,4 @@
-"""The workflow's side of a job step."""
+"""The workflow's side of a job, script or service step."""
 
 import asyncio
 import contextlib
@@ -7,9 +7,9 @@ import re
 import uuid
 from typing import Any
 
-from perdure.definitions import jobs
-from perdure.definitions.activities import ORIGIN_HEADER, create_job, release_job, stop_job, wait_for_job
 from perdure.definitions.cancel_scope import shielded
+from perdure.definitions.containers import jobs
+from perdure.definitions.containers.activities import ORIGIN_HEADER, create_job, release_job, stop_job, wait_for_job
 from perdure.failures import ActivityError, ApplicationError, Failure, TimedOut
 from perdure.options import RetryPolicy
 
@@ -28,11 +28,17 @@ class Inherited(Exception):
     """The step's Job or child belongs to the run that this one was copied from, so the step must begin again."""
 
 
+def object_name(step: str) -> str:
+    return f"{re.sub('[^a-z0-9]+', '-', step.lower())[:40].strip('-')}-{uuid.uuid4().hex[:12]}"
+
+
 class JobAttempt:
-    def __init__(self, step: str, template: dict[str, Any], origin_run_id: str) -> None:
-        self.name = f"{re.sub('[^a-z0-9]+', '-', step.lower())[:40].strip('-')}-{uuid.uuid4().hex[:12]}"
+    def __init__(self, step: str, arguments: dict[str, Any], origin_run_id: str) -> None:
+        self.name = object_name(step)
         self._step = step
-        self._template = template
+        self._template = arguments["template"]
+        # Left out if empty, so that a worker of 0.1 can still create the Job during an upgrade.
+        self._extras = [arguments["extras"]] if arguments["extras"] else []
         self._header = {ORIGIN_HEADER: origin_run_id}
         self._may_be_running = False
         self._log_tail = ""
@@ -45,8 +51,9 @@ class JobAttempt:
 
     async def run(self, seconds: float | None) -> Any:
         deadline = None if seconds is None else math.ceil(seconds) + _DEADLINE_MARGIN_SECONDS
+        create = create_job.options(summary=self._step, header=self._header)
         try:
-            uid = await create_job.options(summary=self._step, header=self._header)(self.name, self._template, deadline)
+            uid = await create(self.name, self._template, deadline, *self._extras)
         except asyncio.CancelledError:
             # If the Job exists, it is still suspended, so a failure to delete it is harmless.
             with contextlib.suppress(ActivityError):
@@ -54,7 +61,7 @@ class JobAttempt:
                 await stop_job.options(retry=once, total_timeout=_CLEANUP_SECONDS)(self.name)
             raise
         except ActivityError as error:
-            _raise_if_inherited(error)
+            raise_if_inherited(error)
             raise
         self._may_be_running = True
         try:
@@ -64,7 +71,7 @@ class JobAttempt:
             self._may_be_running = False
             raise
         except ActivityError as error:
-            _raise_if_inherited(error)
+            raise_if_inherited(error)
             if isinstance(error.cause, ApplicationError) and error.cause.type == jobs.VANISHED:
                 # The Job's pods may outlive it.
                 await shielded(stop_job(self.name))
@@ -85,6 +92,6 @@ class JobAttempt:
             await release_job.options(total_timeout=_CLEANUP_SECONDS)(self.name, keep_seconds)
 
 
-def _raise_if_inherited(error: ActivityError) -> None:
+def raise_if_inherited(error: ActivityError) -> None:
     if isinstance(error.cause, ApplicationError) and error.cause.type == jobs.INHERITED:
         raise Inherited from None

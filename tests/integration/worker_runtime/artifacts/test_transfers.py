@@ -1,0 +1,251 @@
+"""The program that moves a pod's files, against real storage and real web and git servers."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import tarfile
+import threading
+import uuid
+import zipfile
+from contextlib import contextmanager
+from unittest import mock
+from wsgiref.simple_server import make_server
+
+import pytest
+from dulwich import porcelain
+from dulwich.server import DictBackend
+from dulwich.web import make_wsgi_chain
+
+from perdure.artifacts.__main__ import main
+
+
+@pytest.fixture
+def pod(tmp_path, capsys):
+    class Pod:
+        volume = tmp_path / "volume"
+
+        def move(self, verb, storage, within, **fields):
+            transfer = {"volume": str(self.volume), "within": within, "path": f"/{within}", **fields}
+            main(verb, storage, json.dumps(transfer))
+
+        def fetch(self, within, storage="", **fields):
+            self.move("fetch", storage, within, **fields)
+            return self.volume / within
+
+        def keep(self, within, storage="", **fields):
+            self.move("keep", storage, within, name="a", key=f"runs/{uuid.uuid4()}/artifacts/job/a", **fields)
+            return json.loads(capsys.readouterr().out)["a"]
+
+    umask = os.umask(0o22)
+    Pod.volume.mkdir()
+    with mock.patch.dict(os.environ):
+        yield Pod()
+    os.umask(umask)
+
+
+@contextmanager
+def serving(application):
+    with make_server("127.0.0.1", 0, application) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def answering(content, status="200 OK"):
+    def application(request, respond):
+        respond(status, [])
+        return [content]
+
+    return serving(application)
+
+
+def needing(authorization, application):
+    def guarded(request, respond):
+        if request.get("HTTP_AUTHORIZATION") == authorization:
+            return application(request, respond)
+        respond("401 Unauthorized", [])
+        return []
+
+    return serving(guarded)
+
+
+def tar_of(*members, mode="w"):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode=mode) as archive:
+        for name, fields in members:
+            member = tarfile.TarInfo(name).replace(linkname=fields.get("to", ""))
+            member.type, data = fields.get("type", tarfile.REGTYPE), fields.get("data", b"")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return content.getvalue()
+
+
+def test_a_file_of_several_parts_comes_back_whole(pod, storage):
+    data = os.urandom(1 << 20) * 17 + b"end"
+    (pod.volume / "big").write_bytes(data)
+    reference = pod.keep("big", storage)
+    assert (reference["sha256"], reference["size"]) == (hashlib.sha256(data).hexdigest(), len(data))
+    assert pod.fetch("in/copy", storage, **{"from": reference}).read_bytes() == data
+
+
+def test_a_directory_keeps_its_links_modes_times_and_empty_things(pod, storage):
+    source = pod.volume / "tree"
+    (source / "bin").mkdir(parents=True)
+    (source / "nothing").mkdir()
+    (source / "empty ü\n").touch()
+    (source / "bin/run").write_text("#!/bin/sh")
+    (source / "bin/run").chmod(0o700)
+    os.utime(source / "bin/run", (1000, 1000))
+    (source / "python").symlink_to("/usr/bin/python")
+    os.mkfifo(source / "pipe")
+    reference = {"from": pod.keep("tree", storage)}
+
+    copy = pod.fetch("copy", storage, **reference)
+    assert sorted(os.listdir(copy)) == ["bin", "empty ü\n", "nothing", "python"]
+    assert os.readlink(copy / "python") == "/usr/bin/python"
+    status = (copy / "bin/run").stat()
+    assert (status.st_mode & 0o777, status.st_mtime) == (0o777, 1000)
+    assert os.listdir(pod.fetch("part", storage, subPath="bin", **reference)) == ["run"]
+    assert pod.fetch("one", storage, subPath="bin/run", **reference).read_text() == "#!/bin/sh"
+    with pytest.raises(SystemExit, match="Cannot fetch /none: it has no lib"):
+        pod.fetch("none", storage, subPath="lib", **reference)
+    assert pod.fetch("void", storage, **{"from": pod.keep("tree/empty ü\n", storage)}).read_bytes() == b""
+
+
+@pytest.mark.parametrize("within", ["tree", "tree/file"])
+def test_an_artifact_that_has_changed_or_gone_is_refused(pod, tmp_path, within):
+    storage = tmp_path / "storage"
+    (pod.volume / "tree").mkdir()
+    (pod.volume / "tree/file").write_text("genuine")
+    reference = pod.keep(within, str(storage))
+    stored = storage / reference["key"]
+    stored.write_bytes(stored.read_bytes().replace(b"genuine", b"altered"))
+    with pytest.raises(SystemExit, match=f"should be {reference['sha256']}"):
+        pod.fetch("copy", str(storage), **{"from": reference})
+    assert not (pod.volume / "copy").is_file()
+    stored.unlink()
+    with pytest.raises(SystemExit, match="no longer in the storage"):
+        pod.fetch("again", str(storage), **{"from": reference})
+
+
+def test_an_output_must_exist_and_is_never_read_through_a_link(pod, tmp_path):
+    storage = str(tmp_path / "storage")
+    assert pod.keep("no/such", storage, optional=True) is None
+    with pytest.raises(SystemExit, match="Cannot keep /report: the container left nothing there"):
+        pod.keep("report", storage)
+    (tmp_path / "private").write_text("credentials")
+    (pod.volume / "file").symlink_to(tmp_path / "private")
+    (pod.volume / "folder").symlink_to(tmp_path)
+    for within in ("file", "folder", "folder/private"):
+        with pytest.raises(SystemExit, match="not followed"):
+            pod.keep(within, storage)
+
+
+@pytest.mark.parametrize(
+    ("members", "problem"),
+    [
+        ([("../../outside/new", {})], "leads outside"),
+        ([("OUTSIDE/new", {})], "leads outside"),
+        ([("a", {"type": tarfile.SYMTYPE, "to": "OUTSIDE"}), ("a/new", {})], "not followed"),
+        ([("a", {"type": tarfile.LNKTYPE, "to": "../../outside/old"})], "leads outside"),
+        ([("a", {"type": tarfile.SYMTYPE, "to": "OUTSIDE"}), ("b", {"type": tarfile.LNKTYPE, "to": "a/old"})], "not f"),
+        ([("a", {"type": tarfile.CHRTYPE})], "a device"),
+        ([(".", {"type": tarfile.SYMTYPE, "to": "OUTSIDE"})], "neither a file nor a directory"),
+        ([("a", {"type": tarfile.SYMTYPE, "to": "OUTSIDE/old"}), ("a", {"data": b"new"}), ("/", {})], "leads outside"),
+    ],
+)
+def test_an_archive_cannot_reach_outside_its_directory(pod, tmp_path, members, problem):
+    outside = tmp_path / "outside"
+    outside.mkdir()
+    (outside / "old").write_text("old")
+    members = [
+        (name.replace("OUTSIDE", str(outside)), fields | {"to": fields.get("to", "").replace("OUTSIDE", str(outside))})
+        for name, fields in members
+    ]
+    with answering(tar_of(*members)) as url, pytest.raises(SystemExit, match=problem):
+        pod.fetch("in", url=url, unpack=True)
+    assert [(each.name, each.read_text(), each.stat().st_nlink) for each in outside.iterdir()] == [("old", "old", 1)]
+
+
+def test_a_download_is_checked_and_unpacked(pod):
+    zipped = io.BytesIO()
+    with zipfile.ZipFile(zipped, "w") as archive:
+        archive.writestr("a/b", "text")
+    linked = ("a/b", {"type": tarfile.LNKTYPE, "to": "c"})
+    for name, content in {
+        "zip": zipped.getvalue(),
+        "tgz": tar_of(("c", {"data": b"text"}), linked, mode="w:gz"),
+    }.items():
+        with answering(content) as url:
+            digest = hashlib.sha256(content).hexdigest()
+            assert (pod.fetch(name, url=url, unpack=True, sha256=digest) / "a/b").read_text() == "text"
+            assert os.access(pod.fetch(f"{name}-whole", url=url, executable=True), os.X_OK)
+            with pytest.raises(SystemExit, match=f"digest is {digest}"):
+                pod.fetch("wrong", url=url, unpack=True, sha256="0" * 64)
+            assert not (pod.volume / "wrong").exists()
+    with answering(b"", "404 Not Found") as url, pytest.raises(SystemExit, match="answered 404"):
+        pod.fetch("missing", url=url)
+    with answering(b"no archive") as url, pytest.raises(SystemExit, match="Cannot fetch /junk"):
+        pod.fetch("junk", url=url, unpack=True)
+    with pytest.raises(SystemExit, match="not an http or https URL"):
+        pod.fetch("local", url=pod.volume.as_uri())
+
+
+def test_a_downloads_token_does_not_follow_a_redirect_to_another_host(pod, monkeypatch):
+    def echo(request, respond):
+        respond("200 OK", [])
+        return [request.get("HTTP_AUTHORIZATION", "anonymous").encode()]
+
+    monkeypatch.setenv("PERDURE_TOKEN", "t0ken\n")
+    with serving(echo) as elsewhere:
+
+        def redirect(request, respond):
+            respond("302 Found", [("Location", elsewhere)])
+            return []
+
+        with needing("Bearer t0ken", redirect) as url:
+            assert pod.fetch("file", url=url).read_text() == "anonymous"
+
+
+def test_files_and_directories_go_to_a_bucket_and_come_from_it(pod, bucket):
+    (pod.volume / "site/css").mkdir(parents=True)
+    (pod.volume / "site/index.html").write_text("page")
+    (pod.volume / "site/css/a b.css").write_text("style")
+    assert pod.keep("site", bucket=f"{bucket}/site") == {"url": f"{bucket}/site/"}
+    assert pod.keep("site/index.html", bucket=f"{bucket}/site2") == {"url": f"{bucket}/site2"}
+    copy = pod.fetch("copy", bucket=f"{bucket}/site/")
+    assert (sorted(os.listdir(copy)), (copy / "css/a b.css").read_text()) == (["css", "index.html"], "style")
+    assert pod.fetch("page", bucket=f"{bucket}/site2").read_text() == "page"
+    for url, problem in {f"{bucket}/no": "has no object", f"{bucket}/no/": "no object under", "/etc": "s3://"}.items():
+        with pytest.raises(SystemExit, match=problem):
+            pod.fetch("other", bucket=url)
+
+
+def test_a_repository_is_checked_out_at_a_branch_a_tag_or_a_commit(pod, tmp_path, monkeypatch):
+    def commit(text):
+        (tmp_path / "origin/version").write_text(text)
+        porcelain.add(origin, [tmp_path / "origin/version"])
+        return porcelain.commit(origin, text, author=someone, committer=someone).decode()
+
+    someone, origin = b"A <a@example.com>", porcelain.init(tmp_path / "origin")
+    commit("1")
+    porcelain.tag_create(origin, "v1", author=someone, message="v1", annotated=True)
+    second = commit("2")
+    porcelain.branch_create(origin, "stable")
+    commit("3")
+    basic = f"Basic {base64.b64encode(b'ada:s3cret').decode()}"
+    with origin, needing(basic, make_wsgi_chain(DictBackend({"/": origin}))) as url:
+        with pytest.raises(SystemExit, match="other credentials"):
+            pod.fetch("refused", git=url)
+        monkeypatch.setenv("PERDURE_USERNAME", "ada")
+        monkeypatch.setenv("PERDURE_PASSWORD", "s3cret")
+        for revision, version in {"HEAD": "3", "v1": "1", "stable": "2", second: "2"}.items():
+            assert (pod.fetch(revision, git=url, revision=revision, depth=1) / "version").read_text() == version
+        assert (pod.volume / "stable/.git/HEAD").read_text().strip() == second
+        assert "s3cret" not in (pod.volume / "stable/.git/config").read_text()
+        with pytest.raises(SystemExit, match="no branch or tag nightly"):
+            pod.fetch("nightly", git=url, revision="nightly")
+        with pytest.raises(SystemExit, match="empty directory"):
+            pod.fetch("stable", git=url)

@@ -1,0 +1,73 @@
+"""A reference to stored data, which names its digest, so that a reader gets what was written or an error."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from perdure_model.base import Model
+from perdure_protocol.object_store import ObjectStore
+
+Kind = Literal["file", "executable", "directory"]
+
+
+class ArtifactError(Exception):
+    """An expected failure, whose message is for the user."""
+
+
+class Reference(Model):
+    # A definition can write a reference by hand, so this pattern keeps it among its own namespace's artifacts.
+    key: str = Field(pattern=r"^runs/[0-9a-f-]{36}/artifacts(/[A-Za-z0-9_-]{1,63}){1,3}$")
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    size: int = Field(ge=0)
+    # A directory is stored as a tar archive.
+    type: Kind
+
+    @property
+    def run_id(self) -> str:
+        """The run that wrote it."""
+        return self.key.split("/")[1]
+
+
+class Upload:
+    """A file to write to. It keeps the digest and the size of what passes through."""
+
+    def __init__(self, key: str, write: Callable[[bytes], object]) -> None:
+        self._key = key
+        self._write = write
+        self._digest = hashlib.sha256()
+        self._size = 0
+
+    def write(self, data: bytes) -> int:
+        self._digest.update(data)
+        self._size += len(data)
+        self._write(data)
+        return len(data)
+
+    def reference(self, kind: Kind) -> Reference:
+        return Reference(key=self._key, sha256=self._digest.hexdigest(), size=self._size, type=kind)
+
+
+@contextlib.contextmanager
+def upload(store: ObjectStore, key: str) -> Iterator[Upload]:
+    with store.write_blocking(key) as write:
+        yield Upload(key, write)
+
+
+def download(store: ObjectStore, reference: Reference) -> Iterator[bytes]:
+    """The data in chunks. The digest is checked after the last, so read to the end before trusting any."""
+    try:
+        yield from checked(store.read_blocking(reference.key), reference.sha256)
+    except FileNotFoundError:
+        raise ArtifactError("it is no longer in the storage; an artifact expires with its run") from None
+
+
+def checked(chunks: Iterator[bytes], sha256: str | None) -> Iterator[bytes]:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+    if sha256 and digest.hexdigest() != sha256:
+        raise ArtifactError(f"its SHA-256 digest is {digest.hexdigest()}, and should be {sha256:.64}")

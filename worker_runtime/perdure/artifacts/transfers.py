@@ -1,0 +1,132 @@
+"""Moves one artifact into or out of a pod's volume. A transfer is an entry of a step's inputs or outputs."""
+
+import asyncio
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from perdure.artifacts import archives, references
+from perdure.artifacts.references import ArtifactError, Reference
+from perdure.artifacts.volume import Parts, Volume, parts_of
+from perdure_model.definition.containers.artifacts import BUCKET_SCHEMES
+from perdure_protocol.object_store import ObjectStore
+
+Transfer = dict[str, Any]
+
+
+def fetch(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore | None) -> None:
+    if "from" in transfer:
+        assert store
+        _fetch_artifact(transfer, volume, path, store)
+    elif "directory" in transfer:
+        volume.make_directory(path)
+    elif "bucket" in transfer:
+        _fetch_from_bucket(transfer, volume, path)
+    else:
+        # Its libraries are slow to import.
+        from perdure.artifacts import web
+
+        if "git" in transfer:
+            volume.make_directory(path)
+            directory = os.path.join(volume.root, *path)
+            web.check_out(transfer["git"], transfer.get("revision", "HEAD"), transfer.get("depth"), directory)
+        else:
+            _save(web.download(transfer["url"]), transfer, volume, path)
+
+
+def keep(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore | None) -> dict[str, Any] | None:
+    """Returns what later steps see of the artifact."""
+    try:
+        mode = volume.status(path).st_mode
+    except FileNotFoundError:
+        if transfer.get("optional"):
+            return None
+        raise ArtifactError("the container left nothing there") from None
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+        raise ArtifactError("it is neither a file nor a directory, and a link is not followed")
+    if "bucket" in transfer:
+        return {"url": _copy_to_bucket(transfer["bucket"], volume, path, stat.S_ISDIR(mode))}
+    assert store
+    with references.upload(store, transfer["key"]) as upload:
+        if stat.S_ISDIR(mode):
+            archives.pack(volume, path, upload)
+            return upload.reference("directory").to_manifest()
+        _copy(volume, path, upload)
+        return upload.reference("executable" if mode & stat.S_IXUSR else "file").to_manifest()
+
+
+def _fetch_artifact(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore) -> None:
+    reference = Reference.model_validate(transfer["from"])
+    chunks, part = references.download(store, reference), parts_of(transfer.get("subPath", ""))
+    if reference.type == "directory":
+        archives.unpack_stream(chunks, volume, path, part)
+    elif part:
+        raise ArtifactError("it is a file, so it has no subPath")
+    else:
+        volume.write(path, chunks, reference.type == "executable" or transfer.get("executable", False))
+
+
+def _fetch_from_bucket(transfer: Transfer, volume: Volume, path: Parts) -> None:
+    bucket, key = _open_bucket(transfer["bucket"])
+    if not transfer["bucket"].endswith("/"):
+        _save(_read(bucket, key), transfer, volume, path)
+        return
+    if transfer.get("sha256") or transfer.get("unpack"):
+        raise ArtifactError("sha256 and unpack are for one object, not for a prefix")
+    if not (names := asyncio.run(bucket.names(key))):
+        raise ArtifactError("the bucket has no object under that prefix")
+    for name in names:
+        below = parts_of(name.removeprefix(key).lstrip("/"))
+        if below:
+            volume.write(path + below, _read(bucket, name), transfer.get("executable", False))
+
+
+def _read(bucket: ObjectStore, key: str) -> Iterator[bytes]:
+    try:
+        yield from bucket.read_blocking(key)
+    except FileNotFoundError:
+        raise ArtifactError(f"the bucket has no object {key}") from None
+
+
+def _save(chunks: Iterator[bytes], transfer: Transfer, volume: Volume, path: Parts) -> None:
+    chunks = references.checked(chunks, transfer.get("sha256"))
+    if not transfer.get("unpack"):
+        volume.write(path, chunks, transfer.get("executable", False))
+        return
+    # A zip archive's index is at its end, and nothing should be unpacked before the digest has been checked.
+    with tempfile.TemporaryFile(dir=volume.root) as file:
+        file.writelines(chunks)
+        archives.unpack_file(file, volume, path)
+
+
+def _copy_to_bucket(url: str, volume: Volume, path: Parts, is_directory: bool) -> str:
+    """Returns the URL that an input would take. A directory's files become objects under a prefix."""
+    bucket, key = _open_bucket(url)
+    if not is_directory:
+        if url.endswith("/"):
+            raise ArtifactError("it is a file, so the bucket's URL must name an object, with no final /")
+        with references.upload(bucket, key) as upload:
+            _copy(volume, path, upload)
+        return url
+    for file, status in volume.walk(path):
+        if stat.S_ISREG(status.st_mode):
+            with references.upload(bucket, "/".join([key, *file[len(path) :]]).lstrip("/")) as upload:
+                _copy(volume, file, upload)
+    return url.rstrip("/") + "/"
+
+
+def _copy(volume: Volume, path: Parts, upload: references.Upload) -> None:
+    with volume.open(path) as file:
+        for chunk in archives.chunks_of(file):
+            upload.write(chunk)
+
+
+def _open_bucket(url: str) -> tuple[ObjectStore, str]:
+    if not url.startswith(BUCKET_SCHEMES):
+        raise ArtifactError(f"{url!r:.200} does not begin with {', '.join(BUCKET_SCHEMES)}")
+    parts = urlsplit(url)
+    root = f"{parts.scheme}://{parts.netloc}"
+    return ObjectStore(root, "bucket"), "/".join(parts_of(url.removeprefix(root).lstrip("/")))

@@ -1,0 +1,104 @@
+"""Inputs from the web: a download, and a git repository. The step's Secret, if it names one, is in the environment."""
+
+import asyncio
+import base64
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+
+import aiohttp
+from dulwich import porcelain
+from dulwich.client import HTTPUnauthorized, get_transport_and_path
+from dulwich.errors import GitProtocolError, NotGitRepository
+from dulwich.objects import ObjectID
+from dulwich.objectspec import parse_commit
+from dulwich.refs import HEADREF, Ref
+from dulwich.repo import Repo
+from yarl import URL
+
+from perdure.addresses import RefusedAddress, guarded_socket
+from perdure.artifacts.archives import CHUNK_BYTES
+from perdure.artifacts.references import ArtifactError
+
+_SILENCE_SECONDS = 60
+
+
+def download(url: str) -> Iterator[bytes]:
+    _check_scheme(url)
+    with asyncio.Runner() as runner:
+        chunks = _download(url)
+
+        async def next_chunk() -> bytes:
+            return await anext(chunks, b"")
+
+        try:
+            while chunk := runner.run(next_chunk()):
+                yield chunk
+        except (aiohttp.ClientError, RefusedAddress, TimeoutError) as error:
+            raise ArtifactError(f"{type(error).__name__}: {error}") from None
+
+
+async def _download(url: str) -> AsyncIterator[bytes]:
+    headers = {"User-Agent": "perdure", "Accept-Encoding": "identity"}
+    if token := _credential("token"):
+        headers["Authorization"] = f"Bearer {token}"
+    elif password := _credential("password"):
+        headers["Authorization"] = (
+            "Basic " + base64.b64encode(f"{_credential('username')}:{password}".encode()).decode()
+        )
+    async with (
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=guarded_socket),
+            timeout=aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS),
+            auto_decompress=False,
+        ) as session,
+        # aiohttp drops the Authorization header when a redirect leaves the origin.
+        session.get(URL(url), headers=headers) as response,
+    ):
+        if response.status != 200:
+            raise ArtifactError(f"the server answered {response.status} {response.reason}")
+        async for chunk in response.content.iter_chunked(CHUNK_BYTES):
+            yield chunk
+
+
+def check_out(url: str, revision: str, depth: int | None, directory: str) -> None:
+    """Fetches one revision into an empty directory, and leaves HEAD detached at it."""
+    _check_scheme(url)
+    if set(os.listdir(directory)) - {"lost+found"}:
+        raise ArtifactError("a repository is checked out into an empty directory, and this one is not")
+    password = _credential("password") or _credential("token")
+    username = _credential("username") or ("git" if password else "")
+    client, path = get_transport_and_path(url, username=username or None, password=password or None)
+    wanted: list[ObjectID] = []
+
+    def choose(refs: Mapping[Ref, ObjectID], depth: int | None = None) -> list[ObjectID]:
+        names = (revision, f"refs/tags/{revision}", f"refs/heads/{revision}")
+        found = next(filter(None, (refs.get(Ref(name.encode())) for name in names)), None)
+        if not found and not (len(revision) == 40 and set(revision) <= set("0123456789abcdef")):
+            raise ArtifactError(f"the repository has no branch or tag {revision:.200}, and that is no full commit id")
+        wanted.append(found or ObjectID(revision.encode()))
+        return wanted
+
+    with Repo.init(directory) as repository:
+        try:
+            client.fetch(path.encode(), repository, choose, depth=depth)
+        except HTTPUnauthorized:
+            raise ArtifactError("the server wants other credentials, or there is no such repository") from None
+        except NotGitRepository:
+            raise ArtifactError("there is no repository at that URL") from None
+        except GitProtocolError as error:
+            raise ArtifactError(f"git failed: {error}") from None
+        commit = parse_commit(repository, wanted[0])
+        del repository.refs[HEADREF]
+        repository.refs[HEADREF] = commit.id
+        porcelain.reset(repository, "hard", commit)
+        porcelain.remote_add(repository, "origin", url)
+
+
+def _credential(key: str) -> str:
+    # A Secret made from a file often ends with a line break.
+    return os.environ.get(f"PERDURE_{key.upper()}", "").strip()
+
+
+def _check_scheme(url: str) -> None:
+    if not url.startswith(("http://", "https://")):
+        raise ArtifactError(f"{url!r:.200} is not an http or https URL")
