@@ -52,7 +52,7 @@ INSERT INTO runs (
     StartTime, ExecutionTime, CloseTime, shard, has_attributes, namespace, WorkflowId, RunId, WorkflowType, TaskQueue,
     ExecutionStatus, summary, records, current_execution
 )
-SELECT StartTime - {runs}000 + n * 1000::bigint, ExecutionTime, CloseTime - {runs}000 + n * 1000::bigint, n % 256, TRUE,
+SELECT {now} + n, {now} + n, {now} + n + 1000, n % 256, TRUE,
     namespace, ('order-' || n)::bytea, lpad(n::text, 36, '0')::bytea, ('type-' || n % 7)::bytea, TaskQueue,
     (CASE WHEN n % 20 = 0 THEN 'Failed' ELSE 'Completed' END)::bytea, summary, records, current_execution
 FROM runs, generate_series(1, {runs}) AS n WHERE WorkflowId = 'model'
@@ -97,7 +97,7 @@ async def fill(url, runs):
     """Indexes are much quicker to build afterwards."""
     indexes = await execute(url, "SELECT indexname, indexdef FROM pg_indexes WHERE tablename IN ('runs', 'attributes')")
     await execute(url, f"DROP INDEX {', '.join(name for name, _ in indexes)}")
-    await execute(url, COPY_RUNS.format(runs=runs))
+    await execute(url, COPY_RUNS.format(runs=runs, now=time.time_ns() // 1000))
     await execute(url, ADD_ATTRIBUTES.format(runs=runs, key=attribute_key("default", "Customer", KEYWORD)))
     for _, definition in indexes:
         await execute(url, definition)

@@ -46,6 +46,7 @@ CREATE INDEX run_by_start ON runs (namespace, StartTime);
 CREATE INDEX run_by_close ON runs (namespace, CloseTime);
 CREATE INDEX run_by_status ON runs (namespace, ExecutionStatus, StartTime);
 CREATE INDEX run_by_type ON runs (namespace, WorkflowType, StartTime);
+CREATE INDEX run_by_expiry ON runs (namespace, ExecutionStatus, CloseTime) WHERE records IS NOT NULL;
 CREATE INDEX run_by_parent ON runs (ParentWorkflowId) WHERE ParentWorkflowId IS NOT NULL;
 CREATE INDEX run_in_store ON runs (shard, RunId) WHERE records IS NULL;
 CREATE INDEX run_with_receipts ON runs (WorkflowId, namespace, receipts_at) WHERE receipts_at IS NOT NULL;

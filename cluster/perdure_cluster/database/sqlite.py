@@ -48,6 +48,7 @@ INSERT INTO sqlite_stat1 VALUES
     ('runs', 'run_by_close', '1000000 1000000 1000'),
     ('runs', 'run_by_status', '1000000 1000000 100000 1'),
     ('runs', 'run_by_type', '1000000 1000000 100000 1'),
+    ('runs', 'run_by_expiry', '1000000 1000000 100000 1'),
     ('runs', 'run_by_parent', '100000 10'),
     ('runs', 'run_with_receipts', '1000 1 1 1'),
     ('runs', 'run_in_store', '10000 40 1');

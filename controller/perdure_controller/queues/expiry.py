@@ -36,13 +36,11 @@ _BATCH_RUNS = 2000
 _BATCHES_PER_TURN = 25
 _SEGMENT_BYTES = 4 * MIB
 
-# A run starts before it closes, so the index by status and start time finds those that have expired.
-_EXPIRED = "FROM runs WHERE namespace = ? AND ExecutionStatus = ? AND StartTime < ? AND CloseTime + 0 < ?"
-_FIND_GROUP = f"SELECT namespace, ExecutionStatus {_EXPIRED} ORDER BY StartTime LIMIT 1"
+_EXPIRED = "FROM runs WHERE namespace = ? AND ExecutionStatus = ? AND CloseTime < ? AND records IS NOT NULL"
+_FIND_GROUP = f"SELECT namespace, ExecutionStatus {_EXPIRED} ORDER BY CloseTime LIMIT 1"
 _FIND_RUNS = (
-    f"SELECT StartTime, RunId, WorkflowId, shard, current_execution IS NOT NULL, length(records) {_EXPIRED} "
-    "AND StartTime >= ? AND (StartTime, RunId) > (?, ?) AND records IS NOT NULL AND shard IN ? "
-    "ORDER BY StartTime, RunId LIMIT ?"
+    f"SELECT CloseTime, RunId, WorkflowId, shard, current_execution IS NOT NULL, length(records) {_EXPIRED} "
+    "AND CloseTime >= ? AND (CloseTime, RunId) > (?, ?) AND shard IN ? ORDER BY CloseTime, RunId LIMIT ?"
 )
 _BEGINNING = (0, b"")
 
@@ -88,7 +86,7 @@ class Expiry:
             for status, name in STORED_STATUSES.items()
             if status not in _OPEN_STATUSES
         }
-        asked = [(*group, cutoff, cutoff) for group, cutoff in cutoffs.items()]
+        asked = [(*group, cutoff) for group, cutoff in cutoffs.items()]
         is_behind = False
         for namespace, status in await self._database.read_each(_FIND_GROUP, asked):
             is_behind |= await self._expire_group((namespace, status), cutoffs[namespace, status])
@@ -100,9 +98,7 @@ class Expiry:
         after, namespace = self._resume_at.pop(group, _BEGINNING), group[0].decode()
         for _ in range(_BATCHES_PER_TURN):
             tokens = dict(self._finished.claims.tokens)
-            rows = await self._database.read(
-                _FIND_RUNS, *group, cutoff, cutoff, after[0], *after, list(tokens), _BATCH_RUNS
-            )
+            rows = await self._database.read(_FIND_RUNS, *group, cutoff, after[0], *after, list(tokens), _BATCH_RUNS)
             found = [
                 _Candidate(RunName(namespace, workflow_id.decode(), run_id.decode()), shard, bool(is_current), size)
                 for _, run_id, workflow_id, shard, is_current, size in rows

@@ -70,7 +70,7 @@ class FinishedRuns:
         self._membership = membership
         self._tuning = tuning
         # One write at a time, in the order of the calls.
-        self.lock = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._being_removed = Counter[str]()
         self._expiring: set[str] = set()
         self._current_executions = BatchedQuery(
@@ -112,7 +112,7 @@ class FinishedRuns:
                 taken.append(run)
         if taken:
             tokens = self.claims.tokens_of(accepted)
-            async with self.lock:
+            async with self._lock:
                 await self._write(tokens, taken)
         return refused
 
@@ -122,7 +122,7 @@ class FinishedRuns:
         self._being_removed[name.run_id] += 1
         try:
             # A batch that waits for its turn has not added its ids yet.
-            async with self.lock:
+            async with self._lock:
                 pass
             if await self._holds(name.namespace, name.workflow_id):
                 await self._delete(name, is_current)
@@ -131,10 +131,10 @@ class FinishedRuns:
             self._being_removed -= Counter([name.run_id])
 
     async def expire(self, tokens: Tokens, run_ids: list[bytes], statements: Sequence[Statement] = ()) -> None:
-        """Deletes rows in bulk. A load that is under way does not find them, so that no copy stays in the cache."""
+        """Deletes rows in bulk. A load of one waits for the outcome, so that it leaves no copy in the cache."""
         self._expiring = {run_id.decode() for run_id in run_ids}
         try:
-            async with self.lock:
+            async with self._lock:
                 delete = Execute("DELETE FROM runs WHERE RunId IN ? AND records IS NOT NULL", [run_ids])
                 await self.claims.write(tokens, [*statements, delete])
         finally:
@@ -148,8 +148,12 @@ class FinishedRuns:
     async def records(self, name: RunName) -> bytes | None:
         if not await self._holds(name.namespace, name.workflow_id):
             return None
-        records = await self._records.get(name.run_id.encode(), name.workflow_id.encode(), name.namespace.encode())
-        return None if name.run_id in self._expiring else records
+        while True:
+            records = await self._records.get(name.run_id.encode(), name.workflow_id.encode(), name.namespace.encode())
+            if name.run_id not in self._expiring:
+                return records
+            async with self._lock:
+                pass
 
     async def run_ids(self, namespace: str, workflow_id: str) -> list[str]:
         query = "SELECT RunId FROM runs WHERE WorkflowId = ? AND namespace = ? AND records IS NOT NULL"
@@ -174,7 +178,7 @@ class FinishedRuns:
         self._listing.compare_later([shard])
 
     async def _flush_listing(self) -> None:
-        async with self.lock:
+        async with self._lock:
             if self._listing.has_changes:
                 await self._write({}, [])
 
@@ -202,11 +206,11 @@ class FinishedRuns:
         tokens = self.claims.tokens_of(shard for shard in self.ids.crowded_shards() if shard in self.claims.tokens)
         if not tokens or await has_too_many_ids(self.database, self._tuning):
             return
-        async with self.lock:
+        async with self._lock:
             filters = self.ids.rebuilding = {shard: self.ids.new_filter() for shard in tokens}
         try:
             await fill_from_runs(self.database, filters, self._tuning)
-            async with self.lock:
+            async with self._lock:
                 await self.claims.write(tokens, replace_stored(filters))
                 self.claims.check(tokens)
                 self.ids.replace(filters)
@@ -249,7 +253,7 @@ class FinishedRuns:
         if is_current:
             # An earlier run's row may still name that run as the current one.
             statements.insert(0, ExecuteEach(_CLEAR_CURRENT, [(name.workflow_id.encode(), name.namespace.encode())]))
-        async with self.lock:
+        async with self._lock:
             await self.claims.write(tokens, statements)
 
     async def _read_of_id(self, namespace: str, workflow_id: str, query: str, *more: int) -> Sequence[Row]:

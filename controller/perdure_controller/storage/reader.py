@@ -85,7 +85,7 @@ class RunReader:
                 snapshot, first = found[0].record, found[0].record.snapshot.next_event_id
             async for stored in self.event_records(keys, first):
                 found.append(stored)
-            if not any(stored.record.has_events for stored in found):
+            if not first and not any(stored.record.has_events for stored in found):
                 # The store has no more than what a reset or a purge has added since the run moved.
                 base = await self._moved_records(name)
                 if not base and self.finished and any(stored.record.marks_purge for stored in found):

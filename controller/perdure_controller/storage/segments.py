@@ -100,8 +100,8 @@ class ArchiveSegments:
         # Another host may be purging another run of the same object.
         unchanged = "SELECT 1 FROM archived_runs WHERE RunId = ? AND object = ?"
         statements: list[Statement] = [
-            Insert("loose_objects", [(old, now, True)]),
             Require(unchanged, [without.run_id.encode(), old], 1),
+            Insert("loose_objects", [(old, now, True)]),
         ]
         if kept := [(member, segment.read(member)) for member in segment.namelist() if member != _member(without)]:
             new, publish = await self._upload(kept, now)

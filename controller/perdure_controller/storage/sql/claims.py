@@ -95,6 +95,7 @@ class ShardClaims:
         except BaseException as error:
             if isinstance(error, DatabaseUnavailable):
                 self._fail(error)
+                self._work.set()
             self.give_up(tokens)
             raise
 

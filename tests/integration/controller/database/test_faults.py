@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import perdure
-from perdure_cluster.database.interface import Execute, RequirementFailed
+from perdure_cluster.database.interface import DatabaseUnavailable, Insert, RequirementFailed
 from perdure_protocol import calls
 from perdure_protocol.errors import FailedPrecondition, Unavailable
 from perdure_server.serve import serve
@@ -14,6 +14,7 @@ from perdure_server.settings import BadSettings, Settings
 from tests.integration import workflows as w
 from tests.integration.harness import finished, keys_in, start, until_counted
 from tests.support.processes import eventually, free_port
+from tests.workload.scenarios import ask
 
 
 def describe(harness, id):
@@ -32,6 +33,8 @@ async def test_runs_go_on_while_the_database_is_down_and_move_when_it_is_back(ha
     await finished(client, w.steps, 1, id="moved")
     waiting, sleeping = [await start(client, w.collect, 1, id=id) for id in ("waiting", "sleeping")]
     await harness.until_moved("moved")
+    await eventually(lambda: harness.keys("/sleeping/", "/state/"), what="a run to leave memory")
+    await harness.until_gone("/active/")
     await harness.start(**settings)
     await client.count()
 
@@ -127,17 +130,37 @@ async def test_no_run_moves_until_every_host_has_the_database(harness, etcd, pos
     assert [await handle.result() for handle in handles] == [[0]] * 8
 
 
-async def test_a_host_that_has_lost_a_shard_cannot_write_its_rows(harness, restart):
+@pytest.mark.parametrize("new_owner", [True, False], ids=["zombie", "same host"])
+async def test_a_late_write_neither_brings_back_a_purged_run_nor_replaces_the_current_one(
+    harness, restart, monkeypatch, new_owner
+):
     client = await restart()
-    handle = await finished(client, w.steps, 1, id="kept")
-    await harness.until_moved("kept")
-    stale_tokens = dict(harness.server.history.finished.claims.tokens)
+    write, late = harness.database.write, []
 
-    await restart()
-    await client.count()
+    async def keep_a_copy_and_lose_the_answer(statements):
+        await write(statements)
+        # The last three columns are the records, the current execution and the receipts.
+        inserted = [
+            row for each in statements if isinstance(each, Insert) and each.table == "runs" for row in each.rows
+        ]
+        if not late and any(row[-2] for row in inserted):
+            late.extend(statements)
+            if not new_owner:
+                raise DatabaseUnavailable("no answer came")
+
+    monkeypatch.setattr(harness.database, "write", keep_a_copy_and_lose_the_answer)
+    first = await finished(client, w.steps, 1, id="reused")
+    await harness.until_moved("reused")
+    if new_owner:
+        await restart()
+    second = await finished(client, w.steps, 2, id="reused")
+    await ask(client, calls.DELETE, workflow_execution={"workflow_id": "reused", "run_id": first.run_id})
+    await harness.until_gone(first.run_id)
+    await harness.until_moved("reused")
+
     with pytest.raises(RequirementFailed):
-        await harness.server.history.finished.claims.write(stale_tokens, [Execute("DELETE FROM runs")])
-    assert await handle.result() == [0]
-    assert await handle.purge() == 1
+        await harness.database.write(late)
+    await restart()
+    assert (await client.handle("reused").describe()).run_id == second.run_id
     with pytest.raises(perdure.NotFound):
-        await handle.describe()
+        await client.handle("reused", run_id=first.run_id).describe()
