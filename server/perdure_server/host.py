@@ -93,6 +93,7 @@ class Host:
                 clock,
                 environment.queries,
                 self._listing,
+                is_apart=len(roles) == 1,
             )
         if "matching" in roles:
             self._roles["matching"] = self.matching = MatchingService(

@@ -34,6 +34,7 @@ class Frontend:
         clock: Clock,
         queries: QueryPool,
         listing: RunListing | None,
+        is_apart: bool,
     ) -> None:
         self.handlers = handlers = Handlers()
         self._background = Background()
@@ -44,8 +45,8 @@ class Frontend:
         self._builds = BuildRegistry(store, handlers, clock)
         tombstones = Tombstones(store)
         for part in (
-            RunCalls(routes, namespaces, self._definitions, tombstones),
-            TaskQueueCalls(routes, namespaces, deployments, policies),
+            RunCalls(routes, namespaces, self._definitions, tombstones, is_apart),
+            TaskQueueCalls(routes, namespaces, deployments, policies, is_apart),
             DeploymentCalls(deployments, handlers, clock),
             ScheduleListing(store, namespaces, queries),
             PolicyCalls(policies, namespaces),

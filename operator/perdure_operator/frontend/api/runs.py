@@ -1,7 +1,7 @@
 """Calls that Frontend forwards to the History host that owns the workflow."""
 
 import functools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.tombstones import Tombstones
+from perdure_operator.frontend.envelopes import enveloped
 from perdure_protocol import calls
 from perdure_protocol.calls import admin
 from perdure_protocol.conversions import convert, read_token
@@ -18,7 +19,6 @@ from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes,
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
 from perdure_protocol.proto.roles_pb2 import TaskToken
-from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 from perdure_protocol.util.promise import attempt, until_loaded
 from perdure_protocol.validation import check_name
 
@@ -33,8 +33,14 @@ _BY_ACTIVITY_ID: dict[Call[Any, Any], Call[Any, Any]] = {
 
 class RunCalls:
     def __init__(
-        self, routes: Routes, namespaces: NamespaceRegistry, definitions: DefinitionRegistry, tombstones: Tombstones
+        self,
+        routes: Routes,
+        namespaces: NamespaceRegistry,
+        definitions: DefinitionRegistry,
+        tombstones: Tombstones,
+        is_apart: bool,
     ) -> None:
+        self._is_apart = is_apart
         self._routes = routes
         self._namespaces = namespaces
         self._definitions = definitions
@@ -42,8 +48,11 @@ class RunCalls:
 
     def register(self, handlers: Handlers) -> None:
         for call in routed_calls(calls, admin):
-            forward = self._by_task_token if call.route == "task_token" else self._by_workflow_id
-            handlers.add(call, functools.partial(forward, call))
+            if call.route == "task_token":
+                self._add_workers_call(handlers, call, self._by_task_token)
+            else:
+                handlers.add(call, functools.partial(self._by_workflow_id, call))
+        self._add_workers_call(handlers, calls.COMPLETE_AND_CONTINUE, self._complete_and_continue)
         for outer, inner in _BY_ACTIVITY_ID.items():
             handlers.add(outer, functools.partial(self._by_activity_id, outer, inner))
         # These do more than forward.
@@ -51,9 +60,14 @@ class RunCalls:
         handlers.add(calls.EXECUTE, functools.partial(self._start, calls.EXECUTE))
         handlers.add(calls.SIGNAL_WITH_START, self._signal_with_start)
         handlers.add(calls.UPDATE_WITH_START, self._update_with_start)
-        handlers.add(calls.COMPLETE_AND_CONTINUE, self._complete_and_continue)
         handlers.add(calls.DELETE, self._delete)
         handlers.add(admin.PURGE, self._purge)
+
+    def _add_workers_call(
+        self, handlers: Handlers, call: Call[Any, Any], forward: Callable[..., Awaitable[Any]]
+    ) -> None:
+        forwarded = enveloped(call) if self._is_apart else call
+        handlers.add(forwarded, functools.partial(forward, forwarded))
 
     def _forward(
         self, call: Call[Request, Response], request: Request, namespace: str, workflow_id: str
@@ -87,9 +101,9 @@ class RunCalls:
         )
         return convert(response, outer.response)
 
-    def _complete_and_continue(self, request: CompleteAndContinueRequest) -> Awaitable[CompleteAndContinueResponse]:
+    def _complete_and_continue(self, call: Call[Any, Response], request: Any) -> Awaitable[Response]:
         completion = request.activity if request.HasField("activity") else request.workflow_task
-        return self._to_task_owner(calls.COMPLETE_AND_CONTINUE, request, completion)
+        return self._to_task_owner(call, request, completion)
 
     def _start(self, call: Call[Any, Response], request: api.StartWorkflowExecutionRequest) -> Awaitable[Response]:
         self._definitions.resolve(request)

@@ -11,6 +11,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_operator.frontend.envelopes import enveloped
 from perdure_protocol import calls
 from perdure_protocol.conversions import convert
 from perdure_protocol.endpoint import Call, Handlers, Response, Routes
@@ -26,17 +27,24 @@ _KINDS = (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_
 
 class TaskQueueCalls:
     def __init__(
-        self, routes: Routes, namespaces: NamespaceRegistry, deployments: DeploymentRegistry, policies: PolicyRegistry
+        self,
+        routes: Routes,
+        namespaces: NamespaceRegistry,
+        deployments: DeploymentRegistry,
+        policies: PolicyRegistry,
+        is_apart: bool,
     ) -> None:
+        self._is_apart = is_apart
         self._routes = routes
         self._policies = policies
         self._namespaces = namespaces
         self._deployments = deployments
 
     def register(self, handlers: Handlers) -> None:
-        handlers.add(calls.POLL_WORKFLOW_TASK, functools.partial(self._poll, calls.POLL_WORKFLOW_TASK))
-        handlers.add(calls.POLL_NEXUS_TASK, functools.partial(self._poll, calls.POLL_NEXUS_TASK))
-        handlers.add(calls.POLL_ACTIVITY_TASK, functools.partial(self._poll, calls.POLL_ACTIVITY_TASK))
+        polls: list[Call[Any, Any]] = [calls.POLL_WORKFLOW_TASK, calls.POLL_ACTIVITY_TASK, calls.POLL_NEXUS_TASK]
+        for poll in polls:
+            forwarded = enveloped(poll, request=False) if self._is_apart else poll
+            handlers.add(forwarded, functools.partial(self._poll, forwarded))
         handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         handlers.add(calls.DESCRIBE_TASK_QUEUE, self._describe)
         handlers.add(calls.GET_DEMAND, self._demand)

@@ -131,7 +131,7 @@ class AuthInterceptor(Handlers):
 def _namespace_reader(call: Call[Any, Any]) -> Callable[[Any], str]:
     """Returns a function that finds a request's namespace. An empty one requires the permission in all namespaces."""
     fields = call.request.DESCRIPTOR.fields_by_name
-    if call is calls.COMPLETE_AND_CONTINUE:
+    if call.name == calls.COMPLETE_AND_CONTINUE.name:
         return lambda request: _of_task(request.activity if request.HasField("activity") else request.workflow_task)
     if "namespace" not in fields:
         return lambda request: ""

@@ -3,7 +3,6 @@
 import hashlib
 import hmac
 import secrets
-from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,15 +26,15 @@ class TokenFields(NamedTuple):
     # Each field's name, whether it is repeated, and the token fields of its type.
     nested: tuple[tuple[str, bool, "TokenFields"], ...]
 
-    def holders(self, message: Any) -> Iterator[Any]:
-        if self.has_token and message.task_token:
-            yield message
+    def holders(self, message: Any) -> list[Any]:
+        found = [message] if self.has_token and message.task_token else []
         for name, repeated, inner in self.nested:
             if repeated:
-                for each in getattr(message, name):
-                    yield from inner.holders(each)
+                for each in getattr(message, name)[:]:
+                    found += inner.holders(each)
             elif message.HasField(name):
-                yield from inner.holders(getattr(message, name))
+                found += inner.holders(getattr(message, name))
+        return found
 
 
 @cache
