@@ -26,7 +26,7 @@ class Pem(NamedTuple):
 
 @dataclass(frozen=True)
 class Tls:
-    # The CAs to trust. For a client, None means the public CAs.
+    # The CAs to trust. For a client, None means the system's CAs.
     ca_file: Path | None = None
     certificate_file: Path | None = None
     key_file: Path | None = None
@@ -75,6 +75,26 @@ class Credentials:
         return (read_secret(self.token_file) if self.token_file and not self.token else self.token.encode()).strip()
 
 
+def new_context(protocol: ssl._SSLMethod, tls: Tls) -> ssl.SSLContext:
+    """A context for either end, with the certificate and the CAs that the files hold."""
+    context = ssl.SSLContext(protocol)
+    # As in grpcio and Go, an intermediate CA is trusted without its root. Many issuers put only that in ca.crt.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if tls.ca_file:
+        context.load_verify_locations(tls.ca_file)
+    if tls.certificate_file:
+        # Without a password, OpenSSL would ask for one on the terminal if the key is encrypted.
+        context.load_cert_chain(tls.certificate_file, tls.key_file, password="")
+    return context
+
+
+def client_context(tls: Tls) -> ssl.SSLContext:
+    context = new_context(ssl.PROTOCOL_TLS_CLIENT, tls)
+    if not tls.ca_file:
+        context.set_default_verify_paths()
+    return context
+
+
 class ClientTls:
     """Gives each new connection the current certificates. While they cannot be loaded, the last ones stay in use."""
 
@@ -93,15 +113,8 @@ class ClientTls:
         return self._context
 
     def _load(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context = client_context(self._tls)
         context.set_alpn_protocols(["h2"])
-        if self._tls.ca_file:
-            context.load_verify_locations(self._tls.ca_file)
-        else:
-            context.load_default_certs()
-        if self._tls.certificate_file:
-            # Without a password, OpenSSL would ask for one on the terminal if the key is encrypted.
-            context.load_cert_chain(self._tls.certificate_file, self._tls.key_file, password="")
         return context
 
 
@@ -127,12 +140,26 @@ class Dialer:
     def channel(self, address: str) -> grpc.aio.Channel:
         if self._pem is None:
             return grpc.aio.insecure_channel(address, self._options)
-        return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*self._pem), self._options)
+        return grpc.aio.secure_channel(address, _for_grpcio(self._pem), self._options)
 
     def blocking_channel(self, address: str) -> grpc.Channel:
         if self._pem is None:
             return grpc.insecure_channel(address, self._options)
-        return grpc.secure_channel(address, grpc.ssl_channel_credentials(*self._pem), self._options)
+        return grpc.secure_channel(address, _for_grpcio(self._pem), self._options)
+
+
+def _for_grpcio(pem: Pem) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(_system_cas() if pem.ca is None else pem.ca, pem.key, pem.certificate)
+
+
+def _system_cas() -> bytes:
+    """The CAs that OpenSSL trusts by default. Left to itself, grpcio would trust a list of its own."""
+    paths = ssl.get_default_verify_paths()
+    # In its folder, OpenSSL reads only the files that are named after a hash, such as 5ed36f99.0.
+    files = sorted(Path(paths.capath).glob("????????.[0-9]")) if paths.capath else []
+    if paths.cafile:
+        files.append(Path(paths.cafile))
+    return b"\n".join(file.read_bytes() for file in files if os.access(file, os.R_OK))
 
 
 def read_secret(file: Path) -> bytes:

@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from perdure_protocol.credentials import Tls
+from perdure_protocol.credentials import Tls, new_context
 from perdure_protocol.errors import InvalidArgument
 from perdure_server.settings import BadSettings
 
@@ -41,14 +41,13 @@ def server_context(
 
 
 def _context(tls: Tls, ca_bundle: str | None, protocols: Sequence[str]) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tls.certificate_file or "", tls.key_file, password="")
+    context = new_context(ssl.PROTOCOL_TLS_SERVER, tls)
     context.set_alpn_protocols(protocols)
     if ca_bundle is not None or tls.ca_file:
         context.verify_mode = ssl.CERT_REQUIRED
         # A resumed session would skip the check of its certificate, whose CA may have been withdrawn since.
         context.num_tickets = 0
         context.options |= ssl.OP_NO_TICKET
-    if ca_bundle or tls.ca_file:
-        context.load_verify_locations(tls.ca_file, cadata=ca_bundle or None)
+    if ca_bundle:
+        context.load_verify_locations(cadata=ca_bundle)
     return context

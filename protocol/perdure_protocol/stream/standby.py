@@ -5,7 +5,8 @@ grpcio, whose own threads answer pings without the interpreter's lock. A dead or
 """
 
 import asyncio
-import contextlib
+import logging
+import math
 from collections.abc import Callable
 
 import grpc
@@ -16,6 +17,10 @@ from perdure_protocol.stream.frames import PRESENT_TOKEN, exchange_path
 from perdure_protocol.stream.keepalive import API_CLIENT, CONNECT_SECONDS
 from perdure_protocol.util.backoff import Backoff
 
+log = logging.getLogger(__name__)
+
+# If the server cannot be reached at all, the first call fails sooner than this, and that cancels the second.
+_WARN_AFTER_SECONDS = 3 * CONNECT_SECONDS
 _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     # Also how long one attempt to connect may take.
@@ -31,15 +36,27 @@ class Standby:
         self._address = address
         self._dialer = Dialer(tls, _CHANNEL_OPTIONS)
         self._token = token
+        self._reached_at = -math.inf
 
     async def hold(self, call: str, body: bytes) -> None:
-        """Keeps the call open until cancelled. Its failures are not reported, since the first call has the same."""
-        backoff = Backoff(0.05, 1)
+        """Keeps the call open until cancelled. Warns, once, if it keeps failing while the first call lasts."""
+        now, backoff = asyncio.get_running_loop().time, Backoff(0.05, 1)
+        self._reached_at = now()
+        has_warned = False
         while True:
             self._dialer.reload()
-            with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError, asyncio.InvalidStateError):
+            try:
                 async with self._dialer.channel(self._address) as channel:
                     await self._hold_on(channel, Frame(id=1, call=call, body=body))
+            except (grpc.aio.AioRpcError, grpc.aio.UsageError, asyncio.InvalidStateError) as error:
+                if not has_warned and now() - self._reached_at >= _WARN_AFTER_SECONDS:
+                    has_warned = True
+                    log.warning(
+                        "The second connection to %s keeps failing. Without it, this worker loses its tasks if its "
+                        "event loop is blocked for long: %s",
+                        self._address,
+                        error.details() if isinstance(error, grpc.aio.AioRpcError) else error,
+                    )
             await backoff.sleep()
 
     async def _hold_on(self, channel: grpc.aio.Channel, request: Frame) -> None:
@@ -48,6 +65,7 @@ class Standby:
         await stream.write(Batch(frames=[Frame(call=PRESENT_TOKEN, body=token), request]))
         # Heartbeats drive this loop.
         async for batch in stream:
+            self._reached_at = asyncio.get_running_loop().time()
             if batch.frames:
                 return
             if token != self._token():

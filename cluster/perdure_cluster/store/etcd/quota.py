@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import http.client
 import re
-import ssl
 from collections.abc import Sequence
 
-from perdure_protocol.credentials import Tls
+from perdure_protocol.credentials import Tls, client_context
 
 _QUOTA = re.compile(rb"(?m)^etcd_server_quota_backend_bytes ([0-9.e+]+)$")
 _TIMEOUT_SECONDS = 2
@@ -30,7 +29,4 @@ def _read_member_quota(address: str, tls: Tls | None) -> int | None:
 def _connect(address: str, tls: Tls | None) -> http.client.HTTPConnection:
     if tls is None:
         return http.client.HTTPConnection(address, timeout=_TIMEOUT_SECONDS)
-    context = ssl.create_default_context(cafile=tls.ca_file)
-    if tls.certificate_file:
-        context.load_cert_chain(tls.certificate_file, tls.key_file)
-    return http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=context)
+    return http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=client_context(tls))
