@@ -1,7 +1,8 @@
 """What a History host has committed, which of its runs are stalled, and how far behind its queues are."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import Metric
 
@@ -9,7 +10,9 @@ from perdure_cluster.keys import shard_prefix
 from perdure_cluster.store.interface import BATCH_OPERATIONS, Range, Store
 from perdure_controller.machine import deadlines, views
 from perdure_controller.machine.state import is_close_policy_key
+from perdure_controller.queues.forecast import Forecast
 from perdure_controller.shard.cached_run import CachedRun
+from perdure_controller.shard.fair_shares import FairShares
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.layout import DUE, parse_time, time_key
 from perdure_model.presentation.listing import status_name
@@ -41,6 +44,9 @@ class HistoryMetrics:
         yield metric_family("runs_started_total", "Runs started.", "namespace", self._started)
         yield metric_family("runs_closed_total", "Runs closed, by how.", "namespace status", self._closed)
         yield metric_family("runs_stalled", "Open runs that need a person.", "namespace task_queue", stalled)
+        open_runs = (each.run for each in cache.cached_runs if each.run.close is None)
+        held = Counter((run.namespace,) for run in open_runs if run.held_back)
+        yield metric_family("runs_held_back", "Open runs that wait for room in the store.", "namespace", held)
 
     async def collect_lag(self) -> list[Metric]:
         """Measures the work that is due, and not the loops that do it, so that a stopped loop shows too."""
@@ -82,6 +88,19 @@ class HistoryMetrics:
             self._stalled[run.run_id] = (cached.workflow.shard, run.namespace, run.options.task_queue.name)
         elif self._stalled:
             self._stalled.pop(run.run_id, None)
+
+
+def collect_shares(shares: FairShares, forecast: Forecast) -> Iterator[Metric]:
+    def by_namespace(name: str, help: str, values: Mapping[str, float]) -> Metric:
+        return metric_family(name, help, "namespace", {(namespace,): value for namespace, value in values.items()})
+
+    budgets = shares.budgets()
+    refused = {namespace: namespace in shares.over_budget for namespace in budgets}
+    yield by_namespace("namespace_stored_bytes", "Kept in this host's shards.", shares.usage.in_own_shards())
+    yield by_namespace("namespace_budget_bytes", "What a namespace may keep in all shards.", budgets)
+    yield by_namespace("namespace_over_budget", "1 while its starts and signals are refused.", refused)
+    help = "Until starts are refused, at the present rate and retention."
+    yield single_metric("store_seconds_until_full", help, forecast.seconds_until_full or math.inf)
 
 
 def _oldest_message(cached: CachedRun) -> int:

@@ -28,7 +28,7 @@ from perdure_controller.api import (
 )
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import deadlines
-from perdure_controller.queues import checkpoints, eviction, handoff, log_replay, permits, sessions, visibility
+from perdure_controller.queues import checkpoints, eviction, forecast, handoff, log_replay, permits, sessions, visibility
 from perdure_controller.queues.due_index import DueIndex
 from perdure_controller.queues.expiry import DatabaseRetention, Expiry
 from perdure_controller.queues.mover import Mover
@@ -43,11 +43,13 @@ from perdure_controller.shard import backpressure
 from perdure_controller.shard.cached_run import CachedRun, Trigger
 from perdure_controller.shard.checkpoint import Checkpoint
 from perdure_controller.shard.event_reader import EventReader
+from perdure_controller.shard.fair_shares import FairShares
 from perdure_controller.shard.purger import Purger
 from perdure_controller.shard.runs import Runs
 from perdure_controller.shard.start_limiter import StartLimiter
 from perdure_controller.shard.version_router import VersionRouter
 from perdure_controller.storage.finished import FinishedRuns
+from perdure_controller.storage.namespace_usage import NamespaceUsage
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.usage import UsageTracker
@@ -134,7 +136,9 @@ class HistoryService:
         self.runs = runs = Runs(self, ownership, stored, policies, version_router, clock, background, tuning)
         self._start_limiter = StartLimiter(tuning.start_concurrency)
         self._usage = UsageTracker(store)
-        self._backpressure = backpressure.Backpressure(runs, storage_options.space, self._usage)
+        space, namespace_usage = storage_options.space, NamespaceUsage(store, tuning.shards, runs.cache.owns)
+        self.shares = FairShares(namespace_usage, space, storage_options.budgets, namespaces)
+        self._backpressure = backpressure.Backpressure(runs, space, self._usage, self.shares)
         self._transfer = TransferQueue(runs, version_router, routes, background, self._start_limiter.observe_backlog)
         purger = Purger(runs, events, routes)
         self._purges = PurgeQueue(purger, storage_options.archive, background)
@@ -145,6 +149,7 @@ class HistoryService:
             self._retention = DatabaseRetention(Mover(runs, stored, finished, namespaces, policies), expiry)
         else:
             self._retention = RetentionQueue(runs, store, reader, namespaces, policies, routes, storage_options.space)
+        self.forecast = forecast.Forecast(runs, reader, space, namespace_usage, namespaces, policies)
         self._outbox = OutboxQueue(runs, routes, background)
         self._timers = TimerQueue(runs)
         self._due = DueIndex(runs, reader)
@@ -170,7 +175,7 @@ class HistoryService:
             deployments,
             policies,
             new_id,
-            self._backpressure.check_start,
+            self._backpressure,
             claim_poll,
         )
         for call, handler in _HANDLERS.items():
@@ -189,7 +194,10 @@ class HistoryService:
         self._background.spawn(run_forever(self._concurrency_limiter.sweep, permits.SWEEP_SECONDS))
         self._background.spawn(run_forever(self._retention.sweep, 0))
         self._background.spawn(self._usage.shared.run())
-        for step in (self._backpressure.tick, self._backpressure.share_usage):
+        self._background.spawn(self.shares.usage.shared.run())
+        self._background.spawn(run_forever(self.shares.measure, 0))
+        self._background.spawn(run_forever(self.forecast.tick, forecast.TICK_SECONDS))
+        for step in (self._backpressure.tick, self._backpressure.share_usage, self.shares.tick):
             self._background.spawn(run_forever(step, backpressure.TICK_SECONDS))
         if self.finished:
             self.finished.start(self._background)
@@ -239,6 +247,7 @@ class HistoryService:
 
     def after_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Acts on what has just reached a workflow's own keys and the indexes. `after_commit` has been called."""
+        self.shares.usage.add(checkpoint.workflow.shard, checkpoint.workflow.namespace, checkpoint.writes)
         for limit_key in checkpoint.limit_keys:
             self._concurrency_limiter.enqueue(limit_key)
         for stored in checkpoint.runs:

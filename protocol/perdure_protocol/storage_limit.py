@@ -13,6 +13,12 @@ def storage_limit(message: str) -> ResourceExhausted:
     return ResourceExhausted(message, detail)
 
 
+def budget_limit(message: str) -> ResourceExhausted:
+    """Only the request's namespace has no room."""
+    detail = ResourceExhaustedFailure(cause=_CAUSE, scope=ResourceExhaustedScope.RESOURCE_EXHAUSTED_SCOPE_NAMESPACE)
+    return ResourceExhausted(message, detail)
+
+
 def is_storage_limit(error: CallError) -> bool:
     detail = error.detail(ResourceExhaustedFailure)
     return detail is not None and detail.cause == _CAUSE

@@ -20,6 +20,7 @@ from perdure_cluster.store.sqlite import SqliteStore
 from perdure_cluster.store.sqlite.disk_monitor import DiskMonitor
 from perdure_controller.service import HistoryService
 from perdure_controller.storage.archive import Archive
+from perdure_controller.storage.budgets import Budgets
 from perdure_controller.storage.options import StorageOptions
 from perdure_controller.storage.signatures import Signer
 from perdure_protocol.credentials import PEER_NAME, Credentials, Tls
@@ -208,4 +209,5 @@ def _storage_options(settings: Settings, space: SpaceMonitor) -> StorageOptions:
         archive=Archive(settings.archive) if settings.archive else None,
         signer=Signer(keys, accept_unsigned=settings.accept_unsigned) if keys else None,
         space=space,
+        budgets=Budgets.parse(settings.namespace_budgets),
     )

@@ -4,6 +4,7 @@ import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from perdure_controller.storage.budgets import Budgets
 from perdure_protocol.names import DEFAULT_ADDRESS
 
 ROLES = ("frontend", "history", "matching")
@@ -60,6 +61,8 @@ class Settings:
     etcd_user: str | None = None
     etcd_password_file: Path | None = None
     etcd_quota: int | None = None
+    # Each is NAMESPACE=SIZE, or SIZE for all other namespaces.
+    namespace_budgets: tuple[str, ...] = ()
 
     archive: str | None = None
     signing_keys: Path | None = None
@@ -81,6 +84,10 @@ class Settings:
             missing = [_flag(each) for each in needs if not getattr(self, each)]
             if getattr(self, option) and missing:
                 raise BadSettings(f"{_flag(option)} needs {' and '.join(missing)}.")
+        try:
+            Budgets.parse(self.namespace_budgets)
+        except ValueError as error:
+            raise BadSettings(f"--namespace-budget: {error}") from None
         for address in filter(None, (self.health, self.external_metrics, self.certificate_listen)):
             split_address(address)
         self._check_protected(self.listen, "authenticate")

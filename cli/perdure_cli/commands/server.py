@@ -53,6 +53,14 @@ _ADDRESS = "HOST:PORT"
 @click.option("--etcd-user", metavar="NAME", help="Log in to etcd as this user.")
 @click.option("--etcd-password-file", type=_FILE, help="That user's password.")
 @click.option("--etcd-quota", type=click.IntRange(1), metavar="BYTES", help="If etcd's /metrics cannot be read.")
+@click.option(
+    "--namespace-budget",
+    "namespace_budgets",
+    multiple=True,
+    metavar="[NAME=]SIZE",
+    envvar="PERDURE_SERVER_NAMESPACE_BUDGET",
+    help="What a namespace, or each one not named, may keep in the store: 500Mi, or 25%. May be repeated.",
+)
 @click.option("--archive", metavar="DIR_OR_URL", help="Keep expired runs and large payloads here.")
 @click.option("--signing-keys", type=_FOLDER, help="Sign each run's records with the keys in this folder.")
 @click.option("--accept-unsigned", is_flag=True, help="With --signing-keys: load runs from before signing began.")

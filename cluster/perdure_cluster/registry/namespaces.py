@@ -35,6 +35,9 @@ class NamespaceRegistry:
     def cached(self, name: str) -> Namespace | None:
         return self._by_name.get(name)
 
+    def cached_count(self) -> int:
+        return len(self._by_name)
+
     def require(self, name: str) -> Namespace:
         """As `get`, for a plain function. Raises Miss."""
         namespace = self._by_name.get(name)

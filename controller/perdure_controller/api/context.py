@@ -7,6 +7,7 @@ from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_controller.machine import workflow_start
+from perdure_controller.shard.backpressure import Backpressure
 from perdure_controller.shard.event_reader import EventReader
 from perdure_controller.shard.purger import Purger
 from perdure_controller.shard.runs import Runs
@@ -30,7 +31,7 @@ class HandlerContext:
     deployments: DeploymentRegistry
     policies: PolicyRegistry
     new_id: Callable[[], str]
-    check_space: Callable[..., None]
+    backpressure: Backpressure
     # None if Matching runs in another process.
     claim_poll: ClaimPoll | None
 

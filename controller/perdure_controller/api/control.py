@@ -7,7 +7,7 @@ from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttrib
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
-from perdure_controller.machine import signals, workflow_close
+from perdure_controller.machine import receipts, signals, workflow_close
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
 from perdure_protocol.proto import roles_pb2 as roles
@@ -22,6 +22,7 @@ def signal(
     target = request.workflow_execution
 
     def receive(run: Run) -> api.SignalWorkflowExecutionResponse:
+        context.backpressure.check_message(run, receipts.is_duplicate, request.request_id)
         signals.signal(run, request)
         return api.SignalWorkflowExecutionResponse()
 

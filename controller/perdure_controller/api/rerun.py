@@ -40,7 +40,7 @@ async def rerun(context: HandlerContext, request: RerunRequest) -> RerunResponse
         await check_backlog_is_stored(context, request.namespace, source[0])
     async with CommitBarrier(runs, workflow):
         if not run_id:
-            context.check_space()
+            context.backpressure.check_start(request.namespace)
             workflow_start.apply_id_policies(current.run if current else None, api.StartWorkflowExecutionRequest())
             run = workflow_rerun.rerun(request, source, context.new_run_id(), runs.clock.now())
             permits.request_permits(run, context.policies.rules(run.namespace))

@@ -28,7 +28,7 @@ async def reset(
     # The runs may change while their histories are read. Each attempt reads only what the last one missed.
     read: dict[str, list[HistoryEvent]] = {}
     rules = context.policies.rules(namespace)
-    context.check_space()
+    context.backpressure.check_start(namespace)
     for _ in range(_MAX_ATTEMPTS):
         chain = await _read_chain(context, await runs.find(namespace, target.workflow_id, target.run_id), read)
         await check_backlog_is_stored(context, namespace, chain[0].run.start)

@@ -147,6 +147,7 @@ async def signal_with_start(
     signal = convert(request, api.SignalWorkflowExecutionRequest, input=request.signal_input)
 
     def deliver(run: Run) -> None:
+        context.backpressure.check_message(run, receipts.is_duplicate, request.request_id)
         signals.signal(run, signal)
 
     runs = context.runs
@@ -217,7 +218,7 @@ def begin(
             runs.apply(current, lambda run: signals.update_options(run, attached))
             deduplication.remember_start(workflow, request.request_id, current.run.run_id, current.run.now)
         return StartResult(current, started=False)
-    context.check_space(workflow.namespace, workflow.id, child.parent.root.workflow_id if child else "")
+    context.backpressure.check_start(workflow.namespace, workflow.id, child.parent.root.workflow_id if child else "")
     run = workflow_start.start(request, context.new_run_id(), runs.clock.now(), child)
     permits.request_permits(run, context.policies.rules(run.namespace))
     initialize(run)

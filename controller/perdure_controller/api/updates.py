@@ -51,7 +51,7 @@ async def update(
     earlier = "" if target.run_id else _accepted_earlier(cached.run, request.request.meta.update_id)
     if earlier:
         cached = await _find_accepting_run(context, cached, earlier)
-    admitted = await runs.commit(cached, lambda run: updates.admit(run, request.request))
+    admitted = await runs.commit(cached, lambda run: _admit(context, run, request))
     return await _await_stage(context, cached.name, request.request.meta.update_id, admitted, wanted)
 
 
@@ -111,6 +111,9 @@ async def _start_and_update(
             else:
                 result = starts.begin(context, workflow, current, start, workflow_tasks.ensure_scheduled)
         with _as_operation_error(_UPDATE):
+            # A run that has just begun has passed the check of its namespace's budget.
+            if not result.started:
+                context.backpressure.check_message(result.cached.run, _is_repeated_update, id)
             admitted = runs.apply(result.cached, lambda run: updates.admit(run, update_request.request))
         response = api.ExecuteMultiOperationResponse()
         response.responses.add(start_workflow=starts.respond(result))
@@ -137,6 +140,11 @@ async def _find_accepting_run(context: HandlerContext, current: CachedRun, run_i
         return await context.runs.find(current.run.namespace, current.run.workflow_id, run_id)
     except NotFound:
         raise FailedPrecondition(f"The update was accepted by run {run_id}, which has since been removed.") from None
+
+
+def _admit(context: HandlerContext, run: Run, request: api.UpdateWorkflowExecutionRequest) -> AdmittedUpdate | None:
+    context.backpressure.check_message(run, _is_repeated_update, request.request.meta.update_id)
+    return updates.admit(run, request.request)
 
 
 def _is_repeated_update(run: Run, id: str) -> bool:

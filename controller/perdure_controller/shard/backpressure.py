@@ -18,10 +18,11 @@ from perdure_cluster.store.space import SpaceMonitor
 from perdure_controller.machine import deadlines
 from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun, Phase
+from perdure_controller.shard.fair_shares import FairShares
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.usage import Account, UsageTracker, stored_bytes
 from perdure_protocol.proto.roles_pb2 import ReportChildClosedRequest
-from perdure_protocol.storage_limit import storage_limit
+from perdure_protocol.storage_limit import budget_limit, storage_limit
 from perdure_protocol.util.promise import attempt
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,11 @@ _large_request: ContextVar[_LargeRequest | None] = ContextVar("large_request", d
 
 
 class Backpressure:
-    def __init__(self, runs: Runs, space: SpaceMonitor, usage: UsageTracker) -> None:
+    def __init__(self, runs: Runs, space: SpaceMonitor, usage: UsageTracker, shares: FairShares) -> None:
         self._runs = runs
         self._space = space
         self._usage = usage
+        self._shares = shares
         # Each run's size as last added to its account.
         self._counted_bytes = WeakKeyDictionary[CachedRun, int]()
         # The runs that are held back, and for each whether its watchers have been told.
@@ -79,14 +81,23 @@ class Backpressure:
             self._usage.add(Account.of(cached.run), growth)
             self._counted_bytes[cached] = size
 
-    def check_start(self, namespace: str = "", workflow_id: str = "", root_workflow_id: str = "") -> None:
+    def check_start(self, namespace: str, workflow_id: str = "", root_workflow_id: str = "") -> None:
         """Raises if there is no room for a new run. Only a child has a root."""
         used = self._used()
         # A child is part of a run that is open, and open runs must be able to finish.
-        if not root_workflow_id and self._space.refuses_starts(used):
-            raise storage_limit(self._space.explain(used, "so new workflows are refused"))
+        if not root_workflow_id:
+            if self._space.refuses_starts(used) and not self._shares.is_crowded_out(namespace, used):
+                raise storage_limit(self._space.explain(used, "so new workflows are refused"))
+            if reason := self._shares.why_refused(namespace, used):
+                raise budget_limit(reason)
         if self._is_filling() and (reason := self._why_held(Account.named(namespace, root_workflow_id or workflow_id))):
             raise storage_limit(reason)
+
+    def check_message(self, run: Run, is_repeat: Callable[[Run, str], bool], id: str) -> None:
+        """Raises if the run's namespace has no room for a client's signal or update. A repeat needs none."""
+        reason = self._shares.why_refused(run.namespace, self._used())
+        if reason and run.close is None and not is_repeat(run, id):
+            raise budget_limit(reason)
 
     def metered(self, handler: Handler) -> Handler:
         def handle(request: Message) -> Awaitable[Any]:
@@ -129,6 +140,8 @@ class Backpressure:
                 f"and the runs of {account.workflow_id} and its children take so much of it "
                 "that they are held back until there is room"
             )
+        elif self._shares.is_crowding(account.namespace, used):
+            consequence = f"and namespace {account.namespace} is past its budget, so its runs are held back"
         else:
             return ""
         self._space.reclaim()

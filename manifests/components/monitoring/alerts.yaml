@@ -19,6 +19,26 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "Tasks on {{ $labels.task_queue }} wait for workers: perdure queues -n {{ $labels.namespace }}"
+        - alert: PerdureRunsHeldBack
+          expr: sum by (namespace) (perdure_runs_held_back) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Runs in {{ $labels.namespace }} take too much of etcd, and stand still. Purge their finished runs.
+        - alert: PerdureNamespaceFilling
+          expr: >-
+            sum by (namespace) (perdure_namespace_stored_bytes)
+            / min by (namespace) (perdure_namespace_budget_bytes) > 0.8
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.namespace }} has used 80% of its budget in etcd. Shorten its retention, or purge."
+        - alert: PerdureNamespaceRefused
+          expr: max by (namespace) (perdure_namespace_over_budget) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.namespace }} is past its budget in etcd, so its starts and signals are refused."
     - name: perdure-engine
       rules:
         - alert: PerdureShardsUnowned
@@ -33,6 +53,12 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: History's {{ $labels.queue }} queue is overdue. Check the controller's CPU and its log.
+        - alert: PerdureLogTailLong
+          expr: max(perdure_history_log_bytes) > 15 * 2^20
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A host's commit log is full, so commits cost more. Check the controller's CPU and its log.
         - alert: PerdureCommitsSlow
           expr: histogram_quantile(0.99, sum by (le) (rate(perdure_store_commit_seconds_bucket[5m]))) > 0.25
           for: 10m
@@ -45,6 +71,12 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: The store keeps failing calls. Check that etcd has a quorum, and space.
+        - alert: PerdureEtcdWillFill
+          expr: min(perdure_store_seconds_until_full) < 7 * 86400
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: At this rate and retention, etcd refuses starts in {{ $value | humanizeDuration }}. Add a database.
         - alert: PerdureEtcdFilling
           expr: max(perdure_etcd_used_bytes / perdure_etcd_quota_bytes) > 0.6
           for: 10m

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from temporalio.api.enums.v1 import common_pb2 as temporal_dot_api_dot_enums_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&perdure_protocol/proto/namespace.proto\x12\nperdure.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"temporal/api/enums/v1/common.proto\"\x83\x03\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12,\n\tretention\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x46\n\x11search_attributes\x18\x04 \x03(\x0b\x32+.perdure.v1.Namespace.SearchAttributesEntry\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\t\x12\x13\n\x0bowner_email\x18\x06 \x01(\t\x12-\n\x04\x64\x61ta\x18\x07 \x03(\x0b\x32\x1f.perdure.v1.Namespace.DataEntry\x1a`\n\x15SearchAttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0e\x32\'.temporal.api.enums.v1.IndexedValueType:\x02\x38\x01\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&perdure_protocol/proto/namespace.proto\x12\nperdure.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"temporal/api/enums/v1/common.proto\"\x83\x03\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12,\n\tretention\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x46\n\x11search_attributes\x18\x04 \x03(\x0b\x32+.perdure.v1.Namespace.SearchAttributesEntry\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\t\x12\x13\n\x0bowner_email\x18\x06 \x01(\t\x12-\n\x04\x64\x61ta\x18\x07 \x03(\x0b\x32\x1f.perdure.v1.Namespace.DataEntry\x1a`\n\x15SearchAttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0e\x32\'.temporal.api.enums.v1.IndexedValueType:\x02\x38\x01\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"l\n\nShardUsage\x12\x30\n\x05sizes\x18\x01 \x03(\x0b\x32!.perdure.v1.ShardUsage.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,10 +37,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NAMESPACE_SEARCHATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_NAMESPACE_DATAENTRY']._loaded_options = None
   _globals['_NAMESPACE_DATAENTRY']._serialized_options = b'8\001'
+  _globals['_SHARDUSAGE_SIZESENTRY']._loaded_options = None
+  _globals['_SHARDUSAGE_SIZESENTRY']._serialized_options = b'8\001'
   _globals['_NAMESPACE']._serialized_start=123
   _globals['_NAMESPACE']._serialized_end=510
   _globals['_NAMESPACE_SEARCHATTRIBUTESENTRY']._serialized_start=369
   _globals['_NAMESPACE_SEARCHATTRIBUTESENTRY']._serialized_end=465
   _globals['_NAMESPACE_DATAENTRY']._serialized_start=467
   _globals['_NAMESPACE_DATAENTRY']._serialized_end=510
+  _globals['_SHARDUSAGE']._serialized_start=512
+  _globals['_SHARDUSAGE']._serialized_end=620
+  _globals['_SHARDUSAGE_SIZESENTRY']._serialized_start=576
+  _globals['_SHARDUSAGE_SIZESENTRY']._serialized_end=620
 # @@protoc_insertion_point(module_scope)
