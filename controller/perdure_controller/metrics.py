@@ -8,15 +8,19 @@ from prometheus_client.core import Metric
 
 from perdure_cluster.keys import shard_prefix
 from perdure_cluster.store.interface import BATCH_OPERATIONS, Range, Store
+from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.machine import deadlines, views
 from perdure_controller.machine.state import is_close_policy_key
 from perdure_controller.queues.forecast import Forecast
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.fair_shares import FairShares
 from perdure_controller.shard.runs import Runs
-from perdure_controller.storage.layout import DUE, parse_time, time_key
+from perdure_controller.storage.finished import FinishedRuns
+from perdure_controller.storage.index_scan import first_of_each
+from perdure_controller.storage.layout import CLOSED, DUE, parse_time, time_key
 from perdure_model.presentation.listing import status_name
 from perdure_protocol.conversions import nanos
+from perdure_protocol.util.clock import Clock
 from perdure_protocol.util.metrics import metric_family, single_metric
 from perdure_protocol.util.units import SECOND
 
@@ -101,6 +105,19 @@ def collect_shares(shares: FairShares, forecast: Forecast) -> Iterator[Metric]:
     yield by_namespace("namespace_over_budget", "1 while its starts and signals are refused.", refused)
     help = "Until starts are refused, at the present rate and retention."
     yield single_metric("store_seconds_until_full", help, forecast.seconds_until_full or math.inf)
+
+
+async def collect_move(finished: FinishedRuns | None, store: Store, clock: Clock) -> list[Metric]:
+    """Both are 0 with no database. The lag is that of all hosts."""
+    oldest = now = clock.now()
+    if finished:
+        async for item in first_of_each(BatchedReader(store), CLOSED, 2):
+            oldest = min(oldest, parse_time(item.key))
+    is_down = finished is not None and not finished.claims.is_available
+    return [
+        single_metric("database_unavailable", "1 while this host cannot use the database.", is_down),
+        single_metric("database_move_lag_seconds", "The age of the oldest run to move.", (now - oldest) / SECOND),
+    ]
 
 
 def _oldest_message(cached: CachedRun) -> int:

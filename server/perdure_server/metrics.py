@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 from perdure_cluster.store.etcd.quota_monitor import QuotaMonitor
 from perdure_cluster.store.interface import Store
 from perdure_cluster.store.metered import MeteredStore
-from perdure_controller.metrics import HistoryMetrics, collect_shares
+from perdure_controller.metrics import HistoryMetrics, collect_move, collect_shares
 from perdure_matching import metrics as matching
 from perdure_operator.frontend.metrics import MeteredApi, collect_queues
 from perdure_protocol.endpoint import Handlers
@@ -48,6 +48,8 @@ class Metrics:
             self._local_collectors.append(history.collect)
             self._local_collectors.append(partial(collect_shares, host.history.shares, host.history.forecast))
             self._remote_collectors["queue_lag"] = history.collect_lag
+            clock = host.history.runs.clock
+            self._remote_collectors["move"] = partial(collect_move, host.history.finished, host.store, clock)
         if host.matching:
             self._local_collectors.append(partial(matching.collect, host.matching))
         if frontend := host.handlers.get("frontend"):

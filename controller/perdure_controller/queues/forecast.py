@@ -11,10 +11,10 @@ from typing import NamedTuple
 from perdure_cluster.keys import SUMMARIES, decode_segment, encode_segment
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
-from perdure_controller.queues.retention import retention_of
 from perdure_cluster.store.interface import Range, prefix_end, prefix_range
 from perdure_cluster.store.reader import BatchedReader
 from perdure_cluster.store.space import START_LIMIT, SpaceMonitor
+from perdure_controller.queues.retention import retention_of
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.index_scan import first_of_each, group_of
 from perdure_controller.storage.layout import CLOSED, parse_time, time_key

@@ -66,7 +66,7 @@ class Backpressure:
             self._held[cached] = False
 
     def note_loaded(self, cached: CachedRun) -> None:
-        self._counted_bytes[cached] = stored_bytes(cached.run)
+        self._counted_bytes[cached] = 0 if cached.moved else stored_bytes(cached.run)
 
     def count_request(self, cached: CachedRun) -> None:
         request = _large_request.get()
@@ -76,7 +76,7 @@ class Backpressure:
             self._in_flight_bytes += request.size
 
     def count_commit(self, cached: CachedRun) -> None:
-        size = 0 if cached.phase is Phase.DELETED else stored_bytes(cached.run)
+        size = 0 if cached.phase is Phase.DELETED or cached.moved else stored_bytes(cached.run)
         if growth := size - self._counted_bytes.get(cached, 0):
             self._usage.add(Account.of(cached.run), growth)
             self._counted_bytes[cached] = size

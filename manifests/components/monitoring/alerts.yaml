@@ -71,6 +71,18 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: The store keeps failing calls. Check that etcd has a quorum, and space.
+        - alert: PerdureDatabaseUnavailable
+          expr: max(perdure_database_unavailable) > 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: The database is unavailable, so lists fail and finished runs pile up in etcd. Check PostgreSQL.
+        - alert: PerdureMoveLagging
+          expr: max(perdure_database_move_lag_seconds) > 900
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: Finished runs are not leaving etcd. Check PostgreSQL, and that every server has --database.
         - alert: PerdureEtcdWillFill
           expr: min(perdure_store_seconds_until_full) < 7 * 86400
           for: 15m

@@ -20,6 +20,7 @@ from perdure_server.serve import serve
 from perdure_server.settings import Settings
 from tests.integration import sample_app
 from tests.support.etcd import etcd_cluster
+from tests.support.postgres import Postgres
 from tests.support.processes import Process, eventually, free_port
 from tests.support.tools import REPOSITORY, require_program
 
@@ -127,6 +128,25 @@ async def test_on_etcd_space_is_reported_and_a_scrape_outlives_the_store(tmp_pat
             assert read("scrape_incomplete", part="task_queues") == 1 and read("runs_started_total") == 1
 
 
+async def test_an_outage_of_the_database_shows_as_the_lag_of_the_move(tmp_path):
+    with Postgres(tmp_path, fsync=False) as database:
+        async with serve(
+            Settings(listen=ANY_PORT, health=ANY_PORT, data_dir=tmp_path / "data", database=database.url())
+        ) as server:
+            handle = await perdure.Client(server.frontend).start("waiting", task_queue="none")
+            await scrape_until(server.health_address, lambda read: not read("database_unavailable"))
+            database.kill()
+            await handle.terminate()
+            await scrape_until(
+                server.health_address, lambda read: read("database_unavailable") and read("database_move_lag_seconds")
+            )
+            await asyncio.to_thread(database.start)
+            await scrape_until(
+                server.health_address,
+                lambda read: not (read("database_unavailable") or read("database_move_lag_seconds")),
+            )
+
+
 def test_alerts_fire_on_trouble_and_not_before(tmp_path):
     promtool = require_program("promtool")
     rules = yaml.safe_load(ALERTS.read_text())["spec"]
@@ -150,6 +170,8 @@ def test_alerts_fire_on_trouble_and_not_before(tmp_path):
         'perdure_namespace_over_budget{namespace="shop"}': "0x20 1x20",
         "perdure_store_seconds_until_full": "2000000x20 200000x20",
         "perdure_history_log_bytes": "2000000x20 17000000x20",
+        "perdure_database_unavailable": "0x20 1x20",
+        "perdure_database_move_lag_seconds": "300x20 1000x20",
         "perdure_etcd_used_bytes": "50x20 65x20",
         "perdure_etcd_quota_bytes": "100x40",
         "perdure_etcd_refusing_starts": "0x20 1x20",
