@@ -28,7 +28,16 @@ from perdure_controller.api import (
 )
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import deadlines
-from perdure_controller.queues import checkpoints, eviction, forecast, handoff, log_replay, permits, sessions, visibility
+from perdure_controller.queues import (
+    checkpoints,
+    eviction,
+    forecast,
+    handoff,
+    log_replay,
+    permits,
+    sessions,
+    visibility,
+)
 from perdure_controller.queues.due_index import DueIndex
 from perdure_controller.queues.expiry import DatabaseRetention, Expiry
 from perdure_controller.queues.mover import Mover

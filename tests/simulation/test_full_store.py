@@ -31,7 +31,7 @@ def served(monkeypatch):
     monkeypatch.setattr("perdure_controller.shard.committer.FENCED_BYTES", CAPACITY // 20)
 
 
-def drive(seed, script, layout=None):
+def drive(seed, script, layout=None, has_database=None):
     class Driver:
         def __init__(self, cluster, machine):
             self._arguments = cluster, cluster.client(machine)
@@ -40,7 +40,8 @@ def drive(seed, script, layout=None):
             await asyncio.wait_for(script(*self._arguments), 600)
 
     # Seeds lower these two. The store would then not fill, or would fill with a snapshot for every record.
-    violation = simulate(seed, driver=Driver, layout=layout, blob_bytes=CAPACITY, records_per_snapshot=500).violation
+    tuning = {"blob_bytes": CAPACITY, "records_per_snapshot": 500}
+    violation = simulate(seed, driver=Driver, layout=layout, has_database=has_database, **tuning).violation
     assert not violation, violation
 
 
@@ -68,15 +69,14 @@ class Loop:
 
 class Signals(Loop):
     COUNT = 40
-    # As dense as text can be, since a checkpoint compresses it.
-    TEXT = base64.b85encode(hogs.noise(48_000)).decode()
 
     async def begin(self, client):
         handle = await client.start(hogs.sink, task_queue=QUEUE, id="hog")
 
         async def flood():
             for number in range(self.COUNT):
-                await handle.signal(message, [number, self.TEXT])
+                # Dense, and different each time, since a checkpoint compresses its records together.
+                await handle.signal(message, [number, base64.b85encode(hogs.noise(48_000, number)).decode()])
                 await asyncio.sleep(0.5)
 
         self._flood = asyncio.create_task(flood())
@@ -148,7 +148,8 @@ def test_what_grows_the_most_is_held_back_while_its_neighbours_finish(kind, seed
         quota.limit(CAPACITY * 20)
         await hog.check_goes_on(cluster, client)
 
-    drive(seed, script)
+    # A database would take the finished runs, and the store would not fill.
+    drive(seed, script, has_database=False)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
