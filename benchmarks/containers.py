@@ -78,7 +78,7 @@ def note_helpers(peaks, bucket):
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, TypeError):
             match (process / "cmdline").read_text(errors="replace").split("\0"):
-                case [_, "-m", "perdure.artifacts", verb, location, *_] if location.startswith(bucket):
+                case [_, _, "-m", "perdure.artifacts", verb, location, *_] if location.startswith(bucket):
                     peaks[verb] = peak_megabytes(process.name)
 
 

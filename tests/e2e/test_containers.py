@@ -8,6 +8,8 @@ import yaml
 from aiohttp.test_utils import TestServer
 
 import perdure
+from perdure.definitions import kube
+from perdure.definitions.containers.resources import Resource
 from perdure_protocol.stream.client import StreamEndpoint
 from perdure_protocol.util.clock import Clock
 from perdure_web.app import application
@@ -192,6 +194,32 @@ def test_a_resource_is_created_changed_awaited_and_deleted(namespace, start):
     namespace.wait(EXECUTION, "objects", lambda found: "Waiting for the ConfigMap" in str(found["status"]))
     namespace.core.patch_namespaced_config_map(name, namespace.name, {"data": {"approved": "yes"}})
     assert result(namespace, "objects") == [{"a": "1", "c": "2", "approved": "yes"}, None, {"token": "***"}]
+
+
+async def test_a_change_that_is_repeated_after_a_crash_happens_once(cluster, namespace, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig))
+    async with kube.connect(namespace.name) as api:
+
+        async def change(action, metadata, key, json_patch=None):
+            manifest = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
+            return await (await Resource.locate(api, manifest, "namespace")).change(action, json_patch, key)
+
+        first, again = [await change("create", {"generateName": "once-"}, "creation") for _ in range(2)]
+        assert first == again
+        named = {"name": first["metadata"]["name"]}
+        await change("patch", named, "setup", [{"op": "add", "path": "/imagePullSecrets", "value": [{"name": "a"}]}])
+        for key in ("b", "c", "b"):
+            append = [{"op": "add", "path": "/imagePullSecrets/-", "value": {"name": key}}]
+            patched = await change("patch", named, key, append)
+        assert [each["name"] for each in patched["imagePullSecrets"]] == ["a", "b", "c"]
+
+        original = named | {"uid": first["metadata"]["uid"]}
+        await change("delete", original, "deletion")
+        namesake = await change("create", named, "another creation")
+        await change("delete", original, "deletion")
+        assert (await api.get("serviceaccounts", named["name"]))["metadata"]["uid"] == namesake["metadata"]["uid"]
+        with pytest.raises(perdure.ApplicationError, match="runs no resource steps"):
+            await Resource.locate(api, namesake, "")
 
 
 def test_a_resource_step_has_only_the_workers_rights_and_fails_with_the_cause(namespace, start):

@@ -132,6 +132,8 @@ class _Planner:
                 if step.name in names.bits or (names.outer and names.outer.can_read_step(step.name)):
                     self._report(f"{path}[{index}].name", f"another step is named {step.name}")
                 names.bits.setdefault(step.name, 1 << len(names.bits))
+                if (job := step.job or step.script) and job.outputs and not step.for_each:
+                    names.artifacts[step.name] = [output.name for output in job.outputs]
         return len(self.plan.problems) == problems_before
 
     def _section(self, steps: list[model.StepSpec], path: str, place: Place, fail_fast: bool) -> list[CompiledStep]:

@@ -32,6 +32,8 @@ class StepNames:
     outputs_read: set[str] = field(default_factory=set)
     # The steps around the group that are read inside it.
     outer_reads: dict[str, None] = field(default_factory=dict)
+    # The names of the artifacts of each step that gives some, and has no forEach.
+    artifacts: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +118,12 @@ class Place:
             return f"a step has {', '.join(_STEP_FIELDS)}"
         if below[:1] in ([], ["output"]):
             place.names.outputs_read.add(name)
+        if artifacts := place.names.artifacts.get(name):
+            match below:
+                case ["output", "artifacts", artifact, *_] if artifact not in artifacts:
+                    return f"step {name} gives no artifact {artifact!r:.80}{hint(self.context, artifact, artifacts)}"
+                case ["output", part, *_] if part not in ("result", "artifacts"):
+                    return f"step {name} has outputs, so its output has result and artifacts"
         return None
 
     def _no_such_step(self, name: str) -> str:

@@ -89,3 +89,13 @@ def test_a_problem_in_the_pod_defaults_is_reported_once(defaults, problem):
 def test_a_source_may_use_its_own_languages_braces():
     assert problems_in("script: {image: i, source: 'echo ${HOME} ${item:-1}'}") == []
     assert problems_in("script: {image: i, command: [node], source: 'console.log(`${input.name}`)'}") == []
+
+
+@pytest.mark.parametrize(
+    ("read", "problem"),
+    [("artifacts.aa", "gives no artifact 'aa'; did you mean a?"), ("a", "its output has result and artifacts")],
+)
+def test_an_artifact_that_a_step_does_not_give_is_reported(read, problem):
+    output = f"output: ['${{steps.a.output.{read}}}', '${{steps.a.output.artifacts.a.size}}']"
+    [found] = problems_in(f"script: {{image: i, {GIVES}}}", output)
+    assert found.startswith("output[0]") and found.endswith(problem)

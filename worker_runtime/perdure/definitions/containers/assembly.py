@@ -151,7 +151,7 @@ class _Assembly:
         return {
             "name": name,
             "image": self._settings.helper_image,
-            "command": ["python", "-m", "perdure.artifacts", verb, location],
+            "command": ["python", "-P", "-m", "perdure.artifacts", verb, location],
             "args": arguments,
             "volumeMounts": [{"name": volume, "mountPath": directory} for volume, directory in volumes.items()],
             "resources": _HELPER_RESOURCES,
