@@ -20,7 +20,9 @@ spec:
       script:
         image: python:3.12-slim
         workingDir: /parts
-        source: split -l "$1" /in/text && ls
+        source: |
+          awk -v size="$1" '{ print > ("part-" int((NR - 1) / size)) }' /in/text
+          ls
         args: ["${input.linesPerPart}"]
         result: stdout
         format: lines

@@ -14,6 +14,7 @@ import tarfile
 import tomllib
 from pathlib import Path
 
+import certifi
 from packaging.requirements import Requirement
 
 from tests.support.etcd import ETCD_ENVIRONMENT
@@ -71,6 +72,8 @@ def _add_perdure(layer):
         *installed,
     ):
         layer.add(path, f"{site}/{path.name}")
+    # obstore refuses to open a bucket if the system has no root certificates.
+    layer.add(certifi.where(), "etc/ssl/certs/ca-certificates.crt")
     _add_entry(layer, "usr/local/bin/perdure", b'#!/bin/sh\nexec python -m perdure_cli "$@"\n', mode=0o755)
     _add_libraries(layer, [library for path in installed for library in path.rglob("*.so")])
 
