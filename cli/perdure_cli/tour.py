@@ -63,6 +63,9 @@ async def tour(say: Say, *, wire: bool) -> None:
         stream = StreamEndpoint(server.address)
         stack.push_async_callback(stream.close)
         listening = wire
+        # Before any worker polls, since History would hand the first task straight to a waiting poll.
+        caller = perdure.Client(_TappedEndpoint(tap, "Client", "Frontend", stream))
+        handle = await caller.start(hello, "Ada", id="hello-ada", task_queue=_QUEUE)
         # Two workers, so that the activity goes through Matching and not by the fast path.
         client = perdure.Client(_TappedEndpoint(tap, "Worker", "Frontend", stream))
         for worker in (
@@ -72,8 +75,6 @@ async def tour(say: Say, *, wire: bool) -> None:
             perdure.Worker(client, task_queue=_QUEUE, activities=[greet], only="activities", activity_slots=1),
         ):
             await stack.enter_async_context(worker)
-        caller = perdure.Client(_TappedEndpoint(tap, "Client", "Frontend", stream))
-        handle = await caller.start(hello, "Ada", id="hello-ada", task_queue=_QUEUE)
         result = await handle.result()
         listening = False
         history = await handle.history()
