@@ -187,10 +187,10 @@ def _finish(
         room -= activity.scheduled.size
         if room >= 0:
             activities.start(run, activity, request.identity, request.worker_instance_key)
-            if extras is _NO_EXTRAS:
-                transfer.activity_task(run, activity, response.completed.activity_tasks.add())
-            else:
+            if extras.accepts_eager:
                 transfer.eager_activity(run, activity, response.eager.add())
+            else:
+                transfer.activity_task(run, activity, response.completed.activity_tasks.add())
     if run.task is None:
         workflow_tasks.fill_position(run, response.position)
     elif request.return_new_workflow_task and workflow_tasks.is_waiting(run):

@@ -33,8 +33,11 @@ class CompleteAndContinueRequest(_message.Message):
     WORKFLOW_TASK_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
+    ACCEPTS_EAGER_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     DEFERS_UPDATES_FIELD_NUMBER: _builtins.int
+    accepts_eager: _builtins.bool
+    """The worker reads `eager` in the reply. One of version 0.1 does not, and gets `completed.activity_tasks`."""
     defers_updates: _builtins.bool
     """The run is about to continue as new. Updates that the task did not answer wait for the next run."""
     @_builtins.property
@@ -57,12 +60,13 @@ class CompleteAndContinueRequest(_message.Message):
         workflow_task: _request_response_pb2.RespondWorkflowTaskCompletedRequest | None = ...,
         activity: _request_response_pb2.RespondActivityTaskCompletedRequest | None = ...,
         position: Global___Position | None = ...,
+        accepts_eager: _builtins.bool = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         defers_updates: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "position", b"position", "workflow_task", b"workflow_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "defers_updates", b"defers_updates", "position", b"position", "warnings", b"warnings", "workflow_task", b"workflow_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_eager", b"accepts_eager", "activity", b"activity", "defers_updates", b"defers_updates", "position", b"position", "warnings", b"warnings", "workflow_task", b"workflow_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,7 +125,7 @@ class CompleteAndContinueResponse(_message.Message):
 
     @_builtins.property
     def eager(self) -> _containers.RepeatedCompositeFieldContainer[Global___EagerActivity]:
-        """Stands for `completed.activity_tasks`, which is empty."""
+        """With `accepts_eager`, this stands for `completed.activity_tasks`, which is then empty."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ async def as_temporal(harness, token, result, commands):
 
 
 async def as_perdure(harness, token, result, commands):
-    first = CompleteAndContinueRequest(workflow_task=completion(FIRST_STEP, token))
+    first = CompleteAndContinueRequest(workflow_task=completion(FIRST_STEP, token), accepts_eager=True)
     reply = await harness.call(calls.COMPLETE_AND_CONTINUE, first)
     step = CompleteAndContinueRequest(
         activity=report(reply.eager[0].task_token, result), position=reply.position, workflow_task=completion(commands)
@@ -119,3 +119,19 @@ async def test_results_have_the_same_outcome(harness, result, expected):
     refusal, events = await outcome_of(as_temporal, harness, result, commands)
     assert expected in names(events)
     assert await outcome_of(as_perdure, harness, result, commands) == (refusal, events)
+
+
+async def test_a_worker_of_version_0_1_gets_its_eager_activity_as_a_whole_task(harness):
+    await harness.start(worker=False)
+    start = api.StartWorkflowExecutionRequest(
+        **WORKER, workflow_id="old", workflow_type={"name": "w"}, task_queue=QUEUE
+    )
+    await harness.call(calls.START, start)
+    commands = [schedule_activity("first", input=payloads(1), request_eager_execution=True)]
+
+    request = CompleteAndContinueRequest(workflow_task=completion(commands, (await poll(harness)).task_token))
+    reply = await harness.call(calls.COMPLETE_AND_CONTINUE, request)
+
+    (task,) = reply.completed.activity_tasks
+    assert (task.activity_id, task.input, task.workflow_execution.workflow_id) == ("first", payloads(1), "old")
+    assert not reply.eager

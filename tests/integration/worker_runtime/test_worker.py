@@ -209,6 +209,22 @@ async def test_a_worker_waits_for_its_namespace(tap, caplog):
     await asyncio.wait([serving])
 
 
+async def test_a_worker_takes_no_task_from_an_older_server_and_starts_once_it_is_upgraded(tap, client, caplog):
+    tap.after[calls.GET_CLUSTER_INFO] = lambda reply: reply.ClearField("supported_clients")
+    counter = Counter()
+    handle = await client.start(counter.count, 1, task_queue="q")
+    serving = asyncio.create_task(counter.worker(client).run())
+
+    await eventually(lambda: tap.counts[calls.GET_CLUSTER_INFO.name] > 1)
+    assert "Upgrade the server" in caplog.text
+    assert not tap.counts[calls.POLL_WORKFLOW_TASK.name]
+
+    tap.after.clear()
+    assert await handle.result() == 1
+    serving.cancel()
+    await asyncio.wait([serving])
+
+
 async def test_runs_beyond_the_cache_are_replayed(client):
     counter = Counter()
     async with counter.worker(client, cached_runs=2, workflow_slots=4):

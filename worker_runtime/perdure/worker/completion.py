@@ -41,7 +41,7 @@ class TaskCompleter:
         self._activities = activities
         self._versioning = versioning
         self._rebalanced_at = context.clock() + REBALANCE_SECONDS
-        template = CompleteAndContinueRequest()
+        template = CompleteAndContinueRequest(accepts_eager=True)
         completion = context.with_identity(template.workflow_task)
         completion.capabilities.discard_speculative_workflow_task_with_events = True
         if sticky:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions
 from temporalio.api.enums.v1 import TaskQueueType, WorkerVersioningMode
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, ShutdownWorkerRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, GetClusterInfoRequest, ShutdownWorkerRequest
 
 from perdure.activities import Activity
 from perdure.catalog import Catalog, by_name
@@ -20,7 +20,8 @@ from perdure.worker.worker_context import WorkerContext
 from perdure.worker.workflow_tasks import WorkflowTasks
 from perdure.workflows import VERSIONING, Workflow
 from perdure_protocol import calls
-from perdure_protocol.errors import RETRYABLE, CallError, DeadlineExceeded, NotFound
+from perdure_protocol.errors import RETRYABLE, CallError, DeadlineExceeded, FailedPrecondition, NotFound
+from perdure_protocol.names import WORKER_PROTOCOL
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -126,18 +127,25 @@ class Worker:
         return list(self._context.counters.collect(self._client.namespace, self.task_queue, cached, running, slots))
 
     async def _reach_server(self) -> None:
-        """In a cluster, a worker can come up before the engine does, or before its namespace is registered."""
+        """In a cluster, a worker can come up before the engine is up or upgraded, or its namespace is registered."""
         request = DescribeNamespaceRequest(namespace=self._client.namespace)
         last_warning = None
         while True:
             try:
                 await self._client.connection.call(calls.DESCRIBE_NAMESPACE, request, 1)
+                await self._check_server_version()
                 return
-            except (*RETRYABLE, DeadlineExceeded, NotFound) as error:
+            except (*RETRYABLE, DeadlineExceeded, FailedPrecondition, NotFound) as error:
                 if last_warning is not type(error):
                     last_warning = type(error)
                     log.warning("Waiting to take tasks: %s", error)
             await asyncio.sleep(0.2)
+
+    async def _check_server_version(self) -> None:
+        """An older server would start activities for this worker in a form that it does not read."""
+        server = await self._client.connection.call(calls.GET_CLUSTER_INFO, GetClusterInfoRequest(), 1)
+        if WORKER_PROTOCOL not in server.supported_clients:
+            raise FailedPrecondition("The server is older than this worker. Upgrade the server.")
 
     def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
         # The definition compiler is slow to import, and a process with only a client never needs it.

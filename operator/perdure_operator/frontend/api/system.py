@@ -4,7 +4,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Handlers
-from perdure_protocol.names import SHARDS
+from perdure_protocol.names import SHARDS, WORKER_PROTOCOL
 
 # The Temporal server whose behaviour Perdure follows. SDKs and the CLI compare it with what they need.
 _COMPATIBLE_VERSION = "1.32.0"
@@ -35,6 +35,7 @@ async def _system_info(request: api.GetSystemInfoRequest) -> api.GetSystemInfoRe
 async def _cluster_info(request: api.GetClusterInfoRequest) -> api.GetClusterInfoResponse:
     return api.GetClusterInfoResponse(
         server_version=_COMPATIBLE_VERSION,
+        supported_clients={WORKER_PROTOCOL: "*"},
         cluster_name="perdure",
         history_shard_count=SHARDS,
         persistence_store="perdure",
