@@ -24,6 +24,10 @@ spec:
     - name: Cron
       type: string
       jsonPath: .spec.cron
+    - name: Crons
+      type: string
+      jsonPath: .spec.crons
+      priority: 1
     - name: Every
       type: string
       jsonPath: .spec.every
@@ -69,14 +73,27 @@ spec:
                 type: string
                 minLength: 1
                 maxLength: 1000
+              crons:
+                description: Several lines like `cron`. A time that more than one of them matches runs once.
+                type: array
+                minItems: 1
+                maxItems: 50
+                items:
+                  type: string
+                  minLength: 1
+                  maxLength: 1000
               every:
                 description: Run at each multiple of this time, which is a whole number of seconds.
                 type: string
                 pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
               timeZone:
-                description: The time zone of `cron`, such as Europe/Paris. The default is UTC.
+                description: The time zone of `cron` and `crons`, such as Europe/Paris. The default is UTC.
                 type: string
                 minLength: 1
+                maxLength: 1000
+              when:
+                description: A time starts a run only if this expression holds, as in ${schedule.failed < 3}.
+                type: string
                 maxLength: 1000
               jitter:
                 description: Delay each run by a random time, up to this.
@@ -221,8 +238,8 @@ spec:
                     - message: taskQueue is required with workflowType
                       rule: '!has(self.workflowType) || has(self.taskQueue)'
             x-kubernetes-validations:
-            - message: set exactly one of cron and every
-              rule: has(self.cron) != has(self.every)
+            - message: set exactly one of cron, crons and every
+              rule: '[has(self.cron), has(self.crons), has(self.every)].exists_one(given, given)'
           status:
             description: What has run, and what is next. The conditions are Ready and Stalled.
             type: object

@@ -44,6 +44,7 @@ COLUMNS = {
     ],
     SCHEDULE: [
         column("Cron", ".spec.cron"),
+        column("Crons", ".spec.crons", wide=True),
         column("Every", ".spec.every"),
         column("Status", ready("reason")),
         column("Last", ".status.lastScheduleTime", "date"),

@@ -1,10 +1,11 @@
 """WorkflowSchedule."""
 
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import grpc
 import pytest
+from kubernetes.client import ApiException
 
 from tests.e2e.stack import DEFINITION, EXECUTION, QUEUE, SCHEDULE, condition, run_of
 
@@ -69,3 +70,19 @@ def test_cron_reads_its_time_zone_and_an_invalid_edit_pauses_the_schedule(stack,
     assert stack.call("DescribeSchedule", namespace, schedule_id="summer").schedule.state.paused
     namespace.patch(SCHEDULE, "summer", spec=spec)
     namespace.wait_for("summer", "Ready", "Scheduled", kind=SCHEDULE)
+
+
+def test_several_cron_lines_and_a_condition(namespace):
+    template = {"spec": run_of("run_id")}
+    with pytest.raises(ApiException, match="set exactly one of cron, crons and every"):
+        namespace.create(SCHEDULE, "both", {"cron": "@daily", "crons": ["@daily"], "template": template})
+    namespace.create(SCHEDULE, "twice", {"crons": ["0 0 29 2 *", "0 0 * * *"], "template": template})
+    next_time = namespace.wait_for("twice", "Ready", kind=SCHEDULE)["status"]["nextScheduleTime"]
+    assert datetime.fromisoformat(next_time) - datetime.now(UTC) <= timedelta(days=1)
+
+    namespace.create(SCHEDULE, "picky", {"every": "1s", "when": "${schedule.failed}", "template": template})
+    stalled = namespace.wait_for("picky", "Stalled", "StartRefused", kind=SCHEDULE)
+    assert "must be true or false" in condition(stalled, "Ready")["message"]
+    assert stalled["status"]["startedRuns"] == 0
+    namespace.patch(SCHEDULE, "picky", spec={"when": "${schedule.succeeded < 1}"})
+    namespace.wait(SCHEDULE, "picky", lambda picky: picky["status"]["startedRuns"] == 1)

@@ -3,20 +3,17 @@
 import base64
 import contextlib
 import json
-from collections.abc import Sequence
 
 from aiohttp import web
-from temporalio.api.schedule.v1 import Range, ScheduleSpec
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_model.presentation import STATUSES
-from perdure_model.presentation.durations import format_duration
 from perdure_model.presentation.listing import filter_literal, run_duration, run_filter, status_name, status_of
+from perdure_model.presentation.schedules import spec_lines
 from perdure_model.presentation.task_queues import describe_queues, queue_names
 from perdure_protocol import calls
 from perdure_protocol.calls import LIST_NAMESPACES
 from perdure_protocol.calls.schedules import LIST_SCHEDULES
-from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import InvalidArgument, PermissionDenied
 from perdure_protocol.search_attributes import SCHEDULED_BY
 from perdure_web.page_request import PageRequest
@@ -68,7 +65,7 @@ async def schedules(req: PageRequest) -> web.Response:
     return req.render(
         "schedules.html",
         rows=[
-            (each, _rules(each.info.spec), f"{SCHEDULED_BY} = {filter_literal(each.schedule_id)}")
+            (each, spec_lines(each.info.spec), f"{SCHEDULED_BY} = {filter_literal(each.schedule_id)}")
             for each in found.schedules
         ],
         status_name=status_name,
@@ -94,29 +91,6 @@ async def _namespaces(req: PageRequest) -> list[str]:
         found = await req.engine.call(LIST_NAMESPACES, api.ListNamespacesRequest(page_size=200))
         return [each.namespace_info.name for each in found.namespaces]
     return []
-
-
-def _rules(spec: ScheduleSpec) -> list[str]:
-    """Calendars are stored as ranges, and shown as cron lines."""
-    rules = [f"every {format_duration(nanos(each.interval))}" for each in spec.interval]
-    for each in spec.structured_calendar:
-        fields = [(each.minute, 0, 59), (each.hour, 0, 23), (each.day_of_month, 1, 31), (each.month, 1, 12)]
-        line = " ".join(_cron_field(*field) for field in [*fields, (each.day_of_week, 0, 6)])
-        second = _cron_field(each.second, 0, 59)
-        if second != "0":
-            line += f" at second {second}"
-        rules.append(f"{line} in {_cron_field(each.year, 0, 0)}" if each.year else line)
-    return rules
-
-
-def _cron_field(ranges: Sequence[Range], minimum: int, maximum: int) -> str:
-    def format_range(part: Range) -> str:
-        if part.end <= part.start:
-            return str(part.start)
-        extent = "*" if part.start == minimum and part.end >= maximum else f"{part.start}-{part.end}"
-        return f"{extent}/{part.step}" if part.step > 1 else extent
-
-    return ",".join(map(format_range, ranges)) or "-"
 
 
 def _page_token(req: PageRequest) -> bytes:

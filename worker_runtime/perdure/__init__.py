@@ -7,6 +7,7 @@ from perdure.client.blocking import block_on
 from perdure.client.client import Client, StartOptions
 from perdure.client.connection import OutcomeUnknown
 from perdure.client.handle import Handle
+from perdure.client.schedules import ScheduleDescription, ScheduleOptions, ScheduleSummary
 from perdure.client.selection import Selection, Tally
 from perdure.client.status import Description, RunSummary
 from perdure.context import (
@@ -77,6 +78,9 @@ __all__ = [
     "ReplayGateClosed",
     "RetryPolicy",
     "RunSummary",
+    "ScheduleDescription",
+    "ScheduleOptions",
+    "ScheduleSummary",
     "Selection",
     "Signal",
     "SignalFromActivity",

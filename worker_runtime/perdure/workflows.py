@@ -11,7 +11,7 @@ from temporalio.api.enums.v1 import VersioningBehavior
 from perdure.activities import in_direct_call
 from perdure.functions import is_async
 from perdure.options import ChildOptions, Versioning, child_command, choose, one_or_many
-from perdure.payloads import Codec, FunctionSignature, Signature
+from perdure.payloads import Codec, FunctionSignature, Signature, untyped_signature
 from perdure.replay.commands import CANCEL_RUN
 from perdure.replay.instance import PendingCommand, WorkflowInstance, current, running
 from perdure.replay.latch import Latch
@@ -201,3 +201,11 @@ def workflow_named(name: str, *, returns: Any = Any, **options: Unpack[ChildOpti
 def workflow_named(name: str, *, returns: Any = Any, **options: Unpack[ChildOptions]) -> Workflow[..., Any]:
     """A workflow that another service, or another language, implements."""
     return Workflow(Signature(name, returns=returns), None, options)
+
+
+def signature_of(workflow: object) -> Signature:
+    if isinstance(workflow, Workflow):
+        return workflow.signature
+    if isinstance(workflow, str):
+        return untyped_signature(workflow)
+    raise TypeError(f"{workflow!r} is not a workflow. Decorate it with @perdure.workflow, or give a type's name.")

@@ -9,6 +9,7 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.api.schedule.v1 import ScheduleSpec
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
+from perdure_controller.schedules import condition
 from perdure_controller.schedules.timetable import Occurrence, Timetable
 from perdure_protocol.calls.schedules import start_request
 from perdure_protocol.conversions import nanos, time_text, timestamp
@@ -97,7 +98,7 @@ def enqueue_due(record: ScheduleRecord, now: int) -> None:
             return
         if now - due > window:
             progress.info.missed_catchup_window += 1
-        else:
+        elif condition.allows(record, nominal):
             enqueue(progress, ScheduledAction(nominal=nominal, due=due))
 
 
@@ -128,13 +129,13 @@ def _enqueue_backfill(record: ScheduleRecord) -> None:
     if not progress.backfills or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
         return
     backfill = progress.backfills[0]
-    for nominal, due, is_checkpoint in occurrences(record, backfill.after):
+    for count, (nominal, due, is_checkpoint) in enumerate(occurrences(record, backfill.after), 1):
         if nominal > backfill.until:
             break
         backfill.after = nominal
-        if not is_checkpoint:
+        if not is_checkpoint and condition.allows(record, nominal, is_backfill=True):
             enqueue(progress, ScheduledAction(nominal=nominal, due=due, overlap=backfill.overlap, manual=True))
-        if is_checkpoint or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
+        if is_checkpoint or count == _TIMES_PER_STEP or len(progress.waiting) >= MAX_WAITING_ACTIONS // 2:
             return
     del progress.backfills[0]
 
@@ -222,6 +223,8 @@ def record_start(record: ScheduleRecord, action: ScheduledAction, reply: str | C
     else:
         info.invalid_schedule_error = ""
         info.action_count += 1
+        if not action.manual:
+            progress.last_started = max(progress.last_started, action.nominal)
         info.recent_actions.add(
             schedule_time=timestamp(action.due),
             actual_time=timestamp(now),
@@ -247,6 +250,8 @@ def record_end(record: ScheduleRecord, action: ScheduledAction, last_run: RunSta
         if action.overlap != ALLOW_ALL:
             _keep_outcome(record, last_run)
         failure = _failure_of(last_run)
+        progress.failed += failure is not None
+        progress.succeeded += status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_COMPLETED
         if failure and record.definition.policies.pause_on_failure and not progress.state.paused:
             progress.state.paused = True
             progress.state.notes = f"paused due to workflow failure: {action.workflow_id}: {failure.message[:1000]}"

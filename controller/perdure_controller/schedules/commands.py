@@ -7,7 +7,7 @@ from temporalio.api.schedule.v1 import SchedulePatch
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine.appliers import digest
-from perdure_controller.schedules import actions
+from perdure_controller.schedules import actions, condition
 from perdure_controller.schedules.spec import canonical
 from perdure_controller.schedules.timetable import END_OF_TIME
 from perdure_protocol.conversions import nanos
@@ -112,6 +112,7 @@ def delete(current: ScheduleRecord | None) -> None:
 def _define(record: ScheduleRecord, request: api.CreateScheduleRequest | api.UpdateScheduleRequest) -> None:
     definition, schedule = record.definition, request.schedule
     if request.HasField("memo"):
+        condition.check(request.memo)
         definition.memo.CopyFrom(request.memo)
     if request.HasField("search_attributes"):
         definition.search_attributes.CopyFrom(request.search_attributes)

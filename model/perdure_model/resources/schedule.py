@@ -2,19 +2,37 @@
 
 import re
 from datetime import datetime
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from perdure_model.base import Duration, Model
+from perdure_model.resources import schedule_condition
 from perdure_model.resources.common import Name, Status, Tags, Time, ValidationRule, exactly_one
 from perdure_model.resources.execution import RunSpec
 from perdure_protocol.util.go_duration import parse_go_duration
 from perdure_protocol.util.units import SECOND
 
 _NAMED_TIMES = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly")
+
+
+def _is_cron(cron: str) -> str:
+    if cron in _NAMED_TIMES:
+        return cron
+    if len(cron.split()) != 5:
+        raise ValueError("it needs five fields: minute, hour, day of month, month and day of week")
+    if re.search(r"#|(?<![a-z])[lw]+(?![a-z])", cron.lower()):
+        raise ValueError(f"{cron!r:.80}: L, W and # are not supported")
+    try:
+        CronSim(cron.replace("?", "*"), datetime.min)
+    except CronSimError as error:
+        raise ValueError(f"{cron!r:.80}: {str(error).lower()}") from None
+    return cron
+
+
+Cron = Annotated[Name, AfterValidator(_is_cron)]
 
 
 class Template(Model):
@@ -30,15 +48,22 @@ class ScheduleSpec(Model):
     """What to run, and when."""
 
     RULES: ClassVar[list[ValidationRule]] = [
-        ValidationRule("has(self.cron) != has(self.every)", "set exactly one of cron and every")
+        ValidationRule(
+            "[has(self.cron), has(self.crons), has(self.every)].exists_one(given, given)",
+            "set exactly one of cron, crons and every",
+        )
     ]
 
-    cron: Name | None = None
+    cron: Cron | None = None
     """When to run, as in a CronJob: five fields, such as "0 2 * * *", or a name such as @daily."""
+    crons: list[Cron] | None = Field(default=None, min_length=1, max_length=50)
+    """Several lines like `cron`. A time that more than one of them matches runs once."""
     every: Duration | None = None
     """Run at each multiple of this time, which is a whole number of seconds."""
     time_zone: Name = "UTC"
-    """The time zone of `cron`, such as Europe/Paris."""
+    """The time zone of `cron` and `crons`, such as Europe/Paris."""
+    when: str | None = Field(default=None, max_length=schedule_condition.MAX_LENGTH)
+    """A time starts a run only if this expression holds, as in ${schedule.failed < 3}."""
     jitter: Duration | None = None
     """Delay each run by a random time, up to this."""
     overlap_policy: Literal["Skip", "BufferOne", "BufferAll", "CancelOther", "TerminateOther", "AllowAll"] = "Skip"
@@ -54,20 +79,18 @@ class ScheduleSpec(Model):
     template: Template
     """The WorkflowExecution to create each time."""
 
-    @field_validator("cron")
+    @field_validator("cron", mode="before")
     @classmethod
-    def _is_cron(cls, cron: str) -> str:
-        if cron in _NAMED_TIMES:
-            return cron
-        if len(cron.split()) != 5:
-            raise ValueError("it needs five fields: minute, hour, day of month, month and day of week")
-        if re.search(r"#|(?<![a-z])[lw]+(?![a-z])", cron.lower()):
-            raise ValueError(f"{cron!r:.80}: L, W and # are not supported")
-        try:
-            CronSim(cron.replace("?", "*"), datetime.min)
-        except CronSimError as error:
-            raise ValueError(f"{cron!r:.80}: {str(error).lower()}") from None
+    def _is_one_line(cls, cron: object) -> object:
+        if isinstance(cron, list):
+            raise ValueError("it takes one line; for a list of them, use crons")
         return cron
+
+    @field_validator("when")
+    @classmethod
+    def _is_condition(cls, when: str) -> str:
+        schedule_condition.Condition.parse(when)
+        return when
 
     @field_validator("every")
     @classmethod
@@ -89,7 +112,7 @@ class ScheduleSpec(Model):
 
     @model_validator(mode="after")
     def _has_one_timing(self) -> Self:
-        exactly_one(self, "cron", "every")
+        exactly_one(self, "cron", "crons", "every")
         return self
 
 

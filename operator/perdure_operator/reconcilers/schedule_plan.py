@@ -11,7 +11,7 @@ from perdure_operator.kube.api import FINALIZER, RUN_ID_ANNOTATION, Json, Resour
 from perdure_operator.kube.cache import ResourceCache
 from perdure_operator.reconcilers.start_request import enum_value, start_request
 from perdure_protocol.conversions import convert
-from perdure_protocol.util.cron_fields import standard_fields
+from perdure_protocol.util.cron_fields import cron_strings
 
 SCHEDULE_LABEL = f"{GROUP}/schedule"
 
@@ -24,8 +24,8 @@ async def engine_schedule(cache: ResourceCache, resource: Resource, spec: Schedu
     schedule.policies.overlap_policy = enum_value(ScheduleOverlapPolicy, spec.overlap_policy)
     schedule.state.paused = spec.suspend
     schedule.spec.timezone_name = spec.time_zone
-    if spec.cron:
-        schedule.spec.cron_string.extend(cron_strings(spec.cron))
+    for cron in [spec.cron] if spec.cron else spec.crons or []:
+        schedule.spec.cron_string.extend(cron_strings(cron))
     if spec.every:
         schedule.spec.interval.add().interval.FromTimedelta(spec.every.timedelta)
     if spec.jitter:
@@ -33,15 +33,6 @@ async def engine_schedule(cache: ResourceCache, resource: Resource, spec: Schedu
     if spec.catchup_window:
         schedule.policies.catchup_window.FromTimedelta(spec.catchup_window.timedelta)
     return schedule
-
-
-def cron_strings(cron: str) -> list[str]:
-    """A CronJob matches the day of the month or the day of the week, and the engine both, so this may need two."""
-    match standard_fields(cron):
-        case [minute, hour, day, month, weekday] if "*" not in (day, weekday):
-            return [f"{minute} {hour} {day} {month} *", f"{minute} {hour} * {month} {weekday}"]
-        case fields:
-            return [" ".join(fields)]
 
 
 def execution_name(schedule: Resource, action: ScheduleActionResult) -> str:

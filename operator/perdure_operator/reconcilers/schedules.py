@@ -21,8 +21,6 @@ from perdure_protocol.conversions import nanos, time_text
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.util.units import SECOND
 
-# The memo key that marks an engine schedule as a resource's. Its value is a hash of the schedule.
-_OWNED_MEMO = "perdure-resource"
 _CANNOT_RUN_NOTE = "Its WorkflowSchedule cannot run."
 # Only polling finds the runs that a client triggers or backfills.
 _POLL_SECONDS = 15
@@ -51,7 +49,7 @@ class ScheduleReconciler:
         resource = self._cache.get(SCHEDULE, key) or await self._cache.fetch(SCHEDULE, key)
         await self._context.ensure_namespace(key.namespace)
         described = await self._describe(key)
-        foreign = described is not None and _OWNED_MEMO not in described.memo.fields
+        foreign = described is not None and calls.RESOURCE_MEMO not in described.memo.fields
         if resource is None or resource.deleting:
             self._applied.pop(key, None)
             if described and not foreign:
@@ -110,12 +108,19 @@ class ScheduleReconciler:
         return summary
 
     async def _send(self, resource: Resource, described: api.DescribeScheduleResponse | None) -> None:
-        schedule = await engine_schedule(self._cache, resource, await check_in_thread(ScheduleSpec, resource.spec))
-        digest = json_payload(hashlib.sha256(schedule.SerializeToString(deterministic=True)).hexdigest())
-        fields = {**_request_fields(resource.key), "schedule": schedule, "memo": Memo(fields={_OWNED_MEMO: digest})}
+        spec = await check_in_thread(ScheduleSpec, resource.spec)
+        schedule = await engine_schedule(self._cache, resource, spec)
+        sent = schedule.SerializeToString(deterministic=True) + (spec.when or "").encode()
+        digest = json_payload(hashlib.sha256(sent).hexdigest())
+        memo = Memo(fields={calls.RESOURCE_MEMO: digest})
+        if spec.when:
+            memo.fields[calls.CONDITION_MEMO].CopyFrom(json_payload(spec.when))
+        fields = {**_request_fields(resource.key), "schedule": schedule, "memo": memo}
         if described is None:
             await self._engine.call(calls.CREATE_SCHEDULE, api.CreateScheduleRequest(**fields, request_id=resource.uid))
-        elif described.memo.fields[_OWNED_MEMO] != digest or described.schedule.state.notes == _CANNOT_RUN_NOTE:
+            return
+        is_current = described.memo.fields[calls.RESOURCE_MEMO] == digest
+        if not is_current or described.schedule.state.notes == _CANNOT_RUN_NOTE:
             await self._engine.call(calls.UPDATE_SCHEDULE, api.UpdateScheduleRequest(**fields))
 
     async def _create_executions(self, resource: Resource, info: ScheduleInfo) -> None:

@@ -9,6 +9,9 @@ from perdure_protocol.endpoint import Acl, define
 from perdure_protocol.search_attributes import DATETIME, KEYWORD, SCHEDULED_BY, SCHEDULED_START, payload_of
 
 IDENTITY = "perdure-scheduler"
+# Keys of a schedule's memo: its condition, and for a schedule that a WorkflowSchedule defines, a hash of what was sent.
+CONDITION_MEMO = "perdure-when"
+RESOURCE_MEMO = "perdure-resource"
 
 # Frontend passes these to the History host that owns the shard of the schedule's id. Each Acl checks the workflow
 # type that the schedule starts: any change to a schedule, even its deletion, counts as a start.

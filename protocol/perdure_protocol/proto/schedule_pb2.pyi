@@ -142,11 +142,18 @@ class ScheduleProgress(_message.Message):
     STARTING_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
     RECENT_REQUESTS_FIELD_NUMBER: _builtins.int
+    LAST_STARTED_FIELD_NUMBER: _builtins.int
+    SUCCEEDED_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The conflict token."""
     handled_until: _builtins.int
     """Every time in the spec up to this one has been processed."""
     last_action_number: _builtins.int
+    last_started: _builtins.int
+    """For the condition: the latest of the spec's times that started a run, and how many runs have ended each way."""
+    succeeded: _builtins.int
+    failed: _builtins.int
     @_builtins.property
     def state(self) -> _message_pb2.ScheduleState: ...
     @_builtins.property
@@ -185,10 +192,13 @@ class ScheduleProgress(_message.Message):
         starting: _abc.Iterable[Global___ScheduledAction] | None = ...,
         open: _abc.Iterable[Global___ScheduledAction] | None = ...,
         recent_requests: _abc.Iterable[Global___ScheduleRequest] | None = ...,
+        last_started: _builtins.int = ...,
+        succeeded: _builtins.int = ...,
+        failed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backfills", b"backfills", "handled_until", b"handled_until", "info", b"info", "last_action_number", b"last_action_number", "open", b"open", "recent_request_ids", b"recent_request_ids", "recent_requests", b"recent_requests", "starting", b"starting", "state", b"state", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backfills", b"backfills", "failed", b"failed", "handled_until", b"handled_until", "info", b"info", "last_action_number", b"last_action_number", "last_started", b"last_started", "open", b"open", "recent_request_ids", b"recent_request_ids", "recent_requests", b"recent_requests", "starting", b"starting", "state", b"state", "succeeded", b"succeeded", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

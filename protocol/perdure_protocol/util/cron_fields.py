@@ -16,6 +16,15 @@ def standard_fields(expression: str) -> list[str]:
     return fields
 
 
+def cron_strings(cron: str) -> list[str]:
+    """A CronJob matches the day of the month or the day of the week, and the engine both, so this may need two."""
+    match standard_fields(cron):
+        case [minute, hour, day, month, weekday] if "*" not in (day, weekday):
+            return [f"{minute} {hour} {day} {month} *", f"{minute} {hour} * {month} {weekday}"]
+        case fields:
+            return [" ".join(fields)]
+
+
 def _day_field(field: str, first: int, last: int) -> str:
     terms = field.split(",")
     if any(re.fullmatch(r"\*(/0*1)?", term) for term in terms):

@@ -12,13 +12,14 @@ from perdure.activity_context import refuse_signal_from_activity
 from perdure.client.connection import NamespaceConnection
 from perdure.client.handle import Handle
 from perdure.client.policies import set_policy
+from perdure.client.schedules import Schedules
 from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
 from perdure.messages import Signal
 from perdure.options import RunOptions, Seconds, Start, apply_run_options, choose, refuse_unknown, set_durations
-from perdure.payloads import ANY, Signature, untyped_signature
+from perdure.payloads import ANY, Signature
 from perdure.telemetry import tracing
-from perdure.workflows import Workflow
+from perdure.workflows import Workflow, signature_of
 from perdure_protocol import calls, names
 from perdure_protocol.credentials import Credentials
 from perdure_protocol.endpoint import Call, Endpoint
@@ -114,7 +115,7 @@ class Client:
 
         With `signal`, it signals the open run with that id, and starts one first if there is none.
         """
-        signature = _signature_of(workflow)
+        signature = signature_of(workflow)
         call: Call[Any, Any] = calls.SIGNAL_WITH_START if options.get("signal") else calls.START
         request = self._fill(call.request(), signature, args, task_queue, id, options)
         run_id = (await self.connection.start(call, request, request.workflow_id)).run_id
@@ -140,7 +141,7 @@ class Client:
         # With tracing on, the start is a call of its own, so that its span does not include the wait.
         if options.get("signal") or tracing.active():
             return await (await self.start(workflow, *args, task_queue=task_queue, id=id, **options)).result()
-        signature = _signature_of(workflow)
+        signature = signature_of(workflow)
         request = self._fill(api.StartWorkflowExecutionRequest(), signature, args, task_queue, id, options)
         reply = await self.connection.start(calls.EXECUTE, request, request.workflow_id)
         handle: Handle[Any] = Handle(self.connection, request.workflow_id, signature.result, reply.run_id)
@@ -174,6 +175,10 @@ class Client:
         """To signal, query, update, cancel, terminate, describe or wait for a workflow. `workflow` types the result."""
         return Handle(self.connection, id, workflow.signature.result if workflow else ANY, run_id, pinned=True)
 
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self.connection)
+
     def matching(self, filter: str) -> Selection:
         """To cancel, terminate, signal or purge all the runs that match a filter."""
         return Selection(self.connection, filter)
@@ -199,14 +204,6 @@ class Client:
             if not reply.next_page_token:
                 return
             request.next_page_token = reply.next_page_token
-
-
-def _signature_of(workflow: object) -> Signature:
-    if isinstance(workflow, Workflow):
-        return workflow.signature
-    if isinstance(workflow, str):
-        return untyped_signature(workflow)
-    raise TypeError(f"{workflow!r} is not a workflow. Decorate it with @perdure.workflow, or give a type's name.")
 
 
 def _apply(options: StartOptions, request: Start) -> None:

@@ -12,6 +12,10 @@ from perdure.payloads import decode_map
 from perdure_protocol.proto.worker_pb2 import RunStatus
 
 
+def status_text(status: WorkflowExecutionStatus.ValueType) -> str:
+    return WorkflowExecutionStatus.Name(status).removeprefix("WORKFLOW_EXECUTION_STATUS_").lower()
+
+
 @dataclass(frozen=True)
 class RunSummary:
     id: str
@@ -32,7 +36,7 @@ class RunSummary:
             run_id=info.execution.run_id,
             workflow_type=info.type.name,
             task_queue=info.task_queue,
-            status=WorkflowExecutionStatus.Name(info.status).removeprefix("WORKFLOW_EXECUTION_STATUS_").lower(),
+            status=status_text(info.status),
             start_time=info.start_time.ToDatetime(UTC),
             close_time=info.close_time.ToDatetime(UTC) if info.HasField("close_time") else None,
             history_length=info.history_length,

@@ -1,10 +1,13 @@
 """A schedule's transitions, with the test in the place of the clock and the runs."""
 
+import json
+
 import pytest
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.schedules import actions, commands, views
+from perdure_protocol.calls.schedules import CONDITION_MEMO
 from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, ResourceExhausted, Unimplemented
 from perdure_protocol.limits import REQUEST_ID_SECONDS
 from perdure_protocol.proto.worker_pb2 import RunStatus
@@ -25,8 +28,10 @@ def schedule_of(overlap="SKIP", every=60, jitter=0, state=None, workflow_id="w",
 class Driver:
     """Drives a schedule that is created at minute 0. Times are in minutes."""
 
-    def __init__(self, *args, **options):
+    def __init__(self, *args, when=None, **options):
         request = api.CreateScheduleRequest(schedule_id="s", schedule=schedule_of(*args, **options))
+        if when:
+            request.memo.fields[CONDITION_MEMO].data = json.dumps(when).encode()
         self.record = commands.create(None, request, 0)
         self.progress, self.info = self.record.progress, self.record.progress.info
         self.requests = []
@@ -296,3 +301,67 @@ def test_a_stale_conflict_token_is_refused():
 def test_a_bad_patch_is_refused(patch, error):
     with pytest.raises(error):
         Driver().patch(0, **patch)
+
+
+RESTED = "${schedule.lastScheduledTime == null || run.scheduledTime - schedule.lastScheduledTime >= duration('3m')}"
+
+
+def test_a_condition_sees_the_last_run_even_among_times_that_are_caught_up_on():
+    schedule = Driver("ALLOW_ALL", when=RESTED)
+    assert [minute for now in (1, 2, 3, 4) for minute in schedule.at(now)] == [1, 4]
+    assert schedule.at(12) == [7, 10]
+    assert schedule.info.overlap_skipped == 0
+
+
+def test_a_time_that_the_condition_rules_out_does_not_cancel_the_open_run():
+    schedule = Driver("CANCEL_OTHER", when=RESTED)
+    assert schedule.at(1) == [1]
+    assert schedule.at(2) == [] and not schedule.progress.waiting
+
+
+def test_a_condition_can_stop_a_schedule_but_not_its_triggers_and_backfills():
+    schedule = Driver(
+        "BUFFER_ALL", when="${schedule.failed < 1 && schedule.succeeded < 2 && run.scheduledTime.getMinutes() != 21}"
+    )
+    for minute, status in ((1, "COMPLETED"), (2, "FAILED")):
+        assert schedule.at(minute) == [minute]
+        schedule.end(status, **({"failure": {"message": "no"}} if status == "FAILED" else {}))
+    assert (schedule.progress.succeeded, schedule.progress.failed) == (1, 1)
+    assert schedule.at(5) == []
+    schedule.patch(5, trigger_immediately={})
+    assert schedule.at(5) == [5]
+    backfill = {
+        "start_time": {"seconds": 20 * 60},
+        "end_time": {"seconds": 22 * 60},
+        "overlap_policy": actions.ALLOW_ALL,
+    }
+    schedule.patch(5, backfill_request=[backfill])
+    assert schedule.at(5) == [20, 22]
+
+
+def test_a_backfill_that_the_condition_empties_takes_bounded_steps():
+    schedule = Driver(when="${false}")
+    schedule.patch(0, backfill_request=[{"start_time": {"seconds": 60}, "end_time": {"seconds": 10**9}}])
+    actions.plan(schedule.record, 0)
+    assert schedule.progress.backfills[0].after == 500 * MINUTE
+
+
+@pytest.mark.parametrize(
+    ("when", "cause"),
+    [
+        ("${schedule.lastScheduledTime.getHours() > 1}", "getHours"),
+        ("${schedule.failed}", "must be true or false"),
+        ("${" + "[1, 2, 3, 4, 5, 6, 7, 8].all(n, " * 4 + "n > 0))))}", "too much work"),
+    ],
+)
+def test_a_condition_that_fails_starts_nothing_and_says_why(when, cause):
+    schedule = Driver(when=when)
+    assert schedule.at(1) == []
+    assert schedule.info.invalid_schedule_error.startswith("The condition failed for 1970-01-01T00:01:00Z")
+    assert cause in schedule.info.invalid_schedule_error
+
+
+@pytest.mark.parametrize("when", ["${input.go}", "yes", ["${true}"], "${" + "1 + " * 500 + "1 > 0}"])
+def test_an_invalid_condition_is_refused(when):
+    with pytest.raises(InvalidArgument, match="condition is invalid"):
+        Driver(when=when)

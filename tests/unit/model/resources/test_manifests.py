@@ -116,7 +116,13 @@ def test_the_steps_of_an_inline_definition_are_checked(load):
         ("cron: 0 0 L * *", "spec.cron: "),
         ("every: 500ms", "spec.every: 500ms is not a whole number of seconds"),
         ("every: 1h, timeZone: Mars/Olympus", "spec.timeZone: 'Mars/Olympus' is not a time zone"),
-        ("every: 1h, cron: '@daily'", "set exactly one of cron and every"),
+        ("every: 1h, cron: '@daily'", "set exactly one of cron, crons and every"),
+        ("cron: ['@daily', '@hourly']", "spec.cron: it takes one line; for a list of them, use crons"),
+        ("crons: ['@daily', '61 * * * *']", "spec.crons[1]: '61 * * * *': bad minute"),
+        ("crons: []", "spec.crons: "),
+        ("every: 1h, when: 'schedule.failed < 3'", "spec.when: must be one expression"),
+        ("every: 1h, when: '${schedule.faild < 3}'", "did you mean schedule.failed?"),
+        ("every: 1h, when: '${1 <}'", "spec.when: "),
     ],
 )
 def test_a_schedules_times_are_checked(load, timing, error):

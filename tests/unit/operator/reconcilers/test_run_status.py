@@ -7,10 +7,10 @@ from temporalio.api.failure.v1 import Failure
 from perdure_model.definition.summary import MEMO_KEY
 from perdure_model.presentation.status import stalls_at, summarize_status
 from perdure_operator.reconcilers import run_status
-from perdure_operator.reconcilers.schedule_plan import cron_strings
 from perdure_operator.reconcilers.start_request import json_payload
 from perdure_operator.reconcilers.status import stored_size, truncate
 from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.util.cron_fields import cron_strings
 from perdure_protocol.util.units import SECOND
 
 
