@@ -36,7 +36,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [perdure-authorities, perdure-api-tls, perdure-peer-tls, perdure-etcd-tls]
+    resourceNames: [perdure-authorities, perdure-api-tls, perdure-peer-tls, perdure-etcd-tls, perdure-postgres-tls]
     verbs: [get, update]
   - apiGroups: [""]
     resources: [configmaps]

@@ -5,6 +5,7 @@ import random
 import shutil
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import click
@@ -15,11 +16,11 @@ from tests.faults.runner import FaultRunner
 from tests.faults.testbeds import EtcdTestbed, SqliteTestbed
 from tests.workload.processes import Journal
 
-_TESTBEDS = {"etcd": EtcdTestbed, "sqlite": SqliteTestbed}
+_TESTBEDS = {"etcd": EtcdTestbed, "postgres": partial(EtcdTestbed, has_database=True), "sqlite": SqliteTestbed}
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--store", type=click.Choice(list(_TESTBEDS)), default="etcd")
+@click.option("--store", type=click.Choice(list(_TESTBEDS)), default="etcd", help="postgres is etcd with PostgreSQL.")
 @click.option("--workflows", default=2000, help="At least this many workflow ids are run and audited.")
 @click.option("--faults", default=14)
 @click.option("--max-fault-seconds", default=12.0)

@@ -5,10 +5,11 @@ import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import methodcaller
 
 from tests.faults.network import Node, run
 from tests.support.etcd import Etcd
-from tests.support.processes import Process
+from tests.support.postgres import Postgres
 from tests.workload.processes import Server, Worker
 
 # A member replays its log from its last snapshot, and indexes every revision, before it serves again.
@@ -27,9 +28,9 @@ def _one_of(servers):
 
 @contextlib.contextmanager
 def _killed(*processes):
-    _in_parallel(Process.kill, processes)
+    _in_parallel(methodcaller("kill"), processes)
     yield
-    _in_parallel(Process.start, processes)
+    _in_parallel(methodcaller("start"), processes)
 
 
 @contextlib.contextmanager
@@ -47,10 +48,11 @@ def _stopped(process):
 
 
 class EtcdTestbed:
-    """Three members of etcd, three servers and two workers, each in a network namespace of its own."""
+    """Three members of etcd, three servers, two workers and perhaps PostgreSQL, each in its own network namespace."""
 
-    def __init__(self, stack, directory, journal, random):
-        nodes = [stack.enter_context(Node(directory, number)) for number in range(1, 9)]
+    def __init__(self, stack, directory, journal, random, has_database=False):
+        nodes = [stack.enter_context(Node(directory, number)) for number in range(1, 9 + has_database)]
+        databases = [Postgres(directory, host=node.host, prefix=node.prefix) for node in nodes[8:]]
         peers = [f"http://{node.host}:2380" for node in nodes[:3]]
         self._members = members = [
             Etcd(
@@ -62,19 +64,20 @@ class EtcdTestbed:
         for number, node in enumerate(nodes[3:6]):
             urls = ",".join(member.url for member in members[number:] + members[:number])
             flags = "--etcd", urls, "--peer-listen", f"{node.host}:7234", "--allow-unauthenticated"
+            flags += tuple(f"--database={database.url()}" for database in databases)
             servers.append(Server(directory, *flags, name=f"server{number}", host=node.host, prefix=node.prefix))
         self.addresses = [_one_of(servers[number:] + servers[:number]) for number in range(3)]
         workers = [
             Worker(directory, self.addresses[number], journal, f"worker{number}", node.prefix)
-            for number, node in enumerate(nodes[6:])
+            for number, node in enumerate(nodes[6:8])
         ]
-        self.processes = [*members, *servers, *workers]
+        self.processes = [*members, *servers, *workers, *databases]
         self.logs = [process.log for process in (*servers, *workers)]
         self._nodes = dict(zip(self.processes, nodes, strict=True))
         for process in self.processes:
             stack.callback(process.kill)
-        for group in (members, servers, workers):
-            _in_parallel(Process.start, group)
+        for group in (members + databases, servers, workers):
+            _in_parallel(methodcaller("start"), group)
 
         def on_any(fault, group):
             return lambda: fault(random.choice(group))
@@ -82,7 +85,16 @@ class EtcdTestbed:
         def isolated(victim):
             return self._partitioned([victim], [each for each in self.processes if each is not victim])
 
+        database_faults = {
+            "kill PostgreSQL": on_any(_killed, databases),
+            "cut a server from PostgreSQL": on_any(lambda server: self._partitioned([server], databases), servers),
+            "kill PostgreSQL and a server": on_any(partial(_killed, *databases), servers),
+            "freeze PostgreSQL": on_any(_frozen, databases),
+            "isolate PostgreSQL": on_any(isolated, databases),
+            "kill PostgreSQL, etcd and the servers": partial(_killed, *databases, *members, *servers),
+        }
         self.faults = {
+            **(database_faults if has_database else {}),
             "kill a server": on_any(_killed, servers),
             "freeze a server": on_any(_frozen, servers),
             "isolate a server": on_any(isolated, servers),

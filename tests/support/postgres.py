@@ -29,19 +29,23 @@ def postgres_command(name):
 class Postgres(Process):
     """One server, with its data and log in `directory`. It keeps its data and its port across restarts."""
 
-    def __init__(self, directory, *settings, fsync=True):
+    def __init__(self, directory, *settings, fsync=True, host="127.0.0.1", prefix=(), user="perdure"):
+        self.host = host
+        self._user = user
         self.port = free_port()
         self._data = Path(directory) / "postgres-data"
         self._numbers = itertools.count()
-        settings = [f"port={self.port}", "listen_addresses=127.0.0.1", "unix_socket_directories=", *settings]
+        settings = [f"port={self.port}", f"listen_addresses={host}", "unix_socket_directories=", *settings]
         settings += [] if fsync else ["fsync=off"]
-        command = [*postgres_command("postgres"), "-D", self._data, *(f"--{each}" for each in settings)]
+        command = [*prefix, *postgres_command("postgres"), "-D", self._data, *(f"--{each}" for each in settings)]
         super().__init__(command, Path(directory) / "postgres.log", ready="ready to accept connections")
 
     def start(self):
         if not self._data.exists():
-            options = ["--username=perdure", "--auth=trust", "--no-sync", "--no-locale", "--encoding=UTF8"]
+            options = [f"--username={self._user}", "--auth=trust", "--no-sync", "--no-locale", "--encoding=UTF8"]
             subprocess.run([*postgres_command("initdb"), *options, self._data], check=True, stdout=subprocess.DEVNULL)
+            with (self._data / "pg_hba.conf").open("a") as access:
+                access.write("host all all samenet trust\n")
         return super().start()
 
     def kill(self):
@@ -51,8 +55,23 @@ class Postgres(Process):
             self._child.send_signal(signal.SIGQUIT)
             self._child.wait()
 
+    def freeze(self):
+        """Each connection has a process of its own."""
+        super().freeze()
+        self._signal_children(signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal_children(signal.SIGCONT)
+        super().thaw()
+
+    def _signal_children(self, number):
+        children = subprocess.run(["pgrep", "-P", str(self.pid)], capture_output=True, text=True).stdout
+        for pid in children.split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), number)
+
     def url(self, name="postgres"):
-        return f"postgresql://perdure@127.0.0.1:{self.port}/{name}"
+        return f"postgresql://{self._user}@{self.host}:{self.port}/{name}"
 
     async def new_database(self):
         """Returns the URL of an empty database."""

@@ -20,7 +20,7 @@ patches:
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --role=history}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --role=matching}
-  - target: {kind: StatefulSet}
+  - target: {kind: StatefulSet, name: perdure-etcd}
     patch: |
       - {op: replace, path: /spec/template/spec/containers/0/env/1/value, value: "perdure-etcd-0=https://perdure-etcd-0:2380"}
   - target: {name: perdure-(controller|matching|etcd-1|etcd-2)}

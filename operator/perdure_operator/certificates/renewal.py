@@ -18,6 +18,8 @@ OVERLAP = timedelta(days=90)
 
 _CA_SECRET = "perdure-authorities"
 _API_SECRET, _PEER_SECRET, _ETCD_SECRET = "perdure-api-tls", "perdure-peer-tls", "perdure-etcd-tls"
+# Only an installation that runs its own PostgreSQL has this one.
+_POSTGRES_SECRET = "perdure-postgres-tls"
 _GENERATION_ANNOTATION = "perdure.io/ca-generation"
 
 
@@ -64,6 +66,9 @@ class CertificateRenewer:
         signer = internal.signer(self._now, trusted, overlap, mounted.get("tls.crt", b""))
         members = (*(f"perdure-etcd-{index}" for index in range(3)), "localhost", "127.0.0.1")
         subjects = {_PEER_SECRET: Subject(PEER_NAME, (PEER_NAME,)), _ETCD_SECRET: Subject("perdure-etcd", members)}
+        if await self._client.get_or_none(f"{self._core_path}/secrets/{_POSTGRES_SECRET}"):
+            database = ("perdure-postgres", "localhost", "127.0.0.1")
+            subjects[_POSTGRES_SECRET] = Subject("perdure-postgres", database, (ExtendedKeyUsageOID.SERVER_AUTH,))
         for secret, subject in subjects.items():
             await self._update_secret(secret, subject, signer, {"ca.crt": internal.bundle})
         if etcd and _generation_in(etcd) != internal.generation:

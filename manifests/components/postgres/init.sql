@@ -1,0 +1,2 @@
+CREATE ROLE perdure LOGIN;
+CREATE DATABASE perdure OWNER perdure;
