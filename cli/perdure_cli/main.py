@@ -11,6 +11,7 @@ _SECTIONS = {
     "Run": ("run", "server", "worker", "start"),
     "Inspect": ("list", "describe", "history", "logs", "result", "queues", "web"),
     "Control": ("signal", "query", "update", "cancel", "terminate", "suspend", "resume", "rerun", "purge"),
+    "Manage": ("namespaces", "search-attributes", "deployments", "batches"),
     "Check": ("validate", "replay", "verify"),
 }
 # As with kubectl, these options may come before the subcommand.
@@ -23,13 +24,15 @@ class _Subcommands(click.Group):
         while index < len(args) and args[index].partition("=")[0] in _LEADING_OPTIONS:
             index += 1 if "=" in args[index] else 2
         leading, rest = args[:index], args[index:]
-        return super().parse_args(ctx, [*rest[:1], *leading, *rest[1:]])
+        # A group takes none of them itself, so they go after its verb.
+        words = 2 if rest and isinstance(self.commands.get(rest[0]), click.Group) else 1
+        return super().parse_args(ctx, [*rest[:words], *leading, *rest[words:]])
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         listed = [name for names in _SECTIONS.values() for name in names]
         others = [name for name in self.list_commands(ctx) if name not in listed]
         for title, names in {**_SECTIONS, "Other": others}.items():
-            if rows := [(name.ljust(12), self.commands[name].get_short_help_str(100)) for name in names]:
+            if rows := [(name.ljust(17), self.commands[name].get_short_help_str(100)) for name in names]:
                 with formatter.section(title):
                     formatter.write_dl(rows)
 
@@ -41,4 +44,5 @@ def main() -> None:
 
 
 for module in pkgutil.iter_modules(commands.__path__):
-    main.add_command(importlib.import_module(f"{commands.__name__}.{module.name}").command, module.name)
+    command = importlib.import_module(f"{commands.__name__}.{module.name}").command
+    main.add_command(command, module.name.replace("_", "-"))

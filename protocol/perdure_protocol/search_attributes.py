@@ -114,7 +114,7 @@ def validate_and_type(attributes: SearchAttributes, registered: Mapping[str, int
 
 def undefined(name: str) -> InvalidArgument:
     return InvalidArgument(
-        f"search attribute {name[:100]} is not defined; register it with `temporal operator search-attribute create`."
+        f"search attribute {name[:100]} is not defined; register it with `perdure search-attributes add`."
     )
 
 

@@ -6,7 +6,9 @@ from perdure.catalog import LoadError, load
 from perdure.client.blocking import block_on
 from perdure.client.client import Client, StartOptions
 from perdure.client.connection import OutcomeUnknown
+from perdure.client.deployments import Deployment
 from perdure.client.handle import Handle
+from perdure.client.namespaces import Namespace
 from perdure.client.schedules import ScheduleDescription, ScheduleOptions, ScheduleSummary
 from perdure.client.selection import Selection, Tally
 from perdure.client.status import Description, RunSummary
@@ -47,13 +49,14 @@ from perdure.worker.replay_gate import ReplayGateClosed
 from perdure.worker.worker import Worker
 from perdure.workflows import Child, Workflow, workflow, workflow_named
 from perdure_protocol.credentials import Credentials
-from perdure_protocol.errors import CallError, NotFound, PermissionDenied, Unauthenticated, Unavailable
+from perdure_protocol.errors import AlreadyExists, CallError, NotFound, PermissionDenied, Unauthenticated, Unavailable
 
 __all__ = [
     "Activity",
     "ActivityError",
     "ActivityInfo",
     "ActivityOptions",
+    "AlreadyExists",
     "AlreadyStarted",
     "ApplicationError",
     "CallError",
@@ -63,11 +66,13 @@ __all__ = [
     "ChildOptions",
     "Client",
     "Credentials",
+    "Deployment",
     "Description",
     "Failure",
     "ForbiddenInWorkflow",
     "Handle",
     "LoadError",
+    "Namespace",
     "NondeterminismError",
     "NotFound",
     "OutcomeUnknown",

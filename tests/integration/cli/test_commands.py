@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,7 +19,9 @@ import perdure
 from perdure_cli import session
 from perdure_cli.commands import server as server_command
 from perdure_cli.main import main
+from perdure_protocol.calls.batches import START_BATCH
 from tests.integration import sample_app
+from tests.support.manual import blocks
 from tests.support.processes import Process, free_port, wait_until
 from tests.support.tools import PERDURE, REPOSITORY
 
@@ -332,3 +335,48 @@ def test_web_serves_the_page_of_a_remote_engine(address, tmp_path):
         with urllib.request.urlopen(re.search(r"http://\S+", web.output())[0] + "&status=Stalled") as page:
             assert "invoice-88" in page.read().decode()
         assert web.stop() == 0
+
+
+def test_managing_by_the_manuals_commands(cli):
+    *_, listed = (cli(*shlex.split(line)[1:]) for line in blocks("docs/managing.md", "sh")[0].splitlines())
+    assert listed.stdout.splitlines()[1].split() == ["invoices", "v1", "Current", "-"]
+    assert json.loads(cli("-n", "billing", "search-attributes", "list", "-o", "json").stdout) == {"Customer": "Keyword"}
+    cli("search-attributes", "add", "Customer", "int", "-n", "billing", status=4)
+    cli("search-attributes", "remove", "Customer", "-n", "billing")
+    cli("search-attributes", "remove", "Customer", "-n", "billing", status=3)
+
+    cli("namespaces", "update", "billing", "--description", "Invoices")
+    (namespace,) = json.loads(cli("namespaces", "describe", "billing", "-o", "json").stdout)
+    assert namespace == {"name": "billing", "retentionSeconds": 30 * 86_400, "description": "Invoices"}
+    assert "billing" in cli("namespaces", "list").stdout
+
+    deployments = ("-n", "billing", "deployments")
+    cli(*deployments, "ramp", "invoices", "v2", "12.5", "--force")
+    assert "Ramping   12.5%" in cli(*deployments, "list", "invoices").stdout
+    cli(*deployments, "set-current", "invoices", status=2)
+    cli(*deployments, "delete", "invoices", "v1", status=4)
+    cli(*deployments, "set-current", "invoices", "--unversioned")
+    cli(*deployments, "delete", "invoices", "v1", "--force")
+    assert [row["buildId"] for row in json.loads(cli(*deployments, "list", "-o", "json").stdout)] == ["v2"]
+
+
+def test_batches_are_listed_and_stopped(cli, address):
+    cli("namespaces", "create", "batches")
+    for _ in range(3):
+        cli("start", "order", "--task-queue", "nobody", "-n", "batches")
+    wait_for_count(cli, 3, "-n", "batches")
+
+    async def start_slow_batch():
+        request = START_BATCH.request(namespace="batches", job_id="slow", visibility_query="WorkflowId != ''")
+        request.reason, request.max_operations_per_second = "Wrong prices", 0.01
+        request.termination_operation.SetInParent()
+        async with await perdure.Client.connect(address) as client:
+            await client.connection.call(START_BATCH, request)
+
+    asyncio.run(start_slow_batch())
+    row = cli("batches", "list", "-n", "batches").stdout.splitlines()[1]
+    assert row.split()[:3] == ["slow", "Terminate", "Running"]
+    cli("batches", "stop", "slow", "--reason", "Enough", "-n", "batches")
+    (batch,) = json.loads(cli("batches", "list", "-n", "batches", "-o", "json").stdout)
+    assert batch["reason"] == "Wrong prices (Stopped: Enough)"
+    cli("batches", "stop", "slow", "-n", "batches", status=3)

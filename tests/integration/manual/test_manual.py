@@ -1,6 +1,5 @@
 """The README and docs/ are run, or where a snippet is only a fragment, checked."""
 
-import ast
 import re
 import shlex
 import subprocess
@@ -13,25 +12,13 @@ import pytest
 
 import perdure
 from perdure_cli.main import main
+from tests.support.manual import block_with, blocks, compiled
 from tests.support.processes import Process, free_port
 from tests.support.tools import PERDURE, REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (REPOSITORY / page).read_text())
-
-
-def block_with(page, language, text):
-    (found,) = [block for block in blocks(page, language) if text in block]
-    return found
-
-
-def compiled(code):
-    return compile(code, "<manual>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 
 
 def run(*command, **options):
@@ -116,7 +103,7 @@ def test_manifests_are_valid(tmp_path):
 
 @each_page
 def test_commands_have_the_options_that_they_are_shown_with(page):
-    for verb, rest in re.findall(r"(?m)(?:^(?:\$ |    )?|`)perdure ([a-z]+)\b([^`#|\n]*)", page.read_text()):
+    for verb, rest in re.findall(r"(?m)(?:^(?:\$ |    )?|`)perdure ([a-z][a-z-]*)\b([^`#|\n]*)", page.read_text()):
         command = main.get_command(click.Context(main), verb)
         assert command, f"perdure {verb}"
         if isinstance(command, click.Group) and rest.split():

@@ -10,9 +10,12 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure.activity_context import refuse_signal_from_activity
 from perdure.client.connection import NamespaceConnection
+from perdure.client.deployments import Deployments
 from perdure.client.handle import Handle
+from perdure.client.namespaces import Namespaces
 from perdure.client.policies import set_policy
 from perdure.client.schedules import Schedules
+from perdure.client.search_attributes import SearchAttributes
 from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
 from perdure.messages import Signal
@@ -60,6 +63,9 @@ class Client:
         self.namespace = namespace
         self.connection = NamespaceConnection(endpoint, namespace, patience, randomness)
         self.tuning = tuning
+        self.namespaces = Namespaces(self.connection)
+        self.search_attributes = SearchAttributes(self.connection)
+        self.deployments = Deployments(self.connection)
         self._owned: StreamEndpoint | None = None
 
     @classmethod
@@ -197,13 +203,9 @@ class Client:
     async def list(self, filter: str = "") -> AsyncIterator[RunSummary]:
         """Runs that match a filter such as `ExecutionStatus = 'Running'`. A change may take a moment to show."""
         request = api.ListWorkflowExecutionsRequest(namespace=self.namespace, query=filter)
-        while True:
-            reply = await self.connection.call(calls.LIST, request)
-            for info in reply.executions:
+        async for page in self.connection.pages(calls.LIST, request):
+            for info in page.executions:
                 yield RunSummary.of(info)
-            if not reply.next_page_token:
-                return
-            request.next_page_token = reply.next_page_token
 
 
 def _apply(options: StartOptions, request: Start) -> None:

@@ -5,7 +5,7 @@ import math
 import os
 import random
 import socket
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from typing import TYPE_CHECKING, Any, Literal
 
 from perdure.failures import AlreadyStarted
@@ -56,6 +56,15 @@ class NamespaceConnection:
             return await self.call(call, request)
         except AlreadyExists as error:
             raise AlreadyStarted(f"The workflow id {id} is taken. {error.message}") from None
+
+    async def pages(self, call: Call[Any, Response], request: Any) -> AsyncIterator[Response]:
+        """For a call whose request and reply have a `next_page_token`."""
+        while True:
+            reply: Any = await self.call(call, request)
+            yield reply
+            if not reply.next_page_token:
+                return
+            request.next_page_token = reply.next_page_token
 
     async def _call_in_span(
         self, spans: "Spans", call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
