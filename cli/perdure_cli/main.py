@@ -9,9 +9,9 @@ from perdure_cli import commands
 
 _SECTIONS = {
     "Run": ("run", "server", "worker", "start"),
-    "Inspect": ("list", "describe", "history", "logs", "result", "queues", "web"),
+    "Inspect": ("list", "describe", "history", "logs", "stream", "result", "queues", "web"),
     "Control": ("signal", "query", "update", "cancel", "terminate", "suspend", "resume", "rerun", "purge"),
-    "Manage": ("namespaces", "search-attributes", "deployments", "batches"),
+    "Manage": ("schedule", "namespaces", "search-attributes", "deployments", "batches"),
     "Check": ("validate", "replay", "verify"),
 }
 # As with kubectl, these options may come before the subcommand.

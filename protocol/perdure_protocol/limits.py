@@ -16,6 +16,12 @@ BUFFERED_EVENTS = 10_000
 # No more updates, or queries, are added to a workflow task once those that it carries reach this size.
 TASK_MESSAGE_BYTES = MIB
 
+# Streams: one item, the items of one workflow task or call, and those that an attempt has yet to send.
+ITEM_BYTES = MIB
+PUBLISHED_BYTES = 4 * MIB
+UNSENT_ITEM_BYTES = 16 * MIB
+STREAMS_PER_ATTEMPT = 32
+
 # How long a workflow id remembers a request id, and how long a client may retry a request with an unknown outcome.
 # The difference allows for clock skew and for a retry that is slow to arrive.
 REQUEST_ID_SECONDS = 300

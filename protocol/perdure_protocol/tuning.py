@@ -39,6 +39,8 @@ class Tuning:
     records_per_snapshot: int = 500
     inline_bytes: int = MIB // 2
     blob_bytes: int = 128 << 10
+    # A run with this much of stream items since its last event gets an event, whose record holds them for good.
+    unsealed_item_bytes: int = 256 << 10
     # In nanoseconds from a run's close.
     pack_after: int = 30 * SECOND
 

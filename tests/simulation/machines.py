@@ -150,6 +150,8 @@ class Machine(asyncio.AbstractEventLoop):
         self._queue()
         return handle
 
+    call_soon_threadsafe = call_soon
+
     def call_later(self, delay, callback, *args, context=None):
         return self.call_at(self._simulator.now + delay, callback, *args, context=context)
 

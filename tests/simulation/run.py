@@ -30,6 +30,7 @@ _THRESHOLDS = {
     "log_runs": [None, None, None, 2],
     "log_seconds": [None, None, 0, 10],
     "blob_bytes": [None, 400],
+    "unsealed_item_bytes": [None, 0, 200],
     "pack_after": [None, 1],
     "matching_window": [None, None, 4],
     "inherited_requests": [None, 0],

@@ -411,6 +411,34 @@ async def purge(scenario):
     await _remove(scenario, handle)
 
 
+async def streams(scenario):
+    """A reader that follows live, and one that begins late at any offset, must see the same items, each once."""
+    runs = scenario.random.randint(1, 3)
+    pauses = [scenario.random.choice([0, scenario.seconds() / 4]) for _ in range(scenario.random.randint(1, 5))]
+    step = scenario.random.choice([{}, {}, {"failures": 1}])
+    handle = await scenario.start(workflows.narrator, 0, runs, pauses, step)
+    entries, kept = [], []
+    async for entry in handle.stream(workflows.progress):
+        entries.append(entry)
+        if isinstance(entry, perdure.Retry):
+            kept = [item for item in kept if not entry.discards(item)]
+        else:
+            kept.append(entry)
+    expect([entry.offset for entry in entries], list(range(len(entries))), "The offsets")
+    expected = []
+    for run in range(runs):
+        narrated = [f"{run}{side}.{number}" for side in "ab" for number in range(len(pauses))]
+        expected += [f"{run} begins", *narrated, f"{run} ends"]
+    for side in "ab":
+        # The two activities' items are interleaved in any order.
+        seen, wanted = ([text for text in each if text[1] != side] for each in ([it.value for it in kept], expected))
+        expect(seen, wanted, "The items of the attempts that succeeded")
+    await scenario.pause()
+    offset = scenario.random.randrange(len(entries))
+    again = [entry async for entry in scenario.client.handle(scenario.id).stream(workflows.progress, offset=offset)]
+    expect(again, entries[offset:], "The items that were read again")
+
+
 async def _remove(scenario, handle):
     del scenario.runs[handle.run_id]
     scenario.deleted.append(handle.run_id)
@@ -449,4 +477,5 @@ SCENARIOS = [
     suspension,
     concurrency_limit,
     purge,
+    streams,
 ]

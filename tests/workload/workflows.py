@@ -10,6 +10,7 @@ item = perdure.Signal[str]("item")
 finish = perdure.Signal[None]("finish")
 add = perdure.Update[[str], int]("add")
 total = perdure.Query[[], int]("total")
+progress = perdure.Stream[str]("progress")
 
 JOURNAL_VARIABLE = "WORKLOAD_JOURNAL"
 
@@ -175,6 +176,24 @@ async def retried(failures: int) -> int:
     return attempt
 
 
+@perdure.activity(timeout=86_400, retry=perdure.RetryPolicy(initial_interval=0.2, max_interval=1))
+async def narrate(name: str, pauses: list[float], step: dict) -> str:
+    for number, pause in enumerate(pauses):
+        progress.publish(f"{name}.{number}")
+        await asyncio.sleep(pause)
+    return await work(**step)
+
+
+@perdure.workflow
+async def narrator(run: int, runs: int, pauses: list[float], step: dict) -> None:
+    """Publishes before, from and after two activities that run at once, and then continues as new."""
+    progress.publish(f"{run} begins")
+    await asyncio.gather(*(narrate(f"{run}{side}", pauses, step) for side in "ab"))
+    progress.publish(f"{run} ends")
+    if run + 1 < runs:
+        perdure.continue_as_new(run + 1, runs, pauses, step)
+
+
 WORKFLOWS = [
     sequence,
     fan_out,
@@ -188,4 +207,5 @@ WORKFLOWS = [
     single_child_parent,
     racer,
     retried,
+    narrator,
 ]

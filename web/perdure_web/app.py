@@ -11,7 +11,7 @@ from grpc import StatusCode
 from perdure_protocol.endpoint import Endpoint, deadline
 from perdure_protocol.errors import CallError
 from perdure_protocol.util.clock import Clock
-from perdure_web import actions, list_pages, security
+from perdure_web import actions, list_pages, security, stream_page
 from perdure_web.page_request import PageRequest, href
 from perdure_web.run_pages import RunPages
 
@@ -60,6 +60,7 @@ def application(as_caller: Callable[[str], Endpoint], clock: Clock, hosts: Itera
         "/events": run.events,
         "/event": run.event,
         "/log": run.log,
+        "/items": stream_page.items,
     }
     app.add_routes(web.get(path, handler_for(page)) for path, page in pages.items())
     for path, form in actions.forms(run).items():

@@ -79,6 +79,7 @@ class RunPages:
             parent_namespace=timeline.parent_namespace,
             previous_run=timeline.previous_run_id,
             next_run=next_run_id(run),
+            item_count=run.end_offset - run.first_offset,
             summary=summary,
             layout=cached.layout,
             steps=graph.step_states(cached.layout, summary) if cached.layout else {},

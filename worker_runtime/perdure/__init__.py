@@ -44,6 +44,7 @@ from perdure.options import ActivityOptions, ChildOptions, RetryPolicy
 from perdure.payloads import PayloadError
 from perdure.replay.errors import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
 from perdure.replayer import check_replay
+from perdure.streams import Item, Retry, Stream
 from perdure.telemetry.log_fields import add_run_fields
 from perdure.worker.replay_gate import ReplayGateClosed
 from perdure.worker.worker import Worker
@@ -71,6 +72,7 @@ __all__ = [
     "Failure",
     "ForbiddenInWorkflow",
     "Handle",
+    "Item",
     "LoadError",
     "Namespace",
     "NondeterminismError",
@@ -81,6 +83,7 @@ __all__ = [
     "Query",
     "QueryFailed",
     "ReplayGateClosed",
+    "Retry",
     "RetryPolicy",
     "RunSummary",
     "ScheduleDescription",
@@ -91,6 +94,7 @@ __all__ = [
     "SignalFromActivity",
     "Stalled",
     "StartOptions",
+    "Stream",
     "Tally",
     "Terminated",
     "TimedOut",

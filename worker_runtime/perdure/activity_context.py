@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes
-from temporalio.api.common.v1 import Payloads
+from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
 from perdure.payloads import decode_all, decode_map, encode_all
@@ -58,6 +58,9 @@ class ActivityInfo:
 
     def _release_slot(self) -> None:
         """Only a worker's attempts hold a slot."""
+
+    def _publish(self, stream: str, payload: Payload) -> None:
+        """Only a worker's attempts have a run to publish to."""
 
 
 current_attempt: contextvars.ContextVar[ActivityInfo | None] = contextvars.ContextVar("attempt", default=None)

@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 Result = TypeVar("Result")
 
 
-class _Declared:
+class Declared:
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -35,7 +35,7 @@ class _Declared:
         return typing.get_args(getattr(self, "__orig_class__", None))
 
 
-class Signal(_Declared, Generic[Value]):
+class Signal(Declared, Generic[Value]):
     """A message that waits, in order, until the workflow reads it: `decision = Signal[Decision]("decision")`."""
 
     @cached_property
@@ -121,7 +121,7 @@ def _signal_named(name: str, has_value: bool) -> Signal[Any]:
     return Signal[Unknown](name) if has_value else Signal[None](name)
 
 
-class _Callable(_Declared):
+class _Callable(Declared):
     @cached_property
     def signature(self) -> Signature:
         takes, returns = self._types or (..., Any)

@@ -168,6 +168,7 @@ def _finish(
         worker_matches=lambda: context.version_router.worker_matches(run, request.deployment_options),
         new_warnings=extras.warnings,
         defers_updates=extras.defers_updates,
+        items=extras.items,
     )
     if outcome.discarded:
         response.completed.reset_history_event_id = run.previous_started_event_id

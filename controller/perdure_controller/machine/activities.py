@@ -6,7 +6,7 @@ from temporalio.api.enums.v1 import RetryState, TimeoutType
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import appliers, history, history_limits, retries, workflow_tasks
+from perdure_controller.machine import appliers, history, history_limits, retries, streams, workflow_tasks
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.facts import ActivityCompleted, ActivityScheduled, ActivityStarted, Event
 from perdure_controller.machine.state import ActivityState, Run
@@ -190,6 +190,7 @@ def _retry(run: Run, activity: ActivityState, failure: Failure) -> RetryState.Va
     time_left = progress.first_scheduled_at + limit - run.now if limit else None
     decision = retries.decide(activity.options.retry_policy, progress.attempt, failure, time_left)
     if decision.will_retry:
+        streams.mark_activity_retry(run, activity)
         progress.attempt += 1
         progress.started_at = 0
         progress.session = ""

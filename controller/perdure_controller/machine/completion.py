@@ -16,6 +16,7 @@ from perdure_controller.machine import (
     commands,
     history,
     queries,
+    streams,
     updates,
     versioning,
     warnings,
@@ -27,6 +28,7 @@ from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import duration_ns, serialize
 from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.proto.items_pb2 import ItemBatch
 from perdure_protocol.util.units import SECOND
 
 _MAX_HEARTBEAT_DURATION = 30 * 60 * SECOND
@@ -51,6 +53,7 @@ def complete(
     worker_matches: Callable[[], bool],
     new_warnings: Sequence[str] = (),
     defers_updates: bool = False,
+    items: Sequence[ItemBatch] = (),
 ) -> CompletionResult:
     """`worker_matches` is called once the worker's version is recorded, and says if it may have the next task too."""
     forced = request.force_create_new_workflow_task
@@ -58,14 +61,16 @@ def complete(
     if is_heartbeat and run.now - task.first_scheduled_at > _MAX_HEARTBEAT_DURATION:
         workflow_tasks.time_out(run, task)
         raise NotFound("workflow task heartbeat timeout")
-    checked = _check(run, task, request, registered)
+    checked = _check(run, task, request, registered, items)
+    if items:
+        streams.add(run, items)
     if new_warnings:
         warnings.add(run, new_warnings)
     if run.queries:
         for id, result in request.query_results.items():
             queries.answer(run, id, result)
 
-    if task.transient_events and _can_discard(run, task, request, checked.messages):
+    if task.transient_events and not items and _can_discard(run, task, request, checked.messages):
         _record_update_messages(run, checked.messages)
         outcome = CompletionResult([], worker_matches(), discarded=True)
     else:
@@ -88,8 +93,12 @@ def complete(
     return outcome
 
 
-def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int]) -> CheckedCommands:
+def _check(
+    run: Run, task: WorkflowTask, request: Request, registered: Mapping[str, int], items: Sequence[ItemBatch]
+) -> CheckedCommands:
     try:
+        if items:
+            _check_items(items)
         return command_checks.check(run, task, request, registered)
     except command_checks.BadCommand as bad:
         failure: Failure | None = Failure(message=str(bad), server_failure_info=ServerFailureInfo())
@@ -98,6 +107,13 @@ def _check(run: Run, task: WorkflowTask, request: Request, registered: Mapping[s
             failure = None
         workflow_tasks.fail(run, task, bad.cause, failure, request.identity)
         raise InvalidArgument(str(bad)) from None
+
+
+def _check_items(items: Sequence[ItemBatch]) -> None:
+    try:
+        streams.check(items)
+    except InvalidArgument as error:
+        raise command_checks.BadCommand("PAYLOADS_TOO_LARGE", error.message) from None
 
 
 def _set_stickiness(run: Run, request: Request, sticks: bool) -> None:

@@ -12,7 +12,8 @@ _SMALL_BYTES = 1024
 
 
 def used_bytes(run: Run) -> int:
-    return run.history_bytes + run.open_record_bytes + run.buffered_bytes + sum(run.heartbeat_bytes.values())
+    yet_to_count = run.open_record_bytes + run.buffered_bytes + run.unsealed_bytes
+    return run.history_bytes + yet_to_count + sum(run.heartbeat_bytes.values())
 
 
 def check_commands(run: Run, size: int) -> None:

@@ -15,14 +15,16 @@ from temporalio.api.history.v1 import History, HistoryEvent
 from perdure_controller.machine import facts
 from perdure_controller.machine.facts import Compact, Events, Fact, UnreadableRecord
 from perdure_protocol.conversions import serialize
+from perdure_protocol.proto.items_pb2 import ItemBatch
 from perdure_protocol.proto.records_pb2 import Envelope, Inheritance, Progress, Signature, Snapshot
 
-__all__ = ["ActivityProgress", "Record", "UnreadableRecord", "WorkflowTask", "decode", "encode"]
+__all__ = ["ActivityProgress", "Record", "StoredItems", "UnreadableRecord", "WorkflowTask", "decode", "encode"]
 
 Kind = TypeVar("Kind", bound=Compact)
 
 # No fact is smaller than its event by more than this.
 _RENDERING_BYTES = 24
+_ITEMS_FRAMING_BYTES = 16
 
 
 class WorkflowTask(Compact):
@@ -57,6 +59,35 @@ class ActivityProgress(Compact):
     last_failure: bytes | None = None
     failed_at: int = 0
     cancel_requested_event_id: int = 0
+    # How many items the present attempt has published, and the offset at which it began on each stream.
+    published_items: int = 0
+    streams: dict[str, int] = field(default_factory=dict)
+
+
+class StoredItems(Compact):
+    """Consecutive items of one stream, or the mark of a retry. `ItemBatch` describes the fields."""
+
+    offset: int
+    count: int
+    stream: str
+    activity_id: str = ""
+    # A serialized Payloads.
+    values: bytes = b""
+    retried_since: int | None = None
+
+    @property
+    def end_offset(self) -> int:
+        return self.offset + self.count
+
+    @property
+    def size(self) -> int:
+        return len(self.values) + len(self.stream) + len(self.activity_id) + _ITEMS_FRAMING_BYTES
+
+    def fill(self, batch: ItemBatch) -> None:
+        batch.offset, batch.stream, batch.activity_id = self.offset, self.stream, self.activity_id
+        batch.values.MergeFromString(self.values)
+        if self.retried_since is not None:
+            batch.retried_since = self.retried_since
 
 
 class Record(Compact):
@@ -84,6 +115,8 @@ class Record(Compact):
     # If set, this record replaces all earlier ones, and `kept` has the facts that the state still needs, by event id.
     snapshot: Snapshot | None = None
     kept: dict[int, Fact] = field(default_factory=dict)
+    # Items of streams. With events, all since the last record with events; otherwise only the new ones.
+    items: list[StoredItems] = field(default_factory=list)
     # The last two are set by `decode`, and are not encoded. A new field goes before them.
     signature: Signature | None = None
     is_format_1: bool = False

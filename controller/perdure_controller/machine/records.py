@@ -38,6 +38,8 @@ def finish_record(
         if id in run.activities:
             record.activities.append(activity.progress)
     run.changed_activities.clear()
+    if run.unsealed_items and record.facts:
+        record.items, run.unsealed_items, run.unsealed_bytes = run.unsealed_items, [], 0
     if run.version == 1:
         record.inheritance = _inheritance(run)
     body = sign(record_format.encode(record), bool(record.facts))
@@ -64,6 +66,7 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
     record = Record(
         kept={id: kept[id] for id in sorted(kept)},
         buffered=run.buffered,
+        items=run.unsealed_items,
         progress=run.progress.SerializeToString(deterministic=True),
         activities=[activity.progress for activity in run.activities.values()],
         delivered=[id for id in outbox_keys if id not in run.outbox],
@@ -117,6 +120,7 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
         raise MissingRecord(f"record {missing or 1} is missing.")
     deadlines.arm(run, run.activities.values())
     run.buffered_bytes = sum(event.ByteSize() for event in run.buffered)
+    run.unsealed_bytes = sum(items.size for items in run.unsealed_items)
     for activity in run.activities.values():
         history_limits.count_heartbeat(run, activity)
     run.queued = permits.next_awaited(run) is not None
@@ -140,6 +144,10 @@ def _apply_record(run: Run, record: Record) -> None:
     for event_id, fact in record.kept.items() or enumerate(record.facts, record.first_event_id):
         appliers.apply(run, event_id, fact)
     run.next_event_id += len(record.facts)
+    if record.facts:
+        run.unsealed_items.clear()
+    else:
+        run.unsealed_items += record.items
     if record.buffer_flushed:
         run.buffered.clear()
     for event in record.buffered:

@@ -13,7 +13,7 @@ from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedReques
 
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.facts import ActivityScheduled
-from perdure_controller.machine.record_format import ActivityProgress, Record, WorkflowTask
+from perdure_controller.machine.record_format import ActivityProgress, Record, StoredItems, WorkflowTask
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import Progress, Receipts, UpdateProgress
@@ -149,6 +149,8 @@ class DurableState:
     # Waiting for a permit under a concurrency limit.
     queued: bool = False
     depth: int = 0
+    # The items of streams that no record with events holds yet.
+    unsealed_items: list[StoredItems] = field(default_factory=list)
 
 
 DURABLE_FIELDS = tuple(each.name for each in fields(DurableState))
@@ -172,6 +174,7 @@ class Run(DurableState):
     # Bytes that count toward the history's limit and are not in `history_bytes`. A load recomputes them.
     open_record_bytes: int = 0
     buffered_bytes: int = 0
+    unsealed_bytes: int = 0
     heartbeat_bytes: dict[int, int] = field(default_factory=dict)
     # Why the run is held back for lack of store space, if it is. Such a run starts no task and fires no deadline.
     held_back: str = ""

@@ -8,7 +8,16 @@ from temporalio.api.failure.v1 import Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice.v1 import TerminateWorkflowExecutionRequest
 
-from perdure_controller.machine import history, permits, retries, versioning, warnings, workflow_start, workflow_tasks
+from perdure_controller.machine import (
+    history,
+    permits,
+    retries,
+    streams,
+    versioning,
+    warnings,
+    workflow_start,
+    workflow_tasks,
+)
 from perdure_controller.machine.cron import next_cron_time
 from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import convert, duration_ns, nanos
@@ -148,6 +157,8 @@ def _start_successor(run: Run, options: Options, delay: int) -> str:
     workflow_start.begin(successor, options, delay)
     if run.paused:
         history.append(successor, events.WorkflowExecutionPausedEventAttributes()).worker_may_ignore = True
+    if options.initiator == Initiator.CONTINUE_AS_NEW_INITIATOR_RETRY:
+        streams.mark_workflow_retry(successor, run)
     permits.inherit(successor, run)
     warnings.inherit(successor, run)
     workflow_tasks.ensure_scheduled(successor)

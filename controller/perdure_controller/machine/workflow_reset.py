@@ -17,6 +17,7 @@ from perdure_controller.machine import (
     outbox,
     permits,
     receipts,
+    streams,
     workflow_close,
     workflow_start,
     workflow_tasks,
@@ -57,6 +58,9 @@ def reset(
         raise InvalidArgument(f"workflow_task_finish_event_id must be from 2 to {last + 1}.")
     related = current.is_related_to(base)
     run = workflow_start.new_successor(current if related else base, run_id)
+    if not related:
+        # Later runs of the base's chain may have used the offsets that follow its own.
+        run.progress.ClearField("items")
     run.progress.branch_ancestors.extend(_branch_ancestors(base, cut))
     task = copy_events(run, base_events[:cut])
     if task is None:
@@ -75,6 +79,8 @@ def reset(
     else:
         permits.request_permits(run, rules)
     workflow_tasks.ensure_scheduled(run)
+    if related:
+        streams.link_replacement(current, run)
     _replace(base, current, run, request)
     return run
 

@@ -11,7 +11,7 @@ from temporalio.api.errordetails.v1 import WorkflowExecutionAlreadyStartedFailur
 from temporalio.api.history.v1 import WorkflowExecutionStartedEventAttributes as Options
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
-from perdure_controller.machine import history, receipts, retries
+from perdure_controller.machine import history, receipts, retries, streams
 from perdure_controller.machine.appliers import digest
 from perdure_controller.machine.cron import next_cron_time
 from perdure_controller.machine.state import Run
@@ -117,6 +117,7 @@ def new_successor(predecessor: Run, run_id: str) -> Run:
     run.depth = predecessor.depth
     run.progress.lenders.extend(predecessor.progress.lenders)
     receipts.mark_exported(run)
+    streams.inherit(run, predecessor)
     return run
 
 

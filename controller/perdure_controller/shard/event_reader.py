@@ -31,7 +31,7 @@ class EventReader:
 
     async def between(self, cached: CachedRun, first: int, end: int) -> AsyncGenerator[HistoryEvent]:
         while first < end:
-            batch = await self._batch_from(cached, first, end)
+            batch = await self.batch_from(cached, first, end)
             history = History()
             facts.render(batch.facts[first - batch.first : end - batch.first], first, history.events)
             for event in history.events:
@@ -48,7 +48,7 @@ class EventReader:
         if self.fill_from_memory(into, cached, first, page_end):
             first = page_end
         while first < page_end and room > 0:
-            batch = await self._batch_from(cached, first, page_end)
+            batch = await self.batch_from(cached, first, page_end)
             count, room = _add(into, batch, range(first, min(page_end, batch.end)), room)
             first += count
             self._keep_or_discard_batch(cached, batch, has_more=first < min(batch.end, end))
@@ -113,7 +113,8 @@ class EventReader:
         else:
             self.pages.finish(cached)
 
-    async def _batch_from(self, cached: CachedRun, first: int, end: int) -> EventBatch:
+    async def batch_from(self, cached: CachedRun, first: int, end: int) -> EventBatch:
+        """Whole records, one of which holds the event `first`."""
         if batch := self._in_memory(cached, first):
             return batch
         stored_end = cached.recent[0].first if cached.recent else end
@@ -125,7 +126,8 @@ class EventReader:
         if not cached.recent or event_id < cached.recent[0].first:
             return None
         (holder,) = _overlapping(cached.recent, event_id, event_id + 1)
-        batch = EventBatch(holder.first, record_format.decode(holder.body).facts, len(holder.body))
+        record = record_format.decode(holder.body)
+        batch = EventBatch(holder.first, record.facts, record.items, len(holder.body))
         # Otherwise a caller that asks for an event in the open record would loop for ever, without yielding.
         if event_id >= batch.end:
             raise Unavailable(f"Event {event_id} is not durable yet.")
@@ -142,7 +144,8 @@ class EventReader:
         if not found or found[-1].record.next_event_id < end:
             raise Unavailable(_MOVED)
         stored_facts = [fact for each in found for fact in each.record.facts]
-        return EventBatch(found[0].record.first_event_id, stored_facts, sum(len(each.body) for each in found))
+        items = [items for each in found for items in each.record.items]
+        return EventBatch(found[0].record.first_event_id, stored_facts, items, sum(len(each.body) for each in found))
 
 
 def _events_per_page(cached: CachedRun) -> int:

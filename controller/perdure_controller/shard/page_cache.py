@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure_controller.machine.facts import Fact
+from perdure_controller.machine.record_format import StoredItems
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.limits import MIB
 
@@ -22,6 +23,8 @@ class EventBatch(NamedTuple):
 
     first: int
     facts: Sequence[Fact]
+    # The items of streams in the same records.
+    items: list[StoredItems]
     size: int
 
     @property

@@ -10,6 +10,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol import rbac
 from perdure_protocol.endpoint import Acl, Call, Request, Response, define
+from perdure_protocol.proto import items_pb2 as items
 from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto import worker_pb2 as worker
@@ -170,6 +171,8 @@ KEEP_ALIVE = Call("Attend", worker.KeepAliveRequest, worker.KeepAliveResponse, [
 RECLAIM_TASK = define(worker.ReclaimTaskRequest, worker.ReclaimTaskResponse, [rbac.POLL], "task_token")
 RELEASE_TASK = define(worker.ReleaseTaskRequest, worker.ReleaseTaskResponse, [rbac.POLL], "task_token")
 WATCH_RUN = _on_run(worker.WatchRunRequest, worker.RunStatus, rbac.READ, "read")
+PUBLISH_ITEMS = define(items.PublishItemsRequest, items.PublishItemsResponse, [rbac.POLL], "task_token")
+READ_ITEMS = _on_run(items.ReadItemsRequest, items.ReadItemsResponse, rbac.READ, "read")
 GET_DEMAND = define(repair.GetDemandRequest, repair.GetDemandResponse, [rbac.READ])
 LIST_TASK_QUEUES = define(repair.ListTaskQueuesRequest, repair.ListTaskQueuesResponse, [rbac.READ])
 

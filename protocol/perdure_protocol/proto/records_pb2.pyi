@@ -146,6 +146,7 @@ class Progress(_message.Message):
     OMITTED_WARNINGS_FIELD_NUMBER: _builtins.int
     LENDERS_FIELD_NUMBER: _builtins.int
     BACKLOG_BYTES_FIELD_NUMBER: _builtins.int
+    ITEMS_FIELD_NUMBER: _builtins.int
     format_1_transitions: _builtins.int
     """These three change in every record, which now holds them itself."""
     format_1_time: _builtins.int
@@ -186,6 +187,8 @@ class Progress(_message.Message):
     def lenders(self) -> _containers.RepeatedCompositeFieldContainer[_roles_pb2.Lender]:
         """For each limit and key, the nearest ancestor that held a permit under it when this workflow began."""
 
+    @_builtins.property
+    def items(self) -> Global___ItemRange: ...
     def __init__(
         self,
         *,
@@ -209,14 +212,47 @@ class Progress(_message.Message):
         omitted_warnings: _builtins.int = ...,
         lenders: _abc.Iterable[_roles_pb2.Lender] | None = ...,
         backlog_bytes: _builtins.int = ...,
+        items: Global___ItemRange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "items", b"items", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class ItemRange(_message.Message):
+    """The offsets of the items that a run holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_OFFSET_FIELD_NUMBER: _builtins.int
+    END_OFFSET_FIELD_NUMBER: _builtins.int
+    EARLIER_RUN_ID_FIELD_NUMBER: _builtins.int
+    REPLACEMENT_RUN_ID_FIELD_NUMBER: _builtins.int
+    first_offset: _builtins.int
+    end_offset: _builtins.int
+    earlier_run_id: _builtins.str
+    """The run that holds the items just before them."""
+    replacement_run_id: _builtins.str
+    """The run that a reset has put in this one's place, whose offsets go on from here."""
+    def __init__(
+        self,
+        *,
+        first_offset: _builtins.int = ...,
+        end_offset: _builtins.int = ...,
+        earlier_run_id: _builtins.str = ...,
+        replacement_run_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier_run_id", b"earlier_run_id", "end_offset", b"end_offset", "first_offset", b"first_offset", "replacement_run_id", b"replacement_run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ItemRange: _TypeAlias = ItemRange  # noqa: Y015
 
 @_typing.final
 class Warning(_message.Message):

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from perdure_protocol.proto import items_pb2 as _items_pb2
 from temporalio.api.enums.v1 import task_queue_pb2 as _task_queue_pb2
 from temporalio.api.failure.v1 import message_pb2 as _message_pb2_1
 from temporalio.api.history.v1 import message_pb2 as _message_pb2
@@ -36,6 +37,7 @@ class CompleteAndContinueRequest(_message.Message):
     ACCEPTS_EAGER_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     DEFERS_UPDATES_FIELD_NUMBER: _builtins.int
+    ITEMS_FIELD_NUMBER: _builtins.int
     accepts_eager: _builtins.bool
     """The worker reads `eager` in the reply. One of version 0.1 does not, and gets `completed.activity_tasks`."""
     defers_updates: _builtins.bool
@@ -54,6 +56,10 @@ class CompleteAndContinueRequest(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the task skipped or left undone, for the run's status."""
 
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[_items_pb2.ItemBatch]:
+        """What the workflow's code published. It is committed with the commands, or not at all."""
+
     def __init__(
         self,
         *,
@@ -63,10 +69,11 @@ class CompleteAndContinueRequest(_message.Message):
         accepts_eager: _builtins.bool = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         defers_updates: _builtins.bool = ...,
+        items: _abc.Iterable[_items_pb2.ItemBatch] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "position", b"position", "workflow_task", b"workflow_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_eager", b"accepts_eager", "activity", b"activity", "defers_updates", b"defers_updates", "position", b"position", "warnings", b"warnings", "workflow_task", b"workflow_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_eager", b"accepts_eager", "activity", b"activity", "defers_updates", b"defers_updates", "items", b"items", "position", b"position", "warnings", b"warnings", "workflow_task", b"workflow_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -383,6 +390,8 @@ class RunStatus(_message.Message):
     QUEUED_BY_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    FIRST_OFFSET_FIELD_NUMBER: _builtins.int
+    END_OFFSET_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     start_request_id: _builtins.str
     """The request that started this run or the first of its chain."""
@@ -394,6 +403,9 @@ class RunStatus(_message.Message):
     """Set once the run has used 80% of a limit, or a worker has skipped something such as a signal of the wrong type."""
     held: _builtins.str
     """Why the run is held back until the store has room, if it is."""
+    first_offset: _builtins.int
+    """The range of the offsets of the items that the run has published."""
+    end_offset: _builtins.int
     @_builtins.property
     def description(self) -> _request_response_pb2.DescribeWorkflowExecutionResponse: ...
     @_builtins.property
@@ -419,10 +431,12 @@ class RunStatus(_message.Message):
         queued_by: _builtins.str = ...,
         warning: _builtins.str = ...,
         held: _builtins.str = ...,
+        first_offset: _builtins.int = ...,
+        end_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["close_event", b"close_event", "description", b"description", "task_failure", b"task_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_workers", b"awaited_workers", "close_event", b"close_event", "description", b"description", "held", b"held", "next_timer", b"next_timer", "queued_by", b"queued_by", "start_request_id", b"start_request_id", "task_failure", b"task_failure", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_workers", b"awaited_workers", "close_event", b"close_event", "description", b"description", "end_offset", b"end_offset", "first_offset", b"first_offset", "held", b"held", "next_timer", b"next_timer", "queued_by", b"queued_by", "start_request_id", b"start_request_id", "task_failure", b"task_failure", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -380,3 +380,36 @@ def test_batches_are_listed_and_stopped(cli, address):
     (batch,) = json.loads(cli("batches", "list", "-n", "batches", "-o", "json").stdout)
     assert batch["reason"] == "Wrong prices (Stopped: Enough)"
     cli("batches", "stop", "slow", "-n", "batches", status=3)
+
+
+async def test_stream(cli, address):
+    tokens = perdure.Stream[str]("tokens")
+
+    @perdure.activity(retry=perdure.RetryPolicy(initial_interval=0.01))
+    async def speak() -> None:
+        tokens.publish("Hel")
+        if perdure.activity_info().attempt == 1:
+            raise perdure.ApplicationError("Not yet")
+        tokens.publish("lo\x1b")
+
+    @perdure.workflow
+    async def speech() -> None:
+        await speak()
+        perdure.Stream[dict]("usage").publish({"tokens": 2})
+
+    async def printed(*arguments, **options):
+        return (await asyncio.to_thread(cli, "stream", *arguments, **options)).stdout
+
+    async with await perdure.Client.connect(address) as client:
+        await client.start(speech, id="speech", task_queue="speech")
+        assert await printed("speech") == ""
+        await printed("speech", "--follow", "--timeout", "100ms", status=7)
+        async with perdure.Worker(client, task_queue="speech", workflows=[speech], activities=[speak], build_id="1"):
+            assert await printed("speech", "tokens", "--follow", "-o", "text") == "Hel\nHello\\x1b\n"
+    assert (await printed("speech")).splitlines()[1::3] == [
+        "1  tokens  Activity 1 is retried. Discard its items from offset 0.",
+        '4  usage  {"tokens": 2}',
+    ]
+    last = json.loads(await printed("speech", "--offset", "4", "-o", "json"))
+    assert last == {"offset": 4, "stream": "usage", "activityId": None, "value": {"tokens": 2}}
+    await printed("silence", status=3)

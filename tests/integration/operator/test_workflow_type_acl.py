@@ -81,6 +81,8 @@ async def test_no_way_of_using_or_reading_a_reserved_workflow_is_open_to_others(
         lambda: start(stranger, "inline", header={DEFINITION_HEADER: {}}),
         lambda: handle.signal(w.message, "forged"),
         lambda: handle.query("any"),
+        lambda: anext(handle.stream(follow=False)),
+        lambda: anext(stranger.handle("secret", run_id=secret.run_id).stream(follow=False)),
         lambda: handle.update("any"),
         lambda: handle.purge(force=True),
         lambda: stranger.handle("secret", run_id=secret.run_id).purge(force=True),

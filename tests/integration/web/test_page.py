@@ -208,6 +208,27 @@ async def test_long_lists_and_histories_come_in_pages(page, client, worker):
     assert {*newer, *await ids(page).all_inner_texts()} == {f"idle-{number}" for number in range(70)}
 
 
+async def test_a_stream_is_followed(page, client):
+    lines, more = perdure.Stream[str]("lines"), perdure.Signal[str]("more")
+
+    @perdure.workflow
+    async def chatty() -> None:
+        for number in range(150):
+            lines.publish(f"line {number}")
+        lines.publish(await more.receive())
+
+    async with perdure.Worker(client, task_queue="chatty", workflows=[chatty], build_id="chatty"):
+        handle = await client.start(chatty, id="chatty", task_queue="chatty")
+        await page.goto("run?id=chatty")
+        await link(page, "150 items").click()
+        rows = page.locator("tbody code")
+        await expect(rows).to_have_text([f'"line {number}"' for number in range(50, 150)])
+        await handle.signal(more, MARKUP)
+        await expect(rows.last).to_have_text(json.dumps(MARKUP))
+    await link(page, "Earlier").click()
+    await expect(rows).to_have_text([f'"line {number}"' for number in range(51)])
+
+
 async def test_what_users_wrote_stays_text(page, client, worker):
     handle = await client.start(MARKUP, MARKUP, id=MARKUP, task_queue=MARKUP, memo={MARKUP: MARKUP})
     await handle.signal(MARKUP, MARKUP)

@@ -13,16 +13,19 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure.activity_context import refuse_signal_from_activity
 from perdure.client.connection import NamespaceConnection
+from perdure.client.items import read_items
 from perdure.client.status import Description, describe
 from perdure.failures import QueryFailed, UpdateFailed, WorkflowFailed, read_failure
 from perdure.messages import Query, Signal, Update
 from perdure.payloads import Codec, untyped_signature
 from perdure.replay.outcomes import failure_of
+from perdure.streams import Item, Retry, Stream
 from perdure_protocol import calls
 from perdure_protocol.calls import admin
 from perdure_protocol.conversions import close_event_request
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.history_pages import history_events
+from perdure_protocol.proto.items_pb2 import ReadItemsRequest
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, RerunRequest, VerifyRequest, VerifyResponse
 from perdure_protocol.proto.worker_pb2 import WatchRunRequest
 from perdure_protocol.request_ids import keyed_id
@@ -244,6 +247,24 @@ class Handle(Generic[Result]):
                 request.after_version = 0
                 if not request.run_id:
                     return
+
+    @overload
+    def stream(
+        self, stream: Stream[Value], *, offset: int = 0, follow: bool = True
+    ) -> AsyncIterator[Item[Value] | Retry]: ...
+    @overload
+    def stream(self, stream: str = "", *, offset: int = 0, follow: bool = True) -> AsyncIterator[Item[Any] | Retry]: ...
+    def stream(
+        self, stream: Stream[Any] | str = "", *, offset: int = 0, follow: bool = True
+    ) -> AsyncIterator[Item[Any] | Retry]:
+        """Yields a stream's items, or all streams', until the workflow ends. Without `follow`, only those so far.
+
+        It goes on through server restarts, retries and continue-as-new. An offset of 0 is the oldest item that is kept.
+        """
+        declared = Stream[Any](stream) if isinstance(stream, str) else stream
+        request = ReadItemsRequest(namespace=self._namespace, workflow_id=self.id, stream=declared.name, follow=follow)
+        request.run_id, request.cursor.offset = self.run_id, offset
+        return read_items(self._connection, request, declared.codec)
 
     async def history(self) -> History:
         return History(events=await read_history(self._connection, self._execution))

@@ -151,13 +151,9 @@ class Schedules:
     async def list(self, filter: str = "") -> AsyncIterator[ScheduleSummary]:
         """In the order of their ids. A filter is as in `WorkflowType = 'etl' AND TemporalSchedulePaused = true`."""
         request = api.ListSchedulesRequest(namespace=self._connection.namespace, query=filter)
-        while True:
-            reply = await self._connection.call(calls.LIST_SCHEDULES, request)
-            for entry in reply.schedules:
+        async for page in self._connection.pages(calls.LIST_SCHEDULES, request):
+            for entry in page.schedules:
                 yield ScheduleSummary(**_summary_fields(entry))
-            if not reply.next_page_token:
-                return
-            request.next_page_token = reply.next_page_token
 
     async def _patch(self, id: str, patch: proto.SchedulePatch) -> None:
         await self._call(calls.PATCH_SCHEDULE, api.PatchScheduleRequest(**self._change_of(id), patch=patch))

@@ -13,6 +13,7 @@ from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import HistoryEvent, WorkflowExecutionStartedEventAttributes
 from temporalio.api.update.v1 import Request
 
+from perdure.item_buffer import ItemBuffer
 from perdure.logs import log
 from perdure.payloads import ANY, Signature
 from perdure.replay.errors import Interrupt, SourceLocation
@@ -106,6 +107,7 @@ class WorkflowInstance:
         "history_length",
         "interrupting_task",
         "issued",
+        "items",
         "loop",
         "mailboxes",
         "namespace",
@@ -165,6 +167,8 @@ class WorkflowInstance:
         self.mailboxes = Mailboxes(self, tuning)
         # Sent with the next commands, and shown in the run's status.
         self.warnings: list[str] = []
+        # What the current task has published to streams.
+        self.items: ItemBuffer | None = None
         self.queries: dict[str, Callable[[Payloads], Payloads]] = {}
         self.updates: dict[str, UpdateHandler] = {}
         self.validators: dict[str, Callable[..., object]] = {}

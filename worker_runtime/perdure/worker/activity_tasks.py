@@ -66,7 +66,7 @@ class ActivityTasks:
     def admit(self, attempt: Attempt, session: str) -> None:
         """Takes charge of an attempt, in a slot that the caller has taken. It must then be run."""
         attempt.began = attempt.last_heartbeat_at = self._context.clock()
-        attempt.on_slot_released = self._release_slot_early
+        attempt.on_slot_released, attempt.context = self._release_slot_early, self._context
         self._context.session.track(attempt.token, session, attempt.lose)
         self.heartbeats.add(attempt)
 
@@ -139,6 +139,8 @@ class ActivityTasks:
                 if context.spans:
                     running = context.spans.of_activity(attempt, attempt.scheduled.header, running)
                 error = await attempt.isolate(running)
+                if attempt.publisher:
+                    error = await attempt.publisher.flush() or error
                 context.counters.count_attempt(attempt.name, error is not None, context.clock() - attempt.began)
             finally:
                 del self.heartbeats.running[attempt]

@@ -4,11 +4,12 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
+import threading
 import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Self, TypeVar
 
-from temporalio.api.common.v1 import Payloads
+from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
 from perdure.activities import Activity
@@ -16,10 +17,15 @@ from perdure.activity_context import ActivityInfo, Scheduled, SignalFromActivity
 from perdure.failures import ApplicationError, invalid_input, text_of
 from perdure.payloads import PayloadError
 from perdure.replay.instance import WorkflowInstance
+from perdure.worker.publisher import Publisher
+from perdure.worker.worker_context import WorkerContext
 from perdure_protocol.conversions import duration_ns
 from perdure_protocol.proto.worker_pb2 import EagerActivity
 
 Result = TypeVar("Result")
+
+# Several threads of one attempt may publish its first items at once.
+_NEW_PUBLISHER = threading.Lock()
 
 
 class Attempt(ActivityInfo):
@@ -30,6 +36,7 @@ class Attempt(ActivityInfo):
     began: float
     last_heartbeat_at: float
     on_slot_released: Callable[["Attempt"], None]
+    context: WorkerContext
 
     # Set when it runs: the part of its report that takes the result.
     result: Payloads
@@ -41,6 +48,8 @@ class Attempt(ActivityInfo):
     # Whether the activity's own code has waited in the asyncio task. It may then have left a reference to the task
     # with a timer or a library, so no other activity may run in that task.
     has_waited = False
+    # Made when the attempt first publishes to a stream.
+    publisher: Publisher | None = None
     # Set while the function runs.
     _runner: asyncio.Task[Any] | None = None
 
@@ -161,6 +170,12 @@ class Attempt(ActivityInfo):
 
     def _release_slot(self) -> None:
         self.on_slot_released(self)
+
+    def _publish(self, stream: str, payload: Payload) -> None:
+        if self.publisher is None:
+            with _NEW_PUBLISHER:
+                self.publisher = self.publisher or Publisher(self.context, self.token, self.lose)
+        self.publisher.add(stream, payload)
 
 
 def _call(function: Any, args: list[Any]) -> Any:

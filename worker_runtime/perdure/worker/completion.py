@@ -77,6 +77,9 @@ class TaskCompleter:
         if run.warnings:
             request.warnings.extend(run.warnings)
             run.warnings.clear()
+        if run.items:
+            run.items.move(request.items, run.items.size)
+            run.items, may_need_pages = None, True
         if run.postponing:
             request.defers_updates = True
         entry.position = None

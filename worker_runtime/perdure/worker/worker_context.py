@@ -26,7 +26,8 @@ class WorkerContext:
         self.tuning = client.tuning
         self.task_queue = task_queue
         self.deployment = deployment
-        self.clock = asyncio.get_running_loop().time
+        self.loop = asyncio.get_running_loop()
+        self.clock = self.loop.time
         # Its tasks are cancelled when the worker stops.
         self.background = Background()
         self.session = Session(client.connection, self.background)
