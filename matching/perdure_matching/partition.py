@@ -117,7 +117,13 @@ class TaskPartition(Generic[Poller]):
     def spare_poller(self, version: str) -> Poller | None:
         """A poller for a task that bypasses the queue, which it may do only if it overtakes no other."""
         queue = self._queues.get(version)
-        if queue is None or not queue.poller_count or queue or not self.rate_limiter.allows():
+        if queue is None or not queue.poller_count or queue:
+            return None
+        for window in self._windows.values():
+            # The queue is empty only until the tasks that had no room here are fetched from History.
+            if window.refused_from is not None and window.partition.pinned_version in ("", version):
+                return None
+        if not self.rate_limiter.allows():
             return None
         self.statistics.added.count()
         self.statistics.dispatched.count()

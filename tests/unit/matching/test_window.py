@@ -72,3 +72,20 @@ async def test_a_description_counts_the_whole_backlog(harness):
     assert described.stats.approximate_backlog_age.seconds == 7
     assert described.stats.tasks_add_rate > described.stats.tasks_dispatch_rate > 0
     assert [poller.identity for poller in described.pollers] == ["ada"]
+
+
+@with_harness
+async def test_no_poll_is_spared_for_a_new_run_while_older_tasks_wait_in_history(harness):
+    await harness.offer(*numbered("old", WINDOW + 1))
+    # All at once, so that the last poll finds the window empty before it has been refilled.
+    polls = [asyncio.create_task(harness.poll()) for _ in range(WINDOW + 1)]
+    await asyncio.sleep(0)
+    (partition,) = harness.matching.partitions()
+    assert (partition.waiting_polls, partition.waiting_tasks) == (1, 0)
+
+    assert partition.spare_poller("") is None
+
+    assert await asyncio.gather(*polls) == numbered("old", WINDOW + 1)
+    poll = await harness.begin_poll()
+    assert partition.spare_poller("") is not None
+    poll.cancel()
