@@ -16,7 +16,7 @@ from perdure_protocol.partitions import PollRequest
 from perdure_protocol.proto.roles_pb2 import Partition, StartTaskRequest
 from perdure_protocol.proto.worker_pb2 import ReleaseTaskRequest
 from perdure_protocol.util.logs import log_fields
-from perdure_protocol.util.promise import Promise, attempt
+from perdure_protocol.util.promise import Promise, attempt, log_unexpected
 from perdure_protocol.util.timeouts import Bucket, Timeouts
 
 log = logging.getLogger(__name__)
@@ -120,4 +120,4 @@ class Poll:
 def _release(owner: Endpoint, started: Any) -> None:
     """Gives back a task whose poll was cancelled. If this fails, the task times out."""
     if started.task_token:
-        attempt(owner.call, calls.RELEASE_TASK, ReleaseTaskRequest(task_token=started.task_token))
+        attempt(owner.call, calls.RELEASE_TASK, ReleaseTaskRequest(task_token=started.task_token)).catch(log_unexpected)

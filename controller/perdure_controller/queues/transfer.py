@@ -20,7 +20,7 @@ from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
 from perdure_protocol.proto.roles_pb2 import OfferTasksRequest, OfferTasksResponse, Task
 from perdure_protocol.util.background import Background
-from perdure_protocol.util.promise import attempt
+from perdure_protocol.util.promise import attempt, log_unexpected
 
 _TASKS_PER_OFFER = 2000
 
@@ -70,7 +70,8 @@ class TransferQueue:
             del self._unsent[queue]
         request = OfferTasksRequest(partition=queue.partition(), tasks=tasks)
         # If the offer is lost, the partition's next owner asks for its backlog, and a sticky task times out.
-        attempt(self._routes.matching(request.partition).call, calls.OFFER_TASKS, request).then(answered)
+        owner = self._routes.matching(request.partition)
+        attempt(owner.call, calls.OFFER_TASKS, request).then(answered, log_unexpected)
 
     async def _clear_sticky(self, queue: QueueKey, task: Task) -> None:
         with contextlib.suppress(CallError):

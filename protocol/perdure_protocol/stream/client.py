@@ -118,14 +118,15 @@ class StreamEndpoint:
             write_buffer.add(id, body, name, 0 if ends is None else self._timeout(ends))
 
     def _reply_received(self, frame: Frame) -> None:
+        # Parsed first: if this fails the stream ends, which fails only the calls that are still open.
+        error = from_status(Status.FromString(frame.body)) if frame.failed else None
         call = self._calls.pop(frame.id, None)
         if call is None:
             return
-        if not frame.failed:
+        if error is None:
             call[0].resolve(frame.body)
             return
         reply, name, body, ends, token = call
-        error = from_status(Status.FromString(frame.body))
         if isinstance(error, Unauthenticated) and self._renew_token() != token:
             self._start(reply, name, body, ends)
         else:

@@ -151,6 +151,12 @@ def rejected(error: BaseException) -> Promise[Any]:
     return promise
 
 
+def log_unexpected(error: BaseException) -> None:
+    """The last step of a call that nobody waits for, and that may fail. Without it, a bug would leave no trace."""
+    if not isinstance(error, CallError | asyncio.CancelledError):
+        log.error("A call that nobody waits for failed", exc_info=error)
+
+
 def as_promise(work: Awaitable[Value]) -> Promise[Value]:
     """Runs a coroutine in a task of its own, with a copy of the present context."""
     if isinstance(work, Promise):

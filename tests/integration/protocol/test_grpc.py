@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -13,13 +14,13 @@ from perdure_operator.frontend.sdks import calling_sdk
 from perdure_protocol import calls, limits
 from perdure_protocol.credentials import Tls
 from perdure_protocol.endpoint import caller, time_left
-from perdure_protocol.errors import CallError, Moved, NotFound
+from perdure_protocol.errors import CallError, Moved, NotFound, Unavailable
 from perdure_protocol.stream.keepalive import API_CLIENT
 from perdure_protocol.transport.channel import Channel
 from perdure_protocol.transport.client import ClientStream
 from perdure_protocol.transport.wire import prefixed
 from tests.support.fake_kubernetes import new_authority, write_certificate
-from tests.support.listeners import serve_calls
+from tests.support.listeners import connect, serve_calls
 from tests.support.processes import eventually, free_port
 
 QUERY = "/temporal.api.workflowservice.v1.WorkflowService/QueryWorkflow"
@@ -206,3 +207,17 @@ async def test_a_failure_to_connect_names_its_likely_cause(stack, tmp_path):
     ]:
         with pytest.raises(Moved, match=cause):
             await open_channel(stack, target, tls).connect()
+
+
+async def test_a_call_whose_refusal_cannot_be_read_fails(stack):
+    class Garbled(CallError):
+        def to_status(self):
+            return SimpleNamespace(SerializeToString=lambda: b"\xff")
+
+    def refuse(request):
+        raise Garbled("")
+
+    endpoint = connect(stack, await serve_calls(stack, {calls.QUERY: refuse}))
+
+    with pytest.raises(Unavailable, match="not a batch of replies"):
+        await asyncio.wait_for(endpoint.call(calls.QUERY, api.QueryWorkflowRequest()), 20)
