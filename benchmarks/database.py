@@ -58,8 +58,8 @@ SELECT {now} + n, {now} + n, {now} + n + 1000, n % 256, TRUE,
 FROM runs, generate_series(1, {runs}) AS n WHERE WorkflowId = 'model'
 """
 ADD_ATTRIBUTES = """
-INSERT INTO attributes (name, run, keyword)
-SELECT {key}, lpad(n::text, 36, '0')::bytea,
+INSERT INTO attributes (name, started, run, keyword)
+SELECT {key}, {now} + n, lpad(n::text, 36, '0')::bytea,
     (CASE n % 10 WHEN 0 THEN 'large' WHEN 1 THEN 'medium-' || n / 10 % 100 ELSE 'small-' || n % 100000 END)::bytea
 FROM generate_series(1, {runs}) AS n
 """
@@ -97,8 +97,9 @@ async def fill(url, runs):
     """Indexes are much quicker to build afterwards."""
     indexes = await execute(url, "SELECT indexname, indexdef FROM pg_indexes WHERE tablename IN ('runs', 'attributes')")
     await execute(url, f"DROP INDEX {', '.join(name for name, _ in indexes)}")
-    await execute(url, COPY_RUNS.format(runs=runs, now=time.time_ns() // 1000))
-    await execute(url, ADD_ATTRIBUTES.format(runs=runs, key=attribute_key("default", "Customer", KEYWORD)))
+    now = time.time_ns() // 1000
+    await execute(url, COPY_RUNS.format(runs=runs, now=now))
+    await execute(url, ADD_ATTRIBUTES.format(runs=runs, now=now, key=attribute_key("default", "Customer", KEYWORD)))
     for _, definition in indexes:
         await execute(url, definition)
     await execute(url, "VACUUM ANALYZE")
@@ -112,13 +113,10 @@ async def time_a_restart(settings):
     async with serve(settings) as server:
         client = perdure.Client(server.frontend)
         await client.start("w", task_queue="q")
-        started = time.perf_counter()
-        await client.handle("model").describe()
-        described = (time.perf_counter() - started) * 1000
-        return f"{started - began:.2f} s until a start is accepted, then {described:.0f} ms for a describe"
+        return f"{time.perf_counter() - began:.2f} s until a start is accepted"
 
 
-async def time_lists(server):
+async def time_reads(server):
     await server.host.namespaces.update("default", lambda each: each.search_attributes.update({"Customer": KEYWORD}))
     print(f"{'list 100, ms':>12} {'found':>6}  filter")
     for query in QUERIES:
@@ -128,6 +126,14 @@ async def time_lists(server):
             page = await server.frontend.call(calls.LIST, request)
             times.append(time.perf_counter() - began)
         print(f"{statistics.median(times) * 1000:12.1f} {len(page.executions):6}  {query}")
+    times = []
+    for _ in range(5):
+        # A run that has been idle for half a second has left the cache.
+        await asyncio.sleep(1)
+        began = time.perf_counter()
+        await perdure.Client(server.frontend).handle("model").describe()
+        times.append(time.perf_counter() - began)
+    print(f"A describe that reads the database: {statistics.median(times) * 1000:.1f} ms")
 
 
 async def main(folder, postgres, runs):
@@ -142,7 +148,7 @@ async def main(folder, postgres, runs):
     await fill(postgres.url(), runs)
     print(f"A restart with {runs} runs: {await time_a_restart(settings)}")
     async with serve(settings) as server:
-        await time_lists(server)
+        await time_reads(server)
 
 
 if __name__ == "__main__":

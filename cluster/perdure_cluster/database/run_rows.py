@@ -59,7 +59,7 @@ class RunRows:
             ancestors = [each.encode() or None for each in ids]
         has_attributes = info.HasField("search_attributes")
         if has_attributes:
-            self._put_attributes(namespace, run_id, info)
+            self._put_attributes(namespace, started, run_id, info)
         self._replaced.append(run_id)
         self._runs.append(
             (
@@ -94,19 +94,19 @@ class RunRows:
             statements.append(Insert("attributes", self._attributes))
         return statements
 
-    def _put_attributes(self, namespace: str, run_id: bytes, info: WorkflowExecutionInfo) -> None:
+    def _put_attributes(self, namespace: str, started: int, run_id: bytes, info: WorkflowExecutionInfo) -> None:
         for name, payload in info.search_attributes.indexed_fields.items():
             kind = _KINDS.get(payload.metadata.get("type", b""))
             if kind is None:
                 continue
             key = attribute_key(namespace, name, kind)
-            for value in values_of(payload, kind):
+            for value in dict.fromkeys(values_of(payload, kind)):
                 if not isinstance(value, str):
-                    self._attributes.append((key, run_id, None, +value, None))
+                    self._attributes.append((key, started, run_id, None, +value, None))
                 elif kind == TEXT:
-                    self._attributes.append((key, run_id, None, None, words_in(value).encode()))
+                    self._attributes.append((key, started, run_id, None, None, words_in(value).encode()))
                 else:
-                    self._attributes.append((key, run_id, indexed_keyword(value), None, None))
+                    self._attributes.append((key, started, run_id, indexed_keyword(value), None, None))
 
 
 @functools.lru_cache(maxsize=4096)

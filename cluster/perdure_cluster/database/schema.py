@@ -51,10 +51,17 @@ CREATE INDEX run_by_parent ON runs (ParentWorkflowId) WHERE ParentWorkflowId IS 
 CREATE INDEX run_in_store ON runs (shard, RunId) WHERE records IS NULL;
 CREATE INDEX run_with_receipts ON runs (WorkflowId, namespace, receipts_at) WHERE receipts_at IS NOT NULL;
 
-CREATE TABLE attributes (name bigint NOT NULL, run bytea NOT NULL, keyword bytea, number numeric, words bytea);
+CREATE TABLE attributes (
+    name bigint NOT NULL,
+    started bigint NOT NULL,
+    run bytea NOT NULL,
+    keyword bytea,
+    number numeric,
+    words bytea
+);
 CREATE INDEX attribute_by_run ON attributes (run, name);
-CREATE INDEX attribute_by_keyword ON attributes (name, keyword) WHERE keyword IS NOT NULL;
-CREATE INDEX attribute_by_number ON attributes (name, number) WHERE number IS NOT NULL;
+CREATE INDEX attribute_by_keyword ON attributes (name, keyword, started) WHERE keyword IS NOT NULL;
+CREATE INDEX attribute_by_number ON attributes (name, number, started) WHERE number IS NOT NULL;
 CREATE INDEX attribute_with_words ON attributes (name) WHERE words IS NOT NULL;
 
 CREATE TABLE archived_runs (

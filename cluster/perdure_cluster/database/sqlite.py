@@ -51,7 +51,10 @@ INSERT INTO sqlite_stat1 VALUES
     ('runs', 'run_by_expiry', '1000000 1000000 100000 1'),
     ('runs', 'run_by_parent', '100000 10'),
     ('runs', 'run_with_receipts', '1000 1 1 1'),
-    ('runs', 'run_in_store', '10000 40 1');
+    ('runs', 'run_in_store', '10000 40 1'),
+    ('attributes', 'attribute_by_run', '1000000 3 1'),
+    ('attributes', 'attribute_by_keyword', '1000000 300000 100 1'),
+    ('attributes', 'attribute_by_number', '1000000 300000 100 1');
 ANALYZE sqlite_schema;
 COMMIT;
 """

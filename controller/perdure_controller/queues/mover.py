@@ -21,7 +21,7 @@ from perdure_controller.shard.runs import Runs
 from perdure_controller.storage import values
 from perdure_controller.storage.finished import FinishedRun, FinishedRuns
 from perdure_controller.storage.layout import CLOSED, parse_run_name, parse_time
-from perdure_controller.storage.reader import RunReader
+from perdure_controller.storage.reader import RunReader, StoredRecord
 from perdure_controller.storage.signatures import CorruptHistory
 from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import NotFound, Unavailable
@@ -31,7 +31,8 @@ from perdure_protocol.util.units import SECOND
 
 log = logging.getLogger(__name__)
 
-_BATCH_RUNS = 256
+_FIRST_PAGE_RUNS = 16
+_MAX_PAGE_RUNS = 256
 _BATCH_BYTES = 8 * MIB
 _CORRUPT_RETRY = 600 * SECOND
 
@@ -44,7 +45,7 @@ class _Move:
     version: int
     # The id's CurrentExecution, which moves with its current run.
     current_execution: bytes | None
-    records: bytes = b""
+    records: list[StoredRecord] = field(default_factory=list)
     receipts: bytes | None = None
     receipts_at: int | None = None
     deletions: list[Write] = field(default_factory=list)
@@ -80,6 +81,8 @@ class Mover:
         # receipts to grow old, unless they expire first, and those that cannot be read.
         self._waiting: dict[bytes, int] = {}
         self._corrupt: dict[bytes, int] = {}
+        # How many runs are loaded at once. A run's size is not known before its load, so this follows the last page.
+        self._page_runs = _FIRST_PAGE_RUNS
 
     async def sweep(self) -> int:
         """Returns how many runs it passed over."""
@@ -90,8 +93,9 @@ class Mover:
             async for items in self._store.reader.scan(prefix_range(CLOSED)):
                 keys = [item.key for item in items if self._is_due(item.key)]
                 passed_over += len(items) - len(keys)
-                for start in range(0, len(keys), _BATCH_RUNS):
-                    await self._move_page(keys[start : start + _BATCH_RUNS])
+                while keys:
+                    page, keys = keys[: self._page_runs], keys[self._page_runs :]
+                    await self._move_page(page)
         return passed_over
 
     def _is_due(self, key: bytes) -> bool:
@@ -111,6 +115,8 @@ class Mover:
         pinned: list[CachedRun] = []
         try:
             await asyncio.gather(*(self._load(key, pinned) for key in keys))
+            if total := sum(cached.run.history_bytes for cached in pinned):
+                self._page_runs = min(max(_BATCH_BYTES * len(pinned) // total, 1), _MAX_PAGE_RUNS)
             batch: list[CachedRun] = []
             size = 0
             for cached in pinned:
@@ -172,7 +178,7 @@ class Mover:
         except Unavailable as error:
             log.debug("Run %s was left in the store: %s", cached.run.run_id, error)
             return None
-        move.records = values.pack(each.body for each in stored)
+        move.records = stored
         return move
 
     async def _read_receipts(self, move: _Move, takes_more: bool) -> None:
@@ -203,7 +209,14 @@ class Mover:
             cached.move = pending = PendingMove(move.deletions, move.is_valid)
             self._runs.write(cached)
             await self._runs.wait_durable(cached.workflow)
-            if archive and pending.is_done:
+            if not pending.is_done:
+                return
+            # As after a load from the database. A purge that is tried again needs the events once the row is gone.
+            cached.recent, cached.recent_bytes = [], 0
+            for record, body in move.records:
+                if record.has_events:
+                    cached.add_recent(record.first_event_id, body)
+            if archive:
                 await archive.delete(move.blobs)
 
     async def _erase_if_orphaned(self, key: bytes) -> None:
@@ -241,7 +254,7 @@ def _as_finished(move: _Move) -> FinishedRun:
         cached.workflow.shard,
         cached.run.namespace,
         checkpoint.listed_summary(cached.run),
-        move.records,
+        values.pack(each.body for each in move.records),
         move.current_execution,
         move.receipts,
         move.receipts_at,

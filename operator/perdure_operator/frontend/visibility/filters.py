@@ -63,6 +63,16 @@ class Filter:
     by_status: bool
     # A system field, and whether it descends.
     order: tuple[str, bool] | None
+    # Whether every match has one value of an attribute. The condition then names that attribute's row, `required`.
+    joins_attribute: bool = False
+
+    @property
+    def tables(self) -> str:
+        return "runs JOIN attributes AS required ON required.run = RunId" if self.joins_attribute else "runs"
+
+    def column_to_order_by(self, field: str) -> str:
+        """The attribute's index has its runs in order, so a page costs the same however common the value is."""
+        return "required.started" if self.joins_attribute and field == "StartTime" else _column_of(field)
 
 
 class _Field(NamedTuple):
@@ -71,13 +81,13 @@ class _Field(NamedTuple):
 
 
 def compile_filter(text: str, namespace: str, registered: Mapping[str, int], dialect: Dialect) -> Filter:
-    """The condition selects the namespace's matching rows of the table `runs`."""
+    """The condition selects the namespace's matching rows of `Filter.tables`."""
     where: Any
     group_by: Any
     order_by: Any
     where, group_by, order_by = parse(text).children
     compiler = _Compiler(namespace, registered, dialect)
-    condition = compiler.condition(where, negated=False, depth=0) if where else "TRUE"
+    condition = compiler.condition(where, negated=False, depth=0, required=True) if where else "TRUE"
     if group_by and compiler.field(group_by.children[0]).name != "ExecutionStatus":
         raise invalid("GROUP BY takes only ExecutionStatus")
     order = None
@@ -86,10 +96,11 @@ def compile_filter(text: str, namespace: str, registered: Mapping[str, int], dia
         order = (compiler.field(name).name, bool(direction and direction.type == "DESC"))
         if order[0] not in SYSTEM:
             raise invalid(f"ORDER BY takes only a field of the run, such as StartTime or CloseTime, not {order[0]}")
-    return Filter(f"namespace = ? AND {condition}", [namespace.encode(), *compiler.parameters], bool(group_by), order)
+    parameters = [namespace.encode(), *compiler.parameters]
+    return Filter(f"namespace = ? AND {condition}", parameters, bool(group_by), order, compiler.joins_attribute)
 
 
-def column_of(field: str) -> str:
+def _column_of(field: str) -> str:
     """A run with no parent is its own root, and does not store its ids twice."""
     return f"coalesce({field}, {field.removeprefix('Root')})" if field.startswith("Root") else field
 
@@ -97,6 +108,7 @@ def column_of(field: str) -> str:
 class _Compiler:
     def __init__(self, namespace: str, registered: Mapping[str, int], dialect: Dialect) -> None:
         self.parameters: list[object] = []
+        self.joins_attribute = False
         self._namespace = namespace
         self._dialect = dialect
         self._kinds = {**registered, **PREDEFINED, **SYSTEM}
@@ -111,24 +123,28 @@ class _Compiler:
                 return _Field(name, self._kinds[name])
         raise invalid(f"{written[:100]!r} is not a search attribute of this namespace")
 
-    def condition(self, node: "Tree[Any]", negated: bool, depth: int) -> str:
-        """Carries NOT down to each comparison, so that a run without the attribute matches neither it nor its NOT."""
+    def condition(self, node: "Tree[Any]", negated: bool, depth: int, required: bool) -> str:
+        """Carries NOT down to each comparison, so that a run without the attribute matches neither it nor its NOT.
+
+        A condition is required if no run can match the filter without meeting it.
+        """
         if depth > MAX_DEPTH:
             raise invalid(f"it is nested more than {MAX_DEPTH} deep")
         children: list[Any] = node.children
         if node.data == "negation":
-            return self.condition(children[0], not negated, depth + 1)
+            return self.condition(children[0], not negated, depth + 1, required)
         if node.data in ("any", "all"):
-            connective = " OR " if (node.data == "any") != negated else " AND "
-            return f"({connective.join(self.condition(child, negated, depth + 1) for child in children)})"
+            is_any = (node.data == "any") != negated
+            parts = [self.condition(child, negated, depth + 1, required and not is_any) for child in children]
+            return f"({(' OR ' if is_any else ' AND ').join(parts)})"
         name, modifier, *values = children
         if node.data == "compare":
             operator, opposite = _COMPARATORS[modifier], modifier in ("!=", "<>")
         else:
             operator, opposite = _OPERATORS[node.data], modifier is not None
-        return self._comparison(self.field(name), operator, values, negated != opposite)
+        return self._comparison(self.field(name), operator, values, negated != opposite, required)
 
-    def _comparison(self, field: _Field, operator: str, tokens: list["Token"], negated: bool) -> str:
+    def _comparison(self, field: _Field, operator: str, tokens: list["Token"], negated: bool, required: bool) -> str:
         allowed = _ALLOWED_OPERATORS.get(field.kind)
         if (allowed and operator not in allowed) or (operator in _KEYWORD_OPERATORS and field.kind != KEYWORD):
             raise invalid(f"{operator} does not apply to {field.name}, which is of type {TYPE_NAMES[field.kind]}")
@@ -140,7 +156,7 @@ class _Compiler:
                 return f"CloseTime {'<' if negated else '='} {NEVER}"
             return f"(CloseTime < {NEVER} AND {maybe_not}({self._predicate(field, field.name, operator, values)}))"
         if field.name in SYSTEM:
-            return f"{maybe_not}({self._predicate(field, column_of(field.name), operator, values)})"
+            return f"{maybe_not}({self._predicate(field, _column_of(field.name), operator, values)})"
         self.parameters.append(attribute_key(self._namespace, *field))
         column = _ATTRIBUTE_COLUMNS.get(field.kind, "number")
         # Naming the column lets its partial index serve the query.
@@ -149,6 +165,9 @@ class _Compiler:
             self._count(1)
             return ("" if negated else "NOT ") + self._dialect.has_attribute(has_value)
         predicate = self._predicate(field, column, operator, values)
+        if required and operator == "=" and not negated and field.kind != TEXT and not self.joins_attribute:
+            self.joins_attribute = True
+            return f"required.name = ? AND required.{predicate}"
         if field.kind in (KEYWORD_LIST, TEXT):
             # For a list or a text, != means that no element or word matches.
             return maybe_not + self._dialect.has_attribute(f"{has_value} AND ({predicate})")

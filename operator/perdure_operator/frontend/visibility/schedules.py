@@ -85,7 +85,7 @@ def _filtered(items: list[Item], wanted: Filter, should_stop: Callable[[], bool]
         index.create_tables()
         index.write(rows.statements())
         index.interrupt_when(should_stop)
-        matching = index.read(f"SELECT RunId FROM runs WHERE {wanted.condition}", wanted.parameters)
+        matching = index.read(f"SELECT RunId FROM {wanted.tables} WHERE {wanted.condition}", wanted.parameters)
     return [items[number] for number in sorted(int(run_id) for (run_id,) in matching)]
 
 

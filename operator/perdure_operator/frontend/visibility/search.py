@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from perdure_cluster.database.interface import MAX_SEARCH_SECONDS, Database, SearchTimeout
 from perdure_cluster.database.schema import NEVER
 from perdure_operator.frontend.paging import PAGE_BYTES, bad_token
-from perdure_operator.frontend.visibility.filters import Filter, column_of
+from perdure_operator.frontend.visibility.filters import Filter
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol.search_attributes import INT, KEYWORD, SYSTEM, typed
 
@@ -21,10 +21,10 @@ _WHEN_NULL = {
 async def page(database: Database, wanted: Filter, size: int, token: bytes) -> tuple[list[bytes], bytes]:
     """A token names the last run of its page, not a position, so that added or deleted runs do not shift pages."""
     field, descending = wanted.order or ("StartTime", True)
-    order, order_parameters = column_of(field), []
+    order, order_parameters = wanted.column_to_order_by(field), []
     if field in _WHEN_NULL:
         order, order_parameters = f"coalesce({field}, ?)", [_WHEN_NULL[field]]
-    sql = f"SELECT summary, {order}, RunId FROM runs WHERE {wanted.condition}"
+    sql = f"SELECT summary, {order}, RunId FROM {wanted.tables} WHERE {wanted.condition}"
     parameters = [*order_parameters, *wanted.parameters]
     comparator, direction = ("<", "DESC") if descending else (">", "ASC")
     if token:
@@ -50,10 +50,10 @@ async def count(database: Database, wanted: Filter) -> list[tuple[str, int]]:
     with within_time_limit():
         if not wanted.by_status:
             ((total,),) = await database.search(
-                f"SELECT count(*) FROM runs WHERE {wanted.condition}", wanted.parameters
+                f"SELECT count(*) FROM {wanted.tables} WHERE {wanted.condition}", wanted.parameters
             )
             return [("", total)]
-        sql = f"SELECT ExecutionStatus, count(*) FROM runs WHERE {wanted.condition} GROUP BY 1 ORDER BY 1"
+        sql = f"SELECT ExecutionStatus, count(*) FROM {wanted.tables} WHERE {wanted.condition} GROUP BY 1 ORDER BY 1"
         return [(status.decode(), total) for status, total in await database.search(sql, wanted.parameters)]
 
 

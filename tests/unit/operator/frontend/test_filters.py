@@ -157,6 +157,10 @@ async def test_a_status_is_found_by_the_name_that_is_printed_for_it(index, statu
         ("Due < '2026-02-01T00:00:00Z'", "c"),
         ("Tags = 'y'", "ba"),
         ("Tags != 'x'", "cb"),
+        ("Tags = 'y' AND Tags = 'x' AND Amount = 5", "a"),
+        ("Tags = 'x' OR TaskQueue = 'q'", "ca"),
+        ("NOT (Tags = 'x' AND Amount = 5)", "cb"),
+        ("NOT (Customer != 'Ada' OR Amount = 5)", "b"),
         ("Tags IN ('x', 'z')", "a"),
         ("Notes = 'CREME'", "a"),
         ("Notes = 'order-12'", "a"),
@@ -257,11 +261,13 @@ async def test_values_from_when_a_name_had_another_type_do_not_match(index):
     assert await count(index, "Customer > 0", {"Customer": sa.INT}) == [("", 0)]
 
 
-@pytest.mark.parametrize("query", ["", "ORDER BY WorkflowId", "ORDER BY ParentWorkflowId DESC", "ORDER BY RootRunId"])
+@pytest.mark.parametrize(
+    "query", ["", "Paid = true", "ORDER BY WorkflowId", "ORDER BY ParentWorkflowId DESC", "ORDER BY RootRunId"]
+)
 async def test_paging_gives_each_run_once_while_runs_start_close_and_go(empty, query):
     index = empty
     ids = [f"w{n:02}" for n in range(40)]
-    await put(index, *(summary(each, n // 7) for n, each in enumerate(ids)))
+    await put(index, *(summary(each, n // 7, attributes={"Paid": True}) for n, each in enumerate(ids)))
     seen, token = await page(index, query, 3)
     while token:
         await index.write([Execute("DELETE FROM runs WHERE WorkflowId = ?", [seen[-1].encode()])])
