@@ -1,6 +1,6 @@
 """Store keys that more than one role reads, and the escaping of user-supplied names in keys."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from urllib.parse import quote, unquote
 
 ROOT = b"/perdure/"
@@ -25,6 +25,7 @@ def decode_segment(escaped: bytes) -> str:
     return unquote(escaped)
 
 
+@cache
 def shard_prefix(shard: int) -> bytes:
     return ROOT + b"shards/%03d/" % shard
 

@@ -15,6 +15,7 @@ from perdure_protocol.conversions import convert, duration, duration_ns, nanos, 
 from perdure_protocol.names import time_in_run_id
 from perdure_protocol.proto.worker_pb2 import AwaitedWorker, RunStatus
 from perdure_protocol.search_attributes import KEYWORD, KEYWORD_LIST, payload_of
+from perdure_protocol.summaries import with_implied_fields
 from perdure_protocol.versions import version_name
 
 _RUNNING = Status.WORKFLOW_EXECUTION_STATUS_RUNNING
@@ -32,6 +33,7 @@ def status(run: Run) -> Status.ValueType:
 
 
 def summary(run: Run) -> info.WorkflowExecutionInfo:
+    """As it is stored. `with_implied_fields` makes it whole."""
     options, started = run.options, nanos(run.start.event_time)
     begins = started
     if run.is_copy:
@@ -45,15 +47,17 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
         history_length=run.next_event_id - 1,
         history_size_bytes=run.history_bytes,
         state_transition_count=run.transitions,
-        first_run_id=options.first_execution_run_id,
     )
     execution = found.execution
     execution.workflow_id, execution.run_id = run.workflow_id, run.run_id
-    has_root = options.HasField("root_workflow_execution")
-    found.root_execution.CopyFrom(options.root_workflow_execution if has_root else execution)
+    if options.first_execution_run_id != run.run_id:
+        found.first_run_id = options.first_execution_run_id
+    if options.HasField("root_workflow_execution"):
+        found.root_execution.CopyFrom(options.root_workflow_execution)
     found.type.name = run.workflow_type
     set_time(found.start_time, started)
-    set_time(found.execution_time, begins)
+    if begins != started:
+        set_time(found.execution_time, begins)
     if run.memo:
         found.memo.CopyFrom(Memo(fields=run.memo))
     if run.search_attributes:
@@ -108,7 +112,7 @@ def describe(run: Run) -> DescribeWorkflowExecutionResponse:
             default_workflow_task_timeout=options.workflow_task_timeout,
             user_metadata=run.start.user_metadata if run.start.HasField("user_metadata") else None,
         ),
-        workflow_execution_info=summary(run),
+        workflow_execution_info=with_implied_fields(summary(run)),
         workflow_extended_info=info.WorkflowExecutionExtendedInfo(
             execution_expiration_time=optional_timestamp(nanos(options.workflow_execution_expiration_time)),
             run_expiration_time=optional_timestamp(run.progress.times_out_at),

@@ -17,6 +17,7 @@ from perdure_cluster.store.space import SpaceMonitor
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.index_scan import first_of_each, group_of
 from perdure_controller.storage.layout import CLOSED, PACKED, parse_run_name, parse_time, time_key
+from perdure_controller.storage.values import ALREADY_PACKED
 from perdure_protocol import calls
 from perdure_protocol.conversions import duration_ns
 from perdure_protocol.endpoint import Routes
@@ -109,7 +110,8 @@ class RetentionQueue:
             return False
         (page,) = await self._reader.read(Range(group + time_key(since), group + time_key(before), count))
         if page.items:
-            await asyncio.gather(*(self._apply_retention(item.key, expired=False) for item in page.items))
+            unpacked = [item.key for item in page.items if item.value != ALREADY_PACKED]
+            await asyncio.gather(*(self._apply_retention(key, expired=False) for key in unpacked))
             await self._store.commit([Put(mark, b"%d" % parse_time(page.items[-1].key))])
         return page.total > len(page.items)
 

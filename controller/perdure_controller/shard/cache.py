@@ -119,7 +119,9 @@ class RunCache:
     def drop(self, workflow: WorkflowEntry, error: Unavailable) -> None:
         """Discards a workflow's entry and its runs, and fails the callers who wait on them."""
         workflow.dropped = error
-        self.known_ids.add(workflow.keys.current_execution)
+        # After a failure, the id may have keys that its entry does not know of.
+        if workflow.has_keys or error is not _RELEASED:
+            self.known_ids.add(workflow.keys.current_execution)
         for cached in workflow.runs.values():
             del self.cached_runs[cached]
         workflow.runs.clear()

@@ -127,9 +127,11 @@ def build(workflow: WorkflowEntry, writes: WriteSet, version_router: VersionRout
         # What the id now gets in the store leaves it again with its current run.
         changed[current] = None
     moves = {cached: cached.move for cached in changed if cached.move and cached.move.is_valid()}
-    if workflow.current_execution_logged and workflow.logged not in moves:
+    # A run that goes from the log to the database takes its id's CurrentExecution along.
+    workflow.has_keys = workflow.logged not in moves
+    if workflow.current_execution_logged and workflow.has_keys:
         workflow.current_execution_changed = True
-    workflow.current_execution_logged, workflow.has_keys = False, True
+    workflow.current_execution_logged = False
     if current in changed and (workflow.permit_keys or current.run.progress.permits):
         checkpoint.permit_keys = () if current.purged else permit_keys(current.run)
         checkpoint.limit_keys = _write_permits(workflow.permit_keys, checkpoint.permit_keys, writes)

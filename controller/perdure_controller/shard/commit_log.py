@@ -57,7 +57,9 @@ class CommitLog:
 
     def holds(self, name: WorkflowName) -> bool:
         """If so, the workflow's keys may be out of date, and it must not be loaded from them."""
-        return name in self._workflows or any(name in names for names in self.inherited.values())
+        if name in self._workflows:
+            return True
+        return bool(self.inherited) and any(name in names for names in self.inherited.values())
 
     def overdue(self) -> Iterator[WorkflowEntry]:
         since = self._now() - self._tuning.log_seconds

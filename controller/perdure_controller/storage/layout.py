@@ -57,13 +57,16 @@ class WorkflowKeys:
 
 
 class RunKeys:
-    __slots__ = ("path", "prefix", "run_id", "shard")
+    __slots__ = ("path", "run_id", "shard")
 
     def __init__(self, workflow: WorkflowKeys, run_id: str) -> None:
         self.run_id = run_id
         self.shard = workflow.shard
         self.path = workflow.path + b"/" + _segment(run_id)
-        self.prefix = b"%bruns/%b/" % (self.shard, self.path)
+
+    @property
+    def prefix(self) -> bytes:
+        return b"%bruns/%b/" % (self.shard, self.path)
 
     @property
     def name(self) -> RunName:

@@ -22,6 +22,7 @@ from perdure_protocol.conversions import convert, nanos
 from perdure_protocol.endpoint import Caller, Handlers, caller
 from perdure_protocol.policy_rules import PolicyRules
 from perdure_protocol.search_attributes import KEYWORD, payload_of
+from perdure_protocol.summaries import with_implied_fields
 
 
 class RunListing(Protocol):
@@ -65,7 +66,7 @@ class VisibilityService:
         if wanted.by_status:
             raise invalid("GROUP BY is for counting, not listing")
         summaries, token = await search.page(database, wanted, page_size(request.page_size), request.next_page_token)
-        executions = map(WorkflowExecutionInfo.FromString, summaries)
+        executions = [with_implied_fields(WorkflowExecutionInfo.FromString(summary)) for summary in summaries]
         return api.ListWorkflowExecutionsResponse(executions=executions, next_page_token=token)
 
     async def _count(self, request: api.CountWorkflowExecutionsRequest) -> api.CountWorkflowExecutionsResponse:
