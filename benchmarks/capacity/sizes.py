@@ -1,6 +1,7 @@
 """The space that a run takes in etcd: the bytes of its keys and values, and its share of the defragmented file."""
 
 import asyncio
+import itertools
 import random
 
 from aetcd import rpc
@@ -26,10 +27,11 @@ async def transform(value: str) -> str:
 
 
 @perdure.workflow
-async def pipeline(value: str, steps: int) -> str:
+async def pipeline(value: str, steps: int, sleeps: bool) -> str:
     for _ in range(steps):
         value = await transform(value)
-    await asyncio.sleep(DAY)
+    if sleeps:
+        await asyncio.sleep(DAY)
     return value
 
 
@@ -48,19 +50,19 @@ async def store_size(harness):
 
 async def measure(directory, runs):
     print(f"For each of {runs} runs, with payloads of {PAYLOAD_BYTES} hexadecimal digits")
-    for steps in (1, 10):
-        with Etcd(directory / str(steps), fsync=False) as etcd:
+    for steps, sleeps in itertools.product((1, 10), (False, True)):
+        with Etcd(directory / f"{steps}-{sleeps}", fsync=False) as etcd:
             async with EngineHarness(directory) as harness:
                 client = await harness.start(etcd=(etcd.url,), worker=False, tuning=TUNING)
-                await _measure(harness, client, runs, steps)
+                await _measure(harness, client, runs, steps, sleeps)
 
 
-async def _measure(harness, client, runs, steps):
+async def _measure(harness, client, runs, steps, sleeps):
     await eventually(lambda: has_reserve(harness.server.store))
     empty = await store_size(harness)
 
     async def begin(number):
-        await start(client, pipeline, payload(), steps, id=f"order-{number:08}")
+        await start(client, pipeline, payload(), steps, sleeps, id=f"order-{number:08}")
 
     async def report(state, containing, count):
         async def reached():
@@ -77,8 +79,9 @@ async def _measure(harness, client, runs, steps):
 
     async with worker_for(client, workflows=[pipeline], activities=[transform]):
         await for_each(range(runs), begin)
-        await report("sleeping", "/due/", runs)
-        harness.skip(DAY)
-        await report("closed", "/closed/", runs)
+        if sleeps:
+            await report("sleeping", "/due/", runs)
+            harness.skip(DAY)
+        await report("closed" if sleeps else "short", "/closed/", runs)
         harness.skip(3 * DAY)
         await report("packed", "/events/", runs)

@@ -306,7 +306,9 @@ def _write_records(stored: RunCheckpoint, writes: WriteSet, *, passivates: bool)
     # With no snapshot at its close, each load of a large run would read its whole history. A full store has no room.
     closes = run.close is not None and not run.held_back
     is_large = cached.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and (closes or not unstored[-1].last_event_id)
-    if passivates or is_large or run.version - cached.snapshot_version >= interval:
+    is_due = passivates or is_large or run.version - cached.snapshot_version >= interval
+    # A moved run gets none: its load must read its row, which shows whether a purge has got as far as deleting that.
+    if is_due and not cached.moved:
         writes.put_records(keys, [record for record in unstored if record.last_event_id])
         name = state_name(run.version)
         snapshot = record_format.encode(records.snapshot(run, stored.index_entries if passivates else ()))
