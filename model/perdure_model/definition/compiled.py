@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perdure_model.definition.actions import CompiledAction
+from perdure_model.definition.expression.nodes import Constant, Node
 from perdure_model.definition.model import DefinitionSpec
 from perdure_model.definition.revision import Revision
 from perdure_model.definition.template import Problem, Value
@@ -19,12 +20,12 @@ class CompiledRepeat(NamedTuple):
 
 
 class CompiledLock(NamedTuple):
-    name: Any
+    name: Node
     limit: int
 
 
 class CompiledCache(NamedTuple):
-    key: Any
+    key: Node
     max_age_seconds: float | None
     # A digest of the step's text, so that neither another step nor an edited one is given its outputs.
     step_digest: str
@@ -67,7 +68,7 @@ class Group:
 
     steps: list[CompiledStep] = field(default_factory=list)
     final_steps: list[CompiledStep] = field(default_factory=list)
-    output: Any = None
+    output: Node = field(default_factory=lambda: Constant(None))
     # The ConfigMaps that `output` reads.
     config_maps: list[str] = field(default_factory=list)
     fail_fast: bool = True

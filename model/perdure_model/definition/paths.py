@@ -10,8 +10,7 @@ _PART = re.compile(rf"{_NUMBER.pattern}|[^/\[#]+")
 
 
 def step_path(group: str, step: str) -> str:
-    """`group` is empty for the definition's own steps."""
-    return _shortened(f"{group}/{step}") if group else step
+    return _shortened(f"{group}/{step}")
 
 
 def item_path(step: str, index: int) -> str:

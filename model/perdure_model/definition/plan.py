@@ -22,7 +22,7 @@ from perdure_model.definition.dependencies import dependencies_of, finished_befo
 from perdure_model.definition.input_schema import schema_problems
 from perdure_model.definition.references import all_actions, reference_problems
 from perdure_model.definition.revision import LATEST_REVISION, Revision
-from perdure_model.definition.template import CompileContext, Problem, Value
+from perdure_model.definition.template import CompileContext, Problem, Value, as_node
 from perdure_model.definition.variables import Place, StepNames
 
 MAX_DEFINITION_BYTES = 512 << 10
@@ -104,7 +104,7 @@ class _Planner:
         group = Group(
             steps=[wrapped] if wrapped else self._section(steps, f"{prefix}steps", place, spec.fail_fast),
             final_steps=self._finally(final_steps, f"{prefix}finally", ended),
-            output=ended.compiler().value(spec.output, f"{prefix}output"),
+            output=as_node(ended.compiler().value(spec.output, f"{prefix}output")),
             config_maps=list(ended.config_maps),
             fail_fast=spec.fail_fast,
             outer_reads=list(names.outer_reads),
@@ -168,7 +168,8 @@ class _Planner:
         if spec.repeat:
             step.repeat = self._repeat(spec.repeat, f"{path}.repeat", in_iteration)
         if spec.lock:
-            step.lock = CompiledLock(in_item.compiler().text(spec.lock.name, f"{path}.lock.name"), spec.lock.limit)
+            name = in_item.compiler().text(spec.lock.name, f"{path}.lock.name")
+            step.lock = CompiledLock(as_node(name), spec.lock.limit)
         if spec.cache:
             step.cache = self._cache(spec, spec.cache, f"{path}.cache", in_item)
             if len(self.plan.compensations) > compensations_before:
@@ -217,7 +218,7 @@ class _Planner:
         if defaults := self.plan.spec.pod_defaults:
             text += defaults.model_dump_json(exclude_defaults=True)
         return CompiledCache(
-            key=compiler.value(spec.key, f"{path}.key"),
+            key=as_node(compiler.value(spec.key, f"{path}.key")),
             max_age_seconds=timeout_seconds(spec.max_age, f"{path}.maxAge", compiler),
             step_digest=hashlib.sha256(text.encode()).hexdigest(),
         )

@@ -12,6 +12,8 @@ class Revision(IntEnum):
     # Perdure 0.1.
     V1 = 1
     V2 = 2
+    # A busy run publishes its summary with a step's commands, before the timer for that fires.
+    V3 = 3
 
 
-LATEST_REVISION = Revision.V2
+LATEST_REVISION = Revision.V3

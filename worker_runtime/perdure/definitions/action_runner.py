@@ -7,6 +7,8 @@ import functools
 from collections.abc import Awaitable, Coroutine
 from typing import Any
 
+from msgspec import structs
+
 from perdure import context
 from perdure.activities import Activity, activity_named
 from perdure.definitions.activities import send_request
@@ -96,7 +98,7 @@ class ActionRunner:
             except Vanished as vanished:
                 if not await self._should_retry(work, f"Step {work.step} may or may not have run. {vanished}"):
                     return None
-            work = work._replace(began=self._now())
+            work = structs.replace(work, began=self._now())
 
     async def _should_retry(self, work: Work, problem: str) -> bool:
         seconds = None

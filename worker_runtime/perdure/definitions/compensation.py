@@ -31,7 +31,8 @@ class Compensator:
             await run.throttle.acquire(frame.around.pinned)
             name, target = to_undo[-1]
             step, result = frame.group.by_name[name], frame.progress.steps[name]
-            row = frame.around.row or step.full_name
+            # Inside a group, the step's own row is no longer running, so the group's shows what this waits for.
+            row = frame.around.row or step.full_name.rpartition("/")[0] or name
             # A failed step keeps the state Failed.
             shown = not result["error"]
             if shown:

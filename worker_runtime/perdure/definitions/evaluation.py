@@ -8,7 +8,7 @@ from perdure.definitions.run_limits import StepThrottle
 from perdure.failures import ApplicationError
 from perdure_model.definition.compiled import CompiledStep
 from perdure_model.definition.expression.meter import CostMeter, ExpressionError
-from perdure_model.definition.expression.nodes import Scope
+from perdure_model.definition.expression.nodes import Node, Scope
 from perdure_model.definition.expression.values import kind_of
 from perdure_model.definition.input_schema import checked_input
 from perdure_model.definition.revision import Revision
@@ -27,11 +27,11 @@ class Evaluator:
     def __init__(self, throttle: StepThrottle) -> None:
         self._throttle = throttle
 
-    def payload(self, template: Any, variables: Scope, fixed_cost: int = 0) -> Any:
+    def payload(self, template: Node, variables: Scope, fixed_cost: int = 0) -> Any:
         """Fails the step if the value is too large, so the run can compensate. The engine would stall it."""
         meter = CostMeter()
         try:
-            value = render(template, variables, meter)
+            value = template.evaluate(variables, meter)
         finally:
             self._throttle.spend(fixed_cost + meter.spent)
         if meter.spent > _MAX_UNMEASURED_COST and (size := len(pydantic_core.to_json(value))) > MAX_VALUE_BYTES:

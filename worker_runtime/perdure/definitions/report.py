@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import heapq
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,10 @@ from perdure import context
 from perdure.definitions.loading import Definition
 from perdure.definitions.progress import Progress, StepResult
 from perdure.messages import Signal
+from perdure.replay.instance import current
+from perdure_model.definition.revision import Revision
 from perdure_model.definition.summary import MAX_STEPS_SHOWN, MAX_SUMMARY_BYTES, MEMO_KEY, RESOLVE_SIGNAL, WaitingFor
+from perdure_protocol.util.units import SECOND
 
 _RESOLVE = Signal[Any](RESOLVE_SIGNAL)
 _UNFINISHED = ("Pending", "Running")
@@ -26,7 +30,7 @@ class Wait(NamedTuple):
 
 
 class ProgressReporter:
-    """Each report adds events, so changes are batched: for 1 s in a new run, growing to 10 s in an old one."""
+    """Each report adds events, so changes are batched: for up to 1 s in a new run, and 10 s in an old one."""
 
     def __init__(self, definition: Definition, progress: Progress) -> None:
         # The rows that have begun a Job. An entry stays, since the Jobs of the row's other items may still be running.
@@ -36,7 +40,11 @@ class ProgressReporter:
         self._running: dict[str, int] = {}
         self._rows = definition.rows
         self._progress = progress
-        self._due = False
+        self._run = current("A definition")
+        self._timer: asyncio.TimerHandle | None = None
+        self._may_publish_early = definition.plan.revision >= Revision.V3
+        # From this time on, in the run's nanoseconds, a change is published without waiting for the timer.
+        self._early_from = math.inf
         self._stalled: str | None = None
         self._one_stall_at_a_time: asyncio.Lock | None = None
 
@@ -56,6 +64,8 @@ class ProgressReporter:
 
     def ended(self, row: str, result: StepResult) -> None:
         self._running[row] -= 1
+        if not self._running[row]:
+            self.waiting_for.pop(row, None)
         tally = self._progress.tallies.setdefault(row, {"finished": 0, "state": "Pending", "message": ""})
         tally["finished"] += 1
         # The items that a failure cancels must not hide it.
@@ -70,10 +80,17 @@ class ProgressReporter:
             row = row.rpartition("/")[0]
 
     def changed(self) -> None:
-        if not self._due:
-            self._due = True
+        if self._timer is None:
             loop = asyncio.get_running_loop()
-            loop.call_later(min(max(loop.time() / 10, 1), 10), self._on_timer)
+            seconds = min(max(loop.time() / 10, 1), 10)
+            self._timer = loop.call_later(seconds, self._publish_changes)
+            if self._may_publish_early:
+                self._early_from = self._run.now + seconds * SECOND // 2
+        elif self._run.now >= self._early_from:
+            # A timer that fires between two quick steps takes the run off the fast path, and costs it a replay.
+            self._timer.cancel()
+            self._early_from = math.inf
+            asyncio.get_running_loop().call_soon(self._publish_changes)
 
     def publish(self) -> None:
         results, statuses = self._progress.steps, self._statuses()
@@ -113,8 +130,8 @@ class ProgressReporter:
             self.publish()
             return bool(answer == "retry")
 
-    def _on_timer(self) -> None:
-        self._due = False
+    def _publish_changes(self) -> None:
+        self._timer, self._early_from = None, math.inf
         self.publish()
 
     def _statuses(self) -> list[dict[str, Any]]:

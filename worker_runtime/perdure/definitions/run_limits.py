@@ -53,7 +53,8 @@ class StepThrottle:
         self.spend(0)
         if self._blocked or self._work > _WORK_PER_TASK or self.pending >= _MAX_PENDING:
             return False
-        if not pinned and (self._draining or self._should_continue_as_new()):
+        is_long = self._run.history_length > LONG_HISTORY_EVENTS or self._run.history_bytes > LONG_HISTORY_BYTES
+        if not pinned and (self._draining or (is_long and self._can_continue and not self._stopping)):
             return False
         self._work += _WORK_PER_STEP
         return True
@@ -101,10 +102,6 @@ class StepThrottle:
             yield
         finally:
             self._stopping -= 1
-
-    def _should_continue_as_new(self) -> bool:
-        is_long = self._run.history_length > LONG_HISTORY_EVENTS or self._run.history_bytes > LONG_HISTORY_BYTES
-        return is_long and self._can_continue and not self._stopping
 
     async def _block_others(self, until: Awaitable[Any]) -> None:
         self._blocked = blocked = asyncio.Event()

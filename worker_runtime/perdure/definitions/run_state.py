@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from perdure.context import WorkflowInfo
 from perdure.definitions.cancel_scope import CancelScope
 from perdure.definitions.evaluation import Evaluator
@@ -100,6 +102,8 @@ class Frame:
         ]
 
     def path_of(self, step: CompiledStep) -> str:
+        if not self.path:
+            return step.name
         return self.path if step is self.group.wraps else step_path(self.path, step.name)
 
     def variables_of(self, step: CompiledStep, items: list[Any], index: int) -> Scope:
@@ -130,7 +134,7 @@ class Item:
         return self.around.row or self.step.full_name
 
 
-class Work(NamedTuple):
+class Work(Struct, frozen=True):
     """One action, with its expressions evaluated."""
 
     # The step's path.

@@ -32,6 +32,10 @@ class CostMeter:
 
     def weigh(self, value: Any) -> None:
         """Charges for a value as if it were copied, so that parts which are shared count each time."""
+        if type(value) is str:
+            return self.charge(1 + len(value) // CHARACTERS_PER_UNIT)
+        if type(value) is int and value.bit_length() <= 64:
+            return self.charge(1)
         level = [value]
         for _ in range(MAX_DEPTH):
             below: list[Any] = []
@@ -50,6 +54,6 @@ class CostMeter:
                     self.charge(each.bit_length())
             self.charge(1 + characters // CHARACTERS_PER_UNIT)
             if not below:
-                return
+                return None
             level = below
         raise ExpressionError(f"a value is nested more than {MAX_DEPTH} deep")
