@@ -1,5 +1,8 @@
 """Activity task calls: Matching starts a task, and its worker heartbeats, completes, fails or cancels it."""
 
+# Otherwise each call would evaluate the annotations of its nested functions.
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -1,5 +1,8 @@
 """The calls that control a run, from clients and from other runs: signal, cancel, terminate, pause, update options."""
 
+# Otherwise each call would evaluate the annotations of its nested functions.
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable
 from functools import partial
 

@@ -1,5 +1,8 @@
 """Starts a new run's first workflow task in the transition that starts the run, if a worker is ready for it."""
 
+# Otherwise each call would evaluate the annotations of its nested functions.
+from __future__ import annotations
+
 from functools import partial
 
 from temporalio.api.workflowservice import v1 as api

@@ -13,7 +13,7 @@ from perdure_controller.machine.state import QueryState, Run
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.conversions import read_token
 from perdure_protocol.endpoint import time_left
-from perdure_protocol.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from perdure_protocol.errors import CallError, DeadlineExceeded, InvalidArgument, Unavailable
 from perdure_protocol.util.units import SECOND
 from perdure_protocol.validation import check_name, check_size
 
@@ -31,8 +31,12 @@ async def query(context: HandlerContext, request: api.QueryWorkflowRequest) -> a
         return api.QueryWorkflowResponse(query_rejected=rejected)
     timeout = int(time_left(_MAX_SECONDS) * SECOND)
     try:
-        pending = await runs.commit(cached, lambda run: queries.add(run, id, request.query, timeout))
+        # The answer's own commit checks the fence, which shows that the state that the worker read was current.
+        pending = runs.apply(cached, lambda run: queries.add(run, id, request.query, timeout))
         result = await _await_result(context, cached, pending)
+    except CallError:
+        await runs.wait_durable(cached.workflow)
+        raise
     finally:
         cached.run.queries.pop(id, None)
     # The answer may reflect commands that came with it, and those must be durable first.

@@ -1,5 +1,8 @@
 """Starting a run: alone, with a signal, or as another run's child."""
 
+# Otherwise each call would evaluate the annotations of its nested functions.
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import attrgetter

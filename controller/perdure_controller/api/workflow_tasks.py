@@ -1,5 +1,8 @@
 """Workflow task calls: Matching starts a task, and its worker completes or fails it."""
 
+# Otherwise each call would evaluate the annotations of its nested functions.
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
@@ -22,7 +25,7 @@ from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.conversions import read_token
-from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied
+from perdure_protocol.errors import CallError, InvalidArgument, NotFound, PermissionDenied
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 from perdure_protocol.util.promise import Promise, as_promise
@@ -65,7 +68,16 @@ def start(context: HandlerContext, request: StartTaskRequest) -> Awaitable[api.P
         raise NotFound("Workflow task not found.")
 
     def commit(cached: CachedRun) -> Promise[api.PollWorkflowTaskQueueResponse]:
-        return context.runs.commit(cached, begin).then(lambda task: context.events.response_with_history(cached, task))
+        runs, workflow = context.runs, cached.workflow
+        # A query changes nothing, so it need not wait unless its events are still being committed.
+        is_read = bool(offer.query_id) and not (workflow.changed or workflow.committing)
+        try:
+            task = runs.apply(cached, begin)
+        except CallError as refusal:
+            return runs.refuse_when_durable(workflow, refusal)
+        if is_read:
+            return context.events.response_with_history(cached, task)
+        return runs.when_durable(workflow, task).then(partial(context.events.response_with_history, cached))
 
     return context.runs.with_run(partition.namespace, offer.workflow_id, offer.run_id, commit)
 

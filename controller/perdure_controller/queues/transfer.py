@@ -4,6 +4,9 @@ An offer is only a hint, so it goes before its commit and may be lost or repeate
 once History has committed its start.
 """
 
+# Otherwise each call would evaluate the annotations of its nested functions.
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import contextvars

@@ -1,5 +1,8 @@
 """The one way to change a run: apply a transition in memory, and answer once its commit is durable."""
 
+# Otherwise each call would evaluate the annotations of its nested functions.
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -294,7 +297,7 @@ class Runs:
 
     async def wait_if_dirty(self, workflow: WorkflowEntry) -> None:
         """Skips the check of the fence if all is durable. Only for a caller that has passed that check already."""
-        if workflow.changed or workflow.committing or workflow.dropped:
+        if workflow.changed or workflow.committing or workflow.durability_waiters or workflow.dropped:
             await self.wait_durable(workflow)
 
     def wait(self, workflow: WorkflowEntry, run_id: str, condition: Condition, seconds: float) -> Promise[bool]:

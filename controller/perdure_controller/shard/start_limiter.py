@@ -23,6 +23,11 @@ _BACKLOG_TASKS = 64
 _BUSY_COMMITS = 24
 _BACKLOG_SECONDS = 0.5
 _SMOOTHING = 0.1
+# Built once, since an overloaded host refuses more starts than it takes.
+_OVERLOADED = ResourceExhausted(
+    f"{limits.WAITING_STARTS} starts are already waiting on this host. Try again shortly.",
+    ResourceExhaustedFailure(cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_SYSTEM_OVERLOADED),
+)
 
 
 class StartLimiter:
@@ -51,10 +56,7 @@ class StartLimiter:
             self._in_flight += 1
             return self._begin(start)
         if len(self._waiting) >= limits.WAITING_STARTS:
-            raise ResourceExhausted(
-                f"{limits.WAITING_STARTS} starts are already waiting on this host. Try again shortly.",
-                ResourceExhaustedFailure(cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_SYSTEM_OVERLOADED),
-            )
+            raise ResourceExhausted(_OVERLOADED.message, *_OVERLOADED.details)
         turn: Promise[None] = Promise(lambda: self._waiting.pop(turn))
         self._waiting[turn] = None
         context = contextvars.copy_context()
