@@ -72,7 +72,7 @@ generate: setup
 	$(BIN)/python scripts/generate_reference.py
 
 bench: setup
-	scripts/install_tools.sh etcd
+	scripts/install_tools.sh etcd postgres
 	$(BIN)/python -m benchmarks $(ARGS)
 
 setup: $(OWN_UV)

@@ -14,6 +14,8 @@ from benchmarks.compare.setups import ROOT, SETUPS, ProcessGroup
 COMPARISONS = (
     ("perdure", "restate"),
     ("perdure", "dbos"),
+    ("perdure-postgres", "restate"),
+    ("perdure-postgres", "dbos"),
     ("perdure-temporal-sdk", "temporal"),
     ("perdure-roles", "restate"),
     ("perdure-definition", "perdure"),

@@ -1,8 +1,6 @@
 """Starts each engine on loopback, with its default durability. Each yields its driver's command and its processes."""
 
 import contextlib
-import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +14,7 @@ from perdure_operator.certificates.authority import Subject
 from perdure_protocol.credentials import PEER_NAME
 from tests.support.etcd import Etcd
 from tests.support.fake_kubernetes import FakeKubernetes, new_authority, write_certificate
+from tests.support.postgres import Postgres
 from tests.support.processes import Process, free_port
 from tests.support.tools import PERDURE
 
@@ -45,9 +44,9 @@ class ProcessGroup(contextlib.ExitStack):
         return process
 
 
-def perdure_server(group):
+def perdure_server(group, *flags):
     etcd, address = group.add("etcd", Etcd(group.folder)), f"127.0.0.1:{free_port()}"
-    group.start("server", [*PERDURE, "server", "--etcd", etcd.url, "--listen", address], ready="Serving on")
+    group.start("server", [*PERDURE, "server", "--etcd", etcd.url, "--listen", address, *flags], ready="Serving on")
     return address
 
 
@@ -59,6 +58,12 @@ def perdure_worker(group, address, module=f"{DRIVERS}.perdure_workflows", queue=
 
 def perdure(group):
     return perdure_worker(group, perdure_server(group))
+
+
+def perdure_postgres(group):
+    return perdure_worker(
+        group, perdure_server(group, "--database", group.add("postgres", Postgres(group.folder)).url())
+    )
 
 
 def perdure_definition(group):
@@ -132,26 +137,22 @@ def restate(group):
 
 
 def dbos(group):
-    programs = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
-    if programs is None:
-        sys.exit("DBOS needs PostgreSQL: apt install postgresql")
-    port, data, as_user = free_port(), group.folder / "postgres", []
-    data.mkdir()
-    # PostgreSQL will not run as root.
-    if os.geteuid() == 0:
-        group.folder.chmod(0o755)
-        shutil.chown(data, "postgres")
-        as_user = ["setpriv", "--reuid", "postgres", "--regid", "postgres", "--clear-groups"]
-    initialise = [*as_user, programs / "initdb", "-A", "trust", "-U", "postgres", "-D", data]
-    subprocess.run(initialise, check=True, capture_output=True, cwd=group.folder)
-    command = [*as_user, programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", data]
-    group.start("postgres", command, ready="ready to accept connections", cwd=group.folder)
-    return [_peer("python"), "-m", f"{DRIVERS}.with_dbos", f"postgresql://postgres@127.0.0.1:{port}/benchmark"]
+    postgres = group.add("postgres", Postgres(group.folder))
+    return [_peer("python"), "-m", f"{DRIVERS}.with_dbos", postgres.url("benchmark")]
 
 
 SETUPS = {
     setup.__name__.replace("_", "-"): setup
-    for setup in (perdure, restate, dbos, perdure_temporal_sdk, temporal, perdure_roles, perdure_definition)
+    for setup in (
+        perdure,
+        perdure_postgres,
+        restate,
+        dbos,
+        perdure_temporal_sdk,
+        temporal,
+        perdure_roles,
+        perdure_definition,
+    )
 }
 
 
