@@ -22,6 +22,7 @@ from perdure_controller.storage.segments import ArchiveSegments, ExpiredRun
 from perdure_controller.storage.sql.claims import Tokens
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.limits import MIB
+from perdure_protocol.util.units import SECOND
 
 _OPEN_STATUSES = (
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_UNSPECIFIED,
@@ -35,6 +36,7 @@ _MAX_PAUSE_SECONDS = 30
 _BATCH_RUNS = 2000
 _BATCHES_PER_TURN = 25
 _SEGMENT_BYTES = 4 * MIB
+_MAX_GATHERING = 600 * SECOND
 
 _EXPIRED = "FROM runs WHERE namespace = ? AND ExecutionStatus = ? AND CloseTime < ? AND records IS NOT NULL"
 _FIND_GROUP = f"SELECT namespace, ExecutionStatus {_EXPIRED} ORDER BY CloseTime LIMIT 1"
@@ -80,19 +82,23 @@ class Expiry:
         if not self._finished.claims.tokens:
             return False
         now = self._runs.clock.now()
-        cutoffs = {
-            (namespace.name.encode(), name): (now - retention_of(namespace, status, self._policies)) // 1000
+        retentions = {
+            (namespace.name.encode(), name): retention_of(namespace, status, self._policies)
             for namespace in self._namespaces.cached_all()
             for status, name in STORED_STATUSES.items()
             if status not in _OPEN_STATUSES
         }
-        asked = [(*group, cutoff) for group, cutoff in cutoffs.items()]
+        asked = [(*group, (now - kept - self._gathering(kept)) // 1000) for group, kept in retentions.items()]
         is_behind = False
         for namespace, status in await self._database.read_each(_FIND_GROUP, asked):
-            is_behind |= await self._expire_group((namespace, status), cutoffs[namespace, status])
+            is_behind |= await self._expire_group((namespace, status), (now - retentions[namespace, status]) // 1000)
         if self._segments:
             await self._segments.delete_abandoned(now)
         return is_behind
+
+    def _gathering(self, retention: int) -> int:
+        """How long expired runs wait for others, so that an object in the archive holds many even at a low rate."""
+        return min(retention // 10, _MAX_GATHERING) if self._segments else 0
 
     async def _expire_group(self, group: _Group, cutoff: int) -> bool:
         after, namespace = self._resume_at.pop(group, _BEGINNING), group[0].decode()
@@ -158,5 +164,9 @@ class DatabaseRetention:
 
     async def sweep(self) -> None:
         passed_over = await self._mover.sweep()
-        if not await self._expiry.sweep():
+        is_behind = False
+        # While the archive is down, each attempt reads a segment's runs from the database for nothing.
+        with contextlib.suppress(Unavailable):
+            is_behind = await self._expiry.sweep()
+        if not is_behind:
             await asyncio.sleep(min(_PAUSE_SECONDS + passed_over * _PAUSE_PER_RUN_PASSED_OVER, _MAX_PAUSE_SECONDS))

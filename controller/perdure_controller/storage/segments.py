@@ -5,6 +5,7 @@ point to it, so that whatever a crash leaves behind is found and deleted.
 """
 
 import asyncio
+import contextlib
 import io
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -52,11 +53,12 @@ class ArchiveSegments:
         await self._finished.expire(tokens, run_ids, [*statements, Insert("archived_runs", rows)])
 
     async def records(self, run: RunName) -> bytes | None:
-        found = await self._open(run)
+        name = await self._object_of(run)
         try:
-            return found[1].read(_member(run)) if found else None
+            segment = await self._open(name, run) if name else None
+            return segment.read(_member(run)) if segment else None
         except (zipfile.BadZipFile, KeyError):
-            raise CorruptHistory("its part of an object in the archive cannot be read.") from None
+            raise CorruptHistory(f"the object {name} in the archive cannot be read.") from None
 
     async def run_ids(self, namespace: str, workflow_id: str) -> list[str]:
         found = await self._database.read(f"SELECT RunId {_OF_ID}", workflow_id.encode(), namespace.encode())
@@ -69,23 +71,19 @@ class ArchiveSegments:
 
     async def remove(self, run: RunName, now: int) -> None:
         """Replaces the run's object by one without it."""
-        run_id = run.run_id.encode()
-        statements: list[Statement] = [Execute("DELETE FROM archived_runs WHERE RunId = ?", [run_id])]
+        statements: list[Statement] = []
         async with self._rewriting:
-            try:
-                found = await self._open(run)
-                if found:
-                    statements = [*await self._replace(*found, run, now), *statements]
-            except (CorruptHistory, zipfile.BadZipFile):
-                # The object is lost or damaged. What is left of it stays, for the sake of its other runs.
-                await self._database.write(statements)
-                return
-            if found:
-                await self._database.write(statements)
+            if name := await self._object_of(run):
+                # A damaged object stays, for the sake of its other runs.
+                with contextlib.suppress(zipfile.BadZipFile):
+                    if segment := await self._open(name, run):
+                        statements = await self._replace(name, segment, run, now)
+                forget = Execute("DELETE FROM archived_runs WHERE RunId = ?", [run.run_id.encode()])
+                await self._database.write([*statements, forget])
         await self.delete_abandoned(now)
 
     async def delete_abandoned(self, now: int) -> None:
-        query = "SELECT object FROM loose_objects WHERE abandoned OR since < ?"
+        query = "SELECT object FROM loose_objects WHERE abandoned OR since < ? LIMIT 1000"
         names = [name for (name,) in await self._database.read(query, now - _ABANDONED_AFTER)]
         if names:
             # Once it is marked, an object can no longer be published.
@@ -122,17 +120,12 @@ class ArchiveSegments:
             Execute("DELETE FROM loose_objects WHERE object = ?", [name]),
         ]
 
-    async def _open(self, run: RunName) -> tuple[str, zipfile.ZipFile] | None:
-        name = await self._object_of(run)
-        if not name:
-            return None
+    async def _open(self, name: str, run: RunName) -> zipfile.ZipFile | None:
+        """None if the object is gone, as when the bucket's lifecycle rule has deleted it."""
         content = await self._archive.get(name)
         if content is None and name != await self._object_of(run):
             raise Unavailable("The run's object in the archive was replaced while it was read.")
-        try:
-            return name, zipfile.ZipFile(io.BytesIO(content or b""))
-        except zipfile.BadZipFile:
-            raise CorruptHistory(f"the object {name} is missing from the archive, or cannot be read.") from None
+        return None if content is None else zipfile.ZipFile(io.BytesIO(content))
 
     async def _object_of(self, run: RunName) -> str:
         names = (run.workflow_id.encode(), run.namespace.encode(), run.run_id.encode())

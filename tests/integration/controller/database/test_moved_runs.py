@@ -218,7 +218,7 @@ async def test_expired_runs_share_an_object_in_the_archive_and_a_purge_rewrites_
     client = await restart(archive=str(folder))
     handles = [await finished(client, w.steps, count, id=f"old-{count}") for count in range(4)]
     histories = [await handle.history() for handle in handles]
-    await harness.until_moved("old-")
+    await harness.until_moved(*(handle.id for handle in handles))
     harness.skip(8 * DAY)
     await harness.until_gone("old-")
 
@@ -238,6 +238,18 @@ async def test_expired_runs_share_an_object_in_the_archive_and_a_purge_rewrites_
 
     await asyncio.gather(*(handle.purge() for handle in handles[1:]))
     assert await Archive(str(folder)).names("") == []
+
+
+async def test_a_run_whose_object_the_bucket_has_deleted_is_not_found(harness, restart, tmp_path):
+    folder = tmp_path / "archive"
+    handle = await finished(await restart(archive=str(folder)), w.steps, 1, id="old")
+    await harness.until_moved("old")
+    harness.skip(8 * DAY)
+    await harness.until_gone("old")
+    await restart(archive=str(folder))
+    next(folder.rglob("*.zip")).unlink()
+    with pytest.raises(perdure.NotFound):
+        await handle.describe()
 
 
 async def test_lists_are_put_right_after_changes_were_lost(harness, restart):
@@ -261,7 +273,7 @@ async def test_a_crowded_filter_forgets_the_ids_that_have_expired(harness, resta
     await client.set_policy("keep", {"retention": {"completed": "1h"}})
     expiring = [f"expiring-{number}" for number in range(20)]
     await asyncio.gather(*(finished(client, w.steps, 0, id=id) for id in expiring), finished(client, w.fail, id="kept"))
-    await harness.until_moved("expiring", "kept")
+    await harness.until_moved(*expiring, "kept")
 
     def known():
         return [id for id in (*expiring, "kept") if harness.server.history.finished.may_hold(0, "default", id)]
