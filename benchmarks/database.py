@@ -1,10 +1,11 @@
 """Times lists, reads and a restart on PostgreSQL with many finished runs: python -m benchmarks.database [RUNS].
 
-Some runs go through the engine's own move, which is timed. The others are copies of one of them, made in SQL, which
+Some runs go through the engine's own move and expiry, which are timed. The others are copies of one of them, made in SQL, which
 differ in the fields that lists filter by.
 """
 
 import asyncio
+import contextlib
 import os
 import statistics
 import sys
@@ -71,6 +72,15 @@ def postgres_cpu_seconds(postgres):
     return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
 
 
+@contextlib.contextmanager
+def cpu_for_each_run(work, postgres):
+    began = time.process_time(), postgres_cpu_seconds(postgres)
+    yield
+    ended = time.process_time(), postgres_cpu_seconds(postgres)
+    here, there = ((after - before) / MOVED_RUNS * 1e6 for before, after in zip(began, ended, strict=True))
+    print(f"{work}: {here:.0f} us of the server's CPU for each run, and {there:.0f} of PostgreSQL's")
+
+
 async def time_the_move(server, postgres):
     store = server.history.finished
     query = "SELECT summary, records, current_execution FROM runs WHERE records IS NOT NULL"
@@ -80,17 +90,20 @@ async def time_the_move(server, postgres):
         info = WorkflowExecutionInfo.FromString(summary)
         id = info.execution.workflow_id = str(uuid.uuid4())
         info.execution.run_id = new_run_id(time.time_ns(), str(uuid.uuid4()))
+        info.status = "WORKFLOW_EXECUTION_STATUS_TERMINATED"
         info.start_time.GetCurrentTime()
         info.close_time.GetCurrentTime()
         batch.append(FinishedRun(DEFAULT_TUNING.shard_of("default", id), "default", info, records, current))
-    began = time.process_time(), postgres_cpu_seconds(postgres)
-    for start in range(0, MOVED_RUNS, BATCH_RUNS):
-        assert not await store.store(batch[start : start + BATCH_RUNS])
-    ended = time.process_time(), postgres_cpu_seconds(postgres)
-    here, there = ((after - before) / MOVED_RUNS * 1e6 for before, after in zip(began, ended, strict=True))
-    print(f"Storing a run, {BATCH_RUNS} at a time: {here:.0f} us of the server's CPU and {there:.0f} of PostgreSQL's")
+    with cpu_for_each_run(f"Storing, {BATCH_RUNS} at a time", postgres):
+        for start in range(0, MOVED_RUNS, BATCH_RUNS):
+            assert not await store.store(batch[start : start + BATCH_RUNS])
     ((size,),) = await store.database.read("SELECT pg_total_relation_size('runs')")
-    print(f"It takes {size / MOVED_RUNS:.0f} bytes, of which {len(records)} are its records")
+    print(f"A run takes {size / MOVED_RUNS:.0f} bytes, of which {len(records)} are its records")
+    with cpu_for_each_run("Expiring", postgres):
+        await perdure.Client(server.frontend).set_policy("brief", {"retention": {"terminated": "1s"}})
+        query = "SELECT 1 FROM runs WHERE RunId = ?"
+        while await store.database.read(query, batch[-1].summary.execution.run_id.encode()):
+            await asyncio.sleep(0.2)
 
 
 async def fill(url, runs):

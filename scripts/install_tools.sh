@@ -38,12 +38,23 @@ install_etcd() {
   { unpack etcd-server && link etcd; } || { conda_forge etcd etcd && ln -sf "$TOOLS/etcd/bin/etcd" "$TOOLS/bin/"; }
 }
 
-# The tests find initdb and the others beside the server. Debian's package keeps them all off PATH.
+# The server's package, its client's, and the libraries of theirs that this machine lacks.
+unpack_postgres() {
+  local version libraries name
+  have apt-get && apt_get --simulate install postgresql >/dev/null || return
+  version=$(apt-cache depends postgresql | sed -n 's/.*Depends: postgresql-\([0-9]*\)$/\1/p')
+  libraries=$(apt-get --simulate install --no-install-recommends "postgresql-$version" | awk '/^Inst lib/ {print $2}')
+  unpack "postgresql-$version" "postgresql-client-$version" $libraries || return
+  for name in initdb pg_dump pg_restore postgres; do
+    printf '#!/bin/sh\nLD_LIBRARY_PATH=%s exec %s "$@"\n' "'$TOOLS/debian/usr/lib/$(uname -m)-linux-gnu'" \
+      "'$TOOLS/debian/usr/lib/postgresql/$version/bin/$name'" >"$TOOLS/bin/$name"
+    chmod +x "$TOOLS/bin/$name"
+  done
+}
+
+# The tests find initdb and the others beside the server.
 install_postgres() {
-  local server
-  server=$(ls -d /usr/lib/postgresql/*/bin/postgres 2>/dev/null | sort -V | tail -n 1) ||
-    { conda_forge postgres postgresql && server="$TOOLS/postgres/bin/postgres"; } || return
-  ln -sf "$server" "$TOOLS/bin/"
+  unpack_postgres || { conda_forge postgres postgresql && ln -sf "$TOOLS/postgres/bin/postgres" "$TOOLS/bin/"; }
 }
 
 # Where conda-forge has no build for this machine, the x86-64 one runs under qemu.
