@@ -3,6 +3,7 @@
 Until then such a workflow cannot be loaded, so nothing else writes its keys, and replaying it twice does no harm.
 """
 
+import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
 
@@ -19,6 +20,7 @@ from perdure_controller.storage.layout import WorkflowKeys, parse_run_name
 from perdure_controller.storage.log_tail import LOGS, LogTail, log_prefix
 
 TICK_SECONDS = 0.1
+_FULL_STORE_SECONDS = 1
 
 
 class LogReplayer:
@@ -33,11 +35,19 @@ class LogReplayer:
         self._recovery = recovery
 
     async def tick(self) -> None:
-        if self._log.inherited or any(workflow.dropped for workflow in self._log):
-            async with self._ownership.lock:
-                for host_id in list(self._log.inherited):
-                    await self._replay_dead_host(host_id)
+        if not (self._log.inherited or any(workflow.dropped for workflow in self._log)):
+            return
+        is_full = False
+        async with self._ownership.lock:
+            for host_id in list(self._log.inherited):
+                await self._replay_dead_host(host_id)
+            try:
                 await self.replay_dropped()
+            except StoreFull:
+                is_full = True
+        # Each attempt reads a whole log under the lock, which the purges that make room need too.
+        if is_full or self._log.inherited:
+            await asyncio.sleep(_FULL_STORE_SECONDS)
 
     async def replay_dead_hosts(self) -> None:
         """Replays each dead host's whole log, whoever gets its shards, so that the log can be deleted at once."""
