@@ -113,6 +113,20 @@ async def test_a_run_shows_attempts_payloads_failures_and_children(page, client,
     await expect(page.locator("#overview.Stalled")).to_contain_text("KeyError: 'total'")
 
 
+async def test_a_group_is_drawn_below_with_the_counts_of_its_steps(page, client, worker):
+    inner = [
+        {"name": "pick", "set": 1},
+        {"name": "confirm", "waitForSignal": {"name": "go"}},
+        {"name": "end", "set": 1},
+    ]
+    spec = {"taskQueue": QUEUE, "steps": [{"name": "each", "forEach": {"items": "${input}"}, "steps": inner}]}
+    await sample_app.start_definition(client, "nested", spec, "[1, 2]")
+    await page.goto("run?id=nested")
+    await expect(page.locator(".graph .state")).to_have_text(["Running 0/2", "Succeeded x2", "Running", "Pending"])
+    await expect(page.locator(".graph .label")).to_have_text(["each", "pick", "confirm", "end"])
+    await expect(page.locator(".graph p")).to_have_text("each (group, forEach)")
+
+
 async def test_a_definition_is_a_graph_that_follows_the_run(page, client, worker):
     await sample_app.start_fulfilment(client, "order")
     await page.goto("run?id=order")
