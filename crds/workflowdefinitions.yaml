@@ -1003,7 +1003,7 @@ spec:
                           type: string
                           minLength: 1
                         default:
-                          description: The output if the timeout passes first. Without it, the step then fails.
+                          description: The output if the timeout beside it passes first. Without it, the step then fails.
                           x-kubernetes-preserve-unknown-fields: true
                     signal:
                       description: Signals another workflow.
@@ -2132,7 +2132,7 @@ spec:
                               type: string
                               minLength: 1
                             default:
-                              description: The output if the timeout passes first. Without it, the step then fails.
+                              description: The output if the timeout beside it passes first. Without it, the step then fails.
                               x-kubernetes-preserve-unknown-fields: true
                         signal:
                           description: Signals another workflow.
@@ -3206,7 +3206,7 @@ spec:
                           type: string
                           minLength: 1
                         default:
-                          description: The output if the timeout passes first. Without it, the step then fails.
+                          description: The output if the timeout beside it passes first. Without it, the step then fails.
                           x-kubernetes-preserve-unknown-fields: true
                     signal:
                       description: Signals another workflow.
@@ -4335,7 +4335,7 @@ spec:
                               type: string
                               minLength: 1
                             default:
-                              description: The output if the timeout passes first. Without it, the step then fails.
+                              description: The output if the timeout beside it passes first. Without it, the step then fails.
                               x-kubernetes-preserve-unknown-fields: true
                         signal:
                           description: Signals another workflow.

@@ -58,8 +58,8 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
     if retry and not retry.initial_interval.seconds:
         compiler.report(path, "retry.initialInterval must be more than zero")
     has_default = isinstance(detail, model.WaitForSignalAction) and detail.default is not None
-    if has_default and (retry or not (action.timeout or attempt_options.timeout)):
-        compiler.report(f"{path}.{kind}.default", "needs a timeout, and no retry")
+    if has_default and (retry or not attempt_options.timeout):
+        compiler.report(f"{path}.{kind}.default", "needs a timeout beside it, and no retry")
     size_before = compiler.size
     arguments = _arguments(kind, detail, f"{path}.{kind}", compiler)
     return CompiledAction(

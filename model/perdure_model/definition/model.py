@@ -85,7 +85,7 @@ class WaitForSignalAction(AttemptOptions):
     name: str = Field(min_length=1)
     """The signal's name."""
     default: JsonValue = None
-    """The output if the timeout passes first. Without it, the step then fails."""
+    """The output if the timeout beside it passes first. Without it, the step then fails."""
 
 
 class SignalAction(AttemptOptions):

@@ -3,9 +3,12 @@
 import functools
 import hashlib
 import itertools
+import json
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from perdure_model.base import Model
 from perdure_model.definition import model
 from perdure_model.definition.actions import CompiledAction, compile_action, timeout_seconds
 from perdure_model.definition.compiled import (
@@ -20,7 +23,7 @@ from perdure_model.definition.compiled import (
 from perdure_model.definition.containers.pod_fields import container_field_problems
 from perdure_model.definition.dependencies import dependencies_of, finished_before
 from perdure_model.definition.input_schema import schema_problems
-from perdure_model.definition.references import all_actions, reference_problems
+from perdure_model.definition.references import actions_in, all_actions, reference_problems
 from perdure_model.definition.revision import LATEST_REVISION, Revision
 from perdure_model.definition.template import CompileContext, Problem, Value, as_node
 from perdure_model.definition.variables import Place, StepNames
@@ -195,6 +198,9 @@ class _Planner:
         self._groups.append(spec.name)
         step.group = self._group(spec, f"{path}.", place)
         self._groups.pop()
+        if step.group.wraps and (spec.lock or spec.repeat):
+            # The timeout also covers the wait for the lock and all the iterations, which are outside that group.
+            step.action.total_seconds = step.group.wraps.action.total_seconds
 
     def _for_each(self, step: CompiledStep, spec: model.ForEach, path: str, place: Place) -> None:
         step.items = place.compiler().value(spec.items, f"{path}.items")
@@ -212,18 +218,25 @@ class _Planner:
     def _cache(self, step: model.StepSpec, spec: model.Cache, path: str, place: Place) -> CompiledCache:
         compiler = place.compiler()
         # The fields that only say when the step runs, or for how long its output is good, do not change that output.
-        text = step.model_dump_json(exclude_defaults=True, exclude={"cache", "depends_on", "when", "lock"})
-        if '"use":{' in text:
-            text += self._templates_digest
-        if defaults := self.plan.spec.pod_defaults:
-            text += defaults.model_dump_json(exclude_defaults=True)
+        digests = [_digest(step, exclude={"cache", "depends_on", "when", "lock"}), self._pod_defaults_digest]
+        if any(action.use for _, action in actions_in([step], path)):
+            digests.append(self._templates_digest)
         return CompiledCache(
             key=as_node(compiler.value(spec.key, f"{path}.key")),
             max_age_seconds=timeout_seconds(spec.max_age, f"{path}.maxAge", compiler),
-            step_digest=hashlib.sha256(text.encode()).hexdigest(),
+            step_digest="".join(digests),
         )
 
     @functools.cached_property
     def _templates_digest(self) -> str:
-        text = self.plan.spec.model_dump_json(exclude_defaults=True, include={"templates"})
-        return hashlib.sha256(text.encode()).hexdigest()
+        return _digest(self.plan.spec, include={"templates"})
+
+    @functools.cached_property
+    def _pod_defaults_digest(self) -> str:
+        return _digest(self.plan.spec, include={"pod_defaults"})
+
+
+def _digest(spec: Model, **fields: Any) -> str:
+    """The keys are sorted, since a file and the API server give them in different orders."""
+    text = json.dumps(spec.model_dump(mode="json", exclude_defaults=True, **fields), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -12,17 +12,17 @@ from perdure_model.definition.template import Problem, spelling_hint
 def all_actions(spec: model.DefinitionSpec) -> Iterator[tuple[str, model.ActionSpec]]:
     """Each step, template and compensation, at any depth, with its path."""
     for section, steps in (("steps", spec.steps), ("finally", spec.finally_), ("templates", spec.templates)):
-        yield from _actions_in(steps, section)
+        yield from actions_in(steps, section)
 
 
-def _actions_in(steps: Sequence[model.StepSpec] | None, section: str) -> Iterator[tuple[str, model.ActionSpec]]:
+def actions_in(steps: Sequence[model.StepSpec] | None, section: str) -> Iterator[tuple[str, model.ActionSpec]]:
     for index, step in enumerate(steps or ()):
         path = f"{section}[{index}]"
         yield path, step
         if step.compensate:
             yield f"{path}.compensate", step.compensate
-        yield from _actions_in(step.steps, f"{path}.steps")
-        yield from _actions_in(step.finally_, f"{path}.finally")
+        yield from actions_in(step.steps, f"{path}.steps")
+        yield from actions_in(step.finally_, f"{path}.finally")
 
 
 def referenced_definitions(spec: model.DefinitionSpec) -> list[str]:

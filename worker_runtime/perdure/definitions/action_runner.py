@@ -158,7 +158,7 @@ class ActionRunner:
             with self._reporter.waiting(work.row, _WAITS_FOR[work.action.kind], f"Waiting for {what}"):
                 return await within(self._seconds_until(ends), waiting)
         except TimedOut:
-            if "default" in arguments:
+            if "default" in arguments and ends != work.timeout_at:
                 return arguments["default"]
             raise TimedOut(f"Timed out waiting for {what}") from None
 

@@ -19,6 +19,10 @@ class StepFailed(Exception):
     def __init__(self, error: Error) -> None:
         self.error = error
 
+    @property
+    def innermost_cause(self) -> BaseException | None:
+        return self.__cause__.__cause__ if isinstance(self.__cause__, GroupFailed) else self.__cause__
+
 
 class GroupFailed(ApplicationError):
     """The failure of the step that ran a group. It keeps the innermost error, however deep the groups are."""

@@ -67,15 +67,14 @@ class GroupRunner:
             except asyncio.CancelledError:
                 progress.outcome = "TimedOut" if self._run.lineage.has_passed(frame.around.deadline) else "Cancelled"
             except StepFailed as failed:
-                progress.outcome, progress.failure, cause = "Failed", failed.error, failed.__cause__
+                progress.outcome, progress.failure, cause = "Failed", failed.error, failed.innermost_cause
         if frame.needs_cleanup():
             await self._uninterrupted(self._clean_up(frame))
         self._leave(item, frame)
         raise_if_cancelled()
         if failure := progress.failure or first_failure(frame, frame.group.final_steps):
             step = frame.group.by_name.get(failure["step"] or "")
-            failed_here = GroupFailed(failure, frame.path_of(step) if step else frame.path)
-            raise failed_here from cause.__cause__ if isinstance(cause, GroupFailed) else cause
+            raise GroupFailed(failure, frame.path_of(step) if step else frame.path) from cause
         return progress.output
 
     def _enter(self, item: Item) -> Frame:

@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure import context
 from perdure.definitions.cancel_scope import shielded, within
-from perdure.definitions.errors import GroupFailed, StepFailed
+from perdure.definitions.errors import StepFailed
 from perdure.definitions.groups import GroupRunner
 from perdure.definitions.loading import Definition, load
 from perdure.definitions.progress import Error, Progress, pending_steps
@@ -63,9 +63,8 @@ async def _run_steps(run: RunState, groups: GroupRunner, frame: Frame) -> BaseEx
         progress.outcome, progress.failure = "TimedOut", Error(message=message, type=TIMED_OUT, step=None)
     except StepFailed as failed:
         progress.outcome, progress.failure = "Failed", failed.error
-        cause = failed.__cause__.__cause__ if isinstance(failed.__cause__, GroupFailed) else failed.__cause__
-        if isinstance(cause, ActivityError | ChildError):
-            return cause
+        if isinstance(failed.innermost_cause, ActivityError | ChildError):
+            return failed.innermost_cause
     return None
 
 

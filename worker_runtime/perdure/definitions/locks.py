@@ -52,9 +52,7 @@ async def with_lock(run: RunState, item: Item, lock: CompiledLock, body: Callabl
                 if run.lineage.origin_run_id == origin:
                     raise
             # After a reset or a rerun, the holder was the earlier run's. The step begins again, with a new holder.
-            started = item.progress.get("started", False)
-            item.progress.clear()  # type: ignore[attr-defined]
-            item.progress["started"] = started
+            item.progress = {"started": item.progress.get("started", False)}
 
 
 async def _while_holding(

@@ -132,6 +132,20 @@ async def test_any_step_takes_finally_and_a_failure_there_fails_the_step(engine)
     assert engine.log == [["Succeeded", 2, 1], [2]]
 
 
+async def test_the_timeout_of_a_step_with_finally_covers_all_its_iterations(engine):
+    handle = await engine.start("""
+    steps:
+    - {name: a, set: 1, timeout: 50ms, repeat: {until: "${false}", every: 1h}, finally: [{name: b, set: 1}]}
+    """)
+    assert (await engine.failure(handle)).type == "Timeout"
+
+
+async def test_a_failure_deep_in_groups_keeps_its_activitys_traceback(engine):
+    step = f"{{name: a, activity: {{name: refuse, input: a}}, {ONCE}}}"
+    handle = await engine.start(f"steps: [{{name: g, steps: [{{name: h, steps: [{step}]}}]}}]")
+    assert isinstance((await engine.failure(handle)).cause, perdure.ActivityError)
+
+
 async def test_the_summary_counts_the_steps_inside_a_loop(engine):
     handle = await engine.start("""
     steps:
@@ -234,11 +248,12 @@ async def test_a_signal_that_does_not_come_gives_its_default(engine):
     handle = await engine.start("""
     steps:
     - {name: late, waitForSignal: {name: late, timeout: 50ms, default: {approved: false}}}
-    - {name: sent, timeout: 1h, waitForSignal: {name: sent, default: 0}}
-    output: ["${steps.late.output}", "${steps.sent.output}"]
+    - {name: sent, waitForSignal: {name: sent, timeout: 1h, default: 0}}
+    - {name: cut, timeout: 50ms, continueOnError: true, waitForSignal: {name: cut, timeout: 1h, default: 0}}
+    output: ["${steps.late.output}", "${steps.sent.output}", "${steps.cut.error.type}"]
     """)
     await handle.signal("sent", 1)
-    assert await engine.result(handle) == [{"approved": False}, 1]
+    assert await engine.result(handle) == [{"approved": False}, 1, "Timeout"]
 
 
 async def test_a_run_with_too_many_open_groups_fails(engine, monkeypatch):
