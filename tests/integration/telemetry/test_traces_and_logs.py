@@ -26,10 +26,16 @@ from tests.support.processes import Process, eventually
 from tests.support.tools import REPOSITORY
 
 
+class UnhashableProvider(TracerProvider):
+    """As logfire's is."""
+
+    __hash__ = None
+
+
 @pytest.fixture
 def provider(monkeypatch):
     # Setting the global provider could not be undone for the other tests.
-    provided = TracerProvider(shutdown_on_exit=False)
+    provided = UnhashableProvider(shutdown_on_exit=False)
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: provided)
     return provided
 

@@ -4,7 +4,6 @@ None is made by workflow code. A task's span is made as its commands are sent, w
 """
 
 import contextlib
-import functools
 import hashlib
 from collections.abc import Awaitable, Iterator
 from operator import attrgetter
@@ -110,12 +109,18 @@ class Spans:
         return trace.set_span_in_context(NonRecordingSpan(SpanContext(trace_id, span_id, True, flags)), Context())
 
 
-_spans_of = functools.lru_cache(1)(Spans)
+# Compared by identity, since some providers, such as logfire's, cannot be hashed.
+_latest: tuple[trace.TracerProvider, Spans] | None = None
 
 
 def spans_if_provided() -> Spans | None:
+    global _latest
     provider = trace.get_tracer_provider()
-    return None if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else _spans_of(provider)
+    if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        return None
+    if _latest is None or _latest[0] is not provider:
+        _latest = provider, Spans(provider)
+    return _latest[1]
 
 
 def _end(span: Span, error: BaseException | None) -> None:
