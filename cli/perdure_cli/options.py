@@ -61,6 +61,17 @@ def json(text: str) -> Any:
         raise click.BadParameter(f"""It is not JSON: {error}. Text needs quotes of its own, as in '"Ada"'.""") from None
 
 
+def _load_codec(text: str) -> Any:
+    from perdure_cli.user_code import load_codec
+
+    return load_codec(text)
+
+
+codec = click.option(
+    "--codec", type=_load_codec, metavar="MODULE:NAME", envvar="PERDURE_CODEC", help="Encodes and decodes payloads."
+)
+
+
 def connected(function: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that say where to connect, and passes them as `target`."""
 
@@ -69,6 +80,7 @@ def connected(function: Callable[..., None]) -> Callable[..., None]:
     @click.option("--context", metavar="NAME", help="Reach the engine in this kube context's cluster.")
     @click.option("--kubeconfig", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="As in kubectl.")
     @click.option("--request-timeout", type=duration, default="30s", show_default=True, help="For each call.")
+    @codec
     @functools.wraps(function)
     def with_target(**values: Any) -> None:
         function(target=Target(*(values.pop(name) for name in Target._fields)), **values)

@@ -94,7 +94,7 @@ async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Clien
             credentials = Credentials.from_environment()
         endpoint = StreamEndpoint(address, credentials=credentials)
         stack.push_async_callback(endpoint.close)
-        client = perdure.Client(endpoint, namespace, patience=target.request_timeout)
+        client = perdure.Client(endpoint, namespace, codec=target.codec, patience=target.request_timeout)
         try:
             async with asyncio.timeout(target.request_timeout):
                 await client.connection.call(calls.GET_SYSTEM_INFO, calls.GET_SYSTEM_INFO.request(), _CONNECT_SECONDS)

@@ -1,7 +1,10 @@
 """Which engine a subcommand connects to."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from perdure import PayloadCodec
 
 
 class Target(NamedTuple):
@@ -12,3 +15,4 @@ class Target(NamedTuple):
     context: str | None
     kubeconfig: Path | None
     request_timeout: float
+    codec: "PayloadCodec | None" = None

@@ -1,19 +1,22 @@
 """Loads the workflows and activities that `worker`, `run` and `replay` are given."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import click
 
 import perdure
-from perdure.catalog import LoadedCode, by_name
+from perdure.catalog import LoadedCode, by_name, import_source
+
+Loaded = TypeVar("Loaded")
 
 _LOADERS = ("perdure", "perdure_cli", "importlib")
 
 
 def load_code(sources: Sequence[str]) -> LoadedCode:
     """Raises ClickException unless a worker could serve all of it."""
-    loaded = [_load(source) for source in sources]
+    loaded = [_load(perdure.load, source) for source in sources]
     try:
         workflows = by_name((each for found in loaded for each in found.workflows), perdure.Workflow)
         activities = by_name((each for found in loaded for each in found.activities), perdure.Activity)
@@ -22,9 +25,19 @@ def load_code(sources: Sequence[str]) -> LoadedCode:
     return LoadedCode(list(workflows.values()), list(activities.values()))
 
 
-def _load(source: str) -> LoadedCode:
+def load_codec(reference: str) -> perdure.PayloadCodec:
+    source, _, name = reference.rpartition(":")
+    if not source:
+        raise click.BadParameter("Name a module or a file, and the codec in it, as in shop.keys:codec.")
+    codec: perdure.PayloadCodec | None = getattr(_load(import_source, source), name, None)
+    if codec is None or isinstance(codec, type) or not (hasattr(codec, "encode") and hasattr(codec, "decode")):
+        raise click.BadParameter(f"{source} has no object {name} with the methods encode and decode.")
+    return codec
+
+
+def _load(load: Callable[[str], Loaded], source: str) -> Loaded:
     try:
-        return perdure.load(source)
+        return load(source)
     except perdure.LoadError as error:
         raise click.ClickException(str(error)) from None
     except Exception as error:

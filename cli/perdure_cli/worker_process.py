@@ -21,13 +21,15 @@ log = logging.getLogger("perdure.worker")
 _REPLAY_GATE_RETRY_SECONDS = 30
 
 
-async def run_worker(address: str, namespace: str, health: str | None, options: dict[str, Any]) -> None:
+async def run_worker(
+    address: str, namespace: str, health: str | None, codec: perdure.PayloadCodec | None, options: dict[str, Any]
+) -> None:
     ready = threading.Event()
     async with contextlib.AsyncExitStack() as stack:
         try:
             endpoint = StreamEndpoint(address)
             stack.push_async_callback(endpoint.close)
-            worker = perdure.Worker(perdure.Client(endpoint, namespace), **options)
+            worker = perdure.Worker(perdure.Client(endpoint, namespace, codec=codec), **options)
         except (perdure.CallError, ValueError) as error:
             raise click.ClickException(str(error)) from None
         if health:

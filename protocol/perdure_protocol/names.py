@@ -18,6 +18,9 @@ NAMESPACE_HEADER = "perdure-namespace"
 # Perdure's runtime carries a run's unread signals to the next run in this header.
 UNREAD_SIGNALS_HEADER = "perdure-unread-signals"
 
+# Carries the trace context, under the name that Temporal's SDKs use.
+TRACE_HEADER = "_tracer-data"
+
 # A server has this key in GetClusterInfo's `supported_clients` if today's worker can use it. Version 0.1 has none.
 WORKER_PROTOCOL = "perdure-worker-2"
 

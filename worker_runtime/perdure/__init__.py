@@ -12,6 +12,7 @@ from perdure.client.namespaces import Namespace
 from perdure.client.schedules import ScheduleDescription, ScheduleOptions, ScheduleSummary
 from perdure.client.selection import Selection, Tally
 from perdure.client.status import Description, RunSummary
+from perdure.codecs.codec import CodecError, PayloadCodec
 from perdure.context import (
     WorkflowInfo,
     cancel_workflow,
@@ -66,6 +67,7 @@ __all__ = [
     "ChildError",
     "ChildOptions",
     "Client",
+    "CodecError",
     "Credentials",
     "Deployment",
     "Description",
@@ -78,6 +80,7 @@ __all__ = [
     "NondeterminismError",
     "NotFound",
     "OutcomeUnknown",
+    "PayloadCodec",
     "PayloadError",
     "PermissionDenied",
     "Query",

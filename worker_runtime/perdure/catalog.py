@@ -13,6 +13,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
 
 from perdure.activities import Activity
+from perdure.codecs.codec import PayloadCodec, encrypts
 from perdure.replay import determinism
 from perdure.replay.deadlock_detector import DeadlockDetector
 from perdure.replay.errors import Stalled
@@ -40,11 +41,7 @@ class NotServed(Stalled):
 
 def load(source: str | Path) -> LoadedCode:
     """Imports a .py file or a module, and finds the workflows and activities that it defines or imports."""
-    # Before the import, so that the module's `from time import time` gets the patched function.
-    determinism.install()
-    source = str(source)
-    module = _import_file(Path(source)) if source.endswith(".py") or "/" in source else _import_module(source)
-    values = list(vars(module).values())
+    values = list(vars(import_source(str(source))).values())
     found = LoadedCode(_implemented(values, Workflow), _implemented(values, Activity))
     if not found.workflows and not found.activities:
         raise LoadError(f"{source} has no @perdure.workflow or @perdure.activity.")
@@ -54,6 +51,13 @@ def load(source: str | Path) -> LoadedCode:
 def _implemented(values: list[object], kind: type[Served]) -> list[Served]:
     distinct = {(each.name, each.function): each for each in values if isinstance(each, kind) and each.function}
     return list(distinct.values())
+
+
+def import_source(source: str) -> ModuleType:
+    """Imports a .py file or a module."""
+    # Before the import, so that the module's `from time import time` gets the patched function.
+    determinism.install()
+    return _import_file(Path(source)) if source.endswith(".py") or "/" in source else _import_module(source)
 
 
 def _import_module(name: str) -> ModuleType:
@@ -123,14 +127,23 @@ def _interpreter() -> Workflow[..., Any]:
 class Catalog:
     """The workflows that a worker serves. Creates the executor for a run."""
 
-    def __init__(self, workflows: Iterable[Workflow[..., Any]], tuning: Tuning = DEFAULT_TUNING) -> None:
+    def __init__(
+        self,
+        workflows: Iterable[Workflow[..., Any]],
+        tuning: Tuning = DEFAULT_TUNING,
+        codec: PayloadCodec | None = None,
+    ) -> None:
         determinism.install()
         self._tuning = tuning
+        self.codec = codec
+        self._encrypts = encrypts(codec)
         self.workflows = by_name(workflows, Workflow)
         self.deadlock_detector = DeadlockDetector()
 
     def executor(self, namespace: str, execution: WorkflowExecution, first_event: HistoryEvent) -> Executor:
-        run = WorkflowInstance(namespace, execution.workflow_id, execution.run_id, first_event, self._tuning)
+        run = WorkflowInstance(
+            namespace, execution.workflow_id, execution.run_id, first_event, self._tuning, self._encrypts
+        )
         started = run.started
         if started.HasField("header") and names.DEFINITION_HEADER in started.header.fields:
             return Executor(_interpreter(), run, self.deadlock_detector)

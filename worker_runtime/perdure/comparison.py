@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
+from perdure.secret_values import secrets_may_travel
+
 _SECRETS = (Secret, SecretStr, SecretBytes)
 _SCALARS = frozenset([str, int, float, bool, bytes, type(None)])
 _SEQUENCES = (list, tuple, deque)
@@ -61,7 +63,8 @@ def parts(value: object) -> Iterator[tuple[str, object]]:
 def never_sent(value: object) -> Mismatch | None:
     if isinstance(value, _SECRETS):
         return Mismatch(
-            "is a secret, and a history is stored in the clear. Send its name, and read it in the activity."
+            "is a secret, and a history is stored in the clear. Send its name, and read it in the activity. "
+            "Only a SecretStr that is hinted as one may travel, and only with a codec that encrypts."
         )
     if isinstance(value, Iterator):
         return Mismatch("is an iterator, which can be read only once. Send a list.")
@@ -86,6 +89,8 @@ def difference(sent: Any, arrived: Any, any_sequence: bool) -> Mismatch | None:
         return _in_mapping(sent, arrived, any_sequence)
     if isinstance(sent, _SEQUENCES):
         return _in_sequence(sent, arrived, any_sequence)
+    if kind is SecretStr and sent == arrived and secrets_may_travel():
+        return None
     if problem := never_sent(sent):
         return problem
     if isinstance(sent, Set) and sent == arrived:

@@ -112,7 +112,7 @@ class Signal(Declared, Generic[Value]):
             except PayloadError as error:
                 # Stalling would let any sender stop the run for good.
                 reason = "The earlier run that held it has been purged." if payloads == LOST else error
-                run.warn(f"Skipped a signal {self.name}. {reason}")
+                run.warn(f"Skipped a signal {self.name}.", detail=f" {reason}")
         return values
 
 

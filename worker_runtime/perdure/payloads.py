@@ -9,12 +9,14 @@ from typing import Any, NewType
 
 import pydantic_core
 from google.protobuf.internal.containers import MessageMap
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUserError, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 from temporalio.api.common.v1 import Payload, Payloads
 
+from perdure.codecs.codec import why_undecoded
 from perdure.comparison import Mismatch, difference, is_record, lost_in_conversion, never_sent, never_sent_within, parts
 from perdure.lossless import Lossless, lossless_under, may_have_long_integer
+from perdure.secret_values import reveal_secrets, secrets_may_travel
 from perdure.send_checks import checks_values, record_refusal, run_check, sending_run
 from perdure.short_json import JSON, MAX_SHORT_BYTES, append_if_short, only_short_json
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
@@ -64,6 +66,7 @@ class Codec:
         self._plain = self.complete and all(schema["type"] in _PLAIN_SCHEMAS for schema in schemas)
         # Built-in values are read back and compared faster than they can be looked through.
         self._lossless = lossless_under(adapter.core_schema) if self.complete and not self._plain else Lossless()
+        self._has_secrets = any(schema.get("cls") is SecretStr for schema in schemas)
         self._any_sequence = any(
             schema["type"] == "generator" or schema.get("cls_repr") == "Sequence" for schema in schemas
         )
@@ -128,6 +131,10 @@ class Codec:
             return self._validator.validate_python(None)
         if encoding == b"binary/plain":
             return self._validator.validate_python(payload.data)
+        if undecoded := why_undecoded(payload):
+            if run := sending_run():
+                run.stall(undecoded)
+            raise undecoded
         raise PayloadError(f"Cannot read a payload whose encoding is {encoding!r:.60}.")
 
     def _write_scalar(self, value: object, into: Payload) -> bool:
@@ -169,11 +176,15 @@ class Codec:
         return converted
 
     def _to_json(self, value: object) -> bytes:
+        if self._has_secrets and secrets_may_travel():
+            return self._to_json_with_infinities(value)
         return self._serializer.to_json(value, warnings="error", by_alias=True, round_trip=True)
 
     def _to_json_with_infinities(self, value: object) -> bytes:
         """A model writes infinity and NaN as null. As strings they are valid JSON, and a float field reads them."""
         plain = self._serializer.to_python(value, mode="json", warnings="error", by_alias=True, round_trip=True)
+        if self._has_secrets and secrets_may_travel():
+            plain = reveal_secrets(plain, self._serializer.to_python(value, by_alias=True, round_trip=True))
         return pydantic_core.to_json(plain, inf_nan_mode="strings")
 
     def _check(self, given: object, written: object, payload: Payload, what: str) -> None:

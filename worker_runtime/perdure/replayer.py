@@ -1,6 +1,7 @@
 """Checks code against histories: those of open runs, or exported ones."""
 
 import asyncio
+import copy
 import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,12 @@ from temporalio.api.enums.v1 import EventType, VersioningBehavior
 from temporalio.api.history.v1 import History, HistoryEvent
 
 from perdure.catalog import Catalog, NotServed
+from perdure.client.blocking import block_on
 from perdure.client.client import Client
 from perdure.client.handle import read_history
 from perdure.client.status import RunSummary
+from perdure.codecs.codec import PayloadCodec
+from perdure.codecs.transcoding import check_decoded, decode_message
 from perdure.replay.errors import Stalled
 from perdure.workflows import Workflow
 from perdure_model.presentation.listing import filter_literal
@@ -38,10 +42,19 @@ class ReplayResult:
         return f"{self.name}: {kind}{self.error}"
 
 
-def check_replay(history: History | str | bytes, workflows: Iterable[Workflow[..., Any]]) -> None:
+def check_replay(
+    history: History | str | bytes, workflows: Iterable[Workflow[..., Any]], *, codec: PayloadCodec | None = None
+) -> None:
     """Raises what would stall a run with this history, which may be in Temporal's JSON."""
-    events = (history if isinstance(history, History) else parse_history(history)).events
-    replay_events(Catalog(workflows), events)
+    parsed = history if isinstance(history, History) else parse_history(history)
+    replay_events(Catalog(workflows, codec=codec), decoded_events(parsed, codec))
+
+
+def decoded_events(history: History, codec: PayloadCodec | None) -> Sequence[HistoryEvent]:
+    if codec is not None:
+        history = copy.deepcopy(history)
+        block_on(decode_message(codec, history))
+    return history.events
 
 
 def parse_history(text: str | bytes) -> History:
@@ -74,6 +87,8 @@ def replay_events(
     namespace: str = names.DEFAULT_NAMESPACE,
     execution: WorkflowExecution | None = None,
 ) -> None:
+    if catalog.codec is not None:
+        check_decoded(events)
     started = events[0].workflow_execution_started_event_attributes
     execution = execution or WorkflowExecution(
         workflow_id=started.workflow_id, run_id=started.original_execution_run_id

@@ -14,11 +14,14 @@ _REFUSAL_MARKER = "perdure-value-refused"
 
 
 class SendingRun(Protocol):
+    encrypts: bool
     read_only: bool
     replaying: bool
     recorded_patches: set[str]
 
     def patched(self, change: str) -> bool: ...
+
+    def stall(self, error: Exception) -> None: ...
 
 
 class SendingLoop:

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from perdure_cli.options import codec as codec_option
 from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 
 
@@ -12,6 +13,7 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 @click.option("--task-queue", required=True, metavar="NAME", envvar="PERDURE_TASK_QUEUE")
 @click.option("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", envvar="PERDURE_ADDRESS")
 @click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, envvar="PERDURE_NAMESPACE")
+@codec_option
 @click.option("--only", type=click.Choice(["workflows", "activities"]), help="Take no tasks of the other kind.")
 @click.option("--workflow-slots", type=click.IntRange(2), default=200, help="Maximum concurrent workflow tasks.")
 @click.option("--activity-slots", type=click.IntRange(1), default=200, help="Maximum concurrent activities.")
@@ -37,6 +39,7 @@ def command(
     sources: tuple[str, ...],
     address: str,
     namespace: str,
+    codec: Any,
     skip_replay_gate: bool,
     health: str | None,
     log_level: str,
@@ -50,5 +53,5 @@ def command(
 
     found = load_code(sources)
     options |= {"workflows": found.workflows, "activities": found.activities, "replay_gate": not skip_replay_gate}
-    run(run_worker(address, namespace, health, options), log_level, add_run_fields)
+    run(run_worker(address, namespace, health, codec, options), log_level, add_run_fields)
     exit_if_activities_hang()

@@ -18,6 +18,9 @@ from perdure_model.definition.template import Problem
 from perdure_protocol import limits, names
 from perdure_protocol.errors import InvalidArgument
 
+# The encodings that converters write. Any other is a codec's.
+_WITHOUT_CODEC = (None, b"binary/null", b"binary/plain", b"binary/protobuf", b"json/plain", b"json/protobuf")
+
 
 class Header(NamedTuple):
     spec: DefinitionSpec
@@ -51,7 +54,9 @@ def start_with_header(request: StartWorkflowExecutionRequest, name: str, spec: D
     if not spec.steps:
         raise InvalidArgument(f"The definition {name} has only templates, so it cannot be started.")
     try:
-        checked_input(spec.input_schema, _input_of(request))
+        # The run checks its input too, and only its worker can read what a codec has encoded.
+        if not _is_encoded(request):
+            checked_input(spec.input_schema, _input_of(request))
     except BadInput as error:
         raise InvalidArgument(f"The input does not suit the definition {name}: {error}") from None
     request.workflow_type.name = name
@@ -107,6 +112,11 @@ def _descendants(spec: DefinitionSpec, others: Mapping[str, DefinitionSpec]) -> 
             found[key] = others[key]
             pending += referenced_definitions(found[key])
     return found
+
+
+def _is_encoded(request: StartWorkflowExecutionRequest) -> bool:
+    payloads = request.input.payloads
+    return len(payloads) == 1 and payloads[0].metadata.get("encoding") not in _WITHOUT_CODEC
 
 
 def _input_of(request: StartWorkflowExecutionRequest) -> Any:

@@ -18,6 +18,7 @@ from perdure.client.schedules import Schedules
 from perdure.client.search_attributes import SearchAttributes
 from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
+from perdure.codecs.codec import PayloadCodec
 from perdure.messages import Signal
 from perdure.options import RunOptions, Seconds, Start, apply_run_options, choose, refuse_unknown, set_durations
 from perdure.payloads import ANY, Signature
@@ -56,12 +57,13 @@ class Client:
         endpoint: Endpoint,
         namespace: str = names.DEFAULT_NAMESPACE,
         *,
+        codec: PayloadCodec | None = None,
         patience: float = 60,
         randomness: random.Random | None = None,
         tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
         self.namespace = namespace
-        self.connection = NamespaceConnection(endpoint, namespace, patience, randomness)
+        self.connection = NamespaceConnection(endpoint, namespace, patience, randomness, codec)
         self.tuning = tuning
         self.namespaces = Namespaces(self.connection)
         self.search_attributes = SearchAttributes(self.connection)
@@ -75,6 +77,7 @@ class Client:
         namespace: str | None = None,
         *,
         credentials: Credentials | None = None,
+        codec: PayloadCodec | None = None,
         timeout: float = 10,
         patience: float = 60,
     ) -> Self:
@@ -82,7 +85,7 @@ class Client:
         address = address or os.environ.get("PERDURE_ADDRESS") or names.DEFAULT_ADDRESS
         namespace = namespace or os.environ.get("PERDURE_NAMESPACE") or names.DEFAULT_NAMESPACE
         endpoint = StreamEndpoint(address, credentials=credentials)
-        client = cls(endpoint, namespace, patience=patience)
+        client = cls(endpoint, namespace, codec=codec, patience=patience)
         client._owned = endpoint
         try:
             await client.connection.call(calls.GET_SYSTEM_INFO, api.GetSystemInfoRequest(), timeout)
@@ -168,9 +171,9 @@ class Client:
         request.workflow_id = f"{signature.name}-{request_id}" if id is None else id
         request.workflow_type.name = signature.name
         request.task_queue.name = task_queue
-        signature.encode(args, request.input)
+        self.connection.encoding(signature.encode, args, request.input)
         if options:
-            _apply(options, request)
+            self.connection.encoding(_apply, options, request)
         return request
 
     @overload

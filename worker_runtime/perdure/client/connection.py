@@ -2,15 +2,19 @@
 
 import asyncio
 import math
+import operator
 import os
 import random
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Literal
 
+from perdure.codecs.codec import PayloadCodec, encrypts
+from perdure.codecs.endpoint import CodecEndpoint
 from perdure.failures import AlreadyStarted
 from perdure.replay.instance import running
 from perdure.replay.loop import USE_AN_ACTIVITY
+from perdure.secret_values import call_with_secrets
 from perdure.telemetry import tracing
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
@@ -30,8 +34,19 @@ class OutcomeUnknown(Unavailable, DeadlineExceeded):
 
 
 class NamespaceConnection:
-    def __init__(self, endpoint: Endpoint, namespace: str, patience: float, randomness: random.Random | None) -> None:
-        self.endpoint = endpoint
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        namespace: str,
+        patience: float,
+        randomness: random.Random | None,
+        codec: PayloadCodec | None = None,
+    ) -> None:
+        self.endpoint = endpoint if codec is None else CodecEndpoint(endpoint, codec)
+        self.codec = codec
+        self.encrypts = encrypts(codec)
+        # Calls a function that encodes values for this connection.
+        self.encoding: Callable[..., Any] = call_with_secrets if self.encrypts else operator.call
         self.namespace = namespace
         self.patience = patience
         self.identity = f"{os.getpid()}@{socket.gethostname()}"

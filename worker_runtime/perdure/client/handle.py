@@ -100,7 +100,7 @@ class Handle(Generic[Result]):
             identity=self._connection.identity,
             request_id=call_id if key is None else keyed_id(f"{quote(signal.name, safe='')}/{key}", call_id),
         )
-        signal.encode(value, request.input)
+        self._connection.encoding(signal.encode, value, request.input)
         await self._connection.call(calls.SIGNAL, request)
 
     @overload
@@ -112,7 +112,8 @@ class Handle(Generic[Result]):
         signature = untyped_signature(query) if isinstance(query, str) else query.signature
         request = api.QueryWorkflowRequest(namespace=self._namespace, execution=self._execution)
         request.query.query_type = signature.name
-        signature.encode(signature.positional(args, kwargs) if kwargs else args, request.query.query_args)
+        args = signature.positional(args, kwargs) if kwargs else args
+        self._connection.encoding(signature.encode, args, request.query.query_args)
         try:
             reply = await self._connection.call(calls.QUERY, request)
         except InvalidArgument as error:
@@ -133,7 +134,8 @@ class Handle(Generic[Result]):
         request.request.meta.update_id = self._connection.new_id()
         request.request.meta.identity = self._connection.identity
         request.request.input.name = signature.name
-        signature.encode(signature.positional(args, kwargs) if kwargs else args, request.request.input.args)
+        args = signature.positional(args, kwargs) if kwargs else args
+        self._connection.encoding(signature.encode, args, request.request.input.args)
         reply = await self._deliver_update(request)
         if reply.outcome.HasField("failure"):
             raise UpdateFailed(f"The update {signature.name} failed") from read_failure(reply.outcome.failure)

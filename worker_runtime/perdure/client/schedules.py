@@ -102,7 +102,7 @@ class Schedules:
         request = api.CreateScheduleRequest(**self._change_of(id), schedule=_schedule(options), memo=Memo())
         signature, start = signature_of(workflow), request.schedule.action.start_workflow
         start.workflow_id, start.workflow_type.name, start.task_queue.name = id, signature.name, task_queue
-        signature.encode(args, start.input)
+        self._connection.encoding(signature.encode, args, start.input)
         if when := options.get("when"):
             encode_map({calls.CONDITION_MEMO: when}, request.memo.fields)
         try:

@@ -62,7 +62,7 @@ class Selection:
         signal = Signal.coerce(signal, value)
         request = api.StartBatchOperationRequest(reason="Signaled by filter")
         request.signal_operation.identity, request.signal_operation.signal = self._connection.identity, signal.name
-        signal.encode(value, request.signal_operation.input)
+        self._connection.encoding(signal.encode, value, request.signal_operation.input)
         return await self._batch(request, dry_run)
 
     async def purge(self, *, recursive: bool = False, force: bool = False, dry_run: bool = False) -> Tally:

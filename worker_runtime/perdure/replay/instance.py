@@ -103,6 +103,7 @@ class WorkflowInstance:
         "children",
         "closing",
         "discarded",
+        "encrypts",
         "history_bytes",
         "history_length",
         "interrupting_task",
@@ -136,7 +137,9 @@ class WorkflowInstance:
         "workflow_id",
     )
 
-    def __init__(self, namespace: str, workflow_id: str, run_id: str, first: HistoryEvent, tuning: Tuning) -> None:
+    def __init__(
+        self, namespace: str, workflow_id: str, run_id: str, first: HistoryEvent, tuning: Tuning, encrypts: bool
+    ) -> None:
         self.namespace = namespace
         self.workflow_id = workflow_id
         self.run_id = run_id
@@ -148,6 +151,8 @@ class WorkflowInstance:
         self.signature: Signature
         self.start_time = self.now = nanos(first.event_time)
         self.history_length = 0
+        # Whether its worker's codec encrypts.
+        self.encrypts = encrypts
         self.history_bytes = 0
         self.should_continue_as_new = False
 
@@ -292,8 +297,19 @@ class WorkflowInstance:
                 self.issue_marker(PATCH_MARKER, "id", change)
         return self.patches[change]
 
-    def warn(self, text: str, error: BaseException | None = None) -> None:
-        """Adds a warning to the run's status and to the worker's log, unless replaying."""
+    def stall(self, error: Exception) -> None:
+        """Fails the current task, even if the code catches the error."""
+        self.loop.fault = self.loop.fault or error
+
+    def warn(self, text: str, error: BaseException | None = None, detail: str = "") -> None:
+        """Adds a warning to the run's status and to the worker's log, unless replaying.
+
+        Both are in the clear, so with encryption on they get no `detail` or `error`, which may quote a value.
+        """
+        if self.encrypts:
+            error = None
+        else:
+            text += detail
         if not self.replaying:
             log.warning("In the workflow %s: %s", self.workflow_id, text, exc_info=error)
             if len(self.warnings) < _MAX_WARNINGS:

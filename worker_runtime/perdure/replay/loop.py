@@ -64,7 +64,7 @@ class LoopOwner(SendingRun, Protocol):
 
     def check_writable(self) -> None: ...
     def start_timer(self, delay: float, function: Any, args: tuple[Any, ...], context: Any) -> Callback: ...
-    def warn(self, text: str, error: BaseException | None = None) -> None: ...
+    def warn(self, text: str, error: BaseException | None = None, detail: str = "") -> None: ...
 
 
 class CallbackPostponer(Protocol):
@@ -252,7 +252,7 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         error = context.get("exception")
         if isinstance(error, Exception) and hasattr(self, "run"):
-            self.run.warn(f"{context['message']}: {type(error).__name__}: {text_of(error)}", error)
+            self.run.warn(f"{context['message']}: {type(error).__name__}", error, f": {text_of(error)}")
 
     # Always false. asyncio asks for each future and task, and a built-in answers faster than a method.
     get_debug = bool

@@ -23,8 +23,7 @@ from perdure.payloads import ANY, PayloadError
 from perdure.replay.instance import PendingCommand, WorkflowInstance
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Call
-
-HEADER = "_tracer-data"
+from perdure_protocol.names import TRACE_HEADER
 
 _PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
 _START_FIELDS = attrgetter("workflow_type.name", "workflow_id", "header")
@@ -136,13 +135,13 @@ def _write(header: Header, context: Context | None) -> None:
     carrier: dict[str, str] = {}
     _PROPAGATOR.inject(carrier, context)
     if carrier:
-        ANY.encode(carrier, header.fields[HEADER])
+        ANY.encode(carrier, header.fields[TRACE_HEADER])
 
 
 def _read(header: Header) -> Context | None:
     """Any client can write a header, and a bad one must not stall the run."""
     try:
-        carrier = ANY.decode(header.fields[HEADER]) if HEADER in header.fields else None
+        carrier = ANY.decode(header.fields[TRACE_HEADER]) if TRACE_HEADER in header.fields else None
     except PayloadError:
         return None
     if not isinstance(carrier, dict):

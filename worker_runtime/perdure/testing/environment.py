@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 from perdure.activities import Activity
 from perdure.client.client import Client, StartOptions
 from perdure.client.handle import Handle
+from perdure.codecs.codec import PayloadCodec
 from perdure.context import datetime_from_nanos
 from perdure.options import Seconds, as_timedelta
 from perdure.testing.time_skipping import SkippingClock, TimeSkippingEndpoint
@@ -39,7 +40,10 @@ class Environment:
 
     task_queue = "test"
 
-    def __init__(self, *, skip_time: bool = True, replay_every_step: bool = False) -> None:
+    def __init__(
+        self, *, skip_time: bool = True, replay_every_step: bool = False, codec: PayloadCodec | None = None
+    ) -> None:
+        self._codec = codec
         self.replay_every_step = replay_every_step
         self._skip_time = skip_time
         self._clock = SkippingClock()
@@ -54,7 +58,7 @@ class Environment:
         # For clients and workers of other processes, or of Temporal's SDKs.
         self.address = server.address
         skipper = TimeSkippingEndpoint(server.frontend, self._clock, server.history.next_wake)
-        self.client = Client(skipper if self._skip_time else server.frontend)
+        self.client = Client(skipper if self._skip_time else server.frontend, codec=self._codec)
         background = await self._stack.enter_async_context(Background())
         background.spawn(skipper.run())
         return self

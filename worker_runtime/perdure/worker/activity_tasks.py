@@ -10,7 +10,8 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 
 from perdure.activities import Activity
-from perdure.failures import ApplicationError, text_of, write_failure
+from perdure.codecs.codec import CodecError
+from perdure.failures import ApplicationError, write_failure
 from perdure.logs import log
 from perdure.worker.attempt import Attempt
 from perdure.worker.heartbeats import Heartbeats
@@ -170,6 +171,8 @@ class ActivityTasks:
         except InvalidArgument as refusal:
             error = ApplicationError(refusal.message, type="InvalidResult", non_retryable=True)
             await self._fail(request.task_token, error)
+        except CodecError as error:
+            await self._fail(request.task_token, error)
 
     async def _report_error(self, attempt: Attempt, error: BaseException) -> None:
         reason = attempt.stop_reason
@@ -189,11 +192,11 @@ class ActivityTasks:
                 )
             else:
                 error = ApplicationError("It raised CancelledError, unasked.", type="CancelledError")
-        expected = isinstance(error, ApplicationError)
+        text, exc_info = self._context.for_log(error, expected=isinstance(error, ApplicationError | CodecError))
         log.warning(
             "Attempt %d of the activity %s, in %s, failed: %s",
-            *(attempt.attempt, attempt.name, attempt.workflow_id, text_of(error)),
-            exc_info=None if expected else error,
+            *(attempt.attempt, attempt.name, attempt.workflow_id, text),
+            exc_info=exc_info,
             extra=log_fields(attempt.workflow_id, attempt.run_id, activity=attempt.name, attempt=attempt.attempt),
         )
         await self._fail(attempt.token, error, attempt, policy)
@@ -210,6 +213,9 @@ class ActivityTasks:
             request.last_heartbeat_details.CopyFrom(attempt.take_details())
         try:
             await self._context.report(calls.FAIL_ACTIVITY, request)
+        except CodecError as problem:
+            # Its own failure has no payload, and so needs no codec.
+            await self._fail(token, problem.with_traceback(None))
         except InvalidArgument:
             request.ClearField("last_heartbeat_details")
             request.failure.ClearField("cause")

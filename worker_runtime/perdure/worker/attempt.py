@@ -149,7 +149,7 @@ class Attempt(ActivityInfo):
             while runner.cancelling():
                 runner.uncancel()
         try:
-            signature.result.append(value, result, "It")
+            self.context.connection.encoding(signature.result.append, value, result, "It")
         except Exception as error:
             return ApplicationError(
                 f"{self.name} returned a wrong result. {text_of(error)}", type="InvalidResult", non_retryable=True

@@ -64,7 +64,7 @@ class Worker:
         choose("only", only or "workflows", dict.fromkeys(["workflows", "activities"]))
         self.task_queue = task_queue
         self._client = client
-        self._catalog = Catalog(workflows, client.tuning)
+        self._catalog = Catalog(workflows, client.tuning, client.connection.codec)
         self._activities = by_name(activities, Activity)
         self.build_id = build_id or fingerprint(self._catalog.workflows.values())
         self._only = only

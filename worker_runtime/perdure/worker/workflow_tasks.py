@@ -14,6 +14,8 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure.catalog import Catalog, NotServed
 from perdure.client.handle import read_history
+from perdure.codecs.codec import CodecError
+from perdure.codecs.transcoding import check_decoded
 from perdure.failures import write_failure
 from perdure.logs import log
 from perdure.options import Versioning
@@ -112,7 +114,7 @@ class WorkflowTasks:
                 next_task, attempts = await self._completer.complete(entry, executor, request)
             except Exception as error:
                 # The ordinary path will meet the same fault, if it is the code's, and report it.
-                log.debug("Could not send a result with its commands: %r", error)
+                log.debug("Could not send a result with its commands: %s", type(error).__name__)
                 entry.evict()
                 return None
             if next_task is None:
@@ -131,13 +133,13 @@ class WorkflowTasks:
         while task := next_task:
             try:
                 next_task = await self._run_task(entry, task)
-            except CallError as error:
-                # The task is obsolete, or the server is unavailable and will offer it again.
-                level = logging.DEBUG if isinstance(error, NotFound) else logging.WARNING
-                log.log(level, "A workflow task of %s was dropped: %s", task.workflow_execution.workflow_id, error)
-                entry.evict()
-                return
             except Exception as error:
+                if isinstance(error, CallError) and not isinstance(error, CodecError):
+                    # The task is obsolete, or the server is unavailable and will offer it again.
+                    level = logging.DEBUG if isinstance(error, NotFound) else logging.WARNING
+                    log.log(level, "A workflow task of %s was dropped: %s", task.workflow_execution.workflow_id, error)
+                    entry.evict()
+                    return
                 if self._context.spans and entry.executor and task.attempt == 1 and not task.HasField("query"):
                     self._context.spans.of_workflow_task(entry.executor.run, [], error)
                 entry.evict()
@@ -158,6 +160,8 @@ class WorkflowTasks:
         if entry.stuck and context.clock() < entry.stuck_until:
             raise entry.stuck.with_traceback(None)
         events = await self._events_for(entry, task, is_query)
+        if self._catalog.codec is not None:
+            check_decoded(events)
         if entry.executor is None:
             entry.executor = self._catalog.executor(context.connection.namespace, task.workflow_execution, events[0])
             if task.previous_started_event_id > 0:
@@ -227,11 +231,12 @@ class WorkflowTasks:
             entry.stuck, entry.stuck_until = error, context.clock() + _STUCK_SECONDS
         context.counters.failed_workflow_tasks += 1
         if task.attempt <= 1:
+            text, exc_info = context.for_log(error, expected=isinstance(error, Stalled | CodecError))
             log.error(
                 "The workflow %s is stalled: %s",
                 execution.workflow_id,
-                error,
-                exc_info=None if isinstance(error, Stalled) else error,
+                text,
+                exc_info=exc_info,
                 extra=log_fields(execution.workflow_id, execution.run_id),
             )
         request = context.with_identity(api.RespondWorkflowTaskFailedRequest(task_token=task.task_token))
@@ -264,6 +269,7 @@ class WorkflowTasks:
             completed_type=result.result_type,
             query_result=result.answer,
             error_message=result.error_message,
+            failure=result.failure if result.HasField("failure") else None,
         )
         await self._context.report(calls.ANSWER_QUERY, request)
 

@@ -1,0 +1,245 @@
+import asyncio
+import base64
+import logging
+
+import pydantic
+import pytest
+import temporalio.client
+import temporalio.converter
+import zstandard
+from temporalio.api.common.v1 import Payload, Payloads
+
+import perdure
+from perdure.encryption import EncryptionCodec
+from perdure.testing import Environment
+from perdure_server.serve import serve
+from perdure_server.settings import Settings
+from tests.support.manual import block_with, compiled
+from tests.support.processes import eventually
+
+OLD, NEW = {"old": b"o" * 32}, {"new": b"n" * 32}
+PRIVATE = "Private4111"
+
+note = perdure.Signal[str]("note")
+notes = perdure.Query[[str], str]("notes")
+amend = perdure.Update[[str], str]("amend")
+progress = perdure.Stream[str]("progress")
+
+
+@perdure.activity(retry=perdure.RetryPolicy(initial_interval=0.01))
+async def second_try(text: str) -> str:
+    info = perdure.activity_info()
+    if info.attempt == 1:
+        perdure.heartbeat(text)
+        raise perdure.ApplicationError(f"No {text}", text) from ValueError(text)
+    progress.publish(text)
+    return info.heartbeat_details[0] + info.header["tenant"]
+
+
+@perdure.workflow
+async def refusing(text: str) -> None:
+    raise perdure.ApplicationError(f"Refused {text}", text)
+
+
+@perdure.workflow
+async def everything(text: str, continued: bool = False) -> list[str]:
+    if continued:
+        return [text, await note.receive(), *perdure.info().memo.values()]
+    amended = []
+
+    @notes.handler
+    def answer(asked: str) -> str:
+        if asked != text:
+            raise ValueError(f"Only {text}")
+        return asked
+
+    amend.handler(lambda value: amended.append(value) or value)
+    perdure.upsert_memo({"added": text, "removed": None})
+    result = await second_try.options(header={"tenant": text}, summary=text)(text)
+    try:
+        await refusing(text)
+    except perdure.ChildError as error:
+        result += error.cause.message + error.cause.details[0]
+    await perdure.wait_until(lambda: bool(amended))
+    return perdure.continue_as_new(result, True)
+
+
+@perdure.workflow
+async def listener(text: str) -> str:
+    try:
+        return text + await note.receive()
+    except Exception:
+        return "It went on without its signal."
+
+
+@perdure.activity
+async def echo(text: str) -> str:
+    return text
+
+
+@perdure.workflow
+async def echoing(text: str) -> str:
+    return await echo(text)
+
+
+class Login(pydantic.BaseModel):
+    user: str
+    password: pydantic.SecretStr
+
+
+@perdure.activity
+async def reverse(login: Login) -> pydantic.SecretStr:
+    return pydantic.SecretStr(login.password.get_secret_value()[::-1])
+
+
+@perdure.workflow
+async def logging_in(login: Login) -> Login:
+    return Login(user=login.user, password=await reverse(login))
+
+
+class Merging:
+    """Turns all the payloads of a call into one, as Temporal allows. It does not encrypt."""
+
+    async def encode(self, payloads):
+        return [Payload(metadata={"encoding": b"binary/merged"}, data=Payloads(payloads=payloads).SerializeToString())]
+
+    async def decode(self, payloads):
+        return [each for merged in payloads for each in Payloads.FromString(merged.data).payloads]
+
+
+def stored_bytes(directory):
+    """Every file, and every zstd frame in it."""
+    raw = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
+    found, at = [raw], -1
+    while (at := raw.find(zstandard.FRAME_HEADER, at + 1)) >= 0:
+        found.append(zstandard.ZstdDecompressor().decompressobj().decompress(raw[at:]))
+    return b"".join(found)
+
+
+@pytest.mark.parametrize("codec", [EncryptionCodec(NEW), None], ids=["encrypted", "in the clear"])
+async def test_nothing_of_a_run_from_temporals_client_is_in_the_clear(codec, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    async with (
+        serve(Settings(listen="127.0.0.1:0", data_dir=tmp_path)) as server,
+        await perdure.Client.connect(server.address, codec=codec) as ours,
+        perdure.Worker(ours, task_queue="q", workflows=[everything, refusing], activities=[second_try]),
+    ):
+        converter = temporalio.converter.DataConverter(payload_codec=codec)
+        theirs = await temporalio.client.Client.connect(server.address, data_converter=converter)
+        memo = {"kept": PRIVATE, "removed": PRIVATE}
+        handle = await theirs.start_workflow("everything", PRIVATE, id="w", task_queue="q", memo=memo)
+        await handle.signal("note", PRIVATE)
+        assert await handle.query("notes", PRIVATE) == PRIVATE
+        with pytest.raises(perdure.QueryFailed, match=f"Only {PRIVATE}"):
+            await ours.handle("w").query(notes, "other")
+        assert await handle.execute_update("amend", PRIVATE) == PRIVATE
+        assert await handle.result() == [f"{PRIVATE * 2}Refused {PRIVATE * 2}", PRIVATE, PRIVATE, PRIVATE]
+        assert [item.value async for item in ours.handle("w").stream(progress)] == [PRIVATE]
+
+        with pytest.raises(temporalio.client.WorkflowFailureError) as failed:
+            await theirs.execute_workflow("refusing", PRIVATE, id="r", task_queue="q")
+        assert failed.value.cause.message == f"Refused {PRIVATE}"
+
+        keyless = perdure.Client(server.frontend)
+        runs = [keyless.handle("w", run_id=handle.first_execution_run_id), keyless.handle("w"), keyless.handle("r")]
+        for run in runs:
+            assert (PRIVATE.encode() in (await run.history()).SerializeToString()) == (codec is None)
+    assert (PRIVATE.encode() in stored_bytes(tmp_path)) == (codec is None)
+    assert (PRIVATE in caplog.text) == (codec is None)
+
+
+@pytest.mark.parametrize("codec, cause", [(EncryptionCodec(OLD), "the key new, which is missing"), (None, "no codec")])
+async def test_a_missing_key_stalls_the_run_until_a_worker_has_it(codec, cause):
+    async with Environment(codec=codec, skip_time=False) as env:
+        rotated = await perdure.Client.connect(env.address, codec=EncryptionCodec(NEW | OLD))
+        handle = await env.start(listener, "a", id="w")
+        await rotated.handle("w").signal(note, "b")
+        async with env.worker(listener):
+            assert cause in str(await env.stall_of(handle))
+        async with rotated, perdure.Worker(rotated, task_queue=env.task_queue, workflows=[listener], grace=0):
+            assert await rotated.handle("w").result() == "ab"
+        with pytest.raises(perdure.CodecError, match=cause):
+            await handle.result()
+
+
+async def test_replay_and_the_replay_gate_use_the_codec():
+    codec = EncryptionCodec(NEW)
+    async with Environment(codec=codec) as env, await perdure.Client.connect(env.address) as keyless:
+        async with env.worker(listener):
+            handle = await env.start(listener, "a", id="w")
+            await handle.query("__stack_trace")
+        history = await keyless.handle("w").history()
+        perdure.check_replay(history, [listener], codec=codec)
+        with pytest.raises(perdure.CodecError, match="another key named new"):
+            perdure.check_replay(history, [listener], codec=EncryptionCodec({"new": b"x" * 32}))
+        await eventually(keyless.count)
+        with pytest.raises(perdure.ReplayGateClosed, match="no codec"):
+            await perdure.Worker(keyless, task_queue=env.task_queue, workflows=[listener], build_id="2").__aenter__()
+        await env.serve(listener, replay_gate=True, build_id="3")
+
+
+@pytest.mark.parametrize("replaying", [False, True])
+async def test_a_secret_travels_when_it_is_encrypted(replaying):
+    async with Environment(codec=EncryptionCodec(NEW), replay_every_step=replaying) as env:
+        await env.serve(logging_in, reverse)
+        login = Login(user="ada", password="abc")
+        assert await env.execute(logging_in, login) == Login(user="ada", password="cba")
+        assert "abc" not in repr(login)
+        with pytest.raises(perdure.PayloadError, match="is a secret"):
+            await env.start(logging_in, login, memo={"password": login.password})
+
+
+async def test_a_codec_may_merge_payloads_and_allows_no_secret_unless_it_encrypts():
+    async with Environment(codec=Merging()) as env:
+        await env.serve(everything)
+        handle = await env.start(everything, "a", True)
+        await handle.signal(note, "b")
+        assert await env.result(handle) == ["a", "b"]
+        with pytest.raises(perdure.PayloadError, match="is a secret"):
+            await env.start(logging_in, Login(user="ada", password="abc"))
+
+
+async def test_an_attempt_whose_result_cannot_be_encoded_is_retried():
+    @perdure.activity(name="echo")
+    async def numbered(text: str) -> str:
+        return f"attempt {perdure.activity_info().attempt}"
+
+    class Flaky(Merging):
+        async def encode(self, payloads):
+            if payloads[0].data == b'"attempt 1"':
+                raise OSError("The key service is away")
+            return await super().encode(payloads)
+
+    async with Environment(codec=Flaky()) as env:
+        await env.serve(echoing, numbered)
+        assert await env.execute(echoing, "a") == "attempt 2"
+
+
+async def test_the_manuals_codec_serves_a_program_and_the_command_line(server, monkeypatch, tmp_path):
+    from click.testing import CliRunner
+
+    from perdure_cli.main import main
+
+    monkeypatch.setenv("PERDURE_ADDRESS", server.address)
+    monkeypatch.setenv("PAYLOAD_KEY", base64.b64encode(NEW["new"]).decode())
+    example, names = block_with("docs/codecs.md", "python", "EncryptionCodec"), {}
+    await eval(compiled(example), names)
+    async with (
+        names["client"] as client,
+        perdure.Worker(client, task_queue="q", workflows=[echoing], activities=[echo]),
+    ):
+        assert await client.execute(echoing, PRIVATE, id="w", task_queue="q") == PRIVATE
+    (tmp_path / "payload_keys.py").write_text(example.partition("client =")[0])
+
+    async def describe(*options):
+        return (await asyncio.to_thread(CliRunner().invoke, main, ["describe", "w", *options])).output
+
+    assert PRIVATE in await describe("--codec", f"{tmp_path}/payload_keys.py:codec")
+    assert "binary/encrypted" in await describe()
+    assert "has no object other" in await describe("--codec", f"{tmp_path}/payload_keys.py:other")
+
+
+@pytest.mark.parametrize("keys", [{}, {"short": b"k" * 16}, {"text": "k" * 32}])
+def test_bad_keys_are_refused(keys):
+    with pytest.raises(ValueError, match="key"):
+        EncryptionCodec(keys)
