@@ -90,6 +90,7 @@ class LocalRun:
                 task_queue=queue,
                 workflows=self._code.workflows,
                 activities=self._code.activities,
+                dependencies=self._code.dependencies,
                 replay_gate=False,
                 grace=0,
             )

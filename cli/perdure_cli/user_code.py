@@ -8,6 +8,7 @@ import click
 
 import perdure
 from perdure.catalog import LoadedCode, by_name, import_source
+from perdure.dependencies import by_type
 
 Loaded = TypeVar("Loaded")
 
@@ -20,9 +21,10 @@ def load_code(sources: Sequence[str]) -> LoadedCode:
     try:
         workflows = by_name((each for found in loaded for each in found.workflows), perdure.Workflow)
         activities = by_name((each for found in loaded for each in found.activities), perdure.Activity)
+        providers = by_type(each for found in loaded for each in found.dependencies)
     except (TypeError, ValueError, NameError) as error:
         raise click.ClickException(f"{', '.join(sources)} cannot be served: {error}") from None
-    return LoadedCode(list(workflows.values()), list(activities.values()))
+    return LoadedCode(list(workflows.values()), list(activities.values()), list(providers.values()))
 
 
 def load_codec(reference: str) -> perdure.PayloadCodec:

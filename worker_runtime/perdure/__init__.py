@@ -27,6 +27,7 @@ from perdure.context import (
     upsert_search_attributes,
     wait_until,
 )
+from perdure.dependencies import Provider, dependency, provides
 from perdure.failures import (
     ActivityError,
     AlreadyStarted,
@@ -83,6 +84,7 @@ __all__ = [
     "PayloadCodec",
     "PayloadError",
     "PermissionDenied",
+    "Provider",
     "Query",
     "QueryFailed",
     "ReplayGateClosed",
@@ -118,12 +120,14 @@ __all__ = [
     "cancel_workflow",
     "check_replay",
     "continue_as_new",
+    "dependency",
     "heartbeat",
     "info",
     "load",
     "logger",
     "now",
     "patched",
+    "provides",
     "sleep",
     "stall",
     "upsert_memo",

@@ -4,18 +4,22 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import types
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from temporalio.api.command.v1 import Command, ScheduleActivityTaskCommandAttributes
 
+from perdure.activity_signature import ActivitySignature
+from perdure.dependencies import dependency
 from perdure.options import ActivityOptions, activity_command
-from perdure.payloads import FunctionSignature, Signature
+from perdure.payloads import Signature
 from perdure.replay.commands import CANCEL_ACTIVITY
 from perdure.replay.instance import ActivityTarget, PendingCommand, WorkflowInstance, running
 from perdure_protocol.names import NAMESPACE_HEADER
 
 Params = ParamSpec("Params")
+Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
 
 # Set while a workflow function is called directly, as in a unit test. Plain `def` activities must then be awaitable.
@@ -25,10 +29,12 @@ in_direct_call = contextvars.ContextVar("in_direct_call", default=False)
 class Activity(Generic[Params, Result]):
     """An activity. In a workflow, a call schedules it. Anywhere else, a call runs its function directly."""
 
+    # Set if it is defined in a class: its function, with `self`.
+    _method: Callable[..., Any] | None = None
+
     def __init__(self, signature: Signature, function: Callable[..., Any] | None, options: ActivityOptions) -> None:
         self.name = signature.name
-        self.signature = signature
-        self.function = function
+        self._implement(signature, function)
         self.threaded = not inspect.iscoroutinefunction(function)
         self._options = options
         command = activity_command(self.name, options)
@@ -38,6 +44,27 @@ class Activity(Generic[Params, Result]):
         )
         self._command = command.SerializeToString()
 
+    def _implement(self, signature: Signature, function: Callable[..., Any] | None) -> None:
+        self.signature = signature
+        self.function = self.by_position = function
+        if function and isinstance(signature, ActivitySignature):
+            self.by_position = signature.by_position(function)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        function = self.function
+        if function and _is_method_of(owner, name, function):
+            self._method = function
+            signature = ActivitySignature(self.name, types.MethodType(function, owner))
+            self._implement(signature, _on_dependency(owner, function))
+
+    def __get__(
+        self: "Activity[Concatenate[Any, Rest], Result]", instance: object, owner: type | None = None
+    ) -> "Activity[Rest, Result]":
+        """A method's `self` is the instance that it is taken from or, if none, the worker's dependency of its class."""
+        if instance is None or self._method is None:
+            return self  # type: ignore[return-value]
+        return Activity(self.signature, types.MethodType(self._method, instance), self._options)
+
     def options(self, **options: Unpack[ActivityOptions]) -> "Activity[Params, Result]":
         """The same activity, to be called with these options."""
         return Activity(self.signature, self.function, self._options | options)
@@ -46,7 +73,7 @@ class Activity(Generic[Params, Result]):
         self, function: Callable[Params, Coroutine[Any, Any, Result]] | Callable[Params, Result]
     ) -> "Activity[Params, Result]":
         """The same activity with another implementation, to give to a worker: a bound method, or a fake for a test."""
-        signature = self.signature if self.function else FunctionSignature(self.name, function)
+        signature = self.signature if self.function else ActivitySignature(self.name, function)
         return Activity(signature, function, self._options)
 
     def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Coroutine[Any, Any, Result]:
@@ -93,6 +120,21 @@ class Activity(Generic[Params, Result]):
             await pending.wait()
 
 
+def _is_method_of(owner: type, name: str, function: Callable[..., Any]) -> bool:
+    is_defined_there = getattr(function, "__qualname__", "") == f"{owner.__qualname__}.{name}"
+    return is_defined_there and next(iter(inspect.signature(function).parameters), "") == "self"
+
+
+def _on_dependency(owner: type, method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return method(dependency(owner), *args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return call_async if inspect.iscoroutinefunction(method) else call
+
+
 async def _call_on_a_thread(call: Callable[[], Any]) -> Any:
     result = await asyncio.to_thread(contextvars.Context().run, call)
     return await result if inspect.isawaitable(result) else result
@@ -117,7 +159,7 @@ def activity(
     """Makes a function an activity. An `async def` runs on the worker's loop, and a plain `def` on a thread."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        made: Activity[..., Any] = Activity(FunctionSignature(name or function.__name__, function), function, options)
+        made: Activity[..., Any] = Activity(ActivitySignature(name or function.__name__, function), function, options)
         return functools.update_wrapper(made, function, updated=())
 
     return decorate(function) if function else decorate

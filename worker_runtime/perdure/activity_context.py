@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -55,6 +56,11 @@ class ActivityInfo:
     @property
     def header(self) -> dict[str, Any]:
         return decode_map(self._scheduled.header.fields)
+
+    @property
+    def _dependencies(self) -> Mapping[type, Any]:
+        """Only a worker's attempts have any."""
+        return {}
 
     def _release_slot(self) -> None:
         """Only a worker's attempts hold a slot."""

@@ -14,6 +14,7 @@ from temporalio.api.history.v1 import HistoryEvent
 
 from perdure.activities import Activity
 from perdure.codecs.codec import PayloadCodec, encrypts
+from perdure.dependencies import Provider
 from perdure.replay import determinism
 from perdure.replay.deadlock_detector import DeadlockDetector
 from perdure.replay.errors import Stalled
@@ -29,6 +30,7 @@ Served = TypeVar("Served", Workflow[..., Any], Activity[..., Any])
 class LoadedCode(NamedTuple):
     workflows: list[Workflow[..., Any]]
     activities: list[Activity[..., Any]]
+    dependencies: list[Provider]
 
 
 class LoadError(Exception):
@@ -40,9 +42,12 @@ class NotServed(Stalled):
 
 
 def load(source: str | Path) -> LoadedCode:
-    """Imports a .py file or a module, and finds the workflows and activities that it defines or imports."""
+    """Imports a .py file or a module, and finds the workflows, activities and providers that it defines or imports."""
     values = list(vars(import_source(str(source))).values())
-    found = LoadedCode(_implemented(values, Workflow), _implemented(values, Activity))
+    providers = list(dict.fromkeys(each for each in values if isinstance(each, Provider)))
+    # The worker has an instance of each provided class, and so can serve its methods.
+    values += [member for each in providers for member in vars(each.kind).values()]
+    found = LoadedCode(_implemented(values, Workflow), _implemented(values, Activity), providers)
     if not found.workflows and not found.activities:
         raise LoadError(f"{source} has no @perdure.workflow or @perdure.activity.")
     return found

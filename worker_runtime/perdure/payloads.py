@@ -26,7 +26,6 @@ _BYTES = Payload(metadata={"encoding": b"binary/plain"})
 _NULL = Payload(metadata={"encoding": b"binary/null"})
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _SCALARS = (str, int, float, bool, bytes, NoneType)
 # The kinds of pydantic schema that give only built-in values, for which == is a complete check.
 _PLAIN_SCHEMAS = frozenset(["any", "none", "bool", "int", "float", "str", "list", "dict", "tuple", "nullable", "union"])
@@ -417,12 +416,14 @@ def untyped_signature(name: str) -> Signature:
 class FunctionSignature(Signature):
     """Reads a function's hints at first use, so that they may name types that are defined later."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], *, keyword_only: bool = False) -> None:
         super().__init__(name)
         self._function = function
         self._signature = inspect.signature(function)
         for parameter in self._signature.parameters.values():
-            if parameter.kind is parameter.KEYWORD_ONLY or parameter.kind is parameter.VAR_KEYWORD:
+            if (
+                parameter.kind is parameter.KEYWORD_ONLY and not keyword_only
+            ) or parameter.kind is parameter.VAR_KEYWORD:
                 raise TypeError(f"{name} cannot take `{parameter.name}` by keyword only: arguments travel by position.")
         self._descriptions = [f"The argument `{parameter}` of {name}" for parameter in self._signature.parameters]
 
@@ -439,10 +440,10 @@ class FunctionSignature(Signature):
         named, required, rest = [], 0, None
         for parameter in self._signature.parameters.values():
             each = codec(self._hints.get(parameter.name, Any))
-            if parameter.kind in _POSITIONAL:
+            if parameter.kind is not parameter.VAR_POSITIONAL:
                 named.append(each)
                 if parameter.default is parameter.empty:
-                    required += 1
+                    required = len(named)
             else:
                 rest = each
         return named, required, rest

@@ -52,6 +52,6 @@ def command(
     from perdure_cli.worker_process import exit_if_activities_hang, run_worker
 
     found = load_code(sources)
-    options |= {"workflows": found.workflows, "activities": found.activities, "replay_gate": not skip_replay_gate}
+    options |= found._asdict() | {"replay_gate": not skip_replay_gate}
     run(run_worker(address, namespace, health, codec, options), log_level, add_run_fields)
     exit_if_activities_hang()

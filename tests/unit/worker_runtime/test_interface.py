@@ -70,7 +70,7 @@ def test_importing_loads_nothing_of_the_server_or_of_kubernetes_and_changes_no_c
 
 
 def test_mistakes_in_declarations_are_named():
-    async def body(*, flag: bool) -> None: ...
+    async def body(*rest: int, flag: bool) -> None: ...
 
     with pytest.raises(TypeError, match="must be an `async def`"):
         perdure.workflow(lambda: None)
@@ -91,7 +91,7 @@ def test_loading_finds_what_a_file_defines_or_imports(tmp_path, monkeypatch):
         "elsewhere = perdure.activity_named('other')\n@perdure.workflow\nasync def flow(): ..."
     )
     found = perdure.load(tmp_path / "random.py")
-    assert [[each.name for each in kind] for kind in found] == [["flow"], ["step"]]
+    assert [[each.name for each in kind] for kind in found] == [["flow"], ["step"], []]
     assert hasattr(sys.modules["random"], "choice")
 
 

@@ -11,6 +11,7 @@ from perdure.client.client import Client, StartOptions
 from perdure.client.handle import Handle
 from perdure.codecs.codec import PayloadCodec
 from perdure.context import datetime_from_nanos
+from perdure.dependencies import Provider
 from perdure.options import Seconds, as_timedelta
 from perdure.testing.time_skipping import SkippingClock, TimeSkippingEndpoint
 from perdure.worker.worker import Worker
@@ -19,6 +20,7 @@ from perdure_protocol.util.background import Background
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
+Served = Workflow[..., Any] | Activity[..., Any] | Provider
 
 _SLEEP_QUEUE = "perdure-testing"
 
@@ -66,19 +68,20 @@ class Environment:
     async def __aexit__(self, *exception: object) -> None:
         await self._stack.aclose()
 
-    def worker(self, *served: Workflow[..., Any] | Activity[..., Any], **options: Any) -> Worker:
-        """A worker to use in `async with`. Of two activities with one name, the later replaces the earlier."""
+    def worker(self, *served: Served, **options: Any) -> Worker:
+        """A worker to use in `async with`. A later activity or provider replaces an earlier of its name or type."""
         options = {"task_queue": self.task_queue, "grace": 0, "workflow_slots": 16, "replay_gate": False, **options}
         if self.replay_every_step:
             options["cached_runs"] = 0
         return Worker(
             self.client,
-            workflows=[each for each in served if not isinstance(each, Activity)],
+            workflows=[each for each in served if not isinstance(each, Activity | Provider)],
             activities={each.name: each for each in served if isinstance(each, Activity)}.values(),
+            dependencies={each.kind: each for each in served if isinstance(each, Provider)}.values(),
             **options,
         )
 
-    async def serve(self, *served: Workflow[..., Any] | Activity[..., Any], **options: Any) -> Worker:
+    async def serve(self, *served: Served, **options: Any) -> Worker:
         """Runs a worker until the environment closes."""
         return await self._stack.enter_async_context(self.worker(*served, **options))
 

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 import threading
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Mapping
 from typing import Any, Self, TypeVar
 
 from temporalio.api.common.v1 import Payload, Payloads
@@ -79,6 +79,10 @@ class Attempt(ActivityInfo):
         return self._scheduled
 
     @property
+    def _dependencies(self) -> Mapping[type, Any]:
+        return self.context.dependencies
+
+    @property
     def has_unsent_heartbeat(self) -> bool:
         return self._heartbeats != self.heartbeats_sent
 
@@ -122,7 +126,7 @@ class Attempt(ActivityInfo):
     ) -> BaseException | None:
         """Fills in the result, or returns the error. Await it through `isolate`, in the task `runner`."""
         activity, self.result = self.activity, result
-        function, signature = activity.function, activity.signature
+        function, signature = activity.by_position, activity.signature
         assert function
         try:
             args = signature.decode(self._scheduled.input)

@@ -13,6 +13,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, GetClust
 from perdure.activities import Activity
 from perdure.catalog import Catalog, by_name
 from perdure.client.client import Client
+from perdure.dependencies import Provider, by_type, open_all
 from perdure.options import Versioning, choose
 from perdure.worker.activity_tasks import ActivityTasks
 from perdure.worker.replay_gate import check_replay_gate, fingerprint
@@ -44,6 +45,7 @@ class Worker:
         task_queue: str,
         workflows: Iterable[Workflow[..., Any]] = (),
         activities: Iterable[Activity[..., Any]] = (),
+        dependencies: Iterable[Provider] = (),
         only: Literal["workflows", "activities"] | None = None,
         workflow_slots: int = 200,
         activity_slots: int = 200,
@@ -66,6 +68,7 @@ class Worker:
         self._client = client
         self._catalog = Catalog(workflows, client.tuning, client.connection.codec)
         self._activities = by_name(activities, Activity)
+        self._providers = by_type(dependencies)
         self.build_id = build_id or fingerprint(self._catalog.workflows.values())
         self._only = only
         self._workflow_slots = workflow_slots
@@ -99,7 +102,8 @@ class Worker:
                 await check_replay_gate(
                     self._client, self._catalog, self.task_queue, self.build_id, self._deployment, self._replay_gate
                 )
-            self._start(cleanup)
+            providers = () if self._only == "workflows" else self._providers.values()
+            self._start(await open_all(providers, cleanup), cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -147,11 +151,12 @@ class Worker:
         if WORKER_PROTOCOL not in server.supported_clients:
             raise FailedPrecondition("The server is older than this worker. Upgrade the server.")
 
-    def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
+    def _start(self, dependencies: dict[type, Any], cleanup: contextlib.AsyncExitStack) -> None:
         # The definition compiler is slow to import, and a process with only a client never needs it.
         from perdure.definitions import BuiltIns
 
         self._context = context = WorkerContext(self._client, self.task_queue, self._deployment)
+        context.dependencies = dependencies
         context.background.spawn(context.session.keep_alive())
         built_ins = BuiltIns(self._client, self.task_queue)
         cleanup.push_async_callback(built_ins.close)

@@ -34,6 +34,7 @@ class WorkerContext:
         self.background = Background()
         self.session = Session(client.connection, self.background)
         self.stopping = False
+        self.dependencies: dict[type, Any] = {}
         self.counters = WorkerCounters()
         self.spans = tracing.active()
         self._first_requeued: dict[str, float] = {}
