@@ -1,8 +1,9 @@
 """Durable workflows in ordinary asyncio."""
 
 from perdure.activities import Activity, activity, activity_named
-from perdure.activity_context import ActivityInfo, SignalFromActivity, activity_info, heartbeat
+from perdure.activity_context import ActivityInfo, SignalFromActivity, activity_info, finish_elsewhere, heartbeat
 from perdure.catalog import LoadError, load
+from perdure.client.activity_handle import ActivityHandle
 from perdure.client.blocking import block_on
 from perdure.client.client import Client, StartOptions
 from perdure.client.connection import OutcomeUnknown
@@ -57,6 +58,7 @@ from perdure_protocol.errors import AlreadyExists, CallError, NotFound, Permissi
 __all__ = [
     "Activity",
     "ActivityError",
+    "ActivityHandle",
     "ActivityInfo",
     "ActivityOptions",
     "AlreadyExists",
@@ -121,6 +123,7 @@ __all__ = [
     "check_replay",
     "continue_as_new",
     "dependency",
+    "finish_elsewhere",
     "heartbeat",
     "info",
     "load",

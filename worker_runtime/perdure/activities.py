@@ -12,6 +12,7 @@ from temporalio.api.command.v1 import Command, ScheduleActivityTaskCommandAttrib
 
 from perdure.activity_signature import ActivitySignature
 from perdure.dependencies import dependency
+from perdure.functions import is_async
 from perdure.options import ActivityOptions, activity_command
 from perdure.payloads import Signature
 from perdure.replay.commands import CANCEL_ACTIVITY
@@ -32,7 +33,12 @@ class Activity(Generic[Params, Result]):
     # Set if it is defined in a class: its function, with `self`.
     _method: Callable[..., Any] | None = None
 
-    def __init__(self, signature: Signature, function: Callable[..., Any] | None, options: ActivityOptions) -> None:
+    def __init__(
+        self, signature: Signature, function: Callable[..., Any] | None, options: ActivityOptions, process: bool = False
+    ) -> None:
+        if process:
+            _check_for_process(signature.name, function, options)
+        self.process = process
         self.name = signature.name
         self._implement(signature, function)
         self.threaded = not inspect.iscoroutinefunction(function)
@@ -67,7 +73,7 @@ class Activity(Generic[Params, Result]):
 
     def options(self, **options: Unpack[ActivityOptions]) -> "Activity[Params, Result]":
         """The same activity, to be called with these options."""
-        return Activity(self.signature, self.function, self._options | options)
+        return Activity(self.signature, self.function, self._options | options, self.process)
 
     def implemented_by(
         self, function: Callable[Params, Coroutine[Any, Any, Result]] | Callable[Params, Result]
@@ -120,6 +126,13 @@ class Activity(Generic[Params, Result]):
             await pending.wait()
 
 
+def _check_for_process(name: str, function: Any, options: ActivityOptions) -> None:
+    if is_async(function) or not function.__qualname__.isidentifier():
+        raise TypeError(f"{name} runs in a process, so it must be a plain `def` at the top level of a module.")
+    if options.get("heartbeat_timeout"):
+        raise ValueError(f"{name} runs in a process, which sends no heartbeats. Give it a `timeout` instead.")
+
+
 def _is_method_of(owner: type, name: str, function: Callable[..., Any]) -> bool:
     is_defined_there = getattr(function, "__qualname__", "") == f"{owner.__qualname__}.{name}"
     return is_defined_there and next(iter(inspect.signature(function).parameters), "") == "self"
@@ -152,14 +165,24 @@ def activity(function: Callable[Params, Coroutine[Any, Any, Result]], /) -> Acti
 @overload
 def activity(function: Callable[Params, Result], /) -> Activity[Params, Result]: ...
 @overload
-def activity(*, name: str | None = None, **options: Unpack[ActivityOptions]) -> _Decorator: ...
+def activity(*, name: str | None = None, process: bool = False, **options: Unpack[ActivityOptions]) -> _Decorator: ...
 def activity(
-    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Unpack[ActivityOptions]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    process: bool = False,
+    **options: Unpack[ActivityOptions],
 ) -> Any:
-    """Makes a function an activity. An `async def` runs on the worker's loop, and a plain `def` on a thread."""
+    """Makes a function an activity. An `async def` runs on the worker's loop, and a plain `def` on a thread.
+
+    With `process`, a plain `def` runs in one of the worker's child processes, and so can use a core of its own.
+    """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        made: Activity[..., Any] = Activity(ActivitySignature(name or function.__name__, function), function, options)
+        made: Activity[..., Any] = Activity(
+            ActivitySignature(name or function.__name__, function), function, options, process
+        )
         return functools.update_wrapper(made, function, updated=())
 
     return decorate(function) if function else decorate

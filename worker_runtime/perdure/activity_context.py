@@ -1,10 +1,11 @@
 """The API for activity code: information about the current attempt, and heartbeats."""
 
 import asyncio
+import base64
 import contextvars
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from temporalio.api.command.v1 import ScheduleActivityTaskCommandAttributes
 from temporalio.api.common.v1 import Payload, Payloads
@@ -21,6 +22,7 @@ class ActivityInfo:
     attempt = 1
     # Why the attempt should stop: cancelled, timed_out, lost or worker_stopping.
     stop_reason: str | None = None
+    token = b""
     _timeout_seconds = 0.0
     _threaded = False
     _earlier_details = Payloads()
@@ -43,6 +45,11 @@ class ActivityInfo:
     def idempotency_key(self) -> str:
         """The same in every attempt of this call, and in no other call."""
         return f"{self.run_id}-{self.activity_id}"
+
+    @property
+    def task_token(self) -> str:
+        """Names this attempt to `client.activity`. It is safe in a URL."""
+        return base64.urlsafe_b64encode(self.token).decode().rstrip("=")
 
     @property
     def timeout(self) -> timedelta:
@@ -89,6 +96,16 @@ def heartbeat(*details: Any) -> None:
     info._heartbeats += 1
     if info._threaded and info.stop_reason:
         raise asyncio.CancelledError(info.stop_reason)
+
+
+class FinishesElsewhere(BaseException):
+    """Not an Exception, so that the activity's own handlers let it pass."""
+
+
+def finish_elsewhere() -> NoReturn:
+    """Ends the function, and leaves the attempt open for whoever has its `task_token`."""
+    activity_info()
+    raise FinishesElsewhere
 
 
 def release_slot() -> None:

@@ -141,6 +141,18 @@ def write_failure(error: BaseException, into: FailureMessage, policy: RetryPolic
         into.application_failure_info.non_retryable = True
 
 
+def write_activity_failure(error: BaseException, into: FailureMessage, policy: RetryPolicy | None = None) -> None:
+    write_failure(error, into, policy)
+    if into.WhichOneof("failure_info") != "application_failure_info":
+        # The server accepts only application failures, but an activity that uses a client can raise other kinds.
+        into.application_failure_info.type = type(error).__name__
+
+
+def invalid_result(activity: str, error: Exception) -> ApplicationError:
+    message = f"{activity} returned a wrong result. {text_of(error)}"
+    return ApplicationError(message, type="InvalidResult", non_retryable=True)
+
+
 def text_of(value: object) -> str:
     """`str`, for an object whose `__str__` may be broken."""
     try:

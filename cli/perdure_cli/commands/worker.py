@@ -17,6 +17,7 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 @click.option("--only", type=click.Choice(["workflows", "activities"]), help="Take no tasks of the other kind.")
 @click.option("--workflow-slots", type=click.IntRange(2), default=200, help="Maximum concurrent workflow tasks.")
 @click.option("--activity-slots", type=click.IntRange(1), default=200, help="Maximum concurrent activities.")
+@click.option("--processes", type=click.IntRange(1), help="For activities with process=True.  [default: one a core]")
 @click.option("--cached-runs", type=click.IntRange(0), default=2000, help="Runs kept in memory between tasks.")
 @click.option("--grace", type=click.FloatRange(0), default=25, help="Seconds to let activities finish after SIGTERM.")
 @click.option("--build-id", envvar="PERDURE_BUILD_ID", help="Names this code.  [default: a hash of its files]")

@@ -116,7 +116,7 @@ async def confirm_canceled(
 
 
 async def reclaim(context: HandlerContext, request: worker.ReclaimTaskRequest) -> worker.ReclaimTaskResponse:
-    check_name("session", request.session)
+    check_name("session", request.session, required=False)
     token, session = read_token(request.task_token), session_of(request.session)
     await context.runs.update(
         token.namespace, token.workflow_id, token.run_id, lambda run: sessions.reclaim(run, token, session)

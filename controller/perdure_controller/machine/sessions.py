@@ -14,10 +14,14 @@ def holders(run: Run) -> list[str]:
 
 
 def reclaim(run: Run, token: TaskToken, session: str) -> None:
-    """A worker's session ids sort by age, so `max` keeps a late request from moving a task to an older session."""
+    """A worker's session ids sort by age, so `max` keeps a late request from moving a task to an older session.
+
+    An empty session detaches an activity for good, so that it outlives its worker.
+    """
     if token.scheduled_event_id in run.activities:
         activity = activities.from_token(run, token)
-        activity.progress.session = max(activity.progress.session, session)
+        current = activity.progress.session
+        activity.progress.session = max(current, session) if current and session else ""
         run.change_activity(activity)
     else:
         task = workflow_tasks.from_token(run, token)

@@ -30,7 +30,7 @@ async def test_the_manuals_file_is_served_with_its_providers_and_methods(env, tm
 
 async def test_the_manuals_test_replaces_a_dependency(env):
     replacing = block_with("docs/dependencies.md", "python", "with_history")
-    await eval(compiled(EXAMPLE + replacing), {"perdure_env": env})
+    await eval(compiled(EXAMPLE + replacing), {"__name__": __name__, "perdure_env": env})
 
 
 async def test_a_dependency_is_opened_once_and_closed_even_after_an_error(env):

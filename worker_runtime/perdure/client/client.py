@@ -8,7 +8,9 @@ from typing import Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
 from temporalio.api.workflowservice import v1 as api
 
+from perdure.activities import Activity
 from perdure.activity_context import refuse_signal_from_activity
+from perdure.client.activity_handle import ActivityHandle
 from perdure.client.connection import NamespaceConnection
 from perdure.client.deployments import Deployments
 from perdure.client.handle import Handle
@@ -21,7 +23,7 @@ from perdure.client.status import RunSummary
 from perdure.codecs.codec import PayloadCodec
 from perdure.messages import Signal
 from perdure.options import RunOptions, Seconds, Start, apply_run_options, choose, refuse_unknown, set_durations
-from perdure.payloads import ANY, Signature
+from perdure.payloads import ANY, UNKNOWN, Signature
 from perdure.telemetry import tracing
 from perdure.workflows import Workflow, signature_of
 from perdure_protocol import calls, names
@@ -183,6 +185,14 @@ class Client:
     def handle(self, id: str, workflow: Workflow[..., Any] | None = None, *, run_id: str = "") -> Handle[Any]:
         """To signal, query, update, cancel, terminate, describe or wait for a workflow. `workflow` types the result."""
         return Handle(self.connection, id, workflow.signature.result if workflow else ANY, run_id, pinned=True)
+
+    @overload
+    def activity(self, task_token: str, activity: Activity[..., Result]) -> ActivityHandle[Result]: ...
+    @overload
+    def activity(self, task_token: str) -> ActivityHandle[Any]: ...
+    def activity(self, task_token: str, activity: Activity[..., Any] | None = None) -> ActivityHandle[Any]:
+        """To finish an attempt that called `finish_elsewhere`. `activity` types the result."""
+        return ActivityHandle(self.connection, task_token, activity.signature.result if activity else UNKNOWN)
 
     @property
     def schedules(self) -> Schedules:

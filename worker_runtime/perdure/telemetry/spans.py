@@ -18,6 +18,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from temporalio.api.common.v1 import Header
 
 from perdure.activity_context import ActivityInfo
+from perdure.codecs.codec import CodecError
 from perdure.failures import text_of
 from perdure.payloads import ANY, PayloadError
 from perdure.replay.instance import PendingCommand, WorkflowInstance
@@ -142,7 +143,7 @@ def _read(header: Header) -> Context | None:
     """Any client can write a header, and a bad one must not stall the run."""
     try:
         carrier = ANY.decode(header.fields[TRACE_HEADER]) if TRACE_HEADER in header.fields else None
-    except PayloadError:
+    except (PayloadError, CodecError):
         return None
     if not isinstance(carrier, dict):
         return None

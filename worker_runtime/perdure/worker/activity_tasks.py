@@ -10,8 +10,9 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 
 from perdure.activities import Activity
+from perdure.activity_context import FinishesElsewhere
 from perdure.codecs.codec import CodecError
-from perdure.failures import ApplicationError, write_failure
+from perdure.failures import ApplicationError, write_activity_failure
 from perdure.logs import log
 from perdure.worker.attempt import Attempt
 from perdure.worker.heartbeats import Heartbeats
@@ -19,7 +20,7 @@ from perdure.worker.slots import Slots
 from perdure.worker.worker_context import WorkerContext
 from perdure_protocol import calls
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
+from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, ReclaimTaskRequest
 from perdure_protocol.util.logs import log_fields
 
 _MAX_POLLS = 32
@@ -142,7 +143,8 @@ class ActivityTasks:
                 error = await attempt.isolate(running)
                 if attempt.publisher:
                     error = await attempt.publisher.flush() or error
-                context.counters.count_attempt(attempt.name, error is not None, context.clock() - attempt.began)
+                failed = error is not None and not isinstance(error, FinishesElsewhere)
+                context.counters.count_attempt(attempt.name, failed, context.clock() - attempt.began)
             finally:
                 del self.heartbeats.running[attempt]
                 if attempt in self.slotless:
@@ -178,6 +180,9 @@ class ActivityTasks:
         reason = attempt.stop_reason
         if reason in ("lost", "timed_out"):
             return
+        if isinstance(error, FinishesElsewhere):
+            await self._detach(attempt)
+            return
         policy: RetryPolicy | None = attempt.scheduled.retry_policy
         if isinstance(error, asyncio.CancelledError):
             # The substituted failure is not the activity's own, so the policy's error classes do not apply.
@@ -201,14 +206,16 @@ class ActivityTasks:
         )
         await self._fail(attempt.token, error, attempt, policy)
 
+    async def _detach(self, attempt: Attempt) -> None:
+        """Moves the attempt to no session, so that it does not fail when this worker goes."""
+        request = ReclaimTaskRequest(namespace=self._context.connection.namespace, task_token=attempt.token)
+        await self._context.report(calls.RECLAIM_TASK, request)
+
     async def _fail(
         self, token: bytes, error: BaseException, attempt: Attempt | None = None, policy: RetryPolicy | None = None
     ) -> None:
         request = self._context.with_identity(api.RespondActivityTaskFailedRequest(task_token=token))
-        write_failure(error, request.failure, policy)
-        if request.failure.WhichOneof("failure_info") != "application_failure_info":
-            # The server accepts only application failures, but an activity that uses a client can raise other kinds.
-            request.failure.application_failure_info.type = type(error).__name__
+        write_activity_failure(error, request.failure, policy)
         if attempt and attempt.has_unsent_heartbeat:
             request.last_heartbeat_details.CopyFrom(attempt.take_details())
         try:

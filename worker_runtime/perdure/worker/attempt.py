@@ -14,7 +14,7 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
 from perdure.activities import Activity
 from perdure.activity_context import ActivityInfo, Scheduled, SignalFromActivity, current_attempt
-from perdure.failures import ApplicationError, invalid_input, text_of
+from perdure.failures import ApplicationError, invalid_input, invalid_result
 from perdure.payloads import PayloadError
 from perdure.replay.instance import WorkflowInstance
 from perdure.worker.publisher import Publisher
@@ -30,7 +30,6 @@ _NEW_PUBLISHER = threading.Lock()
 
 class Attempt(ActivityInfo):
     activity: Activity[..., Any]
-    token: bytes
     heartbeat_seconds: float
     # Set when the worker admits the attempt.
     began: float
@@ -155,9 +154,7 @@ class Attempt(ActivityInfo):
         try:
             self.context.connection.encoding(signature.result.append, value, result, "It")
         except Exception as error:
-            return ApplicationError(
-                f"{self.name} returned a wrong result. {text_of(error)}", type="InvalidResult", non_retryable=True
-            )
+            return invalid_result(self.name, error)
         return None
 
     async def _run_on_a_thread(self, threads: concurrent.futures.Executor, function: Any, args: list[Any]) -> Any:

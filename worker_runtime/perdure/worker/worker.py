@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -16,6 +17,7 @@ from perdure.client.client import Client
 from perdure.dependencies import Provider, by_type, open_all
 from perdure.options import Versioning, choose
 from perdure.worker.activity_tasks import ActivityTasks
+from perdure.worker.processes import ProcessPool
 from perdure.worker.replay_gate import check_replay_gate, fingerprint
 from perdure.worker.worker_context import WorkerContext
 from perdure.worker.workflow_tasks import WorkflowTasks
@@ -49,6 +51,7 @@ class Worker:
         only: Literal["workflows", "activities"] | None = None,
         workflow_slots: int = 200,
         activity_slots: int = 200,
+        processes: int | None = None,
         cached_runs: int = 2000,
         grace: float = 25,
         build_id: str | None = None,
@@ -60,6 +63,8 @@ class Worker:
     ) -> None:
         if workflow_slots < 2 or activity_slots < 1 or cached_runs < 0:
             raise ValueError("A worker needs at least 2 workflow slots, 1 activity slot and 0 cached runs.")
+        if processes is not None and processes < 1:
+            raise ValueError("A worker's pool needs at least 1 process.")
         if not task_queue:
             raise ValueError("A worker needs a task queue.")
         choose("versioning", versioning, VERSIONING)
@@ -73,6 +78,7 @@ class Worker:
         self._only = only
         self._workflow_slots = workflow_slots
         self._activity_slots = activity_slots
+        self._processes = processes or os.cpu_count() or 1
         self._cached_runs = cached_runs
         self._grace = grace
         self._versioning = versioning if deployment else None
@@ -167,7 +173,8 @@ class Worker:
                 cleanup.callback(threads.shutdown, wait=False)
             context.background.spawn(built_ins.run())
             built_in = by_name(built_ins.activities, Activity)
-            self._activity_tasks = ActivityTasks(context, self._activities, built_in, self._activity_slots, threads)
+            own = self._with_processes(cleanup)
+            self._activity_tasks = ActivityTasks(context, own, built_in, self._activity_slots, threads)
             self._activity_tasks.start()
             cleanup.callback(self._activity_tasks.heartbeats.close)
         if self._only != "activities":
@@ -180,6 +187,12 @@ class Worker:
             if self._activity_tasks:
                 self._activity_tasks.fast_path = self._workflow_tasks
         cleanup.push_async_callback(context.background.close)
+
+    def _with_processes(self, cleanup: contextlib.AsyncExitStack) -> dict[str, Activity[..., Any]]:
+        """The worker's own activities, with those that run in a process served by its pool."""
+        pool = ProcessPool(self._processes, self._client.connection.encrypts)
+        cleanup.callback(pool.close)
+        return {name: pool.serve(each) if each.process else each for name, each in self._activities.items()}
 
     async def _stop(self, grace: float) -> None:
         context, workflows, activities = self._context, self._workflow_tasks, self._activity_tasks
