@@ -3,7 +3,8 @@
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.runs import Runs
 
-TICK_SECONDS = 0.1
+# Long enough for a short run to close first, even on a busy host: an open run's summary takes a checkpoint.
+TICK_SECONDS = 0.25
 
 
 class VisibilityQueue:
