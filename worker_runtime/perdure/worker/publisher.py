@@ -11,7 +11,7 @@ from perdure.failures import ApplicationError
 from perdure.item_buffer import ItemBuffer
 from perdure.worker.worker_context import WorkerContext
 from perdure_protocol import calls
-from perdure_protocol.errors import CallError, NotFound
+from perdure_protocol.errors import CallError, FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.limits import MIB, UNSENT_ITEM_BYTES
 from perdure_protocol.proto.items_pb2 import PublishItemsRequest
 
@@ -31,7 +31,7 @@ class Publisher:
         self._lock = threading.Lock()
         self._unsent = ItemBuffer()
         self._is_sending = False
-        self._refusal: str | None = None
+        self._refusal: CallError | None = None
 
     def add(self, stream: str, payload: Payload) -> None:
         with self._lock:
@@ -74,10 +74,13 @@ class Publisher:
             await self._context.connection.call(calls.PUBLISH_ITEMS, request, "forever")
         except CallError as error:
             with self._lock:
-                self._refusal, self._unsent = error.message, ItemBuffer()
+                self._refusal, self._unsent = error, ItemBuffer()
             if isinstance(error, NotFound):
                 self._on_lost()
 
 
-def _refused(reason: str) -> ApplicationError:
-    return ApplicationError(f"Its items were refused. {reason}", type="StreamRefused", non_retryable=True)
+def _refused(error: CallError) -> ApplicationError:
+    past_a_limit = isinstance(error, InvalidArgument | FailedPrecondition)
+    return ApplicationError(
+        f"Its items were refused. {error.message}", type="StreamRefused", non_retryable=past_a_limit
+    )
