@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # Tests start hundreds of Python processes. Without cached bytecode, each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo cluster quick test compat conformance check generate bench setup tools
+.PHONY: demo cluster quick test compat conformance packaging check generate bench setup tools
 .NOTPARALLEL:
 
 demo: $(OWN_UV)
@@ -56,6 +56,9 @@ compat: setup
 conformance: setup
 	$(if $(SDK),,$(error Set SDK to a checkout of temporalio/sdk-python at the tag 1.31.0))
 	$(BIN)/python -m tests.conformance "$(SDK)" $(ARGS)
+
+packaging: setup tools
+	$(BIN)/python -m tests.packaging $(ARGS)
 
 check: setup
 	$(BIN)/ruff check

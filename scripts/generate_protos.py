@@ -38,10 +38,15 @@ def generate(scratch: Path) -> dict[Path, str]:
         cwd=ROOT,
         check=True,
     )
-    return {
-        ROOT / PROTOS / path.name: re.sub(r"(?m)^from temporal\.", "from temporalio.", path.read_text())
-        for path in (scratch / PROTOS).iterdir()
-    }
+    return {ROOT / PROTOS / path.name: adapt(path.read_text()) for path in (scratch / PROTOS).iterdir()}
+
+
+def adapt(code: str) -> str:
+    code = re.sub(r"(?m)^from temporal\.", "from temporalio.", code)
+    # The compiler's code refuses any runtime older than the compiler, though it only loads a serialized descriptor.
+    # Without that check, Perdure can share a process with libraries that need an older protobuf.
+    code = code.replace("from google.protobuf import runtime_version as _runtime_version\n", "")
+    return re.sub(r"(?ms)^_runtime_version\.ValidateProtobufRuntimeVersion\(.*?^\)\n", "", code)
 
 
 def main() -> None:

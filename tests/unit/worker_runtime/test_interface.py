@@ -69,6 +69,16 @@ def test_importing_loads_nothing_of_the_server_or_of_kubernetes_and_changes_no_c
     assert clock == "builtin_function_or_method"
 
 
+def test_the_pytest_plugin_loads_nothing_until_its_fixture_is_used(tmp_path):
+    (tmp_path / "test_unrelated.py").write_text(
+        "import sys\n"
+        "def test_it():\n"
+        "    assert [name for name in sys.modules if name.startswith(('perdure', 'temporalio'))] == ['perdure_pytest']"
+    )
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 def test_mistakes_in_declarations_are_named():
     async def body(*rest: int, flag: bool) -> None: ...
 
