@@ -1,7 +1,7 @@
 """Times lists, reads and a restart on PostgreSQL with many finished runs: python -m benchmarks.database [RUNS].
 
-Some runs go through the engine's own move and expiry, which are timed. The others are copies of one of them, made in SQL, which
-differ in the fields that lists filter by.
+Some runs go through the engine's own move and expiry, which are timed. The others are copies of one run, made in SQL,
+which differ in the fields that lists filter by.
 """
 
 import asyncio
