@@ -1,6 +1,7 @@
 """The settings of one server process, and their validation."""
 
 import ipaddress
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from perdure_controller.storage.budgets import Budgets
 from perdure_protocol.names import DEFAULT_ADDRESS
 
 ROLES = ("frontend", "history", "matching")
+
+# With one of these characters in a password, the driver would take part of it for the host, and quote it in errors.
+_UNAMBIGUOUS_URL = re.compile(r"\w+://([^@/?#\[\]]*@)?[^@]*")
 
 # Each option on the left requires all the options on the right.
 _REQUIRED_OPTIONS = {
@@ -73,6 +77,10 @@ class Settings:
             raise BadSettings("Give --data-dir or --etcd, not both.")
         if self.database and not self.database.startswith(("postgresql://", "postgres://")):
             raise BadSettings("--database takes a URL, as in postgresql://USER@HOST:5432/NAME.")
+        if self.database and not _UNAMBIGUOUS_URL.fullmatch(self.database):
+            raise BadSettings(
+                "In the URL of --database, percent-encode any @ / ? # [ ] in the user, the password or an option."
+            )
         if self.database and not (self.etcd or self.data_dir):
             raise BadSettings("A store in memory cannot have a database: give --data-dir or --etcd.")
         if set(self.roles) != set(ROLES) and not self.etcd:

@@ -7,7 +7,8 @@ from perdure_controller.machine import children, outbox
 from perdure_controller.machine.appliers import successor_id
 from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun
-from perdure_protocol.errors import NotFound
+from perdure_protocol import calls
+from perdure_protocol.errors import FailedPrecondition, NotFound
 from perdure_protocol.proto import roles_pb2 as roles
 
 
@@ -30,6 +31,24 @@ async def verify_completion(
         return roles.VerifyChildCompletionResponse(report=outbox.close_report(run, run.close) if run.close else None)
 
     return await context.runs.commit(await _last_of_chain(context, request), answer)
+
+
+async def report_again(context: HandlerContext, namespace: str, workflow_id: str, first_run_id: str) -> None:
+    """For a child whose start is repeated after it has moved to the database.
+
+    If the store was restored from a backup, the parent has forgotten the child's report and would wait for ever.
+    """
+    request = roles.VerifyChildCompletionRequest(
+        namespace=namespace, workflow_id=workflow_id, first_run_id=first_run_id
+    )
+    # The parent would take either error for a refusal of the start.
+    with contextlib.suppress(NotFound, FailedPrecondition):
+        cached = await _last_of_chain(context, request)
+        await context.runs.wait_durable(cached.workflow)
+        if cached.moved and cached.run.close:
+            report = outbox.close_report(cached.run, cached.run.close)
+            parent = context.routes.history(report.parent.namespace, report.parent.execution.workflow_id)
+            await parent.call(calls.REPORT_CHILD_CLOSED, report)
 
 
 async def _last_of_chain(context: HandlerContext, request: roles.VerifyChildCompletionRequest) -> CachedRun:

@@ -14,6 +14,7 @@ from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
 from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
 from temporalio.api.workflowservice import v1 as api
 
+from perdure_controller.api import children
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.api.first_task import FirstTask
 from perdure_controller.machine import (
@@ -115,11 +116,13 @@ def _start(
     runs = context.runs
     prepare(context, request)
 
-    def commit(workflow: WorkflowEntry, current: CachedRun | None) -> Promise[api.StartWorkflowExecutionResponse]:
+    def commit(workflow: WorkflowEntry, current: CachedRun | None) -> Awaitable[api.StartWorkflowExecutionResponse]:
         if run_id := find_duplicate_start(workflow, request.request_id):
             repeated = api.StartWorkflowExecutionResponse(
                 run_id=run_id, first_execution_run_id=run_id, started=True, status=_RUNNING
             )
+            if child and context.store.finished:
+                return _repeat_child(context, workflow, repeated)
             return runs.when_durable(workflow, repeated)
         first_task = FirstTask(context, request)
         try:
@@ -133,6 +136,14 @@ def _start(
         return first_task.deliver(result.cached, respond(result), patience)
 
     return runs.with_workflow(request.namespace, request.workflow_id, commit)
+
+
+async def _repeat_child(
+    context: HandlerContext, workflow: WorkflowEntry, response: api.StartWorkflowExecutionResponse
+) -> api.StartWorkflowExecutionResponse:
+    await context.runs.wait_durable(workflow)
+    await children.report_again(context, workflow.namespace, workflow.id, response.run_id)
+    return response
 
 
 async def signal_with_start(

@@ -151,7 +151,8 @@ class Expiry:
         """A run that is read often would otherwise stay in the cache for ever."""
         for cached in filter(None, (self._runs.cache.peek(run.name) for run in expired)):
             with contextlib.suppress(Unavailable):
-                if not (cached.archived or cached.purged):
+                # A run that has not moved is newer than its row. After a restore of the store, it may even be open.
+                if cached.moved and not cached.purged:
                     await self._runs.erase(cached)
 
 

@@ -24,7 +24,7 @@ from perdure_controller.storage.layout import CLOSED, parse_run_name, parse_time
 from perdure_controller.storage.reader import RunReader, StoredRecord
 from perdure_controller.storage.signatures import CorruptHistory
 from perdure_protocol.conversions import nanos
-from perdure_protocol.errors import NotFound, Unavailable
+from perdure_protocol.errors import RETRYABLE, NotFound, Unavailable
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import CurrentExecution
 from perdure_protocol.util.units import SECOND
@@ -131,8 +131,8 @@ class Mover:
                 self._runs.cache.unpin(cached.workflow)
 
     async def _load(self, key: bytes, pinned: list[CachedRun]) -> None:
-        """Adds the run to `pinned` if it is ready to move."""
-        with contextlib.suppress(Unavailable):
+        """Adds the run to `pinned` if it is ready to move. One that cannot be loaded now must not hold up the rest."""
+        with contextlib.suppress(*RETRYABLE):
             try:
                 cached = await self._runs.find(*parse_run_name(key))
             except NotFound:
@@ -201,7 +201,7 @@ class Mover:
     async def _delete_keys(self, move: _Move) -> None:
         cached, archive = move.cached, self._store.archive
         # A run that is left in the store is moved again.
-        with contextlib.suppress(Unavailable, NotFound, CorruptHistory):
+        with contextlib.suppress(*RETRYABLE, NotFound, CorruptHistory):
             # This waits until the workflow's next commit has room for another run.
             await self._runs.find(*cached.name)
             if not move.is_valid():

@@ -120,8 +120,13 @@ class RunReader:
         before, last = await self.reader.read(
             Range(keys.prefix + events_name(first), last_key), Range(last_key, prefix_end(keys.prefix + EVENTS), 1)
         )
-        chain = self.chain(keys)
-        found = [stored for item in (*before.items, *last.items) for stored in await self._decode_events(item.value)]
+        chain, items = self.chain(keys), (*before.items, *last.items)
+        try:
+            found = [stored for item in items for stored in await self._decode_events(item.value)]
+        except CorruptHistory:
+            if not await self._has_left_store(keys):
+                raise
+            found = []
         found = found or _with_events(await self._moved_records(keys.name))
         for number, stored in enumerate(found):
             chain.follow(*stored)
@@ -133,7 +138,14 @@ class RunReader:
 
     async def history_records(self, keys: RunKeys) -> list[StoredRecord]:
         """All of the run's records with events, from wherever it is."""
-        found = [stored async for stored in self.event_records(keys, 1)]
+        try:
+            found = [stored async for stored in self.event_records(keys, 1)]
+        except CorruptHistory:
+            if not await self._has_left_store(keys):
+                raise
+            found = []
+        if found and await self._has_left_store(keys):
+            found = []
         return found or _with_events(await self._moved_records(keys.name) or await self._archived_records(keys))
 
     async def all_records(self, keys: RunKeys, next_event_id: int) -> list[StoredRecord]:
@@ -189,6 +201,13 @@ class RunReader:
             return run_id
         found = await self.archive.get(latest_archived(namespace, workflow_id)) if self.archive else None
         return found.decode(errors="replace") if found else ""
+
+    async def _has_left_store(self, keys: RunKeys) -> bool:
+        """A move may come between two reads of a run. Its later pages, chunks and blobs then seem to be missing."""
+        if self.finished is None:
+            return False
+        (page,) = await self.reader.read(prefix_range(keys.prefix + EVENTS, 1))
+        return not page.items
 
     async def _moved_records(self, name: RunName) -> list[StoredRecord]:
         value = await self.finished.records(name) if self.finished else None

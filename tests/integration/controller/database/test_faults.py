@@ -106,6 +106,8 @@ async def test_a_wrong_database_that_was_down_at_the_start_stops_the_server(harn
     [
         ("mysql://127.0.0.1/runs", BadSettings, "takes a URL"),
         ("postgresql://me:secret@127.0.0.1:{port}/runs", FailedPrecondition, "must be up the first time"),
+        ("postgresql://127.0.0.1:secret/@127.0.0.1:{port}/runs", BadSettings, "percent-encode"),
+        ("postgresql://127.0.0.1:secret?@127.0.0.1:{port}/runs", BadSettings, "percent-encode"),
         ("postgresql://me:secret@127.0.0.1:port/runs", FailedPrecondition, "PostgreSQL"),
         ("postgresql://me:secret@127.0.0.1:{port}/runs?sslmode=maybe", FailedPrecondition, "sslmode"),
     ],

@@ -1,0 +1,110 @@
+"""A run that is in the store and in the database at once: while it moves, and after the store has been restored."""
+
+import asyncio
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from perdure_controller.queues.mover import Mover
+from perdure_controller.shard.runs import Runs
+from perdure_controller.storage.reader import RunReader
+from perdure_protocol.limits import MIB
+from perdure_protocol.storage_limit import storage_limit
+from perdure_protocol.tuning import DEFAULT_TUNING
+from tests.integration import workflows as w
+from tests.integration.harness import finished, start, until_counted
+
+# Each commit is a checkpoint, so runs get keys and are left to the mover.
+NO_LOG = replace(DEFAULT_TUNING, log_runs=0)
+
+
+async def back_up_store(harness):
+    """Returns a function that takes the store back to now, and leaves the database as it is."""
+    data, backup = harness.directory / "data", harness.directory / "backup"
+    await harness.stop()
+    shutil.copytree(data, backup, ignore=shutil.ignore_patterns("runs.db*"))
+
+    async def restore():
+        await harness.stop()
+        for file in data.glob("perdure.db*"):
+            file.unlink()
+        shutil.copytree(backup, data, dirs_exist_ok=True)
+
+    return restore
+
+
+def hold_mover(monkeypatch):
+    released, sweep = asyncio.Event(), Mover.sweep
+
+    async def held(mover):
+        await released.wait()
+        return await sweep(mover)
+
+    monkeypatch.setattr(Mover, "sweep", held)
+    return released
+
+
+async def test_a_restored_parent_hears_from_a_child_that_only_the_database_has(harness):
+    parent = await start(await harness.start(worker=False), w.tree, 1, 1, id="parent")
+    restore = await back_up_store(harness)
+    await harness.start()
+    await parent.result()
+    await harness.until_moved("parent")
+
+    await restore()
+    await harness.start()
+    assert await asyncio.wait_for(parent.result(), 10) == 2
+
+
+async def test_a_restored_run_goes_on_when_the_row_of_its_earlier_ending_expires(harness):
+    client = await harness.start(worker=False)
+    await client.set_policy("keep", {"retention": {"any": "1h"}})
+    handle = await start(client, w.steps, 1, id="reopened")
+    restore = await back_up_store(harness)
+    await harness.start(worker=False)
+    await handle.terminate()
+    await harness.until_moved("reopened")
+
+    await restore()
+    await harness.start(worker=False)
+    assert (await handle.describe()).status == "running"
+    harness.skip(7200)
+    await until_counted(client, "ExecutionStatus = 'Terminated'", 0)
+    await harness.start()
+    assert await handle.result() == [0]
+
+
+@pytest.mark.parametrize(
+    ("workflow", "args"), [(w.steps, [20]), (w.fan_out, [random.Random(0).randbytes(MIB), 1])], ids=["pages", "chunks"]
+)
+async def test_a_run_that_moves_while_it_is_verified_is_not_called_corrupt(harness, monkeypatch, workflow, args):
+    released, decode = hold_mover(monkeypatch), RunReader._decode_events
+    handle = await finished(await harness.start(tuning=NO_LOG), workflow, *args, id="moving")
+
+    async def move_first(reader, value):
+        if not released.is_set():
+            released.set()
+            await harness.until_moved("moving")
+        return await decode(reader, value)
+
+    monkeypatch.setattr(RunReader, "_decode_events", move_first)
+    assert not (await handle.verify()).fault
+    assert released.is_set()
+
+
+async def test_a_workflow_that_waits_for_room_keeps_no_other_from_moving(harness, monkeypatch):
+    released, find = hold_mover(monkeypatch), Runs.find
+    client = await harness.start(tuning=NO_LOG)
+    for id in ("stuck", "other"):
+        await finished(client, w.steps, 1, id=id)
+
+    async def refuse_one(runs, namespace, workflow_id, *args, **options):
+        if workflow_id == "stuck":
+            raise storage_limit("This workflow waits for room to leave the log.")
+        return await find(runs, namespace, workflow_id, *args, **options)
+
+    monkeypatch.setattr(Runs, "find", refuse_one)
+    released.set()
+    await harness.until_moved("other")
