@@ -107,6 +107,11 @@ def test_helpers_are_root_only_if_the_step_names_no_user():
     assert "runAsUser" not in user_of("{spec: {securityContext: {runAsNonRoot: true}}}")
 
 
+@pytest.mark.parametrize(("own", "helpers"), [("{}", {}), ("{limits: {memory: 16Mi}}", {"memory": "1Gi"})])
+def test_helpers_have_limits_only_where_the_step_has(own, helpers):
+    assert containers(pod_of(f"{TAKES}, resources: {own}", ARTIFACT))["perdure-fetch"]["resources"]["limits"] == helpers
+
+
 @pytest.mark.parametrize(
     ("fields", "input", "message"),
     [

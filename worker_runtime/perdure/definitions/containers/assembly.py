@@ -29,8 +29,8 @@ MAX_INPUT_ARTIFACTS = 2000
 _STDOUT_FILE = f"{RESERVED_DIRECTORY}/result/stdout"
 _VOLUMES_DIRECTORY = f"{RESERVED_DIRECTORY}/volumes"
 _STORAGE_DIRECTORY = f"{RESERVED_DIRECTORY}/storage"
-# Stated, since a ResourceQuota refuses a pod that has a container without them.
-_HELPER_RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "2", "memory": "1Gi"}}
+_HELPER_REQUESTS = {"cpu": "50m", "memory": "128Mi"}
+_HELPER_LIMITS = {"cpu": "2", "memory": "1Gi"}
 _IDENTITY_FIELDS = ("runAsUser", "runAsGroup", "runAsNonRoot", "seccompProfile", "seLinuxOptions")
 
 
@@ -154,9 +154,15 @@ class _Assembly:
             "command": ["python", "-P", "-m", "perdure.artifacts", verb, location],
             "args": arguments,
             "volumeMounts": [{"name": volume, "mountPath": directory} for volume, directory in volumes.items()],
-            "resources": _HELPER_RESOURCES,
+            "resources": self._helper_resources(),
             "securityContext": self._helper_security(),
         }
+
+    def _helper_resources(self) -> Object:
+        """Limits only where the step has them, as a ResourceQuota may demand: files in memory count against one."""
+        limited = (self._main.get("resources") or {}).get("limits") or {}
+        limits = {name: limit for name, limit in _HELPER_LIMITS.items() if name in limited}
+        return {"requests": _HELPER_REQUESTS, "limits": limits}
 
     def _helper_security(self) -> Object:
         """The user that the step names. If it names none, its files may be anyone's, and only root can read those."""
