@@ -52,7 +52,7 @@ spec:
     - name: package
       script:
         image: python:3.12-slim
-        source: tar -czf /out/release.tar.gz --exclude .git -C /src .
+        source: rm -r /src/.git && tar -czf /out/release.tar.gz -C /src .
         inputs:
           - {path: /src, from: "${steps.build.output.artifacts.tree}"}
         outputs:

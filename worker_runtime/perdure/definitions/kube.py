@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import importlib
 import json
 import os
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # The time limit for a watch, or for reading a log.
 STREAM_SECONDS = 90
+MAX_REQUESTS_IN_FLIGHT = 16
 
 Object = dict[str, Any]
 
@@ -42,9 +44,14 @@ class NamespacedKubeClient:
     def __init__(self, client: "KubeHttpClient", namespace: str) -> None:
         self._client = client
         self.namespace = namespace
+        # A request waits for its turn here, where its time limit is not running. Otherwise a thousand Jobs that start
+        # together would time out in the queue, and their retries would keep the API server overloaded.
+        self._turns = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
 
     def in_namespace(self, namespace: str) -> "NamespacedKubeClient":
-        return NamespacedKubeClient(self._client, namespace)
+        other = copy.copy(self)
+        other.namespace = namespace
+        return other
 
     async def close(self) -> None:
         await self._client.close()  # type: ignore[no-untyped-call]
@@ -53,7 +60,8 @@ class NamespacedKubeClient:
         self, method: str, resource: str, *names: str, body: Any = None, content_type: str = "", **query: str | int
     ) -> bytes:
         headers = {"Content-Type": content_type} if content_type else {}
-        response = await self._client.send(method, self._path(resource, names), body, query, headers)
+        async with self._turns:
+            response = await self._client.send(method, self._path(resource, names), body, query, headers)
         await _raise_if_refused(response)
         return bytes(response.data)
 

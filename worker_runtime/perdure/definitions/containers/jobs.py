@@ -5,9 +5,9 @@ has never run, and one that is missing afterwards may have.
 """
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ class Jobs:
         """Creates the Job, suspended, and returns its uid."""
         name = metadata["name"]
         # A worker that may not follow the Job should fail now, and not once it is running.
-        await pods.of_job(api, name)
+        await api.get("pods", limit="1")
         await self._watch.check()
         spec = {"restartPolicy": "Never", **template["spec"]}
         is_service = _is_service(metadata)
@@ -101,21 +101,20 @@ class Jobs:
 
     async def wait(self, api: NamespacedKubeClient, name: str, uid: str, heartbeat: Callable[[Object], None]) -> Any:
         """Resumes the Job, and waits for its output; or, if it is a service, until it is ready."""
-        mask = SecretMasker()
-        with self._watch.following(name) as changed:
-            await self._watch.check()
-            job = await _find(api, name, uid)
-            await secrets.add_to_mask(api, job, mask)
-            if job["spec"].get("suspend"):
-                await api.send("PATCH", "jobs", name, body={"metadata": {"uid": uid}, "spec": {"suspend": False}})
-            while not terminal_condition(job):
-                found = await pods.of_job(api, name)
-                if _is_service(job["metadata"]) and (ready := next(filter(pods.is_ready, found), None)):
-                    return {"host": ready["status"]["podIP"]}
-                await self._heartbeat_until(changed, partial(heartbeat, _heartbeat(job, found)))
-                await self._watch.check()
-                job = await _find(api, name, uid)
-        return await self._outcome(api, job, mask)
+        beat = {"job": name, "since": datetime.now(UTC).isoformat()}
+
+        def report(latest: Object) -> None:
+            nonlocal beat
+            beat = latest or beat
+            heartbeat(beat)
+
+        # In a task of its own, so that heartbeats go on while a request waits for its turn.
+        heartbeats = asyncio.create_task(self._repeat(partial(report, {})))
+        try:
+            with self._watch.following(name) as changed:
+                return await self._follow(api, name, uid, changed, report)
+        finally:
+            heartbeats.cancel()
 
     async def stop(self, api: NamespacedKubeClient, name: str, workflow_id: str) -> str:
         """Deletes the Job, and returns once none of its pods runs. Returns the end of its log."""
@@ -142,15 +141,32 @@ class Jobs:
         with unless_gone():
             await api.send("PATCH", "jobs", name, body={"spec": {"ttlSecondsAfterFinished": keep_seconds}})
 
-    async def _heartbeat_until(self, changed: asyncio.Event, heartbeat: Callable[[], None]) -> None:
-        heartbeat()
-        while not changed.is_set():
-            seconds = max(len(self._watch) / _HEARTBEATS_PER_SECOND, _MIN_HEARTBEAT_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(seconds, _MAX_HEARTBEAT_SECONDS)):
-                    await changed.wait()
-            heartbeat()
+    async def _follow(
+        self, api: NamespacedKubeClient, name: str, uid: str, changed: asyncio.Event, report: Callable[[Object], None]
+    ) -> Any:
+        await self._watch.check()
         changed.clear()
+        job, mask = await _find(api, name, uid), SecretMasker()
+        await secrets.add_to_mask(api, job, mask)
+        if job["spec"].get("suspend"):
+            await api.send("PATCH", "jobs", name, body={"metadata": {"uid": uid}, "spec": {"suspend": False}})
+        while not terminal_condition(job):
+            # It has no pod yet if it was suspended, and the change that resumed it is about to wake this loop.
+            found = [] if job["spec"].get("suspend") else await pods.of_job(api, name)
+            if _is_service(job["metadata"]) and (ready := next(filter(pods.is_ready, found), None)):
+                return {"host": ready["status"]["podIP"]}
+            report(_heartbeat(job, found))
+            await changed.wait()
+            changed.clear()
+            await self._watch.check()
+            job = await _find(api, name, uid)
+        return await self._outcome(api, job, mask)
+
+    async def _repeat(self, heartbeat: Callable[[], None]) -> None:
+        while True:
+            seconds = max(len(self._watch) / _HEARTBEATS_PER_SECOND, _MIN_HEARTBEAT_SECONDS)
+            await asyncio.sleep(min(seconds, _MAX_HEARTBEAT_SECONDS))
+            heartbeat()
 
     async def _outcome(self, api: NamespacedKubeClient, job: Object, mask: SecretMasker) -> Any:
         name, end = job["metadata"]["name"], terminal_condition(job)
