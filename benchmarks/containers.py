@@ -1,18 +1,15 @@
-"""Measures container steps on a real cluster: `python -m benchmarks.containers`.
+"""Passes a large artifact between two Jobs on a real cluster: `python -m benchmarks.containers`.
 
 It starts a local cluster of its own, as the end-to-end tests do, and takes it down afterwards.
 """
 
 import contextlib
-import os
 import re
 import tempfile
-import time
 from pathlib import Path
 
 import click
 import yaml
-from kubernetes.client import BatchV1Api
 
 from tests.e2e import cluster as clusters
 from tests.e2e.cluster import images
@@ -21,8 +18,6 @@ from tests.e2e.step_support import worker_kubeconfig
 from tests.support.processes import wait_until
 from tests.support.s3 import s3_arguments, s3_variables, serving_s3
 from tests.support.tools import require_program
-
-IDLE_SECONDS = 20
 
 ARTIFACT = """
 steps:
@@ -50,14 +45,6 @@ steps:
 output: ${steps.take.output == steps.give.output.result}
 """
 
-# The gate keeps each pod from being scheduled, so that one small node can hold any number of Jobs.
-MANY_JOBS = """
-steps:
-- name: many
-  forEach: {items: "${lists.range(input)}", parallelism: 1000}
-  script: {image: IMAGE, pod: {spec: {schedulingGates: [{name: held}]}}}
-"""
-
 
 def start(namespace, name, definition, input):
     spec = yaml.safe_load(definition.replace("IMAGE", namespace.cluster.image))
@@ -66,11 +53,6 @@ def start(namespace, name, definition, input):
 
 def peak_megabytes(pid):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 // 10**6
-
-
-def cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def note_helpers(peaks, bucket):
@@ -125,50 +107,25 @@ def pass_an_artifact(stack, namespace, rights, mebibytes):
         print(f"Peak MB: upload {peaks['keep']}, download {peaks['fetch']}, worker {peak_megabytes(worker.pid)}")
 
 
-def reads_served(cluster):
-    """How many times the API server has been asked for a Job, or for a list of pods."""
-    counts = r'^apiserver_request_total\{.*(?:resource="jobs".*verb="GET"|resource="pods".*verb="LIST").*\} (\d+)$'
-    return sum(map(int, re.findall(counts, cluster.kubectl("get", "--raw=/metrics"), re.MULTILINE)))
-
-
-def follow_many_jobs(stack, namespace, rights, count):
-    def all_have_pods():
-        listed = BatchV1Api(namespace.core.api_client).list_namespaced_job(namespace.name, _preload_content=False)
-        return sum(job["status"].get("active", 0) for job in listed.json()["items"]) == count
-
-    with stack.worker(namespace, None, env=rights) as worker:
-        start(namespace, "many", MANY_JOBS, count)
-        wait_until(all_have_pods, 600, pause=5)
-        reads, cpu = reads_served(namespace.cluster), cpu_seconds(worker.pid)
-        time.sleep(IDLE_SECONDS)
-        share = (cpu_seconds(worker.pid) - cpu) / IDLE_SECONDS
-        reads = reads_served(namespace.cluster) - reads
-        print(f"Following {count} Jobs for {IDLE_SECONDS} s: {reads} reads of the API server, {share:.1%} of a core,")
-        print(f"and at most {peak_megabytes(worker.pid)} MB.")
-
-
-def measure(cluster, directory, mebibytes, jobs):
+def measure(cluster, directory, mebibytes):
     install_crds(cluster)
     stack = Stack(cluster, directory)
     with stack.etcd, contextlib.ExitStack() as cleanup:
         cleanup.callback(stack.kill_server)
         stack.start_server()
-        for scenario, size in ((pass_an_artifact, mebibytes), (follow_many_jobs, jobs)):
-            if size:
-                namespace = Namespace(cluster)
-                rights = {"KUBECONFIG": worker_kubeconfig(namespace, directory / "worker-kubeconfig", ["none"])}
-                scenario(stack, namespace, rights, size)
+        namespace = Namespace(cluster)
+        rights = {"KUBECONFIG": worker_kubeconfig(namespace, directory / "worker-kubeconfig", ["none"])}
+        pass_an_artifact(stack, namespace, rights, mebibytes)
 
 
 @click.command(help=__doc__)
-@click.option("--mebibytes", default=1024, help="The size of the artifact. 0 leaves it out.")
-@click.option("--jobs", default=1000, help="How many Jobs one worker follows. 0 leaves them out.")
-def main(mebibytes, jobs):
+@click.option("--mebibytes", default=1024, help="The size of the artifact.")
+def main(mebibytes):
     with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryDirectory() as cluster_directory:
         cluster = clusters.up(cluster_directory, outlive_caller=False)
         try:
             clusters.local.prepare_install(cluster)
-            measure(cluster, Path(directory), mebibytes, jobs)
+            measure(cluster, Path(directory), mebibytes)
         finally:
             clusters.down(cluster_directory)
 

@@ -1,7 +1,6 @@
 """Retention, packing and the archive."""
 
 import asyncio
-import os
 import random
 
 import pytest
@@ -13,8 +12,8 @@ from perdure_protocol import calls
 from perdure_protocol.limits import MIB
 from tests.integration import workflows as w
 from tests.integration.harness import finished, start, until_counted, until_events
-from tests.support.processes import Process, eventually, free_port
-from tests.support.tools import require_program
+from tests.support.processes import eventually
+from tests.support.s3 import serving_s3
 
 HOUR, DAY = 3600, 86_400
 
@@ -31,21 +30,16 @@ with_and_without_database = pytest.mark.usefixtures("either_way")
 
 @pytest.fixture(scope="module")
 def s3_server(tmp_path_factory):
-    root, address = tmp_path_factory.mktemp("s3"), f"127.0.0.1:{free_port()}"
-    (root / "data/bucket").mkdir(parents=True)
-    command = [require_program("rclone"), "serve", "s3", root / "data", "--addr", address, "--auth-key", "user,secret"]
-    with Process([*command, "--config", os.devnull], root / "log", ready="Starting s3 server"):
-        yield f"http://{address}"
+    with serving_s3(tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
 
 
 @pytest.fixture(params=["directory", "s3"])
 def archive(request, tmp_path, monkeypatch):
     if request.param == "directory":
         return str(tmp_path / "archive")
-    endpoint = request.getfixturevalue("s3_server")
-    variables = {"ENDPOINT": endpoint, "ALLOW_HTTP": "true", "ACCESS_KEY_ID": "user", "SECRET_ACCESS_KEY": "secret"}
-    for name, value in variables.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+    for name, value in request.getfixturevalue("s3_server").items():
+        monkeypatch.setenv(name, value)
     return f"s3://bucket/{tmp_path.name}"
 
 

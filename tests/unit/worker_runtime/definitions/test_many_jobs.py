@@ -24,6 +24,7 @@ class FakeApi:
 
     def __init__(self):
         self.finished = set()
+        self.suspended = set()
         self.reads = Counter()
         self.watches = {}
         self.may_watch = True
@@ -41,10 +42,16 @@ class FakeApi:
         metadata, done = {"name": name, "uid": name, "creationTimestamp": CREATED}, name in self.finished
         if request.match_info["resource"] == "jobs":
             status = {"conditions": [{"type": "Complete", "status": "True"}] * done}
-            return web.json_response({"metadata": metadata, "spec": {"template": {"spec": SPEC}}, "status": status})
+            spec = {"suspend": name in self.suspended, "template": {"spec": SPEC}}
+            return web.json_response({"metadata": metadata, "spec": spec, "status": status})
         state = {"terminated": {"message": json.dumps(name)}} if done else {"running": {}}
         status = {"phase": "Succeeded" if done else "Running", "containerStatuses": [{"name": "main", "state": state}]}
         return web.json_response({"items": [{"metadata": metadata, "spec": SPEC, "status": status}]})
+
+    async def resume(self, request):
+        self.suspended.remove(name := request.match_info["name"])
+        self.tell("jobs", name)
+        return web.json_response({})
 
     async def _watch(self, request):
         if not self.may_watch:
@@ -65,6 +72,7 @@ async def fake(tmp_path, monkeypatch):
     fake, app = FakeApi(), web.Application()
     for path in ("/api/v1/namespaces/a/{resource}", "/apis/batch/v1/namespaces/a/{resource}"):
         app.add_routes([web.get(path, fake.handle), web.get(path + "/{name}", fake.handle)])
+    app.add_routes([web.patch("/apis/batch/v1/namespaces/a/jobs/{name}", fake.resume)])
     async with TestServer(app) as server:
         config = {
             "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{server.port}"}}],
@@ -82,7 +90,7 @@ async def follow(fake):
     watch = JobWatch(connection)
     jobs = Jobs(watch, JobLogs(connection, None))
     async with connection.connect() as api:
-        yield lambda name: asyncio.create_task(jobs.wait(api, name, name, lambda beat: None))
+        yield lambda name, heartbeat=lambda beat: None: asyncio.create_task(jobs.wait(api, name, name, heartbeat))
     await watch.close()
     await connection.close()
 
@@ -101,6 +109,20 @@ async def test_a_job_is_read_only_when_it_has_changed_and_few_at_a_time(fake, fo
     fake.finished.update(waits)
     fake.watches["jobs"].put_nowait({"type": "ERROR", "object": {"code": 410}})
     assert await asyncio.gather(*waits.values()) == list(waits)
+
+
+async def test_a_new_job_is_resumed_and_heartbeats_go_on_while_nothing_is_read(fake, follow, monkeypatch):
+    monkeypatch.setattr("perdure.definitions.containers.jobs._MIN_HEARTBEAT_SECONDS", 0)
+    fake.suspended.add("job")
+    beats = []
+    waiting = follow("job", beats.append)
+    await eventually(lambda: fake.reads["job"] == 3)
+    beats.clear()
+    await eventually(lambda: len(beats) > 3)
+    assert (beats[-1], fake.reads["job"], fake.suspended) == ({"job": "job", "since": CREATED}, 3, set())
+    fake.finished.add("job")
+    fake.tell("jobs", "job")
+    assert await waiting == "job"
 
 
 async def test_a_worker_that_may_not_watch_says_so_until_it_may(fake, follow):
