@@ -50,7 +50,7 @@ class RunRows:
         close_fields: Row = (NEVER, None, None, None, None)
         if info.HasField("close_time"):
             closed = nanos(info.close_time) // 1000
-            duration = nanos(info.execution_duration) or (closed - executed) * 1000
+            duration = nanos(info.execution_duration) or max(closed - executed, 0) * 1000
             close_fields = (closed, duration, info.history_length, info.history_size_bytes, info.state_transition_count)
         ancestors: Row = (None, None, None, None)
         if info.HasField("parent_execution"):

@@ -122,3 +122,7 @@ class RetentionQueue:
             await self._routes.history(name.namespace, name.workflow_id).call(calls.APPLY_RETENTION, request)
         except (NotFound, FailedPrecondition) as error:
             log.debug("Run %s was left as it is: %s", name.run_id, error)
+        except ResourceExhausted:
+            # A workflow that waits for room must not stop the expiry of others, which is what makes room.
+            if not expired:
+                raise

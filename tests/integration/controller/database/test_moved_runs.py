@@ -284,3 +284,11 @@ async def test_a_crowded_filter_forgets_the_ids_that_have_expired(harness, resta
     await restart(tuning=tuning)
     await client.handle("kept").describe()
     assert known() == ["kept"]
+
+
+async def test_a_run_that_ends_before_its_delay_does_is_listed_with_no_duration(restart):
+    client = await restart()
+    handle = await start(client, w.steps, 1, delay=3600)
+    await handle.terminate()
+    await until_counted(client, "ExecutionStatus = 'Terminated'", 1)
+    assert await client.count("ExecutionDuration = 0") == 1

@@ -94,17 +94,32 @@ async def test_a_run_that_moves_while_it_is_verified_is_not_called_corrupt(harne
     assert released.is_set()
 
 
-async def test_a_workflow_that_waits_for_room_keeps_no_other_from_moving(harness, monkeypatch):
-    released, find = hold_mover(monkeypatch), Runs.find
-    client = await harness.start(tuning=NO_LOG)
-    for id in ("stuck", "other"):
-        await finished(client, w.steps, 1, id=id)
+def keep_waiting_for_room(monkeypatch, id):
+    find = Runs.find
 
     async def refuse_one(runs, namespace, workflow_id, *args, **options):
-        if workflow_id == "stuck":
+        if workflow_id == id:
             raise storage_limit("This workflow waits for room to leave the log.")
         return await find(runs, namespace, workflow_id, *args, **options)
 
     monkeypatch.setattr(Runs, "find", refuse_one)
+
+
+async def test_a_workflow_that_waits_for_room_keeps_no_other_from_moving(harness, monkeypatch):
+    released = hold_mover(monkeypatch)
+    client = await harness.start(tuning=NO_LOG)
+    for id in ("stuck", "other"):
+        await finished(client, w.steps, 1, id=id)
+    keep_waiting_for_room(monkeypatch, "stuck")
     released.set()
     await harness.until_moved("other")
+
+
+async def test_with_no_database_a_workflow_that_waits_for_room_keeps_no_other_from_expiring(harness, monkeypatch):
+    harness.embedded_database = False
+    client = await harness.start()
+    await finished(client, w.steps, 1, id="stuck")
+    await finished(client, w.fail, id="other")
+    keep_waiting_for_room(monkeypatch, "stuck")
+    harness.skip(400 * 86_400)
+    await harness.until_gone("/other/")
