@@ -15,7 +15,7 @@ UV = os.environ.get("UV", "uv")
 # What the quick tests need, and nothing that would hold back a dependency of Perdure's.
 TEST_TOOLS = [
     *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist", "hypothesis"),
-    *("cloudpickle", "freezegun", "time-machine", "opentelemetry-sdk"),
+    *("cloudpickle", "freezegun", "time-machine", "opentelemetry-sdk", "mypy"),
 ]
 # These reach the libraries that the unit tests do not: those for etcd, PostgreSQL, gRPC and the page.
 INTEGRATION_TESTS = [
