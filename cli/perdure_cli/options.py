@@ -67,6 +67,15 @@ def _load_codec(text: str) -> Any:
     return load_codec(text)
 
 
+def _load_middleware(text: str) -> Any:
+    from perdure_cli.user_code import load_middleware
+
+    return load_middleware(text)
+
+
+middleware = click.option(
+    "--middleware", type=_load_middleware, multiple=True, metavar="MODULE:NAME", help="Wraps workflows and activities."
+)
 codec = click.option(
     "--codec", type=_load_codec, metavar="MODULE:NAME", envvar="PERDURE_CODEC", help="Encodes and decodes payloads."
 )

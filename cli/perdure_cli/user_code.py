@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -27,14 +27,26 @@ def load_code(sources: Sequence[str]) -> LoadedCode:
     return LoadedCode(list(workflows.values()), list(activities.values()), list(providers.values()))
 
 
-def load_codec(reference: str) -> perdure.PayloadCodec:
+def load_codec(reference: str) -> Any:
+    codec = _load_object(reference)
+    if isinstance(codec, type) or not (hasattr(codec, "encode") and hasattr(codec, "decode")):
+        raise click.BadParameter(f"{reference} is not an object with the methods encode and decode.")
+    return codec
+
+
+def load_middleware(reference: str) -> Any:
+    if not callable(middleware := _load_object(reference)):
+        raise click.BadParameter(f"{reference} is not a function.")
+    return middleware
+
+
+def _load_object(reference: str) -> object:
     source, _, name = reference.rpartition(":")
     if not source:
-        raise click.BadParameter("Name a module or a file, and the codec in it, as in shop.keys:codec.")
-    codec: perdure.PayloadCodec | None = getattr(_load(import_source, source), name, None)
-    if codec is None or isinstance(codec, type) or not (hasattr(codec, "encode") and hasattr(codec, "decode")):
-        raise click.BadParameter(f"{source} has no object {name} with the methods encode and decode.")
-    return codec
+        raise click.BadParameter("Name a module or a file, and an object in it, as in shop.setup:name.")
+    if (found := getattr(_load(import_source, source), name, None)) is None:
+        raise click.BadParameter(f"{source} has no object {name}.")
+    return found
 
 
 def _load(load: Callable[[str], Loaded], source: str) -> Loaded:

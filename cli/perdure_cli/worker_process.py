@@ -22,14 +22,14 @@ _REPLAY_GATE_RETRY_SECONDS = 30
 
 
 async def run_worker(
-    address: str, namespace: str, health: str | None, codec: perdure.PayloadCodec | None, options: dict[str, Any]
+    address: str, namespace: str, health: str | None, client_options: dict[str, Any], options: dict[str, Any]
 ) -> None:
     ready = threading.Event()
     async with contextlib.AsyncExitStack() as stack:
         try:
             endpoint = StreamEndpoint(address)
             stack.push_async_callback(endpoint.close)
-            worker = perdure.Worker(perdure.Client(endpoint, namespace, codec=codec), **options)
+            worker = perdure.Worker(perdure.Client(endpoint, namespace, **client_options), **options)
         except (perdure.CallError, ValueError) as error:
             raise click.ClickException(str(error)) from None
         if health:

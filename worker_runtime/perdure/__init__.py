@@ -43,6 +43,7 @@ from perdure.failures import (
     WorkflowFailed,
 )
 from perdure.messages import Query, Signal, Update
+from perdure.middleware import Middleware, Operation
 from perdure.options import ActivityOptions, ChildOptions, RetryPolicy
 from perdure.payloads import PayloadError
 from perdure.replay.errors import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
@@ -79,9 +80,11 @@ __all__ = [
     "Handle",
     "Item",
     "LoadError",
+    "Middleware",
     "Namespace",
     "NondeterminismError",
     "NotFound",
+    "Operation",
     "OutcomeUnknown",
     "PayloadCodec",
     "PayloadError",

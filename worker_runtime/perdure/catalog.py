@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +15,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from perdure.activities import Activity
 from perdure.codecs.codec import PayloadCodec, encrypts
 from perdure.dependencies import Provider
+from perdure.middleware import Middleware
 from perdure.replay import determinism
 from perdure.replay.deadlock_detector import DeadlockDetector
 from perdure.replay.errors import Stalled
@@ -137,17 +138,25 @@ class Catalog:
         workflows: Iterable[Workflow[..., Any]],
         tuning: Tuning = DEFAULT_TUNING,
         codec: PayloadCodec | None = None,
+        middleware: Sequence[Middleware] = (),
     ) -> None:
         determinism.install()
         self._tuning = tuning
         self.codec = codec
+        self._middleware = middleware
         self._encrypts = encrypts(codec)
         self.workflows = by_name(workflows, Workflow)
         self.deadlock_detector = DeadlockDetector()
 
     def executor(self, namespace: str, execution: WorkflowExecution, first_event: HistoryEvent) -> Executor:
         run = WorkflowInstance(
-            namespace, execution.workflow_id, execution.run_id, first_event, self._tuning, self._encrypts
+            namespace,
+            execution.workflow_id,
+            execution.run_id,
+            first_event,
+            self._tuning,
+            self._encrypts,
+            self._middleware,
         )
         started = run.started
         if started.HasField("header") and names.DEFINITION_HEADER in started.header.fields:

@@ -19,6 +19,7 @@ from perdure.client.handle import read_history
 from perdure.client.status import RunSummary
 from perdure.codecs.codec import PayloadCodec
 from perdure.codecs.transcoding import check_decoded, decode_message
+from perdure.middleware import Middleware
 from perdure.replay.errors import Stalled
 from perdure.workflows import Workflow
 from perdure_model.presentation.listing import filter_literal
@@ -43,11 +44,15 @@ class ReplayResult:
 
 
 def check_replay(
-    history: History | str | bytes, workflows: Iterable[Workflow[..., Any]], *, codec: PayloadCodec | None = None
+    history: History | str | bytes,
+    workflows: Iterable[Workflow[..., Any]],
+    *,
+    codec: PayloadCodec | None = None,
+    middleware: Sequence[Middleware] = (),
 ) -> None:
     """Raises what would stall a run with this history, which may be in Temporal's JSON."""
     parsed = history if isinstance(history, History) else parse_history(history)
-    replay_events(Catalog(workflows, codec=codec), decoded_events(parsed, codec))
+    replay_events(Catalog(workflows, codec=codec, middleware=middleware), decoded_events(parsed, codec))
 
 
 def decoded_events(history: History, codec: PayloadCodec | None) -> Sequence[HistoryEvent]:

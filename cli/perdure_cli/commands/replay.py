@@ -1,6 +1,7 @@
 """`perdure replay`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -12,9 +13,15 @@ from perdure_cli import options
 @click.argument("histories", nargs=-1, type=click.Path(exists=True, path_type=Path), metavar="[HISTORY]...")
 @click.option("--task-queue", metavar="NAME", help="Only the open runs on this queue.")
 @click.option("--limit", type=click.IntRange(1), help="Only a sample of this many open runs.")
+@options.middleware
 @options.connected
 def command(
-    target: options.Target, source: str, histories: tuple[Path, ...], task_queue: str | None, limit: int | None
+    target: options.Target,
+    source: str,
+    histories: tuple[Path, ...],
+    task_queue: str | None,
+    limit: int | None,
+    middleware: tuple[Any, ...],
 ) -> None:
     """Check that code can replay exported histories or, given none, the server's open runs.
 
@@ -28,7 +35,7 @@ def command(
     from perdure_cli.session import run_with_client
     from perdure_cli.user_code import load_code
 
-    catalog = Catalog(load_code([source]).workflows, codec=target.codec)
+    catalog = Catalog(load_code([source]).workflows, codec=target.codec, middleware=middleware)
     if not catalog.workflows:
         raise click.ClickException(f"{source} has no @perdure.workflow.")
     catalog.deadlock_detector.start(10)

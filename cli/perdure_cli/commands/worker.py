@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from perdure_cli.options import codec as codec_option
+from perdure_cli.options import middleware as middleware_option
 from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 
 
@@ -14,6 +15,7 @@ from perdure_protocol.names import DEFAULT_ADDRESS, DEFAULT_NAMESPACE
 @click.option("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", envvar="PERDURE_ADDRESS")
 @click.option("-n", "--namespace", default=DEFAULT_NAMESPACE, envvar="PERDURE_NAMESPACE")
 @codec_option
+@middleware_option
 @click.option("--only", type=click.Choice(["workflows", "activities"]), help="Take no tasks of the other kind.")
 @click.option("--workflow-slots", type=click.IntRange(2), default=200, help="Maximum concurrent workflow tasks.")
 @click.option("--activity-slots", type=click.IntRange(1), default=200, help="Maximum concurrent activities.")
@@ -41,6 +43,7 @@ def command(
     address: str,
     namespace: str,
     codec: Any,
+    middleware: tuple[Any, ...],
     skip_replay_gate: bool,
     health: str | None,
     log_level: str,
@@ -54,5 +57,6 @@ def command(
 
     found = load_code(sources)
     options |= found._asdict() | {"replay_gate": not skip_replay_gate}
-    run(run_worker(address, namespace, health, codec, options), log_level, add_run_fields)
+    client_options = {"codec": codec, "middleware": middleware}
+    run(run_worker(address, namespace, health, client_options, options), log_level, add_run_fields)
     exit_if_activities_hang()

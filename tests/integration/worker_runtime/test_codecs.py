@@ -12,6 +12,9 @@ from temporalio.api.common.v1 import Payload, Payloads
 import perdure
 from perdure.encryption import EncryptionCodec
 from perdure.testing import Environment
+from perdure_model.definition import DefinitionSpec, prepare_start
+from perdure_model.presentation.payloads import json_payload
+from perdure_protocol import calls
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 from tests.support.manual import block_with, compiled
@@ -197,6 +200,23 @@ async def test_a_codec_may_merge_payloads_and_allows_no_secret_unless_it_encrypt
         assert await env.result(handle) == ["a", "b"]
         with pytest.raises(perdure.PayloadError, match="is a secret"):
             await env.start(logging_in, Login(user="ada", password="abc"))
+
+
+async def test_a_definition_takes_encrypted_input():
+    spec = {
+        "inputSchema": {"type": "string"},
+        "steps": [{"name": "a", "activity": {"name": "echo", "input": "${input}"}}],
+    }
+    spec = DefinitionSpec.model_validate(spec | {"output": "${steps.a.output}", "taskQueue": Environment.task_queue})
+    codec = EncryptionCodec(NEW)
+    request = calls.START.request(namespace="default", workflow_id="d", request_id="d")
+    request.input.payloads.extend(await codec.encode([json_payload(f'"{PRIVATE}"')]))
+    prepare_start(request, "example", spec, {})
+    async with Environment(codec=codec) as env, await perdure.Client.connect(env.address) as keyless:
+        await env.serve(echo)
+        await keyless.connection.call(calls.START, request)
+        assert await env.result(env.client.handle("d")) == PRIVATE
+        assert PRIVATE.encode() not in (await keyless.handle("d").history()).SerializeToString()
 
 
 async def test_an_attempt_whose_result_cannot_be_encoded_is_retried():

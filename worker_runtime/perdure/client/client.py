@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
@@ -22,6 +22,7 @@ from perdure.client.selection import Selection, count_runs
 from perdure.client.status import RunSummary
 from perdure.codecs.codec import PayloadCodec
 from perdure.messages import Signal
+from perdure.middleware import Middleware
 from perdure.options import RunOptions, Seconds, Start, apply_run_options, choose, refuse_unknown, set_durations
 from perdure.payloads import ANY, UNKNOWN, Signature
 from perdure.telemetry import tracing
@@ -60,12 +61,13 @@ class Client:
         namespace: str = names.DEFAULT_NAMESPACE,
         *,
         codec: PayloadCodec | None = None,
+        middleware: Sequence[Middleware] = (),
         patience: float = 60,
         randomness: random.Random | None = None,
         tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
         self.namespace = namespace
-        self.connection = NamespaceConnection(endpoint, namespace, patience, randomness, codec)
+        self.connection = NamespaceConnection(endpoint, namespace, patience, randomness, codec, middleware)
         self.tuning = tuning
         self.namespaces = Namespaces(self.connection)
         self.search_attributes = SearchAttributes(self.connection)
@@ -80,6 +82,7 @@ class Client:
         *,
         credentials: Credentials | None = None,
         codec: PayloadCodec | None = None,
+        middleware: Sequence[Middleware] = (),
         timeout: float = 10,
         patience: float = 60,
     ) -> Self:
@@ -87,7 +90,7 @@ class Client:
         address = address or os.environ.get("PERDURE_ADDRESS") or names.DEFAULT_ADDRESS
         namespace = namespace or os.environ.get("PERDURE_NAMESPACE") or names.DEFAULT_NAMESPACE
         endpoint = StreamEndpoint(address, credentials=credentials)
-        client = cls(endpoint, namespace, codec=codec, patience=patience)
+        client = cls(endpoint, namespace, codec=codec, middleware=middleware, patience=patience)
         client._owned = endpoint
         try:
             await client.connection.call(calls.GET_SYSTEM_INFO, api.GetSystemInfoRequest(), timeout)
@@ -149,8 +152,8 @@ class Client:
         self, workflow: Any, *args: Any, task_queue: str, id: str | None = None, **options: Unpack[StartOptions]
     ) -> Any:
         """Starts a workflow and waits for its result. Raises WorkflowFailed."""
-        # With tracing on, the start is a call of its own, so that its span does not include the wait.
-        if options.get("signal") or tracing.active():
+        # With middleware or tracing, the start is a call of its own, so that they do not wrap the wait too.
+        if options.get("signal") or self.connection.middleware or tracing.active():
             return await (await self.start(workflow, *args, task_queue=task_queue, id=id, **options)).result()
         signature = signature_of(workflow)
         request = self._fill(api.StartWorkflowExecutionRequest(), signature, args, task_queue, id, options)

@@ -6,12 +6,13 @@ import operator
 import os
 import random
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any, Literal
 
 from perdure.codecs.codec import PayloadCodec, encrypts
 from perdure.codecs.endpoint import CodecEndpoint
 from perdure.failures import AlreadyStarted
+from perdure.middleware import Middleware, around_call
 from perdure.replay.instance import running
 from perdure.replay.loop import USE_AN_ACTIVITY
 from perdure.secret_values import call_with_secrets
@@ -21,9 +22,6 @@ from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadlin
 from perdure_protocol.errors import RETRYABLE, AlreadyExists, CallError, DeadlineExceeded, Moved, Unavailable
 from perdure_protocol.limits import RETRY_SECONDS
 from perdure_protocol.util.backoff import Backoff
-
-if TYPE_CHECKING:
-    from perdure.telemetry.spans import Spans
 
 _RETRIED_ERRORS = (*RETRYABLE, DeadlineExceeded)
 _MAX_LATENESS_SECONDS = 10
@@ -41,7 +39,9 @@ class NamespaceConnection:
         patience: float,
         randomness: random.Random | None,
         codec: PayloadCodec | None = None,
+        middleware: Sequence[Middleware] = (),
     ) -> None:
+        self.middleware = tuple(middleware)
         self.endpoint = endpoint if codec is None else CodecEndpoint(endpoint, codec)
         self.codec = codec
         self.encrypts = encrypts(codec)
@@ -61,8 +61,8 @@ class NamespaceConnection:
         """The request must be safe to send twice. With `within` of "forever" it is a long poll, and never gives up."""
         if run := running():
             run.loop.refuse("use a Client", USE_AN_ACTIVITY)
-        if spans := tracing.active():
-            return self._call_in_span(spans, call, request, within)
+        if self.middleware or tracing.active():
+            return self._call_in_middleware(call, request, within)
         return self._call_with_retries(call, request, within)
 
     async def start(self, call: Call[Request, Response], request: Request, id: str) -> Response:
@@ -81,10 +81,10 @@ class NamespaceConnection:
                 return
             request.next_page_token = reply.next_page_token
 
-    async def _call_in_span(
-        self, spans: "Spans", call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
+    async def _call_in_middleware(
+        self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
     ) -> Response:
-        with spans.of_call(call, request):
+        with around_call(tracing.before(self.middleware), call, request):
             return await self._call_with_retries(call, request, within)
 
     async def _call_with_retries(

@@ -12,6 +12,7 @@ from temporalio.api.protocol.v1 import Message
 from temporalio.api.query.v1 import WorkflowQuery
 
 from perdure.failures import QueryFailed
+from perdure.middleware import around
 from perdure.payloads import ANY
 from perdure.replay import commands, lifecycle
 from perdure.replay.commands import BY_EVENT, TIMER, WITH_OUTCOME
@@ -339,7 +340,10 @@ class Executor:
     def _answer(self, query: WorkflowQuery) -> Payloads:
         run, name = self.run, query.query_type
         if handler := run.queries.get(name):
-            return handler(query.query_args)
+            if not run.middleware:
+                return handler(query.query_args)
+            with around(run.middleware, "handle_query", name, run.workflow_id, query.header):
+                return handler(query.query_args)
         if name != "__stack_trace":
             raise QueryFailed(f"The workflow has no query {name}. It has: {', '.join(run.queries) or 'none'}.")
         answer = Payloads()

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from temporalio.api.command.v1 import Command, RecordMarkerCommandAttributes, ScheduleActivityTaskCommandAttributes
@@ -15,6 +15,7 @@ from temporalio.api.update.v1 import Request
 
 from perdure.item_buffer import ItemBuffer
 from perdure.logs import log
+from perdure.middleware import Middleware, show_command
 from perdure.payloads import ANY, Signature
 from perdure.replay.errors import Interrupt, SourceLocation
 from perdure.replay.latch import Latch
@@ -111,6 +112,7 @@ class WorkflowInstance:
         "items",
         "loop",
         "mailboxes",
+        "middleware",
         "namespace",
         "now",
         "open",
@@ -138,7 +140,14 @@ class WorkflowInstance:
     )
 
     def __init__(
-        self, namespace: str, workflow_id: str, run_id: str, first: HistoryEvent, tuning: Tuning, encrypts: bool
+        self,
+        namespace: str,
+        workflow_id: str,
+        run_id: str,
+        first: HistoryEvent,
+        tuning: Tuning,
+        encrypts: bool,
+        middleware: Sequence[Middleware],
     ) -> None:
         self.namespace = namespace
         self.workflow_id = workflow_id
@@ -153,6 +162,7 @@ class WorkflowInstance:
         self.history_length = 0
         # Whether its worker's codec encrypts.
         self.encrypts = encrypts
+        self.middleware = middleware
         self.history_bytes = 0
         self.should_continue_as_new = False
 
@@ -254,6 +264,8 @@ class WorkflowInstance:
     def _new_pending(self, kind: type[Pending], command: Command) -> Pending:
         if self.discarded or self.read_only:
             self.check_writable()
+        if self.middleware:
+            show_command(self.middleware, self.workflow_id, command)
         pending = kind(self.loop, command)
         if self.updates_running and in_update.get():
             pending.for_update = True

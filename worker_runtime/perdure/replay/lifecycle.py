@@ -10,6 +10,7 @@ from temporalio.api.enums.v1 import CommandType
 from temporalio.api.history.v1 import History
 
 from perdure.failures import Cancelled, Failure, invalid_input, write_failure
+from perdure.middleware import around
 from perdure.options import Versioning
 from perdure.payloads import ANY, PayloadError, Signature
 from perdure.replay.errors import Interrupt, Stalled
@@ -46,7 +47,13 @@ async def main(run: WorkflowInstance, workflow: WorkflowCode) -> None:
         except PayloadError as error:
             raise invalid_input(error) from None
         assert workflow.function
-        result = await workflow.function(*args)
+        if run.middleware:
+            with around(
+                run.middleware, "run_workflow", run.started.workflow_type.name, run.workflow_id, run.started.header
+            ):
+                result = await workflow.function(*args)
+        else:
+            result = await workflow.function(*args)
         command = Command(command_type=_COMPLETE)
         workflow.signature.result.append(
             result, command.complete_workflow_execution_command_attributes.result, "The result"

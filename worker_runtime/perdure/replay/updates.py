@@ -1,6 +1,7 @@
 """Validates, accepts and answers a run's updates."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from temporalio.api.protocol.v1 import Message
 from temporalio.api.update.v1 import Acceptance, Rejection, Request, Response
 
 from perdure.failures import ApplicationError, invalid_input, write_failure
+from perdure.middleware import around
 from perdure.payloads import PayloadError
 from perdure.replay.commands import MESSAGE
 from perdure.replay.errors import NondeterminismError
@@ -20,6 +22,8 @@ from perdure.replay.instance import WorkflowInstance, in_update
 from perdure.replay.lifecycle import WorkflowCode, failure_in
 
 Result = TypeVar("Result")
+
+_NO_MIDDLEWARE = contextlib.nullcontext()
 
 
 def read_only(run: WorkflowInstance, function: Callable[..., Result], *args: Any) -> Result:
@@ -125,9 +129,10 @@ class Updates:
         signature, function = run.updates[request.input.name]
         response = Response(meta=request.meta)
         try:
-            result = function(*signature.decode(request.input.args))
-            if inspect.isawaitable(result):
-                result = await result
+            with self._around(request) if run.middleware else _NO_MIDDLEWARE:
+                result = function(*signature.decode(request.input.args))
+                if inspect.isawaitable(result):
+                    result = await result
             signature.result.append(result, response.outcome.success)
         except BaseException as error:
             if run.discarded:
@@ -139,6 +144,10 @@ class Updates:
         finally:
             run.updates_running -= 1
         self._record(id, "complete", response)
+
+    def _around(self, request: Request) -> "contextlib.ExitStack[None]":
+        run = self._run
+        return around(run.middleware, "handle_update", request.input.name, run.workflow_id, request.input.header)
 
     def _record(self, id: str, stage: str, body: Body) -> None:
         command = Command(command_type=MESSAGE)

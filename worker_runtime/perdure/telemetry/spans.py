@@ -5,8 +5,7 @@ None is made by workflow code. A task's span is made as its commands are sent, w
 
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from opentelemetry import trace
@@ -15,35 +14,23 @@ from opentelemetry.context import Context, attach, detach
 from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from temporalio.api.common.v1 import Header
 
-from perdure.activity_context import ActivityInfo
+from perdure.activity_context import FinishesElsewhere, activity_info
 from perdure.codecs.codec import CodecError
 from perdure.failures import text_of
-from perdure.payloads import ANY, PayloadError
+from perdure.middleware import SENDING_COMMANDS, HeaderValues, Operation
+from perdure.payloads import PayloadError
 from perdure.replay.instance import PendingCommand, WorkflowInstance
-from perdure_protocol import calls
-from perdure_protocol.endpoint import Call
 from perdure_protocol.names import TRACE_HEADER
 
 _PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
-_START_FIELDS = attrgetter("workflow_type.name", "workflow_id", "header")
-# A span's name, and where the request keeps its subject, its workflow id and its header.
-_CALLS: dict[Call[Any, Any], tuple[str, Any]] = {
-    calls.START: ("StartWorkflow", _START_FIELDS),
-    calls.SIGNAL_WITH_START: ("SignalWithStartWorkflow", _START_FIELDS),
-    calls.SIGNAL: ("SignalWorkflow", attrgetter("signal_name", "workflow_execution.workflow_id", "header")),
-    calls.QUERY: ("QueryWorkflow", attrgetter("query.query_type", "execution.workflow_id", "query.header")),
-    calls.UPDATE: (
-        "StartWorkflowUpdate",
-        attrgetter("request.input.name", "workflow_execution.workflow_id", "request.input.header"),
-    ),
+_CLIENT_SPANS = {
+    "start_workflow": "StartWorkflow",
+    "signal_with_start_workflow": "SignalWithStartWorkflow",
+    "signal_workflow": "SignalWorkflow",
+    "query_workflow": "QueryWorkflow",
+    "update_workflow": "StartWorkflowUpdate",
 }
-_PROPAGATING_COMMANDS = (
-    "schedule_activity_task_command_attributes",
-    "start_child_workflow_execution_command_attributes",
-    "signal_external_workflow_execution_command_attributes",
-)
 
 
 class Spans:
@@ -51,16 +38,15 @@ class Spans:
         self._tracer = provider.get_tracer("perdure")
         self._sampler = getattr(provider, "sampler", None)
 
+    def __call__(self, operation: Operation) -> contextlib.AbstractContextManager[object]:
+        """The middleware for client calls and activities."""
+        return self._of_activity(operation) if operation.kind == "run_activity" else self._of_call(operation)
+
     @contextlib.contextmanager
-    def of_call(self, call: Call[Any, Any], request: Any) -> Iterator[None]:
-        if call not in _CALLS:
-            yield
-            return
-        operation, parts = _CALLS[call]
-        subject, workflow_id, header = parts(request)
-        ids = {"temporalWorkflowID": workflow_id}
-        with self._tracer.start_as_current_span(f"{operation}:{subject}", kind=SpanKind.CLIENT, attributes=ids):
-            _write(header, None)
+    def _of_call(self, operation: Operation) -> Iterator[None]:
+        name, ids = f"{_CLIENT_SPANS[operation.kind]}:{operation.name}", {"temporalWorkflowID": operation.workflow_id}
+        with self._tracer.start_as_current_span(name, kind=SpanKind.CLIENT, attributes=ids):
+            _write(operation.header, None)
             yield
 
     def of_workflow_task(
@@ -68,33 +54,28 @@ class Spans:
     ) -> None:
         """Records a workflow task's span, and makes it the parent of the activities, children and signals sent."""
         name = f"RunWorkflow:{run.started.workflow_type.name}"
-        parent = _read(run.started.header) or self._root_of(run, name)
+        parent = _read(HeaderValues(run.started.header)) or self._root_of(run, name)
         ids = {"temporalWorkflowID": run.workflow_id, "temporalRunID": run.run_id}
         span = self._tracer.start_span(name, parent, SpanKind.SERVER, ids)
         context = trace.set_span_in_context(span, parent)
         for pending in issued:
             kind = pending.command.WhichOneof("attributes")
-            if kind in _PROPAGATING_COMMANDS:
-                _write(getattr(pending.command, kind).header, context)
+            if kind and kind in SENDING_COMMANDS:
+                _write(HeaderValues(getattr(pending.command, kind).header), context)
             elif kind == "fail_workflow_execution_command_attributes":
                 span.set_status(StatusCode.ERROR, getattr(pending.command, kind).failure.message)
         _end(span, error)
 
-    async def of_activity(
-        self, info: ActivityInfo, header: Header, attempt: Awaitable[BaseException | None]
-    ) -> BaseException | None:
+    def _of_activity(self, operation: Operation) -> contextlib.ExitStack:
         """Spans that the activity's code makes are children of this one."""
-        parent = _read(header) or Context()
+        info, parent = activity_info(), _read(operation.header) or Context()
         ids: dict[str, str | int] = {"temporalWorkflowID": info.workflow_id, "temporalRunID": info.run_id}
         ids |= {"temporalActivityID": info.activity_id, "attempt": info.attempt}
         span = self._tracer.start_span(f"RunActivity:{info.name}", parent, SpanKind.SERVER, ids)
-        token, error = attach(trace.set_span_in_context(span, parent)), None
-        try:
-            error = await attempt
-            return error
-        finally:
-            detach(token)
-            _end(span, error)
+        stack = contextlib.ExitStack()
+        stack.push(lambda _kind, error, _trace: _end(span, None if isinstance(error, FinishesElsewhere) else error))
+        stack.callback(detach, attach(trace.set_span_in_context(span, parent)))
+        return stack
 
     def trace_id(self) -> str:
         current = trace.get_current_span().get_span_context()
@@ -132,17 +113,17 @@ def _end(span: Span, error: BaseException | None) -> None:
     span.end()
 
 
-def _write(header: Header, context: Context | None) -> None:
+def _write(header: MutableMapping[str, Any], context: Context | None) -> None:
     carrier: dict[str, str] = {}
     _PROPAGATOR.inject(carrier, context)
     if carrier:
-        ANY.encode(carrier, header.fields[TRACE_HEADER])
+        header[TRACE_HEADER] = carrier
 
 
-def _read(header: Header) -> Context | None:
+def _read(header: Mapping[str, Any]) -> Context | None:
     """Any client can write a header, and a bad one must not stall the run."""
     try:
-        carrier = ANY.decode(header.fields[TRACE_HEADER]) if TRACE_HEADER in header.fields else None
+        carrier = header.get(TRACE_HEADER)
     except (PayloadError, CodecError):
         return None
     if not isinstance(carrier, dict):

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
@@ -12,6 +12,7 @@ from perdure.client.handle import Handle
 from perdure.codecs.codec import PayloadCodec
 from perdure.context import datetime_from_nanos
 from perdure.dependencies import Provider
+from perdure.middleware import Middleware
 from perdure.options import Seconds, as_timedelta
 from perdure.testing.time_skipping import SkippingClock, TimeSkippingEndpoint
 from perdure.worker.worker import Worker
@@ -43,9 +44,15 @@ class Environment:
     task_queue = "test"
 
     def __init__(
-        self, *, skip_time: bool = True, replay_every_step: bool = False, codec: PayloadCodec | None = None
+        self,
+        *,
+        skip_time: bool = True,
+        replay_every_step: bool = False,
+        codec: PayloadCodec | None = None,
+        middleware: Sequence[Middleware] = (),
     ) -> None:
         self._codec = codec
+        self._middleware = middleware
         self.replay_every_step = replay_every_step
         self._skip_time = skip_time
         self._clock = SkippingClock()
@@ -60,7 +67,9 @@ class Environment:
         # For clients and workers of other processes, or of Temporal's SDKs.
         self.address = server.address
         skipper = TimeSkippingEndpoint(server.frontend, self._clock, server.history.next_wake)
-        self.client = Client(skipper if self._skip_time else server.frontend, codec=self._codec)
+        self.client = Client(
+            skipper if self._skip_time else server.frontend, codec=self._codec, middleware=self._middleware
+        )
         background = await self._stack.enter_async_context(Background())
         background.spawn(skipper.run())
         return self

@@ -138,8 +138,8 @@ class ActivityTasks:
         try:
             try:
                 running = attempt.run(runner, self._threads, completion.result)
-                if context.spans:
-                    running = context.spans.of_activity(attempt, attempt.scheduled.header, running)
+                if context.activity_middleware:
+                    running = attempt.in_middleware(running)
                 error = await attempt.isolate(running)
                 if attempt.publisher:
                     error = await attempt.publisher.flush() or error

@@ -15,6 +15,7 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 from perdure.activities import Activity
 from perdure.activity_context import ActivityInfo, Scheduled, SignalFromActivity, current_attempt
 from perdure.failures import ApplicationError, invalid_input, invalid_result
+from perdure.middleware import around
 from perdure.payloads import PayloadError
 from perdure.replay.instance import WorkflowInstance
 from perdure.worker.publisher import Publisher
@@ -155,6 +156,23 @@ class Attempt(ActivityInfo):
             self.context.connection.encoding(signature.result.append, value, result, "It")
         except Exception as error:
             return invalid_result(self.name, error)
+        return None
+
+    async def in_middleware(self, running: Coroutine[Any, Any, BaseException | None]) -> BaseException | None:
+        """Wraps `run`. The middleware sees the attempt's error as an exception, and may raise another."""
+        current_attempt.set(self)
+        middleware, header = self.context.activity_middleware, self._scheduled.header
+        try:
+            with around(middleware, "run_activity", self.name, self.workflow_id, header):
+                if (error := await running) is not None:
+                    raise error
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as raised:
+            return raised
+        finally:
+            # It has not begun if a middleware refused the attempt.
+            running.close()
         return None
 
     async def _run_on_a_thread(self, threads: concurrent.futures.Executor, function: Any, args: list[Any]) -> Any:

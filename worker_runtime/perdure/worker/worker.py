@@ -71,7 +71,7 @@ class Worker:
         choose("only", only or "workflows", dict.fromkeys(["workflows", "activities"]))
         self.task_queue = task_queue
         self._client = client
-        self._catalog = Catalog(workflows, client.tuning, client.connection.codec)
+        self._catalog = Catalog(workflows, client.tuning, client.connection.codec, client.connection.middleware)
         self._activities = by_name(activities, Activity)
         self._providers = by_type(dependencies)
         self.build_id = build_id or fingerprint(self._catalog.workflows.values())

@@ -37,6 +37,7 @@ class WorkerContext:
         self.dependencies: dict[type, Any] = {}
         self.counters = WorkerCounters()
         self.spans = tracing.active()
+        self.activity_middleware = tracing.before(client.connection.middleware)
         self._first_requeued: dict[str, float] = {}
 
     def for_log(self, error: BaseException, *, expected: bool) -> tuple[str, BaseException | None]:
