@@ -317,6 +317,9 @@ class Runs:
 
     async def wait_for_task_end(self, cached: CachedRun) -> None:
         task = cached.run.task
+        if task is None or not task.started_event_id:
+            # It has ended since the refusal, and no later commit may come to end the wait.
+            return
         ended = await self.wait(
             cached.workflow, cached.run.run_id, lambda now: now.run.task is not task, long_poll_timeout(_BUSY_SECONDS)
         )
