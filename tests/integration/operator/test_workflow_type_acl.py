@@ -171,4 +171,4 @@ async def test_every_call_of_a_client_has_been_considered(harness, client):
         for call in harness.server.frontend.calls()
         if call.acl is None and not {POLL, CONFIGURE, MANAGE_POLICIES, OPERATE} & set(call.permissions)
     }
-    assert unchecked == {*filtered.split(), "ListSchedules", "Execute", "PurgeBatch", *about_no_workflow.split()}
+    assert unchecked == {*filtered.split(), "ListSchedules", "PurgeBatch", *about_no_workflow.split()}

@@ -15,7 +15,7 @@ from perdure_model.definition.expression.meter import CostMeter
 from perdure_model.definition.plan import compile_plan
 
 SETTINGS = StepSettings(storage="s3://b", storage_secret="storage-keys", helper_image="perdure")
-ARTIFACT = {"key": f"runs/{uuid.uuid4()}/artifacts/job/a", "sha256": "0" * 64, "size": 1, "type": "file"}
+ARTIFACT = {"key": f"runs/{uuid.UUID(int=1)}/artifacts/job/a", "sha256": "0" * 64, "size": 1, "type": "file"}
 TAKES = "inputs: [{path: /in, from: '${input}'}]"
 
 
