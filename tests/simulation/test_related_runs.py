@@ -10,6 +10,7 @@ import perdure
 from perdure_controller.api import starts
 from perdure_protocol import calls
 from perdure_protocol.errors import Unavailable
+from perdure_protocol.util.promise import attempt
 from tests.simulation.scripted import kill_and_restart, reset, run_script, serving, settled
 from tests.workload import scenarios, workflows
 from tests.workload.scenarios import QUEUE, Scenario, ask, expect
@@ -51,17 +52,17 @@ def hold_starts_of_children(monkeypatch):
     """Each fails for its sender, yet is still on its way. Returns what ends that and makes them arrive, late."""
     start, held = starts._start, []
 
-    async def hold(context, request, child=None):
+    def hold(context, request, patience, child=None):
         if child is None:
-            return await start(context, request)
-        held.append((asyncio.get_running_loop(), partial(start, context, request, child)))
+            return start(context, request, patience)
+        held.append((asyncio.get_running_loop(), partial(attempt, start, context, request, patience, child)))
         raise Unavailable("No answer came")
 
     async def release():
         monkeypatch.setattr(starts, "_start", start)
         await asyncio.sleep(10)
         machine, arrive = held[0]
-        machine.create_task(arrive())
+        machine.call_soon(arrive)
         await asyncio.sleep(10)
 
     monkeypatch.setattr(starts, "_start", hold)

@@ -46,7 +46,7 @@ async def test_a_queue_is_forgotten_once_it_has_no_worker_and_no_run(server, cli
     await client.start_workflow("any", id="run", task_queue="has-run")
     await listed(client, "", 1)
     queue = {"namespace": "default", "task_queue": {"name": "has-worker"}}
-    poll = asyncio.create_task(
+    poll = asyncio.ensure_future(
         server.frontend.call(calls.POLL_WORKFLOW_TASK, api.PollWorkflowTaskQueueRequest(**queue))
     )
     stack.callback(poll.cancel)
