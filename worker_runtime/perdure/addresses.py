@@ -1,8 +1,13 @@
-"""Addresses that steps never connect to: link-local ones, where clouds hand out a node's credentials."""
+"""Where steps may connect: the form of a URL, and no link-local address, where clouds hand out credentials."""
 
 import socket
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Any
+
+from yarl import URL
+
+# What a URL's own text keeps when it is percent-encoded.
+URL_SYNTAX = "%/:?#[]@!$&'()*+,;="
 
 REFUSED = tuple(
     ip_network(network)
@@ -20,6 +25,16 @@ _NAT64 = ip_network("64:ff9b::/96")
 
 class RefusedAddress(Exception):
     """Not an OSError, so that the connector does not take it for a transient fault."""
+
+
+def http_url(encoded: str) -> URL:
+    """The URL exactly as it is written, since a signature may cover it. Raises ValueError."""
+    url = URL(encoded, encoded=True)
+    if url.scheme not in ("http", "https") or not url.raw_host:
+        raise ValueError(f"{encoded} is not an http or https URL")
+    if {".", ".."} & set(url.raw_path.split("/")):
+        raise ValueError(f"the path of {encoded} has a . or .. segment")
+    return url
 
 
 def is_refused(host: str) -> bool:

@@ -177,6 +177,8 @@ class _Planner:
             step.cache = self._cache(spec, spec.cache, f"{path}.cache", in_item)
             if len(self.plan.compensations) > compensations_before:
                 self._report(f"{path}.cache", "cannot go with compensate: a later run would reuse what was undone")
+            if spec.volume or spec.service:
+                self._report(f"{path}.cache", "cannot go with a volume or a service, which is gone when its group ends")
         step.config_maps = list(place.config_maps)
         step.is_composite = bool(step.group or spec.use or spec.repeat or spec.lock or spec.cache)
         return step

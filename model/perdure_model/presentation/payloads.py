@@ -62,7 +62,9 @@ def failure_message(failure: Failure) -> str:
     """The messages from the outermost to the cause, without those that the one before already quotes."""
     text = ""
     for each in failure_chain(failure):
-        if each.message not in text:
+        # An activity's failure only introduces its cause.
+        is_late = each.HasField("activity_failure_info") and text and each.cause.message in text
+        if not is_late and each.message not in text:
             text = f"{text.rstrip('.')}: {each.message}" if text else each.message
     return text or failure.application_failure_info.type
 

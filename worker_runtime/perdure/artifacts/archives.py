@@ -1,6 +1,7 @@
 """Packs a directory as a tar stream, and unpacks tar and zip archives, with memory that does not grow with them."""
 
 import io
+import os
 import stat
 import tarfile
 import zipfile
@@ -11,6 +12,10 @@ from perdure.artifacts.references import ArtifactError, Upload
 from perdure.artifacts.volume import Parts, Volume, parts_of
 
 CHUNK_BYTES = 1 << 20
+
+# How a zip archive begins, with entries and without. A tar archive begins with a file's name, such as PKG-INFO.
+_ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
+_MAX_LINK_BYTES = 4096
 
 # The stubs of tarfile do not know its `members` and `copybufsize`, nor that a stream needs only `write`.
 _open_tar: Any = tarfile.open
@@ -53,7 +58,7 @@ def unpack_stream(chunks: Iterator[bytes], volume: Volume, destination: Parts, p
 def unpack_file(file: IO[bytes], volume: Volume, destination: Parts) -> None:
     """Unpacks a zip archive, or a tar archive with any usual compression."""
     file.seek(0)
-    is_zip = file.read(2) == b"PK"
+    is_zip = file.read(4) in _ZIP_SIGNATURES
     file.seek(0)
     if not is_zip:
         with _open_tar(fileobj=file) as tar:
@@ -66,8 +71,13 @@ def unpack_file(file: IO[bytes], volume: Volume, destination: Parts) -> None:
             if member.is_dir():
                 volume.make_directory(path)
                 continue
+            if path == destination:
+                raise ArtifactError("it has a file with no name")
             with archive.open(member) as content:
-                volume.write(path, chunks_of(content), _is_executable(member.external_attr >> 16))
+                if stat.S_ISLNK(mode := member.external_attr >> 16):
+                    volume.symlink(path, os.fsdecode(content.read(_MAX_LINK_BYTES)))
+                else:
+                    volume.write(path, chunks_of(content), _is_executable(mode))
 
 
 def _unpack_tar(archive: Any, volume: Volume, destination: Parts, part: Parts) -> bool:

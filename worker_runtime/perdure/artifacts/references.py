@@ -69,5 +69,5 @@ def checked(chunks: Iterator[bytes], sha256: str | None) -> Iterator[bytes]:
     for chunk in chunks:
         digest.update(chunk)
         yield chunk
-    if sha256 and digest.hexdigest() != sha256:
-        raise ArtifactError(f"its SHA-256 digest is {digest.hexdigest()}, and should be {sha256:.64}")
+    if sha256 is not None and digest.hexdigest() != sha256:
+        raise ArtifactError(f"its SHA-256 digest is {digest.hexdigest()}, and should be {sha256 or 'empty':.64}")

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
+from urllib.parse import quote
 
 import aiohttp
 from dulwich import porcelain
@@ -15,7 +16,7 @@ from dulwich.refs import HEADREF, Ref
 from dulwich.repo import Repo
 from yarl import URL
 
-from perdure.addresses import RefusedAddress, guarded_socket
+from perdure.addresses import URL_SYNTAX, RefusedAddress, guarded_socket, http_url
 from perdure.artifacts.archives import CHUNK_BYTES
 from perdure.artifacts.references import ArtifactError
 
@@ -23,9 +24,8 @@ _SILENCE_SECONDS = 60
 
 
 def download(url: str) -> Iterator[bytes]:
-    _check_scheme(url)
     with asyncio.Runner() as runner:
-        chunks = _download(url)
+        chunks = _download(_checked(url))
 
         async def next_chunk() -> bytes:
             return await anext(chunks, b"")
@@ -37,7 +37,7 @@ def download(url: str) -> Iterator[bytes]:
             raise ArtifactError(f"{type(error).__name__}: {error}") from None
 
 
-async def _download(url: str) -> AsyncIterator[bytes]:
+async def _download(url: URL) -> AsyncIterator[bytes]:
     headers = {"User-Agent": "perdure", "Accept-Encoding": "identity"}
     if token := _credential("token"):
         headers["Authorization"] = f"Bearer {token}"
@@ -50,9 +50,10 @@ async def _download(url: str) -> AsyncIterator[bytes]:
             connector=aiohttp.TCPConnector(socket_factory=guarded_socket),
             timeout=aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS),
             auto_decompress=False,
+            requote_redirect_url=False,
         ) as session,
         # aiohttp drops the Authorization header when a redirect leaves the origin.
-        session.get(URL(url), headers=headers) as response,
+        session.get(url, headers=headers) as response,
     ):
         if response.status != 200:
             raise ArtifactError(f"the server answered {response.status} {response.reason}")
@@ -62,7 +63,7 @@ async def _download(url: str) -> AsyncIterator[bytes]:
 
 def check_out(url: str, revision: str, depth: int | None, directory: str) -> None:
     """Fetches one revision into an empty directory, and leaves HEAD detached at it."""
-    _check_scheme(url)
+    url = str(_checked(url))
     if set(os.listdir(directory)) - {"lost+found"}:
         raise ArtifactError("a repository is checked out into an empty directory, and this one is not")
     password = _credential("password") or _credential("token")
@@ -99,6 +100,8 @@ def _credential(key: str) -> str:
     return os.environ.get(f"PERDURE_{key.upper()}", "").strip()
 
 
-def _check_scheme(url: str) -> None:
-    if not url.startswith(("http://", "https://")):
-        raise ArtifactError(f"{url!r:.200} is not an http or https URL")
+def _checked(url: str) -> URL:
+    try:
+        return http_url(quote(url.strip(), safe=URL_SYNTAX))
+    except ValueError as error:
+        raise ArtifactError(str(error)) from None

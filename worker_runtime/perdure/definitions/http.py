@@ -10,15 +10,13 @@ import aiohttp
 from aiohttp.http_exceptions import LineTooLong
 from yarl import URL
 
-from perdure.addresses import RefusedAddress, guarded_socket
+from perdure.addresses import URL_SYNTAX, RefusedAddress, guarded_socket, http_url
 from perdure.definitions import kube
 from perdure.definitions.masking import SecretMasker
 from perdure.definitions.responses import MAX_HEADER_BYTES, read_output
 from perdure.failures import ApplicationError
 from perdure_model.definition.hosts import is_host_allowed
 from perdure_model.definition.http_template import TemplatePart, is_secret, secrets_in
-
-_URL_SYNTAX = "%/:?#[]@!$&'()*+,;="
 
 Secrets = Mapping[tuple[str, str], str]
 
@@ -27,7 +25,7 @@ async def exchange(request: dict[str, Any], secrets: Secrets, idempotency_key: s
     mask = SecretMasker()
     for value in secrets.values():
         mask.add(value.encode())
-        mask.add(quote(value.strip(), safe=_URL_SYNTAX).encode())
+        mask.add(quote(value.strip(), safe=URL_SYNTAX).encode())
     try:
         url = _url(request["url"], secrets)
         if url.user and secrets:
@@ -115,15 +113,10 @@ def _text(piece: TemplatePart, secrets: Secrets) -> str:
 
 def _url(pieces: Sequence[TemplatePart], secrets: Secrets) -> URL:
     """A value stays inside its own part of the URL. One that comes first is the URL's beginning, and is taken whole."""
-    text = quote(_text(pieces[0], secrets).strip(), safe=_URL_SYNTAX)
+    text = quote(_text(pieces[0], secrets).strip(), safe=URL_SYNTAX)
     for piece in pieces[1:]:
-        text += quote(_text(piece, secrets), safe=_URL_SYNTAX if isinstance(piece, str) else "")
-    url = URL(text, encoded=True)
-    if url.scheme not in ("http", "https") or not url.raw_host:
-        raise ValueError(f"{text} is not an http or https URL")
-    if {".", ".."} & set(url.raw_path.split("/")):
-        raise ValueError(f"the path of {text} has a . or .. segment")
-    return url
+        text += quote(_text(piece, secrets), safe=URL_SYNTAX if isinstance(piece, str) else "")
+    return http_url(text)
 
 
 def _header(name: str, pieces: Sequence[TemplatePart], secrets: Secrets) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import stat
 import tarfile
 import threading
 import uuid
@@ -249,3 +250,45 @@ def test_a_repository_is_checked_out_at_a_branch_a_tag_or_a_commit(pod, tmp_path
             pod.fetch("nightly", git=url, revision="nightly")
         with pytest.raises(SystemExit, match="empty directory"):
             pod.fetch("stable", git=url)
+
+
+def test_a_tar_archive_may_begin_with_the_letters_of_a_zip_archive(pod):
+    with answering(tar_of(("PKG-INFO", {"data": b"text"}))) as url:
+        assert (pod.fetch("in", url=url, unpack=True) / "PKG-INFO").read_text() == "text"
+
+
+def test_a_zip_archive_keeps_its_links_and_is_not_written_through_them(pod, tmp_path):
+    def zip_of(target, other):
+        content, link = io.BytesIO(), zipfile.ZipInfo("link")
+        link.external_attr = (stat.S_IFLNK | 0o777) << 16
+        with zipfile.ZipFile(content, "w") as archive:
+            archive.writestr(link, target)
+            archive.writestr(other, "text")
+        return content.getvalue()
+
+    with answering(zip_of("file", "file")) as url:
+        assert (pod.fetch("in", url=url, unpack=True) / "link").read_text() == "text"
+    with answering(zip_of(str(tmp_path), "link/new")) as url, pytest.raises(SystemExit, match="not followed"):
+        pod.fetch("other", url=url, unpack=True)
+
+
+def test_an_empty_digest_does_not_turn_the_check_off(pod):
+    with answering(b"text") as url, pytest.raises(SystemExit, match="its SHA-256 digest is"):
+        pod.fetch("in", url=url, sha256="")
+
+
+@pytest.mark.parametrize("source", ["url", "git"])
+def test_a_value_cannot_lead_out_of_its_part_of_a_url(pod, source):
+    with answering(b"text") as url, pytest.raises(SystemExit, match=r"has a \. or \.\. segment"):
+        pod.fetch("in", **{source: f"{url}/team/../other"})
+
+
+def test_a_signed_url_is_sent_as_it_is_written(pod):
+    def application(request, respond):
+        query = request["QUERY_STRING"]
+        moved = request["PATH_INFO"] == "/moved"
+        respond("302 Found" if moved else "200 OK", [("Location", f"/file?{query}")])
+        return [query.encode()]
+
+    with serving(application) as url:
+        assert pod.fetch("in", url=f"{url}/moved?signature=a%2Fb%3A").read_text() == "signature=a%2Fb%3A"

@@ -68,6 +68,8 @@ def spec(text):
         ("{name: a, set: 1, lock: {name: x, limit: 0}}", "[0].lock.limit", "greater than or equal to 1"),
         ("{name: a, set: 1, cache: {maxAge: 1h}}", "[0].cache.key", "required"),
         ("{name: a, set: 1, cache: {key: 1}, compensate: {set: 1}}", "[0].cache", "cannot go with compensate"),
+        ("{name: a, volume: {size: 1Gi}, cache: {key: 1}}", "[0].cache", "gone when its group ends"),
+        ("{name: a, service: {image: db}, cache: {key: 1}}", "[0].cache", "gone when its group ends"),
         ("{name: a, use: {template: gret}}", "[0].use.template", "did you mean greet?"),
         ("{name: a, use: {template: greet, input: {name: 1}}}", "[0].use.input", "1 is not of type 'string'"),
         ("{name: a, use: {template: greet, input: {nam: '${1}'}}}", "[0].use.input", "did you mean name?"),

@@ -7,8 +7,10 @@ import pytest
 import yaml
 
 from perdure import ApplicationError
+from perdure.definitions.containers import secrets
 from perdure.definitions.containers.assembly import Extras, StorageFolder, assemble
 from perdure.definitions.containers.settings import StepSettings
+from perdure.definitions.masking import SecretMasker
 from perdure_model.definition import DefinitionSpec
 from perdure_model.definition.containers.pod_fields import pod_field_problems
 from perdure_model.definition.expression.meter import CostMeter
@@ -131,3 +133,27 @@ def test_a_wrong_value_fails_the_step_with_its_cause(fields, input, message):
     with pytest.raises(ApplicationError, match=message) as raised:
         pod_of(fields, input)
     assert raised.value.non_retryable
+
+
+def test_an_input_is_fetched_after_the_one_that_it_is_in():
+    fields = """inputs: [{path: /src/vendor/lib, from: '${input}'}, {path: /src/vendor, from: '${input}'},
+                         {path: /src/vendor/data, url: 'https://example.com'}, {path: /src, git: 'https://example.com'}]"""
+    paths = [each["path"] for fetch in pod_of(fields, ARTIFACT)["initContainers"] for each in transfers(fetch)]
+    assert paths == ["/src", "/src/vendor", "/src/vendor/lib", "/src/vendor/data"]
+
+
+async def test_the_secret_of_a_transfer_is_masked_only_in_that_transfers_log():
+    class Api:
+        async def secret(self, name):
+            return {"own": {"key": b"s3cret"}, "bucket": {"AWS_ALLOW_HTTP": b"true"}}[name]
+
+    async def masked(*helper):
+        mask = SecretMasker()
+        assert await secrets.add_to_mask(Api(), {"spec": {"template": {"spec": spec}}}, mask, *helper)
+        return mask.text("true s3cret")
+
+    fields = """env: {KEY: '${secrets.own.key}'},
+                inputs: [{path: /a, bucket: 's3://x/y', secret: bucket}, {path: /b, from: '${input}'}]"""
+    spec = pod_of(fields, ARTIFACT)
+    assert await masked() == await masked("perdure-fetch") == "true ***"
+    assert await masked("perdure-fetch-0") == "*** ***"

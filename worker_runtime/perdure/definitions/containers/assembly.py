@@ -50,7 +50,8 @@ class Extras:
         self.claims: dict[str, str] = extras.get("mounts", {})
         self.result: Object | None = extras.get("result")
         self.outputs: list[Object] = extras.get("outputs", [])
-        declared = extras.get("inputs", [])
+        # An input may lie inside another, which must then be in place first.
+        declared = sorted(extras.get("inputs", []), key=lambda each: each["path"].count("/"))
         paths = [each["path"] for each in declared if not each.get("source")]
         paths += [each["path"].removesuffix("/") for each in self.outputs]
         if self.result and self.result["from"] != STDOUT:
@@ -116,12 +117,14 @@ class _Assembly:
 
     def _helpers(self, verb: str, name: str, transfers: list[Object]) -> list[Object]:
         """One container has the storage's credentials. Each other source has its own, with only its own Secret."""
-        helpers = []
-        if stored := [each for each in transfers if _is_stored(each)]:
-            helpers.append(self._storage_helper(verb, name, stored))
+        stored = [each for each in transfers if _is_stored(each)]
+        before: list[Object] = []
+        after = [self._storage_helper(verb, name, stored)] if stored else []
         for index, transfer in enumerate(each for each in transfers if not _is_stored(each)):
-            helpers.append(self._helper(verb, f"{name}-{index}", "", [transfer]) | _credentials(transfer))
-        return helpers
+            helper = self._helper(verb, f"{name}-{index}", "", [transfer]) | _credentials(transfer)
+            is_around_stored = any(each["path"].startswith(f"{transfer['path']}/") for each in stored)
+            (before if is_around_stored else after).append(helper)
+        return before + after
 
     def _storage_helper(self, verb: str, name: str, transfers: list[Object]) -> Object:
         storage = self._storage

@@ -33,10 +33,10 @@ _FRACTION = re.compile(rb"\.[0-9]+")
 async def failure_tail(api: NamespacedKubeClient, job: Object, found: list[Object], mask: SecretMasker) -> str:
     if not found:
         return ""
+    pod, container = found[0]["metadata"]["name"], pods.ending(found[0], pods.main_container(job)).container
     try:
-        if not await secrets.add_to_mask(api, job, mask):
+        if not await secrets.add_to_mask(api, job, mask, container):
             return f"\nIts log is left out: {_UNMASKABLE}."
-        pod, container = found[0]["metadata"]["name"], pods.ending(found[0], pods.main_container(job)).container
         text = await api.send(
             "GET", "pods", pod, "log", container=container, tailLines=_TAIL_LINES, limitBytes=_TAIL_BYTES
         )

@@ -22,7 +22,6 @@ HELPER_PREFIX = "perdure-"
 RESULT_CONTAINER = "perdure-result"
 FETCH_CONTAINER = "perdure-fetch"
 KEEP_CONTAINER = "perdure-keep"
-STORAGE_CONTAINERS = (FETCH_CONTAINER, KEEP_CONTAINER)
 
 # The kubelet keeps this much of one container's termination message, and of all of a pod's together.
 _MESSAGE_BYTES = 4096

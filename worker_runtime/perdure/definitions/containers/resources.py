@@ -58,10 +58,13 @@ class Resource:
         return cls(api, f"{prefix}/{kinds[kind]['name']}", manifest)
 
     async def read(self) -> Object | None:
+        self._require_name()
         found = await self._api.get(self._collection, self._name)
         return _shown(found) if found else None
 
     async def change(self, action: str, json_patch: list[Object] | None, idempotency_key: str) -> Object | None:
+        if action != "create":
+            self._require_name()
         await secrets.refuse_unreadable(self._api, [self._manifest, json_patch])
         mark = hashlib.sha256(idempotency_key.encode()).hexdigest()[:12]
         if action == "delete":
@@ -94,6 +97,11 @@ class Resource:
                     report(reason)
                 else:
                     return found
+
+    def _require_name(self) -> None:
+        """Without one, a request would be for the whole collection."""
+        if not self._name:
+            raise _invalid("The manifest needs metadata.name. Only create takes generateName.")
 
     def _why_not_ready(self, found: Object, wait: Object) -> str | None:
         with contextlib.suppress(ExpressionError):
@@ -172,9 +180,14 @@ def _has_condition(found: Object, kind: str) -> bool:
     return any(
         each.get("type") == kind
         and each.get("status") == "True"
-        and each.get("observedGeneration", status.get("observedGeneration", generation)) >= generation
+        and not _is_earlier(each.get("observedGeneration", status.get("observedGeneration")), generation)
         for each in status.get("conditions") or []
     )
+
+
+def _is_earlier(observed: Any, generation: int) -> bool:
+    """A custom resource may give the generation as a string, or give something else in its place."""
+    return str(observed).isdecimal() and int(observed) < generation
 
 
 def _marks(found: Object) -> list[str]:

@@ -1,11 +1,15 @@
 """The Secrets that a pod can read: whether the worker may read them too, and how to mask them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from perdure.definitions.containers.pods import STORAGE_CONTAINERS
+from perdure.definitions.containers.pods import FETCH_CONTAINER, KEEP_CONTAINER
 from perdure.definitions.kube import NamespacedKubeClient, Object
 from perdure.definitions.masking import SecretMasker
+
+# With no number, it is the container that has the storage's Secret.
+_MOVES_ARTIFACTS = re.compile(rf"({FETCH_CONTAINER}|{KEEP_CONTAINER})(?P<number>-[0-9]+)?")
 
 
 async def refuse_unreadable(api: NamespacedKubeClient, value: Any) -> None:
@@ -14,9 +18,12 @@ async def refuse_unreadable(api: NamespacedKubeClient, value: Any) -> None:
         await api.secret(name)
 
 
-async def add_to_mask(api: NamespacedKubeClient, job: Object, mask: SecretMasker) -> bool:
-    """Returns whether all the Job's Secrets exist."""
-    used = list(secrets_used(without_storage_containers(job["spec"]["template"]["spec"])))
+async def add_to_mask(api: NamespacedKubeClient, job: Object, mask: SecretMasker, container: str = "") -> bool:
+    """For the step's output and logs, and that container's log. Returns whether all those Secrets exist."""
+    spec = dict(job["spec"]["template"]["spec"])
+    for field in ("containers", "initContainers"):
+        spec[field] = [each for each in spec.get(field, []) if _may_show_secrets(each.get("name", ""), container)]
+    used = list(secrets_used(spec))
     found = {name: await api.secret(name) for name in dict(used)}
     for name, wanted in used:
         for key, value in (found[name] or {}).items():
@@ -25,12 +32,13 @@ async def add_to_mask(api: NamespacedKubeClient, job: Object, mask: SecretMasker
     return None not in found.values()
 
 
-def without_storage_containers(spec: Object) -> Object:
-    """Only those have the storage's Secret, which the worker need not be allowed to read, and they never print it."""
-    return spec | {
-        field: [each for each in spec.get(field, []) if each.get("name") not in STORAGE_CONTAINERS]
-        for field in ("containers", "initContainers")
-    }
+def _may_show_secrets(container: str, shown: str) -> bool:
+    """The step never sees a transfer's Secret, whose values, such as a region or `true`, would garble its result.
+
+    The worker need not be allowed to read the storage's Secret, which is never printed.
+    """
+    mover = _MOVES_ARTIFACTS.fullmatch(container)
+    return not mover or (container == shown and bool(mover["number"]))
 
 
 def secrets_used(value: Any) -> Iterator[tuple[str, str | None]]:
