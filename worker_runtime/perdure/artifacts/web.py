@@ -4,11 +4,12 @@ import asyncio
 import base64
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
 from dulwich import porcelain
-from dulwich.client import HTTPUnauthorized, get_transport_and_path
+from dulwich.client import HTTPUnauthorized, default_urllib3_manager, get_transport_and_path
 from dulwich.errors import GitProtocolError, NotGitRepository
 from dulwich.objects import ObjectID
 from dulwich.objectspec import parse_commit
@@ -68,7 +69,8 @@ def check_out(url: str, revision: str, depth: int | None, directory: str) -> Non
         raise ArtifactError("a repository is checked out into an empty directory, and this one is not")
     password = _credential("password") or _credential("token")
     username = _credential("username") or ("git" if password else "")
-    client, path = get_transport_and_path(url, username=username or None, password=password or None)
+    pool: Any = default_urllib3_manager(None, base_url=url, timeout=_SILENCE_SECONDS)
+    client, path = get_transport_and_path(url, username=username or None, password=password or None, pool_manager=pool)
     wanted: list[ObjectID] = []
 
     def choose(refs: Mapping[Ref, ObjectID], depth: int | None = None) -> list[ObjectID]:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import socket
 import stat
 import tarfile
 import threading
@@ -292,3 +293,10 @@ def test_a_signed_url_is_sent_as_it_is_written(pod):
 
     with serving(application) as url:
         assert pod.fetch("in", url=f"{url}/moved?signature=a%2Fb%3A").read_text() == "signature=a%2Fb%3A"
+
+
+@pytest.mark.parametrize("source", ["url", "git"])
+def test_a_silent_server_fails_the_transfer(pod, monkeypatch, source):
+    monkeypatch.setattr("perdure.artifacts.web._SILENCE_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(SystemExit, match=r"(?i)timeout"):
+        pod.fetch("in", **{source: f"http://127.0.0.1:{silent.getsockname()[1]}"})
