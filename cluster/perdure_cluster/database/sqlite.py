@@ -113,11 +113,12 @@ class SqliteConnection:
     def _insert(self, table: str, rows: Sequence[Row]) -> None:
         # Many rows to a statement: each statement has to take the GIL back from a busy event loop.
         # Their number is a power of two, so that the statements are few enough to stay prepared.
+        # OR ROLLBACK spares SQLite a copy of each page that a statement changes, kept to undo that statement alone.
         start = 0
         while start < len(rows):
             width = len(rows[start])
             count = 1 << (min(len(rows) - start, _MAX_PARAMETERS // width).bit_length() - 1)
-            sql = f"INSERT INTO {table} VALUES {','.join([_placeholders(width)] * count)}"
+            sql = f"INSERT OR ROLLBACK INTO {table} VALUES {','.join([_placeholders(width)] * count)}"
             self._db.execute(sql, list(itertools.chain.from_iterable(rows[start : start + count])))
             start += count
 
