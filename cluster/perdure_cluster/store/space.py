@@ -15,6 +15,8 @@ WRITE_LIMIT = 0.9
 # A single workflow stops at 56% of the capacity. Any number of large ones stop before new workflows are refused.
 _SHARE_OF_ROOM_TO_START_LIMIT = 4
 _SHARE_OF_ROOM_TO_WRITE_LIMIT = 1 / 16
+# The fraction in use at which a workflow's allowance equals all that is in use.
+_FILLING = START_LIMIT * _SHARE_OF_ROOM_TO_START_LIMIT / (_SHARE_OF_ROOM_TO_START_LIMIT + 1)
 
 
 class SpaceMonitor:
@@ -55,6 +57,10 @@ class SpaceMonitor:
 
     def refuses_starts(self, used: int) -> bool:
         return self.alarmed or used >= self.capacity * START_LIMIT
+
+    def is_filling(self, used: int) -> bool:
+        """Whether any workflow could be past its allowance."""
+        return self.alarmed or used >= self.capacity * _FILLING
 
     def room(self, used: int) -> float:
         """The bytes that open runs may still add. The rest is kept for terminations, purges and joining hosts."""

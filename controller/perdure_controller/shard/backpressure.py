@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from google.protobuf.message import Message
 
@@ -51,8 +50,6 @@ class Backpressure:
         self._space = space
         self._usage = usage
         self._shares = shares
-        # Each run's size as last added to its account.
-        self._counted_bytes = WeakKeyDictionary[CachedRun, int]()
         # The runs that are held back, and for each whether its watchers have been told.
         self._held: dict[CachedRun, bool] = {}
         self._reported: set[Account] = set()
@@ -61,12 +58,12 @@ class Backpressure:
         self._in_flight_bytes = 0
 
     def hold_if_too_large(self, cached: CachedRun) -> None:
-        if not cached.run.held_back and (reason := self._why_run_is_held(cached)):
+        if self._is_filling() and not cached.run.held_back and (reason := self._why_run_is_held(cached)):
             cached.run.held_back = reason
             self._held[cached] = False
 
     def note_loaded(self, cached: CachedRun) -> None:
-        self._counted_bytes[cached] = 0 if cached.moved else stored_bytes(cached.run)
+        cached.counted_bytes = 0 if cached.moved else stored_bytes(cached.run)
 
     def count_request(self, cached: CachedRun) -> None:
         request = _large_request.get()
@@ -77,9 +74,9 @@ class Backpressure:
 
     def count_commit(self, cached: CachedRun) -> None:
         size = 0 if cached.phase is Phase.DELETED or cached.moved else stored_bytes(cached.run)
-        if growth := size - self._counted_bytes.get(cached, 0):
+        if growth := size - cached.counted_bytes:
             self._usage.add(Account.of(cached.run), growth)
-            self._counted_bytes[cached] = size
+            cached.counted_bytes = size
 
     def check_start(self, namespace: str, workflow_id: str = "", root_workflow_id: str = "") -> None:
         """Raises if there is no room for a new run. Only a child has a root."""
@@ -121,8 +118,7 @@ class Backpressure:
 
     def _is_filling(self) -> bool:
         """No account exceeds the store's total, so none needs a look-up until the total passes the allowance."""
-        used = self._used()
-        return used >= self._space.allowance(used)
+        return self._space.is_filling(self._used())
 
     def _is_full(self) -> bool:
         return self._space.room(self._used()) <= 0
@@ -131,7 +127,7 @@ class Backpressure:
         used, size = self._used(), self._usage.of(account)
         if cached:
             # An account can be too low after a crash or an upgrade, and omits the records that a snapshot replaces.
-            size = max(size, self._counted_bytes.get(cached, 0)) + cached.bytes_since_snapshot
+            size = max(size, cached.counted_bytes) + cached.bytes_since_snapshot
         allowance = self._space.allowance(used)
         if allowance <= 0:
             consequence = "so every workflow is held back until there is room"

@@ -93,8 +93,8 @@ class RunCache:
         keys = RunKeys(workflow.keys, run.run_id)
         run.receipts, run.tuning = workflow.receipts.by_digest, self._tuning
         cached = workflow.runs[run.run_id] = CachedRun(workflow, run, keys, self._store.chain(keys))
+        cached.used_at = self._loop.time()
         self.cached_runs[cached] = None
-        self.touch(cached)
         return cached
 
     def touch(self, cached: CachedRun) -> None:
@@ -229,7 +229,7 @@ class RunCache:
             # The last owner may not have written the summary.
             cached.summary_changes = 1
         else:
-            cached.phase = Phase.ARCHIVED if loaded.archived else Phase.PASSIVATED
+            cached.set_phase(Phase.ARCHIVED if loaded.archived else Phase.PASSIVATED)
             open_keys = loaded.snapshot.snapshot.index_keys if loaded.snapshot.snapshot else ()
             cached.index_keys = tuple(open_keys) if run.close is None else (checkpoint.closed_key(run, cached.keys),)
         if loaded.corruption:

@@ -143,7 +143,12 @@ class CachedRun:
     run: Run
     keys: RunKeys
     chain: SignatureChain
+    # Only `set_phase` sets these three. The last two are read too often to be properties.
     phase: Phase = Phase.ACTIVE
+    # Passivating or passivated.
+    passivated: bool = False
+    # Being deleted, or deleted.
+    purged: bool = False
     # A corrupt run is read-only.
     corruption: CorruptHistory | None = None
     # Events before this id are durable, and may be shown.
@@ -172,9 +177,16 @@ class CachedRun:
     recent: list[RecentRecord] = field(default_factory=list)
     recent_bytes: int = 0
     used_at: float = 0
+    # The time of the run's entry in the timer queue, or 0.
+    next_alarm: int = 0
+    # The run's size as last added to its account.
+    counted_bytes: int = 0
+
+    def set_phase(self, phase: Phase) -> None:
+        self.phase, self.passivated, self.purged = phase, phase in _PASSIVATED, phase in _PURGED
 
     def advance_phase(self, trigger: Trigger) -> None:
-        self.phase = _NEXT_PHASE.get((self.phase, trigger), self.phase)
+        self.set_phase(_NEXT_PHASE.get((self.phase, trigger), self.phase))
 
     def add_recent(self, first_event_id: int, body: bytes) -> None:
         self.recent.append(RecentRecord(first_event_id, body))
@@ -184,16 +196,6 @@ class CachedRun:
         # A purge deletes the run's blobs first, which looks like corruption and must not stop the purge.
         if not self.run.progress.HasField("purge"):
             self.corruption = corruption
-
-    @property
-    def passivated(self) -> bool:
-        """Passivating or passivated."""
-        return self.phase in _PASSIVATED
-
-    @property
-    def purged(self) -> bool:
-        """Being deleted, or deleted."""
-        return self.phase in _PURGED
 
     @property
     def archived(self) -> bool:
