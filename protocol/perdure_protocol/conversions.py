@@ -2,7 +2,7 @@
 
 import json
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
@@ -101,7 +101,9 @@ def begins_rerun(failed: WorkflowTaskFailedEventAttributes) -> bool:
     return bool(failed.new_run_id and not failed.base_run_id)
 
 
+@lru_cache(maxsize=1)
 def read_token(token: bytes) -> TaskToken:
+    """The result is shared, so it is read-only. Frontend and History read the same token one after the other."""
     found = parse_token(TaskToken, token, "task token")
     if not found.workflow_id:
         raise InvalidArgument("The task token is not one that this server issued.")

@@ -50,9 +50,12 @@ def trim_causes(failure: Failure) -> None:
     failure.ClearField("cause")
 
 
-def check_fields(message: Message, unsupported: frozenset[str] = frozenset()) -> None:
-    """Checks every field that is set, by its type, so that a field that Temporal adds is checked too."""
-    checks = _checks_for(message.DESCRIPTOR, unsupported, message.ByteSize() > limits.NAME_BYTES)
+def check_fields(message: Message, unsupported: frozenset[str] = frozenset(), *, is_small: bool = False) -> None:
+    """Checks every field that is set, by its type, so that a field that Temporal adds is checked too.
+
+    Measuring a message serializes it. Pass `is_small` if it is known to be within `limits.NAME_BYTES`.
+    """
+    checks = _checks_for(message.DESCRIPTOR, unsupported, not is_small and message.ByteSize() > limits.NAME_BYTES)
     if checks:
         for field, value in message.ListFields():
             if field in checks:

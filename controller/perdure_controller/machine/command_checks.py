@@ -47,8 +47,9 @@ def check(
     run: Run, task: WorkflowTask, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
 ) -> CheckedCommands:
     """Raises BadCommand. Also adds the types of search attributes to their payloads."""
+    size = request.ByteSize()
     # The first command's event follows the task's started and completed events.
-    checker = _Checker(run, registered, task.started_event_id + 2)
+    checker = _Checker(run, registered, task.started_event_id + 2, size <= limits.NAME_BYTES)
     cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
     try:
         checked = CheckedCommands([], {})
@@ -65,7 +66,7 @@ def check(
                 raise InvalidArgument("No command may follow the one that closes the workflow.")
             attributes = getattr(command, name)
             if name != _SCHEDULE_ACTIVITY:
-                check_fields(_without_carried_signals(attributes), UNSUPPORTED_AT_START)
+                check_fields(_without_carried_signals(attributes), UNSUPPORTED_AT_START, is_small=checker.is_small)
             checked.commands.append((command, name, attributes, check_command(checker, attributes)))
             checker.event_id += 1
             closes = name in CLOSING
@@ -76,7 +77,7 @@ def check(
             checker.check_nothing_unhandled()
         else:
             cause = "PAYLOADS_TOO_LARGE"
-            history_limits.check_commands(run, request.ByteSize())
+            history_limits.check_commands(run, size)
     except CallError as error:
         raise BadCommand(cause, error.message) from None
     return checked
@@ -99,6 +100,8 @@ class _Checker(Struct):
     registered: Mapping[str, int]
     # The id that the current command's event will have. Some SDKs predict it.
     event_id: int
+    # Whether the whole request is too small for any part of it to pass a size limit.
+    is_small: bool
     new_activities: dict[int, str] = {}
     # Whether each activity id, and each timer id, is in use, where that has changed.
     activities: dict[str, bool] = {}
@@ -113,7 +116,7 @@ class _Checker(Struct):
         id = command.activity_id
         check_name("activity_id", id)
         options = activity_options.from_command(command, self.run.task_queue, self.run.run_timeout)
-        if command.ByteSize() > limits.NAME_BYTES:
+        if not self.is_small and command.ByteSize() > limits.NAME_BYTES:
             check_fields(command)
         if command.HasField("header"):
             cross_namespace.target_namespace(command.header)

@@ -15,6 +15,7 @@ from perdure_protocol.proto.records_pb2 import Inheritance, Progress, Snapshot
 
 # The durable fields that a snapshot stores unchanged, under the same name.
 _SNAPSHOT_SCALARS = [name for name in DURABLE_FIELDS if isinstance(getattr(Snapshot(), name, None), int | str | bytes)]
+_RECORDS_PER_PROGRESS_COPY = 8
 
 
 class MissingRecord(Exception):
@@ -32,8 +33,9 @@ def finish_record(
     # A closed run loses some of its records when it is packed, so each holds the whole of its progress.
     if progress != run.recorded_progress or run.close is not None:
         run.recorded_progress = record.progress = progress
-    # A long-lived protobuf message leaks arena memory as it changes, so the run switches to a copy.
-    run.progress = Progress.FromString(progress)
+    # A long-lived protobuf message leaks arena memory as it changes, so the run switches to a copy now and then.
+    if run.version % _RECORDS_PER_PROGRESS_COPY == 0:
+        run.progress = Progress.FromString(progress)
     for id, activity in run.changed_activities.items():
         if id in run.activities:
             record.activities.append(activity.progress)

@@ -84,8 +84,10 @@ class CommitLog:
     def append(self, cached: CachedRun) -> int:
         """Adds the run's last finished record to the entry, and returns roughly how many bytes that took."""
         workflow, path = cached.workflow, cached.keys.path
-        version, last_event_id, body = cached.unstored[-1]
-        record = self._entry.records.add(run=path, version=version, last_event_id=last_event_id, body=body)
+        finished = cached.unstored[-1]
+        version, body = finished.version, finished.body
+        record = self._entry.records.add()
+        record.run, record.version, record.last_event_id, record.body = path, version, finished.last_event_id, body
         size = len(path) + len(body) + 128
         if tip := cached.chain.tip(version):
             record.tip = tip

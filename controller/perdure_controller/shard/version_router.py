@@ -52,6 +52,8 @@ class VersionRouter:
 
     def target_version_changed(self, run: Run) -> bool:
         """Whether a pinned run would reach another version by continuing as new."""
+        if not run.progress.HasField("versioning"):
+            return False
         pinned = version_name(versioning.pinned_version(run))
         return (
             bool(pinned)

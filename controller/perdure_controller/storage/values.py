@@ -8,10 +8,10 @@ import contextlib
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import zstandard
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 
 from perdure_cluster.store.interface import Delete, Put, Write
 from perdure_controller.storage.layout import CHUNKS, STAGED, RunKeys, events_name, state_name
@@ -32,7 +32,7 @@ _CHUNK_BYTES = MIB
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
 
 
-class FinishedRecord(NamedTuple):
+class FinishedRecord(Struct, frozen=True, gc=False):
     version: int
     # 0 if the record has no events.
     last_event_id: int
