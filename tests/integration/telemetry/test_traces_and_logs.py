@@ -20,6 +20,8 @@ from temporalio.contrib.opentelemetry import TracingInterceptor
 from temporalio.worker import Worker as TemporalWorker
 
 import perdure
+from perdure.encryption import EncryptionCodec
+from perdure.testing import Environment
 from tests.integration import sample_app
 from tests.integration.sample_app import QUEUE
 from tests.support.processes import Process, eventually
@@ -130,6 +132,36 @@ async def test_a_run_that_was_started_with_no_trace_has_one_if_it_is_sampled(cli
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: quiet)
     await run_untraced("unsampled")
     assert not exporter.get_finished_spans()
+
+
+@pytest.mark.parametrize("codec", [EncryptionCodec({"key": b"k" * 32}), None], ids=["encrypted", "in the clear"])
+async def test_with_encryption_a_span_has_only_the_type_of_an_error(spans, codec):
+    balance = perdure.Query[[], int]("balance")
+
+    @perdure.activity(retry=perdure.RetryPolicy(max_attempts=1))
+    async def decline(card: str) -> None:
+        raise ValueError(card)
+
+    @perdure.workflow
+    async def paying(card: str, stalls: bool) -> None:
+        balance.handler(lambda: int(card))
+        try:
+            await decline(card)
+        except perdure.ActivityError:
+            raise (KeyError if stalls else perdure.ApplicationError)(card) from None
+
+    async with Environment(codec=codec, skip_time=False) as env:
+        await env.serve(paying, decline)
+        handle = await env.start(paying, "Private4111", False)
+        with pytest.raises(perdure.WorkflowFailed):
+            await handle.result()
+        with pytest.raises(perdure.QueryFailed):
+            await handle.query(balance)
+        await env.stall_of(await env.start(paying, "Private4111", True))
+    failed = [span for span in spans() if not span.status.is_ok]
+    assert {span.name for span in failed} == {"RunActivity:decline", "RunWorkflow:paying", "QueryWorkflow:balance"}
+    assert {"ValueError", "KeyError"} <= {span.status.description.partition(":")[0] for span in failed}
+    assert {"Private4111" in span.to_json() for span in failed} == {codec is None}
 
 
 async def test_with_no_provider_nothing_is_loaded_or_sent(client, worker):

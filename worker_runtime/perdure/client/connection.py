@@ -84,7 +84,7 @@ class NamespaceConnection:
     async def _call_in_middleware(
         self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
     ) -> Response:
-        with around_call(tracing.before(self.middleware), call, request):
+        with around_call(tracing.before(self.middleware, self.encrypts), call, request):
             return await self._call_with_retries(call, request, within)
 
     async def _call_with_retries(

@@ -34,7 +34,10 @@ _CLIENT_SPANS = {
 
 
 class Spans:
-    def __init__(self, provider: trace.TracerProvider) -> None:
+    """With encryption on, a span gives only the type of an error, since its message may quote a value."""
+
+    def __init__(self, provider: trace.TracerProvider, encrypts: bool) -> None:
+        self._encrypts = encrypts
         self._tracer = provider.get_tracer("perdure")
         self._sampler = getattr(provider, "sampler", None)
 
@@ -45,9 +48,15 @@ class Spans:
     @contextlib.contextmanager
     def _of_call(self, operation: Operation) -> Iterator[None]:
         name, ids = f"{_CLIENT_SPANS[operation.kind]}:{operation.name}", {"temporalWorkflowID": operation.workflow_id}
-        with self._tracer.start_as_current_span(name, kind=SpanKind.CLIENT, attributes=ids):
+        with self._tracer.start_as_current_span(
+            name, kind=SpanKind.CLIENT, attributes=ids, record_exception=False, set_status_on_exception=False
+        ) as span:
             _write(operation.header, None)
-            yield
+            try:
+                yield
+            except Exception as error:
+                self._record(span, error)
+                raise
 
     def of_workflow_task(
         self, run: WorkflowInstance, issued: list[PendingCommand], error: BaseException | None = None
@@ -63,8 +72,10 @@ class Spans:
             if kind and kind in SENDING_COMMANDS:
                 _write(HeaderValues(getattr(pending.command, kind).header), context)
             elif kind == "fail_workflow_execution_command_attributes":
-                span.set_status(StatusCode.ERROR, getattr(pending.command, kind).failure.message)
-        _end(span, error)
+                failure = getattr(pending.command, kind).failure
+                text = failure.application_failure_info.type if self._encrypts else failure.message
+                span.set_status(StatusCode.ERROR, text)
+        self._end(span, error)
 
     def _of_activity(self, operation: Operation) -> contextlib.ExitStack:
         """Spans that the activity's code makes are children of this one."""
@@ -73,13 +84,27 @@ class Spans:
         ids |= {"temporalActivityID": info.activity_id, "attempt": info.attempt}
         span = self._tracer.start_span(f"RunActivity:{info.name}", parent, SpanKind.SERVER, ids)
         stack = contextlib.ExitStack()
-        stack.push(lambda _kind, error, _trace: _end(span, None if isinstance(error, FinishesElsewhere) else error))
+        stack.push(lambda _kind, error, _trace: self._end(span, error))
         stack.callback(detach, attach(trace.set_span_in_context(span, parent)))
         return stack
 
     def trace_id(self) -> str:
         current = trace.get_current_span().get_span_context()
         return trace.format_trace_id(current.trace_id) if current.is_valid else ""
+
+    def _end(self, span: Span, error: BaseException | None) -> None:
+        if error is not None and not isinstance(error, FinishesElsewhere):
+            self._record(span, error)
+        span.end()
+
+    def _record(self, span: Span, error: BaseException) -> None:
+        if self._encrypts:
+            span.set_status(StatusCode.ERROR, type(error).__name__)
+            return
+        # record_exception calls the error's __str__, and a broken one must not keep the failure from being reported.
+        with contextlib.suppress(Exception):
+            span.record_exception(error)
+        span.set_status(StatusCode.ERROR, f"{type(error).__name__}: {text_of(error)}")
 
     def _root_of(self, run: WorkflowInstance, name: str) -> Context:
         """For a run that was started with no trace, as by kubectl: every worker derives the same one from its id."""
@@ -91,26 +116,17 @@ class Spans:
 
 
 # Compared by identity, since some providers, such as logfire's, cannot be hashed.
-_latest: tuple[trace.TracerProvider, Spans] | None = None
+_latest: tuple[trace.TracerProvider, dict[bool, Spans]] | None = None
 
 
-def spans_if_provided() -> Spans | None:
+def spans_if_provided(encrypts: bool) -> Spans | None:
     global _latest
     provider = trace.get_tracer_provider()
     if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
         return None
     if _latest is None or _latest[0] is not provider:
-        _latest = provider, Spans(provider)
-    return _latest[1]
-
-
-def _end(span: Span, error: BaseException | None) -> None:
-    if error is not None:
-        # record_exception calls the error's __str__, and a broken one must not keep the failure from being reported.
-        with contextlib.suppress(Exception):
-            span.record_exception(error)
-        span.set_status(StatusCode.ERROR, f"{type(error).__name__}: {text_of(error)}")
-    span.end()
+        _latest = provider, {each: Spans(provider, each) for each in (False, True)}
+    return _latest[1][encrypts]
 
 
 def _write(header: MutableMapping[str, Any], context: Context | None) -> None:

@@ -10,15 +10,15 @@ if TYPE_CHECKING:
     from perdure.telemetry.spans import Spans
 
 
-def before(middleware: Sequence[Middleware]) -> Sequence[Middleware]:
+def before(middleware: Sequence[Middleware], encrypts: bool) -> Sequence[Middleware]:
     """The middleware, with tracing outermost if it is on."""
-    spans = active()
+    spans = active(encrypts)
     return (spans, *middleware) if spans else middleware
 
 
-def active() -> "Spans | None":
+def active(encrypts: bool = False) -> "Spans | None":
     if "opentelemetry.trace" not in sys.modules:
         return None
     from perdure.telemetry.spans import spans_if_provided
 
-    return spans_if_provided()
+    return spans_if_provided(encrypts)

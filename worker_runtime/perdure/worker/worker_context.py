@@ -36,8 +36,8 @@ class WorkerContext:
         self.stopping = False
         self.dependencies: dict[type, Any] = {}
         self.counters = WorkerCounters()
-        self.spans = tracing.active()
-        self.activity_middleware = tracing.before(client.connection.middleware)
+        self.spans = tracing.active(self.connection.encrypts)
+        self.activity_middleware = tracing.before(self.connection.middleware, self.connection.encrypts)
         self._first_requeued: dict[str, float] = {}
 
     def for_log(self, error: BaseException, *, expected: bool) -> tuple[str, BaseException | None]:
