@@ -10,11 +10,13 @@ import zstandard
 from temporalio.api.common.v1 import Payload, Payloads
 
 import perdure
+from perdure.codecs.transcoding import decode_message, encode_message
 from perdure.encryption import EncryptionCodec
 from perdure.testing import Environment
 from perdure_model.definition import DefinitionSpec, prepare_start
 from perdure_model.presentation.payloads import json_payload
 from perdure_protocol import calls
+from perdure_protocol.tuning import DEFAULT_TUNING
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 from tests.support.manual import block_with, compiled
@@ -110,6 +112,13 @@ class Merging:
         return [each for merged in payloads for each in Payloads.FromString(merged.data).payloads]
 
 
+class Flaky(Merging):
+    async def encode(self, payloads):
+        if payloads[0].data == b'"attempt 1"':
+            raise OSError("The key service is away")
+        return await super().encode(payloads)
+
+
 def stored_bytes(directory):
     """Every file, and every zstd frame in it."""
     raw = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
@@ -163,6 +172,33 @@ async def test_a_missing_key_stalls_the_run_until_a_worker_has_it(codec, cause):
             assert await rotated.handle("w").result() == "ab"
         with pytest.raises(perdure.CodecError, match=cause):
             await handle.result()
+
+
+async def test_a_backlog_of_signals_waits_for_a_worker_that_can_decode_it():
+    @perdure.workflow
+    async def relay(runs_left: int) -> str:
+        return perdure.continue_as_new(runs_left - 1) if runs_left else await note.receive()
+
+    class Forgetful(EncryptionCodec):
+        """Decodes the signal for the run that received it, and then fails once."""
+
+        reads = 0
+
+        async def decode(self, payloads):
+            if len(payloads[0].data) > len(large):
+                self.reads += 1
+                if self.reads == 2:
+                    raise OSError("The key service is away")
+            return await super().decode(payloads)
+
+    large, codec = "x" * 2 * DEFAULT_TUNING.copied_signal_bytes, Forgetful(NEW)
+    async with Environment(codec=codec) as env:
+        handle = await env.start(relay, 1)
+        await handle.signal(note, large)
+        await env.serve(relay)
+        async with asyncio.timeout(30):
+            assert await handle.result() == large
+    assert codec.reads > 2
 
 
 async def test_replay_and_the_replay_gate_use_the_codec():
@@ -224,15 +260,34 @@ async def test_an_attempt_whose_result_cannot_be_encoded_is_retried():
     async def numbered(text: str) -> str:
         return f"attempt {perdure.activity_info().attempt}"
 
-    class Flaky(Merging):
-        async def encode(self, payloads):
-            if payloads[0].data == b'"attempt 1"':
-                raise OSError("The key service is away")
-            return await super().encode(payloads)
-
     async with Environment(codec=Flaky()) as env:
         await env.serve(echoing, numbered)
         assert await env.execute(echoing, "a") == "attempt 2"
+
+
+async def test_an_attempt_whose_items_cannot_be_encoded_is_retried():
+    @perdure.activity(name="echo")
+    async def publishing(text: str) -> str:
+        progress.publish(f"attempt {perdure.activity_info().attempt}")
+        return text
+
+    async with Environment(codec=Flaky()) as env:
+        await env.serve(echoing, publishing)
+        handle = await env.start(echoing, "a")
+        assert await env.result(handle) == "a"
+        assert [item.value async for item in handle.stream(progress)] == ["attempt 2"]
+
+
+@pytest.mark.parametrize("place", [0, 1])
+async def test_a_value_beside_a_payload_that_could_not_be_decoded_is_encrypted(place):
+    message = Payloads(payloads=await EncryptionCodec(OLD).encode([json_payload('"old"')]))
+    await decode_message(EncryptionCodec(NEW), message)
+    message.payloads.insert(place, json_payload(f'"{PRIVATE}"'))
+    await encode_message(EncryptionCodec(NEW), message)
+    assert PRIVATE.encode() not in message.SerializeToString()
+    await decode_message(EncryptionCodec(NEW | OLD), message)
+    assert message.payloads[place] == json_payload(f'"{PRIVATE}"')
+    assert message.payloads[1 - place] == json_payload('"old"')
 
 
 async def test_the_manuals_codec_serves_a_program_and_the_command_line(server, monkeypatch, tmp_path):

@@ -26,15 +26,15 @@ async def encode_message(codec: PayloadCodec, message: Message) -> None:
             _hide_text(part)
             continue
         payloads = _payloads_in(part)
-        if UNDECODED in payloads[0].metadata:
-            # It is being sent back as it came, and so is encoded already.
-            for payload in payloads:
-                payload.metadata.pop(UNDECODED, None)
+        if not any(UNDECODED in payload.metadata for payload in payloads):
+            await _encode(codec, part)
             continue
-        try:
-            _replace(part, await codec.encode(payloads))
-        except Exception as error:
-            raise CodecError(f"The codec cannot encode a payload: {_reason(error)}") from None
+        for payload in payloads:
+            # A marked payload is being sent back as it came, and so is encoded already. Its neighbours may be new.
+            if UNDECODED in payload.metadata:
+                del payload.metadata[UNDECODED]
+            else:
+                await _encode(codec, payload)
 
 
 async def decode_message(codec: PayloadCodec, message: Message) -> None:
@@ -60,6 +60,13 @@ def check_decoded(events: Iterable[HistoryEvent]) -> None:
             for part in parts_of(event):
                 if not isinstance(part, Failure) and (error := why_undecoded(_payloads_in(part)[0])):
                     raise error
+
+
+async def _encode(codec: PayloadCodec, part: Payload | Payloads) -> None:
+    try:
+        _replace(part, await codec.encode(_payloads_in(part)))
+    except Exception as error:
+        raise CodecError(f"The codec cannot encode a payload: {_reason(error)}") from None
 
 
 def _payloads_in(part: Payload | Payloads) -> list[Payload]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from temporalio.api.common.v1 import Payload
 
+from perdure.codecs.codec import CodecError
 from perdure.failures import ApplicationError
 from perdure.item_buffer import ItemBuffer
 from perdure.worker.worker_context import WorkerContext
@@ -80,7 +81,7 @@ class Publisher:
 
 
 def _refused(error: CallError) -> ApplicationError:
-    past_a_limit = isinstance(error, InvalidArgument | FailedPrecondition)
+    past_a_limit = isinstance(error, InvalidArgument | FailedPrecondition) and not isinstance(error, CodecError)
     return ApplicationError(
         f"Its items were refused. {error.message}", type="StreamRefused", non_retryable=past_a_limit
     )

@@ -6,6 +6,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 
 from perdure.client.connection import NamespaceConnection
 from perdure.client.handle import read_history
+from perdure.codecs.transcoding import check_decoded
 from perdure.replay.mailboxes import Mailboxes, Source, source_in
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import HISTORY_BYTES
@@ -32,9 +33,13 @@ class BacklogLoader:
             self._cached.move_to_end(run_id)
             return self._cached[run_id][0]
         try:
-            source = source_in(await read_history(self._connection, execution))
+            events = await read_history(self._connection, execution)
         except NotFound:
             return {}
+        if self._connection.codec is not None:
+            # A signal that stayed encoded would be cached, or copied into the next run, and never be decoded.
+            check_decoded(events)
+        source = source_in(events)
         if run_id not in self._cached:
             size = sum(len(signal) for signals in source.values() for signal in signals)
             self._cached[run_id] = source, size
