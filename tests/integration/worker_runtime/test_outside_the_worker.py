@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 
 import pytest
 
@@ -94,6 +95,15 @@ async def test_a_process_is_reused_replaced_when_it_dies_and_killed_when_cancell
     await eventually((tmp_path / "pid").exists)
     await handle.cancel()
     await eventually(lambda: is_gone(second))
+
+
+async def test_a_process_that_dies_while_idle_fails_no_attempt(env, caplog):
+    await env.serve(using_a_core, in_process, processes=1)
+    first = await env.execute(using_a_core, "pid")
+    os.kill(first, signal.SIGKILL)
+    await eventually(lambda: is_gone(first))
+    assert await env.execute(using_a_core, "pid") != first
+    assert "process died" not in caplog.text
 
 
 async def test_the_manuals_process_activity_runs(env, tmp_path):

@@ -5,7 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
@@ -66,11 +66,9 @@ class ProcessPool:
 
     async def _run(self, location: tuple[str, str], task: bytes) -> bytes:
         async with self._free:
-            process = self._idle.pop() if self._idle else _Process()
+            process, running = self._submit(location, task)
             try:
-                outcome = await asyncio.wrap_future(
-                    process.executor.submit(child_process.run, location, task, self._encrypts)
-                )
+                outcome = await asyncio.wrap_future(running)
             except BrokenProcessPool:
                 process.close()
                 raise ApplicationError("Its process died, perhaps for lack of memory.", type="ProcessDied") from None
@@ -79,6 +77,18 @@ class ProcessPool:
                 raise
             self._idle.append(process)
             return outcome
+
+    def _submit(self, location: tuple[str, str], task: bytes) -> tuple[_Process, Future[bytes]]:
+        """Passes over the processes that have died, so that the attempt is not blamed for them."""
+        while True:
+            is_new = not self._idle
+            process = _Process() if is_new else self._idle.pop()
+            try:
+                return process, process.executor.submit(child_process.run, location, task, self._encrypts)
+            except BrokenProcessPool:
+                process.close()
+                if is_new:
+                    raise
 
 
 def _current_task() -> PollActivityTaskQueueResponse:
