@@ -5,7 +5,6 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import views
-from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.event_reader import PAGE_EVENTS
 from perdure_protocol.conversions import CLOSE_EVENT, parse_token
@@ -43,7 +42,7 @@ async def watch(context: HandlerContext, request: WatchRunRequest) -> RunStatus:
             quiet = long_poll_timeout(min(request.quiet_seconds, _WATCH_SECONDS))
             await runs.wait(cached.workflow, run_id, _is_closed, quiet)
             cached = await runs.find(namespace, workflow_id, run_id, allow_corrupt=True)
-    status = await runs.commit(cached, _status)
+    status = await runs.commit(cached, views.run_status)
     if cached.corruption:
         status.ClearField("close_event")
         status.version = max(status.version, 1)
@@ -118,12 +117,6 @@ async def history_reverse(
     if end > 1:
         response.next_page_token = HistoryCursor(run_id=cached.run.run_id, next_event_id=end).SerializeToString()
     return response
-
-
-def _status(run: Run) -> RunStatus:
-    status = views.run_status(run)
-    status.first_offset, status.end_offset = run.progress.items.first_offset, run.progress.items.end_offset
-    return status
 
 
 def _fix_end(cursor: HistoryCursor, cached: CachedRun) -> None:

@@ -69,6 +69,9 @@ def release(run: Run, activity: ActivityState) -> None:
     run.change_activity(activity)
     if activity.progress.cancel_requested_event_id:
         confirm_canceled(run, activity, None, "")
+    else:
+        # The next start counts its items from zero, and they must not be taken for repeats.
+        streams.mark_activity_retry(run, activity)
 
 
 def from_token(run: Run, token: TaskToken, *, allow_unstarted: bool = False) -> ActivityState:

@@ -164,6 +164,8 @@ def run_status(run: Run) -> RunStatus:
         held=run.held_back if run.close is None else "",
         awaited_workers=awaited.values(),
         next_timer=min((timer.fires_at for timer in run.timers.values()), default=run.progress.first_task_at),
+        first_offset=run.progress.items.first_offset,
+        end_offset=run.progress.items.end_offset,
     )
 
 

@@ -258,6 +258,34 @@ async def test_publishing_elsewhere_only_checks_the_value():
         perdure.Stream("").publish(1)
 
 
+async def schedule_an_activity(client):
+    task = await ask(client, calls.POLL_WORKFLOW_TASK, task_queue={"name": QUEUE})
+    await ask(client, calls.COMPLETE_WORKFLOW_TASK, task_token=task.task_token, commands=[schedule_activity()])
+
+
+async def next_attempt(client):
+    return (await ask(client, calls.POLL_ACTIVITY_TASK, task_queue={"name": QUEUE})).task_token
+
+
+async def publish_by_token(client, token, number, published):
+    encoded = Payloads()
+    numbers.codec.encode(number, encoded.payloads.add())
+    batches = [ItemBatch(stream="numbers", values=encoded)]
+    await ask(client, calls.PUBLISH_ITEMS, task_token=token, published=published, batches=batches)
+
+
+async def test_an_attempt_that_is_handed_back_is_marked_and_the_next_loses_no_items(harness):
+    client = await harness.start(worker=False)
+    handle = await client.start("by-hand", task_queue=QUEUE)
+    await schedule_an_activity(client)
+    token = await next_attempt(client)
+    await publish_by_token(client, token, 1, published=0)
+    await ask(client, calls.RELEASE_TASK, task_token=token)
+    await publish_by_token(client, await next_attempt(client), 2, published=0)
+    first, retry, second = [entry async for entry in handle.stream(numbers, follow=False)]
+    assert retry.discards(first) and second.value == 2
+
+
 @pytest.mark.parametrize("unsealed_bytes", [1 << 20, 200], ids=["unsealed", "sealed"])
 async def test_items_outlast_restarts_packing_and_archiving(harness, tmp_path, unsealed_bytes):
     tuning = dataclasses.replace(
@@ -267,15 +295,11 @@ async def test_items_outlast_restarts_packing_and_archiving(harness, tmp_path, u
     settings = {"worker": False, "tuning": tuning, "archive": str(tmp_path / "archive")}
     client = await harness.start(**settings)
     handle = await client.start("by-hand", id="kept", task_queue=QUEUE)
-    task = await ask(client, calls.POLL_WORKFLOW_TASK, task_queue={"name": QUEUE})
-    await ask(client, calls.COMPLETE_WORKFLOW_TASK, task_token=task.task_token, commands=[schedule_activity()])
-    token = (await ask(client, calls.POLL_ACTIVITY_TASK, task_queue={"name": QUEUE})).task_token
+    await schedule_an_activity(client)
+    token = await next_attempt(client)
 
     async def publish(number):
-        encoded = Payloads()
-        numbers.codec.encode(number, encoded.payloads.add())
-        batches = [ItemBatch(stream="numbers", values=encoded)]
-        await ask(client, calls.PUBLISH_ITEMS, task_token=token, published=number, batches=batches)
+        await publish_by_token(client, token, number, published=number)
 
     reader = handle.stream()
     for number in range(30):
