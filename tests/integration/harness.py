@@ -83,6 +83,10 @@ class EngineHarness:
                 found[key] = records
         return found
 
+    async def until_stored(self, containing):
+        """A run that has just changed may be only in the commit log, whose keys do not name it."""
+        await eventually(lambda: self.keys(containing), what=f"a key with {containing}")
+
     async def until_moved(self, *ids):
         """Until the database has runs whose ids begin with each of these, and the store has no key of them."""
 

@@ -16,7 +16,7 @@ async def test_every_run_of_an_id_goes_and_no_key_is_left(harness, client):
     other = await finished(client, w.steps, 2, id="doomed-not")
 
     assert await handle.purge(dry_run=True) == 3
-    assert await harness.keys("/doomed/")
+    await harness.until_stored("/doomed/")
     assert await handle.purge() == 3
 
     assert not [key for key in await harness.keys("doomed") if b"doomed-not" not in key]
@@ -60,7 +60,7 @@ async def test_children_in_another_namespace_go_too(harness, client):
     )
     handle = await finished(client, w.tree, 2, 2, "other", id="doomed")
     assert await handle.result() == 7
-    assert await harness.keys("other/doomed.1.1")
+    await harness.until_stored("other/doomed.1.1")
 
     assert await handle.purge(recursive=True) == 7
     assert not await harness.keys("doomed")

@@ -81,7 +81,7 @@ async def test_it_finishes_after_a_crash_with_no_client(harness, frontend):
     await frontend.call(PURGE_BATCH, request)
     await frontend.reached.wait()
     await frontend.restart()
-    assert await harness.keys("doomed-0")
+    await harness.until_stored("doomed-0")
     frontend.blocked = None
     harness.skip(60)
 
@@ -97,7 +97,8 @@ async def test_cancelling_the_wait_stops_it(harness, frontend):
         await purge
 
     assert (await frontend.closed_job()).state == jobs.FAILED
-    assert await harness.keys("doomed-0") and not await harness.keys("doomed-2")
+    await harness.until_stored("doomed-0")
+    assert not await harness.keys("doomed-2")
 
 
 async def test_it_goes_on_when_the_store_fills_and_leaves_no_stale_job(harness, frontend):
