@@ -1,7 +1,9 @@
 """What a resource step makes of unusual manifests and objects. The e2e tests use a real API server."""
 
 import contextlib
+import json
 
+import jsonpatch
 import pytest
 
 from perdure import ApplicationError
@@ -49,3 +51,41 @@ async def test_a_condition_counts_unless_it_is_known_to_be_of_an_earlier_generat
 
     resource = Resource(Api(rollout(earlier), rollout(latest)), "/rollouts", rollout(None))
     assert await resource.wait(READY, print) == rollout(latest)
+
+
+class Patched:
+    """Has one object, and applies JSON Patches to it."""
+
+    def __init__(self):
+        metadata = {"name": "a", "resourceVersion": "1"}
+        self.object = {"apiVersion": "v1", "kind": "List", "metadata": metadata, "items": []}
+
+    async def send(self, method, collection, name, body=(), **options):
+        self.object = jsonpatch.apply_patch(self.object, list(body))
+        return json.dumps(self.object)
+
+
+@pytest.mark.parametrize(
+    ("operation", "others"),
+    [
+        ({"op": "replace", "path": "/metadata/annotations", "value": {"a": "b"}}, {"a": "b"}),
+        ({"op": "add", "path": "/metadata/annotations", "value": None}, {}),
+        ({"op": "add", "path": "/metadata/annotations/a", "value": "b"}, {"a": "b"}),
+        ({"op": "remove", "path": "/metadata/annotations"}, {}),
+        ({"op": "move", "from": "/metadata/annotations", "path": "/old"}, {}),
+    ],
+)
+async def test_a_json_patch_of_the_annotations_is_applied_once(operation, others):
+    api = Patched()
+    for key in ("first", "second", "second", "first"):
+        append = {"op": "add", "path": "/items/-", "value": key}
+        found = await Resource(api, "/lists", api.object).change("patch", [append, operation], key)
+    del found["metadata"]["annotations"]["perdure.io/changed-by"]
+    assert (found["items"], found["metadata"]["annotations"]) == (["first", "second"], others)
+
+
+@pytest.mark.parametrize("path", ["", "/metadata"])
+async def test_a_json_patch_may_not_replace_all_the_metadata(path):
+    api = Patched()
+    with pytest.raises(ApplicationError, match="Patch their fields"):
+        await Resource(api, "/lists", api.object).change("patch", [{"op": "add", "path": path, "value": {}}], "key")

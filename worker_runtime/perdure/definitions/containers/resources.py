@@ -23,6 +23,7 @@ FAILED = "ResourceFailed"
 # The marks of the latest steps that created the object or gave it a JSON Patch, by which a repeat knows its own work.
 _MARKS_ANNOTATION = "perdure.io/changed-by"
 _MAX_MARKS = 32
+_ANNOTATIONS = "/metadata/annotations"
 _API_VERSION = re.compile(r"([a-z0-9][a-z0-9.-]*/)?[a-z0-9]+")
 _NAMESPACE = re.compile(r"[a-z0-9][a-z0-9-]*")
 _WRITE_OPTIONS: dict[str, Any] = {"fieldManager": "perdure", "fieldValidation": "Strict"}
@@ -135,15 +136,24 @@ class Resource:
 
     async def _patch_once(self, operations: list[Object], mark: str) -> Object:
         """A JSON Patch may append to a list, so it is applied together with its mark."""
+        if any(each.get("path") in ("", "/metadata") and each.get("op") != "test" for each in operations):
+            raise _invalid("jsonPatch cannot replace the whole object, or all its metadata. Patch their fields.")
         found: Object = json.loads(await self._api.send("GET", self._collection, self._name))
         if mark in _marks(found):
             return found
-        marks = {_MARKS_ANNOTATION: ",".join([*_marks(found), mark][-_MAX_MARKS:])}
-        # If the object has changed since it was read, the version makes this a conflict, which is retried.
-        own = {"resourceVersion": found["metadata"]["resourceVersion"]}
-        own["annotations"] = found["metadata"].get("annotations", {}) | marks
-        first = [{"op": "add", "path": f"/metadata/{field}", "value": value} for field, value in own.items()]
-        return await self._patch([*first, *operations], "json-patch+json")
+        patch = [
+            # If the object has changed since it was read, the version makes this a conflict, which is retried.
+            _add("/metadata/resourceVersion", found["metadata"]["resourceVersion"]),
+            _add(_ANNOTATIONS, found["metadata"].get("annotations", {})),
+        ]
+        for operation in operations:
+            patch.append(operation)
+            if _removes_annotations(operation):
+                patch.append(_add(_ANNOTATIONS, {}))
+        # The marks come last, since the operations may replace all the annotations.
+        marks = ",".join([*_marks(found), mark][-_MAX_MARKS:])
+        patch.append(_add(f"{_ANNOTATIONS}/{_MARKS_ANNOTATION.replace('/', '~1')}", marks))
+        return await self._patch(patch, "json-patch+json")
 
     async def _patch(self, body: Any, patch_type: str, **options: Any) -> Object:
         options |= {"content_type": f"application/{patch_type}", **_WRITE_OPTIONS}
@@ -188,6 +198,19 @@ def _has_condition(found: Object, kind: str) -> bool:
 def _is_earlier(observed: Any, generation: int) -> bool:
     """A custom resource may give the generation as a string, or give something else in its place."""
     return str(observed).isdecimal() and int(observed) < generation
+
+
+def _add(path: str, value: Any) -> Object:
+    return {"op": "add", "path": path, "value": value}
+
+
+def _removes_annotations(operation: Object) -> bool:
+    match operation:
+        case {"op": "remove", "path": path} | {"op": "add" | "replace", "path": path, "value": None}:
+            return bool(path == _ANNOTATIONS)
+        case {"op": "move", "from": source, "path": path}:
+            return bool(source == _ANNOTATIONS != path)
+    return False
 
 
 def _marks(found: Object) -> list[str]:
