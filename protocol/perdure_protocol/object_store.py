@@ -57,8 +57,11 @@ class ObjectStore:
                 offset = max(offset - len(chunk), 0)
 
     async def names(self, folder: str) -> list[str]:
+        return sorted(await self.sizes(folder))
+
+    async def sizes(self, folder: str) -> dict[str, int]:
         with self._as_unavailable():
-            return sorted(found["path"] for found in await obstore.list(self._store, folder).collect_async())
+            return {found["path"]: found["size"] for found in await obstore.list(self._store, folder).collect_async()}
 
     async def delete(self, names: list[str]) -> None:
         for name in names:

@@ -1,7 +1,6 @@
 """Moves one artifact into or out of a pod's volume. A transfer is an entry of a step's inputs or outputs."""
 
 import asyncio
-import os
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -31,8 +30,8 @@ def fetch(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore | 
 
         if "git" in transfer:
             volume.make_directory(path)
-            directory = os.path.join(volume.root, *path)
-            web.check_out(transfer["git"], transfer.get("revision", "HEAD"), transfer.get("depth"), directory)
+            revision, depth = transfer.get("revision", "HEAD"), transfer.get("depth")
+            web.check_out(transfer["git"], revision, depth, volume, path, transfer.get("step", ""))
         else:
             _save(web.download(transfer["url"]), transfer, volume, path)
 
@@ -76,12 +75,24 @@ def _fetch_from_bucket(transfer: Transfer, volume: Volume, path: Parts) -> None:
         return
     if transfer.get("sha256") or transfer.get("unpack"):
         raise ArtifactError("sha256 and unpack are for one object, not for a prefix")
-    if not (names := asyncio.run(bucket.names(key))):
+    if not (sizes := asyncio.run(bucket.sizes(key))):
         raise ArtifactError("the bucket has no object under that prefix")
-    for name in names:
-        below = parts_of(name.removeprefix(key).lstrip("/"))
-        if below:
+    for name in sorted(sizes):
+        if not (below := parts_of(name.removeprefix(key).lstrip("/"))):
+            continue
+        if not sizes[name] and _is_folder_marker(bucket, name):
+            volume.make_directory(path + below)
+        else:
             volume.write(path + below, _read(bucket, name), transfer.get("executable", False))
+
+
+def _is_folder_marker(bucket: ObjectStore, name: str) -> bool:
+    """A marker's name ends with a slash. obstore's list drops that, so no object has the name that it gives."""
+    try:
+        list(bucket.read_blocking(name))
+    except FileNotFoundError:
+        return True
+    return False
 
 
 def _read(bucket: ObjectStore, key: str) -> Iterator[bytes]:

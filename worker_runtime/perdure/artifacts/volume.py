@@ -7,6 +7,7 @@ descriptor, which also holds while another pod changes the volume.
 
 import contextlib
 import os
+import shutil
 import stat
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -57,6 +58,13 @@ class Volume:
     def link(self, path: Parts, existing: Parts) -> None:
         with self._parent(existing) as (source, source_name), self._vacated(path) as (parent, name):
             os.link(source_name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
+
+    def remove(self, path: Parts) -> None:
+        with self._parent(path) as (parent, name):
+            if stat.S_ISDIR(self.status(path).st_mode):
+                shutil.rmtree(name, dir_fd=parent)
+            else:
+                os.unlink(name, dir_fd=parent)
 
     def status(self, path: Parts) -> os.stat_result:
         if not path:

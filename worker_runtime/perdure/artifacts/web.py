@@ -4,12 +4,11 @@ import asyncio
 import base64
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any
 from urllib.parse import quote
 
 import aiohttp
 from dulwich import porcelain
-from dulwich.client import HTTPUnauthorized, default_urllib3_manager, get_transport_and_path
+from dulwich.client import HTTPUnauthorized, get_transport_and_path
 from dulwich.errors import GitProtocolError, NotGitRepository
 from dulwich.objects import ObjectID
 from dulwich.objectspec import parse_commit
@@ -19,9 +18,12 @@ from yarl import URL
 
 from perdure.addresses import URL_SYNTAX, RefusedAddress, guarded_socket, http_url
 from perdure.artifacts.archives import CHUNK_BYTES
+from perdure.artifacts.git_connections import guarded_pool
 from perdure.artifacts.references import ArtifactError
+from perdure.artifacts.volume import Parts, Volume
 
 _SILENCE_SECONDS = 60
+_STEP_MARK = (".git", "perdure-step")
 
 
 def download(url: str) -> Iterator[bytes]:
@@ -62,15 +64,21 @@ async def _download(url: URL) -> AsyncIterator[bytes]:
             yield chunk
 
 
-def check_out(url: str, revision: str, depth: int | None, directory: str) -> None:
-    """Fetches one revision into an empty directory, and leaves HEAD detached at it."""
-    url = str(_checked(url))
-    if set(os.listdir(directory)) - {"lost+found"}:
-        raise ArtifactError("a repository is checked out into an empty directory, and this one is not")
+def check_out(url: str, revision: str, depth: int | None, volume: Volume, path: Parts, step: str) -> None:
+    """Fetches one revision, and leaves HEAD detached at it. `step` is the same for each attempt of a step."""
+    url, directory = str(_checked(url)), os.path.join(volume.root, *path)
+    if names := set(os.listdir(directory)) - {"lost+found"}:
+        if not step or not _is_checkout_of(step, volume, path):
+            raise ArtifactError("a repository is checked out into an empty directory, and this one is not")
+        # The step's container could have changed anything there, so none of it is reused. The mark goes last.
+        for name in [*(names - {".git"}), ".git"]:
+            volume.remove((*path, name))
     password = _credential("password") or _credential("token")
     username = _credential("username") or ("git" if password else "")
-    pool: Any = default_urllib3_manager(None, base_url=url, timeout=_SILENCE_SECONDS)
-    client, path = get_transport_and_path(url, username=username or None, password=password or None, pool_manager=pool)
+    pool = guarded_pool(url, _SILENCE_SECONDS)
+    client, remote = get_transport_and_path(
+        url, username=username or None, password=password or None, pool_manager=pool
+    )
     wanted: list[ObjectID] = []
 
     def choose(refs: Mapping[Ref, ObjectID], depth: int | None = None) -> list[ObjectID]:
@@ -82,19 +90,28 @@ def check_out(url: str, revision: str, depth: int | None, directory: str) -> Non
         return wanted
 
     with Repo.init(directory) as repository:
+        volume.write(path + _STEP_MARK, [step.encode()], executable=False)
         try:
-            client.fetch(path.encode(), repository, choose, depth=depth)
+            client.fetch(remote.encode(), repository, choose, depth=depth)
         except HTTPUnauthorized:
             raise ArtifactError("the server wants other credentials, or there is no such repository") from None
         except NotGitRepository:
             raise ArtifactError("there is no repository at that URL") from None
-        except GitProtocolError as error:
+        except (GitProtocolError, RefusedAddress) as error:
             raise ArtifactError(f"git failed: {error}") from None
         commit = parse_commit(repository, wanted[0])
         del repository.refs[HEADREF]
         repository.refs[HEADREF] = commit.id
         porcelain.reset(repository, "hard", commit)
         porcelain.remote_add(repository, "origin", url)
+
+
+def _is_checkout_of(step: str, volume: Volume, path: Parts) -> bool:
+    try:
+        with volume.open(path + _STEP_MARK) as mark:
+            return mark.read(len(step.encode()) + 1) == step.encode()
+    except (OSError, ArtifactError):
+        return False
 
 
 def _credential(key: str) -> str:

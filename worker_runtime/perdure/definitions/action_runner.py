@@ -163,7 +163,7 @@ class ActionRunner:
             raise TimedOut(f"Timed out waiting for {what}") from None
 
     async def _job(self, work: Work, ends: float | None) -> Any:
-        job = JobAttempt(work.step, work.arguments, self._lineage.origin_run_id)
+        job = JobAttempt(work.step, work.suffix, work.arguments, self._lineage.origin_run_id)
         if work.action.kind == "service":
             remove_with_group(work.defer, stop_service, job.name)
         previous = self._reporter.waiting_for.get(work.row)

@@ -12,6 +12,7 @@ import threading
 import uuid
 import zipfile
 from contextlib import contextmanager
+from ipaddress import ip_network
 from unittest import mock
 from wsgiref.simple_server import make_server
 
@@ -21,6 +22,7 @@ from dulwich.server import DictBackend
 from dulwich.web import make_wsgi_chain
 
 from perdure.artifacts.__main__ import main
+from tests.support.s3 import s3_variables
 
 
 @pytest.fixture
@@ -48,10 +50,10 @@ def pod(tmp_path, capsys):
 
 
 @contextmanager
-def serving(application):
-    with make_server("127.0.0.1", 0, application) as server:
+def serving(application, host="127.0.0.1"):
+    with make_server(host, 0, application) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield f"http://{host}:{server.server_port}"
         server.shutdown()
 
 
@@ -300,3 +302,70 @@ def test_a_silent_server_fails_the_transfer(pod, monkeypatch, source):
     monkeypatch.setattr("perdure.artifacts.web._SILENCE_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(SystemExit, match=r"(?i)timeout"):
         pod.fetch("in", **{source: f"http://127.0.0.1:{silent.getsockname()[1]}"})
+
+
+@pytest.mark.parametrize("source", ["url", "git"])
+def test_a_refused_address_is_not_reached_directly_or_by_a_redirect(pod, monkeypatch, source):
+    def forbidden(request, respond):
+        reached.append(request["PATH_INFO"])
+        respond("404 Not Found", [])
+        return []
+
+    def redirect(request, respond):
+        respond("302 Found", [("Location", target)])
+        return []
+
+    # A server on loopback stands in for the metadata service.
+    monkeypatch.setattr("perdure.addresses.REFUSED", [ip_network("127.0.0.2")])
+    monkeypatch.setenv("no_proxy", "*")
+    reached = []
+    with serving(forbidden, "127.0.0.2") as target, serving(redirect) as redirecting:
+        for index, url in enumerate([target, redirecting, target.replace("http:", "https:")]):
+            with pytest.raises(SystemExit, match=r"127\.0\.0\.2 is a link-local or metadata address"):
+                pod.fetch(f"in-{index}", **{source: url})
+    assert reached == []
+
+
+def test_a_prefix_may_have_the_folder_markers_that_a_console_makes(pod, monkeypatch):
+    def s3(request, respond):
+        """The real server keeps objects as files, so it cannot have a name that ends with a slash."""
+        if "list-type" in request["QUERY_STRING"]:
+            entry = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
+            listed = "".join(entry.format(name, len(data)) for name, data in objects.items())
+            data = f"<ListBucketResult>{listed}</ListBucketResult>".encode()
+        else:
+            data = objects.get(request["PATH_INFO"].removeprefix("/bucket/"))
+        respond("404 Not Found" if data is None else "200 OK", [])
+        return [data or b""]
+
+    objects = {"site/": b"", "site/css/": b"", "site/css/a.css": b"style", "site/css/unused/": b"", "site/empty": b""}
+    with serving(s3) as endpoint:
+        for name, value in s3_variables(endpoint).items():
+            monkeypatch.setenv(name, value)
+        # The second time is a retry on a claim.
+        for _ in range(2):
+            copy = pod.fetch("copy", bucket="s3://bucket/site/")
+    assert ((copy / "css/a.css").read_text(), (copy / "empty").read_text()) == ("style", "")
+    assert os.listdir(copy / "css/unused") == []
+
+
+def test_a_checkout_replaces_only_what_its_own_step_has_left(pod, tmp_path):
+    someone, origin = b"A <a@example.com>", porcelain.init(tmp_path / "origin")
+    (tmp_path / "origin/version").write_text("1")
+    porcelain.add(origin, [tmp_path / "origin/version"])
+    porcelain.commit(origin, "1", author=someone, committer=someone)
+    (pod.volume / "lost+found").mkdir()
+    with origin, serving(make_wsgi_chain(DictBackend({"/": origin}))) as url:
+        with pytest.raises(SystemExit, match="no branch or tag"):
+            pod.fetch("", git=url, revision="later", step="run/build")
+        pod.fetch("", git=url, step="run/build")
+        (pod.volume / "version").write_text("edited")
+        (pod.volume / "built").mkdir()
+        (pod.volume / "built/link").symlink_to(tmp_path / "origin")
+        (pod.volume / "link").symlink_to(tmp_path / "origin")
+        with pytest.raises(SystemExit, match="empty directory"):
+            pod.fetch("", git=url, step="run/test")
+        assert (pod.volume / "version").read_text() == "edited"
+        pod.fetch("", git=url, step="run/build")
+    assert sorted(os.listdir(pod.volume)) == [".git", "lost+found", "version"]
+    assert (pod.volume / "version").read_text() == (tmp_path / "origin/version").read_text() == "1"

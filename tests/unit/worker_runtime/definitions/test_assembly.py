@@ -9,6 +9,7 @@ import yaml
 from perdure import ApplicationError
 from perdure.definitions.containers import secrets
 from perdure.definitions.containers.assembly import Extras, StorageFolder, assemble
+from perdure.definitions.containers.job_step import JobAttempt
 from perdure.definitions.containers.settings import StepSettings
 from perdure.definitions.masking import SecretMasker
 from perdure_model.definition import DefinitionSpec
@@ -140,6 +141,16 @@ def test_an_input_is_fetched_after_the_one_that_it_is_in():
                          {path: /src/vendor/data, url: 'https://example.com'}, {path: /src, git: 'https://example.com'}]"""
     paths = [each["path"] for fetch in pod_of(fields, ARTIFACT)["initContainers"] for each in transfers(fetch)]
     assert paths == ["/src", "/src/vendor", "/src/vendor/lib", "/src/vendor/data"]
+
+
+def test_a_checkout_is_marked_alike_only_for_the_attempts_of_one_item():
+    def mark(step, suffix, run_id):
+        arguments = {"template": {}, "extras": {"inputs": [{"path": "/src", "git": "https://example.com"}]}}
+        (extras,) = JobAttempt(step, suffix, arguments, run_id)._extras
+        return Extras(extras).inputs[0]["step"]
+
+    assert mark("a", "-1", "run") == mark("a", "-1", "run")
+    assert mark("a", "-1", "run") not in {mark("a", "-2", "run"), mark("a-1", "", "run"), mark("a", "-1", "other")}
 
 
 async def test_the_secret_of_a_transfer_is_masked_only_in_that_transfers_log():

@@ -32,13 +32,21 @@ def object_name(step: str) -> str:
     return f"{re.sub('[^a-z0-9]+', '-', step.lower())[:40].strip('-')}-{uuid.uuid4().hex[:12]}"
 
 
+def _with_step(extras: dict[str, Any], step: str) -> dict[str, Any]:
+    """Tells each checkout whose it is, so that a retry on a claim may replace it."""
+    if "inputs" not in extras:
+        return extras
+    return extras | {"inputs": [each | {"step": step} if "git" in each else each for each in extras["inputs"]]}
+
+
 class JobAttempt:
-    def __init__(self, step: str, arguments: dict[str, Any], origin_run_id: str) -> None:
+    def __init__(self, step: str, suffix: str, arguments: dict[str, Any], origin_run_id: str) -> None:
         self.name = object_name(step)
         self._step = step
         self._template = arguments["template"]
+        extras = arguments["extras"]
         # Left out if empty, so that a worker of 0.1 can still create the Job during an upgrade.
-        self._extras = [arguments["extras"]] if arguments["extras"] else []
+        self._extras = [_with_step(extras, f"{origin_run_id}/{step} {suffix}")] if extras else []
         self._header = {ORIGIN_HEADER: origin_run_id}
         self._may_be_running = False
         self._log_tail = ""
