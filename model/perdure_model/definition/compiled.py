@@ -69,6 +69,8 @@ class Group:
     steps: list[CompiledStep] = field(default_factory=list)
     final_steps: list[CompiledStep] = field(default_factory=list)
     output: Node = field(default_factory=lambda: Constant(None))
+    # Those of its steps whose outputs `output` reads.
+    output_steps: list[CompiledStep] = field(default_factory=list)
     # The ConfigMaps that `output` reads.
     config_maps: list[str] = field(default_factory=list)
     fail_fast: bool = True

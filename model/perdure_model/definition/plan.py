@@ -26,6 +26,7 @@ from perdure_model.definition.input_schema import schema_problems
 from perdure_model.definition.references import actions_in, all_actions, reference_problems
 from perdure_model.definition.revision import LATEST_REVISION, Revision
 from perdure_model.definition.template import CompileContext, Problem, Value, as_node
+from perdure_model.definition.temporary_outputs import temporary_outputs
 from perdure_model.definition.variables import Place, StepNames
 
 MAX_DEFINITION_BYTES = 512 << 10
@@ -67,6 +68,8 @@ class _Planner:
         self._context = CompileContext(plan.problems, revision, spec)
         # The names of the groups around the step that is being compiled.
         self._groups: list[str] = []
+        self._specs: dict[CompiledStep, model.StepSpec] = {}
+        self._cache_paths: dict[CompiledStep, str] = {}
         if not spec.steps and not spec.templates:
             self._report("steps", "this field is required")
         if spec.input_schema is not None:
@@ -76,6 +79,10 @@ class _Planner:
         plan.timeout_seconds = timeout_seconds(spec.timeout, "timeout", top.compiler())
         for index, template in enumerate(spec.templates or ()):
             self._template(template, f"templates[{index}]")
+        temporary = temporary_outputs(self._specs, plan.templates)
+        for step, path in self._cache_paths.items():
+            if step in temporary:
+                self._report(path, "cannot keep a volume or a service, which is gone when its group ends")
 
     def _report(self, path: str, message: str) -> None:
         self.plan.problems.append(Problem(path, message))
@@ -104,15 +111,21 @@ class _Planner:
             return Group()
         place = replace(outer, names=names, finished=0, config_maps={})
         ended = replace(place, finished=main_steps)
+        compiled = [wrapped] if wrapped else self._section(steps, f"{prefix}steps", place, spec.fail_fast)
+        compiled_final = self._finally(final_steps, f"{prefix}finally", ended)
+        read_by_steps = set(names.outputs_read)
+        names.outputs_read.clear()
         group = Group(
-            steps=[wrapped] if wrapped else self._section(steps, f"{prefix}steps", place, spec.fail_fast),
-            final_steps=self._finally(final_steps, f"{prefix}finally", ended),
+            steps=compiled,
+            final_steps=compiled_final,
             output=as_node(ended.compiler().value(spec.output, f"{prefix}output")),
             config_maps=list(ended.config_maps),
             fail_fast=spec.fail_fast,
             outer_reads=list(names.outer_reads),
             wraps=wrapped,
         )
+        group.output_steps = [step for step in compiled if step.name in names.outputs_read]
+        names.outputs_read.update(read_by_steps)
         for step in group.by_name.values():
             step.keeps_output = step.name in names.outputs_read or step is wrapped
         return group
@@ -177,8 +190,8 @@ class _Planner:
             step.cache = self._cache(spec, spec.cache, f"{path}.cache", in_item)
             if len(self.plan.compensations) > compensations_before:
                 self._report(f"{path}.cache", "cannot go with compensate: a later run would reuse what was undone")
-            if spec.volume or spec.service:
-                self._report(f"{path}.cache", "cannot go with a volume or a service, which is gone when its group ends")
+            self._cache_paths[step] = f"{path}.cache"
+        self._specs[step] = spec
         step.config_maps = list(place.config_maps)
         step.is_composite = bool(step.group or spec.use or spec.repeat or spec.lock or spec.cache)
         return step

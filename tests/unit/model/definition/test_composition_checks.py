@@ -102,6 +102,20 @@ def test_templates_and_sharing_are_checked(text, problem):
     assert found.startswith(problem)
 
 
+@pytest.mark.parametrize("action", ["volume: {size: 1Gi}", "service: {image: db}"])
+@pytest.mark.parametrize("cached", ["GROUP", "use: {template: outer}"])
+def test_a_cache_may_hold_no_volume_or_service_that_is_passed_outwards(action, cached):
+    def with_output_of(name):
+        steps = f"[{{name: v, {action}}}, {{name: b, set: 1, when: '${{steps.v.output != null}}'}}]"
+        group = f"steps: {steps}, output: {{it: '${{steps.{name}.output}}'}}"
+        templates = f"[{{name: outer, use: {{template: inner}}}}, {{name: inner, {group}}}]"
+        return f"{{templates: {templates}, steps: [{{name: a, cache: {{key: 1}}, {cached.replace('GROUP', group)}}}]}}"
+
+    (problem,) = problems(with_output_of("v"))
+    assert problem.startswith("steps[0].cache: cannot keep a volume or a service")
+    assert not problems(with_output_of("b"))
+
+
 def nested(depth):
     step = {"name": "leaf", "set": 1}
     for level in range(depth):
