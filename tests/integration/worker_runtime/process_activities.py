@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 from pathlib import Path
 
@@ -12,6 +13,12 @@ import perdure
 def in_process(action: str, *, file: str = "") -> int:
     if action == "crash" and perdure.activity_info().attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+    if action == "terminate" and perdure.activity_info().attempt == 1:
+        signal.raise_signal(signal.SIGTERM)
+    if action == "stop a child":
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+            child.terminate()
+        return child.returncode
     if action == "raise":
         raise FileNotFoundError("No such scan")
     if action == "hang":

@@ -106,6 +106,13 @@ async def test_a_process_that_dies_while_idle_fails_no_attempt(env, caplog):
     assert "process died" not in caplog.text
 
 
+async def test_a_process_outlasts_sigterm_but_the_programs_that_it_starts_do_not(env):
+    await env.serve(using_a_core, in_process, processes=1)
+    first = await env.execute(using_a_core, "pid")
+    assert await env.execute(using_a_core, "terminate") == first
+    assert await env.execute(using_a_core, "stop a child") == -signal.SIGTERM
+
+
 async def test_the_manuals_process_activity_runs(env, tmp_path):
     workflow = "@perdure.workflow\nasync def counting() -> int:\n    return await count_primes(30)\n"
     (tmp_path / "primes.py").write_text(f"import perdure\n{block_with(PAGE, 'python', 'count_primes')}{workflow}")

@@ -35,8 +35,11 @@ class _ChildAttempt(ActivityInfo):
 
 def prepare() -> int:
     """Returns the process's id."""
-    # A terminal signals the whole group, but it is for the worker to give attempts their grace.
+    # A terminal or a service manager signals the whole group, but it is for the worker to give attempts their grace.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The processes that an activity starts would inherit SIG_IGN, and it could then not terminate them.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     return os.getpid()
 
