@@ -15,6 +15,7 @@ from perdure_protocol.conversions import read_token
 from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.items_pb2 import (
+    ItemCursor,
     PublishItemsRequest,
     PublishItemsResponse,
     ReadItemsRequest,
@@ -59,18 +60,25 @@ async def read(context: HandlerContext, request: ReadItemsRequest) -> ReadItemsR
             return response
         cached = await runs.find(request.namespace, request.workflow_id, run_id)
 
-    items = cached.run.progress.items
+    items, cursor = cached.run.progress.items, response.cursor
+    if not request.follow and cached.run.close is None:
+        # A crash may have lost items that were not durable when the end was first noted.
+        noted = cursor.end_offset if cursor.HasField("end_offset") else items.end_offset
+        cursor.end_offset = min(noted, items.end_offset)
     if offset < items.first_offset:
         await _step_back(context, cached, response)
     elif offset >= items.end_offset and cached.run.close is not None:
         await _step_forward(context, cached, response)
     else:
-        is_open, end_offset = cached.run.close is None, items.end_offset
         await _Page(context, cached, request.stream, response).fill()
-        if is_open and not request.follow and response.cursor.offset >= end_offset:
+        if _has_ended(cursor):
             response.ClearField("cursor")
             await runs.wait_durable(cached.workflow)
     return response
+
+
+def _has_ended(cursor: ItemCursor) -> bool:
+    return cursor.HasField("end_offset") and cursor.offset >= cursor.end_offset
 
 
 async def _step_back(context: HandlerContext, cached: CachedRun, response: ReadItemsResponse) -> None:
@@ -133,18 +141,19 @@ class _Page:
             if cursor.event_id >= cached.durable_end_id:
                 raise InvalidArgument(_BAD_CURSOR)
             found = await self._context.events.batch_from(cached, cursor.event_id, cached.durable_end_id)
-            if self._add(found.items):
-                cursor.event_id = found.end
+            if not self._add(found.items):
+                return
+            cursor.event_id = found.end
 
     def _add(self, found: Iterable[StoredItems]) -> bool:
-        """Returns False if the page has filled before their end."""
+        """Returns False if the page has filled, or the reading has ended, before their end."""
         response, cursor = self._response, self._response.cursor
         for items in found:
             if items.end_offset <= cursor.offset:
                 continue
             if items.offset > cursor.offset:
                 raise InvalidArgument(_BAD_CURSOR)
-            if self._room <= 0:
+            if self._room <= 0 or _has_ended(cursor):
                 return False
             self._room -= items.size
             cursor.offset = items.end_offset

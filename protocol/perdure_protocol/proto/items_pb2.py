@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from temporalio.api.common.v1 import message_pb2 as temporal_dot_api_dot_common_dot_v1_dot_message__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/items.proto\x12\nperdure.v1\x1a$temporal/api/common/v1/message.proto\"\xa0\x01\n\tItemBatch\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\x30\n\x06values\x18\x02 \x01(\x0b\x32 .temporal.api.common.v1.Payloads\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x13\n\x0b\x61\x63tivity_id\x18\x04 \x01(\t\x12\x1a\n\rretried_since\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x10\n\x0e_retried_since\"w\n\x13PublishItemsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_token\x18\x02 \x01(\x0c\x12\x11\n\tpublished\x18\x03 \x01(\x03\x12&\n\x07\x62\x61tches\x18\x04 \x03(\x0b\x32\x15.perdure.v1.ItemBatch\"\x16\n\x14PublishItemsResponse\".\n\nItemCursor\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x10\n\x08\x65vent_id\x18\x02 \x01(\x03\"\x92\x01\n\x10ReadItemsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12&\n\x06\x63ursor\x18\x04 \x01(\x0b\x32\x16.perdure.v1.ItemCursor\x12\x0e\n\x06stream\x18\x05 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x06 \x01(\x08\"s\n\x11ReadItemsResponse\x12&\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x15.perdure.v1.ItemBatch\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12&\n\x06\x63ursor\x18\x03 \x01(\x0b\x32\x16.perdure.v1.ItemCursorb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/items.proto\x12\nperdure.v1\x1a$temporal/api/common/v1/message.proto\"\xa0\x01\n\tItemBatch\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\x30\n\x06values\x18\x02 \x01(\x0b\x32 .temporal.api.common.v1.Payloads\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x13\n\x0b\x61\x63tivity_id\x18\x04 \x01(\t\x12\x1a\n\rretried_since\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x10\n\x0e_retried_since\"w\n\x13PublishItemsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_token\x18\x02 \x01(\x0c\x12\x11\n\tpublished\x18\x03 \x01(\x03\x12&\n\x07\x62\x61tches\x18\x04 \x03(\x0b\x32\x15.perdure.v1.ItemBatch\"\x16\n\x14PublishItemsResponse\"V\n\nItemCursor\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x10\n\x08\x65vent_id\x18\x02 \x01(\x03\x12\x17\n\nend_offset\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_end_offset\"\x92\x01\n\x10ReadItemsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12&\n\x06\x63ursor\x18\x04 \x01(\x0b\x32\x16.perdure.v1.ItemCursor\x12\x0e\n\x06stream\x18\x05 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x06 \x01(\x08\"s\n\x11ReadItemsResponse\x12&\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x15.perdure.v1.ItemBatch\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12&\n\x06\x63ursor\x18\x03 \x01(\x0b\x32\x16.perdure.v1.ItemCursorb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,9 +30,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUBLISHITEMSRESPONSE']._serialized_start=372
   _globals['_PUBLISHITEMSRESPONSE']._serialized_end=394
   _globals['_ITEMCURSOR']._serialized_start=396
-  _globals['_ITEMCURSOR']._serialized_end=442
-  _globals['_READITEMSREQUEST']._serialized_start=445
-  _globals['_READITEMSREQUEST']._serialized_end=591
-  _globals['_READITEMSRESPONSE']._serialized_start=593
-  _globals['_READITEMSRESPONSE']._serialized_end=708
+  _globals['_ITEMCURSOR']._serialized_end=482
+  _globals['_READITEMSREQUEST']._serialized_start=485
+  _globals['_READITEMSREQUEST']._serialized_end=631
+  _globals['_READITEMSRESPONSE']._serialized_start=633
+  _globals['_READITEMSRESPONSE']._serialized_end=748
 # @@protoc_insertion_point(module_scope)

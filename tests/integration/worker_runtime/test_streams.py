@@ -287,6 +287,22 @@ async def test_an_attempt_that_is_handed_back_is_marked_and_the_next_loses_no_it
 
 
 @pytest.mark.parametrize("unsealed_bytes", [1 << 20, 200], ids=["unsealed", "sealed"])
+async def test_a_reader_that_does_not_follow_gets_no_item_published_after_it_began(harness, unsealed_bytes):
+    tuning = dataclasses.replace(DEFAULT_TUNING, unsealed_item_bytes=unsealed_bytes, history_page_bytes=300)
+    client = await harness.start(worker=False, tuning=tuning)
+    handle = await client.start("by-hand", id="busy", task_queue=QUEUE)
+    await schedule_an_activity(client)
+    token = await next_attempt(client)
+    for number in range(30):
+        await publish_by_token(client, token, number, published=number)
+    reader = handle.stream(follow=False)
+    assert (await anext(reader)).value == 0
+    for number in range(30, 40):
+        await publish_by_token(client, token, number, published=number)
+    assert [item.value async for item in reader] == list(range(1, 30))
+
+
+@pytest.mark.parametrize("unsealed_bytes", [1 << 20, 200], ids=["unsealed", "sealed"])
 async def test_items_outlast_restarts_packing_and_archiving(harness, tmp_path, unsealed_bytes):
     tuning = dataclasses.replace(
         DEFAULT_TUNING, unsealed_item_bytes=unsealed_bytes, records_per_snapshot=4, history_page_bytes=300
