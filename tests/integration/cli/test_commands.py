@@ -90,6 +90,9 @@ def test_list(cli):
         line.split()[:3] for line in cli("list", "--filter", "WorkflowId STARTS_WITH 'order-10'").stdout.splitlines()
     ]
     assert table[1:] == [["order-1042", "Failed", "checkout"], ["order-1041", "Completed", "checkout"]]
+    assert cli("list", "--id", "der-104", "-o", "name").stdout == "order-1042\norder-1041\n"
+    assert cli("list", "--id", "der-104", "--status", "failed", "-o", "name").stdout == "order-1042\n"
+    assert cli("list", "--id", "order%'", "--count").stdout == "0\n"
     assert cli("list", "--stalled", "-o", "name").stdout == "invoice-88\n"
     (run,) = json.loads(cli("list", "--task-queue", "images", "--status", "terminated", "-o", "json").stdout)
     assert (run["workflowId"], run["status"]) == ("thumbnail-4", "Terminated")

@@ -17,11 +17,19 @@ from perdure_protocol.limits import MIB, REQUEST_ID_SECONDS
 from perdure_protocol.request_ids import keyed_id
 from perdure_protocol.tuning import DEFAULT_TUNING
 from tests.integration import workflows as w
-from tests.integration.harness import finished, keys_in, start, until_counted, until_events
+from tests.integration.harness import finished, keys_in, start, until_counted, until_events, worker_for
 from tests.support.processes import eventually
 from tests.workload.scenarios import ask, completed_tasks
 
 HOUR, DAY = 3600, 86_400
+
+last_note = perdure.Query[[], str]("last_note")
+
+
+@perdure.workflow
+async def noting(text: str) -> None:
+    noted = await w.note(text)
+    last_note.handler(lambda: noted)
 
 
 async def raw_start(client, id, request_id):
@@ -58,6 +66,19 @@ async def test_short_and_long_runs_leave_the_store_and_read_the_same(harness, re
     assert (await again.result())[1] == "charged valid"
     with pytest.raises(perdure.NotFound):
         await client.handle("long", run_id=handles[0].run_id).describe()
+
+
+async def test_a_moved_run_answers_a_query_on_a_worker_that_never_ran_it(harness, restart):
+    client = await restart(worker=False)
+    served = {"workflows": [noting], "activities": [w.note]}
+    async with worker_for(client, **served):
+        handle = await finished(client, noting, "kept", id="asked")
+    await harness.until_moved("asked")
+
+    await restart(worker=False)
+    async with worker_for(client, **served):
+        for found in (handle, client.handle("asked")):
+            assert await found.query(last_note) == "kept"
 
 
 async def test_a_reset_of_a_moved_run_marks_it_and_both_runs_move(harness, restart):
