@@ -70,11 +70,14 @@ def convert(source: Message, kind: type[Target], /, **overrides: Any) -> Target:
     target = kind(**overrides)
     # Setting a message's fields one by one takes half as long as giving them to its constructor.
     for field, value in source.ListFields():
-        if field not in shared or (name := shared[field]) in overrides:
+        if field not in shared:
             continue
-        if field.is_repeated:
+        name, is_repeated, is_message = shared[field]
+        if name in overrides:
+            continue
+        if is_repeated:
             getattr(target, name).MergeFrom(value)
-        elif field.message_type:
+        elif is_message:
             getattr(target, name).CopyFrom(value)
         else:
             setattr(target, name, value)
@@ -118,8 +121,10 @@ def parse_token(kind: type[Target], token: bytes, what: str) -> Target:
 
 
 @cache
-def _shared_fields(source: Any, target: Any) -> dict[object, str]:
-    return {field: field.name for field in source.fields if field.name in target.fields_by_name}
+def _shared_fields(source: Any, target: Any) -> dict[object, tuple[str, bool, bool]]:
+    """Each field's name, whether it is repeated, and whether it is a message. A descriptor is slow to read."""
+    shared = (field for field in source.fields if field.name in target.fields_by_name)
+    return {field: (field.name, field.is_repeated, bool(field.message_type)) for field in shared}
 
 
 def time_text(nanoseconds: int) -> str:

@@ -62,7 +62,8 @@ class DocumentStore(Generic[Document]):
         await self._mirror.listed.wait()
 
     def cached(self, *names: str) -> Document | None:
-        return self._mirror.values.get(self._key(names))
+        values = self._mirror.values
+        return values.get(self._key(names)) if values else None
 
     def cached_all(self) -> builtins.list[Document]:
         values = self._mirror.values

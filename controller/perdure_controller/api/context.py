@@ -1,7 +1,8 @@
 """The dependencies that every handler of a call receives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
@@ -18,7 +19,7 @@ from perdure_protocol.endpoint import Routes
 from perdure_protocol.partitions import ClaimPoll
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class HandlerContext:
     runs: Runs
     start_limiter: StartLimiter
@@ -34,9 +35,15 @@ class HandlerContext:
     backpressure: Backpressure
     # None if Matching runs in another process.
     claim_poll: ClaimPoll | None
+    # One random id and a count make unique strings for far less than a random id each.
+    _unique_strings: Iterator[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        prefix = self.new_id()
+        self._unique_strings = (f"{prefix}/{count}" for count in itertools.count())
 
     def new_run_id(self) -> str:
-        return workflow_start.new_run_id(self.runs.clock.now(), self.new_id())
+        return workflow_start.new_run_id(self.runs.clock.now(), next(self._unique_strings))
 
     def allows_cross_namespace(self, caller: str, namespace: str, operation: str, name: str) -> bool:
         """Whether a workflow in the caller's namespace may do this in the other."""

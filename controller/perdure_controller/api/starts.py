@@ -6,8 +6,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
 
+from msgspec import Struct
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
@@ -56,7 +56,7 @@ _RUNNING = Status.WORKFLOW_EXECUTION_STATUS_RUNNING
 _IS_CLOSED = attrgetter("closed_durably")
 
 
-class StartResult(NamedTuple):
+class StartResult(Struct):
     cached: CachedRun
     started: bool
 
@@ -77,9 +77,11 @@ def execute(context: HandlerContext, request: api.StartWorkflowExecutionRequest)
             return ExecuteResponse(run_id=started.run_id)
 
         def reply(_: object) -> ExecuteResponse:
-            return ExecuteResponse(
-                run_id=started.run_id, close_event=cached.run.close if cached.closed_durably else None
-            )
+            response = ExecuteResponse(run_id=started.run_id)
+            if cached.run.close is not None and cached.closed_durably:
+                # The constructor would serialize the event and parse it again.
+                response.close_event.CopyFrom(cached.run.close)
+            return response
 
         if cached.closed_durably:
             return reply(None)

@@ -175,6 +175,9 @@ def _record(run: Run, task: WorkflowTask, request: Request, checked: CheckedComm
 
 def _worker_details(run: Run, request: Request) -> bytes:
     """Records the worker's version in the run, and returns what the task's event says of the worker."""
+    has_metadata = request.HasField("sdk_metadata") or request.HasField("metering_metadata") or request.binary_checksum
+    if not (has_metadata or versioning.is_involved(run, request)):
+        return b""
     details = WorkflowTaskCompletedEventAttributes()
     if request.HasField("sdk_metadata"):
         details.sdk_metadata.CopyFrom(request.sdk_metadata)

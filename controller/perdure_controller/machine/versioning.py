@@ -34,12 +34,21 @@ def prefers_ramping(run: Run) -> bool:
     )
 
 
+def is_involved(run: Run, request: RespondWorkflowTaskCompletedRequest) -> bool:
+    """Whether `record_worker_version` may have anything to record."""
+    return _names_version(request) or run.progress.HasField("versioning")
+
+
+def _names_version(request: RespondWorkflowTaskCompletedRequest) -> bool:
+    return request.HasField("deployment_options") or request.HasField("worker_version_stamp")
+
+
 def record_worker_version(
     run: Run, request: RespondWorkflowTaskCompletedRequest, completed: events.WorkflowTaskCompletedEventAttributes
 ) -> None:
     """Records the version that ran a task, in the task's event and in the run."""
     version = None
-    if request.HasField("deployment_options") or request.HasField("worker_version_stamp"):
+    if _names_version(request):
         options = request.deployment_options
         completed.worker_version.build_id = options.build_id or request.worker_version_stamp.build_id
         version = version_of(options)

@@ -143,12 +143,13 @@ class CachedRun:
     run: Run
     keys: RunKeys
     chain: SignatureChain
-    # Only `set_phase` sets these three. The last two are read too often to be properties.
+    # Only `set_phase` sets these four. The last three are read too often to be properties.
     phase: Phase = Phase.ACTIVE
     # Passivating or passivated.
     passivated: bool = False
     # Being deleted, or deleted.
     purged: bool = False
+    archived: bool = False
     # A corrupt run is read-only.
     corruption: CorruptHistory | None = None
     # Events before this id are durable, and may be shown.
@@ -183,7 +184,8 @@ class CachedRun:
     counted_bytes: int = 0
 
     def set_phase(self, phase: Phase) -> None:
-        self.phase, self.passivated, self.purged = phase, phase in _PASSIVATED, phase in _PURGED
+        self.phase = phase
+        self.passivated, self.purged, self.archived = phase in _PASSIVATED, phase in _PURGED, phase is Phase.ARCHIVED
 
     def advance_phase(self, trigger: Trigger) -> None:
         self.set_phase(_NEXT_PHASE.get((self.phase, trigger), self.phase))
@@ -196,10 +198,6 @@ class CachedRun:
         # A purge deletes the run's blobs first, which looks like corruption and must not stop the purge.
         if not self.run.progress.HasField("purge"):
             self.corruption = corruption
-
-    @property
-    def archived(self) -> bool:
-        return self.phase is Phase.ARCHIVED
 
     @property
     def name(self) -> RunName:

@@ -5,7 +5,9 @@ import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from perdure_cluster.ownership.shards import FENCED_BYTES, ShardOwnership
 from perdure_cluster.store.interface import Put, StoreFull, Write
@@ -47,13 +49,13 @@ class CommitListener(Protocol):
     def drop(self, workflow: WorkflowEntry, error: Unavailable) -> None: ...
 
 
-class _CheckpointCommit(NamedTuple):
+class _CheckpointCommit(Struct):
     writes: WriteSet
     checkpoint: Checkpoint
     durability_waiters: list[DurabilityWaiter]
 
 
-class _DirectCommit(NamedTuple):
+class _DirectCommit(Struct):
     """Writes that belong to no workflow: a schedule's."""
 
     writes: WriteSet

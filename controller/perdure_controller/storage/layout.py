@@ -111,7 +111,8 @@ def current_executions_prefix(shard: int) -> bytes:
 
 def _segment(id: str) -> bytes:
     """Skips `encode_segment` for the usual id, which needs no escaping."""
-    return id.encode() if id.isascii() and id.replace("-", "").isalnum() else encode_segment(id)
+    encoded = id.encode()
+    return encoded if encoded.replace(b"-", b"").isalnum() else encode_segment(id)
 
 
 def events_name(last_event_id: int) -> bytes:
