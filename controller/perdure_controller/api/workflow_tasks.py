@@ -95,7 +95,8 @@ def complete_and_continue(
     if not request.HasField("activity"):
         return _complete(context, completed, request)
     _check(completed)
-    token = activity_calls.check_report(request.activity)
+    report = request.activity
+    token = activity_calls.check_report(report)
     if token.worker_namespace:
         raise PermissionDenied("A worker in another namespace may answer for an activity, not for its workflow.")
     if completed.intermediate_page or completed.page_number:
@@ -104,7 +105,7 @@ def complete_and_continue(
 
     def apply(run: Run) -> _Finished:
         activity, version_router = activities.from_token(run, token), context.version_router
-        if activity_calls.accept_payload(run, activity, request.activity, request.activity.result):
+        if activity_calls.accept_payload(run, activity, report, report.result):
             matches = version_router.worker_matches(run, completed.deployment_options)
             changed = version_router.target_version_changed(run)
             task = fast_path.try_fast_path(run, activity, request, worker_matches=matches, target_changed=changed)
@@ -171,7 +172,8 @@ def _finish(
     registered: Mapping[str, int],
     extras: CompleteAndContinueRequest,
 ) -> _Finished:
-    response = CompleteAndContinueResponse(started_event_id=task.started_event_id)
+    response = CompleteAndContinueResponse()
+    response.started_event_id = task.started_event_id
     outcome = completion.complete(
         run,
         task,
@@ -224,18 +226,25 @@ def _commit(
     context: HandlerContext, token: TaskToken, transition: Callable[[Run], _Finished]
 ) -> Awaitable[CompleteAndContinueResponse]:
     def commit(cached: CachedRun) -> Promise[CompleteAndContinueResponse]:
-        return context.runs.commit(cached, transition).then(partial(_reply, context, cached))
+        runs = context.runs
+        try:
+            finished = runs.apply(cached, transition)
+        except CallError as refusal:
+            return runs.refuse_when_durable(cached.workflow, refusal)
+        durable = runs.when_durable(cached.workflow, finished.response)
+        if finished.next_task is None:
+            return durable
+        return durable.then(partial(_with_task, context, cached, finished.next_task))
 
     return context.runs.with_run(token.namespace, token.workflow_id, token.run_id, commit)
 
 
-def _reply(
-    context: HandlerContext, cached: CachedRun, finished: _Finished
-) -> CompleteAndContinueResponse | Promise[CompleteAndContinueResponse]:
-    response, next_task = finished.response, finished.next_task
-    if next_task is None:
-        return response
-
+def _with_task(
+    context: HandlerContext,
+    cached: CachedRun,
+    next_task: transfer.DispatchedTask,
+    response: CompleteAndContinueResponse,
+) -> Promise[CompleteAndContinueResponse]:
     def attach(task: api.PollWorkflowTaskQueueResponse) -> CompleteAndContinueResponse:
         response.completed.workflow_task.CopyFrom(task)
         return response

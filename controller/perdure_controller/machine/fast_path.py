@@ -25,7 +25,8 @@ def try_fast_path(
     in_sync = worker_matches and unchanged and earliest_time <= seen.time <= now
     if in_sync:
         run.now = seen.time
-    activities.complete(run, activity, request.activity.result, request.activity.identity)
+    report = request.activity
+    activities.complete(run, activity, report.result, report.identity)
     task = run.task if in_sync else None
     if task is not None:
         workflow_tasks.start(run, task, request.workflow_task.identity, "", seen=seen, target_changed=target_changed)

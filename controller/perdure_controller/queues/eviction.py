@@ -1,12 +1,11 @@
 """Bounds the cache: passivates idle runs, evicts them once that is durable, and trims the events of the others."""
 
 import asyncio
-import bisect
 import itertools
 from weakref import WeakKeyDictionary
 
 from perdure_controller.machine import sessions
-from perdure_controller.shard.cached_run import CachedRun, Phase, Trigger
+from perdure_controller.shard.cached_run import CachedRun, Phase, Trigger, count_up_to
 from perdure_controller.shard.page_cache import PageCache
 from perdure_controller.shard.runs import Runs
 
@@ -99,7 +98,7 @@ def _trim(cached: CachedRun) -> None:
     """Keeps what the next sticky task needs, and what is not in the run's own keys yet."""
     run = cached.run
     keep_from = min(run.previous_started_event_id + 1, cached.stored_end_id)
-    count = bisect.bisect(cached.recent, (keep_from + 1,)) - 1
+    count = count_up_to(cached.recent, keep_from) - 1
     if count > 0:
         cached.recent_bytes -= sum(len(each.body) for each in cached.recent[:count])
         del cached.recent[:count]

@@ -1,10 +1,14 @@
 """The cache's entries: one for each workflow id, and one for each of its runs in memory."""
 
 import asyncio
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from perdure_cluster.store.interface import Write
 from perdure_controller.machine.receipts import ReceiptCache
@@ -66,11 +70,16 @@ _PASSIVATED = (Phase.PASSIVATING, Phase.PASSIVATED)
 _PURGED = (Phase.DELETING, Phase.DELETED)
 
 
-class RecentRecord(NamedTuple):
+class RecentRecord(Struct, frozen=True, gc=False):
     """A record with events, kept as bytes, which take far less memory than messages."""
 
     first: int
     body: bytes
+
+
+def count_up_to(recent: Sequence[RecentRecord], event_id: int) -> int:
+    """How many of the records begin at or before this event."""
+    return bisect.bisect(recent, event_id, key=attrgetter("first"))
 
 
 class LogPosition(NamedTuple):

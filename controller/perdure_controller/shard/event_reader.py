@@ -1,6 +1,5 @@
 """Reads a run's events a page at a time: from memory if they are recent, else from the store."""
 
-import bisect
 from collections.abc import AsyncGenerator, Iterable
 
 from temporalio.api.history.v1 import History, HistoryEvent
@@ -9,7 +8,7 @@ from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueResponse
 from perdure_controller.machine import facts, record_format
 from perdure_controller.machine.record_format import Record
 from perdure_controller.machine.transfer import DispatchedTask
-from perdure_controller.shard.cached_run import CachedRun, RecentRecord
+from perdure_controller.shard.cached_run import CachedRun, RecentRecord, count_up_to
 from perdure_controller.shard.page_cache import EventBatch, PageCache
 from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.signatures import CorruptHistory
@@ -174,8 +173,7 @@ def cached_events_from(cached: CachedRun, first: int) -> list[HistoryEvent]:
 
 def _overlapping(recent: list[RecentRecord], first: int, end: int) -> list[RecentRecord]:
     if len(recent) > 1:
-        # Records sort as tuples, so a 1-tuple bisects by first event id.
-        return recent[max(bisect.bisect(recent, (first + 1,)) - 1, 0) : bisect.bisect(recent, (end,))]
+        return recent[max(count_up_to(recent, first) - 1, 0) : count_up_to(recent, end - 1)]
     return recent.copy()
 
 

@@ -203,9 +203,9 @@ class Runs:
         if workflow.current_execution and (replaced := workflow.runs.get(workflow.current_execution.run_id)):
             deduplication.remember_requests(workflow, replaced.run, run.now)
         # A copy, since a protobuf message frees no memory for as long as it lives.
-        workflow.current_execution = CurrentExecution.FromString(
-            workflow.current_execution.SerializeToString() if workflow.current_execution else b""
-        )
+        previous, workflow.current_execution = workflow.current_execution, CurrentExecution()
+        if previous:
+            workflow.current_execution.CopyFrom(previous)
         workflow.current_execution.run_id = run.run_id
         workflow.current_execution_changed = True
         deduplication.remember_start(workflow, request_id, run.run_id, run.now)

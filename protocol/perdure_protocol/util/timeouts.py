@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,6 +12,12 @@ Bucket = dict[Callable[[], object], None]
 _MAX_LATENESS_SECONDS = 0.25
 
 
+@functools.lru_cache(maxsize=16)
+def _step(seconds: float) -> float:
+    """A power of two, so that waits of a similar length fall in the same buckets."""
+    return math.ldexp(1, math.frexp(seconds)[1] - 4)
+
+
 class Timeouts:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -18,8 +25,7 @@ class Timeouts:
 
     def add(self, seconds: float, callback: Callable[[], object]) -> Bucket:
         """The callback is never early, and is late by at most an eighth of `seconds` or a quarter of a second."""
-        # A power of two, so that waits of a similar length fall in the same buckets.
-        step = math.ldexp(1, math.frexp(seconds)[1] - 4) if 0 < seconds < 2 else _MAX_LATENESS_SECONDS
+        step = _step(seconds) if 0 < seconds < 2 else _MAX_LATENESS_SECONDS
         now = self._loop.time()
         when = math.ceil((now + seconds) / step) * step if seconds > 0 else now
         bucket = self._buckets.get(when)
