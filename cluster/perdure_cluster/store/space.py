@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 # Fractions of the capacity. New workflows are refused above the first, and open ones are held back above the second.
 START_LIMIT = 0.7
 WRITE_LIMIT = 0.9
+# A burst of large values takes more than its size, since the store rewrites the pages that it appends to.
+STORED_PER_WRITTEN = 1.5
 
 # A workflow's allowance is a multiple of the remaining room, so the largest are held back first and leave some room.
 # A single workflow stops at 56% of the capacity. Any number of large ones stop before new workflows are refused.

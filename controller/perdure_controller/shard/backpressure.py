@@ -13,7 +13,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from perdure_cluster.store.space import SpaceMonitor
+from perdure_cluster.store.space import STORED_PER_WRITTEN, SpaceMonitor
 from perdure_controller.machine import deadlines
 from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun, Phase
@@ -189,12 +189,12 @@ class Backpressure:
         if size > self._space.room(used) and not isinstance(message, ReportChildClosedRequest):
             self._space.reclaim()
             raise storage_limit(self._space.explain(used, f"and has no room for a request of {size} bytes"))
-        request = _LargeRequest(size)
+        request = _LargeRequest(int(size * STORED_PER_WRITTEN))
         token = _large_request.set(request)
         try:
             return await attempt(handler, message)
         finally:
             _large_request.reset(token)
             if request.account:
-                self._in_flight_bytes -= size
-                self._in_flight -= Counter({request.account: size})
+                self._in_flight_bytes -= request.size
+                self._in_flight -= Counter({request.account: request.size})

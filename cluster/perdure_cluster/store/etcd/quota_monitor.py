@@ -16,7 +16,7 @@ from perdure_cluster.store.etcd.quota import read_quota
 from perdure_cluster.store.etcd.reserve import Reserve
 from perdure_cluster.store.etcd.store import EtcdStore
 from perdure_cluster.store.interface import GuardFailed, StoreFull, StoreUnavailable
-from perdure_cluster.store.space import START_LIMIT, SpaceMonitor
+from perdure_cluster.store.space import START_LIMIT, STORED_PER_WRITTEN, SpaceMonitor
 from perdure_protocol.limits import MIB
 from perdure_protocol.util.background import run_forever
 
@@ -29,7 +29,6 @@ _REFILL_RESERVE_BELOW = 0.92
 _WORKING_ROOM = 0.25
 # With no reserve left, the alarm is cleared as soon as there is room for a host to join.
 _MIN_ROOM_BYTES = MIB // 2
-_STORED_PER_WRITTEN = 1.5
 
 _ETCD_DEFAULT_QUOTA = 2 << 30
 _MAX_BYTES_PER_SECOND = 200 * MIB
@@ -78,7 +77,7 @@ class QuotaMonitor(SpaceMonitor):
 
     def used(self) -> int:
         """A burst can fill what is left between two measurements, so what this host has written since counts too."""
-        unmeasured = int((self._store.written_bytes - self._written[0]) * _STORED_PER_WRITTEN)
+        unmeasured = int((self._store.written_bytes - self._written[0]) * STORED_PER_WRITTEN)
         return max(self.used_bytes - self._reserve.held_bytes, 0) + unmeasured
 
     def reclaim(self) -> None:

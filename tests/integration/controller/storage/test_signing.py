@@ -114,6 +114,7 @@ async def test_a_worker_is_never_given_a_tampered_history(harness, keys, monkeyp
     assert not w.performed
 
 
+@pytest.mark.usefixtures("no_database")
 async def test_another_runs_records_do_not_pass(harness, keys):
     client = await harness.start(signing_keys=keys)
     handle, _ = [await finished(client, w.steps, 0, id=id) for id in ("run", "twin")]
