@@ -12,6 +12,7 @@ TITLES = {
 }
 LABELS = {
     "perdure": "Perdure",
+    "perdure-postgres": "Perdure with PostgreSQL",
     "restate": "Restate",
     "dbos": "DBOS",
     "perdure-temporal-sdk": "Temporal's SDK on Perdure",

@@ -57,10 +57,11 @@ def specs_that_cover(kind):
     if kind == SIGNAL:
         return [with_only(spec, kept, ("executionRef", "workflowId")) for kept in ("executionRef", "workflowId")]
     if kind == SCHEDULE:
+        timings = ("cron", "crons", "every")
         return [
-            with_only(spec, timing, ("cron", "every"))
+            with_only(spec, timing, timings)
             | {"template": spec["template"] | {"spec": with_only(spec["template"]["spec"], kept, workflows)}}
-            for timing, kept in zip(("cron", "every", "cron"), workflows, strict=True)
+            for timing, kept in zip(timings, workflows, strict=True)
         ]
     return [spec]
 

@@ -67,12 +67,11 @@ async def _download(url: URL) -> AsyncIterator[bytes]:
 def check_out(url: str, revision: str, depth: int | None, volume: Volume, path: Parts, step: str) -> None:
     """Fetches one revision, and leaves HEAD detached at it. `step` is the same for each attempt of a step."""
     url, directory = str(_checked(url)), os.path.join(volume.root, *path)
-    if names := set(os.listdir(directory)) - {"lost+found"}:
+    if set(os.listdir(directory)) - {"lost+found"}:
         if not step or not _is_checkout_of(step, volume, path):
             raise ArtifactError("a repository is checked out into an empty directory, and this one is not")
-        # The step's container could have changed anything there, so none of it is reused. The mark goes last.
-        for name in [*(names - {".git"}), ".git"]:
-            volume.remove((*path, name))
+        # The step's container could have changed the repository. Other files may be another step's, so they stay.
+        volume.remove((*path, ".git"))
     password = _credential("password") or _credential("token")
     username = _credential("username") or ("git" if password else "")
     pool = guarded_pool(url, _SILENCE_SECONDS)

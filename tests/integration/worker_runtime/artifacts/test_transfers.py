@@ -349,7 +349,7 @@ def test_a_prefix_may_have_the_folder_markers_that_a_console_makes(pod, monkeypa
     assert os.listdir(copy / "css/unused") == []
 
 
-def test_a_checkout_replaces_only_what_its_own_step_has_left(pod, tmp_path):
+def test_a_retried_checkout_restores_the_repositorys_files_and_keeps_the_others(pod, tmp_path):
     someone, origin = b"A <a@example.com>", porcelain.init(tmp_path / "origin")
     (tmp_path / "origin/version").write_text("1")
     porcelain.add(origin, [tmp_path / "origin/version"])
@@ -367,5 +367,5 @@ def test_a_checkout_replaces_only_what_its_own_step_has_left(pod, tmp_path):
             pod.fetch("", git=url, step="run/test")
         assert (pod.volume / "version").read_text() == "edited"
         pod.fetch("", git=url, step="run/build")
-    assert sorted(os.listdir(pod.volume)) == [".git", "lost+found", "version"]
+    assert sorted(os.listdir(pod.volume)) == [".git", "built", "link", "lost+found", "version"]
     assert (pod.volume / "version").read_text() == (tmp_path / "origin/version").read_text() == "1"
