@@ -44,8 +44,8 @@ class ProcessGroup(contextlib.ExitStack):
         return process
 
 
-def perdure_server(group, *flags):
-    etcd, address = group.add("etcd", Etcd(group.folder)), f"127.0.0.1:{free_port()}"
+def perdure_server(group, *flags, etcd_flags=()):
+    etcd, address = group.add("etcd", Etcd(group.folder, *etcd_flags)), f"127.0.0.1:{free_port()}"
     group.start("server", [*PERDURE, "server", "--etcd", etcd.url, "--listen", address, *flags], ready="Serving on")
     return address
 
