@@ -8,6 +8,7 @@ from temporalio.api.enums.v1 import EventType
 
 from perdure_cluster.store.sqlite.database import Database
 from perdure_controller.storage.archive import Archive
+from perdure_controller.storage.namespace_usage import NamespaceUsage
 from perdure_protocol import calls
 from perdure_protocol.limits import MIB
 from tests.integration import workflows as w
@@ -48,6 +49,8 @@ class Meter:
 
 @pytest.fixture
 def meter(monkeypatch):
+    # A census reads a whole shard, at a time of its own.
+    monkeypatch.setattr(NamespaceUsage, "measure", lambda *_: asyncio.Event().wait())
     return Meter(monkeypatch)
 
 
