@@ -14,7 +14,11 @@ from perdure_controller.machine import receipts, signals, workflow_close
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
 from perdure_protocol.proto import roles_pb2 as roles
+from perdure_protocol.util.promise import Promise
 from perdure_protocol.validation import check_fields, check_name, check_priority, check_size, check_versioning_override
+
+# How long a commit may wait for the next signal of a burst.
+_BURST_PATIENCE_SECONDS = 0.002
 
 
 def signal(
@@ -22,15 +26,24 @@ def signal(
 ) -> Awaitable[api.SignalWorkflowExecutionResponse]:
     check_name("signal_name", request.signal_name)
     check_fields(request)
-    target = request.workflow_execution
+    runs, namespace, target = context.runs, request.namespace, request.workflow_execution
 
-    def receive(run: Run) -> api.SignalWorkflowExecutionResponse:
+    def receive(run: Run) -> bool:
         context.backpressure.check_message(run, receipts.is_duplicate, request.request_id)
         signals.signal(run, request)
+        return bool(run.buffered)
+
+    def answer(is_buffered: bool) -> api.SignalWorkflowExecutionResponse:
+        # Signals that come faster than tasks end would each wait for a task's commit, and then for their own.
+        cached = runs.cache.get_cached(namespace, target.workflow_id, target.run_id) if is_buffered else None
+        if cached and cached.workflow.changed:
+            runs.postpone_commit(cached, _BURST_PATIENCE_SECONDS)
         return api.SignalWorkflowExecutionResponse()
 
-    commit = partial(context.runs.update, request.namespace, target.workflow_id, target.run_id, receive)
-    return context.runs.with_receipts(request.namespace, target.workflow_id, request.request_id, commit)
+    def commit() -> Promise[api.SignalWorkflowExecutionResponse]:
+        return runs.update(namespace, target.workflow_id, target.run_id, receive).then(answer)
+
+    return runs.with_receipts(namespace, target.workflow_id, request.request_id, commit)
 
 
 async def cancel(

@@ -66,7 +66,7 @@ class FirstTask:
             return eager.then(partial(_with_eager_task, response))
         # Perdure's workflow code has no effects, so it may run before the commit. Temporal's runs local activities.
         if session_of(poll.worker_key) and events.fill_from_memory(task.response.history, cached, task.first, task.end):
-            runs.postpone_commit(cached.workflow, patience)
+            runs.postpone_commit(cached, patience)
             self._answer_poll(resolved(task.response))
         else:
             self._answer_poll(runs.wait_durable(cached.workflow).then(with_history))

@@ -51,7 +51,16 @@ async def update(
     earlier = "" if target.run_id else _accepted_earlier(cached.run, request.request.meta.update_id)
     if earlier:
         cached = await _find_accepting_run(context, cached, earlier)
-    admitted = await runs.commit(cached, lambda run: _admit(context, run, request))
+    try:
+        admitted = runs.apply(cached, lambda run: _admit(context, run, request))
+    except CallError:
+        await runs.wait_durable(cached.workflow)
+        raise
+    if admitted is None:
+        await runs.wait_durable(cached.workflow)
+    else:
+        # An update is not stored until it is accepted, and the commit that decides it checks the fence.
+        runs.postpone_unless_awaited(cached)
     return await _await_stage(context, cached.name, request.request.meta.update_id, admitted, wanted)
 
 

@@ -26,6 +26,7 @@ from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_protocol.conversions import read_token
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound, PermissionDenied
+from perdure_protocol.names import session_of
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest, CompleteAndContinueResponse
 from perdure_protocol.util.promise import Promise, as_promise
@@ -77,9 +78,22 @@ def start(context: HandlerContext, request: StartTaskRequest) -> Awaitable[api.P
             return runs.refuse_when_durable(workflow, refusal)
         if is_read:
             return context.events.response_with_history(cached, task)
+        if task.transient_events and _may_go_early(cached, request):
+            runs.postpone_unless_awaited(cached)
+            return context.events.response_with_history(cached, task)
         return runs.when_durable(workflow, task).then(partial(context.events.response_with_history, cached))
 
     return context.runs.with_run(partition.namespace, offer.workflow_id, offer.run_id, commit)
+
+
+def _may_go_early(cached: CachedRun, request: StartTaskRequest) -> bool:
+    """Whether a speculative task, which brings an update, may reach its worker before its start is durable.
+
+    Perdure's workflow code has no effects, whereas Temporal's runs local activities. Only a sticky task times out
+    before it starts, which brings it back if a host that has lost the shard uses up its offer.
+    """
+    has_only_durable_events = cached.durable_end_id == cached.run.next_event_id
+    return has_only_durable_events and request.partition.sticky and bool(session_of(request.worker_instance_key))
 
 
 def complete(

@@ -39,6 +39,7 @@ from perdure_protocol.util.timeouts import Timeouts
 Result = TypeVar("Result")
 
 _BUSY_SECONDS = 15
+_UNAWAITED_SECONDS = 0.1
 _RECEIPT_MARGIN = receipts.WINDOW // 2
 # Keeps one workflow's share of a transaction within its limits.
 _MAX_RUNS_PER_COMMIT = 4
@@ -267,15 +268,22 @@ class Runs:
         self.write(cached)
         await self.wait_durable(cached.workflow)
 
-    def postpone_commit(self, workflow: WorkflowEntry, seconds: float) -> None:
+    def postpone_commit(self, cached: CachedRun, seconds: float) -> None:
         """Lets the workflow's next transition share this commit, if it comes within that time."""
+        workflow, version = cached.workflow, cached.run.version
 
         def commit_alone() -> None:
-            if workflow.changed:
+            # If that record has been committed, this must not cut a later postponement short.
+            if workflow.changed and cached.run.version == version:
                 self.committer.include(workflow)
 
         self.committer.postpone(workflow)
         self._timeouts.add(seconds, commit_alone)
+
+    def postpone_unless_awaited(self, cached: CachedRun) -> None:
+        """For a change that promises nothing, such as a speculative task. Whoever waits for a commit ends the delay."""
+        if cached.workflow.changed and not cached.workflow.durability_waiters:
+            self.postpone_commit(cached, _UNAWAITED_SECONDS)
 
     def when_durable(self, workflow: WorkflowEntry, result: Result) -> Promise[Result]:
         """Resolves once the workflow's present state is durable, and the fence shows that this host still owns it."""
