@@ -146,7 +146,7 @@ class HistoryService:
         stored = RunReader(reader, storage_options, finished)
         events = EventReader(stored)
         self.runs = runs = Runs(self, ownership, stored, policies, version_router, clock, background, tuning)
-        self._start_limiter = StartLimiter(tuning.start_concurrency)
+        self._start_limiter = StartLimiter(tuning, ownership.owns)
         self._usage = UsageTracker(store)
         space, namespace_usage = storage_options.space, NamespaceUsage(store, tuning.shards, runs.cache.owns)
         self.shares = FairShares(namespace_usage, space, storage_options.budgets, namespaces)

@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass
 
-from perdure_protocol.limits import MIB
+from perdure_protocol.limits import MIB, WAITING_STARTS
 from perdure_protocol.names import SHARDS
 from perdure_protocol.util.units import SECOND
 
@@ -25,6 +25,7 @@ class Tuning:
     # A shard's filter of the ids in the database is stored whole after this many ids.
     loose_id_hashes: int = 1024
     start_concurrency: int = 64
+    waiting_starts: int = WAITING_STARTS
     # With one event of the largest size on top, a page stays under gRPC's default limit of 4 MiB.
     history_page_bytes: int = MIB
 

@@ -23,6 +23,7 @@ _THRESHOLDS = {
     "known_id_capacity": [None, 3],
     "loose_id_hashes": [None, 2],
     "start_concurrency": [None, 1],
+    "waiting_starts": [None, 1],
     "history_page_bytes": [None, None, 500],
     "cached_runs": [None, None, 0],
     "recent_event_bytes": [None, 0],

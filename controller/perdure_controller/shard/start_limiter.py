@@ -7,11 +7,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from temporalio.api.enums.v1 import ResourceExhaustedCause
-from temporalio.api.errordetails.v1 import ResourceExhaustedFailure
-
-from perdure_protocol import limits
 from perdure_protocol.errors import ResourceExhausted
+from perdure_protocol.overload import MAX_PUSHBACK_SECONDS, Pushback, overloaded
+from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.promise import Promise, attempt
 
 Result = TypeVar("Result")
@@ -23,18 +21,21 @@ _BACKLOG_TASKS = 64
 _BUSY_COMMITS = 24
 _BACKLOG_SECONDS = 0.5
 _SMOOTHING = 0.1
-# Built once, since an overloaded host refuses more starts than it takes.
-_OVERLOADED = ResourceExhausted(
-    f"{limits.WAITING_STARTS} starts are already waiting on this host. Try again shortly.",
-    ResourceExhaustedFailure(cause=ResourceExhaustedCause.RESOURCE_EXHAUSTED_CAUSE_SYSTEM_OVERLOADED),
-)
+# Clients pause while this share of the waiting starts drains, so the host is never left without work.
+_PAUSED_SHARE = 0.5
+# A refusal is reused for this long, since an overloaded host may refuse more starts than it takes.
+_REFUSAL_SECONDS = 0.05
 
 
 class StartLimiter:
-    def __init__(self, concurrency: int) -> None:
-        self._concurrency = concurrency
+    def __init__(self, tuning: Tuning, owns_shard: Callable[[int], bool]) -> None:
+        self._tuning = tuning
+        self._owns_shard = owns_shard
         self._loop = asyncio.get_running_loop()
-        self._waiting: OrderedDict[Promise[None], None] = OrderedDict()
+        # Each with the time at which it came.
+        self._waiting: OrderedDict[Promise[None], float] = OrderedDict()
+        self._last_refusal: ResourceExhausted | None = None
+        self._refused_at = 0.0
         self._is_admitting = False
         self._in_flight = 0
         self._commits = 0
@@ -55,12 +56,23 @@ class StartLimiter:
         if not self._waiting and self._in_flight < self._max_in_flight():
             self._in_flight += 1
             return self._begin(start)
-        if len(self._waiting) >= limits.WAITING_STARTS:
-            raise ResourceExhausted(_OVERLOADED.message, *_OVERLOADED.details)
+        if len(self._waiting) >= self._tuning.waiting_starts:
+            raise self._refusal()
         turn: Promise[None] = Promise(lambda: self._waiting.pop(turn))
-        self._waiting[turn] = None
+        self._waiting[turn] = self._loop.time()
         context = contextvars.copy_context()
         return turn.then(lambda _: context.run(self._begin, start))
+
+    def _refusal(self) -> ResourceExhausted:
+        now = self._loop.time()
+        if self._last_refusal is None or now - self._refused_at > _REFUSAL_SECONDS:
+            longest_wait = now - next(iter(self._waiting.values()))
+            shards = "".join("1" if self._owns_shard(shard) else "0" for shard in range(self._tuning.shards))
+            pushback = Pushback(min(longest_wait * _PAUSED_SHARE, MAX_PUSHBACK_SECONDS), shards)
+            message = f"{len(self._waiting)} starts are already waiting on this host. Try again shortly."
+            self._last_refusal, self._refused_at = overloaded(message, pushback), now
+        # An exception of its own for each, since raising one adds to its traceback.
+        return ResourceExhausted(self._last_refusal.message, *self._last_refusal.details)
 
     def _begin(self, start: Callable[[], Awaitable[Result]]) -> Promise[Result]:
         return attempt(start).always(partial(self._leave, self._commits))
@@ -82,4 +94,4 @@ class StartLimiter:
 
     def _max_in_flight(self) -> int:
         behind = self._commits_per_start >= _BUSY_COMMITS and self._loop.time() < self._backlog_until
-        return _START_CONCURRENCY_WHEN_BEHIND if behind else self._concurrency
+        return _START_CONCURRENCY_WHEN_BEHIND if behind else self._tuning.start_concurrency

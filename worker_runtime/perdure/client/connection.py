@@ -9,6 +9,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, Literal
 
+from perdure.client.start_throttle import StartThrottle
 from perdure.codecs.codec import PayloadCodec, encrypts
 from perdure.codecs.endpoint import CodecEndpoint
 from perdure.failures import AlreadyStarted
@@ -25,6 +26,7 @@ from perdure_protocol.util.backoff import Backoff
 
 _RETRIED_ERRORS = (*RETRYABLE, DeadlineExceeded)
 _MAX_LATENESS_SECONDS = 10
+_THROTTLED_CALLS = (calls.START, calls.EXECUTE)
 
 
 class OutcomeUnknown(Unavailable, DeadlineExceeded):
@@ -51,6 +53,7 @@ class NamespaceConnection:
         self.patience = patience
         self.identity = f"{os.getpid()}@{socket.gethostname()}"
         self._randomness = randomness or random.SystemRandom()
+        self._throttle = StartThrottle(namespace)
 
     def new_id(self) -> str:
         return self._randomness.randbytes(16).hex()
@@ -92,7 +95,8 @@ class NamespaceConnection:
     ) -> Response:
         clock = asyncio.get_running_loop().time
         ends = None if within == "forever" else clock() + (within or self.patience)
-        token = deadline.set(ends)
+        # With no patience a call is not repeated, but its one attempt still needs time.
+        token = deadline.set(ends if within or self.patience else None)
         # Set once an attempt may have taken effect without the client receiving its reply.
         uncertain = False
         backoff = None
@@ -100,8 +104,13 @@ class NamespaceConnection:
             while True:
                 sent_at = clock()
                 try:
+                    # Only the server can say what became of an earlier attempt.
+                    if self._throttle.pauses and call in _THROTTLED_CALLS and not uncertain:
+                        self._throttle.check(request.workflow_id)  # type: ignore[attr-defined]
                     return await self.endpoint.call(call, request)
                 except _RETRIED_ERRORS as error:
+                    if call in _THROTTLED_CALLS:
+                        self._throttle.observe(error)
                     backoff = backoff or Backoff(0.02, 1)
                     if not uncertain and _may_have_applied(call, request, error):
                         # After this, the server may have forgotten the request id, and would apply a retry again.

@@ -5,6 +5,8 @@ import pytest
 from perdure_controller.shard.start_limiter import StartLimiter
 from perdure_protocol.errors import ResourceExhausted
 from perdure_protocol.limits import WAITING_STARTS
+from perdure_protocol.overload import read_pushback
+from perdure_protocol.tuning import DEFAULT_TUNING
 from perdure_protocol.util.promise import Promise
 from tests.support.virtual_time import run_in_virtual_time
 
@@ -24,7 +26,7 @@ class Start:
 
 
 async def limiter_that_has_seen(steps_per_start, backlog):
-    start_limiter = StartLimiter(64)
+    start_limiter = StartLimiter(DEFAULT_TUNING, lambda shard: shard < 2)
     for _ in range(50):
         start = Start(start_limiter)
         for _ in range(steps_per_start):
@@ -75,6 +77,19 @@ def test_the_excess_is_refused_and_a_caller_who_leaves_loses_no_turn():
         starts[65].call.cancel()
         await asyncio.sleep(0.001)
         assert admitted(starts[64:]) == 1 and starts[66].admitted
+
+    run_in_virtual_time(scene())
+
+
+@pytest.mark.parametrize(("waited", "pause"), [(0.2, 0.1), (30, 0.5)])
+def test_a_refusal_names_the_hosts_shards_and_a_pause_that_the_queue_outlasts(waited, pause):
+    async def scene():
+        start_limiter = await limiter_that_has_seen(0, 0)
+        await arrive(start_limiter, 64 + WAITING_STARTS)
+        await asyncio.sleep(waited)
+        with pytest.raises(ResourceExhausted) as refused:
+            Start(start_limiter)
+        assert read_pushback(refused.value) == (pytest.approx(pause, abs=0.001), "11" + "0" * 254)
 
     run_in_virtual_time(scene())
 
