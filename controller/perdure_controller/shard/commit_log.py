@@ -13,7 +13,7 @@ from perdure_cluster.ownership.shards import FENCED_OPERATIONS, ShardOwnership
 from perdure_cluster.store.interface import Delete, Put, Write
 from perdure_cluster.store.space import SpaceMonitor
 from perdure_controller.shard.cached_run import LOG_START, CachedRun, LogPosition, WorkflowEntry
-from perdure_controller.storage.log_tail import log_prefix
+from perdure_controller.storage.log_tail import as_stored, log_prefix
 from perdure_protocol.proto.log_pb2 import LogEntry
 from perdure_protocol.tuning import Tuning
 
@@ -111,7 +111,7 @@ class CommitLog:
         if oldest is not None and (leaving or self._entry.records):
             self._entry.checkpointed.extend(leaving.values())
             entry = self._entry.SerializeToString()
-            batch.append(Put(self._key(self._next_sequence), entry))
+            batch.append(Put(self._key(self._next_sequence), as_stored(entry)))
             self._next_sequence += 1
             self._bytes_written += len(entry)
         await self._ownership.commit(batch)

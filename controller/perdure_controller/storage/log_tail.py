@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import zstandard
 from google.protobuf.message import DecodeError
 
 from perdure_cluster.keys import ROOT, encode_segment
@@ -15,9 +16,25 @@ from perdure_protocol.tuning import Tuning
 
 LOGS = ROOT + b"logs/"
 
+# The records of a batch are much alike. Compressing them costs less than sending them, and spares etcd's memory.
+_COMPRESSED_FROM_BYTES = 4096
+_COMPRESSOR = zstandard.ZstdCompressor(level=-1)
+
 
 def log_prefix(host_id: str) -> bytes:
     return LOGS + encode_segment(host_id) + b"/"
+
+
+def as_stored(entry: bytes) -> bytes:
+    """Takes a serialized LogEntry, and gives one that stands for it."""
+    if len(entry) < _COMPRESSED_FROM_BYTES:
+        return entry
+    return LogEntry(compressed=_COMPRESSOR.compress(entry)).SerializeToString()
+
+
+def parse_entry(value: bytes) -> LogEntry:
+    entry = LogEntry.FromString(value)
+    return LogEntry.FromString(zstandard.decompress(entry.compressed)) if entry.compressed else entry
 
 
 class LogTail:
@@ -36,8 +53,8 @@ class LogTail:
             tail.guards = tail.guards or [Guard(items[0].key, items[0].revision)]
             for item in items:
                 try:
-                    tail._add(LogEntry.FromString(item.value))
-                except DecodeError:
+                    tail._add(parse_entry(item.value))
+                except (DecodeError, zstandard.ZstdError):
                     raise FailedPrecondition(
                         f"The log entry {item.key.decode()} cannot be read. "
                         "Restore a backup, or delete that key and lose the commit that it held."

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n perdure_protocol/proto/log.proto\x12\nperdure.v1\"K\n\x08LogEntry\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.perdure.v1.LoggedRecord\x12\x14\n\x0c\x63heckpointed\x18\x02 \x03(\x0c\"y\n\x0cLoggedRecord\x12\x0b\n\x03run\x18\x01 \x01(\x0c\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x15\n\rlast_event_id\x18\x03 \x01(\x03\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x0b\n\x03tip\x18\x05 \x01(\x0c\x12\x19\n\x11\x63urrent_execution\x18\x06 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n perdure_protocol/proto/log.proto\x12\nperdure.v1\"_\n\x08LogEntry\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.perdure.v1.LoggedRecord\x12\x14\n\x0c\x63heckpointed\x18\x02 \x03(\x0c\x12\x12\n\ncompressed\x18\x03 \x01(\x0c\"y\n\x0cLoggedRecord\x12\x0b\n\x03run\x18\x01 \x01(\x0c\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x15\n\rlast_event_id\x18\x03 \x01(\x03\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x0b\n\x03tip\x18\x05 \x01(\x0c\x12\x19\n\x11\x63urrent_execution\x18\x06 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,7 +23,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure_protocol.proto.log_
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LOGENTRY']._serialized_start=48
-  _globals['_LOGENTRY']._serialized_end=123
-  _globals['_LOGGEDRECORD']._serialized_start=125
-  _globals['_LOGGEDRECORD']._serialized_end=246
+  _globals['_LOGENTRY']._serialized_end=143
+  _globals['_LOGGEDRECORD']._serialized_start=145
+  _globals['_LOGGEDRECORD']._serialized_end=266
 # @@protoc_insertion_point(module_scope)

@@ -26,6 +26,9 @@ class LogEntry(_message.Message):
 
     RECORDS_FIELD_NUMBER: _builtins.int
     CHECKPOINTED_FIELD_NUMBER: _builtins.int
+    COMPRESSED_FIELD_NUMBER: _builtins.int
+    compressed: _builtins.bytes
+    """If set, it stands alone: the whole entry, serialized and compressed with Zstandard."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoggedRecord]: ...
     @_builtins.property
@@ -37,10 +40,11 @@ class LogEntry(_message.Message):
         *,
         records: _abc.Iterable[Global___LoggedRecord] | None = ...,
         checkpointed: _abc.Iterable[_builtins.bytes] | None = ...,
+        compressed: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpointed", b"checkpointed", "records", b"records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpointed", b"checkpointed", "compressed", b"compressed", "records", b"records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

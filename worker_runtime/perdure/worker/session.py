@@ -85,7 +85,10 @@ class Session:
         """Returns the task, or None if there is none. A failed poll returns None after a backoff."""
         task = asyncio.current_task()
         assert task
-        request.worker_instance_key = key = self.key  # type: ignore[attr-defined]
+        key = self.key
+        # The request is sent again and again, and a message frees no memory for the values that it has replaced.
+        if request.worker_instance_key != key:  # type: ignore[attr-defined]
+            request.worker_instance_key = key  # type: ignore[attr-defined]
         self._polls[task] = False
         try:
             reply = await self._connection.endpoint.call(call, request)
