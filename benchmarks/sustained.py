@@ -16,7 +16,8 @@ from perdure_cli.long_running import run
 from perdure_protocol.limits import MIB
 from tests.support.postgres import Postgres
 
-QUOTA = 256 * MIB
+# The second is as in the manifests.
+ETCD_FLAGS = [f"--quota-backend-bytes={256 * MIB}", "--snapshot-count=10000"]
 INTERVALS = 20
 
 
@@ -40,10 +41,8 @@ async def sustain(address, processes, minutes):
             rates.append(result["per_second"])
             file = processes["etcd"].metric("etcd_mvcc_db_total_size_in_bytes") / 10**6
             memory = ", ".join(f"{role} {private_megabytes(each.pid):.0f}" for role, each in processes.items())
-            print(
-                f"{rates[-1]:6.0f}/s  p99 {result['p99_ms']:5.0f} ms  etcd's file {file:.0f} MB  memory in MB: {memory}",
-                flush=True,
-            )
+            speed = f"{rates[-1]:6.0f}/s  p99 {result['p99_ms']:5.0f} ms"
+            print(f"{speed}  etcd's file {file:.0f} MB  memory in MB: {memory}", flush=True)
     first, last = statistics.mean(rates[: INTERVALS // 4]), statistics.mean(rates[-INTERVALS // 4 :])
     print(f"{statistics.mean(rates):.0f}/s in all; {first:.0f}/s in the first quarter and {last:.0f}/s in the last")
     assert last > 0.9 * first
@@ -51,6 +50,6 @@ async def sustain(address, processes, minutes):
 
 with ProcessGroup() as group:
     database = group.add("postgres", Postgres(group.folder)).url()
-    server = perdure_server(group, "--database", database, etcd_flags=[f"--quota-backend-bytes={QUOTA}"])
+    server = perdure_server(group, "--database", database, etcd_flags=ETCD_FLAGS)
     perdure_worker(group, server)
     run(sustain(server, group.by_role, float(sys.argv[1]) if len(sys.argv) > 1 else 20))

@@ -66,6 +66,8 @@ spec:
             - --experimental-peer-skip-client-san-verification
             - --pre-vote
             - --auto-compaction-retention=15m
+            # A member keeps this many transactions in memory. Before etcd 3.6 the default is ten times as many.
+            - --snapshot-count=10000
           env:
             - name: POD_NAME
               valueFrom:

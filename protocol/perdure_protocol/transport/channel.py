@@ -1,17 +1,19 @@
 """A connection to one address, which is made when it is needed and made again when it is lost."""
 
 import asyncio
+import contextlib
 import math
 import os
 import socket
 import ssl
+from collections.abc import AsyncIterator
 from urllib.parse import SplitResult
 
 import aiohappyeyeballs
 
 from perdure_protocol.credentials import ClientTls, Tls
 from perdure_protocol.errors import DeadlineExceeded, Moved
-from perdure_protocol.transport.client import ClientConnection, UnaryCall
+from perdure_protocol.transport.client import ClientConnection, StreamingCall, UnaryCall
 from perdure_protocol.transport.connection import Keepalive
 from perdure_protocol.transport.proxy import open_tunnel, proxy_for
 from perdure_protocol.transport.wire import Headers
@@ -59,6 +61,15 @@ class Channel:
         except asyncio.CancelledError:
             call.cancel()
             raise
+
+    @contextlib.asynccontextmanager
+    async def stream(self, path: bytes, request: bytes, metadata: Headers) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Makes a call whose answer is a stream of messages. Leaving the context cancels it."""
+        call = StreamingCall(await self.connect(), path, request, metadata)
+        try:
+            yield call
+        finally:
+            call.cancel()
 
     async def connect(self) -> ClientConnection:
         """Returns a connection that takes calls, or raises Moved with the reason why there is none."""

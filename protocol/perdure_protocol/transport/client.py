@@ -1,14 +1,17 @@
-"""The client end of a connection, and unary calls on it."""
+"""The client end of a connection, and the calls on it."""
 
 import asyncio
 import contextlib
 import math
+from typing import Self
 
 import ngh2
 
 from perdure_protocol.errors import CallError, DeadlineExceeded, Unavailable
 from perdure_protocol.transport.connection import TICK_SECONDS, Connection, Keepalive, Stream
 from perdure_protocol.transport.wire import CONTENT_TYPE, Headers, error_in, prefixed, timeout_header
+
+_MAX_UNREAD_MESSAGES = 64
 
 
 class ClientConnection(Connection):
@@ -119,3 +122,34 @@ class UnaryCall(ClientStream):
             self.reply.set_result(self._message)
         else:
             self.reply.set_exception(error or Unavailable("the answer has no message"))
+
+
+class StreamingCall(ClientStream):
+    """Sends one request, and iterates over the messages of the answer. It has no deadline."""
+
+    __slots__ = ("_messages",)
+
+    def __init__(self, connection: ClientConnection, path: bytes, request: bytes, metadata: Headers) -> None:
+        super().__init__(connection, path, metadata)
+        # The last item is the error that ended the call, or None.
+        self._messages: asyncio.Queue[bytes | CallError | None] = asyncio.Queue()
+        connection.http.send_data(self.id, prefixed(request), end_stream=True)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._messages.empty():
+            self.resume_reading()
+        message = await self._messages.get()
+        if isinstance(message, bytes):
+            return message
+        raise message or StopAsyncIteration
+
+    def message_received(self, message: bytes) -> None:
+        self._messages.put_nowait(message)
+        if self._messages.qsize() > _MAX_UNREAD_MESSAGES:
+            self.pause_reading()
+
+    def ended(self, error: CallError | None) -> None:
+        self._messages.put_nowait(error)

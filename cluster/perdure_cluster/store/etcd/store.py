@@ -5,10 +5,9 @@ import contextlib
 import copy
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
-import grpc
 from aetcd import rpc
 
 from perdure_cluster.keys import ROOT
@@ -19,7 +18,6 @@ from perdure_cluster.store.etcd.connection import (
     REQUIRE_LEADER,
     Login,
     Metadata,
-    for_grpcio,
     is_auth_error,
     parse_endpoint,
     translate_error,
@@ -48,7 +46,7 @@ from perdure_protocol.transport.channel import Channel
 # A proposal that an election drops gets no answer, so this is also how long such a commit stalls its host.
 CALL_SECONDS = 4.0
 
-
+_WATCH = b"/etcdserverpb.Watch/Watch"
 _METHODS = {
     "txn": (b"/etcdserverpb.KV/Txn", rpc.TxnResponse),
     "compact": (b"/etcdserverpb.KV/Compact", rpc.CompactionResponse),
@@ -81,7 +79,6 @@ class EtcdStore:
         self._dialer = Dialer(tls, CHANNEL_OPTIONS)
         # Calls go to the first member. A member that fails is moved to the back.
         self._members = deque(_Member(address, tls) for address in addresses)
-        self._watches: dict[grpc.aio.Channel, None] = {}
         self._login = login
         self._logging_in = asyncio.Lock()
         self._metadata = REQUIRE_LEADER
@@ -132,6 +129,7 @@ class EtcdStore:
     async def lease(self, seconds: int) -> Lease:
         granted = await self._call_any("grant", rpc.LeaseGrantRequest(TTL=seconds))
         addresses = [member.address for member in self._members]
+        self._dialer.reload()
         lease = EtcdLease(granted.ID, seconds, addresses, copy.copy(self._dialer), lambda: self._metadata, self._revoke)
         self._leases.add(lease)
         return lease
@@ -140,10 +138,10 @@ class EtcdStore:
         member = self._members[0]
         # One revision early: older etcd lets a watch begin at its compacted revision, but leaves out its deletions.
         create = rpc.WatchCreateRequest(key=prefix, range_end=prefix_end(prefix), start_revision=max(after_revision, 1))
-        async with self._watch_channel(member) as channel:
-            # The watch stays open after the request stream ends.
-            requests = iter([rpc.WatchRequest(create_request=create)])
-            async for response in rpc.WatchStub(channel).Watch(requests, metadata=for_grpcio(self._metadata)):
+        # The watch stays open after the request stream ends.
+        request = rpc.WatchRequest(create_request=create).SerializeToString()
+        async with contextlib.aclosing(self._watch_responses(member, request)) as responses:
+            async for response in responses:
                 if response.compact_revision:
                     raise Compacted(f"etcd has no changes from before revision {response.compact_revision}.")
                 if response.canceled:
@@ -164,7 +162,6 @@ class EtcdStore:
         for lease in self._leases:
             lease.stop_renewing()
         await asyncio.gather(*(member.channel.close() for member in self._members))
-        await asyncio.gather(*(channel.close() for channel in self._watches))
 
     async def _revoke(self, lease: int) -> None:
         await self._call_any("revoke", rpc.LeaseRevokeRequest(ID=lease))
@@ -218,27 +215,13 @@ class EtcdStore:
             self._members.rotate(-1)
         return failure
 
-    @contextlib.asynccontextmanager
-    async def _watch_channel(self, member: _Member) -> AsyncIterator[grpc.aio.Channel]:
-        """A channel for each watch, since a channel keeps the certificates that it began with."""
-        if self._closed:
-            raise StoreUnavailable("The store is closed.")
-        self._dialer.reload()
-        channel = self._dialer.channel(member.address)
-        self._watches[channel] = None
+    async def _watch_responses(self, member: _Member, request: bytes) -> AsyncGenerator[Any, None]:
         try:
-            yield channel
-        except grpc.aio.AioRpcError as error:
-            raise self._handle_error(member, CallError(error.details() or error.code().name)) from None
-        except asyncio.CancelledError:
-            # grpcio ends the calls of a closed channel as if their callers had been cancelled.
-            task = asyncio.current_task()
-            if self._closed and task and not task.cancelling():
-                raise StoreUnavailable("The store is closed.") from None
-            raise
-        finally:
-            del self._watches[channel]
-            await channel.close()
+            async with member.channel.stream(_WATCH, request, self._metadata) as messages:
+                async for message in messages:
+                    yield rpc.WatchResponse.FromString(message)
+        except CallError as error:
+            raise self._handle_error(member, error) from None
 
 
 def _change(event: Any) -> Change:
