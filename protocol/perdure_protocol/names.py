@@ -12,6 +12,11 @@ MAX_SESSIONS_LEFT = 32
 # A run whose start carries this header is interpreted from the definition in it, whatever its type.
 DEFINITION_HEADER = "perdure-definition"
 
+# These activities of a definition only watch Kubernetes. They hold no activity slot, so they are not a worker's load.
+JOB_WAIT_ACTIVITY = "perdure.job.wait"
+RESOURCE_WAIT_ACTIVITY = "perdure.resource.wait"
+WATCHING_ACTIVITIES = frozenset({JOB_WAIT_ACTIVITY, RESOURCE_WAIT_ACTIVITY})
+
 # On a command for an activity or a child, this header names the namespace to run it in, as a JSON string.
 NAMESPACE_HEADER = "perdure-namespace"
 

@@ -81,4 +81,5 @@ async def list_backlog(routes: Routes, partition: Partition, limit: int) -> List
         tasks=tasks[:limit],
         total=sum(answer.total for answer in answers),
         running=sum(answer.running for answer in answers),
+        watching=sum(answer.watching for answer in answers),
     )

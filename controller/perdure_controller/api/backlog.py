@@ -1,6 +1,7 @@
 """Listing and counting a task queue's tasks: from the cached runs, and from the indexes of passivated runs."""
 
 import heapq
+from collections import Counter
 
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import transfer
@@ -17,7 +18,8 @@ async def list_backlog(context: HandlerContext, request: ListBacklogRequest) -> 
     """A limit of 0 asks only for counts, which cover all deployment versions and sticky queues."""
     wanted, counting = QueueKey.of(request.partition), not request.limit
     tasks: list[Task] = []
-    total = running = 0
+    total = 0
+    started: Counter[tuple[QueueKey, bool]] = Counter()
     for cached in context.runs.in_memory():
         run = cached.run
         if run.task is None and not run.activities:
@@ -30,14 +32,17 @@ async def list_backlog(context: HandlerContext, request: ListBacklogRequest) -> 
         tasks += found
         if not cached.passivated:
             total += len(found)
-            running += sum(queue == wanted for queue in transfer.running(run)) if counting else 0
+            if counting:
+                started.update(transfer.running(run))
+    running, watching = started[wanted, False], started[wanted, True]
     if request.include_stored:
         stored = await backlog_index.read(context.store.reader, wanted, request.limit)
         tasks += stored.tasks
         total += stored.total
         running += stored.running
+        watching += stored.watching
     first = heapq.nsmallest(request.limit, tasks, key=dispatch_order)
-    return ListBacklogResponse(tasks=first, total=total, running=running)
+    return ListBacklogResponse(tasks=first, total=total, running=running, watching=watching)
 
 
 async def list_queues(context: HandlerContext, request: ListTaskQueuesRequest) -> ListTaskQueuesResponse:

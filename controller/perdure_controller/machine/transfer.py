@@ -16,6 +16,7 @@ from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol import limits
 from perdure_protocol.conversions import set_time
+from perdure_protocol.names import WATCHING_ACTIVITIES
 from perdure_protocol.proto.roles_pb2 import Partition, Task, TaskToken
 from perdure_protocol.proto.worker_pb2 import EagerActivity
 
@@ -55,13 +56,13 @@ def waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
     return _waiting(run, True, run.activities.values())
 
 
-def running(run: Run) -> Iterator[QueueKey]:
-    """The queue of each task that a worker is running."""
+def running(run: Run) -> Iterator[tuple[QueueKey, bool]]:
+    """The queue of each task that a worker has, and whether the task only watches."""
     if run.task is not None and run.task.started_event_id:
-        yield _workflow_queue(run, "")
+        yield _workflow_queue(run, ""), False
     for activity in run.activities.values():
         if activity.progress.started_at:
-            yield activity_queue(activity)
+            yield activity_queue(activity), activity.options.activity_type.name in WATCHING_ACTIVITIES
 
 
 def activity_queue(activity: ActivityState) -> QueueKey:

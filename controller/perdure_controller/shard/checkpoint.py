@@ -230,7 +230,7 @@ def _backlog(run: Run, keys: RunKeys, version_router: VersionRouter) -> dict[byt
         if not queue.sticky:
             by_queue[queue].append(task)
     running = Counter(transfer.running(run))
-    index = {running_prefix(queue) + keys.path: b"%d" % count for queue, count in running.items()}
+    index = {running_prefix(*each) + keys.path: b"%d" % count for each, count in running.items()}
     for queue, tasks in by_queue.items():
         index[keys.backlog(queue, min(tasks, key=dispatch_order))] = BacklogEntry(tasks=tasks).SerializeToString()
     return index

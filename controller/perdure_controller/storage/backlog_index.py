@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from perdure_cluster.keys import decode_segment, encode_segment
-from perdure_cluster.store.interface import prefix_range
+from perdure_cluster.store.interface import Page, prefix_range
 from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.machine.transfer import QueueKey
 from perdure_controller.storage.index_scan import first_of_each
@@ -18,16 +18,22 @@ _COUNTED_ENTRIES = 200
 async def read(reader: BatchedReader, queue: QueueKey, limit: int) -> ListBacklogResponse:
     """A limit of 0 covers all deployment versions of the queue."""
     prefix = backlog_prefix(queue)
-    waiting, running = await reader.read(
+    waiting, running, watching = await reader.read(
         prefix_range(prefix if limit else prefix[:-1], max(limit, _COUNTED_ENTRIES)),
-        prefix_range(running_prefix(queue), _COUNTED_ENTRIES),
+        prefix_range(running_prefix(queue, only_watching=False), _COUNTED_ENTRIES),
+        prefix_range(running_prefix(queue, only_watching=True), _COUNTED_ENTRIES),
     )
     tasks = [task for item in waiting.items for task in BacklogEntry.FromString(item.value).tasks]
     return ListBacklogResponse(
         tasks=tasks,
         total=waiting.total - len(waiting.items) + len(tasks),
-        running=running.total - len(running.items) + sum(int(item.value) for item in running.items),
+        running=_sum_of_counts(running),
+        watching=_sum_of_counts(watching),
     )
+
+
+def _sum_of_counts(index: Page) -> int:
+    return index.total - len(index.items) + sum(int(item.value) for item in index.items)
 
 
 async def task_queues(reader: BatchedReader, namespace: str) -> AsyncIterator[str]:

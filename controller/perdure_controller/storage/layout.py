@@ -18,6 +18,8 @@ STAGED = b"staged/"
 RECEIPTS = b"receipts/"
 
 BACKLOG = ROOT + b"backlog/"
+RUNNING = ROOT + b"running/"
+WATCHING = ROOT + b"watching/"
 CLOSED = ROOT + b"closed/"
 PACKED = ROOT + b"packed/"
 WAITING = ROOT + b"places/waiting/"
@@ -128,8 +130,9 @@ def time_key(when: int) -> bytes:
     return b"%020d/" % when
 
 
-def running_prefix(queue: QueueKey) -> bytes:
-    return ROOT + b"running/%b/%b/%d/" % (encode_segment(queue.namespace), encode_segment(queue.task_queue), queue.kind)
+def running_prefix(queue: QueueKey, only_watching: bool) -> bytes:
+    index = WATCHING if only_watching else RUNNING
+    return index + b"%b/%b/%d/" % (encode_segment(queue.namespace), encode_segment(queue.task_queue), queue.kind)
 
 
 def backlog_prefix(queue: QueueKey) -> bytes:

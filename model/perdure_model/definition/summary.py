@@ -8,6 +8,7 @@ from temporalio.api.common.v1 import Memo
 from temporalio.api.workflow.v1 import PendingActivityInfo
 
 from perdure_model.base import Model
+from perdure_protocol.names import JOB_WAIT_ACTIVITY
 
 MEMO_KEY = "perdure-steps"
 # The signal that resolves a stalled step. Its payload is "retry" or "skip".
@@ -15,7 +16,6 @@ RESOLVE_SIGNAL = "perdure-resolve"
 # The type of the failure that a definition's own timeout causes.
 TIMED_OUT = "DefinitionTimedOut"
 JOB_CREATE_ACTIVITY = "perdure.job.create"
-JOB_WAIT_ACTIVITY = "perdure.job.wait"
 
 MAX_STEPS_SHOWN = 25
 MAX_SUMMARY_BYTES = 6000

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import logging
 import re
 from collections.abc import Callable
@@ -20,6 +21,9 @@ from perdure_protocol.proto.repair_pb2 import GetDemandRequest, GetDemandRespons
 log = logging.getLogger(__name__)
 
 METRIC = "perdure_demand"
+# A worker follows this many Jobs at little cost. They count for one task, and not for none, since with no worker
+# nothing would notice that they have ended.
+_WATCHES_PER_TASK = 1000
 _API = "external.metrics.k8s.io/v1beta1"
 _SELECTOR = re.compile(r"taskQueue==?([^,]+)")
 _AUTHENTICATION_CONFIG_MAP = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
@@ -79,7 +83,7 @@ def external_metrics(frontend: Endpoint, aggregator: Aggregator) -> web.Applicat
                 "metricName": METRIC,
                 "metricLabels": {"taskQueue": selected[1]},
                 "timestamp": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-                "value": str(demand.queued + demand.running),
+                "value": str(_total(demand)),
             }
             return {"kind": "ExternalMetricValueList", "apiVersion": _API, "metadata": {}, "items": [value]}
 
@@ -95,13 +99,17 @@ def demand_route(as_caller: Callable[[str], Endpoint]) -> web.RouteDef:
     """For KEDA's metrics-api scaler, which sends a bearer token."""
 
     def as_json(demand: GetDemandResponse) -> object:
-        return {"demand": demand.queued + demand.running, "queued": demand.queued, "running": demand.running}
+        return {"demand": _total(demand), "queued": demand.queued, "running": demand.running}
 
     async def demand(request: web.Request) -> web.Response:
         frontend = as_caller(request.headers.get("Authorization", "").removeprefix("Bearer "))
         return await _answer(frontend, request.match_info["namespace"], request.match_info["queue"], as_json)
 
     return web.get("/demand/{namespace}/{queue}", demand)
+
+
+def _total(demand: GetDemandResponse) -> int:
+    return demand.queued + demand.running + math.ceil(demand.watching / _WATCHES_PER_TASK)
 
 
 async def _answer(

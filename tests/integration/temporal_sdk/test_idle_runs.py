@@ -5,7 +5,10 @@ import asyncio
 import pytest
 from temporalio.client import Client
 
+import perdure
 from perdure_controller.queues import eviction
+from perdure_protocol import calls
+from perdure_protocol.names import JOB_WAIT_ACTIVITY
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
 from tests.integration.temporal_sdk.user import User, history, until_event
@@ -91,6 +94,19 @@ async def test_an_activity_heartbeats_times_out_and_is_retried_from_out_of_memor
     await out_of_memory(server)
     clock.skip(HOUR)
     assert (await user.take_activity()).attempt == 3
+
+
+async def test_a_wait_for_a_job_is_not_counted_as_running_from_out_of_memory(user, server):
+    watch = {"activity_type": {"name": JOB_WAIT_ACTIVITY}, "start_to_close_timeout": HOUR}
+    work = schedule_activity("c", start_to_close_timeout=HOUR)
+    await user.started(schedule_activity("a", **watch), schedule_activity("b", **watch), work)
+    for _ in range(3):
+        await user.take_activity()
+    await out_of_memory(server)
+    async with await perdure.Client.connect(server.address) as client:
+        request = calls.GET_DEMAND.request(namespace=user.client.namespace, task_queue=user.queue)
+        demand = await client.connection.call(calls.GET_DEMAND, request)
+    assert (demand.queued, demand.running, demand.watching) == (0, 1, 2)
 
 
 async def test_a_childs_close_brings_its_parent_back(user, server):

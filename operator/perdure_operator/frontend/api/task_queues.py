@@ -74,7 +74,9 @@ class TaskQueueCalls:
         partitions = (convert(request, Partition, kind=kind) for kind in _KINDS)
         found = await asyncio.gather(*(list_backlog(self._routes, partition, 0) for partition in partitions))
         return repair.GetDemandResponse(
-            queued=sum(each.total for each in found), running=sum(each.running for each in found)
+            queued=sum(each.total for each in found),
+            running=sum(each.running for each in found),
+            watching=sum(each.watching for each in found),
         )
 
     async def _list(self, request: repair.ListTaskQueuesRequest) -> repair.ListTaskQueuesResponse:

@@ -8,8 +8,11 @@ from kubernetes.client import V1APIResourceList
 
 import perdure
 from perdure_operator.certificates.authority import Subject
+from perdure_protocol import calls
+from perdure_protocol.names import JOB_WAIT_ACTIVITY, RESOURCE_WAIT_ACTIVITY
 from tests.support.fake_kubernetes import hello, new_authority, write_certificate
 from tests.support.processes import eventually
+from tests.support.temporal_messages import schedule_activity
 from tests.unit.operator.frontend.conftest import Guarded
 
 API = "/apis/external.metrics.k8s.io/v1beta1"
@@ -77,6 +80,21 @@ async def test_demand_is_queued_and_running_tasks_and_not_sleeping_runs(guarded,
         assert await demand_is(7)
         release.set()
         await eventually(lambda: demand_is(0))
+
+
+async def test_waits_for_jobs_count_as_one_task_together(guarded, get):
+    client = guarded.client("team-a")
+    await client.start("by-hand", task_queue="q")
+    poll = {"namespace": "team-a", "task_queue": {"name": "q"}}
+    task = await client.connection.call(calls.POLL_WORKFLOW_TASK, calls.POLL_WORKFLOW_TASK.request(**poll))
+    types = [JOB_WAIT_ACTIVITY] * 4 + [RESOURCE_WAIT_ACTIVITY, "work", "work"]
+    commands = [schedule_activity(str(id), activity_type={"name": name}) for id, name in enumerate(types)]
+    done = calls.COMPLETE_WORKFLOW_TASK.request(namespace="team-a", task_token=task.task_token, commands=commands)
+    await client.connection.call(calls.COMPLETE_WORKFLOW_TASK, done)
+    assert (await get(DEMAND))[1]["items"][0]["value"] == "7"
+    for _ in types:
+        await client.connection.call(calls.POLL_ACTIVITY_TASK, calls.POLL_ACTIVITY_TASK.request(**poll))
+    assert (await get(DEMAND))[1]["items"][0]["value"] == "3"
 
 
 async def test_only_the_aggregator_is_answered(guarded, get):

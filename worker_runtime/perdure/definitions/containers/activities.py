@@ -4,7 +4,8 @@ from typing import Any
 
 from perdure.activities import activity_named
 from perdure.options import RetryPolicy
-from perdure_model.definition.summary import JOB_CREATE_ACTIVITY, JOB_WAIT_ACTIVITY
+from perdure_model.definition.summary import JOB_CREATE_ACTIVITY
+from perdure_protocol.names import JOB_WAIT_ACTIVITY, RESOURCE_WAIT_ACTIVITY
 
 # The id of the run that named the Job. A reset or a rerun copies the activity with its header, into another run.
 ORIGIN_HEADER = "perdure-job-author"
@@ -27,4 +28,4 @@ remove_volume = activity_named("perdure.volume.remove")
 
 read_resource = activity_named("perdure.resource.get", retry=_RETRY_FOREVER)
 change_resource = activity_named("perdure.resource.change", retry=_RETRY_FOREVER, cancellation="wait")
-wait_for_resource = activity_named("perdure.resource.wait", retry=_RETRY_FOREVER, timeout=_A_YEAR)
+wait_for_resource = activity_named(RESOURCE_WAIT_ACTIVITY, retry=_RETRY_FOREVER, timeout=_A_YEAR)
