@@ -51,6 +51,10 @@ class RunStorage:
                 content = json.dumps([holder.execution.workflow_id, holder.execution.run_id]).encode()
                 await store.put(f"holds/{writer}/{holder.first_run_id}", content)
 
+    async def first_run_id(self, workflow_id: str, run_id: str) -> str:
+        """It is the same for a whole chain, resets included. Raises NotFound."""
+        return (await self._client.handle(workflow_id, run_id=run_id).describe()).raw.first_run_id
+
     async def delete_expired(self) -> None:
         store = await self.store()
         for writer, names in groupby(await store.names("holds"), lambda name: name.split("/")[1]):

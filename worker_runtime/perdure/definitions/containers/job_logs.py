@@ -60,15 +60,17 @@ class JobLogs:
         if not self._storage or not found:
             return
         name, run_id = job["metadata"]["name"], pods.annotation(job, pods.RUN_ANNOTATION) or ""
+        workflow_id = pods.annotation(job, pods.WORKFLOW_ANNOTATION) or ""
         try:
             async with self._saving:
                 if not await secrets.add_to_mask(api, job, mask):
                     return
-                await self._storage.hold([run_id], pods.annotation(job, pods.WORKFLOW_ANNOTATION) or "", run_id)
+                first_run_id = await self._storage.first_run_id(workflow_id, run_id)
+                await self._storage.hold([first_run_id], workflow_id, run_id)
                 store = await self._storage.store()
                 for container in _own_containers(job):
                     if _has_started(state := pods.container_state(found[0], container)):
-                        key = _key(run_id, name, None if container == pods.main_container(job) else container)
+                        key = _key(first_run_id, name, None if container == pods.main_container(job) else container)
                         await store.put(key, _pod_lines(api, found[0], container, mask, "terminated" in state))
         except Exception as error:
             log.warning("Could not save the log of the Job %s: %r", name, error)
@@ -82,7 +84,8 @@ class JobLogs:
     async def _saved_page(self, execution: WorkflowExecution, request: LogRequest) -> LogPage | None:
         if not self._storage:
             return None
-        store, key = await self._storage.store(), _key(execution.run_id, request.job, request.container)
+        first_run_id = await self._storage.first_run_id(execution.workflow_id, execution.run_id)
+        store, key = await self._storage.store(), _key(first_run_id, request.job, request.container)
         try:
             lines = lines_of(store.stream(key, request.after.offset))
             return await read_page(lines, request, is_saved=True, has_ended=True)
@@ -155,9 +158,12 @@ async def _pod_lines(
                 yield b"%s %s\n" % (stamp, mask.text(text.decode(errors="replace")).encode())
 
 
-def _key(run_id: str, job: str, container: str | None) -> str:
-    """The main container's has no name, since a reader cannot learn it once the Job has gone."""
-    return f"runs/{run_id}/logs/{job}{f'.{container}' if container else ''}"
+def _key(first_run_id: str, job: str, container: str | None) -> str:
+    """Logs lie under the chain's first run, since a reset copies the earlier run's Jobs into a new run's history.
+
+    The main container's has no name, since a reader cannot learn it once the Job has gone.
+    """
+    return f"runs/{first_run_id}/logs/{job}{f'.{container}' if container else ''}"
 
 
 def _own_containers(job: Object) -> list[str]:
