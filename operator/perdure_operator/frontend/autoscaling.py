@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import math
 import logging
+import math
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime

@@ -20,7 +20,7 @@ from temporalio.api.history.v1 import message_pb2 as temporal_dot_api_dot_histor
 from temporalio.api.workflowservice.v1 import request_response_pb2 as temporal_dot_api_dot_workflowservice_dot_v1_dot_request__response__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/roles.proto\x12\nperdure.v1\x1a$temporal/api/common/v1/message.proto\x1a(temporal/api/deployment/v1/message.proto\x1a&temporal/api/enums/v1/task_queue.proto\x1a%temporal/api/history/v1/message.proto\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"\xc5\x01\n\tTaskToken\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x04 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x05\x12\x12\n\nstarted_at\x18\x06 \x01(\x03\x12\x10\n\x08query_id\x18\x07 \x01(\t\x12\x13\n\x0b\x61\x63tivity_id\x18\x08 \x01(\t\x12\x18\n\x10worker_namespace\x18\t \x01(\t\"\x8e\x01\n\tPartition\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x32\n\x04kind\x18\x03 \x01(\x0e\x32$.temporal.api.enums.v1.TaskQueueType\x12\x0e\n\x06sticky\x18\x04 \x01(\x08\x12\x16\n\x0epinned_version\x18\x05 \x01(\t\"\xdf\x01\n\x04Task\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x03 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\x05\x12\x10\n\x08query_id\x18\x05 \x01(\t\x12\x14\n\x0cscheduled_at\x18\x06 \x01(\x03\x12\x32\n\x08priority\x18\x07 \x01(\x0b\x32 .temporal.api.common.v1.Priority\x12\x16\n\x0eprefer_ramping\x18\x08 \x01(\x08\x12\x11\n\tnamespace\x18\t \x01(\t\"^\n\x11OfferTasksRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1f\n\x05tasks\x18\x02 \x03(\x0b\x32\x10.perdure.v1.Task\"8\n\x12OfferTasksResponse\x12\x11\n\tabandoned\x18\x01 \x01(\x08\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\"\x18\n\x08LastPoll\x12\x0c\n\x04time\x18\x01 \x01(\x03\"\xdc\x01\n\x10StartTaskRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.perdure.v1.Task\x12\x10\n\x08identity\x18\x03 \x01(\t\x12\x1b\n\x13worker_instance_key\x18\x04 \x01(\t\x12O\n\x12\x64\x65ployment_options\x18\x05 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentOptions\"e\n\x12ListBacklogRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\r\n\x05limit\x18\x02 \x01(\x05\x12\x16\n\x0einclude_stored\x18\x03 \x01(\x08\"V\n\x13ListBacklogResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.perdure.v1.Task\x12\r\n\x05total\x18\x02 \x01(\x03\x12\x0f\n\x07running\x18\x03 \x01(\x03\"7\n\x15ReportSessionsRequest\x12\x10\n\x08sessions\x18\x01 \x03(\t\x12\x0c\n\x04left\x18\x02 \x03(\t\"\x18\n\x16ReportSessionsResponse\"\xbd\x01\n\x06Parent\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12<\n\texecution\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x1a\n\x12initiated_event_id\x18\x03 \x01(\x03\x12\x37\n\x04root\x18\x04 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\x05\"\xf8\x01\n\x11StartChildRequest\x12M\n\x05start\x18\x01 \x01(\x0b\x32>.temporal.api.workflowservice.v1.StartWorkflowExecutionRequest\x12\"\n\x06parent\x18\x02 \x01(\x0b\x32\x12.perdure.v1.Parent\x12K\n\x0epinned_version\x18\x03 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentVersion\x12#\n\x07lenders\x18\x04 \x03(\x0b\x32\x12.perdure.v1.Lender\"X\n\x06Lender\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\r\n\x05since\x18\x04 \x01(\x03\x12\x0e\n\x06run_id\x18\x05 \x01(\t\"\xc3\x03\n\x0e\x44\x65liverRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x39\n\x06target\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\"\n\x06sender\x18\x03 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x12\n\nchild_only\x18\x04 \x01(\x08\x12Q\n\x06signal\x18\x05 \x01(\x0b\x32?.temporal.api.workflowservice.v1.SignalWorkflowExecutionRequestH\x00\x12X\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x46.temporal.api.workflowservice.v1.RequestCancelWorkflowExecutionRequestH\x00\x12W\n\tterminate\x18\x07 \x01(\x0b\x32\x42.temporal.api.workflowservice.v1.TerminateWorkflowExecutionRequestH\x00\x12\x1a\n\x12\x63lose_if_not_begun\x18\x08 \x01(\x08\x42\t\n\x07message\"\x11\n\x0f\x44\x65liverResponse\"\xca\x01\n\x18ReportChildClosedRequest\x12\"\n\x06parent\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x38\n\x05\x63hild\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\x12:\n\x0b\x63lose_event\x18\x04 \x01(\x0b\x32%.temporal.api.history.v1.HistoryEvent\"\x1b\n\x19ReportChildClosedResponse\"\\\n\x1cVerifyChildCompletionRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\"U\n\x1dVerifyChildCompletionResponse\x12\x34\n\x06report\x18\x01 \x01(\x0b\x32$.perdure.v1.ReportChildClosedRequest\"L\n\x12GrantPermitRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06permit\x18\x03 \x01(\x0c\"\x15\n\x13GrantPermitResponse\"`\n\x15\x41pplyRetentionRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0f\n\x07\x65xpired\x18\x04 \x01(\x08\"\x18\n\x16\x41pplyRetentionResponse\"\x0e\n\x0cMovedFailureb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"perdure_protocol/proto/roles.proto\x12\nperdure.v1\x1a$temporal/api/common/v1/message.proto\x1a(temporal/api/deployment/v1/message.proto\x1a&temporal/api/enums/v1/task_queue.proto\x1a%temporal/api/history/v1/message.proto\x1a\x36temporal/api/workflowservice/v1/request_response.proto\"\xc5\x01\n\tTaskToken\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x04 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x05\x12\x12\n\nstarted_at\x18\x06 \x01(\x03\x12\x10\n\x08query_id\x18\x07 \x01(\t\x12\x13\n\x0b\x61\x63tivity_id\x18\x08 \x01(\t\x12\x18\n\x10worker_namespace\x18\t \x01(\t\"\x8e\x01\n\tPartition\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x12\n\ntask_queue\x18\x02 \x01(\t\x12\x32\n\x04kind\x18\x03 \x01(\x0e\x32$.temporal.api.enums.v1.TaskQueueType\x12\x0e\n\x06sticky\x18\x04 \x01(\x08\x12\x16\n\x0epinned_version\x18\x05 \x01(\t\"\xdf\x01\n\x04Task\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x1a\n\x12scheduled_event_id\x18\x03 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\x05\x12\x10\n\x08query_id\x18\x05 \x01(\t\x12\x14\n\x0cscheduled_at\x18\x06 \x01(\x03\x12\x32\n\x08priority\x18\x07 \x01(\x0b\x32 .temporal.api.common.v1.Priority\x12\x16\n\x0eprefer_ramping\x18\x08 \x01(\x08\x12\x11\n\tnamespace\x18\t \x01(\t\"^\n\x11OfferTasksRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1f\n\x05tasks\x18\x02 \x03(\x0b\x32\x10.perdure.v1.Task\"8\n\x12OfferTasksResponse\x12\x11\n\tabandoned\x18\x01 \x01(\x08\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\"\x18\n\x08LastPoll\x12\x0c\n\x04time\x18\x01 \x01(\x03\"\xdc\x01\n\x10StartTaskRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.perdure.v1.Task\x12\x10\n\x08identity\x18\x03 \x01(\t\x12\x1b\n\x13worker_instance_key\x18\x04 \x01(\t\x12O\n\x12\x64\x65ployment_options\x18\x05 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentOptions\"e\n\x12ListBacklogRequest\x12(\n\tpartition\x18\x01 \x01(\x0b\x32\x15.perdure.v1.Partition\x12\r\n\x05limit\x18\x02 \x01(\x05\x12\x16\n\x0einclude_stored\x18\x03 \x01(\x08\"h\n\x13ListBacklogResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.perdure.v1.Task\x12\r\n\x05total\x18\x02 \x01(\x03\x12\x0f\n\x07running\x18\x03 \x01(\x03\x12\x10\n\x08watching\x18\x04 \x01(\x03\"7\n\x15ReportSessionsRequest\x12\x10\n\x08sessions\x18\x01 \x03(\t\x12\x0c\n\x04left\x18\x02 \x03(\t\"\x18\n\x16ReportSessionsResponse\"\xbd\x01\n\x06Parent\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12<\n\texecution\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x1a\n\x12initiated_event_id\x18\x03 \x01(\x03\x12\x37\n\x04root\x18\x04 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\x05\"\xf8\x01\n\x11StartChildRequest\x12M\n\x05start\x18\x01 \x01(\x0b\x32>.temporal.api.workflowservice.v1.StartWorkflowExecutionRequest\x12\"\n\x06parent\x18\x02 \x01(\x0b\x32\x12.perdure.v1.Parent\x12K\n\x0epinned_version\x18\x03 \x01(\x0b\x32\x33.temporal.api.deployment.v1.WorkerDeploymentVersion\x12#\n\x07lenders\x18\x04 \x03(\x0b\x32\x12.perdure.v1.Lender\"X\n\x06Lender\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\r\n\x05since\x18\x04 \x01(\x03\x12\x0e\n\x06run_id\x18\x05 \x01(\t\"\xc3\x03\n\x0e\x44\x65liverRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x39\n\x06target\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\"\n\x06sender\x18\x03 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x12\n\nchild_only\x18\x04 \x01(\x08\x12Q\n\x06signal\x18\x05 \x01(\x0b\x32?.temporal.api.workflowservice.v1.SignalWorkflowExecutionRequestH\x00\x12X\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x46.temporal.api.workflowservice.v1.RequestCancelWorkflowExecutionRequestH\x00\x12W\n\tterminate\x18\x07 \x01(\x0b\x32\x42.temporal.api.workflowservice.v1.TerminateWorkflowExecutionRequestH\x00\x12\x1a\n\x12\x63lose_if_not_begun\x18\x08 \x01(\x08\x42\t\n\x07message\"\x11\n\x0f\x44\x65liverResponse\"\xca\x01\n\x18ReportChildClosedRequest\x12\"\n\x06parent\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Parent\x12\x38\n\x05\x63hild\x18\x02 \x01(\x0b\x32).temporal.api.common.v1.WorkflowExecution\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\x12:\n\x0b\x63lose_event\x18\x04 \x01(\x0b\x32%.temporal.api.history.v1.HistoryEvent\"\x1b\n\x19ReportChildClosedResponse\"\\\n\x1cVerifyChildCompletionRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x14\n\x0c\x66irst_run_id\x18\x03 \x01(\t\"U\n\x1dVerifyChildCompletionResponse\x12\x34\n\x06report\x18\x01 \x01(\x0b\x32$.perdure.v1.ReportChildClosedRequest\"L\n\x12GrantPermitRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06permit\x18\x03 \x01(\x0c\"\x15\n\x13GrantPermitResponse\"`\n\x15\x41pplyRetentionRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0f\n\x07\x65xpired\x18\x04 \x01(\x08\"\x18\n\x16\x41pplyRetentionResponse\"\x0e\n\x0cMovedFailureb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,37 +44,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTBACKLOGREQUEST']._serialized_start=1239
   _globals['_LISTBACKLOGREQUEST']._serialized_end=1340
   _globals['_LISTBACKLOGRESPONSE']._serialized_start=1342
-  _globals['_LISTBACKLOGRESPONSE']._serialized_end=1428
-  _globals['_REPORTSESSIONSREQUEST']._serialized_start=1430
-  _globals['_REPORTSESSIONSREQUEST']._serialized_end=1485
-  _globals['_REPORTSESSIONSRESPONSE']._serialized_start=1487
-  _globals['_REPORTSESSIONSRESPONSE']._serialized_end=1511
-  _globals['_PARENT']._serialized_start=1514
-  _globals['_PARENT']._serialized_end=1703
-  _globals['_STARTCHILDREQUEST']._serialized_start=1706
-  _globals['_STARTCHILDREQUEST']._serialized_end=1954
-  _globals['_LENDER']._serialized_start=1956
-  _globals['_LENDER']._serialized_end=2044
-  _globals['_DELIVERREQUEST']._serialized_start=2047
-  _globals['_DELIVERREQUEST']._serialized_end=2498
-  _globals['_DELIVERRESPONSE']._serialized_start=2500
-  _globals['_DELIVERRESPONSE']._serialized_end=2517
-  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_start=2520
-  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_end=2722
-  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_start=2724
-  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_end=2751
-  _globals['_VERIFYCHILDCOMPLETIONREQUEST']._serialized_start=2753
-  _globals['_VERIFYCHILDCOMPLETIONREQUEST']._serialized_end=2845
-  _globals['_VERIFYCHILDCOMPLETIONRESPONSE']._serialized_start=2847
-  _globals['_VERIFYCHILDCOMPLETIONRESPONSE']._serialized_end=2932
-  _globals['_GRANTPERMITREQUEST']._serialized_start=2934
-  _globals['_GRANTPERMITREQUEST']._serialized_end=3010
-  _globals['_GRANTPERMITRESPONSE']._serialized_start=3012
-  _globals['_GRANTPERMITRESPONSE']._serialized_end=3033
-  _globals['_APPLYRETENTIONREQUEST']._serialized_start=3035
-  _globals['_APPLYRETENTIONREQUEST']._serialized_end=3131
-  _globals['_APPLYRETENTIONRESPONSE']._serialized_start=3133
-  _globals['_APPLYRETENTIONRESPONSE']._serialized_end=3157
-  _globals['_MOVEDFAILURE']._serialized_start=3159
-  _globals['_MOVEDFAILURE']._serialized_end=3173
+  _globals['_LISTBACKLOGRESPONSE']._serialized_end=1446
+  _globals['_REPORTSESSIONSREQUEST']._serialized_start=1448
+  _globals['_REPORTSESSIONSREQUEST']._serialized_end=1503
+  _globals['_REPORTSESSIONSRESPONSE']._serialized_start=1505
+  _globals['_REPORTSESSIONSRESPONSE']._serialized_end=1529
+  _globals['_PARENT']._serialized_start=1532
+  _globals['_PARENT']._serialized_end=1721
+  _globals['_STARTCHILDREQUEST']._serialized_start=1724
+  _globals['_STARTCHILDREQUEST']._serialized_end=1972
+  _globals['_LENDER']._serialized_start=1974
+  _globals['_LENDER']._serialized_end=2062
+  _globals['_DELIVERREQUEST']._serialized_start=2065
+  _globals['_DELIVERREQUEST']._serialized_end=2516
+  _globals['_DELIVERRESPONSE']._serialized_start=2518
+  _globals['_DELIVERRESPONSE']._serialized_end=2535
+  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_start=2538
+  _globals['_REPORTCHILDCLOSEDREQUEST']._serialized_end=2740
+  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_start=2742
+  _globals['_REPORTCHILDCLOSEDRESPONSE']._serialized_end=2769
+  _globals['_VERIFYCHILDCOMPLETIONREQUEST']._serialized_start=2771
+  _globals['_VERIFYCHILDCOMPLETIONREQUEST']._serialized_end=2863
+  _globals['_VERIFYCHILDCOMPLETIONRESPONSE']._serialized_start=2865
+  _globals['_VERIFYCHILDCOMPLETIONRESPONSE']._serialized_end=2950
+  _globals['_GRANTPERMITREQUEST']._serialized_start=2952
+  _globals['_GRANTPERMITREQUEST']._serialized_end=3028
+  _globals['_GRANTPERMITRESPONSE']._serialized_start=3030
+  _globals['_GRANTPERMITRESPONSE']._serialized_end=3051
+  _globals['_APPLYRETENTIONREQUEST']._serialized_start=3053
+  _globals['_APPLYRETENTIONREQUEST']._serialized_end=3149
+  _globals['_APPLYRETENTIONRESPONSE']._serialized_start=3151
+  _globals['_APPLYRETENTIONRESPONSE']._serialized_end=3175
+  _globals['_MOVEDFAILURE']._serialized_start=3177
+  _globals['_MOVEDFAILURE']._serialized_end=3191
 # @@protoc_insertion_point(module_scope)

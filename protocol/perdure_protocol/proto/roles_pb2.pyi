@@ -291,9 +291,12 @@ class ListBacklogResponse(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    WATCHING_FIELD_NUMBER: _builtins.int
     total: _builtins.int
     running: _builtins.int
-    """Tasks that have started and not completed."""
+    """Tasks that have started and not completed, apart from those in `watching`."""
+    watching: _builtins.int
+    """Activities that have started, and only watch a Job or another object."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]: ...
     def __init__(
@@ -302,10 +305,11 @@ class ListBacklogResponse(_message.Message):
         tasks: _abc.Iterable[Global___Task] | None = ...,
         total: _builtins.int = ...,
         running: _builtins.int = ...,
+        watching: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["running", b"running", "tasks", b"tasks", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["running", b"running", "tasks", b"tasks", "total", b"total", "watching", b"watching"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
