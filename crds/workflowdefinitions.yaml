@@ -88,6 +88,41 @@ spec:
                     description: Fields of a Container, such as securityContext, envFrom and volumeMounts.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+              stepDefaults:
+                description: The timeout and the retry of the activity, job and script steps that set none.
+                type: object
+                properties:
+                  timeout:
+                    description: The time limit for one attempt.
+                    type: string
+                    pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                  retry:
+                    description: When to try again.
+                    type: object
+                    properties:
+                      maxAttempts:
+                        description: The maximum number of attempts, including the first. 0 means no limit. The default is
+                          3.
+                        type: integer
+                        minimum: 0
+                        maximum: 2147483647
+                      initialInterval:
+                        description: The backoff before the second attempt. The default is 1s.
+                        type: string
+                        pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                      backoffCoefficient:
+                        description: The factor by which the backoff grows after each attempt. The default is 2.
+                        type: number
+                        minimum: 1
+                      maxInterval:
+                        description: The maximum backoff. By default, 100 times initialInterval.
+                        type: string
+                        pattern: ^(([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                      nonRetryableErrors:
+                        description: Types of error, such as ValueError, that are never retried.
+                        type: array
+                        items:
+                          type: string
               shared:
                 description: Lets every namespace read this definition, run it and use its templates.
                 type: boolean
@@ -150,7 +185,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
@@ -210,7 +245,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
@@ -296,7 +331,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         url:
                           description: Where to send it. Values are percent-encoded, except one that begins the URL.
@@ -371,7 +406,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         inputs:
                           description: Files and directories that are put in place before the container starts.
@@ -398,6 +433,7 @@ spec:
                                 type: string
                               bucket:
                                 description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                  storage://KEY is in the worker's storage.
                                 type: string
                               git:
                                 description: The http or https URL of a repository to check out.
@@ -425,7 +461,7 @@ spec:
                                 description: Makes the file executable.
                                 type: boolean
                               optional:
-                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                description: 'For from and bucket: a null artifact or a missing object does not fail the step.'
                                 type: boolean
                         mounts:
                           description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -455,7 +491,8 @@ spec:
                                 description: If it is missing, the artifact is null and the step does not fail.
                                 type: boolean
                               bucket:
-                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that it
+                                  does not expire with the run.
                                 type: string
                               secret:
                                 description: 'For bucket: the Secret that has the credentials.'
@@ -463,6 +500,11 @@ spec:
                         ttlSecondsAfterFinished:
                           description: How long the Job and its pod are kept once the run has recorded its outcome. The default
                             is 3600.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                        ttlSecondsAfterFailure:
+                          description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
                           type: integer
                           minimum: 0
                           maximum: 2147483647
@@ -559,7 +601,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         inputs:
                           description: Files and directories that are put in place before the container starts.
@@ -586,6 +628,7 @@ spec:
                                 type: string
                               bucket:
                                 description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                  storage://KEY is in the worker's storage.
                                 type: string
                               git:
                                 description: The http or https URL of a repository to check out.
@@ -613,7 +656,7 @@ spec:
                                 description: Makes the file executable.
                                 type: boolean
                               optional:
-                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                description: 'For from and bucket: a null artifact or a missing object does not fail the step.'
                                 type: boolean
                         mounts:
                           description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -643,7 +686,8 @@ spec:
                                 description: If it is missing, the artifact is null and the step does not fail.
                                 type: boolean
                               bucket:
-                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that it
+                                  does not expire with the run.
                                 type: string
                               secret:
                                 description: 'For bucket: the Secret that has the credentials.'
@@ -654,9 +698,14 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 2147483647
+                        ttlSecondsAfterFailure:
+                          description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
                         result:
-                          description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON in
-                            /dev/termination-log.'
+                          description: 'Where the step''s output comes from: stdout, a file''s path, or a directory''s with
+                            a final /, which gives its files by name. By default, JSON in /dev/termination-log.'
                           type: string
                         format:
                           description: 'How the result is read: text (the default), json or lines.'
@@ -754,7 +803,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         inputs:
                           description: Files and directories that are put in place before the container starts.
@@ -781,6 +830,7 @@ spec:
                                 type: string
                               bucket:
                                 description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                  storage://KEY is in the worker's storage.
                                 type: string
                               git:
                                 description: The http or https URL of a repository to check out.
@@ -808,7 +858,7 @@ spec:
                                 description: Makes the file executable.
                                 type: boolean
                               optional:
-                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                description: 'For from and bucket: a null artifact or a missing object does not fail the step.'
                                 type: boolean
                         mounts:
                           description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -862,7 +912,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         size:
                           description: The storage to request, as in 10Gi.
@@ -919,7 +969,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         action:
                           description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
@@ -936,6 +986,13 @@ spec:
                             are needed.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                        selector:
+                          description: 'For get and delete: a label selector, as in app=web, in place of metadata.name. Then
+                            get gives a list.'
+                          type: string
+                        owned:
+                          description: 'For create and apply: Kubernetes deletes the object together with the run''s WorkflowExecution.'
+                          type: boolean
                         jsonPatch:
                           description: 'For patch: the operations of a JSON Patch.'
                           type: array
@@ -996,7 +1053,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         name:
                           description: The signal's name.
@@ -1047,7 +1104,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         workflowId:
                           description: The workflow to signal.
@@ -1143,7 +1200,7 @@ spec:
                             type: string
                         when:
                           description: An expression that must hold for another attempt. It sees error (message, type and
-                            exitCode) and attempt.
+                            exitCode), attempt and attemptDuration, and whatever the step sees.
                           type: string
                     name:
                       description: Unique in its group. Later steps read steps.NAME.output, .state and .error.
@@ -1195,6 +1252,10 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 2147483647
+                    failWhen:
+                      description: An expression. If it holds once the step has succeeded, the step fails. It sees the step's
+                        own output.
+                      type: string
                     lock:
                       description: A lock or a semaphore to hold while the step runs. With forEach, for each item.
                       type: object
@@ -1206,10 +1267,9 @@ spec:
                           type: string
                           minLength: 1
                         limit:
-                          description: The step waits while this many others hold it. The default is 1.
-                          type: integer
-                          minimum: 1
-                          maximum: 1000
+                          description: The step waits while this many others hold it. A number from 1 to 1000, or an expression
+                            that gives one. The default is 1.
+                          x-kubernetes-preserve-unknown-fields: true
                     cache:
                       description: Gives an earlier output with the same key, if there is one, instead of running the step.
                       type: object
@@ -1273,7 +1333,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
@@ -1334,7 +1394,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
@@ -1421,7 +1481,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             url:
                               description: Where to send it. Values are percent-encoded, except one that begins the URL.
@@ -1496,7 +1556,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             inputs:
                               description: Files and directories that are put in place before the container starts.
@@ -1523,6 +1583,7 @@ spec:
                                     type: string
                                   bucket:
                                     description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                      storage://KEY is in the worker's storage.
                                     type: string
                                   git:
                                     description: The http or https URL of a repository to check out.
@@ -1550,7 +1611,8 @@ spec:
                                     description: Makes the file executable.
                                     type: boolean
                                   optional:
-                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    description: 'For from and bucket: a null artifact or a missing object does not fail the
+                                      step.'
                                     type: boolean
                             mounts:
                               description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -1580,7 +1642,8 @@ spec:
                                     description: If it is missing, the artifact is null and the step does not fail.
                                     type: boolean
                                   bucket:
-                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that
+                                      it does not expire with the run.
                                     type: string
                                   secret:
                                     description: 'For bucket: the Secret that has the credentials.'
@@ -1588,6 +1651,11 @@ spec:
                             ttlSecondsAfterFinished:
                               description: How long the Job and its pod are kept once the run has recorded its outcome. The
                                 default is 3600.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            ttlSecondsAfterFailure:
+                              description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
@@ -1686,7 +1754,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             inputs:
                               description: Files and directories that are put in place before the container starts.
@@ -1713,6 +1781,7 @@ spec:
                                     type: string
                                   bucket:
                                     description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                      storage://KEY is in the worker's storage.
                                     type: string
                                   git:
                                     description: The http or https URL of a repository to check out.
@@ -1740,7 +1809,8 @@ spec:
                                     description: Makes the file executable.
                                     type: boolean
                                   optional:
-                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    description: 'For from and bucket: a null artifact or a missing object does not fail the
+                                      step.'
                                     type: boolean
                             mounts:
                               description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -1770,7 +1840,8 @@ spec:
                                     description: If it is missing, the artifact is null and the step does not fail.
                                     type: boolean
                                   bucket:
-                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that
+                                      it does not expire with the run.
                                     type: string
                                   secret:
                                     description: 'For bucket: the Secret that has the credentials.'
@@ -1781,9 +1852,14 @@ spec:
                               type: integer
                               minimum: 0
                               maximum: 2147483647
+                            ttlSecondsAfterFailure:
+                              description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
                             result:
-                              description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON
-                                in /dev/termination-log.'
+                              description: 'Where the step''s output comes from: stdout, a file''s path, or a directory''s
+                                with a final /, which gives its files by name. By default, JSON in /dev/termination-log.'
                               type: string
                             format:
                               description: 'How the result is read: text (the default), json or lines.'
@@ -1883,7 +1959,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             inputs:
                               description: Files and directories that are put in place before the container starts.
@@ -1910,6 +1986,7 @@ spec:
                                     type: string
                                   bucket:
                                     description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                      storage://KEY is in the worker's storage.
                                     type: string
                                   git:
                                     description: The http or https URL of a repository to check out.
@@ -1937,7 +2014,8 @@ spec:
                                     description: Makes the file executable.
                                     type: boolean
                                   optional:
-                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    description: 'For from and bucket: a null artifact or a missing object does not fail the
+                                      step.'
                                     type: boolean
                             mounts:
                               description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -1991,7 +2069,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             size:
                               description: The storage to request, as in 10Gi.
@@ -2048,7 +2126,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             action:
                               description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
@@ -2065,6 +2143,13 @@ spec:
                                 are needed.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                            selector:
+                              description: 'For get and delete: a label selector, as in app=web, in place of metadata.name.
+                                Then get gives a list.'
+                              type: string
+                            owned:
+                              description: 'For create and apply: Kubernetes deletes the object together with the run''s WorkflowExecution.'
+                              type: boolean
                             jsonPatch:
                               description: 'For patch: the operations of a JSON Patch.'
                               type: array
@@ -2125,7 +2210,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             name:
                               description: The signal's name.
@@ -2176,7 +2261,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             workflowId:
                               description: The workflow to signal.
@@ -2274,7 +2359,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                     steps:
                       description: Makes this step a group of these steps, which have the same fields as any other.
@@ -2353,7 +2438,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
@@ -2413,7 +2498,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         input:
                           description: The one argument. Any JSON value, with expressions.
@@ -2499,7 +2584,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         url:
                           description: Where to send it. Values are percent-encoded, except one that begins the URL.
@@ -2574,7 +2659,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         inputs:
                           description: Files and directories that are put in place before the container starts.
@@ -2601,6 +2686,7 @@ spec:
                                 type: string
                               bucket:
                                 description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                  storage://KEY is in the worker's storage.
                                 type: string
                               git:
                                 description: The http or https URL of a repository to check out.
@@ -2628,7 +2714,7 @@ spec:
                                 description: Makes the file executable.
                                 type: boolean
                               optional:
-                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                description: 'For from and bucket: a null artifact or a missing object does not fail the step.'
                                 type: boolean
                         mounts:
                           description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -2658,7 +2744,8 @@ spec:
                                 description: If it is missing, the artifact is null and the step does not fail.
                                 type: boolean
                               bucket:
-                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that it
+                                  does not expire with the run.
                                 type: string
                               secret:
                                 description: 'For bucket: the Secret that has the credentials.'
@@ -2666,6 +2753,11 @@ spec:
                         ttlSecondsAfterFinished:
                           description: How long the Job and its pod are kept once the run has recorded its outcome. The default
                             is 3600.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                        ttlSecondsAfterFailure:
+                          description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
                           type: integer
                           minimum: 0
                           maximum: 2147483647
@@ -2762,7 +2854,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         inputs:
                           description: Files and directories that are put in place before the container starts.
@@ -2789,6 +2881,7 @@ spec:
                                 type: string
                               bucket:
                                 description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                  storage://KEY is in the worker's storage.
                                 type: string
                               git:
                                 description: The http or https URL of a repository to check out.
@@ -2816,7 +2909,7 @@ spec:
                                 description: Makes the file executable.
                                 type: boolean
                               optional:
-                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                description: 'For from and bucket: a null artifact or a missing object does not fail the step.'
                                 type: boolean
                         mounts:
                           description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -2846,7 +2939,8 @@ spec:
                                 description: If it is missing, the artifact is null and the step does not fail.
                                 type: boolean
                               bucket:
-                                description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that it
+                                  does not expire with the run.
                                 type: string
                               secret:
                                 description: 'For bucket: the Secret that has the credentials.'
@@ -2857,9 +2951,14 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 2147483647
+                        ttlSecondsAfterFailure:
+                          description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
                         result:
-                          description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON in
-                            /dev/termination-log.'
+                          description: 'Where the step''s output comes from: stdout, a file''s path, or a directory''s with
+                            a final /, which gives its files by name. By default, JSON in /dev/termination-log.'
                           type: string
                         format:
                           description: 'How the result is read: text (the default), json or lines.'
@@ -2957,7 +3056,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         inputs:
                           description: Files and directories that are put in place before the container starts.
@@ -2984,6 +3083,7 @@ spec:
                                 type: string
                               bucket:
                                 description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                  storage://KEY is in the worker's storage.
                                 type: string
                               git:
                                 description: The http or https URL of a repository to check out.
@@ -3011,7 +3111,7 @@ spec:
                                 description: Makes the file executable.
                                 type: boolean
                               optional:
-                                description: 'For from: a null artifact is left out, and does not fail the step.'
+                                description: 'For from and bucket: a null artifact or a missing object does not fail the step.'
                                 type: boolean
                         mounts:
                           description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -3065,7 +3165,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         size:
                           description: The storage to request, as in 10Gi.
@@ -3122,7 +3222,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         action:
                           description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
@@ -3139,6 +3239,13 @@ spec:
                             are needed.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                        selector:
+                          description: 'For get and delete: a label selector, as in app=web, in place of metadata.name. Then
+                            get gives a list.'
+                          type: string
+                        owned:
+                          description: 'For create and apply: Kubernetes deletes the object together with the run''s WorkflowExecution.'
+                          type: boolean
                         jsonPatch:
                           description: 'For patch: the operations of a JSON Patch.'
                           type: array
@@ -3199,7 +3306,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         name:
                           description: The signal's name.
@@ -3250,7 +3357,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                         workflowId:
                           description: The workflow to signal.
@@ -3346,7 +3453,7 @@ spec:
                             type: string
                         when:
                           description: An expression that must hold for another attempt. It sees error (message, type and
-                            exitCode) and attempt.
+                            exitCode), attempt and attemptDuration, and whatever the step sees.
                           type: string
                     name:
                       description: Unique in its group. Later steps read steps.NAME.output, .state and .error.
@@ -3398,6 +3505,10 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 2147483647
+                    failWhen:
+                      description: An expression. If it holds once the step has succeeded, the step fails. It sees the step's
+                        own output.
+                      type: string
                     lock:
                       description: A lock or a semaphore to hold while the step runs. With forEach, for each item.
                       type: object
@@ -3409,10 +3520,9 @@ spec:
                           type: string
                           minLength: 1
                         limit:
-                          description: The step waits while this many others hold it. The default is 1.
-                          type: integer
-                          minimum: 1
-                          maximum: 1000
+                          description: The step waits while this many others hold it. A number from 1 to 1000, or an expression
+                            that gives one. The default is 1.
+                          x-kubernetes-preserve-unknown-fields: true
                     cache:
                       description: Gives an earlier output with the same key, if there is one, instead of running the step.
                       type: object
@@ -3476,7 +3586,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
@@ -3537,7 +3647,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             input:
                               description: The one argument. Any JSON value, with expressions.
@@ -3624,7 +3734,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             url:
                               description: Where to send it. Values are percent-encoded, except one that begins the URL.
@@ -3699,7 +3809,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             inputs:
                               description: Files and directories that are put in place before the container starts.
@@ -3726,6 +3836,7 @@ spec:
                                     type: string
                                   bucket:
                                     description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                      storage://KEY is in the worker's storage.
                                     type: string
                                   git:
                                     description: The http or https URL of a repository to check out.
@@ -3753,7 +3864,8 @@ spec:
                                     description: Makes the file executable.
                                     type: boolean
                                   optional:
-                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    description: 'For from and bucket: a null artifact or a missing object does not fail the
+                                      step.'
                                     type: boolean
                             mounts:
                               description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -3783,7 +3895,8 @@ spec:
                                     description: If it is missing, the artifact is null and the step does not fail.
                                     type: boolean
                                   bucket:
-                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that
+                                      it does not expire with the run.
                                     type: string
                                   secret:
                                     description: 'For bucket: the Secret that has the credentials.'
@@ -3791,6 +3904,11 @@ spec:
                             ttlSecondsAfterFinished:
                               description: How long the Job and its pod are kept once the run has recorded its outcome. The
                                 default is 3600.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            ttlSecondsAfterFailure:
+                              description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
                               type: integer
                               minimum: 0
                               maximum: 2147483647
@@ -3889,7 +4007,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             inputs:
                               description: Files and directories that are put in place before the container starts.
@@ -3916,6 +4034,7 @@ spec:
                                     type: string
                                   bucket:
                                     description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                      storage://KEY is in the worker's storage.
                                     type: string
                                   git:
                                     description: The http or https URL of a repository to check out.
@@ -3943,7 +4062,8 @@ spec:
                                     description: Makes the file executable.
                                     type: boolean
                                   optional:
-                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    description: 'For from and bucket: a null artifact or a missing object does not fail the
+                                      step.'
                                     type: boolean
                             mounts:
                               description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -3973,7 +4093,8 @@ spec:
                                     description: If it is missing, the artifact is null and the step does not fail.
                                     type: boolean
                                   bucket:
-                                    description: Copies it there for good, as in s3://bucket/key, and not to the run's storage.
+                                    description: Copies it there for good, as in s3://bucket/key or storage://KEY, so that
+                                      it does not expire with the run.
                                     type: string
                                   secret:
                                     description: 'For bucket: the Secret that has the credentials.'
@@ -3984,9 +4105,14 @@ spec:
                               type: integer
                               minimum: 0
                               maximum: 2147483647
+                            ttlSecondsAfterFailure:
+                              description: The same for a Job that failed. By default, ttlSecondsAfterFinished.
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
                             result:
-                              description: 'Where the step''s output comes from: stdout, or a file''s path. By default, JSON
-                                in /dev/termination-log.'
+                              description: 'Where the step''s output comes from: stdout, a file''s path, or a directory''s
+                                with a final /, which gives its files by name. By default, JSON in /dev/termination-log.'
                               type: string
                             format:
                               description: 'How the result is read: text (the default), json or lines.'
@@ -4086,7 +4212,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             inputs:
                               description: Files and directories that are put in place before the container starts.
@@ -4113,6 +4239,7 @@ spec:
                                     type: string
                                   bucket:
                                     description: An object, as in s3://bucket/key. With a final /, all those under that prefix.
+                                      storage://KEY is in the worker's storage.
                                     type: string
                                   git:
                                     description: The http or https URL of a repository to check out.
@@ -4140,7 +4267,8 @@ spec:
                                     description: Makes the file executable.
                                     type: boolean
                                   optional:
-                                    description: 'For from: a null artifact is left out, and does not fail the step.'
+                                    description: 'For from and bucket: a null artifact or a missing object does not fail the
+                                      step.'
                                     type: boolean
                             mounts:
                               description: By path, the PersistentVolumeClaims to mount, such as the output of a volume step.
@@ -4194,7 +4322,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             size:
                               description: The storage to request, as in 10Gi.
@@ -4251,7 +4379,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             action:
                               description: create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get.
@@ -4268,6 +4396,13 @@ spec:
                                 are needed.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                            selector:
+                              description: 'For get and delete: a label selector, as in app=web, in place of metadata.name.
+                                Then get gives a list.'
+                              type: string
+                            owned:
+                              description: 'For create and apply: Kubernetes deletes the object together with the run''s WorkflowExecution.'
+                              type: boolean
                             jsonPatch:
                               description: 'For patch: the operations of a JSON Patch.'
                               type: array
@@ -4328,7 +4463,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             name:
                               description: The signal's name.
@@ -4379,7 +4514,7 @@ spec:
                                     type: string
                                 when:
                                   description: An expression that must hold for another attempt. It sees error (message, type
-                                    and exitCode) and attempt.
+                                    and exitCode), attempt and attemptDuration, and whatever the step sees.
                                   type: string
                             workflowId:
                               description: The workflow to signal.
@@ -4477,7 +4612,7 @@ spec:
                                 type: string
                             when:
                               description: An expression that must hold for another attempt. It sees error (message, type
-                                and exitCode) and attempt.
+                                and exitCode), attempt and attemptDuration, and whatever the step sees.
                               type: string
                     steps:
                       description: Makes this step a group of these steps, which have the same fields as any other.

@@ -23,7 +23,8 @@ from tests.support.tools import PERDURE
 
 RULES = [
     {"apiGroups": [""], "resources": ["persistentvolumeclaims"], "verbs": ["create", "get", "list", "delete"]},
-    {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["create", "get", "watch", "patch", "delete"]},
+    {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["create", "get", "list", "watch", "patch", "delete"]},
+    {"apiGroups": ["perdure.io"], "resources": ["workflowexecutions"], "verbs": ["get"]},
 ]
 
 
@@ -91,6 +92,10 @@ async def test_a_scripts_result_is_large_and_its_values_are_data(stack, namespac
         inputs: [{path: /data/text, text: "${input}"}]
         result: /tmp/result
         pod: {container: {securityContext: {runAsUser: 1234}}}
+    - name: files
+      dependsOn: []
+      script: {image: IMAGE, source: echo 1 > /out/a; echo 2 > /out/b, result: /out/, format: json}
+      failWhen: "${steps.files.output != {'a': 1, 'b': 2}}"
     - name: picky
       dependsOn: []
       continueOnError: true
@@ -194,6 +199,23 @@ def test_a_resource_is_created_changed_awaited_and_deleted(namespace, start):
     namespace.wait(EXECUTION, "objects", lambda found: "Waiting for the ConfigMap" in str(found["status"]))
     namespace.core.patch_namespaced_config_map(name, namespace.name, {"data": {"approved": "yes"}})
     assert result(namespace, "objects") == [{"a": "1", "c": "2", "approved": "yes"}, None, {"token": "***"}]
+
+
+def test_objects_are_owned_by_the_execution_and_selected_by_label(namespace, start):
+    definition = """
+    steps:
+    - name: create
+      forEach: {items: [old, old, new]}
+      resource:
+        action: create
+        owned: true
+        manifest: {apiVersion: v1, kind: ConfigMap, metadata: {generateName: owned-, labels: {age: "${item}"}}}
+    - {name: delete, resource: {action: delete, selector: age=old, manifest: {apiVersion: v1, kind: ConfigMap}}}
+    - {name: left, resource: {action: get, selector: age, manifest: {apiVersion: v1, kind: ConfigMap}}}
+    output: ${steps.left.output.map(each, [each.metadata.labels.age, each.metadata.ownerReferences[0].uid])}
+    """
+    start("owner", definition)
+    assert result(namespace, "owner") == [["new", namespace.get(EXECUTION, "owner")["metadata"]["uid"]]]
 
 
 async def test_a_change_that_is_repeated_after_a_crash_happens_once(cluster, namespace, monkeypatch):

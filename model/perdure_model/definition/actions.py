@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from perdure_model.base import Duration
+from perdure_model.base import Duration, RetryPolicySpec
 from perdure_model.definition import container_model, model
-from perdure_model.definition.attempt_options import AttemptOptions, StepRetry
+from perdure_model.definition.attempt_options import AttemptOptions, StepDefaults, StepRetry
 from perdure_model.definition.containers.arguments import pod_arguments, volume_arguments
 from perdure_model.definition.containers.resource import resource_arguments
 from perdure_model.definition.expression.meter import CHARACTERS_PER_UNIT
@@ -22,6 +22,9 @@ _KINDS = (
 )
 # The engine retries these itself, and evaluates no expressions.
 _ENGINE_RETRIES = ("activity", "http")
+# These run the user's code. A wait should not get a timeout by default, nor a POST a retry.
+_TAKE_DEFAULTS = ("activity", "job", "script")
+_NO_DEFAULTS = StepDefaults()
 
 
 @dataclass(slots=True, eq=False)
@@ -30,7 +33,7 @@ class CompiledAction:
     # The template of the action's arguments, and the meter's charge for the definition's literal text in it.
     arguments: dict[str, Any]
     cost: int = 0
-    retry: StepRetry | None = None
+    retry: RetryPolicySpec | None = None
     attempt_seconds: float | None = None
     total_seconds: float | None = None
     retry_when: Value | None = None
@@ -53,32 +56,54 @@ def compile_action(action: model.ActionSpec, path: str, compiler: TemplateCompil
     if action.retry and attempt_options.retry:
         compiler.report(f"{path}.retry", f"is also set in {kind}; keep one")
     retry = action.retry or attempt_options.retry
-    if retry and retry.max_interval and retry.max_interval.seconds < retry.initial_interval.seconds:
-        compiler.report(path, "retry.maxInterval is shorter than retry.initialInterval")
-    if retry and not retry.initial_interval.seconds:
-        compiler.report(path, "retry.initialInterval must be more than zero")
+    _check_retry(retry, path, compiler)
     has_default = isinstance(detail, model.WaitForSignalAction) and detail.default is not None
     if has_default and (retry or not attempt_options.timeout):
         compiler.report(f"{path}.{kind}.default", "needs a timeout beside it, and no retry")
     size_before = compiler.size
     arguments = _arguments(kind, detail, f"{path}.{kind}", compiler)
+    defaults = (kind in _TAKE_DEFAULTS and compiler.spec.step_defaults) or _NO_DEFAULTS
+    attempt_seconds = timeout_seconds(attempt_options.timeout, f"{path}.{kind}.timeout", compiler)
+    if defaults.timeout and not (attempt_options.timeout or action.timeout):
+        attempt_seconds = defaults.timeout.seconds
+    when_path = f"{path}.retry.when" if action.retry else f"{path}.{kind}.retry.when"
     return CompiledAction(
         kind,
         arguments,
         (compiler.size - size_before) // CHARACTERS_PER_UNIT,
-        retry,
-        timeout_seconds(attempt_options.timeout, f"{path}.{kind}.timeout", compiler),
+        retry or defaults.retry,
+        attempt_seconds,
         timeout_seconds(action.timeout, f"{path}.timeout", compiler),
-        _retry_when(kind, retry, f"{path}.retry.when" if action.retry else f"{path}.{kind}.retry.when", compiler),
+        _retry_when(kind, retry, when_path, compiler, is_step=isinstance(action, model.StepSpec)),
     )
 
 
-def _retry_when(kind: str, retry: StepRetry | None, path: str, compiler: TemplateCompiler) -> Value | None:
+def check_step_defaults(defaults: StepDefaults, compiler: TemplateCompiler) -> None:
+    timeout_seconds(defaults.timeout, "stepDefaults.timeout", compiler)
+    _check_retry(defaults.retry, "stepDefaults", compiler)
+
+
+def _check_retry(retry: RetryPolicySpec | None, path: str, compiler: TemplateCompiler) -> None:
+    if retry and retry.max_interval and retry.max_interval.seconds < retry.initial_interval.seconds:
+        compiler.report(path, "retry.maxInterval is shorter than retry.initialInterval")
+    if retry and not retry.initial_interval.seconds:
+        compiler.report(path, "retry.initialInterval must be more than zero")
+
+
+def _retry_when(
+    kind: str, retry: StepRetry | None, path: str, compiler: TemplateCompiler, is_step: bool
+) -> Value | None:
+    """A compensation may run after its group has ended, when the step's variables are gone."""
+
     def check(read: list[str]) -> str | None:
         match read:
-            case ["attempt"] | ["error"] | ["error", "message" | "type" | "exitCode"]:
+            case ["attempt" | "attemptDuration" | "error"] | ["error", "message" | "type" | "exitCode"]:
                 return None
-        return "retry.when sees only attempt, error.message, error.type and error.exitCode"
+            case ["attempt" | "attemptDuration" | "error", *_]:
+                return "retry.when has attempt, attemptDuration, error.message, error.type and error.exitCode"
+        if is_step:
+            return compiler.check_read(read)
+        return "a compensation's retry.when sees only attempt, attemptDuration and error"
 
     if retry is None or retry.when is None:
         return None

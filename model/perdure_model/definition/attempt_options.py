@@ -7,7 +7,17 @@ class StepRetry(RetryPolicySpec):
     """When to try a step again after a failure."""
 
     when: str | None = None
-    """An expression that must hold for another attempt. It sees error (message, type and exitCode) and attempt."""
+    """An expression that must hold for another attempt. It sees error (message, type and exitCode), attempt and
+    attemptDuration, and whatever the step sees."""
+
+
+class StepDefaults(Model):
+    """What each activity, job and script step has, unless it sets its own."""
+
+    timeout: Duration | None = None
+    """The time limit for one attempt."""
+    retry: RetryPolicySpec | None = None
+    """When to try again."""
 
 
 class AttemptOptions(Model):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from perdure_model.definition.actions import CompiledAction
 from perdure_model.definition.expression.nodes import Constant, Node
-from perdure_model.definition.model import DefinitionSpec
+from perdure_model.definition.model import MAX_PARALLEL, DefinitionSpec
 from perdure_model.definition.revision import Revision
 from perdure_model.definition.template import Problem, Value
 
@@ -19,9 +19,19 @@ class CompiledRepeat(NamedTuple):
     outer_reads: list[str]
 
 
+class CompiledFailWhen(NamedTuple):
+    condition: Value
+    # The other steps that it reads.
+    outer_reads: list[str]
+
+
 class CompiledLock(NamedTuple):
     name: Node
-    limit: int
+    limit: Node
+
+
+def is_lock_limit(value: Any) -> bool:
+    return type(value) is int and 1 <= value <= MAX_PARALLEL
 
 
 class CompiledCache(NamedTuple):
@@ -48,6 +58,7 @@ class CompiledStep:
     parallelism: int = 1
     items_fail_fast: bool = True
     repeat: CompiledRepeat | None = None
+    fail_when: CompiledFailWhen | None = None
     lock: CompiledLock | None = None
     cache: CompiledCache | None = None
     # Set for a group, and for any other step that has `finally`.

@@ -35,7 +35,8 @@ class InputArtifact(Model):
     url: str | None = None
     """An http or https URL to download."""
     bucket: str | None = None
-    """An object, as in s3://bucket/key. With a final /, all those under that prefix."""
+    """An object, as in s3://bucket/key. With a final /, all those under that prefix. storage://KEY is in the worker's
+    storage."""
     git: str | None = None
     """The http or https URL of a repository to check out."""
     revision: str | None = None
@@ -53,7 +54,7 @@ class InputArtifact(Model):
     executable: bool = False
     """Makes the file executable."""
     optional: bool = False
-    """For from: a null artifact is left out, and does not fail the step."""
+    """For from and bucket: a null artifact or a missing object does not fail the step."""
 
 
 class OutputArtifact(Model):
@@ -66,7 +67,7 @@ class OutputArtifact(Model):
     optional: bool = False
     """If it is missing, the artifact is null and the step does not fail."""
     bucket: str | None = None
-    """Copies it there for good, as in s3://bucket/key, and not to the run's storage."""
+    """Copies it there for good, as in s3://bucket/key or storage://KEY, so that it does not expire with the run."""
     secret: str | None = None
     """For bucket: the Secret that has the credentials."""
 
@@ -83,6 +84,8 @@ class JobOptions(PodAction):
     """Files and directories to keep if the container succeeds. The step's output then has result and artifacts."""
     ttl_seconds_after_finished: int = Field(default=KEEP_SECONDS, ge=0, le=2**31 - 1)
     """How long the Job and its pod are kept once the run has recorded its outcome."""
+    ttl_seconds_after_failure: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """The same for a Job that failed. By default, ttlSecondsAfterFinished."""
 
 
 class JobAction(JobOptions):
@@ -115,7 +118,8 @@ class ScriptAction(JobOptions, Container):
     """A program in a container, run as a Job."""
 
     result: str | None = None
-    """Where the step's output comes from: stdout, or a file's path. By default, JSON in /dev/termination-log."""
+    """Where the step's output comes from: stdout, a file's path, or a directory's with a final /, which gives its
+    files by name. By default, JSON in /dev/termination-log."""
     format: Literal["text", "json", "lines"] | None = None
     """How the result is read: text (the default), json or lines."""
 
@@ -145,6 +149,10 @@ class ResourceAction(AttemptOptions):
     """create, apply, patch (a JSON merge patch, unless jsonPatch is set), delete or get."""
     manifest: dict[str, JsonValue]
     """The object, with expressions. To get or delete it, only apiVersion, kind and metadata.name are needed."""
+    selector: str | None = None
+    """For get and delete: a label selector, as in app=web, in place of metadata.name. Then get gives a list."""
+    owned: bool = False
+    """For create and apply: Kubernetes deletes the object together with the run's WorkflowExecution."""
     json_patch: list[dict[str, JsonValue]] | None = Field(default=None, min_length=1)
     """For patch: the operations of a JSON Patch."""
     condition: str | None = None

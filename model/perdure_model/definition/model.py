@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, WithJsonSchema
 
 from perdure_model.base import Duration, Model
 from perdure_model.definition import container_model
-from perdure_model.definition.attempt_options import AttemptOptions, StepRetry
+from perdure_model.definition.attempt_options import AttemptOptions, StepDefaults, StepRetry
 
 MAX_PARALLEL = 1000
 MAX_STEPS = 5000
@@ -185,8 +185,8 @@ class Lock(Model):
 
     name: str = Field(min_length=1)
     """Its name, with expressions."""
-    limit: int = Field(default=1, ge=1, le=MAX_PARALLEL)
-    """The step waits while this many others hold it."""
+    limit: JsonValue = 1
+    """The step waits while this many others hold it. A number from 1 to 1000, or an expression that gives one."""
 
 
 class Cache(Model):
@@ -212,6 +212,8 @@ class StepSpec(ActionSpec):
     """Runs the step for each item of a list. The output is a list, in the items' order."""
     repeat: Repeat | None = None
     """Runs the step again until a condition holds. The output is that of the last iteration."""
+    fail_when: str | None = None
+    """An expression. If it holds once the step has succeeded, the step fails. It sees the step's own output."""
     lock: Lock | None = None
     """A lock or a semaphore to hold while the step runs. With forEach, for each item."""
     cache: Cache | None = None
@@ -254,6 +256,8 @@ class DefinitionSpec(Model):
     """The time limit for the steps. After it they are stopped and compensated, and finally runs."""
     pod_defaults: container_model.PodSettings | None = None
     """Fields for the pods of all its steps, which a step's own override. Those of container go to each container."""
+    step_defaults: StepDefaults | None = None
+    """The timeout and the retry of the activity, job and script steps that set none."""
     shared: bool = False
     """Lets every namespace read this definition, run it and use its templates."""
     templates: list[Annotated[TemplateSpec, _CHECKED_BY_OPERATOR]] | None = Field(default=None, max_length=MAX_STEPS)

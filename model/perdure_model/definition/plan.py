@@ -10,15 +10,17 @@ from typing import Any
 
 from perdure_model.base import Model
 from perdure_model.definition import model
-from perdure_model.definition.actions import CompiledAction, compile_action, timeout_seconds
+from perdure_model.definition.actions import CompiledAction, check_step_defaults, compile_action, timeout_seconds
 from perdure_model.definition.compiled import (
     CompiledCache,
+    CompiledFailWhen,
     CompiledLock,
     CompiledRepeat,
     CompiledStep,
     Group,
     Plan,
     Template,
+    is_lock_limit,
 )
 from perdure_model.definition.containers.pod_fields import container_field_problems
 from perdure_model.definition.dependencies import dependencies_of, finished_before
@@ -77,6 +79,8 @@ class _Planner:
         top = Place(self._context, StepNames({}))
         plan.main = self._group(spec, "", top)
         plan.timeout_seconds = timeout_seconds(spec.timeout, "timeout", top.compiler())
+        if spec.step_defaults:
+            check_step_defaults(spec.step_defaults, top.compiler())
         for index, template in enumerate(spec.templates or ()):
             self._template(template, f"templates[{index}]")
         temporary = temporary_outputs(self._specs, plan.templates)
@@ -181,11 +185,12 @@ class _Planner:
             step.compensation = compile_action(spec.compensate, f"{path}.compensate", undoing.compiler())
             self.plan.compensations.append(step.compensation)
         self._body(step, spec, path, in_iteration)
+        if spec.fail_when is not None:
+            step.fail_when = self._fail_when(spec.name, spec.fail_when, f"{path}.failWhen", in_iteration)
         if spec.repeat:
             step.repeat = self._repeat(spec.repeat, f"{path}.repeat", in_iteration)
         if spec.lock:
-            name = in_item.compiler().text(spec.lock.name, f"{path}.lock.name")
-            step.lock = CompiledLock(as_node(name), spec.lock.limit)
+            step.lock = self._lock(spec.lock, f"{path}.lock", in_item)
         if spec.cache:
             step.cache = self._cache(spec, spec.cache, f"{path}.cache", in_item)
             if len(self.plan.compensations) > compensations_before:
@@ -193,7 +198,7 @@ class _Planner:
             self._cache_paths[step] = f"{path}.cache"
         self._specs[step] = spec
         step.config_maps = list(place.config_maps)
-        step.is_composite = bool(step.group or spec.use or spec.repeat or spec.lock or spec.cache)
+        step.is_composite = bool(step.group or spec.use or spec.repeat or spec.fail_when or spec.lock or spec.cache)
         return step
 
     def _body(self, step: CompiledStep, spec: model.StepSpec, path: str, place: Place) -> None:
@@ -229,6 +234,20 @@ class _Planner:
         until = place.compiler().condition(spec.until, f"{path}.until", "steps.poll.output.ready")
         every = spec.every.seconds if spec.every else 0
         return CompiledRepeat(until, every, spec.limit, list(place.names.outer_reads)) if until else None
+
+    def _fail_when(self, name: str, text: str, path: str, place: Place) -> CompiledFailWhen | None:
+        ended = replace(place, names=StepNames({name: 1}, place), finished=1)
+        condition = ended.compiler().condition(text, path, f"steps.{name}.output.status != 201")
+        return CompiledFailWhen(condition, list(ended.names.outer_reads)) if condition else None
+
+    def _lock(self, spec: model.Lock, path: str, place: Place) -> CompiledLock:
+        name, limit = (
+            place.compiler().text(spec.name, f"{path}.name"),
+            place.compiler().value(spec.limit, f"{path}.limit"),
+        )
+        if not isinstance(limit, Value) and not is_lock_limit(limit):
+            self._report(f"{path}.limit", f"must be a whole number from 1 to {model.MAX_PARALLEL}, or one expression")
+        return CompiledLock(as_node(name), as_node(limit))
 
     def _cache(self, step: model.StepSpec, spec: model.Cache, path: str, place: Place) -> CompiledCache:
         compiler = place.compiler()

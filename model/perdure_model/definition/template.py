@@ -140,7 +140,7 @@ class TemplateCompiler:
         self.revision = context.revision
         self.spec = context.spec
         self._context = context
-        self._check_read = check_read
+        self.check_read = check_read
         self._check_comparison = check_comparison
         # The definition's own text that goes into each rendering, in characters.
         self.size = 0
@@ -209,7 +209,7 @@ class TemplateCompiler:
         return [part for part in (*parts, plain + text[at:]) if part] or [""]
 
     def _check(self, expression: Expression, path: str) -> None:
-        messages = [self._check_read(read) for read in expression.reads]
+        messages = [self.check_read(read) for read in expression.reads]
         if self._check_comparison and not any(messages):
             messages += [self._check_comparison(read, literal) for read, literal in expression.comparisons]
         for message in dict.fromkeys(filter(None, messages)):

@@ -10,6 +10,9 @@ from pydantic import Field
 from perdure_model.base import Model
 from perdure_protocol.object_store import ObjectStore
 
+# The folder, in a namespace's storage, of what steps keep for good under a key of their own.
+KEPT_FOLDER = "kept"
+
 Kind = Literal["file", "executable", "directory"]
 
 

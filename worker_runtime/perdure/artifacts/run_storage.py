@@ -4,6 +4,7 @@ Under the storage's location, each namespace has a folder, named after its id so
 
     runs/RUN/...           what the run RUN wrote
     holds/RUN/FIRST_RUN    the chain of runs that began with FIRST_RUN needs what RUN wrote
+    kept/KEY               what a step copied to storage://KEY, which never expires
 
 A hold is written before the objects that it covers. A run's folder is deleted once all its holders have expired.
 """

@@ -8,12 +8,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from perdure.artifacts import archives, references
-from perdure.artifacts.references import ArtifactError, Reference
+from perdure.artifacts.references import KEPT_FOLDER, ArtifactError, Reference
 from perdure.artifacts.volume import Parts, Volume, parts_of
-from perdure_model.definition.containers.artifacts import BUCKET_SCHEMES
+from perdure_model.definition.containers.artifacts import BUCKET_SCHEMES, STORAGE_SCHEME
 from perdure_protocol.object_store import ObjectStore
 
 Transfer = dict[str, Any]
+
+
+class _NotInBucket(ArtifactError):
+    pass
 
 
 def fetch(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore | None) -> None:
@@ -23,7 +27,11 @@ def fetch(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore | 
     elif "directory" in transfer:
         volume.make_directory(path)
     elif "bucket" in transfer:
-        _fetch_from_bucket(transfer, volume, path)
+        try:
+            _fetch_from_bucket(transfer, volume, path, store)
+        except _NotInBucket:
+            if not transfer.get("optional"):
+                raise
     else:
         # Its libraries are slow to import.
         from perdure.artifacts import web
@@ -47,7 +55,7 @@ def keep(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore | N
     if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise ArtifactError("it is neither a file nor a directory, and a link is not followed")
     if "bucket" in transfer:
-        return {"url": _copy_to_bucket(transfer["bucket"], volume, path, stat.S_ISDIR(mode))}
+        return {"url": _copy_to_bucket(transfer["bucket"], volume, path, stat.S_ISDIR(mode), store)}
     assert store
     with references.upload(store, transfer["key"]) as upload:
         if stat.S_ISDIR(mode):
@@ -68,22 +76,22 @@ def _fetch_artifact(transfer: Transfer, volume: Volume, path: Parts, store: Obje
         volume.write(path, chunks, reference.type == "executable" or transfer.get("executable", False))
 
 
-def _fetch_from_bucket(transfer: Transfer, volume: Volume, path: Parts) -> None:
-    bucket, key = _open_bucket(transfer["bucket"])
+def _fetch_from_bucket(transfer: Transfer, volume: Volume, path: Parts, store: ObjectStore | None) -> None:
+    bucket, key = _open_bucket(transfer["bucket"], store)
     if not transfer["bucket"].endswith("/"):
         _save(_read(bucket, key), transfer, volume, path)
         return
     if transfer.get("sha256") or transfer.get("unpack"):
         raise ArtifactError("sha256 and unpack are for one object, not for a prefix")
     if not (sizes := asyncio.run(bucket.sizes(key))):
-        raise ArtifactError("the bucket has no object under that prefix")
+        raise _NotInBucket("the bucket has no object under that prefix")
     for name in sorted(sizes):
         if not (below := parts_of(name.removeprefix(key).lstrip("/"))):
             continue
         if not sizes[name] and _is_folder_marker(bucket, name):
             volume.make_directory(path + below)
         else:
-            volume.write(path + below, _read(bucket, name), transfer.get("executable", False))
+            volume.write(path + below, bucket.read_blocking(name), transfer.get("executable", False))
 
 
 def _is_folder_marker(bucket: ObjectStore, name: str) -> bool:
@@ -99,7 +107,7 @@ def _read(bucket: ObjectStore, key: str) -> Iterator[bytes]:
     try:
         yield from bucket.read_blocking(key)
     except FileNotFoundError:
-        raise ArtifactError(f"the bucket has no object {key}") from None
+        raise _NotInBucket(f"the bucket has no object {key}") from None
 
 
 def _save(chunks: Iterator[bytes], transfer: Transfer, volume: Volume, path: Parts) -> None:
@@ -113,9 +121,9 @@ def _save(chunks: Iterator[bytes], transfer: Transfer, volume: Volume, path: Par
         archives.unpack_file(file, volume, path)
 
 
-def _copy_to_bucket(url: str, volume: Volume, path: Parts, is_directory: bool) -> str:
+def _copy_to_bucket(url: str, volume: Volume, path: Parts, is_directory: bool, store: ObjectStore | None) -> str:
     """Returns the URL that an input would take. A directory's files become objects under a prefix."""
-    bucket, key = _open_bucket(url)
+    bucket, key = _open_bucket(url, store)
     if not is_directory:
         if url.endswith("/"):
             raise ArtifactError("it is a file, so the bucket's URL must name an object, with no final /")
@@ -135,7 +143,9 @@ def _copy(volume: Volume, path: Parts, upload: references.Upload) -> None:
             upload.write(chunk)
 
 
-def _open_bucket(url: str) -> tuple[ObjectStore, str]:
+def _open_bucket(url: str, store: ObjectStore | None) -> tuple[ObjectStore, str]:
+    if store and url.startswith(STORAGE_SCHEME):
+        return store, "/".join([KEPT_FOLDER, *parts_of(url.removeprefix(STORAGE_SCHEME))])
     if not url.startswith(BUCKET_SCHEMES):
         raise ArtifactError(f"{url!r:.200} does not begin with {', '.join(BUCKET_SCHEMES)}")
     parts = urlsplit(url)

@@ -118,7 +118,7 @@ class ActionRunner:
             attempt_ends = began + action.attempt_seconds if action.attempt_seconds else None
             return self._attempt(work, began, earliest(work.timeout_at, attempt_ends))
 
-        return await with_retries(self._run, action, attempt, attempts, work.timeout_at, work.row)
+        return await with_retries(self._run, action, attempt, attempts, work.timeout_at, work.row, work.variables)
 
     async def _attempt(self, work: Work, began: float, ends: float | None) -> Any:
         arguments = work.arguments
@@ -184,7 +184,7 @@ class ActionRunner:
             raise job.timeout_failure() from None
         except ActivityError as error:
             if error.activity == wait_for_job.name:
-                await job.release(work.arguments["keep_seconds"])
+                await job.release(work.arguments.get("keep_failed_seconds", work.arguments["keep_seconds"]))
             raise
         await job.release(work.arguments["keep_seconds"])
         return output

@@ -98,7 +98,7 @@ class Compensator:
         action, began = definition.plan.compensations[undo["number"]], run.lineage.now()
         suffix = ("" if undo["index"] is None else f"-{undo['index']}") + COMPENSATION_SUFFIX
         if action.kind != "use":
-            work = Work(undo["path"], suffix, action, undo["arguments"], began, None, row, frame.deferred)
+            work = Work(undo["path"], suffix, action, undo["arguments"], began, None, row, frame.deferred, {})
             await self._actions.perform(work)
             return
         # A template is run as a step of its own, which is in no cursor, so the next run could not resume it.

@@ -1,6 +1,7 @@
-"""Runs an item that is more than one action. From the outside in: its timeout, lock, cache, repeat and retries."""
+"""Runs an item that is more than one action. From the outside in: timeout, lock, cache, repeat, failWhen, retry."""
 
 import functools
+import json
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
@@ -65,7 +66,7 @@ class ItemRunner:
                 await run.wait_to_start(item.around)
                 run.reporter.changed()
             output = await self._once(iteration)
-            iteration.variables["steps"][item.step.name] = {"state": "Succeeded", "output": output, "error": None}
+            iteration.variables["steps"][item.step.name] = _succeeded(output)
             if run.evaluator.holds(repeat.until, iteration.variables):
                 return output
             if number + 1 == repeat.limit:
@@ -76,6 +77,16 @@ class ItemRunner:
             progress.pop("attempts", None)
 
     async def _once(self, item: Item) -> Any:
+        output = await self._with_retries(item)
+        if test := item.step.fail_when:
+            steps = {name: item.variables["steps"][name] for name in test.outer_reads}
+            steps[item.step.name] = _succeeded(output)
+            if self._run.evaluator.holds(test.condition, {**item.variables, "steps": steps}):
+                message = f"${{{test.condition.expression.source:.200}}} held for the output {json.dumps(output):.1000}"
+                raise ApplicationError(message, type="OutputRejected")
+        return output
+
+    async def _with_retries(self, item: Item) -> Any:
         run, step, action = self._run, item.step, item.step.action
         if step.compensation and not item.progress.get("started"):
             item.progress["started"] = True
@@ -84,13 +95,18 @@ class ItemRunner:
             arguments = run.evaluator.payload(action.node, item.variables, action.cost)
             deadline, deferred = item.around.deadline, item.frame.deferred
             return await self._actions.perform(
-                Work(item.path, "", action, arguments, item.began, deadline, item.row, deferred)
+                Work(item.path, "", action, arguments, item.began, deadline, item.row, deferred, item.variables)
             )
         if not action.retry:
             return await self._run_group(item)
         attempts = item.progress.setdefault("attempts", first_attempt(action, item.began))
         timeout_at = item.around.deadline if action.total_seconds else None
-        return await with_retries(run, action, lambda: self._run_group(item), attempts, timeout_at, item.row)
+        attempt = functools.partial(self._run_group, item)
+        return await with_retries(run, action, attempt, attempts, timeout_at, item.row, item.variables)
+
+
+def _succeeded(output: Any) -> dict[str, Any]:
+    return {"state": "Succeeded", "output": output, "error": None}
 
 
 def in_iteration(item: Item) -> Item:

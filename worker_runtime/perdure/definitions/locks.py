@@ -13,7 +13,8 @@ from perdure.definitions.run_state import Item, RunState
 from perdure.failures import AlreadyStarted, ApplicationError, Failure
 from perdure.messages import Signal
 from perdure.workflows import Child, workflow, workflow_named
-from perdure_model.definition.compiled import CompiledLock
+from perdure_model.definition.compiled import CompiledLock, is_lock_limit
+from perdure_model.definition.model import MAX_PARALLEL
 from perdure_protocol import locks
 
 MAX_NAME_BYTES = 500
@@ -39,6 +40,10 @@ async def with_lock(run: RunState, item: Item, lock: CompiledLock, body: Callabl
     name = run.evaluator.payload(lock.name, item.variables)
     if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
         raise ApplicationError(f"A lock's name must have from 1 to {MAX_NAME_BYTES} bytes.", type="InvalidName")
+    limit = run.evaluator.payload(lock.limit, item.variables)
+    if not is_lock_limit(limit):
+        message = f"A lock's limit must be a whole number from 1 to {MAX_PARALLEL}, not {limit!r:.80}."
+        raise ApplicationError(message + (" Use int()." if isinstance(limit, str) else ""), type="InvalidLimit")
     around = item.around
     if name in around.locks:
         return await body()
@@ -47,7 +52,7 @@ async def with_lock(run: RunState, item: Item, lock: CompiledLock, body: Callabl
         while True:
             origin = run.lineage.origin_run_id
             try:
-                return await _while_holding(run, item, name, lock.limit, body)
+                return await _while_holding(run, item, name, limit, body)
             except (_LockLost, AlreadyStarted):
                 if run.lineage.origin_run_id == origin:
                     raise

@@ -118,7 +118,7 @@ class Frame:
 
 @dataclass(slots=True)
 class Item:
-    """One item of a step that is more than one action: it has a group, a template, repeat, lock or cache."""
+    """One item of a step that is more than one action: it has a group, a template, repeat, failWhen, lock or cache."""
 
     frame: Frame
     step: CompiledStep
@@ -149,6 +149,8 @@ class Work(Struct, frozen=True):
     # The row of the run's summary that shows what it waits for.
     row: str
     deferred: list[tuple[str, list[Any]]]
+    # For `retry.when`. A compensation has none.
+    variables: Scope
 
     @property
     def timeout_at(self) -> float | None:

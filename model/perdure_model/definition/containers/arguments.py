@@ -51,6 +51,8 @@ def pod_arguments(
     arguments = {"template": template, "keep_seconds": KEEP_SECONDS}
     if isinstance(action, JobOptions):
         arguments["keep_seconds"] = action.ttl_seconds_after_finished
+        if action.ttl_seconds_after_failure is not None:
+            arguments["keep_failed_seconds"] = action.ttl_seconds_after_failure
         extras["outputs"] = artifacts.outputs_template(action.outputs or [], f"{path}.outputs", compiler)
     if isinstance(action, JobAction) and action.outputs:
         _check_can_give_outputs(action.template, f"{path}.template", compiler)
@@ -131,7 +133,7 @@ def _result(script: ScriptAction, path: str, compiler: TemplateCompiler) -> dict
         return None
     source = STDOUT
     if script.result != STDOUT:
-        source = artifacts.path_template(script.result, f"{path}.result", compiler)
+        source = artifacts.path_template(script.result, f"{path}.result", compiler, ending="/")
         if isinstance(source, str) and source.rfind("/") == 0:
             compiler.report(f"{path}.result", "must be in a directory, as in /tmp/result.json")
     elif script.source is None and not script.command:

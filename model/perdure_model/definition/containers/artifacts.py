@@ -15,6 +15,8 @@ from perdure_model.definition.template import Converted, TemplateCompiler, Text,
 # Perdure's own files in a pod.
 RESERVED_DIRECTORY = "/perdure"
 BUCKET_SCHEMES = ("s3://", "gs://", "az://", "abfs://", "abfss://")
+# In place of a bucket: the namespace's folder in the worker's storage.
+STORAGE_SCHEME = "storage://"
 
 _WEB_SCHEMES = ("http://", "https://")
 _SOURCES = ("from_", "text", "url", "bucket", "git")
@@ -27,7 +29,7 @@ _OPTIONS = {
     "unpack": ("url", "bucket"),
     "sub_path": ("from",),
     "executable": ("from", "text", "url", "bucket"),
-    "optional": ("from",),
+    "optional": ("from", "bucket"),
 }
 
 
@@ -92,7 +94,7 @@ def _source(artifact: InputArtifact, path: str, compiler: TemplateCompiler) -> A
         # A repository's name often has a slash.
         return _web_url(artifact.git, "/", artifact.secret, f"{path}.git", compiler)
     if artifact.bucket is not None:
-        return _bucket(artifact.bucket, f"{path}.bucket", compiler)
+        return _bucket(artifact.bucket, artifact.secret, path, compiler)
     if artifact.text is not None:
         return compiler.text(artifact.text, f"{path}.text")
     reference = compiler.value(artifact.from_, f"{path}.from")
@@ -106,7 +108,7 @@ def _output(artifact: OutputArtifact, path: str, compiler: TemplateCompiler) -> 
     if artifact.optional:
         compiled["optional"] = True
     if artifact.bucket is not None:
-        compiled["bucket"] = _bucket(artifact.bucket, f"{path}.bucket", compiler)
+        compiled["bucket"] = _bucket(artifact.bucket, artifact.secret, path, compiler)
     if artifact.secret is not None:
         compiled["secret"] = compiler.text(artifact.secret, f"{path}.secret")
         if artifact.bucket is None:
@@ -114,10 +116,13 @@ def _output(artifact: OutputArtifact, path: str, compiler: TemplateCompiler) -> 
     return compiled
 
 
-def _bucket(url: str, path: str, compiler: TemplateCompiler) -> Any:
-    if not url.startswith((*BUCKET_SCHEMES, "${")):
-        compiler.report(path, f"must begin with {', '.join(BUCKET_SCHEMES)} or an expression")
-    return compiler.text(url, path)
+def _bucket(url: str, secret: str | None, path: str, compiler: TemplateCompiler) -> Any:
+    schemes = (*BUCKET_SCHEMES, STORAGE_SCHEME)
+    if not url.startswith((*schemes, "${")):
+        compiler.report(f"{path}.bucket", f"must begin with {', '.join(schemes)} or an expression")
+    if secret and url.startswith(STORAGE_SCHEME):
+        compiler.report(f"{path}.secret", f"is not for {STORAGE_SCHEME}, which uses the storage's own credentials")
+    return compiler.text(url, f"{path}.bucket")
 
 
 def _web_url(url: str, unescaped: str, secret: str | None, path: str, compiler: TemplateCompiler) -> Text:

@@ -12,6 +12,10 @@ def resource_arguments(resource: ResourceAction, path: str, compiler: TemplateCo
     _check_manifest(resource, f"{path}.manifest", compiler)
     if resource.json_patch and resource.action != "patch":
         compiler.report(f"{path}.jsonPatch", "goes with action: patch")
+    if resource.owned and resource.action not in ("create", "apply"):
+        compiler.report(f"{path}.owned", "goes with action: create or apply")
+    if resource.selector is not None:
+        _check_selector(resource, f"{path}.selector", compiler)
     if resource.fail_when and not (resource.until or resource.condition):
         compiler.report(f"{path}.failWhen", "goes with until or condition")
     if resource.action == "delete" and (resource.until or resource.condition):
@@ -29,6 +33,8 @@ def resource_arguments(resource: ResourceAction, path: str, compiler: TemplateCo
     return {
         "action": resource.action,
         "manifest": compiler.value(resource.manifest, f"{path}.manifest"),
+        "selector": compiler.text(resource.selector, f"{path}.selector"),
+        "owned": resource.owned,
         "jsonPatch": compiler.value(resource.json_patch, f"{path}.jsonPatch"),
         "wait": {
             **tests,
@@ -51,13 +57,23 @@ def _compiler(context: CompileContext) -> TemplateCompiler:
     return TemplateCompiler(context, lambda read: None if read[0] == "object" else "the only variable here is object")
 
 
+def _check_selector(resource: ResourceAction, path: str, compiler: TemplateCompiler) -> None:
+    metadata = resource.manifest.get("metadata")
+    if resource.action not in ("get", "delete") or resource.until or resource.condition:
+        compiler.report(path, "goes with action: get or delete, and with no until or condition")
+    elif isinstance(metadata, dict) and metadata.get("name"):
+        compiler.report(path, "takes the place of metadata.name; keep one")
+    elif not resource.selector:
+        compiler.report(path, "is empty, so it would match every object")
+
+
 def _check_manifest(resource: ResourceAction, path: str, compiler: TemplateCompiler) -> None:
     manifest = resource.manifest
     for field in ("apiVersion", "kind"):
         if not isinstance(manifest.get(field), str):
             compiler.report(f"{path}.{field}", "is required")
     metadata = manifest.get("metadata")
-    if isinstance(metadata, str) and "${" in metadata:
+    if resource.selector is not None or (isinstance(metadata, str) and "${" in metadata):
         return
     names = ("name", "generateName") if resource.action == "create" else ("name",)
     if not isinstance(metadata, dict) or not any(metadata.get(name) for name in names):

@@ -227,6 +227,19 @@ def test_files_and_directories_go_to_a_bucket_and_come_from_it(pod, bucket):
             pod.fetch("other", bucket=url)
 
 
+def test_a_key_in_the_storage_is_optional_until_it_is_written_and_cannot_lead_outside(pod, storage):
+    for url in ("storage://cache/", "storage://cache/marker"):
+        assert not pod.fetch("cache", storage, bucket=url, optional=True).exists()
+    (pod.volume / "cache").mkdir()
+    (pod.volume / "cache/marker").write_text("done")
+    assert pod.keep("cache", storage, bucket="storage://cache") == {"url": "storage://cache/"}
+    assert (pod.fetch("again", storage, bucket="storage://cache/", optional=True) / "marker").read_text() == "done"
+    with pytest.raises(SystemExit, match="its SHA-256 digest"):
+        pod.fetch("wrong", storage, bucket="storage://cache/marker", optional=True, sha256="0" * 64)
+    with pytest.raises(SystemExit, match="leads outside"):
+        pod.fetch("runs", storage, bucket="storage://../runs/", optional=True)
+
+
 def test_a_repository_is_checked_out_at_a_branch_a_tag_or_a_commit(pod, tmp_path, monkeypatch):
     def commit(text):
         (tmp_path / "origin/version").write_text(text)

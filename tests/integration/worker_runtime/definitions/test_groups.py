@@ -244,6 +244,60 @@ async def test_a_retry_has_a_condition(engine, condition, attempts):
     assert len(engine.log) == attempts
 
 
+@pytest.mark.parametrize(("longest", "attempts"), [("1h", 3), ("10ms", 1)])
+async def test_a_retrys_condition_sees_the_steps_variables_and_how_long_the_attempt_took(engine, longest, attempts):
+    definition = """
+    steps:
+    - {name: most, set: 3}
+    - name: g
+      forEach: {items: ["${input}"]}
+      retry:
+        maxAttempts: 10
+        initialInterval: 1ms
+        when: ${attempt < steps.most.output && attemptDuration < duration(item)}
+      steps: [{name: a, activity: {name: note}}, {name: b, sleep: 20ms}, {name: c, fail: {message: Broken}}]
+    """
+    assert "Broken" in (await engine.failure(await engine.start(definition, longest))).message
+    assert len(engine.log) == attempts
+
+
+async def test_step_defaults_apply_to_the_steps_that_set_none(engine):
+    handle = await engine.start("""
+    stepDefaults: {timeout: 77s, retry: {maxAttempts: 5, initialInterval: 1ms}}
+    steps:
+    - {name: a, activity: {name: refuse, args: [a, 4]}}
+    - {name: b, activity: {name: refuse, input: b}, retry: {maxAttempts: 1}, timeout: 99s, continueOnError: true}
+    - {name: c, steps: [{name: d, activity: {name: note, input: d}}, {name: e, fail: {message: Once}}]}
+    """)
+    await engine.failure(handle)
+    assert engine.log == ["refused a"] * 5 + ["refused b", "d"]
+    scheduled = [event.activity_task_scheduled_event_attributes for event in (await handle.history()).events]
+    assert [each.start_to_close_timeout.seconds for each in scheduled if each.activity_id] == [77, 99, 77]
+
+
+async def test_an_output_that_meets_fail_when_fails_its_step_and_is_not_cached(engine):
+    definition = """
+    steps:
+    - {name: most, set: 2}
+    - name: each
+      forEach: {items: [1, 3], parallelism: 1}
+      activity: {name: note, input: "${item}"}
+      failWhen: ${steps.each.output > steps.most.output}
+      cache: {key: "${item}"}
+      continueOnError: true
+    - name: poll
+      set: ${iteration}
+      failWhen: ${steps.poll.output == steps.most.output}
+      repeat: {until: "${false}"}
+      continueOnError: true
+    output: ["${steps.each.output}", "${steps.each.error.type}", "${steps.poll.error.message}"]
+    """
+    message = "${steps.poll.output == steps.most.output} held for the output 2"
+    for _ in range(2):
+        assert await engine.run(definition) == [[1, None], "OutputRejected", message]
+    assert engine.log == [1, 3, 3]
+
+
 async def test_a_signal_that_does_not_come_gives_its_default(engine):
     handle = await engine.start("""
     steps:

@@ -54,14 +54,23 @@ async def test_runs_take_a_lock_in_turn_however_each_ends(engine):
     ]
 
 
-async def test_a_semaphore_admits_its_limit(engine):
-    handle = await engine.start("""
+async def test_a_limit_from_an_expression_is_checked(engine):
+    handle = await engine.start("steps: [{name: a, set: 1, lock: {name: pool, limit: '${input}'}}]", "2")
+    assert "from 1 to 1000, not '2'. Use int()." in (await engine.failure(handle)).message
+
+
+@pytest.mark.parametrize("limit", ["2", "${int('2')}"])
+async def test_a_semaphore_admits_its_limit(engine, limit):
+    definition = """
     steps:
     - name: each
       forEach: {items: [a, b, c, d]}
-      lock: {name: pool, limit: 2}
+      lock:
+        name: pool
+        limit: LIMIT
       activity: {name: hold, input: "${item}"}
-    """)
+    """
+    handle = await engine.start(definition.replace("LIMIT", limit))
     await eventually(lambda: engine.running == 2)
     await engine.summary(handle)
     for name in "abcd":

@@ -65,7 +65,16 @@ def spec(text):
         ("{name: a, waitForSignal: {name: x, default: 1}}", "[0].waitForSignal.default", "needs a timeout"),
         ("{name: a, set: '${configMaps[input.name]}'}", "[0].set", "name the ConfigMap"),
         ("{name: a, set: 1, lock: {name: '${itme}'}}", "[0].lock.name", "no variable itme"),
-        ("{name: a, set: 1, lock: {name: x, limit: 0}}", "[0].lock.limit", "greater than or equal to 1"),
+        ("{name: a, set: 1, lock: {name: x, limit: 0}}", "[0].lock.limit", "from 1 to 1000"),
+        ("{name: a, set: 1, lock: {name: x, limit: '2'}}", "[0].lock.limit", "a whole number"),
+        ("{name: a, set: 1, failWhen: broken}", "[0].failWhen", "must be one expression"),
+        ("{name: a, set: 1, failWhen: '${steps.b.output}'}", "[0].failWhen", "no step 'b'"),
+        ("{name: a, sleep: 1s, retry: {when: '${item}'}}", "[0].retry.when", "only inside a step that has forEach"),
+        (
+            "{name: a, set: 1, compensate: {sleep: 1s, retry: {when: '${input}'}}}",
+            "[0].compensate.retry.when",
+            "sees only attempt",
+        ),
         ("{name: a, set: 1, cache: {maxAge: 1h}}", "[0].cache.key", "required"),
         ("{name: a, set: 1, cache: {key: 1}, compensate: {set: 1}}", "[0].cache", "cannot go with compensate"),
         ("{name: a, volume: {size: 1Gi}, cache: {key: 1}}", "[0].cache", "gone when its group ends"),
@@ -170,3 +179,17 @@ def test_references_are_found_at_any_depth():
 )
 def test_a_path_is_named_with_or_without_its_numbers(wanted, is_named):
     assert names_step("a[3]/b#2/c", wanted) == is_named
+
+
+@pytest.mark.parametrize(
+    ("defaults", "problem"),
+    [
+        ("timeout: 0s", "stepDefaults.timeout: must be at least 1ms"),
+        ("retry: {initialInterval: 0s}", "stepDefaults: retry.initialInterval must be more than zero"),
+        ("timout: 1s", "stepDefaults.timout: unknown field; did you mean timeout?"),
+    ],
+)
+def test_a_problem_in_the_step_defaults_is_reported_once(defaults, problem):
+    steps = "[{name: a, activity: {name: x}}, {name: b, activity: {name: x}}]"
+    [found] = problems(f"{{stepDefaults: {{{defaults}}}, steps: {steps}}}")
+    assert found.startswith(problem)

@@ -43,6 +43,7 @@ def problems_in(action, more=""):
         ("inputs: [{path: /a, git: 'git@example.com:a'}]", "inputs[0].git: must begin with http://"),
         ("inputs: [{path: /a, git: '${input}', secret: s}]", "inputs[0].git: an expression chooses the host"),
         ("inputs: [{path: /a, bucket: 'file:///etc'}]", "inputs[0].bucket: must begin with s3://"),
+        ("inputs: [{path: /a, bucket: 'storage://a', secret: s}]", "inputs[0].secret: is not for storage://"),
         ("outputs: [{name: a, path: /a/}, {name: a, path: /b/}]", "outputs[1].name: another has the name a"),
         ("outputs: [{name: a, path: /a/, secret: s}]", "outputs[0].secret: goes with bucket"),
     ],
@@ -64,6 +65,10 @@ def test_a_wrong_script_is_reported_with_its_path(fields, problem):
         (f"resource: {{{OBJECT}, until: status.ready}}", "until: must be one expression"),
         (f"resource: {{{OBJECT}, failWhen: '${{object.x}}'}}", "failWhen: goes with until or condition"),
         (f"resource: {{{OBJECT}, jsonPatch: [{{}}]}}", "jsonPatch: goes with action: patch"),
+        (f"resource: {{{OBJECT}, action: get, owned: true}}", "owned: goes with action: create or apply"),
+        (f"resource: {{{OBJECT}, selector: a=b}}", "selector: goes with action: get or delete"),
+        (f"resource: {{{OBJECT}, action: get, selector: a=b}}", "selector: takes the place of metadata.name"),
+        ("resource: {manifest: {apiVersion: v1, kind: Pod}, action: delete, selector: ''}", "match every object"),
         (f"resource: {{{OBJECT}, action: delete, condition: Ready}}", "a delete waits until the object has gone"),
     ],
 )

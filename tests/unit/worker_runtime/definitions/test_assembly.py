@@ -168,3 +168,9 @@ async def test_the_secret_of_a_transfer_is_masked_only_in_that_transfers_log():
     spec = pod_of(fields, ARTIFACT)
     assert await masked() == await masked("perdure-fetch") == "true ***"
     assert await masked("perdure-fetch-0") == "*** ***"
+
+
+def test_a_key_in_the_storage_is_moved_with_the_storages_credentials():
+    spec = pod_of("inputs: [{path: /in, bucket: '${input}'}]", "storage://cache/")
+    [fetcher] = spec["initContainers"]
+    assert (fetcher["command"][-1], fetcher["envFrom"]) == ("s3://b/ns", [{"secretRef": {"name": "storage-keys"}}])

@@ -7,7 +7,12 @@ import pytest
 from perdure import ApplicationError
 from perdure.definitions.containers.job_logs import read_page
 from perdure.definitions.containers.lines import lines_of
-from perdure.definitions.containers.results import MAX_RESULT_BYTES, RESULT_PROGRAM, parse_result
+from perdure.definitions.containers.results import (
+    DIRECTORY_RESULT_PROGRAM,
+    MAX_RESULT_BYTES,
+    RESULT_PROGRAM,
+    parse_result,
+)
 from perdure.definitions.masking import SecretMasker
 from perdure_model.presentation.step_logs import LogCursor, LogRequest
 from perdure_protocol.limits import PAYLOAD_BYTES
@@ -41,6 +46,28 @@ def test_a_result_is_read_in_its_format_and_masked(result_of):
 def test_a_result_that_is_not_whole_text_fails(result_of, content, cut, message):
     with pytest.raises(ApplicationError, match=message):
         result_of(content, "json", cut)
+
+
+def test_a_directory_gives_its_files_by_name(tmp_path):
+    def result(result_format, cut=None):
+        log = subprocess.check_output(["sh", "-c", DIRECTORY_RESULT_PROGRAM, "sh", f"{tmp_path}/"])
+        mask = SecretMasker()
+        mask.add(b"s3cret")
+        return parse_result(log[:cut], result_format, mask)
+
+    assert result("text") == {}
+    (tmp_path / "folder").mkdir()
+    for name, text in {"-n $(id)": "1\n", "é" * 100: '"s3cret"', ".hidden": "2"}.items():
+        (tmp_path / name).write_text(text)
+    assert result("json") == {"-n $(id)": 1, "é" * 100: "***"}
+    with pytest.raises(ApplicationError, match="is lost"):
+        result("json", cut=-4)
+    (tmp_path / "empty").touch()
+    assert result("text")["empty"] == ""
+    for name in "abc":
+        (tmp_path / name).write_bytes(b"x" * MAX_RESULT_BYTES)
+        with pytest.raises(ApplicationError, match="larger than 1 MiB"):
+            result("text")
 
 
 def log_of(texts, per_second):

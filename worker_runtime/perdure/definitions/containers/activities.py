@@ -27,5 +27,7 @@ create_volume = activity_named("perdure.volume.create", retry=_RETRY_FOREVER, ca
 remove_volume = activity_named("perdure.volume.remove")
 
 read_resource = activity_named("perdure.resource.get", retry=_RETRY_FOREVER)
+list_resources = activity_named("perdure.resource.list", retry=_RETRY_FOREVER)
+find_owner = activity_named("perdure.resource.owner", retry=_RETRY_FOREVER)
 change_resource = activity_named("perdure.resource.change", retry=_RETRY_FOREVER, cancellation="wait")
 wait_for_resource = activity_named(RESOURCE_WAIT_ACTIVITY, retry=_RETRY_FOREVER, timeout=_A_YEAR)

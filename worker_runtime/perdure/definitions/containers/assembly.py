@@ -17,12 +17,12 @@ from pydantic import ValidationError
 from perdure.artifacts.references import Reference
 from perdure.definitions.containers import pods
 from perdure.definitions.containers.mounts import Mounts
-from perdure.definitions.containers.results import RESULT_PROGRAM
+from perdure.definitions.containers.results import DIRECTORY_RESULT_PROGRAM, RESULT_PROGRAM
 from perdure.definitions.containers.settings import StepSettings
 from perdure.definitions.kube import Object
 from perdure.failures import ApplicationError
 from perdure_model.definition.containers.arguments import STDOUT
-from perdure_model.definition.containers.artifacts import RESERVED_DIRECTORY, path_problem
+from perdure_model.definition.containers.artifacts import RESERVED_DIRECTORY, STORAGE_SCHEME, path_problem
 
 MAX_INPUT_ARTIFACTS = 2000
 
@@ -55,7 +55,7 @@ class Extras:
         paths = [each["path"] for each in declared if not each.get("source")]
         paths += [each["path"].removesuffix("/") for each in self.outputs]
         if self.result and self.result["from"] != STDOUT:
-            paths.append(self.result["from"])
+            paths.append(self.result["from"].removesuffix("/"))
         for problem in filter(None, map(path_problem, paths)):
             raise _invalid(f"{problem}.")
         self.texts = [each for each in declared if "text" in each]
@@ -184,15 +184,16 @@ class _Assembly:
     def _result_reader(self, path: str) -> Object:
         """Of the step's own image, so that a script with no artifacts needs no other."""
         inherited = ("image", "imagePullPolicy", "securityContext", "resources")
+        program = DIRECTORY_RESULT_PROGRAM if path.endswith("/") else RESULT_PROGRAM
         return {field: self._main[field] for field in inherited if field in self._main} | {
             "name": pods.RESULT_CONTAINER,
-            "command": ["sh", "-c", RESULT_PROGRAM, "sh", path.replace("$", "$$")],
+            "command": ["sh", "-c", program, "sh", path.replace("$", "$$")],
             "volumeMounts": [self._mounts.covering(path)],
         }
 
 
 def _is_stored(transfer: Object) -> bool:
-    return not transfer.keys() & {"url", "bucket", "git"}
+    return not transfer.keys() & {"url", "bucket", "git"} or transfer.get("bucket", "").startswith(STORAGE_SCHEME)
 
 
 def _directory_to_share(output: str) -> str:

@@ -37,17 +37,26 @@ async def run_resource_step(step: str, request: dict[str, Any]) -> Any:
         each.options(summary=step)
         for each in (activities.read_resource, activities.change_resource, activities.wait_for_resource)
     )
+    if request["selector"] is not None:
+        selected = await activities.list_resources.options(summary=step)(manifest, request["selector"])
+        return selected if action == "get" else await _delete(selected, change, wait_for)
     waits = bool(wait["until"] or wait["condition"])
     if action == "get":
         return await (wait_for(manifest, wait) if waits else read(manifest))
     if action == "delete":
-        # The history then has the object's uid, so a repeat cannot delete a later object of the same name.
-        if found := await read(manifest):
-            await change(action, _identity(found), None)
-            await wait_for(_identity(found), None)
-        return None
-    found = await change(action, manifest, request["jsonPatch"])
+        found = await read(manifest)
+        return await _delete([found] if found else [], change, wait_for)
+    owner = [await activities.find_owner.options(summary=step)()] if request["owned"] else []
+    found = await change(action, manifest, request["jsonPatch"], *owner)
     return await wait_for(_identity(found), wait) if waits else found
+
+
+async def _delete(objects: list[dict[str, Any]], change: Activity[..., Any], wait_for: Activity[..., Any]) -> None:
+    """The history has each object's uid by now, so a repeat cannot delete a later object of the same name."""
+    for found in objects:
+        await change("delete", _identity(found), None)
+    for found in objects:
+        await wait_for(_identity(found), None)
 
 
 def _identity(found: dict[str, Any]) -> dict[str, Any]:

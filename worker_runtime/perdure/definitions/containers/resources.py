@@ -19,6 +19,7 @@ from perdure_model.definition.expression.meter import ExpressionError
 from perdure_model.definition.template import spelling_hint
 
 FAILED = "ResourceFailed"
+MAX_SELECTED = 200
 
 # The marks of the latest steps that created the object or gave it a JSON Patch, by which a repeat knows its own work.
 _MARKS_ANNOTATION = "perdure.io/changed-by"
@@ -42,21 +43,18 @@ class Resource:
     @classmethod
     async def locate(cls, api: NamespacedKubeClient, manifest: Object, scope: str) -> Self:
         """`scope` is how far the worker lets steps reach."""
-        if scope not in RESOURCE_SCOPES:
-            raise _refused("This worker runs no resource steps. Set PERDURE_RESOURCES to namespace or cluster.")
-        _check_names(manifest)
-        version, kind = manifest["apiVersion"], manifest["kind"]
-        prefix = f"/apis/{version}" if "/" in version else f"/api/{version}"
-        listed = (await api.get(prefix) or {}).get("resources", [])
-        kinds = {each["kind"]: each for each in listed if "/" not in each["name"]}
-        if kind not in kinds:
-            raise _invalid(f"The cluster has no kind {kind:.80} in {version}{spelling_hint(kind, kinds)}")
-        namespace = (manifest["metadata"].get("namespace") or api.namespace) if kinds[kind]["namespaced"] else None
-        if scope != "cluster" and namespace != api.namespace:
-            raise _refused(f"PERDURE_RESOURCES keeps this worker's steps in the namespace {api.namespace}.")
-        if namespace:
-            api, prefix = api.in_namespace(namespace), f"{prefix}/namespaces/{namespace}"
-        return cls(api, f"{prefix}/{kinds[kind]['name']}", manifest)
+        _check_kind(manifest)
+        _check_name(manifest["metadata"])
+        return cls(*await _collection_of(api, manifest, scope), manifest)
+
+    def add_owner(self, reference: Object, namespace: str) -> None:
+        """`namespace` is the owner's. Kubernetes would at once delete an object of another, as an orphan."""
+        if f"/namespaces/{namespace}/" not in self._collection:
+            raise _invalid(f"Only an object in the namespace {namespace} can be owned.")
+        others = self._manifest["metadata"].get("ownerReferences") or []
+        if not isinstance(others, list):
+            raise _invalid("The manifest's ownerReferences must be a list.")
+        self._manifest["metadata"]["ownerReferences"] = [*others, reference]
 
     async def read(self) -> Object | None:
         self._require_name()
@@ -170,18 +168,66 @@ class Resource:
                 raise
 
 
-def _check_names(manifest: Object) -> None:
+async def select(api: NamespacedKubeClient, manifest: Object, selector: str, scope: str) -> list[Object]:
+    """The objects of the manifest's kind and namespace whose labels match."""
+    if not selector.strip():
+        raise _invalid("The selector is empty, so it would match every object.")
+    manifest = {"metadata": {}} | manifest
+    _check_kind(manifest)
+    api, collection = await _collection_of(api, manifest, scope)
+    listed = json.loads(await api.send("GET", collection, labelSelector=selector, limit=MAX_SELECTED + 1))
+    if len(listed["items"]) > MAX_SELECTED or listed["metadata"].get("continue"):
+        raise _invalid(f"More than {MAX_SELECTED} objects match {selector:.200}.")
+    # The items of a built-in kind's list do not say their kind.
+    return [_shown(each | {"apiVersion": manifest["apiVersion"], "kind": manifest["kind"]}) for each in listed["items"]]
+
+
+async def owner_reference(api: NamespacedKubeClient, workflow_id: str) -> Object:
+    """A reference to the WorkflowExecution that is named as the workflow is."""
+    # The resources' models are slow to import, and most workers never need them.
+    from perdure_model.resources.common import API_VERSION
+    from perdure_model.resources.kinds import EXECUTION
+
+    found = await api.get(f"/apis/{API_VERSION}/namespaces/{api.namespace}/{EXECUTION.plural}", workflow_id)
+    if not found or found["spec"].get("workflowId", workflow_id) != workflow_id:
+        raise _invalid(f"owned needs the run to have a WorkflowExecution with the name {workflow_id:.300}.")
+    return {"apiVersion": API_VERSION, "kind": EXECUTION.name, "name": workflow_id, "uid": found["metadata"]["uid"]}
+
+
+async def _collection_of(api: NamespacedKubeClient, manifest: Object, scope: str) -> tuple[NamespacedKubeClient, str]:
+    """A client for the manifest's namespace, and the path of its kind's objects there."""
+    if scope not in RESOURCE_SCOPES:
+        raise _refused("This worker runs no resource steps. Set PERDURE_RESOURCES to namespace or cluster.")
+    version, kind = manifest["apiVersion"], manifest["kind"]
+    prefix = f"/apis/{version}" if "/" in version else f"/api/{version}"
+    listed = (await api.get(prefix) or {}).get("resources", [])
+    kinds = {each["kind"]: each for each in listed if "/" not in each["name"]}
+    if kind not in kinds:
+        raise _invalid(f"The cluster has no kind {kind:.80} in {version}{spelling_hint(kind, kinds)}")
+    namespace = (manifest["metadata"].get("namespace") or api.namespace) if kinds[kind]["namespaced"] else None
+    if scope != "cluster" and namespace != api.namespace:
+        raise _refused(f"PERDURE_RESOURCES keeps this worker's steps in the namespace {api.namespace}.")
+    if namespace:
+        api, prefix = api.in_namespace(namespace), f"{prefix}/namespaces/{namespace}"
+    return api, f"{prefix}/{kinds[kind]['name']}"
+
+
+def _check_kind(manifest: Object) -> None:
     """These go into the request's path, and expressions may have given them."""
     version, kind, metadata = manifest["apiVersion"], manifest["kind"], manifest["metadata"]
     if not isinstance(version, str) or not _API_VERSION.fullmatch(version) or not isinstance(kind, str):
         raise _invalid(f"{version!r:.80} and {kind!r:.80} are not an apiVersion and a kind.")
     if not isinstance(metadata, dict) or not isinstance(metadata.get("annotations") or {}, dict):
         raise _invalid("The manifest's metadata, and its annotations, must be mappings.")
-    name, namespace = metadata.get("name") or metadata.get("generateName"), metadata.get("namespace")
-    if not isinstance(name, str) or name in (".", "..") or not re.fullmatch(r"[^/%,=\\]+", name):
-        raise _invalid(f"{name!r:.80} is not the name of an object.")
+    namespace = metadata.get("namespace")
     if namespace and not (isinstance(namespace, str) and _NAMESPACE.fullmatch(namespace)):
         raise _invalid(f"{namespace!r:.80} is not the name of a namespace.")
+
+
+def _check_name(metadata: Object) -> None:
+    name = metadata.get("name") or metadata.get("generateName")
+    if not isinstance(name, str) or name in (".", "..") or not re.fullmatch(r"[^/%,=\\]+", name):
+        raise _invalid(f"{name!r:.80} is not the name of an object.")
 
 
 def _has_condition(found: Object, kind: str) -> bool:

@@ -15,12 +15,22 @@ from perdure.definitions.outputs import parse_output
 from perdure.failures import ApplicationError
 
 MAX_RESULT_BYTES = 1 << 20
-_END = b"end"
+# None of these can be a word of base64.
+_END, _DIRECTORY, _FILE = b"end", b"dir", b"-"
+# Base64 and the files' names take this much at most, for any result that is not too large.
+_MAX_LOG_BYTES = 2 * MAX_RESULT_BYTES
 
 # In base64, which a container runtime passes on unchanged. The last word shows that the log is whole.
 RESULT_PROGRAM = (
     'if [ ! -f "$1" ] || [ ! -r "$1" ]; then echo "The script left no file $1 to take its result from."; exit 1; fi; '
     f'head -c {MAX_RESULT_BYTES + 1} "$1" | base64 && echo {_END.decode()}'
+)
+# The same for each file of a directory, after its name.
+DIRECTORY_RESULT_PROGRAM = (
+    'cd "$1" || exit 1; '
+    f'(echo {_DIRECTORY.decode()}; for file in *; do [ -f "$file" ] || continue; '
+    f'echo {_FILE.decode()}; printf %s "$file" | base64; echo {_FILE.decode()}; base64 < "$file" || exit; '
+    f"done; echo {_END.decode()}) | head -c {_MAX_LOG_BYTES}"
 )
 
 
@@ -44,21 +54,32 @@ async def read_output(api: NamespacedKubeClient, job: Object, pod: Object, mask:
 
 
 def parse_result(log: bytes, result_format: str, mask: SecretMasker) -> Any:
-    *encoded, last = log.split() or [b""]
+    *words, last = log.split() or [b""]
+    is_directory = words[:1] == [_DIRECTORY]
     try:
-        data = base64.b64decode(b"".join(encoded), validate=True)
+        parts = [base64.b64decode(each, validate=True) for each in b"".join(words[is_directory:]).split(_FILE)]
     except binascii.Error:
-        last = b""
+        parts, last = [], b""
+    if len(log) >= _MAX_LOG_BYTES or sum(map(len, parts)) > MAX_RESULT_BYTES:
+        raise _invalid(f"The result is larger than {MAX_RESULT_BYTES >> 20} MiB. Give it as an artifact, in outputs.")
     if last != _END:
         raise _invalid("The result is lost: the pod's log has been removed from its node, or cut short.")
-    if len(data) > MAX_RESULT_BYTES:
-        raise _invalid(f"The result is larger than {MAX_RESULT_BYTES >> 20} MiB. Give it as an artifact, in outputs.")
+    if not is_directory:
+        return _parse_file(parts[0], result_format, mask, "The result")
+    names = [mask.text(name.decode(errors="replace")) for name in parts[1::2]]
+    return {
+        name: _parse_file(data, result_format, mask, f"The result's file {name}")
+        for name, data in zip(names, parts[2::2], strict=True)
+    }
+
+
+def _parse_file(data: bytes, result_format: str, mask: SecretMasker, what: str) -> Any:
     try:
         text = data.decode()
     except UnicodeDecodeError:
-        raise _invalid("The result is not UTF-8 text. Give it as an artifact, in outputs.") from None
+        raise _invalid(f"{what} is not UTF-8 text. Give it as an artifact, in outputs.") from None
     if result_format == "json":
-        return mask.json(parse_output(text, "The result"))
+        return mask.json(parse_output(text, what))
     text = mask.text(text).removesuffix("\n")
     if result_format == "lines":
         return text.split("\n") if text else []

@@ -7,10 +7,11 @@ from typing import Any
 
 from perdure.activities import Activity
 from perdure.activity_context import activity_info, heartbeat, release_slot
+from perdure.artifacts.references import KEPT_FOLDER
 from perdure.artifacts.run_storage import RunStorage
 from perdure.client.client import Client
 from perdure.definitions import kube
-from perdure.definitions.containers import activities, jobs, pods, secrets, volumes
+from perdure.definitions.containers import activities, jobs, pods, resources, secrets, volumes
 from perdure.definitions.containers.activities import ORIGIN_HEADER
 from perdure.definitions.containers.assembly import Extras, StorageFolder, assemble
 from perdure.definitions.containers.job_logs import JobLogs
@@ -46,6 +47,8 @@ class ContainerRunner:
             activities.create_volume.implemented_by(self._create_volume),
             activities.remove_volume.implemented_by(self._remove_volume),
             activities.read_resource.implemented_by(self._read_resource),
+            activities.list_resources.implemented_by(self._list_resources),
+            activities.find_owner.implemented_by(self._find_owner),
             activities.change_resource.implemented_by(self._change_resource),
             activities.wait_for_resource.implemented_by(self._wait_for_resource),
         ]
@@ -96,8 +99,9 @@ class ContainerRunner:
         folder = f"runs/{attempt.run_id}/artifacts"
         if store.directory:
             # The pod may run as any user.
-            (store.directory / folder).mkdir(parents=True, exist_ok=True)
-            (store.directory / folder).chmod(0o777)
+            for written in (folder, KEPT_FOLDER):
+                (store.directory / written).mkdir(parents=True, exist_ok=True)
+                (store.directory / written).chmod(0o777)
         return StorageFolder(store.location, store.directory, f"{folder}/{job}")
 
     async def _metadata(self, name: str, is_owned: bool) -> Object:
@@ -151,9 +155,23 @@ class ContainerRunner:
         async with self._connection.connect() as api:
             return await (await Resource.locate(api, manifest, self._settings.resources)).read()
 
-    async def _change_resource(self, action: str, manifest: Object, json_patch: list[Object] | None) -> Any:
+    async def _list_resources(self, manifest: Object, selector: str) -> Any:
+        async with self._connection.connect() as api:
+            return await resources.select(api, manifest, selector, self._settings.resources)
+
+    async def _find_owner(self) -> Object:
+        attempt = activity_info()
+        run = await self._client.handle(attempt.workflow_id, run_id=attempt.run_id).describe()
+        async with self._connection.connect() as api:
+            return await resources.owner_reference(api, run.raw.root_execution.workflow_id)
+
+    async def _change_resource(
+        self, action: str, manifest: Object, json_patch: list[Object] | None, owner: Object | None = None
+    ) -> Any:
         async with self._connection.connect() as api:
             resource = await Resource.locate(api, manifest, self._settings.resources)
+            if owner:
+                resource.add_owner(owner, self._client.namespace)
             return await resource.change(action, json_patch, activity_info().idempotency_key)
 
     async def _wait_for_resource(self, manifest: Object, wait: Object | None) -> Any:
