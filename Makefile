@@ -81,7 +81,7 @@ bench: setup
 setup: $(OWN_UV)
 	$(OWN_UV) sync --locked
 
-tools:
+tools: $(OWN_UV)
 	scripts/install_tools.sh
 
 # Debian's Python may have either of pip and venv without the other.
