@@ -5,6 +5,7 @@ Each host does this for its own shards. Runs are compared with the current polic
 
 import asyncio
 import contextlib
+import logging
 from typing import NamedTuple
 
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
@@ -20,9 +21,11 @@ from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.layout import RunName
 from perdure_controller.storage.segments import ArchiveSegments, ExpiredRun
 from perdure_controller.storage.sql.claims import Tokens
-from perdure_protocol.errors import Unavailable
+from perdure_protocol.errors import RETRYABLE, Unavailable
 from perdure_protocol.limits import MIB
 from perdure_protocol.util.units import SECOND
+
+log = logging.getLogger(__name__)
 
 _OPEN_STATUSES = (
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_UNSPECIFIED,
@@ -164,8 +167,13 @@ class DatabaseRetention:
         self._expiry = expiry
 
     async def sweep(self) -> None:
-        passed_over = await self._mover.sweep()
-        is_behind = False
+        passed_over, is_behind = 0, False
+        try:
+            passed_over = await self._mover.sweep()
+        except RETRYABLE as error:
+            # Expiry must go on, since it may be what makes room. After a failed write it needs shards claimed again.
+            log.debug("Runs were left in the store: %s", error)
+            await asyncio.sleep(_PAUSE_SECONDS)
         # While the archive is down, each attempt reads a segment's runs from the database for nothing.
         with contextlib.suppress(Unavailable):
             is_behind = await self._expiry.sweep()

@@ -27,6 +27,8 @@ from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import RETRYABLE, NotFound, Unavailable
 from perdure_protocol.limits import MIB
 from perdure_protocol.proto.records_pb2 import CurrentExecution
+from perdure_protocol.util.backoff import Backoff
+from perdure_protocol.util.logs import log_fields
 from perdure_protocol.util.units import SECOND
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,15 @@ _FIRST_PAGE_RUNS = 16
 _MAX_PAGE_RUNS = 256
 _BATCH_BYTES = 8 * MIB
 _CORRUPT_RETRY = 600 * SECOND
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1, 300
+
+
+@dataclass(slots=True)
+class _Retry:
+    """When a run is next tried, after a write of it has failed."""
+
+    at: int = 0
+    backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS))
 
 
 @dataclass(slots=True)
@@ -81,24 +92,37 @@ class Mover:
         # receipts to grow old, unless they expire first, and those that cannot be read.
         self._waiting: dict[bytes, int] = {}
         self._corrupt: dict[bytes, int] = {}
+        # The runs of a batch that failed move one at a time, since its size or any one of them may be the cause.
+        self._retries: dict[bytes, _Retry] = {}
         # How many runs are loaded at once. A run's size is not known before its load, so this follows the last page.
         self._page_runs = _FIRST_PAGE_RUNS
 
     async def sweep(self) -> int:
-        """Returns how many runs it passed over."""
+        """Returns how many runs it passed over. It stops at the first batch that the database does not take."""
         now, passed_over = self._runs.clock.now(), 0
         self._waiting = {key: until for key, until in self._waiting.items() if until > now}
         self._corrupt = {key: until for key, until in self._corrupt.items() if until > now}
+        forget_before = now - _MAX_RETRY_SECONDS * SECOND
+        self._retries = {key: retry for key, retry in self._retries.items() if retry.at > forget_before}
         if any(map(self._finished.accepts, self._finished.claims.tokens)):
             async for items in self._store.reader.scan(prefix_range(CLOSED)):
                 keys = [item.key for item in items if self._is_due(item.key)]
                 passed_over += len(items) - len(keys)
-                while keys:
-                    page, keys = keys[: self._page_runs], keys[self._page_runs :]
-                    await self._move_page(page)
+                await self._move_all(keys)
         return passed_over
 
+    async def _move_all(self, keys: list[bytes]) -> None:
+        retried = [key for key in keys if key in self._retries]
+        untried = [key for key in keys if key not in self._retries]
+        while untried:
+            page, untried = untried[: self._page_runs], untried[self._page_runs :]
+            await self._move_page(page)
+        for key in retried:
+            await self._move_page([key])
+
     def _is_due(self, key: bytes) -> bool:
+        if key in self._retries and self._retries[key].at > self._runs.clock.now():
+            return False
         if key in self._corrupt or (key in self._waiting and not self._has_expired(key)):
             return False
         namespace, workflow_id, _ = parse_run_name(key)
@@ -155,8 +179,21 @@ class Mover:
         last_of_id = {cached.workflow: cached for cached in sorted(batch, key=_closed_at)}
         read = await asyncio.gather(*(self._read(cached, last_of_id[cached.workflow] is cached) for cached in batch))
         moves = [move for move in read if move and move.is_valid()]
-        refused = await self._finished.store([_as_finished(move) for move in moves])
+        try:
+            refused = await self._finished.store([_as_finished(move) for move in moves])
+        except Unavailable:
+            for move in moves:
+                self._retry_later(move.cached)
+            raise
         await asyncio.gather(*(self._delete_keys(move) for move in moves if move.cached.run.run_id not in refused))
+
+    def _retry_later(self, cached: CachedRun) -> None:
+        retry = self._retries.setdefault(checkpoint.closed_key(cached.run, cached.keys), _Retry())
+        delay = retry.backoff.step()
+        retry.at = self._runs.clock.now() + int(delay * SECOND)
+        if delay == _MAX_RETRY_SECONDS:
+            fields = log_fields(cached.run.workflow_id, cached.run.run_id)
+            log.warning("The database keeps failing to take this run, which stays in the store", extra=fields)
 
     async def _read(self, cached: CachedRun, with_receipts: bool) -> _Move | None:
         move = _Move(cached, cached.run.version, _current_execution(cached))

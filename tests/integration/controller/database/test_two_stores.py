@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from perdure_cluster.database.interface import DatabaseUnavailable, Insert
 from perdure_controller.queues.mover import Mover
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.reader import RunReader
@@ -15,9 +16,11 @@ from perdure_protocol.storage_limit import storage_limit
 from perdure_protocol.tuning import DEFAULT_TUNING
 from tests.integration import workflows as w
 from tests.integration.harness import finished, start, until_counted
+from tests.support.processes import eventually
 
 # Each commit is a checkpoint, so runs get keys and are left to the mover.
 NO_LOG = replace(DEFAULT_TUNING, log_runs=0)
+FINISHED = ["first", "second", "third"]
 
 
 async def back_up_store(harness):
@@ -113,6 +116,58 @@ async def test_a_workflow_that_waits_for_room_keeps_no_other_from_moving(harness
     keep_waiting_for_room(monkeypatch, "stuck")
     released.set()
     await harness.until_moved("other")
+
+
+def time_out_writes(harness, monkeypatch, is_too_slow):
+    """Fails a write if `is_too_slow` holds of the ids of the finished runs in it. Returns those of each failure."""
+    write, failures = harness.database.write, []
+
+    async def write_unless_too_slow(statements):
+        inserts = [each for each in statements if isinstance(each, Insert) and each.table == "runs"]
+        # Only a finished run's row has a current execution.
+        ids = [id for each in inserts for row in each.rows if row[-2] for id in FINISHED if id.encode() in row]
+        if ids and is_too_slow(ids):
+            failures.append(ids)
+            raise DatabaseUnavailable("no answer came in time")
+        await write(statements)
+
+    monkeypatch.setattr(harness.database, "write", write_unless_too_slow)
+    return failures
+
+
+async def test_runs_expire_while_no_run_can_move(harness, monkeypatch):
+    monkeypatch.setattr("perdure_controller.queues.mover._FIRST_RETRY_SECONDS", 0)
+    client = await harness.start(tuning=replace(NO_LOG, shards=1))
+    await finished(client, w.steps, 1, id="old")
+    await harness.until_moved("old")
+    failures = time_out_writes(harness, monkeypatch, lambda ids: True)
+    await finished(client, w.steps, 1, id="first")
+    await eventually(lambda: failures)
+
+    harness.skip(8 * 86_400)
+
+    await harness.until_gone("/old/")
+    assert await client.handle("first").result() == [0]
+
+
+@pytest.mark.parametrize(
+    ("is_too_slow", "left"),
+    [(lambda ids: len(ids) > 1, []), (lambda ids: "first" in ids, ["first"])],
+    ids=["any batch", "one run"],
+)
+async def test_a_batch_that_always_times_out_moves_run_by_run(harness, monkeypatch, is_too_slow, left):
+    monkeypatch.setattr("perdure_controller.queues.mover._FIRST_RETRY_SECONDS", 0.05)
+    released = hold_mover(monkeypatch)
+    client = await harness.start(tuning=replace(NO_LOG, shards=1))
+    for id in FINISHED:
+        await finished(client, w.steps, 1, id=id)
+    failures = time_out_writes(harness, monkeypatch, is_too_slow)
+
+    released.set()
+
+    await harness.until_moved(*(id for id in FINISHED if id not in left))
+    assert failures[0] == FINISHED
+    assert [id for id in FINISHED if await harness.keys("/closed/", id)] == left
 
 
 async def test_with_no_database_a_workflow_that_waits_for_room_keeps_no_other_from_expiring(harness, monkeypatch):
