@@ -30,7 +30,7 @@ class Wait(NamedTuple):
 
 
 class ProgressReporter:
-    """Each report adds events, so changes are batched: for up to 1 s in a new run, and 10 s in an old one."""
+    """Each report adds events, so reports are at least 1 s apart in a new run, and 10 s in an old one."""
 
     def __init__(self, definition: Definition, progress: Progress) -> None:
         # The rows that have begun a Job. An entry stays, since the Jobs of the row's other items may still be running.
@@ -42,9 +42,9 @@ class ProgressReporter:
         self._progress = progress
         self._run = current("A definition")
         self._timer: asyncio.TimerHandle | None = None
-        self._may_publish_early = definition.plan.revision >= Revision.V3
-        # From this time on, in the run's nanoseconds, a change is published without waiting for the timer.
-        self._early_from = math.inf
+        self._may_postpone = definition.plan.revision >= Revision.V3
+        # In the run's nanoseconds: when the next report is due, and from when a change postpones its timer.
+        self._due_at = self._postpone_from = math.inf
         self._stalled: str | None = None
         self._one_stall_at_a_time: asyncio.Lock | None = None
 
@@ -80,17 +80,24 @@ class ProgressReporter:
             row = row.rpartition("/")[0]
 
     def changed(self) -> None:
+        """A timer that fires between two quick steps takes the run off the fast path, and costs it a replay.
+
+        So a busy run postpones the timer, and reports with its first change after the report is due.
+        """
+        now = self._run.now
         if self._timer is None:
-            loop = asyncio.get_running_loop()
-            seconds = min(max(loop.time() / 10, 1), 10)
-            self._timer = loop.call_later(seconds, self._publish_changes)
-            if self._may_publish_early:
-                self._early_from = self._run.now + seconds * SECOND // 2
-        elif self._run.now >= self._early_from:
-            # A timer that fires between two quick steps takes the run off the fast path, and costs it a replay.
+            seconds = _seconds_between_reports()
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._publish_changes)
+            if self._may_postpone:
+                self._due_at, self._postpone_from = now + seconds * SECOND, now + seconds * SECOND // 2
+        elif now >= self._due_at:
             self._timer.cancel()
-            self._early_from = math.inf
+            self._due_at = self._postpone_from = math.inf
             asyncio.get_running_loop().call_soon(self._publish_changes)
+        elif now >= self._postpone_from:
+            self._timer.cancel()
+            self._postpone_from = math.inf
+            self._timer = asyncio.get_running_loop().call_later(_seconds_between_reports(), self._publish_changes)
 
     def publish(self) -> None:
         results, statuses = self._progress.steps, self._statuses()
@@ -131,7 +138,8 @@ class ProgressReporter:
             return bool(answer == "retry")
 
     def _publish_changes(self) -> None:
-        self._timer, self._early_from = None, math.inf
+        self._timer = None
+        self._due_at = self._postpone_from = math.inf
         self.publish()
 
     def _statuses(self) -> list[dict[str, Any]]:
@@ -171,6 +179,10 @@ class ProgressReporter:
         wait = next(reversed(self._waits.get(row, {}).values()), job)
         # The reaper finds a terminated run's Jobs by this kind, so it stands whatever else the row waits for.
         return {"waitingFor": (job or wait).kind, "message": wait.message} if wait else {}
+
+
+def _seconds_between_reports() -> float:
+    return min(max(asyncio.get_running_loop().time() / 10, 1), 10)
 
 
 def _most_telling(statuses: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -210,4 +210,4 @@ async def test_a_long_definition_reports_briefly_and_seldom(engine):
     assert [step.state for step in summary.steps] == ["Failed"] * 24 + ["Succeeded"]
     status = await handle.describe()
     reports = sum(e.HasField("workflow_properties_modified_event_attributes") for e in (await handle.history()).events)
-    assert reports <= 2 * (status.close_time - status.start_time).total_seconds() + 1
+    assert reports <= (status.close_time - status.start_time).total_seconds() + 1
