@@ -18,13 +18,13 @@ class Journal:
 
 
 class Server(Process):
-    def __init__(self, directory, *flags, name="server", host="127.0.0.1", prefix=()):
+    def __init__(self, directory, *flags, name="server", host="127.0.0.1", prefix=(), program=PERDURE):
         self.address = f"{host}:{free_port()}"
-        command = [*prefix, *PERDURE, "server", "--listen", self.address, *flags]
+        command = [*prefix, *program, "server", "--listen", self.address, *flags]
         super().__init__(command, directory / f"{name}.log", ready="Serving on")
 
 
 class Worker(Process):
-    def __init__(self, directory, address, journal, name="worker", prefix=()):
-        command = [*prefix, *PERDURE, "worker", workflows.__file__, "--task-queue", QUEUE, "--address", address]
+    def __init__(self, directory, address, journal, name="worker", prefix=(), program=PERDURE, code=workflows.__file__):
+        command = [*prefix, *program, "worker", code, "--task-queue", QUEUE, "--address", address]
         super().__init__(command, directory / f"{name}.log", env={workflows.JOURNAL_VARIABLE: str(journal.path)})
