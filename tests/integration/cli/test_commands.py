@@ -258,8 +258,13 @@ def test_rerun_verify_and_purge(cli):
 
 
 def test_queues(cli):
-    queues = {each["name"]: each for each in json.loads(cli("queues", "-o", "json").stdout)}
-    assert queues["images"]["backlog"] == {"workflow": 1, "activity": 0} and queues["images"]["longestWaitSeconds"] > 0
+    def settled():
+        """A task may be counted twice, or not at all, while its run leaves memory."""
+        found = {each["name"]: each for each in json.loads(cli("queues", "-o", "json").stdout)}
+        return found.get("images", {}).get("backlog") == {"workflow": 1, "activity": 0} and found
+
+    queues = wait_until(settled)
+    assert queues["images"]["longestWaitSeconds"] > 0
     assert [each["takes"] for each in queues["shop"]["workers"]] == [["workflow", "activity"]]
     table = cli("queues", "images", "shop").stdout
     assert "none takes these tasks" in table and queues["shop"]["workers"][0]["identity"] in table

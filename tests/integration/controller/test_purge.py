@@ -95,11 +95,16 @@ async def test_a_purge_that_is_killed_halfway_finishes_by_itself(etcd, tmp_path)
     async def left():
         return len(await keys_in(store, "/ids/", "doomed"))
 
+    async def all_stored():
+        return await left() == 21
+
     with CrashingServer(tmp_path, etcd) as server:
         async with await perdure.Client.connect(server.address) as client:
             async with worker_for(client):
                 handle = await start(client, w.tree, 2, 4, id="doomed")
-                assert await handle.result() == await left() == 21
+                assert await handle.result() == 21
+            # A child gets its keys only once it has reported to its parent.
+            await eventually(all_stored)
             server.die_after(1, Delete, "/ids/default/doomed.")
             with pytest.raises(perdure.Unavailable):
                 request = PURGE.request(namespace="default", workflow_id="doomed", recursive=True)

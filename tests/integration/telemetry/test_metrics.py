@@ -11,6 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import perdure
+from perdure_controller.queues import eviction
 from perdure_controller.queues.due_index import DueIndex
 from perdure_controller.queues.timers import TimerQueue
 from perdure_protocol import calls
@@ -52,7 +53,9 @@ async def scrape_until(address, condition):
     return await eventually(holds)
 
 
-async def test_every_role_reports_what_it_did(server, client, worker):
+async def test_every_role_reports_what_it_did(server, client, worker, monkeypatch):
+    # A task may be counted twice, or not at all, while its run leaves memory.
+    monkeypatch.setattr(eviction, "_IDLE_SECONDS", 600)
     await sample_app.stage(client)
     read = await scrape(server.health_address)
     assert read("runs_started_total", namespace="default") == 9
@@ -80,11 +83,12 @@ def stopped_timers(monkeypatch):
         monkeypatch.setattr(queue, "run", lambda self: asyncio.Event().wait())
 
 
-async def test_a_queue_whose_loop_has_stopped_shows_its_lag(stopped_timers, server, client):
+async def test_a_queue_whose_loop_has_stopped_shows_its_lag(stopped_timers, server, client, monkeypatch):
     assert (await scrape(server.health_address))("history_queue_lag_seconds") == 0
     await client.start("late", task_queue="none", delay=0.01)
     # First in memory, and then in the store's index once it has been idle.
-    for queue in ("timers", "sleeping"):
+    for queue, idle_seconds in (("timers", 600), ("sleeping", 0.05)):
+        monkeypatch.setattr(eviction, "_IDLE_SECONDS", idle_seconds)
         await scrape_until(
             server.health_address, lambda read, it=queue: read("history_queue_lag_seconds", queue=it) > 0
         )

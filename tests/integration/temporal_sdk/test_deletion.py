@@ -16,6 +16,8 @@ DAY = 86_400
 
 
 async def keys_of(server, handle):
+    # A run's row follows its keys in the background, and a finished run may be only in the commit log.
+    await server.history.update_lists()
     (page,) = await server.store.read([prefix_range(b"/")])
     rows = await server.history.finished.database.read(
         "SELECT RunId FROM runs WHERE WorkflowId = ?", handle.id.encode()

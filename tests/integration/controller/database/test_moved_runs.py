@@ -231,6 +231,7 @@ async def test_runs_expire_by_their_ending_even_while_they_are_read(harness, res
     await eventually(is_gone)
     await harness.until_gone("chain")
     assert (await failed.describe()).status == "failed"
+    await until_counted(client, "WorkflowId = 'open'", 1)
     assert [run.id async for run in client.list()] == ["open", "failed"]
 
 
@@ -277,6 +278,8 @@ async def test_lists_are_put_right_after_changes_were_lost(harness, restart):
     client = await restart()
     kept, lost = [await start(client, w.collect, 1, id=id) for id in ("kept", "lost")]
     await until_events(lost, "WORKFLOW_TASK_COMPLETED")
+    # A summary that was written later would put the row right at once.
+    await harness.until_gone("/active/")
     await until_counted(client, "", 2)
     stale = "UPDATE runs SET RunId = ?, WorkflowId = ? WHERE RunId = ?"
     await harness.database.write([Execute(stale, [b"stale", b"stale", lost.run_id.encode()])])

@@ -56,12 +56,17 @@ async def test_killed_after_each_write_it_is_all_or_nothing(etcd, tmp_path, coun
                 assert [
                     each.activity_task_scheduled_event_attributes.input.payloads[0].data for each in scheduled
                 ] == inputs
-                demand = calls.GET_DEMAND.request(namespace="default", task_queue="unserved")
-                assert (await client.connection.call(calls.GET_DEMAND, demand)).queued == count
+                await eventually(lambda: has_queued(client, count))
                 await handle.purge(force=True)
     await store.close()
     assert len(outcomes) >= 3
     assert outcomes == [0] * (len(outcomes) - 1) + [count]
+
+
+async def has_queued(client, count):
+    """The count may be off while a run leaves memory."""
+    demand = calls.GET_DEMAND.request(namespace="default", task_queue="unserved")
+    return (await client.connection.call(calls.GET_DEMAND, demand)).queued == count
 
 
 async def nothing_staged(store, id):

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_database")
 async def test_it_has_four_keys_and_is_not_read_again_to_be_packed(harness, monkeypatch):
     # However slow the machine, the run is then not checkpointed before it closes.
     monkeypatch.setattr("perdure_controller.queues.visibility.TICK_SECONDS", 600)
+    monkeypatch.setattr("perdure_controller.queues.eviction._IDLE_SECONDS", 600)
     client = await harness.start(tuning=Tuning(log_seconds=600))
     await finished(client, w.steps, 0, id="short")
     await harness.until_gone("/active/")
