@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # Tests start hundreds of Python processes. Without cached bytecode, each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo cluster quick test compat conformance packaging check generate bench setup tools
+.PHONY: demo cluster quick test compat upgrade conformance packaging check generate bench setup tools
 .NOTPARALLEL:
 
 demo: $(OWN_UV)
@@ -52,6 +52,9 @@ endif
 
 compat: setup
 	$(BIN)/python -m tests.compat $(ARGS)
+
+upgrade: setup tools
+	$(BIN)/python -m tests.compat.upgrade $(ARGS)
 
 conformance: setup
 	$(if $(SDK),,$(error Set SDK to a checkout of temporalio/sdk-python at the tag 1.31.0))
