@@ -81,7 +81,8 @@ spec:
                         type: string
                         pattern: ^[^/]+/[^/]+$
                     names:
-                      description: Workflow types and, for the operation activity, activity types. * matches any text.
+                      description: Workflow types, activity types, and Nexus operations as SERVICE/OPERATION. * matches any
+                        text.
                       type: array
                       minItems: 1
                       items:
@@ -103,6 +104,7 @@ spec:
                         - terminate
                         - read
                         - activity
+                        - nexus
                   x-kubernetes-validations:
                   - message: set namespaces or serviceAccounts
                     rule: has(self.namespaces) || has(self.serviceAccounts)

@@ -98,8 +98,8 @@ spec:
                     minimum: 1
                     maximum: 2147483647
                   pending:
-                    description: A run's pending activities, children, and messages to other workflows, each. By default,
-                      2000.
+                    description: A run's pending activities, children, Nexus operations and messages to other runs, each.
+                      By default, 2000.
                     type: integer
                     minimum: 1
                     maximum: 2147483647

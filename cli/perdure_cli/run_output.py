@@ -17,6 +17,7 @@ from perdure_cli.output import coloured, plain, print_table, say
 from perdure_model.definition import step_summary
 from perdure_model.presentation.durations import format_duration, format_relative_time
 from perdure_model.presentation.listing import labels_of, run_duration, status_of
+from perdure_model.presentation.nexus import PendingOperation, pending_operation
 from perdure_model.presentation.outcome import next_run_id, result_payloads, run_traceback
 from perdure_model.presentation.payloads import failure_message, format_payload, format_payloads, shorten
 from perdure_model.presentation.status import StatusSummary, summarize_status
@@ -70,6 +71,7 @@ async def description_json(client: perdure.Client, run: RunStatus, now: int) -> 
         "steps": [step.to_manifest() for step in steps.steps] if steps else [],
         "activities": [_activity_json(each) for each in description.pending_activities],
         "children": [{"workflowId": each.workflow_id, "runId": each.run_id} for each in description.pending_children],
+        "nexusOperations": [_operation_json(pending_operation(each)) for each in description.pending_nexus_operations],
     }
 
 
@@ -108,6 +110,9 @@ async def print_description(client: perdure.Client, run: RunStatus, now: int) ->
     _section("Activities", headings, [_activity_row(each, now) for each in activities])
     children = [(each.workflow_id, each.workflow_type_name) for each in description.pending_children]
     _section("Children", ["WORKFLOW ID", "TYPE"], children)
+    operations = sorted(map(pending_operation, description.pending_nexus_operations), key=lambda each: -each.attempt)
+    headings = ["NAME", "ENDPOINT", "STATE", "ATTEMPT", "LAST FAILURE"]
+    _section("Nexus operations", headings, [_operation_row(each) for each in operations])
     for line in await _advice(client, run, summary, now):
         say(f"\n{line}")
 
@@ -166,6 +171,21 @@ def _section(title: str, headings: list[str], rows: list[Any], limit: int = _MAX
         print_table(headings, rows[:limit], indent="  ")
     if len(rows) > limit:
         say(f"  and {len(rows) - limit:,} more")
+
+
+def _operation_json(operation: PendingOperation) -> dict[str, Any]:
+    return {
+        "name": operation.name,
+        "endpoint": operation.endpoint,
+        "state": operation.state,
+        "attempt": operation.attempt,
+        "lastFailure": failure_message(operation.last_failure) or None,
+    }
+
+
+def _operation_row(operation: PendingOperation) -> tuple[str, ...]:
+    failure = shorten(failure_message(operation.last_failure), 100)
+    return operation.name, operation.endpoint, operation.state, str(operation.attempt), failure
 
 
 def _activity_json(activity: PendingActivityInfo) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from perdure_cluster.ownership.shards import ShardOwnership
 from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.endpoints import EndpointRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Store
@@ -16,6 +17,7 @@ from perdure_controller.api import (
     children,
     concurrency,
     control,
+    nexus,
     queries,
     reads,
     removal,
@@ -52,6 +54,7 @@ from perdure_controller.schedules.service import ScheduleService
 from perdure_controller.shard import backpressure
 from perdure_controller.shard.cached_run import CachedRun, Trigger
 from perdure_controller.shard.checkpoint import Checkpoint
+from perdure_controller.shard.endpoint_router import EndpointRouter
 from perdure_controller.shard.event_reader import EventReader
 from perdure_controller.shard.fair_shares import FairShares
 from perdure_controller.shard.purger import Purger
@@ -65,6 +68,7 @@ from perdure_controller.storage.reader import RunReader
 from perdure_controller.storage.usage import UsageTracker
 from perdure_protocol import calls
 from perdure_protocol.calls import admin as admin_calls
+from perdure_protocol.calls import nexus as nexus_calls
 from perdure_protocol.endpoint import Call, Handlers, Routes
 from perdure_protocol.errors import Moved, Unavailable
 from perdure_protocol.partitions import ClaimPoll
@@ -120,6 +124,11 @@ _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]]
     calls.CONFIRM_ACTIVITY_CANCELED: activities.confirm_canceled,
     calls.RECLAIM_TASK: activities.reclaim,
     calls.RELEASE_TASK: activities.release,
+    nexus_calls.START_TASK: nexus.start_task,
+    nexus_calls.COMPLETE_TASK: nexus.complete_task,
+    nexus_calls.FAIL_TASK: nexus.fail_task,
+    nexus_calls.COMPLETE_OPERATION: nexus.complete_operation,
+    nexus_calls.REPEAT_CALLBACK: nexus.repeat_callback,
 }
 
 
@@ -134,6 +143,7 @@ class HistoryService:
         clock: Clock,
         new_id: Callable[[], str],
         policies: PolicyRegistry,
+        endpoints: EndpointRegistry,
         storage_options: StorageOptions,
         finished: FinishedRuns | None,
         tuning: Tuning,
@@ -142,6 +152,7 @@ class HistoryService:
         self._background = background = Background()
         self.finished = finished
         self._signer = storage_options.signer
+        self._endpoint_router = EndpointRouter(endpoints, policies)
         reader, version_router = BatchedReader(store), VersionRouter(deployments)
         stored = RunReader(reader, storage_options, finished)
         events = EventReader(stored)
@@ -186,6 +197,7 @@ class HistoryService:
             namespaces,
             deployments,
             policies,
+            endpoints,
             new_id,
             self._backpressure,
             claim_poll,
@@ -236,6 +248,7 @@ class HistoryService:
 
     def before_change(self, cached: CachedRun) -> None:
         """Called before a transition, and before a passivation, whose snapshot also takes room in the store."""
+        cached.run.endpoints = self._endpoint_router
         self._backpressure.hold_if_too_large(cached)
 
     def after_transition(self, cached: CachedRun) -> None:
@@ -316,7 +329,8 @@ class HistoryService:
             run, workflow = cached.run, cached.workflow
             has_task = run.task is not None and not run.task.backing_off
             has_activity = any(not activity.progress.backing_off for activity in run.activities.values())
-            is_working = (has_task or has_activity) and not (run.paused or run.queued)
+            has_nexus_task = any(operation.progress.task_queue for operation in run.operations.values())
+            is_working = (has_task or has_activity or has_nexus_task) and not (run.paused or run.queued)
             if is_working or run.outbox or run.queries or workflow.changed or workflow.committing:
                 return None
             times.append(deadlines.earliest(run))

@@ -14,7 +14,7 @@ from perdure_matching.statistics import Statistics
 from perdure_protocol.conversions import priority_key
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import CallError
-from perdure_protocol.partitions import NEXUS, list_backlog
+from perdure_protocol.partitions import list_backlog
 from perdure_protocol.proto.roles_pb2 import Partition, Task
 from perdure_protocol.util.background import Background, log_failure
 
@@ -66,8 +66,8 @@ class TaskPartition(Generic[Poller]):
         self.rate_limiter = DispatchRateLimiter(self._dispatch)
         self.polled_at = -inf
         self.used_at = self._loop.time()
-        # History keeps no backlog for a sticky queue, and has no Nexus tasks.
-        self._has_backlog = not name.sticky and name.kind != NEXUS
+        # History keeps no backlog for a sticky queue.
+        self._has_backlog = not name.sticky
         self._window_size = window_size
         self._refill_below = window_size // 4
         self._target = target

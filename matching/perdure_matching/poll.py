@@ -39,7 +39,7 @@ class Poll:
     request: PollRequest
     partition_name: Partition
     # The call that starts a task of this kind, and the type of the poll's response.
-    start_call: Call[StartTaskRequest, Any] | None
+    start_call: Call[StartTaskRequest, Any]
     response: type[Any]
     worker_key: str
     version: str

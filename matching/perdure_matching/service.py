@@ -15,6 +15,7 @@ from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_matching.partition import TaskPartition
 from perdure_matching.poll import Poll, PollContext
 from perdure_protocol import calls
+from perdure_protocol.calls import nexus
 from perdure_protocol.conversions import duration, timestamp
 from perdure_protocol.endpoint import Call, Handlers, Response, Routes, long_poll_timeout
 from perdure_protocol.errors import CallError, Moved, Unavailable
@@ -34,10 +35,10 @@ _SWEEP_SECONDS = 20
 _UNUSED_SECONDS = 300
 _UNLIMITED_RATE = 100_000
 _KINDS = (WORKFLOW, ACTIVITY, NEXUS)
-# Nothing offers Nexus tasks, so their polls wait until their time is up or their worker shuts down.
 _START_CALLS: dict[Call[Any, Any], Call[roles.StartTaskRequest, Any]] = {
     calls.POLL_WORKFLOW_TASK: calls.START_WORKFLOW_TASK,
     calls.POLL_ACTIVITY_TASK: calls.START_ACTIVITY_TASK,
+    calls.POLL_NEXUS_TASK: nexus.START_TASK,
 }
 
 # The namespace, the task queue, the kind of task, and whether the queue is sticky.
@@ -68,8 +69,7 @@ class MatchingService:
         self._stopped: dict[tuple[str, _PartitionKey], float] = {}
         self.handlers = Handlers()
         self.handlers.add(calls.OFFER_TASKS, self._offer)
-        polls: list[Call[Any, Any]] = [calls.POLL_WORKFLOW_TASK, calls.POLL_ACTIVITY_TASK, calls.POLL_NEXUS_TASK]
-        for call in polls:
+        for call in _START_CALLS:
             self.handlers.add(call, functools.partial(self._poll, call))
         self.handlers.add(calls.SHUTDOWN_WORKER, self._shut_down_worker)
         self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
@@ -107,8 +107,8 @@ class MatchingService:
         return resolved(roles.OfferTasksResponse(waiting=partition.waiting_tasks))
 
     def _poll(self, call: Call[Any, Response], request: PollRequest) -> Promise[Response]:
-        name, start = polled_partition(request), _START_CALLS.get(call)
-        version = version_of(request.deployment_options) if start and not name.sticky else None
+        name, start = polled_partition(request), _START_CALLS[call]
+        version = None if name.sticky else version_of(request.deployment_options)
         if version and not self._deployments.polls(name.namespace, name.task_queue, name.kind, version_name(version)):
             place = (name.namespace, name.task_queue, name.kind)
             raise Miss(functools.partial(self._deployments.record_poller, *place, version, self._clock.now()))
@@ -124,8 +124,7 @@ class MatchingService:
         if self._stopped and (poll.worker_key, _key_of(poll.partition_name)) in self._stopped:
             return None
         partition = self._partition(poll.partition_name)
-        if poll.start_call:
-            self._record_poller(partition, poll.request)
+        self._record_poller(partition, poll.request)
         return partition
 
     def _record_poller(self, partition: TaskPartition[Poll], request: PollRequest) -> None:

@@ -13,6 +13,9 @@ HISTORY_BYTES = 50 * MIB
 CALLS_PER_STREAM = 50_000
 WAITING_STARTS = 1000
 BUFFERED_EVENTS = 10_000
+# The completion callbacks of one workflow, or of one update, and the headers of one Nexus operation.
+CALLBACK_BYTES = MIB
+NEXUS_HEADER_BYTES = 8 << 10
 # No more updates, or queries, are added to a workflow task once those that it carries reach this size.
 TASK_MESSAGE_BYTES = MIB
 
@@ -39,7 +42,7 @@ class RunLimits:
 
     history_events: int = HISTORY_EVENTS
     history_bytes: int = HISTORY_BYTES
-    # Applies separately to activities, children, and messages to other workflows.
+    # Applies separately to activities, children, Nexus operations, and messages to other workflows.
     pending: int = PENDING_PER_KIND
     child_depth: int = 100
     # For the whole namespace, on each Frontend.

@@ -23,7 +23,7 @@ RETENTION_NAMES: dict[int, tuple[str, ...]] = {
     Status.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW: ("continuedAsNew", "completed", "any"),
     Status.WORKFLOW_EXECUTION_STATUS_TIMED_OUT: ("timedOut", "failed", "any"),
 }
-OPERATIONS = ("start", "signal", "query", "update", "cancel", "terminate", "read", "activity")
+OPERATIONS = ("start", "signal", "query", "update", "cancel", "terminate", "read", "activity", "nexus")
 
 # The prefix of the built-in activities, which would give another namespace the worker's Secrets and permissions.
 _BUILT_IN_PREFIX = "perdure."

@@ -14,6 +14,7 @@ from temporalio.api.workflow.v1 import VersioningOverride
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_protocol import limits
+from perdure_protocol.callback_tokens import check_callbacks
 from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import InvalidArgument, Unimplemented
 
@@ -70,6 +71,8 @@ def _checks_for(kind: Any, unsupported: frozenset[str], is_large: bool) -> dict[
         type_name = field.message_type.name if field.message_type else ""
         if field.name in unsupported:
             checks[field] = functools.partial(_refuse, field.name)
+        elif type_name == "Callback":
+            checks[field] = check_callbacks
         elif field.is_repeated:
             continue
         elif type_name == "Duration":
@@ -97,9 +100,7 @@ def _check_failure(failure: Failure) -> None:
     check_size("The failure", failure)
 
 
-UNSUPPORTED_AT_START = frozenset(
-    {"completion_callbacks", "time_skipping_config", "time_skipping_state_propagation", "session_options"}
-)
+UNSUPPORTED_AT_START = frozenset({"time_skipping_config", "time_skipping_state_propagation", "session_options"})
 
 
 def check_start(request: StartWorkflowExecutionRequest) -> None:

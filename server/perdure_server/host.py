@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import secrets
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from perdure_cluster.ownership.membership import Membership
 from perdure_cluster.ownership.routing import ClusterRoutes, PeerConnection
 from perdure_cluster.ownership.shards import HAND_OVER_SECONDS, ShardOwnership
 from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.endpoints import EndpointRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.format_version import check_format
@@ -42,6 +44,8 @@ class HostEnvironment:
     connect: Callable[[str, Service], PeerConnection]
     clock: Clock = field(default_factory=Clock)
     randomness: random.Random = field(default_factory=random.Random)
+    # Gives that many bytes, which unlike those of `randomness` cannot be predicted.
+    new_secret: Callable[[int], bytes] = secrets.token_bytes
     # Where finished runs go. With none, they stay in the store.
     database: Database | None = None
     # The threads for SQLite's searches. With none, they run on the event loop.
@@ -75,6 +79,7 @@ class Host:
         self.namespaces = namespaces = NamespaceRegistry(store, environment.new_id)
         self._deployments = deployments = DeploymentRegistry(store)
         self._policies = policies = PolicyRegistry(store)
+        self._endpoints = endpoints = EndpointRegistry(store, environment.new_id, environment.new_secret)
         self._ownership = ShardOwnership(store, membership, tuning)
         finished = None
         if database and "history" in roles:
@@ -90,6 +95,7 @@ class Host:
                 namespaces,
                 deployments,
                 policies,
+                endpoints,
                 clock,
                 environment.queries,
                 self._listing,
@@ -109,6 +115,7 @@ class Host:
                 clock,
                 environment.new_id,
                 policies,
+                endpoints,
                 environment.storage_options,
                 finished,
                 tuning,
@@ -121,11 +128,12 @@ class Host:
         await retry_forever(self._check_format)
         await retry_forever(self._pair)
         self._background.spawn(self._watch_pairing())
-        for cache in (self.namespaces, self._deployments.documents, self._policies.documents, self._routes):
+        documents = (self._deployments.documents, self._policies.documents, self._endpoints.documents)
+        for cache in (self.namespaces, *documents, self._routes):
             self._background.spawn(cache.run())
         await retry_forever(lambda: self.namespaces.ensure(DEFAULT_NAMESPACE))
-        await self._deployments.documents.synced()
-        await self._policies.documents.synced()
+        for each in documents:
+            await each.synced()
         for role in self._roles.values():
             role.start()
         self._background.spawn(self.membership.run())

@@ -96,6 +96,7 @@ class Server(Process):
             connect,
             self.clock,
             randomness,
+            new_secret=randomness.randbytes,
             database=self._cluster.database and RemoteDatabase(self._cluster.database, machine),
             storage_options=storage_options,
             tuning=self._cluster.tuning,

@@ -21,7 +21,7 @@ _LARGE = 2_200_000
 _MAX_DEPTH = 7
 _ADDRESS = ("namespace", "task_token", "execution", "workflow_execution", "workflow_id", "run_id", "schedule_id")
 # Perdure refuses these outright, so they are set only as a fault.
-_UNSUPPORTED = re.compile("nexus|callbacks|time_skipping|session_options|post_reset|one_time")
+_UNSUPPORTED = re.compile("callbacks|time_skipping|session_options|post_reset|one_time")
 _RANGES = {
     Field.CPPTYPE_INT32: range(-(2**31), 2**31),
     Field.CPPTYPE_UINT32: range(2**32),

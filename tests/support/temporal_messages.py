@@ -86,6 +86,15 @@ def cancel_other(id):
     return command("request_cancel_external_workflow_execution", workflow_id=id)
 
 
+def call_operation(**fields):
+    defaults = {"endpoint": "bank", "service": "Accounts", "operation": "debit"}
+    return command("schedule_nexus_operation", **defaults | fields)
+
+
+def cancel_operation(scheduled_event_id):
+    return command("request_cancel_nexus_operation", scheduled_event_id=scheduled_event_id)
+
+
 def complete_workflow(result=None):
     return command("complete_workflow_execution", result=payloads(result))
 
@@ -98,8 +107,8 @@ def continue_as_new(**fields):
     return command("continue_as_new_workflow_execution", **fields)
 
 
-def update_request(id):
-    return Request(meta={"update_id": id}, input={"name": "change"})
+def update_request(id, **fields):
+    return Request(meta={"update_id": id}, input={"name": "change"}, **fields)
 
 
 def accept(id):

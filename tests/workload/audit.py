@@ -18,6 +18,7 @@ _CLOSE_STATUSES = {
 _OUTCOMES = {
     *(f"activity_task_{outcome}" for outcome in ("completed", "failed", "timed_out", "canceled")),
     *(f"child_workflow_execution_{outcome}" for outcome in ("completed", "failed", "timed_out", "canceled")),
+    *(f"nexus_operation_{outcome}" for outcome in ("completed", "failed", "timed_out", "canceled")),
     "child_workflow_execution_terminated",
     "start_child_workflow_execution_failed",
     "external_workflow_execution_signaled",

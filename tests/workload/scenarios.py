@@ -17,6 +17,7 @@ from perdure_protocol.calls import admin
 from perdure_protocol.proto.policy_pb2 import ConcurrencyLimit, Policy
 from perdure_protocol.search_attributes import LABELS
 from tests.workload import workflows
+from tests.workload.nexus import NexusWorker
 
 QUEUE = "work"
 PERMITS = 2
@@ -346,12 +347,16 @@ async def _reset_to_task(scenario, old, number):
         workflow_task_finish_event_id=points[number - 1],
         request_id=scenario.id,
     )
-    scenario.runs[reply.run_id] = scenario.id
-    return scenario.client.handle(scenario.id, run_id=reply.run_id)
+    scenario.runs[reply.run_id] = old.id
+    return scenario.client.handle(old.id, run_id=reply.run_id)
 
 
 def completed_tasks(history):
-    return [event.event_id for event in history.events if event.HasField("workflow_task_completed_event_attributes")]
+    return _event_ids(history, "workflow_task_completed")
+
+
+def _event_ids(history, kind):
+    return [event.event_id for event in history.events if event.HasField(f"{kind}_event_attributes")]
 
 
 async def rerun(scenario):
@@ -439,6 +444,58 @@ async def streams(scenario):
     expect(again, entries[offset:], "The items that were read again")
 
 
+async def nexus_operations(scenario):
+    """Each operation ends once, whether its handler answers at once or by a workflow that is retried or canceled."""
+    backed, outcome = scenario.random.choice(
+        [
+            ({"workflow": "sequence", "arguments": [[]]}, []),
+            ({"workflow": "retried", "arguments": [1]}, 2),
+            ({"workflow": "waiter", "arguments": [0, scenario.seconds()], "cancel": True}, "Canceled"),
+        ]
+    )
+    echoes = [{"value": number, "failures": scenario.random.randint(0, 2)} for number in range(2)]
+    async with _nexus_caller(scenario, [backed, *echoes]) as (caller, worker):
+        expect(await caller.result(), [outcome, 0, 1], "The outcomes of the operations")
+    expect(len(worker.started), 1, "The workflows that the handler started")
+
+
+async def nexus_callbacks(scenario):
+    """Two operations wait for one workflow, which continues as new. Either side is reset on the way."""
+    backed = {"workflow": "collector", "arguments": [[], scenario.random.choice([1, 100]), False]}
+    disturbance = scenario.random.choice(["none", "reset the handler", "reset the caller", "revive the caller"])
+    async with _nexus_caller(scenario, [backed, backed]) as (caller, worker):
+        while len(started := _event_ids(await caller.history(), "nexus_operation_started")) < 2:
+            await asyncio.sleep(scenario.max_seconds / 10)
+        backing = scenario.client.handle(worker.backing_id)
+        await backing.signal(workflows.item, "only")
+        if disturbance == "reset the handler":
+            await _reset_to_task(scenario, scenario.client.handle(backing.id, run_id=next(iter(worker.started))), 1)
+        elif disturbance != "none":
+            while len(tasks := completed_tasks(await caller.history())) < 2 or tasks[-1] < started[0]:
+                await asyncio.sleep(scenario.max_seconds / 10)
+        if disturbance == "reset the caller":
+            caller = await _reset_to_task(scenario, caller, 2)
+        elif disturbance == "revive the caller":
+            await caller.terminate()
+        await backing.signal(workflows.item, "end")
+        if disturbance == "revive the caller":
+            # The callbacks find the caller closed, so the new run must ask for them again.
+            await backing.result()
+            await scenario.pause()
+            caller = await _reset_to_task(scenario, caller, 2)
+        expect(await caller.result(), [["only"], ["only"]], "The results that the callbacks carried")
+
+
+@contextlib.asynccontextmanager
+async def _nexus_caller(scenario, operations):
+    worker = NexusWorker(scenario.client, scenario.id, QUEUE)
+    async with worker.serving():
+        caller = await scenario.client.start("nexus-caller", operations, id=scenario.id, task_queue=worker.queue)
+        scenario.runs[caller.run_id] = caller.id
+        yield scenario.client.handle(caller.id, run_id=caller.run_id), worker
+    scenario.runs.update(worker.started)
+
+
 async def _remove(scenario, handle):
     del scenario.runs[handle.run_id]
     scenario.deleted.append(handle.run_id)
@@ -478,4 +535,6 @@ SCENARIOS = [
     concurrency_limit,
     purge,
     streams,
+    nexus_operations,
+    nexus_callbacks,
 ]

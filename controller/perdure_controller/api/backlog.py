@@ -22,7 +22,7 @@ async def list_backlog(context: HandlerContext, request: ListBacklogRequest) -> 
     started: Counter[tuple[QueueKey, bool]] = Counter()
     for cached in context.runs.in_memory():
         run = cached.run
-        if run.task is None and not run.activities:
+        if run.task is None and not run.activities and not run.operations:
             continue
         found = [
             task

@@ -30,7 +30,8 @@ async def verify_completion(
     def answer(run: Run) -> roles.VerifyChildCompletionResponse:
         return roles.VerifyChildCompletionResponse(report=outbox.close_report(run, run.close) if run.close else None)
 
-    return await context.runs.commit(await _last_of_chain(context, request), answer)
+    cached = await last_of_chain(context, request.namespace, request.workflow_id, request.first_run_id)
+    return await context.runs.commit(cached, answer)
 
 
 async def report_again(context: HandlerContext, namespace: str, workflow_id: str, first_run_id: str) -> None:
@@ -38,12 +39,9 @@ async def report_again(context: HandlerContext, namespace: str, workflow_id: str
 
     If the store was restored from a backup, the parent has forgotten the child's report and would wait for ever.
     """
-    request = roles.VerifyChildCompletionRequest(
-        namespace=namespace, workflow_id=workflow_id, first_run_id=first_run_id
-    )
     # The parent would take either error for a refusal of the start.
     with contextlib.suppress(NotFound, FailedPrecondition):
-        cached = await _last_of_chain(context, request)
+        cached = await last_of_chain(context, namespace, workflow_id, first_run_id)
         await context.runs.wait_durable(cached.workflow)
         if cached.moved and cached.run.close:
             report = outbox.close_report(cached.run, cached.run.close)
@@ -51,13 +49,13 @@ async def report_again(context: HandlerContext, namespace: str, workflow_id: str
             await parent.call(calls.REPORT_CHILD_CLOSED, report)
 
 
-async def _last_of_chain(context: HandlerContext, request: roles.VerifyChildCompletionRequest) -> CachedRun:
+async def last_of_chain(context: HandlerContext, namespace: str, workflow_id: str, first_run_id: str) -> CachedRun:
     with contextlib.suppress(NotFound):
-        return await context.runs.find(request.namespace, request.workflow_id, "", request.first_run_id)
+        return await context.runs.find(namespace, workflow_id, "", first_run_id)
     # Another chain has reused the workflow id, so follow this one from its first run.
-    run_id = request.first_run_id
+    run_id = first_run_id
     while run_id:
-        cached = await context.runs.find(request.namespace, request.workflow_id, run_id)
+        cached = await context.runs.find(namespace, workflow_id, run_id)
         run = cached.run
         run_id = run.progress.reset_run_id or (successor_id(run.close) if run.close else "")
     return cached

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.endpoints import EndpointRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_controller.machine import workflow_start
@@ -31,6 +32,7 @@ class HandlerContext:
     namespaces: NamespaceRegistry
     deployments: DeploymentRegistry
     policies: PolicyRegistry
+    endpoints: EndpointRegistry
     new_id: Callable[[], str]
     backpressure: Backpressure
     # None if Matching runs in another process.

@@ -10,7 +10,7 @@ from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttrib
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
-from perdure_controller.machine import receipts, signals, workflow_close
+from perdure_controller.machine import attachments, receipts, signals, workflow_close
 from perdure_controller.machine.state import Run
 from perdure_protocol.errors import NotFound, PermissionDenied, Unimplemented
 from perdure_protocol.proto import roles_pb2 as roles
@@ -27,10 +27,13 @@ def signal(
     check_name("signal_name", request.signal_name)
     check_fields(request)
     runs, namespace, target = context.runs, request.namespace, request.workflow_execution
+    response = api.SignalWorkflowExecutionResponse()
 
     def receive(run: Run) -> bool:
         context.backpressure.check_message(run, receipts.is_duplicate, request.request_id)
         signals.signal(run, request)
+        if request.links:
+            response.link.CopyFrom(attachments.signal_link(run, request.request_id))
         return bool(run.buffered)
 
     def answer(is_buffered: bool) -> api.SignalWorkflowExecutionResponse:
@@ -38,7 +41,7 @@ def signal(
         cached = runs.cache.get_cached(namespace, target.workflow_id, target.run_id) if is_buffered else None
         if cached and cached.workflow.changed:
             runs.postpone_commit(cached, _BURST_PATIENCE_SECONDS)
-        return api.SignalWorkflowExecutionResponse()
+        return response
 
     def commit() -> Promise[api.SignalWorkflowExecutionResponse]:
         return runs.update(namespace, target.workflow_id, target.run_id, receive).then(answer)

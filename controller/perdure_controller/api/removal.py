@@ -7,7 +7,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import workflow_close
-from perdure_controller.machine.state import Run, is_close_policy_key
+from perdure_controller.machine.state import Run, is_callback_key, is_close_policy_key
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.storage import packs, values
 from perdure_controller.storage.layout import RunName, latest_archived
@@ -149,8 +149,8 @@ def _skips_mark(context: HandlerContext, run: Run, recursive: bool, with_parent:
     else:
         owes_parent = run.close.event_id in run.outbox
         owes_children = any(abs(key) in run.children for key in run.outbox)
-    owes_others = any(
-        not is_close_policy_key(key) and key not in run.children and event is not run.close
+    owes_others = bool(run.close is None and run.callbacks) or any(
+        is_callback_key(key) or not (is_close_policy_key(key) or key in run.children or event is run.close)
         for key, event in run.outbox.items()
     )
     return not (owes_others or (owes_parent and not with_parent) or (owes_children and not recursive))

@@ -11,13 +11,13 @@ from msgspec import Struct
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy as Conflict
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy as Reuse
-from temporalio.api.history.v1 import WorkflowExecutionOptionsUpdatedEventAttributes
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import children
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.api.first_task import FirstTask
 from perdure_controller.machine import (
+    attachments,
     cross_namespace,
     permits,
     receipts,
@@ -123,6 +123,7 @@ def _start(
             repeated = api.StartWorkflowExecutionResponse(
                 run_id=run_id, first_execution_run_id=run_id, started=True, status=_RUNNING
             )
+            attachments.link_start(repeated, request)
             if child and context.store.finished:
                 return _repeat_child(context, workflow, repeated)
             return runs.when_durable(workflow, repeated)
@@ -135,7 +136,10 @@ def _start(
         except BaseException:
             first_task.abandon()
             raise
-        return first_task.deliver(result.cached, respond(result), patience)
+        response = respond(result)
+        if request.links:
+            attachments.link_start(response, request)
+        return first_task.deliver(result.cached, response, patience)
 
     return runs.with_workflow(request.namespace, request.workflow_id, commit)
 
@@ -183,7 +187,10 @@ async def signal_with_start(
                     if not result.started:
                         runs.apply(result.cached, deliver)
                         runs.apply(result.cached, workflow_tasks.skip_start_delay)
-                return convert(respond(result), api.SignalWithStartWorkflowExecutionResponse)
+                response = convert(respond(result), api.SignalWithStartWorkflowExecutionResponse)
+                if request.links:
+                    response.signal_link.CopyFrom(attachments.signal_link(result.cached.run, request.request_id))
+                return response
         except signals.WorkflowBusy:
             await runs.wait_for_task_end(result.cached)
 
@@ -229,9 +236,9 @@ def begin(
             deduplication.remember_refusal(workflow, request.request_id, runs.clock.now())
         raise
     if current and decision is StartDecision.USE_EXISTING:
+        if request.HasField("on_conflict_options"):
+            runs.apply(current, lambda run: attachments.attach_start(run, request))
         if request.on_conflict_options.attach_request_id:
-            attached = WorkflowExecutionOptionsUpdatedEventAttributes(attached_request_id=request.request_id)
-            runs.apply(current, lambda run: signals.update_options(run, attached))
             deduplication.remember_start(workflow, request.request_id, current.run.run_id, current.run.now)
         return StartResult(current, started=False)
     context.backpressure.check_start(workflow.namespace, workflow.id, child.parent.root.workflow_id if child else "")

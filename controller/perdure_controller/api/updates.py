@@ -8,12 +8,12 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import UpdateWorkflowExecutionLifecycleStage as Stage
 from temporalio.api.errordetails.v1 import MultiOperationExecutionFailure
 from temporalio.api.failure.v1 import MultiOperationExecutionAborted
-from temporalio.api.update.v1 import Outcome, UpdateRef
+from temporalio.api.update.v1 import Outcome, Request, UpdateRef
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import starts
 from perdure_controller.api.context import HandlerContext
-from perdure_controller.machine import receipts, updates, workflow_tasks
+from perdure_controller.machine import attachments, receipts, updates, workflow_tasks
 from perdure_controller.machine.appliers import successor_id
 from perdure_controller.machine.state import AdmittedUpdate, Run
 from perdure_controller.shard.cached_run import CachedRun
@@ -61,7 +61,7 @@ async def update(
     else:
         # An update is not stored until it is accepted, and the commit that decides it checks the fence.
         runs.postpone_unless_awaited(cached)
-    return await _await_stage(context, cached.name, request.request.meta.update_id, admitted, wanted)
+    return await _answer(context, cached.name, request.request, admitted, wanted)
 
 
 async def poll(
@@ -128,7 +128,7 @@ async def _start_and_update(
         response.responses.add(start_workflow=starts.respond(result))
     with _as_operation_error(_UPDATE):
         try:
-            reached = await _await_stage(context, result.cached.name, id, admitted, wanted)
+            reached = await _answer(context, result.cached.name, update_request.request, admitted, wanted)
         except NotFound:
             if result.started:
                 raise
@@ -173,6 +173,20 @@ def _prepare(context: HandlerContext, request: api.UpdateWorkflowExecutionReques
     if request.wait_policy.lifecycle_stage == _ADMITTED:
         raise InvalidArgument("An update is not durable until it is accepted, so wait for that stage at least.")
     return request.wait_policy.lifecycle_stage or _COMPLETED
+
+
+async def _answer(
+    context: HandlerContext, name: RunName, request: Request, admitted: AdmittedUpdate | None, wanted: Stage.ValueType
+) -> api.UpdateWorkflowExecutionResponse:
+    id = request.meta.update_id
+    response = await _await_stage(context, name, id, admitted, wanted)
+    # Another request with the same update id may be the one that was accepted, with callbacks of its own.
+    needs_callbacks = response.stage == _ACCEPTED and request.completion_callbacks
+    if needs_callbacks and not await context.runs.update(*name, lambda run: attachments.attach_update(run, request)):
+        response = await _await_stage(context, name, id, admitted, wanted)
+    if request.links:
+        response.link.CopyFrom(attachments.update_link(*name, request.request_id))
+    return response
 
 
 async def _await_stage(

@@ -13,12 +13,21 @@ from temporalio.api.common.v1 import Header, Payload
 from temporalio.api.enums.v1 import EventType, ParentClosePolicy
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine import activity_options, cross_namespace
+from perdure_controller.machine import activity_options, callbacks, cross_namespace
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.facts import ActivityCompleted, ActivityScheduled, Event, Fact
-from perdure_controller.machine.record_format import ActivityProgress
-from perdure_controller.machine.state import ActivityState, ChildState, Run, TimerState, close_policy_key
+from perdure_controller.machine.record_format import ActivityProgress, OperationProgress
+from perdure_controller.machine.state import (
+    SYSTEM_ENDPOINT,
+    ActivityState,
+    ChildState,
+    OperationState,
+    Run,
+    TimerState,
+    close_policy_key,
+)
 from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
+from perdure_protocol.links import backing_workflow
 from perdure_protocol.proto.records_pb2 import UpdateProgress
 from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.search_attributes import is_removal
@@ -85,6 +94,8 @@ def _started(run: Run, event: HistoryEvent) -> None:
         _upsert_search_attributes(run, options.search_attributes.indexed_fields)
     if options.HasField("versioning_override"):
         run.progress.versioning.versioning_override.CopyFrom(options.versioning_override)
+    if options.completion_callbacks:
+        callbacks.attach(run, callbacks.WORKFLOW, options.completion_callbacks)
     run.effects.summary = True
 
 
@@ -97,6 +108,7 @@ def _closed(run: Run, event: HistoryEvent) -> None:
     run.activity_ids.clear()
     run.timers.clear()
     run.timer_ids.clear()
+    run.operations.clear()
     run.effects.summary = True
     for id, child in run.children.items():
         if child.options.parent_close_policy == ParentClosePolicy.PARENT_CLOSE_POLICY_ABANDON:
@@ -109,6 +121,8 @@ def _closed(run: Run, event: HistoryEvent) -> None:
             run.outbox[close_policy_key(id)] = child.initiated
     if run.options.HasField("parent_workflow_execution") and not successor_id(event):
         run.outbox[event.event_id] = event
+    if run.callbacks:
+        callbacks.add_to_outbox(run, event)
 
 
 def add_activity(run: Run, id: int, fact: ActivityScheduled, options: ResolvedActivityOptions) -> ActivityState:
@@ -194,6 +208,9 @@ def _pause_changed(run: Run, event: HistoryEvent) -> None:
 @_on("WORKFLOW_EXECUTION_OPTIONS_UPDATED")
 def _options_updated(run: Run, event: HistoryEvent) -> None:
     options = event.workflow_execution_options_updated_event_attributes
+    callbacks.attach(run, callbacks.WORKFLOW, options.attached_completion_callbacks)
+    for update in options.workflow_update_options:
+        callbacks.attach(run, update.update_id, update.attached_completion_callbacks)
     if options.HasField("priority"):
         run.priority = options.priority
     if options.unset_versioning_override:
@@ -241,6 +258,41 @@ def _message_answered(run: Run, event: HistoryEvent) -> None:
     run.outbox.pop(attributes_of(event).initiated_event_id, None)
 
 
+@_on("NEXUS_OPERATION_SCHEDULED")
+def _operation_scheduled(run: Run, event: HistoryEvent) -> None:
+    run.operations[event.event_id] = operation = OperationState(event, OperationProgress(run.now, run.now))
+    if operation.options.endpoint == SYSTEM_ENDPOINT:
+        run.outbox[event.event_id] = event
+
+
+@_on("NEXUS_OPERATION_STARTED")
+def _operation_started(run: Run, event: HistoryEvent) -> None:
+    if operation := run.operations.get(attributes_of(event).scheduled_event_id):
+        operation.started = event
+        if event.event_id and run.is_copy and backing_workflow(event):
+            # The callback may have gone to another run, so this one asks for it again.
+            run.outbox[event.event_id] = event
+
+
+@_on("NEXUS_OPERATION_CANCEL_REQUESTED")
+def _operation_cancel_requested(run: Run, event: HistoryEvent) -> None:
+    if operation := run.operations.get(attributes_of(event).scheduled_event_id):
+        operation.cancel_requested = event
+
+
+@_on("NEXUS_OPERATION_CANCEL_REQUEST_COMPLETED", "NEXUS_OPERATION_CANCEL_REQUEST_FAILED")
+def _operation_cancel_answered(run: Run, event: HistoryEvent) -> None:
+    if operation := run.operations.get(attributes_of(event).scheduled_event_id):
+        operation.cancel_answered = event
+
+
+@_on(*(f"NEXUS_OPERATION_{how}" for how in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED")))
+def _operation_closed(run: Run, event: HistoryEvent) -> None:
+    if operation := run.operations.pop(attributes_of(event).scheduled_event_id, None):
+        for earlier in operation.history:
+            run.outbox.pop(earlier.event_id, None)
+
+
 @_on("UPSERT_WORKFLOW_SEARCH_ATTRIBUTES")
 def _search_attributes_upserted(run: Run, event: HistoryEvent) -> None:
     _upsert_search_attributes(run, attributes_of(event).search_attributes.indexed_fields)
@@ -264,17 +316,24 @@ def _memo_upserted(run: Run, event: HistoryEvent) -> None:
 
 @_on("WORKFLOW_EXECUTION_UPDATE_ADMITTED")
 def _update_admitted(run: Run, event: HistoryEvent) -> None:
-    id = event.workflow_execution_update_admitted_event_attributes.request.meta.update_id
+    request = event.workflow_execution_update_admitted_event_attributes.request
+    id = request.meta.update_id
     run.updates[id] = UpdateProgress(id=id)
+    callbacks.attach(run, id, request.completion_callbacks)
 
 
 @_on("WORKFLOW_EXECUTION_UPDATE_ACCEPTED")
 def _update_accepted(run: Run, event: HistoryEvent) -> None:
-    id = event.workflow_execution_update_accepted_event_attributes.protocol_instance_id
+    accepted = event.workflow_execution_update_accepted_event_attributes
+    id = accepted.protocol_instance_id
     run.updates[id] = UpdateProgress(id=id, accepted_event_id=event.event_id)
+    if attached := accepted.accepted_request.completion_callbacks:
+        callbacks.attach(run, id, attached)
 
 
 @_on("WORKFLOW_EXECUTION_UPDATE_COMPLETED")
 def _update_completed(run: Run, event: HistoryEvent) -> None:
     id = event.workflow_execution_update_completed_event_attributes.meta.update_id
     run.updates[id].completed_event_id = event.event_id
+    if id in run.callbacks:
+        callbacks.add_to_outbox(run, event)

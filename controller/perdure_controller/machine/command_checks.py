@@ -10,12 +10,20 @@ from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.update.v1 import Rejection
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
-from perdure_controller.machine import activity_options, cross_namespace, history_limits, timers, updates
+from perdure_controller.machine import (
+    activity_options,
+    cross_namespace,
+    history_limits,
+    nexus_messages,
+    nexus_operations,
+    timers,
+    updates,
+)
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.cron import next_cron_time
 from perdure_controller.machine.record_format import WorkflowTask
-from perdure_controller.machine.state import Run
+from perdure_controller.machine.state import SYSTEM_ENDPOINT, Run
 from perdure_protocol import limits, search_attributes
 from perdure_protocol.conversions import convert
 from perdure_protocol.errors import CallError, InvalidArgument
@@ -109,6 +117,9 @@ class _Checker(Struct):
     withdrawn_firings: int = 0
     new_children: int = 0
     new_messages: int = 0
+    # For each Nexus operation that the task schedules or cancels, whether it cancels it.
+    operations: dict[int, bool] | None = None
+    new_operations: int = 0
     unreferenced: dict[str, updates.UpdateMessage] = {}
     update_stages: dict[str, type] = {}
 
@@ -133,7 +144,7 @@ class _Checker(Struct):
         elif activity := self.run.activities.get(id):
             if not activity.progress.started_at:
                 self.activities.setdefault(activity.scheduled.activity_id, False)
-        elif not any(getattr(attributes_of(event), "scheduled_event_id", None) == id for event in self.run.buffered):
+        elif not self._has_just_ended(id):
             raise InvalidArgument(f"No activity that was scheduled by event {id} is pending.")
 
     def start_timer(self, command: commands.StartTimerCommandAttributes) -> None:
@@ -188,6 +199,26 @@ class _Checker(Struct):
     def cancel_external(self, command: commands.RequestCancelExternalWorkflowExecutionCommandAttributes) -> None:
         self._send("PENDING_REQUEST_CANCEL", command.workflow_id)
 
+    def schedule_operation(self, command: commands.ScheduleNexusOperationCommandAttributes) -> None:
+        if command.endpoint == SYSTEM_ENDPOINT:
+            nexus_messages.system_request(self.run, command)
+        elif self.run.endpoints.find(command.endpoint) is None:
+            raise InvalidArgument(f'endpoint "{command.endpoint}" not found')
+        nexus_operations.check(command)
+        self._note_operation(self.event_id, is_canceled=False)
+        self.new_operations += 1
+        count = len(self.run.operations) + self.new_operations
+        self._check_pending("PENDING_NEXUS_OPERATIONS", "Nexus operations", count)
+
+    def cancel_operation(self, command: commands.RequestCancelNexusOperationCommandAttributes) -> None:
+        id = command.scheduled_event_id
+        is_canceled = (self.operations or {}).get(id)
+        if is_canceled is None and (operation := self.run.operations.get(id)):
+            is_canceled = operation.cancel_requested is not None
+        if is_canceled or (is_canceled is None and not self._has_just_ended(id)):
+            raise InvalidArgument(f"No Nexus operation that was scheduled by event {id} is left to cancel.")
+        self._note_operation(id, is_canceled=True)
+
     def type_search_attributes(self, command: Any) -> None:
         if command.HasField("search_attributes"):
             try:
@@ -209,6 +240,15 @@ class _Checker(Struct):
     def check_nothing_unhandled(self) -> None:
         if len(self.run.buffered) > self.withdrawn_firings:
             raise BadCommand("UNHANDLED_COMMAND")
+
+    def _has_just_ended(self, scheduled_event_id: int) -> bool:
+        """The workflow has not seen an outcome that is still buffered."""
+        causes = (getattr(attributes_of(event), "scheduled_event_id", None) for event in self.run.buffered)
+        return scheduled_event_id in causes
+
+    def _note_operation(self, id: int, *, is_canceled: bool) -> None:
+        self.operations = self.operations or {}
+        self.operations[id] = is_canceled
 
     def _send(self, limit: str, workflow_id: str) -> None:
         check_name("workflow_id", workflow_id)
@@ -239,6 +279,8 @@ _CHECKS: dict[str, tuple[str, Callable[[_Checker, Any], ResolvedActivityOptions 
             "REQUEST_CANCEL_EXTERNAL_WORKFLOW_EXECUTION_ATTRIBUTES",
             _Checker.cancel_external,
         ),
+        ("schedule_nexus_operation", "SCHEDULE_NEXUS_OPERATION_ATTRIBUTES", _Checker.schedule_operation),
+        ("request_cancel_nexus_operation", "REQUEST_CANCEL_NEXUS_OPERATION_ATTRIBUTES", _Checker.cancel_operation),
         ("upsert_workflow_search_attributes", "SEARCH_ATTRIBUTES", _Checker.type_search_attributes),
         ("modify_workflow_properties", "MODIFY_WORKFLOW_PROPERTIES_ATTRIBUTES", _Checker.no_check),
         ("protocol_message", "UPDATE_WORKFLOW_EXECUTION_MESSAGE", _Checker.protocol_message),

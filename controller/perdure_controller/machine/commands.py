@@ -5,7 +5,7 @@ from typing import Any
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import activities, children, history, timers, workflow_close
+from perdure_controller.machine import activities, children, history, nexus_operations, timers, workflow_close
 from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import convert
 
@@ -34,6 +34,10 @@ def record(run: Run, name: str, attributes: Any, completed_id: int, identity: st
             return timers.cancel(run, attributes.timer_id, completed_id, identity)
         case "start_child_workflow_execution_command_attributes":
             return children.initiate(run, attributes, completed_id)
+        case "schedule_nexus_operation_command_attributes":
+            return nexus_operations.schedule(run, attributes, completed_id)
+        case "request_cancel_nexus_operation_command_attributes":
+            return nexus_operations.request_cancel(run, attributes.scheduled_event_id, completed_id)
         case "signal_external_workflow_execution_command_attributes":
             kind: type = events.SignalExternalWorkflowExecutionInitiatedEventAttributes
             overrides = {"namespace": attributes.namespace or run.namespace, "workflow_execution": attributes.execution}

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable
 
-from perdure_controller.machine import activities, timers, workflow_close, workflow_tasks
+from perdure_controller.machine import activities, nexus_operations, timers, workflow_close, workflow_tasks
 from perdure_controller.machine.state import ActivityState, Run
 
 
@@ -21,7 +21,7 @@ def earliest(run: Run, *, even_if_held_back: bool = False) -> int:
     if run.close is not None or (run.held_back and not even_if_held_back):
         return 0
     heap = run.deadlines
-    while heap and heap[0][1] not in run.activities and heap[0][1] not in run.timers:
+    while heap and (id := heap[0][1]) not in run.activities and id not in run.timers and id not in run.operations:
         heapq.heappop(heap)
     found = heap[0][0] if heap else 0
     task = 0 if run.task is None else workflow_tasks.deadline(run, run.task)
@@ -48,6 +48,9 @@ def _fire_first(run: Run) -> None:
     when, id = heapq.heappop(run.deadlines)
     if timer := run.timers.get(id):
         timers.fire(run, timer)
+        return
+    if operation := run.operations.get(id):
+        nexus_operations.on_alarm(run, operation, when)
         return
     activity = run.activities[id]
     if activity.armed == when:

@@ -10,7 +10,7 @@ from temporalio.api.enums.v1 import EventType, ParentClosePolicy
 from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import children, permits, versioning, workflow_tasks
+from perdure_controller.machine import children, nexus_messages, permits, versioning, workflow_tasks
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.state import Run, close_policy_key, is_close_policy_key
 from perdure_protocol.conversions import convert, nanos
@@ -26,13 +26,22 @@ from perdure_protocol.proto.roles_pb2 import (
 )
 from perdure_protocol.request_ids import keyed_id
 
-Message = StartChildRequest | DeliverRequest | ReportChildClosedRequest | VerifyChildCompletionRequest
+Message = (
+    StartChildRequest
+    | DeliverRequest
+    | ReportChildClosedRequest
+    | VerifyChildCompletionRequest
+    | nexus_messages.Message
+)
 
 _IDENTITY = "history-service"
 
 
-def target(run: Run, event: events.HistoryEvent) -> tuple[str, str]:
+def target(run: Run, key: int) -> tuple[str, str]:
     """The namespace and workflow id that an entry is for."""
+    event = run.outbox[key]
+    if nexus_messages.is_nexus(key, event):
+        return nexus_messages.target(run, key)
     if event is run.close:
         return run.options.parent_workflow_namespace, run.options.parent_workflow_execution.workflow_id
     options = attributes_of(event)
@@ -43,10 +52,12 @@ def target(run: Run, event: events.HistoryEvent) -> tuple[str, str]:
 
 def message(run: Run, key: int) -> Message:
     event = run.outbox[key]
+    if nexus_messages.is_nexus(key, event):
+        return nexus_messages.message(run, key)
     if event is run.close:
         return close_report(run, event)
     if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
-        namespace, id = target(run, event)
+        namespace, id = target(run, key)
         first_run_id = attributes_of(event).workflow_execution.run_id
         return VerifyChildCompletionRequest(namespace=namespace, workflow_id=id, first_run_id=first_run_id)
     origin = WorkflowExecution(workflow_id=run.workflow_id, run_id=run.origin_run_id(event.event_id))
@@ -86,6 +97,10 @@ def record_reply(run: Run, key: int, reply: object) -> None:
         if refusal and key in run.children:
             # The start was refused, so any workflow with that id is not this child.
             discard(run, close_policy_key(key))
+    elif key in run.operations:
+        nexus_messages.record_system_reply(run, key, reply)
+    elif nexus_messages.is_nexus(key, event):
+        discard(run, key)
     elif event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
         discard(run, key)
         if isinstance(reply, NotFound):

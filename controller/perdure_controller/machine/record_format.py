@@ -18,7 +18,16 @@ from perdure_protocol.conversions import serialize
 from perdure_protocol.proto.items_pb2 import ItemBatch
 from perdure_protocol.proto.records_pb2 import Envelope, Inheritance, Progress, Signature, Snapshot
 
-__all__ = ["ActivityProgress", "Record", "StoredItems", "UnreadableRecord", "WorkflowTask", "decode", "encode"]
+__all__ = [
+    "ActivityProgress",
+    "OperationProgress",
+    "Record",
+    "StoredItems",
+    "UnreadableRecord",
+    "WorkflowTask",
+    "decode",
+    "encode",
+]
 
 Kind = TypeVar("Kind", bound=Compact)
 
@@ -62,6 +71,23 @@ class ActivityProgress(Compact):
     # How many items the present attempt has published, and the offset at which it began on each stream.
     published_items: int = 0
     streams: dict[str, int] = field(default_factory=dict)
+
+
+class OperationProgress(Compact):
+    """The attempts at a Nexus operation's present task, which asks its handler to start it or to cancel it."""
+
+    # When the operation's timeouts began.
+    first_scheduled_at: int
+    scheduled_at: int
+    attempt: int = 1
+    # Where the endpoint led at `routed_at`. Empty until the attempt is due.
+    namespace: str = ""
+    task_queue: str = ""
+    routed_at: int = 0
+    started_at: int = 0
+    # A serialized Failure.
+    last_failure: bytes | None = None
+    failed_at: int = 0
 
 
 class StoredItems(Compact):
@@ -117,6 +143,8 @@ class Record(Compact):
     kept: dict[int, Fact] = field(default_factory=dict)
     # Items of streams. With events, all since the last record with events; otherwise only the new ones.
     items: list[StoredItems] = field(default_factory=list)
+    # The Nexus operations that changed, by the id of their scheduled event.
+    operations: dict[int, OperationProgress] | None = None
     # The last two are set by `decode`, and are not encoded. A new field goes before them.
     signature: Signature | None = None
     is_format_1: bool = False

@@ -7,10 +7,19 @@ from temporalio.api.common.v1 import Memo, SearchAttributes
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine import appliers, deadlines, history_limits, permits, record_format
+from perdure_controller.machine import (
+    appliers,
+    callbacks,
+    deadlines,
+    history_limits,
+    nexus_operations,
+    permits,
+    record_format,
+)
 from perdure_controller.machine.facts import Event, Fact
 from perdure_controller.machine.record_format import Record
 from perdure_controller.machine.state import DURABLE_FIELDS, Effects, Run, close_policy_key
+from perdure_protocol.proto.nexus_pb2 import Callbacks
 from perdure_protocol.proto.records_pb2 import Inheritance, Progress, Snapshot
 
 # The durable fields that a snapshot stores unchanged, under the same name.
@@ -56,6 +65,7 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
         run.start,
         *(timer.started for timer in run.timers.values()),
         *(event for child in run.children.values() for event in (child.initiated, child.started) if event),
+        *(event for operation in run.operations.values() for event in operation.history),
         *run.outbox.values(),
         *([run.close] if run.close else []),
     ]
@@ -65,12 +75,16 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
     outbox_keys = [*run.children, *map(close_policy_key, run.children), *([run.close.event_id] if run.close else [])]
     if run.is_copy:
         outbox_keys += [child.started.event_id for child in run.children.values() if child.started]
+        outbox_keys += [each.started.event_id for each in run.operations.values() if each.started]
+    if run.callbacks:
+        outbox_keys += callbacks.keys_set_off_by(run, events)
     record = Record(
         kept={id: kept[id] for id in sorted(kept)},
         buffered=run.buffered,
         items=run.unsealed_items,
         progress=run.progress.SerializeToString(deterministic=True),
         activities=[activity.progress for activity in run.activities.values()],
+        operations={id: operation.progress for id, operation in run.operations.items()} or None,
         delivered=[id for id in outbox_keys if id not in run.outbox],
         inheritance=_inheritance(run),
         snapshot=Snapshot(
@@ -80,6 +94,7 @@ def snapshot(run: Run, index_keys: Iterable[bytes] = ()) -> Record:
             priority=run.priority,
             updates=run.updates.values(),
             index_keys=index_keys,
+            completion_callbacks={id: Callbacks(callbacks=each) for id, each in run.callbacks.items()},
         ),
     )
     _add_state(run, record)
@@ -121,6 +136,8 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
     if (missing and run.close is None) or run.next_event_id == 1:
         raise MissingRecord(f"record {missing or 1} is missing.")
     deadlines.arm(run, run.activities.values())
+    for operation in run.operations.values():
+        nexus_operations.arm(run, operation)
     run.buffered_bytes = sum(event.ByteSize() for event in run.buffered)
     run.unsealed_bytes = sum(items.size for items in run.unsealed_items)
     for activity in run.activities.values():
@@ -143,6 +160,10 @@ def _apply_record(run: Run, record: Record) -> None:
         run.start_request_id, run.depth = inheritance.start_request_id, inheritance.depth
         run.request_digests = dict.fromkeys(inheritance.request_digests)
         run.earlier_updates = list(inheritance.update_digests)
+    if record.snapshot is not None:
+        # These come before the kept events, since they decide which callbacks those events set off.
+        run.updates = {update.id: update for update in record.snapshot.updates}
+        run.callbacks = {id: list(each.callbacks) for id, each in record.snapshot.completion_callbacks.items()}
     for event_id, fact in record.kept.items() or enumerate(record.facts, record.first_event_id):
         appliers.apply(run, event_id, fact)
     run.next_event_id += len(record.facts)
@@ -158,6 +179,9 @@ def _apply_record(run: Run, record: Record) -> None:
     for progress in record.activities:
         if activity := run.activities.get(progress.scheduled_event_id):
             activity.progress = progress
+    for id, attempts in record.operations.items() if record.operations else ():
+        if operation := run.operations.get(id):
+            operation.progress = attempts
     for id in record.delivered:
         run.outbox.pop(id, None)
     if record.progress is not None:
@@ -173,4 +197,3 @@ def _apply_snapshot(run: Run, state: Snapshot) -> None:
     run.memo = dict(state.memo.fields)
     run.search_attributes = dict(state.search_attributes.indexed_fields)
     run.priority = state.priority
-    run.updates = {update.id: update for update in state.updates}

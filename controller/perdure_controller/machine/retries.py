@@ -44,7 +44,7 @@ def decide(policy: RetryPolicy, attempt: int, failure: Failure, time_left: int |
         return RetryDecision(RetryState.RETRY_STATE_NON_RETRYABLE_FAILURE)
     if 0 < policy.maximum_attempts <= attempt:
         return RetryDecision(RetryState.RETRY_STATE_MAXIMUM_ATTEMPTS_REACHED)
-    delay = max(duration_ns(failure.application_failure_info.next_retry_delay), 0) or _backoff(policy, attempt)
+    delay = max(duration_ns(failure.application_failure_info.next_retry_delay), 0) or backoff(policy, attempt)
     if time_left is not None and delay > time_left:
         return RetryDecision(RetryState.RETRY_STATE_TIMEOUT)
     return RetryDecision(RetryState.RETRY_STATE_IN_PROGRESS, delay)
@@ -59,7 +59,7 @@ def truncate_failure(failure: Failure) -> Failure:
     return short
 
 
-def _backoff(policy: RetryPolicy, attempt: int) -> int:
+def backoff(policy: RetryPolicy, attempt: int) -> int:
     maximum = duration_ns(policy.maximum_interval)
     try:
         return int(min(duration_ns(policy.initial_interval) * policy.backoff_coefficient ** (attempt - 1), maximum))

@@ -3,7 +3,7 @@
 from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 
-from perdure_controller.machine import activities, workflow_tasks
+from perdure_controller.machine import activities, nexus_operations, workflow_tasks
 from perdure_controller.machine.state import Run
 from perdure_protocol.proto.roles_pb2 import TaskToken
 
@@ -34,6 +34,8 @@ def release(run: Run, token: TaskToken) -> None:
         query.offered = False
     elif token.scheduled_event_id in run.activities:
         activities.release(run, activities.from_token(run, token))
+    elif token.scheduled_event_id in run.operations:
+        nexus_operations.release_task(run, nexus_operations.from_token(run, token))
     else:
         task = workflow_tasks.from_token(run, token)
         workflow_tasks.fail(run, task, Cause.WORKFLOW_TASK_FAILED_CAUSE_RESET_STICKY_TASK_QUEUE, None)

@@ -4,23 +4,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from msgspec import Struct
-from temporalio.api.common.v1 import Payload, Priority, WorkflowExecution
+from temporalio.api.common.v1 import Callback, Payload, Priority, WorkflowExecution
 from temporalio.api.history import v1 as events
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.nexus.v1 import Endpoint
 from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
 from temporalio.api.update.v1 import Outcome, Request
 from temporalio.api.workflowservice.v1 import RespondWorkflowTaskCompletedRequest
 
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.facts import ActivityScheduled
-from perdure_controller.machine.record_format import ActivityProgress, Record, StoredItems, WorkflowTask
+from perdure_controller.machine.record_format import (
+    ActivityProgress,
+    OperationProgress,
+    Record,
+    StoredItems,
+    WorkflowTask,
+)
 from perdure_protocol.errors import NotFound
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import Progress, Receipts, UpdateProgress
 from perdure_protocol.storage_limit import storage_limit
 from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 
+# The Nexus endpoint whose operations the engine itself runs. Temporal's SDKs know it by this name.
+SYSTEM_ENDPOINT = "__temporal_system"
+
 _DEFAULT_LIMITS = RunLimits()
+# A callback's outbox key has its event's id in the low bits, and its own number above them.
+_EVENT_ID_BITS = 32
 
 
 @dataclass(slots=True)
@@ -57,6 +69,57 @@ class ChildState:
         return self.initiated.start_child_workflow_execution_initiated_event_attributes
 
 
+@dataclass(slots=True)
+class OperationState:
+    """A Nexus operation that the run has called, with its events so far."""
+
+    scheduled: HistoryEvent
+    progress: OperationProgress
+    started: HistoryEvent | None = None
+    cancel_requested: HistoryEvent | None = None
+    cancel_answered: HistoryEvent | None = None
+    # The time of the operation's entry in `Run.deadlines`, or 0.
+    armed: int = field(default=0, compare=False)
+
+    @property
+    def id(self) -> int:
+        return self.scheduled.event_id
+
+    @property
+    def options(self) -> events.NexusOperationScheduledEventAttributes:
+        return self.scheduled.nexus_operation_scheduled_event_attributes
+
+    @property
+    def token(self) -> str:
+        """By which the handler knows the operation once it has started."""
+        return self.started.nexus_operation_started_event_attributes.operation_token if self.started else ""
+
+    @property
+    def has_task(self) -> bool:
+        """Whether a handler has yet to answer a request to start the operation, or to cancel it."""
+        if self.started is None:
+            return self.options.endpoint != SYSTEM_ENDPOINT
+        return self.cancel_requested is not None and self.cancel_answered is None
+
+    @property
+    def history(self) -> list[HistoryEvent]:
+        return [event for event in (self.scheduled, self.started, self.cancel_requested, self.cancel_answered) if event]
+
+
+class Endpoints:
+    """The Nexus endpoints that a run can call. The host overrides these, and answers from memory."""
+
+    def find(self, name: str) -> Endpoint | None:
+        return None
+
+    def allows(self, caller: str, namespace: str, name: str) -> bool:
+        """Whether the caller's namespace may call SERVICE/OPERATION in the other."""
+        return False
+
+
+_NO_ENDPOINTS = Endpoints()
+
+
 @dataclass(slots=True, eq=False)
 class QueryState:
     request: WorkflowQuery
@@ -84,6 +147,19 @@ def is_close_policy_key(key: int) -> bool:
     return key < 0
 
 
+def callback_key(event_id: int, number: int) -> int:
+    """The outbox key of one of the callbacks that an event sets off."""
+    return (number + 1) << _EVENT_ID_BITS | event_id
+
+
+def is_callback_key(key: int) -> bool:
+    return key >> _EVENT_ID_BITS > 0
+
+
+def callback_number(key: int) -> int:
+    return (key >> _EVENT_ID_BITS) - 1
+
+
 class Effects(Struct):
     """What a transition did, for the host to act on."""
 
@@ -94,6 +170,8 @@ class Effects(Struct):
     # The run's visibility summary has changed.
     summary: bool = False
     successor: "Run | None" = None
+    # As `activities`, for Nexus operations.
+    operations: dict[int, OperationState] | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -135,10 +213,13 @@ class DurableState:
     timers: dict[int, TimerState] = field(default_factory=dict)
     timer_ids: dict[str, int] = field(default_factory=dict)
     children: dict[int, ChildState] = field(default_factory=dict)
+    operations: dict[int, OperationState] = field(default_factory=dict)
     updates: dict[str, UpdateProgress] = field(default_factory=dict)
     buffered: list[HistoryEvent] = field(default_factory=list)
-    # The events whose messages to other runs await a reply, by event id or by `close_policy_key`.
+    # The events whose messages to other runs await a reply, by event id, `close_policy_key` or `callback_key`.
     outbox: dict[int, HistoryEvent] = field(default_factory=dict)
+    # By update id, and under the empty id for the workflow itself.
+    callbacks: dict[str, list[Callback]] = field(default_factory=dict)
     memo: dict[str, Payload] = field(default_factory=dict)
     search_attributes: dict[str, Payload] = field(default_factory=dict)
     start_request_id: str = ""
@@ -178,7 +259,7 @@ class Run(DurableState):
     heartbeat_bytes: dict[int, int] = field(default_factory=dict)
     # Why the run is held back for lack of store space, if it is. Such a run starts no task and fires no deadline.
     held_back: str = ""
-    # A heap of (time, event id) for timers and activities. Entries are checked against the state when due.
+    # A heap of (time, event id) for timers, activities and operations. Entries are checked against the state when due.
     deadlines: list[tuple[int, int]] = field(default_factory=list)
     # Read, and cleared, by the host after a transition.
     effects: Effects = field(default_factory=Effects)
@@ -187,6 +268,7 @@ class Run(DurableState):
     now: int = 0
     limits: RunLimits = _DEFAULT_LIMITS
     tuning: Tuning = DEFAULT_TUNING
+    endpoints: Endpoints = _NO_ENDPOINTS
     # The workflow id's recent requests, by digest.
     receipts: Mapping[bytes, Receipts] = field(default_factory=dict)
 
@@ -223,9 +305,15 @@ class Run(DurableState):
         self.change()
         self.changed_activities[activity.id] = self.effects.activities[activity.id] = activity
 
+    def change_operation(self, operation: OperationState) -> None:
+        record, effects = self.change(), self.effects
+        record.operations, effects.operations = record.operations or {}, effects.operations or {}
+        record.operations[operation.id], effects.operations[operation.id] = operation.progress, operation
+
     def offer_tasks_again(self) -> None:
         self.effects.workflow_task = True
         self.effects.activities.update(self.activities)
+        self.effects.operations = dict(self.operations)
 
     def check_open(self) -> None:
         if self.close is not None:

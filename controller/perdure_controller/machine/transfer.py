@@ -11,9 +11,9 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse, PollWorkflowTaskQueueResponse
 
-from perdure_controller.machine import activities, outbox, updates, versioning, workflow_tasks
+from perdure_controller.machine import activities, nexus_operations, outbox, updates, versioning, workflow_tasks
 from perdure_controller.machine.record_format import WorkflowTask
-from perdure_controller.machine.state import ActivityState, Run
+from perdure_controller.machine.state import ActivityState, OperationState, Run
 from perdure_protocol import limits
 from perdure_protocol.conversions import set_time
 from perdure_protocol.names import WATCHING_ACTIVITIES
@@ -22,6 +22,7 @@ from perdure_protocol.proto.worker_pb2 import EagerActivity
 
 WORKFLOW = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
 ACTIVITY = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
+NEXUS = TaskQueueType.TASK_QUEUE_TYPE_NEXUS
 
 
 class QueueKey(NamedTuple):
@@ -53,7 +54,9 @@ class DispatchedTask(Struct):
 
 
 def waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
-    return _waiting(run, True, run.activities.values())
+    yield from _waiting(run, True, run.activities.values())
+    if run.operations:
+        yield from _waiting_nexus_tasks(run, run.operations.values())
 
 
 def running(run: Run) -> Iterator[tuple[QueueKey, bool]]:
@@ -69,17 +72,23 @@ def activity_queue(activity: ActivityState) -> QueueKey:
     return QueueKey(activity.namespace, activity.resolved_options.task_queue, ACTIVITY)
 
 
+def nexus_queue(operation: OperationState) -> QueueKey:
+    return QueueKey(operation.progress.namespace, operation.progress.task_queue, NEXUS)
+
+
 def has_new_tasks(run: Run) -> bool:
     """A quick way to tell that `newly_waiting` would find nothing."""
     for activity in run.effects.activities.values():
         if not activity.progress.started_at:
             return True
-    return bool(run.queries) or (run.effects.workflow_task and workflow_tasks.is_waiting(run))
+    return bool(run.queries or run.effects.operations) or (run.effects.workflow_task and workflow_tasks.is_waiting(run))
 
 
 def newly_waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
     """The tasks that the last transition made ready."""
     yield from _waiting(run, run.effects.workflow_task, run.effects.activities.values())
+    if run.effects.operations:
+        yield from _waiting_nexus_tasks(run, run.effects.operations.values())
     if run.queries and run.task is None and run.previous_started_event_id:
         for id, query in run.queries.items():
             if not query.offered:
@@ -169,6 +178,21 @@ def _waiting(run: Run, with_workflow_task: bool, among: Iterable[ActivityState])
             if queue.namespace != run.namespace:
                 offer.namespace = run.namespace
             yield queue, offer
+
+
+def _waiting_nexus_tasks(run: Run, among: Iterable[OperationState]) -> Iterator[tuple[QueueKey, Task]]:
+    """A caller's priority and deployment version have no say on the handler's queue."""
+    for operation in among:
+        if nexus_operations.is_waiting(run, operation):
+            offer = Task(
+                namespace=run.namespace,
+                workflow_id=run.workflow_id,
+                run_id=run.run_id,
+                scheduled_event_id=operation.id,
+                attempt=operation.progress.attempt,
+                scheduled_at=operation.progress.scheduled_at,
+            )
+            yield nexus_queue(operation), offer
 
 
 def _workflow_queue(run: Run, sticky_queue: str) -> QueueKey:

@@ -109,7 +109,10 @@ def record(run: Run, message: UpdateMessage) -> events.HistoryEvent | None:
     # After a reset, the request is in an event of its own.
     if id not in run.updates:
         accepted.accepted_request.CopyFrom(admitted.request if admitted else body.accepted_request)
-    return history.append(run, accepted)
+    event = history.append(run, accepted)
+    if links := accepted.accepted_request.links:
+        event.links.extend(links)
+    return event
 
 
 def reject_ignored(run: Run) -> None:

@@ -8,7 +8,7 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
-from perdure_controller.machine import children, history_limits, permits, transfer, versioning, warnings
+from perdure_controller.machine import children, history_limits, nexus_views, permits, transfer, versioning, warnings
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_model.definition.summary import MEMO_KEY
 from perdure_protocol.conversions import convert, duration, duration_ns, nanos, optional_timestamp, set_time, timestamp
@@ -97,6 +97,7 @@ def _limit_warning(run: Run) -> str:
         (history_limits.used_bytes(run), allowed.history_bytes, "bytes in its history"),
         (len(run.activities), allowed.pending, "pending activities"),
         (len(run.children), allowed.pending, "pending children"),
+        (len(run.operations), allowed.pending, "pending Nexus operations"),
     ):
         if run.close is None and used >= limit * _WARNING_SHARE:
             return f"The run has {used} {what}, and stalls past {limit}."
@@ -121,6 +122,8 @@ def describe(run: Run) -> DescribeWorkflowExecutionResponse:
             reset_run_id=run.progress.reset_run_id,
         ),
         pending_activities=map(_pending_activity, run.activities.values()),
+        pending_nexus_operations=map(nexus_views.pending_operation, run.operations.values()),
+        callbacks=nexus_views.callback_infos(run) if run.callbacks else (),
     )
     pending_children = run.children if run.close is None else {}
     for id, child in pending_children.items():
@@ -147,6 +150,9 @@ def describe(run: Run) -> DescribeWorkflowExecutionResponse:
 def run_status(run: Run) -> RunStatus:
     awaited: dict[tuple[str, int], AwaitedWorker] = {}
     for queue, task in transfer.waiting(run):
+        if queue.kind == transfer.NEXUS:
+            # An endpoint hides its task queue from callers.
+            continue
         name = run.options.task_queue.name if queue.sticky else queue.task_queue
         entry = AwaitedWorker(task_queue=name, kind=queue.kind, since=task.scheduled_at)
         entry = awaited.setdefault((name, queue.kind), entry)

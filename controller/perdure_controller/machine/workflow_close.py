@@ -9,6 +9,7 @@ from temporalio.api.history import v1 as events
 from temporalio.api.workflowservice.v1 import TerminateWorkflowExecutionRequest
 
 from perdure_controller.machine import (
+    callbacks,
     history,
     permits,
     retries,
@@ -25,7 +26,13 @@ from perdure_protocol.conversions import convert, duration_ns, nanos
 Options = events.WorkflowExecutionStartedEventAttributes
 
 # Start options that apply to one run only, so its successor does not copy them.
-_NOT_INHERITED = ("continued_failure", "first_workflow_task_backoff", "inherited_pinned_version", "versioning_override")
+_NOT_INHERITED = (
+    "completion_callbacks",
+    "continued_failure",
+    "first_workflow_task_backoff",
+    "inherited_pinned_version",
+    "versioning_override",
+)
 
 
 def complete(run: Run, result: Payloads | None, completed_id: int) -> events.HistoryEvent:
@@ -154,6 +161,8 @@ def _start_cron_successor(run: Run, options: Options) -> str:
 def _start_successor(run: Run, options: Options, delay: int) -> str:
     # Derived from this run's random id, so that the state machine needs no randomness.
     successor = workflow_start.new_successor(run, workflow_start.new_run_id(run.now, run.run_id))
+    if options.initiator != Initiator.CONTINUE_AS_NEW_INITIATOR_CRON_SCHEDULE:
+        options.completion_callbacks.extend(run.callbacks.get(callbacks.WORKFLOW, ()))
     workflow_start.begin(successor, options, delay)
     if run.paused:
         history.append(successor, events.WorkflowExecutionPausedEventAttributes()).worker_may_ignore = True

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import history, workflow_reset, workflow_tasks
+from perdure_controller.machine import history, nexus_reset, workflow_reset, workflow_tasks
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_model.definition.child_ids import child_id_in_rerun
@@ -69,10 +69,12 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
     for event in source[step.event_id - 1 : cut]:
         set_time(event.event_time, run.now)
 
+    nexus_reset.detach_from_source(run, source[:cut])
     workflow_reset.copy_events(run, source[:cut])
     workflow_reset.fork_history(run, workflow_tasks.schedule(run), f"From {request.workflow_id}", request.identity)
     after_fork = run.next_event_id
     _keep_earlier_results(run, source[cut:], step.event_id)
+    nexus_reset.keep_earlier_outcomes(run, source[cut:], step.event_id)
     for child in run.children.values():
         if child.started is not None:
             id = child.options.workflow_id

@@ -14,6 +14,8 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_controller.machine import (
     activities,
     history,
+    nexus_operations,
+    nexus_reset,
     outbox,
     permits,
     receipts,
@@ -70,9 +72,14 @@ def reset(
     excluded = _excluded(request)
     for event in (*base_events[cut:], *base.buffered):
         _reapply_reply(run, event)
+        if Exclude.RESET_REAPPLY_EXCLUDE_TYPE_NEXUS not in excluded:
+            nexus_reset.reapply(run, event)
         _reapply(run, event, excluded)
     for event in _without_duplicates(base, later_events):
+        if Exclude.RESET_REAPPLY_EXCLUDE_TYPE_NEXUS not in excluded:
+            nexus_reset.reapply(run, event)
         _reapply(run, event, excluded)
+    nexus_reset.inherit_callbacks(run, [base, current] if related else [base])
     resume(run)
     if related and current.close is None:
         permits.inherit(run, current)
@@ -108,6 +115,7 @@ def resume(run: Run) -> None:
         run.change_activity(activity)
         if activity.progress.cancel_requested_event_id:
             activities.confirm_canceled(run, activity, None, "")
+    nexus_operations.resume(run)
     chain_ends_at = 0
     if execution_timeout := duration_ns(run.options.workflow_execution_timeout):
         chain_ends_at = run.now + execution_timeout
@@ -202,6 +210,7 @@ def _replace(base: Run, current: Run, run: Run, request: api.ResetWorkflowExecut
     # The parent now waits for the new run, so it gets no report. Children that the new run keeps are left open.
     if current.is_related_to(run):
         outbox.discard(current, current.next_event_id - 1)
+        nexus_reset.discard_inherited_callbacks(current, run)
     for id in run.children:
         if run.origin_run_id(id) == current.origin_run_id(id):
             outbox.discard(current, id)

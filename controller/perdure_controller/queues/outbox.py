@@ -8,6 +8,7 @@ from perdure_controller.machine.state import is_close_policy_key
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.runs import Runs
 from perdure_protocol import calls
+from perdure_protocol.calls import nexus
 from perdure_protocol.endpoint import Call, Endpoint, Routes
 from perdure_protocol.errors import (
     AlreadyExists,
@@ -31,6 +32,9 @@ _SENT: list[Call[Any, Any]] = [
     calls.DELIVER,
     calls.REPORT_CHILD_CLOSED,
     calls.VERIFY_CHILD_COMPLETION,
+    calls.SIGNAL_WITH_START,
+    nexus.COMPLETE_OPERATION,
+    nexus.REPEAT_CALLBACK,
 ]
 _CALLS = {call.request: call for call in _SENT}
 
@@ -51,7 +55,7 @@ class OutboxQueue:
         if not run.outbox:
             return
         for key in _keys_from(cached, first_event_id):
-            target = outbox.target(run, run.outbox[key])
+            target = outbox.target(run, key)
             if (cached, target) not in self._sending:
                 self._sending[cached, target] = []
                 self._background.spawn(self._drain(cached, target))
@@ -88,8 +92,8 @@ class OutboxQueue:
 def _keys_from(cached: CachedRun, first_event_id: int) -> list[int]:
     """The outbox is in the order of events, so the search starts at its end."""
     run, found = cached.run, []
-    for key in reversed(run.outbox):
-        cause = run.close.event_id if run.close is not None and is_close_policy_key(key) else key
+    for key, event in reversed(run.outbox.items()):
+        cause = run.close.event_id if run.close is not None and is_close_policy_key(key) else event.event_id
         if cause < first_event_id:
             break
         if cause < cached.durable_end_id:

@@ -302,7 +302,7 @@ def _write_records(stored: RunCheckpoint, writes: WriteSet, *, passivates: bool)
     if tip := cached.chain.tip(run.version):
         writes.put(keys.tip, tip)
     # A snapshot's cost grows with the state, so the larger the state, the rarer the snapshots.
-    interval = writes.tuning.records_per_snapshot + len(run.activities) + len(run.timers)
+    interval = writes.tuning.records_per_snapshot + len(run.activities) + len(run.timers) + len(run.operations)
     # With no snapshot at its close, each load of a large run would read its whole history. A full store has no room.
     closes = run.close is not None and not run.held_back
     is_large = cached.bytes_since_snapshot >= _BYTES_PER_SNAPSHOT and (closes or not unstored[-1].last_event_id)

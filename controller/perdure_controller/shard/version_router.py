@@ -25,9 +25,11 @@ class VersionRouter:
             yield queue._replace(pinned_version=pinned) if pinned else queue, task
 
     def pinned_on(self, run: Run, queue: QueueKey) -> str:
-        """A pin does not reach to a queue that another deployment serves."""
+        """A pin does not reach to a queue that another deployment serves, or to a Nexus handler."""
         pinned = version_name(versioning.pinned_version(run))
-        if not pinned or queue.task_queue == run.task_queue:
+        if not pinned or queue.kind == transfer.NEXUS:
+            return ""
+        if queue.task_queue == run.task_queue:
             return pinned
         return pinned if self._deployments.polls(queue.namespace, queue.task_queue, queue.kind, pinned) else ""
 

@@ -14,9 +14,10 @@ from perdure_model.presentation.payloads import format_payload, shorten
 from perdure_protocol.conversions import nanos
 
 _SUMMARY_FIELDS = (
+    *("endpoint", "service", "operation"),
     *("workflow_type.name", "activity_type.name", "signal_name", "marker_name", "accepted_request.input.name"),
     *("workflow_id", "workflow_execution.workflow_id", "start_to_fire_timeout", "reason", "failure.message"),
-    *("input.payloads", "result.payloads", "identity"),
+    *("input.payloads", "result.payloads", "input", "result", "identity"),
 )
 
 

@@ -8,6 +8,7 @@ from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
 
 from perdure_model.definition import TIMED_OUT, StepSummary, pod_waiting_reason, step_summary
 from perdure_model.definition.summary import StepStatus
+from perdure_model.presentation.nexus import PendingOperation, pending_operation
 from perdure_model.presentation.payloads import failure_message
 from perdure_protocol.conversions import time_text
 from perdure_protocol.locks import is_holder_id
@@ -113,12 +114,23 @@ def _progress_status(run: RunStatus, summary: StepSummary | None) -> StatusSumma
         return _running("WaitingForLock", f"Step {waiting[0].name}: {waiting[0].message}.")
     if children := [child for child in description.pending_children if not is_holder_id(child.workflow_id)]:
         return _running("WaitingForChild", f"Waiting for the child workflow {children[0].workflow_id}.")
+    if operations := [pending_operation(each) for each in description.pending_nexus_operations]:
+        return _running("WaitingForNexus", _operation_message(max(operations, key=lambda each: each.attempt)))
     if description.HasField("pending_workflow_task"):
         return _running("Working", "A worker is running the workflow.")
     # A wait for a signal may have a timer too, for its timeout.
     if run.next_timer and not any(step.waiting_for == "Signal" for step in _active_steps(summary)):
         return _running("WaitingForTimer", steps or f"Waiting for a timer, due at {time_text(run.next_timer)}.")
     return _running("WaitingForSignal", steps or "Waiting for a signal.")
+
+
+def _operation_message(operation: PendingOperation) -> str:
+    named = f"Nexus operation {operation.name}"
+    if cause := failure_message(operation.last_failure):
+        return f"The {named} is on attempt {operation.attempt}, after: {cause}"
+    if operation.state == "Queued":
+        return f"Waiting for a worker behind the endpoint {operation.endpoint} to take the {named}."
+    return f"Waiting for the {named}."
 
 
 def _active_steps(summary: StepSummary | None) -> list[StepStatus]:

@@ -1,4 +1,4 @@
-"""Folds a run's history into a timeline: one span for each activity, timer, child and message."""
+"""Folds a run's history into a timeline: one span for each activity, timer, child, Nexus operation and message."""
 
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
@@ -8,15 +8,17 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import PendingActivityState, WorkflowTaskFailedCause
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.api.workflow.v1 import PendingActivityInfo
+from temporalio.api.workflow.v1 import PendingActivityInfo, PendingNexusOperationInfo
 
 from perdure_model.presentation.durations import format_duration
+from perdure_model.presentation.nexus import pending_operation
 from perdure_model.presentation.payloads import failure_message, format_payload, format_payloads, shorten, stack_trace
 from perdure_model.presentation.step_logs import job_created_by
 from perdure_protocol import names
 from perdure_protocol.conversions import begins_rerun, duration_ns, nanos
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.history_pages import history_events, page_token_at
+from perdure_protocol.links import backing_workflow
 from perdure_protocol.proto.worker_pb2 import RunStatus
 from perdure_protocol.util.units import SECOND
 
@@ -31,6 +33,7 @@ _ENDINGS = {
         for subject, field in (
             ("activity_task", "scheduled_event_id"),
             ("child_workflow_execution", "initiated_event_id"),
+            ("nexus_operation", "scheduled_event_id"),
         )
         for how in ("completed", "failed", "timed_out", "canceled", "terminated")
     },
@@ -75,7 +78,7 @@ class Span:
     activity_id: str = ""
     # The Job that this activity creates for a step.
     job: str = ""
-    # The child workflow, or the target of a sent message.
+    # The child workflow, the target of a sent message, or the workflow that backs a Nexus operation.
     namespace: str = ""
     workflow_id: str = ""
     run_id: str = ""
@@ -120,14 +123,18 @@ class Timeline:
 
     @staticmethod
     def as_of(run: RunStatus, spans: Iterable[Span]) -> list[Span]:
-        """Adds what a history does not hold: the attempts so far of an open activity, and the end of the run."""
+        """Adds what a history does not hold: the attempts so far of open steps, and the end of the run."""
         if closed := nanos(run.close_event.event_time):
             return [span if span.ended else replace(span, state="Abandoned", ended=closed, due=0) for span in spans]
         pending = {each.activity_id: each for each in run.description.pending_activities}
-        return [
-            _in_progress(span, pending[span.activity_id]) if not span.ended and span.activity_id in pending else span
-            for span in spans
-        ]
+        operations = {each.scheduled_event_id: each for each in run.description.pending_nexus_operations}
+
+        def with_attempts(span: Span) -> Span:
+            if span.activity_id in pending:
+                return _in_progress(span, pending[span.activity_id])
+            return _operation_in_progress(span, operations[span.event_id]) if span.event_id in operations else span
+
+        return [span if span.ended else with_attempts(span) for span in spans]
 
     def add(self, event: HistoryEvent) -> Span | None:
         self.next_event_id = event.event_id + 1
@@ -149,6 +156,15 @@ class Timeline:
         elif event_type == "child_workflow_execution_started":
             if span := self._spans.get(details.initiated_event_id):
                 span.state, span.started, span.run_id = "Running", time, details.workflow_execution.run_id
+        elif event_type == "nexus_operation_started":
+            if span := self._spans.get(details.scheduled_event_id):
+                span.state, span.started = "Running", time
+                if backing := backing_workflow(event):
+                    span.namespace, span.workflow_id, span.run_id = (
+                        backing.namespace,
+                        backing.workflow_id,
+                        backing.run_id,
+                    )
         elif event_type == "timer_started" and self._is_report_timer(event):
             return None
         elif span := self._begin(event.event_id, event_type, details, time):
@@ -178,6 +194,11 @@ class Timeline:
             case "start_child_workflow_execution_initiated":
                 span = Span(id, "child", details.workflow_type.name, "Starting", time)
                 span.namespace, span.workflow_id = details.namespace, details.workflow_id
+            case "nexus_operation_scheduled":
+                span = Span(id, "nexus", f"{details.service}/{details.operation}", "Queued", time)
+                span.summary = details.endpoint
+                span.input = format_payload(details.input, MAX_TEXT_LENGTH) if details.HasField("input") else ""
+                return span
             case "workflow_execution_signaled":
                 span = Span(id, "signal", details.signal_name, "Received", time, ended=time, identity=details.identity)
             case "workflow_execution_update_accepted":
@@ -249,6 +270,8 @@ def _set_outcome(span: Span, details: Any) -> None:
     elif hasattr(details, "cause"):
         cause = details.DESCRIPTOR.fields_by_name["cause"].enum_type.values_by_number.get(details.cause)
         span.failure = cause.name.partition("_CAUSE_")[2].replace("_", " ").capitalize() if cause else ""
+    elif isinstance(getattr(details, "result", None), Payload):
+        span.result = format_payload(details.result, MAX_TEXT_LENGTH) if details.HasField("result") else ""
     elif (result := getattr(details, "result", None) or getattr(details, "success", None)) is not None:
         span.result = format_payloads(result, MAX_TEXT_LENGTH)
 
@@ -259,6 +282,13 @@ def activity_state(pending: PendingActivityInfo) -> str:
     if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
         return "Running"
     return "Retrying" if pending.HasField("next_attempt_schedule_time") else "Queued"
+
+
+def _operation_in_progress(span: Span, info: PendingNexusOperationInfo) -> Span:
+    operation = pending_operation(info)
+    span = replace(span, state=operation.state, attempt=operation.attempt, due=operation.retry_at)
+    span.set_failure(operation.last_failure)
+    return span
 
 
 def _in_progress(span: Span, pending: PendingActivityInfo) -> Span:

@@ -38,7 +38,7 @@ class Limits(Model):
     history_bytes: _Count | None = None
     """Bytes in one run's history. By default, 50 MiB."""
     pending: _Count | None = None
-    """A run's pending activities, children, and messages to other workflows, each. By default, 2000."""
+    """A run's pending activities, children, Nexus operations and messages to other runs, each. By default, 2000."""
     child_depth: _Count | None = None
     """How deep children may be nested. By default, 100."""
     requests_per_second: _Count | None = None
@@ -98,7 +98,7 @@ class PolicySpec(Model):
         return policy
 
 
-Operation = Literal["start", "signal", "query", "update", "cancel", "terminate", "read", "activity"]
+Operation = Literal["start", "signal", "query", "update", "cancel", "terminate", "read", "activity", "nexus"]
 
 
 class AccessRule(Model):
@@ -113,7 +113,7 @@ class AccessRule(Model):
     service_accounts: list[Annotated[str, Field(pattern="^[^/]+/[^/]+$")]] | None = Field(default=None, min_length=1)
     """Clients, each as NAMESPACE/NAME. Once a rule lists any for a workflow type, no other client may use that type."""
     names: list[Name] = Field(min_length=1)
-    """Workflow types and, for the operation activity, activity types. * matches any text."""
+    """Workflow types, activity types, and Nexus operations as SERVICE/OPERATION. * matches any text."""
     operations: list[Operation] | None = Field(default=None, min_length=1)
     """What the callers may do. By default, everything."""
 

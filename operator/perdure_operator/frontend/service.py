@@ -1,6 +1,7 @@
 """A Frontend host: every call that clients and workers may make. It keeps no durable state."""
 
 from perdure_cluster.registry.deployments import DeploymentRegistry
+from perdure_cluster.registry.endpoints import EndpointRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Store
@@ -9,6 +10,7 @@ from perdure_operator.frontend.api import schedules, sdk_deadlines, system
 from perdure_operator.frontend.api.builds import BuildRegistry
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.deployments import DeploymentCalls
+from perdure_operator.frontend.api.endpoints import EndpointCalls
 from perdure_operator.frontend.api.policies import PolicyCalls
 from perdure_operator.frontend.api.runs import RunCalls
 from perdure_operator.frontend.api.task_queues import TaskQueueCalls
@@ -31,6 +33,7 @@ class Frontend:
         namespaces: NamespaceRegistry,
         deployments: DeploymentRegistry,
         policies: PolicyRegistry,
+        endpoints: EndpointRegistry,
         clock: Clock,
         queries: QueryPool,
         listing: RunListing | None,
@@ -50,6 +53,7 @@ class Frontend:
             DeploymentCalls(deployments, handlers, clock),
             ScheduleListing(store, namespaces, queries),
             PolicyCalls(policies, namespaces),
+            EndpointCalls(endpoints, namespaces, clock),
             self._worker_sessions,
             self._visibility,
             self._batches,

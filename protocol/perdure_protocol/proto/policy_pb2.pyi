@@ -180,11 +180,11 @@ class AccessRule(_message.Message):
 
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Patterns with `*`, for workflow types and, with the operation `activity`, for activity types."""
+        """Patterns with `*`, for workflow types, activity types, and Nexus operations as SERVICE/OPERATION."""
 
     @_builtins.property
     def operations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Any of: start, signal, query, update, cancel, terminate, read, activity. Empty for all."""
+        """Any of: start, signal, query, update, cancel, terminate, read, activity, nexus. Empty for all."""
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from perdure_protocol.proto import nexus_pb2 as _nexus_pb2
 from perdure_protocol.proto import roles_pb2 as _roles_pb2
 from temporalio.api.common.v1 import message_pb2 as _message_pb2_3
 from temporalio.api.failure.v1 import message_pb2 as _message_pb2_1
@@ -499,6 +500,27 @@ Global___Inheritance: _TypeAlias = Inheritance  # noqa: Y015
 class Snapshot(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CompletionCallbacksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _nexus_pb2.Callbacks: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _nexus_pb2.Callbacks | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NEXT_EVENT_ID_FIELD_NUMBER: _builtins.int
     HISTORY_BYTES_FIELD_NUMBER: _builtins.int
     MEMO_FIELD_NUMBER: _builtins.int
@@ -508,6 +530,7 @@ class Snapshot(_message.Message):
     PAUSED_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     INDEX_KEYS_FIELD_NUMBER: _builtins.int
+    COMPLETION_CALLBACKS_FIELD_NUMBER: _builtins.int
     next_event_id: _builtins.int
     history_bytes: _builtins.int
     cancel_requested: _builtins.bool
@@ -524,6 +547,10 @@ class Snapshot(_message.Message):
     def index_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The run's entries in the due and backlog indexes."""
 
+    @_builtins.property
+    def completion_callbacks(self) -> _containers.MessageMap[_builtins.str, _nexus_pb2.Callbacks]:
+        """By update id, and under the empty id for the workflow itself."""
+
     def __init__(
         self,
         *,
@@ -536,10 +563,11 @@ class Snapshot(_message.Message):
         paused: _builtins.bool = ...,
         updates: _abc.Iterable[Global___UpdateProgress] | None = ...,
         index_keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        completion_callbacks: _abc.Mapping[_builtins.str, _nexus_pb2.Callbacks] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memo", b"memo", "priority", b"priority", "search_attributes", b"search_attributes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_requested", b"cancel_requested", "history_bytes", b"history_bytes", "index_keys", b"index_keys", "memo", b"memo", "next_event_id", b"next_event_id", "paused", b"paused", "priority", b"priority", "search_attributes", b"search_attributes", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_requested", b"cancel_requested", "completion_callbacks", b"completion_callbacks", "history_bytes", b"history_bytes", "index_keys", b"index_keys", "memo", b"memo", "next_event_id", b"next_event_id", "paused", b"paused", "priority", b"priority", "search_attributes", b"search_attributes", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -79,7 +79,7 @@ async def test_what_is_not_implemented_says_so(user):
 
 
 async def test_a_field_that_would_change_behaviour_is_refused_and_not_ignored(user):
-    with refused("UNIMPLEMENTED", "completion_callbacks"):
+    with refused("INVALID_ARGUMENT", "calls no URLs"):
         await start(user, completion_callbacks=[{"internal": {"data": b"x"}}])
     with refused("UNIMPLEMENTED", "post_reset_operations"):
         await user.call("reset_workflow_execution", workflow_execution={"workflow_id": "a"}, post_reset_operations=[{}])

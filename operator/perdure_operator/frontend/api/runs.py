@@ -13,7 +13,7 @@ from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.tombstones import Tombstones
 from perdure_operator.frontend.envelopes import enveloped
 from perdure_protocol import calls
-from perdure_protocol.calls import admin
+from perdure_protocol.calls import admin, nexus
 from perdure_protocol.conversions import convert, read_token
 from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, routed_calls
 from perdure_protocol.errors import InvalidArgument, NotFound
@@ -47,7 +47,7 @@ class RunCalls:
         self._tombstones = tombstones
 
     def register(self, handlers: Handlers) -> None:
-        for call in routed_calls(calls, admin):
+        for call in routed_calls(calls, admin, nexus):
             if call.route == "task_token":
                 self._add_workers_call(handlers, call, self._by_task_token)
             else:

@@ -26,6 +26,7 @@ async def _system_info(request: api.GetSystemInfoRequest) -> api.GetSystemInfoRe
         eager_workflow_start=True,
         sdk_metadata=True,
         count_group_by_execution_status=True,
+        nexus=True,
         # SDKs send their build id and deployment only to a server that claims this.
         build_id_based_versioning=True,
     )

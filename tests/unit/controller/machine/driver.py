@@ -9,13 +9,17 @@ import copy
 from datetime import UTC, datetime
 
 from temporalio.api.history.v1 import History
+from temporalio.api.nexus.v1 import Endpoint, Response
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import (
     activities,
+    attachments,
     children,
     completion,
     deadlines,
+    nexus_operations,
+    nexus_tasks,
     outbox,
     queries,
     record_format,
@@ -32,7 +36,7 @@ from perdure_controller.machine import (
     workflow_tasks,
 )
 from perdure_controller.machine.signals import WorkflowBusy
-from perdure_controller.machine.state import DURABLE_FIELDS, Effects, Run
+from perdure_controller.machine.state import DURABLE_FIELDS, Effects, Endpoints, Run
 from perdure_protocol.errors import CallError
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.policy_rules import PolicyRules
@@ -81,11 +85,26 @@ def _begin(run):
     return Workflow(run)
 
 
+class OneEndpoint(Endpoints):
+    """The Nexus endpoint `bank`, which a test may move, delete or forbid."""
+
+    task_queue = "accounts"
+    is_allowed = True
+
+    def find(self, name):
+        target = {"worker": {"namespace": "bank", "task_queue": self.task_queue}}
+        return Endpoint(spec={"name": name, "target": target}) if name == "bank" and self.task_queue else None
+
+    def allows(self, caller, namespace, name):
+        return self.is_allowed
+
+
 class Workflow:
     def __init__(self, run):
         self.now = run.now
         self.history = []
         self.successor = None
+        self.endpoint = OneEndpoint()
         self._run = run
         self._read = 0
         self._token = None
@@ -176,9 +195,17 @@ class Workflow:
     def unpause(self):
         self._step(signals.unpause, api.UnpauseWorkflowExecutionRequest())
 
-    def update(self, id):
+    def update(self, id, **fields):
         """Returns what the caller waits on, whose `rejection` may come to be set; None for a known update."""
-        return self._step(updates.admit, update_request(id))
+        return self._step(updates.admit, update_request(id, **fields))
+
+    def attach(self, callback, update=None):
+        """As a Nexus handler does, if the run or the update is there already."""
+        if update:
+            return self._step(attachments.attach_update, update_request(update, completion_callbacks=[callback]))
+        request = api.StartWorkflowExecutionRequest(completion_callbacks=[callback])
+        request.on_conflict_options.attach_completion_callbacks = True
+        return self._step(attachments.attach_start, request)
 
     def reset(self, event_id, **fields):
         request = api.ResetWorkflowExecutionRequest(workflow_task_finish_event_id=event_id, reason="Again", **fields)
@@ -252,6 +279,26 @@ class Workflow:
     def can_be_queried(self):
         return not queries.unanswerable_reason(self._run)
 
+    # A Nexus handler
+
+    def take_nexus_task(self, id=5):
+        def begin(run):
+            operation = run.operations[id]
+            assert nexus_operations.is_waiting(run, operation), f"Operation {id} is not waiting."
+            nexus_operations.start_task(run, operation)
+            return nexus_tasks.poll_response(run, operation, b"key")
+
+        return self._step(begin)
+
+    def answer_nexus_task(self, task, **response):
+        self._answer_nexus(task, nexus_tasks.record_response, Response(**response))
+
+    def fail_nexus_task(self, task, **fields):
+        self._answer_nexus(task, nexus_tasks.record_handler_error, api.RespondNexusTaskFailedRequest(**fields))
+
+    def hear_completion(self, completion):
+        self._step(nexus_tasks.record_completion, completion)
+
     # Other runs
 
     def start_child(self):
@@ -277,7 +324,12 @@ class Workflow:
         token = TaskToken.FromString(task.task_token)
         self._step(lambda run: transition(run, activities.from_token(run, token), *arguments))
 
+    def _answer_nexus(self, task, transition, answer):
+        token = TaskToken.FromString(task.task_token)
+        self._step(lambda run: transition(run, nexus_operations.from_token(run, token), answer))
+
     def _step(self, transition, *arguments):
+        self._run.endpoints = self.endpoint
         self._run.advance_to(self.now)
         try:
             result = transition(self._run, *arguments)

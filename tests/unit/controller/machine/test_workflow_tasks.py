@@ -91,7 +91,7 @@ def test_a_close_that_would_miss_a_signal_voids_all_of_its_task(closing):
         ([start_child(cron_schedule="never")], "BadStartChildExecutionAttributes"),
         ([start_child(search_attributes={"indexed_fields": {"Unknown": payload(1)}})], "BadSearchAttributes"),
         ([complete_workflow(), marker()], "BadRecordMarkerAttributes"),
-        ([command("schedule_nexus_operation", endpoint="elsewhere")], "FeatureDisabled"),
+        ([command("schedule_nexus_operation", endpoint="elsewhere")], "BadScheduleNexusOperationAttributes"),
         ([schedule_activity(str(n)) for n in range(limits.PENDING_PER_KIND + 1)], "PendingActivitiesLimitExceeded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
