@@ -1,29 +1,34 @@
 import asyncio
 import base64
 import logging
+import random
 
 import pydantic
 import pytest
 import temporalio.client
 import temporalio.converter
-import zstandard
 from temporalio.api.common.v1 import Payload, Payloads
 
 import perdure
 from perdure.codecs.transcoding import decode_message, encode_message
 from perdure.encryption import EncryptionCodec
 from perdure.testing import Environment
+from perdure_controller.storage.values import pack
 from perdure_model.definition import DefinitionSpec, prepare_start
 from perdure_model.presentation.payloads import json_payload
 from perdure_protocol import calls
+from perdure_protocol.limits import REQUEST_ID_SECONDS
 from perdure_protocol.tuning import DEFAULT_TUNING
 from perdure_server.serve import serve
 from perdure_server.settings import Settings
+from tests.support.etcd import Etcd
 from tests.support.manual import block_with, compiled
+from tests.support.postgres import Postgres
 from tests.support.processes import eventually
+from tests.support.stored_data import files_in, reveals, rows_of
 
 OLD, NEW = {"old": b"o" * 32}, {"new": b"n" * 32}
-PRIVATE = "Private4111"
+PRIVATE = "Private4111222233334444"
 
 note = perdure.Signal[str]("note")
 notes = perdure.Query[[str], str]("notes")
@@ -119,20 +124,8 @@ class Flaky(Merging):
         return await super().encode(payloads)
 
 
-def stored_bytes(directory):
-    """Every file, and every zstd frame in it."""
-    raw = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
-    found, at = [raw], -1
-    while (at := raw.find(zstandard.FRAME_HEADER, at + 1)) >= 0:
-        found.append(zstandard.ZstdDecompressor().decompressobj().decompress(raw[at:]))
-    return b"".join(found)
-
-
-@pytest.mark.parametrize("codec", [EncryptionCodec(NEW), None], ids=["encrypted", "in the clear"])
-async def test_nothing_of_a_run_from_temporals_client_is_in_the_clear(codec, tmp_path, caplog):
-    caplog.set_level(logging.DEBUG)
+async def run_everything_from_temporals_client(server, codec):
     async with (
-        serve(Settings(listen="127.0.0.1:0", data_dir=tmp_path)) as server,
         await perdure.Client.connect(server.address, codec=codec) as ours,
         perdure.Worker(ours, task_queue="q", workflows=[everything, refusing], activities=[second_try]),
     ):
@@ -156,8 +149,52 @@ async def test_nothing_of_a_run_from_temporals_client_is_in_the_clear(codec, tmp
         runs = [keyless.handle("w", run_id=handle.first_execution_run_id), keyless.handle("w"), keyless.handle("r")]
         for run in runs:
             assert (PRIVATE.encode() in (await run.history()).SerializeToString()) == (codec is None)
-    assert (PRIVATE.encode() in stored_bytes(tmp_path)) == (codec is None)
-    assert (PRIVATE in caplog.text) == (codec is None)
+
+
+# Without a codec, each search must find the value. That shows that it would find a leak.
+with_and_without_a_codec = pytest.mark.parametrize(
+    "codec", [EncryptionCodec(NEW), None], ids=["encrypted", "in the clear"]
+)
+
+
+@with_and_without_a_codec
+async def test_nothing_is_in_the_clear_in_the_embedded_store(codec, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    async with serve(Settings(listen="127.0.0.1:0", data_dir=tmp_path)) as server:
+        await run_everything_from_temporals_client(server, codec)
+    assert reveals(files_in(tmp_path), PRIVATE) == (codec is None)
+    assert reveals(caplog.text.encode(), PRIVATE) == (codec is None)
+
+
+@with_and_without_a_codec
+async def test_nothing_is_in_the_clear_in_etcd_or_postgresql(codec, harness, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    with Etcd(tmp_path / "etcd", fsync=False) as etcd, Postgres(tmp_path / "postgres", fsync=False) as postgres:
+        await harness.start(worker=False, etcd=(etcd.url,), database=postgres.url())
+        await run_everything_from_temporals_client(harness.server, codec)
+        # A run that has taken messages stays in the store while they may be repeated.
+        harness.skip(REQUEST_ID_SECONDS + 1)
+        await harness.until_moved("w", "r")
+        await harness.stop()
+        rows = await rows_of(postgres.url())
+    # The files include each server's own log, and its write-ahead log, with all that was later replaced or deleted.
+    places = {
+        "etcd's files": files_in(tmp_path / "etcd"),
+        "PostgreSQL's files": files_in(tmp_path / "postgres"),
+        "PostgreSQL's rows": rows,
+        "the log of the server and the worker": caplog.text.encode(),
+    }
+    assert [place for place, data in places.items() if reveals(data, PRIVATE)] == ([] if codec else list(places))
+
+
+@pytest.mark.parametrize("before", range(3))
+def test_the_search_sees_through_compression_hexadecimal_and_base64(before):
+    padding = bytes(random.Random(0).choices(PRIVATE.encode(), k=2000))
+    packed = pack([padding + PRIVATE.encode()])
+    for hidden in (packed, rb"\x" + packed.hex().encode(), base64.b64encode(bytes(before) + PRIVATE.encode() + b"!")):
+        assert PRIVATE.encode() not in hidden
+        assert reveals(b"before" + hidden + b" after", PRIVATE)
+    assert not reveals(pack([padding]), PRIVATE)
 
 
 @pytest.mark.parametrize("codec, cause", [(EncryptionCodec(OLD), "the key new, which is missing"), (None, "no codec")])
