@@ -1,11 +1,12 @@
 """The client's calls on namespaces, search attributes and deployments."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import perdure
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from perdure_protocol.util.units import SECOND
 from tests.integration.harness import until_counted
 from tests.support.manual import block_with, compiled
 from tests.support.processes import eventually
@@ -40,6 +41,15 @@ async def test_the_manuals_example(client, capsys):
     assert eval(capsys.readouterr().out) == {"v1": "current", "v2": "ramping"}
     assert await client.namespaces.describe("shop") == perdure.Namespace("shop", "", timedelta(days=30))
     assert await client.search_attributes.types() == {"Customer": "Keyword"}
+
+
+async def test_the_manuals_schedule(harness):
+    harness.clock.set(int(datetime(2026, 2, 1, tzinfo=UTC).timestamp()) * SECOND)
+    client = await harness.start(worker=False)
+    names = {"client": client, "etl": "etl", "datetime": datetime, "UTC": UTC}
+    await eval(compiled(block_with("docs/schedules.md", "python", "backfill")), names)
+    await until_counted(client, "WorkflowId = 'nightly-2026-01-01T02:30:00Z'", 1)
+    assert (await client.schedules.describe("nightly")).next_times[0] == datetime(2026, 2, 2, 2, 30, tzinfo=UTC)
 
 
 async def test_an_update_changes_only_what_is_given(client):
