@@ -17,20 +17,24 @@ TEST_TOOLS = [
     *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist", "hypothesis"),
     *("cloudpickle", "freezegun", "time-machine", "opentelemetry-sdk", "mypy"),
 ]
-# These reach the libraries that the unit tests do not: those for etcd, PostgreSQL, gRPC and the page.
+# These reach the libraries that the unit tests do not: for etcd, PostgreSQL, gRPC, the page, artifacts and agents.
 INTEGRATION_TESTS = [
     "tests/integration/cli/test_run_command.py",
+    "tests/integration/cluster/test_database_contract.py",
     "tests/integration/cluster/test_store_contract.py",
     "tests/integration/protocol/test_grpc.py",
     "tests/integration/telemetry",
     "tests/integration/web/test_page_requests.py",
+    "tests/integration/worker_runtime/agents",
+    "tests/integration/worker_runtime/artifacts",
 ]
 NEIGHBOURS = ["logfire", "google-adk", "pydantic-ai", "fastapi", "django"]
 
 
 def oldest(folder):
     """Each lower bound is installed exactly, so one that names no release, or that another rules out, fails."""
-    declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["agents"]]
     pins = [requirement.replace(">=", "==", 1) for requirement in declared if ">=" in requirement.partition(";")[0]]
     python = install(folder, *pins, *TEST_TOOLS)
     run(python, "-m", "pytest", "--quiet", "-m", "not etcd", "tests/unit", *INTEGRATION_TESTS)
@@ -49,9 +53,8 @@ def beside(folder):
 def install(folder, *requirements):
     python = folder / "bin" / "python"
     run(UV, "venv", "--quiet", "--python", sys.executable, folder)
-    run(
-        UV, "pip", "install", "--quiet", "--python", python, REPOSITORY, "--reinstall-package", "perdure", *requirements
-    )
+    perdure = [f"{REPOSITORY}[agents]", "--reinstall-package", "perdure"]
+    run(UV, "pip", "install", "--quiet", "--python", python, *perdure, *requirements)
     return python
 
 

@@ -1,56 +1,85 @@
-"""Runs a workflow in a process that also uses logfire, google-adk, pydantic-ai, FastAPI and Django."""
+"""Runs a durable agent in a process that also uses logfire, google-adk, FastAPI and Django.
+
+The agent's model is OpenAI's own client, which talks to a stand-in on loopback.
+"""
 
 import asyncio
 import importlib
+import json
+import os
 
 import django
 import httpx
 import logfire
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from django.conf import settings
 from django.template import Context, Engine
 from fastapi import FastAPI
+from logfire.testing import TestExporter
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from pydantic_ai import Agent
-from pydantic_ai.models.test import TestModel
 
 import perdure
-from perdure_server.serve import serve
-from perdure_server.settings import Settings
+from perdure.agents import Durable, activities_of
+from perdure.testing import Environment
 
-logfire.configure(send_to_logfire=False, console=False)
+spans = TestExporter()
+logfire.configure(send_to_logfire=False, console=False, additional_span_processors=[SimpleSpanProcessor(spans)])
+logfire.instrument_pydantic_ai()
 settings.configure()
 django.setup()
 adk_agent = importlib.import_module("google.adk.agents").LlmAgent(name="adk")
 
+tokens = perdure.Stream[str]("tokens")
+agent = Agent("openai-chat:gpt-5", name="greeter", capabilities=[Durable(tokens=tokens)])
 
-@perdure.activity
-async def greet(name: str) -> str:
+
+@agent.tool_plain
+def greet(name: str) -> str:
     with logfire.span("greeting"):
-        answer = await Agent(TestModel(custom_output_text="Hello")).run(name)
-    values = Context({"greeting": answer.output, "name": name, "agent": adk_agent.name})
-    return Engine().from_string("{{ greeting }}, {{ name }}, from {{ agent }}").render(values)
+        values = Context({"name": name, "agent": adk_agent.name})
+        return Engine().from_string("Hello, {{ name }}, from {{ agent }}").render(values)
 
 
 @perdure.workflow
 async def hello(name: str) -> str:
-    return await greet(name)
+    return (await agent.run(name)).output
+
+
+async def complete_chat(request):
+    """Calls the tool with the prompt, and then repeats its result."""
+    last = (await request.json())["messages"][-1]
+    call = {"name": "greet", "arguments": json.dumps({"name": last["content"]})}
+    calls = [{"index": 0, "id": "call-1", "type": "function", "function": call}]
+    delta = {"content": last["content"]} if last["role"] == "tool" else {"tool_calls": calls}
+    choice = {"index": 0, "delta": delta, "finish_reason": "stop"}
+    chunk = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "gpt-5", "choices": [choice]}
+    return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 
 
 async def main():
-    app = FastAPI()
+    app, provider = FastAPI(), web.Application()
+    provider.router.add_post("/chat/completions", complete_chat)
 
     @app.get("/hello")
     async def endpoint(name: str) -> str:
-        return await client.execute(hello, name, task_queue="beside")
+        return await env.execute(hello, name, id="hello")
 
     async with (
-        asyncio.timeout(60),
-        serve(Settings(listen="127.0.0.1:0")) as server,
-        await perdure.Client.connect(server.address) as client,
-        perdure.Worker(client, task_queue="beside", workflows=[hello], activities=[greet]),
+        asyncio.timeout(120),
+        TestServer(provider) as stand_in,
+        Environment(replay_every_step=True) as env,
         httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http,
     ):
+        os.environ.update(OPENAI_BASE_URL=str(stand_in.make_url("/")), OPENAI_API_KEY="unused")
+        await env.serve(hello, *activities_of(agent))
         greeting = (await http.get("/hello", params={"name": "Ada"})).json()
-    assert greeting == "Hello, Ada, from adk", greeting
+        streamed = [item.value async for item in env.client.handle("hello").stream(tokens)]
+    assert [greeting] == streamed == ["Hello, Ada, from adk"], (greeting, streamed)
+    # The run was replayed at each step, and yet each model call has one span.
+    names = [span["name"] for span in spans.exported_spans_as_dict()]
+    assert (names.count("chat gpt-5"), names.count("greeting")) == (2, 1), names
     print(greeting)
 
 

@@ -24,7 +24,8 @@ def imports_in(path):
 
 def test_every_imported_package_is_declared():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    declared = {canonicalize_name(Requirement(line).name) for line in project["project"]["dependencies"]}
+    lines = [*project["project"]["dependencies"], *project["project"]["optional-dependencies"]["agents"]]
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     imported = {
         ".".join(name.split(".")[: 2 if name.startswith("google.") else 1])

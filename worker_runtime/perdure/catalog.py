@@ -48,6 +48,11 @@ def load(source: str | Path) -> LoadedCode:
     providers = list(dict.fromkeys(each for each in values if isinstance(each, Provider)))
     # The worker has an instance of each provided class, and so can serve its methods.
     values += [member for each in providers for member in vars(each.kind).values()]
+    # Only code that has imported the integration can have a durable agent, and pydantic-ai may not be installed.
+    if "perdure.agents" in sys.modules:
+        from perdure.agents.durable import activities_among
+
+        values += activities_among(values)
     found = LoadedCode(_implemented(values, Workflow), _implemented(values, Activity), providers)
     if not found.workflows and not found.activities:
         raise LoadError(f"{source} has no @perdure.workflow or @perdure.activity.")

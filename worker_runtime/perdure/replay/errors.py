@@ -16,6 +16,8 @@ _PASSTHROUGH_MODULES = {
     *("importlib", "zoneinfo", "logging", "warnings", "linecache", "traceback", "inspect"),
     *("bdb", "pdb", "coverage", "_pytest", "_pydevd_bundle"),
 }
+# pydantic-ai builds an HTTP client for each model that it names, and gives messages random ids that decide nothing.
+_PASSTHROUGH_PREFIXES = ("pydantic_ai.providers", "pydantic_ai._uuid")
 
 SourceLocation = tuple[str, int]
 
@@ -73,7 +75,8 @@ def describe_location(location: SourceLocation | None) -> str:
 def is_passthrough(frame: FrameType | None) -> bool:
     """Whether the workflow's stack passes through an import, a log handler, a debugger or the like."""
     while frame and not frame.f_code.co_filename.startswith(_LOOP):
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _PASSTHROUGH_MODULES:
+        module = frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] in _PASSTHROUGH_MODULES or module.startswith(_PASSTHROUGH_PREFIXES):
             return True
         frame = frame.f_back
     return False

@@ -23,6 +23,8 @@ from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 _MAX_COPIED_BYTES = MESSAGE_BYTES - 5 * MIB
 # Looking up a protobuf enum's value is slow.
 _COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
+# These fail a run rather than stall it, whatever its `fails_on`. An integration adds its library's.
+EXPECTED_ERRORS: list[type[Exception]] = [Failure, TimeoutError]
 
 
 class WorkflowCode(Protocol):
@@ -82,7 +84,7 @@ def failure_in(error: BaseException, run: WorkflowInstance, workflow: WorkflowCo
         if isinstance(leaf, ContinueAsNew):
             run.close_with(leaf.command)
             return None
-        if isinstance(leaf, Stalled | Interrupt) or not isinstance(leaf, (Failure, TimeoutError, *workflow.fails_on)):
+        if isinstance(leaf, Stalled | Interrupt) or not isinstance(leaf, (*EXPECTED_ERRORS, *workflow.fails_on)):
             run.loop.fault = run.loop.fault or leaf
             return None
     return leaves[0]

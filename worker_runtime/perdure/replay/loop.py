@@ -257,6 +257,9 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
     # Always false. asyncio asks for each future and task, and a built-in answers faster than a method.
     get_debug = bool
 
+    def get_task_factory(self) -> None:
+        """anyio asks before it makes a task."""
+
     def is_running(self) -> bool:
         return True
 
