@@ -7,6 +7,7 @@ from pathlib import Path
 
 import zstandard
 
+from perdure_controller.storage.values import DICTIONARY
 from tests.support.postgres import execute
 
 # As PostgreSQL prints bytes.
@@ -29,7 +30,7 @@ def _frames(data):
     for start in re.finditer(re.escape(zstandard.FRAME_HEADER), data):
         # Random bytes can look like the start of a frame.
         with contextlib.suppress(zstandard.ZstdError):
-            yield zstandard.ZstdDecompressor().decompressobj().decompress(memoryview(data)[start.start() :])
+            yield zstandard.ZstdDecompressor(DICTIONARY).decompressobj().decompress(memoryview(data)[start.start() :])
 
 
 def files_in(directory):

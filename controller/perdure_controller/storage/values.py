@@ -28,8 +28,27 @@ BLOB = b"\x04"
 ALREADY_PACKED = PACK
 
 _CHUNK_BYTES = MIB
+# Bytes that most runs hold. A short run holds each only once, so only a dictionary can shorten them.
+# Stored packs refer to these by position, so they must never change. A pack of format 1 refers to none.
+_COMMON_BYTES = (
+    # The metadata of an empty payload.
+    b"\n\x17\n\x08encoding\x12\x0bbinary/null"
+    # The beginning of a first record.
+    b"\xdc\x00\x10\x01\x95\x92\x00\xc5\x01"
+    # An attempt under a worker's session.
+    b"\xd9;perdure-session:-0000000000\xc2\x00\xc0\xc0\x00\x00\x00\x80\xc4"
+    # An activity's default timeouts and retry policy.
+    b"\x10\x01:\x00B\x00J\x03\x08\xac\x02R\x00b\x11\n\x02\x08\x01\x11\x00\x00\x00\x00\x00\x00\x00@\x1a\x02\x08d\xc4"
+    # A sticky queue's timeout, and the end of a record.
+    b"(\x80\xa8\xd6\xb9\x07\xc0\x90\xc2\x90\xc0\x80\x90"
+    # A workflow task's default timeout.
+    b"\xcf\x00\x00\x00\x02T\x0b\xe4\x00\xa0\x01\x97\x02\xcf"
+    # The metadata of a JSON payload.
+    b"\n\x16\n\x08encoding\x12\njson/plain\x12"
+)
+DICTIONARY = zstandard.ZstdCompressionDict(_COMMON_BYTES, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
 # Making a compressor costs more than compressing a short run. This one is only for the event loop's thread.
-_COMPRESSOR = zstandard.ZstdCompressor(level=1)
+_COMPRESSOR = zstandard.ZstdCompressor(level=1, dict_data=DICTIONARY)
 
 
 class FinishedRecord(Struct, frozen=True, gc=False):
@@ -119,7 +138,7 @@ def pack(bodies: Iterable[bytes]) -> bytes:
 
 
 def unpack(value: bytes) -> list[bytes]:
-    return list(Pack.FromString(zstandard.decompress(value[1:])).records)
+    return list(Pack.FromString(zstandard.ZstdDecompressor(DICTIONARY).decompress(value[1:])).records)
 
 
 def inline_records(value: bytes) -> list[bytes]:
