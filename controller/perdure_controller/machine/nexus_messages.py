@@ -55,11 +55,7 @@ def record_system_reply(run: Run, key: int, reply: object) -> None:
     if isinstance(reply, CallError):
         nexus_operations.fail(run, operation, nexus_failures.handler_error("BAD_REQUEST", reply.message))
     elif isinstance(reply, api.SignalWithStartWorkflowExecutionResponse):
-        metadata = {
-            "encoding": b"binary/protobuf",
-            "messageType": reply.DESCRIPTOR.full_name.encode(),
-            "__temporal_system_payload": b"true",
-        }
+        metadata = {"encoding": b"binary/protobuf", "messageType": reply.DESCRIPTOR.full_name.encode()}
         result = Payload(metadata=metadata, data=serialize(reply))
         nexus_operations.complete(run, operation, result, [reply.signal_link])
 
