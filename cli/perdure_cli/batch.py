@@ -59,10 +59,15 @@ async def _confirm(client: perdure.Client, action: str, filter: str, dry_run: bo
         say(f"Would {action} {runs_text(count)}." if dry_run else f"There is no run to {action}.")
         return False
     if not yes:
-        # The event loop's handler would only note a Ctrl-C, and leave the prompt waiting.
-        loop_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            click.confirm(f"{action.title()} {runs_text(count)} in the namespace {client.namespace}?", abort=True)
-        finally:
-            signal.signal(signal.SIGINT, loop_handler)
+        confirm(f"{action.title()} {runs_text(count)} in the namespace {client.namespace}?")
     return True
+
+
+def confirm(question: str) -> None:
+    """Aborts the command unless the user agrees."""
+    # The event loop's handler would only note a Ctrl-C, and leave the prompt waiting.
+    loop_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        click.confirm(question, abort=True)
+    finally:
+        signal.signal(signal.SIGINT, loop_handler)

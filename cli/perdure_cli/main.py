@@ -11,7 +11,7 @@ _SECTIONS = {
     "Run": ("run", "server", "worker", "start"),
     "Inspect": ("list", "describe", "history", "logs", "stream", "result", "queues", "web"),
     "Control": ("signal", "query", "update", "cancel", "terminate", "suspend", "resume", "rerun", "purge"),
-    "Manage": ("schedule", "namespaces", "search-attributes", "deployments", "endpoints", "batches"),
+    "Manage": ("schedule", "namespaces", "search-attributes", "deployments", "endpoints", "batches", "import"),
     "Check": ("validate", "replay", "verify"),
 }
 # As with kubectl, these options may come before the subcommand.
@@ -45,4 +45,4 @@ def main() -> None:
 
 for module in pkgutil.iter_modules(commands.__path__):
     command = importlib.import_module(f"{commands.__name__}.{module.name}").command
-    main.add_command(command, module.name.replace("_", "-"))
+    main.add_command(command, module.name.removesuffix("_").replace("_", "-"))

@@ -52,7 +52,7 @@ class Acl(NamedTuple):
     """What a call counts as under an access policy that reserves workflow types."""
 
     # Whose type is checked: the routed run's, the started workflow's, the schedule's action's, or every reserved one.
-    target: Literal["run", "start", "schedule", "batch"]
+    target: Literal["run", "start", "schedule", "batch", "import"]
     # The policy's operations, separated by spaces. For a start, those that it does besides starting.
     operations: str = ""
 

@@ -38,5 +38,10 @@ def session_of(worker_instance_key: str) -> str:
 
 
 def time_in_run_id(run_id: str) -> int:
-    """The creation time in a run id, which is a version 7 UUID: in nanoseconds, truncated to the millisecond."""
+    """The creation time in a run id, which is a version 7 UUID: in nanoseconds, truncated to the millisecond.
+
+    The id of an imported run may be of another version, and then gives 0.
+    """
+    if run_id[14:15] != "7":
+        return 0
     return int(run_id[:8] + run_id[9:13], 16) * 1_000_000

@@ -131,7 +131,8 @@ async def _begin_purge(
 ) -> None:
     # With nothing else to remove, one commit is enough. That commit has no put, so even a full store takes it.
     alone = cached.closed_durably and not (recursive or cached.run.outbox or context.store.archive)
-    if alone and not cached.run.progress.HasField("purge"):
+    # A staged run is only a copy, so its family must not hear of a termination.
+    if cached.run.staged or (alone and not cached.run.progress.HasField("purge")):
         await context.purger.remove(cached, recursive=False)
     elif cached.archived or cached.corruption or _skips_mark(context, cached.run, recursive, with_parent):
         # The run is read-only, or there is no room for a mark. The caller's retry finishes an interrupted purge.

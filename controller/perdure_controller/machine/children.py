@@ -56,6 +56,7 @@ def record_refused(run: Run, child: ChildState, cause: StartChildWorkflowExecuti
 
 def record_closed(run: Run, report: ReportChildClosedRequest) -> None:
     """Ignores a duplicate report, and one that the run no longer waits for."""
+    run.check_not_staged()
     child = run.children.get(report.parent.initiated_event_id)
     if run.close is not None or child is None or child.options.workflow_id != report.child.workflow_id:
         return

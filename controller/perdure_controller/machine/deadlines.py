@@ -18,7 +18,7 @@ def arm(run: Run, changed: Iterable[ActivityState]) -> None:
 def earliest(run: Run, *, even_if_held_back: bool = False) -> int:
     """No later than the run's next deadline; 0 if it has none."""
     progress = run.progress
-    if run.close is not None or (run.held_back and not even_if_held_back):
+    if run.close is not None or run.staged or (run.held_back and not even_if_held_back):
         return 0
     heap = run.deadlines
     while heap and (id := heap[0][1]) not in run.activities and id not in run.timers and id not in run.operations:

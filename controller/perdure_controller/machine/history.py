@@ -44,6 +44,10 @@ def add(run: Run, fact: Fact) -> int:
     return event_id
 
 
+def type_of(attributes: Message) -> int:
+    return int(_KINDS[type(attributes).__name__][0])
+
+
 def new_event(run: Run, attributes: Message) -> HistoryEvent:
     """An event with no id yet."""
     type_, field = _KINDS[type(attributes).__name__]

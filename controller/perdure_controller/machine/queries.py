@@ -23,6 +23,7 @@ def rejection(run: Run, condition: Reject.ValueType) -> QueryRejected | None:
 
 
 def add(run: Run, id: str, request: WorkflowQuery, timeout: int) -> QueryState:
+    run.check_not_staged()
     if run.queued or run.progress.first_task_at > run.now + timeout:
         raise FailedPrecondition(
             "Workflow execution has not started yet: it is queued, or waits out a start delay or backoff.",

@@ -142,7 +142,8 @@ def restore(run: Run, records: Iterable[tuple[Record, int]]) -> None:
     run.unsealed_bytes = sum(items.size for items in run.unsealed_items)
     for activity in run.activities.values():
         history_limits.count_heartbeat(run, activity)
-    run.queued = permits.next_awaited(run) is not None
+    run.staged = run.progress.HasField("staging")
+    run.queued = run.staged or permits.next_awaited(run) is not None
     run.effects = Effects()
 
 

@@ -42,6 +42,7 @@ def request_cancel(
     *,
     close_if_not_begun: bool = False,
 ) -> None:
+    run.check_not_staged()
     if run.close is not None or run.cancel_requested:
         return
     attributes = events.WorkflowExecutionCancelRequestedEventAttributes(cause=request.reason, identity=request.identity)

@@ -21,7 +21,7 @@ from perdure_controller.machine.record_format import (
     StoredItems,
     WorkflowTask,
 )
-from perdure_protocol.errors import NotFound
+from perdure_protocol.errors import NotFound, ResourceExhausted
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import Progress, Receipts, UpdateProgress
 from perdure_protocol.storage_limit import storage_limit
@@ -31,6 +31,7 @@ from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 SYSTEM_ENDPOINT = "__temporal_system"
 
 _DEFAULT_LIMITS = RunLimits()
+STAGED = "The run is staged by `perdure import`, and goes on once that has stopped it on its source."
 # A callback's outbox key has its event's id in the low bits, and its own number above them.
 _EVENT_ID_BITS = 32
 
@@ -227,8 +228,10 @@ class DurableState:
     earlier_updates: list[bytes] = field(default_factory=list)
     cancel_requested: bool = False
     paused: bool = False
-    # Waiting for a permit under a concurrency limit.
+    # Waiting for a permit under a concurrency limit, or staged. Such a run starts no task.
     queued: bool = False
+    # Being imported, and perhaps still live on its source.
+    staged: bool = False
     depth: int = 0
     # The items of streams that no record with events holds yet.
     unsealed_items: list[StoredItems] = field(default_factory=list)
@@ -318,6 +321,13 @@ class Run(DurableState):
     def check_open(self) -> None:
         if self.close is not None:
             raise NotFound("workflow execution already completed")
+        if self.staged:
+            raise ResourceExhausted(STAGED)
+
+    def check_not_staged(self) -> None:
+        """Clients and the outbox send the request again, so it arrives once the run is set going."""
+        if self.staged:
+            raise ResourceExhausted(STAGED)
 
     def check_not_held_back(self) -> None:
         if self.held_back:

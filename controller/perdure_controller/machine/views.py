@@ -9,7 +9,7 @@ from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
 from perdure_controller.machine import children, history_limits, nexus_views, permits, transfer, versioning, warnings
-from perdure_controller.machine.state import ActivityState, Run
+from perdure_controller.machine.state import STAGED, ActivityState, Run
 from perdure_model.definition.summary import MEMO_KEY
 from perdure_protocol.conversions import convert, duration, duration_ns, nanos, optional_timestamp, set_time, timestamp
 from perdure_protocol.names import time_in_run_id
@@ -20,6 +20,7 @@ from perdure_protocol.versions import version_name
 
 _RUNNING = Status.WORKFLOW_EXECUTION_STATUS_RUNNING
 _WARNING_SHARE = 0.8
+STAGED_PROBLEM = "category=Staged"
 _STATUSES = {
     EventType.Value(f"EVENT_TYPE_WORKFLOW_EXECUTION_{how}"): Status.Value(f"WORKFLOW_EXECUTION_STATUS_{how}")
     for how in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED", "TERMINATED", "CONTINUED_AS_NEW")
@@ -38,7 +39,7 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
     begins = started
     if run.is_copy:
         # A reset or a rerun keeps its source's first event, and began when its own id was made.
-        started = begins = time_in_run_id(run.run_id)
+        started = begins = run.progress.imported_start or time_in_run_id(run.run_id)
     elif options.HasField("first_workflow_task_backoff"):
         begins += duration_ns(options.first_workflow_task_backoff)
     found = info.WorkflowExecutionInfo(
@@ -85,6 +86,8 @@ def is_stalled(run: Run) -> bool:
 def _problem(run: Run) -> str:
     if run.close is not None:
         return ""
+    if run.staged:
+        return STAGED_PROBLEM
     if run.progress.HasField("task_failure"):
         return "category=WorkflowTaskFailed"
     return "category=StepStalled" if MEMO_KEY in run.memo and b'"stalled":"' in run.memo[MEMO_KEY].data else ""
@@ -167,7 +170,7 @@ def run_status(run: Run) -> RunStatus:
         task_failure=run.progress.task_failure if stalled else None,
         queued_by=permit.limit if permit else "",
         warning=" ".join(filter(None, [_limit_warning(run), *warnings.describe(run)])),
-        held=run.held_back if run.close is None else "",
+        held=STAGED if run.staged else run.held_back if run.close is None else "",
         awaited_workers=awaited.values(),
         next_timer=min((timer.fires_at for timer in run.timers.values()), default=run.progress.first_task_at),
         first_offset=run.progress.items.first_offset,

@@ -54,6 +54,8 @@ def reset(
     rules: PolicyRules,
 ) -> Run:
     """`later_events` are those of the runs that came after the base. The current run is terminated."""
+    base.check_not_staged()
+    current.check_not_staged()
     cut = request.workflow_task_finish_event_id - 1
     last = len(base_events) if base.close is None else len(base_events) - 1
     if not 1 <= cut <= last:
@@ -123,9 +125,8 @@ def resume(run: Run) -> None:
     workflow_start.set_timeout(run, run.now, chain_ends_at)
 
 
-def copy_events(run: Run, kept: Sequence[events.HistoryEvent]) -> WorkflowTask | None:
-    """Returns the workflow task that is pending after these events."""
-    task = None
+def copy_events(run: Run, kept: Sequence[events.HistoryEvent], task: WorkflowTask | None = None) -> WorkflowTask | None:
+    """Takes the workflow task that is pending before these events, and returns the one that is pending after."""
     for event in kept:
         history.append_copy(run, event)
         if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED:

@@ -2,6 +2,7 @@
 
 import logging
 from typing import Any
+from weakref import WeakSet
 
 from perdure_controller.machine import outbox
 from perdure_controller.machine.state import is_close_policy_key
@@ -48,12 +49,20 @@ class OutboxQueue:
         self._background = background
         # The keys of the outbox entries that are being sent, by sender and target.
         self._sending: dict[tuple[CachedRun, tuple[str, str]], list[int]] = {}
+        # The runs whose messages wait for their import to finish.
+        self._staged: WeakSet[CachedRun] = WeakSet()
 
     def send_from(self, cached: CachedRun, first_event_id: int) -> None:
         """Sends the messages that durable events from this id on have caused."""
         run = cached.run
         if not run.outbox:
             return
+        if run.staged:
+            self._staged.add(cached)
+            return
+        if cached in self._staged:
+            self._staged.remove(cached)
+            first_event_id = 0
         for key in _keys_from(cached, first_event_id):
             target = outbox.target(run, key)
             if (cached, target) not in self._sending:

@@ -271,8 +271,12 @@ def _keep_outcome(record: ScheduleRecord, run: RunStatus) -> None:
         elif result.payloads:
             outcome.result.CopyFrom(result)
     elif failure := _failure_of(run):
-        too_large = failure.ByteSize() > _FAILURE_BYTES
-        outcome.failure.CopyFrom(Failure(message=failure.message[:1000]) if too_large else failure)
+        keep_failure(record, failure)
+
+
+def keep_failure(record: ScheduleRecord, failure: Failure) -> None:
+    too_large = failure.ByteSize() > _FAILURE_BYTES
+    record.outcome.failure.CopyFrom(Failure(message=failure.message[:1000]) if too_large else failure)
 
 
 def _failure_of(run: RunStatus) -> Failure | None:

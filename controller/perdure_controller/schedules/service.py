@@ -11,7 +11,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.store.interface import Store
 from perdure_cluster.store.reader import BatchedReader
-from perdure_controller.schedules import commands, views
+from perdure_controller.schedules import commands, imports, views
 from perdure_controller.schedules.runner import ScheduleRunner
 from perdure_controller.schedules.storage import Changed, Name, StoredSchedule, names_in_shard
 from perdure_controller.schedules.workflow_client import WorkflowClient
@@ -20,6 +20,7 @@ from perdure_controller.shard.committer import Committer
 from perdure_protocol.calls import schedules as calls
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.errors import Moved
+from perdure_protocol.proto.imports_pb2 import ImportScheduleRequest, ImportScheduleResponse
 from perdure_protocol.proto.schedule_pb2 import ScheduleRecord
 from perdure_protocol.tuning import Tuning
 from perdure_protocol.util.background import Background, retry_forever, run_forever
@@ -53,6 +54,7 @@ class ScheduleService:
 
     def register(self, handlers: Handlers) -> None:
         handlers.add(calls.CREATE_SCHEDULE, self._create)
+        handlers.add(calls.IMPORT_SCHEDULE, self._import)
         handlers.add(calls.DESCRIBE_SCHEDULE, self._describe)
         handlers.add(calls.UPDATE_SCHEDULE, self._update)
         handlers.add(calls.PATCH_SCHEDULE, self._patch)
@@ -78,6 +80,10 @@ class ScheduleService:
     async def _create(self, request: api.CreateScheduleRequest) -> api.CreateScheduleResponse:
         record = await self._change(request, lambda record: commands.create(record, request, self._clock.now()))
         return api.CreateScheduleResponse(conflict_token=commands.conflict_token(record))
+
+    async def _import(self, request: ImportScheduleRequest) -> ImportScheduleResponse:
+        await self._change(request, lambda record: imports.create(record, request, self._clock.now()))
+        return ImportScheduleResponse()
 
     async def _update(self, request: api.UpdateScheduleRequest) -> api.UpdateScheduleResponse:
         await self._change(request, lambda record: commands.update(record, request, self._clock.now()))

@@ -5,8 +5,8 @@ from perdure_cluster.registry.endpoints import EndpointRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Store
+from perdure_operator.frontend.api import imports, schedules, sdk_deadlines, system
 from perdure_operator.frontend.api import namespaces as namespace_calls
-from perdure_operator.frontend.api import schedules, sdk_deadlines, system
 from perdure_operator.frontend.api.builds import BuildRegistry
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.deployments import DeploymentCalls
@@ -63,6 +63,7 @@ class Frontend:
         ):
             part.register(handlers)
         sdk_deadlines.wrap_handlers(handlers, routes, clock)
+        imports.wrap_handlers(handlers, self._visibility.current_database)
         system.register(handlers)
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces)

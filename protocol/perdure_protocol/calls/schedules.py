@@ -6,6 +6,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_protocol import rbac
 from perdure_protocol.conversions import convert, time_text
 from perdure_protocol.endpoint import Acl, define
+from perdure_protocol.proto import imports_pb2 as imports
 from perdure_protocol.search_attributes import DATETIME, KEYWORD, SCHEDULED_BY, SCHEDULED_START, payload_of
 
 IDENTITY = "perdure-scheduler"
@@ -21,6 +22,14 @@ CREATE_SCHEDULE = define(
     [rbac.CREATE_SCHEDULES],
     "schedule_id",
     Acl("schedule", "start"),
+)
+# The schedule cancels or terminates the runs that it is told are its own, whatever their type.
+IMPORT_SCHEDULE = define(
+    imports.ImportScheduleRequest,
+    imports.ImportScheduleResponse,
+    [rbac.CREATE_SCHEDULES, rbac.CONFIGURE],
+    "schedule_id",
+    Acl("import", "read start signal cancel terminate"),
 )
 DESCRIBE_SCHEDULE = define(
     api.DescribeScheduleRequest,

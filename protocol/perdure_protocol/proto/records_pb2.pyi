@@ -148,6 +148,8 @@ class Progress(_message.Message):
     LENDERS_FIELD_NUMBER: _builtins.int
     BACKLOG_BYTES_FIELD_NUMBER: _builtins.int
     ITEMS_FIELD_NUMBER: _builtins.int
+    STAGING_FIELD_NUMBER: _builtins.int
+    IMPORTED_START_FIELD_NUMBER: _builtins.int
     format_1_transitions: _builtins.int
     """These three change in every record, which now holds them itself."""
     format_1_time: _builtins.int
@@ -166,6 +168,8 @@ class Progress(_message.Message):
     omitted_warnings: _builtins.int
     backlog_bytes: _builtins.int
     """The size of the signals that earlier runs hold for it, and that it has not read."""
+    imported_start: _builtins.int
+    """When an imported run began. Its id, unlike those that Perdure makes, may not say."""
     @_builtins.property
     def purge(self) -> Global___Purge:
         """Present once the run is to be removed."""
@@ -190,6 +194,10 @@ class Progress(_message.Message):
 
     @_builtins.property
     def items(self) -> Global___ItemRange: ...
+    @_builtins.property
+    def staging(self) -> Global___Staging:
+        """Present while the run is being imported."""
+
     def __init__(
         self,
         *,
@@ -214,14 +222,44 @@ class Progress(_message.Message):
         lenders: _abc.Iterable[_roles_pb2.Lender] | None = ...,
         backlog_bytes: _builtins.int = ...,
         items: Global___ItemRange | None = ...,
+        staging: Global___Staging | None = ...,
+        imported_start: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "purge", b"purge", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "purge", b"purge", "staging", b"staging", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "items", b"items", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "imported_start", b"imported_start", "items", b"items", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "staging", b"staging", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class Staging(_message.Message):
+    """The workflow task that a staged run will have once it is set going."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_SCHEDULED_EVENT_ID_FIELD_NUMBER: _builtins.int
+    TASK_STARTED_EVENT_ID_FIELD_NUMBER: _builtins.int
+    NEEDS_TASK_FIELD_NUMBER: _builtins.int
+    task_scheduled_event_id: _builtins.int
+    task_started_event_id: _builtins.int
+    needs_task: _builtins.bool
+    """The run is due a task that its history does not show."""
+    def __init__(
+        self,
+        *,
+        task_scheduled_event_id: _builtins.int = ...,
+        task_started_event_id: _builtins.int = ...,
+        needs_task: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs_task", b"needs_task", "task_scheduled_event_id", b"task_scheduled_event_id", "task_started_event_id", b"task_started_event_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Staging: _TypeAlias = Staging  # noqa: Y015
 
 @_typing.final
 class ItemRange(_message.Message):

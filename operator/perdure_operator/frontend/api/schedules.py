@@ -11,15 +11,18 @@ from perdure_protocol.calls import schedules as calls
 from perdure_protocol.conversions import time_text
 from perdure_protocol.endpoint import Call, Handlers, Routes, routed_calls
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.proto.imports_pb2 import ImportScheduleRequest
 from perdure_protocol.search_attributes import is_removal, validate_and_type
 from perdure_protocol.validation import check_name, check_start
+
+_Defining = api.CreateScheduleRequest | api.UpdateScheduleRequest | ImportScheduleRequest
 
 
 def register(handlers: Handlers, routes: Routes, namespaces: NamespaceRegistry) -> None:
     async def route(call: Call[Any, Any], request: Any) -> Any:
         schedule_id = getattr(request, call.route)
         check_name(call.route, schedule_id)
-        if call in (calls.CREATE_SCHEDULE, calls.UPDATE_SCHEDULE):
+        if call in (calls.CREATE_SCHEDULE, calls.UPDATE_SCHEDULE, calls.IMPORT_SCHEDULE):
             request = await _validated(request, namespaces)
         else:
             await namespaces.get(request.namespace)
@@ -29,9 +32,7 @@ def register(handlers: Handlers, routes: Routes, namespaces: NamespaceRegistry) 
         handlers.add(call, partial(route, call))
 
 
-async def _validated(
-    given: api.CreateScheduleRequest | api.UpdateScheduleRequest, namespaces: NamespaceRegistry
-) -> api.CreateScheduleRequest | api.UpdateScheduleRequest:
+async def _validated(given: _Defining, namespaces: NamespaceRegistry) -> _Defining:
     """Returns a copy with typed search attributes. Refuses now an action that would fail to start when due."""
     registered = (await namespaces.refresh(given.namespace)).search_attributes
     request = type(given).FromString(given.SerializeToString())

@@ -52,6 +52,8 @@ class WorkflowTypeAuthorizer:
                 await self._check_schedule(call, request, operations)
             case ("batch", operations):
                 self._check_batch(call, request, operations)
+            case ("import", operations) if not self._allows_for_all(operations):
+                raise self._denied("import, since what it brings could reach any workflow")
         response = await self._frontend.call(call, request)
         if isinstance(response, api.ListSchedulesResponse):
             shown = [each for each in response.schedules if self._allows("read", each.info.workflow_type.name)]

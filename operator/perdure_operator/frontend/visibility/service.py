@@ -97,16 +97,25 @@ class VisibilityService:
     async def _prepare(self, namespace: str, text: str) -> tuple[Database, Filter]:
         # Bypass the cache, so that an attribute can be used as soon as any Frontend has registered it.
         registered = dict((await self._namespaces.refresh(namespace)).search_attributes)
-        if self._listing is None:
-            self._listing = self._model = ReadModel(self._store, self._queries)
-        database = self._listing.database
+        listing = self._open_listing()
+        database = listing.database
         # A long filter takes too long to parse on the event loop.
         wanted = await self._queries.run(lambda _: compile_filter(text, namespace, registered, database.dialect))
         who = caller.get()
         if self._policies and who and who.name:
             wanted = _only_readable(wanted, self._policies.rules(namespace), who, database.dialect)
-        await self._listing.catch_up()
+        await listing.catch_up()
         return database, wanted
+
+    async def current_database(self) -> Database:
+        listing = self._open_listing()
+        await listing.catch_up()
+        return listing.database
+
+    def _open_listing(self) -> RunListing:
+        if self._listing is None:
+            self._listing = self._model = ReadModel(self._store, self._queries)
+        return self._listing
 
 
 def _only_readable(wanted: Filter, rules: PolicyRules, who: Caller, dialect: Dialect) -> Filter:

@@ -1,0 +1,40 @@
+"""The proof of `perdure import`, on a real Temporal server and on Perdure with etcd: `python -m tests.importing`."""
+
+import argparse
+import asyncio
+import logging
+import tempfile
+from pathlib import Path
+
+from temporalio.client import Client
+
+from tests.importing.proof import Proof
+from tests.support.etcd import Etcd
+from tests.support.processes import Process, free_port
+from tests.support.temporal_server import TemporalServer
+from tests.support.tools import PERDURE
+
+
+async def prove(arguments, folder):
+    address = f"127.0.0.1:{free_port()}"
+    with TemporalServer(folder) as temporal, Etcd(folder) as etcd:
+        server = [*PERDURE, "server", "--etcd", etcd.url, "--listen", address]
+        with Process(server, folder / "perdure.log", ready="Serving on"):
+            source, target = await temporal.client(), await Client.connect(address)
+            await Proof(source, target, folder, **vars(arguments)).run()
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.importing", description=__doc__)
+    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--signals-per-second", type=float, default=50)
+    parser.add_argument("--sleep-seconds", type=float, default=90, help="of the timers and the start delays")
+    parser.add_argument("--live-workers", action="store_true", help="leave Temporal's workers running")
+    arguments = parser.parse_args()
+    # Some activities fail on purpose.
+    logging.getLogger("temporalio").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="perdure-import-") as folder:
+        asyncio.run(prove(arguments, Path(folder)))
+
+
+main()

@@ -1,0 +1,145 @@
+"""The import's calls, made by hand with histories from the state machine."""
+
+import uuid
+
+import pytest
+from temporalio.api.workflowservice import v1 as api
+
+import perdure
+from perdure_protocol import calls
+from perdure_protocol.calls import admin, schedules
+from perdure_protocol.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    PermissionDenied,
+    ResourceExhausted,
+)
+from perdure_protocol.proto.imports_pb2 import ImportRunRequest, ImportRunResponse
+from tests.integration import workflows as w
+from tests.integration.controller.test_fair_shares import fill, options
+from tests.integration.harness import events_of, finished, start, until_counted, until_events
+from tests.integration.operator.test_workflow_type_acl import RULES, As
+from tests.support.etcd import Etcd
+from tests.support.temporal_messages import complete_workflow, signal_other, start_child
+from tests.unit.controller.machine.driver import started
+
+STAGED, IMPORTED = ImportRunResponse.STAGED, ImportRunResponse.IMPORTED
+
+
+def request_for(history, namespace="default", **source):
+    run_id = str(uuid.uuid4())
+    options = history[0].workflow_execution_started_event_attributes
+    options.original_execution_run_id, options.first_execution_run_id = (
+        run_id,
+        source.setdefault("first_run_id", run_id),
+    )
+    source = {"started_at": 1, "history_length": len(history)} | source
+    return ImportRunRequest(namespace=namespace, workflow_id="order", run_id=run_id, source=source, events=history)
+
+
+async def send(endpoint, request, **changes):
+    changed = ImportRunRequest(**changes)
+    changed.MergeFrom(request)
+    return (await endpoint.call(admin.IMPORT_RUN, changed)).state
+
+
+async def test_a_message_waits_for_the_import_and_is_sent_once_after_a_restart(harness, client):
+    listener = await start(client, w.collect, 5, id="listener")
+    request = request_for(started(signal_other("listener")).history)
+    assert await send(harness, request) == STAGED
+    client = await harness.start()
+    assert await send(harness, request) == STAGED
+    assert await client.count("TemporalReportedProblems = 'category=Staged'") == 1
+    assert not await events_of(listener, "WORKFLOW_EXECUTION_SIGNALED")
+
+    for _ in range(2):
+        assert await send(harness, request, finish={}) == IMPORTED
+    await until_events(client.handle("order"), "EXTERNAL_WORKFLOW_EXECUTION_SIGNALED")
+    assert len(await events_of(listener, "WORKFLOW_EXECUTION_SIGNALED")) == 1
+    assert await send(harness, request, unstage=True) == IMPORTED
+
+
+async def test_a_staged_run_holds_its_id_and_is_purged_without_a_trace(harness, client):
+    await send(harness, request_for(started(start_child()).history))
+    replacing = api.StartWorkflowExecutionRequest(
+        namespace="default",
+        workflow_id="order",
+        workflow_type={"name": "any"},
+        task_queue={"name": "any"},
+        workflow_id_conflict_policy="WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING",
+    )
+    with pytest.raises(ResourceExhausted, match="staged"):
+        await harness.call(calls.START, replacing)
+    with pytest.raises(AlreadyExists):
+        await send(harness, request_for(started().history, started_at=2))
+    assert await client.handle("order").purge(force=True) == 1
+    await harness.until_gone("/order")
+    assert not await harness.keys("/child")
+
+
+async def test_only_the_current_run_of_an_id_is_set_going(harness, client):
+    first = request_for(started().history)
+    second = request_for(started().history, started_at=2, first_run_id=first.run_id)
+    for request in (first, second):
+        await send(harness, request)
+    with pytest.raises(FailedPrecondition, match="Another run has the workflow id"):
+        await send(harness, first, finish={})
+    assert await send(harness, second, finish={}) == IMPORTED
+
+    closed = request_for(started(complete_workflow("old")).history, started_at=3, has_ended=True)
+    assert await send(harness, closed, finish={}) == IMPORTED
+    client = await harness.start()
+    assert (await client.handle("order").describe()).run_id == second.run_id
+    assert await client.handle("order", run_id=closed.run_id).result() == "old"
+
+
+@pytest.mark.parametrize("has_database", [True, False])
+async def test_a_run_id_that_another_namespace_has_is_refused(harness, has_database):
+    harness.embedded_database = has_database
+    owner = await finished(await harness.start(), w.steps, 0, id="order")
+    await until_counted(perdure.Client(harness), "CloseTime IS NOT NULL", 1)
+    await harness.namespace("other", worker=False)
+    request = request_for(started().history, "other")
+    request.run_id = owner.run_id
+    with pytest.raises(AlreadyExists, match="has a run with this run id"):
+        await send(harness, request)
+    request.ClearField("events")
+    with pytest.raises(AlreadyExists, match="has a run with this run id"):
+        await send(harness, request)
+
+
+async def test_a_run_with_part_of_its_history_is_not_set_going(harness, client):
+    request = request_for(started().history, history_length=5)
+    with pytest.raises(InvalidArgument, match="4 events, and not 5"):
+        await send(harness, request, finish={})
+    with pytest.raises(perdure.NotFound):
+        await client.handle("order").describe()
+
+
+async def test_policies_limit_what_is_imported_and_by_whom(harness, client):
+    await client.set_access_policy("reserved", {"rules": RULES})
+    request = request_for(started().history)
+    stranger = As(harness, "default", "stranger")
+    with pytest.raises(PermissionDenied):
+        await send(stranger, request)
+    with pytest.raises(PermissionDenied):
+        await stranger.call(schedules.IMPORT_SCHEDULE, schedules.IMPORT_SCHEDULE.request(namespace="default"))
+    assert await send(As(harness, "default", "payroll"), request) == STAGED
+
+    await client.set_policy("tight", {"limits": {"historyEvents": 10}})
+    too_long = request_for(started().history, history_length=11, has_ended=True)
+    with pytest.raises(FailedPrecondition, match="Raise the namespace's limits"):
+        await send(harness, too_long)
+
+
+async def test_a_namespace_past_its_budget_stages_no_more_but_finishes_what_has_stopped(harness, tmp_path):
+    with Etcd(tmp_path, fsync=False) as etcd:
+        await harness.start(worker=False, **options(etcd, "default=1Mi"))
+        staged = request_for(started().history)
+        await send(harness, staged)
+        await fill(harness, "default", "has used its budget")
+        with pytest.raises(ResourceExhausted, match="has used its budget"):
+            await send(harness, request_for(started(complete_workflow()).history, has_ended=True), finish={})
+        assert await send(harness, staged, finish={}) == IMPORTED
+        await harness.stop()
