@@ -16,15 +16,15 @@ from aiohttp.test_utils import TestServer
 from django.conf import settings
 from django.template import Context, Engine
 from fastapi import FastAPI
-from logfire.testing import TestExporter
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from pydantic_ai import Agent
 
 import perdure
 from perdure.agents import Durable, activities_of
 from perdure.testing import Environment
 
-spans = TestExporter()
+spans = InMemorySpanExporter()
 logfire.configure(send_to_logfire=False, console=False, additional_span_processors=[SimpleSpanProcessor(spans)])
 logfire.instrument_pydantic_ai()
 settings.configure()
@@ -78,7 +78,7 @@ async def main():
         streamed = [item.value async for item in env.client.handle("hello").stream(tokens)]
     assert [greeting] == streamed == ["Hello, Ada, from adk"], (greeting, streamed)
     # The run was replayed at each step, and yet each model call has one span.
-    names = [span["name"] for span in spans.exported_spans_as_dict()]
+    names = [span.name for span in spans.get_finished_spans()]
     assert (names.count("chat gpt-5"), names.count("greeting")) == (2, 1), names
     print(greeting)
 
