@@ -1,6 +1,7 @@
 """Ordinary asyncio in a workflow, with no server."""
 
 import asyncio
+import contextvars
 import gc
 from asyncio import wait_for
 
@@ -201,6 +202,28 @@ def test_putting_a_run_away_calls_no_activity_then_or_later():
     del run
     gc.collect()
     assert called == []
+
+
+def test_a_dropped_run_unwinds_each_task_in_its_own_context():
+    variable, seen = contextvars.ContextVar("variable", default="unset"), []
+
+    async def hold(value):
+        token = variable.set(value)
+        try:
+            await go.receive()
+        finally:
+            seen.append(variable.get())
+            variable.reset(token)
+            seen.append(variable.get())
+
+    @perdure.workflow
+    async def holding() -> None:
+        await asyncio.gather(hold("first"), hold("second"))
+
+    run = Recorder(holding)
+    run.task()
+    run.executor.discard()
+    assert seen == ["first", "unset", "second", "unset"]
 
 
 async def test_outside_a_workflow_both_decorators_give_plain_calls():

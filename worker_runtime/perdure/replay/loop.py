@@ -34,6 +34,8 @@ class Future(asyncio.Future[Any]):
 class Task(asyncio.Task[Any]):
     order = 0
     location: SourceLocation | None = None
+    # Before Python 3.12, asyncio does not give a task's context.
+    context: contextvars.Context
 
     def __hash__(self) -> int:
         # asyncio adds every new task to one process-wide weak set, where the orders of different runs would collide.
@@ -180,7 +182,8 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
                 asyncio._enter_task(self, task)
                 with contextlib.suppress(BaseException):
                     for _ in range(_INTERRUPTS_PER_TASK):
-                        coroutine.throw(Interrupt())
+                        # In any other context, a `finally` block could not reset a context variable.
+                        task.context.run(coroutine.throw, Interrupt())
                     _unkillable.append(coroutine)
                 asyncio._leave_task(self, task)
         self.ready.clear()
@@ -231,8 +234,11 @@ class WorkflowLoop(SendingLoop, _AbstractLoop):  # type: ignore[misc]
             coro.close()
             self.run.check_writable()
         order = self._created = self._created + 1
+        if context is None:
+            context = contextvars.copy_context()
         task = Task(coro, loop=self, name=name or f"Task-{order}", context=context)
         task.order = order
+        task.context = context
         if self.run.replaying:
             task.location = self.current_location()
         if order > 1:
