@@ -32,7 +32,7 @@ django.setup()
 adk_agent = importlib.import_module("google.adk.agents").LlmAgent(name="adk")
 
 tokens = perdure.Stream[str]("tokens")
-agent = Agent("openai-chat:gpt-5", name="greeter", capabilities=[Durable(tokens=tokens)])
+agent = Agent("openai-chat:stand-in", name="greeter", capabilities=[Durable(tokens=tokens)])
 
 
 @agent.tool_plain
@@ -54,7 +54,7 @@ async def complete_chat(request):
     calls = [{"index": 0, "id": "call-1", "type": "function", "function": call}]
     delta = {"content": last["content"]} if last["role"] == "tool" else {"tool_calls": calls}
     choice = {"index": 0, "delta": delta, "finish_reason": "stop"}
-    chunk = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "gpt-5", "choices": [choice]}
+    chunk = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "stand-in", "choices": [choice]}
     return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 
 
@@ -79,7 +79,7 @@ async def main():
     assert [greeting] == streamed == ["Hello, Ada, from adk"], (greeting, streamed)
     # The run was replayed at each step, and yet each model call has one span.
     names = [span.name for span in spans.get_finished_spans()]
-    assert (names.count("chat gpt-5"), names.count("greeting")) == (2, 1), names
+    assert (names.count("chat stand-in"), names.count("greeting")) == (2, 1), names
     print(greeting)
 
 

@@ -61,7 +61,9 @@ async def next_approvals(handle, count):
 async def test_the_manuals_example(env, capsys):
     names = {"client": env.client}
     exec(compiled(block_with("docs/agents.md", "python", "def refund")), names)
-    Durable.from_agent(names["agent"]).register_model("openai:gpt-5", TestModel(custom_output_text="It is refunded."))
+    Durable.from_agent(names["agent"]).register_model(
+        "openai:gpt-6.1-sol", TestModel(custom_output_text="It is refunded.")
+    )
     await env.serve(names["support"], *activities_of(names["agent"]), task_queue="support", build_id="manual")
     await eval(compiled(block_with("docs/agents.md", "python", "handle.stream")), names)
     assert capsys.readouterr().out == "Approving refund\nIt is refunded.\n"
