@@ -17,6 +17,7 @@ from perdure_model.presentation.outcome import next_run_id, result_payloads, run
 from perdure_model.presentation.payloads import decode_payloads
 from perdure_model.presentation.status import summarize_status
 from perdure_protocol import calls
+from perdure_protocol.large_values import is_reference
 from perdure_protocol.proto.worker_pb2 import RunStatus, WatchRunRequest
 
 _QUIET_SECONDS = 0.25
@@ -51,6 +52,10 @@ async def print_result(client: perdure.Client, workflow_id: str, run_id: str) ->
     if (result := result_payloads(run)) is None:
         cause = summarize_status(run, time.time_ns()).message
         raise CommandExit(ExitCode.FAILED, f"{workflow_id} did not complete. {cause}\n{run_traceback(run)}".rstrip())
+    if values := client.connection.values:
+        result = await values.load(result)
+    elif is_reference(result):
+        raise CommandExit(ExitCode.REFUSED, "The result is in object storage. To read it, set PERDURE_STORAGE.")
     print_json(value_of(result))
 
 

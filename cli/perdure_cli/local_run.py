@@ -8,6 +8,7 @@ from typing import Any
 
 import perdure
 from perdure.catalog import LoadedCode
+from perdure.large_values.store import ValueStore
 from perdure_cli.output import note
 from perdure_model.resources.kinds import DEFINITION, EXECUTION, POLICIES, SCHEDULE, ResourceKind
 from perdure_model.resources.manifests import Manifests
@@ -27,9 +28,10 @@ from perdure_server.settings import Settings
 
 
 class LocalRun:
-    def __init__(self, manifests: Manifests, code: LoadedCode) -> None:
+    def __init__(self, manifests: Manifests, code: LoadedCode, storage: perdure.Storage | None) -> None:
         self._manifests = manifests
         self._code = code
+        self._storage = storage
         self._clock = Clock()
         self._api = LocalApi(self._clock)
         self._executions: dict[ResourceKey, Resource] = {}
@@ -86,7 +88,7 @@ class LocalRun:
         for namespace, queue in queues:
             await register_namespace(engine, namespace)
             worker = perdure.Worker(
-                perdure.Client(engine, namespace),
+                perdure.Client(engine, namespace, storage=self._storage),
                 task_queue=queue,
                 workflows=self._code.workflows,
                 activities=self._code.activities,
@@ -132,8 +134,10 @@ class LocalRun:
                 # Ask the engine, because the resource's status omits a large result.
                 run = await get_run_status(engine, key.namespace, workflow_id_of(execution), execution.status["runId"])
                 try:
+                    if run and self._storage:
+                        run = await ValueStore(self._storage, None, engine, key.namespace).loaded(run)
                     self.results[key.name if one_namespace else str(key)] = result_of(run) if run else None
-                except ValueError as error:
+                except (ValueError, perdure.CodecError) as error:
                     note(f"The result of {key.name} cannot be printed, because {error}.")
 
 

@@ -66,6 +66,13 @@ def run_with_client(
         sys.exit(ExitCode.INTERRUPTED)
 
 
+def storage_from_environment() -> perdure.Storage | None:
+    try:
+        return perdure.Storage.from_environment()
+    except ValueError as error:
+        raise CommandExit(ExitCode.BAD_INPUT, str(error)) from None
+
+
 async def find_run(client: perdure.Client, workflow_id: str, run_id: str = "") -> RunStatus:
     return await read_status(client.connection, client.namespace, workflow_id, run_id)
 
@@ -86,6 +93,7 @@ def ids_with_prefix(target: Target, prefix: str) -> list[str]:
 
 @contextlib.asynccontextmanager
 async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Client]:
+    storage = storage_from_environment()
     async with contextlib.AsyncExitStack() as stack:
         address, namespace = target.address or DEFAULT_ADDRESS, target.namespace or DEFAULT_NAMESPACE
         if _should_use_cluster(target, changes):
@@ -94,7 +102,9 @@ async def _connect(target: Target, changes: bool) -> AsyncIterator[perdure.Clien
             credentials = Credentials.from_environment()
         endpoint = StreamEndpoint(address, credentials=credentials)
         stack.push_async_callback(endpoint.close)
-        client = perdure.Client(endpoint, namespace, codec=target.codec, patience=target.request_timeout)
+        client = perdure.Client(
+            endpoint, namespace, codec=target.codec, storage=storage, patience=target.request_timeout
+        )
         try:
             async with asyncio.timeout(target.request_timeout):
                 await client.connection.call(calls.GET_SYSTEM_INFO, calls.GET_SYSTEM_INFO.request(), _CONNECT_SECONDS)

@@ -29,7 +29,8 @@ async def run_worker(
         try:
             endpoint = StreamEndpoint(address)
             stack.push_async_callback(endpoint.close)
-            worker = perdure.Worker(perdure.Client(endpoint, namespace, **client_options), **options)
+            client = perdure.Client(endpoint, namespace, storage=perdure.Storage.from_environment(), **client_options)
+            worker = perdure.Worker(client, **options)
         except (perdure.CallError, ValueError) as error:
             raise click.ClickException(str(error)) from None
         if health:

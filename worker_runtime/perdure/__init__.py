@@ -48,6 +48,7 @@ from perdure.options import ActivityOptions, ChildOptions, RetryPolicy
 from perdure.payloads import PayloadError
 from perdure.replay.errors import ForbiddenInWorkflow, NondeterminismError, Stalled, WorkflowStuck
 from perdure.replayer import check_replay
+from perdure.storage import Storage
 from perdure.streams import Item, Retry, Stream
 from perdure.telemetry.log_fields import add_run_fields
 from perdure.worker.replay_gate import ReplayGateClosed
@@ -104,6 +105,7 @@ __all__ = [
     "SignalFromActivity",
     "Stalled",
     "StartOptions",
+    "Storage",
     "Stream",
     "Tally",
     "Terminated",

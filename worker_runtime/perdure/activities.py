@@ -105,6 +105,8 @@ class Activity(Generic[Params, Result]):
         self, run: WorkflowInstance, command: Command, attributes: ScheduleActivityTaskCommandAttributes
     ) -> Result:
         pending = run.issue_activity(command, attributes, self._target)
+        # The arguments may be large, and are let go of once they are stored.
+        del command, attributes
         try:
             await pending.wait()
         except asyncio.CancelledError:

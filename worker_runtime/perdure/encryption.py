@@ -38,8 +38,8 @@ class EncryptionCodec(PayloadCodec):
 
     def _encrypt(self, payload: Payload) -> Payload:
         nonce = os.urandom(_NONCE_BYTES)
-        sealed = self._ciphers[self._current].encrypt(nonce, payload.SerializeToString(), None)
-        return Payload(metadata={"encoding": ENCRYPTED, _KEY_ID: self._current}, data=nonce + sealed)
+        sealed = nonce + self._ciphers[self._current].encrypt(nonce, payload.SerializeToString(), None)
+        return Payload(metadata={"encoding": ENCRYPTED, _KEY_ID: self._current}, data=sealed)
 
     def _decrypt(self, payload: Payload) -> Payload:
         id, data = payload.metadata.get(_KEY_ID, b""), memoryview(payload.data)

@@ -1,9 +1,10 @@
 """Checks code against histories: those of open runs, or exported ones."""
 
 import asyncio
+import contextlib
 import copy
 import json
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,12 @@ from perdure.client.handle import read_history
 from perdure.client.status import RunSummary
 from perdure.codecs.codec import PayloadCodec
 from perdure.codecs.transcoding import check_decoded, decode_message
+from perdure.large_values.replaying import StagedReplay, replay_loading
+from perdure.large_values.store import ValueStore
 from perdure.middleware import Middleware
 from perdure.replay.errors import Stalled
+from perdure.replay.executor import Executor
+from perdure.storage import Storage, StorageOption, as_storage
 from perdure.workflows import Workflow
 from perdure_model.presentation.listing import filter_literal
 from perdure_protocol import names
@@ -48,18 +53,29 @@ def check_replay(
     workflows: Iterable[Workflow[..., Any]],
     *,
     codec: PayloadCodec | None = None,
+    storage: StorageOption = None,
     middleware: Sequence[Middleware] = (),
 ) -> None:
     """Raises what would stall a run with this history, which may be in Temporal's JSON."""
     parsed = history if isinstance(history, History) else parse_history(history)
-    replay_events(Catalog(workflows, codec=codec, middleware=middleware), decoded_events(parsed, codec))
+    catalog = Catalog(workflows, codec=codec, middleware=middleware)
+    replay_exported(catalog, parsed, as_storage(storage))
 
 
-def decoded_events(history: History, codec: PayloadCodec | None) -> Sequence[HistoryEvent]:
-    if codec is not None:
+def replay_exported(catalog: Catalog, history: History, storage: Storage | None) -> None:
+    if catalog.codec is not None:
         history = copy.deepcopy(history)
-        block_on(decode_message(codec, history))
-    return history.events
+        block_on(decode_message(catalog.codec, history))
+    with _executor_for(catalog, history.events) as executor:
+        events: Sequence[HistoryEvent] = history.events
+        if storage:
+            values, staged = ValueStore(storage, catalog.codec), StagedReplay(executor, events)
+            for reference in staged.references():
+                block_on(values.load_in_place([reference]))
+                # Or the value would be kept while the next is replayed.
+                del reference
+            events = staged.rest
+        executor.replay(events)
 
 
 def parse_history(text: str | bytes) -> History:
@@ -86,12 +102,13 @@ def parse_history(text: str | bytes) -> History:
     return history
 
 
-def replay_events(
+@contextlib.contextmanager
+def _executor_for(
     catalog: Catalog,
     events: Sequence[HistoryEvent],
     namespace: str = names.DEFAULT_NAMESPACE,
     execution: WorkflowExecution | None = None,
-) -> None:
+) -> Iterator[Executor]:
     if catalog.codec is not None:
         check_decoded(events)
     started = events[0].workflow_execution_started_event_attributes
@@ -103,20 +120,24 @@ def replay_events(
         for event in events:
             if not event.event_type and not event.worker_may_ignore:
                 raise Stalled(f"Event {event.event_id} has an eventType that is missing or unknown.")
-        executor.replay(events)
+        yield executor
     finally:
         executor.discard()
 
 
-def try_replay(name: str, catalog: Catalog, events: Sequence[HistoryEvent], **identity: Any) -> ReplayResult:
+def try_replay(name: str, catalog: Catalog, history: History, storage: Storage | None) -> ReplayResult:
     try:
-        replay_events(catalog, events, **identity)
-    except NotServed:
-        workflow_type = events[0].workflow_execution_started_event_attributes.workflow_type.name
-        return ReplayResult(name, skipped=f"this code has no workflow {workflow_type}")
+        replay_exported(catalog, history, storage)
     except Exception as error:
-        return ReplayResult(name, error)
+        return _not_replayed(name, history.events[0], error)
     return ReplayResult(name)
+
+
+def _not_replayed(name: str, first: HistoryEvent, error: Exception) -> ReplayResult:
+    if not isinstance(error, NotServed):
+        return ReplayResult(name, error)
+    workflow_type = first.workflow_execution_started_event_attributes.workflow_type.name
+    return ReplayResult(name, skipped=f"this code has no workflow {workflow_type}")
 
 
 async def check_open_runs(
@@ -178,4 +199,9 @@ async def _check(client: Client, catalog: Catalog, run: RunSummary, version: tup
         return ReplayResult(run.id, skipped=f"it is pinned to the build {pinned_to.build_id}")
     execution = status.raw.execution
     events = await read_history(client.connection, execution)
-    return try_replay(run.id, catalog, events, namespace=client.namespace, execution=execution)
+    try:
+        with _executor_for(catalog, events, client.namespace, execution) as executor:
+            await replay_loading(client.connection.values, executor, events)
+    except Exception as error:
+        return _not_replayed(run.id, events[0], error)
+    return ReplayResult(run.id)

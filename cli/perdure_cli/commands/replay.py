@@ -30,15 +30,16 @@ def command(
     """
     import perdure
     from perdure.catalog import Catalog
-    from perdure.replayer import ReplayResult, check_open_runs, decoded_events, parse_history, try_replay
+    from perdure.replayer import ReplayResult, check_open_runs, parse_history, try_replay
     from perdure_cli.output import say
-    from perdure_cli.session import run_with_client
+    from perdure_cli.session import run_with_client, storage_from_environment
     from perdure_cli.user_code import load_code
 
     catalog = Catalog(load_code([source]).workflows, codec=target.codec, middleware=middleware)
     if not catalog.workflows:
         raise click.ClickException(f"{source} has no @perdure.workflow.")
     catalog.deadlock_detector.start(10)
+    storage = storage_from_environment()
     results: list[ReplayResult] = []
 
     def show(result: ReplayResult) -> None:
@@ -52,7 +53,7 @@ def command(
 
     for file in (file for path in histories for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])):
         try:
-            show(try_replay(str(file), catalog, decoded_events(parse_history(file.read_bytes()), target.codec)))
+            show(try_replay(str(file), catalog, parse_history(file.read_bytes()), storage))
         except (ValueError, OSError) as error:
             raise click.ClickException(f"{file}: {error}") from None
     if not histories:

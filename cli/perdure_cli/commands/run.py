@@ -25,6 +25,7 @@ def command(paths: tuple[Path, ...], worker: str | None) -> None:
     from perdure_cli.long_running import run
     from perdure_cli.manifests import load_or_exit
     from perdure_cli.output import print_json
+    from perdure_cli.session import storage_from_environment
     from perdure_cli.user_code import load_code
     from perdure_model.resources.kinds import EXECUTION
 
@@ -33,9 +34,9 @@ def command(paths: tuple[Path, ...], worker: str | None) -> None:
         raise click.ClickException("There is no WorkflowExecution to run.")
     # What the user's code prints must not mix with the result.
     with contextlib.redirect_stdout(sys.stderr), TemporaryDirectory(ignore_cleanup_errors=True) as storage:
-        # For the artifacts of Jobs, if KUBECONFIG names a cluster whose node is this machine.
+        # For large values, and for the artifacts of Jobs if KUBECONFIG names a cluster whose node is this machine.
         os.environ.setdefault("PERDURE_STORAGE", storage)
-        local = LocalRun(manifests, load_code([worker] if worker else []))
+        local = LocalRun(manifests, load_code([worker] if worker else []), storage_from_environment())
         if errors := local.missing_workflows():
             click.echo("\n".join(errors), err=True)
             sys.exit(1)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payloads
 from temporalio.api.failure.v1 import Failure, ServerFailureInfo
 from temporalio.api.workflowservice import v1 as api
 
@@ -15,6 +16,7 @@ from perdure_controller.machine import activities, history_limits, sessions, tra
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol.conversions import read_token
 from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.large_values import STAYS_IN_NAMESPACE, is_reference
 from perdure_protocol.names import session_of
 from perdure_protocol.proto import worker_pb2 as worker
 from perdure_protocol.proto.roles_pb2 import StartTaskRequest, TaskToken
@@ -158,6 +160,8 @@ def accept_payload(run: Run, activity: ActivityState, request: ActivityReport, p
     """A payload past the size limit fails the activity with no retry, since another attempt would send it again."""
     try:
         size = check_size("What the activity sent", payload)
+        if activity.namespace != run.namespace and isinstance(payload, Payloads) and is_reference(payload):
+            raise InvalidArgument(STAYS_IN_NAMESPACE)
     except InvalidArgument as error:
         failure = Failure(message=error.message, server_failure_info=ServerFailureInfo(non_retryable=True))
         activities.fail(run, activity, failure, request.identity)

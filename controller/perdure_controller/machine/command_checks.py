@@ -27,6 +27,7 @@ from perdure_controller.machine.state import SYSTEM_ENDPOINT, Run
 from perdure_protocol import limits, search_attributes
 from perdure_protocol.conversions import convert
 from perdure_protocol.errors import CallError, InvalidArgument
+from perdure_protocol.large_values import REFERENCE
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, check_size
 
@@ -55,7 +56,8 @@ def check(
     run: Run, task: WorkflowTask, request: RespondWorkflowTaskCompletedRequest, registered: Mapping[str, int]
 ) -> CheckedCommands:
     """Raises BadCommand. Also adds the types of search attributes to their payloads."""
-    size = request.ByteSize()
+    serialized = request.SerializeToString()
+    size = len(serialized)
     # The first command's event follows the task's started and completed events.
     checker = _Checker(run, registered, task.started_event_id + 2, size <= limits.NAME_BYTES)
     cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
@@ -78,6 +80,9 @@ def check(
             checked.commands.append((command, name, attributes, check_command(checker, attributes)))
             checker.event_id += 1
             closes = name in CLOSING
+        if REFERENCE in serialized:
+            cause = "PAYLOADS_TOO_LARGE"
+            cross_namespace.refuse_references(request.commands, run.namespace, run.options.parent_workflow_namespace)
         cause = "BAD_UPDATE_WORKFLOW_EXECUTION_MESSAGE"
         for message in checker.unreferenced.values():
             updates.check(run, message, checker.update_stages)

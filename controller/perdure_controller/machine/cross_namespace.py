@@ -1,11 +1,15 @@
 """Checks on activities and child workflows that run in another namespace."""
 
-from temporalio.api.common.v1 import Header
+from collections.abc import Iterable
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Header, Payloads
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_protocol.conversions import json_string
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.large_values import STAYS_IN_NAMESPACE, is_reference, receiving_namespace
 from perdure_protocol.names import DEFINITION_HEADER, NAMESPACE_HEADER
 
 
@@ -18,6 +22,15 @@ def target_namespace(header: Header) -> str:
     if namespace is None or not namespace.isprintable() or len(namespace) > 255:
         raise InvalidArgument(f"The header {NAMESPACE_HEADER} must be a namespace's name, as a JSON string.")
     return namespace
+
+
+def refuse_references(commands: Iterable[Command], namespace: str, parent_namespace: str) -> None:
+    """The other namespace's worker would take a reference for one of its own, and might send back what it names."""
+    for command in commands:
+        if receiving_namespace(command, parent_namespace) not in ("", namespace):
+            attributes = getattr(command, command.WhichOneof("attributes") or "")
+            if any(isinstance(value, Payloads) and is_reference(value) for _, value in attributes.ListFields()):
+                raise InvalidArgument(STAYS_IN_NAMESPACE)
 
 
 def is_privileged_start(caller: str, child: StartWorkflowExecutionRequest) -> bool:

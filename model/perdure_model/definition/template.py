@@ -46,10 +46,17 @@ class Value(Node):
     def evaluate(self, scope: Scope, meter: CostMeter) -> Any:
         try:
             value = self.expression.root.evaluate(scope, meter)
+            if meter.unweighed and _only_reads(self.expression.root) and meter.passes_whole(value):
+                return value
             meter.weigh(value)
             return as_json(value)
         except ExpressionError as error:
             raise ExpressionError(f"{self.path}: ${{{self.expression.source:.200}}}: {error}") from None
+
+
+def _only_reads(node: Node) -> bool:
+    """Whether its value is a part of a variable, and so exists already."""
+    return isinstance(node.base if isinstance(node, Lookup) else node, Variable)
 
 
 @dataclass(slots=True)

@@ -7,6 +7,8 @@ from typing import Any
 from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.api.failure.v1 import Failure
 
+from perdure_protocol.large_values import REFERENCE, stored_bytes
+
 _JSON = (b"json/plain", b"json/protobuf")
 
 
@@ -15,6 +17,8 @@ def decode_payloads(payloads: Payloads) -> Any:
     values = []
     for payload in payloads.payloads:
         encoding = payload.metadata.get("encoding", b"")
+        if encoding == REFERENCE:
+            raise ValueError(f"it is {stored_bytes(payload)} bytes, in object storage")
         if encoding not in (b"binary/null", *_JSON):
             raise ValueError(f"its encoding is {encoding.decode(errors='replace'):.50}, not JSON")
         values.append(json.loads(payload.data) if encoding in _JSON else None)
@@ -44,6 +48,8 @@ def format_payload(payload: Payload, limit: int) -> str:
     encoding, data = payload.metadata.get("encoding", b""), payload.data
     if encoding in _JSON:
         return shorten(data[: 4 * limit + 4].decode(errors="replace"), limit)
+    if encoding == REFERENCE:
+        return f"<{stored_bytes(payload)} bytes in object storage>"
     return "null" if encoding == b"binary/null" else f"<{len(data)} bytes of {encoding[:50].decode(errors='replace')}>"
 
 

@@ -13,6 +13,7 @@ from perdure_protocol import calls, limits
 from perdure_protocol.credentials import Credentials
 from perdure_protocol.endpoint import Call, Request, Response, deadline
 from perdure_protocol.errors import CallError, InvalidArgument, Moved, Unauthenticated, Unavailable, from_status
+from perdure_protocol.large_values import SET_STORAGE
 from perdure_protocol.proto.stream_pb2 import Batch, Frame
 from perdure_protocol.stream import keepalive
 from perdure_protocol.stream.frames import PRESENT_TOKEN, Service, WriteBuffer, exchange_path
@@ -62,8 +63,8 @@ class StreamEndpoint:
     def call_with_bytes(self, name: str, body: bytes) -> Promise[bytes]:
         """Takes a serialized request and gives a serialized response, so that a call can be forwarded unparsed."""
         if len(body) > limits.MESSAGE_BYTES:
-            limit = limits.MESSAGE_BYTES
-            return rejected(InvalidArgument(f"The {name} request is {len(body)} bytes; the limit is {limit}."))
+            problem = f"The {name} request is {len(body)} bytes; the limit is {limits.MESSAGE_BYTES}."
+            return rejected(InvalidArgument(f"{problem} {SET_STORAGE}"))
         reply: Promise[bytes] = Promise()
         if name == _KEEP_ALIVE and not self._closed:
             standby = self._background.spawn(self._standby.hold(name, body))

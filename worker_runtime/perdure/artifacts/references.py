@@ -1,13 +1,13 @@
 """A reference to stored data, which names its digest, so that a reader gets what was written or an error."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from perdure_model.base import Model
+from perdure_protocol import digests
 from perdure_protocol.object_store import ObjectStore
 
 # The folder, in a namespace's storage, of what steps keep for good under a key of their own.
@@ -34,23 +34,13 @@ class Reference(Model):
         return self.key.split("/")[1]
 
 
-class Upload:
-    """A file to write to. It keeps the digest and the size of what passes through."""
-
+class Upload(digests.DigestWriter):
     def __init__(self, key: str, write: Callable[[bytes], object]) -> None:
+        super().__init__(write)
         self._key = key
-        self._write = write
-        self._digest = hashlib.sha256()
-        self._size = 0
-
-    def write(self, data: bytes) -> int:
-        self._digest.update(data)
-        self._size += len(data)
-        self._write(data)
-        return len(data)
 
     def reference(self, kind: Kind) -> Reference:
-        return Reference(key=self._key, sha256=self._digest.hexdigest(), size=self._size, type=kind)
+        return Reference(key=self._key, sha256=self.sha256, size=self.size, type=kind)
 
 
 @contextlib.contextmanager
@@ -68,9 +58,7 @@ def download(store: ObjectStore, reference: Reference) -> Iterator[bytes]:
 
 
 def checked(chunks: Iterator[bytes], sha256: str | None) -> Iterator[bytes]:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-        yield chunk
-    if sha256 is not None and digest.hexdigest() != sha256:
-        raise ArtifactError(f"its SHA-256 digest is {digest.hexdigest()}, and should be {sha256 or 'empty':.64}")
+    try:
+        yield from chunks if sha256 is None else digests.checked(chunks, sha256)
+    except digests.WrongDigest as error:
+        raise ArtifactError(str(error)) from None

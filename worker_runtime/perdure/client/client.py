@@ -25,6 +25,7 @@ from perdure.messages import Signal
 from perdure.middleware import Middleware
 from perdure.options import RunOptions, Seconds, Start, apply_run_options, choose, refuse_unknown, set_durations
 from perdure.payloads import ANY, UNKNOWN, Signature
+from perdure.storage import Storage, StorageOption, as_storage
 from perdure.telemetry import tracing
 from perdure.workflows import Workflow, signature_of
 from perdure_protocol import calls, names
@@ -61,13 +62,16 @@ class Client:
         namespace: str = names.DEFAULT_NAMESPACE,
         *,
         codec: PayloadCodec | None = None,
+        storage: StorageOption = None,
         middleware: Sequence[Middleware] = (),
         patience: float = 60,
         randomness: random.Random | None = None,
         tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
         self.namespace = namespace
-        self.connection = NamespaceConnection(endpoint, namespace, patience, randomness, codec, middleware)
+        self.connection = NamespaceConnection(
+            endpoint, namespace, patience, randomness, codec, middleware, as_storage(storage)
+        )
         self.tuning = tuning
         self.namespaces = Namespaces(self.connection)
         self.search_attributes = SearchAttributes(self.connection)
@@ -82,6 +86,7 @@ class Client:
         *,
         credentials: Credentials | None = None,
         codec: PayloadCodec | None = None,
+        storage: StorageOption = None,
         middleware: Sequence[Middleware] = (),
         timeout: float = 10,
         patience: float = 60,
@@ -89,8 +94,9 @@ class Client:
         """What is not given comes from the PERDURE_* variables. Raises Unavailable after `timeout` seconds."""
         address = address or os.environ.get("PERDURE_ADDRESS") or names.DEFAULT_ADDRESS
         namespace = namespace or os.environ.get("PERDURE_NAMESPACE") or names.DEFAULT_NAMESPACE
+        storage = as_storage(storage) or Storage.from_environment()
         endpoint = StreamEndpoint(address, credentials=credentials)
-        client = cls(endpoint, namespace, codec=codec, middleware=middleware, patience=patience)
+        client = cls(endpoint, namespace, codec=codec, storage=storage, middleware=middleware, patience=patience)
         client._owned = endpoint
         try:
             await client.connection.call(calls.GET_SYSTEM_INFO, api.GetSystemInfoRequest(), timeout)

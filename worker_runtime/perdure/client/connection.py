@@ -13,10 +13,13 @@ from perdure.client.start_throttle import StartThrottle
 from perdure.codecs.codec import PayloadCodec, encrypts
 from perdure.codecs.endpoint import CodecEndpoint
 from perdure.failures import AlreadyStarted
+from perdure.large_values.outgoing import store_request
+from perdure.large_values.store import ValueStore
 from perdure.middleware import Middleware, around_call
 from perdure.replay.instance import running
 from perdure.replay.loop import USE_AN_ACTIVITY
 from perdure.secret_values import call_with_secrets
+from perdure.storage import Storage
 from perdure.telemetry import tracing
 from perdure_protocol import calls
 from perdure_protocol.endpoint import Call, Endpoint, Request, Response, deadline
@@ -42,10 +45,12 @@ class NamespaceConnection:
         randomness: random.Random | None,
         codec: PayloadCodec | None = None,
         middleware: Sequence[Middleware] = (),
+        storage: Storage | None = None,
     ) -> None:
         self.middleware = tuple(middleware)
         self.endpoint = endpoint if codec is None else CodecEndpoint(endpoint, codec)
         self.codec = codec
+        self.values = None if storage is None else ValueStore(storage, codec, self, namespace)
         self.encrypts = encrypts(codec)
         # Calls a function that encodes values for this connection.
         self.encoding: Callable[..., Any] = call_with_secrets if self.encrypts else operator.call
@@ -93,6 +98,8 @@ class NamespaceConnection:
     async def _call_with_retries(
         self, call: Call[Request, Response], request: Request, within: float | Literal["forever"] | None
     ) -> Response:
+        if self.values:
+            await store_request(self.values, call, request)
         clock = asyncio.get_running_loop().time
         ends = None if within == "forever" else clock() + (within or self.patience)
         # With no patience a call is not repeated, but its one attempt still needs time.

@@ -71,7 +71,8 @@ class Handle(Generic[Result]):
             attributes = _attributes(event)
         if event.event_type != _COMPLETED:
             raise WorkflowFailed(self.id) from read_failure(failure_of(event.event_type, attributes))
-        result: Result = self._result.decode_first(attributes.result)
+        values, payloads = self._connection.values, attributes.result
+        result: Result = self._result.decode_first(await values.load(payloads) if values else payloads)
         return result
 
     async def _close_event(self, run_id: str) -> HistoryEvent:
@@ -120,7 +121,8 @@ class Handle(Generic[Result]):
             if error.detail(QueryFailedFailure) is None:
                 raise
             raise QueryFailed(error.message) from None
-        return signature.result.decode_first(reply.query_result)
+        values, payloads = self._connection.values, reply.query_result
+        return signature.result.decode_first(await values.load(payloads) if values else payloads)
 
     @overload
     async def update(self, update: Update[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs) -> Value: ...
@@ -139,7 +141,8 @@ class Handle(Generic[Result]):
         reply = await self._deliver_update(request)
         if reply.outcome.HasField("failure"):
             raise UpdateFailed(f"The update {signature.name} failed") from read_failure(reply.outcome.failure)
-        return signature.result.decode_first(reply.outcome.success)
+        values, payloads = self._connection.values, reply.outcome.success
+        return signature.result.decode_first(await values.load(payloads) if values else payloads)
 
     async def _deliver_update(self, request: api.UpdateWorkflowExecutionRequest) -> api.UpdateWorkflowExecutionResponse:
         # Only the run that took an update knows its id. Its successor would take a repeat for a new update.

@@ -6,6 +6,7 @@ from typing import Protocol
 from temporalio.api.common.v1 import Payload
 
 from perdure_protocol.errors import FailedPrecondition
+from perdure_protocol.large_values import REFERENCE
 
 ENCRYPTED = b"binary/encrypted"
 # A metadata key that never leaves the process. Its value says why the payload is still as the server sent it.
@@ -21,7 +22,7 @@ class PayloadCodec(Protocol):
 
 
 class CodecError(FailedPrecondition):
-    """A payload could not be encoded or decoded, as when its key is missing. In a workflow, it stalls the run."""
+    """A payload could not be encoded or decoded, as when its key or its stored value is missing. It stalls a run."""
 
 
 def encrypts(codec: PayloadCodec | None) -> bool:
@@ -33,4 +34,6 @@ def why_undecoded(payload: Payload) -> CodecError | None:
         return CodecError(f"The codec cannot decode a payload: {reason.decode(errors='replace')}")
     if payload.metadata.get("encoding") == ENCRYPTED:
         return CodecError("A payload is encrypted, and this process has no codec that decrypts it.")
+    if payload.metadata.get("encoding") == REFERENCE:
+        return CodecError("A value is in object storage, and this process has none. Set PERDURE_STORAGE.")
     return None

@@ -11,6 +11,7 @@ from temporalio.api.history.v1 import HistoryEvent
 
 from perdure.codecs.codec import UNDECODED, CodecError, PayloadCodec, why_undecoded
 from perdure.codecs.fields import parts_of
+from perdure_protocol.large_values import is_reference
 
 # What Temporal's SDKs put in place of the message.
 ENCODED_FAILURE = "Encoded failure"
@@ -25,16 +26,18 @@ async def encode_message(codec: PayloadCodec, message: Message) -> None:
         if isinstance(part, Failure):
             _hide_text(part)
             continue
+        if _is_stored(part):
+            continue
         payloads = _payloads_in(part)
         if not any(UNDECODED in payload.metadata for payload in payloads):
-            await _encode(codec, part)
+            _replace(part, await encoded(codec, part))
             continue
         for payload in payloads:
             # A marked payload is being sent back as it came, and so is encoded already. Its neighbours may be new.
             if UNDECODED in payload.metadata:
                 del payload.metadata[UNDECODED]
             else:
-                await _encode(codec, payload)
+                _replace(payload, await encoded(codec, payload))
 
 
 async def decode_message(codec: PayloadCodec, message: Message) -> None:
@@ -43,12 +46,30 @@ async def decode_message(codec: PayloadCodec, message: Message) -> None:
         if isinstance(part, Failure):
             _restore_text(part)
             continue
+        if _is_stored(part):
+            continue
         payloads = _payloads_in(part)
         try:
-            _replace(part, await codec.decode(payloads))
+            _replace(part, await _decoded(codec, payloads))
         except Exception as error:
             for payload in payloads:
                 payload.metadata[UNDECODED] = _reason(error).encode(errors="replace")
+
+
+async def encoded(codec: PayloadCodec, part: Payload | Payloads) -> Payloads:
+    """Raises CodecError."""
+    try:
+        return _copied(await codec.encode(_payloads_in(part)))
+    except Exception as error:
+        raise CodecError(f"The codec cannot encode a payload: {_reason(error)}") from None
+
+
+async def decoded(codec: PayloadCodec, part: Payloads) -> Payloads:
+    """Raises CodecError."""
+    try:
+        return await _decoded(codec, _payloads_in(part))
+    except Exception as error:
+        raise CodecError(f"The codec cannot decode a payload: {_reason(error)}") from None
 
 
 def check_decoded(events: Iterable[HistoryEvent]) -> None:
@@ -62,26 +83,35 @@ def check_decoded(events: Iterable[HistoryEvent]) -> None:
                     raise error
 
 
-async def _encode(codec: PayloadCodec, part: Payload | Payloads) -> None:
-    try:
-        _replace(part, await codec.encode(_payloads_in(part)))
-    except Exception as error:
-        raise CodecError(f"The codec cannot encode a payload: {_reason(error)}") from None
+async def _decoded(codec: PayloadCodec, payloads: list[Payload]) -> Payloads:
+    result = _copied(await codec.decode(payloads))
+    if is_reference(result):
+        # The server keeps references inside their namespace, so it must be able to see them.
+        raise CodecError("It hides a reference to a stored value.")
+    return result
+
+
+def _is_stored(part: Payload | Payloads) -> bool:
+    """The codec gets the value itself, as that is stored and loaded."""
+    return isinstance(part, Payloads) and is_reference(part)
 
 
 def _payloads_in(part: Payload | Payloads) -> list[Payload]:
     return [part] if isinstance(part, Payload) else part.payloads[:]
 
 
-def _replace(part: Payload | Payloads, payloads: Sequence[Payload]) -> None:
-    # Copied first, since a codec may return the very payloads that it was given.
-    copied = Payloads(payloads=payloads)
-    if not copied.payloads:
+def _copied(payloads: Sequence[Payload]) -> Payloads:
+    """A codec may return the very payloads that it was given, which are about to be replaced."""
+    if not payloads:
         raise ValueError("it returned no payloads")
+    return Payloads(payloads=payloads)
+
+
+def _replace(part: Payload | Payloads, new: Payloads) -> None:
     if isinstance(part, Payload):
-        part.CopyFrom(copied.payloads[0])
+        part.CopyFrom(new.payloads[0])
     else:
-        part.CopyFrom(copied)
+        part.CopyFrom(new)
 
 
 def _hide_text(failure: Failure) -> None:

@@ -6,12 +6,10 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import pydantic_core
-
 from perdure import context
 from perdure.activities import Activity, activity_named
 from perdure.client.client import Client
-from perdure.definitions.evaluation import MAX_VALUE_BYTES
+from perdure.definitions.evaluation import can_send
 from perdure.definitions.run_state import Item, RunState
 from perdure.failures import AlreadyStarted
 from perdure.options import RetryPolicy
@@ -39,7 +37,10 @@ def entry_reader(client: Client) -> Activity[..., Any]:
             return []
         started = first.workflow_execution_started_event_attributes
         is_usable = started.workflow_type.name == ENTRY_TYPE and first.event_time.ToMicroseconds() / 1e6 >= not_before
-        return [ANY.decode_first(started.input)] if is_usable else []
+        if not is_usable:
+            return []
+        values = client.connection.values
+        return [ANY.decode_first(await values.load(started.input) if values else started.input)]
 
     return _read_entry.implemented_by(read)
 
@@ -58,7 +59,7 @@ async def with_cache(run: RunState, item: Item, cache: CompiledCache, body: Call
         item.progress["missed_cache"] = True
     output = await body()
     # A later run must not be given the output of work that this one may yet undo.
-    if not item.progress.get("has_compensations") and len(pydantic_core.to_json(output)) <= MAX_VALUE_BYTES:
+    if not item.progress.get("has_compensations") and can_send(output):
         # If it has already started, another run is storing an output for the same key.
         with run.throttle.one_pending(), contextlib.suppress(AlreadyStarted):
             await cache_entry.options(id=id, on_parent_close="abandon", summary=f"{item.path} (cache)").start(output)

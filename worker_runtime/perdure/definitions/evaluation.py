@@ -6,14 +6,16 @@ import pydantic_core
 
 from perdure.definitions.run_limits import StepThrottle
 from perdure.failures import ApplicationError
+from perdure.replay.instance import current
 from perdure_model.definition.compiled import CompiledStep
-from perdure_model.definition.expression.meter import CostMeter, ExpressionError
+from perdure_model.definition.expression.meter import COST_BUDGET, CostMeter, ExpressionError
 from perdure_model.definition.expression.nodes import Node, Scope
 from perdure_model.definition.expression.values import kind_of
 from perdure_model.definition.input_schema import checked_input
 from perdure_model.definition.revision import Revision
 from perdure_model.definition.template import Value, render
 from perdure_protocol import limits
+from perdure_protocol.large_values import SET_STORAGE
 
 MAX_VALUE_BYTES = limits.PAYLOAD_BYTES - 1024
 
@@ -21,6 +23,12 @@ MAX_VALUE_BYTES = limits.PAYLOAD_BYTES - 1024
 _MAX_UNMEASURED_COST = 10_000
 # What it takes to check even the smallest value against a schema.
 _SCHEMA_COST = 500
+# Of the values in one action that are past the budget of an expression. It bounds how far a step can multiply them.
+_MAX_UNWEIGHED_VALUES = 4
+
+
+def can_send(value: Any) -> bool:
+    return len(pydantic_core.to_json(value)) <= MAX_VALUE_BYTES or current("A definition").may_send_large_values()
 
 
 class Evaluator:
@@ -32,10 +40,15 @@ class Evaluator:
         meter = CostMeter()
         try:
             value = template.evaluate(variables, meter)
+        except ExpressionError:
+            if meter.spent <= COST_BUDGET or not current("A definition").may_send_large_values():
+                raise
+            return template.evaluate(variables, CostMeter(_MAX_UNWEIGHED_VALUES))
         finally:
             self._throttle.spend(fixed_cost + meter.spent)
-        if meter.spent > _MAX_UNMEASURED_COST and (size := len(pydantic_core.to_json(value))) > MAX_VALUE_BYTES:
-            message = f"The value has {size} bytes, and a payload may have {limits.PAYLOAD_BYTES // limits.MIB} MiB."
+        if meter.spent > _MAX_UNMEASURED_COST and not can_send(value):
+            size, limit = len(pydantic_core.to_json(value)), limits.PAYLOAD_BYTES // limits.MIB
+            message = f"The value has {size} bytes, and a payload may have {limit} MiB. {SET_STORAGE}"
             raise ApplicationError(message, type="PayloadTooLarge")
         return value
 

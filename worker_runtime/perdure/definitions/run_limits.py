@@ -132,7 +132,7 @@ class StepThrottle:
         if self._stopping:
             return None
         data = self._lineage.progress_for_next_run().to_bytes()
-        if len(data) <= _MAX_PROGRESS_BYTES:
+        if len(data) <= _MAX_PROGRESS_BYTES or self._run.may_send_large_values():
             return data
         context.logger.warning("The input and outputs are too large to carry into a new run, so this one goes on.")
         self._can_continue = False

@@ -26,6 +26,7 @@ from perdure_protocol.tuning import Tuning
 
 PATCH_MARKER = "perdure-patch"
 
+_LARGE_VALUES = "perdure-large-values"
 _CONTINUE_AS_NEW = CommandType.COMMAND_TYPE_CONTINUE_AS_NEW_WORKFLOW_EXECUTION
 _MAX_TIMER = MAX_WAIT / 1e9
 _MAX_WARNINGS = 1000
@@ -105,6 +106,7 @@ class WorkflowInstance:
         "closing",
         "discarded",
         "encrypts",
+        "has_storage",
         "history_bytes",
         "history_length",
         "interrupting_task",
@@ -129,6 +131,7 @@ class WorkflowInstance:
         "signature",
         "start_time",
         "started",
+        "stored_input",
         "task_queue",
         "time_skipped",
         "updates",
@@ -155,6 +158,8 @@ class WorkflowInstance:
         # Copied, since a submessage keeps the whole history in memory. Upserts modify the copy.
         self.started = started = WorkflowExecutionStartedEventAttributes()
         started.CopyFrom(first.workflow_execution_started_event_attributes)
+        # What a reference in `started.input` stands for, until the workflow function takes it.
+        self.stored_input: Payloads | None = None
         self.task_queue = started.task_queue.name
         # Set when the workflow function starts.
         self.signature: Signature
@@ -162,6 +167,7 @@ class WorkflowInstance:
         self.history_length = 0
         # Whether its worker's codec encrypts.
         self.encrypts = encrypts
+        self.has_storage = False
         self.middleware = middleware
         self.history_bytes = 0
         self.should_continue_as_new = False
@@ -308,6 +314,12 @@ class WorkflowInstance:
             if not self.replaying:
                 self.issue_marker(PATCH_MARKER, "id", change)
         return self.patches[change]
+
+    def may_send_large_values(self) -> bool:
+        """True from the first time that a worker with storage asks. A marker makes a replay agree, on any worker."""
+        if self.patches.get(_LARGE_VALUES) or _LARGE_VALUES in self.recorded_patches:
+            return True
+        return self.has_storage and not self.replaying and self.patched(_LARGE_VALUES)
 
     def stall(self, error: Exception) -> None:
         """Fails the current task, even if the code catches the error."""

@@ -45,7 +45,8 @@ async def main(run: WorkflowInstance, workflow: WorkflowCode) -> None:
     run.signature = workflow.signature
     try:
         try:
-            args = workflow.signature.decode(run.started.input)
+            args = workflow.signature.decode(run.stored_input or run.started.input)
+            run.stored_input = None
         except PayloadError as error:
             raise invalid_input(error) from None
         assert workflow.function
@@ -55,7 +56,10 @@ async def main(run: WorkflowInstance, workflow: WorkflowCode) -> None:
             ):
                 result = await workflow.function(*args)
         else:
-            result = await workflow.function(*args)
+            running = workflow.function(*args)
+            # An argument may be large, and the code may be done with it long before the run ends.
+            del args
+            result = await running
         command = Command(command_type=_COMPLETE)
         workflow.signature.result.append(
             result, command.complete_workflow_execution_command_attributes.result, "The result"

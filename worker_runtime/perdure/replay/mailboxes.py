@@ -17,7 +17,8 @@ from perdure.payloads import ANY
 from perdure.replay.errors import NondeterminismError
 from perdure.replay.latch import Latch
 from perdure.replay.loop import LoopOwner, WorkflowLoop
-from perdure_protocol.limits import MIB
+from perdure_protocol.large_values import is_reference
+from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.names import UNREAD_SIGNALS_HEADER
 from perdure_protocol.proto.backlog_pb2 import SignalRange
 from perdure_protocol.signal_backlog import BACKLOG_HEADER, SIGNALS_MARKER, read_backlog, signal_bytes, write_backlog
@@ -112,7 +113,7 @@ class Mailboxes:
         size = signal_bytes(payloads)
         oldest.first += 1
         oldest.count -= 1
-        oldest.bytes -= size
+        oldest.bytes -= self._bytes_in_history(payloads)
         if not oldest.count:
             mailbox.backlog.popleft()
         if self._read_bytes < self.tuning.received_signal_bytes <= self._read_bytes + size:
@@ -131,7 +132,7 @@ class Mailboxes:
         ranges: list[SignalRange] = []
         room = self.tuning.copied_signal_bytes
         for name, mailbox in self.by_name.items():
-            own, own_bytes = list(mailbox.own), sum(map(signal_bytes, mailbox.own))
+            own, own_bytes = list(mailbox.own), sum(map(self._bytes_in_history, mailbox.own))
             earlier_bytes = sum(each.bytes for each in mailbox.backlog)
             if own_bytes + earlier_bytes <= room:
                 room -= own_bytes + earlier_bytes
@@ -149,6 +150,11 @@ class Mailboxes:
                 signal.input.CopyFrom(payloads)
         if ranges:
             write_backlog(ranges, header)
+
+    def _bytes_in_history(self, payloads: Payloads) -> int:
+        """A stored value is never copied, and must not count against the history's limit at its full size."""
+        size = signal_bytes(payloads)
+        return self.tuning.copied_signal_bytes + 1 if size > PAYLOAD_BYTES or is_reference(payloads) else size
 
     def _own_range(self, name: str, mailbox: Mailbox, size: int) -> SignalRange:
         return SignalRange(

@@ -14,6 +14,7 @@ from perdure.context import datetime_from_nanos
 from perdure.dependencies import Provider
 from perdure.middleware import Middleware
 from perdure.options import Seconds, as_timedelta
+from perdure.storage import StorageOption
 from perdure.testing.time_skipping import SkippingClock, TimeSkippingEndpoint
 from perdure.worker.worker import Worker
 from perdure.workflows import Workflow, workflow
@@ -49,9 +50,11 @@ class Environment:
         skip_time: bool = True,
         replay_every_step: bool = False,
         codec: PayloadCodec | None = None,
+        storage: StorageOption = None,
         middleware: Sequence[Middleware] = (),
     ) -> None:
         self._codec = codec
+        self._storage = storage
         self._middleware = middleware
         self.replay_every_step = replay_every_step
         self._skip_time = skip_time
@@ -67,9 +70,8 @@ class Environment:
         # For clients and workers of other processes, or of Temporal's SDKs.
         self.address = server.address
         skipper = TimeSkippingEndpoint(server.frontend, self._clock, server.history.next_wake)
-        self.client = Client(
-            skipper if self._skip_time else server.frontend, codec=self._codec, middleware=self._middleware
-        )
+        endpoint = skipper if self._skip_time else server.frontend
+        self.client = Client(endpoint, codec=self._codec, storage=self._storage, middleware=self._middleware)
         background = await self._stack.enter_async_context(Background())
         background.spawn(skipper.run())
         return self

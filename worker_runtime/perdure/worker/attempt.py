@@ -128,12 +128,13 @@ class Attempt(ActivityInfo):
         activity, self.result = self.activity, result
         function, signature = activity.by_position, activity.signature
         assert function
+        values, given = self.context.values, self._scheduled.input
         try:
-            args = signature.decode(self._scheduled.input)
+            args = signature.decode(await values.load(given) if values else given)
         except PayloadError as error:
             return invalid_input(error)
         except Exception as error:
-            # A validator of one of its arguments has a bug.
+            # A validator of one of its arguments has a bug, or the arguments cannot be loaded or decrypted.
             return error
         self._runner = runner
         current_attempt.set(self)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Sequence
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 
+from perdure.large_values.outgoing import store_completion
 from perdure.options import Versioning
 from perdure.replay.commands import ACTIVITY, CANCEL_ACTIVITY
 from perdure.replay.executor import Executor
@@ -70,6 +71,8 @@ class TaskCompleter:
         context.counters.workflow_tasks += 1
         if context.spans:
             context.spans.of_workflow_task(run, sent)
+        if context.values:
+            await store_completion(context.values, executor, request.activity.result)
         completion = request.workflow_task
         eager = self._fill(executor, completion)
         # A lone command cannot be split into pages, so its request need not be measured.

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType
 
 from perdure.client.connection import NamespaceConnection
 from perdure.client.handle import read_history
@@ -13,6 +14,7 @@ from perdure_protocol.limits import HISTORY_BYTES
 
 # One backlog is read by run after run, so the worker keeps the latest, up to the size of the largest.
 _MAX_CACHED_BYTES = HISTORY_BYTES
+_SIGNALED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED
 
 
 class BacklogLoader:
@@ -39,6 +41,8 @@ class BacklogLoader:
         if self._connection.codec is not None:
             # A signal that stayed encoded would be cached, or copied into the next run, and never be decoded.
             check_decoded(events)
+        if values := self._connection.values:
+            events = [await values.loaded(event) if event.event_type == _SIGNALED else event for event in events]
         source = source_in(events)
         if run_id not in self._cached:
             size = sum(len(signal) for signals in source.values() for signal in signals)

@@ -164,6 +164,10 @@ class Worker:
         self._context = context = WorkerContext(self._client, self.task_queue, self._deployment)
         context.dependencies = dependencies
         context.background.spawn(context.session.keep_alive())
+        if context.values:
+            from perdure.large_values.expiry import sweep_forever
+
+            context.background.spawn(sweep_forever(context.values, context.connection))
         built_ins = BuiltIns(self._client, self.task_queue)
         cleanup.push_async_callback(built_ins.close)
         if self._only != "workflows":

@@ -25,6 +25,7 @@ _MAX_REQUEUED_KEYS = 10_000
 class WorkerContext:
     def __init__(self, client: Client, task_queue: str, deployment: WorkerDeploymentOptions) -> None:
         self.connection = client.connection
+        self.values = client.connection.values
         self.tuning = client.tuning
         self.task_queue = task_queue
         self.deployment = deployment

@@ -8,6 +8,7 @@ from typing import Any
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import QueryResultType, TaskQueueKind, WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.protocol.v1 import Message
 from temporalio.api.query.v1 import WorkflowQuery, WorkflowQueryResult
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
@@ -17,6 +18,11 @@ from perdure.client.handle import read_history
 from perdure.codecs.codec import CodecError
 from perdure.codecs.transcoding import check_decoded
 from perdure.failures import write_failure
+from perdure.large_values.holds import Holder
+from perdure.large_values.outgoing import store_all
+from perdure.large_values.references import ids_in
+from perdure.large_values.replaying import StagedReplay, replay_loading
+from perdure.large_values.store import ValueStore
 from perdure.logs import log
 from perdure.options import Versioning
 from perdure.payloads import ANY, encode_all
@@ -30,6 +36,7 @@ from perdure.worker.completion import TaskCompleter
 from perdure.worker.signal_backlog import BacklogLoader
 from perdure.worker.worker_context import WorkerContext
 from perdure_protocol import calls
+from perdure_protocol.conversions import duration_ns
 from perdure_protocol.errors import CallError, InvalidArgument, NotFound
 from perdure_protocol.proto.worker_pb2 import CompleteAndContinueRequest
 from perdure_protocol.util.logs import log_fields
@@ -171,13 +178,18 @@ class WorkflowTasks:
                 self._open_polls(self._queue, self._slots - len(self.pollers))
         executor = entry.executor
         if is_query:
-            executor.replay(events)
-            await self._answer(task, _answer(executor, task.query))
+            await replay_loading(context.values, executor, events)
+            await self._answer(task, await self._result_of(executor, task.query))
             return None
+        messages: Sequence[Message] = task.messages
+        if values := context.values:
+            if (rest := await self._replay_stored(values, executor, task, events)) is None:
+                return None
+            events, messages = rest, [await values.loaded(each) for each in messages]
         if executor.run.mailboxes.by_name:
             await self._backlogs.load(executor.run.mailboxes)
         try:
-            executor.run_task(events, task.messages, postponement)
+            executor.run_task(events, messages, postponement)
         except Rewind as rewind:
             entry.evict()
             return await self._run_task(entry, task, rewind.postponement)
@@ -186,7 +198,7 @@ class WorkflowTasks:
         completion.task_token = task.task_token
         queries = task.queries
         for id in sorted(queries) if queries else ():
-            completion.query_results[id].CopyFrom(_answer(executor, queries[id]))
+            completion.query_results[id].CopyFrom(await self._result_of(executor, queries[id]))
         try:
             next_task, attempts = await self._completer.complete(entry, executor, request, bool(queries))
         except InvalidArgument as error:
@@ -197,6 +209,35 @@ class WorkflowTasks:
             return None
         self._spawn(attempts)
         return next_task
+
+    async def _replay_stored(
+        self, values: ValueStore, executor: Executor, task: Task, events: Sequence[HistoryEvent]
+    ) -> Sequence[HistoryEvent] | None:
+        """Returns the events that are left to replay, or None if loading took so long that the task was handed back."""
+        context, run = self._context, executor.run
+        began = context.clock()
+        named = set().union(*map(ids_in, [*events, *task.messages]))
+        await values.hold(sorted(named), Holder("run", run.workflow_id, run.run_id))
+        run.has_storage = True
+        staged = StagedReplay(executor, events)
+        await values.load_in_place(staged.references())
+        timeout = duration_ns(run.started.workflow_task_timeout) / 1e9
+        if not (named and self.sticky_queue) or context.clock() - began < timeout / 2:
+            return staged.rest
+        # Every try would load the same values and time out. With the run in the cache, the next has nothing to load.
+        executor.replay(staged.rest)
+        await context.release(task.task_token)
+        return None
+
+    async def _result_of(self, executor: Executor, query: WorkflowQuery) -> WorkflowQueryResult:
+        values = self._context.values
+        try:
+            answer = executor.query(await values.loaded(query) if values else query)
+            if values:
+                await store_all(values, answer, None)
+        except Exception as error:
+            return _query_failure(error)
+        return WorkflowQueryResult(result_type=QueryResultType.QUERY_RESULT_TYPE_ANSWERED, answer=answer)
 
     async def _events_for(self, entry: CachedWorkflow, task: Task, is_query: bool) -> Sequence[HistoryEvent]:
         """Evicts the cached run unless the events follow on from it."""
@@ -272,14 +313,6 @@ class WorkflowTasks:
             failure=result.failure if result.HasField("failure") else None,
         )
         await self._context.report(calls.ANSWER_QUERY, request)
-
-
-def _answer(executor: Executor, query: WorkflowQuery) -> WorkflowQueryResult:
-    try:
-        answer = executor.query(query)
-    except Exception as error:
-        return _query_failure(error)
-    return WorkflowQueryResult(result_type=QueryResultType.QUERY_RESULT_TYPE_ANSWERED, answer=answer)
 
 
 def _query_failure(error: Exception) -> WorkflowQueryResult:

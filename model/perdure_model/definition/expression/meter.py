@@ -19,16 +19,28 @@ class TooCostly(ExpressionError):
 
 
 class CostMeter:
-    __slots__ = ("patterns", "spent")
+    __slots__ = ("patterns", "spent", "unweighed")
 
-    def __init__(self) -> None:
+    def __init__(self, unweighed: int = 0) -> None:
         self.spent = 0
+        # How many more values that are too large to weigh may be passed on whole, at no cost.
+        self.unweighed = unweighed
         self.patterns: set[str] = set()
 
     def charge(self, units: int) -> None:
         self.spent += units
         if self.spent > COST_BUDGET:
             raise TooCostly("it takes too much work or memory; do this in an activity")
+
+    def passes_whole(self, value: Any) -> bool:
+        """Whether the value is too large to weigh, and may be passed on all the same."""
+        if self.unweighed:
+            try:
+                CostMeter().weigh(value)
+            except TooCostly:
+                self.unweighed -= 1
+                return True
+        return False
 
     def weigh(self, value: Any) -> None:
         """Charges for a value as if it were copied, so that parts which are shared count each time."""

@@ -74,7 +74,7 @@ class JobReaper:
                 continue
             if _was_waiting_for_a_job(run):
                 history = await self._client.handle(run.id, run_id=run.run_id).history()
-                await self._delete(_unreleased_jobs(history.events), run.id)
+                await self._delete(await self._unreleased_jobs(history.events), run.id)
             if OWNS_OBJECTS_MEMO in run.raw.memo.fields:
                 await self._note_owner(run)
         self._since, self._swept = began - _OVERLAP, swept
@@ -84,6 +84,17 @@ class JobReaper:
             if not current or current.raw.first_run_id != first_run_id:
                 await self._delete_owned(first_run_id, workflow_id)
                 del self._owners[first_run_id]
+
+    async def _unreleased_jobs(self, events: Sequence[HistoryEvent]) -> list[str]:
+        values = self._client.connection.values
+        names: dict[str, None] = {}
+        for event in events:
+            scheduled = event.activity_task_scheduled_event_attributes
+            if scheduled.activity_type.name == create_job.name:
+                names[ANY.decode_first(await values.load(scheduled.input) if values else scheduled.input)] = None
+            elif scheduled.activity_type.name == release_job.name:
+                names.pop(ANY.decode_first(scheduled.input), None)
+        return list(names)
 
     async def _note_owner(self, run: RunSummary) -> None:
         with contextlib.suppress(NotFound):
@@ -113,14 +124,3 @@ class JobReaper:
 def _was_waiting_for_a_job(run: RunSummary) -> bool:
     summary = step_summary(run.raw.memo)
     return summary is not None and any(step.waiting_for == "Job" for step in summary.steps)
-
-
-def _unreleased_jobs(events: Sequence[HistoryEvent]) -> list[str]:
-    names: dict[str, None] = {}
-    for event in events:
-        scheduled = event.activity_task_scheduled_event_attributes
-        if scheduled.activity_type.name == create_job.name:
-            names[ANY.decode_first(scheduled.input)] = None
-        elif scheduled.activity_type.name == release_job.name:
-            names.pop(ANY.decode_first(scheduled.input), None)
-    return list(names)

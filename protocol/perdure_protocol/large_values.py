@@ -1,0 +1,33 @@
+"""How a reference to a value in object storage looks to those who do not follow it, such as the server and the page."""
+
+from temporalio.api.command.v1 import Command
+from temporalio.api.common.v1 import Payload, Payloads
+
+from perdure_protocol.conversions import json_string
+from perdure_protocol.names import NAMESPACE_HEADER
+
+REFERENCE = b"json/perdure-reference"
+
+STAYS_IN_NAMESPACE = "A reference to a stored value cannot be sent to another namespace."
+SET_STORAGE = "For larger arguments and results, set PERDURE_STORAGE to object storage, in clients and workers."
+
+
+def is_reference(payloads: Payloads) -> bool:
+    """One reference stands for all the payloads of a field, such as all the arguments of a call."""
+    items = payloads.payloads
+    return len(items) == 1 and items[0].metadata.get("encoding") == REFERENCE
+
+
+def stored_bytes(reference: Payload) -> int:
+    return sum(each.size_bytes for each in reference.external_payloads)
+
+
+def receiving_namespace(command: Command, parent_namespace: str) -> str:
+    """Where a command's value goes, or empty if it names no namespace. Each can read only its own stored values."""
+    if command.HasField("complete_workflow_execution_command_attributes"):
+        return parent_namespace
+    child = command.start_child_workflow_execution_command_attributes
+    for header in (command.schedule_activity_task_command_attributes.header, child.header):
+        if NAMESPACE_HEADER in header.fields and (namespace := json_string(header.fields[NAMESPACE_HEADER])):
+            return namespace
+    return child.namespace or command.signal_external_workflow_execution_command_attributes.namespace

@@ -1,0 +1,43 @@
+"""The object storage of a client and its workers."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from perdure_protocol.limits import PAYLOAD_BYTES
+
+# A reference itself takes about 300 bytes.
+_MIN_THRESHOLD = 1024
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A bucket's URL, as in s3://bucket/prefix, or a directory. Values of over `threshold` bytes travel through it."""
+
+    location: str
+    # By default, only what would otherwise be refused: a reader with no storage then loses nothing by it.
+    threshold: int = PAYLOAD_BYTES
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.location, str) or not self.location:
+            raise ValueError("The storage must be text: a bucket's URL, or a directory.")
+        if not _MIN_THRESHOLD <= self.threshold <= PAYLOAD_BYTES:
+            raise ValueError(f"The storage's threshold must be from {_MIN_THRESHOLD} to {PAYLOAD_BYTES} bytes.")
+
+    @classmethod
+    def from_environment(cls) -> Self | None:
+        """Raises ValueError."""
+        if not (location := os.environ.get("PERDURE_STORAGE")):
+            return None
+        threshold = os.environ.get("PERDURE_STORAGE_THRESHOLD") or str(PAYLOAD_BYTES)
+        if not threshold.isdecimal():
+            raise ValueError(f"PERDURE_STORAGE_THRESHOLD must be a number of bytes, not {threshold!r}.")
+        return cls(location, int(threshold))
+
+
+# A location alone stands for a Storage with the default threshold.
+StorageOption = Storage | str | os.PathLike[str] | None
+
+
+def as_storage(given: StorageOption) -> Storage | None:
+    return given if given is None or isinstance(given, Storage) else Storage(os.fspath(given))
