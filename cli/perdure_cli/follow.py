@@ -79,4 +79,8 @@ async def print_answer(
             answer = await ask(client.handle(workflow_id, run_id=run_id))
         finally:
             reminder.cancel()
-    print_json(base64.b64encode(answer).decode() if isinstance(answer, bytes) else answer)
+    print_value(answer)
+
+
+def print_value(value: object) -> None:
+    print_json(base64.b64encode(value).decode() if isinstance(value, bytes) else value)

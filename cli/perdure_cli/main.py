@@ -11,7 +11,16 @@ _SECTIONS = {
     "Run": ("run", "server", "worker", "start"),
     "Inspect": ("list", "describe", "history", "logs", "stream", "result", "queues", "web"),
     "Control": ("signal", "query", "update", "cancel", "terminate", "suspend", "resume", "rerun", "purge"),
-    "Manage": ("schedule", "namespaces", "search-attributes", "deployments", "endpoints", "batches", "import"),
+    "Manage": (
+        "activities",
+        "schedule",
+        "namespaces",
+        "search-attributes",
+        "deployments",
+        "endpoints",
+        "batches",
+        "import",
+    ),
     "Check": ("validate", "replay", "verify"),
 }
 # As with kubectl, these options may come before the subcommand.

@@ -61,6 +61,14 @@ def json(text: str) -> Any:
         raise click.BadParameter(f"""It is not JSON: {error}. Text needs quotes of its own, as in '"Ada"'.""") from None
 
 
+def json_pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    """The callback of an option that may be repeated, as NAME=JSON."""
+    if any("=" not in pair for pair in given):
+        raise click.BadParameter("Each must be NAME=JSON.")
+    pairs = (pair.split("=", 1) for pair in given)
+    return {name: json(text) for name, text in pairs} or None
+
+
 def _load_codec(text: str) -> Any:
     from perdure_cli.user_code import load_codec
 

@@ -14,7 +14,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff
 _COLOURS = {
     "blue": ("Running", "Waiting"),
     "green": ("Completed", "Succeeded", "Fired", "Delivered"),
-    "yellow": ("Stalled", "Retrying", "Suspended", "Canceling", "Compensating"),
+    "yellow": ("Stalled", "Retrying", "Paused", "Pausing", "Suspended", "Canceling", "Compensating"),
     "red": ("Failed", "TimedOut", "Terminated"),
 }
 _COLOUR_OF = {state: colour for colour, states in _COLOURS.items() for state in states}

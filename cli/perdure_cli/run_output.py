@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 from temporalio.api.common.v1 import Payloads
-from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflow.v1 import PendingActivityInfo, WorkflowExecutionInfo
 
 import perdure
@@ -120,9 +119,7 @@ async def print_description(client: perdure.Client, run: RunStatus, now: int) ->
 async def _advice(client: perdure.Client, run: RunStatus, summary: StatusSummary, now: int) -> list[str]:
     """Explains the external causes of the run's wait, and what the user can do."""
     info = run.description.workflow_execution_info
-    id = shlex.quote(info.execution.workflow_id)
-    if info.execution.workflow_id.startswith("-"):
-        id = f"-- {id}"
+    id = _as_argument(info.execution.workflow_id)
     scope = "" if client.namespace == "default" else f"-n {shlex.quote(client.namespace)} "
     lines = []
     match summary.reason:
@@ -149,11 +146,26 @@ async def _advice(client: perdure.Client, run: RunStatus, summary: StatusSummary
                 lines.append(f"The code waits at:\n{textwrap.indent(shorten(stack, 4000), '  ')}")
             if summary.reason == "WaitingForSignal":
                 lines.append(f"To send one: perdure signal {scope}{id} NAME [--input JSON]")
+        case "RetryingActivity" | "ActivityPaused":
+            activity = next(
+                each
+                for each in run.description.pending_activities
+                if (each.paused if summary.reason == "ActivityPaused" else each.HasField("last_failure"))
+            )
+            which = f"{scope}--workflow={shlex.quote(info.execution.workflow_id)} {_as_argument(activity.activity_id)}"
+            verb, does = ("resume", "let it go on") if activity.paused else ("pause", "stop retrying it")
+            lines.append(
+                f"To {does}: perdure activities {verb} {which}\nTo retry it now: perdure activities reset {which}"
+            )
         case "Suspended":
             lines.append(f"To continue: perdure resume {scope}{id}")
         case "WorkflowFailed":
             lines.append(f"To see its steps: perdure history {scope}{id}\nTo try again: perdure rerun {scope}{id}")
     return lines
+
+
+def _as_argument(id: str) -> str:
+    return f"-- {shlex.quote(id)}" if id.startswith("-") else shlex.quote(id)
 
 
 async def _query_stack_trace(client: perdure.Client, info: WorkflowExecutionInfo) -> str:
@@ -203,7 +215,7 @@ def _activity_json(activity: PendingActivityInfo) -> dict[str, Any]:
 
 
 def _activity_row(activity: PendingActivityInfo, now: int) -> tuple[str, ...]:
-    started = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+    started = activity.HasField("last_started_time")
     retry = nanos(activity.next_attempt_schedule_time)
     since = format_relative_time(nanos(activity.last_started_time if started else activity.scheduled_time), now)
     return (

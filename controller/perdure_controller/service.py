@@ -13,6 +13,7 @@ from perdure_cluster.store.interface import Store
 from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.api import (
     activities,
+    activity_control,
     backlog,
     children,
     concurrency,
@@ -24,6 +25,7 @@ from perdure_controller.api import (
     removal,
     rerun,
     reset,
+    standalone_activities,
     starts,
     streams,
     updates,
@@ -131,6 +133,8 @@ _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]]
     nexus_calls.FAIL_TASK: nexus.fail_task,
     nexus_calls.COMPLETE_OPERATION: nexus.complete_operation,
     nexus_calls.REPEAT_CALLBACK: nexus.repeat_callback,
+    **activity_control.HANDLERS,
+    **standalone_activities.HANDLERS,
 }
 
 

@@ -51,8 +51,9 @@ caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 class Acl(NamedTuple):
     """What a call counts as under an access policy that reserves workflow types."""
 
-    # Whose type is checked: the routed run's, the started workflow's, the schedule's action's, or every reserved one.
-    target: Literal["run", "start", "schedule", "batch", "import"]
+    # Whose type is checked: the routed run's, that of the run which holds the activity, the started workflow's, the
+    # schedule's action's, or every reserved one.
+    target: Literal["run", "activity", "start", "schedule", "batch", "import"]
     # The policy's operations, separated by spaces. For a start, those that it does besides starting.
     operations: str = ""
 

@@ -32,6 +32,7 @@ LABELS = "PerdureLabels"
 SCHEDULED_BY = "TemporalScheduledById"
 SCHEDULED_START = "TemporalScheduledStartTime"
 SCHEDULE_PAUSED = "TemporalSchedulePaused"
+PAUSED_ACTIVITIES = "TemporalPauseInfo"
 
 # Fields of a run, which filters can name and nobody can set.
 SYSTEM: Mapping[str, IndexedValueType.ValueType] = {
@@ -67,7 +68,7 @@ PREDEFINED: Mapping[str, IndexedValueType.ValueType] = {
     "TemporalExternalPayloadCount": INT,
     "TemporalExternalPayloadSizeBytes": INT,
     "TemporalNamespaceDivision": KEYWORD,
-    "TemporalPauseInfo": KEYWORD_LIST,
+    PAUSED_ACTIVITIES: KEYWORD_LIST,
     "TemporalReportedProblems": KEYWORD_LIST,
     "TemporalUsedWorkerDeploymentVersions": KEYWORD_LIST,
     "TemporalWorkerDeployment": KEYWORD,

@@ -17,6 +17,7 @@ from perdure_protocol import limits
 from perdure_protocol.callback_tokens import check_callbacks
 from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import InvalidArgument, Unimplemented
+from perdure_protocol.standalone import check_not_standalone
 
 _MAX_STEPS_IN_HINT = 20
 _MAX_PAYLOAD_BYTES = limits.PAYLOAD_BYTES + limits.PAYLOAD_FRAMING_BYTES
@@ -105,6 +106,7 @@ UNSUPPORTED_AT_START = frozenset({"time_skipping_config", "time_skipping_state_p
 
 def check_start(request: StartWorkflowExecutionRequest) -> None:
     check_name("workflow_id", request.workflow_id)
+    check_not_standalone(request.workflow_id)
     check_name("workflow_type", request.workflow_type.name)
     check_name("task_queue", request.task_queue.name)
     check_fields(request, UNSUPPORTED_AT_START)

@@ -130,7 +130,7 @@ class Worker(Process):
             self._cluster.client(machine),
             task_queue=QUEUE,
             workflows=workflows.WORKFLOWS,
-            activities=[workflows.work, workflows.narrate],
+            activities=[workflows.work, workflows.narrate, workflows.broken],
             workflow_slots=randomness.choice([2, 4]),
             activity_slots=randomness.choice([2, 8]),
             cached_runs=randomness.choice([0, 2, 100, 100]),

@@ -107,7 +107,11 @@ class Driver:
         async def differences():
             listed = {run.run_id: run.history_length for run in [run async for run in reader.list()] if run.close_time}
             stored = {name.run_id: len(self._inspector.histories[name]) for name in self._stored()}
-            return sorted(listed.items() ^ stored.items()) or await reader.count() - len(stored)
+            async for activity in reader.activities.list("CloseTime IS NOT NULL"):
+                # This list does not give the number of events.
+                listed[activity.run_id] = stored.get(activity.run_id, 0)
+            counted = await reader.count() + await reader.activities.count()
+            return sorted(listed.items() ^ stored.items()) or counted - len(stored)
 
         for name in self._stored():
             if self._may_be_late_duplicate(name) and name.run_id not in self._audit.runs:

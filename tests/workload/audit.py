@@ -5,6 +5,7 @@ from collections import Counter
 
 from temporalio.api.enums.v1 import EventType
 
+from perdure_protocol.standalone import ACTIVITY
 from tests.workload.scenarios import expect
 
 _CLOSE_STATUSES = {
@@ -87,7 +88,9 @@ class Audit:
             elif kind == "activity_task_completed":
                 attempt = events[attributes.started_event_id - 1].activity_task_started_event_attributes.attempt
                 self._last_attempts[run_id, asked.activity_id] = attempt
-                made_by = attributes.result.payloads[0].data.decode().strip('" ')
+                # A standalone activity's result is in its run's last event.
+                result = attributes.result if attributes.result.payloads else _unpack(events[-1])[1].result
+                made_by = result.payloads[0].data.decode().strip('" ')
                 # A rerun has the results of its source.
                 expect(made_by.split()[1:], [asked.activity_id, str(attempt)], "The attempt whose result was recorded")
 
@@ -101,6 +104,10 @@ class Audit:
     async def unlisted(self, client, deleted):
         """The runs on which the read model differs from the histories, or that it shows open."""
         listed = {run.run_id: (run.id, run.status, run.history_length) async for run in client.list()}
+        async for activity in client.activities.list():
+            # This list does not give the number of events.
+            _, _, length = self.runs.get(activity.run_id, (None, None, 0))
+            listed[activity.run_id] = (ACTIVITY.workflow_id(activity.id), activity.status, length)
         return [
             *((run_id, listed.get(run_id)) for run_id, truth in self.runs.items() if listed.get(run_id) != truth),
             *((run_id, listed[run_id]) for run_id in deleted if run_id in listed),

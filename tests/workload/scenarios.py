@@ -16,6 +16,7 @@ from perdure_protocol import calls
 from perdure_protocol.calls import admin
 from perdure_protocol.proto.policy_pb2 import ConcurrencyLimit, Policy
 from perdure_protocol.search_attributes import LABELS
+from perdure_protocol.standalone import ACTIVITY
 from tests.workload import workflows
 from tests.workload.nexus import NexusWorker
 
@@ -70,6 +71,11 @@ class Scenario:
     async def start(self, workflow, *args, suffix="", **options):
         handle = await self.client.start(workflow, *args, id=self.id + suffix, task_queue=QUEUE, **options)
         self.runs[handle.run_id] = handle.id
+        return handle
+
+    async def start_activity(self, activity, *args, suffix="", **options):
+        handle = await self.client.activities.start(activity, *args, id=self.id + suffix, task_queue=QUEUE, **options)
+        self.runs[handle.run_id] = ACTIVITY.workflow_id(handle.id)
         return handle
 
     async def recorded_results(self, handle):
@@ -496,6 +502,45 @@ async def _nexus_caller(scenario, operations):
     scenario.runs.update(worker.started)
 
 
+async def paused_activity(scenario):
+    """The activity would succeed with its new options, so it must not start with them while it is paused."""
+    seconds = scenario.random.choice([0, scenario.seconds(), scenario.max_seconds])
+    if scenario.random.random() < 0.5:
+        handle = await scenario.start(workflows.needs_mending, seconds)
+        activity = handle.activity(workflows.broken)
+        while not (await handle.describe()).activities:
+            await asyncio.sleep(scenario.max_seconds / 10)
+    else:
+        handle = activity = await scenario.start_activity(workflows.broken, seconds)
+    await scenario.pause()
+    await activity.pause()
+    await activity.update(timeout=workflows.MENDED_TIMEOUT)
+    if scenario.random.random() < 0.3:
+        await activity.reset(keep_paused=True)
+    await asyncio.sleep(seconds + scenario.seconds())
+    expect((await handle.describe()).close_time, None, "The end of a paused activity")
+    await scenario.random.choice([activity.resume, activity.reset])()
+    expect((await handle.result()).split()[0], handle.run_id, "The run whose attempt succeeded")
+
+
+async def standalone_activities(scenario):
+    failures, delay = scenario.random.randint(0, 2), scenario.random.choice([None, scenario.seconds()])
+    done = await scenario.start_activity(workflows.work, 0, failures, scenario.size(), delay=delay)
+    stopped = await scenario.start_activity(workflows.work, 3600, suffix="/stopped", delay=delay)
+    await scenario.pause()
+    end, cause = scenario.random.choice([(stopped.cancel, perdure.Cancelled), (stopped.terminate, perdure.Terminated)])
+    await end()
+    made_by = (await done.result()).split()
+    expect(made_by, [done.run_id, scenario.id, str((await done.describe()).attempt)], "The attempt that succeeded")
+    try:
+        await stopped.result()
+    except perdure.ActivityError as error:
+        # An attempt that is lost after the request to cancel times out instead.
+        assert type(error.cause) in (cause, perdure.TimedOut, perdure.ApplicationError), error.cause
+    else:
+        raise AssertionError("An activity that was stopped has completed")
+
+
 async def _remove(scenario, handle):
     del scenario.runs[handle.run_id]
     scenario.deleted.append(handle.run_id)
@@ -537,4 +582,6 @@ SCENARIOS = [
     streams,
     nexus_operations,
     nexus_callbacks,
+    paused_activity,
+    standalone_activities,
 ]

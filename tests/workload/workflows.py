@@ -194,6 +194,25 @@ async def narrator(run: int, runs: int, pauses: list[float], step: dict) -> None
         perdure.continue_as_new(run + 1, runs, pauses, step)
 
 
+MENDED_TIMEOUT = 77_777
+
+
+@perdure.activity(timeout=86_400, retry=perdure.RetryPolicy(initial_interval=0.2, max_interval=1))
+async def broken(seconds: float) -> str:
+    """Fails until its timeout has been changed. It is not in the journal, since a reset repeats attempts' numbers."""
+    info = perdure.activity_info()
+    perdure.heartbeat(info.attempt)
+    await asyncio.sleep(seconds)
+    if info.timeout.total_seconds() != MENDED_TIMEOUT:
+        raise perdure.ApplicationError("Not mended")
+    return f"{info.run_id} {info.activity_id} {info.attempt}"
+
+
+@perdure.workflow
+async def needs_mending(seconds: float) -> str:
+    return await broken(seconds)
+
+
 WORKFLOWS = [
     sequence,
     fan_out,
@@ -208,4 +227,5 @@ WORKFLOWS = [
     racer,
     retried,
     narrator,
+    needs_mending,
 ]

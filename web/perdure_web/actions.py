@@ -1,4 +1,4 @@
-"""The forms that signal, cancel and rerun a workflow."""
+"""The forms that signal, cancel and rerun a workflow, and the one that controls a pending activity."""
 
 import functools
 import hashlib
@@ -7,21 +7,32 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from aiohttp import web
+from temporalio.api.activity.v1 import ActivityOptions
 from temporalio.api.common.v1 import Payloads, WorkflowExecution
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_model.presentation.payloads import json_payload
-from perdure_model.presentation.timeline import last_failed_step
+from perdure_model.presentation.timeline import activity_state, last_failed_step
 from perdure_protocol import calls
+from perdure_protocol.calls import activities
 from perdure_protocol.calls.admin import RERUN
+from perdure_protocol.conversions import MAX_WAIT, duration
+from perdure_protocol.endpoint import Call
 from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.util.go_duration import parse_go_duration
 from perdure_web.page_request import PageRequest, href
 from perdure_web.run_pages import RunPages, heading
 
 _MAX_CHOICES = 200
-_FIELDS = ("nonce", "name", "input", "reason", "event", "new_id")
+_FIELDS = ("nonce", "name", "input", "reason", "event", "new_id", "action", "task_queue", "timeout", "max_attempts")
+_ACTIVITY_CALLS: dict[str, Call[Any, Any]] = {
+    "pause": activities.PAUSE,
+    "resume": activities.UNPAUSE,
+    "reset": activities.RESET,
+    "update": activities.UPDATE,
+}
 
 Form = Mapping[str, str]
 # Returns the URL to redirect to.
@@ -34,6 +45,7 @@ def forms(pages: RunPages) -> dict[str, Callable[[PageRequest], Awaitable[web.Re
         "/signal": functools.partial(_serve, "signal.html", _signal, None),
         "/cancel": functools.partial(_serve, "cancel.html", _cancel, None),
         "/rerun": functools.partial(_serve, "rerun.html", _rerun, functools.partial(_rerun_choices, pages)),
+        "/activity": functools.partial(_serve, "activity.html", _control_activity, _pending_activity),
     }
 
 
@@ -91,6 +103,51 @@ async def _rerun_choices(pages: RunPages, req: PageRequest, run: RunStatus) -> d
     chosen = requested or last_failed_step(steps)
     start = max(steps.index(chosen) - _MAX_CHOICES // 2, 0) if chosen else 0
     return {"choices": steps[start : start + _MAX_CHOICES], "chosen": chosen.event_id if chosen else 0}
+
+
+async def _control_activity(req: PageRequest, run: WorkflowExecution, form: Form) -> str:
+    action = form["action"]
+    if action not in _ACTIVITY_CALLS:
+        raise InvalidArgument("Choose what to do with the activity.")
+    call = _ACTIVITY_CALLS[action]
+    request = call.request(
+        **_common_fields(req, form), workflow_id=run.workflow_id, run_id=run.run_id, activity_id=req.text("activity")
+    )
+    if action == "pause":
+        request.reason = form["reason"]
+    elif action == "update":
+        request.update_mask.paths.extend(_fill_options(form, request.activity_options))
+    await req.engine.call(call, request)
+    return href("run", ns=req.namespace, id=run.workflow_id, run=run.run_id, done=action)
+
+
+def _fill_options(form: Form, options: ActivityOptions) -> list[str]:
+    """Returns the paths of the options that the form gives."""
+    paths = []
+    if name := form["task_queue"].strip():
+        options.task_queue.name = name
+        paths.append("task_queue.name")
+    if timeout := form["timeout"].strip():
+        try:
+            options.start_to_close_timeout.CopyFrom(duration(min(parse_go_duration(timeout), MAX_WAIT)))
+        except ValueError as error:
+            raise InvalidArgument(f"The timeout is not a duration: {error}.") from None
+        paths.append("start_to_close_timeout")
+    if attempts := form["max_attempts"].strip():
+        if not attempts.isdecimal() or len(attempts) > 9:
+            raise InvalidArgument("The limit on attempts must be a whole number, or 0 for none.")
+        options.retry_policy.maximum_attempts = int(attempts)
+        paths.append("retry_policy.maximum_attempts")
+    if not paths:
+        raise InvalidArgument("Give at least one option to change.")
+    return paths
+
+
+async def _pending_activity(req: PageRequest, run: RunStatus) -> dict[str, Any]:
+    for activity in run.description.pending_activities:
+        if activity.activity_id == req.text("activity"):
+            return {"activity": activity, "state": activity_state(activity)}
+    raise NotFound("That activity is no longer pending.")
 
 
 def _input(form: Form) -> Payloads | None:

@@ -3,6 +3,7 @@
 from perdure.activities import Activity, activity, activity_named
 from perdure.activity_context import ActivityInfo, SignalFromActivity, activity_info, finish_elsewhere, heartbeat
 from perdure.catalog import LoadError, load
+from perdure.client.activity_control import ActivityControl
 from perdure.client.activity_handle import ActivityHandle
 from perdure.client.blocking import block_on
 from perdure.client.client import Client, StartOptions
@@ -12,6 +13,7 @@ from perdure.client.handle import Handle
 from perdure.client.namespaces import Namespace
 from perdure.client.schedules import ScheduleDescription, ScheduleOptions, ScheduleSummary
 from perdure.client.selection import Selection, Tally
+from perdure.client.standalone_activities import ActivityDescription, ActivitySummary, StandaloneActivity
 from perdure.client.status import Description, RunSummary
 from perdure.codecs.codec import CodecError, PayloadCodec
 from perdure.context import (
@@ -59,10 +61,13 @@ from perdure_protocol.errors import AlreadyExists, CallError, NotFound, Permissi
 
 __all__ = [
     "Activity",
+    "ActivityControl",
+    "ActivityDescription",
     "ActivityError",
     "ActivityHandle",
     "ActivityInfo",
     "ActivityOptions",
+    "ActivitySummary",
     "AlreadyExists",
     "AlreadyStarted",
     "ApplicationError",
@@ -104,6 +109,7 @@ __all__ = [
     "Signal",
     "SignalFromActivity",
     "Stalled",
+    "StandaloneActivity",
     "StartOptions",
     "Storage",
     "Stream",

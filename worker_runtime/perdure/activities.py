@@ -91,6 +91,12 @@ class Activity(Generic[Params, Result]):
         self.signature.encode(self.signature.positional(args, kwargs) if kwargs else args, attributes.input)
         return self._execute(run, command, attributes)
 
+    def command(self, args: tuple[Any, ...]) -> Command:
+        """The command that a call with these arguments would issue."""
+        command = Command.FromString(self._command)
+        self.signature.encode(args, command.schedule_activity_task_command_attributes.input)
+        return command
+
     def __repr__(self) -> str:
         return f"<activity {self.name}>"
 

@@ -20,7 +20,7 @@ Scheduled = PollActivityTaskQueueResponse | ScheduleActivityTaskCommandAttribute
 class ActivityInfo:
     # The attempt's number, starting at 1.
     attempt = 1
-    # Why the attempt should stop: cancelled, timed_out, lost or worker_stopping.
+    # Why the attempt should stop: cancelled, paused, reset, timed_out, lost or worker_stopping.
     stop_reason: str | None = None
     token = b""
     _timeout_seconds = 0.0
@@ -34,6 +34,7 @@ class ActivityInfo:
         self._scheduled = scheduled
         self.name = name
         self.namespace = namespace
+        # Empty for a standalone activity.
         self.workflow_id = workflow_id
         self.run_id = run_id
 

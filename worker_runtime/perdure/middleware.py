@@ -12,6 +12,7 @@ from temporalio.api.common.v1 import Header
 
 from perdure.payloads import ANY
 from perdure_protocol import calls
+from perdure_protocol.calls import activities
 from perdure_protocol.endpoint import Call
 
 Kind = Literal[
@@ -33,6 +34,7 @@ _START_FIELDS = attrgetter("workflow_type.name", "workflow_id", "header")
 # Where a request keeps its subject, its workflow id and its header.
 _CALLS: dict[Call[Any, Any], tuple[Kind, Any]] = {
     calls.START: ("start_workflow", _START_FIELDS),
+    activities.START: ("schedule_activity", lambda request: (request.activity_type.name, "", request.header)),
     calls.SIGNAL_WITH_START: ("signal_with_start_workflow", _START_FIELDS),
     calls.SIGNAL: ("signal_workflow", attrgetter("signal_name", "workflow_execution.workflow_id", "header")),
     calls.QUERY: ("query_workflow", attrgetter("query.query_type", "execution.workflow_id", "query.header")),

@@ -7,13 +7,6 @@ import click
 from perdure_cli import options
 
 
-def _parse_pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
-    if any("=" not in pair for pair in given):
-        raise click.BadParameter("Each must be NAME=JSON.")
-    pairs = (pair.split("=", 1) for pair in given)
-    return {name: options.json(text) for name, text in pairs} or None
-
-
 @click.command()
 @click.argument("workflow_type")
 @options.inputs
@@ -29,8 +22,10 @@ def _parse_pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, .
 )
 @click.option("--delay", type=options.duration, help="Delay the start by this long.")
 @click.option("--execution-timeout", type=options.duration, help="End the workflow if it takes longer.")
-@click.option("--memo", multiple=True, metavar="NAME=JSON", callback=_parse_pairs)
-@click.option("--search-attribute", "search_attributes", multiple=True, metavar="NAME=JSON", callback=_parse_pairs)
+@click.option("--memo", multiple=True, metavar="NAME=JSON", callback=options.json_pairs)
+@click.option(
+    "--search-attribute", "search_attributes", multiple=True, metavar="NAME=JSON", callback=options.json_pairs
+)
 @options.output("name", "json")
 @options.with_client(changes=True)
 async def command(

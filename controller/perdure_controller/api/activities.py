@@ -12,7 +12,7 @@ from temporalio.api.failure.v1 import Failure, ServerFailureInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
-from perdure_controller.machine import activities, history_limits, sessions, transfer
+from perdure_controller.machine import activities, history_limits, sessions, standalone_activities, transfer
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol.conversions import read_token
 from perdure_protocol.errors import InvalidArgument, NotFound
@@ -42,6 +42,8 @@ def start(context: HandlerContext, request: StartTaskRequest) -> Promise[api.Pol
         activity = run.activities.get(offer.scheduled_event_id)
         if activity is None or activity.progress.attempt != offer.attempt or not activities.is_waiting(run, activity):
             raise NotFound("Activity task not found.")
+        if activity.progress.control and activity.resolved_options.task_queue != partition.task_queue:
+            raise NotFound("The activity has moved to another task queue.")
         if not context.version_router.queue_matches(run, transfer.QueueKey.of(partition), request.deployment_options):
             run.effects.activities[offer.scheduled_event_id] = activity
             raise NotFound("The task has moved to another deployment version.")
@@ -50,6 +52,8 @@ def start(context: HandlerContext, request: StartTaskRequest) -> Promise[api.Pol
         activities.start(run, activity, request.identity, request.worker_instance_key)
         response = api.PollActivityTaskQueueResponse()
         transfer.activity_task(run, activity, response)
+        if run.is_standalone:
+            standalone_activities.detach_task(run, response)
         return response
 
     return context.runs.update(offer.namespace or partition.namespace, offer.workflow_id, offer.run_id, begin)
@@ -68,19 +72,25 @@ def check_allowed(context: HandlerContext, run: Run, activity: ActivityState) ->
 def heartbeat(
     context: HandlerContext, request: api.RecordActivityTaskHeartbeatRequest
 ) -> Promise[api.RecordActivityTaskHeartbeatResponse]:
-    def record(run: Run, activity: ActivityState) -> bool:
+    def record(run: Run, activity: ActivityState) -> api.RecordActivityTaskHeartbeatResponse:
+        progress = activity.progress
+        response = api.RecordActivityTaskHeartbeatResponse(
+            cancel_requested=bool(progress.cancel_requested_event_id),
+            activity_paused=bool(progress.paused_at),
+            activity_reset=progress.control is not None and progress.control.reset,
+        )
         if run.held_back and request.details.ByteSize() > _MAX_HELD_BACK_DETAILS_BYTES:
-            if activity.progress.cancel_requested_event_id:
-                return True
+            if response.cancel_requested or response.activity_paused or response.activity_reset:
+                return response
             # The details are refused, but the attempt is alive, and must not time out when the run resumes.
-            activity.progress.heartbeat_at = run.now
+            progress.heartbeat_at = run.now
             run.check_not_held_back()
         activities.heartbeat(run, activity, request.details)
-        return bool(activity.progress.cancel_requested_event_id)
+        return response
 
     # None means that oversized details have failed the activity, so its worker must stop too.
     return _apply_report(context, request, request.details, record).then(
-        lambda cancel: api.RecordActivityTaskHeartbeatResponse(cancel_requested=cancel is None or cancel)
+        lambda response: response or api.RecordActivityTaskHeartbeatResponse(cancel_requested=True)
     )
 
 

@@ -6,12 +6,20 @@ from temporalio.api.enums.v1 import RetryState, TimeoutType
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import appliers, history, history_limits, retries, streams, workflow_tasks
+from perdure_controller.machine import (
+    appliers,
+    history,
+    history_limits,
+    retries,
+    standalone_close,
+    streams,
+    workflow_tasks,
+)
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.facts import ActivityCompleted, ActivityScheduled, ActivityStarted, Event
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol.conversions import serialize
-from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.names import session_of
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.util.units import SECOND
@@ -49,7 +57,9 @@ def schedule(
 
 def is_waiting(run: Run, activity: ActivityState) -> bool:
     progress = activity.progress
-    return not (progress.started_at or progress.backing_off or run.paused or run.queued or run.held_back)
+    return not (
+        progress.started_at or progress.backing_off or progress.paused_at or run.paused or run.queued or run.held_back
+    )
 
 
 def start(run: Run, activity: ActivityState, identity: str, worker_key: str) -> None:
@@ -72,6 +82,8 @@ def release(run: Run, activity: ActivityState) -> None:
     else:
         # The next start counts its items from zero, and they must not be taken for repeats.
         streams.mark_activity_retry(run, activity)
+        if _finish_control(run, activity):
+            activity.progress.attempt, activity.progress.scheduled_at = 1, run.now
 
 
 def from_token(run: Run, token: TaskToken, *, allow_unstarted: bool = False) -> ActivityState:
@@ -95,6 +107,11 @@ def heartbeat(run: Run, activity: ActivityState, details: Payloads) -> None:
     activity.progress.heartbeat_details = serialize(details)
     history_limits.count_heartbeat(run, activity)
     run.change_activity(activity)
+
+
+def clear_heartbeat(run: Run, activity: ActivityState) -> None:
+    activity.progress.heartbeat_at, activity.progress.heartbeat_details = 0, None
+    history_limits.count_heartbeat(run, activity)
 
 
 def complete(run: Run, activity: ActivityState, result: Payloads, identity: str) -> None:
@@ -132,6 +149,8 @@ def request_cancel(run: Run, scheduled_event_id: int, completed_id: int) -> even
 
 def confirm_canceled(run: Run, activity: ActivityState, details: Payloads | None, identity: str) -> None:
     requested = activity.progress.cancel_requested_event_id
+    if not requested and run.is_standalone:
+        raise FailedPrecondition("invalid transition from Started: the activity has not been asked to cancel")
     if not requested:
         raise InvalidArgument("unable to mark activity as canceled without activity being request canceled first")
     outcome = events.ActivityTaskCanceledEventAttributes(
@@ -150,9 +169,11 @@ def deadline(activity: ActivityState) -> tuple[int, TimeoutType.ValueType] | Non
         found.append((started_at + max(resolved_options.start_to_close, _MIN_START_TO_CLOSE), _START_TO_CLOSE))
         if limit := resolved_options.heartbeat:
             found.append((max(started_at, progress.heartbeat_at) + limit, _HEARTBEAT))
+        if progress.control and (limit := progress.control.worker_timeout):
+            found.append((started_at + max(limit, _MIN_START_TO_CLOSE), _START_TO_CLOSE))
     elif progress.backing_off:
         found.append((progress.scheduled_at, _NO_TIMEOUT))
-    elif limit := resolved_options.schedule_to_start:
+    elif (limit := resolved_options.schedule_to_start) and not progress.paused_at:
         found.append((progress.scheduled_at + limit, _SCHEDULE_TO_START))
     return min(found) if found else None
 
@@ -189,20 +210,42 @@ def _retry(run: Run, activity: ActivityState, failure: Failure) -> RetryState.Va
     progress = activity.progress
     if progress.cancel_requested_event_id:
         return RetryState.RETRY_STATE_CANCEL_REQUESTED
-    limit = activity.resolved_options.schedule_to_close
-    time_left = progress.first_scheduled_at + limit - run.now if limit else None
-    decision = retries.decide(activity.options.retry_policy, progress.attempt, failure, time_left)
+    policy, attempt = activity.options.retry_policy, progress.attempt
+    if progress.control and progress.control.reset:
+        # As on Temporal, the attempt that was reset counts as the first in a workflow, and otherwise not at all.
+        attempt = 0 if run.is_standalone else 1
+    if (progress.paused_at or not attempt) and retries.is_retryable(policy, failure):
+        # The pause or the reset may have caused the failure, so it does not end the activity.
+        decision = retries.RetryDecision(RetryState.RETRY_STATE_IN_PROGRESS)
+    else:
+        limit = activity.resolved_options.schedule_to_close
+        time_left = progress.first_scheduled_at + limit - run.now if limit else None
+        decision = retries.decide(policy, attempt, failure, time_left)
     if decision.will_retry:
         streams.mark_activity_retry(run, activity)
-        progress.attempt += 1
+        _finish_control(run, activity)
+        progress.attempt = attempt + 1
         progress.started_at = 0
         progress.session = ""
-        progress.backing_off = True
+        progress.backing_off = not progress.paused_at
         progress.failed_at = run.now
         progress.scheduled_at = run.now + decision.delay
         progress.last_failure = serialize(retries.truncate_failure(failure))
         run.change_activity(activity)
     return decision.state
+
+
+def _finish_control(run: Run, activity: ActivityState) -> bool:
+    """Carries out what had to wait for the running attempt to end. Returns whether the activity was reset."""
+    control = activity.progress.control
+    if control is None:
+        return False
+    run.effects.summary |= bool(activity.progress.paused_at)
+    was_reset = control.reset
+    if control.reset_heartbeat:
+        clear_heartbeat(run, activity)
+    control.reset, control.reset_heartbeat, control.worker_timeout = False, False, 0
+    return was_reset
 
 
 def _close(run: Run, activity: ActivityState, outcome: _Outcome) -> None:
@@ -221,6 +264,9 @@ def _record_start(run: Run, activity: ActivityState) -> int:
 
 
 def _end(run: Run, activity: ActivityState, outcome: ActivityCompleted | Event) -> None:
+    if run.is_standalone:
+        standalone_close.close_with_activity(run, outcome)
+        return
     workflow_tasks.add_external(run, outcome)
     appliers.remove_activity(run, activity.id)
     workflow_tasks.ensure_scheduled(run)

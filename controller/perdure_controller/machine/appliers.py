@@ -32,6 +32,7 @@ from perdure_protocol.proto.records_pb2 import UpdateProgress
 from perdure_protocol.request_ids import parse_keyed_id
 from perdure_protocol.search_attributes import is_removal
 from perdure_protocol.signal_backlog import SIGNALS_MARKER, backlog_bytes, bytes_read_by
+from perdure_protocol.standalone import STANDALONE_PREFIXES
 
 DIGEST_BYTES = 12
 
@@ -84,6 +85,7 @@ def _started(run: Run, event: HistoryEvent) -> None:
     run.task_queue = options.task_queue.name
     run.run_timeout = duration_ns(options.workflow_run_timeout)
     run.task_timeout = duration_ns(options.workflow_task_timeout)
+    run.is_standalone = run.workflow_id.startswith(STANDALONE_PREFIXES)
     if options.HasField("inherited_pinned_version"):
         run.progress.versioning.SetInParent()
     if options.HasField("header"):
@@ -148,6 +150,8 @@ def remove_activity(run: Run, id: int) -> None:
     if activity := run.activities.pop(id, None):
         _free_id(run.activity_ids, activity.scheduled.activity_id, id)
         run.heartbeat_bytes.pop(id, None)
+        if activity.progress.paused_at:
+            run.effects.summary = True
 
 
 def _free_id(ids: dict[str, int], name: str, event_id: int) -> None:

@@ -51,6 +51,22 @@ class WorkflowTask(Compact):
     transient_events: list[HistoryEvent] = field(default_factory=list)
 
 
+class ActivityControl(Compact):
+    """What callers have done to a pending activity. Like its attempts, this adds no events."""
+
+    # The serialized options that replace those of the scheduled event.
+    options: bytes | None = None
+    paused_by: str = ""
+    pause_reason: str = ""
+    # These three are about the running attempt, and last until it ends.
+    reset: bool = False
+    reset_heartbeat: bool = False
+    # The start-to-close timeout that its worker enforces, if the option has changed since it started.
+    worker_timeout: int = 0
+    # Digests of the latest request ids, so that a late copy of one does not undo a newer request.
+    requests: list[bytes] = field(default_factory=list)
+
+
 class ActivityProgress(Compact):
     """What an activity's attempts have done. They add no events until the activity closes."""
 
@@ -71,6 +87,8 @@ class ActivityProgress(Compact):
     # How many items the present attempt has published, and the offset at which it began on each stream.
     published_items: int = 0
     streams: dict[str, int] = field(default_factory=dict)
+    paused_at: int = 0
+    control: ActivityControl | None = None
 
 
 class OperationProgress(Compact):

@@ -8,6 +8,7 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
 from perdure_controller.machine import (
+    activity_options,
     appliers,
     callbacks,
     deadlines,
@@ -180,6 +181,8 @@ def _apply_record(run: Run, record: Record) -> None:
     for progress in record.activities:
         if activity := run.activities.get(progress.scheduled_event_id):
             activity.progress = progress
+            if progress.control and progress.control.options is not None:
+                activity.resolved_options = activity_options.from_fact(progress.control.options)
     for id, attempts in record.operations.items() if record.operations else ():
         if operation := run.operations.get(id):
             operation.progress = attempts

@@ -40,7 +40,7 @@ def fill_defaults(policy: RetryPolicy) -> None:
 
 
 def decide(policy: RetryPolicy, attempt: int, failure: Failure, time_left: int | None) -> RetryDecision:
-    if not _is_retryable(policy, failure):
+    if not is_retryable(policy, failure):
         return RetryDecision(RetryState.RETRY_STATE_NON_RETRYABLE_FAILURE)
     if 0 < policy.maximum_attempts <= attempt:
         return RetryDecision(RetryState.RETRY_STATE_MAXIMUM_ATTEMPTS_REACHED)
@@ -60,6 +60,7 @@ def truncate_failure(failure: Failure) -> Failure:
 
 
 def backoff(policy: RetryPolicy, attempt: int) -> int:
+    """The wait after that attempt has failed."""
     maximum = duration_ns(policy.maximum_interval)
     try:
         return int(min(duration_ns(policy.initial_interval) * policy.backoff_coefficient ** (attempt - 1), maximum))
@@ -67,7 +68,7 @@ def backoff(policy: RetryPolicy, attempt: int) -> int:
         return maximum
 
 
-def _is_retryable(policy: RetryPolicy, failure: Failure) -> bool:
+def is_retryable(policy: RetryPolicy, failure: Failure) -> bool:
     match failure.WhichOneof("failure_info"):
         case "application_failure_info":
             info = failure.application_failure_info

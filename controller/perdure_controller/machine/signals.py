@@ -19,6 +19,7 @@ class WorkflowBusy(Exception):
 def signal(run: Run, request: api.SignalWorkflowExecutionRequest, sender: WorkflowExecution | None = None) -> None:
     if is_duplicate(run, request.request_id):
         return
+    run.check_is_workflow()
     run.check_open()
     size = request.ByteSize()
     history_limits.check_message(run, size)
@@ -42,6 +43,7 @@ def request_cancel(
     *,
     close_if_not_begun: bool = False,
 ) -> None:
+    run.check_is_workflow()
     run.check_not_staged()
     if run.close is not None or run.cancel_requested:
         return

@@ -196,6 +196,8 @@ class DurableState:
     task_queue: str = field(init=False)
     run_timeout: int = field(init=False)
     task_timeout: int = field(init=False)
+    # It has no workflow code, and so never a workflow task. See `perdure_protocol.standalone`.
+    is_standalone: bool = False
 
     version: int = 0
     transitions: int = 0
@@ -320,7 +322,7 @@ class Run(DurableState):
 
     def check_open(self) -> None:
         if self.close is not None:
-            raise NotFound("workflow execution already completed")
+            raise NotFound(f"{'standalone' if self.is_standalone else 'workflow'} execution already completed")
         if self.staged:
             raise ResourceExhausted(STAGED)
 
@@ -328,6 +330,10 @@ class Run(DurableState):
         """Clients and the outbox send the request again, so it arrives once the run is set going."""
         if self.staged:
             raise ResourceExhausted(STAGED)
+
+    def check_is_workflow(self) -> None:
+        if self.is_standalone:
+            raise NotFound(f"workflow not found for ID: {self.workflow_id}")
 
     def check_not_held_back(self) -> None:
         if self.held_back:

@@ -1,20 +1,27 @@
 """The read-only views of a run: its visibility summary, its description and its status."""
 
-from temporalio.api.activity.v1 import ActivityOptions
-from temporalio.api.common.v1 import Memo, Payloads, SearchAttributes
-from temporalio.api.enums.v1 import EventType, PendingActivityState, PendingWorkflowTaskState
+from temporalio.api.common.v1 import Memo, SearchAttributes
+from temporalio.api.enums.v1 import EventType, PendingWorkflowTaskState
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
-from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflow import v1 as info
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
-from perdure_controller.machine import children, history_limits, nexus_views, permits, transfer, versioning, warnings
-from perdure_controller.machine.state import STAGED, ActivityState, Run
+from perdure_controller.machine import (
+    children,
+    history_limits,
+    nexus_views,
+    pending_activities,
+    permits,
+    transfer,
+    versioning,
+    warnings,
+)
+from perdure_controller.machine.state import STAGED, Run
 from perdure_model.definition.summary import MEMO_KEY
-from perdure_protocol.conversions import convert, duration, duration_ns, nanos, optional_timestamp, set_time, timestamp
+from perdure_protocol.conversions import convert, duration_ns, nanos, optional_timestamp, set_time, timestamp
 from perdure_protocol.names import time_in_run_id
 from perdure_protocol.proto.worker_pb2 import AwaitedWorker, RunStatus
-from perdure_protocol.search_attributes import KEYWORD, KEYWORD_LIST, payload_of
+from perdure_protocol.search_attributes import KEYWORD, KEYWORD_LIST, PAUSED_ACTIVITIES, payload_of
 from perdure_protocol.summaries import with_implied_fields
 from perdure_protocol.versions import version_name
 
@@ -75,6 +82,10 @@ def summary(run: Run) -> info.WorkflowExecutionInfo:
         _add_version(run, found)
     if problem := _problem(run):
         found.search_attributes.indexed_fields["TemporalReportedProblems"].CopyFrom(payload_of([problem], KEYWORD_LIST))
+    if run.activities and (paused := pending_activities.paused_types(run.activities.values())):
+        found.search_attributes.indexed_fields[PAUSED_ACTIVITIES].CopyFrom(payload_of(paused, KEYWORD_LIST))
+    if run.is_standalone:
+        _add_standalone_activity(run, found)
     return found
 
 
@@ -124,7 +135,7 @@ def describe(run: Run) -> DescribeWorkflowExecutionResponse:
             original_start_time=run.start.event_time,
             reset_run_id=run.progress.reset_run_id,
         ),
-        pending_activities=map(_pending_activity, run.activities.values()),
+        pending_activities=map(pending_activities.describe, run.activities.values()),
         pending_nexus_operations=map(nexus_views.pending_operation, run.operations.values()),
         callbacks=nexus_views.callback_infos(run) if run.callbacks else (),
     )
@@ -178,32 +189,13 @@ def run_status(run: Run) -> RunStatus:
     )
 
 
-def _pending_activity(activity: ActivityState) -> info.PendingActivityInfo:
-    options, progress = activity.options, activity.progress
-    state = "STARTED" if progress.started_at else "SCHEDULED"
-    if progress.cancel_requested_event_id:
-        state = "CANCEL_REQUESTED"
-    limit = duration_ns(options.schedule_to_close_timeout)
-    details, failure = progress.heartbeat_details, progress.last_failure
-    return info.PendingActivityInfo(
-        activity_id=activity.scheduled.activity_id,
-        activity_type=options.activity_type,
-        priority=options.priority,
-        state=PendingActivityState.Value(f"PENDING_ACTIVITY_STATE_{state}"),
-        attempt=progress.attempt,
-        maximum_attempts=options.retry_policy.maximum_attempts,
-        scheduled_time=timestamp(progress.scheduled_at),
-        expiration_time=optional_timestamp(progress.first_scheduled_at + limit if limit else 0),
-        last_started_time=optional_timestamp(progress.started_at),
-        last_worker_identity=progress.identity,
-        last_heartbeat_time=optional_timestamp(progress.heartbeat_at),
-        heartbeat_details=None if details is None else Payloads.FromString(details),
-        last_failure=None if failure is None else Failure.FromString(failure),
-        last_attempt_complete_time=optional_timestamp(progress.failed_at),
-        next_attempt_schedule_time=timestamp(progress.scheduled_at) if progress.backing_off else None,
-        current_retry_interval=duration(progress.scheduled_at - progress.failed_at) if progress.backing_off else None,
-        activity_options=convert(options, ActivityOptions),
-    )
+def _add_standalone_activity(run: Run, found: info.WorkflowExecutionInfo) -> None:
+    """The run is listed with its activity's present task queue, and as paused while the activity is."""
+    found.task_queue = run.progress.standalone_activity.last_state.activity_options.task_queue.name or run.task_queue
+    for activity in run.activities.values():
+        found.task_queue = activity.resolved_options.task_queue
+        if activity.progress.paused_at and not activity.progress.started_at:
+            found.status = Status.WORKFLOW_EXECUTION_STATUS_PAUSED
 
 
 def _add_version(run: Run, found: info.WorkflowExecutionInfo) -> None:

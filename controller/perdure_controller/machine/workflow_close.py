@@ -13,6 +13,7 @@ from perdure_controller.machine import (
     history,
     permits,
     retries,
+    standalone_close,
     streams,
     versioning,
     warnings,
@@ -76,6 +77,8 @@ def time_out(run: Run) -> None:
 
 def terminate(run: Run, request: TerminateWorkflowExecutionRequest) -> None:
     run.check_open()
+    if run.is_standalone:
+        standalone_close.keep_last_state(run)
     workflow_tasks.force_fail(run)
     history.append(run, convert(request, events.WorkflowExecutionTerminatedEventAttributes)).links.extend(request.links)
 

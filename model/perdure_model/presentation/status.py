@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
+from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
 from perdure_model.definition import TIMED_OUT, StepSummary, pod_waiting_reason, step_summary
 from perdure_model.definition.summary import StepStatus
@@ -13,6 +14,7 @@ from perdure_model.presentation.payloads import failure_message
 from perdure_protocol.conversions import time_text
 from perdure_protocol.locks import is_holder_id
 from perdure_protocol.proto.worker_pb2 import RunStatus
+from perdure_protocol.standalone import STANDALONE_PREFIXES
 from perdure_protocol.util.units import SECOND
 
 STALL_SECONDS = 300
@@ -71,7 +73,7 @@ def _closed_status(run: RunStatus) -> StatusSummary:
 def _open_status(run: RunStatus, now: int) -> StatusSummary:
     description = run.description
     summary = step_summary(description.workflow_execution_info.memo)
-    if description.workflow_execution_info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED:
+    if _is_suspended(description):
         return _running("Suspended", "The run is suspended. Signals and results that arrive are kept.")
     if run.held:
         return _running("HeldBack", run.held, stalled=True)
@@ -91,6 +93,15 @@ def _open_status(run: RunStatus, now: int) -> StatusSummary:
     return status
 
 
+def _is_suspended(description: DescribeWorkflowExecutionResponse) -> bool:
+    info = description.workflow_execution_info
+    if info.status != WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED:
+        return False
+    # A standalone activity's run also has this status while the activity is paused.
+    is_standalone = info.execution.workflow_id.startswith(STANDALONE_PREFIXES)
+    return not (is_standalone and any(activity.paused for activity in description.pending_activities))
+
+
 def _blockers(run: RunStatus) -> Iterator[_Blocker]:
     stall_after = STALL_SECONDS * SECOND
     for awaited in run.awaited_workers:
@@ -103,6 +114,11 @@ def _blockers(run: RunStatus) -> Iterator[_Blocker]:
 
 def _progress_status(run: RunStatus, summary: StepSummary | None) -> StatusSummary:
     description = run.description
+    for activity in description.pending_activities:
+        if activity.paused:
+            reason = activity.pause_info.manual.reason
+            ending = f": {reason}" if reason else "."
+            return _running("ActivityPaused", f"The activity {activity.activity_type.name} is paused{ending}")
     for activity in description.pending_activities:
         if activity.HasField("last_failure"):
             name, cause = activity.activity_type.name, failure_message(activity.last_failure)

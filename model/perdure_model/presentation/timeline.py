@@ -92,6 +92,10 @@ class Span:
         return self.kind in ("activity", "timer", "child")
 
     @property
+    def is_pending_activity(self) -> bool:
+        return self.kind == "activity" and not self.ended
+
+    @property
     def has_log(self) -> bool:
         return bool(self.job) and self.state == "Completed"
 
@@ -281,7 +285,9 @@ def activity_state(pending: PendingActivityInfo) -> str:
         return "Canceling"
     if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
         return "Running"
-    return "Retrying" if pending.HasField("next_attempt_schedule_time") else "Queued"
+    if pending.paused:
+        return "Paused" if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_PAUSED else "Pausing"
+    return "Retrying" if pending.HasField("current_retry_interval") else "Queued"
 
 
 def _operation_in_progress(span: Span, info: PendingNexusOperationInfo) -> Span:

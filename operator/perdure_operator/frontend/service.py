@@ -5,7 +5,7 @@ from perdure_cluster.registry.endpoints import EndpointRegistry
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_cluster.store.interface import Store
-from perdure_operator.frontend.api import imports, schedules, sdk_deadlines, system
+from perdure_operator.frontend.api import activities, imports, schedules, sdk_deadlines, system
 from perdure_operator.frontend.api import namespaces as namespace_calls
 from perdure_operator.frontend.api.builds import BuildRegistry
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
@@ -67,6 +67,7 @@ class Frontend:
         system.register(handlers)
         namespace_calls.register(handlers, namespaces)
         schedules.register(handlers, routes, namespaces)
+        activities.register(handlers, routes, namespaces)
         PolicyEnforcer(policies, namespaces).wrap_handlers(handlers)
 
     def start(self) -> None:

@@ -150,6 +150,7 @@ class Progress(_message.Message):
     ITEMS_FIELD_NUMBER: _builtins.int
     STAGING_FIELD_NUMBER: _builtins.int
     IMPORTED_START_FIELD_NUMBER: _builtins.int
+    STANDALONE_ACTIVITY_FIELD_NUMBER: _builtins.int
     format_1_transitions: _builtins.int
     """These three change in every record, which now holds them itself."""
     format_1_time: _builtins.int
@@ -198,6 +199,8 @@ class Progress(_message.Message):
     def staging(self) -> Global___Staging:
         """Present while the run is being imported."""
 
+    @_builtins.property
+    def standalone_activity(self) -> Global___StandaloneActivity: ...
     def __init__(
         self,
         *,
@@ -224,10 +227,11 @@ class Progress(_message.Message):
         items: Global___ItemRange | None = ...,
         staging: Global___Staging | None = ...,
         imported_start: _builtins.int = ...,
+        standalone_activity: Global___StandaloneActivity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "purge", b"purge", "staging", b"staging", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "purge", b"purge", "staging", b"staging", "standalone_activity", b"standalone_activity", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "imported_start", b"imported_start", "items", b"items", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "staging", b"staging", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "imported_start", b"imported_start", "items", b"items", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "staging", b"staging", "standalone_activity", b"standalone_activity", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -260,6 +264,39 @@ class Staging(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Staging: _TypeAlias = Staging  # noqa: Y015
+
+@_typing.final
+class StandaloneActivity(_message.Message):
+    """What describes a standalone activity, besides its pending state and its run's first and last events."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAST_STATE_FIELD_NUMBER: _builtins.int
+    CANCEL_REASON_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    cancel_reason: _builtins.str
+    @_builtins.property
+    def last_state(self) -> _message_pb2_2.PendingActivityInfo:
+        """Its state as it closed."""
+
+    @_builtins.property
+    def timeout(self) -> _message_pb2_1.Failure:
+        """Set if it timed out, since that close event holds no failure."""
+
+    def __init__(
+        self,
+        *,
+        last_state: _message_pb2_2.PendingActivityInfo | None = ...,
+        cancel_reason: _builtins.str = ...,
+        timeout: _message_pb2_1.Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last_state", b"last_state", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_reason", b"cancel_reason", "last_state", b"last_state", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StandaloneActivity: _TypeAlias = StandaloneActivity  # noqa: Y015
 
 @_typing.final
 class ItemRange(_message.Message):

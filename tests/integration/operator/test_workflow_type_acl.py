@@ -4,7 +4,7 @@ import pytest
 
 import perdure
 from perdure_protocol import calls
-from perdure_protocol.calls import schedules
+from perdure_protocol.calls import activities, schedules
 from perdure_protocol.calls.batches import PURGE_BATCH
 from perdure_protocol.endpoint import Caller, caller
 from perdure_protocol.errors import AlreadyExists, PermissionDenied
@@ -81,6 +81,9 @@ async def test_no_way_of_using_or_reading_a_reserved_workflow_is_open_to_others(
         lambda: start(stranger, "inline", header={DEFINITION_HEADER: {}}),
         lambda: handle.signal(w.message, "forged"),
         lambda: handle.query("any"),
+        lambda: stranger.activities.start(w.charge, "visa", task_queue=w.QUEUE),
+        lambda: call(activities.PAUSE, workflow_id="secret", activity_id="1"),
+        lambda: call(activities.RESET_IN_WORKFLOW, execution=execution, match_all=True),
         lambda: anext(handle.stream(follow=False)),
         lambda: anext(stranger.handle("secret", run_id=secret.run_id).stream(follow=False)),
         lambda: handle.update("any"),
@@ -166,6 +169,7 @@ async def test_every_call_of_a_client_has_been_considered(harness, client):
         DescribeWorkerDeployment DescribeWorkerDeploymentVersion ListWorkerDeployments ListSearchAttributes
         CountSchedules
     """
+    filtered += " ListActivityExecutions CountActivityExecutions"
     unchecked = {
         call.name
         for call in harness.server.frontend.calls()

@@ -73,7 +73,7 @@ async def test_a_bad_start_is_told_which_field_and_starts_nothing(user):
 
 
 async def test_what_is_not_implemented_says_so(user):
-    for name in ("start_activity_execution", "start_nexus_operation_execution", "pause_activity", "list_workers"):
+    for name in ("create_workflow_rule", "get_worker_versioning_rules", "list_task_queue_partitions"):
         with refused("UNIMPLEMENTED", name.title().replace("_", "")):
             await user.call(name)
 

@@ -149,6 +149,35 @@ async def test_a_definition_is_a_graph_that_follows_the_run(page, client, worker
     await expect(link(page, "Signal")).to_have_count(0)
 
 
+async def test_the_buttons_stop_an_activitys_retries_change_its_options_and_retry_it(page, client):
+    activity = await client.activities.start("charge", id="stuck", task_queue="mistyped")
+
+    async def open_form(text):
+        await page.goto("run?id=perdure-activity:stuck")
+        await page.locator("#event-2 summary").click()
+        await page.get_by_role("link", name=text).click()
+
+    await open_form("Stop retrying")
+    await page.get_by_label("Reason").fill("<b>The bank</b> is down")
+    await page.get_by_role("button", name="Stop retrying").click()
+    await expect(page.locator("#overview")).to_contain_text("charge is paused: <b>The bank</b> is down")
+
+    await open_form("Resume")
+    await page.get_by_label("Task queue").fill("payments")
+    await page.get_by_label("Timeout").fill("soon")
+    await page.get_by_role("button", name="Change the options").click()
+    await expect(page.get_by_role("alert")).to_contain_text("not a duration")
+    await page.get_by_label("Timeout").fill("90s")
+    await page.get_by_role("button", name="Change the options").click()
+    await expect(page.get_by_text("options were changed")).to_be_visible()
+
+    await open_form("Resume")
+    await page.get_by_role("button", name="Retry now").click()
+    await expect(page.get_by_text("is tried again")).to_be_visible()
+    found = await activity.describe()
+    assert (found.status, found.task_queue, found.raw.start_to_close_timeout.seconds) == ("running", "payments", 90)
+
+
 async def test_the_buttons_signal_cancel_and_rerun(page, client, worker):
     approved = await client.start(sample_app.refund, 1, id="approved", task_queue=QUEUE)
     await page.goto("run?id=approved")

@@ -19,6 +19,7 @@ from perdure.client.policies import set_policy
 from perdure.client.schedules import Schedules
 from perdure.client.search_attributes import SearchAttributes
 from perdure.client.selection import Selection, count_runs
+from perdure.client.standalone_activities import StandaloneActivities
 from perdure.client.status import RunSummary
 from perdure.codecs.codec import PayloadCodec
 from perdure.messages import Signal
@@ -76,6 +77,7 @@ class Client:
         self.namespaces = Namespaces(self.connection)
         self.search_attributes = SearchAttributes(self.connection)
         self.deployments = Deployments(self.connection)
+        self.activities = StandaloneActivities(self.connection)
         self._owned: StreamEndpoint | None = None
 
     @classmethod

@@ -11,7 +11,9 @@ from temporalio.api.errordetails.v1 import QueryFailedFailure
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflowservice import v1 as api
 
+from perdure.activities import Activity
 from perdure.activity_context import refuse_signal_from_activity
+from perdure.client.activity_control import ActivityControl
 from perdure.client.connection import NamespaceConnection
 from perdure.client.items import read_items
 from perdure.client.status import Description, describe
@@ -201,6 +203,11 @@ class Handle(Generic[Result]):
             "reason": reason,
             "request_id": self._connection.new_id(),
         }
+
+    def activity(self, activity: Activity[..., Any] | str) -> ActivityControl:
+        """To pause, resume, reset or update an activity's pending calls. A string is its name, or one call's id."""
+        name_or_id = activity if isinstance(activity, str) else activity.name
+        return ActivityControl(self._connection, self.id, self._target_run, name_or_id)
 
     async def purge(self, *, recursive: bool = False, force: bool = False, dry_run: bool = False) -> int:
         """Deletes the workflow's runs for good, and counts them. `force` ends open ones; `recursive` takes children."""

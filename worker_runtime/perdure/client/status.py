@@ -58,6 +58,8 @@ class PendingActivity:
     name: str
     attempt: int
     last_failure: Failure | None
+    id: str = ""
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,4 +91,6 @@ def describe(status: RunStatus) -> Description:
 
 def _pending(activity: PendingActivityInfo) -> PendingActivity:
     failure = read_failure(activity.last_failure) if activity.HasField("last_failure") else None
-    return PendingActivity(activity.activity_type.name, activity.attempt, failure)
+    return PendingActivity(
+        activity.activity_type.name, activity.attempt, failure, activity.activity_id, activity.paused
+    )

@@ -107,14 +107,15 @@ class ActivityTasks:
 
     async def _reject(self, task: api.PollActivityTaskQueueResponse) -> None:
         context, execution = self._context, task.workflow_execution
+        run_id = execution.run_id or task.activity_run_id
         if context.stopping:
             await context.release(task.task_token)
-        elif self._own or not await context.requeue(task.task_token, f"{execution.run_id}/{task.activity_id}"):
+        elif self._own or not await context.requeue(task.task_token, f"{run_id}/{task.activity_id}"):
             message = (
                 f"The worker on the queue {context.task_queue} has no activity {task.activity_type.name}. "
                 f"It has: {', '.join(self._own) or 'none'}."
             )
-            log.warning("%s", message, extra=log_fields(execution.workflow_id, execution.run_id))
+            log.warning("%s", message, extra=log_fields(execution.workflow_id, run_id))
             await self._fail(task.task_token, ApplicationError(message, type="NotServed"))
 
     async def _run_from(self, attempt: Attempt) -> None:
@@ -191,6 +192,10 @@ class ActivityTasks:
                 request = api.RespondActivityTaskCanceledRequest(task_token=attempt.token)
                 await self._context.report(calls.CONFIRM_ACTIVITY_CANCELED, self._context.with_identity(request))
                 return
+            if reason in ("paused", "reset"):
+                # Handed back rather than failed, so that it uses up none of the activity's attempts.
+                await self._context.release(attempt.token)
+                return
             if reason:
                 error = ApplicationError(
                     "Its worker stopped before it finished.", type="WorkerStopped", retry_after=0.01
@@ -200,7 +205,7 @@ class ActivityTasks:
         text, exc_info = self._context.for_log(error, expected=isinstance(error, ApplicationError | CodecError))
         log.warning(
             "Attempt %d of the activity %s, in %s, failed: %s",
-            *(attempt.attempt, attempt.name, attempt.workflow_id, text),
+            *(attempt.attempt, attempt.name, attempt.workflow_id or attempt.activity_id, text),
             exc_info=exc_info,
             extra=log_fields(attempt.workflow_id, attempt.run_id, activity=attempt.name, attempt=attempt.attempt),
         )

@@ -56,7 +56,8 @@ class Attempt(ActivityInfo):
     @classmethod
     def polled(cls, activity: Activity[..., Any], task: PollActivityTaskQueueResponse) -> Self:
         execution = task.workflow_execution
-        self = cls(task, activity.name, task.workflow_namespace, execution.workflow_id, execution.run_id)
+        run_id = execution.run_id or task.activity_run_id
+        self = cls(task, activity.name, task.workflow_namespace, execution.workflow_id, run_id)
         self.activity, self.token = activity, task.task_token
         self._timeout_seconds = duration_ns(task.start_to_close_timeout) / 1e9
         self.heartbeat_seconds = duration_ns(task.heartbeat_timeout) / 1e9
@@ -85,6 +86,11 @@ class Attempt(ActivityInfo):
     @property
     def has_unsent_heartbeat(self) -> bool:
         return self._heartbeats != self.heartbeats_sent
+
+    @property
+    def reports_progress(self) -> bool:
+        """Whether its own code sends heartbeats."""
+        return bool(self._heartbeats or self.heartbeat_seconds)
 
     def is_overdue(self, now: float) -> bool:
         return 0 < self._timeout_seconds < now - self.began

@@ -72,6 +72,11 @@ class Heartbeats:
         else:
             if reply.cancel_requested:
                 attempt.stop("cancelled")
+            elif reply.activity_reset:
+                attempt.stop("reset")
+            elif reply.activity_paused and attempt.reports_progress:
+                # As on Temporal, an activity that does not heartbeat finishes its attempt.
+                attempt.stop("paused")
         finally:
             attempt.heartbeat_in_flight = False
             attempt.last_heartbeat_at = self._context.clock()

@@ -110,6 +110,9 @@ def _description(namespace: Namespace) -> api.DescribeNamespaceResponse:
             eager_workflow_start=True,
             sync_update=True,
             async_update=True,
+            standalone_activities=True,
+            standalone_activity_start_delay=True,
+            standalone_activity_operator_commands=True,
             worker_poll_complete_on_shutdown=sdk is None or sdk.ends_its_polls,
         ),
         limits=NamespaceInfo.Limits(

@@ -13,12 +13,13 @@ from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.tombstones import Tombstones
 from perdure_operator.frontend.envelopes import enveloped
 from perdure_protocol import calls
-from perdure_protocol.calls import admin, nexus
+from perdure_protocol.calls import activities, admin, nexus
 from perdure_protocol.conversions import convert, read_token
 from perdure_protocol.endpoint import Call, Handlers, Request, Response, Routes, routed_calls
 from perdure_protocol.errors import InvalidArgument, NotFound
-from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
+from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse, RerunRequest, RerunResponse
 from perdure_protocol.proto.roles_pb2 import TaskToken
+from perdure_protocol.standalone import check_not_standalone
 from perdure_protocol.util.promise import attempt, until_loaded
 from perdure_protocol.validation import check_name
 
@@ -29,6 +30,8 @@ _BY_ACTIVITY_ID: dict[Call[Any, Any], Call[Any, Any]] = {
     calls.FAIL_ACTIVITY_BY_ID: calls.FAIL_ACTIVITY,
     calls.CONFIRM_ACTIVITY_CANCELED_BY_ID: calls.CONFIRM_ACTIVITY_CANCELED,
 }
+# The run of a standalone activity has no code to answer these, and no workflow task to go back to.
+_FOR_WORKFLOWS_ONLY = (calls.QUERY, calls.UPDATE, calls.RESET, admin.RERUN)
 
 
 class RunCalls:
@@ -47,7 +50,7 @@ class RunCalls:
         self._tombstones = tombstones
 
     def register(self, handlers: Handlers) -> None:
-        for call in routed_calls(calls, admin, nexus):
+        for call in routed_calls(calls, admin, nexus, activities):
             if call.route == "task_token":
                 self._add_workers_call(handlers, call, self._by_task_token)
             else:
@@ -62,6 +65,7 @@ class RunCalls:
         handlers.add(calls.UPDATE_WITH_START, self._update_with_start)
         handlers.add(calls.DELETE, self._delete)
         handlers.add(admin.PURGE, self._purge)
+        handlers.add(admin.RERUN, self._rerun)
 
     def _add_workers_call(
         self, handlers: Handlers, call: Call[Any, Any], forward: Callable[..., Awaitable[Any]]
@@ -77,7 +81,14 @@ class RunCalls:
         return self._routes.history(namespace, workflow_id).call(call, request)
 
     def _by_workflow_id(self, call: Call[Any, Response], request: Any) -> Awaitable[Response]:
-        return self._forward(call, request, request.namespace, attrgetter(call.route)(request))
+        workflow_id = attrgetter(call.route)(request)
+        if call in _FOR_WORKFLOWS_ONLY:
+            check_not_standalone(workflow_id)
+        return self._forward(call, request, request.namespace, workflow_id)
+
+    def _rerun(self, request: RerunRequest) -> Awaitable[RerunResponse]:
+        check_not_standalone(request.workflow_id)
+        return self._by_workflow_id(admin.RERUN, request)
 
     def _by_task_token(self, call: Call[Any, Response], request: Any) -> Awaitable[Response]:
         return self._to_task_owner(call, request, request)
@@ -91,13 +102,14 @@ class RunCalls:
 
     async def _by_activity_id(self, outer: Call[Any, Response], inner: Call[Any, Message], request: Any) -> Response:
         check_name("activity_id", request.activity_id)
-        token = convert(request, TaskToken).SerializeToString()
+        workflow_id = activities.workflow_id_of(request)
+        token = convert(request, TaskToken, workflow_id=workflow_id).SerializeToString()
         response = await attempt(
             self._forward,
             inner,
             convert(request, inner.request, task_token=token),
             request.namespace,
-            request.workflow_id,
+            workflow_id,
         )
         return convert(response, outer.response)
 

@@ -10,7 +10,7 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol import calls
-from perdure_protocol.calls import admin, batches, schedules
+from perdure_protocol.calls import activities, admin, batches, schedules
 from perdure_protocol.conversions import parse_token
 from perdure_protocol.endpoint import Call, Caller, Endpoint
 from perdure_protocol.errors import NotFound, PermissionDenied
@@ -40,6 +40,12 @@ class WorkflowTypeAuthorizer:
         match call.acl:
             case ("run", operations):
                 return await self._call_on_run(call, request, operations)
+            case ("activity", operations) if call is activities.START:
+                # Like steps of the caller's own, it could run any activity that a reserved workflow does.
+                if not self._allows_for_all("start signal"):
+                    raise self._denied("start a standalone activity, which could do any workflow's work")
+            case ("activity", operations):
+                return await self._call_on_run(call, request, operations, activities.workflow_id_of(request))
             case ("start", operations) if call is calls.UPDATE_WITH_START:
                 for first in request.operations[:1]:
                     await self._check_start(first.start_workflow, operations)
@@ -60,22 +66,23 @@ class WorkflowTypeAuthorizer:
             return api.ListSchedulesResponse(schedules=shown, next_page_token=response.next_page_token)
         return response
 
-    async def _call_on_run(self, call: Call[Any, Any], request: Any, operations: str) -> Any:
+    async def _call_on_run(self, call: Call[Any, Any], request: Any, operations: str, workflow_id: str = "") -> Any:
         if self._allows_for_all(operations):
             return await self._frontend.call(call, request)
         # The message that holds the routing field also holds the run's ids.
         path = call.route.rpartition(".")[0]
         target = attrgetter(path)(request) if path else request
+        workflow_id = workflow_id or target.workflow_id
         if call is admin.PURGE and (request.recursive or not request.run_id):
             raise self._denied("purge more than one named run at a time")
         if getattr(request, "next_page_token", b""):
             target.run_id = parse_token(HistoryCursor, request.next_page_token, "page token").run_id
         if getattr(request, "first_execution_run_id", "") or call is calls.RESET:
             # These calls act on the current run, whichever run they name.
-            await self._require_of_current(operations, target.workflow_id)
+            await self._require_of_current(operations, workflow_id)
         named, tried = target.run_id, None
         while True:
-            info = await self._look_up(target.workflow_id, named)
+            info = await self._look_up(workflow_id, named)
             self._require(operations, info.type.name)
             # Pin the call to the run that was checked, since another may take the workflow id meanwhile.
             target.run_id = info.execution.run_id

@@ -25,6 +25,7 @@ from perdure_protocol.search_attributes import (
     Value,
     typed,
 )
+from perdure_protocol.standalone import StandaloneKind
 from perdure_protocol.util.go_duration import parse_go_duration
 from perdure_protocol.util.units import SECOND
 
@@ -80,13 +81,18 @@ class _Field(NamedTuple):
     kind: int
 
 
-def compile_filter(text: str, namespace: str, registered: Mapping[str, int], dialect: Dialect) -> Filter:
-    """The condition selects the namespace's matching rows of `Filter.tables`."""
+def compile_filter(
+    text: str, namespace: str, registered: Mapping[str, int], dialect: Dialect, standalone: StandaloneKind | None = None
+) -> Filter:
+    """The condition selects the namespace's matching rows of `Filter.tables`.
+
+    With a standalone kind, the filter has that kind's names for a run's id and type, and gives ids without its prefix.
+    """
     where: Any
     group_by: Any
     order_by: Any
     where, group_by, order_by = parse(text).children
-    compiler = _Compiler(namespace, registered, dialect)
+    compiler = _Compiler(namespace, registered, dialect, standalone)
     condition = compiler.condition(where, negated=False, depth=0, required=True) if where else "TRUE"
     if group_by and compiler.field(group_by.children[0]).name != "ExecutionStatus":
         raise invalid("GROUP BY takes only ExecutionStatus")
@@ -106,16 +112,21 @@ def _column_of(field: str) -> str:
 
 
 class _Compiler:
-    def __init__(self, namespace: str, registered: Mapping[str, int], dialect: Dialect) -> None:
+    def __init__(
+        self, namespace: str, registered: Mapping[str, int], dialect: Dialect, standalone: StandaloneKind | None
+    ) -> None:
         self.parameters: list[object] = []
         self.joins_attribute = False
         self._namespace = namespace
         self._dialect = dialect
         self._kinds = {**registered, **PREDEFINED, **SYSTEM}
         self._conditions = 0
+        self._id_prefix = standalone.id_prefix if standalone else ""
+        self._aliases = {standalone.id_field: "WorkflowId", standalone.type_field: "WorkflowType"} if standalone else {}
 
     def field(self, token: "Token") -> _Field:
         written = token.strip("`")
+        written = self._aliases.get(written, written)
         # Temporal's prefix is optional, and a schedule is listed as if its id were a workflow's.
         bare = written.removeprefix("Temporal")
         for name in (written, "WorkflowId" if bare == "ScheduleId" else bare, f"Temporal{written}"):
@@ -155,6 +166,8 @@ class _Compiler:
                 self._count(1)
                 return f"CloseTime {'<' if negated else '='} {NEVER}"
             return f"(CloseTime < {NEVER} AND {maybe_not}({self._predicate(field, field.name, operator, values)}))"
+        if field.name == "WorkflowId" and self._id_prefix:
+            return f"{maybe_not}({self._on_standalone_id(field, operator, values)})"
         if field.name in SYSTEM:
             return f"{maybe_not}({self._predicate(field, _column_of(field.name), operator, values)})"
         self.parameters.append(attribute_key(self._namespace, *field))
@@ -172,6 +185,11 @@ class _Compiler:
             # For a list or a text, != means that no element or word matches.
             return maybe_not + self._dialect.has_attribute(f"{has_value} AND ({predicate})")
         return self._dialect.has_attribute(f"{has_value} AND {maybe_not}({predicate})")
+
+    def _on_standalone_id(self, field: _Field, operator: str, values: list[Value]) -> str:
+        if operator == "CONTAINS":
+            return self._predicate(field, f"substr(WorkflowId, {len(self._id_prefix) + 1})", operator, values)
+        return self._predicate(field, "WorkflowId", operator, [f"{self._id_prefix}{value}" for value in values])
 
     def _predicate(self, field: _Field, column: str, operator: str, values: list[Value]) -> str:
         conditions = 1

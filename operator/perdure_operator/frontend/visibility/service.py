@@ -1,7 +1,7 @@
-"""The calls that list and count runs."""
+"""The calls that list and count runs: workflows, or standalone activities."""
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
@@ -18,11 +18,15 @@ from perdure_operator.frontend.visibility.filters import Filter, compile_filter
 from perdure_operator.frontend.visibility.read_model import ReadModel
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol import calls
+from perdure_protocol.calls import activities
 from perdure_protocol.conversions import convert, nanos
 from perdure_protocol.endpoint import Caller, Handlers, caller
 from perdure_protocol.policy_rules import PolicyRules
 from perdure_protocol.search_attributes import KEYWORD, payload_of
-from perdure_protocol.summaries import with_implied_fields
+from perdure_protocol.standalone import ACTIVITY, STANDALONE_PREFIXES, StandaloneKind
+from perdure_protocol.summaries import as_activity, with_implied_fields
+
+_HAS_PREFIX = "(WorkflowId >= ? AND WorkflowId < ?)"
 
 
 class RunListing(Protocol):
@@ -56,26 +60,49 @@ class VisibilityService:
         handlers.add(calls.COUNT, self._count)
         handlers.add(calls.LIST_OPEN, self._list_open)
         handlers.add(calls.LIST_CLOSED, self._list_closed)
+        handlers.add(activities.LIST, self._list_activities)
+        handlers.add(activities.COUNT, self._count_activities)
 
     async def close(self) -> None:
         if self._model:
             await self._model.close()
 
-    async def _list(self, request: api.ListWorkflowExecutionsRequest) -> api.ListWorkflowExecutionsResponse:
-        database, wanted = await self._prepare(request.namespace, request.query)
+    async def page(self, request: Any, kind: StandaloneKind | None) -> tuple[list[WorkflowExecutionInfo], bytes]:
+        """The summaries that a list request asks for, of workflows or of a standalone kind, and the next token."""
+        database, wanted = await self._prepare(request.namespace, request.query, kind)
         if wanted.by_status:
             raise invalid("GROUP BY is for counting, not listing")
-        summaries, token = await search.page(database, wanted, page_size(request.page_size), request.next_page_token)
-        executions = [with_implied_fields(WorkflowExecutionInfo.FromString(summary)) for summary in summaries]
-        return api.ListWorkflowExecutionsResponse(executions=executions, next_page_token=token)
+        size = page_size(request.page_size)
+        summaries, token = await search.page(database, _of_kind(wanted, kind), size, request.next_page_token)
+        return [with_implied_fields(WorkflowExecutionInfo.FromString(summary)) for summary in summaries], token
 
-    async def _count(self, request: api.CountWorkflowExecutionsRequest) -> api.CountWorkflowExecutionsResponse:
-        database, wanted = await self._prepare(request.namespace, request.query)
-        response = api.CountWorkflowExecutionsResponse()
+    async def count(self, request: Any, kind: StandaloneKind | None, response: Any) -> None:
+        """Fills in the response to a count request."""
+        database, wanted = await self._prepare(request.namespace, request.query, kind)
+        # A count can often be read from an index alone, unless it must look at each run's id.
+        if kind or await _has_standalone_runs(database):
+            wanted = _of_kind(wanted, kind)
         for status, count in await search.count(database, wanted):
             response.count += count
             if wanted.by_status:
                 response.groups.add(group_values=[payload_of(status, KEYWORD)], count=count)
+
+    async def _list(self, request: api.ListWorkflowExecutionsRequest) -> api.ListWorkflowExecutionsResponse:
+        summaries, token = await self.page(request, None)
+        return api.ListWorkflowExecutionsResponse(executions=summaries, next_page_token=token)
+
+    async def _count(self, request: api.CountWorkflowExecutionsRequest) -> api.CountWorkflowExecutionsResponse:
+        await self.count(request, None, response := api.CountWorkflowExecutionsResponse())
+        return response
+
+    async def _list_activities(self, request: api.ListActivityExecutionsRequest) -> api.ListActivityExecutionsResponse:
+        summaries, token = await self.page(request, ACTIVITY)
+        return api.ListActivityExecutionsResponse(executions=map(as_activity, summaries), next_page_token=token)
+
+    async def _count_activities(
+        self, request: api.CountActivityExecutionsRequest
+    ) -> api.CountActivityExecutionsResponse:
+        await self.count(request, ACTIVITY, response := api.CountActivityExecutionsResponse())
         return response
 
     async def _list_open(
@@ -94,13 +121,13 @@ class VisibilityService:
         found = await self._list(_as_list_request(request, "CloseTime", conditions))
         return convert(found, api.ListClosedWorkflowExecutionsResponse)
 
-    async def _prepare(self, namespace: str, text: str) -> tuple[Database, Filter]:
+    async def _prepare(self, namespace: str, text: str, kind: StandaloneKind | None) -> tuple[Database, Filter]:
         # Bypass the cache, so that an attribute can be used as soon as any Frontend has registered it.
         registered = dict((await self._namespaces.refresh(namespace)).search_attributes)
         listing = self._open_listing()
         database = listing.database
         # A long filter takes too long to parse on the event loop.
-        wanted = await self._queries.run(lambda _: compile_filter(text, namespace, registered, database.dialect))
+        wanted = await self._queries.run(lambda _: compile_filter(text, namespace, registered, database.dialect, kind))
         who = caller.get()
         if self._policies and who and who.name:
             wanted = _only_readable(wanted, self._policies.rules(namespace), who, database.dialect)
@@ -116,6 +143,28 @@ class VisibilityService:
         if self._listing is None:
             self._listing = self._model = ReadModel(self._store, self._queries)
         return self._listing
+
+
+def _of_kind(wanted: Filter, kind: StandaloneKind | None) -> Filter:
+    """Keeps the runs of one standalone kind, or with None, those of workflows."""
+    prefixes = [kind.id_prefix] if kind else STANDALONE_PREFIXES
+    tests = [_HAS_PREFIX if kind else f"NOT {_HAS_PREFIX}"] * len(prefixes)
+    return dataclasses.replace(
+        wanted,
+        condition=" AND ".join([wanted.condition, *tests]),
+        parameters=[*wanted.parameters, *(end for prefix in prefixes for end in _range_of(prefix))],
+    )
+
+
+async def _has_standalone_runs(database: Database) -> bool:
+    """In any namespace, so that the index of ids answers at once."""
+    query = f"SELECT WorkflowId FROM runs WHERE {_HAS_PREFIX} ORDER BY WorkflowId LIMIT 1"
+    with search.within_time_limit():
+        return any([await database.search(query, _range_of(prefix)) for prefix in STANDALONE_PREFIXES])
+
+
+def _range_of(prefix: str) -> list[bytes]:
+    return [prefix.encode(), prefix.encode() + b"\xff"]
 
 
 def _only_readable(wanted: Filter, rules: PolicyRules, who: Caller, dialect: Dialect) -> Filter:

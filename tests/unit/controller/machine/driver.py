@@ -14,6 +14,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import (
     activities,
+    activity_control,
     attachments,
     children,
     completion,
@@ -194,6 +195,11 @@ class Workflow:
 
     def unpause(self):
         self._step(signals.unpause, api.UnpauseWorkflowExecutionRequest())
+
+    def control(self, name, *arguments, id="a", **options):
+        """Applies a function of `activity_control` to an activity."""
+        change = getattr(activity_control, name)
+        return self._step(lambda run: change(run, run.activities[run.activity_ids[id]], *arguments, **options))
 
     def update(self, id, **fields):
         """Returns what the caller waits on, whose `rejection` may come to be set; None for a known update."""

@@ -1,0 +1,37 @@
+"""A standalone activity's run closes in the transition that closes its activity, with the same outcome."""
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.history import v1 as events
+
+from perdure_controller.machine import history, pending_activities
+from perdure_controller.machine.appliers import attributes_of
+from perdure_controller.machine.facts import ActivityCompleted, Event
+from perdure_controller.machine.state import Run
+from perdure_protocol.conversions import convert
+
+
+def keep_last_state(run: Run) -> None:
+    """A closed run has no pending activity, and yet the activity can still be described."""
+    for activity in run.activities.values():
+        run.progress.standalone_activity.last_state.CopyFrom(pending_activities.describe(activity))
+
+
+def close_with_activity(run: Run, outcome: ActivityCompleted | Event) -> None:
+    keep_last_state(run)
+    close: Message
+    if isinstance(outcome, ActivityCompleted):
+        close = events.WorkflowExecutionCompletedEventAttributes(result=Payloads.FromString(outcome.result))
+        # The result is stored once, in the close event.
+        outcome.result = b""
+        history.add(run, outcome)
+    else:
+        ending = attributes_of(history.append_copy(run, outcome.event))
+        if isinstance(ending, events.ActivityTaskFailedEventAttributes):
+            close = convert(ending, events.WorkflowExecutionFailedEventAttributes)
+        elif isinstance(ending, events.ActivityTaskCanceledEventAttributes):
+            close = convert(ending, events.WorkflowExecutionCanceledEventAttributes)
+        else:
+            run.progress.standalone_activity.timeout.CopyFrom(ending.failure)
+            close = convert(ending, events.WorkflowExecutionTimedOutEventAttributes)
+    history.append(run, close)

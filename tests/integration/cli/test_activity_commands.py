@@ -1,0 +1,62 @@
+"""`perdure activities`"""
+
+import asyncio
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from perdure_cli import session
+from perdure_cli.main import main
+from tests.integration import workflows as w
+from tests.integration.harness import QUEUE, start, until, worker_for
+from tests.support.processes import eventually
+
+
+@pytest.fixture
+def cli(harness, client, monkeypatch):
+    """Runs a subcommand on a thread, checks its exit status, and returns what it printed."""
+    monkeypatch.setenv("PERDURE_ADDRESS", harness.server.address)
+    monkeypatch.setattr(session, "run", asyncio.run)
+
+    async def invoke(*arguments, status=0):
+        result = await asyncio.to_thread(CliRunner().invoke, main, arguments, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return invoke
+
+
+async def test_a_workflows_activity_is_paused_moved_and_reset(harness, cli):
+    client = await harness.namespace("shop", worker=False)
+    async with worker_for(client, only="workflows"):
+        handle = await start(client, w.steps, 1, id="order-1")
+        await until(handle, lambda run: run.activities)
+        which = ("note", "--workflow", "order-1", "-n", "shop")
+        assert await cli("activities", "pause", *which, "--reason", "Wait") == "Paused the activity note.\n"
+        described = await cli("describe", "order-1", "-n", "shop")
+        assert "The activity note is paused: Wait" in described
+        assert "perdure activities resume -n shop --workflow=order-1 " in described
+        assert "either" in await cli("activities", "update", *which, status=2)
+        await cli("activities", "update", *which, "--task-queue", "other", "--timeout", "1m", "--max-attempts", "0")
+        await cli("activities", "reset", *which)
+        assert (await handle.describe()).awaited_queues == ["other"]
+        await cli("activities", "update", *which, "--restore")
+        assert (await handle.describe()).awaited_queues == [QUEUE]
+
+
+async def test_standalone_activities_are_started_listed_and_ended(cli):
+    await cli("activities", "start", "charge", "-i", '"visa"', "--task-queue", QUEUE, "--id", "paid")
+    assert await cli("activities", "result", "paid") == '"charged visa"\n'
+    declined = ("charge", "-i", '"expired"', "--task-queue", QUEUE, "--max-attempts", "1", "--wait")
+    assert "The card has expired" in await cli("activities", "start", *declined, status=1)
+    assert await cli("activities", "start", "note", "--task-queue", "nobody", "--id", "held") == "held\n"
+    await cli("activities", "pause", "held")
+    assert json.loads(await cli("activities", "describe", "held", "-o", "json"))["status"] == "Paused"
+    await cli("activities", "cancel", "held")
+
+    async def listed():
+        rows = (await cli("activities", "list")).splitlines()[1:]
+        return [row.split()[1] for row in rows] == ["Canceled", "Failed", "Completed"]
+
+    await eventually(listed)
