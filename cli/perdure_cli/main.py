@@ -9,7 +9,7 @@ from perdure_cli import commands
 
 _SECTIONS = {
     "Run": ("run", "server", "worker", "start"),
-    "Inspect": ("list", "describe", "history", "logs", "stream", "result", "queues", "web"),
+    "Inspect": ("list", "describe", "history", "logs", "stream", "result", "queues", "workers", "web"),
     "Control": ("signal", "query", "update", "cancel", "terminate", "suspend", "resume", "rerun", "purge"),
     "Manage": (
         "activities",

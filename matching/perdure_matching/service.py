@@ -14,6 +14,7 @@ from perdure_cluster.registry.deployments import DeploymentRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_matching.partition import TaskPartition
 from perdure_matching.poll import Poll, PollContext
+from perdure_matching.workers import WorkerRegistry
 from perdure_protocol import calls
 from perdure_protocol.calls import nexus
 from perdure_protocol.conversions import duration, timestamp
@@ -75,6 +76,8 @@ class MatchingService:
         self.handlers.add(calls.DESCRIBE_PARTITION, self._describe)
         self.handlers.add(calls.GET_LAST_POLL, self._last_poll)
         self.handlers.add(calls.LIST_TASK_QUEUES, self._list)
+        self._workers = WorkerRegistry(clock)
+        self._workers.register(self.handlers)
         membership.subscribe(self._members_changed)
         deployments.documents.subscribe(self._routing_changed)
         policies.documents.subscribe(self._policies_changed)
@@ -222,6 +225,7 @@ class MatchingService:
             partition.reroute()
 
     async def _sweep(self) -> None:
+        self._workers.forget_silent()
         long_ago = self._loop.time() - _UNUSED_SECONDS
         self._stopped = {key: when for key, when in self._stopped.items() if when > long_ago}
         for key, partition in list(self._partitions.items()):

@@ -15,6 +15,7 @@ from perdure.client.schedules import ScheduleDescription, ScheduleOptions, Sched
 from perdure.client.selection import Selection, Tally
 from perdure.client.standalone_activities import ActivityDescription, ActivitySummary, StandaloneActivity
 from perdure.client.status import Description, RunSummary
+from perdure.client.workers import WorkerSummary
 from perdure.codecs.codec import CodecError, PayloadCodec
 from perdure.context import (
     WorkflowInfo,
@@ -121,6 +122,7 @@ __all__ = [
     "Update",
     "UpdateFailed",
     "Worker",
+    "WorkerSummary",
     "Workflow",
     "WorkflowFailed",
     "WorkflowInfo",

@@ -20,6 +20,7 @@ from perdure_operator.frontend.batches import BatchService
 from perdure_operator.frontend.policy_enforcer import PolicyEnforcer
 from perdure_operator.frontend.visibility import QueryPool, RunListing, VisibilityService
 from perdure_operator.frontend.visibility.schedules import ScheduleListing
+from perdure_operator.frontend.visibility.workers import WorkerCalls
 from perdure_protocol.endpoint import Handlers, Routes
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
@@ -50,6 +51,7 @@ class Frontend:
         for part in (
             RunCalls(routes, namespaces, self._definitions, tombstones, is_apart),
             TaskQueueCalls(routes, namespaces, deployments, policies, is_apart),
+            WorkerCalls(routes, namespaces, queries),
             DeploymentCalls(deployments, handlers, clock),
             ScheduleListing(store, namespaces, queries),
             PolicyCalls(policies, namespaces),

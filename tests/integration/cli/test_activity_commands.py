@@ -1,4 +1,4 @@
-"""`perdure activities`"""
+"""`perdure activities` and `perdure workers`"""
 
 import asyncio
 import json
@@ -60,3 +60,13 @@ async def test_standalone_activities_are_started_listed_and_ended(cli):
         return [row.split()[1] for row in rows] == ["Canceled", "Failed", "Completed"]
 
     await eventually(listed)
+
+
+async def test_workers_are_listed_with_their_slots(cli):
+    async def listed():
+        return json.loads(await cli("workers", "--task-queue", QUEUE, "-o", "json"))
+
+    (worker,) = await eventually(listed)
+    assert worker["activitySlots"] == {"used": 0, "total": 200}
+    assert (await cli("workers")).splitlines()[1].split()[:4] == [worker["identity"], QUEUE, "0/200", "0/200"]
+    assert "No matching worker" in await cli("workers", "--task-queue", "other")

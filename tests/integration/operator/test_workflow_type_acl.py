@@ -167,7 +167,7 @@ async def test_every_call_of_a_client_has_been_considered(harness, client):
     about_no_workflow = """
         GetSystemInfo GetClusterInfo DescribeTaskQueue GetDemand ListTaskQueues DescribeNamespace ListNamespaces
         DescribeWorkerDeployment DescribeWorkerDeploymentVersion ListWorkerDeployments ListSearchAttributes
-        CountSchedules
+        CountSchedules ListWorkers CountWorkers DescribeWorker GetNexusEndpoint ListNexusEndpoints
     """
     filtered += " ListActivityExecutions CountActivityExecutions"
     unchecked = {

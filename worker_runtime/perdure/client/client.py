@@ -21,6 +21,7 @@ from perdure.client.search_attributes import SearchAttributes
 from perdure.client.selection import Selection, count_runs
 from perdure.client.standalone_activities import StandaloneActivities
 from perdure.client.status import RunSummary
+from perdure.client.workers import WorkerSummary, list_workers
 from perdure.codecs.codec import PayloadCodec
 from perdure.messages import Signal
 from perdure.middleware import Middleware
@@ -220,6 +221,10 @@ class Client:
     async def set_access_policy(self, name: str, spec: Mapping[str, Any] | None) -> None:
         """`spec` is that of a WorkflowAccessPolicy, or None to remove it."""
         await set_policy(self.connection, "WorkflowAccessPolicy", name, spec)
+
+    def workers(self, filter: str = "") -> AsyncIterator[WorkerSummary]:
+        """The workers that have reported in the last five minutes, and match a filter such as `TaskQueue = 'shop'`."""
+        return list_workers(self.connection, filter)
 
     async def count(self, filter: str = "") -> int:
         return await count_runs(self.connection, filter)

@@ -8,7 +8,7 @@ class Slots:
     """A freed slot goes to a waiting poll first, so that eager work cannot starve the queue's backlog."""
 
     def __init__(self, count: int) -> None:
-        self._free = count
+        self.count = self._free = count
         self._waiters: deque[asyncio.Future[None]] = deque()
 
     def take_if_free(self) -> bool:

@@ -19,6 +19,7 @@ from perdure.options import Versioning, choose
 from perdure.worker.activity_tasks import ActivityTasks
 from perdure.worker.processes import ProcessPool
 from perdure.worker.replay_gate import check_replay_gate, fingerprint
+from perdure.worker.status_report import StatusReport
 from perdure.worker.worker_context import WorkerContext
 from perdure.worker.workflow_tasks import WorkflowTasks
 from perdure.workflows import VERSIONING, Workflow
@@ -190,6 +191,8 @@ class Worker:
             cleanup.callback(self._workflow_tasks.cache.clear)
             if self._activity_tasks:
                 self._activity_tasks.fast_path = self._workflow_tasks
+        self._status_report = StatusReport(context, self.build_id, self._workflow_tasks, self._activity_tasks)
+        context.background.spawn(self._status_report.run())
         cleanup.push_async_callback(context.background.close)
 
     def _with_processes(self, cleanup: contextlib.AsyncExitStack) -> dict[str, Activity[..., Any]]:
@@ -233,6 +236,7 @@ class Worker:
             task_queue=self.task_queue,
             task_queue_types=[TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY],
         )
+        request.worker_heartbeat.worker_instance_key = self._status_report.key
         try:
             async with asyncio.timeout(_SHUTDOWN_WAIT_SECONDS):
                 await self._context.connection.endpoint.call(

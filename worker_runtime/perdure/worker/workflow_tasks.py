@@ -69,7 +69,7 @@ class WorkflowTasks:
             name=self.sticky_queue, kind=TaskQueueKind.TASK_QUEUE_KIND_STICKY, normal_name=context.task_queue
         )
         self._sticky_slots = max(slots // 4, 1) if cache_size else 0
-        self._slots = slots
+        self.slots = slots
         self._backlogs = BacklogLoader(context.connection)
         self._completer = TaskCompleter(context, activities, self._sticky if cache_size else None, versioning)
         self.new_step = self._completer.new_step
@@ -78,7 +78,7 @@ class WorkflowTasks:
 
     def start(self) -> None:
         # Each slot is one task, which polls, runs what it gets, and polls again.
-        self._open_polls(self._queue, self._slots - self._sticky_slots if self._catalog.workflows else 1)
+        self._open_polls(self._queue, self.slots - self._sticky_slots if self._catalog.workflows else 1)
         if self._catalog.workflows:
             self._open_polls(self._sticky, self._sticky_slots)
 
@@ -173,9 +173,9 @@ class WorkflowTasks:
             entry.executor = self._catalog.executor(context.connection.namespace, task.workflow_execution, events[0])
             if task.previous_started_event_id > 0:
                 context.counters.replays += 1
-            if len(self.pollers) < self._slots:
+            if len(self.pollers) < self.slots:
                 self._open_polls(self._sticky, self._sticky_slots)
-                self._open_polls(self._queue, self._slots - len(self.pollers))
+                self._open_polls(self._queue, self.slots - len(self.pollers))
         executor = entry.executor
         if is_query:
             await replay_loading(context.values, executor, events)

@@ -110,6 +110,7 @@ def _description(namespace: Namespace) -> api.DescribeNamespaceResponse:
             eager_workflow_start=True,
             sync_update=True,
             async_update=True,
+            worker_heartbeats=True,
             standalone_activities=True,
             standalone_activity_start_delay=True,
             standalone_activity_operator_commands=True,

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
-from functools import partial
+from collections.abc import AsyncGenerator
 
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.api.schedule.v1 import ScheduleListEntry
@@ -11,22 +10,17 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_cluster.database.query_pool import QueryPool
-from perdure_cluster.database.run_rows import RunRows
-from perdure_cluster.database.sqlite import SqliteConnection, SqliteDialect
 from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.schedules import listing_key
 from perdure_cluster.store.interface import Item, Range, Store, prefix_end
 from perdure_operator.frontend.paging import PAGE_BYTES, page_size
-from perdure_operator.frontend.visibility.filters import Filter, compile_filter
-from perdure_operator.frontend.visibility.search import within_time_limit
-from perdure_operator.frontend.visibility.syntax import invalid
+from perdure_operator.frontend.visibility import in_memory
+from perdure_operator.frontend.visibility.filters import Filter
 from perdure_protocol.calls.schedules import COUNT_SCHEDULES, LIST_SCHEDULES
 from perdure_protocol.endpoint import Handlers
 from perdure_protocol.search_attributes import BOOL, SCHEDULE_PAUSED, payload_of
 
 _ENTRIES_PER_READ = 200
-# A filter on schedules is parsed on the event loop, so it must be short.
-_MAX_FILTER_CHARACTERS = 4096
 
 
 class ScheduleListing:
@@ -57,17 +51,12 @@ class ScheduleListing:
 
     async def _scan(self, namespace: str, query: str, after: bytes = b"") -> AsyncGenerator[Item, None]:
         registered = (await self._namespaces.refresh(namespace)).search_attributes
-        if len(query) > _MAX_FILTER_CHARACTERS:
-            raise invalid(f"a filter on schedules has at most {_MAX_FILTER_CHARACTERS} characters")
-        wanted = compile_filter(query, "", registered, SqliteDialect()) if query else None
-        if wanted and (wanted.by_status or wanted.order):
-            raise invalid("schedules are listed by id, and cannot be grouped or put in another order")
+        wanted = in_memory.compile_short_filter(query, registered, "schedules") if query else None
         prefix = listing_key(namespace)
         last = prefix + after
         while True:
             (page,) = await self._store.read([Range(last + b"\0", prefix_end(prefix), _ENTRIES_PER_READ)])
-            with within_time_limit():
-                matching = await self._queries.run(partial(_filtered, page.items, wanted)) if wanted else page.items
+            matching = await self._filtered(page.items, wanted) if wanted else page.items
             for item in matching:
                 yield item
             if len(page.items) == page.total:
@@ -75,18 +64,10 @@ class ScheduleListing:
             last = page.items[-1].key
             await asyncio.sleep(0)
 
-
-def _filtered(items: list[Item], wanted: Filter, should_stop: Callable[[], bool]) -> list[Item]:
-    """Indexes each schedule as if it were an open run, so that one filter language serves both."""
-    rows = RunRows()
-    for number, item in enumerate(items):
-        rows.put(0, "", _as_summary(ScheduleListEntry.FromString(item.value), number))
-    with contextlib.closing(SqliteConnection()) as index:
-        index.create_tables()
-        index.write(rows.statements())
-        index.interrupt_when(should_stop)
-        matching = index.read(f"SELECT RunId FROM {wanted.tables} WHERE {wanted.condition}", wanted.parameters)
-    return [items[number] for number in sorted(int(run_id) for (run_id,) in matching)]
+    async def _filtered(self, items: list[Item], wanted: Filter) -> list[Item]:
+        summaries = (_as_summary(ScheduleListEntry.FromString(item.value), number) for number, item in enumerate(items))
+        matching = await in_memory.matching(self._queries, summaries, wanted)
+        return [item for number, item in enumerate(items) if str(number) in matching]
 
 
 def _as_summary(entry: ScheduleListEntry, number: int) -> WorkflowExecutionInfo:
