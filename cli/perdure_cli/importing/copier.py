@@ -1,6 +1,7 @@
 """Copies one run's history from the source to Perdure, a page at a time."""
 
 import contextlib
+import copy
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from temporalio.api.enums.v1 import EventType
@@ -21,7 +22,6 @@ ABSENT, STAGED, IMPORTED = ImportRunResponse.ABSENT, ImportRunResponse.STAGED, I
 
 _PAGE_BYTES = MIB // 2
 _PAGE_EVENTS = 1000
-_NAMESPACE_FIELDS = ("namespace", "parent_workflow_namespace")
 _STARTED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED
 # These are about one run. Any other error, such as a lack of room or of permission, ends the import.
 REFUSALS = (errors.InvalidArgument, errors.AlreadyExists, errors.FailedPrecondition, errors.Unimplemented)
@@ -62,9 +62,8 @@ class Copier:
                     return
                 yield event
 
-        request = self._request(run, has_ended=False)
-        await self._send_full_pages(request, settled())
-        return await self._call(request) if request.events else standing
+        last = await self._send_full_pages(self._request(run, has_ended=False), settled())
+        return await self._call(last) if last.events else standing
 
     async def set_going(self, run: Run, staged_events: int, *, is_child: bool) -> None:
         """For a run that the import has stopped. Its last event, the termination, is left out."""
@@ -84,25 +83,29 @@ class Copier:
         await self._call(request)
 
     async def _finish(
-        self, request: ImportRunRequest, run: Run, staged_events: int, finish: FinishImport, is_child: bool
+        self, blank: ImportRunRequest, run: Run, staged_events: int, finish: FinishImport, is_child: bool
     ) -> None:
-        events = self._events(run, staged_events, request.source.history_length)
-        await self._send_full_pages(request, self._without_policy_cancellation(run, events) if is_child else events)
-        request.finish.CopyFrom(finish)
-        await self._call(request)
+        # The second time is for a run whose staged copy has been removed meanwhile.
+        for after in (staged_events, 0):
+            events = self._events(run, after, blank.source.history_length)
+            last = await self._send_full_pages(
+                blank, self._without_policy_cancellation(run, events) if is_child else events
+            )
+            last.finish.CopyFrom(finish)
+            if (await self._call(last)).state == IMPORTED:
+                return
+        raise CannotMove("Its staged copy keeps being removed.", run.workflow_id)
 
-    async def _send_full_pages(self, request: ImportRunRequest, events: AsyncIterator[HistoryEvent]) -> None:
-        """The last page is left in the request."""
-        size = 0
+    async def _send_full_pages(self, blank: ImportRunRequest, events: AsyncIterator[HistoryEvent]) -> ImportRunRequest:
+        """Returns the last page, unsent."""
+        page, size = copy.deepcopy(blank), 0
         async for event in events:
-            if size >= _PAGE_BYTES or len(request.events) >= _PAGE_EVENTS:
-                await self._call(request)
-                # A protobuf message frees no memory when a field is cleared, but does when it is parsed again.
-                del request.events[:]
-                request.ParseFromString(request.SerializeToString())
-                size = 0
-            request.events.append(event)
+            if size >= _PAGE_BYTES or len(page.events) >= _PAGE_EVENTS:
+                await self._call(page)
+                page, size = copy.deepcopy(blank), 0
+            page.events.append(event)
             size += event.ByteSize()
+        return page
 
     async def _without_policy_cancellation(
         self, run: Run, events: AsyncIterator[HistoryEvent]
@@ -138,10 +141,11 @@ class Copier:
         if not event.WhichOneof("attributes"):
             return event
         attributes = attributes_of(event)
-        for name in _NAMESPACE_FIELDS:
-            if getattr(attributes, name, None) == self._source.namespace:
-                setattr(attributes, name, self._target.namespace)
+        if getattr(attributes, "namespace", None) in ("", self._source.namespace):
+            attributes.namespace = self._target.namespace
         if event.event_type == _STARTED:
+            if attributes.parent_workflow_namespace == self._source.namespace:
+                attributes.parent_workflow_namespace = self._target.namespace
             extended = run.description.workflow_extended_info
             if nanos(extended.execution_expiration_time) > 0:
                 # A reset restarts this timeout, and leaves the event as it was.

@@ -19,6 +19,9 @@ from perdure_controller.machine.imports import is_running
 
 _CHILDREN_AT_ONCE = 8
 
+# The open members, each with its parent. The root is first.
+Family = list[tuple[Run, Run | None]]
+
 
 @dataclass(slots=True)
 class _Closed:
@@ -40,8 +43,8 @@ class Families:
         # The schedules that go on starting runs on the source.
         self.staying_schedules: set[str] = set()
 
-    async def members(self, root: Run, into: list[tuple[Run, Run | None]]) -> None:
-        """Adds each open member with its parent, the root first. Raises CannotMove if a child cannot be read."""
+    async def members(self, root: Run, into: Family) -> None:
+        """Raises CannotMove if a child cannot be read. The members found until then are in the list."""
         into.append((root, None))
 
         async def add(parent: Run, pending: PendingChildExecutionInfo) -> None:
@@ -53,7 +56,7 @@ class Families:
             if parent.pending_children:
                 await for_each(each_of(parent.pending_children), partial(add, parent), _CHILDREN_AT_ONCE)
 
-    def check_movable(self, family: list[tuple[Run, Run | None]]) -> None:
+    def check_movable(self, family: Family) -> None:
         root = family[0][0]
         if (schedule := obstacles.schedule_of(root)) in self.staying_schedules:
             reason = f"Its schedule {schedule} stays on the source, and would take it for ended. Pause that first."
@@ -61,13 +64,13 @@ class Families:
         for run, _ in family:
             obstacles.check_movable(self._source, run)
 
-    async def check_idle(self, family: list[tuple[Run, Run | None]]) -> None:
+    async def check_idle(self, family: Family) -> None:
         for run, parent in family:
             obstacles.check_idle(run, allow_activities=self._allow_activities)
             if parent:
                 await obstacles.check_cancellation_unseen(self._source, parent, run)
 
-    async def stage(self, family: list[tuple[Run, Run | None]]) -> dict[str, int]:
+    async def stage(self, family: Family) -> dict[str, int]:
         """Returns how many events of each run are staged. Raises Busy, once all are, if one awaits a reply."""
         staged: dict[str, int] = {}
         awaiting: list[Run] = []

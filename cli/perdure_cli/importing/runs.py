@@ -9,7 +9,7 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from perdure.client.connection import NamespaceConnection
 from perdure_cli.importing.concurrency import for_each
 from perdure_cli.importing.copier import IMPORTED, STAGED, Copier
-from perdure_cli.importing.families import Families
+from perdure_cli.importing.families import Families, Family
 from perdure_cli.importing.obstacles import Busy, CannotMove
 from perdure_cli.importing.report import Left, Report
 from perdure_cli.importing.source import Run, Source, Stop
@@ -19,8 +19,6 @@ from perdure_protocol.util.backoff import Backoff
 
 STAGED_FILTER = f"TemporalReportedProblems = '{STAGED_PROBLEM}'"
 _LIST_PAGE = 1000
-
-Family = list[tuple[Run, Run | None]]
 
 
 class RunImport:
@@ -70,19 +68,32 @@ class RunImport:
     async def move(self, patience: float) -> None:
         """Goes round again for the runs that were busy, and for those that began or were listed late."""
         loop, report = asyncio.get_running_loop(), self._report
-        backoff, ends = Backoff(0.2, 2), None
+        backoff = Backoff(0.2, 2)
+        await self._round()
+        ends = loop.time() + patience
         while True:
-            done_before = report.moved + report.closed
-            report.left_runs.clear()
-            await self.stage()
-            await self._pass(self._staged(), self._hand_over)
-            is_busy = any(each.is_busy for each in report.left_runs.values())
-            if ends is not None and (
-                loop.time() >= ends or not (is_busy or report.moved + report.closed > done_before)
-            ):
-                return
-            ends = ends or loop.time() + patience
             await backoff.sleep()
+            if not await self._round():
+                return
+            if loop.time() >= ends:
+                break
+
+        async def note_late(run: Run) -> None:
+            if run.is_open:
+                late = Left(run.run_id, run.workflow_id, "It began as the import was ending. Run the import again.")
+                report.left_runs.setdefault(run.run_id, late)
+
+        await self._pass(self._source.runs(closed=False), note_late)
+
+    async def _round(self) -> bool:
+        """Returns whether there may be more to do."""
+        report = self._report
+        done_before = report.moved + report.closed
+        report.left_runs.clear()
+        await self.stage()
+        await self._pass(self._staged(), self._hand_over)
+        is_busy = any(each.is_busy for each in report.left_runs.values())
+        return bool(is_busy or report.staged or report.moved + report.closed > done_before)
 
     async def copy_closed(self) -> None:
         async def copy(run: Run) -> None:
@@ -99,7 +110,7 @@ class RunImport:
 
         async def unstage(run: Run) -> None:
             with self._leaving(run, []):
-                if await self._source.stop_of(await self._source.root_of(run)) == Stop.OURS:
+                if Stop.OURS in [await self._source.stop_of(each) for each in (run, await self._source.root_of(run))]:
                     raise CannotMove("Its family is stopped on the source already. Run the import to finish it.")
                 await self._copier.unstage(run)
                 self._report.staged += 1
@@ -123,7 +134,7 @@ class RunImport:
                     await self._stage(root, family)
                 self._report.staged += len(family)
             elif not await self._is_unfinished(root):
-                raise CannotMove(f"An earlier import stopped {root.workflow_id}, above it, which is not staged here.")
+                raise _orphaned(root)
 
     async def _stage(self, root: Run, family: Family) -> dict[str, int]:
         try:
@@ -156,7 +167,7 @@ class RunImport:
             elif await self._is_unfinished(root):
                 await self.families.move(root, {root.run_id: (await self._copier.standing(root)).history_length})
             elif (await self._copier.standing(run)).state == STAGED:
-                raise CannotMove(f"An earlier import stopped {root.workflow_id}, above it, which is not staged here.")
+                raise _orphaned(root)
 
     async def _settle_if_ended(self, run: Run) -> bool:
         """Finishes the copy of a run that closed on the source by itself. False if it is for its family to finish."""
@@ -225,3 +236,7 @@ class RunImport:
                 reason = str(obstacle) if is_own else f"It moves together with {obstacle.workflow_id}: {obstacle}"
                 left = Left(member.run_id, member.workflow_id, reason, isinstance(obstacle, Busy))
                 self._report.left_runs[member.run_id] = left
+
+
+def _orphaned(root: Run) -> CannotMove:
+    return CannotMove(f"An earlier import stopped its ancestor {root.workflow_id}, which is not staged here.")

@@ -22,6 +22,7 @@ from perdure_cli.importing.report import Left, Report
 from perdure_cli.importing.runs import RunImport
 from perdure_cli.importing.source import Stop
 from perdure_cli.importing.temporal import IDENTITY, TemporalSource
+from perdure_controller.schedules.actions import RECENT_ACTIONS
 from perdure_protocol.calls import schedules
 from perdure_protocol.conversions import convert, nanos
 from perdure_protocol.errors import NotFound
@@ -148,6 +149,7 @@ class ScheduleImport:
         request = convert(described, ImportScheduleRequest, namespace=self._target.namespace, schedule_id=id)
         request.request_id = f"import:{self._source.namespace_id}:{nanos(described.info.create_time)}"
         request.info.ClearField("running_workflows")
+        del request.info.recent_actions[:-RECENT_ACTIONS]
         if moving := _MOVING.fullmatch(described.schedule.state.notes):
             request.schedule.state.paused, request.schedule.state.notes = False, moving["note"]
             request.handled_until = _handled_until(described, int(moving["next"]))

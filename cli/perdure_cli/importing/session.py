@@ -46,8 +46,6 @@ class ImportSession:
         options = self._options
         if namespace := await settings.find_namespace(self._target):
             self._source.target_id = namespace.namespace_info.id
-            if self._source.target_id == self._source.namespace_id:
-                raise click.UsageError("--from names the engine that the runs would move to.")
         elif options.unstage or not self._server:
             raise CommandExit(ExitCode.NOT_FOUND, f"Perdure has no namespace {self._target.namespace}.")
         if options.unstage:

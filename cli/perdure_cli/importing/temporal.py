@@ -1,5 +1,6 @@
 """A Temporal server as the source of an import, through its public API."""
 
+import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from datetime import timedelta
@@ -12,9 +13,11 @@ from temporalio.api.workflowservice import v1 as api
 from temporalio.service import ConnectConfig, RPCError, RPCStatusCode, ServiceClient, TLSConfig
 
 from perdure_cli.exit_codes import CommandExit, ExitCode
+from perdure_cli.importing.obstacles import CannotMove
 from perdure_cli.importing.source import Run, Source
 from perdure_protocol.conversions import CLOSE_EVENT
 from perdure_protocol.credentials import Tls
+from perdure_protocol.names import WORKER_PROTOCOL
 
 Response = TypeVar("Response")
 
@@ -56,6 +59,12 @@ class TemporalSource(Source):
             client = await ServiceClient.connect(config)
         except (RuntimeError, ValueError) as error:
             raise CommandExit(ExitCode.UNREACHABLE, f"No Temporal server answers at {address}.\n{error}") from None
+        # Temporal's hosted service refuses this call.
+        with contextlib.suppress(SourceError):
+            cluster = await _call(client.workflow_service.get_cluster_info, api.GetClusterInfoRequest())
+            if WORKER_PROTOCOL in cluster.supported_clients:
+                # It does not show a closed run's pending children and activities, so they would be lost.
+                raise CommandExit(ExitCode.BAD_INPUT, f"{address} is Perdure, and --from must name a Temporal server.")
         request = api.DescribeNamespaceRequest(namespace=namespace)
         return cls(client, await _call(client.workflow_service.describe_namespace, request), filter)
 
@@ -103,9 +112,14 @@ class TemporalSource(Source):
 
     async def events(self, run: Run) -> AsyncGenerator[HistoryEvent, None]:
         request = api.GetWorkflowExecutionHistoryRequest(execution=run.info.execution, skip_archival=True)
-        async for page in self.pages(self.service.get_workflow_execution_history, request):
-            for event in _events_in(page):
-                yield event
+        try:
+            async for page in self.pages(self.service.get_workflow_execution_history, request):
+                for event in _events_in(page):
+                    yield event
+        except SourceError as error:
+            if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.DATA_LOSS):
+                raise
+            raise CannotMove(f"Its history cannot be read. {error.message}", run.workflow_id) from None
 
     async def close_event(self, run: Run) -> HistoryEvent:
         request = api.GetWorkflowExecutionHistoryRequest(

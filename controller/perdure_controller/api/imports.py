@@ -62,7 +62,7 @@ def _stage(
     run.limits = context.policies.rules(request.namespace).limits
     takes_id = current is None or _replaces(request, current.run)
     _check_room(context, run, request)
-    if not request.events:
+    if not request.events or request.events[0].event_id != 1:
         return None
     _advance(context, request, takes_id, run)
     if takes_id:

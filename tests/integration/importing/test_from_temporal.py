@@ -1,6 +1,7 @@
 """`perdure import`, from a real Temporal server. Some tests act as its worker, to stop a run at an exact point."""
 
 import asyncio
+import contextlib
 import itertools
 import shlex
 import subprocess
@@ -10,10 +11,9 @@ from functools import partial
 import pytest
 from click.testing import CliRunner
 from temporalio import workflow
-from temporalio.api.command.v1 import Command
 from temporalio.api.common.v1 import Payload, Payloads
-from temporalio.api.enums.v1 import CommandType, IndexedValueType, ParentClosePolicy
-from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.api.enums.v1 import IndexedValueType, ParentClosePolicy
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, CreateNexusEndpointRequest
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import (
     Client,
@@ -44,8 +44,7 @@ from tests.importing.proof import Proof
 from tests.importing.workflows import QUEUE
 from tests.support.manual import blocks
 from tests.support.processes import eventually
-
-MINUTE = {"seconds": 60}
+from tests.support.temporal_messages import command
 
 
 async def take_task(client, queue=QUEUE):
@@ -65,14 +64,8 @@ async def answer(client, task, *commands):
     await client.workflow_service.respond_workflow_task_completed(request)
 
 
-def command(kind, **attributes):
-    return Command(
-        command_type=CommandType.Value(f"COMMAND_TYPE_{kind.upper()}"), **{f"{kind}_command_attributes": attributes}
-    )
-
-
 def activity(id="1", **more):
-    fields = {"activity_type": {"name": "step"}, "task_queue": {"name": QUEUE}, "start_to_close_timeout": MINUTE}
+    fields = {"activity_type": {"name": "step"}, "task_queue": {"name": QUEUE}, "start_to_close_timeout": 60}
     return command("schedule_activity_task", activity_id=id, **fields | more)
 
 
@@ -204,6 +197,16 @@ async def test_signals_buffered_during_a_workflow_task_arrive(move):
     assert await move.run(await just_before_stop(move, "buffered", begin_task_and_signal)) == 0
     async with move.new_worker():
         assert (await move.finish("buffered"))["got"] == [1]
+
+
+async def test_a_staged_copy_that_is_purged_as_its_run_stops_is_copied_again(move):
+    await move.start("Plain", "purged")
+    await move.until_listed(1)
+    assert (
+        await move.run(await just_before_stop(move, "purged", partial(move.client.handle("purged").purge, force=True)))
+        == 0
+    )
+    assert await move.state("purged") == ("TERMINATED", "RUNNING")
 
 
 async def test_an_activity_that_begins_as_its_run_stops_is_not_run_beside_itself(move):
@@ -339,6 +342,27 @@ async def test_what_cannot_move_is_listed_and_left_untouched(move, capsys):
         await move.run(await move.source("WorkflowId = 'working'"), running_activities=True, wait=0) == ExitCode.REFUSED
     )
     await move.new.get_async_activity_handle(workflow_id="working", run_id=None, activity_id="1").complete("done")
+
+
+async def test_a_run_that_waits_for_a_nexus_operation_stays(move, capsys):
+    target = {"worker": {"namespace": move.old.namespace, "task_queue": "handlers"}}
+    await move.old.operator_service.create_nexus_endpoint(
+        CreateNexusEndpointRequest(spec={"name": "billing", "target": target})
+    )
+    await move.start("Plain", "calling")
+
+    async def has_called():
+        operation = command("schedule_nexus_operation", endpoint="billing", service="bills", operation="send")
+        # Until Temporal knows the endpoint everywhere, it fails the task.
+        with contextlib.suppress(RPCError):
+            await answer(move.old, await take_task(move.old), operation)
+            return True
+
+    await eventually(has_called)
+    await move.until_listed(1)
+    assert await move.run() == ExitCode.REFUSED
+    assert "It waits for a Nexus operation" in capsys.readouterr().out
+    assert await move.state("calling") == ("RUNNING", None)
 
 
 async def test_of_two_engines_only_the_one_that_stopped_a_run_sets_it_going(move, server):
