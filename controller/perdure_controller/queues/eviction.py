@@ -1,20 +1,26 @@
 """Bounds the cache: passivates idle runs, evicts them once that is durable, and trims the events of the others."""
 
 import asyncio
+import functools
 import itertools
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
-from perdure_controller.machine import sessions
+from perdure_controller.machine import sessions, workflow_tasks
+from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun, Phase, Trigger, count_up_to
 from perdure_controller.shard.page_cache import PageCache
 from perdure_controller.shard.runs import Runs
+from perdure_protocol.util.units import SECOND
 
 TICK_SECONDS = 0.1
 _IDLE_SECONDS = 5
 _CLOSED_IDLE_SECONDS = 0.5
-# While the cache is over its capacity.
+# For as many of the least recently used runs as the cache has too many.
 _CROWDED_IDLE_SECONDS = 0.1
 _RUNS_PER_TURN = 250
+# A task queue is moving if one of its runs has got on within this time.
+_MOVING_SECONDS = 1
 
 
 class Evictor:
@@ -51,20 +57,32 @@ class Evictor:
 
     def _sweep(self) -> bool:
         """Returns whether more runs may be idle."""
-        now, idle = self._loop.time(), self._idle_seconds()
-        unused_since = now - min(idle, _CLOSED_IDLE_SECONDS)
-        oldest = itertools.takewhile(lambda cached: cached.used_at <= unused_since, self._cache.cached_runs)
-        ready = (
-            cached
-            for cached in oldest
-            if cached not in cached.workflow.changed
-            and not cached.workflow.committing
-            and (cached.run.close is not None or cached.used_at <= now - idle)
-        )
-        batch = list(itertools.islice(ready, _RUNS_PER_TURN))
-        for cached in batch:
-            self._evict_or_passivate(cached)
+        batch = list(itertools.islice(self._idle_runs(), _RUNS_PER_TURN))
+        moving_queues = functools.cache(self._moving_queues)
+        for cached, is_excess in batch:
+            may_stay = not (is_excess or cached.passivated) and workflow_tasks.is_waiting(cached.run)
+            if may_stay and _queue(cached.run) in moving_queues():
+                # Its turn is coming, and passivating it now would cost a snapshot, a load and two checkpoints.
+                self._cache.touch(cached)
+            else:
+                self._evict_or_passivate(cached)
         return len(batch) == _RUNS_PER_TURN
+
+    def _idle_runs(self) -> Iterator[tuple[CachedRun, bool]]:
+        """Each with whether the cache has no room for it."""
+        now, excess = self._loop.time(), len(self._cache.cached_runs) - self._runs.tuning.cached_runs
+        for place, cached in enumerate(self._cache.cached_runs):
+            idle, is_excess = now - cached.used_at, place < excess
+            if idle < (_CROWDED_IDLE_SECONDS if is_excess else min(_IDLE_SECONDS, _CLOSED_IDLE_SECONDS)):
+                return
+            is_due = is_excess or cached.run.close is not None or idle >= _IDLE_SECONDS
+            if is_due and cached not in cached.workflow.changed and not cached.workflow.committing:
+                yield cached, is_excess
+
+    def _moving_queues(self) -> set[tuple[str, str]]:
+        since = self._runs.clock.now() - _MOVING_SECONDS * SECOND
+        runs = (cached.run for cached in self._cache.cached_runs)
+        return {_queue(run) for run in runs if run.previous_started_event_id and run.changed_at > since}
 
     def _evict_or_passivate(self, cached: CachedRun) -> None:
         run, workflow = cached.run, cached.workflow
@@ -92,6 +110,10 @@ class Evictor:
         else:
             cached.advance_phase(Trigger.IDLE)
             self._runs.write(cached)
+
+
+def _queue(run: Run) -> tuple[str, str]:
+    return run.namespace, run.task_queue
 
 
 def _trim(cached: CachedRun) -> None:
