@@ -101,9 +101,10 @@ def _retry_when(
                 return None
             case ["attempt" | "attemptDuration" | "error", *_]:
                 return "retry.when has attempt, attemptDuration, error.message, error.type and error.exitCode"
-        if is_step:
-            return compiler.check_read(read)
-        return "a compensation's retry.when sees only attempt, attemptDuration and error"
+        if not is_step:
+            return "a compensation's retry.when sees only attempt, attemptDuration and error"
+        problem = compiler.check_read(read)
+        return problem and f"{problem}; retry.when also has attempt, attemptDuration and error"
 
     if retry is None or retry.when is None:
         return None

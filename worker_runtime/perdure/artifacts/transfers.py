@@ -145,7 +145,7 @@ def _copy(volume: Volume, path: Parts, upload: references.Upload) -> None:
 
 def _open_bucket(url: str, store: ObjectStore | None) -> tuple[ObjectStore, str]:
     if store and url.startswith(STORAGE_SCHEME):
-        return store, "/".join([KEPT_FOLDER, *parts_of(url.removeprefix(STORAGE_SCHEME))])
+        return store, "/".join([KEPT_FOLDER, *parts_of(url.removeprefix(STORAGE_SCHEME).lstrip("/"))])
     if not url.startswith(BUCKET_SCHEMES):
         raise ArtifactError(f"{url!r:.200} does not begin with {', '.join(BUCKET_SCHEMES)}")
     parts = urlsplit(url)

@@ -122,7 +122,10 @@ def _bucket(url: str, secret: str | None, path: str, compiler: TemplateCompiler)
         compiler.report(f"{path}.bucket", f"must begin with {', '.join(schemes)} or an expression")
     if secret and url.startswith(STORAGE_SCHEME):
         compiler.report(f"{path}.secret", f"is not for {STORAGE_SCHEME}, which uses the storage's own credentials")
-    return compiler.text(url, f"{path}.bucket")
+    compiled = compiler.text(url, f"{path}.bucket")
+    if isinstance(compiled, str) and ".." in compiled.split("/"):
+        compiler.report(f"{path}.bucket", "cannot have .. in its key")
+    return compiled
 
 
 def _web_url(url: str, unescaped: str, secret: str | None, path: str, compiler: TemplateCompiler) -> Text:

@@ -67,6 +67,7 @@ def spec(text):
         ("{name: a, set: 1, lock: {name: '${itme}'}}", "[0].lock.name", "no variable itme"),
         ("{name: a, set: 1, lock: {name: x, limit: 0}}", "[0].lock.limit", "from 1 to 1000"),
         ("{name: a, set: 1, lock: {name: x, limit: '2'}}", "[0].lock.limit", "a whole number"),
+        ("{name: a, sleep: 1s, retry: {when: '${lastRetry}'}}", "[0].retry.when", "also has attempt"),
         ("{name: a, set: 1, failWhen: broken}", "[0].failWhen", "must be one expression"),
         ("{name: a, set: 1, failWhen: '${steps.b.output}'}", "[0].failWhen", "no step 'b'"),
         ("{name: a, sleep: 1s, retry: {when: '${item}'}}", "[0].retry.when", "only inside a step that has forEach"),

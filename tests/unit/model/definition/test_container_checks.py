@@ -44,6 +44,7 @@ def problems_in(action, more=""):
         ("inputs: [{path: /a, git: '${input}', secret: s}]", "inputs[0].git: an expression chooses the host"),
         ("inputs: [{path: /a, bucket: 'file:///etc'}]", "inputs[0].bucket: must begin with s3://"),
         ("inputs: [{path: /a, bucket: 'storage://a', secret: s}]", "inputs[0].secret: is not for storage://"),
+        ("inputs: [{path: /a, bucket: 'storage://../a'}]", "inputs[0].bucket: cannot have .. in its key"),
         ("outputs: [{name: a, path: /a/}, {name: a, path: /b/}]", "outputs[1].name: another has the name a"),
         ("outputs: [{name: a, path: /a/, secret: s}]", "outputs[0].secret: goes with bucket"),
     ],
