@@ -26,6 +26,7 @@ from perdure_controller.api import (
     rerun,
     reset,
     standalone_activities,
+    standalone_operations,
     starts,
     streams,
     updates,
@@ -135,6 +136,7 @@ _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]]
     nexus_calls.REPEAT_CALLBACK: nexus.repeat_callback,
     **activity_control.HANDLERS,
     **standalone_activities.HANDLERS,
+    **standalone_operations.HANDLERS,
 }
 
 
@@ -204,6 +206,7 @@ class HistoryService:
             deployments,
             policies,
             endpoints,
+            self._endpoint_router,
             new_id,
             self._backpressure,
             claim_poll,

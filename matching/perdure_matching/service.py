@@ -185,7 +185,9 @@ class MatchingService:
         return roles.LastPoll(time=self._partition(name).statistics.last_poll_at)
 
     async def _list(self, request: ListTaskQueuesRequest) -> ListTaskQueuesResponse:
-        names = (partition.name for partition in self._partitions.values() if partition.statistics.pollers())
+        # Some SDKs poll a Nexus queue of their own, which users did not ask for.
+        polled = (each for each in self._partitions.values() if each.name.kind != NEXUS and each.statistics.pollers())
+        names = (partition.name for partition in polled)
         return ListTaskQueuesResponse(
             task_queues=(name.task_queue for name in names if name.namespace == request.namespace and not name.sticky)
         )

@@ -29,6 +29,8 @@ TYPE_NAMES: Mapping[int, str] = {
 }
 
 LABELS = "PerdureLabels"
+NEXUS_SERVICE = "PerdureNexusService"
+NEXUS_OPERATION = "PerdureNexusOperation"
 SCHEDULED_BY = "TemporalScheduledById"
 SCHEDULED_START = "TemporalScheduledStartTime"
 SCHEDULE_PAUSED = "TemporalSchedulePaused"
@@ -57,6 +59,8 @@ SYSTEM: Mapping[str, IndexedValueType.ValueType] = {
 # Set by SDKs and the engine, with no need to register them.
 PREDEFINED: Mapping[str, IndexedValueType.ValueType] = {
     LABELS: KEYWORD_LIST,
+    NEXUS_SERVICE: KEYWORD,
+    NEXUS_OPERATION: KEYWORD,
     SCHEDULED_BY: KEYWORD,
     SCHEDULED_START: DATETIME,
     SCHEDULE_PAUSED: BOOL,

@@ -6,6 +6,7 @@ Its workflow id is its own id with its kind's prefix, so it is stored, routed, l
 from typing import NamedTuple
 
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.search_attributes import NEXUS_OPERATION, NEXUS_SERVICE
 
 
 class StandaloneKind(NamedTuple):
@@ -13,6 +14,8 @@ class StandaloneKind(NamedTuple):
     # What its filters call the run's WorkflowId and WorkflowType.
     id_field: str
     type_field: str
+    # Other names in its filters, each with the field or the search attribute that holds it.
+    other_fields: tuple[tuple[str, str], ...] = ()
 
     def workflow_id(self, id: str) -> str:
         return self.id_prefix + id
@@ -22,7 +25,14 @@ class StandaloneKind(NamedTuple):
 
 
 ACTIVITY = StandaloneKind("perdure-activity:", "ActivityId", "ActivityType")
-STANDALONE_PREFIXES = (ACTIVITY.id_prefix,)
+# The type of an operation's run is SERVICE/OPERATION.
+OPERATION = StandaloneKind(
+    "perdure-nexus:",
+    "OperationId",
+    "WorkflowType",
+    (("Endpoint", "TaskQueue"), ("Service", NEXUS_SERVICE), ("Operation", NEXUS_OPERATION)),
+)
+STANDALONE_PREFIXES = (ACTIVITY.id_prefix, OPERATION.id_prefix)
 
 
 def check_not_standalone(workflow_id: str) -> None:

@@ -13,6 +13,7 @@ from perdure_protocol.calls import admin
 from perdure_protocol.proto.policy_pb2 import Policy
 from tests.simulation.nemesis import MAX_SKEW_SECONDS, Nemesis
 from tests.workload.audit import Audit, is_closed
+from tests.workload.nexus import listed_operations
 from tests.workload.scenarios import POLICY, SCENARIOS, Scenario, ask, expect, purge_run
 
 # Counted from the end of a fault phase, and far below an activity's timeout.
@@ -110,7 +111,9 @@ class Driver:
             async for activity in reader.activities.list("CloseTime IS NOT NULL"):
                 # This list does not give the number of events.
                 listed[activity.run_id] = stored.get(activity.run_id, 0)
-            counted = await reader.count() + await reader.activities.count()
+            operations = await listed_operations(reader)
+            listed |= {each.run_id: stored.get(each.run_id, 0) for each in operations if each.HasField("close_time")}
+            counted = await reader.count() + await reader.activities.count() + len(operations)
             return sorted(listed.items() ^ stored.items()) or counted - len(stored)
 
         for name in self._stored():

@@ -3,9 +3,10 @@
 import asyncio
 from collections import Counter
 
-from temporalio.api.enums.v1 import EventType
+from temporalio.api.enums.v1 import EventType, NexusOperationExecutionStatus
 
-from perdure_protocol.standalone import ACTIVITY
+from perdure_protocol.standalone import ACTIVITY, OPERATION
+from tests.workload.nexus import listed_operations
 from tests.workload.scenarios import expect
 
 _CLOSE_STATUSES = {
@@ -108,6 +109,10 @@ class Audit:
             # This list does not give the number of events.
             _, _, length = self.runs.get(activity.run_id, (None, None, 0))
             listed[activity.run_id] = (ACTIVITY.workflow_id(activity.id), activity.status, length)
+        for operation in await listed_operations(client):
+            _, _, length = self.runs.get(operation.run_id, (None, None, 0))
+            status = NexusOperationExecutionStatus.Name(operation.status).partition("_STATUS_")[2].lower()
+            listed[operation.run_id] = (OPERATION.workflow_id(operation.operation_id), status, length)
         return [
             *((run_id, listed.get(run_id)) for run_id, truth in self.runs.items() if listed.get(run_id) != truth),
             *((run_id, listed[run_id]) for run_id in deleted if run_id in listed),

@@ -17,6 +17,11 @@ from tests.support.temporal_messages import attributes, command, complete_workfl
 _ENDINGS = {f"NexusOperation{how}": how for how in ("Completed", "Failed", "Canceled", "TimedOut")}
 
 
+async def listed_operations(client):
+    request = nexus.LIST.request(namespace=client.namespace)
+    return [each async for page in client.connection.pages(nexus.LIST, request) for each in page.operations]
+
+
 class NexusWorker:
     """Its workflow calls each operation in its input, and returns their outcomes.
 

@@ -13,10 +13,10 @@ from temporalio.api.common.v1 import WorkflowExecution
 import perdure
 from perdure_operator.reconcilers.start_request import json_payloads
 from perdure_protocol import calls
-from perdure_protocol.calls import admin
+from perdure_protocol.calls import admin, nexus
 from perdure_protocol.proto.policy_pb2 import ConcurrencyLimit, Policy
 from perdure_protocol.search_attributes import LABELS
-from perdure_protocol.standalone import ACTIVITY
+from perdure_protocol.standalone import ACTIVITY, OPERATION
 from tests.workload import workflows
 from tests.workload.nexus import NexusWorker
 
@@ -492,6 +492,29 @@ async def nexus_callbacks(scenario):
         expect(await caller.result(), [["only"], ["only"]], "The results that the callbacks carried")
 
 
+async def standalone_operation(scenario):
+    operation, outcome = scenario.random.choice(
+        [
+            ({"value": 7, "failures": 1}, b"7"),
+            ({"workflow": "retried", "arguments": [1]}, b"2"),
+            ({"workflow": "waiter", "arguments": [0, scenario.seconds()], "cancel": True}, "operation canceled"),
+        ]
+    )
+    client, worker = scenario.client, NexusWorker(scenario.client, scenario.id, QUEUE)
+    call = {"endpoint": worker.endpoint, "service": "service", "operation": "operation"}
+    async with worker.serving():
+        (argument,) = json_payloads([operation]).payloads
+        started = await ask(client, nexus.START, operation_id=scenario.id, request_id="once", input=argument, **call)
+        scenario.runs[started.run_id] = OPERATION.workflow_id(scenario.id)
+        if "cancel" in operation:
+            await scenario.pause()
+            await ask(client, nexus.CANCEL, operation_id=scenario.id)
+        while not (ended := await ask(client, nexus.POLL, operation_id=scenario.id)).run_id:
+            pass
+    scenario.runs.update(worker.started)
+    expect(ended.failure.message or ended.result.data, outcome, "The operation's outcome")
+
+
 @contextlib.asynccontextmanager
 async def _nexus_caller(scenario, operations):
     worker = NexusWorker(scenario.client, scenario.id, QUEUE)
@@ -582,6 +605,7 @@ SCENARIOS = [
     streams,
     nexus_operations,
     nexus_callbacks,
+    standalone_operation,
     paused_activity,
     standalone_activities,
 ]

@@ -10,6 +10,7 @@ from perdure_cluster.registry.namespaces import NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
 from perdure_controller.machine import workflow_start
 from perdure_controller.shard.backpressure import Backpressure
+from perdure_controller.shard.endpoint_router import EndpointRouter
 from perdure_controller.shard.event_reader import EventReader
 from perdure_controller.shard.purger import Purger
 from perdure_controller.shard.runs import Runs
@@ -33,6 +34,7 @@ class HandlerContext:
     deployments: DeploymentRegistry
     policies: PolicyRegistry
     endpoints: EndpointRegistry
+    endpoint_router: EndpointRouter
     new_id: Callable[[], str]
     backpressure: Backpressure
     # None if Matching runs in another process.

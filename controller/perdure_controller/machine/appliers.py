@@ -110,7 +110,8 @@ def _closed(run: Run, event: HistoryEvent) -> None:
     run.activity_ids.clear()
     run.timers.clear()
     run.timer_ids.clear()
-    run.operations.clear()
+    if run.operations:
+        _abandon_operations(run)
     run.effects.summary = True
     for id, child in run.children.items():
         if child.options.parent_close_policy == ParentClosePolicy.PARENT_CLOSE_POLICY_ABANDON:
@@ -295,6 +296,14 @@ def _operation_closed(run: Run, event: HistoryEvent) -> None:
     if operation := run.operations.pop(attributes_of(event).scheduled_event_id, None):
         for earlier in operation.history:
             run.outbox.pop(earlier.event_id, None)
+
+
+def _abandon_operations(run: Run) -> None:
+    """A call of the system endpoint is still sent, as a signal is. No callback is asked for again."""
+    for operation in run.operations.values():
+        if operation.started:
+            run.outbox.pop(operation.started.event_id, None)
+    run.operations.clear()
 
 
 @_on("UPSERT_WORKFLOW_SEARCH_ATTRIBUTES")

@@ -9,7 +9,7 @@ from temporalio.api.common.v1 import Callback
 from temporalio.api.enums.v1 import EventType, RetryState
 from temporalio.api.history.v1 import HistoryEvent
 
-from perdure_controller.machine.state import Run, callback_key
+from perdure_controller.machine.state import Run, callback_key, callback_number
 from perdure_protocol.callback_tokens import check_callbacks, token_of
 
 # In place of an update id, for the callbacks that wait for the workflow itself.
@@ -41,6 +41,10 @@ def due(run: Run, event: HistoryEvent) -> list[tuple[str, Callback]]:
     else:
         ended = []
     return [(id, callback) for id in ended for callback in run.callbacks.get(id, ())]
+
+
+def at_key(run: Run, key: int) -> tuple[str, Callback]:
+    return due(run, run.outbox[key])[callback_number(key)]
 
 
 def have_been_due(run: Run, update_id: str) -> bool:

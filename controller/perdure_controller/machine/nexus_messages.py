@@ -1,5 +1,7 @@
 """The outbox's messages for Nexus: completion callbacks, requests to repeat one, and calls of the system endpoint."""
 
+from typing import Any
+
 from google.protobuf.message import DecodeError
 from temporalio.api.command.v1 import ScheduleNexusOperationCommandAttributes
 from temporalio.api.common.v1 import Callback, Payload
@@ -11,7 +13,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import callbacks, nexus_failures, nexus_operations, nexus_tasks, updates
 from perdure_controller.machine.appliers import attributes_of
-from perdure_controller.machine.state import Run, callback_number, is_callback_key
+from perdure_controller.machine.state import Run, is_callback_key
 from perdure_protocol import callback_tokens, links
 from perdure_protocol.conversions import convert, serialize
 from perdure_protocol.errors import CallError, InvalidArgument
@@ -30,15 +32,19 @@ def is_nexus(key: int, event: HistoryEvent) -> bool:
 
 
 def target(run: Run, key: int) -> tuple[str, str]:
-    found = message(run, key)
-    address = found.token if isinstance(found, CompleteNexusOperationRequest) else found
+    address: Any
+    if is_callback_key(key):
+        _, callback = callbacks.at_key(run, key)
+        address = callback_tokens.token_of(callback)
+    else:
+        address = message(run, key)
     return address.namespace, address.workflow_id
 
 
 def message(run: Run, key: int) -> Message:
     event = run.outbox[key]
     if is_callback_key(key):
-        return completion(run, event, *callbacks.due(run, event)[callback_number(key)])
+        return completion(run, event, *callbacks.at_key(run, key))
     options = attributes_of(event)
     if event.event_type == _STARTED:
         backing = links.backing_workflow(event)

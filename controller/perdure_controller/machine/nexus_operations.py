@@ -15,11 +15,20 @@ from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.failure.v1 import Failure, NexusOperationFailureInfo, TimeoutFailureInfo
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import appliers, history, nexus_failures, retries, workflow_start, workflow_tasks
+from perdure_controller.machine import (
+    appliers,
+    history,
+    nexus_failures,
+    retries,
+    standalone_close,
+    workflow_start,
+    workflow_tasks,
+)
 from perdure_controller.machine.facts import Event
 from perdure_controller.machine.record_format import OperationProgress
 from perdure_controller.machine.state import OperationState, Run
 from perdure_protocol import limits
+from perdure_protocol.calls.nexus import operation_name
 from perdure_protocol.conversions import convert, duration, duration_ns, nanos, serialize
 from perdure_protocol.errors import InvalidArgument, NotFound
 from perdure_protocol.proto.roles_pb2 import TaskToken
@@ -101,7 +110,7 @@ def route(run: Run, operation: OperationState) -> None:
         message = f"The Nexus endpoint {options.endpoint} does not exist."
         fail_task(run, operation, nexus_failures.handler_error("UNAVAILABLE", message))
         return
-    target, name = endpoint.spec.target.worker, f"{options.service}/{options.operation}"
+    target, name = endpoint.spec.target.worker, operation_name(options)
     if not run.endpoints.allows(run.namespace, target.namespace, name):
         message = f"No WorkflowAccessPolicy behind the endpoint {options.endpoint} lets {run.namespace} call {name}."
         fail_task(run, operation, nexus_failures.handler_error("UNAUTHORIZED", message))
@@ -285,7 +294,12 @@ def _notify(run: Run, attributes: Message, links: Iterable[Link] = ()) -> events
     """As `workflow_tasks.notify`, but the event has its links by the time that it is applied."""
     event = history.new_event(run, attributes)
     event.links.extend(links)
+    if run.is_standalone:
+        standalone_close.keep_last_state(run)
     workflow_tasks.add_external(run, Event(event))
     appliers.apply_event(run, event)
-    workflow_tasks.ensure_scheduled(run)
+    if not run.is_standalone:
+        workflow_tasks.ensure_scheduled(run)
+    elif not run.operations:
+        standalone_close.close_with_operation(run, attributes)
     return event

@@ -8,7 +8,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.machine import history_limits, nexus_failures, nexus_operations
 from perdure_controller.machine.state import OperationState, Run
-from perdure_protocol import callback_tokens, links
+from perdure_protocol import callback_tokens, links, standalone
 from perdure_protocol.conversions import convert, duration_ns, timestamp
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.proto.nexus_pb2 import CallbackToken, CompleteNexusOperationRequest
@@ -16,7 +16,7 @@ from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.validation import check_size, trim_causes
 
 _MAX_OPERATION_TOKEN_LENGTH = 4096
-_NULL = Payload(metadata={"encoding": b"binary/null"})
+NULL = Payload(metadata={"encoding": b"binary/null"})
 
 
 def poll_response(run: Run, operation: OperationState, callback_key: bytes) -> api.PollNexusTaskQueueResponse:
@@ -45,6 +45,9 @@ def poll_response(run: Run, operation: OperationState, callback_key: bytes) -> a
 
 
 def link_to(run: Run, scheduled_event_id: int) -> Link:
+    if run.is_standalone:
+        id = standalone.OPERATION.id_of(run.workflow_id)
+        return Link(nexus_operation=Link.NexusOperation(namespace=run.namespace, operation_id=id, run_id=run.run_id))
     scheduled = EventType.EVENT_TYPE_NEXUS_OPERATION_SCHEDULED
     return links.event_link(run.namespace, run.workflow_id, run.run_id, scheduled, scheduled_event_id)
 
@@ -78,7 +81,9 @@ def record_response(run: Run, operation: OperationState, response: nexus.Respons
 
 def record_handler_error(run: Run, operation: OperationState, request: api.RespondNexusTaskFailedRequest) -> None:
     failure = request.failure if request.HasField("failure") else nexus_failures.from_handler_error(request.error)
-    if _accept(run, operation, failure):
+    trim_causes(failure)
+    # A failure that is retried is shortened, and adds nothing to the history.
+    if nexus_failures.is_retryable(failure) or _accept(run, operation, failure):
         nexus_operations.fail_task(run, operation, failure)
 
 
@@ -112,7 +117,7 @@ def _start_request(run: Run, operation: OperationState, callback_key: bytes) -> 
     return convert(
         options,
         nexus.StartOperationRequest,
-        payload=options.input if options.HasField("input") else _NULL,
+        payload=options.input if options.HasField("input") else NULL,
         callback=callback_tokens.CALLBACK_URL,
         callback_header=callback_tokens.signed_header(token, callback_key),
         links=[links.to_url(link_to(run, operation.id))],

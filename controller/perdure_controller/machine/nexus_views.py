@@ -8,7 +8,7 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflow import v1 as info
 
 from perdure_controller.machine import callbacks
-from perdure_controller.machine.state import OperationState, Run, callback_number, is_callback_key
+from perdure_controller.machine.state import OperationState, Run, is_callback_key
 from perdure_protocol.conversions import convert, optional_timestamp, timestamp
 
 
@@ -27,24 +27,19 @@ def pending_operation(operation: OperationState) -> info.PendingNexusOperationIn
 
 
 def callback_infos(run: Run) -> Iterator[info.CallbackInfo]:
-    unsent = _unsent_callbacks(run)
-    for id, held in sorted(run.callbacks.items()):
+    unsent = {id(callbacks.at_key(run, key)[1]) for key in run.outbox if is_callback_key(key)}
+    for update_id, held in sorted(run.callbacks.items()):
         trigger = info.CallbackInfo.Trigger()
-        if id == callbacks.WORKFLOW:
+        if update_id == callbacks.WORKFLOW:
             trigger.workflow_closed.SetInParent()
         else:
-            trigger.update_workflow_execution_completed.update_id = id
-        was_due = callbacks.have_been_due(run, id)
+            trigger.update_workflow_execution_completed.update_id = update_id
+        was_due = callbacks.have_been_due(run, update_id)
         for callback in held:
-            state = "SCHEDULED" if (id, callback) in unsent else "SUCCEEDED" if was_due else "STANDBY"
+            state = "SCHEDULED" if id(callback) in unsent else "SUCCEEDED" if was_due else "STANDBY"
             yield info.CallbackInfo(
                 callback=callback, trigger=trigger, state=CallbackState.Value(f"CALLBACK_STATE_{state}")
             )
-
-
-def _unsent_callbacks(run: Run) -> list[tuple[str, Any]]:
-    entries = run.outbox.items()
-    return [callbacks.due(run, event)[callback_number(key)] for key, event in entries if is_callback_key(key)]
 
 
 def _cancellation(operation: OperationState) -> info.NexusOperationCancellationInfo | None:

@@ -1,4 +1,4 @@
-"""A standalone activity's run closes in the transition that closes its activity, with the same outcome."""
+"""A standalone run closes in the transition that closes its activity or its Nexus operation, with the same outcome."""
 
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payloads
@@ -15,6 +15,21 @@ def keep_last_state(run: Run) -> None:
     """A closed run has no pending activity, and yet the activity can still be described."""
     for activity in run.activities.values():
         run.progress.standalone_activity.last_state.CopyFrom(pending_activities.describe(activity))
+    for operation in run.operations.values():
+        if operation.started is None:
+            run.progress.standalone_operation_attempts = operation.progress.attempt
+
+
+def close_with_operation(run: Run, ending: Message) -> None:
+    """A result is stored once, in the operation's own event."""
+    close: Message = events.WorkflowExecutionCompletedEventAttributes()
+    if isinstance(ending, events.NexusOperationFailedEventAttributes):
+        close = events.WorkflowExecutionFailedEventAttributes(failure=ending.failure.cause)
+    elif isinstance(ending, events.NexusOperationCanceledEventAttributes):
+        close = events.WorkflowExecutionCanceledEventAttributes()
+    elif isinstance(ending, events.NexusOperationTimedOutEventAttributes):
+        close = events.WorkflowExecutionTimedOutEventAttributes()
+    history.append(run, close)
 
 
 def close_with_activity(run: Run, outcome: ActivityCompleted | Event) -> None:

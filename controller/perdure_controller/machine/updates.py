@@ -14,6 +14,7 @@ from perdure_controller.machine import history, history_limits, workflow_tasks
 from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import AdmittedUpdate, Run
 from perdure_protocol import limits
+from perdure_protocol.callback_tokens import check_callbacks
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from perdure_protocol.validation import check_size, trim_causes
 
@@ -82,8 +83,10 @@ def check(run: Run, message: UpdateMessage, stages: dict[str, type]) -> None:
     expected = Acceptance if isinstance(body, Response) else None
     if last is not expected:
         raise InvalidArgument(f"A {type(body).__name__} of update {id} is out of order.")
-    if isinstance(body, Acceptance) and not (progress or id in run.admitted or body.HasField("accepted_request")):
-        raise InvalidArgument(f"Update {id} was not sent to this workflow.")
+    if isinstance(body, Acceptance) and not (progress or id in run.admitted):
+        if not body.HasField("accepted_request"):
+            raise InvalidArgument(f"Update {id} was not sent to this workflow.")
+        check_callbacks(body.accepted_request.completion_callbacks)
     stages[id] = type(body)
 
 

@@ -151,6 +151,7 @@ class Progress(_message.Message):
     STAGING_FIELD_NUMBER: _builtins.int
     IMPORTED_START_FIELD_NUMBER: _builtins.int
     STANDALONE_ACTIVITY_FIELD_NUMBER: _builtins.int
+    STANDALONE_OPERATION_ATTEMPTS_FIELD_NUMBER: _builtins.int
     format_1_transitions: _builtins.int
     """These three change in every record, which now holds them itself."""
     format_1_time: _builtins.int
@@ -171,6 +172,8 @@ class Progress(_message.Message):
     """The size of the signals that earlier runs hold for it, and that it has not read."""
     imported_start: _builtins.int
     """When an imported run began. Its id, unlike those that Perdure makes, may not say."""
+    standalone_operation_attempts: _builtins.int
+    """How many attempts it took to start a standalone Nexus operation, once they are over."""
     @_builtins.property
     def purge(self) -> Global___Purge:
         """Present once the run is to be removed."""
@@ -228,10 +231,11 @@ class Progress(_message.Message):
         staging: Global___Staging | None = ...,
         imported_start: _builtins.int = ...,
         standalone_activity: Global___StandaloneActivity | None = ...,
+        standalone_operation_attempts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "purge", b"purge", "staging", b"staging", "standalone_activity", b"standalone_activity", "task_failure", b"task_failure", "versioning", b"versioning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "imported_start", b"imported_start", "items", b"items", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "staging", b"staging", "standalone_activity", b"standalone_activity", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_bytes", b"backlog_bytes", "branch_ancestors", b"branch_ancestors", "close_attempted", b"close_attempted", "exported_requests", b"exported_requests", "exported_updates", b"exported_updates", "first_task_at", b"first_task_at", "format_1_previous_started_event_id", b"format_1_previous_started_event_id", "format_1_time", b"format_1_time", "format_1_transitions", b"format_1_transitions", "imported_start", b"imported_start", "items", b"items", "lenders", b"lenders", "omitted_warnings", b"omitted_warnings", "permits", b"permits", "purge", b"purge", "reset_run_id", b"reset_run_id", "staging", b"staging", "standalone_activity", b"standalone_activity", "standalone_operation_attempts", b"standalone_operation_attempts", "sticky_queue", b"sticky_queue", "sticky_timeout", b"sticky_timeout", "task_failure", b"task_failure", "times_out_at", b"times_out_at", "versioning", b"versioning", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -170,6 +170,7 @@ async def test_every_call_of_a_client_has_been_considered(harness, client):
         CountSchedules ListWorkers CountWorkers DescribeWorker GetNexusEndpoint ListNexusEndpoints
     """
     filtered += " ListActivityExecutions CountActivityExecutions"
+    filtered += " ListNexusOperationExecutions CountNexusOperationExecutions"
     unchecked = {
         call.name
         for call in harness.server.frontend.calls()

@@ -6,8 +6,8 @@ import pytest
 from temporalio import nexus, workflow
 from temporalio.api.enums.v1 import CallbackState
 from temporalio.api.operatorservice import v1 as operator
-from temporalio.client import Client
-from temporalio.exceptions import CancelledError
+from temporalio.client import Client, NexusOperationFailureError
+from temporalio.exceptions import CancelledError, NexusOperationAlreadyStartedError
 
 import perdure
 from perdure_protocol.proto.nexus_pb2 import CallbackToken
@@ -147,3 +147,29 @@ async def test_endpoints_are_checked_listed_and_changed_by_version(user):
     await service.delete_nexus_endpoint(operator.DeleteNexusEndpointRequest(id=second.id, version=1))
     with refused("NOT_FOUND"):
         await service.get_nexus_endpoint(operator.GetNexusEndpointRequest(id=second.id))
+
+
+async def test_a_client_calls_operations_with_no_workflow(user, bank):
+    client = user.client.create_nexus_client(service="Accounts", endpoint="bank")
+    async with bank.worker(Approval, nexus_service_handlers=[Accounts()]):
+        assert await client.execute_operation("approve", "loan", id="granted", result_type=str) == "granted"
+        waiting = await client.start_operation("approve", "mortgage", id="waiting")
+        with pytest.raises(NexusOperationAlreadyStartedError):
+            await client.start_operation("approve", "another", id="waiting")
+        await waiting.cancel(reason="Too slow")
+        with pytest.raises(NexusOperationFailureError) as failure:
+            await waiting.result()
+        assert isinstance(failure.value.cause, CancelledError)
+    described = await waiting.describe()
+    assert (described.operation, described.status.name) == ("approve", "CANCELED")
+    assert described.cancellation_info.reason == "Too slow"
+    with pytest.raises(NexusOperationFailureError) as failure:
+        await client.execute_operation("close", "Ada", id="denied")
+    assert failure.value.cause.type == nexusrpc.HandlerErrorType.UNAUTHORIZED
+
+    async def is_listed():
+        query = "Endpoint = 'bank' AND Operation = 'approve' AND CloseTime IS NOT NULL"
+        return {each.operation_id async for each in user.client.list_nexus_operations(query)} == {"granted", "waiting"}
+
+    await eventually(is_listed)
+    assert (await user.client.count_workflows()).count == (await bank.client.count_nexus_operations()).count == 0

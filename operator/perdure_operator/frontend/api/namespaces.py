@@ -112,6 +112,8 @@ def _description(namespace: Namespace) -> api.DescribeNamespaceResponse:
             async_update=True,
             worker_heartbeats=True,
             standalone_activities=True,
+            standalone_nexus_operation=True,
+            workflow_update_callbacks=True,
             standalone_activity_start_delay=True,
             standalone_activity_operator_commands=True,
             worker_poll_complete_on_shutdown=sdk is None or sdk.ends_its_polls,

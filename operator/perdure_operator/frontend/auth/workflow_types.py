@@ -10,7 +10,7 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_protocol import calls
-from perdure_protocol.calls import activities, admin, batches, schedules
+from perdure_protocol.calls import activities, admin, batches, nexus, schedules
 from perdure_protocol.conversions import parse_token
 from perdure_protocol.endpoint import Call, Caller, Endpoint
 from perdure_protocol.errors import NotFound, PermissionDenied
@@ -46,6 +46,10 @@ class WorkflowTypeAuthorizer:
                     raise self._denied("start a standalone activity, which could do any workflow's work")
             case ("activity", operations):
                 return await self._call_on_run(call, request, operations, activities.workflow_id_of(request))
+            case ("operation", operations) if call is nexus.START:
+                self._require(operations, nexus.operation_name(request))
+            case ("operation", operations):
+                return await self._call_on_run(call, request, operations, nexus.workflow_id_of(request))
             case ("start", operations) if call is calls.UPDATE_WITH_START:
                 for first in request.operations[:1]:
                     await self._check_start(first.start_workflow, operations)

@@ -123,6 +123,7 @@ class _Compiler:
         self._conditions = 0
         self._id_prefix = standalone.id_prefix if standalone else ""
         self._aliases = {standalone.id_field: "WorkflowId", standalone.type_field: "WorkflowType"} if standalone else {}
+        self._aliases.update(standalone.other_fields if standalone else ())
 
     def field(self, token: "Token") -> _Field:
         written = token.strip("`")

@@ -1,4 +1,4 @@
-"""The calls that list and count runs: workflows, or standalone activities."""
+"""The calls that list and count runs: workflows, standalone activities or standalone Nexus operations."""
 
 import dataclasses
 from typing import Any, Protocol
@@ -18,13 +18,13 @@ from perdure_operator.frontend.visibility.filters import Filter, compile_filter
 from perdure_operator.frontend.visibility.read_model import ReadModel
 from perdure_operator.frontend.visibility.syntax import invalid
 from perdure_protocol import calls
-from perdure_protocol.calls import activities
+from perdure_protocol.calls import activities, nexus
 from perdure_protocol.conversions import convert, nanos
 from perdure_protocol.endpoint import Caller, Handlers, caller
 from perdure_protocol.policy_rules import PolicyRules
 from perdure_protocol.search_attributes import KEYWORD, payload_of
-from perdure_protocol.standalone import ACTIVITY, STANDALONE_PREFIXES, StandaloneKind
-from perdure_protocol.summaries import as_activity, with_implied_fields
+from perdure_protocol.standalone import ACTIVITY, OPERATION, STANDALONE_PREFIXES, StandaloneKind
+from perdure_protocol.summaries import as_activity, as_operation, with_implied_fields
 
 _HAS_PREFIX = "(WorkflowId >= ? AND WorkflowId < ?)"
 
@@ -62,6 +62,8 @@ class VisibilityService:
         handlers.add(calls.LIST_CLOSED, self._list_closed)
         handlers.add(activities.LIST, self._list_activities)
         handlers.add(activities.COUNT, self._count_activities)
+        handlers.add(nexus.LIST, self._list_operations)
+        handlers.add(nexus.COUNT, self._count_operations)
 
     async def close(self) -> None:
         if self._model:
@@ -103,6 +105,18 @@ class VisibilityService:
         self, request: api.CountActivityExecutionsRequest
     ) -> api.CountActivityExecutionsResponse:
         await self.count(request, ACTIVITY, response := api.CountActivityExecutionsResponse())
+        return response
+
+    async def _list_operations(
+        self, request: api.ListNexusOperationExecutionsRequest
+    ) -> api.ListNexusOperationExecutionsResponse:
+        summaries, token = await self.page(request, OPERATION)
+        return api.ListNexusOperationExecutionsResponse(operations=map(as_operation, summaries), next_page_token=token)
+
+    async def _count_operations(
+        self, request: api.CountNexusOperationExecutionsRequest
+    ) -> api.CountNexusOperationExecutionsResponse:
+        await self.count(request, OPERATION, response := api.CountNexusOperationExecutionsResponse())
         return response
 
     async def _list_open(
