@@ -64,7 +64,8 @@ class Proof:
             source_workers = await stack.enter_async_context(contextlib.AsyncExitStack())
             await source_workers.enter_async_context(workflows.worker(self.source, self.on_source))
             await for_each(each_of(self.roots), self._start, _AT_ONCE)
-            await eventually(self._are_under_way, _PATIENCE, "the runs to get under way")
+            for id in self.ids:
+                await self._until_under_way(id)
             self.say(f"{len(self.ids):,} runs are open on Temporal.")
             flow = asyncio.gather(*(self._send_signals() for _ in range(_AT_ONCE)))
             stack.callback(flow.cancel)
@@ -87,23 +88,22 @@ class Proof:
 
     async def _start(self, id):
         kind = id.partition("-")[0]
-        arguments = {"Sleeper": [self.sleep_seconds], "Relay": [[]], "Parent": [self.policies]}.get(kind, [])
+        wait = self.sleep_seconds
+        arguments = {"Sleeper": [wait], "Retrying": [wait], "Relay": [[]], "Parent": [self.policies]}.get(kind, [])
         options = {
             "SecondTry": {"retry_policy": RetryPolicy(initial_interval=timedelta(seconds=0.1))},
-            "Delayed": {"start_delay": timedelta(seconds=self.sleep_seconds)},
+            "Delayed": {"start_delay": timedelta(seconds=wait)},
         }.get(kind, {})
         name = "Plain" if kind == "Delayed" else kind
         handle = await self.source.start_workflow(name, args=arguments, id=id, task_queue=QUEUE, **options)
         if kind == "Updated":
             await handle.start_update("hold", id="held", wait_for_stage=WorkflowUpdateStage.ACCEPTED)
 
-    def _are_under_way(self):
-        return all(
-            id in self.on_source.attempted if id.startswith(("Retrying", "Awaiting")) else (id, "first") in performed
-            for performed in [self.on_source.performed]
-            for id in self.ids
-            if id.startswith(("Retrying", "Awaiting", "Plain", "SecondTry", "Parent"))
-        )
+    async def _until_under_way(self, id):
+        if id.startswith(("Retrying", "Awaiting")):
+            await eventually(lambda: id in self.on_source.attempted, _PATIENCE, f"an attempt of {id}")
+        elif id.startswith(("Plain", "SecondTry", "Parent")):
+            await eventually(lambda: (id, "first") in self.on_source.performed, _PATIENCE, f"the first step of {id}")
 
     async def _send_signals(self):
         """As a caller that tries Temporal first, and Perdure once the run has gone from there."""

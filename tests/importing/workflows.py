@@ -103,8 +103,8 @@ class Sleeper(Listener):
 @workflow.defn
 class Retrying(Listener):
     @workflow.run
-    async def run(self):
-        policy = RetryPolicy(initial_interval=timedelta(seconds=5), backoff_coefficient=1)
+    async def run(self, seconds: float):
+        policy = RetryPolicy(initial_interval=timedelta(seconds=seconds), backoff_coefficient=1)
         attempts = await workflow.execute_activity("stubborn", retry_policy=policy, **_STEP)
         return await self.until_finish(attempts=attempts)
 

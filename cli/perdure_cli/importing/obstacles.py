@@ -36,7 +36,7 @@ def check_movable(source: Source, run: Run) -> None:
 
 
 def _why_not(source: Source, run: Run) -> str:
-    description, info = run.description, run.info
+    info = run.info
     if info.parent_namespace_id not in ("", source.namespace_id):
         return "Its parent is in another namespace."
     if reason := nexus_tie(run):
@@ -45,8 +45,6 @@ def _why_not(source: Source, run: Run) -> str:
         return "It is versioned by the deprecated build id rules, which Perdure lacks."
     if info.versioning_info.behavior and not info.versioning_info.deployment_version.build_id:
         return "It is versioned by a preview of worker deployments, which Perdure lacks."
-    if any(activity.paused for activity in description.pending_activities):
-        return "One of its activities is paused."
     return ""
 
 

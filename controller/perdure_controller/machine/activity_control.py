@@ -19,7 +19,7 @@ from perdure_protocol.conversions import convert
 from perdure_protocol.errors import InvalidArgument, Unimplemented
 
 _KEPT_REQUESTS = 16
-_CHANGEABLE = (
+CHANGEABLE = (
     "task_queue.name",
     *(f"{name}_timeout" for name in ("schedule_to_close", "schedule_to_start", "start_to_close", "heartbeat")),
     "priority",
@@ -80,8 +80,8 @@ def checked_mask(paths: Iterable[str]) -> FieldMask:
     for path in mask.paths:
         if path == "start_delay":
             raise Unimplemented("Perdure cannot change an activity's start_delay.")
-        if path not in _CHANGEABLE:
-            raise InvalidArgument(f"The option {path[:100]} cannot be changed. These can: {', '.join(_CHANGEABLE)}.")
+        if path not in CHANGEABLE:
+            raise InvalidArgument(f"The option {path[:100]} cannot be changed. These can: {', '.join(CHANGEABLE)}.")
     return mask
 
 

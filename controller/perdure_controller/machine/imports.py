@@ -4,8 +4,11 @@ A staged run only gathers events. It has no workflow task, starts no activity, f
 refuses every request, since its source may still be adding to the history.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
+from google.protobuf.field_mask_pb2 import FieldMask
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.common.v1 import Callback, SearchAttributes
@@ -17,6 +20,7 @@ from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
 from perdure_controller.machine import (
     activities,
+    activity_control,
     cross_namespace,
     history,
     history_limits,
@@ -33,7 +37,7 @@ from perdure_controller.machine.record_format import WorkflowTask
 from perdure_controller.machine.state import ActivityState, Run, is_close_policy_key
 from perdure_protocol import search_attributes
 from perdure_protocol.conversions import duration_ns, nanos, serialize
-from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.errors import InvalidArgument, Unimplemented
 from perdure_protocol.proto.imports_pb2 import FinishImport, SourceRun
 from perdure_protocol.signal_backlog import BACKLOG_HEADER
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, trim_causes
@@ -63,6 +67,7 @@ _NOT_RUNNING = (
     PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED,
     PendingActivityState.PENDING_ACTIVITY_STATE_PAUSED,
 )
+_CHANGEABLE_OPTIONS = [path for path in activity_control.CHANGEABLE if path not in ("priority", "retry_policy")]
 # The year 2116. Sums of times and durations then stay within 64 bits.
 _MAX_TIME = 1 << 62
 
@@ -227,6 +232,7 @@ def finish(run: Run, request: FinishImport) -> None:
         workflow_tasks.ensure_scheduled(run)
     for pending in description.pending_activities:
         if activity := run.activities.get(run.activity_ids.get(pending.activity_id, 0)):
+            _restore_options(run, activity, pending)
             _restore_attempts(run, activity, pending)
     run.offer_tasks_again()
 
@@ -253,6 +259,19 @@ def _restore_timeout(run: Run, description: DescribeWorkflowExecutionResponse) -
     else:
         begins_at = run.progress.imported_start + duration_ns(run.options.first_workflow_task_backoff)
         workflow_start.set_timeout(run, begins_at, nanos(run.options.workflow_execution_expiration_time))
+
+
+def _restore_options(run: Run, activity: ActivityState, pending: PendingActivityInfo) -> None:
+    """A caller may have changed them on the source, which adds no event."""
+    if not pending.HasField("activity_options"):
+        return
+    now, scheduled = pending.activity_options, activity.options
+    changed = [path for path in _CHANGEABLE_OPTIONS if attrgetter(path)(now) != attrgetter(path)(scheduled)]
+    if changed:
+        # Options that Perdure would refuse leave the activity with those that it was scheduled with.
+        with contextlib.suppress(InvalidArgument, Unimplemented):
+            options = activity_control.merged_options(run, activity, now, FieldMask(paths=changed))
+            activity_control.set_options(run, activity, options)
 
 
 def is_running(pending: PendingActivityInfo) -> bool:
@@ -283,3 +302,5 @@ def _restore_attempts(run: Run, activity: ActivityState, pending: PendingActivit
         activities.confirm_canceled(run, activity, None, "")
     else:
         progress.backing_off = progress.attempt > 1 and progress.scheduled_at > run.now
+    if pending.paused and activity.id in run.activities:
+        activity_control.pause(run, activity, pending.pause_info.manual.identity, pending.pause_info.manual.reason)

@@ -222,6 +222,33 @@ async def test_an_activity_that_begins_as_its_run_stops_is_not_run_beside_itself
     assert attempt.attempt == 2
 
 
+async def test_an_activity_keeps_its_pause_and_its_changed_options(move):
+    await move.start("Plain", "tended")
+    commands = activity("paused"), activity("changed", retry_policy={"non_retryable_error_types": ["Fatal"]})
+    await answer(move.old, await take_task(move.old), *commands)
+    service, named = (
+        move.old.workflow_service,
+        {"namespace": move.old.namespace, "execution": {"workflow_id": "tended"}},
+    )
+    await service.pause_activity(api.PauseActivityRequest(**named, id="paused", identity="Ada", reason="Outage"))
+    await service.update_activity_options(
+        api.UpdateActivityOptionsRequest(
+            **named,
+            id="changed",
+            activity_options={"retry_policy": {"maximum_attempts": 7}},
+            update_mask={"paths": ["retry_policy.maximum_attempts"]},
+        )
+    )
+    await move.until_listed(1)
+    assert await move.run() == 0
+
+    task = await take_activity(move.new)
+    policy = task.retry_policy
+    assert (task.activity_id, policy.maximum_attempts, policy.non_retryable_error_types) == ("changed", 7, ["Fatal"])
+    paused, _ = (await move.new.get_workflow_handle("tended").describe()).raw_description.pending_activities
+    assert (paused.paused, paused.pause_info.manual.reason) == (True, "Outage")
+
+
 async def test_children_that_begin_or_end_as_their_parent_stops_come_along(move):
     await move.start("Parent", "parent")
     await answer(move.old, await take_task(move.old), child("ending", "ABANDON", "ending"))

@@ -31,7 +31,7 @@ _BY_ACTIVITY_ID: dict[Call[Any, Any], Call[Any, Any]] = {
     calls.CONFIRM_ACTIVITY_CANCELED_BY_ID: calls.CONFIRM_ACTIVITY_CANCELED,
 }
 # The run of a standalone activity has no code to answer these, and no workflow task to go back to.
-_FOR_WORKFLOWS_ONLY = (calls.QUERY, calls.UPDATE, calls.RESET, admin.RERUN)
+_FOR_WORKFLOWS_ONLY = (calls.QUERY, calls.UPDATE, calls.RESET, admin.RERUN, admin.IMPORT_RUN)
 
 
 class RunCalls:
