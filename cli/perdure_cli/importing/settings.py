@@ -65,8 +65,10 @@ async def copy_deployments(source: TemporalSource, target: NamespaceConnection) 
                 if not await _is_routed(target, deployment.name):
                     await _copy_routing(target, deployment)
     except SourceError as error:
-        # An older server has no deployments, or has them turned off.
-        if error.status != RPCStatusCode.UNIMPLEMENTED:
+        # An older server has no deployments. One that has them turned off denies the call.
+        if error.status == RPCStatusCode.PERMISSION_DENIED:
+            note(f"No worker deployments are copied. {error.message}")
+        elif error.status != RPCStatusCode.UNIMPLEMENTED:
             raise
 
 
