@@ -330,7 +330,7 @@ async def test_a_run_that_was_reset_paused_or_is_on_a_cron_schedule_goes_on(move
 
 async def test_what_cannot_move_is_listed_and_left_untouched(move, capsys):
     await move.start("Plain", "working")
-    await answer(move.old, await take_task(move.old), activity())
+    await answer(move.old, await take_task(move.old), activity(start_to_close_timeout=3600))
     await take_activity(move.old)
     await move.start("Parent", "canceling")
     await answer(move.old, await take_task(move.old), child("watched", "REQUEST_CANCEL"))
@@ -506,13 +506,21 @@ async def test_each_time_of_a_schedule_runs_on_one_engine_only(move):
     moved = move.new.get_schedule_handle("every")
     await eventually(lambda: has_acted(moved, taken + 5))
     await moved.pause()
-    described = await moved.describe()
     assert (await every.describe()).schedule.state.note == "Moved to Perdure. Mine"
     assert (await every.describe()).info.num_actions == taken
-    await eventually(lambda: is_counted(move.new, described.info.num_actions))
-    key = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
-    times = sorted([run.typed_search_attributes[key] async for run in move.new.list_workflows()])
-    assert {later - earlier for earlier, later in itertools.pairwise(times)} == {timedelta(seconds=1)}
+
+    async def has_each_second_once():
+        key = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
+        times = sorted([run.typed_search_attributes[key] async for run in move.new.list_workflows()])
+        steps = {later - earlier for earlier, later in itertools.pairwise(times)}
+        described = await moved.describe()
+        return (len(times), steps, described.info.num_actions_skipped_overlap) == (
+            described.info.num_actions,
+            {timedelta(seconds=1)},
+            0,
+        )
+
+    await eventually(has_each_second_once)
 
 
 async def has_acted(schedule, count):
