@@ -17,6 +17,7 @@ from perdure_protocol import limits
 from perdure_protocol.callback_tokens import check_callbacks
 from perdure_protocol.conversions import nanos
 from perdure_protocol.errors import InvalidArgument, Unimplemented
+from perdure_protocol.large_values import SET_STORAGE
 from perdure_protocol.standalone import check_not_standalone
 
 _MAX_STEPS_IN_HINT = 20
@@ -39,7 +40,8 @@ def check_size(what: str, message: Message) -> int:
     """Returns the size."""
     size = message.ByteSize()
     if size > _MAX_PAYLOAD_BYTES:
-        raise InvalidArgument(f"{what} is {size} bytes, which exceeds the size limit of {limits.PAYLOAD_BYTES}.")
+        problem = f"{what} is {size} bytes, which exceeds the size limit of {limits.PAYLOAD_BYTES}."
+        raise InvalidArgument(f"{problem} {SET_STORAGE}")
     return size
 
 

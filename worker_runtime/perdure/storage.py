@@ -1,10 +1,18 @@
 """The object storage of a client and its workers."""
 
+import asyncio
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+from perdure_protocol import calls
+from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.limits import PAYLOAD_BYTES
+
+if TYPE_CHECKING:
+    from perdure_protocol.object_store import ObjectStore
 
 # A reference itself takes about 300 bytes.
 _MIN_THRESHOLD = 1024
@@ -41,3 +49,16 @@ StorageOption = Storage | str | os.PathLike[str] | None
 
 def as_storage(given: StorageOption) -> Storage | None:
     return given if given is None or isinstance(given, Storage) else Storage(os.fspath(given))
+
+
+async def find_namespace_id(engine: Endpoint, namespace: str) -> str:
+    request = DescribeNamespaceRequest(namespace=namespace)
+    return (await engine.call(calls.DESCRIBE_NAMESPACE, request)).namespace_info.id
+
+
+async def open_folder(location: str, namespace_id: str) -> "ObjectStore":
+    """Each namespace has a folder, named after its id so that two installs never share one."""
+    # Its library is slow to import, and most processes have no storage.
+    from perdure_protocol.object_store import ObjectStore
+
+    return await asyncio.to_thread(ObjectStore, f"{location.rstrip('/')}/{namespace_id}", "storage")

@@ -9,8 +9,8 @@ from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
 from perdure_protocol.conversions import json_string
 from perdure_protocol.errors import InvalidArgument
-from perdure_protocol.large_values import STAYS_IN_NAMESPACE, is_reference, receiving_namespace
-from perdure_protocol.names import DEFINITION_HEADER, NAMESPACE_HEADER
+from perdure_protocol.large_values import REFERENCE, STAYS_IN_NAMESPACE, is_reference, receiving_namespace
+from perdure_protocol.names import DEFINITION_HEADER, NAMESPACE_HEADER, UNREAD_SIGNALS_HEADER
 
 
 def target_namespace(header: Header) -> str:
@@ -29,8 +29,15 @@ def refuse_references(commands: Iterable[Command], namespace: str, parent_namesp
     for command in commands:
         if receiving_namespace(command, parent_namespace) not in ("", namespace):
             attributes = getattr(command, command.WhichOneof("attributes") or "")
-            if any(isinstance(value, Payloads) and is_reference(value) for _, value in attributes.ListFields()):
+            if any(_holds_reference(value) for _, value in attributes.ListFields()):
                 raise InvalidArgument(STAYS_IN_NAMESPACE)
+
+
+def _holds_reference(field: object) -> bool:
+    if isinstance(field, Header):
+        # A child reads the signals in this header as its own.
+        return UNREAD_SIGNALS_HEADER in field.fields and REFERENCE in field.fields[UNREAD_SIGNALS_HEADER].data
+    return isinstance(field, Payloads) and is_reference(field)
 
 
 def is_privileged_start(caller: str, child: StartWorkflowExecutionRequest) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history import v1 as events
 
-from perdure_controller.machine import history, nexus_reset, workflow_reset, workflow_tasks
+from perdure_controller.machine import cross_namespace, history, nexus_reset, workflow_reset, workflow_tasks
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.state import Run
 from perdure_model.definition.child_ids import child_id_in_rerun
@@ -14,6 +14,7 @@ from perdure_model.definition.paths import names_step
 from perdure_model.definition.start import read_header
 from perdure_protocol.conversions import convert, duration_ns, json_string, nanos, set_time
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from perdure_protocol.large_values import STAYS_IN_NAMESPACE, is_reference
 from perdure_protocol.locks import HOLDER_TYPE_PREFIX
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.repair_pb2 import RerunRequest
@@ -55,6 +56,8 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
             raise InvalidArgument(
                 f"Event {step.event_id} belongs to a lock, or to an http or job step, whose input cannot be replaced."
             )
+        if is_reference(request.input) and _namespace_of(step) not in ("", request.namespace):
+            raise InvalidArgument(STAYS_IN_NAMESPACE)
         attributes_of(step).input.CopyFrom(request.input)
     run = Run(request.namespace, request.new_workflow_id, run_id)
     run.now = now
@@ -123,6 +126,12 @@ def _type_name(step: events.HistoryEvent) -> str:
     """Empty for a timer."""
     activity = step.activity_task_scheduled_event_attributes.activity_type
     return activity.name or step.start_child_workflow_execution_initiated_event_attributes.workflow_type.name
+
+
+def _namespace_of(step: events.HistoryEvent) -> str:
+    """Where an activity or a child runs, or empty if it names no namespace."""
+    child = step.start_child_workflow_execution_initiated_event_attributes
+    return cross_namespace.target_namespace(attributes_of(step).header) or child.namespace
 
 
 def _end_of_commands(source: Sequence[events.HistoryEvent], step: events.HistoryEvent) -> int:

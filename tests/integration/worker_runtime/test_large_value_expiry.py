@@ -7,6 +7,7 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 import perdure
 from perdure.large_values.expiry import SWEEP_SECONDS, sweep_if_due
 from perdure_protocol import calls
+from perdure_protocol.errors import InvalidArgument
 from tests.integration.harness import events_of, until, until_counted, until_events
 from tests.support.processes import eventually
 
@@ -122,10 +123,13 @@ async def test_what_a_failed_start_stored_is_deleted_by_the_second_sweep(site):
     await site.client.start(extending, TEXT, id="w", task_queue="q")
     with pytest.raises(perdure.AlreadyStarted):
         await site.client.start(extending, TEXT + "b", id="w", task_queue="q")
-    assert await site.sweep(1) == 2
+    for id in ("", "w" * 2000):
+        with pytest.raises(InvalidArgument):
+            await site.client.start(extending, TEXT, id=id, task_queue="q")
+    assert await site.sweep(1) == 4
     # Another worker comes too soon after.
     await sweep_if_due(site.client.connection.values, site.client.connection, SWEEP_SECONDS + 60)
-    assert await site.sweep(0) == 2
+    assert await site.sweep(0) == 4
     assert await site.sweep(1) == 1
     assert await site.result_after_sweeps("w", "q") == TEXT + "aa"
 
@@ -201,6 +205,16 @@ async def test_a_schedule_keeps_its_input_and_so_does_a_run_that_it_started(site
     await schedules.delete("s")
     assert await site.result_after_sweeps(run.id) == TEXT + "aa"
     await site.assert_nothing_is_left_after(run.id)
+
+
+async def test_a_standalone_activity_keeps_its_values_when_its_id_is_used_again(site):
+    first = await site.client.activities.start(extend, TEXT, id="a", task_queue="q")
+    assert await site.sweep() == 1
+    async with site.worker():
+        assert await first.result() == TEXT + "a"
+        await site.client.activities.execute(extend, "small", id="a", task_queue="q")
+    assert await site.sweep() == 2
+    await site.assert_nothing_is_left_after("perdure-activity:a")
 
 
 async def test_a_batch_of_signals_carries_one_value_to_all_its_runs(site):

@@ -19,6 +19,7 @@ from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.large_values import REFERENCE
 from perdure_protocol.limits import MIB
 from tests.integration.harness import until, until_events
+from tests.integration.worker_runtime.process_activities import in_process, using_a_core
 from tests.support.manual import block_with, compiled
 from tests.support.processes import eventually
 from tests.support.s3 import serving_s3
@@ -69,7 +70,7 @@ def storage(tmp_path):
 
 
 def stored(tmp_path):
-    return sorted(tmp_path.glob("storage/*/values/*"))
+    return sorted(tmp_path.glob("storage/*/values/*/data"))
 
 
 async def input_of(handle):
@@ -111,6 +112,21 @@ async def test_unread_signals_do_not_count_against_the_next_history_at_their_ful
         assert await handle.result() == len(LARGE)
 
 
+async def test_a_rerun_takes_a_large_input(storage):
+    async with Environment(storage=storage, codec=CODEC) as env:
+        await env.serve(extending, extend)
+        await env.execute(extending, "small", id="w")
+        assert await env.result(await env.client.handle("w").rerun("again", at="extend", args=[LARGE])) == LARGE + "a"
+
+
+async def test_an_activity_in_a_process_gets_the_value(storage):
+    async with Environment(storage=storage) as env:
+        await env.serve(using_a_core, in_process)
+        with pytest.raises(perdure.WorkflowFailed) as failed:
+            await env.execute(using_a_core, "raise", TEXT)
+    assert "No such scan" in str(failed.value.cause.cause)
+
+
 async def test_small_values_stay_in_the_history_and_a_run_stores_a_value_once(storage, tmp_path):
     @perdure.workflow
     async def fanning_out(text: str) -> int:
@@ -129,7 +145,7 @@ async def test_small_values_stay_in_the_history_and_a_run_stores_a_value_once(st
     assert len(stored(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("size", [17 * MIB])
+@pytest.mark.parametrize("size", [3 * MIB, 17 * MIB])
 async def test_with_no_storage_the_refusal_says_what_to_set(size):
     @perdure.activity(name="extend")
     async def growing(text: str) -> str:
@@ -179,7 +195,7 @@ async def test_an_attempt_that_cannot_load_or_store_is_retried(storage, tmp_path
         await env.serve(patient, only="workflows")
         handle = await env.start(patient, TEXT)
         await until_events(handle, "ACTIVITY_TASK_SCHEDULED")
-        values = stored(tmp_path)[0].parent
+        values = stored(tmp_path)[0].parents[1]
 
         def failed_with(cause):
             async def check():
@@ -267,8 +283,10 @@ async def test_no_reference_passes_between_namespaces(storage):
         ):
             await bank.set_access_policy("all", {"rules": [{"namespaces": ["default"], "names": ["*"]}]})
             await env.serve(calling)
-            for how in ("activity", "child"):
-                assert await env.execute(calling, how, TEXT) == TEXT + "a"
+            for how, step in [("activity", "extend"), ("child", "extending")]:
+                assert await env.execute(calling, how, TEXT, id=how) == TEXT + "a"
+                with pytest.raises(InvalidArgument, match="to another namespace"):
+                    await env.client.handle(how).rerun("again", at=step, args=[TEXT])
             for how in ("activity", "child", "signal"):
                 assert "to another namespace" in str(await env.stall_of(await env.start(calling, how, None)))
             with pytest.raises(perdure.WorkflowFailed) as failed:

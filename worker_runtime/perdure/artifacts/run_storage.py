@@ -9,17 +9,15 @@ Under the storage's location, each namespace has a folder, named after its id so
 A hold is written before the objects that it covers. A run's folder is deleted once all its holders have expired.
 """
 
-import asyncio
 import json
 from collections.abc import Iterable
 from itertools import groupby
 
 from temporalio.api.errordetails.v1 import NotFoundFailure
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from perdure.client.client import Client
-from perdure_protocol import calls
+from perdure.storage import find_namespace_id, open_folder
 from perdure_protocol.errors import NotFound
 from perdure_protocol.object_store import ObjectStore
 
@@ -33,10 +31,8 @@ class RunStorage:
     async def store(self) -> ObjectStore:
         """The namespace's folder."""
         if self._store is None:
-            request = DescribeNamespaceRequest(namespace=self._client.namespace)
-            namespace = (await self._client.connection.call(calls.DESCRIBE_NAMESPACE, request)).namespace_info
-            location = f"{self._location.rstrip('/')}/{namespace.id}"
-            self._store = await asyncio.to_thread(ObjectStore, location, "storage")
+            namespace_id = await find_namespace_id(self._client.connection, self._client.namespace)
+            self._store = await open_folder(self._location, namespace_id)
         return self._store
 
     async def hold(self, writers: Iterable[str], workflow_id: str, run_id: str) -> None:

@@ -107,7 +107,8 @@ class StandaloneActivity(ActivityControl, Generic[Result]):
             continue
         if reply.outcome.HasField("failure"):
             raise ActivityError(self.id) from read_failure(reply.outcome.failure)
-        result: Result = self._result.decode_first(reply.outcome.result)
+        values, payloads = self._connection.values, reply.outcome.result
+        result: Result = self._result.decode_first(await values.load(payloads) if values else payloads)
         return result
 
     async def describe(self) -> ActivityDescription:

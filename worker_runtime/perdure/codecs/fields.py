@@ -12,6 +12,7 @@ from temporalio.api.update import v1 as update
 
 from perdure_protocol import names
 from perdure_protocol.calls.schedules import CONDITION_MEMO, RESOURCE_MEMO
+from perdure_protocol.proto.items_pb2 import ItemBatch
 from perdure_protocol.signal_backlog import BACKLOG_HEADER
 
 Part = Payload | Payloads | Failure
@@ -61,7 +62,7 @@ def _parts_in_fields(message: Message) -> Iterator[Part]:
             children = value.values()
         elif not isinstance(value, Message):
             children = value
-        elif isinstance(value, Payloads) and not field.full_name.startswith("temporal."):
+        elif isinstance(value, Payloads) and isinstance(message, ItemBatch):
             # The server counts and splits a stream's items, so a codec must not get the chance to merge them.
             children = value.payloads
         else:

@@ -25,7 +25,7 @@ from perdure.logs import log
 from perdure_protocol import calls
 from perdure_protocol.calls import schedules
 from perdure_protocol.endpoint import Endpoint
-from perdure_protocol.errors import NotFound, PermissionDenied
+from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied
 from perdure_protocol.history_pages import history_events
 from perdure_protocol.object_store import ObjectStore
 
@@ -51,6 +51,8 @@ async def sweep_if_due(values: ValueStore, engine: Endpoint, now: float) -> None
     """The namespace's workers take turns, through a note in its folder. Two that sweep at once do no harm."""
     folder, clock = await values.folder(), asyncio.get_running_loop().time
     note = await folder.get(SWEEP)
+    if note is None and not await folder.names(VALUES):
+        return
     last: dict[str, Any] = json.loads(note) if note else {"time": 0, "unheld": []}
     if now < last["time"] + SWEEP_SECONDS:
         return
@@ -83,7 +85,8 @@ class _Sweep:
         # A worker may have read one meanwhile, in a run that ended before the search reached it.
         unheld -= {id for id, names in (await self._holds()).items() if names - holds[id]}
         for id in unheld & unheld_before:
-            await self._folder.delete([f"{VALUES}/{id}", *holds[id]])
+            await self._folder.delete_folder(f"{VALUES}/{id}")
+            await self._folder.delete(list(holds[id]))
         return unheld - unheld_before
 
     async def _holds(self) -> dict[str, set[str]]:
@@ -155,7 +158,10 @@ class _Sweep:
 def _unless_gone() -> Iterator[None]:
     try:
         yield
+    except InvalidArgument:
+        # A call with an id that is not valid stores its value before it is refused.
+        pass
     except NotFound as error:
-        # That says nothing of the holder.
+        # A missing namespace says nothing of the holder.
         if error.detail(NamespaceNotFoundFailure) is not None:
             raise

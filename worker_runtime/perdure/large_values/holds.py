@@ -1,6 +1,6 @@
 """Where values lie in a namespace's folder, and the holds that keep them from being deleted.
 
-values/ID                   a value's payloads, as the codec encoded them
+values/ID/data              a value's payloads, as the codec encoded them
 value-holds/ID/HOLDER       a run, a workflow id or a schedule that names the value
 value-sweep                 when values were last swept, and which had no holder then
 """
@@ -8,6 +8,8 @@ value-sweep                 when values were last swept, and which had no holder
 import hashlib
 import json
 from typing import Literal, NamedTuple, Self
+
+from perdure_protocol.proto.roles_pb2 import TaskToken
 
 VALUES = "values"
 HOLDS = "value-holds"
@@ -28,6 +30,10 @@ class Holder(NamedTuple):
 
     def to_bytes(self) -> bytes:
         return json.dumps(self).encode()
+
+    @classmethod
+    def of_task(cls, token: TaskToken) -> Self:
+        return cls("run", token.workflow_id, token.run_id)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:

@@ -13,12 +13,13 @@ from perdure.large_values.store import ValueStore
 from perdure.replay.executor import Executor
 from perdure.replay.instance import PendingActivity
 from perdure_protocol import calls
-from perdure_protocol.calls import admin, batches, schedules
+from perdure_protocol.calls import activities, admin, batches, schedules
 from perdure_protocol.conversions import parse_token
 from perdure_protocol.endpoint import Call
 from perdure_protocol.large_values import receiving_namespace
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.proto.roles_pb2 import TaskToken
+from perdure_protocol.standalone import ACTIVITY
 
 # A schedule's whole action may have 1 MiB.
 _SCHEDULE_THRESHOLD = MIB // 2
@@ -31,6 +32,7 @@ _HOLDERS: dict[Call[Any, Any], Callable[[Any], Holder | None]] = {
     calls.SIGNAL: lambda request: Holder("workflow", request.workflow_execution.workflow_id),
     calls.UPDATE: lambda request: Holder("workflow", request.workflow_execution.workflow_id),
     admin.RERUN: lambda request: Holder("workflow", request.new_workflow_id),
+    activities.START: lambda request: Holder("workflow", ACTIVITY.workflow_id(request.activity_id)),
     schedules.CREATE_SCHEDULE: lambda request: Holder("schedule", request.schedule_id),
     schedules.UPDATE_SCHEDULE: lambda request: Holder("schedule", request.schedule_id),
     calls.QUERY: lambda request: None,
@@ -43,7 +45,7 @@ async def store_request(values: ValueStore, call: Call[Any, Any], request: Any) 
         token = parse_token(TaskToken, request.task_token, "task token")
         # The run of another namespace could not read it.
         if token.namespace == values.namespace:
-            await store_all(values, request, Holder("run", token.workflow_id, token.run_id))
+            await store_all(values, request, Holder.of_task(token))
     elif call in _HOLDERS:
         await store_all(values, request, _HOLDERS[call](request))
 

@@ -11,19 +11,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from temporalio.api.common.v1 import Payloads
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from perdure.codecs.codec import CodecError, PayloadCodec
 from perdure.codecs.transcoding import decoded, encoded
 from perdure.large_values.holds import HOLDS, VALUES, Holder
-from perdure.large_values.references import MAX_VALUE_BYTES, Reference, may_hold_references, references_in
-from perdure.storage import Storage
-from perdure_protocol import calls
+from perdure.large_values.references import MAX_VALUE_BYTES, Reference, ids_in, may_hold_references, references_in
+from perdure.storage import Storage, find_namespace_id, open_folder
 from perdure_protocol.digests import DigestWriter, WrongDigest, checked
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.errors import CallError, InvalidArgument
 from perdure_protocol.large_values import is_reference
 from perdure_protocol.limits import MIB
+from perdure_protocol.proto.roles_pb2 import TaskToken
 
 if TYPE_CHECKING:
     from perdure_protocol.object_store import ObjectStore
@@ -79,10 +78,16 @@ class ValueStore:
             return payloads
         reference = Reference.of(payloads)
         with _as_codec_error(f"Cannot read the stored value {reference.id}"):
-            if self._engine is not None and reference.namespace_id != await self._own_id():
+            if not await self._may_read(reference):
                 raise CodecError(f"it does not belong to the namespace {self.namespace}.")
             stored = await asyncio.to_thread(_download, await self._folder(reference.namespace_id), reference)
             return stored if self._codec is None else await decoded(self._codec, stored)
+
+    async def load_arguments(self, payloads: Payloads, task_token: bytes) -> Payloads:
+        """For an attempt of an activity. A standalone activity has no workflow task to put its hold on them."""
+        if is_reference(payloads):
+            await self.hold(ids_in(payloads), Holder.of_task(TaskToken.FromString(task_token)))
+        return await self.load(payloads)
 
     async def loaded(self, message: Loaded) -> Loaded:
         """The message, or a copy with values in place of its references."""
@@ -112,27 +117,32 @@ class ValueStore:
     async def _write(self, data: bytes, holder: Holder | None) -> Reference:
         if len(data) > MAX_VALUE_BYTES:
             raise InvalidArgument(f"A value is {len(data)} bytes, and a stored value may have {MAX_VALUE_BYTES}.")
-        id = secrets.token_hex(16)
-        with _as_codec_error(f"Cannot store a value of {len(data)} bytes"):
-            sha256 = await asyncio.to_thread(_upload, await self.folder(), id, data)
+        id, failed = secrets.token_hex(16), f"Cannot store a value of {len(data)} bytes"
+        with _as_codec_error(failed):
+            # A client may outlive its namespace, whose name another then takes.
+            namespace_id = await self._own_id(refresh=holder is None or holder.kind != "run")
+            folder = await self._folder(namespace_id)
         if holder:
+            # First, so that a sweep also finds what an interrupted upload has left.
             await self.hold([id], holder)
-        return Reference(namespace_id=self._namespace_id, id=id, sha256=sha256, size=len(data))
+        with _as_codec_error(failed):
+            sha256 = await asyncio.to_thread(_upload, folder, id, data)
+        return Reference(namespace_id=namespace_id, id=id, sha256=sha256, size=len(data))
 
-    async def _own_id(self) -> str:
-        if not self._namespace_id:
+    async def _may_read(self, reference: Reference) -> bool:
+        if self._engine is None or reference.namespace_id == self._namespace_id:
+            return True
+        return reference.namespace_id == await self._own_id(refresh=True)
+
+    async def _own_id(self, *, refresh: bool = False) -> str:
+        if refresh or not self._namespace_id:
             assert self._engine
-            request = DescribeNamespaceRequest(namespace=self.namespace)
-            self._namespace_id = (await self._engine.call(calls.DESCRIBE_NAMESPACE, request)).namespace_info.id
+            self._namespace_id = await find_namespace_id(self._engine, self.namespace)
         return self._namespace_id
 
     async def _folder(self, namespace_id: str) -> "ObjectStore":
-        # Its library is slow to import, and most processes have no storage.
-        from perdure_protocol.object_store import ObjectStore
-
         if namespace_id not in self._folders:
-            location = f"{self.storage.location.rstrip('/')}/{namespace_id}"
-            self._folders[namespace_id] = await asyncio.to_thread(ObjectStore, location, "storage")
+            self._folders[namespace_id] = await open_folder(self.storage.location, namespace_id)
         return self._folders[namespace_id]
 
 
@@ -141,7 +151,7 @@ def _digest(data: bytes) -> bytes:
 
 
 def _upload(folder: "ObjectStore", id: str, data: bytes) -> str:
-    with folder.write_blocking(f"{VALUES}/{id}") as write:
+    with folder.write_blocking(f"{VALUES}/{id}/data") as write:
         writer = DigestWriter(write)
         for start in range(0, len(data), _CHUNK_BYTES):
             writer.write(data[start : start + _CHUNK_BYTES])
@@ -151,7 +161,7 @@ def _upload(folder: "ObjectStore", id: str, data: bytes) -> str:
 def _download(folder: "ObjectStore", reference: Reference) -> Payloads:
     data = bytearray()
     try:
-        for chunk in checked(folder.read_blocking(f"{VALUES}/{reference.id}"), reference.sha256):
+        for chunk in checked(folder.read_blocking(f"{VALUES}/{reference.id}/data"), reference.sha256):
             data += chunk
             if len(data) > reference.size:
                 raise CodecError(f"it is corrupt: it has more than the {reference.size} bytes that were written.")

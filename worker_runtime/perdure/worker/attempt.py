@@ -136,7 +136,7 @@ class Attempt(ActivityInfo):
         assert function
         values, given = self.context.values, self._scheduled.input
         try:
-            args = signature.decode(await values.load(given) if values else given)
+            args = signature.decode(await values.load_arguments(given, self.token) if values else given)
         except PayloadError as error:
             return invalid_input(error)
         except Exception as error:

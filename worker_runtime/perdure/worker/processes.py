@@ -5,11 +5,12 @@ import contextlib
 import multiprocessing
 import os
 import signal
+from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from temporalio.api.common.v1 import Payload
+from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.api.update.v1 import Outcome
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 
@@ -52,8 +53,8 @@ class ProcessPool:
         function: Any = activity.function
         location = (function.__module__, function.__qualname__)
 
-        async def forward(*_: Payload) -> Payload:
-            outcome = Outcome.FromString(await self._run(location, _current_task().SerializeToString()))
+        async def forward(*given: Payload) -> Payload:
+            outcome = Outcome.FromString(await self._run(location, _current_task(given).SerializeToString()))
             if outcome.HasField("failure"):
                 raise read_failure(outcome.failure)
             return outcome.success.payloads[0]
@@ -91,7 +92,7 @@ class ProcessPool:
                     raise
 
 
-def _current_task() -> PollActivityTaskQueueResponse:
+def _current_task(given: Sequence[Payload]) -> PollActivityTaskQueueResponse:
     info = activity_info()
     scheduled = info._scheduled
     task = PollActivityTaskQueueResponse(
@@ -100,7 +101,7 @@ def _current_task() -> PollActivityTaskQueueResponse:
         activity_type=scheduled.activity_type,
         activity_id=scheduled.activity_id,
         header=scheduled.header,
-        input=scheduled.input,
+        input=Payloads(payloads=given),
         retry_policy=scheduled.retry_policy,
         attempt=info.attempt,
     )

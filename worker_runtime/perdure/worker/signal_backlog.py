@@ -2,19 +2,20 @@
 
 from collections import OrderedDict
 
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import EventType
+from temporalio.api.common.v1 import Payloads, WorkflowExecution
 
 from perdure.client.connection import NamespaceConnection
 from perdure.client.handle import read_history
 from perdure.codecs.transcoding import check_decoded
+from perdure.large_values.store import ValueStore
 from perdure.replay.mailboxes import Mailboxes, Source, source_in
 from perdure_protocol.errors import NotFound
+from perdure_protocol.large_values import REFERENCE
 from perdure_protocol.limits import HISTORY_BYTES
+from perdure_protocol.proto.backlog_pb2 import SignalRange
 
 # One backlog is read by run after run, so the worker keeps the latest, up to the size of the largest.
 _MAX_CACHED_BYTES = HISTORY_BYTES
-_SIGNALED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED
 
 
 class BacklogLoader:
@@ -24,10 +25,14 @@ class BacklogLoader:
         self._cached_bytes = 0
 
     async def load(self, mailboxes: Mailboxes) -> None:
-        for each in mailboxes.ranges():
+        ranges = mailboxes.ranges()
+        for each in ranges:
             if each.run_id not in mailboxes.sources:
                 execution = WorkflowExecution(workflow_id=each.workflow_id, run_id=each.run_id)
-                mailboxes.sources[each.run_id] = await self._source(execution)
+                source = await self._source(execution)
+                if values := self._connection.values:
+                    source = await _with_values(values, source, [one for one in ranges if one.run_id == each.run_id])
+                mailboxes.sources[each.run_id] = source
 
     async def _source(self, execution: WorkflowExecution) -> Source:
         run_id = execution.run_id
@@ -41,8 +46,6 @@ class BacklogLoader:
         if self._connection.codec is not None:
             # A signal that stayed encoded would be cached, or copied into the next run, and never be decoded.
             check_decoded(events)
-        if values := self._connection.values:
-            events = [await values.loaded(event) if event.event_type == _SIGNALED else event for event in events]
         source = source_in(events)
         if run_id not in self._cached:
             size = sum(len(signal) for signals in source.values() for signal in signals)
@@ -52,3 +55,14 @@ class BacklogLoader:
             _, (_, size) = self._cached.popitem(last=False)
             self._cached_bytes -= size
         return source
+
+
+async def _with_values(values: ValueStore, source: Source, unread: list[SignalRange]) -> Source:
+    """Loads only the stored signals that are unread, and into a copy, so that the cache stays small."""
+    loaded = {name: list(signals) for name, signals in source.items()}
+    for each in unread:
+        signals = loaded.get(each.signal_name, [])
+        for index in range(len(signals))[each.first : each.first + each.count]:
+            if REFERENCE in signals[index]:
+                signals[index] = (await values.load(Payloads.FromString(signals[index]))).SerializeToString()
+    return loaded

@@ -183,7 +183,9 @@ class WorkflowTasks:
             return None
         messages: Sequence[Message] = task.messages
         if values := context.values:
-            if (rest := await self._replay_stored(values, executor, task, events)) is None:
+            # After a rewind the cache is of no help, since the next try would rewind too.
+            may_hand_back = bool(self.sticky_queue) and postponement is None
+            if (rest := await self._replay_stored(values, executor, task, events, may_hand_back)) is None:
                 return None
             events, messages = rest, [await values.loaded(each) for each in messages]
         if executor.run.mailboxes.by_name:
@@ -211,7 +213,7 @@ class WorkflowTasks:
         return next_task
 
     async def _replay_stored(
-        self, values: ValueStore, executor: Executor, task: Task, events: Sequence[HistoryEvent]
+        self, values: ValueStore, executor: Executor, task: Task, events: Sequence[HistoryEvent], may_hand_back: bool
     ) -> Sequence[HistoryEvent] | None:
         """Returns the events that are left to replay, or None if loading took so long that the task was handed back."""
         context, run = self._context, executor.run
@@ -222,7 +224,7 @@ class WorkflowTasks:
         staged = StagedReplay(executor, events)
         await values.load_in_place(staged.references())
         timeout = duration_ns(run.started.workflow_task_timeout) / 1e9
-        if not (named and self.sticky_queue) or context.clock() - began < timeout / 2:
+        if not (named and may_hand_back) or context.clock() - began < timeout / 2:
             return staged.rest
         # Every try would load the same values and time out. With the run in the cache, the next has nothing to load.
         executor.replay(staged.rest)
