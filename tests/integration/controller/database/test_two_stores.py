@@ -166,7 +166,7 @@ async def test_a_batch_that_always_times_out_moves_run_by_run(harness, monkeypat
     released.set()
 
     await harness.until_moved(*(id for id in FINISHED if id not in left))
-    assert failures[0] == FINISHED
+    assert sorted(failures[0]) == FINISHED
     assert [id for id in FINISHED if await harness.keys("/closed/", id)] == left
 
 
