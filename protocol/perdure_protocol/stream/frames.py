@@ -14,7 +14,7 @@ PRESENT_TOKEN = "PresentToken"
 
 _FULL_BATCH_BYTES = limits.MIB
 # With no bound, all calls in flight converge into one batch, and each process idles while another handles it.
-_FULL_BATCH_FRAMES = 32
+_FULL_BATCH_FRAMES = 16
 _FRAMING_BYTES = 64
 MAX_BATCH_BYTES = limits.MESSAGE_BYTES + 2 * _FULL_BATCH_BYTES
 
