@@ -62,3 +62,19 @@ def test_a_task_on_the_fast_path_says_that_the_target_version_has_changed(monkey
 
     monkeypatch.setattr(VersionRouter, "target_version_changed", lambda self, run: True)
     run_script(script, hosts=1)
+
+
+@pytest.mark.parametrize(("milliseconds", "is_accepted"), [(1, True), (10, False)])
+def test_a_workers_prediction_of_the_time_may_be_one_tick_of_its_clock_ahead(milliseconds, is_accepted):
+    async def script(cluster, client):
+        attempt = await started_activity(client, "ahead")
+        # A direct call, so that no time passes on the way.
+        history = cluster.hosts[0].history
+        position = {"next_event_id": 6, "time": history.runs.clock.now() + milliseconds * 1_000_000}
+        request = calls.COMPLETE_AND_CONTINUE.request(activity={"task_token": attempt.task_token}, position=position)
+        reply = await history.handlers.call(calls.COMPLETE_AND_CONTINUE, request)
+        assert reply.conflict != is_accepted
+        times = [event.event_time.ToNanoseconds() for event in (await client.handle("ahead").history()).events]
+        assert times == sorted(times)
+
+    run_script(script, hosts=1)
