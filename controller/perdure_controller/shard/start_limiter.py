@@ -14,13 +14,16 @@ from perdure_protocol.util.promise import Promise, attempt
 
 Result = TypeVar("Result")
 
-_START_CONCURRENCY_WHEN_BEHIND = 2
 # The host is behind if both hold: a queue has this many tasks waiting, and older runs make this many commits
 # in the time of one start. The first alone means a lack of workers, for which a backlog is the right answer.
 _BACKLOG_TASKS = 64
 _BUSY_COMMITS = 24
-_BACKLOG_SECONDS = 0.5
 _SMOOTHING = 0.1
+# While it is behind, it halves the starts in flight this often. They grow back slowly: a burst of new runs would take
+# all of the workers' slots again, and each step would then pay for a trip through the queue.
+_HALVING_SECONDS = 0.1
+_MIN_CONCURRENCY = 2
+_RECOVERY_PER_SECOND = 8
 # Clients pause while this share of the waiting starts drains, so the host is never left without work.
 _PAUSED_SHARE = 0.5
 # A refusal is reused for this long, since an overloaded host may refuse more starts than it takes.
@@ -40,11 +43,15 @@ class StartLimiter:
         self._in_flight = 0
         self._commits = 0
         self._commits_per_start = 0.0
-        self._backlog_until = 0.0
+        # None unless the host has been behind lately.
+        self._halved_at: float | None = None
+        self._halved_to = 0
 
     def observe_backlog(self, tasks: int) -> None:
-        if tasks >= _BACKLOG_TASKS:
-            self._backlog_until = self._loop.time() + _BACKLOG_SECONDS
+        if tasks >= _BACKLOG_TASKS and self._commits_per_start >= _BUSY_COMMITS:
+            now = self._loop.time()
+            if self._halved_at is None or now - self._halved_at >= _HALVING_SECONDS:
+                self._halved_to, self._halved_at = max(self._max_in_flight() // 2, _MIN_CONCURRENCY), now
 
     def observe_commit(self, first_event_id: int, next_event_id: int) -> None:
         """Counts the commits that add events to a run that has started already."""
@@ -93,5 +100,9 @@ class StartLimiter:
         self._is_admitting = False
 
     def _max_in_flight(self) -> int:
-        behind = self._commits_per_start >= _BUSY_COMMITS and self._loop.time() < self._backlog_until
-        return _START_CONCURRENCY_WHEN_BEHIND if behind else self._tuning.start_concurrency
+        if self._halved_at is not None:
+            recovered = self._halved_to + int((self._loop.time() - self._halved_at) * _RECOVERY_PER_SECOND)
+            if recovered < self._tuning.start_concurrency:
+                return recovered
+            self._halved_at = None
+        return self._tuning.start_concurrency

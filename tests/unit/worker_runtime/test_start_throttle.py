@@ -6,6 +6,7 @@ import pytest
 from temporalio.api.workflowservice import v1 as api
 
 import perdure
+from perdure.payloads import PayloadError
 from perdure_protocol import calls
 from perdure_protocol.endpoint import deadline
 from perdure_protocol.errors import ResourceExhausted, Unavailable, from_status
@@ -61,6 +62,17 @@ def test_starts_are_refused_unsent_until_the_pause_ends_however_many_are_tried(a
         assert server.received == [calls.START]
         await asyncio.sleep(0.11)
         assert (await start(client)).run_id == "run"
+
+    run_in_virtual_time(scene())
+
+
+def test_a_start_that_is_held_back_for_good_is_not_encoded():
+    async def scene():
+        client, unencodable = await refused_client(Server(busy())), object()
+        with pytest.raises(ResourceExhausted):
+            await client.start("any", unencodable, task_queue="any", id=BUSY_ID)
+        with pytest.raises(PayloadError):
+            await client.start("any", unencodable, task_queue="any", id=OTHER_ID)
 
     run_in_virtual_time(scene())
 

@@ -179,15 +179,20 @@ class Client:
         id: str | None,
         options: StartOptions,
     ) -> Starting:
+        connection = self.connection
+        request_id = connection.new_id()
+        request.workflow_id = id = f"{signature.name}-{request_id}" if id is None else id
+        # A start that will be refused, and not tried again, is not worth encoding.
+        if connection.throttle.pauses and not (connection.patience or options.get("signal")):
+            connection.throttle.check(id)
         request.namespace = self.namespace
-        request.identity = self.connection.identity
-        request.request_id = request_id = self.connection.new_id()
-        request.workflow_id = f"{signature.name}-{request_id}" if id is None else id
+        request.identity = connection.identity
+        request.request_id = request_id
         request.workflow_type.name = signature.name
         request.task_queue.name = task_queue
-        self.connection.encoding(signature.encode, args, request.input)
+        connection.encoding(signature.encode, args, request.input)
         if options:
-            self.connection.encoding(_apply, options, request)
+            connection.encoding(_apply, options, request)
         return request
 
     @overload

@@ -58,7 +58,7 @@ class NamespaceConnection:
         self.patience = patience
         self.identity = f"{os.getpid()}@{socket.gethostname()}"
         self._randomness = randomness or random.SystemRandom()
-        self._throttle = StartThrottle(namespace)
+        self.throttle = StartThrottle(namespace)
 
     def new_id(self) -> str:
         return self._randomness.randbytes(16).hex()
@@ -112,12 +112,12 @@ class NamespaceConnection:
                 sent_at = clock()
                 try:
                     # Only the server can say what became of an earlier attempt.
-                    if self._throttle.pauses and call in _THROTTLED_CALLS and not uncertain:
-                        self._throttle.check(request.workflow_id)  # type: ignore[attr-defined]
+                    if self.throttle.pauses and call in _THROTTLED_CALLS and not uncertain:
+                        self.throttle.check(request.workflow_id)  # type: ignore[attr-defined]
                     return await self.endpoint.call(call, request)
                 except _RETRIED_ERRORS as error:
                     if call in _THROTTLED_CALLS:
-                        self._throttle.observe(error)
+                        self.throttle.observe(error)
                     backoff = backoff or Backoff(0.02, 1)
                     if not uncertain and _may_have_applied(call, request, error):
                         # After this, the server may have forgotten the request id, and would apply a retry again.

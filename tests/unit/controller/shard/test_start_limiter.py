@@ -25,14 +25,17 @@ class Start:
         return self._work
 
 
-async def limiter_that_has_seen(steps_per_start, backlog):
+async def limiter_that_has_seen(steps_per_start, backlog, reports=6):
     start_limiter = StartLimiter(DEFAULT_TUNING, lambda shard: shard < 2)
     for _ in range(50):
         start = Start(start_limiter)
         for _ in range(steps_per_start):
             start_limiter.observe_commit(5, 11)
         start.finish()
-    start_limiter.observe_backlog(backlog)
+    for _ in range(reports):
+        await asyncio.sleep(0.11)
+        for _ in range(10):
+            start_limiter.observe_backlog(backlog)
     return start_limiter
 
 
@@ -54,14 +57,22 @@ def test_starts_give_way_only_to_a_busy_host_that_has_a_backlog(steps, backlog, 
     run_in_virtual_time(scene())
 
 
-def test_starts_come_in_again_once_the_backlog_has_gone():
+def test_a_moments_backlog_only_halves_the_starts():
+    async def scene():
+        assert admitted(await arrive(await limiter_that_has_seen(100, 2000, reports=1), 100)) == 32
+
+    run_in_virtual_time(scene())
+
+
+@pytest.mark.parametrize(("seconds", "turns"), [(1, 10), (10, 64)])
+def test_starts_come_in_again_little_by_little_once_the_backlog_has_gone(seconds, turns):
     async def scene():
         start_limiter = await limiter_that_has_seen(100, 2000)
         starts = await arrive(start_limiter, 100)
-        await asyncio.sleep(1)
+        await asyncio.sleep(seconds)
         starts[0].finish()
         await asyncio.sleep(0.001)
-        assert admitted(starts) == 65
+        assert admitted(starts) == 1 + turns
 
     run_in_virtual_time(scene())
 
