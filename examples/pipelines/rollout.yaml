@@ -1,5 +1,5 @@
 # Deploys an image, waits until it is available, and removes it again if that takes too long.
-# The worker needs PERDURE_RESOURCES=namespace, and get, watch, create, patch and delete on deployments.
+# The worker needs PERDURE_RESOURCES=namespace, and get, list, watch, create, patch and delete on deployments.
 #
 #   kubectl apply -f examples/pipelines/rollout.yaml
 #   perdure start rollout --task-queue default -i '{"name": "preview-42"}' --wait

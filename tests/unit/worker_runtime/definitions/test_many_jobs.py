@@ -16,6 +16,8 @@ from perdure.definitions.containers.watch import JobWatch
 from tests.support.processes import eventually
 
 CREATED = "2030-01-01T00:00:00Z"
+# What Kubernetes 1.34 answers to a watch with no version, if its etcd is too old to report its progress.
+BROKEN = {"type": "ERROR", "object": {"code": 500, "message": "RequestWatchProgress is disabled"}}
 SPEC = {"containers": [{"name": "main"}]}
 
 
@@ -33,6 +35,8 @@ class FakeApi:
     async def handle(self, request):
         if request.query.get("watch"):
             return await self._watch(request)
+        if request.query.get("limit"):
+            return web.json_response({"metadata": {"resourceVersion": "1"}})
         name = request.match_info.get("name") or request.query["labelSelector"].partition("=")[2]
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
@@ -57,6 +61,8 @@ class FakeApi:
         if not self.may_watch:
             return web.Response(status=403, body=b'{"message": "cannot watch"}', content_type="application/json")
         events = self.watches[request.match_info["resource"]] = asyncio.Queue()
+        if not request.query["resourceVersion"]:
+            events.put_nowait(BROKEN)
         response = web.StreamResponse()
         await response.prepare(request)
         while True:
@@ -123,6 +129,15 @@ async def test_a_new_job_is_resumed_and_heartbeats_go_on_while_nothing_is_read(f
     fake.finished.add("job")
     fake.tell("jobs", "job")
     assert await waiting == "job"
+
+
+async def test_a_watch_that_fails_is_reported_and_opened_again(fake, follow, caplog):
+    waiting = follow("job")
+    await eventually(lambda: fake.reads["job"] == 2)
+    fake.finished.add("job")
+    fake.watches["jobs"].put_nowait(BROKEN)
+    assert await waiting == "job"
+    assert "RequestWatchProgress is disabled" in caplog.text
 
 
 async def test_a_worker_that_may_not_watch_says_so_until_it_may(fake, follow):

@@ -21,6 +21,9 @@ class Api:
     async def get(self, collection, name):
         return self.objects.pop(0)
 
+    async def send(self, method, collection, **query):
+        return b'{"metadata": {"resourceVersion": "1"}}'
+
     @contextlib.asynccontextmanager
     async def stream(self, collection, **query):
         async def events():

@@ -51,7 +51,6 @@ class Jobs:
         """Creates the Job, suspended, and returns its uid."""
         name = metadata["name"]
         # A worker that may not follow the Job should fail now, and not once it is running.
-        await api.get("pods", limit="1")
         await self._watch.check()
         spec = {"restartPolicy": "Never", **template["spec"]}
         is_service = _is_service(metadata)

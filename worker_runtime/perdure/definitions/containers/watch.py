@@ -8,6 +8,7 @@ import contextlib
 import json
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator
+from http import HTTPStatus
 
 from perdure.definitions.containers.lines import lines_of
 from perdure.definitions.containers.pods import JOB_NAME_LABEL, MANAGED_BY
@@ -23,14 +24,20 @@ async def changes(api: NamespacedKubeClient, resource: str, **selectors: str) ->
     """The metadata of each object that changes. None means that any may have: at first, and after a gap."""
     version = ""
     while True:
+        if is_new := not version:
+            # A watch that names no version must first send every object, and some servers refuse that.
+            listed = json.loads(await api.send("GET", resource, limit=1, **selectors))
+            version = listed["metadata"]["resourceVersion"]
         query: dict[str, str | int] = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
         query |= {"timeoutSeconds": STREAM_SECONDS * 2 // 3, **selectors}
         async with api.stream(resource, accept=_METADATA_ONLY, **query) as chunks:
-            if not version:
+            if is_new:
                 yield None
             async for line in lines_of(chunks):
                 event = json.loads(line)
                 if event["type"] == "ERROR":
+                    if event["object"]["code"] != HTTPStatus.GONE:
+                        raise KubernetesError(event["object"]["code"], event["object"]["message"])
                     version = ""
                     break
                 version = event["object"]["metadata"]["resourceVersion"]
@@ -89,7 +96,9 @@ class JobWatch:
             try:
                 async with self._connection.connect() as api:
                     async for metadata in changes(api, resource, labelSelector=selector):
-                        backoff.reset()
+                        # A watch that fails as soon as it opens must not have every Job read again and again.
+                        if metadata is not None:
+                            backoff.reset()
                         self._refusals.pop(resource, None)
                         self._answered[resource].set()
                         self._wake(None if metadata is None else job_name_of(metadata))
