@@ -73,7 +73,7 @@ async def _await_result(context: HandlerContext, cached: CachedRun, pending: Que
     def try_any_worker(run: Run) -> None:
         if run.task is None:
             workflow_tasks.clear_sticky(run)
-            pending.offered = False
+        pending.offered = False
 
     while pending.result is None:
         if not cached.is_still_cached:

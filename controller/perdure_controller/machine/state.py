@@ -127,6 +127,8 @@ class QueryState:
     size: int
     result: WorkflowQueryResult | None = None
     offered: bool = False
+    # A worker has taken the latest offer.
+    taken: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -92,7 +92,7 @@ def newly_waiting(run: Run) -> Iterator[tuple[QueueKey, Task]]:
     if run.queries and run.task is None and run.previous_started_event_id:
         for id, query in run.queries.items():
             if not query.offered:
-                query.offered = True
+                query.offered, query.taken = True, False
                 task = _task(run, 0, 0, run.now)
                 task.query_id = id
                 yield _workflow_queue(run, "" if run.close else run.progress.sticky_queue), task
@@ -108,8 +108,9 @@ def workflow_task(run: Run, task: WorkflowTask, *, partial: bool) -> DispatchedT
     for id, query in run.queries.items():
         if room <= 0:
             break
-        room -= query.size
-        response.queries[id].CopyFrom(query.request)
+        if not (query.offered and query.taken):
+            room -= query.size
+            response.queries[id].CopyFrom(query.request)
     if run.admitted:
         response.messages.extend(updates.send(run, task))
     first = run.previous_started_event_id + 1 if partial else 1
@@ -121,7 +122,9 @@ def query_task(run: Run, id: str, *, partial: bool) -> DispatchedTask:
     token.query_id = id
     response = _response(run, token)
     response.attempt = 1
-    response.query.CopyFrom(run.queries[id].request)
+    query = run.queries[id]
+    query.taken = True
+    response.query.CopyFrom(query.request)
     return DispatchedTask(response, run.next_event_id if partial else 1, run.next_event_id, [])
 
 

@@ -34,6 +34,15 @@ async def test_a_query_of_an_idle_run_is_a_task_of_its_own_and_leaves_no_history
     assert (await answer, await history(handle)) == ("seen", before)
 
 
+async def test_a_query_that_a_worker_is_answering_is_not_sent_again_with_the_next_task(user):
+    handle = await user.started()
+    answer = asyncio.ensure_future(handle.query("peek"))
+    await user.take_task()
+    await handle.signal("put")
+    assert not (await user.take_task()).queries
+    answer.cancel()
+
+
 async def test_many_queries_at_once_are_each_answered(user):
     handle = await user.start(Inbox.run, start_signal="put", start_signal_args=["word"])
     answers = asyncio.gather(*(handle.query(Inbox.peek) for _ in range(30)))
