@@ -10,7 +10,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from perdure.client.connection import NamespaceConnection
 from perdure_cli.importing.obstacles import CannotMove
 from perdure_cli.importing.source import Run, Source
-from perdure_controller.machine import imports
+from perdure_controller.machine import callbacks, imports
 from perdure_controller.machine.appliers import attributes_of
 from perdure_protocol import errors
 from perdure_protocol.calls import admin
@@ -151,8 +151,8 @@ class Copier:
                 # A reset restarts this timeout, and leaves the event as it was.
                 attributes.workflow_execution_expiration_time.CopyFrom(extended.execution_expiration_time)
         # Only Temporal can call them. A run that still owes a call to anything but its schedule does not move.
-        for callbacks in filter(None, imports.callbacks_in(event)):
-            del callbacks[:]
+        for field in filter(None, callbacks.fields_of(event)):
+            del field[:]
         return event
 
     def _request(self, run: Run, has_ended: bool) -> ImportRunRequest:

@@ -5,6 +5,7 @@ A callback waits for the workflow or for one of its updates. The event that ends
 
 from collections.abc import Iterable
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from temporalio.api.common.v1 import Callback
 from temporalio.api.enums.v1 import EventType, RetryState
 from temporalio.api.history.v1 import HistoryEvent
@@ -25,6 +26,22 @@ def missing(run: Run, update_id: str, callbacks: Iterable[Callback]) -> list[Cal
     """Leaves out callbacks with no token, which a history from another server may hold."""
     held = run.callbacks.get(update_id, [])
     return [callback for callback in callbacks if callback not in held and token_of(callback)]
+
+
+def fields_of(event: HistoryEvent) -> list[RepeatedCompositeFieldContainer[Callback]]:
+    """Each field of the event that can hold completion callbacks."""
+    match event.event_type:
+        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
+            return [event.workflow_execution_started_event_attributes.completion_callbacks]
+        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_OPTIONS_UPDATED:
+            options = event.workflow_execution_options_updated_event_attributes
+            of_updates = [each.attached_completion_callbacks for each in options.workflow_update_options]
+            return [options.attached_completion_callbacks, *of_updates]
+        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ADMITTED:
+            return [event.workflow_execution_update_admitted_event_attributes.request.completion_callbacks]
+        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED:
+            return [event.workflow_execution_update_accepted_event_attributes.accepted_request.completion_callbacks]
+    return []
 
 
 def check_room(run: Run, update_id: str, new: Iterable[Callback]) -> None:

@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from google.protobuf.field_mask_pb2 import FieldMask
-from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.timestamp_pb2 import Timestamp
-from temporalio.api.common.v1 import Callback, SearchAttributes
+from temporalio.api.common.v1 import SearchAttributes
 from temporalio.api.enums.v1 import EventType, PendingActivityState
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause as Cause
 from temporalio.api.history.v1 import HistoryEvent, WorkflowExecutionStartedEventAttributes
@@ -21,6 +20,7 @@ from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 from perdure_controller.machine import (
     activities,
     activity_control,
+    callbacks,
     cross_namespace,
     history,
     history_limits,
@@ -80,7 +80,7 @@ def check_event(event: HistoryEvent, namespace: str, registered: Mapping[str, in
         raise InvalidArgument("A history begins with the workflow's start, and has only one.")
     _checked_time(nanos(event.event_time))
     attributes = attributes_of(event)
-    if any(callbacks_in(event)):
+    if any(callbacks.fields_of(event)):
         raise InvalidArgument(f"Event {event.event_id} has a completion callback, which only its source can call.")
     if event.event_type in _WITH_OPTIONS:
         check_fields(attributes, UNSUPPORTED_AT_START)
@@ -92,21 +92,6 @@ def check_event(event: HistoryEvent, namespace: str, registered: Mapping[str, in
             raise InvalidArgument(f"Event {event.event_id} involves another namespace, {other[:100]!r}.")
     if (values := search_attributes_in(event)) is not None:
         search_attributes.validate_and_type(values, registered)
-
-
-def callbacks_in(event: HistoryEvent) -> list[RepeatedCompositeFieldContainer[Callback]]:
-    """Each field of the event that can hold completion callbacks."""
-    attributes = attributes_of(event)
-    match event.event_type:
-        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
-            return [attributes.completion_callbacks]
-        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_OPTIONS_UPDATED:
-            return [each.attached_completion_callbacks for each in (attributes, *attributes.workflow_update_options)]
-        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ADMITTED:
-            return [attributes.request.completion_callbacks]
-        case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED:
-            return [attributes.accepted_request.completion_callbacks]
-    return []
 
 
 def search_attributes_in(event: HistoryEvent) -> SearchAttributes | None:

@@ -219,16 +219,14 @@ def on_alarm(run: Run, operation: OperationState, when: int) -> None:
     operation.armed = 0
     times_out_at, timeout_type = _timeout(operation)
     if 0 < times_out_at <= when:
-        cause = Failure(
-            message="operation timed out", timeout_failure_info=TimeoutFailureInfo(timeout_type=timeout_type)
-        )
+        info = TimeoutFailureInfo(timeout_type=timeout_type)
+        cause = Failure(message="operation timed out", timeout_failure_info=info)
         _end_unsuccessfully(run, operation, events.NexusOperationTimedOutEventAttributes, cause)
     elif not 0 < _task_deadline(operation) <= when:
         arm(run, operation)
     elif operation.progress.started_at:
-        fail_task(
-            run, operation, nexus_failures.handler_error("UPSTREAM_TIMEOUT", "The handler did not answer in time.")
-        )
+        failure = nexus_failures.handler_error("UPSTREAM_TIMEOUT", "The handler did not answer in time.")
+        fail_task(run, operation, failure)
     else:
         route(run, operation)
 
@@ -278,11 +276,8 @@ def _end_unsuccessfully(run: Run, operation: OperationState, kind: type[Message]
     info = convert(operation.options, NexusOperationFailureInfo, scheduled_event_id=operation.id)
     info.operation_token = info.operation_id = operation.token
     ending = _event_of(operation, kind)
-    ending.failure.CopyFrom(
-        Failure(
-            message="nexus operation completed unsuccessfully", nexus_operation_execution_failure_info=info, cause=cause
-        )
-    )
+    ending.failure.CopyFrom(Failure(nexus_operation_execution_failure_info=info, cause=cause))
+    ending.failure.message = "nexus operation completed unsuccessfully"
     _notify(run, ending)
 
 

@@ -53,19 +53,10 @@ def discard_inherited_callbacks(replaced: Run, run: Run) -> None:
 def detach_from_source(rerun: Run, copies: Iterable[HistoryEvent]) -> None:
     """A rerun is another workflow: it completes no operation of its source's, and its own calls are new requests."""
     for event in copies:
-        attributes = attributes_of(event)
-        match event.event_type:
-            case EventType.EVENT_TYPE_NEXUS_OPERATION_SCHEDULED:
-                attributes.request_id = nexus_operations.new_request_id(rerun, event.event_id)
-            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED:
-                attributes.ClearField("completion_callbacks")
-            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_OPTIONS_UPDATED:
-                attributes.ClearField("attached_completion_callbacks")
-                attributes.ClearField("workflow_update_options")
-            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ADMITTED:
-                attributes.request.ClearField("completion_callbacks")
-            case EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED if attributes.HasField("accepted_request"):
-                attributes.accepted_request.ClearField("completion_callbacks")
+        if event.event_type == EventType.EVENT_TYPE_NEXUS_OPERATION_SCHEDULED:
+            attributes_of(event).request_id = nexus_operations.new_request_id(rerun, event.event_id)
+        for field in filter(None, callbacks.fields_of(event)):
+            del field[:]
 
 
 def keep_earlier_outcomes(rerun: Run, later: Sequence[HistoryEvent], step_id: int) -> None:
