@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 
@@ -69,6 +70,11 @@ class PolicyRules:
         """The patterns of reserved workflow types on which the account may perform the operation."""
         granting = (rule for rule in self._access if matches_any(rule.service_accounts, account))
         return [name for rule in granting if _allows(rule, operation) for name in rule.names]
+
+
+def operation_name(call: Any) -> str:
+    """As policies name the operation that a request, a command or an event calls."""
+    return f"{call.service}/{call.operation}"
 
 
 def matches(pattern: str, name: str) -> bool:

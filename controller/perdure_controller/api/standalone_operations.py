@@ -20,6 +20,7 @@ from perdure_protocol.calls import nexus as calls
 from perdure_protocol.conversions import convert
 from perdure_protocol.endpoint import Call
 from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.policy_rules import operation_name
 from perdure_protocol.search_attributes import KEYWORD, NEXUS_OPERATION, NEXUS_SERVICE, payload_of
 from perdure_protocol.util.promise import until_loaded
 from perdure_protocol.validation import check_fields, check_name
@@ -59,7 +60,7 @@ def _run_start(request: api.StartNexusOperationExecutionRequest) -> api.StartWor
     run_start = convert(
         request,
         api.StartWorkflowExecutionRequest,
-        workflow_type=WorkflowType(name=calls.operation_name(request)),
+        workflow_type=WorkflowType(name=operation_name(request)),
         task_queue=TaskQueue(name=request.endpoint),
         # Both kinds of policy have the same numbers as a workflow's.
         workflow_id_reuse_policy=reuse,

@@ -28,9 +28,9 @@ from perdure_controller.machine.facts import Event
 from perdure_controller.machine.record_format import OperationProgress
 from perdure_controller.machine.state import OperationState, Run
 from perdure_protocol import limits
-from perdure_protocol.calls.nexus import operation_name
 from perdure_protocol.conversions import convert, duration, duration_ns, nanos, serialize
 from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.policy_rules import operation_name
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.util.units import SECOND
 from perdure_protocol.validation import check_name

@@ -22,11 +22,6 @@ def workflow_id_of(request: Any) -> str:
     return standalone.OPERATION.workflow_id(request.operation_id)
 
 
-def operation_name(call: Any) -> str:
-    """As policies name the operation that a request, a command or an event calls."""
-    return f"{call.service}/{call.operation}"
-
-
 # Endpoints belong to no namespace, so these need their permission in all namespaces.
 CREATE_ENDPOINT = define(operator.CreateNexusEndpointRequest, operator.CreateNexusEndpointResponse, [rbac.CONFIGURE])
 UPDATE_ENDPOINT = define(operator.UpdateNexusEndpointRequest, operator.UpdateNexusEndpointResponse, [rbac.CONFIGURE])

@@ -15,7 +15,7 @@ from perdure_protocol.conversions import parse_token
 from perdure_protocol.endpoint import Call, Caller, Endpoint
 from perdure_protocol.errors import NotFound, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
-from perdure_protocol.policy_rules import PolicyRules
+from perdure_protocol.policy_rules import PolicyRules, operation_name
 from perdure_protocol.proto.records_pb2 import HistoryCursor
 from perdure_protocol.proto.worker_pb2 import ExecuteResponse, WatchRunRequest
 
@@ -47,7 +47,7 @@ class WorkflowTypeAuthorizer:
             case ("activity", operations):
                 return await self._call_on_run(call, request, operations, activities.workflow_id_of(request))
             case ("operation", operations) if call is nexus.START:
-                self._require(operations, nexus.operation_name(request))
+                self._require(operations, operation_name(request))
             case ("operation", operations):
                 return await self._call_on_run(call, request, operations, nexus.workflow_id_of(request))
             case ("start", operations) if call is calls.UPDATE_WITH_START:
