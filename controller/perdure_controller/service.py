@@ -14,11 +14,13 @@ from perdure_cluster.store.reader import BatchedReader
 from perdure_controller.api import (
     activities,
     activity_control,
+    archived,
     backlog,
     children,
     concurrency,
     control,
     imports,
+    namespace_deletion,
     nexus,
     queries,
     reads,
@@ -48,6 +50,7 @@ from perdure_controller.queues import (
 from perdure_controller.queues.due_index import DueIndex
 from perdure_controller.queues.expiry import DatabaseRetention, Expiry
 from perdure_controller.queues.mover import Mover
+from perdure_controller.queues.namespace_deletion import NamespaceDeletion
 from perdure_controller.queues.outbox import OutboxQueue
 from perdure_controller.queues.purge import PurgeQueue
 from perdure_controller.queues.recovery import ShardRecovery
@@ -95,6 +98,9 @@ _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]]
     calls.UPDATE_OPTIONS: control.update_options,
     calls.DELETE: removal.delete,
     calls.APPLY_RETENTION: removal.apply_retention,
+    calls.LIST_ARCHIVED_RUNS: archived.list_archived,
+    calls.LIST_CACHED_WORKFLOWS: namespace_deletion.list_cached,
+    calls.REMOVE_FROM_NAMESPACE: namespace_deletion.remove,
     admin_calls.PURGE: removal.purge,
     admin_calls.RERUN: rerun.rerun,
     admin_calls.VERIFY: verify.verify,
@@ -191,6 +197,7 @@ class HistoryService:
         self._checkpoints = checkpoints.CheckpointQueue(runs, storage_options.space)
         self._handoffs = finished and handoff.HandoffQueue(runs, finished)
         self._replayer = log_replay.LogReplayer(runs, ownership, store, reader, self._recovery)
+        self._namespace_deletion = NamespaceDeletion(runs, stored, namespaces, routes, background)
         self._schedules = ScheduleService(store, runs.committer, routes, clock, tuning)
 
         self.handlers = Handlers()
@@ -226,6 +233,7 @@ class HistoryService:
         self._background.spawn(run_forever(self._sessions.tick, sessions.TICK_SECONDS))
         self._background.spawn(run_forever(self._concurrency_limiter.sweep, permits.SWEEP_SECONDS))
         self._background.spawn(run_forever(self._retention.sweep, 0))
+        self._background.spawn(self._namespace_deletion.run())
         self._background.spawn(self._usage.shared.run())
         self._background.spawn(self.shares.usage.shared.run())
         self._background.spawn(run_forever(self.shares.measure, 0))

@@ -3,6 +3,9 @@
 from temporalio.api.deployment.v1 import WorkerDeploymentOptions, WorkerDeploymentVersion
 from temporalio.api.enums.v1 import WorkerVersioningMode
 
+from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.validation import check_name
+
 _VERSIONED = WorkerVersioningMode.WORKER_VERSIONING_MODE_VERSIONED
 
 
@@ -15,3 +18,9 @@ def version_of(options: WorkerDeploymentOptions) -> WorkerDeploymentVersion | No
 def version_name(version: WorkerDeploymentVersion | None) -> str:
     """`deployment:build id`, as search attributes show it. Empty for unversioned workers."""
     return f"{version.deployment_name}:{version.build_id}" if version and version.build_id else ""
+
+
+def check_deployment_name(name: str) -> None:
+    check_name("deployment_name", name)
+    if "." in name or ":" in name:
+        raise InvalidArgument("A deployment's name cannot contain '.' or ':'.")

@@ -27,6 +27,9 @@ class RemoteArchive:
         for name in names:
             await self._call(partial(self._write, name, None))
 
+    async def delete_folder(self, folder):
+        await self.delete(await self.names(folder))
+
     def _write(self, name, content):
         self._simulator.note("archive", name, "deleted" if content is None else len(content))
         if content is None:

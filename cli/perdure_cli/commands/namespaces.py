@@ -15,7 +15,7 @@ _DESCRIPTION = click.option("--description", default="")
 
 @click.group()
 def command() -> None:
-    """Create, list and change namespaces."""
+    """Create, list, change and delete namespaces."""
 
 
 @command.command("list")
@@ -61,6 +61,22 @@ async def update(client: "options.Client", name: str, retention: float | None, d
         raise click.UsageError("Give --retention or --description.")
     await client.namespaces.update(name, retention=retention, description=description)
     say(f"Updated the namespace {name}.")
+
+
+@command.command()
+@click.argument("name")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@click.option("--no-wait", is_flag=True, help="Return once the deletion has begun. It finishes by itself.")
+@options.with_client(changes=True)
+async def delete(client: "options.Client", name: str, yes: bool, no_wait: bool) -> None:
+    """Delete a namespace for good, with all its runs and schedules."""
+    from perdure_cli.batch import confirm
+    from perdure_cli.output import plain, say
+
+    if not yes:
+        confirm(f"Delete the namespace {plain(name)}, with all its runs, open or not?")
+    await client.namespaces.delete(name, wait=not no_wait)
+    say(f"{'Deleting' if no_wait else 'Deleted'} the namespace {name}.")
 
 
 def _print(namespaces: list["Namespace"], output: str) -> None:

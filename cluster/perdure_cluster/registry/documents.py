@@ -7,7 +7,18 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 
 from perdure_cluster.keys import encode_segment
-from perdure_cluster.store.interface import Change, Delete, Guard, GuardFailed, Item, Put, Range, Store, prefix_range
+from perdure_cluster.store.interface import (
+    Change,
+    Delete,
+    Guard,
+    GuardFailed,
+    Item,
+    Put,
+    Range,
+    Store,
+    Write,
+    prefix_range,
+)
 from perdure_cluster.store.mirror import Mirror
 from perdure_cluster.store.reader import BatchedReader
 
@@ -28,10 +39,13 @@ class DocumentStore(Generic[Document]):
         item = await self._read(self._key(names))
         return self._decode(item.value) if item else None
 
-    async def update(self, *names: str, change: Callable[[Document | None], Document | None]) -> Document | None:
+    async def update(
+        self, *names: str, change: Callable[[Document | None], Document | None], also: Sequence[Write] = ()
+    ) -> Document | None:
         """Stores and returns the result of `change`. A result of None deletes the document.
 
-        `change` may edit its argument, and is called again if another writer came first.
+        `change` may edit its argument, and is called again if another writer came first. If the document changes,
+        the writes in `also` are committed with it.
         """
         key = self._key(names)
         while True:
@@ -42,7 +56,7 @@ class DocumentStore(Generic[Document]):
                 return document
             write = Delete(key) if value is None else Put(key, value)
             try:
-                revision = await self._store.commit([write], [Guard(key, item.revision if item else 0)])
+                revision = await self._store.commit([write, *also], [Guard(key, item.revision if item else 0)])
             except GuardFailed:
                 continue
             self._mirror.learn(Change(key, value, revision))

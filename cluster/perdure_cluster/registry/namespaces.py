@@ -1,15 +1,20 @@
 """The registry of namespaces, which are stored as documents and cached in each process."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from google.protobuf.duration_pb2 import Duration
-from temporalio.api.errordetails.v1 import NamespaceAlreadyExistsFailure, NamespaceNotFoundFailure
+from temporalio.api.enums.v1 import NamespaceState
+from temporalio.api.errordetails.v1 import (
+    NamespaceAlreadyExistsFailure,
+    NamespaceInvalidStateFailure,
+    NamespaceNotFoundFailure,
+)
 
-from perdure_cluster.keys import ROOT
+from perdure_cluster.keys import ROOT, encode_segment
 from perdure_cluster.registry.documents import DocumentStore
-from perdure_cluster.store.interface import Store
-from perdure_protocol.errors import AlreadyExists, InvalidArgument, NotFound
+from perdure_cluster.store.interface import Delete, Store, prefix_end
+from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.proto.namespace_pb2 import Namespace as Namespace
 from perdure_protocol.util.promise import Miss
 
@@ -17,15 +22,18 @@ DEFAULT_RETENTION = Duration(seconds=7 * 86_400)
 RECORD_BYTES = 64 << 10
 
 _NAME = re.compile(r"[^\x00-\x1f]{1,255}")
+# The kinds of document whose keys begin with a namespace's name, and which go when it does.
+_DOCUMENTS = (b"batches/", b"builds/", b"definitions/", b"deployments/", b"policies/", b"tombstones/")
 
 
 class NamespaceRegistry:
-    """The returned messages are shared: do not modify them."""
+    """The returned messages are shared: do not modify them. A namespace that is being deleted counts as absent."""
 
     def __init__(self, store: Store, new_id: Callable[[], str]) -> None:
         self._documents = DocumentStore(store, ROOT + b"namespaces/", Namespace)
         self._new_id = new_id
         self._by_name: dict[str, Namespace] = {}
+        self.being_deleted: list[Namespace] = []
         self._documents.subscribe(self._index)
 
     async def run(self) -> None:
@@ -56,16 +64,27 @@ class NamespaceRegistry:
 
     async def all(self) -> list[Namespace]:
         """Reads from the store, sorted by name."""
-        return sorted(await self._documents.list(), key=lambda namespace: namespace.name)
+        found = (namespace for namespace in await self._documents.list() if not namespace.deleting)
+        return sorted(found, key=lambda namespace: namespace.name)
 
-    async def ensure(self, name: str) -> Namespace:
-        """Creates the namespace, with defaults, unless it exists."""
-        if cached := self.cached(name):
-            return cached
-        return await self._write(name, lambda stored: stored or self._with_defaults(Namespace(name=name)))
+    async def stored(self, name: str) -> Namespace | None:
+        """Reads from the store, and also gives a namespace that is being deleted."""
+        return await self._documents.get(_valid_name(name))
+
+    async def of_stored_runs(self, name: str) -> Namespace:
+        """Never raises NotFound, so that one namespace's deletion does not stop a sweep over all of them."""
+        return self.cached(name) or await self.stored(name) or Namespace(name=name, retention=DEFAULT_RETENTION)
+
+    async def ensure(self, name: str) -> None:
+        """Creates the namespace, with defaults, unless its name is taken."""
+        if not self.cached(name):
+            new = self._with_defaults(Namespace(name=name))
+            await self._documents.update(_valid_name(name), change=lambda stored: stored or new)
 
     async def create(self, wanted: Namespace) -> Namespace:
         def add(stored: Namespace | None) -> Namespace:
+            if stored and stored.deleting:
+                raise FailedPrecondition(f"Namespace {wanted.name} is still being deleted.")
             if stored:
                 raise AlreadyExists(f"Namespace {wanted.name} already exists.", NamespaceAlreadyExistsFailure())
             return self._with_defaults(wanted)
@@ -82,8 +101,30 @@ class NamespaceRegistry:
 
         return await self._write(name, edit)
 
+    async def begin_deletion(self, namespace: Namespace) -> None:
+        """History then empties the namespace, and calls `finish_deletion`."""
+
+        def mark(stored: Namespace | None) -> Namespace | None:
+            if stored and stored.id == namespace.id:
+                stored.deleting = True
+            return stored
+
+        await self._documents.update(namespace.name, change=mark)
+
+    async def finish_deletion(self, namespace: Namespace, other_roots: Iterable[bytes]) -> None:
+        """Frees the name. The same commit deletes the namespace's documents, and its keys under the other roots."""
+        roots = [*(ROOT + kind for kind in _DOCUMENTS), *other_roots]
+        prefixes = [root + encode_segment(namespace.name) + b"/" for root in roots]
+        await self._documents.update(
+            namespace.name,
+            change=lambda stored: None if stored and stored.id == namespace.id else stored,
+            also=[Delete(prefix, prefix_end(prefix)) for prefix in prefixes],
+        )
+
     def _index(self) -> None:
-        self._by_name = {namespace.name: namespace for namespace in self._documents.cached_all()}
+        every = self._documents.cached_all()
+        self._by_name = {namespace.name: namespace for namespace in every if not namespace.deleting}
+        self.being_deleted = [namespace for namespace in every if namespace.deleting]
 
     def _with_defaults(self, wanted: Namespace) -> Namespace:
         namespace = Namespace(id=self._new_id(), retention=DEFAULT_RETENTION)
@@ -103,6 +144,9 @@ class NamespaceRegistry:
 def _require(name: str, namespace: Namespace | None) -> Namespace:
     if namespace is None:
         raise NotFound(f"Namespace {name} is not found.", NamespaceNotFoundFailure(namespace=name))
+    if namespace.deleting:
+        state = NamespaceInvalidStateFailure(namespace=name, state=NamespaceState.NAMESPACE_STATE_DELETED)
+        raise NotFound(f"Namespace {name} is being deleted.", NamespaceNotFoundFailure(namespace=name), state)
     return namespace
 
 

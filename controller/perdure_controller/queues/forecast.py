@@ -103,7 +103,7 @@ class Forecast:
         async for oldest in first_of_each(self._reader, CLOSED, 2):
             prefix = group_of(oldest.key, CLOSED, 2)
             namespace, status = map(decode_segment, prefix[len(CLOSED) : -1].split(b"/"))
-            retention = retention_of(await self._namespaces.get(namespace), int(status), self._policies)
+            retention = retention_of(await self._namespaces.of_stored_runs(namespace), int(status), self._policies)
             age = now - parse_time(oldest.key)
             window = min(max(age, _MIN_RATE_WINDOW), _RATE_WINDOW, max(retention, 1))
             closed, recent, summaries = await self._reader.read(

@@ -75,7 +75,8 @@ class RetentionQueue:
             if self._runs.cache.owns(self._runs.tuning.shard_of(namespace, status)):
                 now = self._runs.clock.now()
                 pack_before = now - self._runs.tuning.pack_after
-                expired_before = now - retention_of(await self._namespaces.get(namespace), int(status), self._policies)
+                settings = await self._namespaces.of_stored_runs(namespace)
+                expired_before = now - retention_of(settings, int(status), self._policies)
                 if parse_time(oldest.key) < expired_before and await self._expire(group, expired_before):
                     behind = True
                 elif parse_time(oldest.key) < pack_before:

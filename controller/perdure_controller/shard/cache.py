@@ -5,7 +5,7 @@ import contextvars
 import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 
 from perdure_cluster.ownership.shards import ShardOwnership
 from perdure_controller.machine import receipts
@@ -157,6 +157,12 @@ class RunCache:
         elif workflow.dropped:
             raise Moved(_RELOADING)
         return workflow
+
+    def workflow_ids(self, namespace: str) -> Iterator[str]:
+        """Those of the namespace that have a run in memory, or a load under way that may lead to one."""
+        return (
+            each.id for each in self._workflows.values() if each.namespace == namespace and (each.runs or each.pins)
+        )
 
     def _why_not_replayed(self) -> CallError:
         space = self._store.space

@@ -172,7 +172,15 @@ def limit_key_of(permit: bytes) -> bytes:
 
 def workflow_folder(namespace: str, workflow_id: str) -> str:
     """The workflow's folder in the archive. Hashed, since ids may be longer than file names, or be `..`."""
-    return "/".join(hashlib.sha256(name.encode()).hexdigest()[:32] for name in (namespace, workflow_id))
+    return f"{namespace_folder(namespace)}/{_hashed(workflow_id)}"
+
+
+def namespace_folder(namespace: str) -> str:
+    return _hashed(namespace)
+
+
+def _hashed(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
 def latest_archived(namespace: str, workflow_id: str) -> str:

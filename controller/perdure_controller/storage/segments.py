@@ -23,6 +23,7 @@ from perdure_protocol.util.units import SECOND
 
 # Longer than any upload, so that an object is not deleted before it arrives.
 _ABANDONED_AFTER = 3600 * SECOND
+_ROWS_PER_READ = 1000
 _OF_ID = "FROM archived_runs WHERE WorkflowId = ? AND namespace = ?"
 
 
@@ -81,6 +82,17 @@ class ArchiveSegments:
                 forget = Execute("DELETE FROM archived_runs WHERE RunId = ?", [run.run_id.encode()])
                 await self._database.write([*statements, forget])
         await self.delete_abandoned(now)
+
+    async def remove_namespace(self, namespace: str, now: int) -> None:
+        """Deletes whole objects, since each holds runs of one namespace."""
+        query = "SELECT object FROM archived_runs WHERE namespace = ? LIMIT ?"
+        while rows := await self._database.read(query, namespace.encode(), _ROWS_PER_READ):
+            names = sorted({name for (name,) in rows})
+            forget = Execute(
+                "DELETE FROM archived_runs WHERE object IN ? AND namespace = ?", [names, namespace.encode()]
+            )
+            await self._database.write([Insert("loose_objects", [(name, now, True) for name in names]), forget])
+            await self.delete_abandoned(now)
 
     async def delete_abandoned(self, now: int) -> None:
         query = "SELECT object FROM loose_objects WHERE abandoned OR since < ? LIMIT 1000"

@@ -11,6 +11,7 @@ from perdure_operator.frontend.api.builds import BuildRegistry
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.deployments import DeploymentCalls
 from perdure_operator.frontend.api.endpoints import EndpointCalls
+from perdure_operator.frontend.api.namespace_deletion import NamespaceDeletionCall
 from perdure_operator.frontend.api.policies import PolicyCalls
 from perdure_operator.frontend.api.runs import RunCalls
 from perdure_operator.frontend.api.task_queues import TaskQueueCalls
@@ -19,6 +20,7 @@ from perdure_operator.frontend.api.worker_sessions import WorkerSessions
 from perdure_operator.frontend.batches import BatchService
 from perdure_operator.frontend.policy_enforcer import PolicyEnforcer
 from perdure_operator.frontend.visibility import QueryPool, RunListing, VisibilityService
+from perdure_operator.frontend.visibility.archived import ArchiveListing
 from perdure_operator.frontend.visibility.schedules import ScheduleListing
 from perdure_operator.frontend.visibility.workers import WorkerCalls
 from perdure_protocol.endpoint import Handlers, Routes
@@ -54,6 +56,8 @@ class Frontend:
             WorkerCalls(routes, namespaces, queries),
             DeploymentCalls(deployments, handlers, clock),
             ScheduleListing(store, namespaces, queries),
+            ArchiveListing(routes, namespaces, policies, queries),
+            NamespaceDeletionCall(namespaces, policies, self._definitions, endpoints),
             PolicyCalls(policies, namespaces),
             EndpointCalls(endpoints, namespaces, clock),
             self._worker_sessions,

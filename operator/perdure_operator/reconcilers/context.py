@@ -12,6 +12,10 @@ from perdure_operator.reconcilers.status import with_conditions
 from perdure_protocol.endpoint import Endpoint
 from perdure_protocol.util.background import Background
 from perdure_protocol.util.clock import Clock
+from perdure_protocol.util.units import SECOND
+
+# Someone may delete the engine's namespace while Kubernetes' still has resources.
+_REGISTRATION_LASTS = 10 * SECOND
 
 
 class ReconcilerContext:
@@ -20,7 +24,8 @@ class ReconcilerContext:
         self.clock = clock
         self.cache = ResourceCache(api)
         self.background = Background()
-        self._registered_namespaces: set[str] = set()
+        # When each namespace was last registered.
+        self._registered_at: dict[str, int] = {}
 
     def queue_for(self, kind: ResourceKind, reconcile: Reconcile) -> WorkQueue:
         """A work queue that receives the key of each resource of this kind that changes."""
@@ -42,9 +47,9 @@ class ReconcilerContext:
         self.cache.add_event_handler(DEFINITION, changed)
 
     async def ensure_namespace(self, namespace: str) -> None:
-        if namespace not in self._registered_namespaces:
+        if self.clock.now() - self._registered_at.get(namespace, 0) > _REGISTRATION_LASTS:
             await register_namespace(self.engine, namespace)
-            self._registered_namespaces.add(namespace)
+            self._registered_at[namespace] = self.clock.now()
 
     async def report(self, resource: Resource, summary: StatusSummary, fields: Json, **conditions: bool) -> Resource:
         """Writes the status if it has changed, with an Event when the resource fails or stalls."""

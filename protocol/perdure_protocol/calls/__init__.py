@@ -11,6 +11,7 @@ from temporalio.api.workflowservice import v1 as api
 from perdure_protocol import rbac
 from perdure_protocol.endpoint import Acl, Call, Request, Response, define
 from perdure_protocol.proto import items_pb2 as items
+from perdure_protocol.proto import namespace_pb2 as namespace
 from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto import roles_pb2 as roles
 from perdure_protocol.proto import worker_pb2 as worker
@@ -31,6 +32,11 @@ GET_CLUSTER_INFO = define(api.GetClusterInfoRequest, api.GetClusterInfoResponse,
 DESCRIBE_NAMESPACE = define(api.DescribeNamespaceRequest, api.DescribeNamespaceResponse, [rbac.READ])
 REGISTER_NAMESPACE = define(api.RegisterNamespaceRequest, api.RegisterNamespaceResponse, [rbac.CONFIGURE])
 UPDATE_NAMESPACE = define(api.UpdateNamespaceRequest, api.UpdateNamespaceResponse, [rbac.CONFIGURE])
+DELETE_NAMESPACE = define(
+    operator.DeleteNamespaceRequest,
+    operator.DeleteNamespaceResponse,
+    [rbac.CONFIGURE, rbac.DELETE, rbac.DELETE_SCHEDULES],
+)
 ADD_SEARCH_ATTRIBUTES = define(
     operator.AddSearchAttributesRequest, operator.AddSearchAttributesResponse, [rbac.CONFIGURE]
 )
@@ -90,10 +96,17 @@ LIST_NAMESPACES = define(api.ListNamespacesRequest, api.ListNamespacesResponse, 
 LIST = define(api.ListWorkflowExecutionsRequest, api.ListWorkflowExecutionsResponse, [rbac.READ])
 LIST_OPEN = define(api.ListOpenWorkflowExecutionsRequest, api.ListOpenWorkflowExecutionsResponse, [rbac.READ])
 LIST_CLOSED = define(api.ListClosedWorkflowExecutionsRequest, api.ListClosedWorkflowExecutionsResponse, [rbac.READ])
+LIST_ARCHIVED = define(
+    api.ListArchivedWorkflowExecutionsRequest, api.ListArchivedWorkflowExecutionsResponse, [rbac.READ]
+)
 COUNT = define(api.CountWorkflowExecutionsRequest, api.CountWorkflowExecutionsResponse, [rbac.READ])
 DESCRIBE_TASK_QUEUE = define(api.DescribeTaskQueueRequest, api.DescribeTaskQueueResponse, [rbac.READ])
 UPDATE_TASK_QUEUE_CONFIG = define(api.UpdateTaskQueueConfigRequest, api.UpdateTaskQueueConfigResponse, [rbac.CONFIGURE])
 LIST_DEPLOYMENTS = define(api.ListWorkerDeploymentsRequest, api.ListWorkerDeploymentsResponse, [rbac.READ])
+CREATE_DEPLOYMENT = define(api.CreateWorkerDeploymentRequest, api.CreateWorkerDeploymentResponse, [rbac.CONFIGURE])
+CREATE_DEPLOYMENT_VERSION = define(
+    api.CreateWorkerDeploymentVersionRequest, api.CreateWorkerDeploymentVersionResponse, [rbac.CONFIGURE]
+)
 DELETE_DEPLOYMENT = define(api.DeleteWorkerDeploymentRequest, api.DeleteWorkerDeploymentResponse, [rbac.CONFIGURE])
 DELETE_DEPLOYMENT_VERSION = define(
     api.DeleteWorkerDeploymentVersionRequest, api.DeleteWorkerDeploymentVersionResponse, [rbac.CONFIGURE]
@@ -179,6 +192,9 @@ LIST_TASK_QUEUES = define(repair.ListTaskQueuesRequest, repair.ListTaskQueuesRes
 # Between roles only
 GRANT_PERMIT = Call("Admit", roles.GrantPermitRequest, roles.GrantPermitResponse)
 APPLY_RETENTION = Call("RetireRun", roles.ApplyRetentionRequest, roles.ApplyRetentionResponse)
+REMOVE_FROM_NAMESPACE = define(namespace.RemoveFromNamespaceRequest, namespace.RemoveFromNamespaceResponse)
+LIST_CACHED_WORKFLOWS = define(namespace.ListCachedWorkflowsRequest, namespace.ListCachedWorkflowsResponse)
+LIST_ARCHIVED_RUNS = define(repair.ListArchivedRunsRequest, api.ListArchivedWorkflowExecutionsResponse)
 OFFER_TASKS = define(roles.OfferTasksRequest, roles.OfferTasksResponse)
 START_WORKFLOW_TASK = Call(
     "StartWorkflowTask", roles.StartTaskRequest, api.PollWorkflowTaskQueueResponse, starts_task=True

@@ -16,13 +16,17 @@ _sym_db = _symbol_database.Default()
 from temporalio.api.deployment.v1 import message_pb2 as temporal_dot_api_dot_deployment_dot_v1_dot_message__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'perdure_protocol/proto/deployment.proto\x12\nperdure.v1\x1a(temporal/api/deployment/v1/message.proto\"\xdf\x01\n\nDeployment\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ncreated_at\x18\x03 \x01(\x03\x12:\n\x07routing\x18\x04 \x01(\x0b\x32).temporal.api.deployment.v1.RoutingConfig\x12I\n\x08versions\x18\x05 \x03(\x0b\x32\x37.temporal.api.deployment.v1.WorkerDeploymentVersionInfo\x12\x15\n\rlast_modifier\x18\x06 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'perdure_protocol/proto/deployment.proto\x12\nperdure.v1\x1a(temporal/api/deployment/v1/message.proto\"\xe2\x02\n\nDeployment\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ncreated_at\x18\x03 \x01(\x03\x12:\n\x07routing\x18\x04 \x01(\x0b\x32).temporal.api.deployment.v1.RoutingConfig\x12I\n\x08versions\x18\x05 \x03(\x0b\x32\x37.temporal.api.deployment.v1.WorkerDeploymentVersionInfo\x12\x15\n\rlast_modifier\x18\x06 \x01(\t\x12H\n\x12\x63reate_request_ids\x18\x07 \x03(\x0b\x32,.perdure.v1.Deployment.CreateRequestIdsEntry\x1a\x37\n\x15\x43reateRequestIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure_protocol.proto.deployment_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_DEPLOYMENT_CREATEREQUESTIDSENTRY']._loaded_options = None
+  _globals['_DEPLOYMENT_CREATEREQUESTIDSENTRY']._serialized_options = b'8\001'
   _globals['_DEPLOYMENT']._serialized_start=98
-  _globals['_DEPLOYMENT']._serialized_end=321
+  _globals['_DEPLOYMENT']._serialized_end=452
+  _globals['_DEPLOYMENT_CREATEREQUESTIDSENTRY']._serialized_start=397
+  _globals['_DEPLOYMENT_CREATEREQUESTIDSENTRY']._serialized_end=452
 # @@protoc_insertion_point(module_scope)

@@ -23,12 +23,33 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Deployment(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CreateRequestIdsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAMESPACE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     ROUTING_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
     LAST_MODIFIER_FIELD_NUMBER: _builtins.int
+    CREATE_REQUEST_IDS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     name: _builtins.str
     created_at: _builtins.int
@@ -37,6 +58,10 @@ class Deployment(_message.Message):
     def routing(self) -> _message_pb2.RoutingConfig: ...
     @_builtins.property
     def versions(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.WorkerDeploymentVersionInfo]: ...
+    @_builtins.property
+    def create_request_ids(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For what a call created rather than a poll: that call's request id, by build id, or under "" for the deployment."""
+
     def __init__(
         self,
         *,
@@ -46,10 +71,11 @@ class Deployment(_message.Message):
         routing: _message_pb2.RoutingConfig | None = ...,
         versions: _abc.Iterable[_message_pb2.WorkerDeploymentVersionInfo] | None = ...,
         last_modifier: _builtins.str = ...,
+        create_request_ids: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["routing", b"routing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "last_modifier", b"last_modifier", "name", b"name", "namespace", b"namespace", "routing", b"routing", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_request_ids", b"create_request_ids", "created_at", b"created_at", "last_modifier", b"last_modifier", "name", b"name", "namespace", b"namespace", "routing", b"routing", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,7 @@ class ImportRunRequest(_message.Message):
     def source(self) -> Global___SourceRun: ...
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.HistoryEvent]:
-        """Consecutive events. Those that the run has already are skipped."""
+        """Consecutive events. Those that the run has already are skipped. A run that is absent needs its first."""
 
     @_builtins.property
     def finish(self) -> Global___FinishImport: ...

@@ -17,7 +17,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from temporalio.api.enums.v1 import common_pb2 as temporal_dot_api_dot_enums_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&perdure_protocol/proto/namespace.proto\x12\nperdure.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"temporal/api/enums/v1/common.proto\"\x83\x03\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12,\n\tretention\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x46\n\x11search_attributes\x18\x04 \x03(\x0b\x32+.perdure.v1.Namespace.SearchAttributesEntry\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\t\x12\x13\n\x0bowner_email\x18\x06 \x01(\t\x12-\n\x04\x64\x61ta\x18\x07 \x03(\x0b\x32\x1f.perdure.v1.Namespace.DataEntry\x1a`\n\x15SearchAttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0e\x32\'.temporal.api.enums.v1.IndexedValueType:\x02\x38\x01\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"l\n\nShardUsage\x12\x30\n\x05sizes\x18\x01 \x03(\x0b\x32!.perdure.v1.ShardUsage.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&perdure_protocol/proto/namespace.proto\x12\nperdure.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"temporal/api/enums/v1/common.proto\"\x95\x03\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12,\n\tretention\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x46\n\x11search_attributes\x18\x04 \x03(\x0b\x32+.perdure.v1.Namespace.SearchAttributesEntry\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\t\x12\x13\n\x0bowner_email\x18\x06 \x01(\t\x12-\n\x04\x64\x61ta\x18\x07 \x03(\x0b\x32\x1f.perdure.v1.Namespace.DataEntry\x12\x10\n\x08\x64\x65leting\x18\x08 \x01(\x08\x1a`\n\x15SearchAttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0e\x32\'.temporal.api.enums.v1.IndexedValueType:\x02\x38\x01\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"}\n\x1aRemoveFromNamespaceRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x14\n\x0cnamespace_id\x18\x02 \x01(\t\x12\x15\n\x0bworkflow_id\x18\x03 \x01(\tH\x00\x12\x15\n\x0bschedule_id\x18\x04 \x01(\tH\x00\x42\x08\n\x06target\"\x1d\n\x1bRemoveFromNamespaceResponse\"E\n\x1aListCachedWorkflowsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x14\n\x0cnamespace_id\x18\x02 \x01(\t\"I\n\x1bListCachedWorkflowsResponse\x12\x14\n\x0cworkflow_ids\x18\x01 \x03(\t\x12\x14\n\x0cowned_shards\x18\x02 \x03(\x05\"l\n\nShardUsage\x12\x30\n\x05sizes\x18\x01 \x03(\x0b\x32!.perdure.v1.ShardUsage.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,13 +31,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHARDUSAGE_SIZESENTRY']._loaded_options = None
   _globals['_SHARDUSAGE_SIZESENTRY']._serialized_options = b'8\001'
   _globals['_NAMESPACE']._serialized_start=123
-  _globals['_NAMESPACE']._serialized_end=510
-  _globals['_NAMESPACE_SEARCHATTRIBUTESENTRY']._serialized_start=369
-  _globals['_NAMESPACE_SEARCHATTRIBUTESENTRY']._serialized_end=465
-  _globals['_NAMESPACE_DATAENTRY']._serialized_start=467
-  _globals['_NAMESPACE_DATAENTRY']._serialized_end=510
-  _globals['_SHARDUSAGE']._serialized_start=512
-  _globals['_SHARDUSAGE']._serialized_end=620
-  _globals['_SHARDUSAGE_SIZESENTRY']._serialized_start=576
-  _globals['_SHARDUSAGE_SIZESENTRY']._serialized_end=620
+  _globals['_NAMESPACE']._serialized_end=528
+  _globals['_NAMESPACE_SEARCHATTRIBUTESENTRY']._serialized_start=387
+  _globals['_NAMESPACE_SEARCHATTRIBUTESENTRY']._serialized_end=483
+  _globals['_NAMESPACE_DATAENTRY']._serialized_start=485
+  _globals['_NAMESPACE_DATAENTRY']._serialized_end=528
+  _globals['_REMOVEFROMNAMESPACEREQUEST']._serialized_start=530
+  _globals['_REMOVEFROMNAMESPACEREQUEST']._serialized_end=655
+  _globals['_REMOVEFROMNAMESPACERESPONSE']._serialized_start=657
+  _globals['_REMOVEFROMNAMESPACERESPONSE']._serialized_end=686
+  _globals['_LISTCACHEDWORKFLOWSREQUEST']._serialized_start=688
+  _globals['_LISTCACHEDWORKFLOWSREQUEST']._serialized_end=757
+  _globals['_LISTCACHEDWORKFLOWSRESPONSE']._serialized_start=759
+  _globals['_LISTCACHEDWORKFLOWSRESPONSE']._serialized_end=832
+  _globals['_SHARDUSAGE']._serialized_start=834
+  _globals['_SHARDUSAGE']._serialized_end=942
+  _globals['_SHARDUSAGE_SIZESENTRY']._serialized_start=898
+  _globals['_SHARDUSAGE_SIZESENTRY']._serialized_end=942
 # @@protoc_insertion_point(module_scope)

@@ -70,3 +70,11 @@ async def test_workers_are_listed_with_their_slots(cli):
     assert worker["activitySlots"] == {"used": 0, "total": 200}
     assert (await cli("workers")).splitlines()[1].split()[:4] == [worker["identity"], QUEUE, "0/200", "0/200"]
     assert "No matching worker" in await cli("workers", "--task-queue", "other")
+
+
+async def test_a_namespace_is_deleted_with_its_standalone_activities(client, cli):
+    await cli("namespaces", "create", "shop")
+    await cli("activities", "start", "note", "--task-queue", "nobody", "-n", "shop")
+    assert await cli("namespaces", "delete", "shop", "--yes") == "Deleted the namespace shop.\n"
+    await cli("namespaces", "create", "shop")
+    assert await cli("activities", "list", "--count", "-n", "shop") == "0\n"

@@ -169,7 +169,7 @@ async def test_every_call_of_a_client_has_been_considered(harness, client):
         DescribeWorkerDeployment DescribeWorkerDeploymentVersion ListWorkerDeployments ListSearchAttributes
         CountSchedules ListWorkers CountWorkers DescribeWorker GetNexusEndpoint ListNexusEndpoints
     """
-    filtered += " ListActivityExecutions CountActivityExecutions"
+    filtered += " ListActivityExecutions CountActivityExecutions ListArchivedWorkflowExecutions"
     filtered += " ListNexusOperationExecutions CountNexusOperationExecutions"
     unchecked = {
         call.name

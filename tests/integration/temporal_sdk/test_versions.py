@@ -132,3 +132,21 @@ async def test_routing_refuses_an_unknown_build_and_a_stale_conflict_token(user,
     await make_current(user, "new", conflict_token=stale)
     with refused("FAILED_PRECONDITION"):
         await make_current(user, "old", conflict_token=stale)
+
+
+async def test_a_deployment_and_a_version_can_be_created_before_any_worker_polls(user):
+    version = {"deployment_name": "shop", "build_id": "v1"}
+    with refused("NOT_FOUND"):
+        await user.call("create_worker_deployment_version", deployment_version=version)
+    for name, fields in (
+        ("create_worker_deployment", {"deployment_name": "shop"}),
+        ("create_worker_deployment_version", {"deployment_version": version}),
+    ):
+        assert await user.call(name, request_id="a", **fields) == await user.call(name, request_id="a", **fields)
+        with refused("ALREADY_EXISTS"):
+            await user.call(name, request_id="b", **fields)
+    with refused("INVALID_ARGUMENT", "cannot contain"):
+        await user.call("create_worker_deployment", deployment_name="a.b")
+    await user.call("set_worker_deployment_current_version", **version)
+    described = await user.call("describe_worker_deployment", deployment_name="shop")
+    assert described.worker_deployment_info.routing_config.current_deployment_version.build_id == "v1"

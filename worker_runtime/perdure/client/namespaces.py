@@ -1,15 +1,18 @@
-"""`client.namespaces`: creates, lists and changes the server's namespaces."""
+"""`client.namespaces`: creates, lists, changes and deletes the server's namespaces."""
 
+import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import timedelta
 
+from temporalio.api.errordetails.v1 import NamespaceInvalidStateFailure
 from temporalio.api.workflowservice import v1 as api
 
 from perdure.client.connection import NamespaceConnection
 from perdure.options import Seconds, set_durations
 from perdure_protocol import calls
-from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.errors import InvalidArgument, NotFound
+from perdure_protocol.util.backoff import Backoff
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,27 @@ class Namespaces:
         set_durations(request.config, workflow_execution_retention_ttl=retention)
         _refuse_zero(retention)
         await self._connection.call(calls.UPDATE_NAMESPACE, request)
+
+    async def delete(self, name: str, *, wait: bool = True) -> None:
+        """Deletes it for good, with all its runs and schedules. With `wait`, returns once the name is free again."""
+        # The id keeps a request that is sent again from deleting a new namespace of the same name.
+        if id := await self._id_unless_being_deleted(name):
+            request = calls.DELETE_NAMESPACE.request(namespace=name, namespace_id=id)
+            with contextlib.suppress(NotFound):
+                await self._connection.call(calls.DELETE_NAMESPACE, request)
+        backoff = Backoff(0.1, 1)
+        with contextlib.suppress(NotFound):
+            while wait and not await self._id_unless_being_deleted(name):
+                await backoff.sleep()
+
+    async def _id_unless_being_deleted(self, name: str) -> str:
+        try:
+            found = await self._connection.call(calls.DESCRIBE_NAMESPACE, api.DescribeNamespaceRequest(namespace=name))
+        except NotFound as error:
+            if error.detail(NamespaceInvalidStateFailure) is None:
+                raise
+            return ""
+        return found.namespace_info.id
 
     async def describe(self, name: str) -> Namespace:
         request = api.DescribeNamespaceRequest(namespace=name)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from temporalio.api.common.v1 import Payload
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 
-from perdure_cluster.keys import ROOT
+from perdure_cluster.keys import ROOT, decode_segment, encode_segment
 from perdure_cluster.registry.documents import DocumentStore
-from perdure_cluster.store.interface import Store
+from perdure_cluster.store.interface import Store, prefix_range
+from perdure_cluster.store.reader import read_pages
 from perdure_model.definition import DefinitionSpec, referenced_definitions
 from perdure_model.definition.start import checked_header, start_with_header
 from perdure_model.resources.validation import InvalidResource, parse
@@ -36,6 +37,7 @@ class _Prepared(NamedTuple):
 class DefinitionRegistry:
     def __init__(self, store: Store) -> None:
         self._published = DocumentStore(store, PREFIX, resources.PublishedDefinition)
+        self._store = store
         self._is_synced = False
         self._prepared: dict[tuple[str, str], _Prepared] = {}
         self._published.subscribe(self._forget_prepared)
@@ -45,6 +47,11 @@ class DefinitionRegistry:
 
     def register(self, handlers: Handlers) -> None:
         handlers.add(PUBLISH_DEFINITION, self._publish)
+
+    async def names_in(self, namespace: str) -> list[str]:
+        prefix = PREFIX + encode_segment(namespace) + b"/"
+        pages = read_pages(self._store, prefix_range(prefix))
+        return [decode_segment(item.key.removeprefix(prefix)) async for page in pages for item in page.items]
 
     def resolve(self, request: StartWorkflowExecutionRequest) -> None:
         """If the request's type names a definition, rewrites it to start that. Raises InvalidArgument or Miss."""

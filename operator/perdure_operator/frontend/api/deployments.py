@@ -14,12 +14,12 @@ from perdure_operator.frontend.paging import page_size
 from perdure_protocol import calls
 from perdure_protocol.conversions import convert, nanos, timestamp
 from perdure_protocol.endpoint import Handlers
-from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
 from perdure_protocol.proto.deployment_pb2 import Deployment
 from perdure_protocol.util.clock import Clock
 from perdure_protocol.util.units import SECOND
-from perdure_protocol.validation import check_name
-from perdure_protocol.versions import version_name
+from perdure_protocol.validation import check_fields, check_name
+from perdure_protocol.versions import check_deployment_name, version_name
 
 RoutingRequest = api.SetWorkerDeploymentCurrentVersionRequest | api.SetWorkerDeploymentRampingVersionRequest
 VersionRequest = api.DescribeWorkerDeploymentVersionRequest | api.DeleteWorkerDeploymentVersionRequest
@@ -36,6 +36,8 @@ class DeploymentCalls:
         self._clock = clock
 
     def register(self, handlers: Handlers) -> None:
+        handlers.add(calls.CREATE_DEPLOYMENT, self._create)
+        handlers.add(calls.CREATE_DEPLOYMENT_VERSION, self._create_version)
         handlers.add(calls.DESCRIBE_DEPLOYMENT, self._describe)
         handlers.add(calls.DESCRIBE_DEPLOYMENT_VERSION, self._describe_version)
         handlers.add(calls.SET_CURRENT_VERSION, self._set_current)
@@ -43,6 +45,46 @@ class DeploymentCalls:
         handlers.add(calls.LIST_DEPLOYMENTS, self._list)
         handlers.add(calls.DELETE_DEPLOYMENT, self._delete)
         handlers.add(calls.DELETE_DEPLOYMENT_VERSION, self._delete_version)
+
+    async def _create(self, request: api.CreateWorkerDeploymentRequest) -> api.CreateWorkerDeploymentResponse:
+        name = request.deployment_name
+        check_deployment_name(name)
+        check_fields(request)
+
+        def add(stored: Deployment | None) -> Deployment:
+            if stored:
+                _check_repeat(stored, "", request.request_id, f"Deployment {name}")
+                return stored
+            new = Deployment(namespace=request.namespace, name=name, created_at=self._clock.now())
+            new.last_modifier, new.create_request_ids[""] = request.identity, request.request_id
+            return new
+
+        await self._check_namespace(request.namespace)
+        deployment = _require_found(name, await self._documents.update(request.namespace, name, change=add))
+        return api.CreateWorkerDeploymentResponse(conflict_token=_conflict_token(deployment))
+
+    async def _create_version(
+        self, request: api.CreateWorkerDeploymentVersionRequest
+    ) -> api.CreateWorkerDeploymentVersionResponse:
+        name, build_id = request.deployment_version.deployment_name, request.deployment_version.build_id
+        check_deployment_name(name)
+        check_name("build_id", build_id)
+        check_fields(request)
+        if request.compute_config.scaling_groups:
+            raise Unimplemented("Perdure does not start workers, so a version has no compute_config.")
+
+        def add(stored: Deployment | None) -> Deployment:
+            deployment = _require_found(name, stored)
+            if find_version(deployment, build_id):
+                _check_repeat(deployment, build_id, request.request_id, f"Version {build_id} of deployment {name}")
+            else:
+                ensure_version(deployment, build_id, self._clock.now())
+                deployment.create_request_ids[build_id] = request.request_id
+            return deployment
+
+        await self._check_namespace(request.namespace)
+        await self._documents.update(request.namespace, name, change=add)
+        return api.CreateWorkerDeploymentVersionResponse()
 
     async def _describe(self, request: api.DescribeWorkerDeploymentRequest) -> api.DescribeWorkerDeploymentResponse:
         deployment = await self._get(request.namespace, request.deployment_name)
@@ -171,6 +213,7 @@ class DeploymentCalls:
             if version.deployment_version in _routed_versions(latest):
                 raise FailedPrecondition("The current or ramping version cannot be deleted.")
             if stored := find_version(latest, version.deployment_version.build_id):
+                latest.create_request_ids.pop(stored.deployment_version.build_id, None)
                 latest.versions.remove(stored)
             return latest
 
@@ -240,6 +283,12 @@ def _require_found(name: str, deployment: Deployment | None) -> Deployment:
     if deployment is None:
         raise NotFound(f"No worker of deployment {name} has polled.")
     return deployment
+
+
+def _check_repeat(deployment: Deployment, build_id: str, request_id: str, subject: str) -> None:
+    """What exists already is an error, unless this request created it."""
+    if not request_id or deployment.create_request_ids.get(build_id) != request_id:
+        raise AlreadyExists(f"{subject} already exists.")
 
 
 def _conflict_token(deployment: Deployment) -> bytes:

@@ -15,7 +15,7 @@ from perdure_protocol.proto import policy_pb2 as messages
 from perdure_protocol.validation import check_name
 
 # Holds the rates that are set through Temporal's API.
-_TASK_QUEUE_POLICY = "task-queue-config"
+TASK_QUEUE_POLICY = "task-queue-config"
 _IDENTIFYING_FIELDS = {"namespace", "identity", "task_queue", "task_queue_type"}
 
 
@@ -52,7 +52,7 @@ class PolicyCalls:
         update, config = request.update_queue_rate_limit, TaskQueueConfig()
 
         def change(policy: messages.Policy | None) -> messages.Policy | None:
-            policy = policy or messages.Policy(namespace=request.namespace, name=_TASK_QUEUE_POLICY)
+            policy = policy or messages.Policy(namespace=request.namespace, name=TASK_QUEUE_POLICY)
             if update.HasField("rate_limit"):
                 policy.task_queue_rates[request.task_queue] = update.rate_limit.requests_per_second
                 config.queue_rate_limit.rate_limit.CopyFrom(update.rate_limit)
@@ -61,5 +61,5 @@ class PolicyCalls:
             check_policy(policy)
             return policy if policy.task_queue_rates else None
 
-        await self._documents.update(request.namespace, _TASK_QUEUE_POLICY, change=change)
+        await self._documents.update(request.namespace, TASK_QUEUE_POLICY, change=change)
         return api.UpdateTaskQueueConfigResponse(config=config)

@@ -15,12 +15,12 @@ from perdure_operator.frontend.envelopes import enveloped
 from perdure_protocol import calls
 from perdure_protocol.conversions import convert
 from perdure_protocol.endpoint import Call, Handlers, Response, Routes
-from perdure_protocol.errors import InvalidArgument, Unimplemented
+from perdure_protocol.errors import Unimplemented
 from perdure_protocol.partitions import STICKY, WORKFLOW, PollRequest, list_backlog, polled_partition
 from perdure_protocol.proto import repair_pb2 as repair
 from perdure_protocol.proto.roles_pb2 import Partition
 from perdure_protocol.validation import check_name
-from perdure_protocol.versions import version_of
+from perdure_protocol.versions import check_deployment_name, version_of
 
 _KINDS = (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY)
 
@@ -57,10 +57,8 @@ class TaskQueueCalls:
         if request.worker_version_capabilities.use_versioning and not request.HasField("deployment_options"):
             raise Unimplemented("Perdure versions workers by deployment, not by the deprecated build id rules.")
         if version := version_of(request.deployment_options):
-            check_name("deployment_name", version.deployment_name)
+            check_deployment_name(version.deployment_name)
             check_name("build_id", version.build_id)
-            if "." in version.deployment_name or ":" in version.deployment_name:
-                raise InvalidArgument("A deployment's name cannot contain '.' or ':'.")
         self._namespaces.require(request.namespace)
         return self._routes.matching(polled_partition(request)).call(call, request)
 

@@ -1,10 +1,10 @@
 """Stores batch jobs. A purge must work when the store is full, so its job then lives in this Frontend's memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from perdure_cluster.keys import ROOT
 from perdure_cluster.registry.documents import DocumentStore
-from perdure_cluster.store.interface import Store, StoreFull
+from perdure_cluster.store.interface import Store, StoreFull, Write
 from perdure_protocol.conversions import convert
 from perdure_protocol.proto.batch_pb2 import BatchJob
 
@@ -21,12 +21,14 @@ class JobStore(DocumentStore[BatchJob]):
     def cached_all(self) -> list[BatchJob]:
         return [*super().cached_all(), *self.in_memory.values()]
 
-    async def update(self, *names: str, change: Callable[[BatchJob | None], BatchJob | None]) -> BatchJob | None:
+    async def update(
+        self, *names: str, change: Callable[[BatchJob | None], BatchJob | None], also: Sequence[Write] = ()
+    ) -> BatchJob | None:
         if names in self.in_memory:
             job = change(convert(self.in_memory[names], BatchJob))
         else:
             try:
-                return await super().update(*names, change=change)
+                return await super().update(*names, change=change, also=also)
             except StoreFull:
                 job = change(await self.get(*names))
                 if job is None or not job.HasField("purge"):

@@ -1,0 +1,91 @@
+"""Deleting a namespace, from the store, the database and the archive."""
+
+import pytest
+
+import perdure
+from perdure_protocol import calls
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from tests.integration import workflows as w
+from tests.integration.harness import QUEUE, finished, start, worker_for
+from tests.support.processes import eventually
+
+WEEK = 7 * 86_400
+
+
+async def archived_ids(client, query):
+    request = calls.LIST_ARCHIVED.request(namespace=client.namespace, query=query, page_size=1)
+    pages = client.connection.pages(calls.LIST_ARCHIVED, request)
+    return [each.execution.run_id async for page in pages for each in page.executions]
+
+
+@pytest.fixture(params=["no database", "sqlite", "postgres"])
+async def settings(request, harness, tmp_path):
+    harness.embedded_database = request.param == "sqlite"
+    found = {"archive": str(tmp_path / "archive")}
+    if request.param == "postgres":
+        found["database"] = await request.getfixturevalue("postgres").new_database()
+    return found
+
+
+async def test_all_that_it_holds_goes_though_the_server_restarts_and_its_neighbour_keeps_all(harness, settings):
+    await harness.start(worker=False, **settings)
+    # One name begins with the other.
+    doomed, kept = [await harness.namespace(name, worker=False) for name in ("shop", "shop2")]
+    async with worker_for(doomed), worker_for(kept):
+        old = [await finished(client, w.steps, 1, id="old") for client in (doomed, kept)]
+        harness.skip(2 * WEEK)
+        for client, handle in zip((doomed, kept), old, strict=True):
+            assert await eventually(lambda client=client: archived_ids(client, "WorkflowId = 'old'")) == [handle.run_id]
+            await finished(client, w.steps, 1, id="closed")
+            await start(client, w.collect, 1, id="open")
+            await client.activities.start(w.note, bytes(200_000), id="large", task_queue="nobody")
+            await client.schedules.create("daily", w.steps, 1, task_queue=QUEUE, every=WEEK)
+    await start(doomed, w.steps, 1, id="newest")
+    await doomed.namespaces.delete("shop", wait=False)
+
+    with pytest.raises(perdure.NotFound, match="shop"):
+        await start(doomed, w.steps, 1)
+    admin = await harness.start(worker=False, **settings)
+    assert "shop" not in [each.name async for each in admin.namespaces.list()]
+    await eventually(lambda: is_free(harness, "shop"))
+    assert list(await harness.keys("/shop/")) == []
+
+    await admin.namespaces.create("shop")
+    for id in ("old", "closed", "open", "newest"):
+        with pytest.raises(perdure.NotFound):
+            await doomed.handle(id).describe()
+    assert [each async for each in doomed.schedules.list()] == []
+    assert await kept.handle("old").result() == await kept.handle("closed").result() == [0]
+    assert (await kept.handle("open").describe()).status == "running"
+    assert (await kept.activities.handle("large").describe()).status == "running"
+    assert len([each async for each in kept.schedules.list()]) == 1
+
+    await admin.namespaces.delete("shop2")
+    assert [path for path in (harness.directory / "archive").rglob("*") if path.is_file()] == []
+
+
+async def is_free(harness, name):
+    return await harness.server.host.namespaces.stored(name) is None
+
+
+async def test_it_is_refused_while_something_else_depends_on_the_namespace(harness, client):
+    shop = await harness.namespace("shop", worker=False)
+    await shop.set_access_policy("reserved", {"rules": [{"serviceAccounts": ["shop/api"], "names": ["order"]}]})
+    with pytest.raises(FailedPrecondition, match="policies, which must be deleted first"):
+        await client.namespaces.delete("shop")
+    with pytest.raises(FailedPrecondition, match="always exists"):
+        await client.namespaces.delete("default")
+    with pytest.raises(perdure.NotFound):
+        await client.namespaces.delete("missing")
+    stale = calls.DELETE_NAMESPACE.request(namespace="shop", namespace_id="an-earlier-one")
+    with pytest.raises(perdure.NotFound):
+        await client.connection.call(calls.DELETE_NAMESPACE, stale)
+    assert (await client.namespaces.describe("shop")).name == "shop"
+
+
+async def test_a_list_of_archived_runs_needs_an_archive_and_a_workflow_id(client):
+    with pytest.raises(InvalidArgument, match="no archive"):
+        await archived_ids(client, "WorkflowId = 'old' AND ExecutionStatus = 'Failed'")
+    for query in ("", "WorkflowId = 'old' OR WorkflowId = 'older'", "WorkflowId != 'old'"):
+        with pytest.raises(InvalidArgument, match="must require one workflow id"):
+            await archived_ids(client, query)
