@@ -49,15 +49,16 @@ def codec_of(options: argparse.Namespace) -> EncryptionCodec | None:
 async def client(options: argparse.Namespace) -> None:
     async with await perdure.Client.connect(options.address, storage=options.storage, codec=codec_of(options)) as ours:
         document = os.urandom(options.size)
-        result = await ours.execute(pipeline, document, id="pipeline", task_queue=QUEUE)
+        result = await ours.execute(pipeline, document, id="pipeline", task_queue=QUEUE, task_timeout=120)
         assert len(result) == len(document) and result.startswith(memoryview(document)[STEPS:])
 
 
 async def worker(options: argparse.Namespace) -> None:
-    cached_runs = 0 if options.replay_every_step else 10
+    # On a busy machine, one copy of the value may take longer than workflow code is usually given.
+    settings = {"cached_runs": 0 if options.replay_every_step else 10, "stuck_after": None}
     async with (
         await perdure.Client.connect(options.address, storage=options.storage, codec=codec_of(options)) as ours,
-        perdure.Worker(ours, task_queue=QUEUE, workflows=[pipeline], activities=[rotate], cached_runs=cached_runs),
+        perdure.Worker(ours, task_queue=QUEUE, workflows=[pipeline], activities=[rotate], **settings),
     ):
         while not await ours.count("ExecutionStatus = 'Completed'"):
             await asyncio.sleep(0.1)
@@ -86,7 +87,7 @@ async def main(options: argparse.Namespace) -> None:
             await asyncio.gather(report(client), report(worker))
             options.history = (await perdure.Client(server.frontend).handle("pipeline").history()).SerializeToString()
         await report(replay)
-    stored = sum(file.stat().st_size for file in Path(options.storage).glob("*/values/*"))
+    stored = sum(file.stat().st_size for file in Path(options.storage).glob("*/values/*/data"))
     print(f"The history has {len(options.history)} bytes, and the storage {stored / options.size:.0f} copies.")
 
 
