@@ -17,7 +17,7 @@ TEST_TOOLS = [
     *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist", "hypothesis"),
     *("cloudpickle", "freezegun", "time-machine", "opentelemetry-sdk", "mypy"),
 ]
-# These reach the libraries that the unit tests do not: for etcd, PostgreSQL, gRPC, the page, artifacts and agents.
+# These reach the libraries that the unit tests do not: for etcd, PostgreSQL, gRPC, the page and artifacts.
 INTEGRATION_TESTS = [
     "tests/integration/cli/test_run_command.py",
     "tests/integration/cluster/test_database_contract.py",
@@ -25,7 +25,6 @@ INTEGRATION_TESTS = [
     "tests/integration/protocol/test_grpc.py",
     "tests/integration/telemetry",
     "tests/integration/web/test_page_requests.py",
-    "tests/integration/worker_runtime/agents",
     "tests/integration/worker_runtime/artifacts",
 ]
 NEIGHBOURS = ["logfire", "google-adk", "pydantic-ai", "fastapi", "django"]
@@ -34,11 +33,16 @@ NEIGHBOURS = ["logfire", "google-adk", "pydantic-ai", "fastapi", "django"]
 def oldest(folder):
     """Each lower bound is installed exactly, so one that names no release, or that another rules out, fails."""
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    declared = [*project["dependencies"], *project["optional-dependencies"]["agents"]]
-    pins = [requirement.replace(">=", "==", 1) for requirement in declared if ">=" in requirement.partition(";")[0]]
-    python = install(folder, *pins, *TEST_TOOLS)
+    python = install(folder, REPOSITORY, *lower_bounds(project["dependencies"]), *TEST_TOOLS)
     run(python, "-m", "pytest", "--quiet", "-m", "not etcd", "tests/unit", *INTEGRATION_TESTS)
     run(python, "-m", "tests.simulation", "--seeds", "0-19")
+    # The extra comes last, since it may need later releases of what Perdure does.
+    run(UV, "pip", "install", "--quiet", "--python", python, *lower_bounds(project["optional-dependencies"]["agents"]))
+    run(python, "-m", "pytest", "--quiet", "tests/integration/worker_runtime/agents")
+
+
+def lower_bounds(declared):
+    return [requirement.replace(">=", "==", 1) for requirement in declared if ">=" in requirement.partition(";")[0]]
 
 
 def beside(folder):
@@ -47,14 +51,13 @@ def beside(folder):
     alone = run(*resolve, input="\n".join(NEIGHBOURS), stdout=subprocess.PIPE).stdout.splitlines()
     current = [pin for pin in alone if pin.partition("==")[0] in NEIGHBOURS]
     print("Beside", *current, flush=True)
-    run(install(folder, *current), Path(__file__).with_name("beside.py"))
+    run(install(folder, f"{REPOSITORY}[agents]", *current), Path(__file__).with_name("beside.py"))
 
 
 def install(folder, *requirements):
     python = folder / "bin" / "python"
     run(UV, "venv", "--quiet", "--python", sys.executable, folder)
-    perdure = [f"{REPOSITORY}[agents]", "--reinstall-package", "perdure"]
-    run(UV, "pip", "install", "--quiet", "--python", python, *perdure, *requirements)
+    run(UV, "pip", "install", "--quiet", "--python", python, "--reinstall-package", "perdure", *requirements)
     return python
 
 

@@ -12,6 +12,8 @@ from tests.support.tools import REPOSITORY
 
 # Several distributions share the `google` namespace.
 _SHARED = {"google.protobuf": ["protobuf"], "google.rpc": ["googleapis-common-protos"]}
+# It may not be installed.
+_OPTIONAL = {"pydantic_ai": ["pydantic-ai-slim"]}
 
 
 def imports_in(path):
@@ -33,7 +35,7 @@ def test_every_imported_package_is_declared():
         for path in (REPOSITORY / package).rglob("*.py")
         for name in imports_in(path)
     }
-    providers = {**importlib.metadata.packages_distributions(), **_SHARED}
+    providers = {**importlib.metadata.packages_distributions(), **_SHARED, **_OPTIONAL}
     foreign = {name for name in imported - sys.stdlib_module_names if not name.startswith("perdure")}
     undeclared = {name for name in foreign if declared.isdisjoint(map(canonicalize_name, providers[name]))}
     # Only pytest imports the plugin.
