@@ -12,6 +12,9 @@ MAX_SESSIONS_LEFT = 32
 # A run whose start carries this header is interpreted from the definition in it, whatever its type.
 DEFINITION_HEADER = "perdure-definition"
 
+# The names of the activities that a definition's steps call begin with this.
+BUILT_IN_PREFIX = "perdure."
+
 # These activities of a definition only watch Kubernetes. They hold no activity slot, so they are not a worker's load.
 JOB_WAIT_ACTIVITY = "perdure.job.wait"
 RESOURCE_WAIT_ACTIVITY = "perdure.resource.wait"

@@ -12,6 +12,7 @@ from temporalio.api.enums.v1 import WorkflowExecutionStatus as Status
 from perdure_protocol.conversions import duration_ns
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.limits import RunLimits
+from perdure_protocol.names import BUILT_IN_PREFIX
 from perdure_protocol.proto.policy_pb2 import AccessRule, ConcurrencyLimit, Policy
 from perdure_protocol.validation import check_name
 
@@ -26,8 +27,6 @@ RETENTION_NAMES: dict[int, tuple[str, ...]] = {
 }
 OPERATIONS = ("start", "signal", "query", "update", "cancel", "terminate", "read", "activity", "nexus")
 
-# The prefix of the built-in activities, which would give another namespace the worker's Secrets and permissions.
-_BUILT_IN_PREFIX = "perdure."
 _MAX_CONCURRENCY_LIMITS = 100
 _MAX_POLICY_BYTES = 64 << 10
 
@@ -57,7 +56,8 @@ class PolicyRules:
         return next((self._retention[name] for name in RETENTION_NAMES[status] if name in self._retention), default)
 
     def allows_namespace(self, caller: str, operation: str, name: str) -> bool:
-        return not name.startswith(_BUILT_IN_PREFIX) and any(
+        # A built-in activity would give another namespace the worker's Secrets and permissions.
+        return not name.startswith(BUILT_IN_PREFIX) and any(
             matches_any(rule.namespaces, caller) and matches_any(rule.names, name) and _allows(rule, operation)
             for rule in self._access
         )

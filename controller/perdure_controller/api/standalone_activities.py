@@ -23,6 +23,8 @@ from perdure_protocol.calls import activities as calls
 from perdure_protocol.conversions import convert, duration_ns
 from perdure_protocol.endpoint import Call
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.large_values import STAYS_IN_NAMESPACE, is_reference
+from perdure_protocol.names import BUILT_IN_PREFIX
 from perdure_protocol.validation import check_fields, check_name
 
 _UNSUPPORTED = frozenset({"completion_callbacks"})
@@ -41,7 +43,10 @@ def _start(
 ) -> Awaitable[api.StartActivityExecutionResponse]:
     check_fields(request, _UNSUPPORTED)
     check_name("task_queue", request.task_queue.name)
-    cross_namespace.target_namespace(request.header)
+    if request.activity_type.name.startswith(BUILT_IN_PREFIX):
+        raise InvalidArgument(f"An activity whose name begins with {BUILT_IN_PREFIX} runs only as a definition's step.")
+    if cross_namespace.target_namespace(request.header) not in ("", request.namespace) and is_reference(request.input):
+        raise InvalidArgument(STAYS_IN_NAMESPACE)
     command = convert(request, ScheduleActivityTaskCommandAttributes)
     options = activity_options.from_command(command, request.task_queue.name, 0)
     run_start = _run_start(context, request)

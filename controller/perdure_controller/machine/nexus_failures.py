@@ -3,9 +3,12 @@
 import contextlib
 
 from google.protobuf import json_format
+from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import NexusHandlerErrorRetryBehavior as RetryBehavior
 from temporalio.api.failure.v1 import Failure, NexusHandlerFailureInfo
 from temporalio.api.nexus import v1 as nexus
+
+from perdure_protocol.large_values import REFERENCE
 
 # The other types of handler error, even unknown ones, are retried.
 _FINAL_ERRORS = frozenset(
@@ -15,6 +18,13 @@ _FINAL_ERRORS = frozenset(
 
 def handler_error(kind: str, message: str) -> Failure:
     return Failure(message=message, source="Server", nexus_handler_failure_info=NexusHandlerFailureInfo(type=kind))
+
+
+def for_reference(value: Payload) -> Failure | None:
+    """The refusal of a reference to a stored value, which must stay in its namespace."""
+    if value.metadata.get("encoding") != REFERENCE:
+        return None
+    return handler_error("BAD_REQUEST", "A Nexus operation's input or result cannot be a reference to a stored value.")
 
 
 def is_retryable(failure: Failure) -> bool:

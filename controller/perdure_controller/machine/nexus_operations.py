@@ -115,6 +115,9 @@ def route(run: Run, operation: OperationState) -> None:
         message = f"No WorkflowAccessPolicy behind the endpoint {options.endpoint} lets {run.namespace} call {name}."
         fail_task(run, operation, nexus_failures.handler_error("UNAUTHORIZED", message))
         return
+    if refusal := nexus_failures.for_reference(options.input):
+        fail_task(run, operation, refusal)
+        return
     progress.namespace, progress.task_queue, progress.routed_at = target.namespace, target.task_queue, run.now
     _changed(run, operation)
 
@@ -185,6 +188,9 @@ def answer_cancel(run: Run, operation: OperationState, failure: Failure | None) 
 
 
 def complete(run: Run, operation: OperationState, result: Payload | None, links: Iterable[Link] = ()) -> None:
+    if result is not None and (refusal := nexus_failures.for_reference(result)):
+        fail(run, operation, refusal)
+        return
     completed = _event_of(operation, events.NexusOperationCompletedEventAttributes)
     if result is not None and result.ByteSize():
         completed.result.CopyFrom(result)

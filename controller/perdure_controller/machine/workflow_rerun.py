@@ -16,7 +16,7 @@ from perdure_protocol.conversions import convert, duration_ns, json_string, nano
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument
 from perdure_protocol.large_values import STAYS_IN_NAMESPACE, is_reference
 from perdure_protocol.locks import HOLDER_TYPE_PREFIX
-from perdure_protocol.names import DEFINITION_HEADER
+from perdure_protocol.names import BUILT_IN_PREFIX, DEFINITION_HEADER
 from perdure_protocol.proto.repair_pb2 import RerunRequest
 from perdure_protocol.validation import check_name, steps_hint
 
@@ -52,7 +52,7 @@ def rerun(request: RerunRequest, source: list[events.HistoryEvent], run_id: str,
     if request.HasField("input"):
         if step.event_type == _TIMER:
             raise InvalidArgument(f"Event {step.event_id} starts a timer, which has no input.")
-        if _type_name(step).startswith("perdure."):
+        if _type_name(step).startswith(BUILT_IN_PREFIX):
             raise InvalidArgument(
                 f"Event {step.event_id} belongs to a lock, or to an http or job step, whose input cannot be replaced."
             )

@@ -3,9 +3,11 @@
 import asyncio
 
 import pytest
+from temporalio.api.common.v1 import Payload
 
 import perdure
 from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.large_values import REFERENCE
 from tests.integration import workflows as w
 from tests.integration.harness import QUEUE, finished, start, until_counted
 from tests.support.manual import block_with, compiled
@@ -128,6 +130,21 @@ async def test_an_activitys_run_is_no_workflow(client):
     await run.terminate()
     assert (await activity.describe()).status == "terminated"
     assert len((await run.history()).events) == 3
+
+
+async def test_a_built_in_activity_cannot_stand_alone(client):
+    with pytest.raises(InvalidArgument, match="only as a definition's step"):
+        await client.activities.start("perdure.configmap", "settings", task_queue=QUEUE)
+
+
+async def test_another_namespace_must_allow_the_activity_and_is_sent_no_reference(harness, client):
+    bank = await harness.namespace("bank")
+    note = w.note.options(namespace="bank", task_queue=QUEUE)
+    assert (await cause_of(await client.activities.start(note, 1))).type == "PermissionDenied"
+    await bank.set_access_policy("all", {"rules": [{"namespaces": ["default"], "names": ["*"]}]})
+    assert await client.activities.execute(note, 2) == 2
+    with pytest.raises(InvalidArgument, match="to another namespace"):
+        await client.activities.start(note, Payload(metadata={"encoding": REFERENCE}, data=b"{}"))
 
 
 async def test_the_manuals_example_runs(client):

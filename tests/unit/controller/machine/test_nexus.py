@@ -1,11 +1,12 @@
 import json
 
 import pytest
-from temporalio.api.common.v1 import Callback
+from temporalio.api.common.v1 import Callback, Payload
 from temporalio.api.enums.v1 import EventType, TimeoutType
 
 from perdure_protocol import links
 from perdure_protocol.errors import FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.large_values import REFERENCE
 from tests.support.temporal_messages import (
     accept,
     call_operation,
@@ -153,6 +154,23 @@ def test_a_completion_may_overtake_the_handlers_answer_and_may_be_repeated():
     with pytest.raises(NotFound):
         caller.answer_nexus_task(task, start_operation=STARTED)
     assert caller.news() == "NexusOperationStarted TaskScheduled NexusOperationCompleted"
+
+
+@pytest.mark.parametrize("where", ["input", "answer", "callback"])
+def test_a_reference_to_a_stored_value_fails_the_operation(where):
+    reference = Payload(metadata={"encoding": REFERENCE}, data=b"{}")
+    if where == "input":
+        caller = started(call_operation(input=reference))
+    elif where == "answer":
+        caller = started(call_operation())
+        caller.answer_nexus_task(caller.take_nexus_task(), start_operation={"sync_success": {"payload": reference}})
+    else:
+        caller, callback = waiting_caller()
+        completion = completion_of(callback)
+        completion.result.CopyFrom(reference)
+        caller.hear_completion(completion)
+    assert "reference to a stored value" in caller.last("NexusOperationFailed").failure.cause.message
+    assert caller.offers() == ["orders"]
 
 
 def test_callbacks_pass_to_the_next_run_until_the_workflow_ends():
