@@ -113,17 +113,17 @@ class Channel:
 
     async def _dial(self) -> ClientConnection:
         context = self._tls.context() if self._tls else None
-        _, connection = await self._loop.create_connection(
-            lambda: ClientConnection(self._authority, context is not None, self._keepalive),
-            sock=await (self._open_tunnel(self._proxy) if self._proxy else self._open_socket(self._targets)),
-            ssl=context,
-            server_hostname=self._server_name if context else None,
-        )
+        connected = await (self._open_tunnel(self._proxy) if self._proxy else self._open_socket(self._targets))
+        connection = ClientConnection(self._authority, context is not None, self._keepalive)
         try:
+            await self._loop.create_connection(
+                lambda: connection, sock=connected, ssl=context, server_hostname=self._server_name if context else None
+            )
             if failure := await connection.greeted:
                 question = "Does it accept this client's certificate?" if context else "Does it need TLS?"
                 raise ConnectionError(f"{failure}. {question}")
         except asyncio.CancelledError:
+            # If it is cancelled as it ends, uvloop's create_connection closes the transport and does not say so.
             connection.abort("the server did not answer")
             raise
         return connection

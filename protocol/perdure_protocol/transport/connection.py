@@ -129,6 +129,8 @@ class Connection(asyncio.BufferedProtocol):
         self.context = contextvars.Context()
         self.is_closed = False
         self._keepalive = keepalive
+        # None until the connection is made.
+        self._ticker: asyncio.TimerHandle | None = None
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._silent_seconds = 0.0
         self._pinged = False
@@ -145,6 +147,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        if self.is_closed:
+            self.transport.abort()
+            return
         self._ticker = self.loop.call_later(TICK_SECONDS, self._tick, context=self.context)
         try:
             _tune(transport.get_extra_info("socket"), self._keepalive)
@@ -224,8 +229,9 @@ class Connection(asyncio.BufferedProtocol):
     def abort(self, reason: str) -> None:
         if not self.is_closed:
             self.is_closed = True
-            self._ticker.cancel()
-            self.transport.abort()
+            if self._ticker:
+                self._ticker.cancel()
+                self.transport.abort()
             self.closed(reason)
 
     def closed(self, reason: str) -> None:
