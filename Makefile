@@ -1,7 +1,7 @@
 PYTHON ?= python3
 UV_VERSION := 0.14.0
 BIN := .venv/bin
-IMAGE := perdure:0.1.0
+IMAGE := perdure:0.2.0
 OWN_UV := .tools/uv/bin/uv
 # Most tests spend their time waiting, so three run at once. A process that runs out takes tests from the others.
 PYTEST_PARALLEL := $(BIN)/pytest --numprocesses 3 --dist worksteal

@@ -4,4 +4,4 @@ kind: Component
 images:
   - name: perdure
     newName: perdure
-    newTag: 0.1.0
+    newTag: 0.2.0

@@ -23,7 +23,7 @@ from tests.support.tools import REPOSITORY, find_program
 PAUSE = "localhost/pause:lab"
 PYTHON = "localhost/python:lab"
 # The names in manifests/, so that those are installed as they are.
-PERDURE = "perdure:0.1.0"
+PERDURE = "perdure:0.2.0"
 ETCD = re.search(r"image: (\S+)", (REPOSITORY / "manifests/components/etcd/etcd.yaml").read_text())[1]
 
 _ARCHITECTURES = {"aarch64": "arm64", "x86_64": "amd64"}
