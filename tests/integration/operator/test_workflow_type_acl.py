@@ -4,15 +4,18 @@ import pytest
 
 import perdure
 from perdure_protocol import calls
+from perdure_protocol.callback_tokens import CALLBACK_URL, signed_header
 from perdure_protocol.calls import activities, schedules
 from perdure_protocol.calls.batches import PURGE_BATCH
 from perdure_protocol.endpoint import Caller, caller
 from perdure_protocol.errors import AlreadyExists, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
+from perdure_protocol.proto.nexus_pb2 import CallbackToken
 from perdure_protocol.rbac import CONFIGURE, MANAGE_POLICIES, OPERATE, POLL
 from tests.integration import workflows as w
 from tests.integration.harness import finished, start, until_counted, until_events
 
+TOKEN = CallbackToken(namespace="default", workflow_id="caller", handler_namespace="default")
 RULES = [
     {"serviceAccounts": ["default/payroll"], "names": ["coll*", "order"]},
     {"serviceAccounts": ["audit/*"], "names": ["coll*"], "operations": ["read"]},
@@ -120,6 +123,20 @@ async def test_an_account_that_may_start_a_workflow_and_not_read_it_gets_no_resu
     with pytest.raises(PermissionDenied, match="read this workflow"):
         await starter.execute(w.collect, 0, id="unread", task_queue=w.QUEUE)
     assert await client.handle("unread").result() == []
+
+    await start(starter, w.collect, 1, id="open")
+    for id, workflow_type in (("new", "collect"), ("open", "steps")):
+        request = calls.START.request(
+            namespace="default",
+            workflow_id=id,
+            workflow_type={"name": workflow_type},
+            task_queue={"name": w.QUEUE},
+            workflow_id_conflict_policy="WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING",
+            on_conflict_options={"attach_completion_callbacks": True},
+            completion_callbacks=[{"nexus": {"url": CALLBACK_URL, "header": signed_header(TOKEN, b"key")}}],
+        )
+        with pytest.raises(PermissionDenied, match="read this workflow"):
+            await starter.connection.call(calls.START, request)
 
 
 async def test_each_account_keeps_what_its_rule_allows_and_all_that_is_not_reserved(client, clients):

@@ -107,6 +107,10 @@ class WorkflowTypeAuthorizer:
             await self._require_of_current("terminate", request.workflow_id)
         elif also or conflict == Conflict.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING:
             await self._require_of_current(also or "start", request.workflow_id)
+        # A completion callback is sent the result, and its operation may be the caller's own.
+        if getattr(request, "completion_callbacks", None):
+            self._require("read", request.workflow_type.name)
+            await self._require_of_current("read", request.workflow_id)
 
     async def _check_schedule(self, call: Call[Any, Any], request: Any, operations: str) -> None:
         """Checks the action that the request sets, and the one that the schedule has now."""
