@@ -287,6 +287,8 @@ async def test_no_reference_passes_between_namespaces(storage):
                 assert await env.execute(calling, how, TEXT, id=how) == TEXT + "a"
                 with pytest.raises(InvalidArgument, match="to another namespace"):
                     await env.client.handle(how).rerun("again", at=step, args=[TEXT])
+            alone = extend.options(namespace="bank", task_queue=env.task_queue)
+            assert await env.client.activities.execute(alone, TEXT) == TEXT + "a"
             for how in ("activity", "child", "signal"):
                 assert "to another namespace" in str(await env.stall_of(await env.start(calling, how, None)))
             with pytest.raises(perdure.WorkflowFailed) as failed:

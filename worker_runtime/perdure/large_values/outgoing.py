@@ -16,7 +16,7 @@ from perdure_protocol import calls
 from perdure_protocol.calls import activities, admin, batches, schedules
 from perdure_protocol.conversions import parse_token
 from perdure_protocol.endpoint import Call
-from perdure_protocol.large_values import receiving_namespace
+from perdure_protocol.large_values import namespace_in, receiving_namespace
 from perdure_protocol.limits import MIB, PAYLOAD_BYTES
 from perdure_protocol.proto.roles_pb2 import TaskToken
 from perdure_protocol.standalone import ACTIVITY
@@ -46,6 +46,8 @@ async def store_request(values: ValueStore, call: Call[Any, Any], request: Any) 
         # The run of another namespace could not read it.
         if token.namespace == values.namespace:
             await store_all(values, request, Holder.of_task(token))
+    elif call is activities.START and namespace_in(request.header) not in ("", values.namespace):
+        return
     elif call in _HOLDERS:
         await store_all(values, request, _HOLDERS[call](request))
 
