@@ -41,6 +41,9 @@ def _on_pending(function: Callable[..., Awaitable[str]]) -> Callable[..., None]:
     async def run(client: "options.Client", activity: str, workflow: str | None, run_id: str, **values: Any) -> None:
         from perdure_cli.output import say
 
+        if workflow == "":
+            # The server would take it to mean the standalone activity with this id.
+            raise click.UsageError("--workflow is empty. Give a workflow's id, or leave the option out.")
         picked: ActivityControl = client.activities.handle(activity, run_id=run_id)
         if workflow is not None:
             picked = client.handle(workflow, run_id=run_id).activity(activity)

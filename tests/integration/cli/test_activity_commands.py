@@ -38,6 +38,7 @@ async def test_a_workflows_activity_is_paused_moved_and_reset(harness, cli):
         assert "The activity note is paused: Wait" in described
         assert "perdure activities resume -n shop --workflow=order-1 " in described
         assert "either" in await cli("activities", "update", *which, status=2)
+        assert "is empty" in await cli("activities", "pause", "note", "--workflow", "", status=2)
         await cli("activities", "update", *which, "--task-queue", "other", "--timeout", "1m", "--max-attempts", "0")
         await cli("activities", "reset", *which)
         assert (await handle.describe()).awaited_queues == ["other"]
