@@ -113,8 +113,8 @@ class MatchingService:
         name, start = polled_partition(request), _START_CALLS[call]
         version = None if name.sticky else version_of(request.deployment_options)
         if version and not self._deployments.polls(name.namespace, name.task_queue, name.kind, version_name(version)):
-            place = (name.namespace, name.task_queue, name.kind)
-            raise Miss(functools.partial(self._deployments.record_poller, *place, version, self._clock.now()))
+            queue = (name.namespace, name.task_queue, name.kind)
+            raise Miss(functools.partial(self._deployments.record_poller, *queue, version, self._clock.now()))
         answer: Promise[Response] = Promise()
         ends_at = self._loop.time() + long_poll_timeout(_POLL_SECONDS)
         worker_key = request.worker_instance_key

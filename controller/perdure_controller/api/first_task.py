@@ -8,6 +8,7 @@ from functools import partial
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
+from perdure_controller.api.workflow_tasks import dispatch
 from perdure_controller.machine import transfer, workflow_tasks
 from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun
@@ -34,16 +35,12 @@ class FirstTask:
         context, request, router = self._context, self._request, self._context.version_router
         if request.request_eager_execution and router.worker_matches(run, request.eager_worker_deployment_options):
             run.options.eager_execution_accepted = True
-            workflow_tasks.start(run, run.task, request.identity, "")
+            self._task = dispatch(context, run, run.task, request.identity, "", partial=False)
         elif context.claim_poll and (
             poll := context.claim_poll(run.namespace, run.task_queue, router.version_for(run))
         ):
             self._poll = poll
-            target_changed = router.target_version_changed(run)
-            workflow_tasks.start(run, run.task, poll.identity, poll.worker_key, target_changed=target_changed)
-        else:
-            return
-        self._task = transfer.workflow_task(run, run.task, partial=False)
+            self._task = dispatch(context, run, run.task, poll.identity, poll.worker_key, partial=False)
 
     def abandon(self) -> None:
         """Called if the run has not started after all."""

@@ -65,7 +65,7 @@ def start(context: HandlerContext, request: StartTaskRequest) -> Awaitable[api.P
         ):
             if not partition.sticky:
                 workflow_tasks.clear_sticky(run)
-            return _dispatch(context, run, task, request.identity, request.worker_instance_key, partition.sticky)
+            return dispatch(context, run, task, request.identity, request.worker_instance_key, partition.sticky)
         raise NotFound("Workflow task not found.")
 
     def commit(cached: CachedRun) -> Promise[api.PollWorkflowTaskQueueResponse]:
@@ -223,12 +223,12 @@ def _finish(
     if run.task is None:
         workflow_tasks.fill_position(run, response.position)
     elif request.return_new_workflow_task and workflow_tasks.is_waiting(run):
-        next_task = _dispatch(context, run, run.task, request.identity, request.worker_instance_key, partial=True)
+        next_task = dispatch(context, run, run.task, request.identity, request.worker_instance_key, partial=True)
         return _Finished(response, next_task)
     return _Finished(response)
 
 
-def _dispatch(
+def dispatch(
     context: HandlerContext, run: Run, task: WorkflowTask, identity: str, worker_key: str, partial: bool
 ) -> transfer.DispatchedTask:
     target_changed = context.version_router.target_version_changed(run)

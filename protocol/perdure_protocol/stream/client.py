@@ -58,10 +58,7 @@ class StreamEndpoint:
         self._closed = False
 
     def call(self, call: Call[Request, Response], request: Request) -> Promise[Response]:
-        return self.call_with_bytes(call.name, request.SerializeToString()).then(call.response.FromString)
-
-    def call_with_bytes(self, name: str, body: bytes) -> Promise[bytes]:
-        """Takes a serialized request and gives a serialized response, so that a call can be forwarded unparsed."""
+        name, body = call.name, request.SerializeToString()
         if len(body) > limits.MESSAGE_BYTES:
             problem = f"The {name} request is {len(body)} bytes; the limit is {limits.MESSAGE_BYTES}."
             return rejected(InvalidArgument(f"{problem} {SET_STORAGE}"))
@@ -70,7 +67,7 @@ class StreamEndpoint:
             standby = self._background.spawn(self._standby.hold(name, body))
             reply.always(lambda _: standby.cancel())
         self._start(reply, name, body, deadline.get())
-        return reply
+        return reply.then(call.response.FromString)
 
     async def close(self) -> None:
         self._closed = True
