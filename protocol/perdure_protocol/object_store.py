@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -76,6 +77,12 @@ class ObjectStore:
         with self._as_unavailable(), contextlib.suppress(FileNotFoundError):
             await asyncio.to_thread(shutil.rmtree, self.directory / folder)
 
+    async def delete_unfinished(self, folder: str) -> None:
+        """Removes what interrupted writes have left in a directory, and no object."""
+        if self.directory:
+            with self._as_unavailable():
+                await asyncio.to_thread(_delete_unfinished, self.directory / folder)
+
     def read_blocking(self, name: str) -> Iterator[bytes]:
         """Raises FileNotFoundError."""
         with self._as_unavailable(FileNotFoundError):
@@ -111,6 +118,17 @@ def _directory_of(location: str) -> Path | None:
         return Path(location).absolute()
     url = urlsplit(location)
     return Path(unquote(url.path)) if url.scheme == "file" and url.netloc in ("", "localhost") else None
+
+
+def _delete_unfinished(folder: Path) -> None:
+    """obstore writes an object as NAME#NUMBER, and then renames it."""
+    for parent, _, files in os.walk(folder, topdown=False):
+        for name in files:
+            if re.search(r"#\d+$", name):
+                Path(parent, name).unlink(missing_ok=True)
+        # It stays if it holds an object.
+        with contextlib.suppress(OSError):
+            Path(parent).rmdir()
 
 
 def _fsync(directory: Path, name: Path) -> None:

@@ -27,8 +27,8 @@ class RemoteArchive:
         for name in names:
             await self._call(partial(self._write, name, None))
 
-    async def delete_folder(self, folder):
-        await self.delete(await self.names(folder))
+    async def delete_unfinished(self, folder):
+        """A write is whole or absent here, as in a bucket."""
 
     def _write(self, name, content):
         self._simulator.note("archive", name, "deleted" if content is None else len(content))

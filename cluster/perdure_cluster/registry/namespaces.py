@@ -14,7 +14,7 @@ from temporalio.api.errordetails.v1 import (
 from perdure_cluster.keys import ROOT, encode_segment
 from perdure_cluster.registry.documents import DocumentStore
 from perdure_cluster.store.interface import Delete, Store, prefix_end
-from perdure_protocol.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
+from perdure_protocol.errors import Aborted, AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
 from perdure_protocol.proto.namespace_pb2 import Namespace as Namespace
 from perdure_protocol.util.promise import Miss
 
@@ -110,6 +110,12 @@ class NamespaceRegistry:
             return stored
 
         await self._documents.update(namespace.name, change=mark)
+
+    async def check_deleting(self, name: str, id: str) -> None:
+        """The read also updates this host's cache, so it starts no more runs in the namespace."""
+        namespace = await self.stored(name)
+        if namespace is None or namespace.id != id or not namespace.deleting:
+            raise Aborted(f"The deletion of namespace {name} has finished.")
 
     async def finish_deletion(self, namespace: Namespace, other_roots: Iterable[bytes]) -> None:
         """Frees the name. The same commit deletes the namespace's documents, and its keys under the other roots."""

@@ -9,7 +9,7 @@ from perdure_controller.api import removal
 from perdure_controller.api.context import HandlerContext
 from perdure_protocol.calls.schedules import DELETE_SCHEDULE
 from perdure_protocol.conversions import convert
-from perdure_protocol.errors import Aborted, NotFound
+from perdure_protocol.errors import NotFound
 from perdure_protocol.proto import namespace_pb2 as messages
 from perdure_protocol.proto.repair_pb2 import PurgeRequest
 
@@ -19,7 +19,7 @@ _MAX_LISTED_IDS = 1000
 async def list_cached(
     context: HandlerContext, request: messages.ListCachedWorkflowsRequest
 ) -> messages.ListCachedWorkflowsResponse:
-    await _check_deleting(context, request.namespace, request.namespace_id)
+    await context.namespaces.check_deleting(request.namespace, request.namespace_id)
     cache = context.runs.cache
     return messages.ListCachedWorkflowsResponse(
         workflow_ids=itertools.islice(cache.workflow_ids(request.namespace), _MAX_LISTED_IDS),
@@ -30,7 +30,7 @@ async def list_cached(
 async def remove(
     context: HandlerContext, request: messages.RemoveFromNamespaceRequest
 ) -> messages.RemoveFromNamespaceResponse:
-    await _check_deleting(context, request.namespace, request.namespace_id)
+    await context.namespaces.check_deleting(request.namespace, request.namespace_id)
     if request.HasField("workflow_id"):
         await removal.purge(context, convert(request, PurgeRequest, force=True))
     else:
@@ -38,10 +38,3 @@ async def remove(
         with contextlib.suppress(NotFound):
             await owner.call(DELETE_SCHEDULE, convert(request, DeleteScheduleRequest))
     return messages.RemoveFromNamespaceResponse()
-
-
-async def _check_deleting(context: HandlerContext, name: str, id: str) -> None:
-    """The read also updates this host's cache, so it starts no more runs in the namespace."""
-    namespace = await context.namespaces.stored(name)
-    if namespace is None or namespace.id != id or not namespace.deleting:
-        raise Aborted(f"The deletion of namespace {name} has finished.")

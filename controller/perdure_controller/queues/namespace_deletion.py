@@ -7,6 +7,7 @@ left, so the shard's next owner simply goes on.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 
 from perdure_cluster.keys import SUMMARIES, decode_segment, encode_segment, shard_prefix
 from perdure_cluster.registry.namespaces import Namespace, NamespaceRegistry
@@ -28,6 +29,7 @@ _TICK_SECONDS = 1
 _SETTLING_SECONDS = 1
 _CONCURRENCY = 64
 _ROWS_PER_READ = 1000
+_OBJECTS_PER_CHECK = 20
 _MOVED_IDS = "SELECT WorkflowId, StartTime FROM runs WHERE namespace = ? AND StartTime > ? ORDER BY StartTime LIMIT ?"
 
 
@@ -131,7 +133,19 @@ class NamespaceDeletion:
         return bool(distinct)
 
     async def _empty_archive(self, namespace: Namespace) -> None:
-        if self._store.segments:
-            await self._store.segments.remove_namespace(namespace.name, self._runs.clock.now())
-        if self._store.archive:
-            await self._store.archive.delete_folder(namespace_folder(namespace.name))
+        """Objects go by the namespace's name, which the shard's next owner may free at any time.
+
+        What was found before a check that passes belongs to this namespace, and not to a later one of its name.
+        """
+        check = partial(self._namespaces.check_deleting, namespace.name, namespace.id)
+        if segments := self._store.segments:
+            await check()
+            await segments.remove_namespace(namespace.name, self._runs.clock.now())
+        if archive := self._store.archive:
+            folder = namespace_folder(namespace.name)
+            names = await archive.names(folder)
+            for first in range(0, len(names), _OBJECTS_PER_CHECK):
+                await check()
+                await archive.delete(names[first : first + _OBJECTS_PER_CHECK])
+            await check()
+            await archive.delete_unfinished(folder)

@@ -5,6 +5,7 @@ from temporalio.api.operatorservice.v1 import DeleteNamespaceRequest, DeleteName
 from perdure_cluster.registry.endpoints import EndpointRegistry
 from perdure_cluster.registry.namespaces import Namespace, NamespaceRegistry
 from perdure_cluster.registry.policies import PolicyRegistry
+from perdure_cluster.store.interface import StoreFull
 from perdure_operator.frontend.api.definitions import DefinitionRegistry
 from perdure_operator.frontend.api.policies import TASK_QUEUE_POLICY
 from perdure_protocol import calls
@@ -37,7 +38,13 @@ class NamespaceDeletionCall:
             raise FailedPrecondition(f"The namespace {DEFAULT_NAMESPACE} always exists, and cannot be deleted.")
         if not namespace.deleting:
             await self._check_unused(namespace.name)
-            await self._namespaces.begin_deletion(namespace)
+            try:
+                await self._namespaces.begin_deletion(namespace)
+            except StoreFull as error:
+                raise StoreFull(
+                    f"The store is too full to mark namespace {namespace.name} as being deleted. Make room with "
+                    f"`perdure purge --force`, or raise the store's quota, and then delete it again. {error.message}"
+                ) from None
         return DeleteNamespaceResponse(deleted_namespace=namespace.name)
 
     async def _find(self, request: DeleteNamespaceRequest) -> Namespace:

@@ -1,10 +1,15 @@
 """Deleting a namespace, from the store, the database and the archive."""
 
+import asyncio
+
 import pytest
 
 import perdure
+from perdure_cluster.store.interface import Put, StoreFull
+from perdure_controller.queues.namespace_deletion import NamespaceDeletion
+from perdure_controller.storage.layout import namespace_folder
 from perdure_protocol import calls
-from perdure_protocol.errors import FailedPrecondition, InvalidArgument
+from perdure_protocol.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from tests.integration import workflows as w
 from tests.integration.harness import QUEUE, finished, start, worker_for
 from tests.support.processes import eventually
@@ -62,6 +67,49 @@ async def test_all_that_it_holds_goes_though_the_server_restarts_and_its_neighbo
 
     await admin.namespaces.delete("shop2")
     assert [path for path in (harness.directory / "archive").rglob("*") if path.is_file()] == []
+
+
+async def test_a_host_that_is_overtaken_leaves_the_archive_of_the_names_next_namespace(harness, monkeypatch, tmp_path):
+    admin = await harness.start(worker=False, archive=str(tmp_path / "archive"))
+    registry, folder = harness.server.host.namespaces, tmp_path / "archive" / namespace_folder("shop")
+    await admin.namespaces.create("shop")
+    doomed, ended = await registry.stored("shop"), asyncio.Event()
+    empty_archive = NamespaceDeletion._empty_archive
+
+    async def overtaken(self, namespace):
+        await registry.finish_deletion(doomed, [])
+        await admin.namespaces.create("shop")
+        folder.mkdir(exist_ok=True)
+        (folder / "run").write_text("the new namespace's")
+        try:
+            await empty_archive(self, namespace)
+        finally:
+            ended.set()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(NamespaceDeletion, "_empty_archive", overtaken)
+        await registry.begin_deletion(doomed)
+        await ended.wait()
+    assert (folder / "run").exists()
+
+    (folder / "interrupted#1").touch()
+    await admin.namespaces.delete("shop")
+    assert not folder.exists()
+
+
+async def test_a_full_store_refuses_it_and_says_what_to_do(harness, client, monkeypatch):
+    await client.namespaces.create("shop")
+    commit = harness.server.store.commit
+
+    async def refusing(writes, *rest, **named):
+        if any(isinstance(write, Put) and write.key.endswith(b"namespaces/shop") for write in writes):
+            raise StoreFull("No space is left.")
+        return await commit(writes, *rest, **named)
+
+    monkeypatch.setattr(harness.server.store, "commit", refusing)
+    with pytest.raises(ResourceExhausted, match="perdure purge --force"):
+        await client.connection.endpoint.call(calls.DELETE_NAMESPACE, calls.DELETE_NAMESPACE.request(namespace="shop"))
+    assert (await client.namespaces.describe("shop")).name == "shop"
 
 
 async def is_free(harness, name):
