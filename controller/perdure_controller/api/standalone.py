@@ -7,6 +7,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api import removal, starts
 from perdure_controller.api.context import HandlerContext
+from perdure_controller.machine import standalone
 from perdure_controller.machine.state import Run
 from perdure_controller.shard.cached_run import CachedRun, Condition, WorkflowEntry
 from perdure_controller.shard.deduplication import find_duplicate_start
@@ -27,11 +28,17 @@ def start(
     """`response` and `id_taken` are the kind's types for the response, and for the detail of a refusal."""
     runs = context.runs
 
+    def begin(run: Run) -> None:
+        standalone.mark(run)
+        initialize(run)
+
     def commit(workflow: WorkflowEntry, current: CachedRun | None) -> Awaitable[Response]:
         if run_id := find_duplicate_start(workflow, run_start.request_id):
             return runs.when_durable(workflow, response(run_id=run_id, started=True))
+        if current and current.run.close is None and not current.run.is_standalone:
+            return runs.refuse_when_durable(workflow, _id_taken(current.run, id_taken))
         try:
-            result = starts.begin(context, workflow, current, run_start, initialize)
+            result = starts.begin(context, workflow, current, run_start, begin)
         except CallError as refusal:
             if current and isinstance(refusal, AlreadyExists):
                 return runs.refuse_when_durable(workflow, _id_taken(current.run, id_taken))
@@ -52,6 +59,7 @@ async def once(context: HandlerContext, request: Any, workflow_id: str, conditio
     """The run once the condition holds, or None if the long poll ends first."""
     runs = context.runs
     cached = await runs.find(request.namespace, workflow_id, request.run_id)
+    standalone.check_is_standalone(cached.run)
     if condition(cached):
         return cached
     workflow, run_id = cached.workflow, cached.run.run_id
@@ -78,10 +86,21 @@ async def update(
     context: HandlerContext, request: Any, workflow_id: str, transition: Callable[[Run, Any], None]
 ) -> None:
     check_fields(request)
-    await context.runs.update(request.namespace, workflow_id, request.run_id, lambda run: transition(run, request))
+
+    def apply(run: Run) -> None:
+        standalone.check_is_standalone(run)
+        transition(run, request)
+
+    await context.runs.update(request.namespace, workflow_id, request.run_id, apply)
+
+
+async def terminate(context: HandlerContext, request: Any, workflow_id: str) -> None:
+    await update(context, request, workflow_id, standalone.terminate)
 
 
 async def delete(context: HandlerContext, request: Any, workflow_id: str) -> None:
+    cached = await context.runs.find(request.namespace, workflow_id, request.run_id)
+    standalone.check_is_standalone(cached.run)
     deletion = api.DeleteWorkflowExecutionRequest(namespace=request.namespace)
     target = deletion.workflow_execution
     target.workflow_id, target.run_id = workflow_id, request.run_id

@@ -17,7 +17,7 @@ from perdure_controller.api import activities as activity_calls
 from perdure_controller.api import standalone
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.machine import activity_options, cross_namespace, standalone_activities
-from perdure_controller.machine.standalone_activities import SCHEDULED_EVENT_ID
+from perdure_controller.machine.standalone import SCHEDULED_EVENT_ID
 from perdure_controller.machine.state import Run
 from perdure_protocol.calls import activities as calls
 from perdure_protocol.conversions import convert, duration_ns
@@ -128,7 +128,7 @@ async def cancel(
 async def terminate(
     context: HandlerContext, request: api.TerminateActivityExecutionRequest
 ) -> api.TerminateActivityExecutionResponse:
-    await standalone.update(context, request, calls.workflow_id_of(request), standalone_activities.terminate)
+    await standalone.terminate(context, request, calls.workflow_id_of(request))
     return api.TerminateActivityExecutionResponse()
 
 

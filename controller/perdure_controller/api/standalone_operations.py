@@ -122,7 +122,7 @@ async def cancel(
 async def terminate(
     context: HandlerContext, request: api.TerminateNexusOperationExecutionRequest
 ) -> api.TerminateNexusOperationExecutionResponse:
-    await standalone.update(context, request, calls.workflow_id_of(request), standalone_operations.terminate)
+    await standalone.terminate(context, request, calls.workflow_id_of(request))
     return api.TerminateNexusOperationExecutionResponse()
 
 

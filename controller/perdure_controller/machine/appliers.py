@@ -85,7 +85,7 @@ def _started(run: Run, event: HistoryEvent) -> None:
     run.task_queue = options.task_queue.name
     run.run_timeout = duration_ns(options.workflow_run_timeout)
     run.task_timeout = duration_ns(options.workflow_task_timeout)
-    run.is_standalone = run.workflow_id.startswith(STANDALONE_PREFIXES)
+    run.is_standalone = not run.task_timeout and run.workflow_id.startswith(STANDALONE_PREFIXES)
     if options.HasField("inherited_pinned_version"):
         run.progress.versioning.SetInParent()
     if options.HasField("header"):

@@ -23,6 +23,7 @@ def rejection(run: Run, condition: Reject.ValueType) -> QueryRejected | None:
 
 
 def add(run: Run, id: str, request: WorkflowQuery, timeout: int) -> QueryState:
+    run.check_has_code()
     run.check_not_staged()
     if run.queued or run.progress.first_task_at > run.now + timeout:
         raise FailedPrecondition(

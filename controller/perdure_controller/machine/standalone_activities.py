@@ -6,16 +6,13 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import WorkflowExecutionCancelRequestedEventAttributes
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import activities, history, pending_activities, views, workflow_close
+from perdure_controller.machine import activities, history, pending_activities, views
 from perdure_controller.machine.activity_options import ResolvedActivityOptions
 from perdure_controller.machine.appliers import attributes_of
+from perdure_controller.machine.standalone import SCHEDULED_EVENT_ID, check_open
 from perdure_controller.machine.state import ActivityState, Run
 from perdure_protocol.conversions import convert, duration
-from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.summaries import as_activity
-
-# The event after the run's first.
-SCHEDULED_EVENT_ID = 2
 
 
 def schedule(
@@ -41,17 +38,10 @@ def detach_task(run: Run, task: api.PollActivityTaskQueueResponse) -> None:
 def request_cancel(run: Run, request: api.RequestCancelActivityExecutionRequest) -> None:
     if run.cancel_requested:
         return
-    _check_open(run)
+    check_open(run)
     run.progress.standalone_activity.cancel_reason = request.reason
     history.append(run, convert(request, WorkflowExecutionCancelRequestedEventAttributes, cause=request.reason))
     activities.request_cancel(run, SCHEDULED_EVENT_ID, 0)
-
-
-def terminate(run: Run, request: api.TerminateActivityExecutionRequest) -> None:
-    if run.close is not None and run.close.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED:
-        return
-    _check_open(run)
-    workflow_close.terminate(run, convert(request, api.TerminateWorkflowExecutionRequest))
 
 
 def describe(run: Run) -> ActivityExecutionInfo:
@@ -89,8 +79,3 @@ def outcome(run: Run) -> ActivityExecutionOutcome | None:
             found.failure.message = close.reason or "Activity terminated"
             found.failure.terminated_failure_info.SetInParent()
     return found
-
-
-def _check_open(run: Run) -> None:
-    if run.close is not None:
-        raise FailedPrecondition("The activity has already ended.")

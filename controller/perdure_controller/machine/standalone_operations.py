@@ -13,16 +13,13 @@ from temporalio.api.history.v1 import (
 from temporalio.api.nexus.v1 import NexusOperationExecutionCancellationInfo, NexusOperationExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
-from perdure_controller.machine import history, nexus_operations, nexus_views, views, workflow_close
+from perdure_controller.machine import history, nexus_operations, nexus_views, views
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.nexus_tasks import NULL
+from perdure_controller.machine.standalone import SCHEDULED_EVENT_ID, check_open
 from perdure_controller.machine.state import Run
 from perdure_protocol.conversions import convert, duration, duration_ns, nanos, optional_timestamp
-from perdure_protocol.errors import FailedPrecondition
 from perdure_protocol.summaries import as_operation
-
-# The event after the run's first.
-SCHEDULED_EVENT_ID = 2
 
 
 def has_started(run: Run) -> bool:
@@ -34,16 +31,9 @@ def has_started(run: Run) -> bool:
 def request_cancel(run: Run, request: api.RequestCancelNexusOperationExecutionRequest) -> None:
     if run.cancel_requested:
         return
-    _check_open(run)
+    check_open(run)
     history.append(run, convert(request, WorkflowExecutionCancelRequestedEventAttributes, cause=request.reason))
     nexus_operations.request_cancel(run, SCHEDULED_EVENT_ID, 0)
-
-
-def terminate(run: Run, request: api.TerminateNexusOperationExecutionRequest) -> None:
-    if run.close is not None and run.close.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_TERMINATED:
-        return
-    _check_open(run)
-    workflow_close.terminate(run, convert(request, api.TerminateWorkflowExecutionRequest))
 
 
 def describe(run: Run) -> NexusOperationExecutionInfo:
@@ -101,8 +91,3 @@ def outcome_in(events: Sequence[HistoryEvent]) -> dict[str, Any]:
         ):
             return {"failure": ending.failure.cause}
     return {}
-
-
-def _check_open(run: Run) -> None:
-    if run.close is not None:
-        raise FailedPrecondition("The operation has already ended.")

@@ -24,6 +24,7 @@ from perdure_controller.machine.record_format import (
 from perdure_protocol.errors import NotFound, ResourceExhausted
 from perdure_protocol.limits import RunLimits
 from perdure_protocol.proto.records_pb2 import Progress, Receipts, UpdateProgress
+from perdure_protocol.standalone import check_not_standalone
 from perdure_protocol.storage_limit import storage_limit
 from perdure_protocol.tuning import DEFAULT_TUNING, Tuning
 
@@ -336,6 +337,11 @@ class Run(DurableState):
     def check_is_workflow(self) -> None:
         if self.is_standalone:
             raise NotFound(f"workflow not found for ID: {self.workflow_id}")
+
+    def check_has_code(self) -> None:
+        """A standalone run has no code to answer a query or an update, and no workflow task to go back to."""
+        if self.is_standalone:
+            check_not_standalone(self.workflow_id)
 
     def check_not_held_back(self) -> None:
         if self.held_back:

@@ -31,6 +31,7 @@ def admit(run: Run, request: Request) -> AdmittedUpdate | None:
     id = request.meta.update_id
     if id in run.updates:
         return None
+    run.check_has_code()
     run.check_open()
     if id not in run.admitted:
         size = request.ByteSize()

@@ -54,6 +54,8 @@ def reset(
     rules: PolicyRules,
 ) -> Run:
     """`later_events` are those of the runs that came after the base. The current run is terminated."""
+    base.check_has_code()
+    current.check_has_code()
     base.check_not_staged()
     current.check_not_staged()
     cut = request.workflow_task_finish_event_id - 1

@@ -30,8 +30,8 @@ _BY_ACTIVITY_ID: dict[Call[Any, Any], Call[Any, Any]] = {
     calls.FAIL_ACTIVITY_BY_ID: calls.FAIL_ACTIVITY,
     calls.CONFIRM_ACTIVITY_CANCELED_BY_ID: calls.CONFIRM_ACTIVITY_CANCELED,
 }
-# The run of a standalone activity has no code to answer these, and no workflow task to go back to.
-_FOR_WORKFLOWS_ONLY = (calls.QUERY, calls.UPDATE, calls.RESET, admin.RERUN, admin.IMPORT_RUN)
+# These give a new workflow the id by which they are routed.
+_FOR_WORKFLOWS_ONLY = (admin.RERUN, admin.IMPORT_RUN)
 
 
 class RunCalls:

@@ -8,6 +8,7 @@ from temporalio.api.common.v1 import Payload
 import perdure
 from perdure_protocol.errors import InvalidArgument
 from perdure_protocol.large_values import REFERENCE
+from perdure_protocol.standalone import STANDALONE_PREFIXES
 from tests.integration import workflows as w
 from tests.integration.harness import QUEUE, finished, start, until_counted
 from tests.support.manual import block_with, compiled
@@ -130,6 +131,27 @@ async def test_an_activitys_run_is_no_workflow(client):
     await run.terminate()
     assert (await activity.describe()).status == "terminated"
     assert len((await run.history()).events) == 3
+
+
+@pytest.mark.parametrize("prefix", STANDALONE_PREFIXES)
+async def test_a_workflow_from_before_its_prefix_was_reserved_stays_a_workflow(harness, monkeypatch, prefix):
+    client = await harness.start()
+    with monkeypatch.context() as earlier:
+        earlier.setattr("perdure_protocol.validation.check_not_standalone", lambda id: None)
+        await start(client, w.collect, 1, id=f"{prefix}old")
+    await client.activities.start(w.note, 1, id="new", task_queue="nobody")
+    client = await harness.start()
+
+    if prefix == RUN:
+        for attempt in (client.activities.handle("old").describe(), client.activities.handle("old").terminate()):
+            with pytest.raises(perdure.NotFound):
+                await attempt
+    old = client.handle(f"{prefix}old")
+    with pytest.raises(perdure.QueryFailed, match="no_such_query"):
+        await old.query("no_such_query")
+    await old.signal(w.message, "went on")
+    assert await old.result() == ["went on"]
+    assert (await client.activities.handle("new").describe()).status == "running"
 
 
 async def test_a_built_in_activity_cannot_stand_alone(client):
