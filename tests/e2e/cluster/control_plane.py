@@ -19,6 +19,7 @@ class ControlPlane:
         self.directory = directory
         self.address = address
         self.port = free_port()
+        self._processes = []
         self.credentials = Credentials(directory, ["127.0.0.1", address, str(SERVICES[1])])
         self.kubeconfig = self.credentials.write_kubeconfig(
             directory / "components.kubeconfig", f"https://{address}:{self.port}"
@@ -28,6 +29,7 @@ class ControlPlane:
 
     def start_api_server(self):
         etcd = Etcd(self.directory, fsync=False).start()
+        self._processes.append(etcd)
         credentials = self.credentials
         server = self.launch(
             "kube-apiserver",
@@ -74,7 +76,13 @@ class ControlPlane:
         return json.loads(self.get("/version"))["gitVersion"]
 
     def launch(self, program, *flags):
-        return Process([program, *flags], self.directory / f"{program}.log", env=GO_ENVIRONMENT).start()
+        process = Process([program, *flags], self.directory / f"{program}.log", env=GO_ENVIRONMENT).start()
+        self._processes.append(process)
+        return process
+
+    def close(self):
+        for process in reversed(self._processes):
+            process.kill()
 
     def launch_controller(self, program, *flags):
         return self.launch(
