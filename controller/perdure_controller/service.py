@@ -99,6 +99,7 @@ _HANDLERS: dict[Call[Any, Any], Callable[[HandlerContext, Any], Awaitable[Any]]]
     calls.DELETE: removal.delete,
     calls.APPLY_RETENTION: removal.apply_retention,
     calls.LIST_ARCHIVED_RUNS: archived.list_archived,
+    calls.LIST_UNREAD_RUNS: archived.list_unread,
     calls.LIST_CACHED_WORKFLOWS: namespace_deletion.list_cached,
     calls.REMOVE_FROM_NAMESPACE: namespace_deletion.remove,
     admin_calls.PURGE: removal.purge,

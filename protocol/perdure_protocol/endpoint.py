@@ -53,7 +53,7 @@ class Acl(NamedTuple):
 
     # Whose type is checked: the routed run's, that of the run which holds the activity, the started workflow's, the
     # schedule's action's, or every reserved one.
-    target: Literal["run", "activity", "operation", "start", "schedule", "batch", "import"]
+    target: Literal["run", "activity", "operation", "start", "schedule", "batch", "import", "sweep"]
     # The policy's operations, separated by spaces. For a start, those that it does besides starting.
     operations: str = ""
 

@@ -2,6 +2,7 @@
 
 from temporalio.api.command.v1 import Command
 from temporalio.api.common.v1 import Header, Payload, Payloads
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
 
 from perdure_protocol.conversions import json_string
 from perdure_protocol.names import NAMESPACE_HEADER
@@ -10,6 +11,12 @@ REFERENCE = b"json/perdure-reference"
 
 STAYS_IN_NAMESPACE = "A reference to a stored value cannot be sent to another namespace."
 SET_STORAGE = "For larger arguments and results, set PERDURE_STORAGE to object storage, in clients and workers."
+
+# A worker that ended a run in one of these ways has read its history, and put the run's hold on each value in it.
+READ_BY_A_WORKER = (
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_COMPLETED,
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW,
+)
 
 
 def is_reference(payloads: Payloads) -> bool:

@@ -1,17 +1,20 @@
-"""Listing the runs of one workflow id that are in the archive."""
+"""Listing runs in the archive: those of one workflow id, or those whose stored values may have no hold."""
 
+import asyncio
 import contextlib
 
 from temporalio.api.workflowservice.v1 import ListArchivedWorkflowExecutionsResponse
 
 from perdure_controller.api.context import HandlerContext
 from perdure_controller.shard.checkpoint import listed_summary
+from perdure_controller.storage.layout import unread_folder
 from perdure_protocol.errors import InvalidArgument, NotFound
-from perdure_protocol.proto.repair_pb2 import ListArchivedRunsRequest
+from perdure_protocol.proto.repair_pb2 import ListArchivedRunsRequest, ListUnreadRunsRequest, ListUnreadRunsResponse
 from perdure_protocol.summaries import with_implied_fields
 
 # Each run is loaded to be listed, and its summary may have 100 KiB.
 _MAX_PAGE_RUNS = 20
+_PAGE_NOTES = 200
 
 
 async def list_archived(
@@ -30,4 +33,16 @@ async def list_archived(
                 response.executions.append(with_implied_fields(listed_summary(cached.run)))
     if len(rest) > size:
         response.next_page_token = rest[size - 1].encode()
+    return response
+
+
+async def list_unread(context: HandlerContext, request: ListUnreadRunsRequest) -> ListUnreadRunsResponse:
+    response = ListUnreadRunsResponse()
+    if archive := context.store.archive:
+        names = await archive.names(unread_folder(request.namespace))
+        rest = [name for name in names if name.encode() > request.next_page_token]
+        for note in filter(None, await asyncio.gather(*map(archive.get, rest[:_PAGE_NOTES]))):
+            response.executions.add().ParseFromString(note)
+        if len(rest) > _PAGE_NOTES:
+            response.next_page_token = rest[_PAGE_NOTES - 1].encode()
     return response

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 from temporalio.api.workflowservice import v1 as api
 
 from perdure_controller.api.context import HandlerContext
-from perdure_controller.machine import workflow_close
+from perdure_controller.machine import views, workflow_close
 from perdure_controller.machine.state import Run, is_callback_key, is_close_policy_key
 from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.storage import packs, values
 from perdure_controller.storage.layout import RunName, latest_archived
+from perdure_controller.storage.unread_runs import note_if_unread
 from perdure_protocol.endpoint import long_poll_timeout
 from perdure_protocol.errors import FailedPrecondition, NotFound, Unavailable
 from perdure_protocol.proto.repair_pb2 import PurgeRequest, PurgeResponse
@@ -85,7 +86,9 @@ async def _apply_retention(context: HandlerContext, request: ApplyRetentionReque
         # The shard's next owner may have archived the run meanwhile. Only a whole history may replace that copy.
         if sum(len(each.record.facts) for each in stored) != run.next_event_id - 1:
             raise FailedPrecondition("Part of the run's history is missing, so it is not archived.")
-        await store.archive.put(keys.archived_history, values.pack(each.body for each in stored))
+        pack = values.pack(each.body for each in stored)
+        await note_if_unread(store.archive, cached.name, views.status(run), pack)
+        await store.archive.put(keys.archived_history, pack)
         if cached.workflow.current_execution and cached.workflow.current_execution.run_id == run.run_id:
             await store.archive.put(latest_archived(run.namespace, run.workflow_id), run.run_id.encode())
         cached = await runs.find(*cached.name)

@@ -32,6 +32,7 @@ _OPEN_STATUSES = (
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING,
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_PAUSED,
 )
+_STATUSES = {name: status for status, name in STORED_STATUSES.items()}
 _PAUSE_SECONDS = 1
 # Runs that wait in the store, or are another host's, are read again by each sweep.
 _PAUSE_PER_RUN_PASSED_OVER = 0.0002
@@ -55,6 +56,7 @@ _Group = tuple[bytes, bytes]
 
 class _Candidate(NamedTuple):
     name: RunName
+    status: int
     shard: int
     is_current: bool
     size: int
@@ -105,11 +107,14 @@ class Expiry:
 
     async def _expire_group(self, group: _Group, cutoff: int) -> bool:
         after, namespace = self._resume_at.pop(group, _BEGINNING), group[0].decode()
+        status = _STATUSES[group[1]]
         for _ in range(_BATCHES_PER_TURN):
             tokens = dict(self._finished.claims.tokens)
             rows = await self._database.read(_FIND_RUNS, *group, cutoff, after[0], *after, list(tokens), _BATCH_RUNS)
             found = [
-                _Candidate(RunName(namespace, workflow_id.decode(), run_id.decode()), shard, bool(is_current), size)
+                _Candidate(
+                    RunName(namespace, workflow_id.decode(), run_id.decode()), status, shard, bool(is_current), size
+                )
                 for _, run_id, workflow_id, shard, is_current, size in rows
             ]
             if self._segments:
@@ -146,7 +151,7 @@ class Expiry:
         records = {run_id.decode(): value for run_id, value in rows if value}
         # The others have been purged meanwhile.
         if batch := [run for run in batch if run.name.run_id in records]:
-            expired = [ExpiredRun(run.name, run.is_current, records[run.name.run_id]) for run in batch]
+            expired = [ExpiredRun(run.name, run.status, run.is_current, records[run.name.run_id]) for run in batch]
             await segments.add(tokens, expired, self._runs.clock.now())
             await self._erase_cached(batch)
 

@@ -14,7 +14,7 @@ from perdure_controller.shard.cached_run import CachedRun
 from perdure_controller.shard.event_reader import EventReader
 from perdure_controller.shard.runs import Runs
 from perdure_controller.storage.archive import HALF_PURGED, Archive
-from perdure_controller.storage.layout import RunName, latest_archived
+from perdure_controller.storage.layout import RunName, latest_archived, unread_note
 from perdure_protocol.calls import admin
 from perdure_protocol.endpoint import Routes
 from perdure_protocol.errors import FailedPrecondition, NotFound
@@ -143,4 +143,4 @@ class Purger:
         if names and not (cached.archived or cached.corruption or self._events.store.space.exhausted):
             # The records are about to become unreadable, and the purge mark is in one of them.
             await self._runs.rewrite(cached, [Put(cached.keys.prefix + HALF_PURGED, b"")])
-        await archive.delete(names)
+        await archive.delete([*names, unread_note(cached.name)])

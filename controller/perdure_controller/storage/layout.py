@@ -188,6 +188,14 @@ def latest_archived(namespace: str, workflow_id: str) -> str:
     return f"{workflow_folder(namespace, workflow_id)}/latest"
 
 
+def unread_folder(namespace: str) -> str:
+    return f"{namespace_folder(namespace)}/unread"
+
+
+def unread_note(run: RunName) -> str:
+    return f"{unread_folder(run.namespace)}/{run.run_id}"
+
+
 def parse_run_name(index_key: bytes) -> RunName:
     return RunName(*map(decode_segment, index_key.rsplit(b"/", 3)[1:]))
 

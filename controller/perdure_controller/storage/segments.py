@@ -18,6 +18,7 @@ from perdure_controller.storage.finished import FinishedRuns
 from perdure_controller.storage.layout import RunName
 from perdure_controller.storage.signatures import CorruptHistory
 from perdure_controller.storage.sql.claims import Tokens
+from perdure_controller.storage.unread_runs import note_if_unread
 from perdure_protocol.errors import Unavailable
 from perdure_protocol.util.units import SECOND
 
@@ -29,6 +30,7 @@ _OF_ID = "FROM archived_runs WHERE WorkflowId = ? AND namespace = ?"
 
 class ExpiredRun(NamedTuple):
     name: RunName
+    status: int
     is_current: bool
     records: bytes
 
@@ -42,6 +44,8 @@ class ArchiveSegments:
 
     async def add(self, tokens: Tokens, runs: Sequence[ExpiredRun], now: int) -> None:
         """Moves the runs from the database to one new object."""
+        for run in runs:
+            await note_if_unread(self._archive, run.name, run.status, run.records)
         name, publish = await self._upload(((_member(run.name), run.records) for run in runs), now)
         run_ids = [run.name.run_id.encode() for run in runs]
         rows = [

@@ -188,6 +188,9 @@ PUBLISH_ITEMS = define(items.PublishItemsRequest, items.PublishItemsResponse, [r
 READ_ITEMS = _on_run(items.ReadItemsRequest, items.ReadItemsResponse, rbac.READ, "read")
 GET_DEMAND = define(repair.GetDemandRequest, repair.GetDemandResponse, [rbac.READ])
 LIST_TASK_QUEUES = define(repair.ListTaskQueuesRequest, repair.ListTaskQueuesResponse, [rbac.READ])
+LIST_UNREAD_RUNS = define(
+    repair.ListUnreadRunsRequest, repair.ListUnreadRunsResponse, [rbac.READ], acl=Acl("sweep", "read")
+)
 
 # Between roles only
 GRANT_PERMIT = Call("Admit", roles.GrantPermitRequest, roles.GrantPermitResponse)

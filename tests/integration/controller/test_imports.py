@@ -19,7 +19,8 @@ from perdure_protocol.proto.imports_pb2 import ImportRunRequest, ImportRunRespon
 from tests.integration import workflows as w
 from tests.integration.controller.test_fair_shares import fill, options
 from tests.integration.harness import events_of, finished, start, until_counted, until_events
-from tests.integration.operator.test_workflow_type_acl import RULES, As
+from tests.integration.operator.test_workflow_type_acl import RULES
+from tests.support.callers import As
 from tests.support.etcd import Etcd
 from tests.support.temporal_messages import complete_workflow, signal_other, start_child
 from tests.unit.controller.machine.driver import started

@@ -7,34 +7,19 @@ from perdure_protocol import calls
 from perdure_protocol.callback_tokens import CALLBACK_URL, signed_header
 from perdure_protocol.calls import activities, schedules
 from perdure_protocol.calls.batches import PURGE_BATCH
-from perdure_protocol.endpoint import Caller, caller
 from perdure_protocol.errors import AlreadyExists, PermissionDenied
 from perdure_protocol.names import DEFINITION_HEADER
 from perdure_protocol.proto.nexus_pb2 import CallbackToken
 from perdure_protocol.rbac import CONFIGURE, MANAGE_POLICIES, OPERATE, POLL
 from tests.integration import workflows as w
 from tests.integration.harness import finished, start, until_counted, until_events
+from tests.support.callers import As
 
 TOKEN = CallbackToken(namespace="default", workflow_id="caller", handler_namespace="default")
 RULES = [
     {"serviceAccounts": ["default/payroll"], "names": ["coll*", "order"]},
     {"serviceAccounts": ["audit/*"], "names": ["coll*"], "operations": ["read"]},
 ]
-
-
-class As:
-    """Frontend as it is reached once a caller's token has been checked."""
-
-    def __init__(self, harness, namespace, account):
-        self._harness = harness
-        self._caller = Caller(name=f"system:serviceaccount:{namespace}:{account}")
-
-    async def call(self, call, request):
-        before = caller.set(self._caller)
-        try:
-            return await self._harness.call(call, request)
-        finally:
-            caller.reset(before)
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 import perdure
 from perdure.large_values.expiry import SWEEP_SECONDS, sweep_if_due
 from perdure_protocol import calls
-from perdure_protocol.errors import InvalidArgument
+from perdure_protocol.errors import InvalidArgument, PermissionDenied
 from tests.integration.harness import events_of, until, until_counted, until_events
+from tests.support.callers import As
 from tests.support.processes import eventually
 
 TEXT = "x" * 5000
@@ -117,6 +118,46 @@ async def test_a_finished_run_keeps_its_values_until_it_is_purged(harness, tmp_p
     assert await handle.result() == TEXT + "aa"
     perdure.check_replay(await handle.history(), [extending], storage=site.directory)
     await site.assert_nothing_is_left_after("w")
+
+
+@pytest.mark.parametrize("has_database", [True, False], ids=["database", "no database"])
+async def test_an_archived_run_that_no_worker_has_read_keeps_its_input(harness, tmp_path, has_database):
+    harness.embedded_database = has_database
+    await harness.start(worker=False, archive=str(tmp_path / "archive"))
+    site = Site(harness, tmp_path / "storage")
+    await (await site.run(handing_on, TEXT, "child", id="w")).purge()
+    await site.client.handle("heir").terminate()
+    await until_counted(site.client, "ExecutionStatus = 'Terminated'", 1)
+    harness.skip(8 * 86_400)
+    await until_counted(site.client, "", 0)
+    assert await site.sweep() == 1
+    await site.client.handle("heir").purge()
+    assert not list(tmp_path.glob("archive/*/unread/*"))
+    await site.assert_nothing_is_left_after()
+
+
+async def test_a_worker_from_which_a_policy_hides_runs_leaves_the_sweep_to_others(site):
+    await (await site.run(handing_on, TEXT, "child", id="w")).purge()
+    await site.listed("heir")
+    rules = [{"serviceAccounts": ["default/payroll"], "names": ["extending"]}]
+    await site.client.set_access_policy("reserved", {"rules": rules})
+    stranger = perdure.Client(As(site.harness, "default", "stranger"), storage=site.directory).connection
+    with pytest.raises(PermissionDenied, match="cannot tell which stored values are still needed"):
+        await sweep_if_due(stranger.values, stranger, SWEEP_SECONDS)
+    assert not list(site.directory.glob("*/value-sweep"))
+    assert await site.result_after_sweeps("heir") == TEXT + "aa"
+
+
+async def test_a_standalone_activity_that_no_worker_has_read_keeps_its_input_when_its_id_is_used_again(site):
+    first = await site.client.activities.start(extend, TEXT, id="a", task_queue="later")
+    await first.terminate()
+    await site.client.activities.start(extend, "small", id="a", task_queue="later")
+
+    async def both_are_listed():
+        return await site.client.activities.count() == 2
+
+    await eventually(both_are_listed)
+    assert await site.sweep() == 1
 
 
 async def test_what_a_failed_start_stored_is_deleted_by_the_second_sweep(site):

@@ -12,7 +12,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
@@ -23,21 +23,27 @@ from perdure.large_values.references import ids_in
 from perdure.large_values.store import ValueStore
 from perdure.logs import log
 from perdure_protocol import calls
-from perdure_protocol.calls import schedules
-from perdure_protocol.endpoint import Endpoint
+from perdure_protocol.calls import activities, schedules
+from perdure_protocol.endpoint import Call, Endpoint, Response
 from perdure_protocol.errors import InvalidArgument, NotFound, PermissionDenied
 from perdure_protocol.history_pages import history_events
+from perdure_protocol.large_values import READ_BY_A_WORKER
 from perdure_protocol.object_store import ObjectStore
+from perdure_protocol.proto.repair_pb2 import ListUnreadRunsRequest
+from perdure_protocol.standalone import ACTIVITY
 
 SWEEP_SECONDS = 6 * 3600
 
 _FIRST_CHECK_SECONDS = 60
 _CHECK_SECONDS = 1800
-# A run that ended in any other way was ended by a worker, which had read its history.
-_MAYBE_UNREAD = "ExecutionStatus IN ('Running', 'Paused', 'Terminated', 'TimedOut')"
+_MAYBE_UNREAD = " AND ".join(f"ExecutionStatus != {status}" for status in READ_BY_A_WORKER)
 
 
-async def sweep_forever(values: ValueStore, engine: Endpoint) -> None:
+class Connection(Endpoint, Protocol):
+    def pages(self, call: Call[Any, Response], request: Any) -> AsyncIterator[Response]: ...
+
+
+async def sweep_forever(values: ValueStore, engine: Connection) -> None:
     await asyncio.sleep(_FIRST_CHECK_SECONDS)
     while True:
         try:
@@ -47,7 +53,7 @@ async def sweep_forever(values: ValueStore, engine: Endpoint) -> None:
         await asyncio.sleep(_CHECK_SECONDS)
 
 
-async def sweep_if_due(values: ValueStore, engine: Endpoint, now: float) -> None:
+async def sweep_if_due(values: ValueStore, engine: Connection, now: float) -> None:
     """The namespace's workers take turns, through a note in its folder. Two that sweep at once do no harm."""
     folder, clock = await values.folder(), asyncio.get_running_loop().time
     note = await folder.get(SWEEP)
@@ -56,6 +62,8 @@ async def sweep_if_due(values: ValueStore, engine: Endpoint, now: float) -> None
     last: dict[str, Any] = json.loads(note) if note else {"time": 0, "unheld": []}
     if now < last["time"] + SWEEP_SECONDS:
         return
+    # Refused if a policy hides runs from this worker, which then leaves the turn to one that sees them all.
+    await engine.call(calls.LIST_UNREAD_RUNS, ListUnreadRunsRequest(namespace=values.namespace))
     began = clock()
     await folder.put(SWEEP, json.dumps({"time": now, "unheld": []}).encode())
     unheld = await _Sweep(values, folder, engine).run(set(last["unheld"]))
@@ -63,7 +71,7 @@ async def sweep_if_due(values: ValueStore, engine: Endpoint, now: float) -> None
 
 
 class _Sweep:
-    def __init__(self, values: ValueStore, folder: ObjectStore, engine: Endpoint) -> None:
+    def __init__(self, values: ValueStore, folder: ObjectStore, engine: Connection) -> None:
         self._values = values
         self._folder = folder
         self._engine = engine
@@ -137,14 +145,19 @@ class _Sweep:
         return set()
 
     async def _maybe_unread(self) -> AsyncIterator[WorkflowExecution]:
-        request = api.ListWorkflowExecutionsRequest(namespace=self._namespace, query=_MAYBE_UNREAD)
-        while True:
-            page = await self._engine.call(calls.LIST, request)
-            for info in page.executions:
+        """The archive comes last, since runs move there from the lists."""
+        pages, namespace = self._engine.pages, self._namespace
+        async for workflows in pages(calls.LIST, calls.LIST.request(namespace=namespace, query=_MAYBE_UNREAD)):
+            for info in workflows.executions:
                 yield info.execution
-            if not page.next_page_token:
-                return
-            request.next_page_token = page.next_page_token
+        async for standalone in pages(
+            activities.LIST, activities.LIST.request(namespace=namespace, query=_MAYBE_UNREAD)
+        ):
+            for each in standalone.executions:
+                yield WorkflowExecution(workflow_id=ACTIVITY.workflow_id(each.activity_id), run_id=each.run_id)
+        async for archived in pages(calls.LIST_UNREAD_RUNS, ListUnreadRunsRequest(namespace=namespace)):
+            for execution in archived.executions:
+                yield execution
 
     async def _ids_in_history(self, execution: WorkflowExecution) -> set[str]:
         ids: set[str] = set()

@@ -64,6 +64,8 @@ class WorkflowTypeAuthorizer:
                 self._check_batch(call, request, operations)
             case ("import", operations) if not self._allows_for_all(operations):
                 raise self._denied("import, since what it brings could reach any workflow")
+            case ("sweep", operations) if not self._allows_for_all(operations):
+                raise self._denied("read every workflow, so it cannot tell which stored values are still needed")
         response = await self._frontend.call(call, request)
         if isinstance(response, api.ListSchedulesResponse):
             shown = [each for each in response.schedules if self._allows("read", each.info.workflow_type.name)]

@@ -13,7 +13,7 @@ from perdure_operator.frontend.visibility.syntax import invalid, literal, parse
 from perdure_protocol import calls
 from perdure_protocol.conversions import convert
 from perdure_protocol.endpoint import Handlers, Routes, caller
-from perdure_protocol.proto.repair_pb2 import ListArchivedRunsRequest
+from perdure_protocol.proto.repair_pb2 import ListArchivedRunsRequest, ListUnreadRunsRequest, ListUnreadRunsResponse
 from perdure_protocol.validation import check_name
 
 
@@ -28,6 +28,7 @@ class ArchiveListing:
 
     def register(self, handlers: Handlers) -> None:
         handlers.add(calls.LIST_ARCHIVED, self._list)
+        handlers.add(calls.LIST_UNREAD_RUNS, self._list_unread)
 
     async def _list(
         self, request: api.ListArchivedWorkflowExecutionsRequest
@@ -45,6 +46,11 @@ class ArchiveListing:
             executions=[each for each in readable if each.execution.run_id in run_ids],
             next_page_token=page.next_page_token,
         )
+
+    async def _list_unread(self, request: ListUnreadRunsRequest) -> ListUnreadRunsResponse:
+        namespace = await self._namespaces.refresh(request.namespace)
+        # Every host has the same archive.
+        return await self._routes.history(namespace.name, "").call(calls.LIST_UNREAD_RUNS, request)
 
     def _may_read(self, namespace: str, workflow_type: str) -> bool:
         who, rules = caller.get(), self._policies.rules(namespace)
