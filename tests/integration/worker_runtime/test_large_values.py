@@ -77,6 +77,15 @@ async def input_of(handle):
     return (await handle.history()).events[0].workflow_execution_started_event_attributes.input.payloads[0]
 
 
+async def test_a_value_that_only_its_codec_takes_past_the_limit_is_stored(tmp_path):
+    text = "x" * (2 * MIB - 50)
+    async with Environment(storage=tmp_path / "storage", codec=CODEC) as env:
+        await env.serve(extending, extend)
+        handle = await env.start(extending, text)
+        assert await handle.result() == text + "a"
+        assert (await input_of(handle)).metadata["encoding"] == REFERENCE
+
+
 @pytest.mark.parametrize(
     "text, codec, replaying", [(TEXT, None, True), (TEXT, CODEC, True), (LARGE, CODEC, False)], ids=range(3)
 )

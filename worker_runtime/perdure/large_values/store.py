@@ -53,9 +53,10 @@ class ValueStore:
         self._held: OrderedDict[tuple[Holder, str], None] = OrderedDict()
 
     async def store(self, payloads: Payloads, holder: Holder | None, threshold: int) -> bool:
-        """Puts a reference in their place, and returns True, if they pass the threshold before and after encoding."""
+        """Puts a reference in their place, and returns True, if they pass the threshold once they are encoded."""
         data = payloads.SerializeToString()
-        if len(data) <= threshold:
+        # A codec may add to them, as encryption and base64 do.
+        if len(data) <= (threshold if self._codec is None else threshold // 2):
             return False
         # Only a run's hold is sure to have kept what was stored earlier.
         known_as = (holder, await asyncio.to_thread(_digest, data)) if holder and holder.kind == "run" else None
