@@ -24,6 +24,7 @@ from perdure_controller.machine import (
     cross_namespace,
     history,
     history_limits,
+    nexus_messages,
     nexus_operations,
     outbox,
     retries,
@@ -34,10 +35,10 @@ from perdure_controller.machine import (
 from perdure_controller.machine.appliers import attributes_of
 from perdure_controller.machine.cron import next_cron_time
 from perdure_controller.machine.record_format import WorkflowTask
-from perdure_controller.machine.state import ActivityState, Run, is_close_policy_key
+from perdure_controller.machine.state import SYSTEM_ENDPOINT, ActivityState, Run, is_close_policy_key
 from perdure_protocol import search_attributes
 from perdure_protocol.conversions import duration_ns, nanos, serialize
-from perdure_protocol.errors import InvalidArgument, Unimplemented
+from perdure_protocol.errors import CallError, InvalidArgument, Unimplemented
 from perdure_protocol.proto.imports_pb2 import FinishImport, SourceRun
 from perdure_protocol.signal_backlog import BACKLOG_HEADER
 from perdure_protocol.validation import UNSUPPORTED_AT_START, check_fields, check_name, trim_causes
@@ -219,7 +220,18 @@ def finish(run: Run, request: FinishImport) -> None:
         if activity := run.activities.get(run.activity_ids.get(pending.activity_id, 0)):
             _restore_options(run, activity, pending)
             _restore_attempts(run, activity, pending)
+    _fail_invalid_system_calls(run)
     run.offer_tasks_again()
+
+
+def _fail_invalid_system_calls(run: Run) -> None:
+    """The outbox trusts that such a call was checked as a command, and could not even address one that is invalid."""
+    for id, operation in list(run.operations.items()):
+        if operation.options.endpoint == SYSTEM_ENDPOINT:
+            try:
+                nexus_messages.system_request(run, operation.options)
+            except CallError as refusal:
+                outbox.record_reply(run, id, refusal)
 
 
 def _pending_task(run: Run) -> WorkflowTask | None:

@@ -26,6 +26,7 @@ from perdure_protocol.util.units import SECOND
 _ABANDONED_AFTER = 3600 * SECOND
 _ROWS_PER_READ = 1000
 _OF_ID = "FROM archived_runs WHERE WorkflowId = ? AND namespace = ?"
+_CLEAR_LATEST = "UPDATE archived_runs SET is_latest = FALSE WHERE WorkflowId IN ? AND namespace = ? AND is_latest"
 
 
 class ExpiredRun(NamedTuple):
@@ -43,7 +44,7 @@ class ArchiveSegments:
         self._rewriting = asyncio.Lock()
 
     async def add(self, tokens: Tokens, runs: Sequence[ExpiredRun], now: int) -> None:
-        """Moves the runs from the database to one new object."""
+        """Moves runs of one namespace from the database to one new object."""
         for run in runs:
             await note_if_unread(self._archive, run.name, run.status, run.records)
         name, publish = await self._upload(((_member(run.name), run.records) for run in runs), now)
@@ -55,6 +56,9 @@ class ArchiveSegments:
         # A run that was purged during the upload must not come back. The object is then left to be abandoned.
         unpurged = Require("SELECT 1 FROM runs WHERE RunId IN ?", [run_ids], len(run_ids))
         statements = [unpurged, *publish, Execute("DELETE FROM archived_runs WHERE RunId IN ?", [run_ids])]
+        # An imported run's id may sort after those of later runs.
+        if current := [run.name.workflow_id.encode() for run in runs if run.is_current]:
+            statements.append(Execute(_CLEAR_LATEST, [current, runs[0].name.namespace.encode()]))
         await self._finished.expire(tokens, run_ids, [*statements, Insert("archived_runs", rows)])
 
     async def records(self, run: RunName) -> bytes | None:

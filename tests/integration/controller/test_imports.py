@@ -22,7 +22,7 @@ from tests.integration.harness import events_of, finished, start, until_counted,
 from tests.integration.operator.test_workflow_type_acl import RULES
 from tests.support.callers import As
 from tests.support.etcd import Etcd
-from tests.support.temporal_messages import complete_workflow, signal_other, start_child
+from tests.support.temporal_messages import attributes, call_operation, complete_workflow, signal_other, start_child
 from tests.unit.controller.machine.driver import started
 
 STAGED, IMPORTED = ImportRunResponse.STAGED, ImportRunResponse.IMPORTED
@@ -59,6 +59,33 @@ async def test_a_message_waits_for_the_import_and_is_sent_once_after_a_restart(h
     await until_events(client.handle("order"), "EXTERNAL_WORKFLOW_EXECUTION_SIGNALED")
     assert len(await events_of(listener, "WORKFLOW_EXECUTION_SIGNALED")) == 1
     assert await send(harness, request, unstage=True) == IMPORTED
+
+
+async def test_a_pending_system_call_that_is_not_valid_fails(harness, client):
+    history = started(call_operation()).history
+    attributes(history[-1]).endpoint = "__temporal_system"
+    assert await send(harness, request_for(history), finish={}) == IMPORTED
+    await until_events(client.handle("order"), "NEXUS_OPERATION_FAILED")
+
+
+async def test_a_later_run_is_the_last_in_the_archive_though_an_imported_id_sorts_after_it(harness, tmp_path):
+    client = await harness.start(archive=str(tmp_path))
+
+    async def archive_the_run():
+        await harness.until_moved("order")
+        await until_counted(client, "", 1)
+        harness.skip(8 * 86_400)
+        await until_counted(client, "", 0)
+
+    request = request_for(started(complete_workflow()).history, has_ended=True)
+    request.run_id = "f" + request.run_id[1:]
+    request.events[-1].event_time.GetCurrentTime()
+    await send(harness, request, finish={})
+    await archive_the_run()
+    later = await finished(client, w.steps, 0, id="order")
+    await archive_the_run()
+    client = await harness.start(archive=str(tmp_path))
+    assert (await client.handle("order").describe()).run_id == later.run_id
 
 
 async def test_a_staged_run_holds_its_id_and_is_purged_without_a_trace(harness, client):
