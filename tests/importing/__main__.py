@@ -27,7 +27,7 @@ async def prove(arguments, folder):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.importing", description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument("--signals-per-second", type=float, default=50)
+    parser.add_argument("--signals-per-second", type=float, default=20)
     parser.add_argument("--sleep-seconds", type=float, default=90, help="of timers, delays and retry intervals")
     parser.add_argument("--live-workers", action="store_true", help="leave Temporal's workers running")
     arguments = parser.parse_args()

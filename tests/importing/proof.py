@@ -64,8 +64,6 @@ class Proof:
             source_workers = await stack.enter_async_context(contextlib.AsyncExitStack())
             await source_workers.enter_async_context(workflows.worker(self.source, self.on_source))
             await for_each(each_of(self.roots), self._start, _AT_ONCE)
-            for id in self.ids:
-                await self._until_under_way(id)
             self.say(f"{len(self.ids):,} runs are open on Temporal.")
             flow = asyncio.gather(*(self._send_signals() for _ in range(_AT_ONCE)))
             stack.callback(flow.cancel)
@@ -98,6 +96,9 @@ class Proof:
         handle = await self.source.start_workflow(name, args=arguments, id=id, task_queue=QUEUE, **options)
         if kind == "Updated":
             await handle.start_update("hold", id="held", wait_for_stage=WorkflowUpdateStage.ACCEPTED)
+        # Waiting here keeps the starts from outrunning the worker, until its tasks time out.
+        for each in (id, *(f"{id}/{policy}" for policy in self.policies if kind == "Parent")):
+            await self._until_under_way(each)
 
     async def _until_under_way(self, id):
         if id.startswith(("Retrying", "Awaiting")):
