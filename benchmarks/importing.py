@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+from benchmarks.compare.load import cpu_seconds
 from benchmarks.compare.setups import ProcessGroup, perdure_server
 from perdure_cli.importing.concurrency import each_of, for_each
 from perdure_cli.importing.temporal import TemporalSource
@@ -55,13 +56,17 @@ async def time_the_source(address, namespace, count):
     print(f"does both for {count / (reading + stopping):,.0f}")
 
 
-def time_import(what, count, *arguments):
+def time_import(group, what, count, *arguments):
+    before = {role: cpu_seconds(process.pid) for role, process in group.by_role.items()}
     began = time.monotonic()
-    child = subprocess.Popen([*PERDURE, "import", *arguments], stderr=subprocess.DEVNULL)
+    child = subprocess.Popen([*PERDURE, "import", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0
-    seconds, cpu = time.monotonic() - began, usage.ru_utime + usage.ru_stime
-    print(f"{what}: {count / seconds:,.0f} runs a second, in {usage.ru_maxrss / 1024:.0f} MiB, with {cpu:.1f} s of CPU")
+    assert status == 0, f"The import ended with the wait status {status}."
+    seconds = time.monotonic() - began
+    used = {role: cpu_seconds(process.pid) - before[role] for role, process in group.by_role.items()}
+    used["import"] = usage.ru_utime + usage.ru_stime
+    print(f"{what}: {count / seconds:,.0f} runs a second, in {usage.ru_maxrss / 1024:.0f} MiB")
+    print("  CPU for each run:", ", ".join(f"{role} {cpu / count * 1000:.1f} ms" for role, cpu in used.items()))
 
 
 async def main(count):
@@ -73,10 +78,10 @@ async def main(count):
             if name == "alone":
                 await time_the_source(temporal.address, name, count)
             elif name == "whole":
-                time_import("One import", count, *arguments)
+                time_import(group, "One import", count, *arguments)
             else:
-                time_import("Staging", count, *arguments, "--stage-only")
-                time_import("Moving what is staged", count, *arguments)
+                time_import(group, "Staging", count, *arguments, "--stage-only")
+                time_import(group, "Moving what is staged", count, *arguments)
 
 
 if __name__ == "__main__":
