@@ -139,8 +139,7 @@ class NamespaceDeletion:
         """
         check = partial(self._namespaces.check_deleting, namespace.name, namespace.id)
         if segments := self._store.segments:
-            await check()
-            await segments.remove_namespace(namespace.name, self._runs.clock.now())
+            await segments.remove_namespace(namespace.name, self._runs.clock.now(), check)
         if archive := self._store.archive:
             folder = namespace_folder(namespace.name)
             names = await archive.names(folder)

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import io
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from perdure_cluster.database.interface import Execute, Insert, Require, Statement
@@ -91,10 +91,11 @@ class ArchiveSegments:
                 await self._database.write([*statements, forget])
         await self.delete_abandoned(now)
 
-    async def remove_namespace(self, namespace: str, now: int) -> None:
-        """Deletes whole objects, since each holds runs of one namespace."""
+    async def remove_namespace(self, namespace: str, now: int, check: Callable[[], Awaitable[None]]) -> None:
+        """Deletes whole objects, since each holds runs of one namespace. `check` raises if the name has been freed."""
         query = "SELECT object FROM archived_runs WHERE namespace = ? LIMIT ?"
         while rows := await self._database.read(query, namespace.encode(), _ROWS_PER_READ):
+            await check()
             names = sorted({name for (name,) in rows})
             forget = Execute(
                 "DELETE FROM archived_runs WHERE object IN ? AND namespace = ?", [names, namespace.encode()]
