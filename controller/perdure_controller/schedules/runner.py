@@ -70,22 +70,24 @@ class ScheduleRunner:
 
     async def _start(self, seen: ScheduleRecord) -> None:
         starting = seen.progress.starting
-        try:
-            replies = await _gather_all(self._runs.start(seen, action) for action in starting)
-        except ResourceExhausted as refusal:
-            if is_storage_limit(refusal):
-                await self.stored.change(partial(_with_storage_wait, refusal), check_ownership=False)
-            raise
+        replies = await _gather_all(self._runs.start(seen, action) for action in starting)
 
         def update(record: ScheduleRecord | None) -> ScheduleRecord | None:
             # The schedule may have been deleted, and even created again, meanwhile.
             if record and record.progress.info.create_time == seen.progress.info.create_time:
                 for action, reply in zip(starting, replies, strict=True):
-                    if action in record.progress.starting:
+                    if action in record.progress.starting and not isinstance(reply, ResourceExhausted):
                         actions.record_start(record, action, reply, self._clock.now())
             return record
 
-        await self.stored.change(update, check_ownership=False)
+        # The starts that got through are recorded even if others must wait. Sent again, they would take their turns.
+        postponed = [reply for reply in replies if isinstance(reply, ResourceExhausted)]
+        if len(postponed) < len(replies):
+            await self.stored.change(update, check_ownership=False)
+        if lack_of_space := next(filter(is_storage_limit, postponed), None):
+            await self.stored.change(partial(_with_storage_wait, lack_of_space), check_ownership=False)
+        if postponed:
+            raise postponed[0]
 
     async def _plan(self, seen: ScheduleRecord) -> list[RunStatus] | None:
         """Takes one step. If there was none to take, returns the runs that are open."""

@@ -17,6 +17,7 @@ from perdure_protocol.errors import (
     FailedPrecondition,
     InvalidArgument,
     NotFound,
+    ResourceExhausted,
     Unimplemented,
 )
 from perdure_protocol.proto.schedule_pb2 import ScheduledAction, ScheduleRecord
@@ -34,7 +35,7 @@ class WorkflowClient:
         self._namespace = namespace
 
     async def start(self, record: ScheduleRecord, action: ScheduledAction) -> str | CallError:
-        """The run's id, or a non-retryable error."""
+        """The run's id, ResourceExhausted if the start must be sent again later, or an error that is final."""
         request = actions.build_start_request(record, action)
         run_with_result = record.outcome.result_in
         if run_with_result.run_id and action.overlap != actions.ALLOW_ALL:
@@ -43,8 +44,8 @@ class WorkflowClient:
                 request.last_completion_result.CopyFrom(closed.workflow_execution_completed_event_attributes.result)
         try:
             started = await self._routes.history(self._namespace, action.workflow_id).call(calls.START, request)
-        except AlreadyExists as taken:
-            return taken
+        except (AlreadyExists, ResourceExhausted) as refusal:
+            return refusal
         except (InvalidArgument, FailedPrecondition, NotFound, Unimplemented) as refusal:
             log.warning("Schedule %r cannot start %r: %s", record.definition.schedule_id, action.workflow_id, refusal)
             return refusal
