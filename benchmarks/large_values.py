@@ -49,13 +49,12 @@ def codec_of(options: argparse.Namespace) -> EncryptionCodec | None:
 async def client(options: argparse.Namespace) -> None:
     async with await perdure.Client.connect(options.address, storage=options.storage, codec=codec_of(options)) as ours:
         document = os.urandom(options.size)
-        result = await ours.execute(pipeline, document, id="pipeline", task_queue=QUEUE, task_timeout=120)
+        result = await ours.execute(pipeline, document, id="pipeline", task_queue=QUEUE)
         assert len(result) == len(document) and result.startswith(memoryview(document)[STEPS:])
 
 
 async def worker(options: argparse.Namespace) -> None:
-    # On a busy machine, one copy of the value may take longer than workflow code is usually given.
-    settings = {"cached_runs": 0 if options.replay_every_step else 10, "stuck_after": None}
+    settings = {"cached_runs": 0 if options.replay_every_step else 10}
     async with (
         await perdure.Client.connect(options.address, storage=options.storage, codec=codec_of(options)) as ours,
         perdure.Worker(ours, task_queue=QUEUE, workflows=[pipeline], activities=[rotate], **settings),
