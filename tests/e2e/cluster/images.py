@@ -69,6 +69,8 @@ def _add_perdure(layer):
     installed = _installed_for(project["project"]["dependencies"])
     for path in (
         *(REPOSITORY / each for each in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]),
+        # A worker reads its version from this.
+        *Path(sysconfig.get_path("purelib")).glob("perdure-*.dist-info"),
         *installed,
     ):
         layer.add(path, f"{site}/{path.name}")
