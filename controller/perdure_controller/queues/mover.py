@@ -165,6 +165,10 @@ class Mover:
                 await self._erase_if_orphaned(key)
                 self._corrupt[key] = self._runs.clock.now() + _CORRUPT_RETRY
             else:
+                if cached.archived:
+                    # Its keys hold only what a reset added just before the run expired from the database.
+                    await self._runs.erase(cached)
+                    return
                 current = cached.workflow.current_execution
                 # A request that is sent again must find its receipt without the database.
                 recent_until = current.receipts_at + receipts.WINDOW if current and _current_execution(cached) else 0

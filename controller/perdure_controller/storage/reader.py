@@ -90,6 +90,9 @@ class RunReader:
                 base = await self._moved_records(name)
                 if not base and self.finished and any(stored.record.marks_purge for stored in found):
                     return LoadedRun(_purge_placeholder(name), chain, Record(), records=[], active=True)
+                # The run may have expired from the database before the mover came for those additions.
+                if found and not base and self.segments and (archived := await self._load_archived(keys, name)):
+                    return archived
                 found, moved = _merged(base, found), bool(base)
             if not (found or active.items or tip.items):
                 return await self._load_archived(keys, name)

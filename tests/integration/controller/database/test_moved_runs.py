@@ -9,6 +9,7 @@ import pytest
 
 import perdure
 from perdure_cluster.database.interface import Execute
+from perdure_controller.queues.mover import Mover
 from perdure_controller.storage import values
 from perdure_controller.storage.archive import Archive
 from perdure_protocol import calls
@@ -316,3 +317,38 @@ async def test_a_run_that_ends_before_its_delay_does_is_listed_with_no_duration(
     await handle.terminate()
     await until_counted(client, "ExecutionStatus = 'Terminated'", 1)
     assert await client.count("ExecutionDuration = 0") == 1
+
+
+async def test_a_run_that_is_archived_just_after_a_reset_marked_it_stays_readable(
+    harness, restart, tmp_path, monkeypatch
+):
+    archive = str(tmp_path / "archive")
+    client = await restart(archive=archive)
+    base = client.handle("reset", run_id=(await finished(client, w.steps, 3, id="reset")).run_id)
+    history = await base.history()
+    await harness.until_moved("reset")
+
+    async def is_out_of_the_database():
+        return not await harness.keys("/database/", base.run_id)
+
+    async def move_nothing(mover):
+        return 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Mover, "sweep", move_nothing)
+        await restart(archive=archive)
+        execution, at = {"workflow_id": "reset", "run_id": base.run_id}, completed_tasks(history)[1]
+        await ask(client, calls.RESET, workflow_execution=execution, workflow_task_finish_event_id=at)
+        await client.handle("reset").result()
+        # A run that is cached as it expires loses its keys at once.
+        await restart(archive=archive)
+        await eventually(lambda: not harness.server.history.runs.cache.cached_runs)
+        harness.skip(8 * DAY)
+        await eventually(is_out_of_the_database)
+        assert await harness.keys(base.run_id, "/state/")
+
+        assert await base.history() == history
+        assert not (await base.verify()).fault
+
+    await harness.until_gone(base.run_id)
+    assert await base.history() == history
