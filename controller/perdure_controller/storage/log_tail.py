@@ -16,7 +16,7 @@ from perdure_protocol.tuning import Tuning
 
 LOGS = ROOT + b"logs/"
 
-# The records of a batch are much alike. Compressing them costs less than sending them, and spares etcd's memory.
+# The records of a batch are much alike, and etcd keeps its latest transactions in memory.
 _COMPRESSED_FROM_BYTES = 4096
 _COMPRESSOR = zstandard.ZstdCompressor(level=-1)
 
